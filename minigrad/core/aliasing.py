@@ -1,0 +1,127 @@
+"""PyTorch's aliasing, on top of values that never change.
+
+A view is a base tensor plus the view ops that lead from it. Reading a view replays those ops if the base
+has been written since. Writing a view runs them backwards to compute a new base.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from minigrad.core import dispatch
+from minigrad.core import tensor as tensors
+from minigrad.core.layout import Layout, NotStridedError
+from minigrad.core.meta import Shape
+from minigrad.core.modes import Switch, modes
+from minigrad.core.registry import OPS
+from minigrad.core.tape import Edge
+from minigrad.core.value import Cell, Value
+
+
+class Step(NamedTuple):
+    op: str
+    attrs: dict[str, Any]
+    input_shape: Shape
+
+
+class View(NamedTuple):
+    base: tensors.Tensor
+    steps: tuple[Step, ...]
+    # The base as it was when the view was last computed:
+    cell: Cell
+    value: Value
+    edge: Edge | None
+
+
+def current(x: tensors.Tensor) -> tensors.Tensor:
+    """The handle that stands for `x` right now (its twin while tracing), with an up-to-date value."""
+    if modes.trace is not None:
+        x = modes.trace.twin(x)
+    view = x._view
+    if view is not None and (view.cell.value is not view.value or view.base._edge is not view.edge):
+        if view.base._cell is view.cell:
+            fresh = replay(view.base, view.steps)
+            x._cell.value, x._edge, x._view = fresh._cell.value, fresh._edge, fresh._view
+        else:  # `base.data = ...` gave the base other memory
+            x._view = None
+    return x
+
+
+def replay(base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
+    result = base
+    with Switch(grad=True):
+        for step in steps:
+            result = dispatch.apply(step.op, result, **step.attrs)
+    return _link(result, base, steps)
+
+
+def make_view(x: tensors.Tensor, op: str, **attrs: Any) -> tensors.Tensor:
+    x = current(x)
+    result = dispatch.apply(op, x, **attrs)
+    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    if base._edge is not None and not modes.grad:
+        base = detach(base)
+    return _link(result, base, (*steps, Step(op, attrs, x.shape)))
+
+
+def _link(view: tensors.Tensor, base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
+    view._view = View(base, steps, base._cell, base._cell.value, base._edge)
+    return view
+
+
+def detach(x: tensors.Tensor) -> tensors.Tensor:
+    """A handle to the same cell that is not on the tape."""
+    x = current(x)
+    alias = tensors.Tensor._of(x._cell.value, None)
+    if x._view is not None:
+        return _link(alias, detach(x._view.base), x._view.steps)
+    alias._cell = x._cell
+    return alias
+
+
+def snapshot(x: tensors.Tensor) -> tensors.Tensor:
+    """A handle to the present value of `x` that later writes do not reach."""
+    x = current(x)
+    return tensors.Tensor._of(x._cell.value, x._edge if modes.grad else None)
+
+
+def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
+    """Point `x` at the value of `new`, which has the same Meta."""
+    x = current(x)
+    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    if modes.grad and base._edge is not None and base._edge.node.op is None:
+        raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
+    parents = [base]
+    for step in steps[:-1]:
+        parents.append(dispatch.apply(step.op, parents[-1], **step.attrs))
+    for parent, step in reversed(list(zip(parents, steps, strict=False))):
+        write_back = OPS[step.op].write_back
+        assert write_back is not None
+        new = write_back(parent, new, **step.attrs)
+    new = current(new)
+    base._cell.value = new._cell.value
+    if modes.grad:
+        base._edge = new._edge
+
+
+def layout(x: tensors.Tensor) -> Layout:
+    """Where PyTorch would keep the elements of `x`. It decides whether `reshape` and `contiguous` alias."""
+    view = current(x)._view
+    if view is None or not x.numel():
+        return Layout.contiguous(x.numel())
+    result = Layout.contiguous(math.prod(view.steps[0].input_shape))
+    for step in view.steps:
+        relayout = OPS[step.op].relayout
+        assert relayout is not None
+        result = relayout(result, step.input_shape, **step.attrs)
+    return result
+
+
+def can_view(x: tensors.Tensor, shape: Shape) -> bool:
+    try:
+        if x._view is not None and 0 < x.numel() == math.prod(shape):
+            layout(x).strides(shape)
+    except NotStridedError:
+        return False
+    return True

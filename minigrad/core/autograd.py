@@ -1,0 +1,185 @@
+"""The backward pass: visit the tape's Nodes from youngest to oldest, and apply each op's rule.
+
+Every consumer of a Node is younger than it, so by the time a Node's turn comes its gradient is complete.
+A heap keyed on age therefore replaces both recursion and a topological sort.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minigrad.core import aliasing, dispatch
+from minigrad.core import tensor as tensors
+from minigrad.core.execute import as_tuple
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Switch, modes
+from minigrad.core.tape import Edge, Node
+from minigrad.core.value import Value
+
+
+class Context(NamedTuple):
+    """What a backward rule gets beside the gradients. An output that nobody used has the gradient None."""
+
+    inputs: list[Any]  # as the forward saw them; None where not saved
+    outputs: list[tensors.Tensor]  # empty unless saved
+    metas: tuple[Any, ...]  # of the inputs
+    attrs: dict[str, Any]
+    needs: tuple[bool, ...]  # which inputs want a gradient
+
+
+def backward(
+    outputs: Any, grad_tensors: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+) -> None:
+    """Add the gradient of `outputs` to the `.grad` of every leaf they depend on."""
+    found = _walk(_seeds(outputs, grad_tensors), None, retain_graph, create_graph)
+    with Switch(grad=create_graph, autocast=()):
+        for edge, gradient in found.items():
+            leaf = edge.node.leaf() if edge.node.leaf else None
+            if leaf is None or not leaf.requires_grad:
+                continue
+            if leaf.grad is None:
+                leaf.grad = aliasing.snapshot(gradient).to(leaf)
+            elif create_graph:
+                leaf.grad = leaf.grad + gradient
+            else:
+                leaf.grad.add_(gradient)
+
+
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` with respect to each of `inputs`. No `.grad` changes."""
+    targets = [_edge_of(x, "an input") for x in ([inputs] if isinstance(inputs, tensors.Tensor) else inputs)]
+    found = _walk(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
+    for i, edge in enumerate(targets):
+        if edge not in found and not allow_unused:
+            raise RuntimeError(f"grad: the outputs do not depend on input {i}; allow_unused=True gives None for it")
+    with Switch(grad=create_graph):
+        return tuple(aliasing.snapshot(found[edge]) if edge in found else None for edge in targets)
+
+
+def _walk(
+    seeds: list[tuple[Edge, tensors.Tensor]], targets: set[Edge] | None, retain_graph: bool | None, create_graph: bool
+) -> dict[Edge, tensors.Tensor]:
+    """The gradients that reach `targets`, or that reach any leaf."""
+    useful = None if targets is None else _leading_to(targets, [edge.node for edge, _ in seeds])
+    pending: dict[Node, dict[int, tensors.Tensor]] = {}
+    queue: list[tuple[int, Node]] = []
+    found = {}
+
+    def wanted(edge: Edge | None) -> bool:
+        return edge is not None and (useful is None or edge.node in useful)
+
+    def send(edge: Edge, gradient: tensors.Tensor) -> None:
+        if edge.node not in pending:
+            pending[edge.node] = {}
+            heapq.heappush(queue, (-edge.node.time, edge.node))
+        sums = pending[edge.node]
+        sums[edge.output] = sums[edge.output] + gradient if edge.output in sums else gradient
+
+    with Switch(grad=create_graph, autocast=(), within=modes.within, source=modes.source, scope=modes.scope):
+        for seed in seeds:
+            send(*seed)
+        while queue:
+            _, node = heapq.heappop(queue)
+            sums = pending.pop(node)
+            for output, gradient in sums.items():
+                if node.op is None if targets is None else Edge(node, output) in targets:
+                    found[Edge(node, output)] = gradient
+            needs = tuple(map(wanted, node.edges))
+            if node.op is None or not (any(needs) if node.edges else Edge(node) not in found):
+                continue
+            for edge, gradient in _apply_rule(node, sums, needs):
+                send(edge, gradient)
+            if not (create_graph if retain_graph is None else retain_graph):
+                node.release()
+    return found
+
+
+def _apply_rule(
+    node: Node, sums: dict[int, tensors.Tensor], needs: tuple[bool, ...]
+) -> list[tuple[Edge, tensors.Tensor]]:
+    op, Tensor = node.op, tensors.Tensor
+    assert op is not None
+    if op.backward is None:
+        raise RuntimeError(f"{op.name} (at {node.source}) has no gradient; detach its input")
+    if node.released and op.saves != "nothing":
+        raise RuntimeError(
+            f"backward: {op.name} (at {node.source}) has already freed what it saved; "
+            "pass retain_graph=True to the earlier backward, or run the forward again"
+        )
+    modes.within, modes.source, modes.scope = f"{op.name}_backward", node.source, node.scope
+    # Saved values get their edges back, which is what lets the rule be differentiated in turn.
+    saved = zip(node.saved_inputs, node.edges, strict=True)
+    inputs = [Tensor._of(x, edge) if type(x) is Value else x for x, edge in saved]
+    outputs = [
+        Tensor._of(value, Edge(node, i) if value.meta.dtype.is_floating_point else None)
+        for i, value in enumerate(node.saved_outputs)
+    ]
+    context = Context(inputs, outputs, node.input_metas, node.attrs, needs)
+    gradients = as_tuple(op.backward(context, *map(sums.get, range(len(node.output_metas)))))
+    return [
+        (edge, _fit(op.name, gradient, meta))
+        for edge, gradient, meta, need in zip(node.edges, gradients, node.input_metas, needs, strict=False)
+        if need and edge and meta and gradient is not None
+    ]
+
+
+def _fit(name: str, gradient: tensors.Tensor, meta: Meta) -> tensors.Tensor:
+    """Undo broadcasting and type promotion, so that no rule has to."""
+    if gradient.shape != meta.shape:
+        padded = (1,) * (gradient.ndim - meta.ndim) + meta.shape
+        if len(padded) != gradient.ndim or any(a not in (1, b) for a, b in zip(padded, gradient.shape, strict=True)):
+            raise RuntimeError(f"{name}: backward gave a gradient of shape {gradient.shape} for an input {meta}")
+        gradient = gradient.sum([d for d, size in enumerate(padded) if size == 1]).reshape(meta.shape)
+    return gradient.to(meta.dtype)
+
+
+def _leading_to(targets: set[Edge], roots: Sequence[Node]) -> set[Node]:
+    """The Nodes from which a gradient can reach a target."""
+    seen, stack = set(roots), list(roots)
+    while stack:
+        for edge in stack.pop().edges:
+            if edge is not None and edge.node not in seen:
+                seen.add(edge.node)
+                stack.append(edge.node)
+    # An op without edges stands for a graph that is out of sight, and might lead anywhere.
+    useful = {edge.node for edge in targets} | {node for node in seen if node.op and not node.edges}
+    for node in sorted(seen, key=lambda node: node.time):
+        if any(edge is not None and edge.node in useful for edge in node.edges):
+            useful.add(node)
+    return useful
+
+
+def _edge_of(x: tensors.Tensor, role: str) -> Edge:
+    if not isinstance(x, tensors.Tensor):
+        raise TypeError(f"backward: {role} must be a tensor, got {type(x).__name__}")
+    if (edge := aliasing.current(x)._edge) is None:
+        raise RuntimeError(f"backward: {role} does not require grad; was it made under no_grad, or detached?")
+    return edge
+
+
+def _seeds(outputs: Any, gradients: Any) -> list[tuple[Edge, tensors.Tensor]]:
+    outputs = as_tuple(outputs)
+    gradients = (None,) * len(outputs) if gradients is None else as_tuple(gradients)
+    if len(gradients) != len(outputs):
+        raise ValueError(f"backward: got {len(gradients)} gradients for {len(outputs)} outputs")
+    seeds = []
+    for output, gradient in zip(outputs, gradients, strict=True):
+        edge = _edge_of(output, "the output")
+        if gradient is None:
+            if output.numel() != 1 or output.dtype.is_complex:
+                raise RuntimeError(f"backward: only a real scalar needs no gradient argument, got {output.meta}")
+            gradient = dispatch.apply("full", value=1, meta=output.meta)
+        elif not isinstance(gradient, tensors.Tensor) or gradient.shape != output.shape:
+            raise ValueError(f"backward: the gradient must be a tensor of shape {output.shape}")
+        seeds.append((edge, gradient.to(output)))
+    return seeds

@@ -1,0 +1,86 @@
+"""The one door that every op passes: cast, check, run (or trace), and record on the tape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import aliasing, dtypes
+from minigrad.core import tensor as tensors
+from minigrad.core.execute import as_tuple, execute
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Switch, modes, user_line
+from minigrad.core.registry import OPS, Op
+from minigrad.core.tape import Edge, Node
+
+
+def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
+    """Call the op `name`. It returns a tensor, or a tuple of them if `infer_meta` does."""
+    op, Tensor = OPS[name], tensors.Tensor
+    for x in inputs:
+        if not (x is None or isinstance(x, (Tensor, dtypes.Number, np.generic))):
+            raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; mg.tensor() makes one")
+    if modes.autocast and op.autocast:
+        inputs = _autocast(op, inputs)
+    if op.prepare is not None:
+        inputs = op.prepare(*inputs)
+
+    handles = [aliasing.current(x) if isinstance(x, Tensor) else None for x in inputs]
+    values = [x if handle is None else handle._cell.value for x, handle in zip(inputs, handles, strict=True)]
+    in_metas = [x if handle is None else x.meta for x, handle in zip(values, handles, strict=True)]
+    _check_one_device(name, in_metas)
+    inferred = op.infer_meta(*in_metas, **attrs)
+    metas = as_tuple(inferred)
+
+    edges = tuple(None if handle is None else handle._edge for handle in handles)
+    taped = modes.grad and any(edges) and any(meta.dtype.category >= dtypes.FLOATING for meta in metas)
+    tape_inside = taped and op.composite and op.backward is None
+    if op.composite and (tape_inside or metas[0].device.find_kernel(name, in_metas, attrs) is None):
+        parts = _decompose(op, inputs, attrs, metas, tape_inside)
+        results = [part._cell.value for part in parts]
+    elif modes.trace is not None:
+        results = modes.trace.record(op, values, attrs, metas)
+    else:
+        results = execute(op, values, attrs, metas)
+
+    out_edges: list[Edge | None] = [None] * len(metas)
+    if tape_inside:
+        out_edges = [part._edge for part in parts]
+    elif taped:
+        node = Node.of_call(op, attrs, edges, values, results)
+        out_edges = [Edge(node, i) if meta.dtype.category >= dtypes.FLOATING else None for i, meta in enumerate(metas)]
+    outputs = tuple(map(Tensor._of, results, out_edges))
+    return outputs[0] if type(inferred) is Meta else outputs
+
+
+def _decompose(
+    op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any], metas: tuple[Meta, ...], taped: bool
+) -> list[tensors.Tensor]:
+    with Switch(grad=taped, autocast=(), within=modes.within or op.name, source=user_line()):
+        parts = [aliasing.current(part) for part in as_tuple(op.forward(*inputs, **attrs))]
+    if (got := tuple(part.meta for part in parts)) != metas:
+        promised, got_text = (", ".join(map(str, group)) for group in (metas, got))
+        raise RuntimeError(f"{op.name}: infer_meta promised {promised}, got {got_text}")
+    return parts
+
+
+def _check_one_device(name: str, metas: list[Any]) -> None:
+    devices = [meta.device for meta in metas if type(meta) is Meta]
+    for device in devices:
+        if device is not devices[0]:
+            raise ValueError(f"{name}: tensors are on {devices[0]} and on {device}; move one with .to()")
+
+
+def _autocast(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The casts are ordinary ops, so gradients come back in each input's own type. float64 is left alone."""
+    halves = dict(modes.autocast)
+
+    def eligible(x: Any) -> bool:
+        return isinstance(x, tensors.Tensor) and x.device.type in halves and dtypes.widened(x.dtype) is dtypes.float32
+
+    chosen = [x for x in inputs if eligible(x)]
+    if not chosen or (op.autocast == "promote" and len({x.dtype for x in chosen}) == 1):
+        return inputs
+    target = halves[chosen[0].device.type] if op.autocast == "lower" else dtypes.float32
+    return tuple(x.to(target) if eligible(x) else x for x in inputs)

@@ -1,0 +1,117 @@
+"""Element types, and PyTorch's rules for the type of a mixed operation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Number = bool | int | float | complex
+BOOL, INTEGER, FLOATING, COMPLEX = range(4)
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """An element type. There is one object for each, so `is` compares them."""
+
+    name: str
+    numpy: np.dtype[Any]
+    category: int
+
+    @property
+    def itemsize(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_floating_point(self) -> bool:
+        return self.category == FLOATING
+
+    @property
+    def is_complex(self) -> bool:
+        return self.category == COMPLEX
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_numpy, (self.numpy,)
+
+
+bool_ = DType("bool", np.dtype(np.bool_), BOOL)
+uint8 = DType("uint8", np.dtype(np.uint8), INTEGER)
+int8 = DType("int8", np.dtype(np.int8), INTEGER)
+int32 = DType("int32", np.dtype(np.int32), INTEGER)
+int64 = DType("int64", np.dtype(np.int64), INTEGER)
+float16 = DType("float16", np.dtype(np.float16), FLOATING)
+bfloat16 = DType("bfloat16", np.dtype(ml_dtypes.bfloat16), FLOATING)
+float32 = DType("float32", np.dtype(np.float32), FLOATING)
+float64 = DType("float64", np.dtype(np.float64), FLOATING)
+complex64 = DType("complex64", np.dtype(np.complex64), COMPLEX)
+complex128 = DType("complex128", np.dtype(np.complex128), COMPLEX)
+
+ALL = (bool_, uint8, int8, int32, int64, float16, bfloat16, float32, float64, complex64, complex128)
+HALVES = (float16, bfloat16)
+DEFAULTS = (bool_, int64, float32, complex64)  # by category
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    if dtype not in _BY_NUMPY:
+        raise TypeError(f"minigrad has no {dtype} type; it has {', '.join(map(str, ALL))}")
+    return _BY_NUMPY[dtype]
+
+
+def checked(op: str, dtype: object) -> DType:
+    if not isinstance(dtype, DType):
+        raise TypeError(f"{op}: dtype must be a minigrad type such as mg.float32, got {dtype!r}")
+    return dtype
+
+
+def of_number(number: Number) -> DType:
+    return next(d for d, kind in zip(DEFAULTS, (bool, int, float, complex), strict=True) if isinstance(number, kind))
+
+
+def widened(dtype: DType) -> DType:
+    """The type that arithmetic runs in: halves compute in float32."""
+    return float32 if dtype in HALVES else dtype
+
+
+def scalar(number: Number, dtype: DType) -> Any:
+    """`number` as a NumPy scalar of `dtype`. Integers wrap, and floats overflow to infinity."""
+    with np.errstate(all="ignore"):
+        return np.array(number).astype(dtype.numpy)[()]
+
+
+def promote_types(a: DType, b: DType) -> DType:
+    """The smallest type that holds both. A higher category always wins: int64 with float16 is float16."""
+    if a is b:
+        return a
+    low, high = sorted((a, b), key=lambda dtype: (dtype.category, dtype.itemsize))
+    if high is complex64 and low is float64:
+        return complex128
+    if (low.category, low.itemsize) == (high.category, high.itemsize):
+        return float32 if high.is_floating_point else int32  # the two halves, or the two bytes
+    return high
+
+
+def result_type(*operands: Any) -> DType:
+    """The type of an operation on tensors (or their Metas) and Python numbers.
+
+    Tensors with axes outrank 0-d tensors, which outrank numbers. A lower rank counts only when it
+    brings a higher category, so `halves * 2.0` stays half and `integers * 2.0` is float32.
+    """
+    ranks: dict[int, DType] = {}
+    for operand in operands:
+        if isinstance(operand, Number):
+            rank, dtype = 2, of_number(operand)
+        else:
+            rank, dtype = (0 if operand.shape else 1), operand.dtype
+        ranks[rank] = promote_types(ranks.get(rank, dtype), dtype)
+    result, *weaker = (ranks[rank] for rank in sorted(ranks))
+    for dtype in weaker:
+        if dtype.category > result.category:
+            keeps_width = dtype.is_complex and result.is_floating_point
+            result = promote_types(result, complex64) if keeps_width else dtype
+    return result

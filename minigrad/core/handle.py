@@ -1,0 +1,206 @@
+"""The state of a Tensor: which value it points at, and where its gradient goes."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minigrad.core import aliasing, autograd, dtypes
+from minigrad.core.device import Device
+from minigrad.core.meta import Meta, Shape
+from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.core.tape import Edge, Node
+from minigrad.core.value import Cell, Value
+
+if TYPE_CHECKING:
+    from minigrad.core.tensor import Tensor
+
+
+class Placeholder:
+    """The data of a value that exists only in a trace."""
+
+    __slots__ = ()
+
+
+class Handle:
+    """The part of Tensor that is not an op."""
+
+    _cell: Cell
+    _edge: Edge | None  # None if no gradient is wanted
+    _view: aliasing.View | None = None
+    _grad: Tensor | None = None
+
+    @classmethod
+    def _of(cls, value: Value, edge: Edge | None) -> Any:
+        handle = object.__new__(cls)
+        handle._cell, handle._edge = Cell(value), edge
+        return handle
+
+    def _now(self: Any) -> Tensor:
+        return aliasing.current(self)
+
+    @property
+    def meta(self) -> Meta:
+        return self._cell.value.meta
+
+    @property
+    def shape(self) -> Shape:
+        return self._cell.value.meta.shape
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self._cell.value.meta.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._cell.value.meta.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return self.meta.numel
+
+    # The tape
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._now()._edge is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        x = self._now()
+        if wanted and x._edge is None:
+            if x.dtype.category < dtypes.FLOATING:
+                raise TypeError(f"only floating-point and complex tensors can require grad, got {x.dtype}")
+            x._edge, x._view = Edge(Node(leaf=weakref.ref(x), output_metas=(x.meta,))), None
+        elif not wanted:
+            if not x.is_leaf:
+                raise RuntimeError("requires_grad can only be switched off on a leaf; use detach()")
+            x._edge = None
+
+    def requires_grad_(self: Any, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> Node | None:
+        edge = self._now()._edge
+        return edge.node if edge is not None and edge.node.op is not None else None
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.grad_fn is None
+
+    @property
+    def grad(self) -> Any:
+        x = self._now()
+        if modes.trace is not None:
+            modes.trace.touch_grad(x, reading=True)
+        return x._grad
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        x = self._now()
+        if gradient is not None and (not isinstance(gradient, Handle) or gradient.meta != x.meta):
+            raise ValueError(f"grad must be None or a {x.meta} tensor on {x.device}")
+        if modes.trace is not None:
+            modes.trace.touch_grad(x, reading=False)
+        x._grad = gradient
+
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        autograd.backward(self, gradient, retain_graph, create_graph)
+
+    def detach(self: Any) -> Tensor:
+        return aliasing.detach(self)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, Handle):
+            raise TypeError(f"data must be a tensor, got {type(other).__name__}")
+        x, other = self._now(), other._now()
+        if x._edge is not None and other.dtype.category < dtypes.FLOATING:
+            raise TypeError(f"the data of a tensor that requires grad must be floating-point, got {other.dtype}")
+        if x._view and other._view and x._view.cell is other._view.cell and x._view.steps == other._view.steps:
+            return  # the end of `view.data -= ...`
+        x._cell, x._view = (Cell(other._cell.value) if other._view else other._cell), None
+
+    # Reading the data
+
+    def _host(self, wanted_for: str) -> np.ndarray:
+        if modes.trace is not None:
+            raise CompileError(
+                f"{user_line()}: {wanted_for} needs a tensor's data, which does not exist while mg.compile traces. "
+                "Return the tensor and look at it outside, or select with mg.where."
+            )
+        value = self._now()._cell.value
+        if isinstance(value.data, Placeholder):
+            raise CompileError(f"{user_line()}: this tensor escaped from a compiled function and has no data")
+        return value.meta.device.to_numpy(value.data)
+
+    def _number(self, wanted_for: str) -> Any:
+        if self.numel() != 1:
+            raise ValueError(f"{wanted_for} needs a tensor of one element, got shape {self.shape}")
+        return _printable(self._host(wanted_for)).item()
+
+    def numpy(self) -> np.ndarray:
+        """A copy on the host, from any device."""
+        return self._host("numpy()")
+
+    def tolist(self) -> Any:
+        return _printable(self._host("tolist()")).tolist()
+
+    def item(self) -> Any:
+        return self._number("item()")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor's memory cannot be shared with NumPy without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self._number("a branch on a tensor"))
+
+    def __int__(self) -> int:
+        return int(self._number("int()"))
+
+    def __float__(self) -> float:
+        return float(self._number("float()"))
+
+    def __index__(self) -> int:
+        if self.dtype.category > dtypes.INTEGER:
+            raise TypeError(f"only an integer tensor can be used as an index, got {self.dtype}")
+        return int(self._number("a tensor used as a size or position"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.ndim else repr(self)
+
+    def __repr__(self) -> str:
+        if modes.trace is not None or isinstance(self._cell.value.data, Placeholder) or not self.device.holds_data:
+            return f"tensor(<{self.meta}>, device='{self.device}')"
+        parts = [np.array2string(_printable(self.numpy()), precision=4, separator=", ", prefix="tensor(")]
+        if self.device.type != "cpu":
+            parts.append(f"device='{self.device}'")
+        if self.dtype not in dtypes.DEFAULTS:
+            parts.append(f"dtype={self.dtype}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
+        return f"tensor({', '.join(parts)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            raise RuntimeError("only leaves can be deep-copied; detach the tensor first")
+        return type(self)._of(self._now()._cell.value, None).requires_grad_(self.requires_grad)
+
+
+def _printable(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype == dtypes.bfloat16.numpy else array

@@ -1,0 +1,98 @@
+"""Layout: where in memory each element of a view lies.
+
+A layout is a nest of loops, each a (size, stride) pair, that visits the elements in row-major order. It
+does not know the tensor's shape, so a reshape leaves it as it is. Other views first `split` the loops
+among the axes. Adjacent loops that form one run are always joined, so equal layouts compare equal.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from minigrad.core.meta import Shape
+
+Run = tuple[int, int]
+
+
+class NotStridedError(Exception):
+    """No strides describe this view: the elements must be copied first."""
+
+
+class Layout(NamedTuple):
+    runs: tuple[Run, ...]
+    offset: int = 0
+
+    @staticmethod
+    def of(runs: Iterable[Run], offset: int = 0) -> Layout:
+        joined: list[Run] = []
+        for size, stride in runs:
+            if joined and joined[-1][1] == size * stride and size != 1:
+                joined[-1] = (joined[-1][0] * size, stride)
+            elif size != 1:
+                joined.append((size, stride))
+        return Layout(tuple(joined), offset)
+
+    @staticmethod
+    def contiguous(numel: int) -> Layout:
+        return Layout.of([(numel, 1)])
+
+    @property
+    def distinct(self) -> int:
+        """How many different elements it visits."""
+        return math.prod(size for size, stride in self.runs if stride)
+
+    def cuts(self) -> set[int]:
+        """The element counts after which one of the loops starts over."""
+        return {math.prod(size for size, _ in self.runs[i:]) for i in range(len(self.runs))}
+
+    def split(self, shape: Shape) -> list[list[Run]]:
+        """The loops of each axis."""
+        pending, axes = list(reversed(self.runs)), []
+        for needed in shape:
+            axis = []
+            while needed > 1:
+                size, stride = pending.pop()
+                if size > needed and size % needed == 0:
+                    pending.append((size // needed, stride))
+                    size, stride = needed, stride * (size // needed)
+                elif needed % size:
+                    raise NotStridedError
+                axis.append((size, stride))
+                needed //= size
+            axes.append(axis)
+        return axes
+
+    def strides(self, shape: Shape) -> Shape:
+        """One stride for each axis; 0 for an axis of size 1."""
+        axes = self.split(shape)
+        if any(len(axis) > 1 for axis in axes):
+            raise NotStridedError
+        return tuple(axis[0][1] if axis else 0 for axis in axes)
+
+    def permute(self, shape: Shape, /, dims: Shape) -> Layout:
+        axes = self.split(shape)
+        return Layout.of((run for dim in dims for run in axes[dim]), self.offset)
+
+    def expand(self, old: Shape, /, shape: Shape) -> Layout:
+        axes = self.split((1,) * (len(shape) - len(old)) + old)
+        runs = (run for axis, size in zip(axes, shape, strict=True) for run in axis or [(size, 0)])
+        return Layout.of(runs, self.offset)
+
+    def slice(self, shape: Shape, /, dim: int, start: int, length: int, step: int = 1) -> Layout:
+        """The window may reach outside the axis; whoever loads through it must then mask."""
+        axes = self.split(shape)
+        (size, stride), *inner = axes[dim] or [(1, 0)]
+        block = shape[dim] // size
+        if inner and (step != 1 or start % block or length % block):
+            raise NotStridedError
+        axes[dim] = [(length // block, stride * step), *inner]
+        return Layout.of((run for axis in axes for run in axis), self.offset + start // block * stride)
+
+    def flip(self, shape: Shape, /, dims: Shape) -> Layout:
+        axes, offset = self.split(shape), self.offset
+        for dim in dims:
+            offset += sum((size - 1) * stride for size, stride in axes[dim])
+            axes[dim] = [(size, -stride) for size, stride in axes[dim]]
+        return Layout.of((run for axis in axes for run in axis), offset)

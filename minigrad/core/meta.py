@@ -1,0 +1,103 @@
+"""Meta: everything about a tensor except its data. Also the shape arithmetic that ops share."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from minigrad.core.dtypes import DType
+
+if TYPE_CHECKING:
+    from minigrad.core.device import Device
+
+Shape = tuple[int, ...]
+Dims = int | Sequence[int] | None
+Result = TypeVar("Result")
+
+
+class Meta(NamedTuple):
+    shape: Shape
+    dtype: DType
+    device: Device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def with_shape(self, shape: Sequence[int]) -> Meta:
+        return Meta(tuple(shape), self.dtype, self.device)
+
+    def with_dtype(self, dtype: DType) -> Meta:
+        return Meta(self.shape, dtype, self.device)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def integers(op: str, values: Sequence[Any]) -> Shape:
+    """Sizes or axes, given either one by one or as a single sequence."""
+    if len(values) == 1 and isinstance(values[0], (tuple, list)):
+        values = values[0]
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{op}: expected integers, got {tuple(values)!r}") from None
+
+
+def wrap_dim(op: str, dim: int, ndim: int) -> int:
+    """A possibly negative axis, counted from the front. A 0-d tensor accepts 0 and -1."""
+    count = max(ndim, 1)
+    if not -count <= operator.index(dim) < count:
+        raise IndexError(f"{op}: dim must be in [{-count}, {count - 1}] for a {ndim}-d tensor, got {dim}")
+    return operator.index(dim) % count
+
+
+def wrap_dims(op: str, dims: Dims, ndim: int) -> Shape:
+    """Sorted, distinct axes. None and an empty sequence mean all of them."""
+    given = () if dims is None else integers(op, [dims])
+    wrapped = sorted(wrap_dim(op, dim, ndim) for dim in given)
+    if len(set(wrapped)) != len(wrapped):
+        raise ValueError(f"{op}: an axis appears twice in {dims}")
+    return tuple(wrapped) if wrapped and ndim else tuple(range(ndim))
+
+
+def replaced(shape: Shape, dim: int, *sizes: int) -> Shape:
+    """`shape` with axis `dim` replaced by any number of axes."""
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    result = list(max(shapes, key=len))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if result[dim] == 1:
+                result[dim] = size
+            elif size not in (1, result[dim]):
+                raise ValueError(f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)
+
+
+def accepts_axis(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Let a function take NumPy's `axis` and `keepdims` for `dim` and `keepdim`."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Result:
+        for alias, name in (("axis", "dim"), ("keepdims", "keepdim")):
+            if alias in kwargs:
+                if name in kwargs:
+                    raise TypeError(f"{function.__name__}: got both {name} and {alias}")
+                kwargs[name] = kwargs.pop(alias)
+        return function(*args, **kwargs)
+
+    return wrapper

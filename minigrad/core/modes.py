@@ -1,0 +1,131 @@
+"""What each thread has switched on: the tape, autocast, a trace, profiles, and where in the model it is."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from minigrad.core import dtypes
+
+if TYPE_CHECKING:
+    from minigrad.core.device import Device
+    from minigrad.core.meta import Meta
+    from minigrad.core.profile import Profile
+    from minigrad.core.registry import Op
+    from minigrad.core.tensor import Tensor
+    from minigrad.core.value import Value
+
+
+class CompileError(RuntimeError):
+    """A function does something that `mg.compile` cannot replay."""
+
+
+class Tracer(Protocol):
+    """What `mg.compile` puts in `modes.trace` to see ops instead of running them."""
+
+    def twin(self, tensor: Tensor) -> Tensor: ...
+    def record(self, op: Op, inputs: list[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]) -> list[Value]: ...
+    def touch_grad(self, twin: Tensor, *, reading: bool) -> None: ...
+    def guard(self, owner: object, attribute: str) -> None: ...
+    def will_set(self, owner: object, attribute: str) -> None: ...
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Modes(threading.local):
+    grad = True
+    autocast: tuple[tuple[str, dtypes.DType], ...] = ()  # (device type, half type)
+    trace: Tracer | None = None
+    profiles: tuple[Profile, ...] = ()
+    default_devices: tuple[Device, ...] = ()
+    scope: tuple[str, ...] = ()  # the modules being called, outermost first
+    within: str | None = None  # the outermost composite or backward rule being run
+    source: Source | None = None  # the user's line that it came from
+    kernel_generation = 0  # shared by all threads
+
+    @staticmethod
+    def kernels_changed() -> None:
+        Modes.kernel_generation += 1
+
+
+modes = Modes()
+
+
+class Switch:
+    """Sets some modes for a `with` block or a decorated function, then puts them back."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+        self._saved: dict[int, list[dict[str, Any]]] = {}  # by thread
+
+    def _wanted(self) -> dict[str, Any]:
+        return self._changes
+
+    def __enter__(self) -> None:
+        changes = self._wanted()
+        self._saved.setdefault(threading.get_ident(), []).append({name: getattr(modes, name) for name in changes})
+        vars(modes).update(changes)
+
+    def __exit__(self, *error: object) -> None:
+        vars(modes).update(self._saved[threading.get_ident()].pop())
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return wrapper
+
+
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Record nothing on the tape, in this thread. A context manager or a decorator."""
+    return Switch(grad=False) if function is None else Switch(grad=False)(function)
+
+
+def enable_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Record again inside `no_grad`."""
+    return Switch(grad=True) if function is None else Switch(grad=True)(function)
+
+
+def is_grad_enabled() -> bool:
+    return modes.grad
+
+
+class autocast(Switch):
+    """Run matmuls and attention on one device in a half type, and norms and losses in float32."""
+
+    def __init__(self, device_type: str | Device, dtype: dtypes.DType | None = None, enabled: bool = True) -> None:
+        from minigrad.core.device import known_device  # devices read the modes
+
+        super().__init__()
+        self._device, self._enabled = known_device(device_type).type, enabled
+        self._dtype = dtype or (dtypes.float16 if self._device == "cuda" else dtypes.bfloat16)
+        if enabled and self._dtype not in dtypes.HALVES:
+            raise TypeError(f"autocast: dtype must be float16 or bfloat16, got {dtype!r}")
+
+    def _wanted(self) -> dict[str, Any]:
+        others = tuple(entry for entry in modes.autocast if entry[0] != self._device)
+        return {"autocast": (*others, (self._device, self._dtype)) if self._enabled else others}
+
+
+_LIBRARY = tuple(f"minigrad.{part}" for part in ("core", "ops", "compiler", "devices", "nn", "optim", "functions"))
+
+
+def user_line() -> Source:
+    """The innermost line on the stack that is not the framework's own."""
+    if modes.source is not None:
+        return modes.source
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARY):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,74 @@
+"""The tape is plain data: a Node for each op that a gradient may pass through.
+
+A tensor points at its Node, and a Node at the Nodes of its inputs. Nothing points the other way, so
+there are no reference cycles, and dropping the last tensor frees its graph at once.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Source, modes, user_line
+from minigrad.core.registry import Op
+from minigrad.core.value import Value
+
+if TYPE_CHECKING:
+    from minigrad.core.tensor import Tensor
+
+_clock = itertools.count()
+
+
+class Edge(NamedTuple):
+    """Where a tensor's gradient goes: to one output of a Node."""
+
+    node: Node
+    output: int = 0
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    op: Op | None = None  # None for a leaf
+    attrs: dict[str, Any] = field(default_factory=dict)
+    edges: tuple[Edge | None, ...] = ()  # for each input; None where no gradient is wanted
+    input_metas: tuple[Meta | None, ...] = ()
+    output_metas: tuple[Meta, ...] = ()
+    saved_inputs: Sequence[Any] = ()  # None where backward does not read it
+    saved_outputs: Sequence[Value] = ()
+    source: Source | None = None
+    scope: tuple[str, ...] = ()
+    leaf: weakref.ref[Tensor] | None = None
+    released: bool = False
+    #: A Node is always younger than the Nodes of its inputs.
+    time: int = field(default_factory=_clock.__next__)
+
+    @staticmethod
+    def of_call(
+        op: Op, attrs: dict[str, Any], edges: tuple[Edge | None, ...], inputs: list[Any], outputs: list[Value]
+    ) -> Node:
+        kept: Container[int] = range(len(inputs)) if op.saves in ("inputs", "both") else ()
+        if callable(op.saves):
+            kept = op.saves(tuple(edge is not None for edge in edges))
+        return Node(
+            op,
+            attrs,
+            edges,
+            input_metas=tuple(x.meta if type(x) is Value else None for x in inputs),
+            output_metas=tuple(value.meta for value in outputs),
+            saved_inputs=[x if i in kept or type(x) is not Value else None for i, x in enumerate(inputs)],
+            saved_outputs=outputs if op.saves in ("outputs", "both") else (),
+            source=user_line(),
+            scope=modes.scope,
+        )
+
+    def release(self) -> None:
+        """Free the saved values. The op, Metas, source and edges last as long as the output does."""
+        self.saved_inputs = [None if type(x) is Value else x for x in self.saved_inputs]
+        self.saved_outputs, self.released = (), True
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else 'leaf'}>"

@@ -1,0 +1,425 @@
+"""Tensor's methods. Each tidies its arguments and calls an op by name; the ops live in `minigrad.ops`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.core import aliasing, dispatch, dtypes, indexing
+from minigrad.core.device import Device, get_device
+from minigrad.core.dtypes import DType
+from minigrad.core.handle import Handle
+from minigrad.core.meta import Dims, Meta, accepts_axis, integers, replaced, wrap_dim, wrap_dims
+
+
+class ValuesIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
+    """A tensor with a copy of `data`. Python floats become float32; NumPy arrays keep their type."""
+    array = np.array(data)
+    if array.dtype.kind in "OUS":
+        raise TypeError(f"tensor: expected numbers of at most 64 bits, got {type(data).__name__} {data!r:.60}")
+    if dtype is None:
+        dtype = dtypes.from_numpy(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
+        if not isinstance(data, (np.ndarray, np.generic)) and dtype in (dtypes.float64, dtypes.complex128):
+            dtype = dtypes.DEFAULTS[dtype.category]
+    with np.errstate(all="ignore"):
+        array = array.astype(dtypes.checked("tensor", dtype).numpy, order="C", copy=False)
+    return dispatch.apply("constant", array=array, meta=Meta(array.shape, dtype, device))
+
+
+def _op(name: str, *, reflected: bool = False) -> Any:
+    """A method that passes its operands straight to an op."""
+
+    def method(*operands: Any) -> Tensor:
+        return dispatch.apply(name, *(operands[::-1] if reflected else operands))
+
+    method.__name__ = name
+    return method
+
+
+def _in_place(method: Any) -> Any:
+    """The spelling of a method that writes its result back."""
+
+    def in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = method(self, *args, **kwargs)
+        if result.shape != self.shape:
+            raise ValueError(f"{method.__name__}_: a result of shape {result.shape} does not fit in {self.shape}")
+        if result.dtype.category > self.dtype.category:
+            raise TypeError(f"{method.__name__}_: a {result.dtype} result cannot be written to a {self.dtype} tensor")
+        aliasing.write(self, result.to(self.dtype))
+        return self
+
+    return in_place
+
+
+class Tensor(Handle):
+    """An n-dimensional array that records how it was computed. Make one with `mg.tensor`."""
+
+    __array_ufunc__ = None  # so that `np.float64(2) * x` comes to __rmul__
+    __hash__ = object.__hash__
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, int):
+            raise TypeError("Tensor(size) is not supported; use mg.zeros(size) or mg.tensor(data)")
+        self._cell, self._edge = from_data(data, dtypes.float32, get_device())._cell, None
+
+    def dim(self) -> int:
+        return self.ndim
+
+    @accepts_axis
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[wrap_dim("size", dim, self.ndim)]
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self.select(0, i) for i in range(len(self)))
+
+    # Arithmetic
+
+    def add(self, other: Any, *, alpha: float = 1) -> Tensor:
+        return dispatch.apply("add", self, other if alpha == 1 else other * alpha)
+
+    def sub(self, other: Any, *, alpha: float = 1) -> Tensor:
+        return dispatch.apply("sub", self, other if alpha == 1 else other * alpha)
+
+    def pow(self, exponent: Any) -> Tensor:
+        if type(exponent) in (int, float) and self.dtype.is_floating_point:
+            if exponent in (2, 3):
+                return dispatch.apply("integer_power", self, exponent=int(exponent))
+            if exponent in (0.5, -0.5):
+                return self.sqrt() if exponent > 0 else self.rsqrt()
+        return dispatch.apply("pow", self, exponent)
+
+    def square(self) -> Tensor:
+        return self * self
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        return dispatch.apply("clip", self, min, max)
+
+    def where(self, condition: Tensor, other: Any) -> Tensor:
+        return dispatch.apply("where", condition, self, other)
+
+    def masked_fill(self, mask: Tensor, value: Any) -> Tensor:
+        return dispatch.apply("where", mask.expand(self.shape), value, self).to(self.dtype)
+
+    def matmul(self, other: Tensor) -> Tensor:
+        if not isinstance(other, Tensor) or not (self.ndim and other.ndim):
+            raise TypeError("matmul: both operands must be tensors with at least one axis")
+        if other.ndim == 1:
+            return self.matmul(other.unsqueeze(1)).squeeze(-1)
+        if self.ndim == 1:
+            return self.unsqueeze(0).matmul(other).squeeze(-2)
+        if other.ndim == 2 < self.ndim and self.shape[-1] == other.shape[0]:  # one large product, not a batch
+            return self.flatten(0, -2).matmul(other).reshape(*self.shape[:-1], other.shape[1])
+        return dispatch.apply("matmul", self, other)
+
+    __add__, __radd__ = add, _op("add", reflected=True)
+    __sub__, __rsub__ = sub, _op("sub", reflected=True)
+    __pow__, __rpow__ = pow, _op("pow", reflected=True)
+    __matmul__, clamp = matmul, clip
+    __mul__ = mul = _op("mul")
+    __truediv__ = div = _op("div")
+    __floordiv__ = floor_divide = _op("floor_divide")
+    __mod__ = remainder = _op("remainder")
+    __rmul__, __rtruediv__ = _op("mul", reflected=True), _op("div", reflected=True)
+    __rfloordiv__, __rmod__ = _op("floor_divide", reflected=True), _op("remainder", reflected=True)
+    __neg__ = neg = _op("neg")
+    __abs__ = abs = _op("abs")
+    __and__ = __rand__ = _op("bitwise_and")
+    __or__ = __ror__ = _op("bitwise_or")
+    __xor__ = __rxor__ = _op("bitwise_xor")
+    __invert__ = _op("bitwise_not")
+    __lt__, __le__ = lt, le = _op("lt"), _op("le")
+    __gt__, __ge__ = gt, ge = _op("lt", reflected=True), _op("le", reflected=True)
+    eq, ne, maximum, minimum = _op("eq"), _op("ne"), _op("maximum"), _op("minimum")
+    exp, expm1, log, log1p = _op("exp"), _op("expm1"), _op("log"), _op("log1p")
+    sqrt, rsqrt, sin, cos = _op("sqrt"), _op("rsqrt"), _op("sin"), _op("cos")
+    tanh, erf, sigmoid, relu, floor = _op("tanh"), _op("erf"), _op("sigmoid"), _op("relu"), _op("floor")
+
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else self.eq(other)
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else self.ne(other)
+
+    def isnan(self) -> Tensor:
+        return self.ne(self)
+
+    def isfinite(self) -> Tensor:
+        return (self * 0).eq(0)
+
+    @property
+    def real(self) -> Tensor:
+        return dispatch.apply("real", self) if self.dtype.is_complex else self
+
+    @property
+    def imag(self) -> Tensor:
+        return dispatch.apply("imag", self)
+
+    def conj(self) -> Tensor:
+        return dispatch.apply("conj", self) if self.dtype.is_complex else self
+
+    # Writes
+
+    __iadd__ = add_ = _in_place(add)
+    __isub__ = sub_ = _in_place(sub)
+    __imul__ = mul_ = _in_place(mul)
+    __itruediv__ = div_ = _in_place(div)
+    __ipow__ = pow_ = _in_place(pow)
+    clip_ = clamp_ = _in_place(clip)
+    masked_fill_ = _in_place(masked_fill)
+    __ifloordiv__, __imod__ = _in_place(floor_divide), _in_place(remainder)
+    __iand__, __ior__, __ixor__ = _in_place(__and__), _in_place(__or__), _in_place(__xor__)
+
+    def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
+        if not isinstance(source, Tensor):
+            raise TypeError(f"copy_: expected a tensor, got {type(source).__name__}")
+        aliasing.write(self, dispatch.apply("overwrite", self, source.to(self).expand(self.shape)))
+        return self
+
+    def fill_(self, value: Any) -> Tensor:
+        return self.copy_(value if isinstance(value, Tensor) else dispatch.apply("full", value=value, meta=self.meta))
+
+    def zero_(self) -> Tensor:
+        return self.fill_(0)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.get(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indexing.put(self, key, value)
+
+    # Reductions
+
+    def _reduce(self, op: str, dim: Dims, keepdim: bool) -> Tensor:
+        dims = wrap_dims(op, dim, self.ndim)
+        result = dispatch.apply(op, self, dims=dims)
+        kept = tuple(size for d, size in enumerate(self.shape) if d not in dims)
+        return result if keepdim else dispatch.apply("reshape", result, shape=kept)
+
+    @accepts_axis
+    def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+        return self._reduce("sum", dim, keepdim) if dtype is None else self.to(dtype).sum(dim, keepdim).to(dtype)
+
+    @accepts_axis
+    def mean(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+        return self.to(dtype)._reduce("mean", dim, keepdim)
+
+    @accepts_axis
+    def amax(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("amax", dim, keepdim)
+
+    @accepts_axis
+    def amin(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("amin", dim, keepdim)
+
+    @accepts_axis
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("argmax", dim, keepdim)
+
+    @accepts_axis
+    def argmin(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return self._reduce("argmin", dim, keepdim)
+
+    @accepts_axis
+    def any(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return self.bool().sum(dim, keepdim) > 0
+
+    @accepts_axis
+    def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return ~(~self.bool()).any(dim, keepdim)
+
+    @accepts_axis
+    def max(self, dim: Any = None, keepdim: bool = False) -> Any:
+        """The largest element; along `dim`, values and indices; with a tensor, the elementwise maximum."""
+        if isinstance(dim, Tensor):
+            return self.maximum(dim)
+        return self.amax(None, keepdim) if dim is None else self._pick(self.argmax(dim, True), dim, keepdim)
+
+    @accepts_axis
+    def min(self, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Tensor):
+            return self.minimum(dim)
+        return self.amin(None, keepdim) if dim is None else self._pick(self.argmin(dim, True), dim, keepdim)
+
+    def _pick(self, indices: Tensor, dim: int, keepdim: bool) -> ValuesIndices:
+        pair = self.gather(dim, indices), indices
+        return ValuesIndices(*(part if keepdim else part.squeeze(dim) for part in pair))
+
+    @accepts_axis
+    def topk(self, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesIndices:
+        """The k largest (or smallest) along `dim`. Ties go to the lower index; NaN is above infinity."""
+        (k,), dim = integers("topk", [k]), wrap_dim("topk", dim, self.ndim)
+        return ValuesIndices(*dispatch.apply("topk", self, k=k, dim=dim, largest=largest))
+
+    @accepts_axis
+    def softmax(self, dim: int, dtype: DType | None = None) -> Tensor:
+        return dispatch.apply("softmax", self.to(dtype), dim=wrap_dim("softmax", dim, self.ndim))
+
+    @accepts_axis
+    def log_softmax(self, dim: int, dtype: DType | None = None) -> Tensor:
+        return dispatch.apply("log_softmax", self.to(dtype), dim=wrap_dim("log_softmax", dim, self.ndim))
+
+    @accepts_axis
+    def gather(self, dim: int, index: Tensor) -> Tensor:
+        return dispatch.apply("gather", self, index, dim=wrap_dim("gather", dim, self.ndim))
+
+    def nonzero(self) -> Tensor:
+        """The positions of the nonzero elements. Its shape depends on the data, so it is eager only."""
+        found = np.argwhere(self.bool()._host("a shape that depends on data (nonzero, a mask index)"))
+        return from_data(found, dtypes.int64, self.device)
+
+    # Views
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """A view where strides allow one, as in PyTorch, and otherwise a copy."""
+        sizes = integers("reshape", shape)
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and self.numel() % known == 0:
+            sizes = replaced(sizes, sizes.index(-1), self.numel() // known)
+        if aliasing.can_view(self, sizes):
+            return aliasing.make_view(self, "reshape", shape=sizes)
+        return dispatch.apply("reshape", self, shape=sizes)
+
+    def view(self, *shape: Any) -> Tensor:
+        result = self.reshape(*shape)
+        if result._view is None:
+            raise ValueError(f"view: this tensor's strides do not allow shape {result.shape}; use reshape()")
+        return result
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+        start, end = wrap_dim("flatten", start_dim, self.ndim), wrap_dim("flatten", end_dim, self.ndim) + 1
+        if start >= end:
+            raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+        return self.reshape(*self.shape[:start], math.prod(self.shape[start:end]), *self.shape[end:])
+
+    @accepts_axis
+    def unsqueeze(self, dim: int) -> Tensor:
+        dim = wrap_dim("unsqueeze", dim, self.ndim + 1)
+        return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
+
+    @accepts_axis
+    def squeeze(self, dim: Dims = None) -> Tensor:
+        dims = wrap_dims("squeeze", dim, self.ndim)
+        return self.reshape([size for d, size in enumerate(self.shape) if size != 1 or d not in dims])
+
+    def permute(self, *dims: Any) -> Tensor:
+        order = tuple(wrap_dim("permute", dim, self.ndim) for dim in integers("permute", dims))
+        return aliasing.make_view(self, "permute", dims=order)
+
+    def transpose(self, dim0: int, dim1: int) -> Tensor:
+        a, b = wrap_dim("transpose", dim0, self.ndim), wrap_dim("transpose", dim1, self.ndim)
+        return self.permute([{a: b, b: a}.get(dim, dim) for dim in range(self.ndim)])
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
+
+    def expand(self, *shape: Any) -> Tensor:
+        sizes = integers("expand", shape)
+        new_axes = len(sizes) - self.ndim
+        sizes = tuple(self.shape[d - new_axes] if n == -1 and d >= new_axes else n for d, n in enumerate(sizes))
+        return aliasing.make_view(self, "expand", shape=sizes)
+
+    @accepts_axis
+    def narrow(self, dim: int, start: int, length: int) -> Tensor:
+        dim, (start, length) = wrap_dim("narrow", dim, self.ndim), integers("narrow", (start, length))
+        start += self.size(dim) if start < 0 else 0
+        return aliasing.make_view(self, "slice", dim=dim, start=start, length=length, step=1)
+
+    @accepts_axis
+    def select(self, dim: int, index: int) -> Tensor:
+        if not -self.size(dim) <= index < self.size(dim):
+            raise IndexError(f"index {index} is out of range for axis {dim} of shape {self.shape}")
+        return self.narrow(dim, index, 1).squeeze(dim)
+
+    @accepts_axis
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+        total, sizes = self.size(dim), integers("split", [split_size])
+        if not isinstance(split_size, Sequence) and sizes[0] > 0:
+            sizes = tuple(min(sizes[0], total - start) for start in range(0, max(total, 1), sizes[0]))
+        if sum(sizes) != total:
+            raise ValueError(f"split: sizes {split_size} do not add up to {total}")
+        return tuple(self.narrow(dim, sum(sizes[:i]), size) for i, size in enumerate(sizes))
+
+    @accepts_axis
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+        if chunks < 1:
+            raise ValueError(f"chunk: chunks must be at least 1, got {chunks}")
+        return self.split(-(-self.size(dim) // chunks) or [0] * chunks, dim)
+
+    @accepts_axis
+    def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
+        return tuple(self.select(dim, i) for i in range(self.size(dim)))
+
+    def flip(self, *dims: Any) -> Tensor:
+        given = integers("flip", dims)
+        return dispatch.apply("flip", self, dims=wrap_dims("flip", given, self.ndim) if given else ())
+
+    def is_contiguous(self) -> bool:
+        return aliasing.layout(self).runs in ((), ((self.numel(), 1),))
+
+    def contiguous(self) -> Tensor:
+        return self if self.is_contiguous() else self.clone()
+
+    def clone(self) -> Tensor:
+        return dispatch.apply("cast", self, dtype=self.dtype)
+
+    # Conversions. They come last because their names hide Python's types in the rest of the class.
+
+    def to(self, *targets: Any, device: Any = None, dtype: DType | None = None, non_blocking: bool = False) -> Tensor:
+        """Convert to a dtype, a device, or both of another tensor."""
+        for target in targets:
+            if isinstance(target, Tensor):
+                device, dtype = target.device, target.dtype
+            elif isinstance(target, (str, Device)):
+                device = target
+            elif target is not None:
+                dtype = target
+        result = self
+        if dtype is not None and dtype is not self.dtype:
+            result = dispatch.apply("cast", result, dtype=dtypes.checked("to", dtype))
+        if device is not None and device != self.device:
+            result = dispatch.apply("transfer", result, device=get_device(device))
+        return result
+
+    def cpu(self) -> Tensor:
+        return self.to("cpu")
+
+    def cuda(self) -> Tensor:
+        return self.to("cuda")
+
+    def half(self) -> Tensor:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Tensor:
+        return self.to(dtypes.bfloat16)
+
+    def double(self) -> Tensor:
+        return self.to(dtypes.float64)
+
+    def long(self) -> Tensor:
+        return self.to(dtypes.int64)
+
+    def float(self) -> Tensor:
+        return self.to(dtypes.float32)
+
+    def int(self) -> Tensor:
+        return self.to(dtypes.int32)
+
+    def bool(self) -> Tensor:
+        return self.to(dtypes.bool_)

@@ -1,0 +1,64 @@
+"""Values never change. A Tensor is a handle to a Cell, and a Cell points at the current Value.
+
+`x += 1` computes a new Value and points the Cell at it. The tape saves Values, so no later write can
+corrupt what backward needs, and there are no version counters.
+
+A compiled step does update its weights in place. Their memory is a Home, which knows the Values that
+lie in it and moves the ones still alive to a copy before it is overwritten.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from minigrad.core.meta import Meta
+
+
+class Value:
+    """`data` is the device's array, None on the meta device, or a placeholder while tracing."""
+
+    __slots__ = ("__weakref__", "data", "home", "meta")
+
+    def __init__(self, data: Any, meta: Meta, home: Home | None = None) -> None:
+        self.data, self.meta, self.home = data, meta, home
+        if home is not None:
+            if len(home.tenants) % 64 == 63:
+                home.tenants = [tenant for tenant in home.tenants if tenant() is not None]
+            home.tenants.append(weakref.ref(self))
+
+
+class Cell:
+    """What a tensor shares with its `detach()` and `.data`."""
+
+    __slots__ = ("home", "value")
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self.home: Home | None = None
+
+
+class Home:
+    """Memory at a fixed address, which compiled steps read and overwrite."""
+
+    __slots__ = ("array", "meta", "tenants")
+
+    def __init__(self, meta: Meta) -> None:
+        self.array, self.meta = meta.device.empty(meta.shape, meta.dtype), meta
+        self.tenants: list[weakref.ref[Value]] = []
+
+    def claim(self, cell: Cell) -> None:
+        """Put the cell's value here, as the only Value that can see this memory."""
+        device = self.meta.device
+        if cell.value.data is not self.array:
+            self._evict()
+            device.assign(self.array, cell.value.data)
+            cell.home = self
+        cell.value = sole = Value(self.array, self.meta)
+        self._evict()
+        sole.home, self.tenants = self, [weakref.ref(sole)]
+
+    def _evict(self) -> None:
+        for tenant in self.tenants:
+            if (value := tenant()) is not None and value.home is self:
+                value.data, value.home = self.meta.device.copy(value.data), None
