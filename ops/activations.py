@@ -1,0 +1,82 @@
+"""relu, silu and gelu. Backward saves only the input and computes the rest again."""
+
+from __future__ import annotations
+
+import math
+
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_floating, require_real, where, wide
+
+
+def _relu_meta(x: Meta) -> Meta:
+    require_real("relu", x)
+    return x
+
+
+register_op(
+    "relu",
+    composite=True,
+    infer_meta=_relu_meta,
+    forward=lambda x: x.maximum(0),
+    backward=lambda ctx, g: where(ctx.outputs[0] <= 0, 0, g),
+    saves="outputs",
+)
+
+# silu(x) = x sigmoid(x)
+
+
+def _silu_meta(x: Meta) -> Meta:
+    require_floating("silu", x=x)
+    return x
+
+
+def _silu(x: Tensor) -> Tensor:
+    h = wide(x)
+    return (h * h.sigmoid()).to(x.dtype)
+
+
+def _silu_backward(ctx: Context, g: Tensor) -> Tensor:
+    x = wide(ctx.inputs[0])
+    s = x.sigmoid()
+    return g * (s * (1 + x * (1 - s)))
+
+
+register_op("silu", composite=True, infer_meta=_silu_meta, forward=_silu, backward=_silu_backward)
+
+# gelu(x) = x Φ(x), where Φ is the normal distribution function or its approximation by tanh
+
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _gelu_meta(x: Meta, *, approximate: str) -> Meta:
+    require_floating("gelu", x=x)
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
+    return x
+
+
+def _phi(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return (2 * _SLOPE * (x + _CUBIC * x**3)).sigmoid()  # (1 + tanh(u)) / 2 = sigmoid(2u)
+    return 0.5 * (1 + (x * math.sqrt(0.5)).erf())
+
+
+def _gelu(x: Tensor, *, approximate: str) -> Tensor:
+    h = wide(x)
+    return (h * _phi(h, approximate)).to(x.dtype)
+
+
+def _gelu_backward(ctx: Context, g: Tensor) -> Tensor:
+    x = wide(ctx.inputs[0])
+    phi = _phi(x, ctx.attrs["approximate"])
+    if ctx.attrs["approximate"] == "tanh":
+        density = phi * (1 - phi) * (2 * _SLOPE) * (1 + 3 * _CUBIC * x * x)
+    else:
+        density = (-0.5 * x * x).exp() * (1 / math.sqrt(2 * math.pi))
+    return g * (phi + x * density)
+
+
+register_op("gelu", composite=True, infer_meta=_gelu_meta, forward=_gelu, backward=_gelu_backward)

@@ -1,0 +1,134 @@
+"""Scaled dot-product attention: softmax(q kᵀ scale + mask) v.
+
+q is [..., H, T, D]; k and v are [..., G, S, D] and [..., G, S, E], where each of the G key heads serves H / G
+query heads. The op also returns each row's log-sum-exp, from which `attention_grad` rebuilds the
+probabilities, so the tape keeps nothing of size T x S. A row with no visible key gives zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta, broadcast_shapes
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import positions, require_floating, require_same_dtype, require_tensors, where, wide, zeros
+from minigrad.ops.matmul import matmul
+from minigrad.ops.random import check_probability, drop
+
+
+def _infer_meta(
+    q: Meta, k: Meta, v: Meta, mask: Meta | None, key: Meta | None, *, causal: bool, scale: float, dropout: float
+) -> tuple[Meta, Meta]:
+    require_floating("attention", q=q, k=k, v=v)
+    require_same_dtype("attention", q, k, v)
+    check_probability("attention", dropout)
+    got = f"got q {q.shape}, k {k.shape} and v {v.shape}"
+    if not 3 <= q.ndim == k.ndim or q.shape[:-3] != k.shape[:-3] or k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"attention: expected q [..., H, T, D], k [..., G, S, D] and v [..., G, S, E], {got}")
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"attention: q and k must have the same head size, {got}")
+    if not k.shape[-3] or q.shape[-3] % k.shape[-3]:
+        raise ValueError(f"attention: the key heads must divide the query heads, {got}")
+    if mask is not None:
+        require_tensors("attention", mask=mask)
+        scores = (*q.shape[:-1], k.shape[-2])
+        if mask.dtype is not dtypes.bool_ and not mask.dtype.is_floating_point:
+            raise TypeError(f"attention: the mask must be bool or floating-point, got {mask}")
+        if broadcast_shapes("attention", mask.shape, scores) != scores:
+            raise ValueError(f"attention: a mask of shape {mask.shape} does not fit scores of shape {scores}")
+    return q.with_shape((*q.shape[:-1], v.shape[-1])), Meta(q.shape[:-1], dtypes.widened(q.dtype), q.device)
+
+
+def _grouped(x: Tensor, k: Tensor) -> Tensor:
+    """[..., H, T, X] as [..., G, H / G * T, X]: heads that share a key head become more rows."""
+    *batch, heads, length, width = x.shape
+    return x.reshape(*batch, k.shape[-3], heads // k.shape[-3] * length, width)
+
+
+def _product(x: Tensor, keyed: Tensor, *, wide: bool = False) -> Tensor:
+    """Each head of `x` times its key head of `keyed`."""
+    return matmul(_grouped(x, keyed), keyed, wide=wide).reshape(*x.shape[:-1], keyed.shape[-1])
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = _product(q, k.mT, wide=True) * scale
+    if mask is not None:
+        scores = where(mask, scores, -math.inf) if mask.dtype is dtypes.bool_ else scores + mask.to(scores.dtype)
+    if causal:
+        row, column = (positions(scores.shape[-2:], dim, q.device, dtypes.int32) for dim in (0, 1))
+        scores = where(column <= row, scores, -math.inf)
+    return scores
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key: Any, *, causal: bool, scale: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    scores = _scores(q, k, mask, causal, scale)
+    peak = scores.amax(-1, True) if scores.shape[-1] else scores.sum(-1, True)
+    peak = where(peak == -math.inf, 0, peak)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, True)
+    p = weights * where(total == 0, 0, 1 / total)
+    # A hidden row reports +inf, so that exp(score - log_total) is 0 in backward and not NaN.
+    log_total = where(total == 0, math.inf, peak + total.log())
+    return _product((drop(p, key, dropout) if dropout else p).to(v.dtype), v), log_total.squeeze(-1)
+
+
+def _backward(ctx: Context, g: Tensor | None, g_log_total: Tensor | None) -> tuple[Tensor, ...]:
+    g = zeros(ctx.outputs[0].meta) if g is None else g
+    return attention_grad(g, g_log_total, *ctx.outputs, *ctx.inputs, **ctx.attrs, mask_grad=ctx.needs[3])
+
+
+register_op(
+    "attention",
+    composite=True,
+    infer_meta=_infer_meta,
+    forward=_forward,
+    backward=_backward,
+    saves="both",
+    autocast="lower",
+)
+
+
+def _grad_meta(
+    g: Meta, g_log_total: Meta | None, out: Meta, log_total: Meta, *inputs: Any, mask_grad: bool, **attrs: Any
+) -> tuple[Meta, ...]:
+    if (g, log_total) != _infer_meta(*inputs, **attrs) or out != g:
+        raise ValueError(f"attention_grad: g {g} and the saved outputs do not belong to these inputs")
+    q, k, v = inputs[:3]
+    return (q, k, v, log_total.with_shape((*log_total.shape, k.shape[-2]))) if mask_grad else (q, k, v)
+
+
+def _grad(
+    g: Tensor,
+    g_log_total: Tensor | None,
+    out: Tensor,
+    log_total: Tensor,
+    *inputs: Any,
+    causal: bool,
+    scale: float,
+    dropout: float,
+    mask_grad: bool,
+) -> tuple[Tensor, ...]:
+    """dq, dk, dv and, if asked, the gradient of the scores, which is an additive mask's."""
+    q, k, v, mask, key = inputs
+    p = (_scores(q, k, mask, causal, scale) - log_total.unsqueeze(-1)).exp()
+    kept, dp = p, _product(g, v.mT, wide=True)
+    if dropout:
+        kept, dp = drop(p, key, dropout), drop(dp, key, dropout)
+    mean_dp = (wide(g) * out).sum(-1, True)  # equals sum(p * dp), over E elements instead of S
+    if g_log_total is not None:
+        mean_dp = mean_dp - g_log_total.unsqueeze(-1)
+    d_scores = p * (dp - mean_dp)
+    d_product = (d_scores * scale).to(q.dtype)
+    dq = _product(d_product, k)
+    dk = matmul(_grouped(d_product, k).mT, _grouped(q, k))
+    dv = matmul(_grouped(kept.to(v.dtype), k).mT, _grouped(g, k))
+    return (dq, dk, dv, d_scores) if mask_grad else (dq, dk, dv)
+
+
+attention_grad = register_op("attention_grad", composite=True, infer_meta=_grad_meta, forward=_grad)

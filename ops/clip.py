@@ -1,0 +1,77 @@
+"""clip: y = min(max(x, low), high). The gradient passes where low <= x <= high, and is 0 elsewhere."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_real, where
+from minigrad.ops.elementwise import broadcast_meta
+
+
+def _prepare(x: Tensor, low: Any, high: Any) -> tuple[Any, ...]:
+    """Promote, and round number bounds to the dtype once, so that forward and backward see the same ones."""
+    low, high = (bound.item() if isinstance(bound, np.generic) else bound for bound in (low, high))
+    numbers = [bound for bound in (low, high) if isinstance(bound, (int, float))]
+    if any(math.isnan(bound) for bound in numbers) or (len(numbers) == 2 and low > high):
+        raise ValueError(f"clip: bounds must not be NaN, and min must not exceed max, got {low} and {high}")
+    dtype = dtypes.result_type(*(operand for operand in (x, low, high) if operand is not None))
+
+    def cast(bound: Any) -> Any:
+        if bound is None or isinstance(bound, Tensor):
+            return None if bound is None else bound.to(dtype)
+        if dtype.category == dtypes.INTEGER:
+            return min(max(bound, np.iinfo(dtype.numpy).min), np.iinfo(dtype.numpy).max)
+        return dtypes.scalar(bound, dtype).item()
+
+    return x.to(dtype), cast(low), cast(high)
+
+
+def _infer_meta(x: Meta, low: Any, high: Any) -> Meta:
+    require_real("clip", x)
+    return broadcast_meta("clip", x, low, high)
+
+
+def _forward(x: Tensor, low: Any, high: Any) -> Tensor:
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
+
+
+def _backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
+    x, low, high = ctx.inputs
+    crossed: Any = low is not None and high is not None and low > high  # then max wins
+    d_low = where((x < low) & (high is None or low < high), g, 0) if ctx.needs[1] else None
+    d_high = where((x > high) | crossed, g, 0) if ctx.needs[2] else None
+    return (clip_grad(g, x, low, high) if ctx.needs[0] else None), d_low, d_high
+
+
+register_op("clip", composite=True, prepare=_prepare, infer_meta=_infer_meta, forward=_forward, backward=_backward)
+
+
+def _grad_meta(g: Meta, x: Meta, low: Any, high: Any) -> Meta:
+    if g != _infer_meta(x, low, high):
+        raise ValueError(f"clip_grad: g must be {_infer_meta(x, low, high)}, got {g}")
+    return g
+
+
+def _grad(g: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
+    inside = (x == x) if low is None else (x >= low)  # false for NaN
+    return where(inside if high is None else inside & (x <= high), g, 0)
+
+
+clip_grad = register_op(
+    "clip_grad",
+    composite=True,
+    prepare=lambda g, *inputs: (g, *_prepare(*inputs)),
+    infer_meta=_grad_meta,
+    forward=_grad,
+    backward=lambda ctx, g: clip_grad(g, *ctx.inputs[1:]),
+    saves=lambda needs: (1, 2, 3),
+)

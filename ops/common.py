@@ -1,0 +1,68 @@
+"""Checks and small Tensor idioms that several op families use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.device import Device
+from minigrad.core.dispatch import apply
+from minigrad.core.meta import Meta, Shape
+from minigrad.core.tensor import Tensor
+
+
+def require_tensors(op: str, **operands: Any) -> None:
+    for name, x in operands.items():
+        if not isinstance(x, Meta):
+            raise TypeError(f"{op}: {name} must be a tensor, got {x!r}")
+
+
+def require_floating(op: str, **operands: Any) -> None:
+    require_tensors(op, **operands)
+    for name, x in operands.items():
+        if not x.dtype.is_floating_point:
+            raise TypeError(f"{op}: {name} must be floating-point, got {x}")
+
+
+def require_real(op: str, x: Meta) -> None:
+    require_tensors(op, x=x)
+    if x.dtype.is_complex or x.dtype is dtypes.bool_:
+        raise TypeError(f"{op}: expected a floating-point or integer tensor, got {x}")
+
+
+def require_ids(op: str, **operands: Any) -> None:
+    require_tensors(op, **operands)
+    for name, x in operands.items():
+        if x.dtype.category != dtypes.INTEGER:
+            raise TypeError(f"{op}: {name} must hold integers, got {x}")
+
+
+def require_same_dtype(op: str, *operands: Meta | None) -> None:
+    given = [x for x in operands if x is not None]
+    if any(x.dtype is not given[0].dtype for x in given):
+        raise TypeError(f"{op}: dtypes must match, got {' and '.join(map(str, given))}")
+
+
+def wide(x: Tensor) -> Tensor:
+    """Halves as float32. A composite widens its inputs and rounds once, at the end."""
+    return x.to(dtypes.widened(x.dtype))
+
+
+def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+    return apply("where", condition, a, b)
+
+
+def zeros(meta: Meta) -> Tensor:
+    """Zeros that take no memory."""
+    return apply("full", value=0, meta=meta.with_shape(())).expand(meta.shape)
+
+
+def positions(shape: Shape, dim: int, device: Device, dtype: dtypes.DType = dtypes.int64) -> Tensor:
+    """0, 1, 2, ... along axis `dim` of `shape`, ready to broadcast against it."""
+    line = tuple(size if d == dim else 1 for d, size in enumerate(shape))
+    return apply("iota", meta=Meta(line, dtype, device))
+
+
+def checked_ids(ids: Tensor, count: int) -> Tensor:
+    """`ids` as int64. Any outside [0, count) is an IndexError."""
+    return apply("check_index", ids.long(), low=0, high=count)

@@ -1,0 +1,58 @@
+"""Ops that make a tensor from nothing, or bring one from elsewhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.device import Device
+from minigrad.core.meta import Meta
+from minigrad.core.registry import register_op
+
+
+def _given_meta(*, meta: Meta, **attrs: Any) -> Meta:
+    if any(size < 0 for size in meta.shape):
+        raise ValueError(f"a tensor's sizes must not be negative, got {meta.shape}")
+    return meta
+
+
+def _full_meta(*, value: Any, meta: Meta) -> Meta:
+    if not isinstance(value, dtypes.Number):
+        raise TypeError(f"full: the value must be a number, got {type(value).__name__}")
+    return _given_meta(meta=meta)
+
+
+def _full(xp: Any, *, value: Any, meta: Meta) -> Any:
+    carrier = dtypes.widened(meta.dtype)
+    return xp.full(meta.shape, dtypes.scalar(value, carrier), carrier.numpy)
+
+
+register_op("full", kind="fill", infer_meta=_full_meta, forward=_full)
+
+# Each element holds its own position in row-major order.
+register_op(
+    "iota",
+    kind="index",
+    infer_meta=_given_meta,
+    forward=lambda xp, *, meta: xp.arange(meta.numel, dtype=meta.dtype.numpy).reshape(meta.shape),
+)
+
+# `array` is a host array that nobody else holds.
+register_op("constant", kind="constant", infer_meta=_given_meta, forward=lambda xp, *, array, meta: xp.asarray(array))
+
+
+def _transfer_meta(x: Meta, *, device: Device) -> Meta:
+    if device.holds_data and not x.device.holds_data:
+        raise ValueError(f"to: a tensor on the {x.device} device has no data to move to {device}")
+    return Meta(x.shape, x.dtype, device)
+
+
+# The two devices do the copying themselves, through the host.
+register_op(
+    "transfer",
+    kind="transfer",
+    infer_meta=_transfer_meta,
+    forward=lambda xp, x, *, device: x,
+    backward=lambda ctx, g: g.to(ctx.metas[0].device),
+    saves="nothing",
+)

@@ -1,0 +1,376 @@
+"""Elementwise primitives. Each has an array form for eager mode, a line of C for fused kernels, and its
+derivative. The `mg_` functions in the C are defined by each device's kernel prelude.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.dispatch import apply
+from minigrad.core.dtypes import BOOL, COMPLEX, FLOATING, INTEGER, DType
+from minigrad.core.meta import Meta, broadcast_shapes
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_floating, where, wide, zeros
+
+EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)
+
+
+def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False) -> tuple[Any, ...]:
+    """Cast tensors to their common dtype, and numbers to NumPy scalars of the type that it computes in."""
+    operands = tuple(x.item() if isinstance(x, np.generic) else x for x in operands)
+    if any(x is None for x in operands):
+        raise TypeError("expected a tensor or a number, got None")
+    dtype = dtypes.result_type(*operands)
+    if to_float and dtype.category < FLOATING:
+        dtype = dtypes.float32
+    device = next((x.device for x in operands if isinstance(x, Tensor) and x.device.type != "cpu"), None)
+
+    def cast(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return dtypes.scalar(dtypes.scalar(x, dtype) if round_numbers else x, dtypes.widened(dtype))
+        travels = device is not None and not x.ndim and x.device.type == "cpu"  # as in PyTorch
+        return x.to(dtype, device) if travels else x if x.dtype is dtype else x.to(dtype)
+
+    return tuple(map(cast, operands))
+
+
+def broadcast_meta(op: str, *operands: Any) -> Meta:
+    metas = [x for x in operands if isinstance(x, Meta)]
+    if not metas:
+        raise TypeError(f"{op}: at least one operand must be a tensor")
+    return metas[0].with_shape(broadcast_shapes(op, *(meta.shape for meta in metas)))
+
+
+def elementwise(
+    name: str,
+    forward: Callable[..., Any],
+    expression: str | None,
+    backward: Callable[..., Any] | None = None,
+    *,
+    takes: Container[int] = (FLOATING,),
+    compares: bool = False,
+    **traits: Any,
+) -> None:
+    """Register an op on operands of one dtype. One that takes only floats turns integers into float32."""
+
+    def infer_meta(*operands: Any, **attrs: Any) -> Meta:
+        meta = broadcast_meta(name, *operands)
+        if meta.dtype.category not in takes:
+            raise TypeError(f"{name}: {meta.dtype} tensors are not supported")
+        return meta.with_dtype(dtypes.bool_) if compares else meta
+
+    register_op(
+        name,
+        kind="elementwise",
+        prepare=functools.partial(promote, to_float=takes == (FLOATING,), round_numbers=compares),
+        infer_meta=infer_meta,
+        forward=forward,
+        backward=backward,
+        expression=expression,
+        **traits,
+    )
+
+
+# Arithmetic. Integers go through uint64_t, because signed overflow is undefined in C and must wrap here.
+
+
+def _mul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    a, b = ctx.inputs
+    return (g * _conj(b) if ctx.needs[0] else None), (g * _conj(a) if ctx.needs[1] else None)
+
+
+def _conj(x: Any) -> Any:
+    return x.conj() if isinstance(x, Tensor) else x.item().conjugate()
+
+
+def _div_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    a, b = ctx.inputs
+    return (g / b if ctx.needs[0] else None), (-g * (a / b / b) if ctx.needs[1] else None)
+
+
+def _pow_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    a, b = (x if isinstance(x, Tensor) else zeros(g.meta.with_shape(())) + x for x in ctx.inputs)
+    da = where(b == 0, 0, g * b * a ** (b - 1)) if ctx.needs[0] else None
+    db = where((a == 0) & (b >= 0), 0, g * ctx.outputs[0] * a.log()) if ctx.needs[1] else None
+    return da, db
+
+
+def _pow(xp: Any, a: Any, b: Any) -> Any:
+    if a.dtype.kind == "f":
+        return xp.power(a, b)
+    # A negative power of an integer truncates to 0, unless the base is 1 or -1.
+    return xp.where(b < 0, xp.power(a, b & 1) * (abs(a) == 1), xp.power(a, xp.maximum(b, 0))).astype(a.dtype)
+
+
+def _extremum_backward(ctx: Context, g: Tensor, *, largest: bool) -> tuple[Tensor, Tensor]:
+    """Ties share the gradient."""
+    a, b = ctx.inputs if largest else ctx.inputs[::-1]
+    shared = where(apply("eq", a, b), g / 2, g)
+    return where(apply("lt", a, b), 0, shared), where(apply("lt", b, a), 0, shared)
+
+
+elementwise(
+    "add",
+    lambda xp, a, b: xp.add(a, b),
+    "{0} + {1}",
+    lambda ctx, g: (g, g),
+    integer_expression="(uint64_t){0} + {1}",
+    takes=EVERY,
+    saves="nothing",
+)
+elementwise(
+    "sub",
+    lambda xp, a, b: xp.subtract(a, b),
+    "{0} - {1}",
+    lambda ctx, g: (g, -g if ctx.needs[1] else None),
+    integer_expression="(uint64_t){0} - {1}",
+    takes=(*NUMERIC, COMPLEX),
+    saves="nothing",
+)
+elementwise(
+    "neg",
+    lambda xp, x: xp.negative(x),
+    "-{0}",
+    lambda ctx, g: -g,
+    integer_expression="-(uint64_t){0}",
+    takes=(*NUMERIC, COMPLEX),
+    saves="nothing",
+)
+elementwise(
+    "mul",
+    lambda xp, a, b: xp.multiply(a, b),
+    "{0} * {1}",
+    _mul_backward,
+    integer_expression="(uint64_t){0} * {1}",
+    takes=EVERY,
+    saves=lambda needs: [1 - i for i in (0, 1) if needs[i]],
+)
+elementwise(
+    "div",
+    lambda xp, a, b: xp.divide(a, b),
+    "{0} / {1}",
+    _div_backward,
+    saves=lambda needs: (0, 1) if needs[1] else (1,),
+)
+elementwise(
+    "floor_divide",
+    lambda xp, a, b: xp.floor_divide(a, b),
+    "mg_floor_divide{f}({0}, {1})",
+    lambda ctx, g: (zeros(g.meta), zeros(g.meta)),
+    integer_expression="mg_floor_divide_int({0}, {1})",
+    takes=NUMERIC,
+    saves="nothing",
+)
+elementwise(
+    "remainder",
+    lambda xp, a, b: xp.remainder(a, b),
+    "mg_remainder{f}({0}, {1})",
+    lambda ctx, g: (g, -g * apply("floor_divide", *ctx.inputs) if ctx.needs[1] else None),
+    integer_expression="mg_remainder_int({0}, {1})",
+    takes=NUMERIC,
+)
+elementwise(
+    "pow",
+    _pow,
+    "pow{f}({0}, {1})",
+    _pow_backward,
+    integer_expression="mg_pow_int({0}, {1})",
+    takes=NUMERIC,
+    saves="both",
+    autocast="float32",
+)
+elementwise(
+    "abs",
+    lambda xp, x: xp.abs(x),
+    "fabs{f}({0})",
+    lambda ctx, g: where(ctx.inputs[0] > 0, g, where(ctx.inputs[0] < 0, -g, 0)),
+    integer_expression="{0} < 0 ? -(uint64_t){0} : {0}",
+    takes=NUMERIC,
+)
+elementwise(
+    "floor",
+    lambda xp, x: xp.floor(x) if x.dtype.kind == "f" else x,
+    "floor{f}({0})",
+    lambda ctx, g: zeros(g.meta),
+    integer_expression="{0}",
+    takes=NUMERIC,
+    saves="nothing",
+)
+MAXIMUM, MINIMUM = "(({0} > {1}) | ({0} != {0})) ? {0} : {1}", "(({0} < {1}) | ({0} != {0})) ? {0} : {1}"  # NaN wins
+elementwise(
+    "maximum",
+    lambda xp, a, b: xp.maximum(a, b),
+    MAXIMUM,
+    functools.partial(_extremum_backward, largest=True),
+    takes=ORDERED,
+)
+elementwise(
+    "minimum",
+    lambda xp, a, b: xp.minimum(a, b),
+    MINIMUM,
+    functools.partial(_extremum_backward, largest=False),
+    takes=ORDERED,
+)
+
+
+def _integer_power_meta(x: Meta, *, exponent: int) -> Meta:
+    require_floating("pow", x=x)
+    return x
+
+
+# Small powers are products, which vectorise where a call to pow() does not.
+register_op(
+    "integer_power",
+    composite=True,
+    infer_meta=_integer_power_meta,
+    forward=lambda x, *, exponent: functools.reduce(Tensor.mul, [wide(x)] * exponent).to(x.dtype),
+    backward=lambda ctx, g: (
+        g * ctx.attrs["exponent"] * (ctx.inputs[0] if ctx.attrs["exponent"] == 2 else ctx.inputs[0] ** 2)
+    ),
+    autocast="float32",
+)
+
+# Functions of one float. `y` is the saved output, `x` the saved input.
+
+
+def _function(name: str, expression: str, rule: Callable[[Tensor, Tensor], Tensor], saves: str, **traits: Any) -> None:
+    forward = traits.pop("forward", lambda xp, x: getattr(xp, name)(x))
+    elementwise(
+        name, forward, expression, lambda ctx, g: rule(g, (ctx.outputs or ctx.inputs)[0]), saves=saves, **traits
+    )
+
+
+_ERF_GRID = 256
+_ERF_TABLE = np.array([math.erf(i / _ERF_GRID) for i in range(6 * _ERF_GRID + 1)])
+
+
+def _erf(xp: Any, x: Any) -> Any:
+    """NumPy has no erf. Start from the tabulated point `a` below |x|, and add its Taylor series in `h`."""
+    size = xp.minimum(xp.abs(x), x.dtype.type(6))
+    cell = (xp.where(size == size, size, 0) * _ERF_GRID).astype(np.int32)
+    a = cell.astype(x.dtype) / _ERF_GRID
+    h = size - a
+    before, term, series = 0, h, h  # term n is (-1)^n Hermite_n(a) h^(n+1) / n!
+    for n in range(1, 7 if x.dtype == np.float64 else 3):
+        before, term = term, -2 * h * (a * term + h * before) / n
+        series = series + term / (n + 1)
+    start = xp.asarray(_ERF_TABLE.astype(x.dtype))[cell]
+    return xp.copysign(start + 2 / math.sqrt(math.pi) * xp.exp(-a * a) * series, x)
+
+
+_function("exp", "mg_exp{f}({0})", lambda g, y: g * y, "outputs", autocast="float32")
+_function("expm1", "expm1{f}({0})", lambda g, y: g * (y + 1), "outputs", autocast="float32")
+_function("log", "mg_log{f}({0})", lambda g, x: g / x, "inputs", autocast="float32")
+_function("log1p", "log1p{f}({0})", lambda g, x: g / (x + 1), "inputs", autocast="float32")
+_function("sqrt", "sqrt{f}({0})", lambda g, y: g / (2 * y), "outputs")
+_function("rsqrt", "1 / sqrt{f}({0})", lambda g, y: -0.5 * g * y**3, "outputs", forward=lambda xp, x: 1 / xp.sqrt(x))
+_function("sin", "sin{f}({0})", lambda g, x: g * x.cos(), "inputs")
+_function("cos", "cos{f}({0})", lambda g, x: -g * x.sin(), "inputs")
+_function("tanh", "mg_tanh{f}({0})", lambda g, y: g * (1 - y * y), "outputs")
+_function("erf", "mg_erf{f}({0})", lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp(), "inputs", forward=_erf)
+_function(
+    "sigmoid",
+    "1 / (1 + mg_exp{f}(-{0}))",
+    lambda g, y: g * y * (1 - y),
+    "outputs",
+    forward=lambda xp, x: 1 / (1 + xp.exp(-x)),
+)
+
+# Comparisons and bits
+
+elementwise("eq", lambda xp, a, b: xp.equal(a, b), "{0} == {1}", takes=EVERY, compares=True)
+elementwise("ne", lambda xp, a, b: xp.not_equal(a, b), "{0} != {1}", takes=EVERY, compares=True)
+elementwise("lt", lambda xp, a, b: xp.less(a, b), "{0} < {1}", takes=ORDERED, compares=True)
+elementwise("le", lambda xp, a, b: xp.less_equal(a, b), "{0} <= {1}", takes=ORDERED, compares=True)
+elementwise("bitwise_and", lambda xp, a, b: xp.bitwise_and(a, b), "{0} & {1}", takes=(BOOL, INTEGER))
+elementwise("bitwise_or", lambda xp, a, b: xp.bitwise_or(a, b), "{0} | {1}", takes=(BOOL, INTEGER))
+elementwise("bitwise_xor", lambda xp, a, b: xp.bitwise_xor(a, b), "{0} ^ {1}", takes=(BOOL, INTEGER))
+
+
+def _not_meta(x: Meta) -> Meta:
+    if x.dtype.category > INTEGER:
+        raise TypeError(f"bitwise_not: {x.dtype} tensors are not supported")
+    return x
+
+
+register_op(
+    "bitwise_not", composite=True, infer_meta=_not_meta, forward=lambda x: x ^ (True if x.dtype is dtypes.bool_ else -1)
+)
+
+# Selection
+
+
+def _where_meta(condition: Any, a: Any, b: Any) -> Meta:
+    if not isinstance(condition, Meta) or condition.dtype is not dtypes.bool_:
+        raise TypeError(f"where: the condition must be a bool tensor, got {condition}")
+    dtype = next((x.dtype for x in (a, b) if isinstance(x, Meta)), None) or dtypes.from_numpy(a.dtype)
+    return broadcast_meta("where", condition, a, b).with_dtype(dtype)
+
+
+def _where_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
+    """It selects and does not multiply, so an infinite gradient on the side not taken gives 0, not NaN."""
+    condition = ctx.inputs[0]
+    return None, (where(condition, g, 0) if ctx.needs[1] else None), (where(condition, 0, g) if ctx.needs[2] else None)
+
+
+register_op(
+    "where",
+    kind="elementwise",
+    prepare=lambda condition, a, b: (condition, *promote(a, b)),
+    infer_meta=_where_meta,
+    forward=lambda xp, condition, a, b: xp.where(condition, a, b),
+    backward=_where_backward,
+    expression="{0} ? {1} : {2}",
+    saves=lambda needs: (0,),
+)
+
+# `old.copy_(new)`. What was overwritten gets a gradient of zero.
+register_op(
+    "overwrite",
+    composite=True,
+    infer_meta=lambda old, new: old,
+    forward=lambda old, new: new,
+    backward=lambda ctx, g: (zeros(g.meta) if ctx.needs[0] else None, g),
+    saves="nothing",
+)
+
+# Casts and complex parts
+
+
+def _cast(xp: Any, x: Any, *, dtype: DType) -> Any:
+    if x.dtype.kind == "c" and dtype.category in NUMERIC:
+        x = x.real
+    return x.astype(dtypes.widened(dtype).numpy, order="C")
+
+
+register_op(
+    "cast",
+    kind="elementwise",
+    infer_meta=lambda x, *, dtype: x.with_dtype(dtype),
+    forward=_cast,
+    backward=lambda ctx, g: g,  # the tape casts every gradient to its input's dtype
+    expression="{0}",
+    saves="nothing",
+)
+
+
+def _complex_op(name: str, forward: Callable[..., Any], backward: Callable[..., Any], *, real_result: bool) -> None:
+    def infer_meta(x: Meta) -> Meta:
+        if not x.dtype.is_complex:
+            raise TypeError(f"{name}: expected a complex tensor, got {x}")
+        return x.with_dtype(dtypes.float32 if x.dtype is dtypes.complex64 else dtypes.float64) if real_result else x
+
+    register_op(name, infer_meta=infer_meta, forward=forward, backward=backward, saves="nothing")
+
+
+_complex_op("real", lambda xp, x: x.real.copy(), lambda ctx, g: g, real_result=True)
+_complex_op("imag", lambda xp, x: x.imag.copy(), lambda ctx, g: g * 1j, real_result=True)
+_complex_op("conj", lambda xp, x: xp.conj(x), lambda ctx, g: g.conj(), real_result=False)

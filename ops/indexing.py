@@ -1,0 +1,150 @@
+"""Picking and placing rows by number. Advanced indexing, gather and embedding are all made of these.
+
+The row ops trust their ids: whoever calls them passes user input through `check_index` first.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta, Shape
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
+
+
+def _check_index_meta(ids: Meta, *, low: int, high: int) -> Meta:
+    require_ids("check_index", ids=ids)
+    if ids.numel and low >= high:
+        raise IndexError("index: cannot pick from an axis of size 0")
+    return ids
+
+
+def _check_index(xp: Any, ids: Any, *, low: int, high: int) -> Any:
+    bad = (ids < low) | (ids >= high)
+    if bad.any():
+        raise IndexError(f"index {int(ids[bad].ravel()[0])} is out of range: it must be in [{low}, {high - 1}]")
+    return ids
+
+
+# In a fused kernel a bad id raises the step's `fault` flag and becomes 0, so nothing strays out of bounds.
+register_op(
+    "check_index",
+    kind="elementwise",
+    infer_meta=_check_index_meta,
+    forward=_check_index,
+    expression="mg_check_index({0}, {low}, {high}, fault)",
+)
+
+
+def _take_meta(table: Meta, ids: Meta) -> Meta:
+    require_ids("take_rows", ids=ids)
+    return table.with_shape(ids.shape + table.shape[1:])
+
+
+def _take(xp: Any, table: Any, ids: Any) -> Any:
+    return table[ids.ravel()].reshape(ids.shape + table.shape[1:])
+
+
+take_rows = register_op(
+    "take_rows",
+    infer_meta=_take_meta,
+    forward=_take,
+    backward=lambda ctx, g: add_rows(wide(g), ctx.inputs[1], count=ctx.metas[0].shape[0]),
+    saves=lambda needs: (1,),
+)
+
+
+def _add_meta(rows: Meta, ids: Meta, *, count: int) -> Meta:
+    require_ids("add_rows", ids=ids)
+    if rows.shape[: ids.ndim] != ids.shape:
+        raise ValueError(f"add_rows: rows of shape {rows.shape} do not start with the ids' shape {ids.shape}")
+    return rows.with_shape((count, *rows.shape[ids.ndim :]))
+
+
+def _add(xp: Any, rows: Any, ids: Any, *, count: int) -> Any:
+    if rows.dtype.kind == "c":  # CuPy adds only real numbers at indices
+        return (_add(xp, rows.real, ids, count=count) + 1j * _add(xp, rows.imag, ids, count=count)).astype(rows.dtype)
+    dtype = dtypes.widened(dtypes.from_numpy(rows.dtype)).numpy
+    table = xp.zeros((count, *rows.shape[ids.ndim :]), dtype)
+    if rows.size:
+        xp.add.at(table, ids.ravel(), rows.astype(dtype, copy=False).reshape(ids.size, *table.shape[1:]))
+    return table
+
+
+# A table of `count` zero rows, with each of `rows` added at its id.
+add_rows = register_op(
+    "add_rows",
+    infer_meta=_add_meta,
+    forward=_add,
+    backward=lambda ctx, g: take_rows(g, ctx.inputs[1]),
+    saves=lambda needs: (1,),
+)
+
+
+def _put_meta(table: Meta, ids: Meta, rows: Meta) -> Meta:
+    if rows != _take_meta(table, ids):
+        raise ValueError(f"put_rows: expected rows {_take_meta(table, ids)}, got {rows}")
+    return table
+
+
+def _put(xp: Any, table: Any, ids: Any, rows: Any) -> Any:
+    result = table.copy()
+    if rows.size:
+        result[ids.ravel()] = rows.reshape(ids.size, *table.shape[1:])
+    return result
+
+
+def _put_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
+    ids = ctx.inputs[1]
+    rest = put_rows(g, ids, zeros(ctx.metas[2])) if ctx.needs[0] else None
+    return rest, None, (take_rows(g, ids) if ctx.needs[2] else None)
+
+
+# `table` with some rows replaced. Where an id repeats, one of its rows wins.
+put_rows = register_op("put_rows", infer_meta=_put_meta, forward=_put, backward=_put_backward, saves=lambda needs: (1,))
+
+
+def flat_ids(index: Tensor, shape: Shape, dim: int) -> Tensor:
+    """The row-major positions, in a tensor of `shape`, that gathering along `dim` reads."""
+    flat = zeros(index.meta.with_dtype(dtypes.int64))
+    for d, size in enumerate(shape):
+        flat = flat * size + (checked_ids(index, size) if d == dim else positions(index.shape, d, index.device))
+    return flat
+
+
+def _gather_meta(x: Meta, index: Meta, *, dim: int) -> Meta:
+    require_ids("gather", index=index)
+    if index.ndim != x.ndim or any(d != dim and index.shape[d] > x.shape[d] for d in range(x.ndim)):
+        raise ValueError(f"gather: an index of shape {index.shape} does not fit {x.shape} along axis {dim}")
+    return x.with_shape(index.shape)
+
+
+register_op(
+    "gather",
+    composite=True,
+    infer_meta=_gather_meta,
+    forward=lambda x, index, *, dim: take_rows(x.flatten(), flat_ids(index, x.shape, dim)),
+)
+
+
+def _embedding_meta(ids: Meta, weight: Meta, *, padding_idx: int | None) -> Meta:
+    require_ids("embedding", ids=ids)
+    require_tensors("embedding", weight=weight)
+    if weight.ndim != 2:
+        raise ValueError(f"embedding: weight must be [count, width], got {weight}")
+    if padding_idx is not None and not -weight.shape[0] <= padding_idx < weight.shape[0]:
+        raise ValueError(f"embedding: padding_idx {padding_idx} is not one of the {weight.shape[0]} rows")
+    return weight.with_shape((*ids.shape, weight.shape[1]))
+
+
+def _embedding(ids: Tensor, weight: Tensor, *, padding_idx: int | None) -> Tensor:
+    rows = take_rows(weight, checked_ids(ids, len(weight)))
+    if padding_idx is None:
+        return rows
+    return where((ids == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
+
+
+register_op("embedding", composite=True, infer_meta=_embedding_meta, forward=_embedding)

@@ -1,0 +1,48 @@
+"""cross_entropy: for each row of logits [N, C], -log softmax(row)[target], or 0 if the target is ignored.
+
+The target's entry is picked by comparing with the column number. Unlike a gather, that fuses with the
+softmax into one kernel.
+"""
+
+from __future__ import annotations
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, where, wide
+
+
+def _infer_meta(logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
+    require_floating("cross_entropy", logits=logits)
+    require_ids("cross_entropy", target=target)
+    if logits.ndim != 2 or target.shape != logits.shape[:1]:
+        raise ValueError(f"cross_entropy: logits [N, C] need targets [N], got {logits.shape} and {target.shape}")
+    return logits.with_shape(target.shape)
+
+
+def _targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Which rows count, [N, 1], and where each row's target is, [N, C]."""
+    target = target.long().unsqueeze(1)
+    counts = target != ignore_index
+    column = checked_ids(where(counts, target, 0), logits.shape[1]).int()
+    return counts, positions(logits.shape, 1, logits.device, dtypes.int32) == column
+
+
+def _forward(logits: Tensor, target: Tensor, *, ignore_index: int) -> Tensor:
+    counts, is_target = _targets(logits, target, ignore_index)
+    picked = where(is_target, wide(logits).log_softmax(1), 0).sum(1, True)
+    return where(counts, -picked, 0).squeeze(1).to(logits.dtype)
+
+
+def _backward(ctx: Context, g: Tensor) -> Tensor:
+    logits, target = ctx.inputs
+    counts, is_target = _targets(logits, target, ctx.attrs["ignore_index"])
+    p = wide(logits).softmax(1)
+    return where(counts, where(is_target, p - 1, p) * g.unsqueeze(1), 0)
+
+
+register_op(
+    "cross_entropy", composite=True, infer_meta=_infer_meta, forward=_forward, backward=_backward, autocast="float32"
+)

@@ -1,0 +1,85 @@
+"""Matrix products. Halves accumulate in float32; `wide=True` returns that float32 sum unrounded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta, broadcast_shapes
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_floating, require_real, require_same_dtype
+
+
+def _matmul_meta(a: Meta, b: Meta, *, wide: bool = False) -> Meta:
+    require_real("matmul", a)
+    require_same_dtype("matmul", a, b)
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
+    batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
+    return Meta((*batch, a.shape[-2], b.shape[-1]), dtypes.widened(a.dtype) if wide else a.dtype, a.device)
+
+
+def _matmul(xp: Any, a: Any, b: Any, *, wide: bool = False) -> Any:
+    if dtypes.from_numpy(a.dtype) in dtypes.HALVES:
+        a, b = a.astype(np.float32), b.astype(np.float32)
+    return xp.matmul(a, b)
+
+
+def _matmul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    (a, b), g = ctx.inputs, g.to(ctx.metas[0].dtype)
+    return (matmul(g, b.mT) if ctx.needs[0] else None), (matmul(a.mT, g) if ctx.needs[1] else None)
+
+
+def _other_factor(needs: tuple[bool, ...]) -> list[int]:
+    return [1 - i for i in (0, 1) if needs[i]]
+
+
+matmul = register_op(
+    "matmul",
+    infer_meta=_matmul_meta,
+    forward=_matmul,
+    backward=_matmul_backward,
+    saves=_other_factor,
+    autocast="lower",
+)
+
+
+def _linear_meta(x: Meta, weight: Meta, bias: Meta | None) -> Meta:
+    require_floating("linear", x=x, weight=weight)
+    require_same_dtype("linear", x, weight, bias)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"linear: weight must be [out, in] for x of shape [..., in], got {weight.shape} and {x.shape}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"linear: bias must have shape {weight.shape[:1]}, got {bias.shape}")
+    return x.with_shape((*x.shape[:-1], weight.shape[0]))
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.unsqueeze(0).flatten(0, -2)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = matmul(_as_matrix(x), weight.T, wide=bias is not None)
+    return (y if bias is None else (y + bias).to(x.dtype)).reshape(*x.shape[:-1], len(weight))
+
+
+def _linear_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
+    """Through the transpose, the weight's gradient would come out column-major. This one is laid out like it."""
+    (x, weight, _), g = ctx.inputs, _as_matrix(g)
+    dx = matmul(g, weight).reshape(ctx.metas[0].shape) if ctx.needs[0] else None
+    return dx, (matmul(g.T, _as_matrix(x)) if ctx.needs[1] else None), g
+
+
+register_op(
+    "linear",
+    composite=True,
+    infer_meta=_linear_meta,
+    forward=_linear,
+    backward=_linear_backward,
+    saves=_other_factor,
+    autocast="lower",
+)

@@ -1,0 +1,111 @@
+"""Ops that normalise a row: softmax, log_softmax, rms_norm and layer_norm.
+
+The norms' backward rules compute the row statistics again. That keeps them differentiable, and a compiled
+step finds the same expressions in the forward pass and shares them.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta, Shape
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_floating, wide
+
+
+def _softmax_meta(op: str, x: Meta, *, dim: int) -> Meta:
+    require_floating(op, x=x)
+    return x
+
+
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    """The row minus its maximum, so that exp cannot overflow."""
+    x = wide(x)
+    return x - x.amax(dim, True) if x.numel() else x
+
+
+def _softmax(x: Tensor, *, dim: int) -> Tensor:
+    e = _shifted(x, dim).exp()
+    return (e * (1 / e.sum(dim, True))).to(x.dtype)
+
+
+def _softmax_backward(ctx: Context, g: Tensor) -> Tensor:
+    y = wide(ctx.outputs[0])
+    return y * (g - (g * y).sum(ctx.attrs["dim"], True))
+
+
+def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
+    shifted = _shifted(x, dim)
+    return (shifted - shifted.exp().sum(dim, True).log()).to(x.dtype)
+
+
+def _log_softmax_backward(ctx: Context, g: Tensor) -> Tensor:
+    return g - wide(ctx.outputs[0]).exp() * wide(g).sum(ctx.attrs["dim"], True)
+
+
+for _name, _forward, _backward in (
+    ("softmax", _softmax, _softmax_backward),
+    ("log_softmax", _log_softmax, _log_softmax_backward),
+):
+    register_op(
+        _name,
+        composite=True,
+        infer_meta=functools.partial(_softmax_meta, _name),
+        forward=_forward,
+        backward=_backward,
+        saves="outputs",
+        autocast="float32",
+    )
+
+# rms_norm:   y = x / sqrt(mean(x²) + eps) * weight
+# layer_norm: the same on x - mean(x), plus bias
+
+
+def _norm_meta(op: str, x: Meta, *affine: Meta | None, shape: Shape, eps: float) -> Meta:
+    require_floating(op, x=x)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"{op}: x must end in the normalized shape {shape}, got {x.shape}")
+    for name, given in zip(("weight", "bias"), affine, strict=False):
+        if given is not None:
+            require_floating(op, **{name: given})
+            if given.shape != shape:
+                raise ValueError(f"{op}: {name} must have shape {shape}, got {given.shape}")
+    return x
+
+
+def _normalized(x: Tensor, centre: bool, shape: Shape, eps: float) -> tuple[Tensor, Tensor, Shape]:
+    x, dims = wide(x), tuple(range(-len(shape), 0))
+    if centre:
+        x = x - x.mean(dims, True)
+    scale = ((x * x).mean(dims, True) + eps).rsqrt()
+    return x * scale, scale, dims
+
+
+def _norm(centre: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, **attrs: Any) -> Tensor:
+    y, _, _ = _normalized(x, centre, **attrs)
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def _norm_backward(centre: bool, ctx: Context, g: Tensor) -> tuple[Any, ...]:
+    x, weight = ctx.inputs[:2]
+    (y, scale, dims), g, dx = _normalized(x, centre, **ctx.attrs), wide(g), None
+    if ctx.needs[0]:
+        dy = g if weight is None else g * weight
+        dx = dy - y * (dy * y).mean(dims, True)
+        dx = scale * (dx - dy.mean(dims, True) if centre else dx)
+    return dx, (g * y if ctx.needs[1] else None), g
+
+
+for _name, _centre in (("rms_norm", False), ("layer_norm", True)):
+    register_op(
+        _name,
+        composite=True,
+        infer_meta=functools.partial(_norm_meta, _name),
+        forward=functools.partial(_norm, _centre),
+        backward=functools.partial(_norm_backward, _centre),
+        autocast="float32",
+    )

@@ -1,0 +1,106 @@
+"""Reductions. All keep the reduced axes with size 1; `dims` is sorted and not negative."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.dtypes import DType
+from minigrad.core.meta import Meta, Shape
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import positions, require_floating, where, wide
+from minigrad.ops.elementwise import MAXIMUM, MINIMUM
+
+
+def _reduced(x: Meta, *, dims: Shape) -> Meta:
+    return x.with_shape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+
+
+register_op(
+    "sum",
+    kind="reduction",
+    prepare=lambda x: (x.long() if x.dtype.category < dtypes.FLOATING else x,),
+    infer_meta=_reduced,
+    forward=lambda xp, x, *, dims: x.sum(axis=dims, keepdims=True),
+    backward=lambda ctx, g: g.expand(ctx.metas[0].shape),
+    expression="{0} + {1}",
+    integer_expression="(uint64_t){0} + {1}",
+    identity=lambda dtype: 0,
+    saves="nothing",
+    autocast="float32",
+)
+
+
+def _mean_meta(x: Meta, *, dims: Shape) -> Meta:
+    require_floating("mean", x=x)
+    return _reduced(x, dims=dims)
+
+
+def _mean(x: Tensor, *, dims: Shape) -> Tensor:
+    return (wide(x).sum(dims, True) / math.prod(x.shape[dim] for dim in dims)).to(x.dtype)
+
+
+register_op("mean", composite=True, infer_meta=_mean_meta, forward=_mean)
+
+
+def _extreme_meta(op: str, x: Meta, *, dims: Shape) -> Meta:
+    if x.dtype.is_complex:
+        raise TypeError(f"{op}: complex numbers have no order, got {x}")
+    if any(x.shape[dim] == 0 for dim in dims):
+        raise ValueError(f"{op}: cannot reduce an empty axis, got {x}")
+    return _reduced(x, dims=dims).with_dtype(dtypes.int64 if op.startswith("arg") else x.dtype)
+
+
+def _holds(x: Tensor, extreme: Tensor) -> Tensor:
+    """Where `x` holds its extreme. A NaN beats everything."""
+    return (x == extreme) | x.isnan()
+
+
+def _extreme_backward(ctx: Context, g: Tensor) -> Tensor:
+    """Ties share the gradient."""
+    winners = _holds(ctx.inputs[0], ctx.outputs[0])
+    return where(winners, wide(g) / winners.sum(ctx.attrs["dims"], True), 0)
+
+
+def _limits(dtype: DType) -> tuple[Any, Any]:
+    if dtype.category == dtypes.INTEGER:
+        return np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+    return (False, True) if dtype is dtypes.bool_ else (-math.inf, math.inf)
+
+
+def _first_extreme(x: Tensor, *, dims: Shape, largest: bool) -> Tensor:
+    """The lowest position, counted over the reduced axes, that holds the extreme."""
+    position: Any = 0
+    for dim in dims:
+        position = position * x.shape[dim] + positions(x.shape, dim, x.device)
+    extreme = x.amax(dims, True) if largest else x.amin(dims, True)
+    return where(_holds(x, extreme), position, x.numel()).amin(dims, True)
+
+
+def _register_extreme(name: str, expression: str, *, largest: bool) -> None:
+    register_op(
+        f"a{name}",
+        kind="reduction",
+        infer_meta=functools.partial(_extreme_meta, f"a{name}"),
+        forward=lambda xp, x, *, dims: getattr(x, name)(axis=dims, keepdims=True),
+        backward=_extreme_backward,
+        expression=expression,
+        identity=lambda dtype: _limits(dtype)[0 if largest else 1],
+        saves="both",
+    )
+    register_op(
+        f"arg{name}",
+        composite=True,
+        infer_meta=functools.partial(_extreme_meta, f"arg{name}"),
+        forward=functools.partial(_first_extreme, largest=largest),
+    )
+
+
+_register_extreme("max", MAXIMUM, largest=True)
+_register_extreme("min", MINIMUM, largest=False)

@@ -1,0 +1,222 @@
+"""rope: rotary position embedding. Each pair of features (a, b) turns by an angle set by the position.
+
+    y[a] = x[a] cos[a] - x[b] sin[a]        dx[a] = g[a] cos[a] + g[b] sin[b]
+    y[b] = x[b] cos[b] + x[a] sin[b]        dx[b] = g[b] cos[b] - g[a] sin[a]
+
+Give the pair an axis of size 2, call flipping that axis `swap`, and fold the minus sign into `sin`:
+
+    y = x cos + swap(x) sin                 dx = g cos + swap(g sin)
+
+Each is the other's transpose, so `rope` and `rope_grad` are one routine with a flag.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.dispatch import apply
+from minigrad.core.meta import Meta
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor, from_data
+from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, wide, zeros
+from minigrad.ops.indexing import add_rows, take_rows
+from minigrad.ops.views import cat
+
+
+def rope(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    sin: Tensor | None = None,
+    cos: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    pairing: str = "adjacent",
+    rotary_dim: int | None = None,
+    time_major: bool = False,
+    base: float = 10000.0,
+) -> Any:
+    """Rotate [B, S, H, D] tensors ([S, B, H, D] with `time_major`). Returns a tensor for `q` alone, else a tuple.
+
+    A pair is (2i, 2i + 1) for "adjacent" and (i, i + D/2) for "half". Without `sin` and `cos` tables, pair i
+    turns by position * base^(-2i/D). `rotary_dim` rotates only that many leading features.
+    """
+    given = [q, *(x for x in (k, v) if x is not None)]
+    options = Options(pairing, rotary_dim, time_major, base)
+    rotated = apply("rope", sin, cos, position_ids, *given, options=options)
+    return rotated[0] if len(given) == 1 else rotated
+
+
+class Options(NamedTuple):
+    pairing: str
+    rotary_dim: int | None
+    time_major: bool
+    base: float
+
+    def sizes(self, x: Meta | Tensor) -> tuple[int, int, int]:
+        """The batch size, the sequence length and the number of features that turn."""
+        batch, length = x.shape[1::-1] if self.time_major else x.shape[:2]
+        return batch, length, (x.shape[3] if self.rotary_dim is None else self.rotary_dim)
+
+    @property
+    def pair_axis(self) -> int:
+        return 4 if self.pairing == "adjacent" else 3
+
+    def paired(self, x: Tensor, pairs: int) -> Tensor:
+        """The last of four axes as two: the pairs, and their members (one, in a table of D/2 entries)."""
+        members = x.shape[3] // pairs if pairs else 2
+        return x.reshape(*x.shape[:3], *((pairs, members) if self.pairing == "adjacent" else (members, pairs)))
+
+    def arranged(self, rows: Tensor) -> Tensor:
+        """Table rows [B or 1, S, W], ready to broadcast over the heads."""
+        return (rows.transpose(0, 1) if self.time_major else rows).unsqueeze(2)
+
+
+def _infer_meta(sin: Meta | None, cos: Meta | None, ids: Meta | None, *xs: Meta, options: Options) -> tuple[Meta, ...]:
+    q = xs[0]
+    for x in xs:
+        require_floating("rope", input=x)
+        if x.ndim != 4:
+            raise ValueError(f"rope: inputs must have four axes, [B, S, H, D], got shape {x.shape}")
+        if (x.shape[:2], x.shape[3], x.dtype) != (q.shape[:2], q.shape[3], q.dtype):
+            raise ValueError(f"rope: k and v must agree with q in B, S, D and dtype, got {q} and {x}")
+    batch, length, width = options.sizes(q)
+    if options.pairing not in ("adjacent", "half"):
+        raise ValueError(f"rope: pairing must be 'adjacent' or 'half', got {options.pairing!r}")
+    if options.rotary_dim is None and width % 2:
+        raise ValueError(f"rope: head_dim must be even, got q of shape {q.shape}")
+    if width % 2 or not 0 <= width <= q.shape[3]:
+        raise ValueError(f"rope: rotary_dim must be even and at most head_dim {q.shape[3]}, got {width}")
+    if not 0 < options.base < math.inf:
+        raise ValueError(f"rope: base must be positive, got {options.base}")
+    if ids is not None:
+        require_ids("rope", position_ids=ids)
+        if ids.shape not in ((batch, length), (1, length), (length,)):
+            raise ValueError(f"rope: position_ids must be [{batch}, {length}], [1, {length}] or [{length}], got {ids}")
+    if sin != cos:
+        raise ValueError(f"rope: give both sin and cos, of one shape and dtype, or neither; got {sin} and {cos}")
+    if sin is not None:
+        _check_table(sin, q, options, has_ids=ids is not None)
+    return xs
+
+
+def _check_table(table: Meta, q: Meta, options: Options, *, has_ids: bool) -> None:
+    require_floating("rope", sin=table)
+    (batch, length, width), shape = options.sizes(q), table.shape
+    if table.dtype not in (q.dtype, dtypes.float32):
+        raise TypeError(f"rope: tables must be {q.dtype} or float32, got {table.dtype}")
+    if not (
+        table.ndim == 2 or (table.ndim == 4 and (shape[:2] == (1, 1) or (shape[0] in (1, batch) and shape[2] == 1)))
+    ):
+        raise ValueError(f"rope: tables must be [P, W], [1, 1, P, W], [1, P, 1, W] or [B, P, 1, W], got {shape}")
+    if shape[-1] not in (width, width // 2):
+        raise ValueError(f"rope: tables must be {width} or {width // 2} wide, got shape {shape}")
+    if not has_ids and _table_shape(table)[1] < length:
+        raise ValueError(f"rope: tables of shape {shape} are shorter than the sequence of {length}")
+
+
+def _table_shape(table: Meta | Tensor) -> tuple[int, int, int]:
+    """Any accepted table as [B or 1, P, W]."""
+    shape = table.shape
+    return (1, shape[0], shape[1]) if len(shape) == 2 else (shape[0], shape[1] * shape[2], shape[3])
+
+
+def _row_ids(table: Tensor, ids: Tensor | None, length: int) -> Tensor:
+    """For each token, [B or 1, S], its row in the flattened table."""
+    tables, count, _ = _table_shape(table)
+    rows = positions((1, length), 1, table.device) if ids is None else checked_ids(ids, count)
+    return rows + positions((tables, 1), 0, table.device) * count
+
+
+def _look_up(table: Tensor, ids: Tensor | None, length: int) -> Tensor:
+    by_batch = table.reshape(_table_shape(table))
+    return by_batch[:, :length] if ids is None else take_rows(by_batch.flatten(0, 1), _row_ids(table, ids, length))
+
+
+def _angles(q: Tensor, ids: Tensor | None, options: Options) -> Tensor:
+    """[B or 1, S, D/2].
+
+    A float32 product of position and frequency is off by 3e-3 at position 131,071. Frequencies held as
+    64-bit fractions of a turn multiply exactly, and integer overflow drops the whole turns.
+    """
+    _, length, width = options.sizes(q)
+    position = positions((1, length), 1, q.device)
+    if ids is not None:
+        position = checked_ids(ids if ids.ndim == 2 else ids.unsqueeze(0), 2**62)
+    turns = [options.base ** (-i / width) / math.tau for i in range(0, width, 2)]
+    fixed = np.array([int(turn % 1 * 2**64) for turn in turns], np.uint64).view(np.int64)
+    phase = position.unsqueeze(2) * from_data(fixed, dtypes.int64, q.device)
+    return phase.to(dtypes.widened(q.dtype)) * (math.tau / 2**64)
+
+
+def _signs(like: Tensor, options: Options) -> Tensor:
+    """-1 for a pair's first member and +1 for its second."""
+    return (positions((2,) * 5, options.pair_axis, like.device, dtypes.int32) * 2 - 1).to(dtypes.widened(like.dtype))
+
+
+def _turning(x: Tensor, options: Options) -> Tensor:
+    width = options.sizes(x)[2]
+    return options.paired(wide(x[..., :width]), width // 2)
+
+
+def _rotate(
+    sin: Tensor | None, cos: Tensor | None, ids: Tensor | None, *xs: Tensor, options: Options, transposed: bool
+) -> tuple[Tensor, ...]:
+    _, length, width = options.sizes(xs[0])
+    if sin is None or cos is None:
+        angles = _angles(xs[0], ids, options)
+        sin, cos = angles.sin(), angles.cos()
+    else:
+        sin, cos = _look_up(sin, ids, length), _look_up(cos, ids, length)
+    sin, cos = (options.paired(options.arranged(rows), width // 2) for rows in (sin, cos))
+    sin = sin * _signs(xs[0], options)
+    if transposed:
+        sin = sin.flip(options.pair_axis)
+
+    def rotate(x: Tensor) -> Tensor:
+        pairs = _turning(x, options)
+        turned = (pairs * cos + pairs.flip(options.pair_axis) * sin).flatten(3).to(x.dtype)
+        return turned if width == x.shape[3] else cat([turned, x[..., width:]], 3)
+
+    return tuple(map(rotate, xs))
+
+
+def _table_gradient(table: Tensor, ids: Tensor | None, products: list[Tensor], options: Options) -> Tensor:
+    """Sum `products` over heads and inputs, and add each token's sum to its row of the table."""
+    tables, count, width = _table_shape(table)
+    total = functools.reduce(Tensor.add, (product.sum(2, True) for product in products))
+    if width != math.prod(total.shape[3:]):
+        total = total.sum(options.pair_axis)
+    rows = total.flatten(2).transpose(0, 1) if options.time_major else total.flatten(2)
+    row_ids = _row_ids(table, ids, rows.shape[1]).expand(rows.shape[:2])
+    return add_rows(rows, row_ids, count=tables * count).reshape(table.shape)
+
+
+def _backward(ctx: Context, *given: Tensor | None, transposed: bool) -> tuple[Any, ...]:
+    (sin, cos, ids, *xs), options = ctx.inputs, ctx.attrs["options"]
+    gs = [zeros(meta) if g is None else g for g, meta in zip(given, ctx.metas[3:], strict=True)]
+    dxs = apply("rope" if transposed else "rope_grad", sin, cos, ids, *gs, options=options)
+    if not any(ctx.needs[:2]):
+        return None, None, None, *dxs
+    sides = (xs, gs) if transposed else (gs, xs)
+    pairs = [(_turning(g, options), _turning(x, options)) for g, x in zip(*sides, strict=True)]
+    d_sin = [g * x.flip(options.pair_axis) * _signs(g, options) for g, x in pairs]
+    d_cos = [g * x for g, x in pairs]
+    return _table_gradient(sin, ids, d_sin, options), _table_gradient(cos, ids, d_cos, options), None, *dxs
+
+
+for _name, _transposed in (("rope", False), ("rope_grad", True)):
+    register_op(
+        _name,
+        composite=True,
+        infer_meta=_infer_meta,
+        forward=functools.partial(_rotate, transposed=_transposed),
+        backward=functools.partial(_backward, transposed=_transposed),
+        saves=lambda needs: range(len(needs) if any(needs[:2]) else 3),  # q, k and v only for the tables' sake
+    )

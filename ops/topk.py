@@ -1,0 +1,77 @@
+"""topk: the k largest or smallest along an axis, in order, and where they are.
+
+Ties go to the lower index, any NaN is larger than +inf, and -0 equals +0, so all devices agree exactly.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.meta import Meta, Shape, replaced
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_ids, require_real, zeros
+from minigrad.ops.indexing import flat_ids, put_rows
+
+
+def _infer_meta(x: Meta, *, k: int, dim: int, largest: bool) -> tuple[Meta, Meta]:
+    require_real("topk", x)
+    low, high = (0, x.shape[dim]) if x.ndim else (1, 1)
+    if not low <= k <= high:
+        raise ValueError(f"topk: k must be in [{low}, {high}] for axis {dim} of shape {x.shape}, got {k}")
+    values = x.with_shape(replaced(x.shape, dim, k) if x.ndim else ())
+    return values, values.with_dtype(dtypes.int64)
+
+
+def _rank_keys(xp: Any, x: Any) -> Any:
+    """Integers that sort as topk orders `x`."""
+    if x.dtype.kind in "iu":
+        return x
+    integer = np.dtype(f"i{x.itemsize}")
+    bits = xp.ascontiguousarray(xp.abs(x)).view(integer)  # the bits of positive floats sort like their values
+    return xp.where(x != x, integer.type(np.iinfo(integer).max), xp.where(x < 0, -bits, bits))
+
+
+def _forward(xp: Any, x: Any, *, k: int, dim: int, largest: bool) -> tuple[Any, Any]:
+    if not (x.ndim and x.size and k):
+        shape = replaced(x.shape, dim, k) if x.ndim else ()
+        return (xp.empty(shape, x.dtype) if x.ndim else x), xp.zeros(shape, np.int64)
+    x = x.astype(dtypes.widened(dtypes.from_numpy(x.dtype)).numpy, copy=False)
+    keys = _rank_keys(xp, x)
+    order = xp.argsort(~keys if largest else keys, axis=dim, kind="stable")
+    indices = order[(slice(None),) * dim + (slice(k),)].astype(np.int64, order="C")
+    return xp.take_along_axis(x, indices, axis=dim), indices
+
+
+def _backward(ctx: Context, g: Tensor, _: None) -> Tensor:
+    return topk_grad(g, ctx.outputs[1], shape=ctx.metas[0].shape, dim=ctx.attrs["dim"])
+
+
+register_op("topk", infer_meta=_infer_meta, forward=_forward, backward=_backward, saves="outputs")
+
+
+def _grad_meta(g: Meta, indices: Meta, *, shape: Shape, dim: int) -> Meta:
+    require_real("topk_grad", g)
+    require_ids("topk_grad", indices=indices)
+    if g.shape != indices.shape or g.ndim != len(shape) or replaced(g.shape, dim) != replaced(shape, dim):
+        raise ValueError(f"topk_grad: g {g.shape} and indices {indices.shape} do not come from shape {shape}")
+    return g.with_shape(shape)
+
+
+def _grad(g: Tensor, indices: Tensor, *, shape: Shape, dim: int) -> Tensor:
+    """g at the indices, inside zeros."""
+    return put_rows(zeros(g.meta.with_shape(shape)).flatten(), flat_ids(indices, shape, dim), g).reshape(shape)
+
+
+topk_grad = register_op(
+    "topk_grad",
+    composite=True,
+    infer_meta=_grad_meta,
+    forward=_grad,
+    backward=lambda ctx, g: g.gather(ctx.attrs["dim"], ctx.inputs[1]),
+    saves=lambda needs: (1,),
+)

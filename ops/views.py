@@ -1,0 +1,172 @@
+"""Views, which move no data, and `cat`, which is what the gradient of a slice is made of."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.autograd import Context
+from minigrad.core.dispatch import apply
+from minigrad.core.indexing import inverse
+from minigrad.core.layout import Layout
+from minigrad.core.meta import Meta, Shape, replaced, wrap_dim
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_tensors, where, zeros
+
+
+def _reshape_meta(x: Meta, *, shape: Shape) -> Meta:
+    if math.prod(shape) != x.numel or any(size < 0 for size in shape):
+        raise ValueError(f"reshape: cannot make shape {shape} from {x.shape}")
+    return x.with_shape(shape)
+
+
+register_op(
+    "reshape",
+    kind="view",
+    infer_meta=_reshape_meta,
+    forward=lambda xp, x, *, shape: x.reshape(shape),
+    backward=lambda ctx, g: g.reshape(ctx.metas[0].shape),
+    relayout=lambda layout, old, shape: layout,
+    write_back=lambda base, new, *, shape: new.reshape(base.shape),
+    saves="nothing",
+)
+
+
+def _permute_meta(x: Meta, *, dims: Shape) -> Meta:
+    if sorted(dims) != list(range(x.ndim)):
+        raise ValueError(f"permute: dims must name each axis of {x.shape} once, got {dims}")
+    return x.with_shape([x.shape[dim] for dim in dims])
+
+
+register_op(
+    "permute",
+    kind="view",
+    infer_meta=_permute_meta,
+    forward=lambda xp, x, *, dims: x.transpose(dims),
+    backward=lambda ctx, g: g.permute(inverse(ctx.attrs["dims"])),
+    relayout=Layout.permute,
+    write_back=lambda base, new, *, dims: new.permute(inverse(dims)),
+    saves="nothing",
+)
+
+
+def _expand_meta(x: Meta, *, shape: Shape) -> Meta:
+    fits = all(old in (1, new) for old, new in zip(x.shape[::-1], shape[::-1], strict=False))
+    if len(shape) < x.ndim or not fits or any(size < 0 for size in shape):
+        raise ValueError(f"expand: shape {x.shape} does not broadcast to {shape}")
+    return x.with_shape(shape)
+
+
+def _expand_write_back(base: Tensor, new: Tensor, *, shape: Shape) -> Tensor:
+    if new.numel() != base.numel():
+        raise RuntimeError("cannot write through expand(), whose elements share memory; clone() it first")
+    return new.reshape(base.shape)
+
+
+register_op(
+    "expand",
+    kind="view",
+    infer_meta=_expand_meta,
+    forward=lambda xp, x, *, shape: xp.broadcast_to(x, shape),
+    backward=lambda ctx, g: g,  # the tape sums every gradient down to its input's shape
+    relayout=Layout.expand,
+    write_back=_expand_write_back,
+    saves="nothing",
+)
+
+register_op(
+    "flip",
+    kind="view",
+    infer_meta=lambda x, *, dims: x,
+    forward=lambda xp, x, *, dims: x[(*(slice(None, None, -1 if d in dims else 1) for d in range(x.ndim)), ...)],
+    backward=lambda ctx, g: g.flip(ctx.attrs["dims"]),
+    relayout=Layout.flip,
+    saves="nothing",
+)
+
+
+def _slice_meta(x: Meta, *, dim: int, start: int, length: int, step: int) -> Meta:
+    if not x.ndim or min(start, length) < 0 or start + (length - 1) * step >= x.shape[dim]:
+        raise IndexError(f"slice: {length} elements from {start} do not fit axis {dim} of shape {x.shape}")
+    return x.with_shape(replaced(x.shape, dim, length))
+
+
+def _splice(base: Tensor, new: Tensor, dim: int, start: int) -> Tensor:
+    end = start + new.shape[dim]
+    return cat([base.narrow(dim, 0, start), new, base.narrow(dim, end, base.shape[dim] - end)], dim)
+
+
+def place(part: Tensor, whole: Meta, *, dim: int, start: int, length: int, step: int = 1) -> Tensor:
+    """Zeros, with `part` where the slice lies."""
+    if step > 1 and length > 1:  # follow each element with step - 1 zeros
+        part = part.unsqueeze(dim + 1)
+        gaps = zeros(part.meta.with_shape(replaced(part.shape, dim + 1, step - 1)))
+        part = cat([part, gaps], dim + 1).flatten(dim, dim + 1).narrow(dim, 0, (length - 1) * step + 1)
+    return _splice(zeros(whole), part, dim, start)
+
+
+def _slice_write_back(base: Tensor, new: Tensor, **window: int) -> Tensor:
+    if window["step"] == 1:
+        return _splice(base, new, window["dim"], window["start"])
+    written = place(~zeros(new.meta.with_dtype(dtypes.bool_)), base.meta.with_dtype(dtypes.bool_), **window)
+    return where(written, place(new, base.meta, **window), base)
+
+
+register_op(
+    "slice",
+    kind="view",
+    infer_meta=_slice_meta,
+    forward=lambda xp, x, *, dim, start, length, step: x[
+        (slice(None),) * dim + (slice(start, start + length * step, step),)
+    ],
+    backward=lambda ctx, g: place(g, ctx.metas[0], **ctx.attrs),
+    relayout=Layout.slice,
+    write_back=_slice_write_back,
+    saves="nothing",
+)
+
+
+def _cat_meta(*parts: Meta, dim: int) -> Meta:
+    first = parts[0]
+    for part in parts:
+        require_tensors("cat", part=part)
+        if not part.ndim or part.ndim != first.ndim or replaced(part.shape, dim) != replaced(first.shape, dim):
+            raise ValueError(f"cat: shapes must match except along axis {dim}, got {first.shape} and {part.shape}")
+    return first.with_shape(replaced(first.shape, dim, sum(part.shape[dim] for part in parts)))
+
+
+def _cat_prepare(*parts: Tensor) -> tuple[Tensor, ...]:
+    dtype = dtypes.result_type(*parts)
+    return tuple(part.to(dtype) for part in parts)
+
+
+def _cat_backward(ctx: Context, g: Tensor) -> tuple[Tensor, ...]:
+    dim = ctx.attrs["dim"]
+    return g.split([meta.shape[dim] for meta in ctx.metas], dim)
+
+
+register_op(
+    "cat",
+    kind="concat",
+    prepare=_cat_prepare,
+    infer_meta=_cat_meta,
+    forward=lambda xp, *parts, dim: xp.concatenate(parts, axis=dim),
+    backward=_cat_backward,
+    saves="nothing",
+)
+
+
+def cat(tensors: Any, dim: int = 0) -> Tensor:
+    """Join tensors along an axis that they already have."""
+    parts = tensor_list("cat", tensors)
+    return apply("cat", *parts, dim=wrap_dim("cat", dim, parts[0].ndim))
+
+
+def tensor_list(op: str, tensors: Any) -> list[Tensor]:
+    if not isinstance(tensors, (list, tuple)) or not all(isinstance(x, Tensor) for x in tensors):
+        raise TypeError(f"{op}: expected a list of tensors")
+    if not tensors:
+        raise ValueError(f"{op}: the list of tensors is empty")
+    return list(tensors)
