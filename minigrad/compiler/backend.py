@@ -1,0 +1,104 @@
+"""What the compiler asks of a device, and the launches it hands over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from minigrad.compiler.expr import Buffer, Call, Operand
+from minigrad.compiler.graph import Node, Origin
+from minigrad.compiler.kernel import Kernel, Program
+
+if TYPE_CHECKING:
+    from minigrad.core.device import Device
+
+
+@dataclass(eq=False)
+class Batch:
+    """Fused kernels that do not depend on each other, in one launch."""
+
+    kernels: list[Kernel]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {buffer for kernel in self.kernels for buffer in kernel.buffers}
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [buffer for kernel in self.kernels for buffer in kernel.writes]
+
+    @property
+    def origins(self) -> frozenset[Origin]:
+        return frozenset().union(*(kernel.origins for kernel in self.kernels))
+
+    @property
+    def can_fault(self) -> bool:
+        return any(kernel.program.can_fault for kernel in self.kernels)
+
+
+Launch = Batch | Call
+Address = Callable[[Buffer | Operand], int]
+
+
+def describe(launch: Launch) -> str:
+    """A launch's name in profiles and reports."""
+    names = list(dict.fromkeys(origin.name for origin in sorted(launch.origins))) or ["copy"]
+    if isinstance(launch, Call):
+        return launch.node.op.name + ("" if names == [launch.node.op.name] else f" in {names[0]}")
+    return "fused " + ", ".join(names if len(names) <= 6 else [*names[:5], f"and {len(names) - 5} more"])
+
+
+def bad_index(launches: Sequence[Launch]) -> IndexError:
+    origins = sorted(origin for launch in launches for origin in launch.origins if origin.checks)
+    places = " or ".join(dict.fromkeys(f"{origin.name} at {origin.source}" for origin in origins))
+    return IndexError(f"an index is out of range in a compiled step ({places}); the step changed no state.")
+
+
+def bytes_moved(launch: Launch) -> int:
+    if isinstance(launch, Batch):
+        return sum(kernel.bytes_moved for kernel in launch.kernels)
+    operands = [x for x in launch.inputs if isinstance(x, Operand)]
+    read = sum(min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands)
+    return read + sum(buffer.meta.nbytes for buffer in launch.writes)
+
+
+class Segment(Protocol):
+    """Consecutive launches that run without returning to Python."""
+
+    def run(self) -> None: ...
+
+    def run_timed(self) -> Sequence[float]:
+        """Run, and give each launch's seconds."""
+
+
+class Backend:
+    """This base class fuses nothing, so every op of the step runs as it does in eager mode."""
+
+    fuses = False
+
+    def usable(self) -> bool:
+        """Are the tools that `build` needs here?"""
+        return True
+
+    def address(self, array: Any) -> int:
+        """Where one of the device's arrays starts."""
+        raise NotImplementedError
+
+    def has_routine(self, node: Node) -> bool:
+        """Can this opaque op run inside a segment?"""
+        return False
+
+    def can_read(self, node: Node, operand: Operand) -> bool:
+        """Can the routine read this window as it lies?"""
+        return operand.is_contiguous
+
+    def source(self, program: Program, name: str) -> str:
+        """A fused kernel, in the device's language."""
+        raise NotImplementedError
+
+    def build(self, segments: list[list[Launch]], address: Address) -> Sequence[Segment]:
+        raise NotImplementedError
+
+
+Backends = Callable[["Device"], Backend]

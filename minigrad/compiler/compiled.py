@@ -1,0 +1,137 @@
+"""`mg.compile`: the callable, and its cache of plans."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import types
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler import pytree
+from minigrad.compiler.capture import standing
+from minigrad.compiler.explain import Report
+from minigrad.compiler.graph import Var
+from minigrad.compiler.plan import Plan
+from minigrad.compiler.trace import capture
+from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.core.tensor import Tensor
+
+MAX_PLANS = 16
+
+# Plans share state and scratch memory, so one runs at a time. A forked child starts with a free lock.
+_lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
+
+
+@dataclass(eq=False)
+class _Entry:
+    key: Hashable
+    plan: Plan
+    confirmed: bool = False  # has a second trace agreed with the first?
+
+
+class Compiled:
+    """A compiled function. `compilations` counts the plans that were built for it."""
+
+    def __init__(self, function: Callable[..., Any], check: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._check = function, check
+        self._entries: list[_Entry] = []  # the most recently used comes first
+        self._turned_away: deque[Hashable] = deque(maxlen=4 * MAX_PLANS)
+        self.compilations = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if modes.trace is None:  # else the outer trace takes this function in
+            tree, tensors = _arguments(args, kwargs)
+            with _lock:
+                if (plan := self._plan(tree, tensors)) is not None:
+                    return plan.run(tensors)
+        return self._function(*args, **kwargs)
+
+    def _plan(self, tree: pytree.Tree, tensors: list[Tensor]) -> Plan | None:
+        """None means: run this call eagerly."""
+        context = modes.grad, modes.autocast, modes.default_devices, modes.kernel_generation
+        key = tree, tuple((x.meta, standing(x)) for x in tensors), context
+        for i, entry in enumerate(self._entries):
+            if entry.key == key and entry.plan.capture.holds(tensors):
+                if self._check or not entry.confirmed:
+                    entry.plan.capture.check_same(capture(self._function, tree, tensors))
+                    entry.confirmed = True
+                self._entries.insert(0, self._entries.pop(i))
+                return entry.plan
+        _check_plain_arguments(tree)
+        if len(self._entries) == MAX_PLANS and not self._make_room(key):
+            return None
+        captured = capture(self._function, tree, tensors)
+        graph = captured.graph
+        variables = [*graph.inputs, *(var for node in graph.nodes for var in node.outputs)]
+        if any(device.backend() is None for device in {var.meta.device for var in variables}):
+            return None
+        self._entries.insert(0, _Entry(key, Plan(captured)))
+        self.compilations += 1
+        return self._entries[0].plan
+
+    def _make_room(self, key: Hashable) -> bool:
+        """With the cache full, only a call that comes back earns a plan."""
+        if key in self._turned_away:
+            self._entries.pop()
+            return True
+        if not self._turned_away:
+            warnings.warn(
+                f"mg.compile has traced this function {MAX_PLANS} times, for different shapes or Python values. "
+                "Calls of a new kind now run eagerly until they repeat. Pass numbers that change as tensors.",
+                stacklevel=4,
+            )
+        self._turned_away.append(key)
+        return False
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        """What a call with these arguments would launch, and why. Nothing is built or run."""
+        tree, tensors = _arguments(args, kwargs)
+        _check_plain_arguments(tree)
+        return Report(capture(self._function, tree, tensors))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self._function, types.FunctionType)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __getattr__(self, name: str) -> Any:
+        """A compiled module still offers `parameters()`, `eval()` and the rest."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._function, name)
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[pytree.Tree, list[Tensor]]:
+    tree, tensors = pytree.flatten((args, kwargs))
+    if any(isinstance(x._now()._cell.value.data, Var) for x in tensors):
+        raise CompileError(f"{user_line()}: an argument escaped from a compiled function and has no data")
+    return tree, tensors
+
+
+def _check_plain_arguments(tree: pytree.Tree) -> None:
+    for value in pytree.plain_values(tree):
+        if isinstance(value, np.ndarray):
+            raise TypeError("compile: pass arrays as tensors; mg.tensor() makes one")
+        if not isinstance(value, (Hashable, slice)):
+            raise TypeError(f"compile: a {type(value).__name__} argument could change unseen; pass a hashable value")
+
+
+def compile(function: Callable[..., Any] | None = None, *, check: bool = False) -> Any:
+    """Compile a function of tensors, with any `backward()` and optimizer step inside it.
+
+    The Python code runs on the first two calls of each kind, to be traced, and not after that. With
+    `check=True` it is traced at every call, to catch an outside Python value that changes.
+    """
+    if function is None:
+        return functools.partial(compile, check=check)
+    if not callable(function):
+        raise TypeError(f"compile: expected a function or a module, got {type(function).__name__}")
+    return Compiled(function, check)

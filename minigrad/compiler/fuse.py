@@ -1,0 +1,128 @@
+"""Fusion: join loops into kernels of one shape, rows by columns.
+
+Two loops can share a kernel if they walk the same elements (or one walks the other's rows), and whatever one
+stores, the other loads from just that position. The value then passes in a register. This one rule makes
+softmax, the norms, cross-entropy and their gradients single kernels, together with their neighbours.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from minigrad.compiler.expr import Buffer, Call, Loop, nests, repeated
+from minigrad.core.layout import Layout
+
+NEARBY_CALLS = 6  # joining loops further apart than this would hold their results in memory for long
+KERNEL_COST = 1500  # keeps the C compiler quick
+
+
+@dataclass(eq=False)
+class Group:
+    """One call, or loops that run as one kernel."""
+
+    work: list[Loop | Call]
+    position: int  # of its last member in program order
+    members: int  # a bit for each member's position
+    upstream: int = 0  # the same for everything it depends on, however indirectly
+    producers: set[Loop | Call] = field(default_factory=set)
+    numel: int = 0
+    columns: int | None = None
+    cuts: set[int] = field(default_factory=set)
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [item for item in self.work if isinstance(item, Loop)]
+
+
+class Fusion:
+    def __init__(self, work: list[Loop | Call]) -> None:
+        self.group_of: dict[Loop | Call, Group] = {}
+        self.groups: dict[Group, None] = {}  # an ordered set
+        self._position = {item: position for position, item in enumerate(work)}
+        self._writers: dict[Buffer, list[Loop | Call]] = defaultdict(list)
+        self._last_reader: dict[tuple[Buffer, Layout], Loop] = {}
+        self._calls_before: list[int] = []
+        calls = 0
+        for position, item in enumerate(work):
+            calls += isinstance(item, Call)
+            self._calls_before.append(calls)
+            self._add(item, position)
+
+    def _add(self, item: Loop | Call, position: int) -> None:
+        group = self.group_of[item] = single(item, position)
+        self.groups[group] = None
+        group.producers = {writer for buffer in item.reads for writer in self._writers[buffer]}
+        for producer in group.producers:
+            group.upstream |= self.group_of[producer].upstream | self.group_of[producer].members
+        for buffer in item.writes:
+            self._writers[buffer].append(item)
+        if isinstance(item, Loop):
+            large = [(buffer, layout) for buffer, layout in item.loads if layout.distinct == item.numel > 1]
+            siblings = {self._last_reader[load] for load in large if load in self._last_reader}
+            self._last_reader.update(dict.fromkeys(large, item))
+            for other in sorted(group.producers | siblings, key=self._position.__getitem__, reverse=True):
+                if isinstance(other, Loop) and self.group_of[other] is not group:
+                    self._try_joining(group, other)
+
+    def _try_joining(self, group: Group, loop: Loop) -> None:
+        other = self.group_of[loop]
+        if obstacle := self._obstacle(group, other):
+            if loop in group.producers and "; " not in loop.target.why:
+                loop.target.why += f"; {obstacle}"
+            return
+        group.numel, group.columns, group.cuts = _joint_shape(group, other)
+        group.work = sorted(other.work + group.work, key=self._position.__getitem__)
+        group.members |= other.members
+        group.upstream |= other.upstream
+        group.producers |= other.producers
+        del self.groups[other]
+        self.group_of.update(dict.fromkeys(other.work, group))
+        for later in self.groups:
+            if later.upstream & group.members:
+                later.upstream |= group.upstream | group.members
+
+    def _obstacle(self, a: Group, b: Group) -> str | None:
+        if self._calls_before[a.position] - self._calls_before[b.position] > NEARBY_CALLS:
+            return "it is read much later"
+        small, large = sorted((a, b), key=lambda group: group.numel)
+        if small.numel == large.numel:
+            same_shape = None in (a.columns, b.columns) or a.columns == b.columns
+        else:
+            same_shape = (
+                small.columns is None and large.columns is not None and small.numel * large.columns == large.numel
+            )
+        if not same_shape or not nests(_joint_shape(a, b)[2]):
+            return "its reader has other rows and columns"
+        for first, second in ((a, b), (b, a)):
+            if not self._loads_match_stores(first, second, large.numel):
+                return "it is read at other positions than it is written"
+            between = {self.group_of[producer] for producer in second.producers} - {a, b}
+            if any(group.upstream & first.members for group in between):
+                return "another kernel has to run before its reader"
+        if sum(loop.expr.cost + 1 for loop in a.loops + b.loops) > KERNEL_COST:
+            return "the kernel is full"
+        return None
+
+    def _loads_match_stores(self, writer: Group, reader: Group, numel: int) -> bool:
+        return all(
+            len(self._writers[buffer]) == 1
+            and repeated(layout, numel // loop.numel) == repeated(source.store, numel // source.numel)
+            for loop in reader.loops
+            for buffer, layout in loop.loads
+            for source in self._writers[buffer]
+            if isinstance(source, Loop) and self.group_of[source] is writer
+        )
+
+
+def single(item: Loop | Call, position: int) -> Group:
+    group = Group([item], position, 1 << position)
+    if isinstance(item, Loop):
+        group.numel, group.columns = item.numel, item.columns
+        group.cuts = item.expr.cuts() | item.store.cuts() | {item.numel, item.columns or 1}
+    return group
+
+
+def _joint_shape(a: Group, b: Group) -> tuple[int, int | None, set[int]]:
+    numel = max(a.numel, b.numel)
+    return numel, a.columns or b.columns, {cut * (numel // group.numel) for group in (a, b) for cut in group.cuts}

@@ -1,0 +1,81 @@
+"""The traced program: a flat list of primitive ops over typed variables."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.core.handle import Placeholder
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Source
+from minigrad.core.registry import Op
+
+
+@dataclass(eq=False, slots=True)
+class Var(Placeholder):
+    number: int
+    meta: Meta
+    owner: object  # the trace that made it
+
+    def __repr__(self) -> str:
+        return f"%{self.number}"
+
+
+class Origin(NamedTuple):
+    """The op as the user knows it (`softmax`, not its `exp`), and the line that called it."""
+
+    position: int
+    name: str
+    source: Source
+    checks: bool = False  # can it fail on a bad index?
+
+
+class Node(NamedTuple):
+    op: Op
+    inputs: tuple[Any, ...]  # Vars, numbers and Nones
+    attrs: dict[str, Any]
+    outputs: tuple[Var, ...]
+    origin: Origin
+
+    @property
+    def operands(self) -> list[Var]:
+        return [x for x in self.inputs if type(x) is Var]
+
+    def key(self) -> Hashable:
+        """Equal for two nodes that compute the same thing."""
+        inputs = tuple(x.number if type(x) is Var else fingerprint(x) for x in self.inputs)
+        return self.op.name, inputs, fingerprint(self.attrs)
+
+    def __str__(self) -> str:
+        shown = {name: value for name, value in self.attrs.items() if not isinstance(value, (Meta, np.ndarray))}
+        arguments = [*map(str, self.inputs), *(f"{name}={value!r}" for name, value in shown.items())]
+        return f"{', '.join(f'{var}: {var.meta}' for var in self.outputs)} = {self.op.name}({', '.join(arguments)})"
+
+
+class Graph(NamedTuple):
+    inputs: list[Var]
+    nodes: list[Node]
+    outputs: list[Var]
+
+    def __str__(self) -> str:
+        inputs = [f"{var}: {var.meta} = input" for var in self.inputs]
+        return "\n".join([*inputs, *map(str, self.nodes), f"return {', '.join(map(str, self.outputs))}"])
+
+
+def fingerprint(value: Any) -> Hashable:
+    """A key that tells 1 from 1.0 from True and 0.0 from -0.0, and finds NaN equal to itself."""
+    if isinstance(value, (float, complex, np.generic)):
+        return type(value), repr(value)
+    if isinstance(value, (tuple, list)):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, dict):
+        return tuple((name, fingerprint(item)) for name, item in value.items())
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
+    if isinstance(value, slice):
+        return slice, fingerprint((value.start, value.stop, value.step))
+    return type(value), value

@@ -1,0 +1,105 @@
+"""The kernel IR: a straight list of loads, constants, indices, elementwise ops, reductions and stores.
+
+A kernel walks a nest of axes. The leading ones number its rows, the rest its columns. A reduction turns a
+value for each element into a value for each row, which later instructions may use with either.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minigrad.compiler.expr import Buffer, Expr, checks_index, repeated
+from minigrad.compiler.fuse import Group
+from minigrad.compiler.graph import Origin
+from minigrad.core.dtypes import DType
+from minigrad.core.layout import Layout
+from minigrad.core.meta import Shape
+
+
+class Instruction(NamedTuple):
+    kind: str  # an Expr's kind, or "store"
+    dtype: DType
+    args: tuple[int, ...]  # earlier instructions
+    name: str = ""
+    text: str = ""
+    slot: int = -1  # which of the kernel's buffers
+    strides: Shape = ()  # of a load, store or index: one for each axis
+    offset: int = 0
+
+
+class Program(NamedTuple):
+    """A kernel without its buffers. Identical layers have equal programs, and share the compiled code."""
+
+    axes: Shape
+    row_rank: int | None  # None without reductions: the device then picks rows as it likes
+    instructions: tuple[Instruction, ...]
+
+    @property
+    def can_fault(self) -> bool:
+        return any(checks_index(each.text) for each in self.instructions)
+
+
+@dataclass(eq=False)
+class Kernel:
+    program: Program
+    buffers: list[Buffer]
+    writes: list[Buffer]
+    origins: frozenset[Origin]
+
+    @functools.cached_property
+    def form(self) -> tuple[tuple[str, str], ...]:
+        """What it computes, whatever the sizes and constants."""
+        return tuple((each.kind, each.name) for each in self.program.instructions if each.kind != "constant")
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each element loaded or stored counts once."""
+        visited: dict[tuple[str, int], int] = {}
+        for each in self.program.instructions:
+            if each.slot >= 0:
+                count = Layout.of(zip(self.program.axes, each.strides, strict=True)).distinct
+                total = visited.get((each.kind, each.slot), 0) + count * each.dtype.itemsize
+                visited[each.kind, each.slot] = min(total, self.buffers[each.slot].meta.nbytes)
+        return sum(visited.values())
+
+
+def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
+    """Flatten a group's loops. Only buffers that are `needed` outside it are stored."""
+    cuts = sorted(group.cuts | {1}, reverse=True)
+    axes = tuple(outer // inner for outer, inner in itertools.pairwise(cuts)) or (1,)
+    numbered: dict[Instruction, int] = {}  # equal instructions are emitted once
+    slots: dict[Buffer, int] = {}
+    computed: dict[Buffer, int] = {}
+
+    def addressed(instruction: Instruction, buffer: Buffer | None, layout: Layout, times: int) -> Instruction:
+        slot = -1 if buffer is None else slots.setdefault(buffer.memory, len(slots))
+        return instruction._replace(slot=slot, strides=repeated(layout, times).strides(axes), offset=layout.offset)
+
+    def emit(expr: Expr, times: int) -> int:
+        if expr.buffer in computed:
+            return computed[expr.buffer]
+        args = tuple(emit(arg, times) for arg in expr.args)
+        instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.text)
+        if expr.layout is not None:
+            instruction = addressed(instruction, expr.buffer, expr.layout, times)
+        return numbered.setdefault(instruction, len(numbered))
+
+    values = []
+    for loop in group.loops:
+        values.append(emit(loop.expr, group.numel // loop.numel))
+        if loop.store.distinct == loop.target.meta.numel:  # not just one piece of it
+            computed[loop.target] = values[-1]
+    stored = [(loop, value) for loop, value in zip(group.loops, values, strict=True) if loop.target in needed]
+    stores = [
+        addressed(
+            Instruction("store", loop.target.meta.dtype, (value,)), loop.target, loop.store, group.numel // loop.numel
+        )
+        for loop, value in stored
+    ]
+    program = Program(axes, None if group.columns is None else cuts.index(group.columns), (*numbered, *stores))
+    origins = frozenset().union(*(loop.origins for loop in group.loops))
+    return Kernel(program, list(slots), [loop.target for loop, _ in stored], origins)

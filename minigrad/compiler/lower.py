@@ -1,0 +1,323 @@
+"""Lowering: from a graph of ops to loops and calls.
+
+Each value stays an expression for as long as it can, and grows as elementwise ops and views are applied to
+it. It is stored in a buffer, by a loop, only for a reason, which is noted. Lowering stores generously, for
+instance after every reduction, because `fuse` then joins loops and drops the stores that nobody needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from minigrad.compiler import expr as exprs
+from minigrad.compiler.backend import Backends
+from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand, load, nests
+from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.core import dtypes
+from minigrad.core.layout import Layout, NotStridedError
+from minigrad.core.meta import Meta, Shape
+from minigrad.core.modes import user_line
+from minigrad.core.registry import OPS
+
+# The highest cost, in simple operations, at which an expression is...
+RECOMPUTE_COST = 16  # computed again by each consumer, provided it reads at most one full-size tensor
+BROADCAST_COST = 3  # computed again for each element it is broadcast to
+TREE_COST = 64  # allowed to grow further
+MASKED_PIECES = 4  # a cat of more pieces is stored piece by piece
+
+
+class Lazy(NamedTuple):
+    expr: Expr
+    origins: frozenset[Origin] = frozenset()
+
+    def relaid(self, change: Callable[[Layout], Layout]) -> Lazy:
+        return Lazy(self.expr.relaid(change), self.origins)
+
+
+class Lowering:
+    """After construction: `work` in program order, and a buffer for each graph input and output."""
+
+    def __init__(self, graph: Graph, backends: Backends) -> None:
+        self.backends = backends
+        self.work: list[Loop | Call] = []
+        self.inputs = {var: Buffer(var.meta, is_input=True) for var in graph.inputs}
+        self._values = {var: Lazy(load(buffer)) for var, buffer in self.inputs.items()}
+        self._views: dict[Var, Node] = {}
+        self._uses, self._results = _count_uses(graph), set(graph.outputs)
+        for node in graph.nodes:
+            self._lower(node)
+        self.outputs = [self._own_buffer(var) for var in graph.outputs]
+
+    def _fusible(self, *metas: Meta) -> bool:
+        return all(self.backends(meta.device).fuses and not meta.dtype.is_complex for meta in metas)
+
+    def _lower(self, node: Node) -> None:
+        out, kind = node.outputs[0], node.op.kind
+        if kind == "constant" or not any(var.meta.numel for var in node.outputs):
+            for var in node.outputs:
+                self._values[var] = Lazy(load(Buffer(var.meta, constant=node.attrs.get("array"))))
+        elif kind in ("opaque", "transfer") or not self._fusible(out.meta, *(var.meta for var in node.operands)):
+            self._call(node)
+        elif kind == "view":
+            self._views[out] = node
+        else:
+            lazy = getattr(self, f"_{kind}")(node, out.meta)
+            self._values[out] = lazy = lazy if lazy.expr.kind == "load" else _from(node, lazy.expr, lazy)
+            if why := self._reason_to_store(out, lazy.expr):
+                self._store(out, why)
+
+    def _reason_to_store(self, var: Var, expr: Expr) -> str | None:
+        if var in self._results:
+            return "it is a result, or the new value of some state"
+        if exprs.checks_index(expr.text):
+            return "indices are checked before they are used"
+        if expr.cost > TREE_COST:
+            return "the expression grew too long"
+        if self._uses[var] > 1:
+            large = sum(layout.distinct * 4 > var.meta.numel for _, layout in expr.loads())
+            if large > 1 or expr.cost > RECOMPUTE_COST:
+                return "it is used more than once, and costs more to compute again than to read"
+        return None
+
+    # Reading and storing values
+
+    def _lazy(self, var: Var) -> Lazy:
+        if var in self._values:
+            return self._values[var]
+        node = self._views[var]
+        (parent,) = node.operands
+        return self._through(parent, _relayout(node), grows=var.meta.numel > parent.meta.numel)
+
+    def _through(self, var: Var, change: Callable[[Layout], Layout], *, grows: bool = False) -> Lazy:
+        """`var` seen through a view, which is pushed down to its loads if possible."""
+        lazy = self._lazy(var)
+        if grows and lazy.expr.cost > BROADCAST_COST:
+            return self._store(var, "it is broadcast, and would be computed again for each copy").relaid(change)
+        try:
+            return lazy.relaid(change)
+        except NotStridedError:
+            return self._store(var, "no strides describe the view that is taken of it").relaid(change)
+
+    def _store(self, var: Var, why: str) -> Lazy:
+        """Make `var` a plain load of a whole buffer."""
+        lazy = self._lazy(var)
+        buffer = lazy.expr.buffer
+        if buffer is None or lazy.expr != load(buffer) or buffer.meta.numel != var.meta.numel:
+            buffer = Buffer(var.meta, why)
+            self.work.append(Loop(lazy.expr, var.meta.numel, None, buffer, _whole(var.meta), lazy.origins))
+        self._values[var] = Lazy(load(buffer))
+        return self._values[var]
+
+    def _own_buffer(self, var: Var) -> Buffer:
+        """An output never stays in an input's memory, which the step may overwrite."""
+        buffer = self._store(var, "it is a result, or the new value of some state").expr.buffer
+        assert buffer is not None
+        if buffer.is_input:
+            source, buffer = buffer, Buffer(var.meta, "it is a result")
+            self.work.append(self.copy(source, buffer))
+        return buffer
+
+    def copy(self, source: Buffer, target: Buffer) -> Loop | Call:
+        meta, origin = target.meta, Origin(-1, "copy", user_line())
+        if meta.numel and self._fusible(meta):
+            return Loop(load(source), meta.numel, None, target, _whole(meta), frozenset([origin]))
+        node = Node(OPS["cast"], (), {"dtype": meta.dtype}, (), origin)
+        return Call(node, [_operand(load(source), meta)], [target], native=False)
+
+    # One method for each kind of op
+
+    def _fill(self, node: Node, meta: Meta) -> Lazy:
+        return Lazy(exprs.constant(node.attrs["value"], meta.dtype))
+
+    def _index(self, node: Node, meta: Meta) -> Lazy:
+        return Lazy(exprs.index(_whole(meta), meta.dtype))
+
+    def _elementwise(self, node: Node, meta: Meta) -> Lazy:
+        def operand(x: Any) -> Lazy:
+            if type(x) is not Var:
+                return Lazy(exprs.constant(x, dtypes.from_numpy(x.dtype)))
+            if x.meta.numel == meta.numel:
+                return self._lazy(x)
+            return self._through(x, lambda layout: layout.expand(x.meta.shape, meta.shape), grows=True)
+
+        parts = [operand(x) for x in node.inputs]
+        if not nests(set().union(*(part.expr.cuts() for part in parts))):
+            for var in node.operands:
+                self._store(var, "it is combined with a value whose views walk memory another way")
+            parts = [operand(x) for x in node.inputs]
+        args = [part.expr for part in parts]
+        return _from(
+            node, exprs.apply(node.op.name, _c_text(node, args[-1].dtype, len(args)), meta.dtype, *args), *parts
+        )
+
+    def _concat(self, node: Node, meta: Meta) -> Lazy:
+        dim, pieces, start = node.attrs["dim"], [], 0
+        for var in node.operands:
+            if var.meta.numel:
+                pieces.append((self._through(var, functools.partial(_split_check, var.meta.shape)), var.meta, start))
+                start += var.meta.shape[dim]
+        if len(pieces) <= MASKED_PIECES:
+            with contextlib.suppress(NotStridedError):
+                expr = _joined([(lazy.expr, piece.shape, start) for lazy, piece, start in pieces], dim, meta.shape)
+                return _from(node, expr, *(lazy for lazy, _, _ in pieces))
+        buffer = Buffer(meta, "its pieces are stored one by one")
+        for lazy, piece, start in pieces:
+            window = _whole(meta).slice(meta.shape, dim, start, piece.shape[dim])
+            self.work.append(Loop(lazy.expr, piece.numel, None, buffer, window, lazy.origins | {node.origin}))
+        return Lazy(load(buffer))
+
+    def _reduction(self, node: Node, meta: Meta) -> Lazy:
+        (var,), dims = node.operands, node.attrs["dims"]
+        assert node.op.identity is not None
+        shape, rows, columns = var.meta.shape, meta.numel, var.meta.numel // meta.numel
+        identity = exprs.constant(node.op.identity(meta.dtype), meta.dtype)
+        if columns <= 1:
+            return self._lazy(var) if columns else Lazy(identity)
+        order = (*(dim for dim in range(len(shape)) if dim not in dims), *dims)
+        lazy = self._through(var, lambda layout: layout.permute(shape, order))
+        across = max(dim for dim, size in enumerate(shape) if size > 1) not in dims  # neighbouring rows are adjacent
+
+        def reduce(body: Expr, result: Meta, length: int, why: str) -> Expr:
+            expr = Expr("reduce", result.dtype, (body, identity), node.op.name, _c_text(node, meta.dtype, 2))
+            buffer, store = Buffer(result, why), exprs.repeated(_whole(result), length)
+            self.work.append(Loop(expr, result.numel * length, length, buffer, store, lazy.origins | {node.origin}))
+            return load(buffer)
+
+        # A few long rows would leave most threads idle: reduce chunks first, then the chunks' results.
+        while split := _chunked(lazy.expr, rows, columns, across, identity):
+            body, parts, chunk = split
+            if across:
+                body = body.relaid(functools.partial(_swap_leading, (rows, parts, chunk)))
+            partial = Meta((rows * parts,), dtypes.widened(meta.dtype), meta.device)
+            body = reduce(body, partial, chunk, "a long reduction runs in stages")
+            lazy = Lazy(body.relaid(functools.partial(_swap_leading, (parts, rows, 1))) if across else body)
+            columns = parts
+        return Lazy(reduce(lazy.expr, meta, columns, "it is the result of a reduction"))
+
+    def _call(self, node: Node) -> None:
+        metas = [var.meta for var in (*node.operands, *node.outputs)]
+        backend = self.backends(metas[-1].device)
+        native = self._fusible(*metas) and all(meta.numel for meta in metas) and backend.has_routine(node)
+
+        def fits(operand: Operand) -> bool:
+            return backend.can_read(node, operand) if native else operand.is_contiguous
+
+        inputs = [
+            self._operand(x, fits, f"{node.op.name} reads it from memory") if type(x) is Var else x for x in node.inputs
+        ]
+        outputs = [Buffer(var.meta, f"{node.op.name} is not fused") for var in node.outputs]
+        self.work.append(Call(node, inputs, outputs, native))
+        self._values.update((var, Lazy(load(buffer))) for var, buffer in zip(node.outputs, outputs, strict=True))
+
+    def _operand(self, var: Var, fits: Callable[[Operand], bool], why: str) -> Operand:
+        """A window that the call can read. Store as early in the chain of views as will do, so that a value and
+        its transpose share one buffer.
+        """
+        chain = [var]
+        while chain[0] not in self._values:
+            chain.insert(0, self._views[chain[0]].operands[0])
+
+        def window(expr: Expr, at: int) -> Operand | None:
+            with contextlib.suppress(NotStridedError):
+                for view in chain[at + 1 :]:
+                    expr = expr.relaid(_relayout(self._views[view]))
+                if expr.kind == "load" and not expr.args and fits(operand := _operand(expr, var.meta)):
+                    return operand
+            return None
+
+        if found := window(self._values[chain[0]].expr, 0):
+            return found
+        at = next(at for at, link in enumerate(chain) if link is var or window(load(Buffer(link.meta)), at))
+        self._store(chain[at], why)
+        return _operand(self._lazy(var).expr, var.meta)
+
+
+def _count_uses(graph: Graph) -> Counter[Var]:
+    """How many ops consume each value, looking through views."""
+    uses = Counter(graph.outputs)
+    for node in reversed(graph.nodes):
+        for var in set(node.operands):
+            uses[var] += uses[node.outputs[0]] if node.op.kind == "view" else 1
+    return uses
+
+
+def _from(node: Node, expr: Expr, *parts: Lazy) -> Lazy:
+    return Lazy(expr, frozenset([node.origin]).union(*(part.origins for part in parts)))
+
+
+def _whole(meta: Meta) -> Layout:
+    return Layout.contiguous(meta.numel)
+
+
+def _relayout(view: Node) -> Callable[[Layout], Layout]:
+    relayout = view.op.relayout
+    assert relayout is not None
+    return lambda layout: relayout(layout, view.inputs[0].meta.shape, **view.attrs)
+
+
+def _split_check(shape: Shape, layout: Layout) -> Layout:
+    layout.split(shape)
+    return layout
+
+
+def _swap_leading(shape: Shape, layout: Layout) -> Layout:
+    return layout.permute(shape, (1, 0, 2))
+
+
+def _operand(expr: Expr, meta: Meta) -> Operand:
+    assert expr.buffer is not None and expr.layout is not None
+    strides = expr.layout.strides(meta.shape) if meta.numel else (0,) * meta.ndim
+    return Operand(expr.buffer, meta, strides, expr.layout.offset)
+
+
+def _c_text(node: Node, dtype: dtypes.DType, arity: int) -> str:
+    """The op's C for operands of `dtype`, with only the operands left to fill in."""
+    text = (None if dtype.is_floating_point else node.op.integer_expression) or node.op.expression
+    assert text is not None
+    numbers = {name: value for name, value in node.attrs.items() if isinstance(value, (int, float))}
+    return text.format(*(f"{{{i}}}" for i in range(arity)), f="" if dtype is dtypes.float64 else "f", **numbers)
+
+
+def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Expr:
+    """One expression that picks among (expr, shape, start) pieces by the position along `dim`."""
+    runs = [(size, int(d == dim)) for d, size in enumerate(shape)]
+    position = exprs.index(Layout.of(runs), dtypes.int32 if shape[dim] < 2**31 else dtypes.int64)
+    result = None
+    for expr, piece, start in sorted(pieces, key=lambda piece: piece[0].kind != "constant"):
+        inside = exprs.apply("inside", f"({{0}} >= {start}) & ({{0}} < {start + piece[dim]})", dtypes.bool_, position)
+        stretch = functools.partial(_stretch, piece, dim, -start, shape[dim])
+        shifted = expr.relaid(stretch).masked(inside)
+        if result is None or (expr.kind == "constant" and expr == result):
+            result = shifted
+        else:
+            result = exprs.apply("cat", "{0} ? {1} : {2}", expr.dtype, inside, shifted, result)
+    if result is None or not nests(result.cuts()):
+        raise NotStridedError
+    return result
+
+
+def _stretch(shape: Shape, dim: int, start: int, length: int, layout: Layout) -> Layout:
+    return layout.slice(shape, dim, start, length)
+
+
+def _chunked(expr: Expr, rows: int, columns: int, across: bool, identity: Expr) -> tuple[Expr, int, int] | None:
+    """The expression, the chunks a row and their length, if the rows should be cut into chunks."""
+    if columns <= (256 if across and rows < 2**16 else 2**14 if rows < 128 else 2**17):
+        return None
+    ideal, cuts = (64 if across else 4096), expr.cuts() | {columns}
+    lengths = [n for n in range(ideal // 4, ideal * 2 + 1) if columns % n == 0 and nests(cuts | {n})]
+    if lengths:
+        chunk = min(lengths, key=lambda n: abs(math.log(n / ideal)))
+        return expr, columns // chunk, chunk
+    parts = -(-columns // ideal)  # no divisor: pad the rows with the identity
+    with contextlib.suppress(NotStridedError):
+        padding = identity, (rows, parts * ideal - columns), columns
+        padded = _joined([(expr, (rows, columns), 0), padding], 1, (rows, parts * ideal))
+        if nests(padded.cuts() | {ideal}):
+            return padded, parts, ideal
+    return None

@@ -1,0 +1,165 @@
+"""One printer for C and CUDA.
+
+It writes the work of one row: a loop over the columns for each round of reductions, then a last loop for
+the stores. Values that hold for the whole row are computed once, between the loops. Values of an element are
+computed again in each loop that needs them, from loads that are still in cache. A dialect says how rows and
+columns map to threads. Axis n is the variable `i<n>`, and buffer n the pointer `b<n>`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from minigrad.compiler.kernel import Instruction, Program
+from minigrad.core import dtypes
+from minigrad.core.dtypes import DType
+
+_FLOATS = {dtypes.float32: "float", dtypes.float64: "double"}
+
+
+def value_type(dtype: DType) -> str:
+    """A half lives in a float, and is rounded wherever eager mode would round it."""
+    return "bool" if dtype is dtypes.bool_ else _FLOATS.get(dtypes.widened(dtype), f"{dtype}_t")
+
+
+def memory_type(dtype: DType) -> str:
+    return "uint16_t" if dtype in dtypes.HALVES else "uint8_t" if dtype is dtypes.bool_ else value_type(dtype)
+
+
+def block(head: str, body: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
+
+
+def unravel(flat: str, sizes: Sequence[int]) -> list[str]:
+    """C for each coordinate of the row-major position `flat`."""
+    coordinates = []
+    for axis, size in enumerate(sizes):
+        inner = math.prod(sizes[axis + 1 :])
+        coordinates.append(flat + (f" / {inner}" if inner > 1 else "") + (f" % {size}" if axis else ""))
+    return coordinates
+
+
+class Printer:
+    def __init__(self, program: Program, row_rank: int) -> None:
+        self.program, self.instructions, self.axes, self.row_rank = (
+            program,
+            program.instructions,
+            program.axes,
+            row_rank,
+        )
+        self.rows, self.columns = math.prod(self.axes[:row_rank]), math.prod(self.axes[row_rank:])
+        self.per_element: list[bool] = []
+        self.round: list[int] = []  # how many rounds of reductions come before it is known
+        for each in self.instructions:
+            varies = any(each.strides[row_rank:]) or any(self.per_element[arg] for arg in each.args)
+            self.per_element.append(varies and each.kind != "reduce")
+            self.round.append(max((self.round[arg] for arg in each.args), default=0) + (each.kind == "reduce"))
+        self.reduces, self.stores = self._of_kind("reduce"), self._of_kind("store")
+        reach = [
+            sum(abs(s) * n for s, n in zip(each.strides, self.axes, strict=False)) + abs(each.offset)
+            for each in self.instructions
+        ]
+        self.index_type = "int32_t" if max(*reach, self.rows * self.columns) < 2**31 - 2**16 else "int64_t"
+
+    def _of_kind(self, kind: str) -> list[int]:
+        return [i for i, each in enumerate(self.instructions) if each.kind == kind]
+
+    # What a dialect provides
+
+    def reduce_loop(self, reduces: list[int], body: list[int]) -> list[str]:
+        """Run the instructions `body` for each column, and define each of `reduces` for the row."""
+        raise NotImplementedError
+
+    def store_loop(self, body: list[int]) -> list[str]:
+        raise NotImplementedError
+
+    def once_a_row(self, stores: list[str]) -> list[str]:
+        return stores
+
+    # What it builds on
+
+    @property
+    def runs_across_rows(self) -> bool:
+        """Is it neighbouring rows, not columns, that are adjacent in memory? So it is in a bias's gradient."""
+        if not (self.reduces and self.row_rank):
+            return False
+        loads = [self.instructions[i].strides for i in self._of_kind("load") if self.per_element[i]]
+        return sum(strides[self.row_rank - 1] == 1 for strides in loads) > sum(strides[-1] == 1 for strides in loads)
+
+    def pointer_types(self) -> list[str]:
+        types = {each.slot: memory_type(each.dtype) for each in self.instructions if each.slot >= 0}
+        written = {self.instructions[i].slot for i in self.stores}
+        return [f"{'' if slot in written else 'const '}{types[slot]}*" for slot in range(len(types))]
+
+    def define_axes(self, first: int, coordinates: Iterable[str]) -> list[str]:
+        return [f"const {self.index_type} i{axis} = {text};" for axis, text in enumerate(coordinates, first)]
+
+    def row(self) -> list[str]:
+        lines: list[str] = []
+        known: set[int] = set()
+
+        def loop_body(targets: Iterable[int]) -> list[int]:
+            needed = self.needed(targets, known)
+            hoisted = [i for i in needed if not self.per_element[i]]
+            known.update(hoisted)
+            lines.extend(map(self.statement, hoisted))
+            return [i for i in needed if self.per_element[i]]
+
+        for current in sorted({self.round[i] for i in self.reduces}):
+            reduces = [i for i in self.reduces if self.round[i] == current]
+            body = loop_body(self.instructions[i].args[0] for i in reduces)
+            lines += self.reduce_loop(reduces, body)
+            known.update(reduces)
+        body = loop_body(self.instructions[i].args[0] for i in self.stores)
+        if stores := [i for i in self.stores if self.per_element[i]]:
+            lines += self.store_loop(body + stores)
+        return lines + self.once_a_row([self.statement(i) for i in self.stores if not self.per_element[i]])
+
+    def needed(self, targets: Iterable[int], known: set[int]) -> list[int]:
+        """The instructions to print, in order, to have `targets`."""
+        found, stack = set(), list(targets)
+        while stack:
+            i = stack.pop()
+            if i not in found and i not in known and self.instructions[i].kind != "constant":
+                found.add(i)
+                stack += self.instructions[i].args
+        return sorted(found)
+
+    def name(self, i: int) -> str:
+        each = self.instructions[i]
+        return each.text if each.kind == "constant" else f"{each.name}_{i}"
+
+    def statement(self, i: int) -> str:
+        each = self.instructions[i]
+        args, half = [self.name(arg) for arg in each.args], each.dtype in dtypes.HALVES
+        element = self.element(i)
+        if each.kind == "store":
+            return f"{element} = {f'mg_pack_{each.dtype}({args[0]})' if half else args[0]};"
+        if each.kind == "load":
+            element = f"{' & '.join(args)} ? {element} : 0" if args else element
+            return f"const {value_type(each.dtype)} {self.name(i)} = {f'mg_unpack_{each.dtype}({element})' if half else element};"
+        return self.define(i, self.position(each) if each.kind == "index" else each.text.format(*args))
+
+    def element(self, i: int) -> str:
+        """What a load or store refers to."""
+        return f"b{self.instructions[i].slot}[{self.position(self.instructions[i])}]"
+
+    def define(self, i: int, text: str) -> str:
+        dtype = self.instructions[i].dtype
+        return f"const {value_type(dtype)} {self.name(i)} = {f'mg_round_{dtype}({text})' if dtype in dtypes.HALVES else text};"
+
+    def start(self, i: int) -> tuple[str, str]:
+        """The type of a reduction's accumulator, and its first value."""
+        each = self.instructions[i]
+        return ("int" if each.dtype is dtypes.bool_ else value_type(each.dtype)), self.name(each.args[1])
+
+    def combine(self, i: int, accumulator: str, value: str | None = None) -> str:
+        each = self.instructions[i]
+        return f"{accumulator} = {each.text.format(accumulator, value or self.name(each.args[0]))};"
+
+    def position(self, each: Instruction) -> str:
+        terms = [
+            f"i{axis}" + (f" * {stride}" if stride != 1 else "") for axis, stride in enumerate(each.strides) if stride
+        ]
+        return " + ".join([*terms, str(each.offset)] if each.offset or not terms else terms)

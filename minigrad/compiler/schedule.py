@@ -1,0 +1,135 @@
+"""Scheduling: update state in place where that is safe, put the kernels in order, and batch alike ones."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from minigrad.compiler.backend import Backends, Batch, Launch
+from minigrad.compiler.capture import Capture
+from minigrad.compiler.expr import Buffer, Call, Loop
+from minigrad.compiler.fuse import Fusion, Group, single
+from minigrad.compiler.graph import Graph, Var
+from minigrad.compiler.kernel import build_kernel
+from minigrad.compiler.lower import Lowering
+from minigrad.compiler.simplify import simplify
+
+
+@dataclass
+class Schedule:
+    graph: Graph  # simplified
+    launches: list[Launch]
+    inputs: dict[Var, Buffer]
+    results: dict[Var, Buffer]  # the outputs that are copied out after a run
+
+
+def schedule(capture: Capture, backends: Backends) -> Schedule:
+    graph = simplify(capture.graph)
+    lowering = Lowering(graph, backends)
+    outputs = dict(zip(capture.graph.outputs, lowering.outputs, strict=True))
+    order = _Order(Fusion(lowering.work))
+    for state in capture.states:
+        if state.after is not None:
+            old, new = lowering.inputs[state.before], outputs[state.after]
+            if not order.write_in_place(old, new):
+                order.append(lowering.copy(new, old), after=order.must_precede(old))
+    kept = [result[0] for result in capture.results if isinstance(result, tuple)]
+    kept += [effect.value for effect in capture.effects if isinstance(effect.value, Var)]
+    launches = order.launches({*lowering.outputs, *lowering.inputs.values()})
+    return Schedule(graph, launches, lowering.inputs, {var: outputs[var] for var in kept})
+
+
+class _Order:
+    """The groups, and which must come before which."""
+
+    def __init__(self, fusion: Fusion) -> None:
+        self.before: dict[Group, set[Group]] = {}
+        self.after: dict[Group, set[Group]] = defaultdict(set)
+        self.readers: dict[Buffer, set[Group]] = defaultdict(set)
+        self.writers: dict[Buffer, set[Group]] = defaultdict(set)
+        for group in fusion.groups:
+            self._register(group)
+            self._require(group, (fusion.group_of[producer] for producer in group.producers))
+        self.may_fail = {group for group in fusion.groups if any(item.can_fault for item in group.work)}
+        self.end = len(fusion.group_of)
+
+    def _register(self, group: Group) -> None:
+        self.before[group] = set()
+        for item in group.work:
+            for buffer in item.reads:
+                self.readers[buffer].add(group)
+            for buffer in item.writes:
+                self.writers[buffer].add(group)
+
+    def _require(self, group: Group, earlier: Iterable[Group]) -> None:
+        for other in set(earlier) - {group}:
+            self.before[group].add(other)
+            self.after[other].add(group)
+
+    def must_precede(self, state: Buffer) -> set[Group]:
+        """State is overwritten after its last reader, and after every check, so a bad index changes nothing."""
+        return self.readers[state] | self.may_fail
+
+    def write_in_place(self, old: Buffer, new: Buffer) -> bool:
+        """Let the kernel that computes `new` store it over `old`, if nothing can see the difference."""
+        if new.replaces is not None or len(self.writers[new]) != 1:
+            return False
+        (group,) = self.writers[new]
+        stores = [loop.store for loop in group.loops if loop.target is new]
+        loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
+        if len(stores) != 1 or group in self.may_fail or (loads and (group.columns or loads != set(stores))):
+            return False
+        blockers, reached, frontier = self.must_precede(old), set(), [group]
+        while frontier:
+            following = self.after[frontier.pop()] - reached
+            if not following.isdisjoint(blockers):
+                return False
+            reached |= following
+            frontier += following
+        self._require(group, blockers)
+        new.replaces = old
+        return True
+
+    def append(self, item: Loop | Call, after: set[Group]) -> None:
+        group, self.end = single(item, self.end), self.end + 1
+        self._register(group)
+        self._require(group, after.union(*(self.writers[buffer] for buffer in item.reads)))
+
+    def launches(self, kept: set[Buffer]) -> list[Launch]:
+        """Program order, except that a kernel takes along all ready kernels of its form.
+
+        That is what makes one launch of an optimizer's updates, however many parameters there are.
+        """
+        needed = kept | {buffer for buffer, groups in self.readers.items() if groups != self.writers[buffer]}
+        needed |= {buffer for buffer, groups in self.writers.items() if len(groups) > 1}
+        kernels = {group: build_kernel(group, needed) for group in self.before if group.loops}
+        waiting = {group: len(earlier) for group, earlier in self.before.items()}
+        queue: list[tuple[int, Group]] = []
+        ready: dict[object, list[Group]] = defaultdict(list)
+
+        def kind(group: Group) -> object:
+            return (kernels[group].buffers[0].meta.device, kernels[group].form) if group in kernels else group
+
+        def release(groups: Iterable[Group]) -> None:
+            for group in groups:
+                if not waiting[group]:
+                    heapq.heappush(queue, (group.position, group))
+                    ready[kind(group)].append(group)
+
+        launches: list[Launch] = []
+        release(self.before)
+        while queue:
+            _, first = heapq.heappop(queue)
+            if first not in waiting:
+                continue
+            taken = sorted(ready.pop(kind(first)), key=lambda group: group.position)
+            launches.append(first.work[0] if isinstance(first.work[0], Call) else Batch([kernels[g] for g in taken]))
+            for group in taken:
+                del waiting[group]
+                for later in self.after[group]:
+                    waiting[later] -= 1
+                release(self.after[group])
+        assert not waiting, "the kernels depend on each other in a circle"
+        return launches
