@@ -1,0 +1,81 @@
+"""The kernel cache on disk, for C and CUDA alike.
+
+A file's name is a hash of all that decides its bytes: source, flags, compiler and processor. A file appears
+by renaming, so processes can fill the cache side by side. It ends with a hash of itself, so a damaged one is
+rebuilt and not loaded. If the cache cannot be written, a temporary folder serves for this process.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+FORMAT = "v1"
+_DIGEST_BYTES = 32
+Item = TypeVar("Item")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MINIGRAD_CACHE"):
+        return Path(chosen).absolute() / FORMAT
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "minigrad" / FORMAT
+
+
+@functools.cache
+def _temporary_folder(process: int) -> Path:
+    folder = tempfile.mkdtemp(prefix="minigrad-")
+    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+    return Path(folder)
+
+
+def cached_file(recipe: Sequence[str], suffix: str, build: Callable[[], bytes]) -> Path:
+    """The path of what `build` makes from `recipe`. It is built only if no sound copy is there."""
+    name = hashlib.sha256("\0".join(recipe).encode()).hexdigest()[:40] + suffix
+    with contextlib.suppress(OSError):
+        stored = (cache_folder() / name).read_bytes()
+        if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
+            return cache_folder() / name
+    binary = build()
+    binary += hashlib.sha256(binary).digest()
+    try:
+        return _publish(cache_folder() / name, binary)
+    except OSError:
+        return _publish(_temporary_folder(os.getpid()) / name, binary)
+
+
+def _publish(path: Path, content: bytes) -> Path:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        (Path(staging) / path.name).write_bytes(content)
+        os.replace(Path(staging) / path.name, path)
+    return path
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_parallel(build: Callable[[str], Item], sources: Sequence[str]) -> list[Item]:
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(build, sources))
+
+
+def dealt(texts: Sequence[str], at_least: int) -> list[list[int]]:
+    """Deal functions into a file for each core, but not so thinly that starting the compiler dominates."""
+    files = max(1, min(usable_cores(), len(texts) // at_least))
+    return [list(range(first, len(texts), files)) for first in range(min(files, len(texts)))]
+
+
+@functools.cache
+def read_source(name: str) -> str:
+    """A kernel file of this package."""
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")

@@ -1,0 +1,29 @@
+"""The CPU: NumPy in eager mode, and generated C for compiled steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.device import Device, register_device
+from minigrad.devices.cpu import toolchain
+from minigrad.devices.cpu.backend import CpuBackend, thread_count
+
+
+class CpuDevice(Device):
+    xp: Any = np
+    _backend = CpuBackend()
+
+    def backend(self) -> CpuBackend:
+        return self._backend
+
+    def describe(self) -> str:
+        compiler = toolchain.find()
+        if compiler is None:
+            return f"NumPy {np.__version__} only: {toolchain.NO_COMPILER}"
+        threads = f"{thread_count()} threads" if compiler.openmp else "one thread (the compiler has no OpenMP)"
+        return f"NumPy {np.__version__}; compiled steps use {compiler.version}, on {threads}"
+
+
+register_device(CpuDevice("cpu"))

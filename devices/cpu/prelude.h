@@ -1,0 +1,92 @@
+// What generated C builds on. The float functions have no branches and call no library, so loops over them
+// vectorise. They choose with bit masks: given `?:`, a compiler may compute both sides on unclamped inputs,
+// and denormals there cost ten times the whole function.
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define MG_INLINE static inline __attribute__((always_inline))
+#define MG_INFINITY INFINITY
+#define MG_NAN NAN
+
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#define mg_fma fmaf
+#else
+#define mg_fma(a, b, c) ((a) * (b) + (c))
+#endif
+
+// Where this thread's part of `total` tasks starts; the next thread's start is its end.
+MG_INLINE int64_t mg_share(int64_t total, int thread, int threads) { return (total * thread + threads - 1) / threads; }
+
+MG_INLINE uint32_t mg_bits(float x) { uint32_t u; memcpy(&u, &x, 4); return u; }
+MG_INLINE float mg_from_bits(uint32_t u) { float x; memcpy(&x, &u, 4); return x; }
+MG_INLINE uint32_t mg_pick_bits(bool first, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)first); }
+MG_INLINE float mg_pick(bool first, float a, float b) { return mg_from_bits(mg_pick_bits(first, mg_bits(a), mg_bits(b))); }
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. 2^n is applied in two halves, to reach denormals and infinity.
+MG_INLINE float mg_expf(float input) {
+  const bool vanishes = input < -104.0f;
+  const float x = mg_pick(input > 89.0f, 89.0f, mg_pick(vanishes, 0.0f, input));
+  const float shifted = mg_fma(x, 1.44269504f, 12582912.0f);  // adding 1.5 * 2^23 rounds to a whole number
+  const float whole = shifted - 12582912.0f;
+  const float r = mg_fma(whole, -1.42860677e-6f, mg_fma(whole, -0.693145752f, x));
+  float p = mg_fma(0.0013933651f, r, 0.00836318f);
+  p = mg_fma(mg_fma(mg_fma(p, r, 0.041666467f), r, 0.16666576f), r, 0.5f);
+  p = mg_fma(p, r * r, r) + 1.0f;
+  const int32_t n = (int32_t)(mg_bits(shifted) - 0x4B400000u), half = n >> 1;
+  const float y = p * mg_from_bits((uint32_t)(half + 127) << 23) * mg_from_bits((uint32_t)(n - half + 127) << 23);
+  return mg_pick(vanishes, 0.0f, y);
+}
+
+// log(x) = n ln(2) + 2 atanh(s), where x = 2^n m, m lies in [sqrt(1/2), sqrt(2)), and s = (m - 1) / (m + 1).
+MG_INLINE float mg_logf(float x) {
+  const bool tiny = x < 1.17549435e-38f;
+  const uint32_t bits = mg_bits(x * mg_pick(tiny, 8388608.0f, 1.0f)) - 0x3F3504F3u;
+  const float n = (float)((int32_t)bits >> 23) - mg_pick(tiny, 23.0f, 0.0f);
+  const float f = mg_from_bits((bits & 0x7FFFFFu) + 0x3F3504F3u) - 1.0f, s = f / (f + 2.0f), z = s * s;
+  const float series = z * mg_fma(mg_fma(mg_fma(2.0f / 9, z, 2.0f / 7), z, 2.0f / 5), z, 2.0f / 3);
+  const float y = mg_fma(n, 0.693145752f, mg_fma(n, 1.42860677e-6f, mg_fma(s, series - f, f)));
+  return mg_pick((x > 0.0f) & (x < INFINITY), y, mg_pick(x == 0.0f, -INFINITY, mg_pick(x < 0.0f, NAN, x)));
+}
+
+// The polynomials below are least-squares fits at Chebyshev points.
+MG_INLINE float mg_tanhf(float x) {
+  const float a = fabsf(x), z = x * x;
+  float p = mg_fma(mg_fma(-0.0061049494f, z, 0.021003643f), z, -0.0538525f);
+  p = mg_fma(mg_fma(p, z, 0.13332783f), z, -0.33333328f);
+  const float far = 1.0f - 2.0f / (mg_expf(2.0f * mg_pick(a > 10.0f, 10.0f, a)) + 1.0f);
+  return copysignf(mg_pick(a < 0.625f, mg_fma(p * z, a, a), far), x);
+}
+
+MG_INLINE float mg_erff(float x) {
+  const float a = fabsf(x), z = x * x, t = mg_pick(a > 4.0f, 4.0f, a) - 1.0f;
+  float p = mg_fma(mg_fma(mg_fma(7.8824974e-05f, z, -0.0008018855f), z, 0.005189312f), z, -0.026854329f);
+  p = mg_fma(mg_fma(mg_fma(p, z, 0.11283597f), z, -0.37612626f), z, 0.12837917f);
+  float q = mg_fma(mg_fma(mg_fma(-1.330939e-05f, t, 0.0002244063f), t, -0.0018109325f), t, 0.0097354f);
+  q = mg_fma(mg_fma(mg_fma(mg_fma(q, t, -0.0413141f), t, -0.84320295f), t, -2.6389537f), t, -1.8496058f);  // log erfc
+  return copysignf(mg_pick(a < 1.0f, mg_fma(p, a, a), 1.0f - mg_expf(q)), x);
+}
+
+// Halves round to nearest, ties to even.
+MG_INLINE float mg_round_bfloat16(float x) {
+  const uint32_t bits = mg_bits(x);
+  return mg_pick(x != x, NAN, mg_from_bits((bits + 0x7FFFu + (bits >> 16 & 1)) & 0xFFFF0000u));
+}
+
+MG_INLINE float mg_unpack_float16(uint16_t h) {
+  const uint32_t size = h & 0x7FFFu;
+  const uint32_t normal = (size << 13) + mg_pick_bits(size >= 0x7C00u, 224u << 23, 112u << 23);  // move the exponent's bias
+  const uint32_t denormal = mg_bits((float)(int32_t)size * (1.0f / 16777216));
+  return mg_from_bits(mg_pick_bits(size < 0x400u, denormal, normal) | (uint32_t)(h & 0x8000u) << 16);
+}
+
+MG_INLINE uint16_t mg_pack_float16(float x) {
+  const uint32_t size = mg_bits(x) & 0x7FFFFFFFu;
+  const uint32_t normal = (size - (112u << 23) + 0xFFFu + (size >> 13 & 1)) >> 13;
+  const uint32_t denormal = mg_bits(fabsf(x) + 0.5f) - mg_bits(0.5f);  // floats near 0.5 are 2^-24 apart, as these are
+  const uint32_t beyond = mg_pick_bits(x != x, 0x7E00u, 0x7C00u);
+  const uint32_t h = mg_pick_bits(size >= 143u << 23, beyond, mg_pick_bits(size < 113u << 23, denormal, normal));
+  return h | (mg_bits(x) >> 16 & 0x8000u);
+}

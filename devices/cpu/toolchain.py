@@ -1,0 +1,71 @@
+"""Finding a C compiler, and turning C into a loaded library."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from minigrad.devices.cache import cached_file
+
+NO_COMPILER = "no working C compiler was found; install gcc or clang, or name one in CC"
+
+# Never -ffast-math: masks need infinities, and NaN must survive. Contraction is off so that a fused kernel
+# rounds where eager mode does; the routines that want fused multiply-adds ask for them.
+_FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_PROBE = "#include <math.h>\nfloat probe(float x) { return sinf(x); }\n"
+_OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    version: str
+    openmp: bool
+    identity: str  # its predefined macros, which name its version and every instruction set it will use
+
+    def load(self, source: str) -> ctypes.CDLL:
+        recipe = (source, self.identity, *self.command)
+        return ctypes.CDLL(str(cached_file(recipe, ".so", lambda: _compile(self.command, source))))
+
+
+def _compile(command: tuple[str, ...], source: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="minigrad-") as folder:
+        output = Path(folder) / "kernels.so"
+        _run([*command, "-x", "c", "-", "-o", str(output), "-lm"], source)
+        return output.read_bytes()
+
+
+def _run(command: list[str], source: str = "") -> str:
+    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def _works(command: tuple[str, ...], source: str) -> bool:
+    try:
+        _compile(command, source)
+    except (OSError, RuntimeError):
+        return False
+    return True
+
+
+@functools.cache
+def find() -> Compiler | None:
+    names = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["cc"], ["gcc"], ["clang"]]
+    on_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    native = ("-march=native", "-mprefer-vector-width=512") if on_x86 else ("-mcpu=native",)
+    for command in ((*name, *_FLAGS, *tuning) for name in names for tuning in (native, ())):
+        openmp = _works((*command, "-fopenmp"), _OPENMP_PROBE)
+        if openmp or _works(command, _PROBE):
+            command += ("-fopenmp",) if openmp else ("-fopenmp-simd",) * _works((*command, "-fopenmp-simd"), _PROBE)
+            macros = sorted(_run([*command, "-dM", "-E", "-x", "c", "-"]).splitlines())
+            version = _run([*command, "--version"]).partition("\n")[0]
+            return Compiler(command, version, openmp, "\n".join(macros))
+    return None

@@ -1,0 +1,46 @@
+"""NVIDIA GPUs: CuPy and cuBLAS in eager mode, and generated CUDA replayed as one graph for compiled steps."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.device import Device, register_device, register_kernel
+from minigrad.devices.cuda import cublas, driver
+from minigrad.devices.cuda.backend import CudaBackend
+
+
+class CudaDevice(Device):
+    _backend = CudaBackend()
+
+    @functools.cached_property
+    def xp(self) -> Any:
+        return driver.cupy()
+
+    def why_unavailable(self) -> str | None:
+        return driver.why_unavailable()
+
+    def describe(self) -> str:
+        found = self.xp.cuda.runtime.getDeviceProperties(self.xp.cuda.Device().id)
+        memory = found["totalGlobalMem"] / 2**30
+        return f"{found['name'].decode()}, {memory:.0f} GiB, {driver.architecture()}; CuPy {self.xp.__version__}"
+
+    def backend(self) -> CudaBackend:
+        return self._backend
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        driver.fault_flag().check()
+        return array.get(order="C").reshape(array.shape)
+
+    def shares_memory(self, array: Any, owner: Any) -> bool:
+        return array.data.mem is owner.data.mem
+
+    def synchronize(self) -> None:
+        self.xp.cuda.get_current_stream().synchronize()
+        driver.fault_flag().check()
+
+
+register_device(CudaDevice("cuda"))
+register_kernel("matmul", "cuda", cublas.matmul, accepts=lambda a, b, **attrs: a.dtype.is_floating_point)

@@ -1,0 +1,62 @@
+"""Reaching the GPU. Nothing here is loaded until a CUDA tensor or kernel is asked for."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+
+_INSTALL = "install minigrad with its cuda13 or cuda12 extra, to match the driver: pip install '.[cuda13]'"
+
+
+def cupy() -> Any:
+    return importlib.import_module("cupy")
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    try:
+        module = cupy()
+    except ImportError as error:
+        return f"CuPy {'is not installed' if error.name == 'cupy' else 'does not load'}; {_INSTALL}"
+    if int(module.__version__.partition(".")[0]) < 14:
+        return f"CuPy {module.__version__} is older than 14; {_INSTALL}"
+    try:
+        return None if module.cuda.runtime.getDeviceCount() else "no GPU was found"
+    except RuntimeError as error:
+        return f"no usable GPU was found ({error}); check the driver with nvidia-smi"
+
+
+def library(name: str) -> ctypes.CDLL:
+    """One of NVIDIA's libraries, from wherever pip, conda or the toolkit put it."""
+    try:
+        return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(name).abs_path)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise RuntimeError(f"NVIDIA's {name} library was not found; {_INSTALL}") from error
+
+
+def architecture() -> str:
+    return f"sm_{cupy().cuda.Device().compute_capability}"
+
+
+class FaultFlag:
+    """How a kernel reports a bad index without stalling the GPU: it raises this flag, and the next read looks.
+
+    While the flag is up, kernels that would overwrite state do nothing.
+    """
+
+    def __init__(self) -> None:
+        self.array = cupy().zeros(1, np.int32)
+        self.suspects: dict[str, None] = {}  # an error message for each step that has checked indices since
+
+    def check(self) -> None:
+        suspects, self.suspects = self.suspects, {}
+        if suspects and self.array.get()[0]:
+            self.array.fill(0)
+            raise IndexError(" Or: ".join(suspects))
+
+
+fault_flag = functools.cache(FaultFlag)

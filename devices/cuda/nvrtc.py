@@ -1,0 +1,59 @@
+"""Compiling CUDA source to a binary with NVRTC, which needs no GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from pathlib import Path
+
+from minigrad.devices.cache import cached_file, read_source
+from minigrad.devices.cuda import driver
+
+# Without fused multiply-adds, a fused kernel rounds where eager mode does.
+_OPTIONS = ("--std=c++17", "--fmad=false")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = driver.library("nvrtc")
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _call(name: str, *args: object) -> None:
+    if status := _library()[name](*args):
+        raise RuntimeError(f"{name}: {_library().nvrtcGetErrorString(status).decode()}")
+
+
+@functools.cache
+def version() -> str:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
+def compile_kernels(source: str, architecture: str) -> Path:
+    """The cubin for `source`, with the preludes put before it."""
+    whole = "\n".join([read_source("cuda/prelude.cuh"), read_source("scalar.h"), source])
+    options = (f"--gpu-architecture={architecture}", *_OPTIONS)
+    return cached_file((whole, version(), *options), ".cubin", lambda: _compile(whole, options))
+
+
+def _compile(source: str, options: tuple[str, ...]) -> bytes:
+    program = ctypes.c_void_p()
+    _call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None)
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+        content = ctypes.create_string_buffer(size.value)
+        _call(f"nvrtcGet{what}", program, content)
+        return content.raw
+
+    try:
+        _call("nvrtcCompileProgram", program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
+        return fetch("CUBIN")
+    except RuntimeError as error:
+        raise RuntimeError(f"{error}\n{fetch('ProgramLog').decode(errors='replace')[:2000]}") from None
+    finally:
+        _call("nvrtcDestroyProgram", ctypes.byref(program))

@@ -1,0 +1,65 @@
+// What generated CUDA builds on. It includes no header, so NVRTC needs no toolkit beside it.
+
+typedef signed char int8_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned int uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+
+#define MG_INLINE static __device__ __forceinline__
+#define MG_INFINITY __int_as_float(0x7F800000)
+#define MG_NAN __int_as_float(0x7FC00000)
+#define mg_bits __float_as_uint
+#define mg_from_bits __uint_as_float
+#define mg_expf expf
+#define mg_logf logf
+#define mg_tanhf tanhf
+#define mg_erff erff
+
+// N neighbouring elements, read or written by one instruction.
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Pack {
+  T at[N];
+};
+
+// Halves round to nearest, ties to even.
+MG_INLINE float mg_round_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;  // x in the upper half and zero in the lower is x's rounded float32
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+  return mg_from_bits(pair);
+#else
+  const uint32_t bits = mg_bits(x);
+  return x != x ? MG_NAN : mg_from_bits((bits + 0x7FFFu + (bits >> 16 & 1)) & 0xFFFF0000u);
+#endif
+}
+
+MG_INLINE float mg_unpack_float16(uint16_t h) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h));
+  return x;
+}
+
+MG_INLINE uint16_t mg_pack_float16(float x) {
+  uint16_t h;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));
+  return h;
+}
+
+// The value that the thread `distance` away in this warp holds.
+template <typename T>
+MG_INLINE T mg_exchange(T value, int distance) {
+  return __shfl_xor_sync(0xFFFFFFFFu, value, distance);
+}
+
+// Which of a launch's kernels this block belongs to. `first_blocks` is ascending and starts with 0.
+MG_INLINE int mg_find_kernel(const int64_t* first_blocks, int count) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (first_blocks[middle] <= blockIdx.x) low = middle; else high = middle;
+  }
+  return low;
+}

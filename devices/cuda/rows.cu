@@ -1,0 +1,25 @@
+// Picking and adding rows by number. A thread handles one element of the picked or added rows, so each
+// kernel moves those bytes twice. The ids have passed check_index.
+
+// out[i] = table[ids[i]], for `total` units in rows of `width`. A unit is the widest piece that is aligned.
+#define MG_TAKE_ROWS(BYTES, UNIT)                                                                                \
+  extern "C" __global__ void take_rows_##BYTES(const UNIT* table, const int64_t* ids, UNIT* out, int64_t total, \
+                                               int64_t width) {                                                  \
+    const int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;                                            \
+    if (i < total) out[i] = table[ids[i / width] * width + i % width];                                           \
+  }
+MG_TAKE_ROWS(1, uint8_t)
+MG_TAKE_ROWS(2, uint16_t)
+MG_TAKE_ROWS(4, uint32_t)
+MG_TAKE_ROWS(8, uint64_t)
+MG_TAKE_ROWS(16, uint4)
+
+// table[ids[i]] += rows[i], on a table that was zeroed. The additions are atomic, so their order varies.
+#define MG_ADD_ROWS(NAME, T)                                                                                   \
+  extern "C" __global__ void add_rows_##NAME(const T* rows, const int64_t* ids, T* table, int64_t total,      \
+                                             int64_t width) {                                                  \
+    const int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;                                          \
+    if (i < total) atomicAdd(table + ids[i / width] * width + i % width, rows[i]);                             \
+  }
+MG_ADD_ROWS(float32, float)
+MG_ADD_ROWS(float64, double)

@@ -1,0 +1,65 @@
+// Scalar helpers that generated C and generated CUDA share. A device's prelude comes first and defines
+// MG_INLINE and the integer types.
+
+// Division that rounds down, as in Python. Dividing an integer by zero gives 0, as in NumPy.
+MG_INLINE int64_t mg_floor_divide_int(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) return (uint64_t)a * b;
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+MG_INLINE int64_t mg_remainder_int(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) return 0;
+  const int64_t r = a % b;
+  return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+
+// The quotient comes from the exact remainder: floor(a / b) is wrong where a / b rounds up to a whole number.
+#define MG_FLOAT_DIVISION(T, F)                                           \
+  MG_INLINE T mg_remainder##F(T a, T b) {                                 \
+    const T r = fmod##F(a, b);                                            \
+    return r == 0 ? copysign##F(0, b) : (r < 0) != (b < 0) ? r + b : r;   \
+  }                                                                       \
+  MG_INLINE T mg_floor_divide##F(T a, T b) {                              \
+    if (b == 0) return a / b;                                             \
+    const T r = fmod##F(a, b);                                            \
+    return rint##F((a - r) / b) - (r != 0 && (r < 0) != (b < 0));         \
+  }
+MG_FLOAT_DIVISION(float, f)
+MG_FLOAT_DIVISION(double, )
+
+MG_INLINE int64_t mg_pow_int(int64_t base, int64_t exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+  uint64_t result = 1, square = base;
+  for (; exponent; exponent >>= 1, square *= square)
+    if (exponent & 1) result *= square;
+  return result;
+}
+
+MG_INLINE int64_t mg_check_index(int64_t id, int64_t low, int64_t high, int* fault) {
+  if (id >= low && id < high) return id;
+  *fault = 1;
+  return 0;
+}
+
+// The same bits as _uniform in ops/random.py.
+MG_INLINE uint32_t mg_scramble(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x7FEB352Du;
+  x = (x ^ (x >> 15)) * 0x846CA68Bu;
+  return x ^ (x >> 16);
+}
+
+MG_INLINE float mg_uniform(int64_t key, int64_t position) {
+  const uint32_t low = mg_scramble((uint32_t)key), high = mg_scramble((uint32_t)((uint64_t)key >> 32));
+  const uint32_t bits = mg_scramble((uint32_t)position + low) ^ (high + (uint32_t)((uint64_t)position >> 32));
+  return (int32_t)(mg_scramble(bits) >> 8) * (1.0f / 16777216);
+}
+
+// bfloat16 is the upper half of a float32. Only values that are already rounded are packed.
+MG_INLINE float mg_unpack_bfloat16(uint16_t h) { return mg_from_bits((uint32_t)h << 16); }
+MG_INLINE uint16_t mg_pack_bfloat16(float x) { return mg_bits(x) >> 16; }
+MG_INLINE float mg_round_float16(float x) { return mg_unpack_float16(mg_pack_float16(x)); }
+
+#define mg_exp exp
+#define mg_log log
+#define mg_tanh tanh
+#define mg_erf erf
