@@ -1,0 +1,204 @@
+"""What all optimizers share: parameter groups, state, and float32 master weights for halves.
+
+An update is plain Tensor code for one parameter. The compiler fuses it and batches the parameters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.device import Device
+from minigrad.core.modes import Switch, enable_grad, modes
+from minigrad.core.tensor import Tensor
+from minigrad.functions import full, zeros
+from minigrad.nn.module import clear_gradients
+from minigrad.ops.common import where, wide
+
+STATE_VERSION = 1
+
+
+class Group(dict[str, Any]):
+    """An entry of `param_groups`. Setting "lr" also writes a tensor, which a compiled step reads at each call."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self._rates: dict[tuple[Device, dtypes.DType], Tensor] = {}
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name != "lr":
+            super().__setitem__(name, value)
+            return
+        if modes.trace is not None:
+            modes.trace.will_set(self, "_lr")
+            for parameter in self["params"]:
+                self.rate(parameter)
+        self._lr = _checked_rate(value)
+        for rate in self._rates.values():
+            rate.fill_(self._lr)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (dict(self),)
+
+    @property
+    def _lr(self) -> float:
+        return self["lr"]
+
+    @_lr.setter
+    def _lr(self, value: float) -> None:
+        super().__setitem__("lr", value)
+
+    @property
+    def _settings(self) -> list[Any]:
+        """Everything else is compiled in, so a change to it means a new trace."""
+        return [
+            [*map(id, v)] if k == "params" else tuple(v) if isinstance(v, list) else v
+            for k, v in self.items()
+            if k != "lr"
+        ]
+
+    def rate(self, parameter: Tensor) -> Tensor:
+        key = device, dtype = parameter.device, dtypes.widened(parameter.dtype)
+        if key not in self._rates:
+            with Switch(trace=None):
+                self._rates[key] = full((), self["lr"], device=device, dtype=dtype)
+        return self._rates[key]
+
+
+def _checked_rate(value: Any) -> float:
+    if isinstance(value, Tensor):
+        raise TypeError("lr must be a number. Set param_groups[i]['lr'] between steps; that does not recompile")
+    if not value >= 0:
+        raise ValueError(f"lr must not be negative, got {value}")
+    return value
+
+
+class Optimizer:
+    """Subclasses write `initial_state` and `update`."""
+
+    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
+        if isinstance(params, (Tensor, set)):
+            raise TypeError(f"{type(self).__name__}: params must be a list or iterator of tensors, or of dicts")
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self._loads = 0
+        given = list(params)
+        if not given:
+            raise ValueError(f"{type(self).__name__}: got no parameters")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def check(self, group: Mapping[str, Any]) -> None:
+        """Raise ValueError for settings that make no sense."""
+
+    def initial_state(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each tensor of state. They start at zero."""
+        return {}
+
+    def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
+        """Write the new state, and return the new weight. Halves arrive as float32."""
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        given = param_group["params"]
+        params = [given] if isinstance(given, Tensor) else list(given)
+        for parameter in params:
+            if not isinstance(parameter, Tensor) or not parameter.is_leaf or parameter.dtype.is_complex:
+                raise TypeError(f"{type(self).__name__}: parameters must be real leaf tensors")
+        everything = [*params, *self._parameters()]
+        if len(set(everything)) != len(everything):
+            raise ValueError(f"{type(self).__name__}: a parameter is listed more than once")
+        group = Group({**self.defaults, **param_group, "params": params})
+        _checked_rate(group["lr"])
+        self.check(group)
+        self.param_groups.append(group)
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    @property
+    def _layout(self) -> tuple[int, ...]:
+        return self._loads, len(self.state), *map(id, self.param_groups)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self._parameters(), set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient."""
+        loss = enable_grad(closure)() if closure else None
+        with Switch(grad=False, autocast=(), within=type(self).__name__):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._step(parameter, group)
+        if modes.trace is not None:
+            modes.trace.guard(self, "_layout")
+            for group in self.param_groups:
+                modes.trace.guard(group, "_settings")
+        return loss
+
+    def _step(self, parameter: Tensor, group: Group) -> None:
+        state, weight = self._state_of(parameter, group), wide(parameter)
+        if parameter.dtype in dtypes.HALVES:
+            # A master weight that no longer rounds to the parameter means someone else has written there.
+            weight = where(state["master"].to(parameter.dtype) == parameter, state["master"], weight)
+        weight = self.update(weight, wide(parameter.grad), group.rate(parameter), state, group)
+        if parameter.dtype in dtypes.HALVES:
+            state["master"].copy_(weight)
+        parameter.copy_(weight)
+
+    def _shapes(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
+        master = {"master": parameter.shape} if parameter.dtype in dtypes.HALVES else {}
+        return self.initial_state(parameter, group) | master
+
+    def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
+        """State is made outside any trace, and follows the parameter to another device or dtype."""
+        state, dtype = self.state.setdefault(parameter, {}), dtypes.widened(parameter.dtype)
+        with Switch(trace=None):
+            for name, shape in self._shapes(parameter, group).items():
+                known = state[name] if name in state else zeros(shape, dtype=dtype, device=parameter.device)
+                state[name] = known.to(parameter.device, dtype)
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """Parameters are numbered in order, as in PyTorch. The tensors follow later steps."""
+        numbers = {parameter: i for i, parameter in enumerate(self._parameters())}
+        return {
+            "version": STATE_VERSION,
+            "state": {numbers[p]: {name: x.detach() for name, x in state.items()} for p, state in self.state.items()},
+            "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """If anything is wrong, nothing is changed."""
+        if state_dict.get("version", STATE_VERSION) > STATE_VERSION:
+            raise ValueError(f"load_state_dict: version {state_dict['version']} needs a newer minigrad")
+        saved_groups = state_dict["param_groups"]
+        if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in self.param_groups]:
+            raise ValueError("load_state_dict: the saved groups do not have the sizes of this optimizer's")
+        groups, state = [], {}
+        for own, saved in zip(self.param_groups, saved_groups, strict=True):
+            if missing := self.defaults.keys() - saved.keys():
+                raise ValueError(f"load_state_dict: the state is another optimizer's; it lacks {sorted(missing)}")
+            groups.append(group := Group({**saved, "params": own["params"]}))
+            _checked_rate(group["lr"])
+            self.check(group)
+            for parameter, number in zip(own["params"], saved["params"], strict=True):
+                if tensors := state_dict["state"].get(number):
+                    shapes = self._shapes(parameter, group)
+                    if wrong := [name for name, x in tensors.items() if x.shape != shapes.get(name, x.shape)]:
+                        raise ValueError(f"load_state_dict: {wrong} of parameter {number} do not fit {parameter.shape}")
+                    state[parameter] = {name: x.detach().clone() for name, x in tensors.items()}
+        for own, group in zip(self.param_groups, groups, strict=True):
+            own.update(group)
+        self.state, self._loads = state, self._loads + 1
