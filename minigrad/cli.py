@@ -1,0 +1,195 @@
+"""The command line: `minigrad train`, `generate` and `devices`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import io
+import itertools
+import math
+import os
+import shlex
+import sys
+import unicodedata
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import minigrad as mg
+from minigrad import models
+from minigrad.core.device import DEVICES
+from minigrad.training import checkpoint, loop, text
+from minigrad.training.progress import show_progress
+from minigrad.training.recipe import PRESETS
+
+__all__ = ["main"]
+
+SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 300, 0.8
+SIZES = {
+    "layers": "transformer blocks",
+    "width": "features of a token",
+    "heads": "attention heads",
+    "hidden": "features inside the MLP",
+    "context": "characters in a window",
+    "batch": "windows in a step",
+}
+
+
+def _at_least(low: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    def number(given: str) -> Any:
+        if not low <= (value := kind(given)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {low}, got {given}")
+        return value
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="minigrad", description="Train and sample small transformers.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"minigrad {mg.__version__}")
+    commands = parser.add_subparsers(title="commands", required=True)
+
+    def command(run: Callable[[argparse.Namespace], None]) -> Callable[..., Any]:
+        own = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        own.set_defaults(run=run)
+        return own.add_argument
+
+    option = training = command(train)
+    option("--data", type=Path, metavar="FILE", help="UTF-8 text (default: Python's language reference)")
+    option("--preset", choices=PRESETS, default="nano", help="model and batch size (default: nano)")
+    option("--steps", type=_at_least(1), default=1000, metavar="N", help="optimizer steps (default: 1000)")
+    option("--seed", type=_at_least(0), default=0, metavar="N", help="for weights, batches and dropout (default: 0)")
+    option("--out", type=Path, metavar="DIR", help="folder for the results (default: a new one under runs/)")
+    option("--overwrite", action="store_true", help="replace an earlier run in --out")
+    for name, meaning in SIZES.items():
+        option(f"--{name}", type=_at_least(1), metavar="N", help=f"{meaning} (default: the preset's)")
+    option("--lr", type=_at_least(0, float), help="peak learning rate (default: the preset's)")
+    option("--dropout", type=_at_least(0, float), metavar="P", help="dropout probability (default: 0)")
+
+    option = sampling = command(generate)
+    option("--model", type=Path, required=True, metavar="DIR", help="the --out folder of a training run")
+    option("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    option("--max-new-tokens", type=_at_least(0), default=SAMPLE_TOKENS, metavar="N", help="default: %(default)s")
+    option(
+        "--temperature",
+        type=_at_least(0, float),
+        default=SAMPLE_TEMPERATURE,
+        metavar="T",
+        help="0 is greedy (default: %(default)s)",
+    )
+    option("--top-k", type=_at_least(1), metavar="K", help="draw from the K likeliest only (default: from all)")
+    option("--seed", type=_at_least(0), metavar="N", help="makes the sample repeatable")
+
+    for option in (training, sampling):
+        option("--device", metavar="D", help="cpu or cuda (default: cuda if there is a GPU)")
+        option("--eager", action="store_true", help="run op by op, without compiling")
+    command(devices)
+    return parser
+
+
+def _say(words: str, end: str = "\n", file: Any = None) -> None:
+    """Print users' text as text: a control character in it must not steer the terminal."""
+    safe = (ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in words)
+    print("".join(safe), end=end, file=file, flush=True)
+
+
+def _device(name: str | None) -> mg.Device:
+    device = mg.device(name if name is not None else "cuda" if mg.cuda.is_available() else "cpu")
+    if not device.holds_data:
+        raise ValueError(f"the {device} device holds no data, so it cannot train or sample")
+    return device
+
+
+def _run_folder(args: argparse.Namespace) -> Path:
+    if args.out is None:
+        numbered = (Path("runs") / f"{args.preset}-{number}" for number in itertools.count(1))
+        folder = next(folder for folder in numbered if not os.path.lexists(folder))
+        folder.mkdir(parents=True)
+        return folder
+    if args.out.exists() and not args.out.is_dir():
+        raise ValueError(f"--out must be a folder, but {args.out} is a file")
+    if not args.overwrite and any((args.out / name).exists() for name in loop.RUN_FILES):
+        raise ValueError(f"{args.out} holds an earlier run; choose another --out, or pass --overwrite")
+    args.out.mkdir(parents=True, exist_ok=True)
+    return args.out
+
+
+def _continue(model: models.Transformer, alphabet: str, prompt: str, count: int, **options: Any) -> None:
+    tokens = models.generate(model.eval(), text.encode(prompt, alphabet).tolist(), count, **options)
+    _say(prompt, end="")
+    for token in tokens:
+        _say(alphabet[token], end="")
+    _say("")
+
+
+def train(args: argparse.Namespace) -> None:
+    """Train a character-level transformer on a text."""
+    overrides = {name: value for name in (*SIZES, "lr", "dropout") if (value := getattr(args, name)) is not None}
+    preset, device = dataclasses.replace(PRESETS[args.preset], **overrides), _device(args.device)
+    words = text.read_text(args.data)
+    corpus = text.Corpus(words, preset.context)
+    trainer = loop.Trainer(corpus, preset, device, args.seed, args.eager)
+    folder = _run_folder(args)
+    size, source = sum(p.numel() for p in trainer.model.parameters()), args.data or "Python's language reference"
+    _say(f"Text:  {source}, {len(words):,} characters, {len(corpus.alphabet)} distinct")
+    _say(f"Model: {args.preset}, {size:,} parameters, {'eager' if args.eager else 'compiled'} on {device}")
+    try:
+        show_progress(trainer.run(args.steps, folder), args.steps, preset.batch * preset.context)
+    except KeyboardInterrupt:
+        if trainer.metrics:
+            trainer.save(folder)
+            _say(f"Saved the model so far in {folder}")
+        raise
+    trainer.save(folder)
+    _say(f"Validation loss {trainer.metrics[-1]['val_loss']:.4f}. Saved {', '.join(loop.RUN_FILES)} in {folder}")
+    _say(f"For more text: minigrad generate --model {shlex.quote(str(folder))} --prompt TEXT\n\nSample:")
+    options = {"temperature": SAMPLE_TEMPERATURE, "seed": args.seed, "eager": args.eager}
+    _continue(trainer.model, corpus.alphabet, words[: min(12, preset.context)], SAMPLE_TOKENS, **options)
+
+
+def generate(args: argparse.Namespace) -> None:
+    """Continue a prompt with a trained model."""
+    model, alphabet = checkpoint.load(args.model, _device(args.device))
+    options = {name: getattr(args, name) for name in ("temperature", "top_k", "seed", "eager")}
+    _continue(model, alphabet, args.prompt, args.max_new_tokens, **options)
+
+
+def devices(args: argparse.Namespace) -> None:
+    """Say which devices are available, and why not."""
+    for name, device in DEVICES.items():
+        reason = device.why_unavailable()
+        _say(f"{name:5} not available: {reason}" if reason else f"{name:5} available: {device.describe()}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    if not (argv := sys.argv[1:] if argv is None else argv):
+        parser.print_help()
+        return 2
+    args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: _say(f"minigrad: {message}", file=sys.stderr)
+            args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except MemoryError as error:
+        return _fail(f"out of memory ({error}); try a smaller --batch, --context or --preset")
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, RuntimeError) as error:
+        return _fail(str(error))
+    return 0
+
+
+def _fail(cause: str) -> int:
+    _say(f"minigrad: {cause}", file=sys.stderr)
+    return 1

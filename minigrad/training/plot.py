@@ -1,0 +1,65 @@
+"""The loss plot, as SVG, so that training needs no plotting library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 760, 440, 64, 28, 64, 52
+MAX_POINTS = 400
+BLUE, ORANGE, INK, GRID = "#2b6cb0", "#d9640d", "#333", "#e6e6e6"
+
+
+def _ticks(low: float, high: float, smallest: float) -> list[float]:
+    """Round numbers that cover the range."""
+    rough = max((high - low) / 6, smallest)
+    step = next(s for s in (m * 10 ** math.floor(math.log10(rough)) for m in (1, 2, 5, 10)) if s >= rough)
+    first = math.floor(low / step)
+    return [step * i for i in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+def loss_plot(metrics: Sequence[dict[str, Any]]) -> str:
+    """`metrics` are the lines of metrics.jsonl. A long run's training loss is averaged over a few steps."""
+    rows = np.array([(line["step"], line["loss"]) for line in metrics])
+    span = -(-len(rows) // MAX_POINTS)
+    training = [tuple(rows[start : start + span].mean(0)) for start in range(0, len(rows), span)]
+    validation = [(line["step"], line["val_loss"]) for line in metrics if "val_loss" in line]
+    losses = [loss for _, loss in training + validation]
+    xs, ys = _ticks(0, rows[-1, 0], 1), _ticks(min(losses), max(losses), 0.001)
+
+    def at(step: float, loss: float) -> tuple[float, float]:
+        across, up = step / xs[-1], (loss - ys[0]) / (ys[-1] - ys[0])
+        return round(LEFT + across * (WIDTH - LEFT - RIGHT), 1), round(
+            HEIGHT - BOTTOM - up * (HEIGHT - TOP - BOTTOM), 1
+        )
+
+    def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = INK, extra: str = "") -> str:
+        return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}" {extra}>{words}</text>'
+
+    def line(points: Sequence[tuple[float, ...]], colour: str, width: float) -> str:
+        path = " ".join("{},{}".format(*at(*point)) for point in points)
+        return (
+            f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}" stroke-linejoin="round"/>'
+        )
+
+    def dots(points: Sequence[tuple[float, ...]], colour: str) -> list[str]:
+        return ['<circle cx="{}" cy="{}" r="3.5" fill="{}"/>'.format(*at(*point), colour) for point in points]
+
+    parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>']
+    for y in ys:
+        parts += [line([(0, y), (xs[-1], y)], GRID, 1), text(LEFT - 8, at(0, y)[1] + 4, f"{y:.5g}", "end")]
+    parts += [text(at(x, 0)[0], HEIGHT - BOTTOM + 20, f"{x:,.0f}") for x in xs]
+    parts += [line(training, BLUE, 1.3), *dots(training if len(training) < 30 else [], BLUE)]
+    parts += [line(validation, ORANGE, 2), *dots(validation, ORANGE)]
+    parts += [
+        text((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 12, "step"),
+        text(LEFT, 26, "Loss, in nats a character", "start", extra='font-size="17" font-weight="bold"'),
+        text(LEFT, 48, "― training" + (f" (mean of {span} steps)" if span > 1 else ""), "start", BLUE),
+    ]
+    if validation:
+        parts.append(text(WIDTH - RIGHT, 48, f"● validation, ending at {validation[-1][1]:.3f}", "end", ORANGE))
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH}" height="{HEIGHT}"'
+    return "\n".join([f'{head} font-family="sans-serif" font-size="13">', *parts, "</svg>\n"])

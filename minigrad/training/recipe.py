@@ -1,0 +1,72 @@
+"""The presets, the optimizer's settings, and the training step that the command line and the benchmark share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import minigrad as mg
+from minigrad.models import Transformer, TransformerConfig
+from minigrad.nn import functional as F
+
+WARMUP_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Preset:
+    layers: int
+    width: int
+    heads: int
+    hidden: int
+    context: int
+    batch: int
+    lr: float = 1e-3
+    dropout: float = 0.0
+
+    def config(self, vocabulary: int) -> TransformerConfig:
+        shape = {name: value for name, value in vars(self).items() if name not in ("batch", "lr")}
+        return TransformerConfig(vocabulary=vocabulary, **shape)
+
+
+PRESETS = {
+    "micro": Preset(layers=2, width=64, heads=4, hidden=192, context=32, batch=8),
+    "nano": Preset(layers=4, width=128, heads=4, hidden=384, context=64, batch=12),
+    "baby": Preset(layers=6, width=384, heads=6, hidden=1024, context=256, batch=64),
+    "small": Preset(layers=12, width=768, heads=12, hidden=2048, context=1024, batch=16, lr=6e-4),
+}
+
+
+def learning_rate(step: int, steps: int, peak: float) -> float:
+    """For steps 1 to `steps`: a linear warm-up, then a cosine down to a tenth of the peak."""
+    warmup = min(WARMUP_STEPS, steps // 10)
+    if step <= warmup:
+        return peak * step / warmup
+    progress = (step - warmup - 1) / max(steps - warmup - 1, 1)
+    return peak * (0.55 + 0.45 * math.cos(math.pi * progress))
+
+
+def make_optimizer(model: Transformer, lr: float) -> mg.optim.AdamW:
+    matrices = [p for p in model.parameters() if p.ndim == 2]
+    gains = [p for p in model.parameters() if p.ndim != 2]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": gains, "weight_decay": 0.0}]
+    return mg.optim.AdamW(groups, lr=lr, betas=(0.9, 0.99))
+
+
+def loss_of(model: Transformer, ids: mg.Tensor, targets: mg.Tensor, half: bool, reduction: str = "mean") -> mg.Tensor:
+    with mg.autocast(ids.device, mg.bfloat16, enabled=half):
+        return F.cross_entropy(model(ids).flatten(0, 1), targets.flatten(), reduction=reduction)
+
+
+def make_step(model: Transformer, optimizer: mg.optim.Optimizer, half: bool) -> Callable[..., mg.Tensor]:
+    """`half` runs matmuls in bfloat16. Weights, optimizer state and the residual stream stay float32."""
+
+    def step(ids: mg.Tensor, targets: mg.Tensor) -> mg.Tensor:
+        loss = loss_of(model, ids, targets, half)
+        loss.backward()
+        mg.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
