@@ -157,9 +157,7 @@ def race(names: list[str], preset: str, device: str, rounds: int) -> dict[str, d
 
 
 def print_table(preset: str, results: dict[str, dict[str, Any]]) -> None:
-    print(
-        f"\n{preset:18}{'ms a step':>10} {'(range)':17}{'vs eager torch':>15}{'first step s':>14}{'peak MB':>9}{'loss gap':>10}"
-    )
+    print(f"\n{preset:18} ms a step (range)           vs eager torch  first step s  peak MB  loss gap")
     eager = statistics.median(results["torch-eager"]["step_ms"]) if "torch-eager" in results else None
     for name, result in results.items():
         times = result["step_ms"]

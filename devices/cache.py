@@ -33,7 +33,12 @@ def cache_folder() -> Path:
 @functools.cache
 def _temporary_folder(process: int) -> Path:
     folder = tempfile.mkdtemp(prefix="minigrad-")
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # a forked child leaves its parent's folder alone
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

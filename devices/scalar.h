@@ -17,7 +17,7 @@ MG_INLINE int64_t mg_remainder_int(int64_t a, int64_t b) {
 #define MG_FLOAT_DIVISION(T, F)                                           \
   MG_INLINE T mg_remainder##F(T a, T b) {                                 \
     const T r = fmod##F(a, b);                                            \
-    return r == 0 ? copysign##F(0, b) : (r < 0) != (b < 0) ? r + b : r;   \
+    return r == 0 ? copysign##F(r, b) : (r < 0) != (b < 0) ? r + b : r;   \
   }                                                                       \
   MG_INLINE T mg_floor_divide##F(T a, T b) {                              \
     if (b == 0) return a / b;                                             \
@@ -41,15 +41,20 @@ MG_INLINE int64_t mg_check_index(int64_t id, int64_t low, int64_t high, int* fau
   return 0;
 }
 
-// The same bits as _uniform in ops/random.py.
+// The same bits as _draw_key and _uniform in ops/random.py.
 MG_INLINE uint32_t mg_scramble(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x7FEB352Du;
   x = (x ^ (x >> 15)) * 0x846CA68Bu;
   return x ^ (x >> 16);
 }
 
+MG_INLINE int64_t mg_draw_key(uint64_t counter) {
+  const uint32_t low = mg_scramble((uint32_t)counter), high = mg_scramble((uint32_t)(counter >> 32) + low);
+  return (uint64_t)high << 32 | mg_scramble(low + high);
+}
+
 MG_INLINE float mg_uniform(int64_t key, int64_t position) {
-  const uint32_t low = mg_scramble((uint32_t)key), high = mg_scramble((uint32_t)((uint64_t)key >> 32));
+  const uint32_t low = (uint32_t)key, high = (uint32_t)((uint64_t)key >> 32);
   const uint32_t bits = mg_scramble((uint32_t)position + low) ^ (high + (uint32_t)((uint64_t)position >> 32));
   return (int32_t)(mg_scramble(bits) >> 8) * (1.0f / 16777216);
 }

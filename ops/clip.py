@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ def _grad(g: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
     return where(inside if high is None else inside & (x <= high), g, 0)
 
 
-clip_grad = register_op(
+clip_grad: Callable[..., Tensor] = register_op(
     "clip_grad",
     composite=True,
     prepare=lambda g, *inputs: (g, *_prepare(*inputs)),

@@ -5,6 +5,7 @@ The row ops trust their ids: whoever calls them passes user input through `check
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.core import dtypes
@@ -75,7 +76,7 @@ def _add(xp: Any, rows: Any, ids: Any, *, count: int) -> Any:
 
 
 # A table of `count` zero rows, with each of `rows` added at its id.
-add_rows = register_op(
+add_rows: Callable[..., Tensor] = register_op(
     "add_rows",
     infer_meta=_add_meta,
     forward=_add,

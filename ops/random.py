@@ -1,7 +1,8 @@
 """Counter-based random numbers, and dropout.
 
-A draw is a hash of a key and the element's position. The key is a 0-d tensor that starts from the seed and
-advances with each draw. So eager and compiled code, on every device, get the same bits, and dropout fuses.
+A counter, held in a 0-d tensor, starts from the seed and goes up by one for each draw. The draw's key is a
+hash of it, and an element is a hash of the key and its position. So eager and compiled code, on every
+device, get the same bits, and dropout fuses.
 """
 
 from __future__ import annotations
@@ -24,8 +25,6 @@ from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops.common import require_floating, where, wide
 from minigrad.ops.elementwise import broadcast_meta
 
-_STRIDE = 0x9E3779B97F4A7C15 - 2**64  # 2^64 over the golden ratio: keys that follow each other lie far apart
-
 
 def _scramble(x: Any) -> Any:
     """A 32-bit mix, with the multipliers that Chris Wellons's hash prospector found."""
@@ -34,9 +33,25 @@ def _scramble(x: Any) -> Any:
     return x ^ (x >> np.uint32(16))
 
 
+def _draw_key(xp: Any, counter: Any) -> Any:
+    """Keep in step with mg_draw_key in devices/scalar.h."""
+    low = _scramble(counter.astype(np.uint32))
+    high = _scramble((counter >> 32).astype(np.uint32) + low)
+    return high.astype(np.int64) << 32 | _scramble(low + high).astype(np.int64)
+
+
+def _draw_key_meta(counter: Meta) -> Meta:
+    if counter.dtype is not dtypes.int64:
+        raise TypeError(f"draw_key: the counter must be int64, got {counter}")
+    return counter
+
+
+register_op("draw_key", kind="elementwise", infer_meta=_draw_key_meta, forward=_draw_key, expression="mg_draw_key({0})")
+
+
 def _uniform(xp: Any, key: Any, position: Any) -> Any:
     """Keep in step with mg_uniform in devices/scalar.h."""
-    low, high = _scramble(key.astype(np.uint32)), _scramble((key >> 32).astype(np.uint32))
+    low, high = key.astype(np.uint32), (key >> 32).astype(np.uint32)
     bits = _scramble(position.astype(np.uint32) + low) ^ (high + (position >> 32).astype(np.uint32))
     return (_scramble(bits) >> np.uint32(8)).astype(np.float32) * np.float32(2**-24)
 
@@ -53,11 +68,11 @@ register_op(
 
 
 class _Generator:
-    """Each device has a key of its own, made at its first draw."""
+    """Each device has a counter of its own, made at its first draw."""
 
     def __init__(self) -> None:
-        self.first_key = secrets.randbits(63)
-        self.keys: dict[Device, Tensor] = {}
+        self.first_count = secrets.randbits(63)
+        self.counters: dict[Device, Tensor] = {}
         self.lock = threading.Lock()
 
 
@@ -68,19 +83,19 @@ def manual_seed(seed: int) -> None:
     """Restart the random numbers of every device."""
     if modes.trace is not None:
         raise CompileError(f"{user_line()}: call manual_seed outside the compiled function")
-    _generator.first_key = int(
+    _generator.first_count = int(
         np.random.SeedSequence(operator.index(seed) % 2**64).generate_state(1, np.uint64)[0] >> 1
     )
-    for key in _generator.keys.values():
-        key.fill_(_generator.first_key)
+    for counter in _generator.counters.values():
+        counter.fill_(_generator.first_count)
 
 
 def next_key(device: Device) -> Tensor:
     with _generator.lock:
-        if device not in _generator.keys:
+        if device not in _generator.counters:
             with Switch(trace=None):  # state, which outlives a trace
-                _generator.keys[device] = from_data(_generator.first_key, dtypes.int64, device)
-        return _generator.keys[device].add_(_STRIDE).clone()
+                _generator.counters[device] = from_data(_generator.first_count, dtypes.int64, device)
+        return apply("draw_key", _generator.counters[device].add_(1))
 
 
 def uniform(key: Tensor, shape: Shape) -> Tensor:

@@ -6,6 +6,7 @@ at the end. The order of additions is thereby fixed, whatever the compiler and t
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from minigrad.compiler.kernel import Program
@@ -13,6 +14,7 @@ from minigrad.compiler.printer import Printer, block, unravel
 
 LANES = 16
 TASK_ELEMENTS = 2048  # the most that a task of an elementwise kernel covers
+MAX_COPIES = 6  # of a loop body, made to get rid of masks
 ROWS_AT_ONCE = 64  # when the vector runs across rows
 
 
@@ -75,7 +77,32 @@ class CpuPrinter(Printer):
         lines = [*map(self.statement, body)]
         if self.in_chunks:
             return self._lanes(self.last, "first", "width", lines)
-        return self._nest(self.last, self._loop(f"i{self.last}", 0, self.axes[-1], lines, vector=True))
+        copies = 1
+        for axis in reversed(range(self.row_rank, len(self.axes))):
+            edges = self._seams(axis)
+            if (copies := copies * (len(edges) - 1)) > MAX_COPIES:
+                edges = [0, self.axes[axis]]
+            loops = (
+                self._loop(f"i{axis}", *span, lines, vector=axis == self.last) for span in itertools.pairwise(edges)
+            )
+            lines = list(itertools.chain(*loops))
+        return lines
+
+    def _seams(self, axis: int) -> list[int]:
+        """The ends of an axis, and the points where a cat changes piece.
+
+        With a loop for each stretch between them, the C compiler sees that the masks are constant and drops them.
+        """
+        seams = {0, self.axes[axis]}
+        for each in self.instructions:
+            if each.name == "inside":
+                position, *bounds = (self.instructions[arg] for arg in each.args)
+                if position.strides[axis] == max(position.strides) > 0:
+                    steps = (
+                        (int(b.text) - position.offset) / position.strides[axis] for b in bounds if b.text.isdigit()
+                    )
+                    seams.update(int(step) for step in steps if step.is_integer() and 0 < step < self.axes[axis])
+        return sorted(seams)
 
     def reduce_loop(self, reduces: list[int], body: list[int]) -> list[str]:
         size = self.axes[-1]

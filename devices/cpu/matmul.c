@@ -14,7 +14,7 @@ enum { VECTOR_BYTES = 16, MR = 8 };
 #else
 enum { VECTOR_BYTES = 16, MR = 6 };
 #endif
-enum { LANES = VECTOR_BYTES / sizeof(T), NR = 2 * LANES, KC = 384, PANEL_ELEMENTS = 256 * 1024 / sizeof(T) };
+enum { LANES = VECTOR_BYTES / sizeof(T), NR = 2 * LANES, KC = 256, MC = 48, PANEL_ELEMENTS = 256 * 1024 / sizeof(T) };
 
 #ifdef __clang__
 #pragma clang fp contract(fast)
@@ -30,66 +30,100 @@ typedef struct {
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// One tile of c, of which `rows` x `columns` exist. Missing rows repeat the last one, and are not stored.
-static void tile(Matrix a, const T* panel, int64_t depth, T* c, int64_t c_row, int rows, int columns, bool add) {
+// One whole tile of c. It is a function of its own so that the compiler gives it all the registers.
+static __attribute__((noinline)) void tile(const T* a, int64_t a_row, int64_t a_column, const T* panel, int64_t depth,
+                                           T* c, int64_t c_row, bool add) {
   Vector sum[MR][2];
-  const T* a_rows[MR];
   for (int i = 0; i < MR; i++) {
     sum[i][0] = sum[i][1] = (Vector){0};
-    a_rows[i] = a.at + smaller(i, rows - 1) * a.row;
+    __builtin_prefetch(c + i * c_row, 1);
+    __builtin_prefetch(c + i * c_row + NR - 1, 1);
   }
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; k++) {
-    const Vector left = *(const Vector*)(panel + k * NR), right = *(const Vector*)(panel + k * NR + LANES);
+  const T* end = panel + depth * NR;
+  do {
+    const Vector left = *(const Vector*)panel, right = *(const Vector*)(panel + LANES);
     for (int i = 0; i < MR; i++) {
-      sum[i][0] += a_rows[i][k * a.column] * left;
-      sum[i][1] += a_rows[i][k * a.column] * right;
+      sum[i][0] += a[i * a_row] * left;
+      sum[i][1] += a[i * a_row] * right;
     }
-  }
+    a += a_column;
+  } while ((panel += NR) < end);
 #pragma GCC unroll 8
-  for (int i = 0; i < MR; i++, c += c_row) {
-    if (i < rows && columns == NR) {
-      Vector* out = (Vector*)c;
-      if (add) sum[i][0] += out[0], sum[i][1] += out[1];
-      out[0] = sum[i][0], out[1] = sum[i][1];
-    } else if (i < rows) {
-      const Vector edge[2] = {sum[i][0], sum[i][1]};
-      for (int j = 0; j < columns; j++) c[j] = (add ? c[j] : 0) + ((const T*)edge)[j];
-    }
+  for (int i = 0; i < MR; i++) {
+    Vector* out = (Vector*)(c + i * c_row);
+    if (add) sum[i][0] += out[0], sum[i][1] += out[1];
+    out[0] = sum[i][0], out[1] = sum[i][1];
   }
+}
+
+// A tile at the edge of c, of which only `rows` x `columns` exist.
+static void edge_tile(Matrix a, const T* panel, int64_t depth, T* c, int64_t c_row, int rows, int columns, bool add) {
+  T whole[MR * NR];
+  tile(a.at, a.row, a.column, panel, depth, whole, NR, false);
+  for (int i = 0; i < rows; i++)
+    for (int j = 0; j < columns; j++) c[i * c_row + j] = (add ? c[i * c_row + j] : 0) + whole[i * NR + j];
+}
+
+// Four rows of four, transposed in registers.
+static void transpose_4x4(const T* from, int64_t from_row, T* to) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T)), may_alias));
+  const Four a = *(const Four*)from, b = *(const Four*)(from + from_row);
+  const Four c = *(const Four*)(from + 2 * from_row), d = *(const Four*)(from + 3 * from_row);
+  const Four ab0 = {a[0], b[0], a[1], b[1]}, ab1 = {a[2], b[2], a[3], b[3]};
+  const Four cd0 = {c[0], d[0], c[1], d[1]}, cd1 = {c[2], d[2], c[3], d[3]};
+  *(Four*)to = (Four){ab0[0], ab0[1], cd0[0], cd0[1]};
+  *(Four*)(to + NR) = (Four){ab0[2], ab0[3], cd0[2], cd0[3]};
+  *(Four*)(to + 2 * NR) = (Four){ab1[0], ab1[1], cd1[0], cd1[1]};
+  *(Four*)(to + 3 * NR) = (Four){ab1[2], ab1[3], cd1[2], cd1[3]};
 }
 
 // b[depth, columns] as panels [depth, NR], the last one filled up with zeros.
 static void pack(Matrix b, int64_t depth, int64_t columns, T* restrict panels) {
-  for (int64_t first = 0; first < columns; first += NR, panels += depth * NR) {
-    const T* from = b.at + first * b.column;
-    const int64_t width = smaller(NR, columns - first);
-    if (width < NR) memset(panels, 0, depth * NR * sizeof(T));
-    if (b.column == 1 && width == NR)
-      for (int64_t k = 0; k < depth; k++) memcpy(panels + k * NR, from + k * b.row, NR * sizeof(T));
-    else
-      for (int64_t j = 0; j < width; j++)
-        for (int64_t k = 0; k < depth; k++) panels[k * NR + j] = from[k * b.row + j * b.column];
+  const int64_t whole = columns / NR * NR;
+  int64_t done = 0;  // rows of the whole panels that a fast path has copied
+  if (b.column == 1) {
+    for (; done < depth; done++)
+      for (int64_t j = 0; j < whole; j += NR) memcpy(panels + j * depth + done * NR, b.at + done * b.row + j, NR * sizeof(T));
+  } else if (b.row == 1) {
+    done = depth / 4 * 4;
+    for (int64_t j = 0; j < whole; j += 4)
+      for (int64_t k = 0; k < done; k += 4)
+        transpose_4x4(b.at + j * b.column + k, b.column, panels + j / NR * NR * depth + k * NR + j % NR);
   }
+  for (int64_t j = 0; j < columns; j += NR)
+    for (int64_t k = j < whole ? done : 0; k < depth; k++)
+      for (int64_t n = 0; n < NR; n++) panels[j * depth + k * NR + n] = j + n < columns ? b.at[k * b.row + (j + n) * b.column] : 0;
 }
 
 static void multiply(Matrix a, Matrix b, T* c, int64_t c_row, int64_t m, int64_t n, int64_t k) {
   static _Thread_local T panels[PANEL_ELEMENTS] __attribute__((aligned(64)));
-  T gathered[KC * MR];
+  T gathered[KC * MC];
   const int64_t slabs = (k + KC - 1) / KC, slab = (k + slabs - 1) / slabs, block = PANEL_ELEMENTS / slab / NR * NR;
   for (int64_t k0 = 0; k0 < k; k0 += slab) {
     for (int64_t j0 = 0; j0 < n; j0 += block) {
       const int64_t depth = smaller(slab, k - k0), columns = smaller(block, n - j0);
+      const bool scattered = a.row == 1 && depth * a.column > 4096;  // transposed, and spread too wide for L1
       pack((Matrix){b.at + k0 * b.row + j0 * b.column, b.row, b.column}, depth, columns, panels);
       for (int64_t i = 0; i < m; i += MR) {
         const int rows = smaller(MR, m - i);
         Matrix strip = {a.at + i * a.row + k0 * a.column, a.row, a.column};
-        if (a.row == 1 && rows == MR && depth * a.column > 4096) {  // transposed, and spread too wide for L1
-          for (int64_t p = 0; p < depth; p++) memcpy(gathered + p * MR, strip.at + p * a.column, MR * sizeof(T));
+        if (rows < MR) {
+          for (int64_t p = 0; p < depth; p++)
+            for (int r = 0; r < MR; r++) gathered[p * MR + r] = r < rows ? strip.at[r * a.row + p * a.column] : 0;
           strip = (Matrix){gathered, 1, MR};
+        } else if (scattered) {
+          if (i % MC == 0)
+            for (int64_t p = 0, count = smaller(MC, m - i) / MR * MR; p < depth; p++)
+              for (int64_t r = 0; r < count; r += MR) memcpy(gathered + r * depth + p * MR, strip.at + p * a.column + r, MR * sizeof(T));
+          strip = (Matrix){gathered + i % MC * depth, 1, MR};
         }
-        for (int64_t j = 0; j < columns; j += NR)
-          tile(strip, panels + j * depth, depth, c + i * c_row + j0 + j, c_row, rows, smaller(NR, columns - j), k0 > 0);
+        for (int64_t j = 0; j < columns; j += NR) {
+          T* out = c + i * c_row + j0 + j;
+          if (rows == MR && j + NR <= columns)
+            tile(strip.at, strip.row, strip.column, panels + j * depth, depth, out, c_row, k0 > 0);
+          else
+            edge_tile(strip, panels + j * depth, depth, out, c_row, rows, smaller(NR, columns - j), k0 > 0);
+        }
       }
     }
   }

@@ -138,9 +138,9 @@ def _routine(call: Call, address: Address) -> Callable[[], None]:
     (a, b), (out,), name = call.inputs, call.writes, call.node.op.name
     if name == "matmul":
         cublas.handle()  # made now, because making it allocates
-        operands = [(address(x), _matrices(call.node, x)) for x in (a, b)]
+        left, right = [(address(x), _matrices(call.node, x)) for x in (a, b)]
         types = a.meta.dtype, out.meta.dtype
-        return functools.partial(cublas.gemm, *operands, address(out), out.meta.shape, a.meta.shape[-1], types)
+        return functools.partial(cublas.gemm, left, right, address(out), out.meta.shape, a.meta.shape[-1], types)
 
     def over(kernel: str, total: int) -> Callable[[], None]:
         pointers = (np.uint64(address(x)) for x in (a, b, out))

@@ -10,7 +10,7 @@ from minigrad.devices.cache import cached_file, read_source
 from minigrad.devices.cuda import driver
 
 # Without fused multiply-adds, a fused kernel rounds where eager mode does.
-_OPTIONS = ("--std=c++17", "--fmad=false")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 
 
 @functools.cache

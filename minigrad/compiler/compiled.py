@@ -17,10 +17,9 @@ import numpy as np
 from minigrad.compiler import pytree
 from minigrad.compiler.capture import standing
 from minigrad.compiler.explain import Report
-from minigrad.compiler.graph import Var
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.trace import capture
-from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 
 MAX_PLANS = 16
@@ -49,7 +48,7 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if modes.trace is None:  # else the outer trace takes this function in
-            tree, tensors = _arguments(args, kwargs)
+            tree, tensors = pytree.flatten((args, kwargs))
             with _lock:
                 if (plan := self._plan(tree, tensors)) is not None:
                     return plan.run(tensors)
@@ -94,7 +93,7 @@ class Compiled:
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """What a call with these arguments would launch, and why. Nothing is built or run."""
-        tree, tensors = _arguments(args, kwargs)
+        tree, tensors = pytree.flatten((args, kwargs))
         _check_plain_arguments(tree)
         return Report(capture(self._function, tree, tensors))
 
@@ -107,13 +106,6 @@ class Compiled:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._function, name)
-
-
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[pytree.Tree, list[Tensor]]:
-    tree, tensors = pytree.flatten((args, kwargs))
-    if any(isinstance(x._now()._cell.value.data, Var) for x in tensors):
-        raise CompileError(f"{user_line()}: an argument escaped from a compiled function and has no data")
-    return tree, tensors
 
 
 def _check_plain_arguments(tree: pytree.Tree) -> None:

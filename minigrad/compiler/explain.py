@@ -42,7 +42,7 @@ class Report:
 
     def source(self) -> str:
         """The generated C or CUDA. Kernels that share their code appear once."""
-        texts = {}
+        texts: dict[object, str] = {}
         for number, launch in enumerate(self._schedule.launches, 1):
             for kernel in launch.kernels if isinstance(launch, Batch) else ():
                 if kernel.program not in texts:

@@ -48,7 +48,7 @@ class Expr(NamedTuple):
     text: str = ""  # C: a constant's literal, or an expression over {0}, {1}, ...
     buffer: Buffer | None = None
     layout: Layout | None = None
-    cost: int = 0  # of computing one element, in simple operations
+    cost: int = 0  # of one element, in simple operations; shared parts count each time, so it bounds the tree
 
     def parts(self) -> set[Expr]:
         return {self}.union(*(arg.parts() for arg in self.args))
@@ -91,7 +91,7 @@ def constant(number: Any, dtype: DType) -> Expr:
 
 def apply(name: str, text: str, dtype: DType, *args: Expr) -> Expr:
     own = 4 if re.search(r"\w\(|/", text) else 1  # a function call or a division
-    return Expr("apply", dtype, args, name, text, cost=own + sum(arg.cost for arg in set(args)))
+    return Expr("apply", dtype, args, name, text, cost=own + sum(arg.cost for arg in args))
 
 
 def checks_index(text: str) -> bool:

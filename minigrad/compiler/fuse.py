@@ -83,9 +83,9 @@ class Fusion:
                 later.upstream |= group.upstream | group.members
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
-        if self._calls_before[a.position] - self._calls_before[b.position] > NEARBY_CALLS:
-            return "it is read much later"
         small, large = sorted((a, b), key=lambda group: group.numel)
+        if large.numel > 1 and self._calls_before[a.position] - self._calls_before[b.position] > NEARBY_CALLS:
+            return "it is read much later"
         if small.numel == large.numel:
             same_shape = None in (a.columns, b.columns) or a.columns == b.columns
         else:

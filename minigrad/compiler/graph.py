@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.handle import Placeholder
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Source
 from minigrad.core.registry import Op
+from minigrad.core.value import Placeholder
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +66,7 @@ class Graph(NamedTuple):
         return "\n".join([*inputs, *map(str, self.nodes), f"return {', '.join(map(str, self.outputs))}"])
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> tuple[Any, ...]:
     """A key that tells 1 from 1.0 from True and 0.0 from -0.0, and finds NaN equal to itself."""
     if isinstance(value, (float, complex, np.generic)):
         return type(value), repr(value)

@@ -52,6 +52,7 @@ class Lowering:
         for node in graph.nodes:
             self._lower(node)
         self.outputs = [self._own_buffer(var) for var in graph.outputs]
+        self.work = _without_dead_work(self.work, set(self.outputs))
 
     def _fusible(self, *metas: Meta) -> bool:
         return all(self.backends(meta.device).fuses and not meta.dtype.is_complex for meta in metas)
@@ -246,6 +247,16 @@ def _count_uses(graph: Graph) -> Counter[Var]:
     return uses
 
 
+def _without_dead_work(work: list[Loop | Call], live: set[Buffer]) -> list[Loop | Call]:
+    """An empty result reads nothing, which can leave its operands unread."""
+    kept = []
+    for item in reversed(work):
+        if live.intersection(item.writes):
+            live |= item.reads
+            kept.append(item)
+    return kept[::-1]
+
+
 def _from(node: Node, expr: Expr, *parts: Lazy) -> Lazy:
     return Lazy(expr, frozenset([node.origin]).union(*(part.origins for part in parts)))
 
@@ -289,7 +300,8 @@ def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Ex
     position = exprs.index(Layout.of(runs), dtypes.int32 if shape[dim] < 2**31 else dtypes.int64)
     result = None
     for expr, piece, start in sorted(pieces, key=lambda piece: piece[0].kind != "constant"):
-        inside = exprs.apply("inside", f"({{0}} >= {start}) & ({{0}} < {start + piece[dim]})", dtypes.bool_, position)
+        bounds = (exprs.constant(bound, position.dtype) for bound in (start, start + piece[dim]))
+        inside = exprs.apply("inside", "({0} >= {1}) & ({0} < {2})", dtypes.bool_, position, *bounds)
         stretch = functools.partial(_stretch, piece, dim, -start, shape[dim])
         shifted = expr.relaid(stretch).masked(inside)
         if result is None or (expr.kind == "constant" and expr == result):

@@ -138,7 +138,8 @@ class Printer:
             return f"{element} = {f'mg_pack_{each.dtype}({args[0]})' if half else args[0]};"
         if each.kind == "load":
             element = f"{' & '.join(args)} ? {element} : 0" if args else element
-            return f"const {value_type(each.dtype)} {self.name(i)} = {f'mg_unpack_{each.dtype}({element})' if half else element};"
+            value = f"mg_unpack_{each.dtype}({element})" if half else element
+            return f"const {value_type(each.dtype)} {self.name(i)} = {value};"
         return self.define(i, self.position(each) if each.kind == "index" else each.text.format(*args))
 
     def element(self, i: int) -> str:
@@ -147,7 +148,8 @@ class Printer:
 
     def define(self, i: int, text: str) -> str:
         dtype = self.instructions[i].dtype
-        return f"const {value_type(dtype)} {self.name(i)} = {f'mg_round_{dtype}({text})' if dtype in dtypes.HALVES else text};"
+        value = f"mg_round_{dtype}({text})" if dtype in dtypes.HALVES else text
+        return f"const {value_type(dtype)} {self.name(i)} = {value};"
 
     def start(self, i: int) -> tuple[str, str]:
         """The type of a reduction's accumulator, and its first value."""

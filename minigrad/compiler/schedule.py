@@ -81,7 +81,8 @@ class _Order:
         loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
         if len(stores) != 1 or group in self.may_fail or (loads and (group.columns or loads != set(stores))):
             return False
-        blockers, reached, frontier = self.must_precede(old), set(), [group]
+        blockers, frontier = self.must_precede(old), [group]
+        reached: set[Group] = set()
         while frontier:
             following = self.after[frontier.pop()] - reached
             if not following.isdisjoint(blockers):

@@ -70,7 +70,8 @@ class Trace:
 
     def feed(self, place: Place, real: Tensor) -> Tensor:
         """The twin of a tensor that is a different one at each call: an argument or a `.grad`."""
-        cell = self._input(real.meta)
+        with Switch(trace=None):
+            cell = self._input(aliasing.current(real).meta)
         self.capture.feeds[cell.value.data] = place
         return self._link(place, real, cell, cell.value.data)
 

@@ -13,10 +13,10 @@ from minigrad.core import dispatch
 from minigrad.core import tensor as tensors
 from minigrad.core.layout import Layout, NotStridedError
 from minigrad.core.meta import Shape
-from minigrad.core.modes import Switch, modes
+from minigrad.core.modes import CompileError, Switch, modes, user_line
 from minigrad.core.registry import OPS
 from minigrad.core.tape import Edge
-from minigrad.core.value import Cell, Value
+from minigrad.core.value import Cell, Placeholder, Value
 
 
 class Step(NamedTuple):
@@ -38,6 +38,8 @@ def current(x: tensors.Tensor) -> tensors.Tensor:
     """The handle that stands for `x` right now (its twin while tracing), with an up-to-date value."""
     if modes.trace is not None:
         x = modes.trace.twin(x)
+    elif isinstance(x._cell.value.data, Placeholder):
+        raise CompileError(f"{user_line()}: this tensor escaped from a compiled function and has no data")
     view = x._view
     if view is not None and (view.cell.value is not view.value or view.base._edge is not view.edge):
         if view.base._cell is view.cell:

@@ -56,8 +56,8 @@ def gradcheck(
             wrong = np.flatnonzero(~np.isclose(analytic[:, column], numeric, rtol=rtol, atol=atol))
             if wrong.size and raise_exception:
                 raise GradcheckError(
-                    f"gradcheck: d output[{wrong[0]}] / d input {i}{list(position)} is {analytic[wrong[0], column]:.6g} "
-                    f"by backward, but {numeric[wrong[0]]:.6g} by finite differences"
+                    f"gradcheck: d output[{wrong[0]}] / d input {i}{list(position)} is "
+                    f"{analytic[wrong[0], column]:.6g} by backward, but {numeric[wrong[0]]:.6g} by finite differences"
                 )
             if wrong.size:
                 return False

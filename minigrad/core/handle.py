@@ -12,16 +12,10 @@ from minigrad.core.device import Device
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.modes import CompileError, modes, user_line
 from minigrad.core.tape import Edge, Node
-from minigrad.core.value import Cell, Value
+from minigrad.core.value import Cell, Placeholder, Value
 
 if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
-
-
-class Placeholder:
-    """The data of a value that exists only in a trace."""
-
-    __slots__ = ()
 
 
 class Handle:
@@ -143,8 +137,6 @@ class Handle:
                 "Return the tensor and look at it outside, or select with mg.where."
             )
         value = self._now()._cell.value
-        if isinstance(value.data, Placeholder):
-            raise CompileError(f"{user_line()}: this tensor escaped from a compiled function and has no data")
         return value.meta.device.to_numpy(value.data)
 
     def _number(self, wanted_for: str) -> Any:

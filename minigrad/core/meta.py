@@ -78,7 +78,7 @@ def replaced(shape: Shape, dim: int, *sizes: int) -> Shape:
 
 
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if result[dim] == 1:

@@ -15,6 +15,12 @@ from typing import Any
 from minigrad.core.meta import Meta
 
 
+class Placeholder:
+    """The data of a value that exists only in a trace."""
+
+    __slots__ = ()
+
+
 class Value:
     """`data` is the device's array, None on the meta device, or a placeholder while tracing."""
 

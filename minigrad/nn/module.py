@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from minigrad.core import dtypes
-from minigrad.core.handle import Placeholder
 from minigrad.core.modes import CompileError, Switch, modes, no_grad, user_line
 from minigrad.core.tensor import Tensor
+from minigrad.core.value import Placeholder
 
 
 class Parameter(Tensor):

@@ -38,7 +38,8 @@ class Trainer:
             return recipe.loss_of(self.model, ids, targets, half, reduction="sum")
 
         step = recipe.make_step(self.model, self._optimizer, half)
-        self._step, self._total_loss = (step, total_loss) if eager else (mg.compile(step), mg.compile(total_loss))
+        self._step = step if eager else mg.compile(step)
+        self._total_loss = total_loss if eager else mg.compile(total_loss)
 
     def _on_device(self, batch: Batch) -> list[mg.Tensor]:
         return [mg.tensor(part, device=self.device) for part in batch]

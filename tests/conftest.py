@@ -1,0 +1,43 @@
+import os
+import tempfile
+
+import pytest
+
+import minigrad as mg
+from minigrad.core.device import known_device
+
+
+def pytest_configure(config):
+    """Tests leave the user's kernel cache alone, and workers do not fight each other for the cores."""
+    if "MINIGRAD_CACHE" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="minigrad-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["MINIGRAD_CACHE"] = cache.name
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OMP_NUM_THREADS", "3")  # odd, so that work rarely divides evenly
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def gpu():
+    if reason := known_device("cuda").why_unavailable():
+        pytest.skip(f"needs a GPU: {reason}")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Runs the test on each device, as the default device."""
+    with mg.device(request.getfixturevalue("gpu") if request.param == "cuda" else "cpu") as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def mode(request):
+    """Wraps a function: as it is, or in mg.compile."""
+    return mg.compile if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    mg.manual_seed(0)

@@ -1,0 +1,42 @@
+import numpy as np
+
+import minigrad as mg
+
+TOLERANCE = {mg.float16: 2e-3, mg.bfloat16: 1.6e-2, mg.float32: 2e-5, mg.complex64: 2e-5}
+
+
+def array(x):
+    """A tensor's data in a NumPy type that holds it exactly and computes well."""
+    if not isinstance(x, mg.Tensor):
+        return np.asarray(x)
+    wide = np.float64 if x.dtype.is_floating_point else np.complex128 if x.dtype.is_complex else None
+    return x.numpy() if wide is None else x.numpy().astype(wide)
+
+
+def assert_close(actual, expected, tolerance=None, note=""):
+    """Shapes must match. Integers must be equal; floats get their dtype's tolerance."""
+    got, wanted = array(actual), array(expected)
+    assert got.shape == wanted.shape, note
+    if got.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, wanted, err_msg=note)
+    else:
+        tolerance = TOLERANCE.get(actual.dtype, 1e-10) if tolerance is None else tolerance
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, err_msg=note)
+
+
+def leaf(data, dtype=None):
+    return mg.tensor(data, dtype=dtype, requires_grad=True)
+
+
+def as_list(results):
+    return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+def gradients(function, inputs, upstream, mode):
+    """The result of `function` and the gradient of each input, computed inside `mode`."""
+
+    def both(upstream, *inputs):
+        result = function(*inputs)
+        return result.detach(), *mg.autograd.grad(result, inputs, upstream)
+
+    return mode(both)(upstream, *inputs)

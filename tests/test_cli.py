@@ -1,0 +1,171 @@
+"""The command line, from text to checkpoint to sample."""
+
+import json
+import math
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from helpers import array
+
+import minigrad as mg
+from minigrad.cli import main
+from minigrad.training import checkpoint, loop, recipe
+from minigrad.training.text import encode
+
+TEXT = "the quick brown fox [/bold] jumps über \x1b the lazy 犬.\n" * 40
+TINY = ["--preset", "micro", "--layers", "1", "--width", "32", "--hidden", "48", "--context", "16", "--lr", "0.01"]
+VERSION_1 = Path(__file__).parent / "data" / "character-model-v1.safetensors"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder that holds text.txt. Gives its output, or its error if it should fail."""
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+
+    def run(*argv, status=0):
+        assert main([str(word) for word in argv]) == status
+        out, errors = capsys.readouterr()
+        return errors if status else out
+
+    return run
+
+
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_train_then_generate(run, device):
+    out = run("train", "--data", "text.txt", *TINY, "--steps", 150, "--out", "a run", "--device", device)
+    assert all(words in out for words in ("tokens/s", "left", "Sample:\nthe quick br", "'a run'"))
+    assert "\x1b" not in out
+    lines = metrics("a run")
+    assert [line["step"] for line in lines] == list(range(1, 151))
+    assert lines[-1]["val_loss"] < 0.3 < 3 < lines[0]["loss"]
+    assert len(ElementTree.parse("a run/loss.svg").findall("{*}circle")) == sum("val_loss" in line for line in lines)
+
+    # The last line's loss is over every character of the last tenth.
+    model, alphabet = checkpoint.load(Path("a run"), device)
+    ids, total = encode(TEXT, alphabet)[len(TEXT) * 9 // 10 :], 0.0
+    for start in range(0, len(ids) - 1, 16):
+        window = ids[start : start + 17]
+        total -= array(model(mg.tensor(window[None, :-1]))[0].log_softmax(-1))[range(len(window) - 1), window[1:]].sum()
+    assert lines[-1]["val_loss"] == pytest.approx(total / (len(ids) - 1), abs=1e-5 if device == "cpu" else 5e-3)
+
+    generate = "generate", "--model", "a run", "--device", device, "--prompt", "quick b", "--max-new-tokens", 16
+    assert run(*generate, "--temperature", 0) == run(*generate, "--top-k", 1) == "quick brown fox [/bold]\n"
+    hot = [run(*generate, "--temperature", 5, "--seed", seed) for seed in (1, 1, 2)]
+    assert hot[0] == hot[1] != hot[2]
+
+
+def test_default_text_and_folder_eager_and_seed(run):
+    for options in ([], ["--eager"], ["--seed", 1]):
+        assert "language reference" in run("train", *TINY, "--steps", 3, "--dropout", 0.1, "--device", "cpu", *options)
+    compiled, eager, reseeded = ([line["loss"] for line in metrics(f"runs/micro-{n}")] for n in (1, 2, 3))
+    assert compiled == pytest.approx(eager, abs=1e-5)
+    assert compiled != pytest.approx(reseeded, abs=1e-3)
+
+
+def test_progress_bar_on_a_terminal(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    out = run("train", "--data", "text.txt", *TINY, "--steps", 30, "--device", "cpu")
+    assert all(words in out for words in ("━", "30/30  loss", "tokens/s", "0:00 left"))
+
+
+def test_earlier_run_is_kept(run):
+    train = "train", "--data", "text.txt", *TINY, "--device", "cpu", "--out", "out", "--steps"
+    run(*train, 1)
+    assert "--overwrite" in run(*train, 2, status=1)
+    assert len(metrics("out")) == 1
+    run(*train, 2, "--overwrite")
+    assert len(metrics("out")) == 2
+
+
+def test_interrupt_saves_the_model(run, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop.Trainer, "validation_loss", interrupt)
+    run("train", "--data", "text.txt", *TINY, "--device", "cpu", "--out", "out", status=130)
+    assert checkpoint.load(Path("out"), mg.device("cpu"))[0].config.width == 32
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        (None, [], "No such file"),
+        (b"", [], "has 0 characters"),
+        (b"\xff\xfe" + TEXT.encode("utf-16-le"), [], "not UTF-8"),
+        (b"a\0" * 500, [], "binary"),
+        (TEXT.encode(), ["--heads", 5], "multiple of heads"),
+        (TEXT.encode(), ["--dropout", 1], "dropout"),
+        (TEXT.encode(), ["--device", "tpu"], "unknown device"),
+        (TEXT.encode(), ["--device", "meta"], "no data"),
+        (TEXT.encode(), ["--out", "text.txt"], "is a file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_training_input(run, content, options, words):
+    if content is not None:
+        Path("given").write_bytes(content)
+    errors = run("train", "--data", "given", *TINY, *options, status=1)
+    assert words in errors
+    assert (errors.count("\n"), Path("runs").exists()) == (1, False)
+
+
+def test_divergence_stops_the_run(run):
+    errors = run(
+        "train", "--data", "text.txt", *TINY, "--lr", 1e30, "--steps", 20, "--device", "cpu", "--out", "out", status=1
+    )
+    assert "stopped being finite" in errors
+    assert all(math.isfinite(line["loss"]) for line in metrics("out"))
+
+
+@pytest.mark.parametrize("options", [["--steps", "0"], ["--lr", "nan"], ["--preset", "huge"]])
+def test_bad_options(options, capsys):
+    with pytest.raises(SystemExit):
+        main(["train", *options])
+    assert options[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_version_1_checkpoint_loads(run):
+    assert (
+        run("generate", "--model", VERSION_1, "--prompt", "ab", "--max-new-tokens", 6, "--temperature", 0)
+        == "abcdabcd\n"
+    )
+
+
+def test_bad_generation_input(run):
+    with safetensors.safe_open(VERSION_1, "numpy") as file:
+        metadata = file.metadata()
+    weights = safetensors.numpy.load_file(VERSION_1)
+    safetensors.numpy.save_file(weights, "foreign")
+    safetensors.numpy.save_file(weights, "newer", metadata | {"version": "2"})
+    safetensors.numpy.save_file(weights | {"norm.weight": np.ones(3, np.float32)}, "misshapen", metadata)
+    Path("cut").write_bytes(VERSION_1.read_bytes()[:-10])
+    cases = [
+        ("absent", "a", "no model"),
+        ("foreign", "a", "did not write"),
+        ("newer", "a", "newer"),
+        ("cut", "a", "cannot load"),
+    ]
+    cases += [("misshapen", "a", "norm.weight"), (VERSION_1, "a?", "'?'"), (VERSION_1, "", "at least one")]
+    for model, prompt, words in cases:
+        assert words in run("generate", "--model", model, "--prompt", prompt, status=1)
+
+
+def test_devices(run):
+    lines = run("devices").splitlines()
+    assert lines[0].startswith("cpu   available: NumPy")
+    assert lines[1].startswith("cuda  available" if mg.cuda.is_available() else "cuda  not available: ")
+
+
+def test_schedule():
+    rates = [recipe.learning_rate(step, 2000, 1e-3) for step in (1, 100, 101, 1050, 2000)]
+    assert rates == pytest.approx([1e-5, 1e-3, 1e-3, 5.5e-4, 1e-4], rel=1e-3)

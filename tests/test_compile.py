@@ -1,0 +1,414 @@
+"""mg.compile gives the eager answer or a clear error: state, guards, aliasing and escapes."""
+
+import dataclasses
+import math
+import sys
+import threading
+
+import numpy as np
+import pytest
+from helpers import assert_close, leaf
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.compiler.compiled import MAX_PLANS
+from minigrad.nn import functional as F
+
+
+def descending(w, optimizer):
+    @mg.compile
+    def step():
+        w.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def this_line(offset=0):
+    return f"test_compile.py:{sys._getframe(1).f_lineno + offset}"
+
+
+def test_learning_rate_is_read_at_each_call(device):
+    w = leaf([1.0])
+    optimizer = mg.optim.SGD([w], lr=1.0)
+    step, seen = descending(w, optimizer), []
+    for lr in (0.5, 0.25, 0):
+        optimizer.param_groups[0]["lr"] = lr
+        step()
+        seen.append(w.item())
+    assert (seen, step.compilations) == ([0.5, 0.25, 0.25], 1)
+
+
+def test_other_optimizer_settings_are_guarded(device):
+    w = leaf([1.0])
+    optimizer = mg.optim.SGD([w], lr=0.5)
+    step = descending(w, optimizer)
+    step()
+    optimizer.param_groups[0]["weight_decay"] = 2.0
+    step()
+    assert w.item() == -0.5
+
+
+def test_adam_counts_its_steps(device):
+    w = leaf([0.0])
+    step = descending(w, mg.optim.Adam([w], lr=0.1))
+    assert [step() or w.item() for _ in range(4)] == pytest.approx([-0.1, -0.2, -0.3, -0.4], abs=1e-6)
+    assert step.compilations == 1
+
+
+def test_dropout_draws_anew_and_backward_matches(device):
+    def run(x):
+        y = F.dropout(F.dropout(x, 0.25), 0.25)
+        return y.detach(), mg.autograd.grad(y, x, mg.full((64,), -3.0))[0]
+
+    x, compiled = mg.ones(64, requires_grad=True), mg.compile(run)
+    draws = [compiled(x) for _ in range(5)]
+    assert len({tuple(y.tolist()) for y, _ in draws}) == 5
+    mg.manual_seed(0)
+    for y, dx in draws:
+        assert_close(dx, y * -3)
+        assert y.tolist() == run(x)[0].tolist()
+
+
+def test_results_outlive_later_calls(device):
+    double = mg.compile(lambda x: 2 * x)
+    kept = [double(mg.tensor(float(x))) for x in (1, 2, 3, 4)]
+    assert [y.item() for y in kept] == [2, 4, 6, 8]
+
+
+def test_clones_keep_and_views_follow(device):
+    w = leaf([[1.0, 2.0]])
+    step = descending(w, mg.optim.SGD([w], lr=1.0))
+    for first in (1, 0, -1):  # before the weight has a fixed address, and after
+        old, row, copied, flipped = w.detach().clone(), w[0], mg.zeros(1, 2).copy_(w.detach()), w.flip(1)
+        step()
+        assert old.tolist() == copied.tolist() == flipped.flip(1).tolist() == [[first, first + 1]]
+        assert row.tolist() == [first - 1, first]
+
+
+def test_load_state_dict_between_steps(device):
+    model = nn.Linear(1, 1, bias=False)
+    step = descending(model.weight, mg.optim.SGD(model.parameters(), lr=1.0))
+    step()
+    loaded = {"weight": mg.tensor([[10.0]])}
+    model.load_state_dict(loaded)
+    step()
+    assert (model.weight.item(), loaded["weight"].item()) == (9, 10)
+    model.weight.data = mg.tensor([[20.0]])
+    step()
+    assert (model.weight.item(), step.compilations) == (19, 1)
+
+
+def test_optimizer_state_loads_between_steps(device):
+    w = leaf([0.0])
+    optimizer = mg.optim.SGD([w], lr=1.0, momentum=0.5)
+    step = descending(w, optimizer)
+    step()
+    saved = optimizer.state_dict()
+    saved["state"][0]["momentum_buffer"] = mg.tensor([10.0])
+    optimizer.load_state_dict(saved)
+    step()
+    assert w.item() == -7
+
+
+def test_shapes_and_dtypes_are_in_the_key(device):
+    mean, double = mg.compile(lambda x: x.sum() / len(x)), mg.compile(lambda x: x + x)
+    assert [mean(mg.ones(n)).item() for n in (2, 6)] == [1, 1]
+    for dtype in (mg.float32, mg.int32):
+        y = double(mg.ones(2, dtype=dtype))
+        assert (y.dtype, y.tolist()) == (dtype, [2, 2])
+    square = mg.arange(4).view(2, 2)
+    assert [double(x).tolist() for x in (square, square.T)] == [[[0, 2], [4, 6]], [[0, 4], [2, 6]]]
+
+
+def test_eval_turns_dropout_off(device):
+    model = nn.Sequential(nn.Dropout(0.5))
+    compiled, x = mg.compile(model), mg.ones(100)
+    for _ in range(2):
+        assert set(compiled.train().forward(x).tolist()) == set(compiled(x).tolist()) == {0, 2}
+        model.eval()
+        assert compiled(x).tolist() == x.tolist()
+    assert compiled.compilations == 2
+
+
+def test_mode_set_inside_is_replayed():
+    model = nn.Dropout(0.5)
+    evaluate = mg.compile(lambda x: model.eval()(x))
+    for _ in range(3):
+        model.train()
+        assert (evaluate(mg.ones(8)).sum().item(), model.training) == (8, False)
+    assert evaluate.compilations == 1
+
+
+def test_module_changes_grad_mode_and_autocast_are_guarded(device):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Identity())
+    compiled, x = mg.compile(lambda x: model(x)), mg.ones(1, 2)
+    assert compiled(x).requires_grad
+    with mg.no_grad():
+        assert not compiled(x).requires_grad
+    with mg.autocast(device, mg.bfloat16):
+        assert compiled(x).dtype is mg.bfloat16
+    model[1] = nn.Tanh()
+    assert_close(compiled(x), model(x))
+    model[0].weight = nn.Parameter(mg.zeros(2, 2))
+    assert_close(compiled(x), model(x))
+    model.requires_grad_(False)
+    assert not compiled(x).requires_grad
+
+
+def test_many_python_values(device):
+    scale, x = mg.compile(lambda x, t: x * t), mg.tensor([2])
+    results = [scale(x, t) for t in (1, 1.0, True)]
+    assert ([y.dtype for y in results], scale.compilations) == ([mg.int64, mg.float32, mg.int64], 3)
+    with pytest.warns(UserWarning, match="has traced this function") as caught:
+        assert [scale(x, t).item() for t in range(1000)] == list(range(0, 2000, 2))
+    assert (len(caught), scale.compilations) == (1, MAX_PLANS)
+    assert (scale(x, 999).item(), scale.compilations, len(scale._entries)) == (1998, MAX_PLANS + 1, MAX_PLANS)
+
+
+def test_special_constants(device):
+    def mask(x):
+        return mg.where(x > 0, x, -math.inf), x + math.nan, 1 / (x * -0.0), x.long().clip(max=-(2**63))
+
+    x = mg.tensor([-1.0, 2.0])
+    for got, expected in zip(mg.compile(mask)(x), mask(x), strict=True):
+        assert_close(got, expected)
+
+
+def test_exception_in_a_trace_changes_nothing(device):
+    model, buffer = nn.Linear(2, 2), mg.zeros(2)
+    optimizer, before = mg.optim.Adam(model.parameters()), model.weight.tolist()
+
+    @mg.compile
+    def step(x):
+        model.eval()
+        optimizer.param_groups[0]["lr"] = 5.0
+        model(F.dropout(x)).sum().backward()
+        optimizer.step()
+        buffer[0] = 1
+        x += 1
+        raise KeyError("midway")
+
+    mg.manual_seed(0)
+    x, draw = mg.ones(2), mg.rand(3).tolist()
+    mg.manual_seed(0)
+    with pytest.raises(KeyError, match="midway"):
+        step(x)
+    assert (model.weight.tolist(), model.weight.grad, buffer.tolist(), x.tolist()) == (before, None, [0, 0], [1, 1])
+    assert (model.training, optimizer.param_groups[0]["lr"], mg.rand(3).tolist()) == (True, 1e-3, draw)
+
+
+def test_allocations_between_replays(device):
+    def make():
+        mg.manual_seed(1)
+        model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+        optimizer = mg.optim.Adam(model.parameters(), lr=0.01)
+
+        def step(x):
+            loss = (model(x) * mg.tensor([1.0, 2.0] * 8)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        return step
+
+    eager, compiled, x, kept = make(), mg.compile(make()), mg.randn(8, 16), []
+    for i in range(6):
+        assert_close(compiled(x), eager(x))
+        kept += [(i, mg.full((4**n,), i)) for n in range(8)]
+        del kept[::3]
+        if device == "cuda":
+            device.xp.get_default_memory_pool().free_all_blocks()
+    assert all(set(block.tolist()) == {i} for i, block in kept)
+
+
+def test_steady_step_copies_no_state(device, monkeypatch):
+    w = mg.randn(64, 64, requires_grad=True)
+    step, evaluate = descending(w, mg.optim.AdamW([w])), mg.compile(lambda: w.detach().sum())
+    step(), evaluate()
+    copied = []
+    for name in ("copy", "assign"):
+        original = getattr(device, name)
+        monkeypatch.setattr(device, name, lambda *arrays, f=original: copied.append(arrays[0].size) or f(*arrays))
+    for _ in range(3):
+        step(), evaluate()
+    assert copied == [1] * 3  # evaluate's result
+    assert step.explain().bytes_moved < 6.1 * w.meta.nbytes  # the weight and two moments, in and out
+
+
+def test_in_place_stores_follow_all_readers(device):
+    a, b, square = mg.tensor([1.0, 2.0]), mg.tensor([10.0, 20.0]), mg.arange(64.0 * 64).view(64, 64)
+
+    @mg.compile
+    def shuffle():
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old.flip(0))
+        square.copy_(square.T + 1)
+        return old
+
+    assert [shuffle().tolist() for _ in range(3)] == [[1, 2], [10, 20], [2, 1]]
+    assert (a.tolist(), b.tolist()) == ([20, 10], [1, 2])
+    assert_close(square, np.arange(64.0 * 64).reshape(64, 64).T + 3)
+
+
+def test_arguments_that_share_memory(device, mode):
+    state = mg.zeros(2)
+
+    @mode
+    def bump(a, b):
+        a += 1
+        state.add_(10)
+        return b * 1
+
+    x, y = mg.zeros(2), mg.zeros(2)
+    results = [bump(*pair).tolist()[0] for pair in [(x, y), (x, x), (x, x.detach()), (y, state), (state, x), (x, y)]]
+    assert (results, state.tolist()) == ([0, 2, 3, 40, 3, 1], [61, 61])
+
+
+def test_parameter_passed_as_an_argument(device):
+    w = leaf([1.0])
+    optimizer = mg.optim.SGD([w], lr=0.25)
+
+    @mg.compile
+    def step(x):
+        (x * x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(w), step(w)
+    other = leaf([3.0])
+    step(other)
+    assert (w.item(), other.grad.item()) == (0.25, 6)
+
+
+def test_gradients_accumulate_across_calls(device):
+    w = leaf([1.0, 2.0])
+    accumulate = mg.compile(lambda x: (w * x).sum().backward())
+    for _ in range(2):
+        for x in (1.0, -3.0, 7.0):
+            accumulate(mg.full((2,), x))
+        assert w.grad.tolist() == [5, 5]
+        w.grad = None
+    assert accumulate.compilations == 2
+
+
+def test_hand_written_update(device):
+    w = leaf([4.0])
+
+    @mg.compile
+    def step():
+        w.grad = None
+        (w * w).sum().backward()
+        w.data = w.data - 0.25 * w.grad
+
+    assert [step() or (w.item(), w.grad.item()) for _ in range(3)] == [(2, 8), (1, 4), (0.5, 2)]
+    assert step.compilations == 1
+
+
+def test_containers_methods_and_nesting():
+    @dataclasses.dataclass
+    class Pair:
+        x: mg.Tensor
+        scale: int
+
+    class Model(nn.Module):
+        @mg.compile
+        def forward(self, pair, *, extra):
+            return {"top": inner(pair.x * pair.scale).topk(1), "same": extra["y"], "label": ["text", None]}
+
+    inner, y = mg.compile(mg.neg), mg.ones(1)
+    result = Model()(Pair(mg.tensor([3.0, 1.0]), 2), extra={"y": y})
+    assert (result["top"].values.item(), result["top"].indices.item(), result["label"]) == (-2, 1, ["text", None])
+    assert result["same"] is y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x[x > 0],
+        lambda x: x.numpy(),
+        lambda x: x.topk(x.long()[0]),
+    ],
+)
+def test_reading_data_names_the_line(function):
+    with pytest.raises(mg.CompileError, match=f"test_compile.py:{function.__code__.co_firstlineno}: .* data"):
+        mg.compile(function)(mg.ones(2))
+
+
+def test_escaping_tensor_names_the_line():
+    losses = []
+    with pytest.raises(mg.CompileError, match=this_line(1)):
+        mg.compile(lambda x: losses.append(x.sum()))(mg.ones(2))
+    for use in (mg.Tensor.item, mg.exp, mg.compile(mg.exp)):
+        with pytest.raises(mg.CompileError, match="escaped"):
+            use(losses[0])
+
+
+def test_replacing_a_buffer_is_refused():
+    model = nn.Module()
+    model.register_buffer("count", mg.zeros(()))
+    with pytest.raises(mg.CompileError, match="use copy_"):
+        mg.compile(lambda: setattr(model, "count", model.count + 1))()
+    assert model.count.item() == 0
+
+
+def test_changing_python_value():
+    scale = [1.0]
+    where, function = this_line(), lambda x: x * scale[0]
+    plain, checked, x = mg.compile(function), mg.compile(function, check=True), mg.ones(1)
+    plain(x), checked(x), checked(x), checked(x)
+    scale[0] = 2.0
+    for compiled in (plain, checked):
+        with pytest.raises(mg.CompileError, match=f"{where}: .* changes between calls"):
+            compiled(x)
+
+
+def test_nothing_is_silently_detached():
+    w = leaf([1.0])
+    y = mg.compile(lambda: w * 2)()
+    for attempt in (
+        (y + w).backward,
+        lambda: mg.autograd.grad(y + w, w),
+        lambda: mg.compile(mg.Tensor.backward)(w * 2),
+    ):
+        with pytest.raises(mg.CompileError, match="cannot cross"):
+            attempt()
+    assert w.grad is None
+
+
+@pytest.mark.parametrize("argument", [np.ones(2), {1, 2}])
+def test_arguments_that_could_change_unseen(argument):
+    with pytest.raises(TypeError, match="compile:"):
+        mg.compile(lambda x: None)(argument)
+
+
+def test_two_threads(device):
+    count = mg.zeros(())
+    step = mg.compile(lambda x: count.add_(1) * 0 + x)
+    results = {1.0: [], 2.0: []}
+
+    def work(x):
+        results[x] += [step(mg.tensor(x, device=device)).item() for _ in range(200)]
+
+    threads = [threading.Thread(target=work, args=(x,)) for x in results]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (results, count.item()) == ({1.0: [1] * 200, 2.0: [2] * 200}, 400)
+
+
+def test_host_calls_and_transfers_between_segments(device):
+    def function(x):
+        top = (x.to(device) * 2).topk(2).values
+        return (top.exp() * 1j).sum().imag.cpu() + x
+
+    x, compiled = mg.tensor([0.1, 0.3, 0.2], device="cpu"), mg.compile(function)
+    for _ in range(2):
+        assert_close(compiled(x), function(x))
+    assert compiled.explain(x).host_calls >= 1

@@ -1,0 +1,74 @@
+"""Every kind of CUDA kernel compiles with NVRTC. This needs no GPU."""
+
+import dataclasses
+import os
+
+import pytest
+import random_graphs
+from op_records import RECORDS
+from test_ops import samples
+
+import minigrad as mg
+from minigrad.compiler.backend import Batch
+from minigrad.devices.cache import read_source
+from minigrad.devices.cuda import nvrtc
+from minigrad.devices.cuda.backend import Entry
+from minigrad.models import Transformer
+from minigrad.training import recipe
+
+
+@pytest.fixture(autouse=True)
+def needs_nvrtc():
+    try:
+        nvrtc.version()
+    except RuntimeError as error:
+        if os.environ.get("MINIGRAD_REQUIRE_PEERS"):
+            raise
+        pytest.skip(str(error))
+
+
+def assert_compiles(reports, architecture="sm_90"):
+    """Compiles the entry points just as a GPU would be given them, batched ones included."""
+    launches = [launch for report in reports for launch in report.on("cuda")._schedule.launches]
+    entries = dict.fromkeys(Entry.of(launch) for launch in launches if isinstance(launch, Batch))
+    source = "\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries))
+    assert f"kernel{len(entries) - 1}".encode() in nvrtc.compile_kernels(source, architecture).read_bytes()
+
+
+def test_hand_written_kernels():
+    assert b"add_rows_float32" in nvrtc.compile_kernels(read_source("cuda/rows.cu"), "sm_90").read_bytes()
+
+
+def test_an_error_carries_the_log():
+    with pytest.raises(RuntimeError, match="no_such_name"):
+        nvrtc.compile_kernels("__global__ void f() { no_such_name(); }", "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("preset", "dropout", "architecture"),
+    [*((preset, 0.0, "sm_90") for preset in recipe.PRESETS), ("micro", 0.1, "sm_75")],
+)
+def test_reference_step(preset, dropout, architecture):
+    sizes = dataclasses.replace(recipe.PRESETS[preset], dropout=dropout)
+    with mg.device("meta"):
+        model = Transformer(sizes.config(32_000 if preset == "small" else 65))
+        step = recipe.make_step(model, recipe.make_optimizer(model, sizes.lr), half=True)
+        batch = (mg.zeros(sizes.batch, sizes.context, dtype=mg.int64) for _ in range(2))
+        assert_compiles([mg.compile(step).explain(*batch)], architecture)
+
+
+def test_every_op_in_every_dtype():
+    def report(name):
+        drawn = [
+            (case, inputs)
+            for case, inputs, _, _ in samples(name, RECORDS[name].dtypes)
+            if case is RECORDS[name].cases[0]
+        ]
+        return mg.compile(lambda: [case.call(*inputs) for case, inputs in drawn]).explain()
+
+    assert_compiles(map(report, RECORDS))
+
+
+def test_random_graphs():
+    programs = (random_graphs.make(seed, mg.float32) for seed in range(12))
+    assert_compiles(mg.compile(function).explain(*arguments) for function, arguments, _ in programs)

@@ -1,0 +1,227 @@
+"""Numerical edges: halves, infinities, NaN, bad indices and huge tensors."""
+
+import math
+
+import formulas
+import numpy as np
+import pytest
+from helpers import array, assert_close, gradients, leaf
+
+import minigrad as mg
+from minigrad.nn import functional as F
+
+inf, nan = math.inf, math.nan
+
+
+def test_rope_positions_survive_bfloat16(device, mode):
+    class Rotary(mg.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.x = mg.nn.Parameter(mg.tensor([1.0, 0.0]).expand(1, 515, 1, 2).clone())
+
+        def forward(self):
+            return mg.rope(self.x)[0, 512:, 0, 0]
+
+    cosines = mode(Rotary().bfloat16())()
+    assert cosines.tolist() == mg.tensor([-0.9968, -0.6055, 0.3425]).bfloat16().tolist()
+
+
+def test_rope_far_out(device, mode):
+    x = mg.tensor([1.0, 0.0] * 32).view(1, 1, 1, 64)
+    y = mode(mg.rope)(x, position_ids=mg.tensor([131_071]))
+    assert np.abs(array(y).ravel()[1::2] - np.sin(131_071 * 1e4 ** (-np.arange(32) / 32))).max() < 1e-6
+
+
+def test_rope_examples(device, mode):
+    x, at = mg.arange(1.0, 9.0).view(1, 1, 1, 8), mg.tensor([1])
+    adjacent, none, also_none = mode(F.fused_rotary_position_embedding)(x, position_ids=at)
+    assert none is also_none is None
+    assert_close(adjacent.flatten(), [-1.1426, 1.9221, 2.5857, 4.2795, 4.9398, 6.0497, 6.9920, 8.0070], 1e-4)
+    half = mode(mg.rope)(x, position_ids=at, pairing="half")
+    assert_close(half.flatten(), [-3.6671, 1.3910, 2.9299, 3.9920, 3.5430, 6.1697, 7.0296, 8.0040], 1e-4)
+    tables = {"sin": mg.tensor([[0.5, 0.25]]), "cos": mg.ones(1, 2)}
+    y, dx = gradients(lambda x: mg.rope(x, **tables), [leaf([[[[1.0, 2.0]]]])], mg.tensor([[[[4.0, 8.0]]]]), mode)
+    assert (y.flatten().tolist(), dx.flatten().tolist()) == ([0, 2.25], [6, 6])
+
+
+def test_fully_masked_attention_row(device, mode):
+    mask = mg.tensor([[False, False], [True, True]])
+    inputs = leaf([[1.0], [1.0]]), leaf([[1.0], [1.0]]), leaf([[2.0], [6.0]])
+    y, *grads = gradients(
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, mask), inputs, mg.tensor([[5.0], [-2.0]]), mode
+    )
+    assert_close(y, [[0], [4]])
+    assert_close(mg.cat(grads, 1), [[0, 2, -1], [0, -2, -1]])
+
+
+def test_cross_entropy_with_minus_infinity(device, mode):
+    loss, dx = gradients(lambda x: F.cross_entropy(x, mg.tensor([0])), [leaf([[0, -inf, 0]])], mg.tensor(-2.0), mode)
+    assert_close(loss, math.log(2))
+    assert_close(dx, [[1, 0, -1]])
+
+
+def test_cross_entropy_with_every_target_ignored(device, mode):
+    target = mg.tensor([-100, -100])
+    loss, dx = gradients(lambda x: F.cross_entropy(x, target), [leaf([[1.0, 2.0]] * 2)], mg.tensor(3.0), mode)
+    assert math.isnan(loss.item())
+    assert dx.tolist() == [[0, 0], [0, 0]]
+
+
+def test_float16_rms_norm_does_not_overflow(device, mode):
+    y = mode(F.rms_norm)(mg.tensor([300, -400], mg.float16), (2,))
+    assert y.tolist() == mg.tensor([0.8486, -1.1318], mg.float16).tolist()
+
+
+def test_bfloat16_sums_accumulate_in_float32(device, mode):
+    ones, ids = mg.ones(1024, 1, dtype=mg.bfloat16), mg.zeros(1024, dtype=mg.int64)
+    assert mode(mg.sum)(ones).item() == mode(mg.sum)(ones, 0).item() == mode(mg.matmul)(ones.T, ones).item() == 1024
+    assert gradients(lambda w: w[ids], [leaf([[0.0]], mg.bfloat16)], ones, mode)[1].item() == 1024
+
+
+def test_adam_keeps_float32_master_weights(device, mode):
+    w = leaf([1.0], mg.bfloat16)
+    optimizer = mg.optim.Adam([w], lr=1e-3)
+
+    @mode
+    def step():
+        w.grad = mg.ones_like(w)
+        optimizer.step()
+
+    for _ in range(50):
+        step()
+    assert w.item() == pytest.approx(0.95, abs=0.002)
+    w.data.fill_(4)  # the master copy must follow an outside write
+    step()
+    assert optimizer.state[w]["master"].item() == pytest.approx(3.999, abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [mg.float32, mg.bfloat16, mg.float64])
+def test_topk_order(device, mode, dtype):
+    values, indices = mode(mg.topk)(mg.tensor([2, nan, inf, -nan, -1], dtype), 3)
+    assert_close(values, [nan, nan, inf])
+    assert indices.tolist() == [1, 3, 2]
+    for largest in (True, False):
+        assert mode(mg.topk)(mg.tensor([-0.0, 0.0, -0.0], dtype), 3, largest=largest).indices.tolist() == [0, 1, 2]
+
+
+def test_clip_bounds(device, mode):
+    x, g = leaf([-2, -1, 0, 1, 2, nan]), mg.tensor([inf, 3, -4, 5, 6, 7])
+    assert gradients(lambda x: x.clip(-1, 1), [x], g, mode)[1].tolist() == [0, 3, -4, 5, 0, 0]
+    y, dx = gradients(lambda x: x.clip(max=0.1), [leaf([0.1, 1], mg.bfloat16)], mg.ones(2), mode)
+    assert (y.tolist(), dx.tolist()) == ([0.10009765625] * 2, [1, 0])
+    assert mode(mg.clip)(mg.tensor([2**63 - 1, -5]), min=0).tolist() == [2**63 - 1, 0]
+    assert mode(mg.clip)(mg.tensor([1, 5]), max=2.5).meta == mg.ones(2).meta
+
+
+@pytest.mark.parametrize("dtype", [mg.float32, mg.float16, mg.bfloat16, mg.float64])
+def test_nan_survives(device, mode, dtype):
+    def all_of_them(x, long):
+        one = mg.ones_like(x)
+        pointwise = [(x * 2).clip(-1, 1), x.relu(), x.maximum(one), one.maximum(x), x.minimum(one), one.minimum(x)]
+        return pointwise + [reduce(long * 2) for reduce in (mg.max, mg.min)], long.argmax()
+
+    long = mg.ones(1000, dtype=dtype)
+    long[501] = nan
+    results, position = mode(all_of_them)(mg.tensor([nan], dtype), long)
+    assert all(math.isnan(y.item()) for y in results)
+    assert position.item() == 501
+
+
+@pytest.mark.parametrize("dtype", [mg.float32, mg.float64])
+@pytest.mark.parametrize(
+    ("name", "reference"), [("exp", np.exp), ("log", np.log), ("tanh", np.tanh), ("erf", formulas.erf)]
+)
+def test_math_functions(device, mode, dtype, name, reference):
+    random = np.random.default_rng(0)
+    edges = [inf, -inf, nan, 0.0, -0.0, 100, -100, 88.7, 88.8, -87.5, -103.9, -105, 1, 1e-42, 3e38]
+    anywhere = random.choice([-1, 1], 20_000) * 2 ** random.uniform(-140, 127, 20_000)
+    x = mg.tensor(
+        np.concatenate([edges, anywhere, random.uniform(-5, 5, 20_000), random.uniform(-104, 89, 5000)]), dtype
+    )
+    got = mode(getattr(mg, name))(x).numpy()
+    with np.errstate(all="ignore"):
+        exact = reference(array(x))
+        rounded = exact.astype(got.dtype)
+    special = ~np.isfinite(rounded) | (exact == 0)
+    if device == "cuda" and mode is not mg.compile:  # CuPy compiles its kernels to flush denormals to zero
+        tiny = np.finfo(np.float32).tiny
+        normal = ~((np.abs(exact) < tiny) & (exact != 0)) & ~((np.abs(array(x)) < tiny) & (array(x) != 0))
+        got, exact, rounded, special = got[normal], exact[normal], rounded[normal], special[normal]
+    np.testing.assert_array_equal(got[special], rounded[special])
+    assert (np.abs(got[~special] - exact[~special]) / np.spacing(np.abs(rounded[~special]))).max() <= 4
+
+
+@pytest.mark.parametrize("dtype", [mg.float16, mg.bfloat16])
+def test_every_half_converts_and_rounds_to_even(device, mode, dtype):
+    with np.errstate(all="ignore"):
+        halves = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
+        exact = halves.astype(np.float32)
+        ties = exact[:-1] / 2 + exact[1:] / 2
+        probes = np.concatenate(
+            [exact, ties, np.nextafter(ties, inf), np.nextafter(ties, -inf), [65520, 3.4e38]], dtype=np.float32
+        )
+        expected = probes.astype(dtype.numpy).astype(np.float32)
+    np.testing.assert_array_equal(mode(mg.Tensor.float)(mg.tensor(halves)).numpy(), exact)
+    np.testing.assert_array_equal(mode(lambda x: x.to(dtype).float())(mg.tensor(probes)).numpy(), expected)
+
+
+def test_fused_halves_round_where_eager_does(device):
+    def chain(x):
+        return ((x * 1.1 + 0.3) * x - x / 3).float()
+
+    for dtype in (mg.bfloat16, mg.float16, mg.float32):
+        x = mg.randn(1000).to(dtype)
+        assert mg.compile(chain)(x).tolist() == chain(x).tolist()
+
+
+def test_integer_arithmetic(device, mode):
+    def compute(a, b, x):
+        return a // b, a % b, a * 2**62, a**b, x.long(), x.bool(), a.to(mg.uint8) + 250
+
+    results = mode(compute)(mg.tensor([-7, 7, -1]), mg.tensor([2, -2, -3]), mg.tensor([-1.7, 1.7, 0.0]))
+    expected = [-4, -4, 0], [1, -1, -1], [2**62, -(2**62), -(2**62)], [49, 0, -1], [-1, 1, 0], [1, 1, 0], [243, 1, 249]
+    assert tuple(y.tolist() for y in results) == expected
+
+
+@pytest.mark.parametrize("bad", [-1, 5, 2**40])
+@pytest.mark.parametrize("where", ["id", "target"])
+def test_bad_index_is_an_error_and_changes_nothing(device, mode, bad, where):
+    table = mg.nn.Embedding(5, 5)
+    optimizer = mg.optim.Adam(table.parameters())
+
+    @mode
+    def step(ids, targets):
+        loss = F.cross_entropy(table(ids), targets)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    good, wrong = mg.tensor([0, 4]), mg.tensor([0, bad])
+    step(good, good)
+    before = table.weight.tolist()
+    with pytest.raises(IndexError, match="out of range"):
+        step(*((wrong, good) if where == "id" else (good, wrong))).item()
+    assert (table.weight.tolist(), optimizer.state[table.weight]["step"].item()) == (before, 1)
+    assert math.isfinite(step(good, good).item())
+    assert table.weight.tolist() != before
+
+
+def test_more_than_two_billion_elements(gpu):
+    rows, columns = 2**21 + 3, 1024
+    if mg.device(gpu).xp.cuda.Device().mem_info[0] < 60e9:
+        pytest.skip("needs 60 GB of free GPU memory")
+    last = (mg.arange(columns, device=gpu) % 7).bfloat16()
+    x = mg.cat([mg.ones(1, columns, dtype=mg.bfloat16, device=gpu).expand(rows - 1, columns), last[None]])
+
+    def compute(x):
+        y = x * 2
+        return y, y.sum(1), x[mg.tensor([-1], device=gpu)]
+
+    for run in (compute, mg.compile(compute)):
+        y, sums, picked = run(x)
+        assert (y[-1].tolist(), picked[0].tolist()) == ((last * 2).tolist(), last.tolist())
+        assert sums[-2:].tolist() == [2048, (last * 2).sum().item()]
+        del y
+    del x, run
+    mg.device(gpu).xp.get_default_memory_pool().free_all_blocks()
