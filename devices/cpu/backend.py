@@ -101,7 +101,7 @@ class CpuBackend(Backend):
         def tasks(launch: Launch) -> list[tuple[int, list[int]]]:
             if isinstance(launch, Call):
                 return [_routine(launch, address)]
-            return [(functions[kernel.program], [*map(address, kernel.buffers)]) for kernel in launch.kernels]
+            return [(functions[kernel.program], kernel.pointers(address)) for kernel in launch.kernels]
 
         return [CpuSegment(segment, [*map(tasks, segment)]) for segment in segments]
 

@@ -127,8 +127,8 @@ def _fused(batch: Batch, function: Any, address: Address) -> Callable[[], None]:
     blocks = {program: CudaPrinter(program).blocks for program in entry.programs}
     *starts, total = itertools.accumulate((blocks[kernel.program] for kernel in batch.kernels), initial=0)
     if not entry.from_table:
-        return _launcher(function, total, fault, *(np.uint64(address(buffer)) for buffer in batch.kernels[0].buffers))
-    records = [[entry.programs.index(kernel.program), *map(address, kernel.buffers)] for kernel in batch.kernels]
+        return _launcher(function, total, fault, *map(np.uint64, batch.kernels[0].pointers(address)))
+    records = [[entry.programs.index(kernel.program), *kernel.pointers(address)] for kernel in batch.kernels]
     *places, _ = itertools.accumulate(map(len, records), initial=2 * len(records))
     table = driver.cupy().array([*starts, *places, *itertools.chain(*records)], np.int64)
     return _launcher(function, total, fault, table, np.int32(len(records)))

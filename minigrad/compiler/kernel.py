@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,8 +47,12 @@ class Program(NamedTuple):
 class Kernel:
     program: Program
     buffers: list[Buffer]
+    starts: list[int]  # the element of each buffer that its pointer points at
     writes: list[Buffer]
     origins: frozenset[Origin]
+
+    def pointers(self, address: Callable[[Buffer], int]) -> list[int]:
+        return [address(b) + start * b.meta.dtype.itemsize for b, start in zip(self.buffers, self.starts, strict=True)]
 
     @functools.cached_property
     def form(self) -> tuple[tuple[str, str], ...]:
@@ -72,12 +76,15 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
     cuts = sorted(group.cuts | {1}, reverse=True)
     axes = tuple(outer // inner for outer, inner in itertools.pairwise(cuts)) or (1,)
     numbered: dict[Instruction, int] = {}  # equal instructions are emitted once
-    slots: dict[Buffer, int] = {}
+    slots: dict[tuple[Buffer, int], int] = {}
     computed: dict[Buffer, int] = {}
 
     def addressed(instruction: Instruction, buffer: Buffer | None, layout: Layout, times: int) -> Instruction:
-        slot = -1 if buffer is None else slots.setdefault(buffer.memory, len(slots))
-        return instruction._replace(slot=slot, strides=repeated(layout, times).strides(axes), offset=layout.offset)
+        # The scalars of a stack differ only in where they go. With that in the pointer, they share a program.
+        start = layout.offset if instruction.kind == "store" and layout.distinct == 1 else 0
+        slot = -1 if buffer is None else slots.setdefault((buffer.memory, start), len(slots))
+        strides = repeated(layout, times).strides(axes)
+        return instruction._replace(slot=slot, strides=strides, offset=layout.offset - start)
 
     def emit(expr: Expr, times: int) -> int:
         if expr.buffer in computed:
@@ -102,4 +109,5 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
     ]
     program = Program(axes, None if group.columns is None else cuts.index(group.columns), (*numbered, *stores))
     origins = frozenset().union(*(loop.origins for loop in group.loops))
-    return Kernel(program, list(slots), [loop.target for loop, _ in stored], origins)
+    buffers, starts = [buffer for buffer, _ in slots], [start for _, start in slots]
+    return Kernel(program, buffers, starts, [loop.target for loop, _ in stored], origins)

@@ -80,6 +80,8 @@ class Lowering:
         if expr.cost > TREE_COST:
             return "the expression grew too long"
         if self._uses[var] > 1:
+            if var.meta.numel == 1 and expr.cost:  # so a chain of them, like the random counter, forms one kernel
+                return "it is a single number with several readers"
             large = sum(layout.distinct * 4 > var.meta.numel for _, layout in expr.loads())
             if large > 1 or expr.cost > RECOMPUTE_COST:
                 return "it is used more than once, and costs more to compute again than to read"
@@ -239,12 +241,16 @@ class Lowering:
 
 
 def _count_uses(graph: Graph) -> Counter[Var]:
-    """How many ops consume each value, looking through views."""
-    uses = Counter(graph.outputs)
+    """How many ops consume each value, looking through views. Calls count as one: the first has it stored."""
+    uses, called = Counter(graph.outputs), set()
     for node in reversed(graph.nodes):
+        out, is_view = node.outputs[0], node.op.kind == "view"
         for var in set(node.operands):
-            uses[var] += uses[node.outputs[0]] if node.op.kind == "view" else 1
-    return uses
+            if node.op.kind == "opaque" or (is_view and out in called):
+                called.add(var)
+            if node.op.kind != "opaque":
+                uses[var] += uses[out] if is_view else 1
+    return uses + Counter(called)
 
 
 def _without_dead_work(work: list[Loop | Call], live: set[Buffer]) -> list[Loop | Call]:
