@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import shlex
+import shutil
 import sys
 import unicodedata
 import warnings
@@ -98,6 +99,10 @@ def _say(words: str, end: str = "\n", file: Any = None) -> None:
 
 def _device(name: str | None) -> mg.Device:
     device = mg.device(name if name is not None else "cuda" if mg.cuda.is_available() else "cpu")
+    if name is None and device == "cpu" and shutil.which("nvidia-smi"):
+        warnings.warn(
+            f"using the CPU, because cuda is not available: {DEVICES['cuda'].why_unavailable()}", stacklevel=1
+        )
     if not device.holds_data:
         raise ValueError(f"the {device} device holds no data, so it cannot train or sample")
     return device

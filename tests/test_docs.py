@@ -1,0 +1,31 @@
+"""The Python in the README and the docs runs, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from minigrad.core.registry import OPS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL))
+
+
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
+def test_examples_run_and_check_themselves(page):
+    assert "assert " in code_of(page)
+    known = set(OPS)
+    try:
+        exec(compile(code_of(page), page.name, "exec"), {"__name__": "example"})
+    finally:
+        for name in set(OPS) - known:
+            del OPS[name]
+
+
+def test_readme_links_every_page():
+    links = re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text(encoding="utf-8"))
+    assert {ROOT / link for link in links} == set(PAGES[1:])
