@@ -10,6 +10,7 @@ a machine whose speed drifts treats them alike. docs/performance.md has the meth
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
@@ -105,6 +106,9 @@ def serve(name: str, preset: str, device: str, pipe: Connection, caches: str) ->
     """A contender's process: report the first steps, then time a round whenever asked."""
     for variable in ("MINIGRAD_CACHE", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[variable] = os.path.join(caches, variable)
+    if name.startswith("torch"):
+        importlib.import_module("torch._dynamo")  # its optimizers load this, even in eager mode
+    libraries = peak_resident_bytes() if device == "cpu" else 0
     contender = (set_up_minigrad if name.startswith("minigrad") else set_up_torch)(name, preset, device)
     batches = [[*map(contender.to_device, batch)] for batch in make_batches(preset)]
 
@@ -127,7 +131,7 @@ def serve(name: str, preset: str, device: str, pipe: Connection, caches: str) ->
         time.sleep(0.2)  # lets the previous contender's threads stop spinning
         seconds_a_step(2)
         pipe.send(seconds_a_step(count))
-    pipe.send(contender.peak_bytes())
+    pipe.send(contender.peak_bytes() - libraries)
 
 
 def race(names: list[str], preset: str, device: str, rounds: int) -> dict[str, dict[str, Any]]:
@@ -151,6 +155,7 @@ def race(names: list[str], preset: str, device: str, rounds: int) -> dict[str, d
                 results[name]["peak_mb"] = pipes[name].recv() / 1e6
         finally:
             for process in context.active_children():
+                process.join(5 if len(results) == len(names) else 0)
                 process.terminate()
                 process.join()
     return results

@@ -4,7 +4,6 @@ from minigrad import core as core  # isort: skip
 from minigrad import ops as ops  # isort: skip  (registers the ops, which the devices then claim)
 from minigrad import autograd, cuda, nn, optim
 from minigrad import devices as devices
-from minigrad.compiler.compiled import compile
 from minigrad.core.device import Device, register_device, register_kernel
 from minigrad.core.device import get_device as device
 from minigrad.core.dtypes import DType as dtype
@@ -51,6 +50,7 @@ from minigrad.functions import (
     zeros_like,
 )
 from minigrad.functions import as_function as _function
+from minigrad.nn.compiled import compile
 from minigrad.ops.partial_concat import partial_concat
 from minigrad.ops.random import manual_seed
 from minigrad.ops.rope import rope

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import io
 import itertools
@@ -39,11 +40,18 @@ SIZES = {
 
 def _at_least(low: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
     def number(given: str) -> Any:
-        if not low <= (value := kind(given)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be at least {low}, got {given}")
-        return value
+        with contextlib.suppress(ValueError):
+            if low <= (value := kind(given)) < math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number of at least {low}, got {given!r}")
 
     return number
+
+
+def _path(given: str) -> Path:
+    if not given:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(given)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,11 +67,11 @@ def _parser() -> argparse.ArgumentParser:
         return own.add_argument
 
     option = training = command(train)
-    option("--data", type=Path, metavar="FILE", help="UTF-8 text (default: Python's language reference)")
+    option("--data", type=_path, metavar="FILE", help="UTF-8 text (default: Python's language reference)")
     option("--preset", choices=PRESETS, default="nano", help="model and batch size (default: nano)")
     option("--steps", type=_at_least(1), default=1000, metavar="N", help="optimizer steps (default: 1000)")
     option("--seed", type=_at_least(0), default=0, metavar="N", help="for weights, batches and dropout (default: 0)")
-    option("--out", type=Path, metavar="DIR", help="folder for the results (default: a new one under runs/)")
+    option("--out", type=_path, metavar="DIR", help="folder for the results (default: a new one under runs/)")
     option("--overwrite", action="store_true", help="replace an earlier run in --out")
     for name, meaning in SIZES.items():
         option(f"--{name}", type=_at_least(1), metavar="N", help=f"{meaning} (default: the preset's)")
@@ -71,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--dropout", type=_at_least(0, float), metavar="P", help="dropout probability (default: 0)")
 
     option = sampling = command(generate)
-    option("--model", type=Path, required=True, metavar="DIR", help="the --out folder of a training run")
+    option("--model", type=_path, required=True, metavar="DIR", help="the --out folder of a training run")
     option("--prompt", required=True, metavar="TEXT", help="the text to continue")
     option("--max-new-tokens", type=_at_least(0), default=SAMPLE_TOKENS, metavar="N", help="default: %(default)s")
     option(

@@ -107,6 +107,8 @@ def randint(low: int, high: Any, size: Any = None, *, dtype: DType | None = None
     low, high, size = (0, low, high) if size is None else (low, high, size)
     if not 0 < high - low <= 2**48:
         raise ValueError(f"randint: high must exceed low by 1 to 2^48, got {low} and {high}")
+    for end in (low, high - 1):
+        dtypes.check_fits("randint", end, dtypes.checked("randint", dtype or dtypes.int64))
     draw, _ = _draw("randint", [size], None, device)
     bits = (draw() * 2**24).long() * 2**24 + (draw() * 2**24).long()
     return (bits % (high - low) + low).to(dtype)

@@ -19,6 +19,7 @@ def _given_meta(*, meta: Meta, **attrs: Any) -> Meta:
 def _full_meta(*, value: Any, meta: Meta) -> Meta:
     if not isinstance(value, dtypes.Number):
         raise TypeError(f"full: the value must be a number, got {type(value).__name__}")
+    dtypes.check_fits("full", value, meta.dtype)
     return _given_meta(meta=meta)
 
 

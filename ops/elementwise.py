@@ -36,8 +36,11 @@ def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False)
     def cast(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return dtypes.scalar(dtypes.scalar(x, dtype) if round_numbers else x, dtypes.widened(dtype))
-        travels = device is not None and not x.ndim and x.device.type == "cpu"  # as in PyTorch
-        return x.to(dtype, device) if travels else x if x.dtype is dtype else x.to(dtype)
+        if x.ndim:
+            return x if x.dtype is dtype else x.to(dtype)
+        # As in PyTorch, a 0-d tensor acts like a number: it is not rounded to a half, and it leaves the CPU if need be.
+        target = dtype if round_numbers or x.dtype is dtype else dtypes.widened(dtype)
+        return x.to(target, device if x.device.type == "cpu" else None)
 
     return tuple(map(cast, operands))
 
@@ -46,7 +49,8 @@ def broadcast_meta(op: str, *operands: Any) -> Meta:
     metas = [x for x in operands if isinstance(x, Meta)]
     if not metas:
         raise TypeError(f"{op}: at least one operand must be a tensor")
-    return metas[0].with_shape(broadcast_shapes(op, *(meta.shape for meta in metas)))
+    ruling = next((meta for meta in metas if meta.dtype in dtypes.HALVES), metas[0])
+    return ruling.with_shape(broadcast_shapes(op, *(meta.shape for meta in metas)))
 
 
 def elementwise(
@@ -324,7 +328,7 @@ def _where_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 register_op(
     "where",
     kind="elementwise",
-    prepare=lambda condition, a, b: (condition, *promote(a, b)),
+    prepare=lambda condition, a, b: (condition, *promote(a, b, round_numbers=True)),
     infer_meta=_where_meta,
     forward=lambda xp, condition, a, b: xp.where(condition, a, b),
     backward=_where_backward,

@@ -10,7 +10,8 @@ from typing import Any
 
 from minigrad.core import dtypes
 from minigrad.core.autograd import Context
-from minigrad.core.meta import Meta, Shape
+from minigrad.core.indexing import inverse
+from minigrad.core.meta import Meta, Shape, replaced
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
@@ -106,6 +107,27 @@ def _put_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 
 # `table` with some rows replaced. Where an id repeats, one of its rows wins.
 put_rows = register_op("put_rows", infer_meta=_put_meta, forward=_put, backward=_put_backward, saves=lambda needs: (1,))
+
+
+def _axis_first(x: Tensor, dim: int) -> tuple[Tensor, Shape]:
+    order = (dim, *(d for d in range(x.ndim) if d != dim))
+    return x.permute(order), inverse(order)
+
+
+def _pick_write_back(base: Tensor, new: Tensor, *, dim: int, index: Tensor) -> Tensor:
+    table, back = _axis_first(base, dim)
+    return put_rows(table, index, new).permute(back)
+
+
+# `x[i]` for a 0-d tensor i. It aliases as it does for an integer, though its data is a copy.
+register_op(
+    "pick",
+    composite=True,
+    infer_meta=lambda x, *, dim, index: x.with_shape(replaced(x.shape, dim)),
+    forward=lambda x, *, dim, index: take_rows(_axis_first(x, dim)[0], index),
+    relayout=lambda layout, shape, dim, index: layout.slice(shape, dim, 0, 1),
+    write_back=_pick_write_back,
+)
 
 
 def flat_ids(index: Tensor, shape: Shape, dim: int) -> Tensor:

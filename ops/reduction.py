@@ -22,12 +22,19 @@ def _reduced(x: Meta, *, dims: Shape) -> Meta:
     return x.with_shape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
 
 
+def _sum(xp: Any, x: Any, *, dims: Shape) -> Any:
+    """NumPy adds pairwise only along contiguous memory. Elsewhere a long float32 sum would stall at 2^24."""
+    long = xp is np and x.dtype in (np.float32, np.complex64) and math.prod(x.shape[dim] for dim in dims) > 1024
+    carrier = np.promote_types(x.dtype, np.float64) if long else None
+    return x.sum(axis=dims, keepdims=True, dtype=carrier).astype(x.dtype, copy=False)
+
+
 register_op(
     "sum",
     kind="reduction",
     prepare=lambda x: (x.long() if x.dtype.category < dtypes.FLOATING else x,),
     infer_meta=_reduced,
-    forward=lambda xp, x, *, dims: x.sum(axis=dims, keepdims=True),
+    forward=_sum,
     backward=lambda ctx, g: g.expand(ctx.metas[0].shape),
     expression="{0} + {1}",
     integer_expression="(uint64_t){0} + {1}",

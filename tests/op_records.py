@@ -287,8 +287,14 @@ record(
 )
 record(
     "take_rows",
-    [Case(operator.getitem, operator.getitem, X(3, 2), at) for at in (IDS, IDS - 3, NO_IDS, np.array(1))],
+    [Case(operator.getitem, operator.getitem, X(3, 2), at) for at in (IDS, IDS - 3, NO_IDS)],
     [(IndexError, "out of range", lambda: ones(3)[ids(3)]), (IndexError, "integers", lambda: ones(3)[ones(1)])],
+    EVERY,
+)
+record(
+    "pick",
+    [Case(lambda x, at: x[:, at], lambda x, at: x[:, at], X(n, 3, 2), np.array(-2)) for n in (2, 0)],
+    [(IndexError, "out of range", lambda: ones(3)[mg.tensor(3)])],
     EVERY,
 )
 record(

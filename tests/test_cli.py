@@ -83,6 +83,8 @@ def test_earlier_run_is_kept(run):
     run(*train, 1)
     assert "--overwrite" in run(*train, 2, status=1)
     assert len(metrics("out")) == 1
+    run(*train, 20, "--overwrite", "--lr", 1e30, status=1)
+    assert len(metrics("out")) == 1
     run(*train, 2, "--overwrite")
     assert len(metrics("out")) == 2
 
@@ -127,7 +129,9 @@ def test_divergence_stops_the_run(run):
     assert all(math.isfinite(line["loss"]) for line in metrics("out"))
 
 
-@pytest.mark.parametrize("options", [["--steps", "0"], ["--lr", "nan"], ["--preset", "huge"]])
+@pytest.mark.parametrize(
+    "options", [["--steps", "0"], ["--steps", "1e3"], ["--lr", "nan"], ["--out", ""], ["--preset", "huge"]]
+)
 def test_bad_options(options, capsys):
     with pytest.raises(SystemExit):
         main(["train", *options])

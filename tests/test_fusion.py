@@ -110,13 +110,13 @@ def test_arena_is_reused():
         ((3, 40_009), 1),
         ((1009, 70), 0),
         ((40, 64, 33), (0, 1)),
-        ((20_000, 3), 0),
+        ((300_000, 3), 0),
         ((30, 5, 700), (0, 2)),
     ],
 )
-def test_long_and_column_reductions(device, shape, dims):
+def test_long_and_column_reductions(device, mode, shape, dims):
     x = mg.rand(shape) + 0.5
-    total, largest = mg.compile(lambda x: ((x * 2).sum(dims), (-x).amax(dims)))(x)
+    total, largest = mode(lambda x: ((x * 2).sum(dims), (-x).amax(dims)))(x)
     assert_close(total, (array(x) * 2).sum(dims), 2e-6)
     assert_close(largest, (-array(x)).max(dims), 0)
 

@@ -75,6 +75,15 @@ def test_bad_state_dict_changes_nothing(entries, words):
     assert model.weight.tolist() == before
 
 
+def test_sequential_slices_keep_their_names():
+    model = nn.Sequential(nn.ReLU(), nn.Linear(1, 1, bias=False))
+    model.gain = nn.Parameter(mg.ones(1))
+    assert (len(model), list(model[1:].append(nn.Linear(1, 1, bias=False)).state_dict())) == (
+        2,
+        ["1.weight", "2.weight"],
+    )
+
+
 def test_module_misuse():
     with pytest.raises(TypeError, match="is a parameter"):
         nn.Linear(1, 1).weight = mg.ones(1, 1)

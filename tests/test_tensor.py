@@ -1,5 +1,7 @@
 """Making tensors, reading them, and indexing, against NumPy."""
 
+import pickle
+
 import numpy as np
 import pytest
 from helpers import assert_close
@@ -82,3 +84,42 @@ def test_devices_do_not_mix():
 def test_public_names_exist():
     for module in (mg, mg.nn, mg.nn.functional, mg.nn.init, mg.optim, mg.autograd):
         assert [name for name in module.__all__ if not hasattr(module, name)] == []
+
+
+def test_zero_dimensional_tensors_act_like_numbers(device, mode):
+    halves = mg.tensor([1000.0, 1e-3], mg.float16)
+    for scale in (mg.tensor(65536.0), mg.tensor(65536)):
+        assert mode(mg.div)(halves, scale).tolist() == (halves / 65536).tolist() != [0, 0]
+        assert mode(mg.mul)(scale, halves).meta == halves.meta
+    assert mg.ones(2, 3, 4)[mg.tensor(0), :, [0, 1]].shape == (3, 2)
+
+
+def test_masked_fill_keeps_the_other_elements(device, mode):
+    x, mask = mg.tensor([2**40 + 1, 2]), mg.tensor([False, True])
+    assert [mode(mg.Tensor.masked_fill)(x, mask, zero).tolist() for zero in (0.0, mg.tensor(0.0))] == [
+        [2**40 + 1, 0]
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: mg.tensor([1, 300], mg.uint8),
+        lambda: mg.tensor([float("nan")], mg.int64),
+        lambda: mg.tensor([2j], mg.float32),
+        lambda: mg.full((2,), 300, dtype=mg.uint8),
+        lambda: mg.zeros(2, dtype=mg.int8).__setitem__(0, 300),
+        lambda: mg.randint(1000, (3,), dtype=mg.uint8),
+        lambda: mg.ones(1).half().masked_fill(mg.tensor([True]), -1e9),
+    ],
+)
+def test_stored_numbers_must_fit(call):
+    with pytest.raises(ValueError, match="does not fit"):
+        call()
+
+
+def test_ambiguous_requests_are_refused():
+    with pytest.raises(IndexError, match="ambiguous"):
+        mg.ones(3)[mg.tensor([1, 0, 1], mg.uint8)]
+    with pytest.raises(TypeError, match="safetensors"):
+        pickle.dumps(mg.nn.Linear(1, 1))

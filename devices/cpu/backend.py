@@ -126,20 +126,21 @@ class CpuSegment:
         flat = [(function, np.array(args, np.int64), i) for i, launch in enumerate(tasks) for function, args in launch]
         self._arguments = [args for _, args, _ in flat]  # the table points into these
         self._table = np.array([(function, args.ctypes.data, i) for function, args, i in flat], np.int64)
+        self._address = self._table.ctypes.data
         self._threads = thread_count() if sum(map(bytes_moved, launches)) >= THREADED_BYTES else 1
 
-    def _run(self, table: np.ndarray) -> None:
-        failed = _runtime().mg_run(table.ctypes.data, len(table), 1 if _forked else self._threads)
+    def _run(self, tasks: int, count: int) -> None:
+        failed = _runtime().mg_run(tasks, count, 1 if _forked else self._threads)
         if failed != _NO_FAULT:
             raise bad_index([self._launches[failed]])
 
     def run(self) -> None:
-        self._run(self._table)
+        self._run(self._address, len(self._table))
 
     def run_timed(self) -> list[float]:
         seconds = []
         for table in np.split(self._table, np.flatnonzero(np.diff(self._table[:, 2])) + 1):
             start = time.perf_counter()
-            self._run(table)
+            self._run(table.ctypes.data, len(table))
             seconds.append(time.perf_counter() - start)
         return seconds

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from minigrad.compiler import pytree
-from minigrad.compiler.graph import Graph, Var, fingerprint
+from minigrad.compiler.graph import Graph, Var
+from minigrad.compiler.guards import Guards
 from minigrad.core import aliasing, tape
 from minigrad.core.meta import Meta
 from minigrad.core.modes import CompileError, Switch, user_line
@@ -66,10 +69,18 @@ class State:
     handles: list[tuple[Tensor, Standing]] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class Output:
+    """A tensor that a run makes."""
+
+    var: Var
+    taped: bool  # is its gradient still wanted?
+
+
 class Effect(NamedTuple):
     """Something to do to a real tensor after each run."""
 
-    kind: Literal["write", "grad", "standing"]
+    kind: Literal["write", "data", "grad", "standing"]
     place: Place
     value: Any
 
@@ -80,20 +91,21 @@ class Capture:
     feeds: dict[Var, Place] = field(default_factory=dict)
     states: list[State] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
-    assignments: list[tuple[object, str, Any]] = field(default_factory=list)
     result_tree: Any = None
-    results: list[Place | tuple[Var, bool]] = field(default_factory=list)  # the bool: is its gradient still wanted?
+    results: list[Place | Output] = field(default_factory=list)
     # It applies as long as these hold:
-    guards: dict[Any, tuple[object, str, Any]] = field(default_factory=dict)
+    guards: Guards = field(default_factory=Guards)
     grad_guards: list[tuple[Place, bool]] = field(default_factory=list)  # was that `.grad` None?
-    bound: dict[int, Tensor] = field(default_factory=dict)  # arguments that were traced as themselves
+    bound: list[tuple[Place, Tensor]] = field(default_factory=list)  # feeds that were traced as themselves
+    views: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # outside views, and their bases
     _by_cell: dict[Cell, State] = field(default_factory=dict)
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
         return (
-            all(arguments[i] is tensor for i, tensor in self.bound.items())
-            and all(getattr(owner, attribute) == seen for owner, attribute, seen in self.guards.values())
+            self.guards.hold()
             and all((place.find(arguments) is None) == was_none for place, was_none in self.grad_guards)
+            and all(_interchangeable(place.find(arguments), tensor) for place, tensor in self.bound)
+            and all(x._view and x._view.base is base and x._view.cell is base._cell for x, base in self.views)
             and self._states_hold()
             and not self.entangled(arguments)
         )
@@ -119,40 +131,54 @@ class Capture:
         self._by_cell.clear()
         return True
 
-    def entangled(self, arguments: Sequence[Tensor]) -> set[int]:
-        """The arguments that cannot be treated as copies, because something else shares their memory."""
+    def entangled(self, arguments: Sequence[Tensor]) -> set[Hashable]:
+        """The places of the feeds that cannot be treated as copies, because something else shares their memory."""
         if len(self._by_cell) != len(self.states):
             self._by_cell = {state.cell: state for state in self.states}
-        written = {effect.place.argument for effect in self.effects if effect.kind == "write"}
-        cells = [x._view.cell if x._view else x._cell for x in arguments]
-        found = set()
-        for i, cell in enumerate(cells):
+        written = {effect.place for effect in self.effects if effect.kind == "write"}
+        sharers: dict[Cell, list[Place]] = defaultdict(list)
+        for place in self.feeds.values():
+            x = place.find(arguments)
+            sharers[x._view.cell if x._view else x._cell].append(place)
+        found: set[Hashable] = set()
+        for cell, places in sharers.items():
             state = self._by_cell.get(cell)
-            if state is not None and (state.after is not None or i in written or arguments[i]._edge is not None):
-                found.add(i)
-            elif i in written and cells.count(cell) > 1:
-                found.update(j for j, other in enumerate(cells) if other is cell)
-        return found - self.bound.keys()
+            if state is not None or len(places) > 1:
+                changes = not written.isdisjoint(places) or (state is not None and state.after is not None)
+                if changes or (state is not None and any(place.find(arguments)._edge for place in places)):
+                    found.update(place.key() for place in places)
+        return found
+
+    @functools.cached_property
+    def outputs(self) -> list[Output]:
+        """What `finish` needs. The graph's other outputs are state, which is updated where it lies."""
+        return [x for x in (*self.results, *(effect.value for effect in self.effects)) if isinstance(x, Output)]
 
     def finish(self, arguments: Sequence[Tensor], values: dict[Var, Value]) -> Any:
         """Given the outputs of a run, do what the function would have done, and return its result."""
-        results = [
-            result.find(arguments)
-            if isinstance(result, Place)
-            else Tensor._of(values[result[0]], barrier(result[0].meta) if result[1] else None)
-            for result in self.results
+        made = {x: Tensor._of(values[x.var], barrier(x.var.meta) if x.taped else None) for x in self.outputs}
+
+        def real(x: Any) -> Any:
+            return x.find(arguments) if isinstance(x, Place) else made.get(x, x)
+
+        results = [*map(real, self.results)]
+        effects = [
+            (kind, real(place), real(value).data if kind == "data" else real(value))
+            for kind, place, value in self.effects
         ]
-        for tensor, (kind, _, value) in [(effect.place.find(arguments), effect) for effect in self.effects]:
-            if kind == "grad":
-                tensor._grad = None if value is None else Tensor._of(values[value], None)
-            elif kind == "write":
+        for kind, tensor, value in effects:
+            if kind == "write":
                 with Switch(grad=False):
-                    aliasing.write(tensor, Tensor._of(values[value], None))
+                    aliasing.write(tensor, value)
+            elif kind in ("data", "grad"):
+                setattr(tensor, kind, value)
+            elif value == "computed":
+                base = tensor._view.base if tensor._view else tensor
+                base._edge = barrier(base.meta)
             else:
-                tensor._edge = barrier(tensor.meta) if value == "computed" else None
-                tensor.requires_grad = value != "constant"
-        for owner, attribute, value in self.assignments:
-            setattr(owner, attribute, value)
+                tensor._edge = None
+                tensor.requires_grad = value == "leaf"
+        self.guards.redo_writes()
         return pytree.rebuild(self.result_tree, results)
 
     def check_same(self, other: Capture) -> None:
@@ -164,7 +190,7 @@ class Capture:
                     f"{new.origin.source}: this line depends on a Python value that changes between calls: "
                     f"it traced as `{old}` and then as `{new}`. {advice}"
                 )
-        if self._outline() != other._outline():
+        if self._outline() != other._outline() or not self.guards.writes_match(other.guards):
             raise CompileError(
                 f"{user_line()}: the compiled function used other tensors, or returned other Python values, "
                 f"when it was traced again. {advice}"
@@ -174,8 +200,15 @@ class Capture:
         return (
             len(self.graph.nodes),
             [var.number for var in self.graph.outputs],
-            [[id(tensor) for tensor, _ in state.handles] for state in self.states],
+            [id(state.cell) for state in self.states],
             [(effect.kind, effect.place.key()) for effect in self.effects],
-            [fingerprint(value) for _, _, value in self.assignments],
             self.result_tree,
         )
+
+
+def _interchangeable(a: Tensor, b: Tensor) -> bool:
+    """The same tensor, or the same view taken again."""
+    if a._view is None or b._view is None or a._view.base is not b._view.base:
+        return a is b
+    by_tensor = any(isinstance(attr, Tensor) for step in a._view.steps for attr in step.attrs.values())
+    return a is b or (not by_tensor and a._view.steps == b._view.steps)

@@ -1,4 +1,4 @@
-"""`mg.compile`: the callable, and its cache of plans."""
+"""What `mg.compile` returns: a callable, and its cache of plans."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from minigrad.compiler.capture import standing
 from minigrad.compiler.explain import Report
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.trace import capture
+from minigrad.core import aliasing
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 
@@ -57,7 +58,7 @@ class Compiled:
     def _plan(self, tree: pytree.Tree, tensors: list[Tensor]) -> Plan | None:
         """None means: run this call eagerly."""
         context = modes.grad, modes.autocast, modes.default_devices, modes.kernel_generation
-        key = tree, tuple((x.meta, standing(x)) for x in tensors), context
+        key = tree, tuple((type(x), x.meta, standing(x._now()), aliasing.layout(x).runs) for x in tensors), context
         for i, entry in enumerate(self._entries):
             if entry.key == key and entry.plan.capture.holds(tensors):
                 if self._check or not entry.confirmed:
@@ -78,8 +79,8 @@ class Compiled:
         return self._entries[0].plan
 
     def _make_room(self, key: Hashable) -> bool:
-        """With the cache full, only a call that comes back earns a plan."""
-        if key in self._turned_away:
+        """With the cache full, only a call that comes back earns a plan, and only if its last one was of use."""
+        if key in self._turned_away and all(entry.confirmed for entry in self._entries if entry.key == key):
             self._entries.pop()
             return True
         if not self._turned_away:
@@ -101,11 +102,9 @@ class Compiled:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)
         return types.MethodType(self, instance) if is_method else self
 
-    def __getattr__(self, name: str) -> Any:
-        """A compiled module still offers `parameters()`, `eval()` and the rest."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._function, name)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without plans, because they hold this one's addresses."""
+        return Compiled, (self._function, self._check)
 
 
 def _check_plain_arguments(tree: pytree.Tree) -> None:
@@ -114,16 +113,3 @@ def _check_plain_arguments(tree: pytree.Tree) -> None:
             raise TypeError("compile: pass arrays as tensors; mg.tensor() makes one")
         if not isinstance(value, (Hashable, slice)):
             raise TypeError(f"compile: a {type(value).__name__} argument could change unseen; pass a hashable value")
-
-
-def compile(function: Callable[..., Any] | None = None, *, check: bool = False) -> Any:
-    """Compile a function of tensors, with any `backward()` and optimizer step inside it.
-
-    The Python code runs on the first two calls of each kind, to be traced, and not after that. With
-    `check=True` it is traced at every call, to catch an outside Python value that changes.
-    """
-    if function is None:
-        return functools.partial(compile, check=check)
-    if not callable(function):
-        raise TypeError(f"compile: expected a function or a module, got {type(function).__name__}")
-    return Compiled(function, check)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -89,16 +90,25 @@ class Lowering:
 
     # Reading and storing values
 
-    def _lazy(self, var: Var) -> Lazy:
-        if var in self._values:
-            return self._values[var]
-        node = self._views[var]
-        (parent,) = node.operands
-        return self._through(parent, _relayout(node), grows=var.meta.numel > parent.meta.numel)
+    def _chain(self, var: Var) -> list[Var]:
+        """From the nearest value that is not a view, through the views, to `var`."""
+        chain = [var]
+        while chain[-1] not in self._values:
+            chain.append(self._views[chain[-1]].operands[0])
+        return chain[::-1]
 
-    def _through(self, var: Var, change: Callable[[Layout], Layout], *, grows: bool = False) -> Lazy:
+    def _lazy(self, var: Var) -> Lazy:
+        chain = self._chain(var)
+        lazy = self._values[chain[0]]
+        for parent, view in itertools.pairwise(chain):
+            lazy = self._through(parent, _relayout(self._views[view]), view.meta.numel > parent.meta.numel, lazy)
+        return lazy
+
+    def _through(
+        self, var: Var, change: Callable[[Layout], Layout], grows: bool = False, lazy: Lazy | None = None
+    ) -> Lazy:
         """`var` seen through a view, which is pushed down to its loads if possible."""
-        lazy = self._lazy(var)
+        lazy = lazy or self._lazy(var)
         if grows and lazy.expr.cost > BROADCAST_COST:
             return self._store(var, "it is broadcast, and would be computed again for each copy").relaid(change)
         try:
@@ -221,9 +231,7 @@ class Lowering:
         """A window that the call can read. Store as early in the chain of views as will do, so that a value and
         its transpose share one buffer.
         """
-        chain = [var]
-        while chain[0] not in self._values:
-            chain.insert(0, self._views[chain[0]].operands[0])
+        chain = self._chain(var)
 
         def window(expr: Expr, at: int) -> Operand | None:
             with contextlib.suppress(NotStridedError):

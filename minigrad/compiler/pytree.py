@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,16 +32,12 @@ def _visit(item: Any, tensors: dict[Tensor, int]) -> Tree:
     if isinstance(item, (tuple, list)):
         return Tree(type(item), None, tuple(_visit(child, tensors) for child in item))
     if isinstance(item, dict):
-        return Tree(type(item), tuple(item), tuple(_visit(child, tensors) for child in item.values()))
-    if dataclasses.is_dataclass(item) and not isinstance(item, type) and _by_value(item):
-        names = tuple(field.name for field in dataclasses.fields(item))
+        factory = _Kept(getattr(item, "default_factory", None))
+        return Tree(type(item), tuple(item), tuple(_visit(child, tensors) for child in item.values()), factory)
+    if dataclasses.is_dataclass(item) and not callable(item):
+        names = tuple(getattr(item, "__dict__", None) or (field.name for field in dataclasses.fields(item)))
         return Tree(type(item), names, tuple(_visit(getattr(item, name), tensors) for name in names))
-    label = fingerprint(item)
-    return Tree(None, label, (), _Kept(item))
-
-
-def _by_value(item: Any) -> bool:
-    return type(item).__eq__ is not object.__eq__
+    return Tree(None, fingerprint(item), (), _Kept(item))
 
 
 class _Kept:
@@ -65,6 +62,8 @@ def rebuild(tree: Tree, tensors: Sequence[Tensor]) -> Any:
     if tree.label is None:
         return getattr(tree.kind, "_make", tree.kind)(children)  # a named tuple has _make
     container = tree.kind.__new__(tree.kind)
+    if isinstance(container, defaultdict):
+        container.default_factory = tree.value.value
     store = tree.kind.__setitem__ if isinstance(container, dict) else object.__setattr__
     for name, child in zip(tree.label, children, strict=True):
         store(container, name, child)

@@ -35,10 +35,8 @@ def schedule(capture: Capture, backends: Backends) -> Schedule:
             old, new = lowering.inputs[state.before], outputs[state.after]
             if not order.write_in_place(old, new):
                 order.append(lowering.copy(new, old), after=order.must_precede(old))
-    kept = [result[0] for result in capture.results if isinstance(result, tuple)]
-    kept += [effect.value for effect in capture.effects if isinstance(effect.value, Var)]
     launches = order.launches({*lowering.outputs, *lowering.inputs.values()})
-    return Schedule(graph, launches, lowering.inputs, {var: outputs[var] for var in kept})
+    return Schedule(graph, launches, lowering.inputs, {x.var: outputs[x.var] for x in capture.outputs})
 
 
 class _Order:

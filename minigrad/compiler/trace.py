@@ -9,13 +9,14 @@ in the middle leaves everything as it was.
 from __future__ import annotations
 
 import gc
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from minigrad.compiler import pytree
-from minigrad.compiler.capture import Capture, Effect, Place, State, barrier, standing
+from minigrad.compiler.capture import Capture, Effect, Output, Place, State, barrier, standing
 from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing
@@ -34,6 +35,7 @@ class _Link:
     place: Place
     real: Tensor
     twin: Tensor
+    cell: Cell
     var: Var
     edge: Edge | None
     grad_touched: bool = False
@@ -41,14 +43,15 @@ class _Link:
 
 
 class Trace:
-    def __init__(self) -> None:
-        self.token = object()
+    def __init__(self, bound: set[Hashable]) -> None:
+        self.token, self.bound = object(), bound
         self.capture = Capture(Graph([], [], []))
         self.links: dict[Tensor, _Link] = {}  # by twin
         self.twins: dict[Tensor, Tensor] = {}  # by real tensor
         self.cells: dict[Cell, tuple[Cell, State]] = {}  # by real cell
         self.made: list[tuple[weakref.ref[Value], Source]] = []
-        self.overwritten: dict[tuple[int, str], tuple[object, Any]] = {}
+        self.outputs: dict[Tensor, Output] = {}
+        self.adopted: dict[int, object] = {}
 
     def _value(self, meta: Meta, source: Source) -> Value:
         value = Value(Var(len(self.made), meta, self.token), meta)
@@ -61,15 +64,20 @@ class Trace:
         return Cell(value)
 
     def _link(self, place: Place, real: Tensor, cell: Cell, var: Var) -> Tensor:
-        twin = Tensor._of(cell.value, barrier(real.meta) if standing(real) == "computed" else None)
+        twin = type(real)._of(cell.value, barrier(real.meta) if standing(real) == "computed" else None)
         twin._cell = cell
+        with Switch(trace=None):
+            twin._layout = aliasing.layout(real)
         if standing(real) == "leaf":
             twin.requires_grad = True
-        self.links[twin] = _Link(place, real, twin, var, twin._edge)
+        self.links[twin] = _Link(place, real, twin, cell, var, twin._edge)
         return twin
 
     def feed(self, place: Place, real: Tensor) -> Tensor:
         """The twin of a tensor that is a different one at each call: an argument or a `.grad`."""
+        if place.key() in self.bound:
+            self.capture.bound.append((place, real))
+            return real
         with Switch(trace=None):
             cell = self._input(aliasing.current(real).meta)
         self.capture.feeds[cell.value.data] = place
@@ -86,6 +94,8 @@ class Trace:
         if tensor not in self.twins:
             with Switch(trace=None):
                 view = aliasing.current(tensor)._view
+            if view is not None:
+                self.capture.views.append((tensor, view.base))
             self.twins[tensor] = aliasing.replay(self.twin(view.base), view.steps) if view else self._state(tensor)
         return self.twins[tensor]
 
@@ -117,58 +127,60 @@ class Trace:
             twin._grad = None if real is None else self.feed(place, real)
             link.first_grad.append(twin._grad)
 
-    def guard(self, owner: object, attribute: str) -> None:
-        if (id(owner), attribute) not in self.overwritten:
-            self.capture.guards.setdefault((id(owner), attribute), (owner, attribute, getattr(owner, attribute)))
+    def adopt(self, owner: object) -> None:
+        self.adopted[id(owner)] = owner
 
-    def will_set(self, owner: object, attribute: str) -> None:
-        self.overwritten.setdefault((id(owner), attribute), (owner, getattr(owner, attribute)))
+    def owns(self, owner: object) -> bool:
+        return id(owner) in self.adopted
+
+    def reads(self, owner: object, table: dict[str, Any], key: str) -> None:
+        if not self.owns(owner):
+            self.capture.guards.note_read(table, key)
+
+    def writes(self, owner: object, table: dict[str, Any], key: str) -> None:
+        if not self.owns(owner):
+            self.capture.guards.note_write(table, key)
 
     # Afterwards
 
-    def _output(self, tensor: Tensor) -> Var:
-        var = aliasing.current(tensor)._cell.value.data
-        self.capture.graph.outputs.append(var)
-        return var
+    def _output(self, cell: Cell, taped: bool = False) -> Output:
+        self.capture.graph.outputs.append(cell.value.data)
+        return Output(cell.value.data, taped)
+
+    def _reference(self, tensor: Tensor) -> Place | Output:
+        """How to get, after a run, the real tensor that this one stands for."""
+        twin = aliasing.current(tensor)
+        if twin not in self.links and twin not in self.outputs:
+            self.outputs[twin] = self._output(twin._cell, _still_taped(twin))
+        return self.links[twin].place if twin in self.links else self.outputs[twin]
 
     def note_result(self, result: Any) -> None:
         self.capture.result_tree, tensors = pytree.flatten(result)
-        for tensor in tensors:
-            link = self.links.get(aliasing.current(tensor))
-            self.capture.results.append(link.place if link else (self._output(tensor), _still_taped(tensor)))
+        self.capture.results = [*map(self._reference, tensors)]
 
     def note_changes(self) -> None:
-        effects = self.capture.effects
-        for link in list(self.links.values()):
-            twin = link.twin
-            if twin._cell.value.data is not link.var:
-                self._note_write(link)
+        if any(self.twins[view]._view is None for view, _ in self.capture.views):
+            raise CompileError(f"{user_line()}: a compiled function cannot set `.data` or `requires_grad` of a view")
+        for cell, state in self.cells.values():
+            if cell.value.data is not state.before:
+                state.after = self._output(cell).var
+        effects, links = self.capture.effects, list(self.links.values())
+        by_cell = {link.cell: link.place for link in links if link.real._view is None}
+        for link in links:
+            twin, place = link.twin, link.place
+            if place.outside is None and link.cell.value.data is not link.var:
+                effects.append(Effect("write", place, self._output(link.cell)))
+            if twin._cell is not link.cell:
+                effects.append(Effect("data", place, by_cell.get(twin._cell) or self._output(twin._cell)))
             if twin._edge is not link.edge:
                 now = standing(twin) if standing(twin) == "leaf" or _still_taped(twin) else "constant"
-                effects.append(Effect("standing", link.place, now))
+                effects.append(Effect("standing", place, now))
             if link.grad_touched and not (link.first_grad and link.first_grad[0] is twin._grad):
-                effects.append(Effect("grad", link.place, None if twin._grad is None else self._output(twin._grad)))
-
-    def _note_write(self, link: _Link) -> None:
-        var = self._output(link.twin)
-        if var.meta != link.var.meta:
-            raise CompileError(f"{user_line()}: a compiled function cannot turn a {link.var.meta} into a {var.meta}")
-        if link.place.outside is None:
-            self.capture.effects.append(Effect("write", link.place, var))
-            return
-        state = self.cells[link.real._cell][1]
-        if state.after not in (None, var):
-            raise CompileError(f"{user_line()}: two tensors that share memory were given different `.data`")
-        state.after = var
-
-    def undo_attributes(self) -> None:
-        for (_, attribute), (owner, old) in self.overwritten.items():
-            self.capture.assignments.append((owner, attribute, getattr(owner, attribute)))
-            setattr(owner, attribute, old)
+                effects.append(Effect("grad", place, None if twin._grad is None else self._reference(twin._grad)))
 
     def check_escapes(self) -> None:
         """With the twins gone, any traced value still alive is held by the user's code."""
-        for table in (self.links, self.twins, self.cells):
+        for table in (self.links, self.twins, self.cells, self.outputs, self.adopted):
             table.clear()
         if any(value() is not None for value, _ in self.made):
             gc.collect()
@@ -185,11 +197,10 @@ def _still_taped(tensor: Tensor) -> bool:
 
 
 def capture(function: Callable[..., Any], tree: pytree.Tree, arguments: Sequence[Tensor]) -> Capture:
-    """Trace one call. An argument that the function also reaches another way is traced as that tensor itself."""
-    bound: set[int] = set()
+    """Trace one call. An argument or `.grad` that is also reached another way is traced as that tensor itself."""
+    bound: set[Hashable] = set()
     while True:
-        trace = Trace()
-        trace.capture.bound = {i: arguments[i] for i in bound}
+        trace = Trace(bound)
         try:
             with Switch(trace=trace):
                 _call(trace, function, tree, arguments)
@@ -197,7 +208,7 @@ def capture(function: Callable[..., Any], tree: pytree.Tree, arguments: Sequence
             if not trace.capture.entangled(arguments):
                 raise
         finally:
-            trace.undo_attributes()
+            trace.capture.guards.undo_writes()
         if not (entangled := trace.capture.entangled(arguments)):
             trace.check_escapes()
             return trace.capture
@@ -205,9 +216,13 @@ def capture(function: Callable[..., Any], tree: pytree.Tree, arguments: Sequence
 
 
 def _call(trace: Trace, function: Callable[..., Any], tree: pytree.Tree, arguments: Sequence[Tensor]) -> None:
-    twins = [x if i in trace.capture.bound else trace.feed(Place(argument=i), x) for i, x in enumerate(arguments)]
+    twins = [trace.feed(Place(argument=i), x) for i, x in enumerate(arguments)]
     args, kwargs = pytree.rebuild(tree, twins)
     trace.note_result(function(*args, **kwargs))
     trace.note_changes()
-    if pytree.flatten((args, kwargs))[0] != tree:
-        raise CompileError(f"{user_line()}: a compiled function changed a list or dict argument; return it instead")
+    tree_after, after = pytree.flatten((args, kwargs))
+    if tree_after != tree or not all(map(operator.is_, after, twins)):
+        raise CompileError(
+            f"{user_line()}: a compiled function changed a list, dict or dataclass that it was given. "
+            "Return the new tensors, or write into the old ones with copy_()."
+        )

@@ -78,7 +78,7 @@ def detach(x: tensors.Tensor) -> tensors.Tensor:
     alias = tensors.Tensor._of(x._cell.value, None)
     if x._view is not None:
         return _link(alias, detach(x._view.base), x._view.steps)
-    alias._cell = x._cell
+    alias._cell, alias._layout = x._cell, x._layout
     return alias
 
 
@@ -109,11 +109,12 @@ def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
 
 def layout(x: tensors.Tensor) -> Layout:
     """Where PyTorch would keep the elements of `x`. It decides whether `reshape` and `contiguous` alias."""
-    view = current(x)._view
-    if view is None or not x.numel():
-        return Layout.contiguous(x.numel())
-    result = Layout.contiguous(math.prod(view.steps[0].input_shape))
-    for step in view.steps:
+    x = current(x)
+    if not x.numel():
+        return Layout.contiguous(0)
+    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    result = base._layout or Layout.contiguous(base.numel())
+    for step in steps:
         relayout = OPS[step.op].relayout
         assert relayout is not None
         result = relayout(result, step.input_shape, **step.attrs)
@@ -122,7 +123,7 @@ def layout(x: tensors.Tensor) -> Layout:
 
 def can_view(x: tensors.Tensor, shape: Shape) -> bool:
     try:
-        if x._view is not None and 0 < x.numel() == math.prod(shape):
+        if (x._view or x._layout) and 0 < x.numel() == math.prod(shape):
             layout(x).strides(shape)
     except NotStridedError:
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +83,18 @@ def scalar(number: Number, dtype: DType) -> Any:
     """`number` as a NumPy scalar of `dtype`. Integers wrap, and floats overflow to infinity."""
     with np.errstate(all="ignore"):
         return np.array(number).astype(dtype.numpy)[()]
+
+
+def check_fits(op: str, number: Any, dtype: DType) -> None:
+    """A number that is stored, unlike one that is computed, must not wrap or overflow."""
+    if isinstance(number, complex) and not dtype.is_complex:
+        fits = False
+    elif dtype.category == INTEGER:
+        fits = np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max
+    else:
+        fits = dtype.category != FLOATING or not math.isfinite(number) or math.isfinite(scalar(number, dtype))
+    if not fits:
+        raise ValueError(f"{op}: {number} does not fit in {dtype}")
 
 
 def promote_types(a: DType, b: DType) -> DType:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from minigrad.core import aliasing, autograd, dtypes
 from minigrad.core.device import Device
+from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.modes import CompileError, modes, user_line
 from minigrad.core.tape import Edge, Node
@@ -25,6 +26,7 @@ class Handle:
     _edge: Edge | None  # None if no gradient is wanted
     _view: aliasing.View | None = None
     _grad: Tensor | None = None
+    _layout: Layout | None = None  # a trace's stand-in for a view is no view, but must alias like one
 
     @classmethod
     def _of(cls, value: Value, edge: Edge | None) -> Any:
@@ -124,9 +126,10 @@ class Handle:
         x, other = self._now(), other._now()
         if x._edge is not None and other.dtype.category < dtypes.FLOATING:
             raise TypeError(f"the data of a tensor that requires grad must be floating-point, got {other.dtype}")
-        if x._view and other._view and x._view.cell is other._view.cell and x._view.steps == other._view.steps:
+        if x._view and other._view and x._view.cell is other._view.cell and x._view.steps is other._view.steps:
             return  # the end of `view.data -= ...`
-        x._cell, x._view = (Cell(other._cell.value) if other._view else other._cell), None
+        x._cell = Cell(other._cell.value) if other._view else other._cell
+        x._view, x._layout = None, other._layout
 
     # Reading the data
 
@@ -188,10 +191,18 @@ class Handle:
             parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
         return f"tensor({', '.join(parts)})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __copy__(self) -> Any:
         if not self.is_leaf:
-            raise RuntimeError("only leaves can be deep-copied; detach the tensor first")
+            raise RuntimeError("only leaves can be copied; use clone(), or detach the tensor first")
         return type(self)._of(self._now()._cell.value, None).requires_grad_(self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        result = self.__copy__()
+        result.grad = None if self.grad is None else self.grad.detach().clone()
+        return result
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("tensors do not pickle; store the arrays from .numpy(), for instance with safetensors")
 
 
 def _printable(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """`x[key]` and `x[key] = value`.
 
-Integers, slices, None and `...` make a view. Tensor indices then pick rows: the indexed axes move to the
+Integers, 0-d tensors, slices, None and `...` make a view. Other tensors then pick rows: their axes move to the
 front and flatten into one, the indices fold into one row number, and `take_rows` does the rest.
 """
 
@@ -55,6 +55,8 @@ def _parts(x: tensors.Tensor, key: Any) -> list[Any]:
         if isinstance(part, (list, tuple, range, np.ndarray)):
             part = tensors.from_data(part, None if np.size(part) else dtypes.int64, x.device)
         if isinstance(part, tensors.Tensor):
+            if part.dtype is dtypes.uint8:  # PyTorch reads it as a mask, and NumPy as positions
+                raise IndexError("index: a uint8 index is ambiguous; convert it with .bool() or .long()")
             if part.dtype.category > dtypes.INTEGER or (_is_mask(part) and not part.ndim):
                 raise IndexError(f"index: a tensor index must hold integers or be a mask with axes, got {part.meta}")
             part = part.to(x.device)
@@ -92,12 +94,20 @@ def _basic(x: tensors.Tensor, parts: list[Any]) -> tuple[tensors.Tensor, dict[in
             if len(span) != view.shape[dim]:
                 view = aliasing.make_view(view, "slice", dim=dim, start=span.start, length=len(span), step=span.step)
             dim += 1
+        elif isinstance(part, tensors.Tensor) and not part.ndim:
+            view = aliasing.make_view(view, "pick", dim=dim, index=_row_numbers(part, view.shape[dim]))
         elif isinstance(part, tensors.Tensor):
             for index in _checked_mask(part, view, dim).nonzero().unbind(1) if _is_mask(part) else (part,):
                 indices[dim], dim = index, dim + 1
         else:
             view = view.select(dim, operator.index(part))
     return (view.view(x.shape) if view is x else view), indices
+
+
+def _row_numbers(index: tensors.Tensor, size: int) -> tensors.Tensor:
+    """Checked, and counted from the front."""
+    index = dispatch.apply("check_index", index.long(), low=-size, high=size)
+    return index.where(index >= 0, index + size)
 
 
 def _as_rows(x: tensors.Tensor, indices: dict[int, tensors.Tensor]) -> tuple[tensors.Tensor, tensors.Tensor, Shape]:
@@ -108,10 +118,8 @@ def _as_rows(x: tensors.Tensor, indices: dict[int, tensors.Tensor]) -> tuple[ten
         raise IndexError(*error.args) from None
     rows: Any = None
     for dim, index in indices.items():
-        size, index = x.shape[dim], index.long()
-        index = dispatch.apply("check_index", index, low=-size, high=size)
-        index = index.where(index >= 0, index + size)
-        rows = index if rows is None else rows * size + index
+        index = _row_numbers(index, x.shape[dim])
+        rows = index if rows is None else rows * x.shape[dim] + index
     rest = [dim for dim in range(x.ndim) if dim not in indices]
     shape = (math.prod(x.shape[dim] for dim in indices), *(x.shape[dim] for dim in rest))
     return x.permute(*indices, *rest).reshape(shape), rows, (*indices, *rest)

@@ -26,9 +26,19 @@ def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
     if array.dtype.kind in "OUS":
         raise TypeError(f"tensor: expected numbers of at most 64 bits, got {type(data).__name__} {data!r:.60}")
     if dtype is None:
-        dtype = dtypes.from_numpy(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
-        if not isinstance(data, (np.ndarray, np.generic)) and dtype in (dtypes.float64, dtypes.complex128):
+        dtype, first = (
+            dtypes.from_numpy(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype),
+            data,
+        )
+        while isinstance(first, (list, tuple)) and first:
+            first = first[0]
+        if not hasattr(first, "dtype") and dtype in (dtypes.float64, dtypes.complex128):
             dtype = dtypes.DEFAULTS[dtype.category]
+    elif array.size and not dtypes.checked("tensor", dtype).is_complex:
+        for extreme in (
+            (array.min(), array.max()) if dtype.category == dtypes.INTEGER or array.dtype.kind == "c" else ()
+        ):
+            dtypes.check_fits("tensor", extreme.item(), dtype)
     with np.errstate(all="ignore"):
         array = array.astype(dtypes.checked("tensor", dtype).numpy, order="C", copy=False)
     return dispatch.apply("constant", array=array, meta=Meta(array.shape, dtype, device))
@@ -111,7 +121,15 @@ class Tensor(Handle):
         return dispatch.apply("where", condition, self, other)
 
     def masked_fill(self, mask: Tensor, value: Any) -> Tensor:
-        return dispatch.apply("where", mask.expand(self.shape), value, self).to(self.dtype)
+        return dispatch.apply("where", mask.expand(self.shape), self._filler("masked_fill", value), self)
+
+    def _filler(self, op: str, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            number = value.item() if isinstance(value, np.generic) else value
+            return dispatch.apply("full", value=number, meta=self.meta.with_shape(()))
+        if value.ndim:
+            raise ValueError(f"{op}: the value must be a number or a 0-d tensor, got shape {value.shape}")
+        return value.to(self)
 
     def matmul(self, other: Tensor) -> Tensor:
         if not isinstance(other, Tensor) or not (self.ndim and other.ndim):
@@ -189,7 +207,7 @@ class Tensor(Handle):
         return self
 
     def fill_(self, value: Any) -> Tensor:
-        return self.copy_(value if isinstance(value, Tensor) else dispatch.apply("full", value=value, meta=self.meta))
+        return self.copy_(self._filler("fill_", value))
 
     def zero_(self) -> Tensor:
         return self.fill_(0)

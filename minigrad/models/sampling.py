@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minigrad.compiler.compiled import compile
 from minigrad.core.modes import no_grad
 from minigrad.core.tensor import Tensor
 from minigrad.functions import tensor
 from minigrad.models.transformer import Transformer
+from minigrad.nn.compiled import compile
 
 
 def generate(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from minigrad.nn.module import Module, Parameter
 
 
 class _Numbered(Module):
+    _holds: type = Module
+
     def __init__(self, members: Iterable[Any] | None = None) -> None:
         super().__init__()
         self.extend(() if members is None else members)
@@ -18,7 +21,7 @@ class _Numbered(Module):
         self.add_module(name, member)
 
     def append(self, member: Any) -> Self:
-        self._put(str(len(self)), member)
+        self._put(next(name for name in map(str, itertools.count(len(self))) if name not in self._members), member)
         return self
 
     def extend(self, members: Iterable[Any]) -> Self:
@@ -26,17 +29,23 @@ class _Numbered(Module):
             self.append(member)
         return self
 
+    def _items(self) -> list[tuple[str, Any]]:
+        return [(name, member) for name, member in self._watch().items() if isinstance(member, self._holds)]
+
     def __len__(self) -> int:
-        return len(self._watch())
+        return len(self._items())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._watch().values())
+        return (member for _, member in self._items())
 
     def __getitem__(self, index: int | slice) -> Any:
-        return type(self)().extend(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+        return self._sliced(self._items()[index]) if isinstance(index, slice) else self._items()[index][1]
+
+    def _sliced(self, items: list[tuple[str, Any]]) -> Any:
+        return type(self)(member for _, member in items)
 
     def __setitem__(self, index: int, member: Any) -> None:
-        self._put(list(self._members)[index], member)
+        self._put(self._items()[index][0], member)
 
 
 class ModuleList(_Numbered):
@@ -45,6 +54,8 @@ class ModuleList(_Numbered):
 
 class ParameterList(_Numbered):
     """A list of parameters. A plain tensor becomes one."""
+
+    _holds = Parameter
 
     def _put(self, name: str, member: Tensor) -> None:
         self._add(name, member if isinstance(member, Parameter) else Parameter(member))
@@ -58,6 +69,9 @@ class Sequential(_Numbered):
         super().__init__(() if named else modules)
         for name, module in modules[0].items() if named else ():
             self.add_module(name, module)
+
+    def _sliced(self, items: list[tuple[str, Any]]) -> Sequential:
+        return Sequential(dict(items))
 
     def forward(self, x: Any) -> Any:
         for module in self:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from minigrad.core import dtypes
-from minigrad.core.modes import CompileError, Switch, modes, no_grad, user_line
+from minigrad.core.modes import Switch, modes, no_grad
 from minigrad.core.tensor import Tensor
-from minigrad.core.value import Placeholder
 
 
 class Parameter(Tensor):
@@ -32,66 +31,77 @@ class Module:
 
     _members: dict[str, Any]  # parameters, buffers and submodules, in the order they were assigned
     _buffers: dict[str, bool]  # is each persistent?
-    _training: bool
-    _revision: int  # counts changes to attributes, so that a compiled step notices them
+    training: bool
 
     def __init__(self) -> None:
-        vars(self).update(_members={}, _buffers={}, _training=True, _revision=0)
+        vars(self).update(_members={}, _buffers={}, training=True)
+        if modes.trace is not None:
+            modes.trace.adopt(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._watch()
         with Switch(scope=(*modes.scope, type(self).__name__)):
             return self.forward(*args, **kwargs)
 
-    # Attributes
+    # Attributes. A trace is told of each read and write, so that a compiled step notices a change.
 
-    def _watch(self) -> dict[str, Any]:
-        if modes.trace is not None:
-            modes.trace.guard(self, "_revision")
-        return self._members
+    def __getattribute__(self, name: str) -> Any:
+        if (
+            modes.trace is not None
+            and name != "_members"
+            and name in (own := object.__getattribute__(self, "__dict__"))
+        ):
+            modes.trace.reads(self, own, name)
+        return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
-        if name in vars(self).get("_members", ()):
-            return self._watch()[name]
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if name not in vars(self).get("_members", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if modes.trace is not None:
+            modes.trace.reads(self, self._members, name)
+        return self._members[name]
+
+    def _watch(self) -> dict[str, Any]:
+        """The members, for code that depends on all of them."""
+        if modes.trace is not None:
+            modes.trace.reads(self, vars(self), "_members")
+        return self._members
+
+    def _changing(self, table: dict[str, Any], name: str) -> dict[str, Any]:
+        if modes.trace is not None:
+            modes.trace.writes(self, table, name)
+        return table
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_members" not in vars(self):
             raise AttributeError(f"call super().__init__() before assigning {name!r} in {type(self).__name__}")
-        if name in ("training", "_training"):
-            object.__setattr__(self, name, value)
-            return
-        old = self._members.get(name, vars(self).get(name, self))
-        if old is value or (type(old) is type(value) and isinstance(value, (int, float, str)) and old == value):
-            return
-        if isinstance(old, Tensor) and _is_traced(value) and not _is_traced(old):
-            raise CompileError(f"{user_line()}: a compiled function cannot replace the tensor {name!r}; use copy_()")
-        if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
-            raise TypeError(f"{name!r} is a parameter: assign a Parameter or None, or write to it with copy_()")
-        if isinstance(value, (Parameter, Module)) or name in self._members:
-            vars(self).pop(name, None)
-            self._members[name] = value
-        else:
-            object.__setattr__(self, name, value)
-        vars(self)["_revision"] += 1
+        if isinstance(value, Tensor) and value is self._members.get(name, vars(self).get(name)):
+            return  # the end of `self.total += x`
+        if isinstance(value, (Parameter, Module)):
+            self._changing(vars(self), name).pop(name, None)
+            self._changing(self._buffers, name).pop(name, None)
+        elif name not in self._members:
+            self._changing(vars(self), name)
+            return object.__setattr__(self, name, value)
+        elif not (value is None or (name in self._buffers and isinstance(value, Tensor))):
+            kind = "a buffer" if name in self._buffers else "a parameter or a submodule"
+            raise TypeError(f"{name!r} is {kind}, and cannot become a {type(value).__name__}; copy_() writes a tensor")
+        self._changing(self._members, name)[name] = value
 
     def __delattr__(self, name: str) -> None:
-        if name in self._members:
-            del self._members[name]
-            self._buffers.pop(name, None)
-        else:
-            object.__delattr__(self, name)
-        vars(self)["_revision"] += 1
+        if name not in self._members and name not in vars(self):
+            raise AttributeError(name)
+        for table in (self._members, self._buffers, vars(self)):
+            self._changing(table, name).pop(name, None)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that moves and saves with the module, but is not trained."""
         if not (tensor is None or isinstance(tensor, Tensor)):
             raise TypeError(f"register_buffer: expected a tensor or None, got {type(tensor).__name__}")
         self._add(name, tensor)
-        self._buffers[name] = persistent
+        self._changing(self._buffers, name)[name] = persistent
 
     def add_module(self, name: str, module: Module) -> None:
         if not isinstance(module, Module):
@@ -101,22 +111,11 @@ class Module:
     def _add(self, name: str, member: Any) -> None:
         if not name or "." in name or (hasattr(self, name) and name not in self._members):
             raise KeyError(f"{name!r} cannot name a member: it is empty, has a dot, or is taken")
-        self._members[name] = member
-        vars(self)["_revision"] += 1
-
-    @property
-    def training(self) -> bool:
-        if modes.trace is not None:
-            modes.trace.guard(self, "_training")
-        return self._training
-
-    @training.setter
-    def training(self, mode: bool) -> None:
-        if modes.trace is not None:
-            modes.trace.will_set(self, "_training")
-        self._training = mode
+        self._changing(self._members, name)[name] = member
 
     def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise TypeError(f"train: mode must be True or False, got {mode!r}")
         self.training = mode
         for child in self.children():
             child.train(mode)
@@ -247,7 +246,9 @@ class Module:
 
     def extra_repr(self) -> str:
         shown = (int, float, str, tuple)
-        return ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and isinstance(v, shown))
+        return ", ".join(
+            f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k != "training" and isinstance(v, shown)
+        )
 
     def __repr__(self) -> str:
         children = [f"({name}): {child!r}" for name, child in self._members.items() if isinstance(child, Module)]
@@ -261,11 +262,7 @@ def clear_gradients(parameters: Any, set_to_none: bool) -> None:
         if set_to_none:
             parameter.grad = None
         elif parameter.grad is not None:
-            parameter.grad = parameter.grad.detach().zero_()
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, Tensor) and isinstance(value._cell.value.data, Placeholder)
+            parameter.grad = (parameter.grad.detach() if parameter.grad.requires_grad else parameter.grad).zero_()
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

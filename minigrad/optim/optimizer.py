@@ -5,6 +5,7 @@ An update is plain Tensor code for one parameter. The compiler fuses it and batc
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -20,23 +21,35 @@ STATE_VERSION = 1
 
 
 class Group(dict[str, Any]):
-    """An entry of `param_groups`. Setting "lr" also writes a tensor, which a compiled step reads at each call."""
+    """An entry of `param_groups`. Setting "lr" also writes a tensor, which a compiled step reads at each call.
+
+    A number that traced code reads from here is compiled in, so the trace is told.
+    """
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         super().__init__(entries)
         self._rates: dict[tuple[Device, dtypes.DType], Tensor] = {}
+        if modes.trace is not None:
+            modes.trace.adopt(self)
+
+    def __getitem__(self, name: str) -> Any:
+        if modes.trace is not None:
+            modes.trace.reads(self, self, name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name != "lr":
-            super().__setitem__(name, value)
-            return
+        if name == "lr":
+            _checked_rate(value)
+            for parameter in self["params"] if modes.trace is not None else ():
+                self.rate(parameter)  # made now, with the old number
+            for rate in self._rates.values():
+                rate.fill_(value)
         if modes.trace is not None:
-            modes.trace.will_set(self, "_lr")
-            for parameter in self["params"]:
-                self.rate(parameter)
-        self._lr = _checked_rate(value)
-        for rate in self._rates.values():
-            rate.fill_(self._lr)
+            modes.trace.writes(self, self, name)
+        super().__setitem__(name, value)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for name, value in dict(*args, **kwargs).items():
@@ -49,29 +62,17 @@ class Group(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Group, (dict(self),)
 
-    @property
-    def _lr(self) -> float:
-        return self["lr"]
-
-    @_lr.setter
-    def _lr(self, value: float) -> None:
-        super().__setitem__("lr", value)
-
-    @property
-    def _settings(self) -> list[Any]:
-        """Everything else is compiled in, so a change to it means a new trace."""
-        return [
-            [*map(id, v)] if k == "params" else tuple(v) if isinstance(v, list) else v
-            for k, v in self.items()
-            if k != "lr"
-        ]
-
     def rate(self, parameter: Tensor) -> Tensor:
         key = device, dtype = parameter.device, dtypes.widened(parameter.dtype)
         if key not in self._rates:
-            with Switch(trace=None):
+            with _lasting_as_long_as(self):
                 self._rates[key] = full((), self["lr"], device=device, dtype=dtype)
         return self._rates[key]
+
+
+def _lasting_as_long_as(owner: object) -> Switch:
+    """Tensors made in this block are real ones, unless their owner was itself made inside the trace."""
+    return Switch() if modes.trace is not None and modes.trace.owns(owner) else Switch(trace=None)
 
 
 def _checked_rate(value: Any) -> float:
@@ -90,8 +91,9 @@ class Optimizer:
             raise TypeError(f"{type(self).__name__}: params must be a list or iterator of tensors, or of dicts")
         self.defaults = defaults
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
-        self._loads = 0
+        self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        if modes.trace is not None:
+            modes.trace.adopt(self)
         given = list(params)
         if not given:
             raise ValueError(f"{type(self).__name__}: got no parameters")
@@ -126,25 +128,22 @@ class Optimizer:
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
-    @property
-    def _layout(self) -> tuple[int, ...]:
-        return self._loads, len(self.state), *map(id, self.param_groups)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient."""
         loss = enable_grad(closure)() if closure else None
+        with _lasting_as_long_as(self):  # the user may have put a plain dict there
+            self.param_groups[:] = [group if isinstance(group, Group) else Group(group) for group in self.param_groups]
         with Switch(grad=False, autocast=(), within=type(self).__name__):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
                         self._step(parameter, group)
         if modes.trace is not None:
-            modes.trace.guard(self, "_layout")
-            for group in self.param_groups:
-                modes.trace.guard(group, "_settings")
+            modes.trace.reads(self, vars(self), "state")
+            modes.trace.reads(self, vars(self), "param_groups")
         return loss
 
     def _step(self, parameter: Tensor, group: Group) -> None:
@@ -162,9 +161,9 @@ class Optimizer:
         return self.initial_state(parameter, group) | master
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
-        """State is made outside any trace, and follows the parameter to another device or dtype."""
+        """State is made at the first step, and follows the parameter to another device or dtype."""
         state, dtype = self.state.setdefault(parameter, {}), dtypes.widened(parameter.dtype)
-        with Switch(trace=None):
+        with _lasting_as_long_as(self):
             for name, shape in self._shapes(parameter, group).items():
                 known = state[name] if name in state else zeros(shape, dtype=dtype, device=parameter.device)
                 state[name] = known.to(parameter.device, dtype)
@@ -201,4 +200,4 @@ class Optimizer:
                     state[parameter] = {name: x.detach().clone() for name, x in tensors.items()}
         for own, group in zip(self.param_groups, groups, strict=True):
             own.update(group)
-        self.state, self._loads = state, self._loads + 1
+        self.state = defaultdict(dict, state)

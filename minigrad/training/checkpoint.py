@@ -57,7 +57,7 @@ def load(path: Path, device: mg.Device) -> tuple[Transformer, str]:
         with mg.device("meta"):  # shapes are checked before anything is allocated for them
             model = Transformer(config)
         model.load_state_dict(weights)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     for name, parameter in model.named_parameters():
         parameter.data = weights[name].float()

@@ -57,7 +57,9 @@ class Trainer:
         """Train, writing metrics.jsonl as it goes. Yields the newest line a few times a second."""
         unread: list[tuple[int, mg.Tensor]] = []
         last_read, interval = 0.0, max(steps // VALIDATIONS, 20)
-        with (folder / METRICS_NAME).open("w", encoding="utf-8") as log:
+        replacing = (folder / checkpoint.FILE_NAME).exists()  # that run stays whole until this one is saved
+        self._log = folder / (f"{METRICS_NAME}.new" if replacing else METRICS_NAME)
+        with self._log.open("w", encoding="utf-8") as log:
             for step in range(1, steps + 1):
                 for group in self._optimizer.param_groups:
                     group["lr"] = recipe.learning_rate(step, steps, self.preset.lr)
@@ -81,5 +83,5 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         checkpoint.save(self.model, self.corpus.alphabet, folder)
-        if self.metrics:
-            (folder / PLOT_NAME).write_text(loss_plot(self.metrics), encoding="utf-8")
+        self._log.replace(folder / METRICS_NAME)
+        (folder / PLOT_NAME).write_text(loss_plot(self.metrics), encoding="utf-8")

@@ -1,0 +1,76 @@
+"""Python values that a trace depends on or sets: entries of a module's attributes, or of an optimizer's group."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+from minigrad.compiler.graph import fingerprint
+
+_MISSING = object()
+Entry = tuple[dict[str, Any], str, Any]  # a table, a key, and a value or _MISSING
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._read: dict[tuple[int, str], Entry] = {}
+        self._before: dict[tuple[int, str], Entry] = {}
+        self._written: list[Entry] = []
+
+    def note_read(self, table: dict[str, Any], key: str) -> None:
+        if (id(table), key) not in self._before and (id(table), key) not in self._read:
+            self._read[id(table), key] = table, key, _frozen(dict.get(table, key, _MISSING))
+
+    def note_write(self, table: dict[str, Any], key: str) -> None:
+        self._before.setdefault((id(table), key), (table, key, dict.get(table, key, _MISSING)))
+
+    def undo_writes(self) -> None:
+        """Tracing changes nothing; the writes happen after each run instead."""
+        self._written = [(table, key, dict.get(table, key, _MISSING)) for table, key, _ in self._before.values()]
+        for entry in self._before.values():
+            _store(*entry)
+
+    def redo_writes(self) -> None:
+        for entry in self._written:
+            _store(*entry)
+
+    def writes_match(self, other: Guards) -> bool:
+        return _same([value for _, _, value in self._written], [value for _, _, value in other._written])
+
+    def hold(self) -> bool:
+        for table, key, seen in self._read.values():
+            if (now := dict.get(table, key, _MISSING)) is not seen and not _same(now, seen):
+                return False
+        return True
+
+
+def _store(table: dict[str, Any], key: str, value: Any) -> None:
+    if value is _MISSING:
+        table.pop(key, None)
+    else:
+        dict.__setitem__(table, key, value)
+
+
+def _frozen(value: Any) -> Any:
+    """Lists and dicts are copied, so that a change made in place shows."""
+    if type(value) in (dict, defaultdict):
+        return {key: _frozen(item) for key, item in value.items()}
+    return [*map(_frozen, value)] if type(value) is list else value
+
+
+def _same(now: Any, seen: Any) -> bool:
+    """Containers and plain values compare by content, and everything else by identity."""
+    if now is seen:
+        return True
+    if type(seen) is dict and type(now) in (dict, defaultdict):
+        return _same_items(now, seen) and _same_items(now.values(), seen.values())
+    if type(now) is not type(seen):
+        return False
+    if type(now) in (list, tuple):
+        return _same_items(now, seen)
+    return isinstance(now, (int, float, str)) and fingerprint(now) == fingerprint(seen)
+
+
+def _same_items(now: Any, seen: Any) -> bool:
+    return len(now) == len(seen) and (all(map(operator.is_, now, seen)) or all(map(_same, now, seen)))
