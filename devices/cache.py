@@ -65,8 +65,13 @@ def _publish(path: Path, content: bytes) -> Path:
     return path
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """A container may see many cores and be allowed the time of a few. Threads beyond those only wait."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is "max"
+        quota, period = map(int, quota_file.read_text().split())
+        return max(1, min(cores, quota // period))
+    return cores
 
 
 def in_parallel(build: Callable[[str], Item], sources: Sequence[str]) -> list[Item]:

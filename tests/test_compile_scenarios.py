@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -292,6 +293,7 @@ def test_memory_is_flat_over_two_thousand_steps(device):
             optimizer.param_groups[0]["lr"] = 1e-3 / (i + 1)
             step(ids, ids).item()
         gc.collect()
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # it keeps up to 4,096 stray names
         on_gpu = device.xp.get_default_memory_pool().used_bytes() if device == "cuda" else 0
         return tracemalloc.get_traced_memory()[0] + on_gpu
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import minigrad as mg
+from minigrad.devices.cache import usable_cores
 
 STEP = """
 import minigrad as mg
@@ -71,6 +72,14 @@ def test_cache_is_shared_reused_and_repaired(tmp_path):
 def test_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     assert finish(start(STEP, tmp_path / "file" / "cache")) == ""
+
+
+def test_container_quota_limits_the_cores(tmp_path):
+    quota = tmp_path / "cpu.max"
+    unlimited = usable_cores(quota)
+    for content, expected in (("max 100000", unlimited), ("150000 100000", 1), ("20000 100000", 1)):
+        quota.write_text(content)
+        assert usable_cores(quota) == expected
 
 
 def test_step_after_fork(tmp_path):
