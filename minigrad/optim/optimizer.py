@@ -42,7 +42,7 @@ class Group(dict[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr":
-            _checked_rate(value)
+            _check_rate(value)
             for parameter in self["params"] if modes.trace is not None else ():
                 self.rate(parameter)  # made now, with the old number
             for rate in self._rates.values():
@@ -75,12 +75,11 @@ def _lasting_as_long_as(owner: object) -> Switch:
     return Switch() if modes.trace is not None and modes.trace.owns(owner) else Switch(trace=None)
 
 
-def _checked_rate(value: Any) -> float:
+def _check_rate(value: Any) -> None:
     if isinstance(value, Tensor):
         raise TypeError("lr must be a number. Set param_groups[i]['lr'] between steps; that does not recompile")
     if not value >= 0:
         raise ValueError(f"lr must not be negative, got {value}")
-    return value
 
 
 class Optimizer:
@@ -121,7 +120,7 @@ class Optimizer:
         if len(set(everything)) != len(everything):
             raise ValueError(f"{type(self).__name__}: a parameter is listed more than once")
         group = Group({**self.defaults, **param_group, "params": params})
-        _checked_rate(group["lr"])
+        _check_rate(group["lr"])
         self.check(group)
         self.param_groups.append(group)
 
@@ -190,7 +189,7 @@ class Optimizer:
             if missing := self.defaults.keys() - saved.keys():
                 raise ValueError(f"load_state_dict: the state is another optimizer's; it lacks {sorted(missing)}")
             groups.append(group := Group({**saved, "params": own["params"]}))
-            _checked_rate(group["lr"])
+            _check_rate(group["lr"])
             self.check(group)
             for parameter, number in zip(own["params"], saved["params"], strict=True):
                 if tensors := state_dict["state"].get(number):
