@@ -66,6 +66,15 @@ def test_reading():
         bool(x)
 
 
+def test_in_place_methods(mode):
+    def change(row):
+        row.sub_(1).pow_(2).clip_(max=5).clamp_(min=0.5).masked_fill_(row == 1, -1).div_(2)
+
+    x = mg.tensor([[1.0, 2.0, 3.0, 4.0]])
+    mode(change)(x[0])
+    assert x.tolist() == [[0.25, -0.5, 2, 2.5]]
+
+
 def test_in_place_results_must_fit():
     with pytest.raises(TypeError, match="cannot be written"):
         mg.arange(3).div_(2)
