@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Container, Iterator
+from dataclasses import replace
 
 import minigrad as mg
-from minigrad.core.device import InCompiled
+from minigrad.core.kernels import InCompiled
 from minigrad.core.modes import modes
 from minigrad.core.registry import OPS
 
@@ -18,7 +19,7 @@ def kernels_of(device: mg.Device, *, in_compiled: InCompiled | None, ops: Contai
     device.kernels = {name: kernels for name, kernels in before.items() if name not in ops}
     if in_compiled is not None:
         chosen = (name for name in before if name in ops)
-        device.kernels |= {name: [each._replace(in_compiled=in_compiled) for each in before[name]] for name in chosen}
+        device.kernels |= {name: [replace(x, in_compiled=in_compiled) for x in before[name]] for name in chosen}
     modes.kernels_changed()
     try:
         yield

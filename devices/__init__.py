@@ -1,5 +1,5 @@
 """The built-in devices. Importing this package registers them, and loads no optional library."""
 
-from minigrad.devices import cpu, cuda, meta
+from minigrad.devices import cpu, cuda, meta, xpu
 
-__all__ = ["cpu", "cuda", "meta"]
+__all__ = ["cpu", "cuda", "meta", "xpu"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from minigrad.core.device import Device, Kernel, known_device, register_device
+from minigrad.core.device import Device, known_device, register_device
+from minigrad.core.kernels import Kernel
 from minigrad.devices.common.routine import Routine
 
 

@@ -2,9 +2,10 @@
 
 from minigrad import core as core  # isort: skip
 from minigrad import ops as ops  # isort: skip  (registers the ops, which the devices then claim)
-from minigrad import autograd, cuda, nn, optim
+from minigrad import autograd, cuda, nn, optim, xpu
 from minigrad import devices as devices
-from minigrad.core.device import Device, register_device, register_kernel
+from minigrad.checks import OpcheckError, check_device, opcheck
+from minigrad.core.device import Device, register_device
 from minigrad.core.device import get_device as device
 from minigrad.core.dtypes import DType as dtype
 from minigrad.core.dtypes import (
@@ -21,12 +22,16 @@ from minigrad.core.dtypes import (
     uint8,
 )
 from minigrad.core.dtypes import bool_ as bool
+from minigrad.core.fallback import FallbackError, strict
 from minigrad.core.gradcheck import gradcheck
+from minigrad.core.kernels import disable_kernels, register_kernel
 from minigrad.core.meta import Meta
 from minigrad.core.modes import CompileError, autocast, enable_grad, is_grad_enabled, no_grad
 from minigrad.core.profile import Profile as profile
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
+from minigrad.devices.cpu.source import CSource
+from minigrad.devices.cuda.source import CudaSource
 from minigrad.functions import (
     arange,
     cat,
@@ -54,6 +59,7 @@ from minigrad.nn.compiled import compile
 from minigrad.ops.partial_concat import partial_concat
 from minigrad.ops.random import manual_seed
 from minigrad.ops.rope import rope
+from minigrad.routes import which_kernel
 
 __version__ = "0.1.0"
 
@@ -126,17 +132,18 @@ unsqueeze = _function(Tensor.unsqueeze)
 
 # fmt: off
 __all__ = [
-    "CompileError", "Device", "Meta", "Tensor", "abs", "add", "all", "amax", "amin", "any", "arange", "argmax",
-    "argmin", "autocast", "autograd", "bfloat16", "bool", "cat", "chunk", "clamp", "clip", "clone", "compile",
-    "complex128", "complex64", "conj", "cos", "cuda", "device", "div", "double", "dtype", "empty", "empty_like",
-    "enable_grad", "eq", "erf", "exp", "expm1", "flatten", "flip", "float", "float16", "float32", "float64",
-    "floor", "floor_divide", "full", "full_like", "gather", "ge", "gradcheck", "gt", "half", "imag", "int", "int32",
-    "int64", "int8", "is_grad_enabled", "isfinite", "isnan", "le", "log", "log1p", "log_softmax", "long", "lt",
-    "manual_seed", "matmul", "max", "maximum", "mean", "min", "minimum", "mul", "narrow", "ne", "neg", "nn",
-    "no_grad", "nonzero", "ones", "ones_like", "ops", "optim", "partial_concat", "permute", "pow", "profile",
-    "promote_types", "rand", "rand_like", "randint", "randn", "randn_like", "real", "register_device",
-    "register_kernel", "register_op", "relu", "remainder", "reshape", "rope", "rsqrt", "sigmoid", "sin", "softmax",
-    "split", "sqrt", "square", "squeeze", "stack", "sub", "sum", "tanh", "tensor", "topk", "transpose", "uint8",
-    "unbind", "unsqueeze", "where", "zeros", "zeros_like",
+    "CSource", "CompileError", "CudaSource", "Device", "FallbackError", "Meta", "OpcheckError", "Tensor", "abs", "add",
+    "all", "amax", "amin", "any", "arange", "argmax", "argmin", "autocast", "autograd", "bfloat16", "bool", "cat",
+    "check_device", "chunk", "clamp", "clip", "clone", "compile", "complex128", "complex64", "conj", "cos", "cuda",
+    "device", "disable_kernels", "div", "double", "dtype", "empty", "empty_like", "enable_grad", "eq", "erf", "exp",
+    "expm1", "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide", "full", "full_like",
+    "gather", "ge", "gradcheck", "gt", "half", "imag", "int", "int32", "int64", "int8", "is_grad_enabled", "isfinite",
+    "isnan", "le", "log", "log1p", "log_softmax", "long", "lt", "manual_seed", "matmul", "max", "maximum", "mean",
+    "min", "minimum", "mul", "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "ones", "ones_like", "opcheck", "ops",
+    "optim", "partial_concat", "permute", "pow", "profile", "promote_types", "rand", "rand_like", "randint", "randn",
+    "randn_like", "real", "register_device", "register_kernel", "register_op", "relu", "remainder", "reshape", "rope",
+    "rsqrt", "sigmoid", "sin", "softmax", "split", "sqrt", "square", "squeeze", "stack", "strict", "sub", "sum", "tanh",
+    "tensor", "topk", "transpose", "uint8", "unbind", "unsqueeze", "where", "which_kernel", "xpu", "zeros",
+    "zeros_like",
 ]
 # fmt: on

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import minigrad as mg
-from minigrad import models
-from minigrad.core.device import DEVICES
+from minigrad import models, routes
+from minigrad.core.device import DEVICES, device_names, known_device
 from minigrad.training import checkpoint, loop, text
 from minigrad.training.progress import show_progress
 from minigrad.training.recipe import PRESETS
@@ -93,9 +93,13 @@ def _parser() -> argparse.ArgumentParser:
     option("--seed", type=_at_least(0), metavar="N", help="makes the sample repeatable")
 
     for option in (training, sampling):
-        option("--device", metavar="D", help="cpu or cuda (default: cuda if there is a GPU)")
+        option("--device", metavar="D", help="cpu, cuda, xpu or a plug-in's (default: cuda if there is a GPU)")
+        option("--strict", action="store_true", help="make a fallback to the CPU an error")
         option("--eager", action="store_true", help="run op by op, without compiling")
-    command(devices)
+
+    option = command(devices)
+    option("--ops", action="store_true", help="print how each device computes each op, by dtype")
+    option("--check", metavar="D", help="run the conformance check on a device")
     return parser
 
 
@@ -172,9 +176,21 @@ def generate(args: argparse.Namespace) -> None:
 
 def devices(args: argparse.Namespace) -> None:
     """Say which devices are available, and why not."""
-    for name, device in DEVICES.items():
-        reason = device.why_unavailable()
-        _say(f"{name:5} not available: {reason}" if reason else f"{name:5} available: {device.describe()}")
+    if args.check is not None:
+        _say(str(mg.check_device(args.check)))
+        if not args.ops:
+            return
+    names, loaded = device_names(), []
+    for name in names:
+        try:
+            loaded.append(device := known_device(name))
+            reason = device.why_unavailable()
+            state = f"not available: {reason}" if reason else f"available: {device.describe()}"
+        except Exception as error:  # a plug-in's own code; the other devices are still worth listing
+            state = f"not available: {error}"
+        _say(f"{name:{max(5, *map(len, names))}} {state}")
+    if args.ops:
+        _say("\n" + routes.table([device for device in loaded if device.holds_data]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -186,7 +202,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), mg.strict(getattr(args, "strict", False)):
             warnings.showwarning = lambda message, *where, **more: _say(f"minigrad: {message}", file=sys.stderr)
             args.run(args)
     except KeyboardInterrupt:
@@ -198,7 +214,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"out of memory ({error}); try a smaller --batch, --context or --preset")
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, mg.OpcheckError) as error:
         return _fail(str(error))
     return 0
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from minigrad.core.autograd import Context
+from minigrad.core.dtypes import FLOATS, REALS
 from minigrad.core.meta import Meta
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
@@ -23,6 +24,7 @@ register_op(
     forward=lambda x: x.maximum(0),
     backward=lambda ctx, g: where(ctx.outputs[0] <= 0, 0, g),
     saves="outputs",
+    dtypes=REALS,
 )
 
 # silu(x) = x sigmoid(x)
@@ -44,7 +46,7 @@ def _silu_backward(ctx: Context, g: Tensor) -> Tensor:
     return g * (s * (1 + x * (1 - s)))
 
 
-register_op("silu", composite=True, infer_meta=_silu_meta, forward=_silu, backward=_silu_backward)
+register_op("silu", composite=True, infer_meta=_silu_meta, forward=_silu, backward=_silu_backward, dtypes=FLOATS)
 
 # gelu(x) = x Φ(x), where Φ is the normal distribution function or its approximation by tanh
 
@@ -79,4 +81,4 @@ def _gelu_backward(ctx: Context, g: Tensor) -> Tensor:
     return g * (phi + x * density)
 
 
-register_op("gelu", composite=True, infer_meta=_gelu_meta, forward=_gelu, backward=_gelu_backward)
+register_op("gelu", composite=True, infer_meta=_gelu_meta, forward=_gelu, backward=_gelu_backward, dtypes=FLOATS)

@@ -90,6 +90,8 @@ register_op(
     forward=_forward,
     backward=_backward,
     saves="both",
+    skips_unused=True,
+    dtypes=dtypes.FLOATS,
     autocast="lower",
 )
 
@@ -131,4 +133,6 @@ def _grad(
     return (dq, dk, dv, d_scores) if mask_grad else (dq, dk, dv)
 
 
-attention_grad = register_op("attention_grad", composite=True, infer_meta=_grad_meta, forward=_grad)
+attention_grad = register_op(
+    "attention_grad", composite=True, infer_meta=_grad_meta, forward=_grad, dtypes=dtypes.FLOATS
+)

@@ -71,7 +71,15 @@ def _backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
     return (clip_grad(g, x, low, high) if ctx.needs[0] else None), d_low, d_high
 
 
-register_op("clip", composite=True, prepare=_prepare, infer_meta=_infer_meta, forward=_forward, backward=_backward)
+register_op(
+    "clip",
+    composite=True,
+    prepare=_prepare,
+    infer_meta=_infer_meta,
+    forward=_forward,
+    backward=_backward,
+    dtypes=dtypes.REALS,
+)
 
 
 def _grad_meta(g: Meta, x: Meta, low: Any, high: Any) -> Meta:
@@ -91,6 +99,7 @@ register_op(
     prepare=lambda g, *inputs: (g, *_prepare(*inputs)),
     infer_meta=_grad_meta,
     forward=_grad,
+    dtypes=dtypes.REALS,
     backward=lambda ctx, g: clip_grad(g, *ctx.inputs[1:]),
     saves=lambda needs: (1, 2, 3),
 )

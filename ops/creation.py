@@ -34,6 +34,7 @@ register_op("full", kind="fill", infer_meta=_full_meta, forward=_full)
 register_op(
     "iota",
     kind="index",
+    dtypes=dtypes.REALS,
     infer_meta=_given_meta,
     forward=lambda xp, *, meta: xp.arange(meta.numel, dtype=meta.dtype.numpy).reshape(meta.shape),
 )

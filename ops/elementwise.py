@@ -79,6 +79,7 @@ def elementwise(
         forward=forward,
         backward=backward,
         expression=expression,
+        dtypes=[dtype for dtype in dtypes.ALL if dtype.category in takes],
         **traits,
     )
 
@@ -235,6 +236,7 @@ register_op(
     "integer_power",
     composite=True,
     infer_meta=_integer_power_meta,
+    dtypes=dtypes.FLOATS,
     forward=lambda x, *, exponent: functools.reduce(Tensor.mul, [wide(x)] * exponent).to(x.dtype),
     backward=lambda ctx, g: (
         g * ctx.attrs["exponent"] * (ctx.inputs[0] if ctx.attrs["exponent"] == 2 else ctx.inputs[0] ** 2)
@@ -306,7 +308,11 @@ def _not_meta(x: Meta) -> Meta:
 
 
 register_op(
-    "bitwise_not", composite=True, infer_meta=_not_meta, forward=lambda x: x ^ (True if x.dtype is dtypes.bool_ else -1)
+    "bitwise_not",
+    composite=True,
+    infer_meta=_not_meta,
+    dtypes=(dtypes.bool_, *dtypes.INTEGERS),
+    forward=lambda x: x ^ (True if x.dtype is dtypes.bool_ else -1),
 )
 
 # Selection
@@ -372,7 +378,9 @@ def _complex_op(name: str, forward: Callable[..., Any], backward: Callable[..., 
             raise TypeError(f"{name}: expected a complex tensor, got {x}")
         return x.with_dtype(dtypes.float32 if x.dtype is dtypes.complex64 else dtypes.float64) if real_result else x
 
-    register_op(name, infer_meta=infer_meta, forward=forward, backward=backward, saves="nothing")
+    register_op(
+        name, infer_meta=infer_meta, forward=forward, backward=backward, saves="nothing", dtypes=dtypes.COMPLEXES
+    )
 
 
 _complex_op("real", lambda xp, x: x.real.copy(), lambda ctx, g: g, real_result=True)

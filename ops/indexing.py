@@ -37,6 +37,7 @@ register_op(
     kind="elementwise",
     infer_meta=_check_index_meta,
     forward=_check_index,
+    dtypes=dtypes.INTEGERS,
     expression="mg_check_index({0}, {low}, {high}, fault)",
 )
 
@@ -54,6 +55,7 @@ take_rows = register_op(
     "take_rows",
     infer_meta=_take_meta,
     forward=_take,
+    only_moves=True,
     backward=lambda ctx, g: add_rows(wide(g), ctx.inputs[1], count=ctx.metas[0].shape[0]),
     saves=lambda needs: (1,),
 )
@@ -69,10 +71,9 @@ def _add_meta(rows: Meta, ids: Meta, *, count: int) -> Meta:
 def _add(xp: Any, rows: Any, ids: Any, *, count: int) -> Any:
     if rows.dtype.kind == "c":  # CuPy adds only real numbers at indices
         return (_add(xp, rows.real, ids, count=count) + 1j * _add(xp, rows.imag, ids, count=count)).astype(rows.dtype)
-    dtype = dtypes.widened(dtypes.from_numpy(rows.dtype)).numpy
-    table = xp.zeros((count, *rows.shape[ids.ndim :]), dtype)
+    table = xp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype)
     if rows.size:
-        xp.add.at(table, ids.ravel(), rows.astype(dtype, copy=False).reshape(ids.size, *table.shape[1:]))
+        xp.add.at(table, ids.ravel(), rows.reshape(ids.size, *table.shape[1:]))
     return table
 
 
@@ -81,6 +82,7 @@ add_rows: Callable[..., Tensor] = register_op(
     "add_rows",
     infer_meta=_add_meta,
     forward=_add,
+    dtypes=dtypes.FLOATS + dtypes.COMPLEXES,
     backward=lambda ctx, g: take_rows(g, ctx.inputs[1]),
     saves=lambda needs: (1,),
 )
@@ -106,7 +108,9 @@ def _put_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 
 
 # `table` with some rows replaced. Where an id repeats, one of its rows wins.
-put_rows = register_op("put_rows", infer_meta=_put_meta, forward=_put, backward=_put_backward, saves=lambda needs: (1,))
+put_rows = register_op(
+    "put_rows", infer_meta=_put_meta, forward=_put, backward=_put_backward, saves=lambda needs: (1,), only_moves=True
+)
 
 
 def _axis_first(x: Tensor, dim: int) -> tuple[Tensor, Shape]:

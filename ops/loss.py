@@ -44,5 +44,11 @@ def _backward(ctx: Context, g: Tensor) -> Tensor:
 
 
 register_op(
-    "cross_entropy", composite=True, infer_meta=_infer_meta, forward=_forward, backward=_backward, autocast="float32"
+    "cross_entropy",
+    composite=True,
+    infer_meta=_infer_meta,
+    forward=_forward,
+    backward=_backward,
+    autocast="float32",
+    dtypes=dtypes.FLOATS,
 )

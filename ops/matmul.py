@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from minigrad.core import dtypes
 from minigrad.core.autograd import Context
 from minigrad.core.meta import Meta, broadcast_shapes
@@ -23,12 +21,6 @@ def _matmul_meta(a: Meta, b: Meta, *, wide: bool = False) -> Meta:
     return Meta((*batch, a.shape[-2], b.shape[-1]), dtypes.widened(a.dtype) if wide else a.dtype, a.device)
 
 
-def _matmul(xp: Any, a: Any, b: Any, *, wide: bool = False) -> Any:
-    if dtypes.from_numpy(a.dtype) in dtypes.HALVES:
-        a, b = a.astype(np.float32), b.astype(np.float32)
-    return xp.matmul(a, b)
-
-
 def _matmul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
     (a, b), g = ctx.inputs, g.to(ctx.metas[0].dtype)
     return (matmul(g, b.mT) if ctx.needs[0] else None), (matmul(a.mT, g) if ctx.needs[1] else None)
@@ -37,7 +29,8 @@ def _matmul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
 matmul = register_op(
     "matmul",
     infer_meta=_matmul_meta,
-    forward=_matmul,
+    forward=lambda xp, a, b, *, wide=False: xp.matmul(a, b),
+    dtypes=dtypes.REALS,
     backward=_matmul_backward,
     saves=other_factor,
     autocast="lower",
@@ -75,6 +68,7 @@ register_op(
     composite=True,
     infer_meta=_linear_meta,
     forward=_linear,
+    dtypes=dtypes.FLOATS,
     backward=_linear_backward,
     saves=other_factor,
     autocast="lower",

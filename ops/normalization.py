@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 from minigrad.core.autograd import Context
+from minigrad.core.dtypes import FLOATS
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
@@ -58,6 +59,7 @@ for _name, _forward, _backward in (
         backward=_backward,
         saves="outputs",
         autocast="float32",
+        dtypes=FLOATS,
     )
 
 # rms_norm:   y = x / sqrt(mean(x²) + eps) * weight
@@ -108,4 +110,5 @@ for _name, _centre in (("rms_norm", False), ("layer_norm", True)):
         forward=functools.partial(_norm, _centre),
         backward=functools.partial(_norm_backward, _centre),
         autocast="float32",
+        dtypes=FLOATS,
     )

@@ -13,6 +13,8 @@ from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_tensors, zeros
 from minigrad.ops.views import cat, place, tensor_list
 
+DTYPES = (dtypes.int32, dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)
+
 
 def partial_concat(xs: Sequence[Tensor], start_index: int = 0, length: int = -1) -> Tensor:
     """Take `length` columns from `start_index` of each [B, W] tensor, and join them into [B, N * length].
@@ -49,7 +51,7 @@ def _infer_meta(*xs: Meta, start: int, length: int) -> Meta:
             raise ValueError(f"partial_concat: inputs must be [B, W], got {x}")
         if x != first:
             raise ValueError(f"partial_concat: inputs must have one shape and dtype, got {first} and {x}")
-    if first.dtype in (dtypes.bool_, dtypes.uint8, dtypes.int8):
+    if first.dtype not in DTYPES:
         raise TypeError(f"partial_concat: {first.dtype} tensors are not supported")
     return first.with_shape((first.shape[0], len(xs) * window(first.shape[1], start, length)[1]))
 
@@ -70,6 +72,7 @@ register_op(
     composite=True,
     infer_meta=_infer_meta,
     forward=_forward,
+    dtypes=DTYPES,
     backward=_backward,
     saves="nothing",
     autocast="promote",
@@ -103,5 +106,7 @@ register_op(
     infer_meta=_grad_meta,
     forward=_grad,
     backward=_grad_backward,
+    skips_unused=True,
+    dtypes=DTYPES,
     saves="nothing",
 )

@@ -46,7 +46,14 @@ def _draw_key_meta(counter: Meta) -> Meta:
     return counter
 
 
-register_op("draw_key", kind="elementwise", infer_meta=_draw_key_meta, forward=_draw_key, expression="mg_draw_key({0})")
+register_op(
+    "draw_key",
+    kind="elementwise",
+    infer_meta=_draw_key_meta,
+    forward=_draw_key,
+    expression="mg_draw_key({0})",
+    dtypes=[dtypes.int64],
+)
 
 
 def _uniform(xp: Any, key: Any, position: Any) -> Any:
@@ -63,7 +70,12 @@ def _uniform_meta(key: Meta, position: Meta) -> Meta:
 
 
 register_op(
-    "uniform", kind="elementwise", infer_meta=_uniform_meta, forward=_uniform, expression="mg_uniform({0}, {1})"
+    "uniform",
+    kind="elementwise",
+    infer_meta=_uniform_meta,
+    forward=_uniform,
+    expression="mg_uniform({0}, {1})",
+    dtypes=[dtypes.int64],
 )
 
 
@@ -129,6 +141,7 @@ register_op(
     composite=True,
     infer_meta=_dropout_meta,
     forward=drop,
+    dtypes=dtypes.FLOATS,
     backward=_dropout_backward,
     saves=lambda needs: (1,),
 )

@@ -34,6 +34,7 @@ register_op(
     kind="reduction",
     prepare=lambda x: (x.long() if x.dtype.category < dtypes.FLOATING else x,),
     infer_meta=_reduced,
+    dtypes=(dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES),
     forward=_sum,
     backward=lambda ctx, g: g.expand(ctx.metas[0].shape),
     expression="{0} + {1}",
@@ -53,7 +54,7 @@ def _mean(x: Tensor, *, dims: Shape) -> Tensor:
     return (wide(x).sum(dims, True) / math.prod(x.shape[dim] for dim in dims)).to(x.dtype)
 
 
-register_op("mean", composite=True, infer_meta=_mean_meta, forward=_mean)
+register_op("mean", composite=True, infer_meta=_mean_meta, forward=_mean, dtypes=dtypes.FLOATS)
 
 
 def _extreme_meta(op: str, x: Meta, *, dims: Shape) -> Meta:
@@ -100,12 +101,14 @@ def _register_extreme(name: str, expression: str, *, largest: bool) -> None:
         expression=expression,
         identity=lambda dtype: _limits(dtype)[0 if largest else 1],
         saves="both",
+        dtypes=(dtypes.bool_, *dtypes.REALS),
     )
     register_op(
         f"arg{name}",
         composite=True,
         infer_meta=functools.partial(_extreme_meta, f"arg{name}"),
         forward=functools.partial(_first_extreme, largest=largest),
+        dtypes=(dtypes.bool_, *dtypes.REALS),
     )
 
 

@@ -87,7 +87,7 @@ class Options(NamedTuple):
         width = None if rotary_dim is None else integers("rope", [[rotary_dim]])[0]
         return Options(pairing, width, bool(time_major), float(base))
 
-    def sizes(self, x: Meta | Tensor) -> tuple[int, int, int]:
+    def sizes(self, x: Any) -> tuple[int, int, int]:
         """The batch size, the sequence length and the number of features that turn."""
         batch, length = x.shape[1::-1] if self.time_major else x.shape[:2]
         return batch, length, (x.shape[3] if self.rotary_dim is None else self.rotary_dim)
@@ -235,7 +235,9 @@ def _row_gradients(*gs_and_xs: Tensor, options: Options) -> tuple[Tensor, Tensor
     return functools.reduce(Tensor.add, d_sin).flatten(2), functools.reduce(Tensor.add, d_cos).flatten(2)
 
 
-register_op("rope_table_grad", composite=True, infer_meta=_row_gradients_meta, forward=_row_gradients)
+register_op(
+    "rope_table_grad", composite=True, infer_meta=_row_gradients_meta, forward=_row_gradients, dtypes=dtypes.FLOATS
+)
 
 
 def _table_gradient(table: Tensor, ids: Tensor | None, rows: Tensor, options: Options) -> Tensor:
@@ -269,4 +271,6 @@ for _name, _transposed in (("rope", False), ("rope_grad", True)):
         forward=functools.partial(_rotate, transposed=_transposed),
         backward=functools.partial(_backward, transposed=_transposed),
         saves=lambda needs: range(len(needs) if any(needs[:2]) else 3),  # q, k and v only for the tables' sake
+        skips_unused=True,
+        dtypes=dtypes.FLOATS,
     )

@@ -35,7 +35,7 @@ def _infer_meta(x: Meta, *, k: int, dim: int, largest: bool) -> tuple[Meta, Meta
     return values, values.with_dtype(dtypes.int64)
 
 
-def _rank_keys(xp: Any, x: Any) -> Any:
+def rank_keys(xp: Any, x: Any) -> Any:
     """Integers that sort as topk orders `x`."""
     if x.dtype.kind in "iu":
         return x
@@ -48,8 +48,7 @@ def _forward(xp: Any, x: Any, *, k: int, dim: int, largest: bool) -> tuple[Any, 
     if not (x.ndim and x.size and k):
         shape = replaced(x.shape, dim, k) if x.ndim else ()
         return (xp.empty(shape, x.dtype) if x.ndim else x), xp.zeros(shape, np.int64)
-    x = x.astype(dtypes.widened(dtypes.from_numpy(x.dtype)).numpy, copy=False)
-    keys = _rank_keys(xp, x)
+    keys = rank_keys(xp, x)
     order = xp.argsort(~keys if largest else keys, axis=dim, kind="stable")
     indices = order[(slice(None),) * dim + (slice(k),)].astype(np.int64, order="C")
     return xp.take_along_axis(x, indices, axis=dim), indices
@@ -59,7 +58,15 @@ def _backward(ctx: Context, g: Tensor, _: None) -> Tensor:
     return apply("topk_grad", g, ctx.outputs[1], shape=ctx.metas[0].shape, dim=ctx.attrs["dim"])
 
 
-register_op("topk", infer_meta=_infer_meta, forward=_forward, backward=_backward, saves="outputs")
+register_op(
+    "topk",
+    infer_meta=_infer_meta,
+    forward=_forward,
+    backward=_backward,
+    saves="outputs",
+    skips_unused=True,
+    dtypes=dtypes.REALS,
+)
 
 
 def _grad_meta(g: Meta, indices: Meta, *, shape: Shape, dim: int) -> Meta:
@@ -82,6 +89,7 @@ register_op(
     composite=True,
     infer_meta=_grad_meta,
     forward=_grad,
+    dtypes=dtypes.REALS,
     backward=lambda ctx, g: g.gather(ctx.attrs["dim"], ctx.inputs[1]),
     saves=lambda needs: (1,),
 )

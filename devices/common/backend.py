@@ -7,34 +7,53 @@ from minigrad.compiler.expr import Operand
 from minigrad.compiler.graph import Node
 from minigrad.core import dtypes
 from minigrad.core.device import known_device
+from minigrad.core.kernels import Kernel
+from minigrad.core.registry import OPS
 from minigrad.devices.common.routine import Routine
 
+_LIBRARY = {OPS[name] for name in ("matmul", "take_rows", "add_rows")}  # what a backend has code of its own for
 _SUMMED = (dtypes.float32, dtypes.float64)  # by add_rows
 
 
 class NativeBackend(Backend):
     """A backend that fuses, and runs its device's routines inside the step."""
 
-    fuses = True
     device: str
 
+    def computes_in(self, dtype: dtypes.DType) -> bool:
+        return not dtype.is_complex
+
+    def _kernel(self, node: Node) -> Kernel | None:
+        """The kernel that the step must call."""
+        kernel = node.kernel_on(known_device(self.device))
+        return None if kernel is not None and kernel.in_compiled == "never" and self._in_library(node) else kernel
+
     def routine(self, node: Node) -> Routine | None:
-        kernel = known_device(self.device).find_kernel(node.op.name, node.metas, node.attrs)
+        kernel = self._kernel(node)
         return kernel.run if kernel is not None and isinstance(kernel.run, Routine) else None
 
     def multiplies(self, node: Node) -> bool:
         """Can the backend's matmul compute this one?"""
         raise NotImplementedError
 
-    def has_routine(self, node: Node) -> bool:
-        if node.op.name not in ("take_rows", "add_rows"):
-            return self.multiplies(node) if node.op.name == "matmul" else self.routine(node) is not None
+    def _in_library(self, node: Node) -> bool:
+        if node.op not in _LIBRARY or node.op.name == "matmul":
+            return node.op in _LIBRARY and self.multiplies(node)
         rows, ids = node.metas
         return ids.dtype is dtypes.int64 and (node.op.name == "take_rows" or rows.dtype in _SUMMED)
+
+    def has_routine(self, node: Node) -> bool:
+        return self._in_library(node) if self._kernel(node) is None else self.routine(node) is not None
 
     def checks_indices(self, node: Node) -> bool:
         routine = self.routine(node)
         return routine is not None and routine.ids >= 0 and node.inputs[routine.ids] is not None
 
     def can_read(self, node: Node, operand: Operand) -> bool:
-        return operand.is_contiguous or self.routine(node) is not None
+        if (routine := self.routine(node)) is not None:
+            return routine.strided or operand.is_contiguous
+        return self.can_multiply(node, operand) if node.op.name == "matmul" else operand.is_contiguous
+
+    def can_multiply(self, node: Node, operand: Operand) -> bool:
+        """Can the backend's matmul read this window as it lies?"""
+        return True

@@ -18,13 +18,19 @@ import numpy as np
 from minigrad.compiler.backend import Address
 from minigrad.compiler.expr import Call, Operand
 from minigrad.core import dtypes
-from minigrad.core.device import Device, InCompiled, register_kernel
-from minigrad.core.meta import Meta, Shape
+from minigrad.core.device import Device
+from minigrad.core.kernels import InCompiled, register_kernel
+from minigrad.core.meta import Meta, Shape, contiguous_strides
 from minigrad.core.registry import OPS
 from minigrad.devices.cache import read_source
 
 MAX_AXES = 8  # as in axes.h; axes of size 1 do not count
 ALIGNMENT = 32  # no kernel moves more bytes than this at once
+
+# The input whose order in memory an eager result takes, so that a transposed input costs nothing.
+_FOLLOWS = {"clip": 0, "clip_grad": 1}
+# The input that holds indices, which the kernel checks.
+_IDS = {"rope": 2, "rope_grad": 2, "topk_grad": 1}
 
 
 class Window(NamedTuple):
@@ -39,12 +45,22 @@ class Window(NamedTuple):
     def shape(self) -> Shape:
         return self.meta.shape
 
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.meta.dtype
+
+    @property
+    def numel(self) -> int:
+        return self.meta.numel
+
 
 class Source(NamedTuple):
-    name: str  # of the header in common/, and of the device's kernel file
-    definitions: str  # the types and flags that both expect
+    name: str | None  # of the header in common/, and of the device's kernel file
+    definitions: str  # the types and flags that both expect; without a name, the whole text
 
     def text(self, *files: str) -> str:
+        if self.name is None:
+            return self.definitions
         return "\n".join([self.definitions, *map(read_source, ("common/axes.h", f"common/{self.name}.h", *files))])
 
 
@@ -52,8 +68,8 @@ class Launch(NamedTuple):
     source: Source
     function: str
     words: Sequence[int | Window | None]  # the argument struct, whose fields are all 64 bits wide
-    blocks: int = 1
-    threads: int = 1
+    blocks: int | Shape = 1
+    threads: int | Shape = 1
     shared_bytes: int = 0
 
 
@@ -101,36 +117,37 @@ class Words:
 
 
 class Routine:
-    """The `run` of a registered kernel. A device's subclass says how to load and start the launches.
+    """The `run` of a registered kernel. A device's subclass says how to load and start the launches."""
 
-    `follows` is the input whose order in memory an eager result takes, so that a transposed input costs nothing.
-    `ids` is the input that holds indices, which the kernel checks.
-    """
+    language: str
+    strided = True  # does it read operands where they lie?
 
-    def __init__(
-        self, device: Device, op: str, plan: Callable[..., list[Launch]], *, follows: int = -1, ids: int = -1
-    ) -> None:
-        self.device, self.op, self.plan, self.follows, self.ids = device, op, plan, follows, ids
+    def __init__(self, device: Device, op: str, plan: Callable[..., list[Launch]]) -> None:
+        self.device, self.op, self.plan = device, op, plan
+        self.follows, self.ids = _FOLLOWS.get(op, -1), _IDS.get(op, -1)
         self._address = device.backend().address
-        self._eager = functools.lru_cache(256)(self._prepare_eager)
+        self._eager = functools.lru_cache(256, typed=True)(self._prepare_eager)
 
-    def register(self, in_compiled: InCompiled, only: Callable[..., bool] | None = None) -> None:
+    def register(self, in_compiled: InCompiled, only: Callable[..., Any] | None = None) -> None:
         """`only` narrows `accepts`, and is called like it."""
 
-        def narrowed(*inputs: Any, **attrs: Any) -> bool:
-            return only is not None and only(*inputs, **attrs) and self.accepts(*inputs, **attrs)
+        def narrowed(*inputs: Any, **attrs: Any) -> bool | str:
+            verdict = only is None or only(*inputs, **attrs)
+            return self.accepts(*inputs, **attrs) if verdict is True else verdict
 
-        accepts = self.accepts if only is None else narrowed
-        register_kernel(self.op, self.device, self, accepts=accepts, in_compiled=in_compiled)
+        accepts, name = self.accepts if only is None else narrowed, f"built-in {self.language}"
+        name += ", also in compiled steps" * (only is not None)
+        register_kernel(self.op, self.device, self, accepts=accepts, in_compiled=in_compiled, name=name)
 
-    def accepts(self, *inputs: Any, **attrs: Any) -> bool:
-        """Empty operands, and those with very many axes, are left to the op's reference."""
+    def accepts(self, *inputs: Any, **attrs: Any) -> bool | str:
         for x in inputs:
-            if type(x) is Meta and (0 in x.shape or (len(x.shape) > MAX_AXES and _long_axes(inputs) > MAX_AXES)):
-                return False
+            if type(x) is Meta and 0 in x.shape:
+                return "an input is empty"
+            if type(x) is Meta and len(x.shape) > MAX_AXES and _long_axes(inputs) > MAX_AXES:
+                return f"more than {MAX_AXES} axes are longer than 1"
         return self.available()
 
-    def available(self) -> bool:
+    def available(self) -> bool | str:
         return True
 
     def load(self, job: Job) -> Callable[[list[int]], None]:
@@ -142,16 +159,21 @@ class Routine:
             job.launches = self.plan(job, **attrs)
         return job
 
-    def __call__(self, *inputs: Any, **attrs: Any) -> list[Any]:
+    def __call__(self, /, *inputs: Any, **attrs: Any) -> list[Any]:
         address, array_type, addresses = self._address, self.device.xp.ndarray, []
         kinds: list[tuple[Any, ...]] = []
+        if not self.strided:
+            inputs = tuple(x.copy() if type(x) is array_type and not x.flags.c_contiguous else x for x in inputs)
         for x in inputs:
             if type(x) is array_type:
                 addresses.append(address(x))
                 kinds.append((x.shape, x.strides, x.dtype, addresses[-1] % ALIGNMENT))
             else:
                 kinds.append((x, repr(x)))  # the text tells 1 from 1.0, and 0.0 from -0.0
-        job, allocators, start = self._eager(*kinds, **attrs)
+        try:
+            job, allocators, start = self._eager(*kinds, **attrs)
+        except TypeError:  # an attribute that cannot be a key, such as a list; any other error comes again
+            job, allocators, start = self._prepare_eager(*kinds, **attrs)
         arrays = [allocate() for allocate in allocators]
         for made in arrays:
             addresses.append(address(made))
@@ -185,6 +207,7 @@ class Routine:
         job.inputs = [job.window(x.meta, x.strides, address(x)) if isinstance(x, Operand) else x for x in call.inputs]
         job.outputs = [job.window(buffer.meta) for buffer in call.writes]
         job.kept = [allocate() for allocate in self._planned(job, call.node.attrs).extras]
+        job.bad_index = ""  # a step has its own words for that
         operands = [x for x in call.inputs if isinstance(x, Operand)]
         return job, [
             *map(address, operands),
@@ -196,10 +219,6 @@ class Routine:
 def _long_axes(inputs: Sequence[Any]) -> int:
     """How many axes are longer than 1, once the inputs are broadcast."""
     return len({axis for x in inputs if type(x) is Meta for axis, size in enumerate(x.shape[::-1]) if size > 1})
-
-
-def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
 def _memory_order(x: Window, shape: Shape) -> list[int] | None:

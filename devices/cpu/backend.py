@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.backend import Address, Batch, Launch, bad_index, bytes_moved
-from minigrad.compiler.expr import Call, Operand
+from minigrad.compiler.backend import Address, Arrays, Batch, Launch, bad_index, bytes_moved
+from minigrad.compiler.expr import Call
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
 from minigrad.compiler.printer import value_type
@@ -53,13 +53,10 @@ class CpuBackend(NativeBackend):
     def multiplies(self, node: Node) -> bool:
         return node.metas[0].dtype in (dtypes.float32, dtypes.float64)
 
-    def can_read(self, node: Node, operand: Operand) -> bool:
-        return node.op.name == "matmul" or super().can_read(node, operand)
-
     def source(self, program: Program, name: str) -> str:
         return CpuPrinter(program).function(name)
 
-    def build(self, segments: list[list[Launch]], address: Address) -> list[CpuSegment]:
+    def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CpuSegment]:
         batches = [launch for segment in segments for launch in segment if isinstance(launch, Batch)]
         programs = list(dict.fromkeys(kernel.program for batch in batches for kernel in batch.kernels))
         texts = [self.source(program, f"kernel{i}") for i, program in enumerate(programs)]

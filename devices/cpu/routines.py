@@ -33,8 +33,10 @@ def function_of(launch: Launch) -> int:
 
 
 class CpuRoutine(Routine):
-    def available(self) -> bool:
-        return runtime.usable()
+    language = "C"
+
+    def available(self) -> bool | str:
+        return runtime.usable() or "there is no C compiler"
 
     def load(self, job: Job) -> Callable[[list[int]], None]:
         launches = [(function_of(launch), Words(launch)) for launch in job.launches]
@@ -92,27 +94,29 @@ def _topk_grad(job: Job, dim: int, **_: Any) -> list[Launch]:
     return [Launch(scatter.source(), "topk_grad", scatter.fields)]
 
 
-def _has_heads_to_share_angles(sin: Any, cos: Any, ids: Any, *xs: Meta, options: Options) -> bool:
-    return options.pairing == "adjacent" and sum(x.shape[2] for x in xs) >= 4
+def _has_heads_to_share_angles(sin: Any, cos: Any, ids: Any, *xs: Meta, options: Options) -> bool | str:
+    shares = options.pairing == "adjacent" and sum(x.shape[2] for x in xs) >= 4
+    return shares or "generated code is faster with half pairing or under four heads"
 
 
-def _has_wide_windows(x: Meta, *others: Meta, start: int, length: int, **attrs: Any) -> bool:
-    return window(attrs.get("width", x.shape[1]), start, length)[1] * x.dtype.itemsize >= 64
+def _has_wide_windows(x: Meta, *others: Meta, start: int, length: int, **attrs: Any) -> bool | str:
+    nbytes = window(attrs.get("width", x.shape[1]), start, length)[1] * x.dtype.itemsize
+    return nbytes >= 64 or "generated code is faster with windows under 64 bytes"
 
 
 def register(device: Device) -> None:
     """docs/performance.md has the measurements behind each op's `in_compiled`."""
     routine, partial = functools.partial(CpuRoutine, device), functools.partial
     for kernel, beats_generated_code in (
-        (routine("rope", partial(_rope, backward=False), ids=2), _has_heads_to_share_angles),
-        (routine("rope_grad", partial(_rope, backward=True), ids=2), _has_heads_to_share_angles),
+        (routine("rope", partial(_rope, backward=False)), _has_heads_to_share_angles),
+        (routine("rope_grad", partial(_rope, backward=True)), _has_heads_to_share_angles),
         (routine("partial_concat", _concat), _has_wide_windows),
         (routine("partial_concat_grad", _concat), _has_wide_windows),
     ):
         kernel.register("never")
         kernel.register("alone", only=beats_generated_code)
     routine("rope_table_grad", _rope_tables).register("never")
-    routine("clip", partial(_clip, function="clip"), follows=0).register("never")
-    routine("clip_grad", partial(_clip, function="clip_grad"), follows=1).register("never")
+    routine("clip", partial(_clip, function="clip")).register("never")
+    routine("clip_grad", partial(_clip, function="clip_grad")).register("never")
     routine("topk", _topk).register("always")
-    routine("topk_grad", _topk_grad, ids=1).register("always")
+    routine("topk_grad", _topk_grad).register("always")

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Device, register_device, register_kernel
+from minigrad.core.device import Device, register_device
+from minigrad.core.dtypes import FLOATS
+from minigrad.core.kernels import register_kernel
 from minigrad.devices.cuda import cublas, driver, routines
 from minigrad.devices.cuda.backend import CudaBackend
 
@@ -45,4 +47,5 @@ class CudaDevice(Device):
 _device = CudaDevice("cuda")
 register_device(_device)
 routines.register(_device)
-register_kernel("matmul", "cuda", cublas.matmul, accepts=lambda a, b, **attrs: a.dtype.is_floating_point)
+# A compiled step has its own way to cuBLAS, which a CUDA graph can capture.
+register_kernel("matmul", "cuda", cublas.matmul, dtypes=FLOATS, in_compiled="never", name="cuBLAS")

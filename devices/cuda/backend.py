@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.backend import Address, Batch, Launch, bad_index
+from minigrad.compiler.backend import Address, Arrays, Batch, Launch, bad_index
 from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
@@ -72,13 +72,13 @@ class CudaBackend(NativeBackend):
     def multiplies(self, node: Node) -> bool:
         return node.metas[0].dtype.is_floating_point and _batches_agree(node)
 
-    def can_read(self, node: Node, operand: Operand) -> bool:
-        return _matrices(node, operand) is not None if node.op.name == "matmul" else super().can_read(node, operand)
+    def can_multiply(self, node: Node, operand: Operand) -> bool:
+        return _matrices(node, operand) is not None
 
     def source(self, program: Program, name: str) -> str:
         return Entry((program,), from_table=False, writes_state=False).source(name)
 
-    def build(self, segments: list[list[Launch]], address: Address) -> list[CudaSegment]:
+    def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CudaSegment]:
         batches = [launch for segment in segments for launch in segment if isinstance(launch, Batch)]
         entries = list(dict.fromkeys(map(Entry.of, batches)))
         texts = [entry.source(f"kernel{i}") for i, entry in enumerate(entries)]
@@ -96,7 +96,6 @@ class CudaBackend(NativeBackend):
             if (routine := self.routine(launch.node)) is None:
                 return _library_call(launch, address)
             job, addresses = routine.bind(launch, address)
-            job.bad_index = ""  # the segment has its own words for that
             return functools.partial(routine.load(job), addresses)
 
         return [CudaSegment(segment, [*map(bind, segment)]) for segment in segments]

@@ -26,7 +26,7 @@ _HELPERS = {"clip": ["cuda/pieces.cuh"], "rope": ["cuda/pieces.cuh"], "topk": ["
 
 
 def text_of(source: Source) -> str:
-    return source.text(*_HELPERS.get(source.name, ()), f"cuda/{source.name}.cu")
+    return source.text(*_HELPERS.get(source.name or "", ()), f"cuda/{source.name}.cu")
 
 
 @functools.cache
@@ -35,11 +35,14 @@ def _module(source: Source) -> Any:
 
 
 class CudaRoutine(Routine):
+    language = "CUDA"
+
     def load(self, job: Job) -> Callable[[list[int]], None]:
         def loaded(launch: Launch) -> tuple[Any, ...]:
             kernel = _module(launch.source).get_function(launch.function).kernel
             struct = np.dtype((np.void, 8 * len(launch.words)))  # CuPy passes an array of one of these by value
-            return kernel, (launch.blocks,), (launch.threads,), launch.shared_bytes, Words(launch), struct
+            grid, block = (x if isinstance(x, tuple) else (x,) for x in (launch.blocks, launch.threads))
+            return kernel, grid, block, launch.shared_bytes, Words(launch), struct
 
         launches = [*map(loaded, job.launches)]
 
@@ -138,12 +141,12 @@ def _topk_grad(job: Job, dim: int, **_: Any) -> list[Launch]:
 def register(device: Device) -> None:
     """docs/performance.md has the measurements behind each op's `in_compiled`."""
     routine, partial = functools.partial(CudaRoutine, device), functools.partial
-    routine("rope", partial(_rope, backward=False), ids=2).register("alone")
-    routine("rope_grad", partial(_rope, backward=True), ids=2).register("alone")
+    routine("rope", partial(_rope, backward=False)).register("alone")
+    routine("rope_grad", partial(_rope, backward=True)).register("alone")
     routine("rope_table_grad", _rope_tables).register("alone")
-    routine("clip", partial(_clip, function="clip"), follows=0).register("never")
-    routine("clip_grad", partial(_clip, function="clip_grad"), follows=1).register("never")
+    routine("clip", partial(_clip, function="clip")).register("never")
+    routine("clip_grad", partial(_clip, function="clip_grad")).register("never")
     routine("partial_concat", _concat).register("alone")
     routine("partial_concat_grad", _concat).register("alone")
     routine("topk", topk.plan).register("always")
-    routine("topk_grad", _topk_grad, ids=1).register("always")
+    routine("topk_grad", _topk_grad).register("always")

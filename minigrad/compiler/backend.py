@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,6 +12,8 @@ from minigrad.compiler.kernel import Kernel, Program
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
+    from minigrad.core.dtypes import DType
+    from minigrad.core.registry import Op
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Batch:
 
 Launch = Batch | Call
 Address = Callable[[Buffer | Operand], int]
+Arrays = Mapping[Buffer, Any]  # by `buffer.memory`
 
 
 def describe(launch: Launch) -> str:
@@ -69,17 +72,35 @@ class Segment(Protocol):
     def run(self) -> None: ...
 
     def run_timed(self) -> Sequence[float]:
-        """Run, and give each launch's seconds."""
+        """Run, and give each launch's seconds. A device that counts itself is not asked."""
 
 
 class Backend:
     """This base class fuses nothing, so every op of the step runs as it does in eager mode."""
 
-    fuses = False
+    #: Are addresses built into a segment? Then arguments are copied in and results out. If not, a segment finds its
+    #: arrays at each run, so arguments are read where they lie and results are written to new arrays.
+    fixes_addresses = True
 
     def usable(self) -> bool:
         """Are the tools that `build` needs here?"""
         return True
+
+    def settings(self) -> Hashable:
+        """A plan holds only while these stay as they were."""
+        return None
+
+    def computes_in(self, dtype: DType) -> bool:
+        """Can a segment work on this dtype?"""
+        return False
+
+    def fuses(self, op: Op) -> bool:
+        """Can a fused kernel hold this op, whose kind allows it?"""
+        return True
+
+    def contiguous(self, array: Any) -> Any:
+        """The array or a copy of it, in row-major order. Only a backend that fixes no addresses is asked."""
+        raise NotImplementedError
 
     def address(self, array: Any) -> int:
         """Where one of the device's arrays starts."""
@@ -101,7 +122,7 @@ class Backend:
         """A fused kernel, in the device's language."""
         raise NotImplementedError
 
-    def build(self, segments: list[list[Launch]], address: Address) -> Sequence[Segment]:
+    def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> Sequence[Segment]:
         raise NotImplementedError
 
 

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler import pytree
-from minigrad.compiler.capture import standing
+from minigrad.compiler.backend import Backend
+from minigrad.compiler.capture import Capture, standing
 from minigrad.compiler.explain import Report
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.trace import capture
@@ -33,8 +34,13 @@ os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLoc
 @dataclass(eq=False)
 class _Entry:
     key: Hashable
-    plan: Plan
+    capture: Capture
+    plan: Plan | None  # None if one of its devices has no backend
+    settings: list[tuple[Backend, Hashable]]
     confirmed: bool = False  # has a second trace agreed with the first?
+
+    def holds(self, tensors: list[Tensor]) -> bool:
+        return all(backend.settings() == then for backend, then in self.settings) and self.capture.holds(tensors)
 
 
 class Compiled:
@@ -57,12 +63,12 @@ class Compiled:
 
     def _plan(self, tree: pytree.Tree, tensors: list[Tensor]) -> Plan | None:
         """None means: run this call eagerly."""
-        context = modes.grad, modes.autocast, modes.default_devices, modes.kernel_generation
+        context = modes.grad, modes.autocast, modes.default_devices, modes.kernel_generation, modes.disabled
         key: Any = tree, tuple((type(x), x.meta, standing(x._now()), aliasing.layout(x).runs) for x in tensors), context
         for i, entry in enumerate(self._entries):
-            if entry.key == key and entry.plan.capture.holds(tensors):
+            if entry.key == key and entry.holds(tensors):
                 if self._check or not entry.confirmed:
-                    entry.plan.capture.check_same(capture(self._function, tree, tensors))
+                    entry.capture.check_same(capture(self._function, tree, tensors))
                     entry.confirmed = True
                 self._entries.insert(0, self._entries.pop(i))
                 return entry.plan
@@ -72,10 +78,12 @@ class Compiled:
         captured = capture(self._function, tree, tensors)
         graph = captured.graph
         variables = [*graph.inputs, *(var for node in graph.nodes for var in node.outputs)]
-        if any(device.backend() is None for device in {var.meta.device for var in variables}):
-            return None
-        self._entries.insert(0, _Entry(key, Plan(captured)))
-        self.compilations += 1
+        backends = [device.backend() for device in {var.meta.device for var in variables}]
+        if None in backends:
+            self._entries.insert(0, _Entry(key, captured, None, [], confirmed=True))
+        else:
+            self._entries.insert(0, _Entry(key, captured, Plan(captured), [(x, x.settings()) for x in backends]))
+            self.compilations += 1
         return self._entries[0].plan
 
     def _make_room(self, key: Hashable) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from minigrad.core import dtypes
 from minigrad.core.dtypes import DType
 from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape
+
+Numbers = tuple[tuple[str, Any], ...]  # a constant's value, or an op's attributes
 
 
 @dataclass(eq=False)
@@ -49,6 +52,7 @@ class Expr(NamedTuple):
     buffer: Buffer | None = None
     layout: Layout | None = None
     cost: int = 0  # of one element, in simple operations; shared parts count each time, so it bounds the tree
+    numbers: Numbers = ()  # what is written into the text, for a device that interprets instead of compiling it
 
     def parts(self) -> set[Expr]:
         return {self}.union(*(arg.parts() for arg in self.args))
@@ -86,12 +90,13 @@ def constant(number: Any, dtype: DType) -> Expr:
         text = str(value) + ("f" if carrier is dtypes.float32 else "")
     else:
         text = "MG_NAN" if np.isnan(value) else "MG_INFINITY" if value > 0 else "-MG_INFINITY"
-    return Expr("constant", dtype, text=f"({text})" if text[0] in "-(" else text)
+    numbers = (("value", value if value == value else math.nan),)  # this one NaN equals itself in a tuple
+    return Expr("constant", dtype, text=f"({text})" if text[0] in "-(" else text, numbers=numbers)
 
 
-def apply(name: str, text: str, dtype: DType, *args: Expr) -> Expr:
+def apply(name: str, text: str, dtype: DType, *args: Expr, numbers: Numbers = ()) -> Expr:
     own = 4 if re.search(r"\w\(|/", text) else 1  # a function call or a division
-    return Expr("apply", dtype, args, name, text, cost=own + sum(arg.cost for arg in args))
+    return Expr("apply", dtype, args, name, text, cost=own + sum(arg.cost for arg in args), numbers=numbers)
 
 
 def checks_index(text: str) -> bool:

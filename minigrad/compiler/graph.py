@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core.device import Device
+from minigrad.core.kernels import Kernel
 from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Source
@@ -41,6 +43,7 @@ class Node(NamedTuple):
     attrs: dict[str, Any]
     outputs: tuple[Var, ...]
     origin: Origin
+    kernel: Kernel | None = None  # the one that eager mode would run
     #: The same results from the op's decomposition, if that may be fused in place of this call of its kernel.
     decomposed: tuple[Var, ...] = ()
 
@@ -62,10 +65,16 @@ class Node(NamedTuple):
         whole = Layout.contiguous(meta.numel)
         return not meta.numel or self.op.relayout(whole, meta.shape, **self.attrs) == whole
 
+    def kernel_on(self, device: Device) -> Kernel | None:
+        """A report may ask how another device would run the node."""
+        if device is self.outputs[0].meta.device:
+            return self.kernel
+        return device.find_kernel(self.op.name, self.metas, self.attrs)
+
     def key(self) -> Hashable:
         """Equal for two nodes that compute the same thing."""
         inputs = tuple(x.number if type(x) is Var else fingerprint(x) for x in self.inputs)
-        return self.op.name, inputs, fingerprint(self.attrs)
+        return self.op, self.kernel, inputs, fingerprint(self.attrs)
 
     def __str__(self) -> str:
         shown = {name: value for name, value in self.attrs.items() if not isinstance(value, (Meta, np.ndarray))}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minigrad.compiler.expr import Buffer, Expr, checks_index, repeated
+from minigrad.compiler.expr import Buffer, Expr, Numbers, checks_index, repeated
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin
 from minigrad.core.dtypes import DType
@@ -29,6 +29,7 @@ class Instruction(NamedTuple):
     slot: int = -1  # which of the kernel's buffers
     strides: Shape = ()  # of a load, store or index: one for each axis
     offset: int = 0
+    numbers: Numbers = ()
 
 
 class Program(NamedTuple):
@@ -90,7 +91,7 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
         if expr.buffer in computed:
             return computed[expr.buffer]
         args = tuple(emit(arg, times) for arg in expr.args)
-        instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.text)
+        instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.text, numbers=expr.numbers)
         if expr.layout is not None:
             instruction = addressed(instruction, expr.buffer, expr.layout, times)
         return numbered.setdefault(instruction, len(numbered))

@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minigrad.compiler import expr as exprs
 from minigrad.compiler.backend import Backends
 from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand, load, nests
@@ -22,7 +24,7 @@ from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import dtypes
 from minigrad.core.layout import Layout, NotStridedError
 from minigrad.core.meta import Meta, Shape
-from minigrad.core.modes import user_line
+from minigrad.core.modes import CompileError, user_line
 from minigrad.core.registry import OPS
 
 # The highest cost, in simple operations, at which an expression is...
@@ -56,14 +58,18 @@ class Lowering:
         self.work = _without_dead_work(self.work, set(self.outputs))
 
     def _fusible(self, *metas: Meta) -> bool:
-        return all(self.backends(meta.device).fuses and not meta.dtype.is_complex for meta in metas)
+        return all(self.backends(meta.device).computes_in(meta.dtype) for meta in metas)
+
+    def _fuses(self, node: Node) -> bool:
+        metas = [var.meta for var in (*node.outputs, *node.operands)]
+        return self._fusible(*metas) and self.backends(metas[0].device).fuses(node.op)
 
     def _lower(self, node: Node) -> None:
         out, kind = node.outputs[0], node.op.kind
         if kind == "constant" or not any(var.meta.numel for var in node.outputs):
             for var in node.outputs:
                 self._values[var] = Lazy(load(Buffer(var.meta, constant=node.attrs.get("array"))))
-        elif kind in ("opaque", "transfer") or not self._fusible(out.meta, *(var.meta for var in node.operands)):
+        elif kind in ("opaque", "transfer") or not self._fuses(node):
             self._call(node)
         elif kind == "view":
             self._views[out] = node
@@ -139,7 +145,8 @@ class Lowering:
         meta, origin = target.meta, Origin(-1, "copy", user_line())
         if meta.numel and self._fusible(meta):
             return Loop(load(source), meta.numel, None, target, _whole(meta), frozenset([origin]))
-        node = Node(OPS["cast"], (), {"dtype": meta.dtype}, (), origin)
+        attrs = {"dtype": meta.dtype}
+        node = Node(OPS["cast"], (), attrs, (), origin, meta.device.find_kernel("cast", [meta], attrs))
         return Call(node, [_operand(load(source), meta)], [target], native=False)
 
     # One method for each kind of op
@@ -153,7 +160,8 @@ class Lowering:
     def _elementwise(self, node: Node, meta: Meta) -> Lazy:
         def operand(x: Any) -> Lazy:
             if type(x) is not Var:
-                return Lazy(exprs.constant(x, dtypes.from_numpy(x.dtype)))
+                dtype = dtypes.from_numpy(x.dtype) if isinstance(x, np.generic) else dtypes.result_type(meta, x)
+                return Lazy(exprs.constant(x, dtypes.widened(dtype)))
             if x.meta.numel == meta.numel:
                 return self._lazy(x)
             return self._through(x, lambda layout: layout.expand(x.meta.shape, meta.shape), grows=True)
@@ -164,9 +172,8 @@ class Lowering:
                 self._store(var, "it is combined with a value whose views walk memory another way")
             parts = [operand(x) for x in node.inputs]
         args = [part.expr for part in parts]
-        return _from(
-            node, exprs.apply(node.op.name, _c_text(node, args[-1].dtype, len(args)), meta.dtype, *args), *parts
-        )
+        text, numbers = _c_text(node, args[-1].dtype, len(args)), tuple(_numbers(node).items())
+        return _from(node, exprs.apply(node.op.name, text, meta.dtype, *args, numbers=numbers), *parts)
 
     def _concat(self, node: Node, meta: Meta) -> Lazy:
         dim, pieces, start = node.attrs["dim"], [], 0
@@ -306,8 +313,19 @@ def _c_text(node: Node, dtype: dtypes.DType, arity: int) -> str:
     """The op's C for operands of `dtype`, with only the operands left to fill in."""
     text = (None if dtype.is_floating_point else node.op.integer_expression) or node.op.expression
     assert text is not None
-    numbers = {name: value for name, value in node.attrs.items() if isinstance(value, (int, float))}
-    return text.format(*(f"{{{i}}}" for i in range(arity)), f="" if dtype is dtypes.float64 else "f", **numbers)
+    wide = dtypes.float64 if dtype is dtypes.float64 else dtypes.float32
+    numbers = {
+        name: exprs.constant(value, wide if isinstance(value, float) else dtypes.int64).text
+        for name, value in _numbers(node).items()
+    }
+    try:
+        return text.format(*(f"{{{i}}}" for i in range(arity)), f="" if wide is dtypes.float64 else "f", **numbers)
+    except (LookupError, ValueError) as error:
+        raise CompileError(f"{node.op.name}: no input or number fits {error} in the expression {text!r}") from None
+
+
+def _numbers(node: Node) -> dict[str, Any]:
+    return {name: value for name, value in node.attrs.items() if isinstance(value, (int, float))}
 
 
 def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Expr:

@@ -1,7 +1,7 @@
 """A plan: a schedule with its memory allocated and its kernels built, ready to run again and again.
 
 Every address is fixed, which is what lets a GPU replay the step as one graph. Arguments are copied in and
-results copied out; state stays in its Home and is updated there.
+results copied out, unless the backend can find them anew at each run. State stays in its Home and is updated there.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.compiler.backend import Backend, Launch, Segment, bytes_moved, describe
+from minigrad.compiler.backend import Arrays, Backend, Launch, Segment, bytes_moved, describe
 from minigrad.compiler.capture import Capture, State
 from minigrad.compiler.expr import Buffer, Call, Operand
-from minigrad.compiler.graph import Node
+from minigrad.compiler.graph import Var
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.compiler.schedule import schedule
 from minigrad.core import dtypes
-from minigrad.core.device import Device, Kernel
+from minigrad.core.device import Device
 from minigrad.core.execute import execute
-from minigrad.core.modes import modes
-from minigrad.core.profile import count_launch
+from minigrad.core.modes import Switch, modes
+from minigrad.core.profile import Row, count
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Home, Value
 
@@ -49,13 +49,20 @@ class Plan:
                 taken.add(home)
                 self._homes.append((state, home))
                 self._arrays[buffer] = home.array
-        self._offsets, sizes = plan_arenas(scheduled, self._arrays)
-        self._arenas = {device: _aligned_bytes(device, size) for device, size in sizes.items()}
-
         feeds = [(place, scheduled.inputs[var]) for var, place in capture.feeds.items()]
-        self._feeds = [(place, self._array(buffer)) for place, buffer in feeds if buffer in used]
+        results = [x for x in dict.fromkeys(scheduled.results.values()) if x in used and x.constant is None]
+        self._lent = [(place, x) for place, x in feeds if x in used and not _backend(x.meta.device).fixes_addresses]
+        self._fresh = [x for x in results if not _backend(x.meta.device).fixes_addresses]
+        self._passing = {*self._fresh, *(buffer for _, buffer in self._lent)}  # they have arrays only during a run
+        self._offsets, sizes = plan_arenas(scheduled, {*self._arrays, *self._passing})
+        self._arenas = {device: _aligned_bytes(device, size) for device, size in sizes.items()}
+        for buffer in used - self._passing:
+            self._array(buffer)
+
+        self._feeds = [(place, self._array(x)) for place, x in feeds if x in used and x not in self._passing]
         self._results = [
-            (var, self._array(buffer).reshape(var.meta.shape)) for var, buffer in scheduled.results.items()
+            (var, buffer, None if buffer in self._passing else self._array(buffer).reshape(var.meta.shape))
+            for var, buffer in scheduled.results.items()
         ]
         self._stages = self._build(scheduled.launches)
 
@@ -84,39 +91,43 @@ class Plan:
 
         runs = [(device, list(run)) for device, run in itertools.groupby(launches, runs_on)]
         built = {
-            device: iter(device.backend().build([run for other, run in runs if other is device], self._address))
+            device: iter(device.backend().build([x for at, x in runs if at is device], self._address, self._arrays))
             for device in {device for device, _ in runs if device is not None}
         }
         stages: list[Callable[[], None]] = []
         for device, run in runs:
             if device is None:
-                stages += [self._host_call(call) for call in run if isinstance(call, Call)]
+                stages += [functools.partial(_run_on_host, x, self._arrays) for x in run if isinstance(x, Call)]
+            elif device.counts_itself:
+                stages.append(next(built[device]).run)
             else:
                 labels = [(describe(launch), bytes_moved(launch)) for launch in run]
                 stages.append(functools.partial(_run_segment, next(built[device]), labels))
         return stages
 
-    def _host_call(self, call: Call) -> Callable[[], None]:
-        def value(x: Operand) -> Value:
-            return Value(self._array(x.buffer).reshape(-1)[x.offset :][: x.meta.numel].reshape(x.meta.shape), x.meta)
-
-        inputs = [value(x) if isinstance(x, Operand) else x for x in call.inputs]
-        metas, targets = tuple(buffer.meta for buffer in call.writes), [self._array(buffer) for buffer in call.writes]
-        seen = [x.meta if isinstance(x, Value) else x for x in inputs]
-        kernel = metas[0].device.find_kernel(call.node.op.name, seen, call.node.attrs)
-        return functools.partial(_run_on_host, call.node, kernel, inputs, metas, targets)
-
     def run(self, arguments: Sequence[Tensor]) -> Any:
         for place, array in self._feeds:
             tensor = place.find(arguments)._now()
             tensor.device.assign(array, tensor._cell.value.data)
+        lent = [(place.find(arguments)._now()._cell.value, buffer) for place, buffer in self._lent]
         for state, home in self._homes:
             if state.after is not None or state.cell.value.data is not home.array:
                 home.claim(state.cell)
-        for stage in self._stages:
-            stage()
-        values = {var: Value(var.meta.device.copy(array), var.meta) for var, array in self._results}
+        try:
+            for value, buffer in lent:  # only now, since a claim moves any that lay in a Home
+                self._arrays[buffer] = value.meta.device.backend().contiguous(value.data)
+            for buffer in self._fresh:
+                self._arrays[buffer] = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
+            for stage in self._stages:
+                stage()
+            values = {var: Value(self._result(var, buffer, fixed), var.meta) for var, buffer, fixed in self._results}
+        finally:
+            for buffer in self._passing:
+                self._arrays.pop(buffer, None)
         return self.capture.finish(arguments, values)
+
+    def _result(self, var: Var, buffer: Buffer, fixed: Any) -> Any:
+        return self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
 
 
 def _aligned_bytes(device: Device, size: int) -> Any:
@@ -124,9 +135,15 @@ def _aligned_bytes(device: Device, size: int) -> Any:
     return raw[-device.backend().address(raw) % ALIGNMENT :]
 
 
-def _run_on_host(node: Node, kernel: Kernel | None, inputs: list[Any], metas: Any, targets: list[Any]) -> None:
-    for target, value in zip(targets, execute(node.op, kernel, inputs, node.attrs, metas), strict=True):
-        value.meta.device.assign(target, value.data)
+def _run_on_host(call: Call, arrays: Arrays) -> None:
+    def value(x: Operand) -> Value:
+        return Value(arrays[x.buffer.memory].reshape(-1)[x.offset :][: x.meta.numel].reshape(x.meta.shape), x.meta)
+
+    node, inputs = call.node, [value(x) if isinstance(x, Operand) else x for x in call.inputs]
+    with Switch(source=node.origin.source):
+        results = execute(node.op, node.kernel, inputs, node.attrs, tuple(buffer.meta for buffer in call.writes))
+    for buffer, result in zip(call.writes, results, strict=True):
+        buffer.meta.device.assign(arrays[buffer.memory], result.data)
 
 
 def _run_segment(segment: Segment, labels: list[tuple[str, int]]) -> None:
@@ -134,4 +151,4 @@ def _run_segment(segment: Segment, labels: list[tuple[str, int]]) -> None:
         segment.run()
         return
     for (name, moved), seconds in zip(labels, segment.run_timed(), strict=True):
-        count_launch(name, moved, seconds)
+        count(name, Row(1, moved, seconds))

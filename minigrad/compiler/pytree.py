@@ -53,7 +53,7 @@ class _Kept:
         return 0
 
 
-def rebuild(tree: Tree, tensors: Sequence[Tensor]) -> Any:
+def rebuild(tree: Tree, tensors: Sequence[Any]) -> Any:
     if tree.kind is Tensor:
         return tensors[tree.label]
     if tree.kind is None:

@@ -21,8 +21,7 @@ from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing
 from minigrad.core.meta import Meta
-from minigrad.core.modes import CompileError, Decompose, Source, Switch, modes, user_line
-from minigrad.core.registry import Op
+from minigrad.core.modes import CompileError, Decompose, Dispatched, Source, Switch, modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
@@ -108,26 +107,24 @@ class Trace:
         state.handles.append((tensor, standing(tensor)))
         return self._link(Place(outside=tensor), tensor, cell, state.before)
 
-    def record(self, op: Op, inputs: list[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]) -> list[Value]:
-        nodes, source = self.capture.graph.nodes, user_line()
-        values = [self._value(meta, source) for meta in metas]
+    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        op, nodes, source = call.op, self.capture.graph.nodes, user_line()
+        values = [self._value(meta, source) for meta in call.metas]
         operands = tuple(x.data if type(x) is Value else x for x in inputs)
         origin = Origin(len(nodes), modes.within or op.name, source, checks_index(op.expression or ""))
-        nodes.append(Node(op, operands, attrs, tuple(value.data for value in values), origin))
+        nodes.append(Node(op, operands, call.attrs, tuple(value.data for value in values), origin, call.kernel))
         if op.kind != "view":
             self.capture.eager_launches.append(
                 sum(var.meta.nbytes for var in (*nodes[-1].operands, *nodes[-1].outputs))
             )
         return values
 
-    def record_both(
-        self, op: Op, inputs: list[Any], attrs: dict[str, Any], metas: tuple[Meta, ...], decompose: Decompose
-    ) -> tuple[list[Value], list[Value]]:
+    def record_both(self, call: Dispatched, inputs: list[Any], decompose: Decompose) -> tuple[list[Value], list[Value]]:
         """The results of an op's kernel, and those of its decomposition. Eager mode would launch only the first."""
         nodes, launches = self.capture.graph.nodes, self.capture.eager_launches
         before, parts = len(launches), decompose()
         del launches[before:]
-        values = self.record(op, inputs, attrs, metas)
+        values = self.record(call, inputs)
         nodes[-1] = nodes[-1]._replace(decomposed=tuple(part.data for part in parts))
         return values, parts
 

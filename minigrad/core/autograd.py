@@ -10,7 +10,7 @@ import heapq
 import operator
 from typing import Any, NamedTuple
 
-from minigrad.core import aliasing, dispatch
+from minigrad.core import aliasing, dispatch, dtypes
 from minigrad.core import tensor as tensors
 from minigrad.core.execute import as_tuple
 from minigrad.core.meta import Meta
@@ -21,8 +21,12 @@ from minigrad.core.value import Value
 _time = operator.attrgetter("time")
 
 
+class NoGradientError(RuntimeError):
+    """The backward pass reached an op without a rule."""
+
+
 class Context(NamedTuple):
-    """What a backward rule gets beside the gradients. An output that nobody used has the gradient None."""
+    """What a backward rule gets beside the gradients of the outputs. An integer output's gradient is None."""
 
     inputs: list[Any]  # as the forward saw them; None where not saved
     outputs: list[tensors.Tensor]  # empty unless saved
@@ -118,7 +122,7 @@ def _apply_rule(
     op, handle, taped = node.op, tensors.Tensor._of, modes.grad
     assert op is not None
     if op.backward is None:
-        raise RuntimeError(f"{op.name} (at {node.source}) has no gradient; detach its input")
+        raise NoGradientError(f"{op.name} (at {node.source}) has no gradient; detach its input")
     if node.released and op.saves != "nothing":
         raise RuntimeError(
             f"backward: {op.name} (at {node.source}) has already freed what it saved; "
@@ -132,11 +136,17 @@ def _apply_rule(
         for i, value in enumerate(node.saved_outputs)
     ]
     context = Context(inputs, outputs, node.input_metas, node.attrs, needs)
+    if len(sums) < len(node.output_metas) and not op.skips_unused:
+        for i, output in enumerate(node.output_metas):
+            if i not in sums and output.dtype.category >= dtypes.FLOATING:
+                sums[i] = dispatch.apply("full", value=0, meta=output)
     gradients = as_tuple(op.backward(context, *map(sums.get, range(len(node.output_metas)))))
     sent = []
     for i, gradient in enumerate(gradients[: len(needs)]):
         edge, meta = node.edges[i], node.input_metas[i]
         if needs[i] and edge and meta and gradient is not None:
+            if not isinstance(gradient, tensors.Tensor):
+                raise TypeError(f"{op.name}: backward must give tensors or None, got a {type(gradient).__name__}")
             sent.append((edge, gradient if gradient.meta == meta else _fit(op.name, gradient, meta)))
     return sent
 

@@ -1,28 +1,23 @@
 """A device owns memory and claims ops.
 
-The base class serves any device that has a NumPy-like array module. A device without one overrides the
-memory methods and registers kernels; whatever it leaves out falls back to the CPU.
+The base class serves any device that has a NumPy-like array module. A device without one overrides
+`from_numpy` and `to_numpy` and registers kernels; whatever it leaves out falls back to the CPU.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minigrad.core import discovery
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Shape
 from minigrad.core.modes import modes
-from minigrad.core.registry import OPS
 
-InCompiled = Literal["always", "alone", "never"]
-
-
-class Kernel(NamedTuple):
-    run: Callable[..., Any]  # (*arrays, **attrs) -> an array or a tuple of them
-    accepts: Callable[..., bool] | None  # (*metas, **attrs)
-    in_compiled: InCompiled
+if TYPE_CHECKING:
+    from minigrad.core.kernels import Kernel
 
 
 class Device:
@@ -30,6 +25,11 @@ class Device:
 
     #: False for a device that follows shapes only.
     holds_data = True
+    #: Without an array module: the class of its arrays. They have `shape` and a NumPy `dtype`, by which
+    #: kernels' results are checked.
+    array_type: type | None = None
+    #: True for a device that tells profiles what it launched and moved. For the others, that is estimated.
+    counts_itself = False
 
     def __init__(self, name: str) -> None:
         self.type = name
@@ -77,7 +77,7 @@ class Device:
 
     def find_kernel(self, op: str, metas: Sequence[Any], attrs: dict[str, Any]) -> Kernel | None:
         for kernel in self.kernels.get(op, ()):
-            if kernel.accepts is None or kernel.accepts(*metas, **attrs):
+            if kernel.declines(metas, attrs) is None:
                 return kernel
         return None
 
@@ -105,30 +105,22 @@ DEVICES: dict[str, Device] = {}
 
 
 def register_device(device: Device) -> None:
+    if not isinstance(device, Device) or not hasattr(device, "kernels"):
+        raise TypeError(f"register_device: expected an initialised instance of mg.Device, got a {type(device)}")
+    if not (isinstance(device.type, str) and device.type.isascii() and device.type.isidentifier()):
+        raise ValueError(f"register_device: the name must be an ASCII identifier, got {device.type!r}")
     if device.type in DEVICES:
         raise ValueError(f"register_device: there already is a device named {device.type!r}")
+    if device.holds_data and type(device).xp is Device.xp:
+        for method in ("from_numpy", "to_numpy"):
+            if getattr(type(device), method) is getattr(Device, method):
+                raise TypeError(f"register_device: a device without an array module `xp` must define {method}")
     DEVICES[device.type] = device
 
 
-def register_kernel(
-    op: str,
-    device: str | Device,
-    run: Callable[..., Any],
-    *,
-    accepts: Callable[..., bool] | None = None,
-    in_compiled: InCompiled = "always",
-) -> None:
-    """Let `run` compute `op` on a device, for the calls that `accepts`. The newest kernel is asked first.
-
-    `in_compiled` says when a compiled step calls the kernel of a composite op, instead of fusing the op's
-    decomposition: "always", "never", or where the op is "alone", with no neighbours to fuse with.
-    """
-    if in_compiled not in get_args(InCompiled):
-        raise ValueError(f"register_kernel: in_compiled must be 'always', 'alone' or 'never', got {in_compiled!r}")
-    if op not in OPS:
-        raise ValueError(f"register_kernel: there is no op named {op!r}")
-    known_device(device).kernels.setdefault(op, []).insert(0, Kernel(run, accepts, in_compiled))
-    modes.kernels_changed()
+def device_names() -> list[str]:
+    """The registered devices, then those that installed packages offer."""
+    return [*DEVICES, *sorted(discovery.offered().keys() - DEVICES.keys())]
 
 
 def known_device(device: str | Device) -> Device:
@@ -137,9 +129,12 @@ def known_device(device: str | Device) -> Device:
         return device
     name, _, number = str(device).partition(":")
     if name not in DEVICES:
-        raise ValueError(f"unknown device {device!r}; the devices are {', '.join(DEVICES)}")
+        discovery.load(name, DEVICES)
+    if name not in DEVICES:
+        raise ValueError(f"unknown device {device!r}; the devices are {', '.join(device_names())}")
     if number not in ("", "0"):
-        raise ValueError(f"a process uses one {name} device, got {device!r}; CUDA_VISIBLE_DEVICES picks the GPU")
+        hint = "; CUDA_VISIBLE_DEVICES picks the GPU" * (name == "cuda")
+        raise ValueError(f"a process uses one {name} device, got {device!r}{hint}")
     return DEVICES[name]
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from minigrad.core import aliasing, dtypes
 from minigrad.core import tensor as tensors
-from minigrad.core.execute import as_tuple, execute
+from minigrad.core.execute import MetaError, as_tuple, broken_promise, execute
 from minigrad.core.meta import Meta
-from minigrad.core.modes import Switch, modes, user_line
+from minigrad.core.modes import Dispatched, Switch, Tracer, modes, user_line
 from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge, Node
 
@@ -21,7 +20,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     op, Tensor = OPS[name], tensors.Tensor
     for x in inputs:
         if not (isinstance(x, Tensor) or x is None or isinstance(x, (dtypes.Number, np.generic))):
-            raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; mg.tensor() makes one")
+            raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; {_advice(x)}")
     if modes.autocast and op.autocast:
         inputs = _autocast(op, inputs)
     if op.prepare is not None:
@@ -29,22 +28,20 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
 
     values, in_metas, edges = _look_up(name, inputs)
     inferred = op.infer_meta(*in_metas, **attrs)
-    metas = (inferred,) if type(inferred) is Meta else tuple(inferred)
+    metas = (inferred,) if type(inferred) is Meta else _several_metas(name, inferred)
 
     taped = any(edges) and modes.grad and any(meta.dtype.category >= dtypes.FLOATING for meta in metas)
     tape_inside = taped and op.composite and op.backward is None
     kernel = None if tape_inside else metas[0].device.find_kernel(name, in_metas, attrs)
+    if modes.watch is not None:
+        modes.watch(Dispatched(op, kernel, attrs, metas), in_metas)
     if op.composite and kernel is None:
         parts = _decompose(op, inputs, attrs, metas, tape_inside)
         results = [part._cell.value for part in parts]
     elif modes.trace is None:
         results = execute(op, kernel, values, attrs, metas)
-    elif op.composite and kernel is not None and kernel.in_compiled != "always":
-        decompose = functools.partial(_decomposed_values, op, inputs, attrs, metas)
-        called, fused = modes.trace.record_both(op, values, attrs, metas, decompose)
-        results = fused if kernel.in_compiled == "never" else called
     else:
-        results = modes.trace.record(op, values, attrs, metas)
+        results = _trace(modes.trace, Dispatched(op, kernel, attrs, metas), inputs, values)
 
     out_edges: list[Edge | None] = [None] * len(metas)
     if tape_inside:
@@ -55,6 +52,36 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     if type(inferred) is Meta:
         return Tensor._of(results[0], out_edges[0])
     return tuple(map(Tensor._of, results, out_edges))
+
+
+def _advice(x: object) -> str:
+    if isinstance(x, (list, tuple)) and x and isinstance(x[0], tensors.Tensor):
+        return "an op that takes a list names it in register_op(lists=...)"
+    return "an op's attributes are keyword-only" if isinstance(x, str) else "mg.tensor() makes one"
+
+
+def _several_metas(name: str, inferred: Any) -> tuple[Meta, ...]:
+    if type(inferred) not in (tuple, list) or set(map(type, inferred)) != {Meta}:
+        raise MetaError(f"{name}: infer_meta must give a Meta or a tuple of them, got {inferred!r:.80}")
+    return tuple(inferred)
+
+
+def _trace(trace: Tracer, call: Dispatched, inputs: tuple[Any, ...], values: list[Any]) -> list[Any]:
+    """Record the kernel's call, what the compiler could fuse in its place, or both."""
+    op, kernel, attrs, metas = call
+    if kernel is None or (not op.composite and (op.kind == "opaque" or kernel.in_compiled == "never")):
+        return trace.record(call, values)
+    called = call._replace(op=op.as_opaque)
+    if kernel.in_compiled == "always":
+        return trace.record(called, values)
+
+    def fusible() -> list[Any]:
+        if op.composite:
+            return [part._cell.value for part in _decompose(op, inputs, attrs, metas, taped=False)]
+        return trace.record(call, values)
+
+    by_kernel, fused = trace.record_both(called, values, fusible)
+    return fused if kernel.in_compiled == "never" else by_kernel
 
 
 def _look_up(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Edge | None]]:
@@ -76,15 +103,11 @@ def _decompose(
     op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any], metas: tuple[Meta, ...], taped: bool
 ) -> list[tensors.Tensor]:
     with Switch(grad=taped, autocast=(), within=modes.within or op.name, source=user_line()):
-        parts = [aliasing.current(part) for part in as_tuple(op.forward(*inputs, **attrs))]
-    if (got := tuple(part.meta for part in parts)) != metas:
-        promised, got_text = (", ".join(map(str, group)) for group in (metas, got))
-        raise RuntimeError(f"{op.name}: infer_meta promised {promised}, got {got_text}")
-    return parts
-
-
-def _decomposed_values(op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any], metas: tuple[Meta, ...]) -> list[Any]:
-    return [part._cell.value for part in _decompose(op, inputs, attrs, metas, taped=False)]
+        parts = [*as_tuple(op.forward(*inputs, **attrs))]
+    got = tuple(part.meta if isinstance(part, tensors.Tensor) else f"a {type(part).__name__}" for part in parts)
+    if got != metas:
+        raise broken_promise(op, None, *(", ".join(map(str, group)) for group in (metas, got)))
+    return [*map(aliasing.current, parts)]
 
 
 def _autocast(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,8 @@ complex128 = DType("complex128", np.dtype(np.complex128), COMPLEX)
 
 ALL = (bool_, uint8, int8, int32, int64, float16, bfloat16, float32, float64, complex64, complex128)
 HALVES = (float16, bfloat16)
+INTEGERS, FLOATS, COMPLEXES = ALL[1:5], ALL[5:9], ALL[9:]
+REALS = INTEGERS + FLOATS
 DEFAULTS = (bool_, int64, float32, complex64)  # by category
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
 
@@ -68,6 +71,12 @@ def checked(op: str, dtype: object) -> DType:
     if not isinstance(dtype, DType):
         raise TypeError(f"{op}: dtype must be a minigrad type such as mg.float32, got {dtype!r}")
     return dtype
+
+
+def checked_list(op: str, given: Any) -> tuple[DType, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"{op}: dtypes must be a list such as [mg.float32], got {given!r}")
+    return tuple(checked(op, dtype) for dtype in given)
 
 
 def of_number(number: Number) -> DType:

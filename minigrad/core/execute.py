@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.device import DEVICES, Device, Kernel
+from minigrad.core import dtypes, fallback
+from minigrad.core.device import DEVICES, Device
+from minigrad.core.kernels import Kernel
 from minigrad.core.meta import Meta
-from minigrad.core.modes import modes
-from minigrad.core.profile import count_launch
+from minigrad.core.modes import Switch, modes
+from minigrad.core.profile import Row, count
 from minigrad.core.registry import Op
 from minigrad.core.value import Value
-
-_warned: set[tuple[str, str]] = set()
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -32,15 +30,7 @@ def execute(
     device = metas[0].device
     if not device.holds_data:
         return [Value(None, meta) for meta in metas]
-    if modes.profiles and op.kind != "view":
-        device.synchronize()
-        start = time.perf_counter()
-        arrays = _compute(op, kernel, inputs, attrs, metas)
-        device.synchronize()
-        moved = sum(meta.nbytes for meta in (*metas, *(x.meta for x in inputs if type(x) is Value)))
-        count_launch(op.name, moved, time.perf_counter() - start)
-    else:
-        arrays = _compute(op, kernel, inputs, attrs, metas)
+    arrays = (_profiled if modes.profiles else _compute)(op, kernel, inputs, attrs, metas)
     homes = [x.home for x in inputs if type(x) is Value and x.home is not None]
     if not homes:
         return [Value(arrays[i], meta) for i, meta in enumerate(metas)]
@@ -50,52 +40,95 @@ def execute(
     ]
 
 
+def _profiled(
+    op: Op, kernel: Kernel | None, inputs: Sequence[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]
+) -> Sequence[Any]:
+    device, touched = metas[0].device, (*metas, *(x.meta for x in inputs if type(x) is Value))
+    if op.kind == "view" or any(meta.device.counts_itself for meta in touched):
+        with Switch(label=op.name):
+            return _compute(op, kernel, inputs, attrs, metas)
+    device.synchronize()
+    start = time.perf_counter()
+    arrays = _compute(op, kernel, inputs, attrs, metas)
+    device.synchronize()
+    count(op.name, Row(1, sum(meta.nbytes for meta in touched), time.perf_counter() - start))
+    return arrays
+
+
 def _compute(
     op: Op, kernel: Kernel | None, inputs: Sequence[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]
 ) -> Sequence[Any]:
     device = metas[0].device
+    if kernel is not None and kernel.run is not None:
+        results = as_tuple(kernel.run(*[x.data if type(x) is Value else x for x in inputs], **attrs))
+        return _conform(op, device, results, metas, kernel)
     if op.kind == "transfer":
         return [device.from_numpy(inputs[0].meta.device.to_numpy(inputs[0].data))]
-    if kernel is not None:
-        results = as_tuple(kernel.run(*[x.data if type(x) is Value else x for x in inputs], **attrs))
-        return results if device.xp is None else _conform(op, device.xp, results, metas)
-    if device.xp is not None:
-        return _reference(op, device.xp, inputs, attrs, metas)
-    _note_fallback(op, device)
-    on_host = [Value(device.to_numpy(x.data), x.meta) if type(x) is Value else x for x in inputs]
-    return [device.from_numpy(array) for array in _reference(op, DEVICES["cpu"].xp, on_host, attrs, metas)]
+    if kernel is None and runs_forward(op, device):
+        return _reference(op, device, inputs, attrs, metas)
+    if op.kind == "constant":
+        return [device.from_numpy(attrs["array"])]
+    fallback.announce(op.name, device, [x.meta if type(x) is Value else x for x in inputs], attrs)
+    cpu = DEVICES["cpu"]
+    on_host = [Value(device.to_numpy(x.data), x.meta._replace(device=cpu)) if type(x) is Value else x for x in inputs]
+    arrays = _decomposed(op, on_host, attrs) if op.composite else _reference(op, cpu, on_host, attrs, metas)
+    return [device.from_numpy(array) for array in _conform(op, cpu, arrays, metas)]
 
 
-def _reference(op: Op, xp: Any, inputs: Sequence[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]) -> list[Any]:
+def runs_forward(op: Op, device: Device) -> bool:
+    """Can the device run this primitive's array code by itself?"""
+    return device.xp is np or (device.xp is not None and op.takes_xp)
+
+
+def _reference(
+    op: Op, device: Device, inputs: Sequence[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]
+) -> Sequence[Any]:
     """Arithmetic on halves runs in float32, and `_conform` rounds the result once."""
-    widen = op.kind in ("elementwise", "reduction")
+    widen = op.kind in ("elementwise", "reduction", "opaque") and not op.only_moves
     arrays = [
         x if type(x) is not Value else x.data.astype(np.float32) if widen and x.meta.dtype in dtypes.HALVES else x.data
         for x in inputs
     ]
     with np.errstate(all="ignore"):
-        return _conform(op, xp, as_tuple(op.forward(xp, *arrays, **attrs)), metas)
+        results = op.forward(device.xp, *arrays, **attrs) if op.takes_xp else op.forward(*arrays, **attrs)
+        return _conform(op, device, as_tuple(results), metas)
 
 
-def _conform(op: Op, xp: Any, results: Sequence[Any], metas: tuple[Meta, ...]) -> list[Any]:
+def _decomposed(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Any]:
+    from minigrad.core.tensor import Tensor  # whose methods come back here
+
+    with Switch(grad=False, autocast=(), profiles=(), default_devices=()):
+        parts = op.forward(*(Tensor._of(x, None) if type(x) is Value else x for x in inputs), **attrs)
+        return [part.numpy() for part in as_tuple(parts)]
+
+
+def _conform(
+    op: Op, device: Device, results: Sequence[Any], metas: tuple[Meta, ...], kernel: Kernel | None = None
+) -> Sequence[Any]:
     if len(results) != len(metas):
-        raise RuntimeError(f"{op.name}: infer_meta promised {len(metas)} results, got {len(results)}")
-    arrays = [*results]
+        raise broken_promise(op, kernel, f"{len(metas)} results", len(results))
+    xp, arrays = device.xp, [*results]
+    if (array_type := device.array_type if xp is None else xp.ndarray) is None:
+        return arrays
     for i, (shape, dtype, _) in enumerate(metas):
         array = arrays[i]
-        if type(array) is not xp.ndarray:  # NumPy returns scalars where it could return 0-d arrays
-            array = arrays[i] = xp.asarray(array)
+        if type(array) is not array_type:  # NumPy returns scalars where it could return 0-d arrays
+            if not issubclass(type(array), (array_type, np.ndarray, np.generic, dtypes.Number) if xp else array_type):
+                hint = " (Tensor code needs composite=True)" * (kernel is None and hasattr(array, "requires_grad"))
+                raise broken_promise(op, kernel, f"{metas[i]} on {device}", f"a {type(array).__name__}{hint}")
+            array = arrays[i] = xp.asarray(array) if xp else array
         if array.dtype is not dtype.numpy or array.shape != shape:
-            if dtype in dtypes.HALVES and array.dtype == np.float32:
+            if xp and dtype in dtypes.HALVES and array.dtype == np.float32:
                 array = arrays[i] = array.astype(dtype.numpy)
             if array.shape != shape or array.dtype != dtype.numpy:
-                raise RuntimeError(f"{op.name}: infer_meta promised {metas[i]}, got {array.dtype}{list(array.shape)}")
+                raise broken_promise(op, kernel, metas[i], f"{array.dtype}{list(array.shape)}")
     return arrays
 
 
-def _note_fallback(op: Op, device: Device) -> None:
-    for profile in modes.profiles:
-        profile.fallbacks += 1
-    if (op.name, device.type) not in _warned:
-        _warned.add((op.name, device.type))
-        warnings.warn(f"{op.name}: the {device} device has no kernel for this call; using the CPU", stacklevel=2)
+class MetaError(RuntimeError):
+    """An op's results are not what its `infer_meta` said."""
+
+
+def broken_promise(op: Op, kernel: Kernel | None, promised: object, got: object) -> MetaError:
+    culprit = "forward" if kernel is None else f"the kernel {kernel.name!r}"
+    return MetaError(f"{op.name}: infer_meta promised {promised}, but {culprit} gave {got}")

@@ -77,6 +77,10 @@ def replaced(shape: Shape, dim: int, *sizes: int) -> Shape:
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
 
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+
+
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
     result = [1] * max(map(len, shapes))
     for shape in shapes:

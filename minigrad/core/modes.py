@@ -12,6 +12,7 @@ from minigrad.core import dtypes
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
+    from minigrad.core.kernels import Kernel
     from minigrad.core.meta import Meta
     from minigrad.core.profile import Profile
     from minigrad.core.registry import Op
@@ -25,13 +26,22 @@ class CompileError(RuntimeError):
     """A function does something that `mg.compile` cannot replay."""
 
 
+class Dispatched(NamedTuple):
+    """A call that has been checked, and the kernel that takes it."""
+
+    op: Op
+    kernel: Kernel | None
+    attrs: dict[str, Any]
+    metas: tuple[Meta, ...]  # of the outputs
+
+
 class Tracer(Protocol):
     """What `mg.compile` puts in `modes.trace` to see ops instead of running them."""
 
     def twin(self, tensor: Tensor) -> Tensor: ...
-    def record(self, op: Op, inputs: list[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]) -> list[Value]: ...
+    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]: ...
     def record_both(
-        self, op: Op, inputs: list[Any], attrs: dict[str, Any], metas: tuple[Meta, ...], decompose: Decompose
+        self, call: Dispatched, inputs: list[Any], decompose: Decompose
     ) -> tuple[list[Value], list[Value]]: ...
     def touch_grad(self, twin: Tensor, *, reading: bool) -> None: ...
     def adopt(self, owner: object) -> None: ...  # a module or optimizer that lives only inside the trace
@@ -53,6 +63,10 @@ class Modes(threading.local):
     autocast: tuple[tuple[str, dtypes.DType], ...] = ()  # (device type, half type)
     trace: Tracer | None = None
     profiles: tuple[Profile, ...] = ()
+    label: str | None = None  # the row of the profiles, for a device that counts itself
+    strict = False
+    disabled: frozenset[Kernel] = frozenset()
+    watch: Callable[[Dispatched, list[Any]], None] | None = None  # is shown each call, and its inputs' Metas
     default_devices: tuple[Device, ...] = ()
     scope: tuple[str, ...] = ()  # the modules being called, outermost first
     within: str | None = None  # the outermost composite or backward rule being run

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from minigrad.core.modes import modes
 
@@ -12,26 +13,31 @@ class Row:
     launches: int = 0
     bytes_moved: int = 0
     seconds: float = 0.0
+    fallbacks: int = 0
+    # Only from a device that counts its own work:
+    bytes_by_level: Counter[str] = field(default_factory=Counter)
+    spills: int = 0
+    modelled_seconds: float = 0.0
+
+    def add(self, other: Row) -> None:
+        for name, amount in vars(other).items():
+            setattr(self, name, getattr(self, name) + amount)
 
 
-class Profile:
+class Profile(Row):
     """Counts this thread's kernels inside a `with` block. Printing it gives a table by kernel.
 
     An eager op is one launch and a view is none. Bytes are each operand read once and each result written
-    once. To time a kernel the device is waited for, so code runs slower under a profile.
+    once. To time a kernel the device is waited for, so code runs slower under a profile. The XPU instead
+    reports the launches and copies that it made.
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self.kernels: dict[str, Row] = {}
-        self.fallbacks = 0
+        self.peak_memory: Counter[str] = Counter()  # bytes, by level
 
-    @property
-    def launches(self) -> int:
-        return sum(row.launches for row in self.kernels.values())
-
-    @property
-    def bytes_moved(self) -> int:
-        return sum(row.bytes_moved for row in self.kernels.values())
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __enter__(self) -> Profile:
         modes.profiles += (self,)
@@ -41,17 +47,30 @@ class Profile:
         modes.profiles = tuple(other for other in modes.profiles if other is not self)
 
     def __str__(self) -> str:
-        rows = sorted(self.kernels.items(), key=lambda item: -item[1].seconds)
-        total = Row(self.launches, self.bytes_moved, sum(row.seconds for _, row in rows))
-        lines = [f"{'ms':>9} {'launches':>9} {'bytes':>15}  kernel"]
-        for name, row in [*rows, (f"total ({self.fallbacks} fallbacks)", total)]:
-            lines.append(f"{row.seconds * 1e3:9.3f} {row.launches:9,} {row.bytes_moved:15,}  {name}")
-        return "\n".join(lines)
+        modelled = bool(self.peak_memory)
+        levels = sorted(self.bytes_by_level)
+
+        def cells(row: Row) -> list[str]:
+            amounts = [row.launches, row.bytes_moved, *(row.bytes_by_level[level] for level in levels)]
+            extra = [f"{row.spills:,}", f"{row.modelled_seconds * 1e6:,.1f}"] * modelled
+            return [f"{row.seconds * 1e3:.3f}", *(f"{amount:,}" for amount in amounts), *extra]
+
+        rows = sorted(self.kernels.items(), key=lambda item: (-item[1].modelled_seconds, -item[1].seconds))
+        table = [(["ms", "launches", "bytes", *levels, *["spills", "modelled µs"] * modelled], "kernel")]
+        table += [(cells(row), name + f" ({row.fallbacks} fallbacks)" * bool(row.fallbacks)) for name, row in rows]
+        table.append((cells(self), f"total ({self.fallbacks} fallbacks)"))
+        widths = [max(map(len, column)) + 2 for column in zip(*(line for line, _ in table), strict=True)]
+        lines = ["".join(map(str.rjust, line, widths)) + f"  {name}" for line, name in table]
+        peaks = ", ".join(f"{level} {size:,}" for level, size in sorted(self.peak_memory.items()))
+        return "\n".join(lines + [f"peak bytes in use: {peaks}"] * modelled)
 
 
-def count_launch(name: str, bytes_moved: int, seconds: float) -> None:
+def count(name: str, amounts: Row) -> None:
     for profile in modes.profiles:
-        row = profile.kernels.setdefault(name, Row())
-        row.launches += 1
-        row.bytes_moved += bytes_moved
-        row.seconds += seconds
+        profile.add(amounts)
+        profile.kernels.setdefault(name, Row()).add(amounts)
+
+
+def count_memory(level: str, nbytes: int) -> None:
+    for profile in modes.profiles:
+        profile.peak_memory[level] = max(profile.peak_memory[level], nbytes)

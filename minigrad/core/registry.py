@@ -4,7 +4,8 @@
 touching data, so a bad call gets the same error on every device, eager or traced.
 
 `forward` is the reference. A primitive's is array code, `forward(xp, *arrays, **attrs)`, where `xp` is
-NumPy or CuPy. A composite's is Tensor code, `forward(*tensors, **attrs)`.
+NumPy or CuPy; without a first parameter called `xp` it is NumPy code, and runs on the host. A composite's is
+Tensor code, `forward(*tensors, **attrs)`.
 
 `backward(ctx, *grads)` gives a gradient (or None) for each input. It is Tensor code, so one rule serves
 every device, fuses, and differentiates again. A composite without one is taped op by op.
@@ -14,11 +15,18 @@ Inputs are positional: tensors, numbers or None. Everything else is a keyword at
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from minigrad.core import dtypes as types
+from minigrad.core.device import DEVICES
 from minigrad.core.layout import Layout
+from minigrad.core.modes import modes
+from minigrad.core.signature import OpFunction, regrouped, regrouped_backward
 
 Kind = Literal["elementwise", "reduction", "view", "concat", "fill", "index", "constant", "transfer", "opaque"]
 Saves = Literal["nothing", "inputs", "outputs", "both"] | Callable[[tuple[bool, ...]], Container[int]]
@@ -49,6 +57,24 @@ class Op:
     relayout: Callable[..., Layout] | None = None
     #: View: `write_back(base, new, **attrs)` gives `base` with the viewed elements replaced.
     write_back: Callable[..., Any] | None = None
+    #: The parameters of `infer_meta` that are lists of tensors.
+    lists: tuple[str, ...] = ()
+    #: The dtypes that it computes in, for `minigrad devices --ops`. It is `infer_meta` that refuses the others.
+    dtypes: tuple[types.DType, ...] = types.ALL
+    #: Array code that only moves elements gets halves as they are. Any other gets them as float32.
+    only_moves: bool = False
+    #: Does backward take None, instead of zeros, for an output that nobody used?
+    skips_unused: bool = False
+
+    @functools.cached_property
+    def takes_xp(self) -> bool:
+        return next(iter(_parameters(self.forward)), None) == "xp"
+
+    @functools.cached_property
+    def as_opaque(self) -> Op:
+        """The op as the compiler sees it where a kernel must be called."""
+        hidden: dict[str, Any] = {"kind": "opaque", "expression": None, "relayout": None}
+        return self if self.kind == "opaque" else dataclasses.replace(self, **hidden)
 
 
 OPS: dict[str, Op] = {}
@@ -60,14 +86,66 @@ def register_op(
     infer_meta: Callable[..., Any],
     forward: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
+    replace: bool = False,
     **traits: Any,
-) -> Callable[..., Any]:
-    """Add an op, and return the function that calls it. `traits` are the other fields of `Op`."""
-    from minigrad.core.dispatch import apply  # dispatch looks ops up here
+) -> OpFunction:
+    """Add an op, and return the function that calls it. `traits` are the other fields of `Op`.
 
-    if not (name.isascii() and name.isidentifier()):
+    With `replace`, it takes the place of any op of that name, whose kernels are removed.
+    """
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise ValueError(f"register_op: the name must be an ASCII identifier, got {name!r}")
-    if name in OPS:
-        raise ValueError(f"register_op: there already is an op named {name!r}")
-    OPS[name] = Op(name, infer_meta, forward, backward, **traits)
-    return lambda *inputs, **attrs: apply(name, *inputs, **attrs)
+    if name in OPS and not replace:
+        raise ValueError(f"register_op: there already is an op named {name!r}; replace=True takes its place")
+    if unknown := traits.keys() - {field.name for field in dataclasses.fields(Op)}:
+        raise TypeError(f"register_op: got an unexpected keyword argument {unknown.pop()!r}")
+    op = _checked(Op(name, infer_meta, forward, backward, **traits))
+    function = OpFunction(op)
+    OPS[name] = dataclasses.replace(
+        op,
+        infer_meta=regrouped(op, infer_meta),
+        forward=regrouped(op, forward, skip=op.takes_xp and not op.composite),
+        backward=regrouped_backward(op, backward) if backward and op.lists else backward,
+        dtypes=types.checked_list("register_op", op.dtypes),
+    )
+    for device in DEVICES.values():
+        device.kernels.pop(name, None)
+    modes.kernels_changed()
+    return function
+
+
+def known_op(caller: str, op: str | OpFunction) -> Op:
+    name = op.name if isinstance(op, OpFunction) else op
+    if not isinstance(name, str):
+        raise TypeError(f"{caller}: expected an op's name, or what register_op returned, got {op!r}")
+    if name not in OPS:
+        raise ValueError(f"{caller}: there is no op named {name!r}; `minigrad devices --ops` lists them")
+    return OPS[name]
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # written in C
+        return {}
+
+
+def _checked(op: Op) -> Op:
+    for role in ("infer_meta", "forward", *["backward"] * (op.backward is not None)):
+        if not callable(getattr(op, role)):
+            raise TypeError(f"register_op: {role} must be a function, got {getattr(op, role)!r}")
+    choices = {
+        "kind": get_args(Kind),
+        "saves": (op.saves,) if callable(op.saves) else ("nothing", "inputs", "outputs", "both"),
+        "autocast": ("lower", "float32", "promote", None),
+    }
+    for trait, allowed in choices.items():
+        if getattr(op, trait) not in allowed:
+            raise ValueError(f"register_op: {trait} must be one of {allowed}, got {getattr(op, trait)!r}")
+    if (op.kind in ("elementwise", "reduction")) != (op.expression is not None) or (op.composite and op.expression):
+        raise ValueError("register_op: kind='elementwise' and expression go together, and not with composite=True")
+    if op.lists:
+        positional = [x.name for x in _parameters(op.infer_meta).values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        if isinstance(op.lists, str) or not set(op.lists) <= set(positional):
+            raise ValueError(f"register_op: lists must be a list of names among {positional}, got {op.lists!r}")
+    return op

@@ -1,0 +1,115 @@
+"""A user's C or CUDA function as a kernel.
+
+The function has whatever parameters its author likes, and `arguments` says what to pass. A generated entry point
+unpacks the launch's words and calls it. So the compiler checks the call and converts the numbers, and the kernel is a
+routine like the built-in ones: compiled for dtypes and never for sizes, and run inside compiled steps.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.compiler.printer import memory_type
+from minigrad.core.device import Device
+from minigrad.core.kernels import Template
+from minigrad.core.meta import Meta
+from minigrad.core.registry import Op
+from minigrad.core.signature import regrouped
+from minigrad.devices.common.arguments import number_type
+from minigrad.devices.common.routine import Job, Launch, Routine, Window
+
+ENTRY = "mg_entry"
+
+
+class Entry(NamedTuple):
+    """One call of the user's function."""
+
+    text: str  # the types, and the user's code
+    lines: list[str]  # define its arguments from the words `w`
+    call: str  # the function and its arguments, without the closing bracket
+    words: list[int | Window | None]
+
+
+class UserSource(Template):
+    device: str
+    routine: type[Routine]
+    as_double: str  # C that reads a word's bits as a double
+
+    def __init__(self, code: str, function: str, arguments: Callable[..., Any], strided: bool) -> None:
+        kind = type(self).__name__
+        if not isinstance(code, str):
+            raise TypeError(f"{kind}: the code must be a string, got a {type(code).__name__}")
+        if not (isinstance(function, str) and function.isascii() and function.isidentifier() and function in code):
+            raise ValueError(f"{kind}: function must be the name of a function in the code, got {function!r}")
+        if not callable(arguments):
+            raise TypeError(f"{kind}: arguments must be a function of the inputs, outputs and attributes")
+        self._code, self._function, self._arguments, self._strided = code, function, arguments, bool(strided)
+        self.name = f"{function} in {self.routine.language}"
+
+    def launch(self, entry: Entry, evaluate: Callable[[Any], Any], job: Job) -> Launch:
+        """`evaluate(function)` calls a function as `arguments` is called."""
+        raise NotImplementedError
+
+    def bind(self, op: Op, device: Device) -> tuple[Routine, Callable[..., Any]]:
+        if device.type != self.device:
+            raise ValueError(f"register_kernel: a {type(self).__name__} runs on {self.device}, not on {device}")
+        routine = self.routine(device, op.name, functools.partial(self._plan, op))
+        routine.strided, routine.follows, routine.ids = self._strided, -1, -1
+
+        def accepts(*inputs: Any, **attrs: Any) -> bool | str:
+            return "an input is empty" if any(type(x) is Meta and not x.numel for x in inputs) else routine.available()
+
+        return routine, accepts
+
+    def _plan(self, op: Op, job: Job, /, **attrs: Any) -> list[Launch]:
+        def evaluate(function: Callable[..., Any]) -> Any:
+            return regrouped(op, function)(*job.inputs, *job.outputs, **attrs)
+
+        given = evaluate(self._arguments)
+        if type(given) not in (list, tuple):
+            raise TypeError(f"{self.name}: arguments must give a list, got a {type(given).__name__}")
+        words: list[int | Window | None] = []
+        lines, passed = [], []
+        for number, argument in enumerate(given):
+            if type(argument) not in (list, tuple):
+                passed.append(self._unpack(argument, job, words)[1])
+            elif items := [self._unpack(item, job, words) for item in argument]:
+                kinds = {kind for kind, _ in items if kind != "void*"} or {"void*"}
+                if len(kinds := {"double"} if kinds == {"double", "int64_t"} else kinds) > 1:
+                    raise TypeError(f"{self.name}: argument {number} is a list that mixes {sorted(kinds)}")
+                kind = kinds.pop()
+                lines.append(f"{kind} list{number}[] = {{{', '.join(f'({kind}){text}' for _, text in items)}}};")
+                passed.append(f"list{number}")
+            else:
+                passed.append("0")
+        dtype = next(x for x in (*job.outputs, *job.inputs) if isinstance(x, Window)).dtype
+        renamed = f"#define {self._function} user_{self._function}"  # or it could clash with the C library's
+        types = "" if dtype.is_complex else number_type("T", dtype)
+        text = f'{types}\n{renamed}\n#line 1 "{self._function}"\n{self._code}\n\n#line 1 "the call of {self._function}"'
+        return [self.launch(Entry(text, lines, f"{self._function}({', '.join(passed)}", words), evaluate, job)]
+
+    def _unpack(self, argument: Any, job: Job, words: list[int | Window | None]) -> tuple[str, str]:
+        """Add the argument's word, and give its C type and the C that reads it back."""
+        word, argument = f"w[{len(words)}]", argument.item() if isinstance(argument, np.generic) else argument
+        if argument is None:
+            return "void*", "0"
+        if isinstance(argument, Window):
+            element = "void" if argument.dtype.is_complex else memory_type(argument.dtype)
+            kind = f"{'' if argument in job.outputs else 'const '}{element}*"
+            words.append(argument)
+            return kind, f"({kind}){word}"
+        if isinstance(argument, float):
+            words += struct.unpack("q", struct.pack("d", argument))
+            return "double", f"{self.as_double}({word})"
+        if isinstance(argument, int) and -(2**63) <= argument < 2**63:
+            words.append(int(argument))
+            return "int64_t", word
+        raise TypeError(
+            f"{self.name}: an argument must be an input, an output, None, a 64-bit integer, a float or a list of "
+            f"them, got {argument!r:.60}"
+        )

@@ -1,0 +1,40 @@
+"""`mg.CSource`: a user's C function as a kernel for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from minigrad.compiler.printer import block
+from minigrad.devices.common.routine import Job, Launch, Source
+from minigrad.devices.common.source import ENTRY, Entry, UserSource
+from minigrad.devices.cpu.routines import CpuRoutine
+
+# C would only warn about these, and then pass the wrong bytes or write to an input.
+_ERRORS = ("implicit-function-declaration", "incompatible-pointer-types", "int-conversion", "discarded-qualifiers")
+
+
+class CSource(UserSource):
+    """`arguments(*inputs, *outputs, **attrs)` gives the list of what to pass to `function`.
+
+    Inputs are contiguous, unless `strided`. With `parallel`, every thread calls the function, with its number and
+    the number of threads as two more arguments.
+    """
+
+    device, routine, as_double = "cpu", CpuRoutine, "mg_as_double"
+
+    def __init__(
+        self, code: str, function: str, arguments: Callable[..., Any], *, strided: bool = False, parallel: bool = False
+    ) -> None:
+        super().__init__(code, function, arguments, strided)
+        self._parallel = parallel
+
+    def launch(self, entry: Entry, evaluate: Callable[[Any], Any], job: Job) -> Launch:
+        call = f"{entry.call}, mg_thread, mg_threads);" if self._parallel else f"if (!mg_thread) {entry.call});"
+        lines = [
+            entry.text,
+            *(f'#pragma GCC diagnostic error "-W{name}"' for name in _ERRORS),
+            "static double mg_as_double(int64_t word) { double x; memcpy(&x, &word, 8); return x; }",
+            *block(f"int {ENTRY}(const int64_t* w, int mg_thread, int mg_threads)", [*entry.lines, call, "return 0;"]),
+        ]
+        return Launch(Source(None, "\n".join(lines)), ENTRY, entry.words)

@@ -1,0 +1,68 @@
+"""An emulated accelerator, modelled on Kunlun chips as Paddle drives them. It is for learning and for testing kernels.
+
+A reading order: `spec`, `memory`, `buffer`, `dma`, `cores` and `machine` are the hardware; `library` holds its core
+programs, and `kernels` registers them; `fused` and `backend` run compiled steps.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minigrad.core.device import Device, register_device
+from minigrad.core.dtypes import DType
+from minigrad.core.meta import Shape
+from minigrad.devices.xpu import kernels
+from minigrad.devices.xpu.backend import XpuBackend
+from minigrad.devices.xpu.buffer import Buffer
+from minigrad.devices.xpu.library import moves
+from minigrad.devices.xpu.machine import machine as _machine
+
+
+class XpuDevice(Device):
+    array_type = Buffer
+    counts_itself = True
+    _backend = XpuBackend()
+
+    def why_unavailable(self) -> str | None:
+        try:
+            _machine()
+        except (ValueError, MemoryError) as error:
+            return str(error)
+        return None
+
+    def describe(self) -> str:
+        now = _machine().spec
+        sizes = [_size(now.global_bytes), _size(now.l3_bytes), _size(now.local_bytes)]
+        return "an emulated {}: {} cores; {} global, {} L3, {} local".format(now.generation, now.cores, *sizes)
+
+    def backend(self) -> XpuBackend:
+        return self._backend
+
+    def from_numpy(self, array: np.ndarray) -> Buffer:
+        return _machine().upload(array, _machine().empty(array.shape, array.dtype))
+
+    def to_numpy(self, array: Buffer) -> np.ndarray:
+        return _machine().download(array)
+
+    def empty(self, shape: Shape, dtype: DType) -> Buffer:
+        return _machine().empty(shape, dtype)
+
+    def copy(self, array: Buffer) -> Buffer:
+        return kernels.contiguous_copy(array)
+
+    def assign(self, target: Buffer, source: Buffer) -> None:
+        if target.size:
+            moves.copy.checked(source, target)
+
+    def shares_memory(self, array: Buffer, owner: Buffer) -> bool:
+        return array._block is owner._block
+
+
+def _size(nbytes: int) -> str:
+    units = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("bytes", 1))
+    return next((f"{nbytes // size:,} {unit}" for unit, size in units if nbytes and nbytes % size == 0), "no")
+
+
+_device = XpuDevice("xpu")
+register_device(_device)
+kernels.register(_device)

@@ -1,0 +1,105 @@
+"""A compiled step on the XPU: a list of launches, each a fused kernel's interpreter or a library call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, bad_index, describe
+from minigrad.compiler.expr import Call, Operand
+from minigrad.compiler.graph import Node
+from minigrad.compiler.kernel import Program
+from minigrad.core.device import known_device
+from minigrad.core.dtypes import DType
+from minigrad.core.modes import Switch
+from minigrad.core.registry import OPS, Op
+from minigrad.devices.xpu import spec
+from minigrad.devices.xpu.buffer import Buffer
+from minigrad.devices.xpu.cores import Cores
+from minigrad.devices.xpu.fused import Interpreter
+from minigrad.devices.xpu.kernels import Filling, contiguous_copy
+from minigrad.devices.xpu.library.call import Call as LibraryCall
+from minigrad.devices.xpu.machine import machine
+from minigrad.devices.xpu.status import Fault, IndexOutOfRange, Status, reported
+
+_INTERPRETED = {OPS[name] for name in (*spec.ELEMENTWISE, *spec.REDUCTIONS)}
+
+
+class XpuBackend(Backend):
+    fixes_addresses = False
+
+    def settings(self) -> tuple[str, int]:
+        return machine().spec.generation, machine().spec.local_bytes
+
+    def computes_in(self, dtype: DType) -> bool:
+        return dtype in spec.ARITHMETIC
+
+    def fuses(self, op: Op) -> bool:
+        """A core cannot run the C expression of a user's op."""
+        return op.expression is None or op in _INTERPRETED
+
+    def contiguous(self, array: Buffer) -> Buffer:
+        return array if array.is_contiguous else contiguous_copy(array)
+
+    def address(self, array: Buffer) -> int:
+        return array._block.address + array._start
+
+    def has_routine(self, node: Node) -> bool:
+        kernel = node.kernel_on(known_device("xpu"))
+        return kernel is not None and isinstance(kernel.run, Filling)
+
+    def checks_indices(self, node: Node) -> bool:
+        """Any call can also run out of workspace. So all come before the step changes its state."""
+        return True
+
+    def can_read(self, node: Node, operand: Operand) -> bool:
+        return True
+
+    def source(self, program: Program, name: str) -> str:
+        return Interpreter(program, machine().spec.local_bytes).listing(name)
+
+    def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[XpuSegment]:
+        interpreter = functools.cache(lambda program: Interpreter(program, machine().spec.local_bytes))
+
+        def start(launch: Launch) -> Callable[[], None]:
+            if isinstance(launch, Call):
+                return functools.partial(_call, launch, arrays)
+            interpreters = [interpreter(kernel.program) for kernel in launch.kernels]
+            with reported(describe(launch)):  # now, and not when the step has half run
+                if (needs := max(each.needs for each in interpreters)) > machine().spec.local_bytes:
+                    detail = f"local memory overflows: one element needs {needs:,} bytes. Raise local_bytes"
+                    raise Fault(Status.RUNTIME_ERROR, detail)
+            return functools.partial(LibraryCall(describe(launch), _fused).checked, launch, interpreters, arrays)
+
+        return [XpuSegment(segment, [*map(start, segment)]) for segment in segments]
+
+
+def _fused(cores: Cores, batch: Batch, interpreters: list[Interpreter], arrays: Arrays) -> None:
+    for kernel, interpreter in zip(batch.kernels, interpreters, strict=True):
+        wholes = zip((arrays[buffer] for buffer in kernel.buffers), kernel.starts, strict=True)
+        interpreter(cores, [whole._window([whole.size - start], [1], start) for whole, start in wholes])
+
+
+def _call(call: Call, arrays: Arrays) -> None:
+    def window(x: Any) -> Any:
+        return arrays[x.buffer.memory]._window(x.meta.shape, x.strides, x.offset) if isinstance(x, Operand) else x
+
+    assert call.node.kernel is not None and isinstance(call.node.kernel.run, Filling)
+    call.node.kernel.run.fill(*map(window, call.inputs), *(arrays[x.memory] for x in call.writes), **call.node.attrs)
+
+
+class XpuSegment:
+    def __init__(self, launches: list[Launch], starts: list[Callable[[], None]]) -> None:
+        self._work = [(x, Switch(label=describe(x)), start) for x, start in zip(launches, starts, strict=True)]
+
+    def run(self) -> None:
+        for launch, labelled, start in self._work:
+            try:
+                with labelled:
+                    start()
+            except IndexOutOfRange as error:
+                raise bad_index([launch]) from error
+
+    def run_timed(self) -> Sequence[float]:
+        raise NotImplementedError("the machine times its launches itself")

@@ -1,0 +1,158 @@
+"""The machine: global memory, L3 and the cores' local memory; launches, scratch scopes and copies to the host.
+
+Everything that it does is reported to the open profiles, with its modelled time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.meta import integers
+from minigrad.core.modes import modes
+from minigrad.core.profile import Row, count, count_memory
+from minigrad.devices.xpu.buffer import Buffer
+from minigrad.devices.xpu.cores import Cores, Scratch, numpy_dtype
+from minigrad.devices.xpu.dma import Dma
+from minigrad.devices.xpu.memory import Block, Heap, Memory, aligned
+from minigrad.devices.xpu.spec import BYTES_A_SECOND, LAUNCH_SECONDS, Spec
+from minigrad.devices.xpu.status import Fault, Status, reported, status_of
+
+# There is one machine, and it does one thing at a time. A fork waits until it is idle.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=lambda: _lock.acquire(),
+    after_in_parent=lambda: _lock.release(),
+    after_in_child=lambda: globals().update(_lock=threading.RLock()),
+)
+
+
+class Machine:
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self._heap = spec, Heap(spec.global_bytes)
+        self._l3, self._local = Memory("l3", spec.l3_bytes), Memory("local", spec.cores * spec.local_bytes)
+        self._l3_top, self._scopes, self._busy = 0, 0, False
+
+    def configure(self, spec: Spec) -> None:
+        """Tensors keep their values. If anything is wrong, nothing changes."""
+        with _lock:
+            if self._busy or self._scopes:
+                raise RuntimeError("xpu: the machine cannot be configured from inside a kernel")
+            l3, local = Memory("l3", spec.l3_bytes), Memory("local", spec.cores * spec.local_bytes)
+            if spec.global_bytes != self._heap.size:
+                self._heap = self._heap.resized(spec.global_bytes)
+            self.spec, self._l3, self._local = spec, l3, local
+
+    @property
+    def allocated(self) -> int:
+        with _lock:
+            return self._heap.used
+
+    def empty(self, shape: Sequence[int], dtype: Any, call: str = "malloc") -> Buffer:
+        shape, dtype = integers(call, [shape]), numpy_dtype(dtype)
+        if min(shape, default=0) < 0:
+            raise ValueError(f"{call}: sizes must not be negative, got {shape}")
+        with _lock, reported(call):
+            block = self._heap.allocate(math.prod(shape) * dtype.itemsize)
+            self._count_memory()
+        return Buffer(block, 0, dtype, shape)
+
+    @contextlib.contextmanager
+    def scope(self, call: str) -> Iterator[Scratch]:
+        """Gives `scratch(shape, dtype)`. A request goes whole into L3, or spills whole into global memory."""
+        taken: list[Block] = []
+
+        def scratch(shape: Sequence[int], dtype: Any) -> Buffer:
+            if depth != self._scopes:
+                raise RuntimeError(f"{call}: scratch comes from the innermost scope that is open")
+            shape, dtype = integers(call, [shape]), numpy_dtype(dtype)
+            if 0 <= (nbytes := aligned(math.prod(shape) * dtype.itemsize)) <= self._l3.size - self._l3_top:
+                buffer = Buffer(Block(self._l3, self._l3_top, nbytes), 0, dtype, shape)
+                self._l3_top += nbytes
+                self._count_memory()
+            else:
+                buffer = self.empty(shape, dtype, call)
+                count(modes.label or call, Row(spills=1))
+            taken.append(buffer._block)
+            return buffer
+
+        with _lock:
+            top, depth = self._l3_top, self._scopes + 1
+            self._scopes = depth
+            try:
+                yield scratch
+            finally:
+                self._l3_top, self._scopes, depth = top, depth - 1, -1
+                for block in taken:
+                    block.release()
+
+    def launch(self, name: str, program: Callable[..., Any], /, *args: Any, **attrs: Any) -> Status:
+        """Run `program(cores, *args, **attrs)`, which may return a status."""
+        with _lock:
+            if self._busy:
+                return status_of(Fault(Status.RUNTIME_ERROR, "a core program cannot launch another, or use tensors"))
+            cores, start = Cores(self.spec.cores, self._local, functools.partial(self.scope, name)), time.perf_counter()
+            try:
+                self._busy = True
+                with np.errstate(all="ignore"):
+                    return _as_status(program(cores, *args, **attrs))
+            except Fault as fault:
+                return status_of(fault)
+            finally:
+                self._busy = False
+                self._count(name, 1, cores._dma.traffic, start)
+                count_memory("local", cores._peak)
+
+    def upload(self, array: np.ndarray, buffer: Buffer) -> Buffer:
+        self._copy("copy from host", Dma.write, buffer, array)
+        return buffer
+
+    def download(self, buffer: Buffer) -> np.ndarray:
+        self._copy("copy to host", Dma.read, buffer, array := np.empty(buffer.shape, buffer.dtype))
+        return array
+
+    def _copy(self, name: str, direction: Callable[..., None], buffer: Buffer, array: np.ndarray) -> None:
+        with _lock, reported(name):
+            dma, start = Dma("host"), time.perf_counter()
+            direction(dma, buffer, array)
+            self._count(name, 0, dma.traffic, start)
+
+    def _count(self, name: str, launches: int, traffic: Counter[str], start: float) -> None:
+        if modes.profiles:
+            modelled = launches * LAUNCH_SECONDS + sum(traffic[level] / rate for level, rate in BYTES_A_SECOND.items())
+            row = Row(launches, traffic["local"], time.perf_counter() - start, 0, +traffic, 0, modelled)
+            count(modes.label or name, row)
+            self._count_memory()
+
+    def _count_memory(self) -> None:
+        if modes.profiles:
+            count_memory("global", self._heap.used)
+            count_memory("l3", self._l3_top)
+
+
+def _as_status(returned: Any) -> Status:
+    if returned is None:
+        return Status.SUCCESS
+    if isinstance(returned, int) and 0 <= returned < len(Status):
+        return Status(returned)
+    raise Fault(Status.RUNTIME_ERROR, "a core program stores its results, and returns nothing or a status")
+
+
+_machine: list[Machine] = []
+
+
+def machine() -> Machine:
+    """It is built at its first use."""
+    if not _machine:
+        with _lock:
+            _machine[:] = _machine or [Machine(Spec.from_environment())]
+    return _machine[0]

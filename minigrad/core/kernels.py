@@ -1,0 +1,123 @@
+"""A kernel computes one op on one device, for the calls that it accepts. The newest is asked first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from minigrad.core import dtypes as types
+from minigrad.core.device import DEVICES, Device, known_device
+from minigrad.core.dtypes import DType
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Switch, modes
+from minigrad.core.registry import Op, known_op
+from minigrad.core.signature import OpFunction, regrouped
+
+InCompiled = Literal["always", "alone", "never"]
+
+
+class Template:
+    """Source text or a core program, which becomes a kernel's `run` once the op and the device are known."""
+
+    name: str
+
+    def bind(self, op: Op, device: Device) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
+        """`run`, and what it `accepts` at most."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    op: str
+    device: Device
+    name: str
+    run: Callable[..., Any] | None  # (*arrays, **attrs) -> an array or a tuple of them. None falls back to the CPU.
+    dtypes: Container[DType] | None
+    conditions: tuple[Callable[..., Any], ...]  # (*metas, **attrs) -> True, False, or the reason for declining
+    in_compiled: InCompiled
+
+    def declines(self, metas: Sequence[Any], attrs: dict[str, Any]) -> str | None:
+        """Why this kernel does not take the call, or None if it does."""
+        if self in modes.disabled:
+            return "it is switched off"
+        if self.dtypes is not None:
+            for dtype in ruling_dtypes(metas, attrs):
+                if dtype not in self.dtypes:
+                    return f"it takes {', '.join(d.name for d in types.ALL if d in self.dtypes)}, not {dtype}"
+        for accepts in self.conditions:
+            if type(verdict := accepts(*metas, **attrs)) is str or not verdict:
+                return verdict or "its `accepts` said no"
+        return None
+
+    def remove(self) -> None:
+        self.device.kernels[self.op] = [other for other in self.device.kernels.get(self.op, ()) if other is not self]
+        modes.kernels_changed()
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name!r} of {self.op} on {self.device}>"
+
+
+def ruling_dtypes(metas: Sequence[Any], attrs: dict[str, Any]) -> list[DType]:
+    """Those of the tensor inputs in the highest category, so masks and ids beside floats do not count."""
+    found = [x.dtype for x in metas if type(x) is Meta] or [x.dtype for x in attrs.values() if type(x) is Meta]
+    highest = max([dtype.category for dtype in found], default=0)
+    return [dtype for dtype in found if dtype.category == highest]
+
+
+def register_kernel(
+    op: str | OpFunction,
+    device: str | Device,
+    run: Callable[..., Any] | Template | None,
+    *,
+    dtypes: Container[DType] | None = None,
+    accepts: Callable[..., Any] | None = None,
+    in_compiled: InCompiled = "always",
+    name: str | None = None,
+) -> Kernel:
+    """Let `run` compute `op` on a device, for calls in these `dtypes` that it `accepts`.
+
+    `run` is a function of the device's arrays, a `CSource`, a `CudaSource` or an `xpu.CoreProgram`. None sends the
+    calls to the CPU. `in_compiled` says when a compiled step calls the kernel instead of generating code for the
+    op: "always", "never", or where the op is "alone", with no neighbours to fuse with.
+    """
+    found, device = known_op("register_kernel", op), known_device(device)
+    if in_compiled not in get_args(InCompiled):
+        raise ValueError(f"register_kernel: in_compiled must be 'always', 'alone' or 'never', got {in_compiled!r}")
+    if found.kind in ("constant", "transfer"):
+        raise ValueError(f"register_kernel: {found.name} takes no kernel; a device's from_numpy and to_numpy do it")
+    if not (run is None or callable(run) or isinstance(run, Template)):
+        raise TypeError(
+            f"register_kernel: run must be a function, a CSource, a CudaSource or an xpu.CoreProgram, got {run!r:.60}"
+        )
+    if not (accepts is None or callable(accepts)):
+        raise TypeError(f"register_kernel: accepts must be a function of the inputs' Metas, got {accepts!r}")
+    if isinstance(dtypes, Iterable) or not (dtypes is None or isinstance(dtypes, Container)):
+        dtypes = types.checked_list("register_kernel", dtypes)
+    if name is None:
+        name = run.name if isinstance(run, Template) else getattr(run, "__name__", "python") if run else "fallback"
+    conditions = [] if accepts is None else [regrouped(found, accepts)]
+    if isinstance(run, Template):
+        run, at_most = run.bind(found, device)
+        conditions += [at_most] if at_most else []
+    elif run is not None:
+        run = regrouped(found, run)
+    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled)
+    device.kernels[found.name] = [kernel, *device.kernels.get(found.name, ())]
+    modes.kernels_changed()
+    return kernel
+
+
+class disable_kernels(Switch):
+    """Switch kernels off for a block, in this thread: the given ones, all those of the given ops, or else all."""
+
+    def __init__(self, *which: Kernel | OpFunction | str, device: str | Device | None = None) -> None:
+        super().__init__()
+        self._which = {x if isinstance(x, Kernel) else known_op("disable_kernels", x).name for x in which}
+        self._device = None if device is None else known_device(device)
+
+    def _wanted(self) -> dict[str, Any]:
+        devices = DEVICES.values() if self._device is None else [self._device]
+        kernels = (kernel for device in devices for listed in device.kernels.values() for kernel in listed)
+        chosen = (x for x in kernels if not self._which or x in self._which or x.op in self._which)
+        return {"disabled": modes.disabled.union(chosen)}

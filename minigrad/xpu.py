@@ -1,0 +1,64 @@
+"""`mg.xpu`: the emulated accelerator's settings, its errors, and core programs."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from minigrad.core.device import get_device
+from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.devices.xpu.kernels import CoreProgram
+from minigrad.devices.xpu.machine import Machine, machine
+from minigrad.devices.xpu.spec import Spec
+from minigrad.devices.xpu.status import Error, Status
+
+__all__ = ["CoreProgram", "Error", "Status", "configure", "memory_allocated", "settings"]
+
+
+class configure:
+    """Change the machine, for all threads. Tensors keep their values. In a `with`, the change lasts for the block."""
+
+    def __init__(
+        self,
+        *,
+        generation: str | None = None,
+        global_bytes: int | None = None,
+        l3_bytes: int | None = None,
+        local_bytes: int | None = None,
+    ) -> None:
+        given = {
+            "generation": generation,
+            "global_bytes": global_bytes,
+            "l3_bytes": l3_bytes,
+            "local_bytes": local_bytes,
+        }
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        self._before = _machine().spec
+        _become(dataclasses.replace(self._before, **changes))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        _become(self._before)
+
+
+def settings() -> dict[str, Any]:
+    """The present value of each of `configure`'s arguments."""
+    return dataclasses.asdict(_machine().spec)
+
+
+def memory_allocated() -> int:
+    """The bytes of global memory in use."""
+    return _machine().allocated
+
+
+def _machine() -> Machine:
+    get_device("xpu")
+    return machine()
+
+
+def _become(spec: Spec) -> None:
+    if modes.trace is not None:
+        raise CompileError(f"{user_line()}: call mg.xpu.configure outside the compiled function")
+    machine().configure(spec)
