@@ -9,6 +9,7 @@ The times are the launches' own, from `mg.profile()`. Last comes the whole refer
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import statistics
 from collections.abc import Callable
@@ -20,9 +21,6 @@ from kernel_choice import kernels_of
 from timing import take_turns
 
 import minigrad as mg
-
-OPS = [name + suffix for name in ("rope", "clip", "partial_concat", "topk") for suffix in ("", "_grad")]
-OPS.append("rope_table_grad")
 
 
 def launch_seconds(function: Callable[[], Any]) -> float:
@@ -64,7 +62,7 @@ def main() -> None:
         """The three take turns. Changing the kernels makes a function trace again, so each turn warms up first."""
         times: dict[Any, list[float]] = {"always": [], "never": [], None: []}
         for choice in [*times] * 3:
-            with kernels_of(device, in_compiled=choice, ops=OPS if choice else ()):
+            with kernels_of(device, in_compiled=choice) if choice else contextlib.nullcontext():
                 function = prepare()
                 times[choice] += [measure(function) for _ in range(5)][2:]
         print(f"{name:56}" + "".join(f"{statistics.median(each) * 1e6:12,.0f}" for each in times.values()), flush=True)

@@ -1,9 +1,9 @@
-"""Overriding which kernels a device uses, to compare them with what they replace."""
+"""Overriding when a compiled step calls kernels, to compare them with the fused code that replaces them."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import minigrad as mg
@@ -13,13 +13,13 @@ from minigrad.core.registry import OPS
 
 
 @contextlib.contextmanager
-def kernels_of(device: mg.Device, *, in_compiled: InCompiled | None, ops: Container[str] = OPS) -> Iterator[None]:
-    """As if the kernels of `ops` had been registered with this `in_compiled`; with None, as if not at all."""
+def kernels_of(device: mg.Device, *, in_compiled: InCompiled) -> Iterator[None]:
+    """As if the kernels of composite ops had been registered with this `in_compiled`."""
     before = device.kernels
-    device.kernels = {name: kernels for name, kernels in before.items() if name not in ops}
-    if in_compiled is not None:
-        chosen = (name for name in before if name in ops)
-        device.kernels |= {name: [replace(x, in_compiled=in_compiled) for x in before[name]] for name in chosen}
+    device.kernels = {
+        name: [replace(x, in_compiled=in_compiled) if x.run and OPS[name].composite else x for x in kernels]
+        for name, kernels in before.items()
+    }
     modes.kernels_changed()
     try:
         yield

@@ -5,7 +5,9 @@ import pytest
 from kernel_choice import kernels_of
 
 import minigrad as mg
-from minigrad.core.device import known_device
+from minigrad.core.device import DEVICES, known_device
+from minigrad.core.modes import modes
+from minigrad.core.registry import OPS
 
 
 def pytest_addoption(parser):
@@ -32,11 +34,33 @@ def gpu(request):
     return "cuda"
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("devices")
+        metafunc.parametrize("device", marker.args if marker else ("cpu", "cuda", "kl3"), indirect=True)
+
+
+@pytest.fixture
 def device(request):
-    """Runs the test on each device, as the default device."""
-    with mg.device(request.getfixturevalue("gpu") if request.param == "cuda" else "cpu") as chosen:
-        yield chosen
+    """Runs the test on each device, as the default device. The `devices` marker says which."""
+    if request.param in ("kl2", "kl3"):
+        with mg.xpu.configure(generation=request.param), mg.device("xpu") as chosen:
+            yield chosen
+    else:
+        with mg.device(request.getfixturevalue("gpu") if request.param == "cuda" else "cpu") as chosen:
+            yield chosen
+
+
+@pytest.fixture
+def registries():
+    """The ops, kernels and devices that the test registers last only as long as it does."""
+    tables = [OPS, DEVICES, *(device.kernels for device in DEVICES.values())]
+    before = [*map(dict, tables)]
+    yield
+    for table, entries in zip(tables, before, strict=True):
+        table.clear()
+        table.update(entries)
+    modes.kernels_changed()
 
 
 @pytest.fixture(params=["eager", "compiled"])

@@ -1,7 +1,11 @@
 import numpy as np
+import pytest
 
 import minigrad as mg
 
+EVERY_DEVICE = pytest.mark.devices("cpu", "cuda", "kl2", "kl3")
+NOT_ON_XPU = pytest.mark.devices("cpu", "cuda")
+ON_XPU = pytest.mark.devices("kl2", "kl3")
 TOLERANCE = {mg.float16: 2e-3, mg.bfloat16: 1.6e-2, mg.float32: 2e-5, mg.complex64: 2e-5}
 
 

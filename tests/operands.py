@@ -2,7 +2,6 @@
 
 import numpy as np
 from helpers import array
-from kernel_choice import kernels_of
 
 import minigrad as mg
 
@@ -59,8 +58,9 @@ class Operand:
 
 
 def by_reference(function):
-    """What the ops' decompositions and array code give, without the default device's kernels."""
-    with kernels_of(mg.device(), in_compiled=None):
+    """What the four ops' decompositions and array code give, without their kernels."""
+    grads = ("rope_grad", "rope_table_grad", "clip_grad", "partial_concat_grad", "topk_grad")
+    with mg.disable_kernels("rope", "clip", "partial_concat", "topk", *grads):
         return function()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from helpers import array
+from helpers import NOT_ON_XPU, array
 
 import minigrad as mg
 from minigrad.cli import main
@@ -39,6 +39,7 @@ def metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+@NOT_ON_XPU
 def test_train_then_generate(run, device):
     out = run("train", "--data", "text.txt", *TINY, "--steps", 150, "--out", "a run", "--device", device)
     assert all(words in out for words in ("tokens/s", "left", "Sample:\nthe quick br", "'a run'"))

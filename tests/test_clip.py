@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from helpers import array, gradients, leaf
+from helpers import EVERY_DEVICE, NOT_ON_XPU, array, gradients, leaf
 from operands import FLOATS, INTEGERS, Operand, assert_exact, assert_same, draw, launched, pick
 
 import minigrad as mg
+
+pytestmark = EVERY_DEVICE
 
 inf, nan = math.inf, math.nan
 SHAPES = [(), (1,), (64,), (1031,), (5, 32), (7, 3), (3, 1, 37), (2, 3, 2, 3, 2, 3, 2, 16)]
@@ -138,6 +140,7 @@ def test_a_zero_on_a_bound_keeps_its_sign(way, dtype):
     assert [np.signbit(array(y)).tolist() for y in results] == [[True, False]] * 2
 
 
+@NOT_ON_XPU
 def test_second_derivatives(device):
     def first_derivatives(*inputs):
         return mg.autograd.grad((mg.clip(*inputs) ** 3).sum(), inputs, create_graph=True)

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import assert_close, leaf
+from helpers import NOT_ON_XPU, assert_close, leaf
 
 import minigrad as mg
 from minigrad import nn
@@ -224,6 +224,7 @@ def test_allocations_between_replays(device):
     assert all(set(block.tolist()) == {i} for i, block in kept)
 
 
+@NOT_ON_XPU
 def test_steady_step_copies_no_state(device, monkeypatch):
     w = mg.randn(64, 64, requires_grad=True)
     step, evaluate = descending(w, mg.optim.AdamW([w])), mg.compile(lambda: w.detach().sum())

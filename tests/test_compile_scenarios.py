@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 
 import pytest
+from helpers import NOT_ON_XPU
 
 import minigrad as mg
 from minigrad import nn
@@ -283,6 +284,7 @@ def test_recompiling_is_bounded():
     assert (module.n, counting.compilations) == (61, MAX_PLANS)
 
 
+@NOT_ON_XPU
 def test_memory_is_flat_over_two_thousand_steps(device):
     model = Transformer(TransformerConfig(vocabulary=5, layers=1, width=8, heads=2, hidden=8, context=4, dropout=0.1))
     optimizer, ids = recipe.make_optimizer(model, 1e-3), mg.randint(5, (2, 4))

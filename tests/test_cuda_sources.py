@@ -6,6 +6,7 @@ import os
 import pytest
 import random_graphs
 from op_records import RECORDS
+from test_custom_kernels import source
 from test_ops import samples
 
 import minigrad as mg
@@ -31,8 +32,8 @@ def assert_compiles(reports, architecture="sm_90"):
     """Compiles the entry points just as a GPU would be given them, batched ones included."""
     launches = [launch for report in reports for launch in report.on("cuda")._schedule.launches]
     entries = dict.fromkeys(Entry.of(launch) for launch in launches if isinstance(launch, Batch))
-    source = "\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries))
-    assert f"kernel{len(entries) - 1}".encode() in nvrtc.compile_kernels(source, architecture).read_bytes()
+    text = "\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries))
+    assert f"kernel{len(entries) - 1}".encode() in nvrtc.compile_kernels(text, architecture).read_bytes()
 
 
 def test_hand_written_kernels():
@@ -59,8 +60,28 @@ def test_routines(architecture, dtypes, monkeypatch):
     x = mg.ones(1, 2, 4, 64)
     mg.rope(x), x.clip(0, 1), mg.partial_concat([x[0, 0]] * 1000)  # aligned, and with the most parameters
     assert len({launch.function for launch in launches}) == 8
-    for source, function in {(launch.source, launch.function) for launch in launches}:
-        assert function.encode() in nvrtc.compile_kernels(routines.text_of(source), architecture).read_bytes()
+    for each, function in {(launch.source, launch.function) for launch in launches}:
+        assert function.encode() in nvrtc.compile_kernels(routines.text_of(each), architecture).read_bytes()
+
+
+def test_a_users_kernel(registries, monkeypatch):
+    """As above. The compiler checks the call, so a pointer of the wrong type does not compile."""
+    launches = []
+
+    class Planned(routines.CudaRoutine):
+        def load(self, job):
+            launches.extend(job.launches)
+            return lambda addresses: None
+
+    monkeypatch.setattr(mg.CudaSource, "routine", Planned)
+    monkeypatch.setattr(mg.CudaSource, "device", "cpu")
+    kernel = source("cuda", "const T** xs, float* y, float a", "y[i] = a * xs[1][i];", lambda x, y: [1, [x, x], y, 0.5])
+    mg.register_kernel("exp", "cpu", kernel)
+    mg.ones(300).exp(), mg.ones(3).double().exp()
+    assert (launches[0].blocks, launches[0].threads) == ((2,), (256,))
+    assert b"mg_entry" in nvrtc.compile_kernels(routines.text_of(launches[0].source), "sm_90").read_bytes()
+    with pytest.raises(RuntimeError, match='"double \\*" is incompatible'):
+        nvrtc.compile_kernels(routines.text_of(launches[1].source), "sm_90")
 
 
 def test_an_error_carries_the_log():

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from minigrad.core.registry import OPS
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -16,14 +14,9 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_examples_run_and_check_themselves(page):
+def test_examples_run_and_check_themselves(page, registries):
     assert "assert " in code_of(page)
-    known = set(OPS)
-    try:
-        exec(compile(code_of(page), page.name, "exec"), {"__name__": "example"})
-    finally:
-        for name in set(OPS) - known:
-            del OPS[name]
+    exec(compile(code_of(page), page.name, "exec"), {"__name__": "example"})
 
 
 def test_readme_links_every_page():

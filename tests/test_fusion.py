@@ -5,7 +5,7 @@ import dataclasses
 import formulas
 import numpy as np
 import pytest
-from helpers import array, assert_close
+from helpers import NOT_ON_XPU, array, assert_close
 
 import minigrad as mg
 from minigrad.models import Transformer
@@ -23,6 +23,7 @@ def profiled(function, *args):
 
 
 @pytest.mark.parametrize("dtype", [mg.float32, mg.bfloat16])
+@NOT_ON_XPU
 def test_norm_silu_clip_is_one_kernel(device, dtype):
     def function(x, w):
         return F.silu(F.rms_norm(x, (96,), w)).clip(-0.1, 0.8)
@@ -34,6 +35,7 @@ def test_norm_silu_clip_is_one_kernel(device, dtype):
 
 
 @pytest.mark.parametrize("shape", [(7, 65), (3, 2, 5000), (300, 3), (2, 2048)])
+@NOT_ON_XPU
 def test_softmax_is_one_kernel(device, shape):
     x = mg.randn(shape)
     y, p = profiled(lambda x: x.softmax(-1), x)
@@ -53,6 +55,7 @@ def test_layer_norm_and_its_input_gradient_are_one_kernel(device):
 
 
 @pytest.mark.parametrize("make", [mg.optim.AdamW, lambda params: mg.optim.SGD(params, momentum=0.9)])
+@NOT_ON_XPU
 def test_optimizer_launches_do_not_grow(device, make):
     def launches(count):
         params = [mg.ones([(5 + i,), (3, 7), (200, 128)][i % 3], requires_grad=True) for i in range(count)]

@@ -6,12 +6,14 @@ import tracemalloc
 import formulas
 import numpy as np
 import pytest
-from helpers import array, as_list, assert_close
+from helpers import NOT_ON_XPU, array, as_list, assert_close
 from kernel_choice import kernels_of
 from operands import assert_same, by_reference, launched
 
 import minigrad as mg
 from minigrad.devices.cache import cache_folder
+
+pytestmark = NOT_ON_XPU
 
 CALLS = {
     "rope": lambda x: mg.rope(x.view(2, -1, 8, 64), pairing="half"),

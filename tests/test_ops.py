@@ -1,15 +1,20 @@
 """Every op's tests, made from its record in op_records.py, on every device."""
 
+import contextlib
 import dataclasses
 import zlib
 
 import numpy as np
 import pytest
-from helpers import TOLERANCE, array, as_list, assert_close
+from helpers import EVERY_DEVICE, NOT_ON_XPU, ON_XPU, TOLERANCE, array, as_list, assert_close
 from op_records import RECORDS, X
 
 import minigrad as mg
+from minigrad.core import dtypes as every_dtype
 from minigrad.core.registry import OPS
+from minigrad.routes import watching
+
+pytestmark = EVERY_DEVICE
 
 BUILT_IN = set(OPS)  # before any test registers one
 every_op = pytest.mark.parametrize("name", RECORDS)
@@ -116,6 +121,7 @@ def test_compiled_forward(name, device):
 
 
 @differentiable_ops
+@NOT_ON_XPU
 def test_first_and_second_gradients(name, device):
     for case, inputs, _, note in samples(name, [d for d in RECORDS[name].dtypes if d in (mg.float64, mg.complex128)]):
         function, leaves = real_form(case, inputs)
@@ -126,6 +132,41 @@ def test_first_and_second_gradients(name, device):
 
         assert mg.gradcheck(function, leaves), note
         assert mg.gradcheck(gradient_of_square, leaves, atol=1e-4), note
+
+
+@ON_XPU
+@pytest.mark.parametrize("name", [name for name, r in RECORDS.items() if r.differentiable and mg.float32 in r.dtypes])
+def test_strict_float32_gradients_equal_the_cpus_float64(name, device, mode):
+    """First and second ones. The test above checks the CPU's by finite differences."""
+
+    def derivatives(function, leaves):
+        first = input_gradients([y * y + y for y in function(*leaves)], leaves, create_graph=True)
+        taped = [g for g in first if g.requires_grad]
+        return [g.detach() for g in first + input_gradients(taped, leaves)]
+
+    for case, inputs, _, note in samples(name, [mg.float32]):
+        with mg.device("cpu"):
+            on_cpu = [x.cpu().double() if x.dtype is mg.float32 else x.cpu() for x in inputs]
+            expected = derivatives(*real_form(case, on_cpu))
+        with mg.strict(name != "cast"):  # whose record casts to complex128; test_xpu.py has the casts that it can do
+            form = real_form(case, inputs)
+            found = mode(lambda form=form: derivatives(*form))()
+        for g, exact in zip(found, expected, strict=True):
+            assert (g.dtype, g.device) == (mg.float32, device)
+            assert_close(g, exact, 5e-5 * max(1, np.abs(array(exact)).max(initial=0)) ** 0.5, note)
+
+
+@every_op
+def test_listed_dtypes(name):
+    """`minigrad devices --ops` shows them. An op never computes in another: it refuses, or casts first."""
+    listed, tested = set(OPS[name].dtypes), set(RECORDS[name].dtypes)
+    assert listed >= tested or name in ("sum", "uniform")
+    for dtype in set(every_dtype.ALL) - listed:
+        with watching() as seen, contextlib.suppress(TypeError):
+            case, inputs, _, _ = next(samples(name, [dtype]))
+            case.call(*inputs)
+        reached = [x.dtype for choice, _ in seen if choice.op == name for x in choice.inputs if type(x) is mg.Meta]
+        assert dtype not in reached or not any(isinstance(x, X) for x in case.inputs) or name == "check_index", dtype
 
 
 @differentiable_ops

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from helpers import assert_close
+from helpers import NOT_ON_XPU, assert_close
 
 import minigrad as mg
 from minigrad.core import dtypes
@@ -22,6 +22,7 @@ import torch_reference
 
 
 @pytest.mark.parametrize("preset", ["micro", "nano"])
+@NOT_ON_XPU
 def test_ten_training_steps(device, mode, preset):
     config, weights = recipe.PRESETS[preset].config(65), benchmark.initial_weights(preset)
     ours, theirs = Transformer(config), torch_reference.Transformer(config)

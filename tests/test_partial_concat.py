@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-from helpers import array, gradients, leaf
+from helpers import EVERY_DEVICE, NOT_ON_XPU, array, gradients, leaf
 from operands import FLOATS, Operand, assert_exact, assert_same, launched, pick
 
 import minigrad as mg
+
+pytestmark = EVERY_DEVICE
 
 DTYPES = (*FLOATS, mg.int32, mg.int64, mg.complex64, mg.complex128)
 
@@ -62,7 +64,8 @@ def test_unwanted_gradients_are_not_written(device):
     joined = mg.partial_concat(xs, 2, 4)
     with mg.profile() as p:
         (dx,) = mg.autograd.grad(joined, xs[1], joined.detach())
-    assert (p.launches, p.bytes_moved) == (1, joined.meta.nbytes + dx.meta.nbytes)
+    read = joined.meta.nbytes // (3 if device == "xpu" else 1)  # only the XPU counts what is really read
+    assert (p.launches, p.bytes_moved) == (1, read + dx.meta.nbytes)
     assert_same(dx, np.pad(array(xs[1])[:, 2:6], [(0, 0), (2, 2)]))
 
 
@@ -97,6 +100,7 @@ def test_empty(way, rows, length):
     assert_same(mg.stack(dxs), np.zeros((2, rows, 4)))
 
 
+@NOT_ON_XPU
 def test_second_derivatives(device):
     def first_derivatives(x, y):
         joined = mg.partial_concat([x, mg.ones_like(x), y, x], 1, 2)

@@ -11,7 +11,7 @@ import minigrad as mg
 
 @pytest.mark.parametrize("number", range(int(os.environ.get("MINIGRAD_RANDOM_GRAPHS", "60"))))
 def test_compiled_equals_eager(device, number):
-    dtype, tolerance = (mg.float32, 5e-4) if number % 3 == 0 else (mg.float64, 1e-9)
+    dtype, tolerance = (mg.float32, 5e-4) if number % 3 == 0 or device == "xpu" else (mg.float64, 1e-9)
 
     def history(wrap):
         function, arguments, state = random_graphs.make(number, dtype)

@@ -3,11 +3,13 @@
 import formulas
 import numpy as np
 import pytest
-from helpers import TOLERANCE, array, as_list, assert_close, gradients, leaf
+from helpers import EVERY_DEVICE, NOT_ON_XPU, TOLERANCE, array, as_list, assert_close, gradients, leaf
 from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, launched, pick
 
 import minigrad as mg
 from minigrad.nn import functional as F
+
+pytestmark = EVERY_DEVICE
 
 
 class Call:
@@ -163,6 +165,7 @@ def test_angles_far_out(way, pairing, with_ids):
     assert np.abs(array(y)[0, :, 0, first] - np.cos(angles)).max() < 1e-6
 
 
+@NOT_ON_XPU
 def test_one_launch_each_way_and_only_wanted_gradients(device):
     q, k, v = (mg.randn(2, 3, heads, 8, requires_grad=heads != 2) for heads in (4, 2, 1))
     assert launched(lambda: mg.rope(q, k, v)) == {"rope": 1}
@@ -185,6 +188,7 @@ def test_empty_and_unturned(way):
 
 
 @pytest.mark.parametrize("pairing", ["adjacent", "half"])
+@NOT_ON_XPU
 def test_second_derivatives(device, pairing):
     inputs = [
         mg.randn(shape, dtype=mg.float64, requires_grad=True) for shape in [(2, 2, 1, 4), (2, 2, 2, 4), (3, 4), (3, 4)]

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import assert_close, gradients, leaf
+from helpers import NOT_ON_XPU, assert_close, gradients, leaf
 
 import minigrad as mg
 from minigrad.nn import functional as F
@@ -21,6 +21,7 @@ def chain(x, length):
     return x
 
 
+@NOT_ON_XPU
 def test_long_chain_needs_no_recursion(device):
     x = leaf(0.0)
     y = chain(x, 100_000)

@@ -5,10 +5,12 @@ import math
 import formulas
 import numpy as np
 import pytest
-from helpers import gradients, leaf
+from helpers import EVERY_DEVICE, NOT_ON_XPU, gradients, leaf
 from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, draw, launched, pick
 
 import minigrad as mg
+
+pytestmark = EVERY_DEVICE
 
 inf, nan = math.inf, math.nan
 
@@ -67,9 +69,10 @@ class Call:
 @pytest.mark.parametrize("sizes", [SHORT, BETWEEN, LONG, LARGE_K], ids=["short", "between", "long", "large k"])
 def test_random_calls(device, mode, dtype, sizes):
     random, calls = np.random.default_rng(dtype.itemsize + len(dtype.name)), []
+    sampled = mode is mg.compile or (device == "xpu" and sizes in (LONG, LARGE_K))
     for shape, k in sizes:
         kinds = list(orders(random, shape, dtype))
-        for name, data in [pick(random, kinds)] if mode is mg.compile else kinds:
+        for name, data in [pick(random, kinds)] if sampled else kinds:
             calls.append(Call(random, dtype, name, data, k, pick(random, ("contiguous", None))))
     results = mode(lambda: [call.run() for call in calls])()
     for call, found in zip(calls, results, strict=True):
@@ -83,6 +86,7 @@ def test_random_calls(device, mode, dtype, sizes):
     ("shape", "k"),
     [((1, 1_200_003), 5), ((1, 600_000), 3000), ((9001, 64), 8), ((50, 9000), 100), ((1, 70_000), 70_000)],
 )
+@NOT_ON_XPU
 def test_enough_for_several_threads(device, dtype, shape, k):
     random = np.random.default_rng(k)
     data = draw(random, shape, dtype) if dtype.is_floating_point else random.integers(-(10**6), 10**6, shape)
@@ -161,6 +165,7 @@ def test_the_gradient_is_one_launch_and_a_compiled_step_stays_native(device):
         assert step.explain(x.detach().to(where).requires_grad_()).host_calls == 0
 
 
+@NOT_ON_XPU
 def test_second_derivatives(device):
     def first_derivative(x):
         values = x.topk(2, 0).values

@@ -14,8 +14,7 @@ from minigrad.devices.cuda.routines import CudaRoutine
 
 # The user's kernel becomes a device function, which the entry point calls. A launch cannot tell an int from a float,
 # but a call can.
-_AS_FUNCTION = """#pragma push_macro("__global__")
-#undef __global__
+_AS_FUNCTION = """#undef __global__
 #undef __launch_bounds__
 #define __global__ __device__ __forceinline__
 #define __launch_bounds__(...)
@@ -61,12 +60,10 @@ class CudaSource(UserSource):
         words = entry.words or [0]
         lines = [
             f"struct mg_words {{ int64_t at[{len(words)}]; }};",
+            "MG_INLINE void mg_call(const int64_t* w);",
+            f'extern "C" __global__ void {ENTRY}(const mg_words given) {{ mg_call(given.at); }}',
             _AS_FUNCTION,
             entry.text,
-            '#pragma pop_macro("__global__")',
-            *block(
-                f'extern "C" __global__ void {ENTRY}(const mg_words mg_given)',
-                ["const int64_t* w = mg_given.at;", *entry.lines, f"{entry.call});"],
-            ),
+            *block("MG_INLINE void mg_call(const int64_t* w)", [*entry.lines, f"{entry.call});"]),
         ]
         return Launch(Source(None, "\n".join(lines)), ENTRY, words, blocks, threads, shared_bytes)

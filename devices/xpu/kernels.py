@@ -90,7 +90,11 @@ def register(device: Device) -> None:
     for op, instruction in elementwise.INSTRUCTIONS.items():
         add_call(op, elementwise.mapping(op, instruction), accepts=_cast_is_arithmetic if op == "cast" else None)
     add_call(
-        "cast", moves.copy, dtypes=None, accepts=lambda x, *, dtype: dtype is x.dtype or "it keeps the dtype", name="copy"
+        "cast",
+        moves.copy,
+        dtypes=None,
+        accepts=lambda x, *, dtype: dtype is x.dtype or "it keeps the dtype",
+        name="copy",
     )
     for op in spec.REDUCTIONS:
         add_call(op, elementwise.reduction(op))

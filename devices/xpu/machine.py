@@ -61,7 +61,7 @@ class Machine:
         shape, dtype = integers(call, [shape]), numpy_dtype(dtype)
         if min(shape, default=0) < 0:
             raise ValueError(f"{call}: sizes must not be negative, got {shape}")
-        with _lock, reported(call):
+        with _lock, contextlib.nullcontext() if self._busy else reported(call):  # a launch reports its own faults
             block = self._heap.allocate(math.prod(shape) * dtype.itemsize)
             self._count_memory()
         return Buffer(block, 0, dtype, shape)

@@ -12,13 +12,14 @@ from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor, from_data
 
-# What to store, and the view of it that has the values. The gaps hold other numbers, so reading them shows.
-LAYOUTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], Callable[[Tensor, tuple[int, ...]], Tensor]]] = {
-    "contiguous": (lambda a: a, lambda x, shape: x),
-    "transposed": (lambda a: a.T, lambda x, shape: x.T),
-    "sliced": (lambda a: np.stack([np.zeros_like(a), a], -1), lambda x, shape: x[..., 1]),
-    "reversed": (np.flip, lambda x, shape: x.flip(*range(x.ndim))),
-    "broadcast": (lambda a: a[:1] if a.ndim else a, lambda x, shape: x.expand(shape)),
+# What to store, and the view of it that has the values. A kernel that ignores strides reads other numbers in each,
+# but stays inside the stored array, so it fails without crashing.
+LAYOUTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], Callable[[Tensor], Tensor]]] = {
+    "contiguous": (lambda a: a, lambda x: x),
+    "transposed": (lambda a: a.T, lambda x: x.T),
+    "sliced": (lambda a: np.stack([np.zeros_like(a), a], -1), lambda x: x[..., 1]),
+    "reversed": (lambda a: np.stack([np.flip(a), np.zeros_like(a)]), lambda x: x[0].flip(*range(x.ndim - 1))),
+    "broadcast": (lambda a: a, lambda x: x[:1].expand(x.shape) if x.ndim else x),
 }
 
 
@@ -33,18 +34,18 @@ class Case(NamedTuple):
         return pytree.flatten(self.function(*args, **kwargs))[1]
 
     def on(self, device: Device, layout: str = "contiguous") -> Stored:
-        """Only floats are broadcast, because indices may have to differ."""
+        """Integers are not broadcast, because indices may have to differ."""
         layouts = ["contiguous" if layout == "broadcast" and a.dtype.kind in "iu" else layout for a in self.arrays]
         tensors = [from_data(LAYOUTS[each][0](a), None, device) for a, each in zip(self.arrays, layouts, strict=True)]
-        return Stored(tensors, layouts, [a.shape for a in self.arrays])
+        return Stored(tensors, layouts)
 
     def with_arrays(self, arrays: list[np.ndarray]) -> Case:
         return self._replace(arrays=arrays)
 
     def repeating(self) -> Case:
-        """With the values that the "broadcast" layout can hold."""
-        flat = [a if a.dtype.kind in "iu" or not a.ndim else np.broadcast_to(a[:1], a.shape) for a in self.arrays]
-        return self.with_arrays(flat)
+        """With the values that the "broadcast" layout shows."""
+        arrays = [a if a.dtype.kind in "iu" or not a.ndim else np.broadcast_to(a[:1], a.shape) for a in self.arrays]
+        return self.with_arrays(arrays)
 
     def in_float64(self) -> Case:
         floats = {dtype.numpy for dtype in dtypes.FLOATS}
@@ -81,10 +82,9 @@ class _Shown(str):
 class Stored(NamedTuple):
     tensors: list[Tensor]
     layouts: list[str]
-    shapes: list[tuple[int, ...]]
 
     def views(self) -> list[Tensor]:
-        return [LAYOUTS[layout][1](x, shape) for x, layout, shape in zip(*self, strict=True)]
+        return [LAYOUTS[layout][1](x) for x, layout in zip(*self, strict=True)]
 
 
 def readable(a: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ def _gradients(case: Case, inputs: list[Tensor], layout: str = "contiguous") -> 
     leaves, (store, view) = [inputs[i] for i in case.varying], LAYOUTS[layout]
     with Switch(grad=True):
         outputs = [(y, n) for n, y in enumerate(case.call(inputs)) if y.requires_grad and y.dtype.is_floating_point]
-    seeds = [view(from_data(store(_upstream(y, n)), y.dtype, y.device), y.shape) for y, n in outputs]
+    seeds = [view(from_data(store(_upstream(y, n)), y.dtype, y.device)) for y, n in outputs]
     found = autograd.grad([y for y, _ in outputs], leaves, seeds, allow_unused=True)
     pairs = zip(found, leaves, strict=True)
     return [from_data(np.zeros(x.shape), x.dtype, x.device) if g is None else g for g, x in pairs]
@@ -175,16 +175,15 @@ class Checks(NamedTuple):
     def kernel(self, case: Case) -> str:
         """The device's way against the reference, forward and backward."""
         expected, slopes = self._reference(case), self._reference_gradients(self._precise(case))
-        repeating = case.repeating()
-        jobs = [(case, layout, expected, slopes) for layout in LAYOUTS if layout != "broadcast"]
-        jobs.append((repeating, "broadcast", self._reference(repeating), None))
+        repeated = self._reference(case.repeating())
         with self.device, watching() as seen:
-            for given, layout, outputs, gradients in jobs:
+            for layout in LAYOUTS:
                 sources = f"on {self.device} for {layout} inputs", "by the reference"
-                self._compare(given, "output", self._run(given, self.device, layout), outputs, sources)
-                if gradients is not None:
-                    found = _arrays(_gradients(given, given.on(self.device, layout).views(), layout))
-                    self._compare(given, GRADIENT, found, gradients, sources)
+                results = self._run(case, self.device, layout)
+                self._compare(case, "output", results, repeated if layout == "broadcast" else expected, sources)
+                if slopes is not None and layout != "broadcast":
+                    found = _arrays(_gradients(case, case.on(self.device, layout).views(), layout))
+                    self._compare(case, GRADIENT, found, slopes, sources)
         ways = [
             f"{choice.op} by {repr(choice.kernel.name) if choice.kernel else choice.route}"
             + "".join(f" ({kernel.name!r} declined: {why})" for kernel, why in choice.declined * (not choice.kernel))

@@ -25,8 +25,9 @@ def matmul(cores: Cores, a: Buffer, b: Buffer, out: Buffer, *, wide: bool = Fals
         return fill(cores, out)
     # Half of local memory holds the sums. The other half holds a step's operands, and in the end the rounded result.
     half = max(1, cores.room(total.itemsize) // 2)
-    rows = min(m, max(math.isqrt(half), half // n))
-    columns = min(n, half // rows)
+    longest = max(1, half // 4)
+    rows = min(m, longest, max(math.isqrt(half), half // n))
+    columns = min(n, longest, half // rows)
     depth = max(1, (cores.local_bytes - rows * columns * total.itemsize) // ((rows + columns) * a.itemsize))
     ones = [1] * len(batch)
     with cores.scope() as scratch:
