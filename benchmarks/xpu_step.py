@@ -42,7 +42,9 @@ def counts(name: str, run: Callable[[], Any]) -> None:
 
 def main() -> None:
     print(mg.device("xpu").describe())
-    print(" " * 28 + "".join(f"{x:>13}" for x in ("launches", "global MB", "L3 MB", "peak MB", "spills", "modelled µs")))
+    print(
+        " " * 28 + "".join(f"{x:>13}" for x in ("launches", "global MB", "L3 MB", "peak MB", "spills", "modelled µs"))
+    )
     counts("eager", make_step("xpu", compiled=False))
     counts("compiled", make_step("xpu", compiled=True))
     for name, settings in {"no L3": {"l3_bytes": 0}, "2 KiB local": {"local_bytes": 2048}}.items():

@@ -63,6 +63,8 @@ take_rows = register_op(
 
 def _add_meta(rows: Meta, ids: Meta, *, count: int) -> Meta:
     require_ids("add_rows", ids=ids)
+    if rows.dtype.category < dtypes.FLOATING:
+        raise TypeError(f"add_rows: rows must be floating-point or complex, got {rows}")
     if rows.shape[: ids.ndim] != ids.shape:
         raise ValueError(f"add_rows: rows of shape {rows.shape} do not start with the ids' shape {ids.shape}")
     return rows.with_shape((count, *rows.shape[ids.ndim :]))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from helpers import EVERY_DEVICE, NOT_ON_XPU, array, gradients, leaf
-from operands import FLOATS, INTEGERS, Operand, assert_exact, assert_same, draw, launched, pick
+from operands import FLOATS, INTEGERS, Operand, assert_exact, assert_same, draw, is_costly, launched, pick
 
 import minigrad as mg
 
@@ -50,7 +50,7 @@ class Call:
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 def test_random_calls(way, dtype):
     random = np.random.default_rng(dtype.itemsize + len(dtype.name))
-    layouts = [None] if way is mg.compile else [None] * 8 + ["contiguous"] * 3 + ["padded"]
+    layouts = [None] if is_costly(way) else [None] * 8 + ["contiguous"] * 3 + ["padded"]
     calls = [Call(random, dtype, shape, layout) for shape in SHAPES for layout in layouts]
     assert_exact(calls, way, dtype)
 

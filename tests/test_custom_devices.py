@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_xpu import micro
+from test_xpu import cpu_losses, micro
 
 import minigrad as mg
 from minigrad.checks import samples
@@ -88,7 +88,7 @@ def test_the_example_passes_the_conformance_check(bytebox, capsys):
 def test_the_example_trains_micro_in_strict_mode(bytebox):
     with mg.strict():
         losses, _ = micro(bytebox, mg.compile, 4)
-    np.testing.assert_allclose(losses, micro("cpu", lambda step: step, 4)[0], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(losses, cpu_losses()[:4], rtol=0, atol=1e-4)
 
 
 def test_the_examples_use_public_names_only_and_the_package_is_small():

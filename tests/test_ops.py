@@ -11,6 +11,7 @@ from op_records import RECORDS, X
 
 import minigrad as mg
 from minigrad.core import dtypes as every_dtype
+from minigrad.core.kernels import ruling_dtypes
 from minigrad.core.registry import OPS
 from minigrad.routes import watching
 
@@ -162,11 +163,10 @@ def test_listed_dtypes(name):
     listed, tested = set(OPS[name].dtypes), set(RECORDS[name].dtypes)
     assert listed >= tested or name in ("sum", "uniform")
     for dtype in set(every_dtype.ALL) - listed:
-        with watching() as seen, contextlib.suppress(TypeError):
-            case, inputs, _, _ = next(samples(name, [dtype]))
+        case, inputs, _, _ = next(samples(name, [dtype]))
+        with watching() as seen, contextlib.suppress(TypeError, ValueError):
             case.call(*inputs)
-        reached = [x.dtype for choice, _ in seen if choice.op == name for x in choice.inputs if type(x) is mg.Meta]
-        assert dtype not in reached or not any(isinstance(x, X) for x in case.inputs) or name == "check_index", dtype
+        assert all(set(ruling_dtypes(x.inputs, {})) <= listed for x, _ in seen if x.op == name), dtype
 
 
 @differentiable_ops

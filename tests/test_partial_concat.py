@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import EVERY_DEVICE, NOT_ON_XPU, array, gradients, leaf
-from operands import FLOATS, Operand, assert_exact, assert_same, launched, pick
+from operands import FLOATS, Operand, assert_exact, assert_same, is_costly, pick
 
 import minigrad as mg
 
@@ -41,7 +41,7 @@ class Call:
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_random_calls(way, dtype):
     random = np.random.default_rng(dtype.itemsize + len(dtype.name))
-    calls = [Call(random, dtype, grain) for grain in (1, 1, 2, 8) * (1 if way is mg.compile else 10)]
+    calls = [Call(random, dtype, grain) for grain in (1, 1, 2, 8) * (1 if is_costly(way) else 10)]
     assert_exact(calls, way, dtype)
 
 
@@ -69,18 +69,16 @@ def test_unwanted_gradients_are_not_written(device):
     assert_same(dx, np.pad(array(xs[1])[:, 2:6], [(0, 0), (2, 2)]))
 
 
-@pytest.mark.parametrize("count", [17, 500, 1100])
-def test_many_inputs(device, mode, count):
-    data = np.random.default_rng(count).normal(size=(count, 70, 12)).astype(np.float32)
-    xs, g = [leaf(x) for x in data], mg.randn(70, count * 8)
-
-    def function(*xs):
-        return mg.partial_concat(xs, 4, 8)
-
-    joined, *dxs = gradients(function, xs, g, mode)
+@pytest.mark.parametrize(("count", "length"), [(17, 8), (130, 8), (500, 16), (1100, 16)])
+def test_many_inputs(device, mode, count, length):
+    """A compiled CPU step fuses the narrow windows, and calls the kernel for the wide ones."""
+    data = np.random.default_rng(count).normal(size=(count, 70, 4 + length)).astype(np.float32)
+    xs, g = [leaf(x) for x in data], mg.randn(70, count * length)
+    with mg.profile() as p:
+        joined, *dxs = gradients(lambda *xs: mg.partial_concat(xs, 4, length), xs, g, mode)
     assert_same(joined, np.hstack(data[:, :, 4:]))
-    assert_same(mg.cat(dxs, 1), np.pad(array(g).reshape(70, count, 8), [(0, 0), (0, 0), (4, 0)]).reshape(70, -1))
-    assert sum(launched(lambda: gradients(function, xs, g, mode)).values()) == 2
+    assert_same(np.stack([*map(array, dxs)], 1), np.pad(array(g).reshape(70, count, -1), [(0, 0), (0, 0), (4, 0)]))
+    assert p.launches == 2
 
 
 def test_enough_for_several_threads(way):

@@ -5,8 +5,8 @@ import math
 import formulas
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_XPU, gradients, leaf
-from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, draw, launched, pick
+from helpers import EVERY_DEVICE, NOT_ON_XPU, ON_XPU, gradients, leaf
+from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, draw, is_costly, launched, pick
 
 import minigrad as mg
 
@@ -65,19 +65,29 @@ class Call:
         assert_same(found.values, values, vars(self))
 
 
+@ON_XPU
+@pytest.mark.parametrize("k", [1, 7, 40, 333])
+def test_every_order_through_the_xpus_merges(device, k):
+    random = np.random.default_rng(k)
+    with mg.xpu.configure(local_bytes=512):
+        for dtype in (mg.float32, mg.int8):
+            for name, data in orders(random, (2, 333), dtype):
+                call = Call(random, dtype, name, data, k, None)
+                call.check(call.run())
+
+
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 @pytest.mark.parametrize("sizes", [SHORT, BETWEEN, LONG, LARGE_K], ids=["short", "between", "long", "large k"])
 def test_random_calls(device, mode, dtype, sizes):
     random, calls = np.random.default_rng(dtype.itemsize + len(dtype.name)), []
-    sampled = mode is mg.compile or (device == "xpu" and sizes in (LONG, LARGE_K))
     for shape, k in sizes:
         kinds = list(orders(random, shape, dtype))
-        for name, data in [pick(random, kinds)] if sampled else kinds:
+        for name, data in [pick(random, kinds)] if is_costly(mode) else kinds:
             calls.append(Call(random, dtype, name, data, k, pick(random, ("contiguous", None))))
     results = mode(lambda: [call.run() for call in calls])()
     for call, found in zip(calls, results, strict=True):
         call.check(found)
-    for call in calls[:: 1 if mode is mg.compile else 5]:
+    for call in calls[:: 1 if mode is mg.compile else 5] * (device != "xpu"):  # where it would be the CPU's again
         call.check(by_reference(call.run))
 
 
@@ -99,7 +109,7 @@ def test_random_gradients(way, dtype):
     random, calls = np.random.default_rng(dtype.itemsize), []
     shapes = [((5,), 0, 5), ((301, 64), 1, 8), ((3, 40_001), 1, 50), ((2, 9001), 1, 9000), ((70, 3, 301), 0, 9)]
     for shape, dim, k in [*shapes, ((3, 7, 5), 1, 2), ((2, 5001, 3), 1, 4), ((3, 9000), 0, 2)] * (
-        1 if way is mg.compile else 3
+        1 if is_costly(way) else 3
     ):
         at = random.random(shape).argsort(dim).take(range(k), dim)
         layout = pick(random, ("contiguous", "transposed", "gaps", "flipped"))

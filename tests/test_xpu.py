@@ -1,8 +1,7 @@
 """The XPU as a machine: what it counts, what it refuses, and what its sizes change. The op suites run on it too."""
 
+import functools
 import gc
-import os
-import subprocess
 import sys
 import threading
 import warnings
@@ -53,14 +52,21 @@ def micro(device, mode, steps):
     return losses, p
 
 
+@functools.cache
+def cpu_losses():
+    return micro("cpu", lambda step: step, 10)[0]
+
+
 # Training, fusion and the op list
 
 
-@ON_XPU
-def test_micro_trains_in_strict_mode_like_the_cpu(device, mode):
-    with mg.strict(), mg.profile() as whole:
+@pytest.mark.parametrize(
+    ("generation", "mode"), [("kl2", "compiled"), ("kl3", "compiled"), ("kl3", "eager")], indirect=["mode"]
+)
+def test_micro_trains_in_strict_mode_like_the_cpu(device, generation, mode):
+    with mg.xpu.configure(generation=generation), mg.strict(), mg.profile() as whole:
         losses, _ = micro(device, mode, 10)
-    np.testing.assert_allclose(losses, micro("cpu", lambda step: step, 10)[0], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(losses, cpu_losses(), rtol=0, atol=1e-4)
     assert (whole.fallbacks, losses[-1] < losses[0] - 0.5) == (0, True)
 
 
@@ -346,13 +352,14 @@ def test_too_little_local_memory_is_an_error_before_any_state_changes():
     assert w.tolist() == [0, 0, 0]
 
 
-def test_settings_from_the_environment():
-    def run(**variables):
-        command = [sys.executable, "-m", "minigrad", "devices"]
-        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True).stdout
-
-    assert "kl2: 512 cores; 2 GiB global, no L3" in run(MINIGRAD_XPU_GENERATION="kl2", MINIGRAD_XPU_L3_BYTES="0")
-    assert "not available: MINIGRAD_XPU_L3_BYTES: l3_bytes must be a whole" in run(MINIGRAD_XPU_L3_BYTES="64MB")
+def test_settings_from_the_environment(monkeypatch):
+    monkeypatch.setenv("MINIGRAD_XPU_GENERATION", "kl2")
+    monkeypatch.setenv("MINIGRAD_XPU_L3_BYTES", "64MB")
+    monkeypatch.setattr(sys.modules[machine.__module__], "_machine", [])  # as in a new process
+    with pytest.raises(RuntimeError, match="not available: MINIGRAD_XPU_L3_BYTES: l3_bytes must be a whole"):
+        mg.device("xpu")
+    monkeypatch.setenv("MINIGRAD_XPU_L3_BYTES", "0")
+    assert "kl2: 512 cores; 2 GiB global, no L3" in mg.device("xpu").describe()
 
 
 # The library, and core programs
