@@ -11,7 +11,7 @@ import numpy as np
 
 import minigrad as mg
 
-# The op. From here on it works on every device, in mg.compile and in profiles.
+# The op. From here on it works in mg.compile, in profiles and on every device; on the XPU, through the CPU.
 
 
 def infer_meta(x: mg.Meta, *, cap: float = 30.0) -> mg.Meta:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,11 +11,11 @@ from minigrad.compiler import pytree
 from minigrad.compiler.trace import capture
 from minigrad.core import dtypes
 from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
 from minigrad.core.execute import runs_forward
 from minigrad.core.kernels import Kernel
 from minigrad.core.modes import Dispatched, Switch, modes
 from minigrad.core.registry import OPS, Op, known_op
+from minigrad.core.signature import OpFunction
 
 __all__ = ["Choice", "which_kernel"]
 
@@ -36,6 +35,7 @@ class Choice:
     op: str
     device: Device
     inputs: list[Any]  # Metas, numbers and Nones
+    attrs: dict[str, Any]
     route: Route
     kernel: Kernel | None
     declined: list[tuple[Kernel, str]]
@@ -43,7 +43,8 @@ class Choice:
 
     def __str__(self) -> str:
         way = f"takes the kernel {self.kernel.name!r}" if self.kernel else _MEANINGS[self.route]
-        lines = [f"{self.op}({', '.join(map(str, self.inputs))}) on {self.device} {way}"]
+        shown = [*map(str, self.inputs), *(f"{name}={x!r:.200}" for name, x in self.attrs.items() if name[0] != "_")]
+        lines = [f"{self.op}({_printable(', '.join(shown))}) on {self.device} {way}"]
         lines += [f"  {kernel.name!r} declined: {_printable(reason)}" for kernel, reason in self.declined]
         return "\n".join(lines + [f"  {part}".replace("\n", "\n  ") for part in self.parts])
 
@@ -78,7 +79,8 @@ def watching() -> Iterator[list[tuple[Choice, bool]]]:
             taped = "the op has no backward rule, so the tape needs its decomposition"
             declined += [(kernel, kernel.declines(inputs, call.attrs) or taped)] * (kernel.run is not None)
         way = route(call.op, device, call.kernel)
-        choice = Choice(call.op.name, device, inputs, way, call.kernel if way == "kernel" else None, declined)
+        taken = call.kernel if way == "kernel" else None
+        choice = Choice(call.op.name, device, inputs, call.attrs, way, taken, declined)
         seen.append((choice, modes.within is not None))
 
     with Switch(watch=watch, within=None):
@@ -86,9 +88,7 @@ def watching() -> Iterator[list[tuple[Choice, bool]]]:
 
 
 def as_function(caller: str, op: str | Callable[..., Any]) -> Callable[..., Any]:
-    if callable(op):
-        return op
-    return functools.partial(apply, known_op(caller, op).name)
+    return op if callable(op) else OpFunction(known_op(caller, op))
 
 
 def which_kernel(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:

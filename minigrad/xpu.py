@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.core.device import get_device
@@ -16,7 +18,7 @@ __all__ = ["CoreProgram", "Error", "Status", "configure", "memory_allocated", "s
 
 
 class configure:
-    """Change the machine, for all threads. Tensors keep their values. In a `with`, the change lasts for the block."""
+    """Change the machine, for all threads. Tensors keep their values. A `with` or a decorator puts it back after."""
 
     def __init__(
         self,
@@ -32,15 +34,26 @@ class configure:
             "l3_bytes": l3_bytes,
             "local_bytes": local_bytes,
         }
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        self._changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         self._before = _machine().spec
-        _become(dataclasses.replace(self._before, **changes))
+        _become(dataclasses.replace(self._before, **self._changes))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *error: object) -> None:
-        _become(self._before)
+        _become(dataclasses.replace(self._before, global_bytes=machine().spec.global_bytes))
+        _become(self._before)  # which fails if the block left more tensors than the old size holds
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.__exit__()
+
+        @functools.wraps(function)
+        def configured(*args: Any, **kwargs: Any) -> Any:
+            with configure(**self._changes):
+                return function(*args, **kwargs)
+
+        return configured
 
 
 def settings() -> dict[str, Any]:

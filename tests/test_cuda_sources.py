@@ -28,6 +28,10 @@ def needs_nvrtc():
         pytest.skip(str(error))
 
 
+def text_of(source):
+    return source.text(*routines.files_of(source))
+
+
 def assert_compiles(reports, architecture="sm_90"):
     """Compiles the entry points just as a GPU would be given them, batched ones included."""
     launches = [launch for report in reports for launch in report.on("cuda")._schedule.launches]
@@ -61,7 +65,7 @@ def test_routines(architecture, dtypes, monkeypatch):
     mg.rope(x), x.clip(0, 1), mg.partial_concat([x[0, 0]] * 1000)  # aligned, and with the most parameters
     assert len({launch.function for launch in launches}) == 8
     for each, function in {(launch.source, launch.function) for launch in launches}:
-        assert function.encode() in nvrtc.compile_kernels(routines.text_of(each), architecture).read_bytes()
+        assert function.encode() in nvrtc.compile_kernels(text_of(each), architecture).read_bytes()
 
 
 def test_a_users_kernel(registries, monkeypatch):
@@ -79,9 +83,9 @@ def test_a_users_kernel(registries, monkeypatch):
     mg.register_kernel("exp", "cpu", kernel)
     mg.ones(300).exp(), mg.ones(3).double().exp()
     assert (launches[0].blocks, launches[0].threads) == ((2,), (256,))
-    assert b"mg_entry" in nvrtc.compile_kernels(routines.text_of(launches[0].source), "sm_90").read_bytes()
+    assert b"mg_entry" in nvrtc.compile_kernels(text_of(launches[0].source), "sm_90").read_bytes()
     with pytest.raises(RuntimeError, match='"double \\*" is incompatible'):
-        nvrtc.compile_kernels(routines.text_of(launches[1].source), "sm_90")
+        nvrtc.compile_kernels(text_of(launches[1].source), "sm_90")
 
 
 def test_an_error_carries_the_log():

@@ -212,3 +212,27 @@ def test_the_conformance_check_catches_a_wrong_device():
     )
     with pytest.raises(mg.OpcheckError, match="sub fails the kernel check"):
         mg.check_device("box")
+
+
+@pytest.mark.parametrize(
+    ("op", "wrong", "words"),
+    [
+        ("floor", lambda x: np.floor(x).astype(np.float64), r"floor: infer_meta promised float32.* gave float64"),
+        ("maximum", np.fmax, "maximum fails the kernel check.* but nan"),
+        ("softmax", lambda x, dim: np.exp(x) / np.exp(x).sum(dim, keepdims=True), "softmax fails the kernel check"),
+        ("check_index", lambda ids, low, high: ids, "fails the index check: row -1"),
+        ("expm1", np.exp, "fails the training check"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_conformance_check_catches_a_wrong_kernel(op, wrong, words, monkeypatch):
+    every_call = samples.calls
+    monkeypatch.setattr(samples, "calls", lambda dtype: (x for x in every_call(dtype) if x[0] == op != "expm1"))
+
+    def kernel(*inputs, **attrs):
+        return {"data": np.asarray(wrong(*(x["data"] if type(x) is dict else x for x in inputs), **attrs))}
+
+    mg.register_device(box := Boxed("box"))
+    mg.register_kernel(op, box, kernel)
+    with pytest.raises(mg.OpcheckError, match=words):
+        mg.check_device(box, [mg.float32])

@@ -157,7 +157,13 @@ def test_new_sizes_compile_nothing_and_empty_inputs_are_declined(device):
     ("exception", "words", "parameters", "statement", "arguments"),
     [
         (RuntimeError, r"step.1.*(undeclared|undefined)", "float* y", "y[i] = oops;", lambda x, y: [1, y]),
-        (RuntimeError, "the call of step", "double* y", "y[i] = 0;", lambda x, y: [1, y]),
+        (
+            RuntimeError,
+            r"step in \w+ does not compile for exp\(float32\)",
+            "double* y",
+            "y[i] = 0;",
+            lambda x, y: [1, y],
+        ),
         (RuntimeError, "the call of step", "float* x", "x[i] = 0;", lambda x, y: [1, x]),
         (RuntimeError, "too few", "float* y, int more", "y[i] = 0;", lambda x, y: [1, y]),
         (TypeError, "an argument must be", "float* y", "y[i] = 0;", lambda x, y: [1, "y"]),
@@ -170,6 +176,47 @@ def test_a_wrong_source_is_an_error_and_no_crash(device, mode, exception, words,
         mode(mg.exp)(x)
     kernel.remove()
     assert mode(mg.exp)(x).tolist() == [1, 1, 1]
+
+
+@NOT_ON_XPU
+def test_halves_are_not_mistaken_for_each_other_or_for_integers(device):
+    x = mg.ones(2, dtype=mg.bfloat16)
+    product = mg.register_op("product", infer_meta=lambda a, b: a, forward=pytest.fail)
+
+    def with_statement(statement):
+        kernel = source(device, "const T* a, const T* b, T* y", statement, lambda a, b, y: [y.numel, a, b, y])
+        mg.register_kernel(product, device, kernel)
+
+    with_statement("y[i] = T_write(T_read(a[i]) * T_read(b[i]) * 1.1f);")
+    assert [product(h, h)[0].item() for h in (x, x.half())] == [1.1015625, 1.099609375]
+    with pytest.raises(RuntimeError, match=r"does not compile for product\(bfloat16, float16\)"):
+        product(x, x.half())
+    with_statement("y[i] = a[i] * b[i];")
+    with pytest.raises(RuntimeError, match="does not compile"):
+        product(x, x)
+
+
+@NOT_ON_XPU
+def test_a_plain_loop_for_an_elementwise_op_declines_to_broadcast(device, mode):
+    kernel = source(device, "const T* a, const T* b, T* y", "y[i] = a[i] - b[i];", lambda a, b, y: [y.numel, a, b, y])
+    mg.register_kernel("add", device, kernel)
+    x = mg.ones(2, 3)
+    assert [y.sum().item() for y in mode(lambda: (x + x, x + x[0], x + 1))()] == [0, 12, 12]
+
+
+@NOT_ON_XPU
+def test_attributes_are_read_at_each_eager_call(device):
+    def arguments(x, y, *, like):
+        return [y.numel, x, y, getattr(like, "number", like)]
+
+    class Setting:
+        number = 1.0
+
+    op, x, setting = mg.register_op("op", infer_meta=lambda x, *, like: x, forward=pytest.fail), mg.ones(()), Setting()
+    mg.register_kernel(op, device, source(device, "const T* x, T* y, T s", "y[i] = copysignf(x[i], s);", arguments))
+    found = [op(x, like=like).item() for like in (0.0, -0.0, 2, -2.0, setting)]
+    setting.number = -1.0
+    assert [*found, op(x, like=setting).item()] == [1, -1, 1, -1, 1, -1]
 
 
 def test_a_python_kernels_results_are_checked(device, mode):
@@ -185,7 +232,8 @@ def test_bad_registrations():
     c = mg.CSource("void f() {}", "f", list)
     for exception, words, call in [
         (ValueError, "no op named 'expo'", lambda: mg.register_kernel("expo", "cpu", abs)),
-        (TypeError, "an op's name", lambda: mg.register_kernel(mg.exp, "cpu", abs)),
+        (TypeError, "an op or its name", lambda: mg.register_kernel(np.exp, "cpu", abs)),
+        (TypeError, "wrap a core program", lambda: mg.register_kernel(mg.exp, "xpu", lambda cores, x, y: None)),
         (ValueError, "unknown device", lambda: mg.register_kernel("exp", "tpu", abs)),
         (TypeError, "a CSource", lambda: mg.register_kernel("exp", "cpu", "void f() {}")),
         (TypeError, "dtypes must be a list", lambda: mg.register_kernel("exp", "cpu", abs, dtypes=mg.float32)),
@@ -241,7 +289,7 @@ def test_which_kernel_follows_decompositions_and_fallbacks():
 def test_switching_a_kernel_off_for_a_block(device, mode):
     x = mg.tensor([-1.0, 2.0])
     kernel, relu, elsewhere = mg.register_kernel("relu", device, plus_100(device)), mode(mg.relu), []
-    for off in (mg.disable_kernels(kernel), mg.disable_kernels("relu"), mg.disable_kernels(device=device)):
+    for off in (mg.disable_kernels(kernel), mg.disable_kernels(mg.relu), mg.disable_kernels(device=device)):
         assert relu(x).tolist() == [99, 102]
         with off:
             assert relu(x).tolist() == [0, 2]

@@ -60,6 +60,35 @@ def test_an_expression_takes_numbers_and_attributes(device, mode):
     assert mode(op)(x, 1, low=-0.5, negate=False).tolist() == [2, -0.5]
 
 
+def test_expressions_beyond_the_plain_case(device, mode):
+    def elementwise(name, expression, forward, infer_meta=lambda x, other=None, **attrs: x):
+        return mg.register_op(name, infer_meta=infer_meta, forward=forward, kind="elementwise", expression=expression)
+
+    masked = elementwise("masked", "exp{f}({0}) * {1}", lambda xp, x, m: xp.exp(x) * (1 if m is None else m))
+    scaled = elementwise("scaled", "{0} * {by}", lambda xp, x, _, by: x * by)
+    both = elementwise("both", "{0}", lambda xp, x: (x + 1, x + 2), lambda x: (x, x))
+    x = mg.tensor([1.1, 100.0], mg.float64)
+    for y in (mode(masked)(x, x > 0), mode(masked)(x)):
+        assert_close(y, np.exp([1.1, 100]))
+    assert mode(lambda x: scaled(x, 0, by=np.float32(2)))(x).tolist() == [2.2, 200]
+    assert mode(both)(x)[1].tolist() == [3.1, 102]
+
+
+def test_an_attribute_need_not_be_hashable(mode):
+    op = mg.register_op("op", infer_meta=lambda x, *, of: x, forward=lambda x, *, of: x * len(of))
+    step = mode(lambda x: op(x, of={1, 2}) + op(x, of={3}))
+    assert [step(mg.ones(())).item() for _ in range(3)] == [3] * 3
+
+
+def test_natural_mistakes_get_a_hint():
+    tensor_code = mg.register_op("tensor_code", infer_meta=same, forward=lambda x: x.sigmoid())
+    unsaved = mg.register_op("unsaved", infer_meta=same, forward=np.exp, backward=lambda ctx, g: g * ctx.outputs[0])
+    for call, hint in [(lambda: tensor_code(mg.ones(1)), "composite=True"), (unsaved(leaf(1.0)).backward, "saves=")]:
+        with pytest.raises((AttributeError, IndexError)) as caught:
+            call()
+        assert hint in caught.value.__notes__[0]
+
+
 def test_several_outputs_of_which_one_is_unused(device, mode):
     def backward(ctx, g_sin, g_cos, g_sign):
         assert g_sign is None
@@ -179,6 +208,7 @@ def test_bad_registrations_change_nothing():
         ("Tensor code needs composite=True", {"forward": lambda x: mg.tensor(x)}),
         ("forward gave a ndarray", {"forward": lambda x: np.ones(3), "composite": True}),
         ("infer_meta must give a Meta", {"infer_meta": lambda x: x.shape}),
+        ("x.with_shape", {"infer_meta": lambda x: mg.Meta([3], x.dtype, "cpu")}),
     ],
 )
 def test_a_broken_promise_is_caught(mode, words, options):

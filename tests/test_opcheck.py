@@ -1,5 +1,6 @@
 """`mg.opcheck` passes what is right, and names what is wrong with an input small enough to read."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -160,7 +161,103 @@ def test_an_op_without_float64_or_without_a_backward():
         return x
 
     args = mg.randn(4, 3), mg.randn(3)
-    assert "the given dtype" in mg.opcheck(scaled(infer_meta=only_float32), args)["gradients"]
+    assert "in float32" in mg.opcheck(scaled(infer_meta=only_float32), args)["gradients"]
     wrong = scaled(infer_meta=only_float32, backward=lambda ctx, g: (g, g), replace=True)
     assert failure(wrong, args).check == "gradients"
-    assert "skipped" in mg.opcheck(scaled(backward=None, replace=True), args)["gradients"]
+    assert "no backward" in mg.opcheck(scaled(backward=None, replace=True), args)["gradients"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "misread"),
+    [
+        ("transposed", lambda x: x.flags.f_contiguous and not x.flags.c_contiguous),
+        ("reversed", lambda x: min(x.strides) < 0),
+        ("broadcast", lambda x: 0 in x.strides and len(x) > 1),
+    ],
+)
+def test_a_kernel_that_is_wrong_in_one_layout(layout, misread):
+    mg.register_kernel(op := scaled(), "cpu", lambda x, w: x * w * w + misread(x))
+    assert f"for {layout} inputs" in str(failure(op))
+
+
+def test_small_wrong_results_do_not_pass():
+    mg.register_kernel("softmax", "cpu", lambda x, *, dim: np.zeros_like(x))
+    assert failure(lambda x: x.softmax(-1), (mg.rand(2, 4096).bfloat16(),)).check == "kernel"
+    tiny = scaled(forward=lambda x, w: x * w * w * 1e-9, backward=lambda ctx, g: (g * 0, g * 0))
+    assert failure(tiny).check == "gradients"
+
+    def float32_only(x):
+        if x.dtype is not mg.float32:
+            raise TypeError("float32 only")
+        return x.with_shape(())
+
+    def half_the_gradient(ctx, g):
+        return g * ctx.inputs[0] / ctx.inputs[0].numel()
+
+    power = mg.register_op(
+        "power", infer_meta=float32_only, forward=lambda x: (x * x).mean(), backward=half_the_gradient
+    )
+    assert failure(power, (mg.randn(64, 64),)).check == "gradients"
+
+
+def test_right_ops_at_awkward_points_pass():
+    def tanh(name, dtypes, forward):
+        def infer_meta(x):
+            if x.dtype not in dtypes:
+                raise TypeError(name)
+            return x
+
+        backward = {"backward": lambda ctx, g: g * (1 - ctx.outputs[0].float() ** 2), "saves": "outputs"}
+        return mg.register_op(name, infer_meta=infer_meta, forward=forward, **backward)
+
+    narrow = tanh("narrow", [mg.float32, mg.float64], lambda x: np.tanh(x.astype(np.float32)).astype(x.dtype))
+    for function, x in [
+        (lambda x: x + 1, mg.tensor([1e6, 2e6])),
+        (mg.log, mg.tensor([1e-5, 1.0])),
+        (lambda x: x**3, mg.zeros(2)),
+        (lambda x: x.softmax(0).sum(), mg.randn(7)),  # its gradient is nothing but rounding
+        (lambda x: (x - x.mean()).sum(), mg.randn(50)),
+        (tanh("halves", [mg.bfloat16], np.tanh), mg.randn(3, 5).bfloat16()),
+        (narrow, mg.randn(3, 5)),
+    ]:
+        assert "finite differences" in mg.opcheck(function, x, device="xpu")["gradients"]
+
+
+def test_bugs_that_need_a_large_input_or_threads_are_found_from_a_small_one():
+    def per_tile(cores, x, y):
+        for tile in cores.tiles(x.shape, cores.room(x, y)):
+            tile.store(y, np.cumsum(tile.load(x), -1))
+
+    op = mg.register_op("cumsum", infer_meta=lambda x: x, forward=lambda x: np.cumsum(x, -1))
+    mg.register_kernel(op, "xpu", mg.xpu.CoreProgram(per_tile))
+    error = failure(op, (mg.rand(2, 5),), device="xpu")
+    assert (error.check, shapes(error)) == ("kernel", [(1, 1025)])
+    code = "void f(float* y, int n, int me, int threads) { for (int i = 0; i < n; i++) y[i] = i < n / threads; }"
+    mg.register_kernel("exp", "cpu", mg.CSource(code, "f", lambda x, y: [y, y.numel], parallel=True))
+    assert failure(mg.exp, (mg.zeros(6),)).check == "kernel"
+
+
+def test_what_is_wrong_only_in_a_compiled_gradient_or_a_replay():
+    twice = mg.register_op(
+        "twice", infer_meta=lambda x: x, forward=lambda x: 2 * x, kind="elementwise", expression="{0}"
+    )
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: 2 * x, backward=lambda ctx, g: twice(g))
+    error = failure(op, (mg.randn(3),))
+    assert (error.check, "the gradient of input tensor 0[0]" in str(error)) == ("compiled", True)
+    seen = collections.Counter()
+
+    def wears_out(x):  # only a compiled step's arrays stay where they are
+        seen[id(x.base)] += x.base is not None and kept.setdefault(id(x.base), x.base).dtype == np.uint8
+        return 2 * x + (seen[id(x.base)] > 2)
+
+    kept = {}
+    mg.register_kernel(op := mg.register_op("other", infer_meta=lambda x: x, forward=lambda x: 2 * x), "cpu", wears_out)
+    assert "at the second compiled call" in str(failure(lambda x: op(x + 1), (mg.randn(3),)))
+
+
+def test_a_bad_call_is_the_callers_error_and_a_random_function_says_so():
+    with pytest.raises(TypeError, match="topk: too many positional"):
+        mg.opcheck("topk", (mg.randn(3), 2))
+    assert "at the second call" in str(failure(mg.nn.functional.dropout, (mg.randn(100),)))
+    op = mg.register_op("times", infer_meta=lambda x, *, by=3: x, forward=lambda x, *, by: x * by)
+    assert "reference" in mg.opcheck(op, mg.randn(3), reference=lambda x, by: by * x)["forward"]

@@ -326,6 +326,19 @@ def test_configuring_keeps_tensors_and_compiled_steps():
     assert (step().item(), w.tolist(), step.compilations) == (25, [3, 4, 5, 6, 7], 2)
 
 
+def test_configure_as_a_decorator():
+    @mg.xpu.configure(generation="kl2")
+    def generation():
+        return mg.xpu.settings()["generation"]
+
+    assert [mg.xpu.settings()["generation"], generation(), mg.xpu.settings()["generation"]] == ["kl3", "kl2", "kl3"]
+
+
+def test_a_nan_constant_in_a_fused_kernel():
+    results = mg.compile(lambda x: (np.nan**x, mg.full((3,), np.nan).erf().floor()))(mg.ones(3))
+    assert_same(mg.stack(results), np.full((2, 3), np.nan))
+
+
 def test_bad_settings_change_nothing():
     x, before = mg.ones(1000), mg.xpu.settings()
     for exception, words, settings in [
@@ -413,7 +426,7 @@ def test_a_core_program_with_steps_local_sums_and_scratch(registries, mode):
             means = scratch((x.shape[0], 1), mg.float32)
             for tile in cores.tiles(x.shape, (1, x.shape[1])):
                 total = tile.local((1, 1), mg.float32)
-                for step in tile.steps(cores.room(x, 4)):
+                for step in tile.steps(cores.room(x)):
                     total += step.load(x).sum(2, keepdims=True)
                 tile.store(means, total / x.shape[1])
             for tile in cores.tiles(x.shape, cores.room(x, means, out)):

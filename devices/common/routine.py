@@ -57,11 +57,18 @@ class Window(NamedTuple):
 class Source(NamedTuple):
     name: str | None  # of the header in common/, and of the device's kernel file
     definitions: str  # the types and flags that both expect; without a name, the whole text
+    about: str = ""  # what to add to the compiler's errors
 
     def text(self, *files: str) -> str:
         if self.name is None:
             return self.definitions
         return "\n".join([self.definitions, *map(read_source, ("common/axes.h", f"common/{self.name}.h", *files))])
+
+    def built(self, build: Callable[[str], Any], *files: str) -> Any:
+        try:
+            return build(self.text(*files))
+        except RuntimeError as error:
+            raise RuntimeError(f"{self.about}{error}") from None
 
 
 class Launch(NamedTuple):
@@ -147,6 +154,10 @@ class Routine:
                 return f"more than {MAX_AXES} axes are longer than 1"
         return self.available()
 
+    def remembers(self, attrs: dict[str, Any]) -> bool:
+        """May a later call with equal attributes use this one's plan?"""
+        return True
+
     def available(self) -> bool | str:
         return True
 
@@ -170,10 +181,7 @@ class Routine:
                 kinds.append((x.shape, x.strides, x.dtype, addresses[-1] % ALIGNMENT))
             else:
                 kinds.append((x, repr(x)))  # the text tells 1 from 1.0, and 0.0 from -0.0
-        try:
-            job, allocators, start = self._eager(*kinds, **attrs)
-        except TypeError:  # an attribute that cannot be a key, such as a list; any other error comes again
-            job, allocators, start = self._prepare_eager(*kinds, **attrs)
+        job, allocators, start = (self._eager if self.remembers(attrs) else self._prepare_eager)(*kinds, **attrs)
         arrays = [allocate() for allocate in allocators]
         for made in arrays:
             addresses.append(address(made))

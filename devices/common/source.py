@@ -8,6 +8,7 @@ routine like the built-in ones: compiled for dtypes and never for sizes, and run
 from __future__ import annotations
 
 import functools
+import re
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,19 +17,25 @@ import numpy as np
 
 from minigrad.compiler.printer import memory_type
 from minigrad.core.device import Device
+from minigrad.core.dtypes import HALVES, DType
 from minigrad.core.kernels import Template
 from minigrad.core.meta import Meta
 from minigrad.core.registry import Op
 from minigrad.core.signature import regrouped
-from minigrad.devices.common.arguments import number_type
 from minigrad.devices.common.routine import Job, Launch, Routine, Window
 
 ENTRY = "mg_entry"
+
+# Each half is a type of its own, so that mixing them up, or computing on their bits, does not compile.
+_HALF = """typedef struct { uint16_t bits; } mg_HALF;
+MG_INLINE float mg_read_HALF(mg_HALF x) { return mg_unpack_HALF(x.bits); }
+MG_INLINE mg_HALF mg_write_HALF(float x) { mg_HALF y = {mg_pack_HALF(mg_round_HALF(x))}; return y; }"""
 
 
 class Entry(NamedTuple):
     """One call of the user's function."""
 
+    about: str  # for the compiler's errors
     text: str  # the types, and the user's code
     lines: list[str]  # define its arguments from the words `w`
     call: str  # the function and its arguments, without the closing bracket
@@ -44,7 +51,12 @@ class UserSource(Template):
         kind = type(self).__name__
         if not isinstance(code, str):
             raise TypeError(f"{kind}: the code must be a string, got a {type(code).__name__}")
-        if not (isinstance(function, str) and function.isascii() and function.isidentifier() and function in code):
+        if not (
+            isinstance(function, str)
+            and function.isascii()
+            and function.isidentifier()
+            and re.search(rf"\b{function}\s*\(", code)
+        ):
             raise ValueError(f"{kind}: function must be the name of a function in the code, got {function!r}")
         if not callable(arguments):
             raise TypeError(f"{kind}: arguments must be a function of the inputs, outputs and attributes")
@@ -58,11 +70,16 @@ class UserSource(Template):
     def bind(self, op: Op, device: Device) -> tuple[Routine, Callable[..., Any]]:
         if device.type != self.device:
             raise ValueError(f"register_kernel: a {type(self).__name__} runs on {self.device}, not on {device}")
-        routine = self.routine(device, op.name, functools.partial(self._plan, op))
-        routine.strided, routine.follows, routine.ids = self._strided, -1, -1
+        routine: Any = self.routine(device, op.name, functools.partial(self._plan, op))
+        routine.strided, routine.follows, routine.ids, routine.remembers = self._strided, -1, -1, _is_plain
 
         def accepts(*inputs: Any, **attrs: Any) -> bool | str:
-            return "an input is empty" if any(type(x) is Meta and not x.numel for x in inputs) else routine.available()
+            shapes = [x.shape if type(x) is Meta else None for x in inputs]
+            if any(shape and 0 in shape for shape in shapes):
+                return "an input is empty"
+            if op.kind == "elementwise" and len(set(shapes)) > 1 and not self._strided:  # a loop would overrun one
+                return "the inputs are not tensors of one shape"
+            return routine.available()
 
         return routine, accepts
 
@@ -89,9 +106,11 @@ class UserSource(Template):
                 passed.append("0")
         dtype = next(x for x in (*job.outputs, *job.inputs) if isinstance(x, Window)).dtype
         renamed = f"#define {self._function} user_{self._function}"  # or it could clash with the C library's
-        types = "" if dtype.is_complex else number_type("T", dtype)
+        about = f"{self.name} does not compile for {op.name}({', '.join(_kinds(job.inputs))}). If it is not meant "
+        about += "for these, say so with register_kernel's dtypes or accepts.\n"
+        types = _types(dtype)
         text = f'{types}\n{renamed}\n#line 1 "{self._function}"\n{self._code}\n\n#line 1 "the call of {self._function}"'
-        return [self.launch(Entry(text, lines, f"{self._function}({', '.join(passed)}", words), evaluate, job)]
+        return [self.launch(Entry(about, text, lines, f"{self._function}({', '.join(passed)}", words), evaluate, job)]
 
     def _unpack(self, argument: Any, job: Job, words: list[int | Window | None]) -> tuple[str, str]:
         """Add the argument's word, and give its C type and the C that reads it back."""
@@ -99,8 +118,7 @@ class UserSource(Template):
         if argument is None:
             return "void*", "0"
         if isinstance(argument, Window):
-            element = "void" if argument.dtype.is_complex else memory_type(argument.dtype)
-            kind = f"{'' if argument in job.outputs else 'const '}{element}*"
+            kind = f"{'' if argument in job.outputs else 'const '}{_c_type(argument.dtype)}*"
             words.append(argument)
             return kind, f"({kind}){word}"
         if isinstance(argument, float):
@@ -113,3 +131,24 @@ class UserSource(Template):
             f"{self.name}: an argument must be an input, an output, None, a 64-bit integer, a float or a list of "
             f"them, got {argument!r:.60}"
         )
+
+
+def _c_type(dtype: DType) -> str:
+    return "void" if dtype.is_complex else f"mg_{dtype}" if dtype in HALVES else memory_type(dtype)
+
+
+def _types(dtype: DType) -> str:
+    read, write = (f"mg_{verb}_{dtype}" * (dtype in HALVES) for verb in ("read", "write"))
+    generic = f"typedef {_c_type(dtype)} T;\n#define T_read(x) {read}(x)\n#define T_write(x) {write}(x)"
+    return "\n".join([*(_HALF.replace("HALF", half.name) for half in HALVES), generic])
+
+
+def _kinds(inputs: list[Any]) -> list[str]:
+    return [x.dtype.name if isinstance(x, Window) else "None" if x is None else "a number" for x in inputs]
+
+
+def _is_plain(value: Any) -> bool:
+    """Does it never change, and equal only what is passed the same way? 0.0 equals -0.0."""
+    if type(value) in (dict, tuple):
+        return all(_is_plain(x) and type(x) is not dict for x in (value.values() if type(value) is dict else value))
+    return type(value) in (bool, int, str, type(None), DType) or (type(value) is float and value != 0)

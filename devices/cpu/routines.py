@@ -25,7 +25,7 @@ MAX_PARTS = 1 << 24  # only what is used of the struct exists
 
 @functools.cache
 def _library(source: Source) -> Any:
-    return runtime.load(source.text(f"cpu/{source.name}.c"))
+    return source.built(runtime.load, f"cpu/{source.name}.c")
 
 
 def function_of(launch: Launch) -> int:
@@ -34,13 +34,14 @@ def function_of(launch: Launch) -> int:
 
 class CpuRoutine(Routine):
     language = "C"
+    threaded_bytes = THREADED_BYTES
 
     def available(self) -> bool | str:
         return runtime.usable() or "there is no C compiler"
 
     def load(self, job: Job) -> Callable[[list[int]], None]:
         launches = [(function_of(launch), Words(launch)) for launch in job.launches]
-        threads = runtime.thread_count() if job.nbytes >= THREADED_BYTES else 1
+        threads = runtime.thread_count() if job.nbytes >= self.threaded_bytes else 1
 
         def start(addresses: list[int]) -> None:
             tasks, structs = array.array("q"), []

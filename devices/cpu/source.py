@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from minigrad.compiler.printer import block
-from minigrad.devices.common.routine import Job, Launch, Source
+from minigrad.core.device import Device
+from minigrad.core.registry import Op
+from minigrad.devices.common.routine import Job, Launch, Routine, Source
 from minigrad.devices.common.source import ENTRY, Entry, UserSource
 from minigrad.devices.cpu.routines import CpuRoutine
 
@@ -29,6 +32,13 @@ class CSource(UserSource):
         super().__init__(code, function, arguments, strided)
         self._parallel = parallel
 
+    def bind(self, op: Op, device: Device) -> tuple[Routine, Callable[..., Any]]:
+        """Threads start even for a small call, so that a small test meets their bugs."""
+        routine, accepts = super().bind(op, device)
+        assert isinstance(routine, CpuRoutine)
+        routine.threaded_bytes = 0 if self._parallel else sys.maxsize
+        return routine, accepts
+
     def launch(self, entry: Entry, evaluate: Callable[[Any], Any], job: Job) -> Launch:
         call = f"{entry.call}, mg_thread, mg_threads);" if self._parallel else f"if (!mg_thread) {entry.call});"
         lines = [
@@ -37,4 +47,4 @@ class CSource(UserSource):
             "static double mg_as_double(int64_t word) { double x; memcpy(&x, &word, 8); return x; }",
             *block(f"int {ENTRY}(const int64_t* w, int mg_thread, int mg_threads)", [*entry.lines, call, "return 0;"]),
         ]
-        return Launch(Source(None, "\n".join(lines)), ENTRY, entry.words)
+        return Launch(Source(None, "\n".join(lines), entry.about), ENTRY, entry.words)

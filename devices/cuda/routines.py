@@ -25,13 +25,13 @@ SCATTER_TILE_BYTES, SCATTER_BLOCKS = 1 << 15, 128
 _HELPERS = {"clip": ["cuda/pieces.cuh"], "rope": ["cuda/pieces.cuh"], "topk": ["cuda/topk_select.cuh"]}
 
 
-def text_of(source: Source) -> str:
-    return source.text(*_HELPERS.get(source.name or "", ()), f"cuda/{source.name}.cu")
+def files_of(source: Source) -> list[str]:
+    return [*_HELPERS.get(source.name or "", ()), f"cuda/{source.name}.cu"]
 
 
 @functools.cache
 def _module(source: Source) -> Any:
-    return nvrtc.load(text_of(source))
+    return source.built(nvrtc.load, *files_of(source))
 
 
 class CudaRoutine(Routine):

@@ -66,4 +66,4 @@ class CudaSource(UserSource):
             entry.text,
             *block("MG_INLINE void mg_call(const int64_t* w)", [*entry.lines, f"{entry.call});"]),
         ]
-        return Launch(Source(None, "\n".join(lines)), ENTRY, words, blocks, threads, shared_bytes)
+        return Launch(Source(None, "\n".join(lines), entry.about), ENTRY, words, blocks, threads, shared_bytes)

@@ -45,10 +45,10 @@ class Cores:
         self._local, self._dma = local.cells, Dma("local")
         self._top = self._peak = 0  # bytes in use on each core
 
-    def room(self, *items: Buffer | int) -> int:
-        """How many elements a tile can have, if each needs one element of these buffers, or that many bytes."""
-        each = sum(item.itemsize if isinstance(item, Buffer) else item for item in items)
-        return max(1, (self.local_bytes - self._top) // each)
+    def room(self, *inputs: Any, extra: int = 0) -> int:
+        """How many elements a tile can have, if each needs one of every buffer among `inputs`, and `extra` bytes."""
+        each = extra + sum(x.itemsize for x in inputs if isinstance(x, Buffer))
+        return max(1, (self.local_bytes - self._top) // max(1, each))
 
     def tiles(self, shape: Sequence[int], size: int | Sequence[int]) -> Iterator[Tile]:
         """Cut `shape` into tiles of a given shape, or of at most `size` elements, and give each core one at a time."""

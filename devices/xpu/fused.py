@@ -40,7 +40,9 @@ class Interpreter:
         self._instructions, self._axes = program.instructions, program.axes
         self._row_rank = len(program.axes) if program.row_rank is None else program.row_rank
         order = Printer(program, self._row_rank)
-        self._constants = {i: x.numbers[0][1] for i, x in enumerate(self._instructions) if x.kind == "constant"}
+        self._constants = {
+            i: _rounded(x.numbers[0][1], x.dtype) for i, x in enumerate(self._instructions) if x.kind == "constant"
+        }
         self._passes: list[Pass] = []
         self._row_stores = [i for i in order.stores if not order.per_element[i]]
         known: set[int] = set()

@@ -12,6 +12,8 @@ from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor, from_data
 
+LONG_AXIS, MOST_ELEMENTS = 4099, 1 << 20
+
 # What to store, and the view of it that has the values. A kernel that ignores strides reads other numbers in each,
 # but stays inside the stored array, so it fails without crashing.
 LAYOUTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], Callable[[Tensor], Tensor]]] = {
@@ -47,15 +49,29 @@ class Case(NamedTuple):
         arrays = [a if a.dtype.kind in "iu" or not a.ndim else np.broadcast_to(a[:1], a.shape) for a in self.arrays]
         return self.with_arrays(arrays)
 
-    def in_float64(self) -> Case:
-        floats = {dtype.numpy for dtype in dtypes.FLOATS}
-        return self.with_arrays([a.astype(np.float64) if a.dtype in floats else a for a in self.arrays])
+    def widened(self, dtype: Any) -> Case:
+        wide = [np.promote_types(readable(a).dtype, dtype) if is_float(a) else a.dtype for a in self.arrays]
+        return self.with_arrays([*map(np.ndarray.astype, self.arrays, wide)])
 
-    def smaller(self) -> Iterator[Case]:
-        """Cases with less data. Axes of one size are cut together first, since they probably belong together."""
+    def _by_size(self) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+        """The axes of each size above 1, which probably belong together."""
         axes = [(i, axis) for i, a in enumerate(self.arrays) for axis in range(a.ndim) if a.shape[axis] > 1]
         for size in sorted({self.arrays[i].shape[axis] for i, axis in axes}, reverse=True):
-            alike = [(i, axis) for i, axis in axes if self.arrays[i].shape[axis] == size]
+            yield size, [(i, axis) for i, axis in axes if self.arrays[i].shape[axis] == size]
+
+    def larger(self) -> Iterator[Case]:
+        """Cases with an axis that is longer than any tile or block, and that threads cannot share evenly."""
+        for size, alike in self._by_size():
+            length = LONG_AXIS + (size + LONG_AXIS) % 2  # even, if it was
+            grown = [a.size * (length / size) ** sum(i == at for at, _ in alike) for i, a in enumerate(self.arrays)]
+            if size < LONG_AXIS and sum(grown) <= MOST_ELEMENTS:
+                arrays = [*self.arrays]
+                for i, axis in alike:
+                    arrays[i] = arrays[i].take(np.arange(length) % size, axis)
+                yield self.with_arrays(arrays)
+
+    def smaller(self) -> Iterator[Case]:
+        for size, alike in self._by_size():
             from_end = sorted({axis - self.arrays[i].ndim for i, axis in alike})
             groups = [alike, *([(i, a) for i, a in alike if a - self.arrays[i].ndim == end] for end in from_end)]
             for group in dict.fromkeys(map(tuple, [*groups, *([each] for each in alike)])):
@@ -87,6 +103,10 @@ class Stored(NamedTuple):
         return [LAYOUTS[layout][1](x) for x, layout in zip(*self, strict=True)]
 
 
+def is_float(a: np.ndarray) -> bool:
+    return any(a.dtype == dtype.numpy for dtype in dtypes.FLOATS)
+
+
 def readable(a: np.ndarray) -> np.ndarray:
     """In a type that NumPy prints and computes with, and that holds the values exactly."""
-    return a.astype(np.float32) if dtypes.from_numpy(a.dtype) in dtypes.HALVES else a
+    return a.astype(np.float32) if is_float(a) and a.itemsize == 2 else a

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ import numpy as np
 
 from minigrad import nn, optim
 from minigrad.checks import samples
-from minigrad.checks.op import OpcheckError, run_checks
+from minigrad.checks.op import OpcheckError, case_of, run_check
+from minigrad.checks.steps import Checks
 from minigrad.core import dtypes as types
 from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.dtypes import DType
@@ -45,17 +47,20 @@ def check_device(device: str | Device, dtypes: Iterable[DType] = DEFAULT_DTYPES)
     chosen, listed = get_device(device), types.checked_list("check_device", dtypes)
     if not chosen.holds_data:
         raise ValueError(f"check_device: the {chosen} device holds no data to check")
-    report, cpu = Conformance(chosen, 0, {}), known_device("cpu")
+    report, cpu, checks = Conformance(chosen, 0, {}), known_device("cpu"), Checks(chosen, None, None)
     with warnings.catch_warnings(), Switch(grad=True, autocast=()):
         warnings.filterwarnings("ignore", ".*; using the CPU")  # the report lists them
         _check_memory(chosen)
         for dtype in listed:
             with Profile() as profile:
                 for op, function, arrays in samples.calls(dtype):
-                    run_checks(op, ("kernel", "compiled"), function, [from_data(a, None, cpu) for a in arrays], chosen)
+                    case = case_of(function, [from_data(a, None, cpu) for a in arrays])
+                    run_check(op, "kernel", checks.kernel, case)
+                    run_check(op, "compiled", checks.compiled, case)
                     report.calls += 1
             for op in (op for op, row in profile.kernels.items() if row.fallbacks):
                 report.fallbacks.setdefault(op, []).append(dtype)
+        _check_bad_indices(chosen)
         if not np.allclose(losses := _train(chosen), expected := _train(cpu), rtol=1e-4):
             raise _failure("training", chosen, f"the losses are {losses}, but {expected} on the CPU")
     return report
@@ -83,6 +88,15 @@ def _check_memory(device: Device) -> None:
             if not np.array_equal(back, original):
                 problem = "came back with other values: from_numpy and to_numpy must copy, and mind strides"
                 raise _failure("memory", device, f"a transposed {what} {problem}")
+
+
+def _check_bad_indices(device: Device) -> None:
+    table = from_data(np.ones((3, 2)), types.float32, device)
+    for bad in (-1, 3):
+        for embedding in (nn.functional.embedding, compile(nn.functional.embedding)):
+            with contextlib.suppress(IndexError):
+                embedding(from_data([0, bad], types.int64, device), table).numpy()
+                raise _failure("index", device, f"row {bad} of 3 was no IndexError; check_index must raise one")
 
 
 def _train(device: Device) -> list[float]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from minigrad.checks.case import Case
-from minigrad.checks.steps import Checks, Mismatch
+from minigrad.checks.case import MOST_ELEMENTS, Case
+from minigrad.checks.compare import Mismatch
+from minigrad.checks.steps import Checks
+from minigrad.checks.steps import reference as reference_of
 from minigrad.compiler import pytree
 from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.modes import Switch
+from minigrad.core.signature import OpFunction
 from minigrad.core.tensor import Tensor
-from minigrad.routes import as_function
+from minigrad.routes import as_function, watching
 
 CHECKS = ("meta", "forward", "gradients", "kernel", "compiled")
 SHRINKING_TRIES = 200
@@ -44,47 +48,48 @@ def opcheck(
     if not isinstance(args, (Tensor, tuple, list)):
         raise TypeError(f"opcheck: args must be a tuple of the op's arguments, got a {type(args).__name__}")
     name = op if isinstance(op, str) else getattr(op, "__name__", "the function")
-    args = (args,) if isinstance(args, Tensor) else args
-    return run_checks(name, CHECKS, function, args, device, kwargs, reference, tolerance)
-
-
-def run_checks(
-    name: str,
-    which: Sequence[str],
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    device: str | Device | None,
-    kwargs: Mapping[str, Any] | None = None,
-    reference: Callable[..., Any] | None = None,
-    tolerance: float | None = None,
-) -> dict[str, str]:
-    tree, tensors = pytree.flatten((tuple(args), dict(kwargs or {})))
-    chosen = get_device(tensors[0].device if device is None and tensors else device)
+    case = case_of(function, (args,) if isinstance(args, Tensor) else args, kwargs)
+    given = pytree.flatten((args, kwargs))[1]
+    chosen = get_device(given[0].device if device is None and given else device)
     if not chosen.holds_data:
         raise ValueError(f"opcheck: the {chosen} device holds no data to check")
-    floats = [i for i, x in enumerate(tensors) if x.dtype.is_floating_point]
-    case = Case(function, tree, [x.numpy() for x in tensors], [i for i in floats if tensors[i].requires_grad] or floats)
+    _refuse_a_bad_call(case)
+    if reference is not None and isinstance(function, OpFunction):
+        reference = function.with_defaults(reference)
     checks, notes = Checks(chosen, reference, tolerance), {}
-    with Switch(autocast=()):
-        for check in which:
-            try:
-                notes[check] = getattr(checks, check)(case)
-            except Exception as error:
-                raise _failure(name, check, checks, case, error) from (None if isinstance(error, Mismatch) else error)
+    for check in CHECKS:
+        notes[check] = run_check(name, check, getattr(checks, check), case)
+        for larger in filter(_is_computable, case.larger()) if check == "kernel" else ():
+            run_check(name, check, functools.partial(checks.kernel, layouts=["contiguous"]), larger)
     return notes
 
 
-def _failure(name: str, check: str, checks: Checks, case: Case, error: Exception) -> OpcheckError:
+def case_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Case:
+    tree, tensors = pytree.flatten((tuple(args), dict(kwargs or {})))
+    floats = [i for i, x in enumerate(tensors) if x.dtype.is_floating_point]
+    return Case(function, tree, [x.numpy() for x in tensors], [i for i in floats if tensors[i].requires_grad] or floats)
+
+
+def run_check(name: str, check: str, run: Callable[[Case], str], case: Case) -> str:
+    with Switch(autocast=()):
+        try:
+            return run(case)
+        except Exception as error:
+            raise _failure(name, check, run, case, error) from (None if isinstance(error, Mismatch) else error)
+
+
+def _failure(name: str, check: str, run: Callable[[Case], str], case: Case, error: Exception) -> OpcheckError:
     tries = itertools.count()
 
     def smaller_failure() -> tuple[Case, Exception] | None:
-        for candidate in itertools.takewhile(lambda _: next(tries) < SHRINKING_TRIES, case.smaller()):
-            if _is_valid(candidate):
-                try:
-                    getattr(checks, check)(candidate)
-                except Exception as other:
-                    if type(other) is type(error):
-                        return candidate, other
+        for candidate in filter(
+            _is_valid, itertools.takewhile(lambda _: next(tries) < SHRINKING_TRIES, case.smaller())
+        ):
+            try:
+                run(candidate)
+            except Exception as other:
+                if type(other) is type(error):
+                    return candidate, other
         return None
 
     while found := smaller_failure():
@@ -94,9 +99,26 @@ def _failure(name: str, check: str, checks: Checks, case: Case, error: Exception
     return OpcheckError(message, check, pytree.rebuild(case.tree, case.on(known_device("cpu")).tensors))
 
 
+def _refuse_a_bad_call(case: Case) -> None:
+    """Arguments that `infer_meta` refuses are the caller's fault, and not the op's."""
+    with known_device("meta") as meta:
+        inputs = case.on(meta).tensors
+        with watching() as accepted:
+            try:
+                case.call(inputs)
+            except Exception as error:
+                if not accepted and isinstance(error, (TypeError, ValueError, IndexError)):
+                    raise
+
+
 def _is_valid(case: Case) -> bool:
     """Does `infer_meta` accept these sizes?"""
     with contextlib.suppress(Exception), known_device("meta") as meta:
-        case.call(case.on(meta).views())
-        return True
+        return sum(y.numel() for y in case.call(case.on(meta).tensors)) <= MOST_ELEMENTS
+    return False
+
+
+def _is_computable(case: Case) -> bool:
+    with contextlib.suppress(Exception):
+        return _is_valid(case) and bool(reference_of(case))
     return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from math import inf, nan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ from minigrad.ops.rope import rope
 class Sample(NamedTuple):
     op: str
     function: Callable[..., Any]
-    inputs: tuple[Any, ...]  # a shape stands for random numbers in the dtype under test; an array for itself
+    #: A shape stands for random numbers in the dtype under test, a list for those floats in it, an array for itself.
+    inputs: tuple[Any, ...]
     positive: bool = False
 
 
@@ -86,6 +88,12 @@ def _every_sample() -> Iterator[Sample]:
         ("clip", Tensor.clip, (2, 3), (3,), (2, 1)),
         ("partial_concat", lambda *xs: partial_concat(xs, 1, 2), (2, 4), (2, 4)),
         ("topk", lambda x: [*x.topk(2), *x.topk(1, 0, largest=False)], (2, 5)),
+        *((op, functools.partial(apply, op), [nan, 1, -inf], [0, nan, 2]) for op in ("maximum", "minimum", "ne", "le")),
+        *((op, getattr(Tensor, op), [1, nan, inf]) for op in ("amax", "amin", "argmax", "relu")),
+        *((op, functools.partial(apply, op), [-200, 200, -inf]) for op in ("tanh", "sigmoid", "erf")),
+        *((op, functools.partial(apply, op, dim=0), [200, 199, -inf]) for op in ("softmax", "log_softmax")),
+        ("clip", lambda x: x.clip(0, 1), [nan, inf, 0, 1]),
+        ("topk", lambda x: x.topk(4), [2, nan, inf, 2, -nan]),
     ]
     for op, function, *inputs in others:
         yield Sample(op, function, tuple(inputs))
@@ -107,5 +115,6 @@ def calls(dtype: DType) -> Iterator[tuple[str, Callable[..., Any], list[np.ndarr
     """Each op that computes in `dtype`, a function that calls it, and its arguments."""
     random = np.random.default_rng(0)
     for op, function, inputs, positive in _every_sample():
-        if dtype in OPS[op].dtypes:
-            yield op, function, [_drawn(x, dtype, positive, random) if isinstance(x, tuple) else x for x in inputs]
+        if dtype in OPS[op].dtypes and (dtype.is_floating_point or list not in map(type, inputs)):
+            arrays = [_drawn(x, dtype, positive, random) if type(x) is tuple else x for x in inputs]
+            yield op, function, [np.array(x, dtype.numpy) if type(x) is list else x for x in arrays]

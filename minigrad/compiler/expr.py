@@ -90,6 +90,7 @@ def constant(number: Any, dtype: DType) -> Expr:
         text = str(value) + ("f" if carrier is dtypes.float32 else "")
     else:
         text = "MG_NAN" if np.isnan(value) else "MG_INFINITY" if value > 0 else "-MG_INFINITY"
+        text = f"(double){text}" if carrier is dtypes.float64 else text  # CUDA's math functions are overloaded
     numbers = (("value", value if value == value else math.nan),)  # this one NaN equals itself in a tuple
     return Expr("constant", dtype, text=f"({text})" if text[0] in "-(" else text, numbers=numbers)
 

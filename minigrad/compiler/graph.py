@@ -104,4 +104,4 @@ def fingerprint(value: Any) -> tuple[Any, ...]:
         return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, slice):
         return slice, fingerprint((value.start, value.stop, value.step))
-    return type(value), value
+    return type(value), (value if isinstance(value, Hashable) else repr(value))

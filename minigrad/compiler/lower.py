@@ -62,7 +62,8 @@ class Lowering:
 
     def _fuses(self, node: Node) -> bool:
         metas = [var.meta for var in (*node.outputs, *node.operands)]
-        return self._fusible(*metas) and self.backends(metas[0].device).fuses(node.op)
+        one_expression = len(node.outputs) == 1 and not any(x is None for x in node.inputs)
+        return one_expression and self._fusible(*metas) and self.backends(metas[0].device).fuses(node.op)
 
     def _lower(self, node: Node) -> None:
         out, kind = node.outputs[0], node.op.kind
@@ -172,7 +173,8 @@ class Lowering:
                 self._store(var, "it is combined with a value whose views walk memory another way")
             parts = [operand(x) for x in node.inputs]
         args = [part.expr for part in parts]
-        text, numbers = _c_text(node, args[-1].dtype, len(args)), tuple(_numbers(node).items())
+        widest = functools.reduce(dtypes.promote_types, (meta.dtype, *(arg.dtype for arg in args)))
+        text, numbers = _c_text(node, widest, len(args)), tuple(_numbers(node).items())
         return _from(node, exprs.apply(node.op.name, text, meta.dtype, *args, numbers=numbers), *parts)
 
     def _concat(self, node: Node, meta: Meta) -> Lazy:
@@ -325,7 +327,8 @@ def _c_text(node: Node, dtype: dtypes.DType, arity: int) -> str:
 
 
 def _numbers(node: Node) -> dict[str, Any]:
-    return {name: value for name, value in node.attrs.items() if isinstance(value, (int, float))}
+    plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in node.attrs.items()}
+    return {name: x for name, x in plain.items() if isinstance(x, (int, float))}
 
 
 def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Expr:

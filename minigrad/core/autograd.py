@@ -140,7 +140,12 @@ def _apply_rule(
         for i, output in enumerate(node.output_metas):
             if i not in sums and output.dtype.category >= dtypes.FLOATING:
                 sums[i] = dispatch.apply("full", value=0, meta=output)
-    gradients = as_tuple(op.backward(context, *map(sums.get, range(len(node.output_metas)))))
+    try:
+        gradients = as_tuple(op.backward(context, *map(sums.get, range(len(node.output_metas)))))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        if op.saves in ("nothing", "inputs", "outputs"):
+            error.add_note(f"This is in the backward of {op.name}, whose ctx holds only what saves={op.saves!r} keeps.")
+        raise
     sent = []
     for i, gradient in enumerate(gradients[: len(needs)]):
         edge, meta = node.edges[i], node.input_metas[i]

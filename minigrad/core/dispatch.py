@@ -29,6 +29,8 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     values, in_metas, edges = _look_up(name, inputs)
     inferred = op.infer_meta(*in_metas, **attrs)
     metas = (inferred,) if type(inferred) is Meta else _several_metas(name, inferred)
+    if type(metas[0].shape) is not tuple or type(metas[0].device) is str:
+        raise MetaError(f"{name}: a Meta needs a tuple and an input's device; x.with_shape(shape) makes one")
 
     taped = any(edges) and modes.grad and any(meta.dtype.category >= dtypes.FLOATING for meta in metas)
     tape_inside = taped and op.composite and op.backward is None

@@ -90,7 +90,11 @@ def _reference(
         for x in inputs
     ]
     with np.errstate(all="ignore"):
-        results = op.forward(device.xp, *arrays, **attrs) if op.takes_xp else op.forward(*arrays, **attrs)
+        try:
+            results = op.forward(device.xp, *arrays, **attrs) if op.takes_xp else op.forward(*arrays, **attrs)
+        except (AttributeError, TypeError) as error:
+            error.add_note(f"{op.name}'s forward gets arrays. If it is Tensor code, register it with composite=True.")
+            raise
         return _conform(op, device, as_tuple(results), metas)
 
 
@@ -109,6 +113,10 @@ def _conform(
         raise broken_promise(op, kernel, f"{len(metas)} results", len(results))
     xp, arrays = device.xp, [*results]
     if (array_type := device.array_type if xp is None else xp.ndarray) is None:
+        if modes.watch is not None:  # a check is running, and can afford to look
+            for array, meta in zip(map(device.to_numpy, arrays), metas, strict=True):
+                if array.shape != meta.shape or array.dtype != meta.dtype.numpy:
+                    raise broken_promise(op, kernel, meta, f"{array.dtype}{list(array.shape)}")
         return arrays
     for i, (shape, dtype, _) in enumerate(metas):
         array = arrays[i]

@@ -11,8 +11,8 @@ from minigrad.core.device import DEVICES, Device, known_device
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Switch, modes
-from minigrad.core.registry import Op, known_op
-from minigrad.core.signature import OpFunction, regrouped
+from minigrad.core.registry import Op, known_op, parameters_of
+from minigrad.core.signature import regrouped
 
 InCompiled = Literal["always", "alone", "never"]
 
@@ -66,7 +66,7 @@ def ruling_dtypes(metas: Sequence[Any], attrs: dict[str, Any]) -> list[DType]:
 
 
 def register_kernel(
-    op: str | OpFunction,
+    op: str | Callable[..., Any],
     device: str | Device,
     run: Callable[..., Any] | Template | None,
     *,
@@ -90,6 +90,8 @@ def register_kernel(
         raise TypeError(
             f"register_kernel: run must be a function, a CSource, a CudaSource or an xpu.CoreProgram, got {run!r:.60}"
         )
+    if callable(run) and [*parameters_of(run)][:1] == ["cores"]:
+        raise TypeError("register_kernel: wrap a core program in mg.xpu.CoreProgram")
     if not (accepts is None or callable(accepts)):
         raise TypeError(f"register_kernel: accepts must be a function of the inputs' Metas, got {accepts!r}")
     if isinstance(dtypes, Iterable) or not (dtypes is None or isinstance(dtypes, Container)):
@@ -111,7 +113,7 @@ def register_kernel(
 class disable_kernels(Switch):
     """Switch kernels off for a block, in this thread: the given ones, all those of the given ops, or else all."""
 
-    def __init__(self, *which: Kernel | OpFunction | str, device: str | Device | None = None) -> None:
+    def __init__(self, *which: Kernel | Callable[..., Any] | str, device: str | Device | None = None) -> None:
         super().__init__()
         self._which = {x if isinstance(x, Kernel) else known_op("disable_kernels", x).name for x in which}
         self._device = None if device is None else known_device(device)

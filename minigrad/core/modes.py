@@ -139,7 +139,8 @@ class autocast(Switch):
         return {"autocast": (*others, (self._device, self._dtype)) if self._enabled else others}
 
 
-_LIBRARY = tuple(f"minigrad.{part}" for part in ("core", "ops", "compiler", "devices", "nn", "optim", "functions"))
+_PARTS = ("core", "ops", "compiler", "devices", "nn", "optim", "functions", "routes", "checks")
+_LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
 
 
 def user_line() -> Source:

@@ -68,7 +68,7 @@ class Op:
 
     @functools.cached_property
     def takes_xp(self) -> bool:
-        return next(iter(_parameters(self.forward)), None) == "xp"
+        return next(iter(parameters_of(self.forward)), None) == "xp"
 
     @functools.cached_property
     def as_opaque(self) -> Op:
@@ -114,16 +114,17 @@ def register_op(
     return function
 
 
-def known_op(caller: str, op: str | OpFunction) -> Op:
-    name = op.name if isinstance(op, OpFunction) else op
+def known_op(caller: str, op: str | Callable[..., Any]) -> Op:
+    """By its name, or by the function of minigrad's that has that name."""
+    name: Any = getattr(op, "__name__", op) if getattr(op, "__module__", "").startswith("minigrad.") else op
     if not isinstance(name, str):
-        raise TypeError(f"{caller}: expected an op's name, or what register_op returned, got {op!r}")
+        raise TypeError(f"{caller}: expected an op or its name, got {op!r}")
     if name not in OPS:
         raise ValueError(f"{caller}: there is no op named {name!r}; `minigrad devices --ops` lists them")
     return OPS[name]
 
 
-def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(function).parameters)
     except ValueError:  # written in C
@@ -145,7 +146,7 @@ def _checked(op: Op) -> Op:
     if (op.kind in ("elementwise", "reduction")) != (op.expression is not None) or (op.composite and op.expression):
         raise ValueError("register_op: kind='elementwise' and expression go together, and not with composite=True")
     if op.lists:
-        positional = [x.name for x in _parameters(op.infer_meta).values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        positional = [x.name for x in parameters_of(op.infer_meta).values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
         if isinstance(op.lists, str) or not set(op.lists) <= set(positional):
             raise ValueError(f"register_op: lists must be a list of names among {positional}, got {op.lists!r}")
     return op

@@ -29,12 +29,8 @@ class OpFunction:
         self.__signature__, self._lists = inspect.signature(op.infer_meta), op.lists
         self._apply, self._tensor = dispatch.apply, tensor.Tensor
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            bound = self.__signature__.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self.name}: {error}") from None
-        bound.apply_defaults()
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        bound = self._bind(args, kwargs)
         inputs, attrs = bound.args, bound.kwargs
         for name, value in attrs.items():
             if any(isinstance(x, self._tensor) for x in (value if type(value) in (list, tuple) else [value])):
@@ -45,6 +41,23 @@ class OpFunction:
             attrs[LENGTHS] = tuple(lengths.get(name or "") for _, name in zip(inputs, names, strict=False))
             inputs = _spread(inputs, attrs[LENGTHS])
         return self._apply(self.name, *inputs, **attrs)
+
+    def with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, called with all the op's parameters, as `forward` is."""
+
+        def filled(*args: Any, **kwargs: Any) -> Any:
+            bound = self._bind(args, kwargs)
+            return function(*bound.args, **bound.kwargs)
+
+        return filled
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        try:
+            bound = self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+        bound.apply_defaults()
+        return bound
 
     def _length(self, name: str, given: Any) -> int | None:
         if given is not None and not isinstance(given, (list, tuple)):

@@ -60,11 +60,11 @@ class Home:
             self._evict()
             device.assign(self.array, cell.value.data)
             cell.home = self
-        cell.value = sole = Value(self.array, self.meta)
-        self._evict()
-        sole.home, self.tenants = self, [weakref.ref(sole)]
+        cell.value = sole = Value(self.array, self.meta, self)
+        self._evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does
+        self.tenants = [weakref.ref(sole)]
 
-    def _evict(self) -> None:
+    def _evict(self, but: Value | None = None) -> None:
         for tenant in self.tenants:
-            if (value := tenant()) is not None and value.home is self:
+            if (value := tenant()) is not None and value.home is self and value is not but:
                 value.data, value.home = self.meta.device.copy(value.data), None

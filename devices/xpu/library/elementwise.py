@@ -31,7 +31,7 @@ COMBINE = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
 def _map(instruction: Callable[..., Any], cores: Cores, *operands: Any, **attrs: Any) -> None:
     *inputs, out = operands
     wide = in_registers(out.dtype)
-    for tile in cores.tiles(out.shape, cores.room(*(x for x in operands if isinstance(x, Buffer)))):
+    for tile in cores.tiles(out.shape, cores.room(*operands)):
         result = instruction(*(tile.load(x) if isinstance(x, Buffer) else x for x in inputs), **attrs)
         tile.store(out, result.astype(wide, copy=False))
 
@@ -77,7 +77,7 @@ def _reduce(combine: np.ufunc, cores: Cores, x: Buffer, out: Buffer, *, dims: Sh
     x, out, rows, wide = x.transpose(order), out.transpose(order), x.ndim - len(dims), in_registers(x.dtype)
     with cores.scope() as scratch:
         while x is not out:
-            size = fit(x.shape, max(2, cores.room(x, wide.itemsize)))
+            size = fit(x.shape, max(2, cores.room(x, extra=wide.itemsize)))
             parts = [-(-n // step) for n, step in zip(x.shape[rows:], size[rows:], strict=True)]
             target = out if math.prod(parts) == 1 else scratch((*x.shape[:rows], *parts), wide)
             for tile in cores.tiles(x.shape, size):

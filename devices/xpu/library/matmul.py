@@ -24,7 +24,7 @@ def matmul(cores: Cores, a: Buffer, b: Buffer, out: Buffer, *, wide: bool = Fals
     if not k:
         return fill(cores, out)
     # Half of local memory holds the sums. The other half holds a step's operands, and in the end the rounded result.
-    half = max(1, cores.room(total.itemsize) // 2)
+    half = max(1, cores.room(extra=total.itemsize) // 2)
     longest = max(1, half // 4)
     rows = min(m, longest, max(math.isqrt(half), half // n))
     columns = min(n, longest, half // rows)

@@ -70,10 +70,10 @@ def partial_concat_grad(
         fill(cores, dx[:, start + length :])
 
 
-def _row_tiles(cores: Cores, rows: Buffer, ids: Buffer, *others: int) -> Any:
+def _row_tiles(cores: Cores, rows: Buffer, ids: Buffer, extra: int = 0) -> Any:
     """Tiles of rows [*ids.shape, ...], each with the index of its elements in the table."""
     ids, first = ids[(..., *[None] * (rows.ndim - ids.ndim))], ids.ndim
-    for tile in cores.tiles(rows.shape, cores.room(ids, rows, rows, *others)):
+    for tile in cores.tiles(rows.shape, cores.room(ids, rows, rows, extra=extra)):
         yield tile, [tile.load(ids), *map(tile.index, range(first, rows.ndim))]
 
 

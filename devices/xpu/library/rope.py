@@ -27,7 +27,7 @@ def _positions(tile: Tile, ids: Buffer | None, limit: int) -> np.ndarray:
 @call
 def rope_gather(cores: Cores, sin: Buffer, cos: Buffer, ids: Buffer | None, *rows: Buffer) -> None:
     """From tables [B or 1, P, W]."""
-    for tile in cores.tiles(rows[0].shape, cores.room(8, sin, cos, rows[0])):
+    for tile in cores.tiles(rows[0].shape, cores.room(sin, cos, rows[0], extra=8)):
         index = tile.index(0) if sin.shape[0] > 1 else 0, _positions(tile, ids, sin.shape[1]), tile.index(2)
         for table, out in zip((sin, cos), rows, strict=True):
             tile.store(out, tile.gather(table, index))
@@ -36,7 +36,7 @@ def rope_gather(cores: Cores, sin: Buffer, cos: Buffer, ids: Buffer | None, *row
 @call
 def rope_angles(cores: Cores, turns: Buffer, ids: Buffer | None, sin: Buffer, cos: Buffer) -> None:
     """Without tables. `turns` are the frequencies in fixed point, so whole turns overflow away."""
-    for tile in cores.tiles(sin.shape, cores.room(8, turns, sin)):
+    for tile in cores.tiles(sin.shape, cores.room(turns, sin, extra=8)):
         phase = _positions(tile, ids, POSITION_LIMIT) * tile.load(turns)
         angles = phase.astype(np.float32) * np.float32(math.tau / 2**64)
         tile.store(sin, np.sin(angles))

@@ -27,7 +27,7 @@ def _keys(x: np.ndarray, largest: bool) -> np.ndarray:
 def topk(cores: Cores, x: Buffer, values: Buffer, indices: Buffer, *, k: int, dim: int, largest: bool) -> None:
     order = [*(d for d in range(x.ndim) if d != dim), dim]
     x, values, indices = (each.transpose(order) if x.ndim else each[None] for each in (x, values, indices))
-    (*rows, n), room = x.shape, max(2, cores.room(ELEMENT_BYTES))
+    (*rows, n), room = x.shape, max(2, cores.room(extra=ELEMENT_BYTES))
     if n <= room:
         for tile in cores.tiles(x.shape, room):
             row = tile.load(x)
