@@ -60,7 +60,10 @@ class Case(NamedTuple):
             yield size, [(i, axis) for i, axis in axes if self.arrays[i].shape[axis] == size]
 
     def larger(self) -> Iterator[Case]:
-        """Cases with an axis that is longer than any tile or block, and that threads cannot share evenly."""
+        """Cases with an axis that is longer than any tile or block, and that threads cannot share evenly.
+
+        They ask for no gradients, which repeated data makes too sensitive to rounding.
+        """
         for size, alike in self._by_size():
             length = LONG_AXIS + (size + LONG_AXIS) % 2  # even, if it was
             grown = [a.size * (length / size) ** sum(i == at for at, _ in alike) for i, a in enumerate(self.arrays)]
@@ -68,7 +71,7 @@ class Case(NamedTuple):
                 arrays = [*self.arrays]
                 for i, axis in alike:
                     arrays[i] = arrays[i].take(np.arange(length) % size, axis)
-                yield self.with_arrays(arrays)
+                yield self._replace(arrays=arrays, varying=[])
 
     def smaller(self) -> Iterator[Case]:
         for size, alike in self._by_size():

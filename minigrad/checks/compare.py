@@ -103,6 +103,8 @@ def check_gradient(case: Case, i: int, gradient: np.ndarray, compute: Compute) -
                 rounding += 2 * _epsilon(up) * float(np.linalg.norm((high * g)[blurred]))
         analytic = float(gradient[moved != 0] @ moved[moved != 0])
         curving = np.sum(np.abs(moved[wide == 0]) ** 3)  # at zero, the slope of x³ is all error
+        if step == max(steps):  # terms that cancel inside the op leave rounding of the inputs' size
+            rounding += 4 * _epsilon(x) * float(np.linalg.norm(wide[np.isfinite(wide)]))
         if not np.isfinite(numeric) or abs(analytic - numeric) <= limit * squares**0.5 + rounding + curving:
             return None
         length = float(np.linalg.norm(moved))

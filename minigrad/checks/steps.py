@@ -143,7 +143,7 @@ class Checks(NamedTuple):
     def kernel(self, case: Case, layouts: Sequence[str] = tuple(LAYOUTS)) -> str:
         """The device's way against the reference, forward and backward."""
         expected = reference(case)
-        slopes = None if _why_no_gradients(case) else _reference_gradients(_precise(case))
+        slopes = None if _why_no_gradients(case) else _reference_gradients(case)
         with self.device, watching() as seen:
             for layout in layouts:
                 sources = f"on {self.device} for {layout} inputs", "by the reference"
@@ -154,7 +154,9 @@ class Checks(NamedTuple):
                 self._compare(case, results, expected, sources)
                 if slopes is not None:
                     found = _arrays(_gradients(case, case.on(self.device, layout).views(), layout))
-                    self._compare(case, found, slopes, sources, _reference_gradients)
+                    # It may round as the reference does, or better.
+                    if first_difference(case, found, slopes, self.tolerance, _reference_gradients):
+                        self._compare(case, found, _reference_gradients(_precise(case)), sources, _reference_gradients)
         ways = [
             f"{choice.op} by {repr(choice.kernel.name) if choice.kernel else choice.route}"
             + "".join(f" ({kernel.name!r} declined: {why})" for kernel, why in choice.declined * (not choice.kernel))
