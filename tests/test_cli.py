@@ -1,5 +1,6 @@
 """The command line, from text to checkpoint to sample."""
 
+import gc
 import json
 import math
 from pathlib import Path
@@ -163,6 +164,16 @@ def test_bad_generation_input(run):
     cases += [("misshapen", "a", "norm.weight"), (VERSION_1, "a?", "'?'"), (VERSION_1, "", "at least one")]
     for model, prompt, words in cases:
         assert words in run("generate", "--model", model, "--prompt", prompt, status=1)
+
+
+def test_strict_training_on_the_xpu(run):
+    train = "train", "--data", "text.txt", *TINY, "--steps", 3, "--device", "xpu", "--strict"
+    assert "compiled on xpu" in run(*train, "--out", "out")
+    with mg.disable_kernels("matmul"):
+        assert "strict mode forbids falling back" in run(*train, status=1)
+    gc.collect()
+    with mg.xpu.configure(global_bytes=mg.xpu.memory_allocated() + 10_000):
+        assert "out of global memory" in run(*train, status=1)
 
 
 def test_devices(run):

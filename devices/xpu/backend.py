@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, bad_index, describe
@@ -100,6 +100,3 @@ class XpuSegment:
                     start()
             except IndexOutOfRange as error:
                 raise bad_index([launch]) from error
-
-    def run_timed(self) -> Sequence[float]:
-        raise NotImplementedError("the machine times its launches itself")

@@ -71,8 +71,12 @@ class Segment(Protocol):
 
     def run(self) -> None: ...
 
+
+class TimedSegment(Segment, Protocol):
+    """That of a device which does not count itself."""
+
     def run_timed(self) -> Sequence[float]:
-        """Run, and give each launch's seconds. A device that counts itself is not asked."""
+        """Run, and give each launch's seconds."""
 
 
 class Backend:

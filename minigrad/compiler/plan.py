@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.compiler.backend import Arrays, Backend, Launch, Segment, bytes_moved, describe
+from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe
 from minigrad.compiler.capture import Capture, State
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Var
@@ -146,7 +146,7 @@ def _run_on_host(call: Call, arrays: Arrays) -> None:
         buffer.meta.device.assign(arrays[buffer.memory], result.data)
 
 
-def _run_segment(segment: Segment, labels: list[tuple[str, int]]) -> None:
+def _run_segment(segment: TimedSegment, labels: list[tuple[str, int]]) -> None:
     if not modes.profiles:
         segment.run()
         return
