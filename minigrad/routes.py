@@ -63,6 +63,8 @@ def route(op: Op, device: Device, kernel: Kernel | None) -> Route:
         return "decomposition"
     if op.kind in ("constant", "transfer"):
         return "copy"
+    if device.why_unavailable():  # its array module may not load
+        return "array code" if op.takes_xp and type(device).xp is not Device.xp else "fallback"
     return "array code" if runs_forward(op, device) or not device.holds_data else "fallback"
 
 

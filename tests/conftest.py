@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -23,6 +24,12 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OMP_NUM_THREADS", "3")  # odd, so that work rarely divides evenly
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """The collector need not walk PyTorch's and the tests' own objects again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

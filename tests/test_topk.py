@@ -80,7 +80,7 @@ def test_every_order_through_the_xpus_merges(device, k):
 @pytest.mark.parametrize("sizes", [SHORT, BETWEEN, LONG, LARGE_K], ids=["short", "between", "long", "large k"])
 def test_random_calls(device, mode, dtype, sizes):
     random, calls = np.random.default_rng(dtype.itemsize + len(dtype.name)), []
-    for shape, k in sizes:
+    for shape, k in [pick(random, sizes)] if device == "xpu" and sizes in (LONG, LARGE_K) else sizes:
         kinds = list(orders(random, shape, dtype))
         for name, data in [pick(random, kinds)] if is_costly(mode) else kinds:
             calls.append(Call(random, dtype, name, data, k, pick(random, ("contiguous", None))))

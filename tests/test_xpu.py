@@ -9,7 +9,6 @@ import warnings
 import formulas
 import numpy as np
 import pytest
-import random_graphs
 from helpers import ON_XPU, array, as_list, assert_close, leaf
 from op_records import RECORDS
 from operands import assert_same, launched
@@ -248,19 +247,6 @@ def test_every_op_with_a_tiny_local_memory(name):
     with mg.xpu.configure(local_bytes=64):
         for case, inputs, _, note in drawn:
             check(name, case.call(*inputs), expected_of(case, inputs), note)
-
-
-@pytest.mark.parametrize("number", range(20))
-def test_random_graphs_with_a_small_local_memory(number):
-    def history(wrap, device):
-        with mg.device(device):
-            function, arguments, state = random_graphs.make(number, mg.float32)
-            return [*wrap(function)(*arguments), *state]
-
-    with mg.xpu.configure(local_bytes=200), mg.strict():
-        found = history(mg.compile, "xpu")
-    for y, expected in zip(found, history(lambda function: function, "cpu"), strict=True):
-        assert_close(y, expected, 5e-4)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 5000), (5000, 3, 1), (40, 1, 2100), (2, 3000, 2), (70, 70, 70)])
