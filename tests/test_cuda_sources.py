@@ -44,9 +44,9 @@ def test_hand_written_kernels():
     assert b"add_rows_float32" in nvrtc.compile_kernels(read_source("cuda/rows.cu"), "sm_90").read_bytes()
 
 
-@pytest.mark.parametrize(("architecture", "dtypes"), [("sm_90", slice(1, None, 2)), ("sm_75", slice(None, None, 4))])
+@pytest.mark.parametrize(("architecture", "dtypes"), [("sm_90", slice(1, 5, 2)), ("sm_75", slice(1))])
 def test_routines(architecture, dtypes, monkeypatch):
-    """Plans each record's calls as a GPU would, and compiles what they would launch."""
+    """Plans each record's calls as a GPU would, and compiles what they would launch. A GPU runs the other dtypes."""
     launches, cpu = [], mg.device("cpu")
 
     class Planned(routines.CudaRoutine):
