@@ -37,8 +37,10 @@ class NativeBackend(Backend):
         raise NotImplementedError
 
     def _in_library(self, node: Node) -> bool:
-        if node.op not in _LIBRARY or node.op.name == "matmul":
-            return node.op in _LIBRARY and self.multiplies(node)
+        if node.op not in _LIBRARY:
+            return False
+        if node.op.name == "matmul":
+            return self.multiplies(node)
         rows, ids = node.metas
         return ids.dtype is dtypes.int64 and (node.op.name == "take_rows" or rows.dtype in _SUMMED)
 

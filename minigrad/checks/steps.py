@@ -70,14 +70,13 @@ def _reference_gradients(case: Case) -> list[np.ndarray]:
         return _arrays(_gradients(case, case.on(cpu).views()))
 
 
-def _why_no_gradients(case: Case) -> str | None:
+def _gradients_or_why_not(case: Case) -> list[np.ndarray] | str:
     if not (case.varying and any(map(is_float, reference(case)))):
         return "it has no floating-point inputs and outputs"
     try:
-        _reference_gradients(case)
+        return _reference_gradients(case)
     except autograd.NoGradientError:
         return "the op has no backward"
-    return None
 
 
 def _precise(case: Case) -> Case:
@@ -134,16 +133,16 @@ class Checks(NamedTuple):
         return "it equals the reference, in any layout"
 
     def gradients(self, case: Case) -> str:
-        if why := _why_no_gradients(case := _precise(case)):
-            return f"skipped: {why}"
-        for i, gradient in zip(case.varying, _reference_gradients(case), strict=True):
+        case = _precise(case)
+        if isinstance(found := _gradients_or_why_not(case), str):
+            return f"skipped: {found}"
+        for i, gradient in zip(case.varying, found, strict=True):
             check_gradient(case, i, gradient, reference)
         return f"they equal finite differences in {case.arrays[case.varying[0]].dtype}"
 
     def kernel(self, case: Case, layouts: Sequence[str] = tuple(LAYOUTS)) -> str:
         """The device's way against the reference, forward and backward."""
-        expected = reference(case)
-        slopes = None if _why_no_gradients(case) else _reference_gradients(case)
+        expected, slopes = reference(case), _gradients_or_why_not(case)
         with self.device, watching() as seen:
             for layout in layouts:
                 sources = f"on {self.device} for {layout} inputs", "by the reference"
@@ -152,7 +151,7 @@ class Checks(NamedTuple):
                     self._compare(case.repeating(), results, reference(case.repeating()), sources)
                     continue
                 self._compare(case, results, expected, sources)
-                if slopes is not None:
+                if not isinstance(slopes, str):
                     found = _arrays(_gradients(case, case.on(self.device, layout).views(), layout))
                     # It may round as the reference does, or better.
                     if first_difference(case, found, slopes, self.tolerance, _reference_gradients):
@@ -166,7 +165,7 @@ class Checks(NamedTuple):
         return "; ".join(dict.fromkeys(ways)) or "only views"
 
     def compiled(self, case: Case) -> str:
-        differentiable = not _why_no_gradients(case)
+        differentiable = not isinstance(_gradients_or_why_not(case), str)
 
         def everything(layouts: list[Stored]) -> list[list[Tensor]]:
             results = [[y.detach() for y in case.call(stored.views())] for stored in layouts]

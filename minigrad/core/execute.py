@@ -71,8 +71,11 @@ def _compute(
     fallback.announce(op.name, device, [x.meta if type(x) is Value else x for x in inputs], attrs)
     cpu = DEVICES["cpu"]
     on_host = [Value(device.to_numpy(x.data), x.meta._replace(device=cpu)) if type(x) is Value else x for x in inputs]
-    arrays = _decomposed(op, on_host, attrs) if op.composite else _reference(op, cpu, on_host, attrs, metas)
-    return [device.from_numpy(array) for array in _conform(op, cpu, arrays, metas)]
+    if op.composite:
+        arrays = _conform(op, cpu, _decomposed(op, on_host, attrs), metas)
+    else:
+        arrays = _reference(op, cpu, on_host, attrs, metas)
+    return [device.from_numpy(array) for array in arrays]
 
 
 def runs_forward(op: Op, device: Device) -> bool:

@@ -16,6 +16,7 @@ from minigrad.core.registry import OPS
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores, in_registers
 from minigrad.devices.xpu.library.call import Call, call, check_ids
+from minigrad.devices.xpu.library.moves import fill
 from minigrad.devices.xpu.spec import ELEMENTWISE
 from minigrad.devices.xpu.tiling import fit
 
@@ -70,9 +71,7 @@ def iota(cores: Cores, out: Buffer, **attrs: Any) -> None:
 def _reduce(combine: np.ufunc, cores: Cores, x: Buffer, out: Buffer, *, dims: Shape) -> None:
     """Each tile leaves one value for each of its rows. Until a tile holds whole rows, those go to scratch."""
     if not x.size:  # a sum over nothing
-        for tile in cores.tiles(out.shape, cores.room(out)):
-            tile.store(out, 0)
-        return
+        return fill(cores, out)
     order = [*(dim for dim in range(x.ndim) if dim not in dims), *dims]
     x, out, rows, wide = x.transpose(order), out.transpose(order), x.ndim - len(dims), in_registers(x.dtype)
     with cores.scope() as scratch:

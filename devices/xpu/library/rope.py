@@ -48,7 +48,7 @@ def rope_rotate(
     cores: Cores, sin: Buffer, cos: Buffer, *pairs: tuple[Buffer, Buffer], options: Options, backward: bool
 ) -> None:
     """Each pair is an input [B, S, H, D] and its result. `sin` and `cos` are [B or 1, S, 1, W]."""
-    width = pairs[0][0].shape[3] if options.rotary_dim is None else options.rotary_dim
+    width = options.sizes(pairs[0][0])[2]
 
     def members(x: Buffer) -> tuple[Buffer, Buffer]:
         if x.shape[3] < width:  # a table with one entry a pair
