@@ -1,5 +1,7 @@
 """minigrad: tensors, a tape, and a fusing compiler, small enough to read. Use it as `import minigrad as mg`."""
 
+import typing as _typing
+
 from minigrad import core as core  # isort: skip
 from minigrad import ops as ops  # isort: skip  (registers the ops, which the devices then claim)
 from minigrad import autograd, cuda, nn, optim, xpu
@@ -61,7 +63,20 @@ from minigrad.ops.random import manual_seed
 from minigrad.ops.rope import rope
 from minigrad.routes import which_kernel
 
+if _typing.TYPE_CHECKING:
+    from minigrad import viz
+
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """`mg.viz` is imported at its first use."""
+    if name != "viz":
+        raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
+    import minigrad.viz
+
+    return minigrad.viz
+
 
 half, float, double, int, long = float16, float32, float64, int32, int64
 
@@ -143,7 +158,7 @@ __all__ = [
     "optim", "partial_concat", "permute", "pow", "profile", "promote_types", "rand", "rand_like", "randint", "randn",
     "randn_like", "real", "register_device", "register_kernel", "register_op", "relu", "remainder", "reshape", "rope",
     "rsqrt", "sigmoid", "sin", "softmax", "split", "sqrt", "square", "squeeze", "stack", "strict", "sub", "sum", "tanh",
-    "tensor", "topk", "transpose", "uint8", "unbind", "unsqueeze", "where", "which_kernel", "xpu", "zeros",
+    "tensor", "topk", "transpose", "uint8", "unbind", "unsqueeze", "viz", "where", "which_kernel", "xpu", "zeros",
     "zeros_like",
 ]
 # fmt: on

@@ -1,4 +1,4 @@
-"""The command line: `minigrad train`, `generate` and `devices`."""
+"""The command line: `minigrad train`, `generate`, `graph` and `devices`."""
 
 from __future__ import annotations
 
@@ -21,13 +21,14 @@ from typing import Any
 import minigrad as mg
 from minigrad import models, routes
 from minigrad.core.device import DEVICES, device_names, known_device
-from minigrad.training import checkpoint, loop, text
+from minigrad.training import checkpoint, loop, recipe, text
 from minigrad.training.progress import show_progress
 from minigrad.training.recipe import PRESETS
 
 __all__ = ["main"]
 
 SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 300, 0.8
+RUN_ACTIVATIONS = 1 << 20  # `graph` runs a step only if its layers hold no more elements than this
 SIZES = {
     "layers": "transformer blocks",
     "width": "features of a token",
@@ -97,6 +98,16 @@ def _parser() -> argparse.ArgumentParser:
         option("--strict", action="store_true", help="make a fallback to the CPU an error")
         option("--eager", action="store_true", help="run op by op, without compiling")
 
+    option = command(graph)
+    option("-o", "--out", type=_path, metavar="FILE", help=".svg, .png, .pdf, .dot or .html (default: print as text)")
+    option("--preset", choices=PRESETS, default="nano", help="model and batch size (default: nano)")
+    option("--device", metavar="D", help="it need not be present (default: cuda if there is a GPU)")
+    option("--view", choices=("forward", "backward", "fusion"), default="forward", help="default: %(default)s")
+    option("--depth", type=_at_least(0), metavar="N", help="levels of modules to open (default: what fits a screen)")
+    for name, meaning in (SIZES | {"vocabulary": "distinct tokens"}).items():
+        option(f"--{name}", type=_at_least(1), metavar="N", help=f"{meaning} (default: the preset's)")
+    option("--dropout", type=_at_least(0, float), metavar="P", help="dropout probability (default: 0)")
+
     option = command(devices)
     option("--ops", action="store_true", help="print how each device computes each op, by dtype")
     option("--check", metavar="D", help="run the conformance check on a device")
@@ -142,10 +153,14 @@ def _continue(model: models.Transformer, alphabet: str, prompt: str, count: int,
     _say("")
 
 
+def _preset(args: argparse.Namespace) -> recipe.Preset:
+    overrides = {name: value for name in (*SIZES, "lr", "dropout") if (value := getattr(args, name, None)) is not None}
+    return dataclasses.replace(PRESETS[args.preset], **overrides)
+
+
 def train(args: argparse.Namespace) -> None:
     """Train a character-level transformer on a text."""
-    overrides = {name: value for name in (*SIZES, "lr", "dropout") if (value := getattr(args, name)) is not None}
-    preset, device = dataclasses.replace(PRESETS[args.preset], **overrides), _device(args.device)
+    preset, device = _preset(args), _device(args.device)
     words = text.read_text(args.data)
     corpus = text.Corpus(words, preset.context)
     trainer = loop.Trainer(corpus, preset, device, args.seed, args.eager)
@@ -172,6 +187,22 @@ def generate(args: argparse.Namespace) -> None:
     model, alphabet = checkpoint.load(args.model, _device(args.device))
     options = {name: getattr(args, name) for name in ("temperature", "top_k", "seed", "eager")}
     _continue(model, alphabet, args.prompt, args.max_new_tokens, **options)
+
+
+def graph(args: argparse.Namespace) -> None:
+    """Draw a preset's training step: forward, backward and fusion."""
+    preset, device = _preset(args), _device(None) if args.device is None else known_device(args.device)
+    vocabulary = args.vocabulary or recipe.VOCABULARIES[args.preset]
+    elements = preset.batch * preset.context * preset.width * preset.layers
+    runs = elements <= RUN_ACTIVATIONS and device.why_unavailable() is None
+    mg.manual_seed(0)
+    with device if runs else mg.device("meta"):
+        model = models.Transformer(preset.config(vocabulary))
+        ids, targets = (mg.randint(vocabulary, (preset.batch, preset.context)) for _ in range(2))
+    step = recipe.make_step(model, recipe.make_optimizer(model, preset.lr), half=device.type == "cuda")
+    step.__name__ = f"{args.preset} step"
+    picture = mg.viz.graph(step, ids, targets, view=args.view, depth=args.depth, device=device)
+    _say(str(picture) if args.out is None else f"Saved {picture.save(args.out)}")
 
 
 def devices(args: argparse.Namespace) -> None:

@@ -14,6 +14,7 @@ from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Meta, accepts_axis, integers
+from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops import random, views
 
@@ -60,6 +61,7 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return like
 
 
+@scoped
 def arange(
     start: float,
     end: float | None = None,
@@ -86,6 +88,7 @@ def _draw(op: str, size: Sequence[Any], dtype: DType | None, device: Where) -> t
     return lambda: random.uniform(random.next_key(meta.device), meta.shape).to(dtypes.widened(meta.dtype)), meta.dtype
 
 
+@scoped
 def rand(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
     """Uniform in [0, 1)."""
     draw, dtype = _draw("rand", size, dtype, device)
@@ -96,12 +99,14 @@ def rand(*size: Any, dtype: DType | None = None, device: Where = None, requires_
     return values.to(dtype).requires_grad_(requires_grad)
 
 
+@scoped
 def randn(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
     """Standard normal, by the Box-Muller transform."""
     draw, dtype = _draw("randn", size, dtype, device)
     return ((-2 * (1 - draw()).log()).sqrt() * (math.tau * draw()).cos()).to(dtype).requires_grad_(requires_grad)
 
 
+@scoped
 def randint(low: int, high: Any, size: Any = None, *, dtype: DType | None = None, device: Where = None) -> Tensor:
     """Integers in [low, high). `randint(high, size)` starts from 0."""
     low, high, size = (0, low, high) if size is None else (low, high, size)

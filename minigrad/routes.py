@@ -16,6 +16,7 @@ from minigrad.core.kernels import Kernel
 from minigrad.core.modes import Dispatched, Switch, modes
 from minigrad.core.registry import OPS, Op, known_op
 from minigrad.core.signature import OpFunction
+from minigrad.core.text import printable
 
 __all__ = ["Choice", "which_kernel"]
 
@@ -44,15 +45,11 @@ class Choice:
     def __str__(self) -> str:
         way = f"takes the kernel {self.kernel.name!r}" if self.kernel else _MEANINGS[self.route]
         shown = [*map(str, self.inputs), *(f"{name}={x!r:.200}" for name, x in self.attrs.items() if name[0] != "_")]
-        lines = [f"{self.op}({_printable(', '.join(shown))}) on {self.device} {way}"]
-        lines += [f"  {kernel.name!r} declined: {_printable(reason)}" for kernel, reason in self.declined]
+        lines = [f"{self.op}({printable(', '.join(shown))}) on {self.device} {way}"]
+        lines += [f"  {kernel.name!r} declined: {printable(reason)}" for kernel, reason in self.declined]
         return "\n".join(lines + [f"  {part}".replace("\n", "\n  ") for part in self.parts])
 
     __repr__ = __str__
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def route(op: Op, device: Device, kernel: Kernel | None) -> Route:

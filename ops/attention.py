@@ -73,8 +73,8 @@ def _forward(
     weights = (scores - peak).exp()
     total = weights.sum(-1, True)
     p = weights * where(total == 0, 0, 1 / total)
-    # A hidden row reports +inf, so that exp(score - log_total) is 0 in backward and not NaN.
-    log_total = where(total == 0, math.inf, peak + total.log())
+    # A hidden row reports 0 for -inf, so that exp(score - log_total) is 0 in backward and not NaN.
+    log_total = where(total == 0, 0, peak + total.log())
     return _product((drop(p, key, dropout) if dropout else p).to(v.dtype), v), log_total.squeeze(-1)
 
 

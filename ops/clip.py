@@ -78,6 +78,7 @@ register_op(
     infer_meta=_infer_meta,
     forward=_forward,
     backward=_backward,
+    flops=lambda x, low, high: x.numel * x.dtype.is_floating_point * sum(bound is not None for bound in (low, high)),
     dtypes=dtypes.REALS,
 )
 

@@ -84,6 +84,7 @@ add_rows: Callable[..., Tensor] = register_op(
     "add_rows",
     infer_meta=_add_meta,
     forward=_add,
+    flops=lambda rows, ids, *, count: rows.numel,
     dtypes=dtypes.FLOATS + dtypes.COMPLEXES,
     backward=lambda ctx, g: take_rows(g, ctx.inputs[1]),
     saves=lambda needs: (1,),

@@ -32,6 +32,7 @@ matmul = register_op(
     forward=lambda xp, a, b, *, wide=False: xp.matmul(a, b),
     dtypes=dtypes.REALS,
     backward=_matmul_backward,
+    flops=lambda a, b, *, wide=False: 2 * _matmul_meta(a, b).numel * a.shape[-1],
     saves=other_factor,
     autocast="lower",
 )

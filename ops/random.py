@@ -103,7 +103,7 @@ def manual_seed(seed: int) -> None:
 
 
 def next_key(device: Device) -> Tensor:
-    with _generator.lock:
+    with _generator.lock, Switch(observer=None):  # bookkeeping, which pictures leave out
         if device not in _generator.counters:
             with Switch(trace=None):  # state, which outlives a trace
                 _generator.counters[device] = from_data(_generator.first_count, dtypes.int64, device)

@@ -219,6 +219,11 @@ def _rotate(
     return tuple(map(rotate, xs))
 
 
+def _flops(sin: Meta | None, cos: Meta | None, ids: Meta | None, *xs: Meta, options: Options) -> int:
+    """Two products and a sum for each feature that turns."""
+    return sum(3 * math.prod(x.shape[:3]) * options.sizes(x)[2] for x in xs)
+
+
 def _row_gradients_meta(*gs_and_xs: Meta, options: Options) -> tuple[Meta, Meta]:
     q = _infer_meta(None, None, None, *gs_and_xs, options=options)[0]
     if gs_and_xs[::2] != gs_and_xs[1::2]:
@@ -272,5 +277,6 @@ for _name, _transposed in (("rope", False), ("rope_grad", True)):
         backward=functools.partial(_backward, transposed=_transposed),
         saves=lambda needs: range(len(needs) if any(needs[:2]) else 3),  # q, k and v only for the tables' sake
         skips_unused=True,
+        flops=_flops,
         dtypes=dtypes.FLOATS,
     )

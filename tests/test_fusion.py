@@ -175,7 +175,7 @@ def test_explain_runs_nothing_and_gives_reasons():
         report = mg.compile(function).explain(mg.tensor(np.ones((4, 4), np.float32)))
     assert (list(p.kernels), w.max().item()) == (["constant"], 1)
     assert f"test_fusion.py:{function.__code__.co_firstlineno + 2}  softmax" in str(report)
-    assert "matmul reads it from memory" in str(report)
+    assert "the matmul needs all of the result of exp first" in str(report)
     assert "#pragma omp simd" in report.source()
     assert "__global__" in report.on("cuda").source()
 

@@ -271,7 +271,8 @@ def test_misuse(call, words):
 def test_node_records_op_source_and_scope():
     line = sys._getframe().f_lineno + 1
     node = mg.nn.Sequential(mg.nn.Linear(2, 2))(mg.ones(2)).grad_fn
-    assert (node.op.name, node.source, node.scope) == ("linear", (__file__, line), ("Sequential", "Linear"))
+    assert (node.op.name, node.source) == ("linear", (__file__, line))
+    assert [scope.name for scope in node.scope] == ["Sequential", "Linear"]
 
 
 def test_gradcheck_catches_a_wrong_gradient():

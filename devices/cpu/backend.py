@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.backend import Address, Arrays, Batch, Launch, bad_index, bytes_moved
+from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index, bytes_moved
 from minigrad.compiler.expr import Call
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
@@ -43,6 +43,7 @@ def _matmul(dtype: dtypes.DType) -> int:
 
 class CpuBackend(NativeBackend):
     device = "cpu"
+    limits = Limits("two CPU cores", 20e9, 150e9, 1e-6)
 
     def usable(self) -> bool:
         return runtime.usable()

@@ -29,7 +29,8 @@ class CpuPrinter(Printer):
         self.in_chunks = not self.reduces and self.columns > TASK_ELEMENTS
 
     def function(self, name: str) -> str:
-        lines = [f"{kind} restrict b{slot} = ({kind})args[{slot}];" for slot, kind in enumerate(self.pointer_types())]
+        slots = enumerate(self.pointer_types())
+        lines = [f"{kind} restrict {self.pointer(slot)} = ({kind})args[{slot}];" for slot, kind in slots]
         lines += ["int flag = 0, *fault = &flag;"] * self.program.can_fault
         rows = list(self.axes[: self.row_rank])
         one_round = len({self.round[i] for i in self.reduces}) == 1

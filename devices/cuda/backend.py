@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.backend import Address, Arrays, Batch, Launch, bad_index
+from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index
 from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
@@ -65,6 +65,7 @@ def _row_kernels() -> Any:
 
 class CudaBackend(NativeBackend):
     device = "cuda"
+    limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
 
     def address(self, array: Any) -> int:
         return array.data.ptr

@@ -46,7 +46,7 @@ class CudaPrinter(Printer):
             ]
         else:
             lines.append(f"if (thread >= {self.groups}) return;")
-        pointers = [f"{kind} __restrict__ b{slot}" for slot, kind in enumerate(self.pointer_types())]
+        pointers = [f"{kind} __restrict__ {self.pointer(slot)}" for slot, kind in enumerate(self.pointer_types())]
         head = f"MG_INLINE void {name}({', '.join(['unsigned block', 'int* fault', *pointers])})"
         return "\n".join(block(head, lines + self.row()))
 
@@ -92,7 +92,8 @@ class CudaPrinter(Printer):
     def _pack_in_memory(self, i: int) -> str:
         each = self.instructions[i]
         start = self.position(each._replace(strides=each.strides[:-1]))
-        return f"*({'const ' * (i not in self.stores)}{self._pack_type(i)}*)(b{each.slot} + ({start} + first))"
+        kind = "const " * (i not in self.stores) + self._pack_type(i)
+        return f"*({kind}*)({self.pointer(each.slot)} + ({start} + first))"
 
     def _declare_pack(self, i: int) -> str:
         if i in self.stores:

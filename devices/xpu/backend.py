@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, bad_index, describe
+from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index, describe, flops
 from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
 from minigrad.core.device import known_device
 from minigrad.core.dtypes import DType
-from minigrad.core.modes import Switch
+from minigrad.core.modes import Switch, modes
+from minigrad.core.profile import count_flops
 from minigrad.core.registry import OPS, Op
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.buffer import Buffer
@@ -28,6 +30,7 @@ _INTERPRETED = {OPS[name] for name in (*spec.ELEMENTWISE, *spec.REDUCTIONS)}
 
 class XpuBackend(Backend):
     fixes_addresses = False
+    limits = Limits("the XPU", spec.BYTES_A_SECOND["global"], math.inf, spec.LAUNCH_SECONDS)
 
     def settings(self) -> tuple[str, int]:
         return machine().spec.generation, machine().spec.local_bytes
@@ -100,3 +103,5 @@ class XpuSegment:
                     start()
             except IndexOutOfRange as error:
                 raise bad_index([launch]) from error
+            if modes.profiles:
+                count_flops(describe(launch), flops(launch))

@@ -40,6 +40,7 @@ class Interpreter:
         self._instructions, self._axes = program.instructions, program.axes
         self._row_rank = len(program.axes) if program.row_rank is None else program.row_rank
         order = Printer(program, self._row_rank)
+        self._pointer = order.pointer
         self._constants = {
             i: _rounded(x.numbers[0][1], x.dtype) for i, x in enumerate(self._instructions) if x.kind == "constant"
         }
@@ -124,15 +125,15 @@ class Interpreter:
 
         def value(i: int) -> str:
             each = self._instructions[i]
-            return str(self._constants[i]) if each.kind == "constant" else f"{each.name}_{i}"
+            return str(self._constants[i]) if each.kind == "constant" else f"{each.label or each.name}_{i}"
 
         def line(i: int) -> str:
             each, args = self._instructions[i], ", ".join(map(value, self._instructions[i].args))
             place = f"strides {list(each.strides)}" + f", offset {each.offset}" * bool(each.offset)
             if each.kind == "store":
-                return f"store {args} to b{each.slot}, {place}"
+                return f"store {args} to {self._pointer(each.slot)}, {place}"
             if each.kind == "load":
-                return f"{value(i)} = load b{each.slot}, {place}" + f", if {args}" * bool(args)
+                return f"{value(i)} = load {self._pointer(each.slot)}, {place}" + f", if {args}" * bool(args)
             if each.kind == "reduce":
                 return f"{value(i)} = {each.name} of {value(each.args[0])} along the row"
             return f"{value(i)} = {each.name}({place if each.kind == 'index' else args})"

@@ -129,8 +129,9 @@ class Machine:
     def _count(self, name: str, launches: int, traffic: Counter[str], start: float) -> None:
         if modes.profiles:
             modelled = launches * LAUNCH_SECONDS + sum(traffic[level] / rate for level, rate in BYTES_A_SECOND.items())
-            row = Row(launches, traffic["local"], time.perf_counter() - start, 0, +traffic, 0, modelled)
-            count(modes.label or name, row)
+            row = Row(launches, traffic["local"], time.perf_counter() - start)
+            row.bytes_by_level, row.modelled_seconds = +traffic, modelled
+            count(modes.label or name, row, "xpu", start)
             self._count_memory()
 
     def _count_memory(self) -> None:

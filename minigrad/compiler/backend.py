@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Node, Origin
 from minigrad.compiler.kernel import Kernel, Program
+from minigrad.core.registry import OPS, Op
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
     from minigrad.core.dtypes import DType
-    from minigrad.core.registry import Op
 
 
 @dataclass(eq=False)
@@ -66,6 +66,23 @@ def bytes_moved(launch: Launch) -> int:
     return read + sum(buffer.meta.nbytes for buffer in launch.writes)
 
 
+def flops(launch: Launch) -> int:
+    if isinstance(launch, Batch):
+        return sum(kernel.flops for kernel in launch.kernels)
+    inputs = [x.meta if isinstance(x, Operand) else x for x in launch.inputs]
+    return OPS[launch.node.op.name].count_flops(inputs, launch.node.attrs, [x.meta for x in launch.writes])
+
+
+class Limits(NamedTuple):
+    """Round figures for a machine, by which a report says what bounds a launch."""
+
+    machine: str
+    bytes_a_second: float
+    flops_a_second: float
+    launch_seconds: float
+    half_matmul_flops_a_second: float | None = None  # if it has units for that
+
+
 class Segment(Protocol):
     """Consecutive launches that run without returning to Python."""
 
@@ -85,6 +102,7 @@ class Backend:
     #: Are addresses built into a segment? Then arguments are copied in and results out. If not, a segment finds its
     #: arrays at each run, so arguments are read where they lie and results are written to new arrays.
     fixes_addresses = True
+    limits: Limits
 
     def usable(self) -> bool:
         """Are the tools that `build` needs here?"""

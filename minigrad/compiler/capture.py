@@ -93,7 +93,7 @@ class Capture:
     effects: list[Effect] = field(default_factory=list)
     result_tree: Any = None
     results: list[Place | Output] = field(default_factory=list)
-    eager_launches: list[int] = field(default_factory=list)  # the bytes that each would move without compiling
+    eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
     # It applies as long as these hold:
     guards: Guards = field(default_factory=Guards)
     grad_guards: list[tuple[Place, bool]] = field(default_factory=list)  # was that `.grad` None?

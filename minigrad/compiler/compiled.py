@@ -18,6 +18,7 @@ from minigrad.compiler import pytree
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.capture import Capture, standing
 from minigrad.compiler.explain import Report
+from minigrad.compiler.naming import NamingTrace
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.trace import capture
 from minigrad.core import aliasing
@@ -54,7 +55,7 @@ class Compiled:
         self.compilations = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if modes.trace is None:  # else the outer trace takes this function in
+        if modes.trace is None and modes.observer is None:  # an outer trace or an observer must see each op
             tree, tensors = pytree.flatten((args, kwargs))
             with _lock:
                 if (plan := self._plan(tree, tensors)) is not None:
@@ -104,7 +105,7 @@ class Compiled:
         """What a call with these arguments would launch, and why. Nothing is built or run."""
         tree, tensors = pytree.flatten((args, kwargs))
         _check_plain_arguments(tree)
-        return Report(capture(self._function, tree, tensors))
+        return Report(capture(self._function, tree, tensors, NamingTrace))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self._function, types.FunctionType)

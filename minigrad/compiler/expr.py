@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.graph import Node, Origin
+from minigrad.compiler.graph import Node, Origin, Var
 from minigrad.core import dtypes
 from minigrad.core.dtypes import DType
 from minigrad.core.layout import Layout
@@ -30,11 +30,14 @@ class Buffer:
     """Contiguous memory for one value."""
 
     meta: Meta
-    why: str = ""  # why it exists, instead of staying in registers
+    why: str = ""  # why it exists, instead of staying in registers; {} stands for the value
     constant: np.ndarray | None = None
     is_input: bool = False
     #: Set when this is the new value of some state, written over the old one.
     replaces: Buffer | None = None
+    # For reports:
+    var: Var | None = None
+    apart: tuple[Loop, str] | None = None  # a reader that could not join its writer's kernel, and the obstacle
 
     @property
     def memory(self) -> Buffer:
@@ -53,6 +56,7 @@ class Expr(NamedTuple):
     layout: Layout | None = None
     cost: int = 0  # of one element, in simple operations; shared parts count each time, so it bounds the tree
     numbers: Numbers = ()  # what is written into the text, for a device that interprets instead of compiling it
+    label: str = ""  # the name of the Var that it computes
 
     def parts(self) -> set[Expr]:
         return {self}.union(*(arg.parts() for arg in self.args))

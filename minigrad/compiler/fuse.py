@@ -63,13 +63,13 @@ class Fusion:
             self._last_reader.update(dict.fromkeys(large, item))
             for other in sorted(group.producers | siblings, key=self._position.__getitem__, reverse=True):
                 if isinstance(other, Loop) and self.group_of[other] is not group:
-                    self._try_joining(group, other)
+                    self._try_joining(group, item, other)
 
-    def _try_joining(self, group: Group, loop: Loop) -> None:
+    def _try_joining(self, group: Group, newest: Loop, loop: Loop) -> None:
         other = self.group_of[loop]
         if obstacle := self._obstacle(group, other):
-            if loop in group.producers and "; " not in loop.target.why:
-                loop.target.why += f"; {obstacle}"
+            if loop.target in newest.reads:
+                loop.target.apart = loop.target.apart or (newest, obstacle)
             return
         group.numel, group.columns, group.cuts = _joint_shape(group, other)
         group.work = sorted(other.work + group.work, key=self._position.__getitem__)
@@ -83,9 +83,10 @@ class Fusion:
                 later.upstream |= group.upstream | group.members
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
+        """What keeps two groups apart, as the end of a sentence about the reader."""
         small, large = sorted((a, b), key=lambda group: group.numel)
         if large.numel > 1 and self._calls_before[a.position] - self._calls_before[b.position] > NEARBY_CALLS:
-            return "it is read much later"
+            return "reads it much later"
         if small.numel == large.numel:
             same_shape = None in (a.columns, b.columns) or a.columns == b.columns
         else:
@@ -93,15 +94,15 @@ class Fusion:
                 small.columns is None and large.columns is not None and small.numel * large.columns == large.numel
             )
         if not same_shape or not nests(_joint_shape(a, b)[2]):
-            return "its reader has other rows and columns"
+            return "works on other rows and columns"
         for first, second in ((a, b), (b, a)):
             if not self._loads_match_stores(first, second, large.numel):
-                return "it is read at other positions than it is written"
+                return "reads it at other positions than it was written"
             between = {self.group_of[producer] for producer in second.producers} - {a, b}
             if any(group.upstream & first.members for group in between):
-                return "another kernel has to run before its reader"
+                return "has to wait for another kernel"
         if sum(loop.expr.cost + 1 for loop in a.loops + b.loops) > KERNEL_COST:
-            return "the kernel is full"
+            return "does not fit in the kernel any more"
         return None
 
     def _loads_match_stores(self, writer: Group, reader: Group, numel: int) -> bool:

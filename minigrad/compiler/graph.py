@@ -23,9 +23,10 @@ class Var(Placeholder):
     number: int
     meta: Meta
     owner: object  # the trace that made it
+    name: str = ""  # only in a trace for a report
 
     def __repr__(self) -> str:
-        return f"%{self.number}"
+        return f"%{self.name}.{self.number}" if self.name else f"%{self.number}"
 
 
 class Origin(NamedTuple):
@@ -87,9 +88,9 @@ class Graph(NamedTuple):
     nodes: list[Node]
     outputs: list[Var]
 
-    def __str__(self) -> str:
+    def lines(self) -> list[str]:
         inputs = [f"{var}: {var.meta} = input" for var in self.inputs]
-        return "\n".join([*inputs, *map(str, self.nodes), f"return {', '.join(map(str, self.outputs))}"])
+        return [*inputs, *map(str, self.nodes), f"return {', '.join(map(str, self.outputs))}"]
 
 
 def fingerprint(value: Any) -> tuple[Any, ...]:

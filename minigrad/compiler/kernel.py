@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Instruction(NamedTuple):
     strides: Shape = ()  # of a load, store or index: one for each axis
     offset: int = 0
     numbers: Numbers = ()
+    label: str = ""  # only in the source that a report shows; what is compiled holds no text of the user's
 
 
 class Program(NamedTuple):
@@ -51,6 +53,7 @@ class Kernel:
     starts: list[int]  # the element of each buffer that its pointer points at
     writes: list[Buffer]
     origins: frozenset[Origin]
+    labels: dict[int, str]  # by instruction
 
     def pointers(self, address: Callable[[Buffer], int]) -> list[int]:
         return [address(b) + start * b.meta.dtype.itemsize for b, start in zip(self.buffers, self.starts, strict=True)]
@@ -71,6 +74,20 @@ class Kernel:
                 visited[each.kind, each.slot] = min(total, self.buffers[each.slot].meta.nbytes)
         return sum(visited.values())
 
+    @property
+    def flops(self) -> int:
+        """Each floating-point instruction counts once for each element or row that it varies with."""
+        axes, total = self.program.axes, 0
+        varies: list[set[int]] = []  # along which axes
+        for each in self.program.instructions:
+            along = {axis for axis, stride in enumerate(each.strides) if stride}.union(*(varies[i] for i in each.args))
+            if each.kind == "reduce":
+                along.update(range(self.program.row_rank or 0, len(axes)))
+            if each.kind in ("apply", "reduce") and each.dtype.is_floating_point and each.name not in ("cast", "cat"):
+                total += math.prod(axes[axis] for axis in along)
+            varies.append({axis for axis in along if each.kind != "reduce" or axis < (self.program.row_rank or 0)})
+        return total
+
 
 def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
     """Flatten a group's loops. Only buffers that are `needed` outside it are stored."""
@@ -79,6 +96,7 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
     numbered: dict[Instruction, int] = {}  # equal instructions are emitted once
     slots: dict[tuple[Buffer, int], int] = {}
     computed: dict[Buffer, int] = {}
+    labels: dict[int, str] = {}
 
     def addressed(instruction: Instruction, buffer: Buffer | None, layout: Layout, times: int) -> Instruction:
         # The scalars of a stack differ only in where they go. With that in the pointer, they share a program.
@@ -94,7 +112,10 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
         instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.text, numbers=expr.numbers)
         if expr.layout is not None:
             instruction = addressed(instruction, expr.buffer, expr.layout, times)
-        return numbered.setdefault(instruction, len(numbered))
+        number = numbered.setdefault(instruction, len(numbered))
+        if expr.label:
+            labels[number] = expr.label
+        return number
 
     values = []
     for loop in group.loops:
@@ -111,4 +132,4 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
     program = Program(axes, None if group.columns is None else cuts.index(group.columns), (*numbered, *stores))
     origins = frozenset().union(*(loop.origins for loop in group.loops))
     buffers, starts = [buffer for buffer, _ in slots], [start for _, start in slots]
-    return Kernel(program, buffers, starts, [loop.target for loop, _ in stored], origins)
+    return Kernel(program, buffers, starts, [loop.target for loop, _ in stored], origins, labels)

@@ -32,6 +32,7 @@ RECOMPUTE_COST = 16  # computed again by each consumer, provided it reads at mos
 BROADCAST_COST = 3  # computed again for each element it is broadcast to
 TREE_COST = 64  # allowed to grow further
 MASKED_PIECES = 4  # a cat of more pieces is stored piece by piece
+RESULT = "{} is wanted after the call"
 
 
 class Lazy(NamedTuple):
@@ -48,7 +49,7 @@ class Lowering:
     def __init__(self, graph: Graph, backends: Backends) -> None:
         self.backends = backends
         self.work: list[Loop | Call] = []
-        self.inputs = {var: Buffer(var.meta, is_input=True) for var in graph.inputs}
+        self.inputs = {var: Buffer(var.meta, is_input=True, var=var) for var in graph.inputs}
         self._values = {var: Lazy(load(buffer)) for var, buffer in self.inputs.items()}
         self._views: dict[Var, Node] = {}
         self._uses, self._results = _count_uses(graph), set(graph.outputs)
@@ -69,30 +70,32 @@ class Lowering:
         out, kind = node.outputs[0], node.op.kind
         if kind == "constant" or not any(var.meta.numel for var in node.outputs):
             for var in node.outputs:
-                self._values[var] = Lazy(load(Buffer(var.meta, constant=node.attrs.get("array"))))
+                self._values[var] = Lazy(load(Buffer(var.meta, constant=node.attrs.get("array"), var=var)))
         elif kind in ("opaque", "transfer") or not self._fuses(node):
             self._call(node)
         elif kind == "view":
             self._views[out] = node
         else:
             lazy = getattr(self, f"_{kind}")(node, out.meta)
-            self._values[out] = lazy = lazy if lazy.expr.kind == "load" else _from(node, lazy.expr, lazy)
+            if lazy.expr.kind != "load":
+                lazy = _from(node, lazy.expr._replace(label=out.name) if lazy.expr.args else lazy.expr, lazy)
+            self._values[out] = lazy
             if why := self._reason_to_store(out, lazy.expr):
                 self._store(out, why)
 
     def _reason_to_store(self, var: Var, expr: Expr) -> str | None:
         if var in self._results:
-            return "it is a result, or the new value of some state"
+            return RESULT
         if exprs.checks_index(expr.text):
-            return "indices are checked before they are used"
+            return "{} holds indices, which are checked before they are used"
         if expr.cost > TREE_COST:
-            return "the expression grew too long"
+            return "the expression for {} grew too long"
         if self._uses[var] > 1:
             if var.meta.numel == 1 and expr.cost:  # so a chain of them, like the random counter, forms one kernel
-                return "it is a single number with several readers"
+                return "{} is a single number with several readers"
             large = sum(layout.distinct * 4 > var.meta.numel for _, layout in expr.loads())
             if large > 1 or expr.cost > RECOMPUTE_COST:
-                return "it is used more than once, and costs more to compute again than to read"
+                return "{} is used more than once, and costs more to compute again than to read"
         return None
 
     # Reading and storing values
@@ -117,28 +120,28 @@ class Lowering:
         """`var` seen through a view, which is pushed down to its loads if possible."""
         lazy = lazy or self._lazy(var)
         if grows and lazy.expr.cost > BROADCAST_COST:
-            return self._store(var, "it is broadcast, and would be computed again for each copy").relaid(change)
+            return self._store(var, "{} is broadcast, and would be computed again for each copy").relaid(change)
         try:
             return lazy.relaid(change)
         except NotStridedError:
-            return self._store(var, "no strides describe the view that is taken of it").relaid(change)
+            return self._store(var, "no strides describe the view that is taken of {}").relaid(change)
 
     def _store(self, var: Var, why: str) -> Lazy:
         """Make `var` a plain load of a whole buffer."""
         lazy = self._lazy(var)
         buffer = lazy.expr.buffer
         if buffer is None or lazy.expr != load(buffer) or buffer.meta.numel != var.meta.numel:
-            buffer = Buffer(var.meta, why)
+            buffer = Buffer(var.meta, why, var=var)
             self.work.append(Loop(lazy.expr, var.meta.numel, None, buffer, _whole(var.meta), lazy.origins))
         self._values[var] = Lazy(load(buffer))
         return self._values[var]
 
     def _own_buffer(self, var: Var) -> Buffer:
         """An output never stays in an input's memory, which the step may overwrite."""
-        buffer = self._store(var, "it is a result, or the new value of some state").expr.buffer
+        buffer = self._store(var, RESULT).expr.buffer
         assert buffer is not None
         if buffer.is_input:
-            source, buffer = buffer, Buffer(var.meta, "it is a result")
+            source, buffer = buffer, Buffer(var.meta, RESULT, var=var)
             self.work.append(self.copy(source, buffer))
         return buffer
 
@@ -170,7 +173,7 @@ class Lowering:
         parts = [operand(x) for x in node.inputs]
         if not nests(set().union(*(part.expr.cuts() for part in parts))):
             for var in node.operands:
-                self._store(var, "it is combined with a value whose views walk memory another way")
+                self._store(var, "{} is combined with a value whose views walk memory another way")
             parts = [operand(x) for x in node.inputs]
         args = [part.expr for part in parts]
         widest = functools.reduce(dtypes.promote_types, (meta.dtype, *(arg.dtype for arg in args)))
@@ -187,7 +190,7 @@ class Lowering:
             with contextlib.suppress(NotStridedError):
                 expr = _joined([(lazy.expr, piece.shape, start) for lazy, piece, start in pieces], dim, meta.shape)
                 return _from(node, expr, *(lazy for lazy, _, _ in pieces))
-        buffer = Buffer(meta, "its pieces are stored one by one")
+        buffer = Buffer(meta, "the pieces of {} are stored one by one", var=node.outputs[0])
         for lazy, piece, start in pieces:
             window = _whole(meta).slice(meta.shape, dim, start, piece.shape[dim])
             self.work.append(Loop(lazy.expr, piece.numel, None, buffer, window, lazy.origins | {node.origin}))
@@ -205,8 +208,9 @@ class Lowering:
         across = max(dim for dim, size in enumerate(shape) if size > 1) not in dims  # neighbouring rows are adjacent
 
         def reduce(body: Expr, result: Meta, length: int, why: str) -> Expr:
-            expr = Expr("reduce", result.dtype, (body, identity), node.op.name, _c_text(node, meta.dtype, 2))
-            buffer, store = Buffer(result, why), exprs.repeated(_whole(result), length)
+            text, label = _c_text(node, meta.dtype, 2), node.outputs[0].name
+            expr = Expr("reduce", result.dtype, (body, identity), node.op.name, text, label=label)
+            buffer, store = Buffer(result, why, var=node.outputs[0]), exprs.repeated(_whole(result), length)
             self.work.append(Loop(expr, result.numel * length, length, buffer, store, lazy.origins | {node.origin}))
             return load(buffer)
 
@@ -216,10 +220,10 @@ class Lowering:
             if across:
                 body = body.relaid(functools.partial(_swap_leading, (rows, parts, chunk)))
             partial = Meta((rows * parts,), dtypes.widened(meta.dtype), meta.device)
-            body = reduce(body, partial, chunk, "a long reduction runs in stages")
+            body = reduce(body, partial, chunk, "{} is a long reduction, which runs in stages")
             lazy = Lazy(body.relaid(functools.partial(_swap_leading, (parts, rows, 1))) if across else body)
             columns = parts
-        return Lazy(reduce(lazy.expr, meta, columns, "it is the result of a reduction"))
+        return Lazy(reduce(lazy.expr, meta, columns, "{} is a reduction, complete only at the end of its row"))
 
     def _call(self, node: Node) -> None:
         metas = [var.meta for var in (*node.operands, *node.outputs)]
@@ -231,14 +235,12 @@ class Lowering:
         def fits(operand: Operand) -> bool:
             return backend.can_read(node, operand) if native else operand.is_contiguous
 
-        inputs = [
-            self._operand(x, fits, f"{node.op.name} reads it from memory") if type(x) is Var else x for x in node.inputs
-        ]
-        outputs = [Buffer(var.meta, f"{node.op.name} is not fused") for var in node.outputs]
+        inputs = [self._operand(x, fits) if type(x) is Var else x for x in node.inputs]
+        outputs = [Buffer(var.meta, var=var) for var in node.outputs]
         self.work.append(Call(node, inputs, outputs, native))
         self._values.update((var, Lazy(load(buffer))) for var, buffer in zip(node.outputs, outputs, strict=True))
 
-    def _operand(self, var: Var, fits: Callable[[Operand], bool], why: str) -> Operand:
+    def _operand(self, var: Var, fits: Callable[[Operand], bool]) -> Operand:
         """A window that the call can read. Store as early in the chain of views as will do, so that a value and
         its transpose share one buffer.
         """
@@ -255,7 +257,7 @@ class Lowering:
         if found := window(self._values[chain[0]].expr, 0):
             return found
         at = next(at for at, link in enumerate(chain) if link is var or window(load(Buffer(link.meta)), at))
-        self._store(chain[at], why)
+        self._store(chain[at], "a call reads {} from memory")
         return _operand(self._lazy(var).expr, var.meta)
 
 

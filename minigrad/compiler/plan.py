@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe
+from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
 from minigrad.compiler.capture import Capture, State
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Var
@@ -101,8 +102,8 @@ class Plan:
             elif device.counts_itself:
                 stages.append(next(built[device]).run)
             else:
-                labels = [(describe(launch), bytes_moved(launch)) for launch in run]
-                stages.append(functools.partial(_run_segment, next(built[device]), labels))
+                labels = functools.cache(functools.partial(_labels, run))
+                stages.append(functools.partial(_run_segment, next(built[device]), device, labels))
         return stages
 
     def run(self, arguments: Sequence[Tensor]) -> Any:
@@ -146,9 +147,15 @@ def _run_on_host(call: Call, arrays: Arrays) -> None:
         buffer.meta.device.assign(arrays[buffer.memory], result.data)
 
 
-def _run_segment(segment: TimedSegment, labels: list[tuple[str, int]]) -> None:
+def _labels(launches: list[Launch]) -> list[tuple[str, int, int]]:
+    return [(describe(launch), bytes_moved(launch), flops(launch)) for launch in launches]
+
+
+def _run_segment(segment: TimedSegment, device: Device, labels: Callable[[], list[tuple[str, int, int]]]) -> None:
     if not modes.profiles:
         segment.run()
         return
-    for (name, moved), seconds in zip(labels, segment.run_timed(), strict=True):
-        count(name, Row(1, moved, seconds))
+    start = time.perf_counter()
+    for (name, moved, arithmetic), seconds in zip(labels(), segment.run_timed(), strict=True):
+        count(name, Row(1, moved, seconds, flops=arithmetic), device.type, start)
+        start += seconds

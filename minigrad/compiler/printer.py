@@ -3,7 +3,8 @@
 It writes the work of one row: a loop over the columns for each round of reductions, then a last loop for
 the stores. Values that hold for the whole row are computed once, between the loops. Values of an element are
 computed again in each loop that needs them, from loads that are still in cache. A dialect says how rows and
-columns map to threads. Axis n is the variable `i<n>`, and buffer n the pointer `b<n>`.
+columns map to threads. Axis n is the variable `i<n>`, and buffer n the pointer `b<n>`,
+followed in a report by its name.
 """
 
 from __future__ import annotations
@@ -56,6 +57,7 @@ class Printer:
             self.per_element.append(varies and each.kind != "reduce")
             self.round.append(max((self.round[arg] for arg in each.args), default=0) + (each.kind == "reduce"))
         self.reduces, self.stores = self._of_kind("reduce"), self._of_kind("store")
+        self._pointers = {each.slot: f"b{each.slot}_{each.label}".rstrip("_") for each in self.instructions}
         reach = [
             sum(abs(s) * n for s, n in zip(each.strides, self.axes, strict=False)) + abs(each.offset)
             for each in self.instructions
@@ -91,6 +93,9 @@ class Printer:
         types = {each.slot: memory_type(each.dtype) for each in self.instructions if each.slot >= 0}
         written = {self.instructions[i].slot for i in self.stores}
         return [f"{'' if slot in written else 'const '}{types[slot]}*" for slot in range(len(types))]
+
+    def pointer(self, slot: int) -> str:
+        return self._pointers[slot]
 
     def define_axes(self, first: int, coordinates: Iterable[str]) -> list[str]:
         return [f"const {self.index_type} i{axis} = {text};" for axis, text in enumerate(coordinates, first)]
@@ -128,7 +133,7 @@ class Printer:
 
     def name(self, i: int) -> str:
         each = self.instructions[i]
-        return each.text if each.kind == "constant" else f"{each.name}_{i}"
+        return each.text if each.kind == "constant" else f"{each.label or each.name}_{i}"
 
     def statement(self, i: int) -> str:
         each = self.instructions[i]
@@ -144,7 +149,7 @@ class Printer:
 
     def element(self, i: int) -> str:
         """What a load or store refers to."""
-        return f"b{self.instructions[i].slot}[{self.position(self.instructions[i])}]"
+        return f"{self.pointer(self.instructions[i].slot)}[{self.position(self.instructions[i])}]"
 
     def define(self, i: int, text: str) -> str:
         dtype = self.instructions[i].dtype

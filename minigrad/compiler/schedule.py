@@ -23,20 +23,24 @@ class Schedule:
     launches: list[Launch]
     inputs: dict[Var, Buffer]
     results: dict[Var, Buffer]  # the outputs that are copied out after a run
+    # For reports:
+    work: list[Loop | Call]  # after lowering
+    groups: list[Group]  # after fusion
 
 
 def schedule(capture: Capture, backends: Backends) -> Schedule:
     graph = simplify(capture.graph)
     lowering = Lowering(graph, backends)
     outputs = dict(zip(capture.graph.outputs, lowering.outputs, strict=True))
-    order = _Order(Fusion(lowering.work))
+    order = _Order(fusion := Fusion(lowering.work))
     for state in capture.states:
         if state.after is not None:
             old, new = lowering.inputs[state.before], outputs[state.after]
             if not order.write_in_place(old, new):
                 order.append(lowering.copy(new, old), after=order.must_precede(old))
     launches = order.launches({*lowering.outputs, *lowering.inputs.values()})
-    return Schedule(graph, launches, lowering.inputs, {x.var: outputs[x.var] for x in capture.outputs})
+    results = {x.var: outputs[x.var] for x in capture.outputs}
+    return Schedule(graph, launches, lowering.inputs, results, lowering.work, list(fusion.groups))
 
 
 class _Order:

@@ -21,7 +21,7 @@ from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing
 from minigrad.core.meta import Meta
-from minigrad.core.modes import CompileError, Decompose, Dispatched, Source, Switch, modes, user_line
+from minigrad.core.modes import CompileError, Decompose, Dispatched, Observer, Source, Switch, modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
@@ -42,6 +42,8 @@ class _Link:
 
 
 class Trace:
+    observer: Observer | None = None
+
     def __init__(self, bound: set[Hashable]) -> None:
         self.token, self.bound = object(), bound
         self.capture = Capture(Graph([], [], []))
@@ -114,19 +116,29 @@ class Trace:
         origin = Origin(len(nodes), modes.within or op.name, source, checks_index(op.expression or ""))
         nodes.append(Node(op, operands, call.attrs, tuple(value.data for value in values), origin, call.kernel))
         if op.kind != "view":
-            self.capture.eager_launches.append(
-                sum(var.meta.nbytes for var in (*nodes[-1].operands, *nodes[-1].outputs))
-            )
+            touched = (*nodes[-1].operands, *nodes[-1].outputs)
+            self.capture.eager_launches[origin.position] = sum(var.meta.nbytes for var in touched)
         return values
 
     def record_both(self, call: Dispatched, inputs: list[Any], decompose: Decompose) -> tuple[list[Value], list[Value]]:
         """The results of an op's kernel, and those of its decomposition. Eager mode would launch only the first."""
-        nodes, launches = self.capture.graph.nodes, self.capture.eager_launches
-        before, parts = len(launches), decompose()
-        del launches[before:]
+        nodes = self.capture.graph.nodes
+        before, parts = len(nodes), decompose()
+        self.not_launched(before)
         values = self.record(call, inputs)
         nodes[-1] = nodes[-1]._replace(decomposed=tuple(part.data for part in parts))
         return values, parts
+
+    def not_launched(self, first: int) -> None:
+        """Eager mode would not run the nodes from this position on."""
+        for position in range(first, len(self.capture.graph.nodes)):
+            self.capture.eager_launches.pop(position, None)
+
+    def data_of(self, value: Value, wanted_for: str) -> Any:
+        raise CompileError(
+            f"{user_line()}: {wanted_for} needs a tensor's data, which does not exist while mg.compile traces. "
+            "Return the tensor and look at it outside, or select with mg.where."
+        )
 
     def touch_grad(self, twin: Tensor, *, reading: bool) -> None:
         link = self.links.get(twin)
@@ -208,13 +220,18 @@ def _still_taped(tensor: Tensor) -> bool:
     return edge is not None and not edge.node.released
 
 
-def capture(function: Callable[..., Any], tree: pytree.Tree, arguments: Sequence[Tensor]) -> Capture:
+def capture(
+    function: Callable[..., Any],
+    tree: pytree.Tree,
+    arguments: Sequence[Tensor],
+    new_trace: Callable[[set[Hashable]], Trace] = Trace,
+) -> Capture:
     """Trace one call. An argument or `.grad` that is also reached another way is traced as that tensor itself."""
     bound: set[Hashable] = set()
     while True:
-        trace = Trace(bound)
+        trace = new_trace(bound)
         try:
-            with Switch(trace=trace):
+            with Switch(trace=trace, observer=trace.observer):
                 _call(trace, function, tree, arguments)
         except Exception:
             if not trace.capture.entangled(arguments):

@@ -14,7 +14,7 @@ from minigrad.core import aliasing, dispatch, dtypes
 from minigrad.core import tensor as tensors
 from minigrad.core.execute import as_tuple
 from minigrad.core.meta import Meta
-from minigrad.core.modes import Switch, modes
+from minigrad.core.modes import Switch, modes, scoped
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Value
 
@@ -35,11 +35,12 @@ class Context(NamedTuple):
     needs: tuple[bool, ...]  # which inputs want a gradient
 
 
+@scoped
 def backward(
     outputs: Any, grad_tensors: Any = None, retain_graph: bool | None = None, create_graph: bool = False
 ) -> None:
     """Add the gradient of `outputs` to the `.grad` of every leaf they depend on."""
-    found = _walk(_seeds(outputs, grad_tensors), None, retain_graph, create_graph)
+    found = walk(_seeds(outputs, grad_tensors), None, retain_graph, create_graph)
     with Switch(grad=create_graph, autocast=()):
         for edge, gradient in found.items():
             leaf = edge.node.leaf() if edge.node.leaf else None
@@ -53,6 +54,7 @@ def backward(
                 leaf.grad.add_(gradient)
 
 
+@scoped
 def grad(
     outputs: Any,
     inputs: Any,
@@ -64,7 +66,7 @@ def grad(
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` with respect to each of `inputs`. No `.grad` changes."""
     targets = [_edge_of(x, "an input") for x in ([inputs] if isinstance(inputs, tensors.Tensor) else inputs)]
-    found = _walk(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
+    found = walk(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
     results = []
     for i, edge in enumerate(targets):
         if edge not in found and not allow_unused:
@@ -73,7 +75,7 @@ def grad(
     return tuple(results)
 
 
-def _walk(
+def walk(
     seeds: list[tuple[Edge, tensors.Tensor]], targets: set[Edge] | None, retain_graph: bool | None, create_graph: bool
 ) -> dict[Edge, tensors.Tensor]:
     """The gradients that reach `targets`, or that reach any leaf."""
@@ -82,37 +84,41 @@ def _walk(
     pending: dict[Node, dict[int, tensors.Tensor]] = {}
     queue: list[tuple[int, Node]] = []
     found: dict[Edge, tensors.Tensor] = {}
+    observer = modes.observer
 
-    def send(gradients: list[tuple[Edge, tensors.Tensor]]) -> None:
+    def send(sender: Node | None, gradients: list[tuple[Edge, tensors.Tensor]]) -> None:
         for edge, gradient in gradients:
             node, output = edge
-            if node.op is None:  # a leaf
-                if targets is None or edge in targets:
-                    found[edge] = found[edge] + gradient if edge in found else gradient
+            if node.op is not None:
+                if node not in pending:
+                    pending[node] = {}
+                    heapq.heappush(queue, (-node.time, node))
+                sums = pending[node]
+                total = sums[output] = sums[output] + gradient if output in sums else gradient
+                if targets is not None and edge in targets:
+                    found[edge] = total
+            elif targets is None or edge in targets:  # a leaf
+                total = found[edge] = found[edge] + gradient if edge in found else gradient
+            else:
                 continue
-            if node not in pending:
-                pending[node] = {}
-                heapq.heappush(queue, (-node.time, node))
-            sums = pending[node]
-            sums[output] = sums[output] + gradient if output in sums else gradient
-            if targets is not None and edge in targets:
-                found[edge] = sums[output]
+            if observer is not None:
+                observer.sent(sender, edge, gradient._now()._cell.value, total._now()._cell.value)
 
     # A Switch would do the same more slowly, and on a short tape that shows.
-    before = modes.grad, modes.autocast, modes.within, modes.source, modes.scope
+    before = modes.grad, modes.autocast, modes.within, modes.source, modes.scope, observer
     try:
-        modes.grad, modes.autocast = create_graph, ()
-        send(seeds)
+        modes.grad, modes.autocast, modes.observer = create_graph, (), observer if create_graph else None
+        send(None, seeds)
         while queue:
             _, node = heapq.heappop(queue)
             sums = pending.pop(node)
             needs = tuple([edge is not None and (useful is None or edge.node in useful) for edge in node.edges])
             if any(needs) if node.edges else Edge(node) not in found:
-                send(_apply_rule(node, sums, needs))
+                send(node, _apply_rule(node, sums, needs))
                 if release:
                     node.release()
     finally:
-        modes.grad, modes.autocast, modes.within, modes.source, modes.scope = before
+        modes.grad, modes.autocast, modes.within, modes.source, modes.scope, modes.observer = before
     return found
 
 

@@ -10,7 +10,7 @@ from minigrad.core import aliasing, dtypes
 from minigrad.core import tensor as tensors
 from minigrad.core.execute import MetaError, as_tuple, broken_promise, execute
 from minigrad.core.meta import Meta
-from minigrad.core.modes import Dispatched, Switch, Tracer, modes, user_line
+from minigrad.core.modes import Dispatched, Scope, Switch, Tracer, modes, user_line
 from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge, Node
 
@@ -46,11 +46,17 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         results = _trace(modes.trace, Dispatched(op, kernel, attrs, metas), inputs, values)
 
     out_edges: list[Edge | None] = [None] * len(metas)
+    node = None
     if tape_inside:
         out_edges = [part._edge for part in parts]
     elif taped:
         node = Node.of_call(op, attrs, tuple(edges), values, results)
+        for i, edge in enumerate(edges):
+            if (edge is None or edge.node.op is None) and isinstance(inputs[i], Tensor):
+                node.note_outside(i, aliasing.current(inputs[i]))
         out_edges = [Edge(node, i) if meta.dtype.category >= dtypes.FLOATING else None for i, meta in enumerate(metas)]
+    if modes.observer is not None and not tape_inside:
+        modes.observer.called(Dispatched(op, kernel, attrs, metas), values, results, node)
     if type(inferred) is Meta:
         return Tensor._of(results[0], out_edges[0])
     return tuple(map(Tensor._of, results, out_edges))
@@ -104,7 +110,8 @@ def _look_up(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], list[Any], 
 def _decompose(
     op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any], metas: tuple[Meta, ...], taped: bool
 ) -> list[tensors.Tensor]:
-    with Switch(grad=taped, autocast=(), within=modes.within or op.name, source=user_line()):
+    seen: dict[str, Any] = {"scope": (*modes.scope, Scope(op.name))} if taped else {"observer": None}
+    with Switch(grad=taped, autocast=(), within=modes.within or op.name, source=user_line(), **seen):
         parts = [*as_tuple(op.forward(*inputs, **attrs))]
     got = tuple(part.meta if isinstance(part, tensors.Tensor) else f"a {type(part).__name__}" for part in parts)
     if got != metas:

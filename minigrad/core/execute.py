@@ -13,7 +13,7 @@ from minigrad.core.device import DEVICES, Device
 from minigrad.core.kernels import Kernel
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Switch, modes
-from minigrad.core.profile import Row, count
+from minigrad.core.profile import Row, count, count_flops
 from minigrad.core.registry import Op
 from minigrad.core.value import Value
 
@@ -44,14 +44,18 @@ def _profiled(
     op: Op, kernel: Kernel | None, inputs: Sequence[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]
 ) -> Sequence[Any]:
     device, touched = metas[0].device, (*metas, *(x.meta for x in inputs if type(x) is Value))
+    flops = op.count_flops([x.meta if type(x) is Value else x for x in inputs], attrs, metas)
     if op.kind == "view" or any(meta.device.counts_itself for meta in touched):
         with Switch(label=op.name):
-            return _compute(op, kernel, inputs, attrs, metas)
+            arrays = _compute(op, kernel, inputs, attrs, metas)
+        count_flops(op.name, flops)
+        return arrays
     device.synchronize()
     start = time.perf_counter()
     arrays = _compute(op, kernel, inputs, attrs, metas)
     device.synchronize()
-    count(op.name, Row(1, sum(meta.nbytes for meta in touched), time.perf_counter() - start))
+    row = Row(1, sum(meta.nbytes for meta in touched), time.perf_counter() - start, flops=flops)
+    count(op.name, row, device.type, start)
     return arrays
 
 
@@ -104,7 +108,7 @@ def _reference(
 def _decomposed(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Any]:
     from minigrad.core.tensor import Tensor  # whose methods come back here
 
-    with Switch(grad=False, autocast=(), profiles=(), default_devices=()):
+    with Switch(grad=False, autocast=(), profiles=(), default_devices=(), observer=None):
         parts = op.forward(*(Tensor._of(x, None) if type(x) is Value else x for x in inputs), **attrs)
         return [part.numpy() for part in as_tuple(parts)]
 

@@ -11,7 +11,7 @@ from minigrad.core import aliasing, autograd, dtypes
 from minigrad.core.device import Device
 from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape
-from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.core.modes import modes
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Cell, Placeholder, Value
 
@@ -134,13 +134,8 @@ class Handle:
     # Reading the data
 
     def _host(self, wanted_for: str) -> np.ndarray:
-        if modes.trace is not None:
-            raise CompileError(
-                f"{user_line()}: {wanted_for} needs a tensor's data, which does not exist while mg.compile traces. "
-                "Return the tensor and look at it outside, or select with mg.where."
-            )
         value = self._now()._cell.value
-        return value.meta.device.to_numpy(value.data)
+        return value.meta.device.to_numpy(value.data if modes.trace is None else modes.trace.data_of(value, wanted_for))
 
     def _number(self, wanted_for: str) -> Any:
         if self.numel() != 1:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 from minigrad.core import dtypes
 
@@ -16,10 +19,12 @@ if TYPE_CHECKING:
     from minigrad.core.meta import Meta
     from minigrad.core.profile import Profile
     from minigrad.core.registry import Op
+    from minigrad.core.tape import Edge, Node
     from minigrad.core.tensor import Tensor
     from minigrad.core.value import Value
 
 Decompose = Callable[[], "list[Value]"]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class CompileError(RuntimeError):
@@ -43,11 +48,28 @@ class Tracer(Protocol):
     def record_both(
         self, call: Dispatched, inputs: list[Any], decompose: Decompose
     ) -> tuple[list[Value], list[Value]]: ...
+    def data_of(self, value: Value, wanted_for: str) -> Any: ...
     def touch_grad(self, twin: Tensor, *, reading: bool) -> None: ...
     def adopt(self, owner: object) -> None: ...  # a module or optimizer that lives only inside the trace
     def owns(self, owner: object) -> bool: ...
     def reads(self, owner: object, table: dict[str, Any], key: str) -> None: ...
     def writes(self, owner: object, table: dict[str, Any], key: str) -> None: ...
+
+
+class Observer(Protocol):
+    """Is told what happens, in the user's terms: not the ops inside a composite or a backward rule."""
+
+    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: Node | None) -> None: ...
+    def sent(self, node: Node | None, edge: Edge, gradient: Value, total: Value) -> None:
+        """`node`'s rule sent a gradient along `edge`, which now has `total`. No node sends the first."""
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """One call of a module, or of a library function that consists of several ops."""
+
+    name: str  # of the class or the function
+    module: weakref.ref[Any] | None = None
 
 
 class Source(NamedTuple):
@@ -62,13 +84,14 @@ class Modes(threading.local):
     grad = True
     autocast: tuple[tuple[str, dtypes.DType], ...] = ()  # (device type, half type)
     trace: Tracer | None = None
+    observer: Observer | None = None
     profiles: tuple[Profile, ...] = ()
     label: str | None = None  # the row of the profiles, for a device that counts itself
     strict = False
     disabled: frozenset[Kernel] = frozenset()
     watch: Callable[[Dispatched, list[Any]], None] | None = None  # is shown each call, and its inputs' Metas
     default_devices: tuple[Device, ...] = ()
-    scope: tuple[str, ...] = ()  # the modules being called, outermost first
+    scope: tuple[Scope, ...] = ()  # outermost first
     within: str | None = None  # the outermost composite or backward rule being run
     source: Source | None = None  # the user's line that it came from
     kernel_generation = 0  # shared by all threads
@@ -108,6 +131,21 @@ class Switch:
         return wrapper
 
 
+def scoped(function: Function) -> Function:
+    """Mark a function's ops as belonging together, so that a picture can show them as one node."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        outer = modes.scope
+        try:
+            modes.scope = (*outer, Scope(function.__name__))
+            return function(*args, **kwargs)
+        finally:
+            modes.scope = outer
+
+    return cast(Function, wrapper)
+
+
 def no_grad(function: Callable[..., Any] | None = None) -> Any:
     """Record nothing on the tape, in this thread. A context manager or a decorator."""
     return Switch(grad=False) if function is None else Switch(grad=False)(function)
@@ -139,8 +177,12 @@ class autocast(Switch):
         return {"autocast": (*others, (self._device, self._dtype)) if self._enabled else others}
 
 
-_PARTS = ("core", "ops", "compiler", "devices", "nn", "optim", "functions", "routes", "checks")
+_PARTS = ("core", "ops", "compiler", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz")
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
+
+
+def is_users(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(_LIBRARY)
 
 
 def user_line() -> Source:
@@ -148,6 +190,6 @@ def user_line() -> Source:
     if modes.source is not None:
         return modes.source
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARY):
+    while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno)

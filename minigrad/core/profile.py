@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 from minigrad.core.modes import modes
+
+TRACE_VERSION = 1
 
 
 @dataclass
@@ -14,6 +20,7 @@ class Row:
     bytes_moved: int = 0
     seconds: float = 0.0
     fallbacks: int = 0
+    flops: int = 0
     # Only from a device that counts its own work:
     bytes_by_level: Counter[str] = field(default_factory=Counter)
     spills: int = 0
@@ -22,6 +29,15 @@ class Row:
     def add(self, other: Row) -> None:
         for name, amount in vars(other).items():
             setattr(self, name, getattr(self, name) + amount)
+
+
+class Event(NamedTuple):
+    """One launch, or one copy between a device and the host."""
+
+    name: str
+    device: str
+    start: float  # by time.perf_counter
+    row: Row
 
 
 class Profile(Row):
@@ -35,6 +51,7 @@ class Profile(Row):
     def __init__(self) -> None:
         super().__init__()
         self.kernels: dict[str, Row] = {}
+        self.events: list[Event] = []
         self.peak_memory: Counter[str] = Counter()  # bytes, by level
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -45,6 +62,20 @@ class Profile(Row):
 
     def __exit__(self, *error: object) -> None:
         modes.profiles = tuple(other for other in modes.profiles if other is not self)
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the launches as JSON for Perfetto or chrome://tracing, with a track for each device."""
+        tracks = {device: i for i, device in enumerate(dict.fromkeys(event.device for event in self.events), 1)}
+        lines = [{"ph": "M", "name": "thread_name", "pid": 1, "tid": i, "args": {"name": x}} for x, i in tracks.items()]
+        origin = min((event.start for event in self.events), default=0)
+        for name, device, start, row in self.events:
+            counts: dict[str, float] = {"bytes": row.bytes_moved, "flops": row.flops}
+            counts |= {f"{level} bytes": amount for level, amount in row.bytes_by_level.items()}
+            counts |= {"modelled µs": row.modelled_seconds * 1e6} if row.modelled_seconds else {}
+            when = {"ts": (start - origin) * 1e6, "dur": row.seconds * 1e6}
+            lines.append({"ph": "X", "name": name, "pid": 1, "tid": tracks[device], **when, "args": counts})
+        about = {"format": "minigrad-profile", "version": TRACE_VERSION}
+        Path(path).write_text(json.dumps({"traceEvents": lines, "otherData": about}), encoding="utf-8")
 
     def __str__(self) -> str:
         modelled = bool(self.peak_memory)
@@ -65,10 +96,22 @@ class Profile(Row):
         return "\n".join(lines + [f"peak bytes in use: {peaks}"] * modelled)
 
 
-def count(name: str, amounts: Row) -> None:
+def count(name: str, amounts: Row, device: str | None = None, start: float = 0.0) -> None:
+    """With a device, it is also an event."""
     for profile in modes.profiles:
         profile.add(amounts)
         profile.kernels.setdefault(name, Row()).add(amounts)
+        if device is not None:
+            profile.events.append(Event(name, device, start, amounts))
+
+
+def count_flops(name: str, flops: int) -> None:
+    """Add the arithmetic to what a device has just counted by itself."""
+    if flops:
+        count(name, Row(flops=flops))
+        for profile in modes.profiles:
+            if profile.events and profile.events[-1].name == name:
+                profile.events[-1].row.flops = flops
 
 
 def count_memory(level: str, nbytes: int) -> None:

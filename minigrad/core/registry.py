@@ -18,13 +18,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from minigrad.core import dtypes as types
 from minigrad.core.device import DEVICES
 from minigrad.core.layout import Layout
+from minigrad.core.meta import Meta
 from minigrad.core.modes import modes
 from minigrad.core.signature import OpFunction, regrouped, regrouped_backward
 
@@ -65,6 +66,15 @@ class Op:
     only_moves: bool = False
     #: Does backward take None, instead of zeros, for an output that nobody used?
     skips_unused: bool = False
+    #: `flops(*metas, **attrs)` counts a call's floating-point operations, for reports. Without it, an elementwise op
+    #: or a reduction has one for each element, and any other op has none.
+    flops: Callable[..., int] | None = None
+
+    def count_flops(self, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Meta]) -> int:
+        if self.flops is not None:
+            return int(self.flops(*inputs, **attrs))
+        meta = inputs[0] if self.kind == "reduction" else outputs[0]
+        return meta.numel if self.expression not in (None, "{0}") and meta.dtype.is_floating_point else 0
 
     @functools.cached_property
     def takes_xp(self) -> bool:
@@ -106,6 +116,7 @@ def register_op(
         infer_meta=regrouped(op, infer_meta),
         forward=regrouped(op, forward, skip=op.takes_xp and not op.composite),
         backward=regrouped_backward(op, backward) if backward and op.lists else backward,
+        flops=op.flops and regrouped(op, op.flops),
         dtypes=types.checked_list("register_op", op.dtypes),
     )
     for device in DEVICES.values():
@@ -132,7 +143,7 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _checked(op: Op) -> Op:
-    for role in ("infer_meta", "forward", *["backward"] * (op.backward is not None)):
+    for role in ("infer_meta", "forward", *(role for role in ("backward", "flops") if getattr(op, role) is not None)):
         if not callable(getattr(op, role)):
             raise TypeError(f"register_op: {role} must be a function, got {getattr(op, role)!r}")
     choices = {

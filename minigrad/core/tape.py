@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minigrad.core.meta import Meta
-from minigrad.core.modes import Source, modes, user_line
+from minigrad.core.modes import Scope, Source, modes, user_line
 from minigrad.core.registry import Op
 from minigrad.core.value import Value
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
 
 _clock = itertools.count()
+KEPT_BYTES = 4096  # about what a Node itself weighs
 
 
 class Edge(NamedTuple):
@@ -39,8 +40,11 @@ class Node:
     output_metas: tuple[Meta, ...] = ()
     saved_inputs: Sequence[Any] = ()  # None where backward does not read it
     saved_outputs: Sequence[Value] = ()
+    #: For pictures: the inputs that no taped op made, by position. From them the rest can be computed again, even
+    #: after `release`. Only small ones are kept alive.
+    outside: dict[int, Value | weakref.ref[Value]] = field(default_factory=dict)
     source: Source | None = None
-    scope: tuple[str, ...] = ()
+    scope: tuple[Scope, ...] = ()
     leaf: weakref.ref[Tensor] | None = None
     released: bool = False
     #: A Node is always younger than the Nodes of its inputs.
@@ -64,6 +68,11 @@ class Node:
             source=user_line(),
             scope=modes.scope,
         )
+
+    def note_outside(self, position: int, x: Tensor) -> None:
+        value = x._cell.value
+        holds = x._view.value if x._view else value
+        self.outside[position] = value if holds.meta.nbytes <= KEPT_BYTES else weakref.ref(value)
 
     def release(self) -> None:
         """Free the saved values. The op, Metas, source and edges last as long as the output does."""

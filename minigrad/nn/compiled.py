@@ -17,8 +17,12 @@ class CompiledModule(Module):
         shared = {"_members": module._members, "_buffers": module._buffers}
         vars(self).update(shared, _module=module, _compiled=Compiled(module, check))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
+
+    @property
+    def forward(self) -> Compiled:  # no method, so that it opens no Scope beside the wrapped module's
+        return self._compiled
 
     def train(self, mode: bool = True) -> Self:
         self._module.train(mode)

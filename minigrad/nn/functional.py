@@ -11,6 +11,7 @@ import numpy as np
 from minigrad.core import dtypes
 from minigrad.core.dispatch import apply
 from minigrad.core.meta import broadcast_shapes, integers
+from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.functions import as_function
 from minigrad.ops import random
@@ -162,11 +163,13 @@ def _reduce(op: str, losses: Tensor, reduction: str, count: Any) -> Tensor:
     return (total / count if reduction == "mean" else total).to(losses.dtype)
 
 
+@scoped
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     errors = (input - target) ** 2
     return _reduce("mse_loss", errors, reduction, errors.numel())
 
 
+@scoped
 def cross_entropy(
     input: Tensor,
     target: Tensor,

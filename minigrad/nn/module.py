@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from minigrad.core import dtypes
-from minigrad.core.modes import Switch, modes, no_grad
+from minigrad.core.modes import Scope, modes, no_grad
 from minigrad.core.tensor import Tensor
 
 
@@ -26,6 +29,22 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The method's ops are noted as the module's. `__call__`, `forward` and `super().forward` share one Scope."""
+
+    @functools.wraps(method)
+    def wrapper(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        outer = modes.scope
+        try:
+            if not (outer and outer[-1].module and outer[-1].module() is self):
+                modes.scope = (*outer, Scope(type(self).__name__, weakref.ref(self)))
+            return method(self, *args, **kwargs)
+        finally:
+            modes.scope = outer
+
+    return wrapper
+
+
 class Module:
     """Subclass it, assign layers and Parameters in `__init__`, and write `forward`."""
 
@@ -38,12 +57,17 @@ class Module:
         if modes.trace is not None:
             modes.trace.adopt(self)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if inspect.isfunction(forward := vars(cls).get("forward")):
+            cls.forward = _in_scope(forward)  # type: ignore[method-assign]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
+    @_in_scope
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with Switch(scope=(*modes.scope, type(self).__name__)):
-            return self.forward(*args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     # Attributes. A trace is told of each read and write, so that a compiled step notices a change.
 

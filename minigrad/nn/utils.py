@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from minigrad.core.modes import no_grad
+from minigrad.core.modes import no_grad, scoped
 from minigrad.core.tensor import Tensor
 from minigrad.functions import stack, zeros
 from minigrad.ops.common import wide
@@ -13,6 +13,7 @@ from minigrad.ops.common import wide
 __all__ = ["clip_grad_norm_"]
 
 
+@scoped
 @no_grad
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False

@@ -11,7 +11,7 @@ from typing import Any
 
 from minigrad.core import dtypes
 from minigrad.core.device import Device
-from minigrad.core.modes import Switch, enable_grad, modes
+from minigrad.core.modes import Scope, Switch, enable_grad, modes
 from minigrad.core.tensor import Tensor
 from minigrad.functions import full, zeros
 from minigrad.nn.module import clear_gradients
@@ -135,7 +135,8 @@ class Optimizer:
         loss = enable_grad(closure)() if closure else None
         with _lasting_as_long_as(self):  # the user may have put a plain dict there
             self.param_groups[:] = [group if isinstance(group, Group) else Group(group) for group in self.param_groups]
-        with Switch(grad=False, autocast=(), within=type(self).__name__):
+        name = type(self).__name__
+        with Switch(grad=False, autocast=(), within=name, scope=(*modes.scope, Scope(name))):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:

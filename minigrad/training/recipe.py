@@ -35,6 +35,8 @@ PRESETS = {
     "baby": Preset(layers=6, width=384, heads=6, hidden=1024, context=256, batch=64),
     "small": Preset(layers=12, width=768, heads=12, hidden=2048, context=1024, batch=16, lr=6e-4),
 }
+# Where there is no text to take it from:
+VOCABULARIES = {"micro": 65, "nano": 65, "baby": 65, "small": 32_000}
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:

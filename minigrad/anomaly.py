@@ -1,0 +1,117 @@
+"""Anomaly detection: stop at the first value that is not finite, and say which op made it.
+
+One infinity is no anomaly: a mask. A -inf that the user wrote, or that an op got and passes on, is let through.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.modes import Dispatched, Switch, modes, user_line
+from minigrad.core.tape import Edge, Node
+from minigrad.core.value import Value
+
+KINDS = ("NaN", "inf", "-inf")
+
+
+class AnomalyError(RuntimeError):
+    """An op or a backward rule gave a value that is not finite."""
+
+
+def array_of(value: Value) -> tuple[Any, Any]:
+    """An array module, and the value's data as one of its arrays. Halves come as float32."""
+    device = value.meta.device
+    with Switch(profiles=()):
+        xp, array = (np, device.to_numpy(value.data)) if device.xp is None else (device.xp, value.data)
+    return xp, array.astype(np.float32) if value.meta.dtype in dtypes.HALVES else array
+
+
+def non_finite(x: Any) -> tuple[str, ...]:
+    """Which of KINDS a Value or a number holds."""
+    if type(x) is Value and x.data is not None and x.meta.dtype.category >= dtypes.FLOATING:
+        xp, array = array_of(x)
+    elif isinstance(x, (float, complex, np.inexact)):
+        xp, array = np, np.asarray(x)
+    else:
+        return ()
+    if xp.isfinite(array).all():
+        return ()
+    negative = array.real == -math.inf
+    tests = xp.isnan(array), xp.isinf(array) & ~negative, negative
+    return tuple(kind for kind, found in zip(KINDS, tests, strict=True) if found.any())
+
+
+def anomaly(made: Collection[str], given: Iterable[Collection[str]]) -> str | None:
+    """What is wrong with an op's result, which holds the kinds `made`. `given` has the kinds of each input."""
+    given = list(given)
+    is_mask = not given or any("-inf" in kinds for kinds in given)
+    return next((kind for kind in KINDS if kind in made and not (kind == "-inf" and is_mask)), None)
+
+
+class _Detector:
+    def __init__(self, kinds: list[str]) -> None:
+        self._kinds = kinds
+
+    def _found(self, value: Value) -> list[str]:
+        return [kind for kind in non_finite(value) if kind in self._kinds]
+
+    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: Node | None) -> None:
+        for output in outputs:
+            if (made := self._found(output)) and (kind := anomaly(made, given := [*map(non_finite, inputs)])):
+                name = call.op.name + (f" (in {modes.within})" if modes.within else "")
+                operands = ", ".join(str(x.meta if type(x) is Value else x) for x in inputs if x is not None)
+                held = [f" Its input {i} already held {kinds[0]}." for i, kinds in enumerate(given) if kinds]
+                message = f"{user_line()}: {name} gave {kind} in the forward pass" + f", from {operands}" * bool(inputs)
+                raise AnomalyError(f"{message}.{''.join(held)}")
+
+    def sent(self, node: Node | None, edge: Edge, gradient: Value, total: Value) -> None:
+        if not (kinds := self._found(total)):
+            return
+        if node is None or node.op is None:
+            raise AnomalyError(f"{user_line()}: the gradient that was given to backward holds {kinds[0]}.")
+        what = "a gradient" if self._found(gradient) else "the sum of the gradients"
+        raise AnomalyError(
+            f"{node.source}: the backward of {node.op.name} gave {kinds[0]}, "
+            f"in {what} for its input {node.edges.index(edge)}, {gradient.meta}."
+        )
+
+
+def _detector(wanted: bool, check_nan: bool, check_inf: bool) -> Any:
+    if modes.trace is not None:  # there are no values to look at
+        return modes.observer
+    kinds = ["NaN"] * bool(check_nan) + ["inf", "-inf"] * bool(check_inf)
+    return _Detector(kinds) if wanted and kinds else None
+
+
+class detect_anomaly(Switch):
+    """Raise AnomalyError at the first NaN or infinity, forward or backward. A context manager or a decorator.
+
+    Every result is looked at, which is slow, and compiled functions run op by op. It holds for this thread.
+    """
+
+    def __init__(self, check_nan: bool = True, *, check_inf: bool = True) -> None:
+        if callable(check_nan):
+            raise TypeError("detect_anomaly: as a decorator it needs parentheses: @detect_anomaly()")
+        super().__init__()
+        self._checks = check_nan, check_inf
+
+    def _wanted(self) -> dict[str, Any]:
+        return {"observer": _detector(True, *self._checks)}
+
+
+class set_detect_anomaly:
+    """Switch `detect_anomaly` on or off from here on, or for a `with` block."""
+
+    def __init__(self, mode: bool, check_nan: bool = True, *, check_inf: bool = True) -> None:
+        self._before, modes.observer = modes.observer, _detector(mode, check_nan, check_inf)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        modes.observer = self._before

@@ -1,0 +1,150 @@
+"""A trace that also learns what values are called, so that a report can say `h` and not %12.
+
+Before each op it looks through the variables of the functions that are running. The user's own come first. A value
+that only an op's code names gets that name after the op's: `attention.scores`. A gradient is named after its value.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterable
+from types import FrameType
+from typing import Any
+
+from minigrad.compiler.graph import Var
+from minigrad.compiler.trace import Trace, capture
+from minigrad.core import tape
+from minigrad.core.modes import Dispatched, Switch, is_users, modes
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
+
+_DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having
+OPS, USERS, MEMBERS, GIVEN = range(1, 5)  # whose name it is; a later one here replaces an earlier one
+
+
+def variables(frame: FrameType) -> list[tuple[str, Any]]:
+    """A frame's own variables, and the globals that its code mentions."""
+    mentioned = [(name, frame.f_globals[name]) for name in frame.f_code.co_names if name in frame.f_globals]
+    return [(name, x) for name, x in (*frame.f_locals.items(), *mentioned) if str(name)[:1].isalpha()]
+
+
+class NamingTrace(Trace):
+    def __init__(self, bound: set[Hashable]) -> None:
+        super().__init__(bound)
+        self.observer = self
+        self.modules: dict[int, Any] = {}  # by id: those that were called, or held in a variable
+        self.module_names: dict[int, str] = {}
+        self.outside_names: dict[Tensor, str] = {}  # of real tensors
+        self.ranks: dict[Var, int] = {}
+        self._frames: dict[FrameType, tuple[int, str]] = {}  # where each was at the last look, and inside which op
+        self._made_in: dict[Var, str] = {}
+        self._values: dict[tape.Edge, Var] = {}
+        self._gradients: dict[Var, Var] = {}  # of which value?
+
+    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        self._look()
+        values = super().record(call, inputs)
+        self._made_in.update((value.data, modes.within or "") for value in values)
+        return values
+
+    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
+        if node is not None:
+            self._values.update((edge, x.data) for edge, x in zip(node.edges, inputs, strict=True) if edge)
+
+    def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
+        if edge in self._values:
+            self._gradients[total.data] = self._values[edge]
+
+    def _look(self) -> None:
+        """Only at the frames that have moved on or ended since the last look, outermost first."""
+        before, running = self._frames, []
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame.f_code is not capture.__code__:
+            if is_users(frame) or frame.f_globals["__name__"].startswith(_DESCRIPTIVE):
+                running.append(frame)
+            frame = frame.f_back
+        self._frames = {frame: (frame.f_lasti, modes.within or "") for frame in reversed(running)}
+        for frame, (at, within) in (self._frames | before).items():
+            if frame not in before or frame.f_lasti != at or frame not in self._frames:
+                self._read(frame, within or modes.within or "")
+        for scope in modes.scope:
+            if scope.module and (module := scope.module()) is not None:
+                self.modules[id(module)] = module
+
+    def learn(self, named: Iterable[tuple[str, Any]]) -> None:
+        """Take the user's names for tensors and modules. The first name that a thing gets stays."""
+        for name, x in named:
+            if issubclass(type(x), Tensor):
+                if isinstance(var := x._cell.value.data, Var):
+                    self.offer(var, name, USERS)
+                else:
+                    self.outside_names.setdefault(x, name)
+            elif hasattr(type(x), "named_modules") and hasattr(x, "_members"):
+                self.modules[id(x)] = x
+                if name != "self":
+                    self.module_names.setdefault(id(x), name)
+
+    def _read(self, frame: FrameType, within: str) -> None:
+        if is_users(frame):
+            return self.learn(variables(frame))
+        code = frame.f_code
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        for name, x in list(frame.f_locals.items()):
+            if type(x) is dict and len(x) < 10:  # such as an optimizer's state
+                for key, item in x.items():
+                    if isinstance(item, Tensor) and type(key) is str:
+                        self.outside_names.setdefault(item, key)
+            elif isinstance(x, Tensor) and name not in parameters and not code.co_name.startswith("<"):
+                if self._made_in.get(var := self.var_of(x)) == within:
+                    self.offer(var, f"{within}.{name}".lstrip("."), OPS)
+
+    def var_of(self, tensor: Tensor) -> Any:
+        """For a real tensor that the trace has not touched, this is None."""
+        data = self.twins.get(tensor, tensor)._cell.value.data
+        return data if isinstance(data, Var) else None
+
+    def offer(self, var: Var, name: str, rank: int) -> None:
+        if self.ranks.get(var, 0) < rank:
+            var.name, self.ranks[var] = name, rank
+
+    def note_changes(self) -> None:
+        super().note_changes()
+        self._look()
+        self._frames, self._values = {}, {}
+        with Switch(trace=None):
+            members = self._member_names()
+        for link in self.links.values():
+            if name := members.get(link.real) or self.outside_names.get(link.real):
+                self.offer(link.var, name, MEMBERS if link.real in members else USERS)
+        self._spread()
+        for gradient, value in self._gradients.items():
+            if self.ranks.get(value, 0) >= USERS:
+                self.offer(gradient, f"{value.name}.grad", USERS)
+        self._spread()
+
+    def check_escapes(self) -> None:
+        self.modules, self.outside_names = {}, {}
+        super().check_escapes()
+
+    def _member_names(self) -> dict[Tensor, str]:
+        """The path of each parameter and buffer in use. It starts with its module's name only if there are several."""
+        inner = {id(part) for module in self.modules.values() for part in module.modules() if part is not module}
+        used = {link.real for link in self.links.values()}
+        found: dict[Tensor, tuple[int, str]] = {}
+        for key, module in self.modules.items():
+            for path, tensor in (*module.named_parameters(), *module.named_buffers()) if key not in inner else ():
+                if tensor in used and tensor not in found:
+                    found[tensor] = key, path
+        prefixes = self.module_names if len({key for key, _ in found.values()}) > 1 else {}
+        return {x: f"{prefixes[key]}.{path}" if key in prefixes else path for x, (key, path) in found.items()}
+
+    def _spread(self) -> None:
+        """What simplifying or a mere change of shape makes of a value keeps its name."""
+        for node in reversed(self.capture.graph.nodes):
+            if node.only_reshapes or (node.op.expression == "{0}" and node.metas == [node.outputs[0].meta]):
+                same = node.operands
+            else:
+                same = list(node.decomposed)
+            for var, other in zip(node.outputs, same, strict=False):
+                if var.name:
+                    self.offer(other, var.name, self.ranks[var])

@@ -1,0 +1,256 @@
+"""What the page's side panel says about an op, a value, a box, a launch or a step of the backward pass.
+
+Each is a title and sections of plain data. The page puts all of it in as text.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler.expr import Call as LibraryCall
+from minigrad.compiler.graph import Var
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Source
+from minigrad.core.registry import Op
+from minigrad.core.text import amount, code_at, place, plural, printable
+from minigrad.viz.flow import Backward, Forward, anomaly_text, describe_value, is_passage
+from minigrad.viz.fold import Box, Item
+from minigrad.viz.fusion import Fusion, Launch
+from minigrad.viz.model import Call, Step, Wire
+from minigrad.viz.scene import View, listed, plain, shortened
+
+MAX_ROWS = 24  # of a section
+Data = dict[str, Any]
+
+
+@functools.cache
+def rule_of(op: Op) -> str:
+    """The source of an op's backward rule."""
+    rule: Any = op.backward
+    if rule is None:
+        return ""
+    rule = inspect.unwrap(rule)
+    try:
+        text = textwrap.dedent(inspect.getsource(getattr(rule, "func", rule))).strip()
+    except (OSError, TypeError):
+        return "# The source of this rule is not to be had."
+    if getattr(rule, "__name__", "") == "<lambda>" and "\n" not in text:
+        text = re.sub(r"^backward=(?=lambda)", "", text).removesuffix(",")
+    return "\n".join(map(printable, text.expandtabs(4).splitlines()))
+
+
+def _cut(rows: list[Any], rest: Any) -> list[Any]:
+    return rows if len(rows) <= MAX_ROWS else [*rows[: MAX_ROWS - 1], rest(f"and {len(rows) - MAX_ROWS + 1:,} more")]
+
+
+def rows(title: str, pairs: Iterable[tuple[str, str]]) -> Data:
+    return {"title": title, "rows": _cut([[*map(printable, pair)] for pair in pairs], lambda more: ["", more])}
+
+
+def links(title: str, targets: Iterable[tuple[str, str | None]]) -> Data:
+    return {"title": title, "links": _cut([[printable(text), to] for text, to in targets], lambda more: [more, None])}
+
+
+class Details:
+    def __init__(self, forward: Forward, backward: Backward, fusion: Fusion | None) -> None:
+        self.forward, self.backward, self.fusion, self.recording = forward, backward, fusion, forward.recording
+        self.code: dict[str, int] = {}  # each text once; sections hold its number
+        self._launches: dict[tuple[Call, bool], list[Launch]] = defaultdict(list)
+        for launch in fusion.launches if fusion else ():
+            for part in launch.parts:
+                self._launches[part].append(launch)
+
+    def _code(self, title: str, text: str) -> Data:
+        return {"title": title, "code": self.code.setdefault(text, len(self.code))} if text else {}
+
+    def _lines(self, sources: Iterable[Source]) -> Data:
+        shown = [f"# {place(source)}\n{code_at(source)}".strip() for source in list(dict.fromkeys(sources))[:MAX_ROWS]]
+        return self._code("Source", "\n".join(shown))
+
+    def _entry(self, title: str, subtitle: str, find: str, *sections: Data) -> Data:
+        filled = [
+            each for each in sections if any(each.get(key) not in (None, []) for key in ("rows", "links", "code"))
+        ]
+        return {"title": shortened(title), "subtitle": printable(subtitle), "find": printable(find), "sections": filled}
+
+    def _tensor(self, var: Var, name: str) -> str:
+        return describe_value(self.recording.summaries.get(var), name)
+
+    def name_of(self, wire: Wire) -> str:
+        origin = self.forward.origin(wire)
+        maker = f"result of {origin.maker.name}" if origin.maker else origin.role.replace("hidden", "random key")
+        name = wire.name or origin.name or maker
+        return shortened(name)
+
+    def _describe(self, x: Any) -> tuple[str, str]:
+        if type(x) is not Wire:
+            return "number", str(x)
+        summary = self.recording.summaries.get(x.var)
+        value = "" if summary is None else f", = {summary.text}" if summary.text else f", norm {summary.norm:.4g}"
+        return self.name_of(x), f"{self.forward.meta_text(x)}{value}"
+
+    def _kernels(self, title: str, calls: list[Call], backward: bool) -> Data:
+        found = {x.kernel.number: x.kernel for call in calls for x in self._launches.get((call, backward), ())}
+        targets: list[tuple[str, str | None]] = [(f"{n}. {found[n].name}", f"k{n}") for n in sorted(found)]
+        if self.fusion and not targets and not backward:
+            targets = [("None: its result is not used, or is shared with an equal op.", None)]
+        return links(title, targets)
+
+    def op(self, item: Item) -> Data:
+        call: Call = item.subject
+        path, twins = self.recording.path(call.scope), (item.drawn_as or item).twins
+        attrs = [
+            (k, f"{x!r:.80}") for k, x in call.attrs.items() if k[0] != "_" and not isinstance(x, (Meta, np.ndarray))
+        ]
+        outputs = [*map(self.forward.as_seen, call.outputs)]
+        gradients = [*outputs, *self.forward.outside_of([call])]
+        rule = rule_of(call.op) or "# This op has no gradient." if call.op else ""
+        return self._entry(
+            call.name,
+            path,
+            " ".join([call.name, path, place(call.source), *(x.name for x in gradients if x.name)]),
+            rows("Not finite", [("", anomaly_text(self.recording))] * (call is self.forward.culprit)),
+            rows("Inputs", [self._describe(x) for x in call.inputs if x is not None] + attrs),
+            rows("Outputs", map(self._describe, outputs)),
+            self._lines([call.source]),
+            self._code(
+                "Backward rule" + " (not used here)" * (not call.taped and bool(call.op and call.op.backward)), rule
+            ),
+            rows("Saved for it", [(self.name_of(x), f"{x.meta}, {amount(x.meta.nbytes)}") for x in call.saved]),
+            rows("Gradients", [(self.name_of(x), text) for x in gradients if (text := self.backward.gradient([x]))]),
+            self._kernels("Lands in", [call], backward=False) if call.op else {},
+            self._kernels("Its backward lands in", [call], backward=True),
+            self._repeats(twins, [self.recording.path(twin.subject.scope) for twin in twins[: MAX_ROWS + 1]]),
+        )
+
+    def _repeats(self, twins: list[Item], names: list[str]) -> Data:
+        targets = [
+            (name or f"repeat {i}", twin.id) for i, (twin, name) in enumerate(zip(twins, names, strict=False), 1)
+        ]
+        return links(f"Drawn once for {len(twins):,} repeats", targets[:MAX_ROWS] if len(twins) > 1 else [])
+
+    def value(self, wire: Wire) -> Data:
+        readers = [item.subject for item in self.forward.readers(wire)]
+        return self._entry(
+            wire.name or wire.role,
+            wire.role,
+            wire.name,
+            rows("Value", [self._describe(wire), ("size", amount(wire.meta.nbytes))]),
+            rows("Gradient", [(self.name_of(wire), text)] if (text := self.backward.gradient([wire])) else []),
+            links("Read by", map(self._op_link, readers)),
+        )
+
+    def _op_link(self, call: Call) -> tuple[str, str | None]:
+        item = self.forward.items.get(call)
+        return f"{call.name}  {self.recording.path(call.scope)}".strip(), item.id if item else None
+
+    def box(self, view: View, box: Box) -> Data:
+        title, items = plain(view.box_title(box)), box.items
+        if isinstance(view, Fusion):
+            targets = [(f"{x.subject.kernel.number}. {x.subject.kernel.name}", x.id) for x in box.shown]
+            return self._entry(
+                title, plural(len(items), "launch"), f"{box.name} {box.type}", links("Launches", targets)
+            )
+        assert isinstance(view, Forward)
+        calls, inside = [item.subject for item in items], set(items)
+        wires = [wire for call in calls for wire in call.wires if view.items.get(view.origin(wire).maker) not in inside]
+        counts = Counter(call.name for call in calls).most_common()
+        taped = "# It has no rule of its own: each of its ops is on the tape." * any(call.taped for call in calls)
+        return self._entry(
+            title,
+            plural(len(items), "op"),
+            f"{box.name} {box.type}",
+            rows("Inputs", map(self._describe, dict.fromkeys(map(view.origin, wires)))),
+            rows("Outputs", map(self._describe, map(view.as_seen, view.box_outputs(box)))),
+            self._lines(call.source for call in calls),
+            self._code("Backward rule", taped * (box.kind == "function")),
+            links("Ops", (self._op_link(x.subject) for x in box.shown))
+            if box.can_open
+            else rows("Ops", [(name, f"{count:,}") for name, count in counts]),
+            self._kernels("Lands in", calls, backward=False),
+            self._kernels("Its backward lands in", calls, backward=True),
+        )
+
+    def launch(self, item: Item) -> Data:
+        launch: Launch = item.subject
+        kernel, fusion, twins = launch.kernel, self.fusion, (item.drawn_as or item).twins
+        assert fusion is not None
+        ops: dict[str, str | None] = {}
+        for call, backward in fusion.main_parts(launch):
+            text, target = self._op_link(call)
+            ops.setdefault("backward of " * backward + text, target)
+        cost = [("bytes", amount(kernel.bytes_moved)), ("arithmetic", amount(kernel.flops, "FLOP"))]
+        cost += [("bound by", kernel.bound)]
+        cost += [("in eager mode", f"{plural(len(launch.replaces), 'launch')}, {amount(sum(launch.replaces))}")]
+        source = kernel.source()
+        if isinstance(call := kernel._launch, LibraryCall):
+            own = f"the kernel {call.node.kernel.name!r}" if call.node.kernel else "the device's library"
+            source = f"// No code is generated: {call.node.op.name} runs {f'through {own}' if call.native else 'from Python'}."
+        reasons, writes = fusion.report._reasons, kernel._launch.writes
+        readers = sorted({number for buffer in writes for number in reasons.readers[buffer]})
+        return self._entry(
+            f"{kernel.number}. {kernel.name}",
+            launch.phase,
+            f"{kernel.number}. {kernel.name} {listed([fusion.part_name(x) for x in launch.parts], 8)} {listed([*ops], 8)}",
+            rows("Cost", cost),
+            rows("Why it ends here", [("", reason) for reason in kernel.reasons]),
+            links("Ops", ops.items()),
+            self._code("Kernel", re.sub(r"(?m)^// Launch \d+\n", "", source)),
+            links(
+                "Reads the results of",
+                [self._launch_link(x.subject.kernel.number) for x in dict.fromkeys(item.sources)],
+            ),
+            links("Is read by", map(self._launch_link, readers)),
+            self._repeats(twins, [f"launch {twin.subject.kernel.number}" for twin in twins[: MAX_ROWS + 1]]),
+        )
+
+    def _launch_link(self, number: int) -> tuple[str, str]:
+        return f"{number}. {self.recording.report.kernels[number - 1].name}", f"k{number}"
+
+    def _card(self, wire: Wire) -> str:
+        origin = self.backward.origin(wire)
+        return self.backward.items[origin.maker].id if origin.maker in self.backward.items else f"w{origin.number}"
+
+    def is_worth_a_step(self, step: Step) -> bool:
+        """A view only hands its gradient on, unless that is where several meet."""
+        return step.call is None or step.call in self.backward.items or any(len(x.wire.received) > 1 for x in step.sent)
+
+    def step(self, step: Step) -> Data:
+        call, sent = step.call, []
+        for each in step.sent:
+            received, text = each.wire.received, self._tensor(each.gradient, "grad") or f"grad {each.gradient.meta}"
+            if len(received) > 1 and each in received:
+                text += f"\npart {received.index(each) + 1:,} of {len(received):,}"
+                if each.before is not None and each.total in self.recording.summaries:
+                    text += f", added to {self._tensor(each.before, 'sum')}\nnow {self._tensor(each.total, 'sum')}"
+            sent.append([self.name_of(each.wire), text])
+        arriving = [(self.name_of(x), self._tensor(var, "grad") or f"grad {var.meta}") for x, var in step.incoming]
+        sends = {"title": "Sends, and accumulates", "rows": _cut(sent, lambda more: ["", more])}
+        if call is None or call.op is None:
+            entry = self._entry("Start", "The result's own gradient starts the pass.", "", sends)
+        else:
+            entry = self._entry(
+                f"backward of {call.name}",
+                self.recording.path(call.scope),
+                "",
+                rows("Not finite", [("", anomaly_text(self.recording))] * (call is self.forward.culprit)),
+                rows("Incoming gradient", arriving),
+                self._code("Rule", rule_of(call.op)),
+                rows("Uses what it saved", map(self._describe, call.saved)),
+                sends,
+                self._lines([call.source]),
+            )
+        at = (
+            step.sent[0].wire
+            if call is None or is_passage(call) and call not in self.backward.items
+            else call.outputs[0]
+        )
+        return entry | {"at": self._card(at), "to": [self._card(each.wire) for each in step.sent[:MAX_ROWS]]}

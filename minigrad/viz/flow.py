@@ -1,0 +1,410 @@
+"""The forward and the backward view. They share one shape, so that a reader finds each op at the same place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from minigrad.compiler.graph import fingerprint
+from minigrad.core.registry import OPS
+from minigrad.core.text import amount, code_at, place, plural
+from minigrad.viz.fold import Box, Item, Tree, boxes_around
+from minigrad.viz.model import Call, Recording, Summary, Wire
+from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
+from minigrad.viz.values import number
+
+MAX_INPUT_CARDS = 30
+_PLAIN_ATTRIBUTES = ("dim", "dims", "k", "p", "value", "exponent")  # worth a place on a card
+
+
+class Link(NamedTuple):
+    """An op's input, and where it comes from before any views and casts."""
+
+    wire: Wire
+    origin: Wire
+    through: list[Call]
+
+
+def is_passage(call: Call) -> bool:
+    """Is this op drawn on an arrow?"""
+    return call.op is not None and (call.op.kind == "view" or call.op.name == "cast") and len(call.wires) == 1
+
+
+def _finishes(call: Call) -> bool:
+    """Is it the reshape with which `sum` drops its axes, or `@` puts the batch axes back?"""
+    maker = call.wires[0].maker if call.name == "reshape" else None
+    if maker is None or maker.source != call.source or call.wires[0].readers != [call] or call.wires[0].is_result:
+        return False
+    return maker.name == "matmul" or ("dims" in maker.attrs and not is_passage(maker))
+
+
+def _moves(call: Call) -> bool:
+    """Is it a view that changes something?"""
+    order = list(call.attrs["dims"]) if call.name == "permute" else []
+    if _finishes(call):
+        return False
+    return call.name == "flip" or order != sorted(order) or call.wires[0].meta.shape != call.outputs[0].meta.shape
+
+
+def describe_value(summary: Summary | None, name: str) -> str:
+    if summary is None:
+        return ""
+    return f"{name} = {summary.text}" if summary.text else f"‖{name}‖ = {number(summary.norm)}"
+
+
+def anomaly_text(recording: Recording) -> str:
+    if recording.anomaly is None:
+        return ""
+    call, kind, in_backward, inherited = recording.anomaly
+    where = f" in {path}" if (path := recording.path(call.scope)) else ""
+    text = f"First {kind}: {'the backward of ' * in_backward}{call.name}{where}, at {place(call.source)}"
+    return text + (f"; its input {inherited.name or inherited.meta} already held one" if inherited else "")
+
+
+class Forward(View):
+    budget, name = 32, "forward"
+
+    def __init__(self, recording: Recording, fold: bool) -> None:
+        self.recording = recording
+        self.culprit = recording.anomaly.call if recording.anomaly else None
+        self._passed: dict[Wire, tuple[Wire, Call | None]] = {}  # a passage's result: its origin, and the passage
+        self._finished: dict[Wire, Wire] = {}  # an op's result, and the shape in which the user got it
+        calls = []
+        for call in recording.calls:
+            if _finishes(call):
+                self._finished[call.wires[0]] = call.outputs[0]
+            if is_passage(call) and call is not self.culprit and (_finishes(call) or not self._ends_here(call)):
+                self._passed[call.outputs[0]] = self.origin(call.wires[0]), call
+            elif self.includes(call):
+                calls.append(call)
+        self.items = {call: Item(f"c{call.number}", call, call.scope, self._signature(call)) for call in calls}
+        self._users: dict[Wire, list[Item]] = defaultdict(list)  # of outside values
+        for call, item in self.items.items():
+            origins = [self.origin(wire) for wire in call.wires]
+            item.sources = [self.items[wire.maker] for wire in origins if wire.maker in self.items]
+            for wire in dict.fromkeys(origins):
+                self._users[wire].append(item)
+        self.tree = Tree(list(self.items.values()), recording.scope_names, fold)
+        self.reveal = self.items.get(self.culprit) if self.culprit else None
+        self.inputs = [wire for wire in recording.wires if self._has_card(wire)]
+        self.inputs = sorted(self.inputs, key=lambda wire: not wire.name)[:MAX_INPUT_CARDS]
+
+    def includes(self, call: Call) -> bool:
+        return True
+
+    def _ends_here(self, call: Call) -> bool:
+        return not call.outputs[0].readers and call.outputs[0].is_result
+
+    def origin(self, wire: Wire) -> Wire:
+        return self._passed[wire][0] if wire in self._passed else wire
+
+    def as_seen(self, wire: Wire) -> Wire:
+        return self._finished.get(wire, wire)
+
+    def link(self, wire: Wire) -> Link:
+        through, at = [], wire
+        while at in self._passed and len(through) < 12 and (call := self._passed[at][1]):
+            through.append(call)
+            at = call.wires[0]
+        return Link(wire, self.origin(wire), through[::-1])
+
+    def _signature(self, call: Call) -> Any:
+        inputs = tuple(x.meta if type(x) is Wire else fingerprint(x) for x in call.inputs)
+        attrs = {name: None if name == "array" else x for name, x in call.attrs.items()}
+        return call.name, call.source, inputs, fingerprint(attrs)
+
+    def readers(self, wire: Wire) -> list[Item]:
+        """An optimizer reads every parameter; drawing that would add nothing."""
+        users = self._users.get(wire, [])
+        return [item for item in users if item.subject.taped] or users
+
+    def _has_card(self, wire: Wire) -> bool:
+        """An outside value has one, unless it is a parameter of one op, or the state of a library function."""
+        if wire.role not in ("input", "parameter"):
+            return False
+        readers = self.readers(wire)
+        if wire.role == "parameter" and readers:
+            return len({item.drawn_as for item in readers}) > 1
+        if all(
+            any(box.kind == "function" and not box.can_open for box in boxes_around(x.drawn_as or x)) for x in readers
+        ):
+            return not readers and (wire.is_result or not self.items)
+        return any(item.drawn_as is item for item in readers) or len(readers) > 1
+
+    # Cards
+
+    def meta_text(self, wire: Wire) -> str:
+        return f"{wire.meta} {self.recording.device_of(wire.meta)}"
+
+    def outside_of(self, calls: Iterable[Call]) -> list[Wire]:
+        """The outside values that are written on these ops' card."""
+        origins = dict.fromkeys(self.origin(wire) for call in calls for wire in call.wires)
+        return [wire for wire in origins if wire.role in ("input", "parameter") and wire not in self.inputs]
+
+    def short_name(self, wire: Wire, call: Call) -> str:
+        """Without the path of the module that uses it."""
+        for depth in range(len(call.scope)):
+            path = self.recording.path(call.scope[depth:])
+            if f".{path}." in f".{wire.name}":
+                return f".{wire.name}".split(f".{path}.", 1)[1]
+        return wire.name or wire.role
+
+    def _outputs(self, wires: list[Wire], alone: bool) -> Row:
+        wires = [*map(self.as_seen, wires)]
+        metas = [self.meta_text(wire) for wire in wires]
+        text = f"{len(metas):,} × {metas[0]}" if len(metas) > 1 == len(set(metas)) else listed(metas, 2)
+        summary = self.recording.summaries.get(wires[0].var) if len(wires) == 1 and alone else None
+        return [
+            Span(shortened(listed([wire.name for wire in wires if wire.name], 3), 60), "value"),
+            Span(text, "muted"),
+            Span(f"= {summary.text}" if summary and summary.text else "", "value"),
+        ]
+
+    def heading(self, call: Call, name: str) -> Row:
+        operands = [number(x) if not isinstance(x, Wire) else "·" for x in call.inputs if x is not None]
+        shown = [f"{key}={number(x)}" for key, x in call.attrs.items() if key in _PLAIN_ATTRIBUTES]
+        shown = [*(operands if set(operands) - {"·"} else ()), *(shown if call.op and not name else ())]
+        op = call.name + f"({shortened(', '.join(shown), 40)})" * bool(shown) + "()" * (call.op is None)
+        return [Span(name, "strong"), Span(op, "plain")] if name else [Span(op, "strong")]
+
+    def style(self, call: Call) -> str:
+        if call.op is None:
+            return "function"
+        if call.op.autocast == "lower":
+            return "product"
+        return "fused" if call.op.composite else "other" if call.op.expression is None else "primitive"
+
+    def item_card(self, item: Item, name: str) -> Card:
+        call = item.subject
+        rows = self.item_rows(item)
+        rows[0] = self.heading(call, name) + rows[0]
+        return self.marked(Card(item.id, self.style(call), rows), item.twins)
+
+    def item_rows(self, item: Item) -> list[Row]:
+        call = item.subject
+        used = [wire for wire in call.outputs if wire.readers or wire.is_result] or call.outputs
+        first = [Span("→", "muted"), *self._outputs(used, len(item.twins) == 1)] if call.op else []
+        if call.op is None and used:
+            first = [Span(f"→ {plural(len(used), 'gradient')}", "muted")]
+        outside = [f"{self.short_name(wire, call)} {wire.meta}" for wire in self.outside_of([call])]
+        return [first, [Span(listed(outside, 3), "parameter")]]
+
+    def box_card(self, box: Box) -> Card:
+        rows = self.box_rows(box)
+        rows[0] = self.box_title(box) + rows[0]
+        style = "module" if box.kind != "function" else "fused" if box.name in OPS else "function"
+        return self.marked(Card(box.id, style, rows), box.items)
+
+    def box_outputs(self, box: Box) -> list[Wire]:
+        inside = set(box.items)
+        leaving = {self.origin(wire) for wire in self.recording.wires if wire.is_result}
+        return [
+            wire
+            for item in box.items
+            for wire in item.subject.outputs
+            if wire in leaving or any(user not in inside for user in self._users.get(wire, ()))
+        ]
+
+    def box_rows(self, box: Box) -> list[Row]:
+        outputs, calls = self.box_outputs(box), [item.subject for item in box.items]
+        first = [Span("→", "muted"), *self._outputs(outputs, True)] if 0 < len(outputs) <= 3 else []
+        parameters = [wire for wire in self.outside_of(calls) if wire.role == "parameter"]
+        if len(parameters) == 1:
+            text = f"{self.short_name(parameters[0], calls[0])} {parameters[0].meta}"
+        else:
+            text = f"{amount(sum(wire.meta.numel for wire in parameters), '')} parameters" * bool(parameters)
+        if box.kind == "function" and not box.can_open:
+            return [first, [Span(plural(len(calls), "op"), "muted")]]
+        return [first, [Span(text, "parameter")]]
+
+    def input_card(self, wire: Wire) -> Card:
+        summary = self.recording.summaries.get(wire.var)
+        row = [Span(shortened(wire.name or wire.role, 60), "strong"), Span(self.meta_text(wire), "muted")]
+        return Card(
+            f"w{wire.number}",
+            wire.role,
+            [[*row, Span(f"= {summary.text}" if summary and summary.text else "", "value")]],
+        )
+
+    def marked(self, card: Card, items: list[Item]) -> Card:
+        if self.reveal is not None and self.reveal in items and (anomaly := self.recording.anomaly):
+            call, card.alarm = anomaly.call, True
+            path = f" in {self.recording.path(call.scope)}" * (len(items) > 1 and bool(call.scope))
+            card.rows.append([Span(f"first {anomaly.kind}{' in backward' * anomaly.in_backward}{path}", "alarm")])
+            card.rows.append([Span(f"{place(call.source)}  {code_at(call.source)}", "alarm")])
+        return card
+
+    # Arrows
+
+    def carries(self, call: Call, wire: Wire) -> bool:
+        return True
+
+    def label(self, links: list[tuple[Item, Link]]) -> str:
+        """The views and casts between two cards."""
+        links = [pair for pair in links if pair[0].drawn_as is pair[0]] or links
+        changed = [link for _, link in links if link.through]
+        views = [call.name for link in changed for call in link.through if _moves(call)]
+        views = [name for name in views if name != "reshape" or "slice" not in views]  # it drops the indexed axis
+        names = [
+            wire.name for link in changed for call in link.through if (wire := call.outputs[0]).name != link.origin.name
+        ]
+        shapes = [str(list(link.wire.meta.shape)) for link in changed] * bool(views)
+        casts = [f"to {link.wire.meta.dtype}" for link in changed if link.wire.meta.dtype is not link.origin.meta.dtype]
+        words = " ".join(filter(None, [listed(views, 3), listed(shapes, 2), listed(casts, 2)]))
+        return f"{named}: {words}" if (named := listed([*filter(None, names)], 3)) and words else words
+
+    def arrow(self, tail: str, head: str, links: list[tuple[Item, Link]]) -> Arrow:
+        is_parameter = all(link.origin.role == "parameter" for _, link in links)
+        return Arrow(tail, head, self.label(links), "parameter" if is_parameter else "data")
+
+    def scene(self, opened: frozenset[Box]) -> Scene:
+        scene = Scene(f"{self.recording.title}: {self.name}", self.facts(), self.recording.notes[self.name])
+        scene.alarm, scene.keys = anomaly_text(self.recording), self.keys()
+        scene.children = [*map(self.input_card, self.inputs), *self.parts(self.tree.root, opened)]
+        cards = {item: self.card_of(item, opened) for item in self.items.values()}
+        inputs = {wire: set(self.readers(wire)) for wire in self.inputs}
+        bundles: dict[tuple[str, str], list[tuple[Item, Link]]] = defaultdict(list)
+        for call, item in self.items.items():
+            for wire in dict.fromkeys(wire for wire in call.wires if self.carries(call, wire)):
+                if (maker := (origin := self.origin(wire)).maker) in self.items:
+                    source = self.items[maker]
+                    if cards[source] != cards[item] and not self.tree.joins_repeats(source, item):
+                        bundles[cards[source], cards[item]].append((item, self.link(wire)))
+                elif item in inputs.get(origin, ()):
+                    bundles[f"w{origin.number}", cards[item]].append((item, self.link(wire)))
+        scene.arrows = [self.arrow(tail, head, links) for (tail, head), links in bundles.items()]
+        scene.abreast = self._last_row(cards, scene)
+        return scene
+
+    def _last_row(self, cards: dict[Item, str], scene: Scene) -> list[str]:
+        """`backward()` and the library functions after it, such as clipping and the optimizer."""
+        last: list[str] = []
+        for part in reversed(scene.children):
+            if not (isinstance(part, Card) and part.style == "function") or len(last) == 4:
+                break
+            last.append(part.id)
+            if any(call.op is None and cards[item] == part.id for call, item in self.items.items()):
+                return last[::-1]
+        return []
+
+    def facts(self) -> list[str]:
+        parameters = [wire for wire in self.recording.wires if wire.role == "parameter" and self._users.get(wire)]
+        count = f", {sum(wire.meta.numel for wire in parameters):,} parameters" * bool(parameters)
+        return [f"{plural(len(self.items), 'op')}{count}"]
+
+    def keys(self) -> list[str]:
+        return ["views and casts are on the arrows"]
+
+
+class Backward(Forward):
+    name = "backward"
+
+    def includes(self, call: Call) -> bool:
+        return call.step is not None or call is self.culprit or any(wire.received for wire in call.outputs)
+
+    def carries(self, call: Call, wire: Wire) -> bool:
+        return call.step is not None and any(sent.wire is wire for sent in call.step.sent)
+
+    def _has_card(self, wire: Wire) -> bool:
+        return bool(wire.received) and super()._has_card(wire)
+
+    def gradient(self, wires: list[Wire]) -> str:
+        """Of one value, or the range over the repeats of a layer."""
+        summaries, name = self.recording.summaries, "grad"
+        found = [
+            summaries[wire.received[-1].total]
+            for wire in wires
+            if wire.received and wire.received[-1].total in summaries
+        ]
+        if not found:
+            found, name = (
+                [self.recording.stored_gradients[w] for w in wires if w in self.recording.stored_gradients],
+                ".grad",
+            )
+        if len(found) <= 1:
+            return describe_value(found[0] if found else None, name)
+        norms = [summary.norm for summary in found]
+        finite = [norm for norm in norms if norm == norm]
+        ends = dict.fromkeys([f"{end(finite):.3g}" for end in (min, max) if finite])
+        return f"‖{name}‖ = {' or '.join(filter(None, [' to '.join(ends), 'NaN' * (len(finite) < len(norms))]))}"
+
+    def _arriving(self, outputs: list[list[Wire]]) -> Row:
+        """`outputs` has, for each output, that of each repeat."""
+        row = []
+        for wires in [wires for wires in outputs if any(wire.received for wire in wires)][:3]:
+            wire, *_ = wires = [*map(self.as_seen, wires)]
+            value = summary.text if len(wires) == 1 and (summary := self.recording.summaries.get(wire.var)) else ""
+            if shown := " = ".join(filter(None, [shortened(wire.name, 60), value])):
+                row += [Span("→" * (not row), "muted"), Span(shown, "value")]
+            row.append(Span(self.gradient(wires) or f"grad {wire.meta}", "gradient"))
+            row.append(Span(f"(sum of {len(wire.received):,})" * (len(wire.received) > 1), "muted"))
+        return row
+
+    def saved_bytes(self, calls: Iterable[Call]) -> int:
+        """A value counts once, however many ops saved it or views of it."""
+        sizes: dict[Wire, dict[Wire, int]] = defaultdict(dict)
+        for wire in {wire for call in calls for wire in call.saved}:
+            base = wire
+            while base.maker is not None and base.maker.op is not None and base.maker.op.kind == "view":
+                base = base.maker.wires[0]
+            sizes[base][wire] = wire.meta.nbytes
+        return sum(min(base.meta.nbytes, sum(parts.values())) for base, parts in sizes.items())
+
+    def saved_name(self, wire: Wire, call: Call) -> str:
+        origin = self.origin(wire)
+        if origin.role == "parameter":
+            return self.short_name(origin, call)
+        if origin.role == "hidden":
+            return "key"
+        names = (call.outputs[0].name for call in reversed(self.link(wire).through))
+        own = "result" if wire in call.outputs else self.call_name(origin.maker) if origin.maker else "input"
+        return wire.name or next(filter(None, names), origin.name) or own
+
+    def call_name(self, call: Call) -> str:
+        box = self.items[call].parent if call in self.items else None
+        return box.name if box and box.is_one_node and not box.name.isdigit() else call.name
+
+    def item_rows(self, item: Item) -> list[Row]:
+        call, calls = item.subject, [twin.subject for twin in item.twins]
+        first = self._arriving([list(wires) for wires in zip(*(each.outputs for each in calls), strict=False)])
+        saver = max(calls, key=lambda each: len(each.saved))
+        names = listed([self.saved_name(wire, saver) for wire in saver.saved], 5)
+        second = [Span(f"saved {names}: {amount(self.saved_bytes([saver]))}" if names else "saved nothing", "muted")]
+        for wires in list(zip(*(self.outside_of([each]) for each in calls), strict=False))[:3]:
+            if text := self.gradient(list(dict.fromkeys(wires))):
+                second += [Span(self.short_name(wires[0], call), "parameter"), Span(text, "gradient")]
+        return [first, second]
+
+    def box_rows(self, box: Box) -> list[Row]:
+        calls = [item.subject for item in box.items]
+        saved = self.saved_bytes(calls)
+        second = [Span(f"saved {amount(saved) if saved else 'nothing'}" + " in all" * (box.repeats > 1), "muted")]
+        parameters = [wire for wire in self.outside_of(calls) if wire.received]
+        if text := self.gradient(parameters):
+            name = self.short_name(parameters[0], calls[0]) if len(parameters) == 1 else "parameters"
+            second += [Span(name, "parameter"), Span(text, "gradient")]
+        return [self._arriving([[wire] for wire in self.box_outputs(box)]), second]
+
+    def input_card(self, wire: Wire) -> Card:
+        card = super().input_card(wire)
+        parts = len(wire.received)
+        card.rows.append([Span(self.gradient([wire]), "gradient"), Span(f"(sum of {parts:,})" * (parts > 1), "muted")])
+        return card
+
+    def arrow(self, tail: str, head: str, links: list[tuple[Item, Link]]) -> Arrow:
+        sent = [each for item, link in links for each in item.subject.step.sent if each.wire is link.wire]
+        found = [self.recording.summaries.get(each.gradient) for each in sent]
+        texts = [summary.text for summary in found if summary and summary.text]
+        return Arrow(tail, head, " and ".join(texts) if len(texts) == len(found) <= 2 else "", "gradient")
+
+    def facts(self) -> list[str]:
+        if not self.recording.steps:
+            return ["No gradient flows here: nothing that the result depends on requires grad."]
+        saved = self.saved_bytes(self.items)
+        return [f"{plural(len(self.items), 'op')} with a gradient; they saved {amount(saved)} for it"]
+
+    def keys(self) -> list[str]:
+        return ["gradients flow upward", "grad is that of the op's result", "‖ ‖ is the 2-norm"] + [
+            "a range spans the repeats"
+        ] * any(box.repeats > 1 for box in self.tree.root.boxes())

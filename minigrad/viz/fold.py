@@ -1,0 +1,210 @@
+"""Folding: from a flat list of ops or launches to a tree of boxes that fits on a screen.
+
+Items of one module call share a Box. A run of neighbours that are alike, inside and in their wiring, becomes one Box
+that shows the first and counts the rest. What is still too long is cut in the middle.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minigrad.core.modes import Scope
+
+MAX_PERIOD = 32  # of a run, in children
+LONG_RUN = 24  # plain ops are folded only from this many on
+MAX_CHILDREN = 120
+
+
+@dataclass(eq=False)
+class Item:
+    id: str
+    subject: Any  # a Call or a launch
+    scope: tuple[Scope, ...]
+    signature: Hashable
+    sources: list[Item] = field(default_factory=list)
+    parent: Box | None = None
+    twins: list[Item] = field(default_factory=list)  # those that it is drawn for, with itself first
+    drawn_as: Item | None = None
+
+    @property
+    def shown(self) -> list[Item]:
+        return [self]
+
+
+@dataclass(eq=False)
+class Box:
+    name: str
+    kind: Literal["module", "function", "phase", "run", "cut"]
+    type: str = ""  # a module's class
+    children: list[Box | Item] = field(default_factory=list)
+    repeats: int = 1
+    in_a_row: bool = False  # does each repeat feed the next?
+    id: str = ""
+    parent: Box | None = None
+    signature: Hashable = None
+    shown: list[Item] = field(default_factory=list)  # the items below it, without their twins
+
+    @property
+    def items(self) -> list[Item]:
+        return [twin for item in self.shown for twin in item.twins]
+
+    @property
+    def is_one_node(self) -> bool:
+        """A module such as Linear is drawn as its only op."""
+        if self.kind != "module" or self.repeats > 1 or len(self.children) > 1:
+            return False
+        return isinstance(only := self.children[0], Item) or only.kind == "function" or only.is_one_node
+
+    @property
+    def can_open(self) -> bool:
+        return self.kind != "cut" and not self.is_one_node and (self.kind != "function" or len(self.shown) <= 40)
+
+    def boxes(self) -> Iterator[Box]:
+        """Those below it, outer ones first."""
+        pending = [self]
+        for box in pending:
+            pending += [child for child in box.children if isinstance(child, Box)]
+        return iter(pending[1:])
+
+
+def boxes_around(part: Box | Item) -> list[Box]:
+    """Those that are drawn, outermost first: not the root, and no module that is one node."""
+    found = []
+    while part.parent is not None and part.parent.parent is not None:
+        found.append(part := part.parent)
+    return [box for box in reversed(found) if not box.is_one_node]
+
+
+class Tree:
+    def __init__(self, items: list[Item], names: dict[Scope, str], fold: bool, phases: Collection[Scope] = ()) -> None:
+        self.root, self._fold = Box("", "phase"), fold
+        self._numbers: dict[Hashable, int] = {}
+        self.runs: dict[Item, list[tuple[Box, int]]] = {item: [] for item in items}  # which repeat of which run?
+        boxes: dict[tuple[Scope, ...], Box] = {(): self.root}
+        for item in items:
+            item.twins, item.drawn_as = [item], item
+            for depth, scope in enumerate(item.scope if item.scope not in boxes else (), 1):
+                if item.scope[:depth] not in boxes:
+                    kind: Any = "module" if scope.module else "phase" if scope in phases else "function"
+                    box = boxes[item.scope[:depth]] = Box(names.get(scope, scope.name), kind, scope.name)
+                    boxes[item.scope[: depth - 1]].children.append(box)
+            boxes[item.scope].children.append(item)
+        for box in reversed(boxes.values()):  # inner ones first
+            self._finish(box)
+        for number, box in enumerate([self.root, *self.root.boxes()]):
+            box.id = f"b{number}"
+            for child in box.children:
+                child.parent = box
+
+    def _number(self, signature: Hashable) -> int:
+        return self._numbers.setdefault(signature, len(self._numbers))
+
+    def _finish(self, box: Box) -> None:
+        if self._fold:
+            box.children = list(self._folded(box.children))
+        if len(box.children) > MAX_CHILDREN:
+            end = MAX_CHILDREN // 4
+            middle = box.children[end:-end]
+            box.children[end:-end] = [Box("", "cut", children=middle, shown=_shown(middle))]
+        box.shown = _shown(box.children)
+        box.signature = self._number((re.sub(r"\d+", "#", box.name), box.type, self._form(box.children)))
+
+    def _form(self, unit: Sequence[Box | Item]) -> Hashable:
+        """Equal for units whose parts are alike and wired alike."""
+        places = {item: place for place, item in enumerate(_shown(unit))}
+        wiring = tuple(tuple(places.get(_drawn(source)) for source in item.sources) for item in places)
+        return tuple(part.signature for part in unit), wiring
+
+    def _folded(self, children: list[Box | Item]) -> Iterator[Box | Item]:
+        kinds, at = [self._number(child.signature) for child in children], 0
+        while at < len(children):
+            best = [children[at : at + 1]]
+            for period in range(1, min(MAX_PERIOD, (len(children) - at) // 2) + 1):
+                if kinds[at] == kinds[at + period] and len(best) * len(best[0]) < len(children) - at:
+                    units = self._run(children, kinds, at, period)
+                    if len(units) * period > len(best) * len(best[0]) and _worth_folding(units):
+                        best = units
+            yield self._merged(best) if len(best) > 1 else children[at]
+            at += len(best) * len(best[0])
+
+    def _run(self, children: list[Box | Item], kinds: list[int], at: int, period: int) -> list[list[Box | Item]]:
+        units, form = [children[at : at + period]], None
+        for start in range(at + period, len(children), period):
+            if kinds[start : start + period] != kinds[at : at + period]:
+                break
+            if self._form(children[start : start + period]) != (form := form or self._form(units[0])):
+                break
+            units.append(children[start : start + period])
+        return units
+
+    def _merged(self, units: list[list[Box | Item]]) -> Box:
+        (first, *_), last = units[0], units[-1][-1]
+        if len(units[0]) == 1 and isinstance(first, Box) and not first.is_one_node:
+            box = first
+        else:
+            box = Box("", "run", children=units[0], shown=_shown(units[0]))
+        if isinstance(first, Box) and isinstance(last, Box):
+            box.name = _span(first.name, last.name)
+        shown = [_shown(unit) for unit in units]
+        previous = set(shown[0])
+        box.repeats, box.in_a_row = len(units), any(_drawn(x) in previous for item in shown[1] for x in item.sources)
+        box.signature = self._number((len(units), self._form(units[0])))
+        for repeat, items in enumerate(shown):
+            for model, item in zip(shown[0], items, strict=True):
+                for twin in item.twins:
+                    twin.drawn_as = model
+                    self.runs[twin].append((box, repeat))
+        for model, *others in zip(*shown, strict=True):
+            model.twins = [*model.twins, *(twin for item in others for twin in item.twins)]
+        return box
+
+    def joins_repeats(self, source: Item, target: Item) -> bool:
+        """Is this a wire from one repeat of a run to another? The run's title stands for those."""
+        mine = dict(self.runs[source])
+        return any(mine.get(box, repeat) != repeat for box, repeat in self.runs[target])
+
+    def opened(self, budget: int, depth: int | None, expand: Collection[str], reveal: Item | None) -> frozenset[Box]:
+        """Modules open, those that hold most first, as long as the picture has at most `budget` nodes."""
+        chosen, count = set[Box](), len(self.root.children)
+        wanted = {box for box in self.root.boxes() if box.name in expand or box.type in expand}
+        wanted.update(boxes_around(_drawn(reveal)) if reveal and depth is None else ())
+        wanted.update([above for box in wanted for above in boxes_around(box)])
+        sizes = {box: len(box.items) for box in self.root.boxes()}
+        for box in sorted(sizes, key=lambda box: (box not in wanted, -sizes[box], len(boxes_around(box)))):
+            above = boxes_around(box)
+            if not box.can_open or not chosen.issuperset(above):
+                continue
+            if depth is None:
+                fits = count + len(box.children) - 1 <= budget or count == 1
+            else:
+                fits = sum(each.kind == "module" for each in (*above, box)) <= depth
+            if box in wanted or box.kind == "phase" or (fits and box.kind != "function"):
+                chosen.add(box)
+                count += len(box.children) - 1
+        return frozenset(chosen)
+
+
+def _drawn(item: Item) -> Item:
+    return item.drawn_as or item
+
+
+def _shown(parts: Sequence[Box | Item]) -> list[Item]:
+    return list(itertools.chain.from_iterable(part.shown for part in parts))
+
+
+def _worth_folding(units: list[list[Box | Item]]) -> bool:
+    modules = [part for part in units[0] if isinstance(part, Box) and part.kind == "module"]
+    if any(not module.is_one_node for module in modules):
+        return len(units) > 1
+    return len(units) > 2 and (bool(modules) or len(units) * len(units[0]) >= LONG_RUN)
+
+
+def _span(first: str, last: str) -> str:
+    """blocks.0 and blocks.11 give blocks.0–11."""
+    shared = os.path.commonprefix([first, last]).rstrip("0123456789")
+    return first if first == last else f"{first}–{last[len(shared) :]}"

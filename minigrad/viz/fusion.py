@@ -1,0 +1,214 @@
+"""The fusion view: a card for each launch of the compiled function, with the user's ops that landed in it.
+
+A few launches are drawn as a graph of the values that pass through memory. Many are listed in the order in which they
+run, in a column for each phase of the step, because their arrows would hide them.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from minigrad.compiler.explain import KernelReport
+from minigrad.compiler.expr import Buffer
+from minigrad.compiler.expr import Call as LibraryCall
+from minigrad.core.modes import Scope
+from minigrad.core.text import amount, plural
+from minigrad.viz.flow import is_passage
+from minigrad.viz.fold import Box, Item, Tree
+from minigrad.viz.model import Call, Recording
+from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
+
+FEW_LAUNCHES = 10
+Part = tuple[Call, bool]  # an op, or its backward rule
+
+
+@dataclass(eq=False)
+class Launch:
+    kernel: KernelReport
+    parts: dict[Part, list[str]]  # with the primitives of each that run here
+    replaces: list[int] = field(default_factory=list)  # the bytes of each eager launch
+    phase: str = "forward"
+
+
+def launches_of(recording: Recording) -> list[Launch]:
+    report, nodes = recording.report, recording.capture.graph.nodes
+    launches, first = [], dict[int, Launch]()
+    for kernel in report.kernels:
+        launches.append(launch := Launch(kernel, defaultdict(list)))
+        for origin in sorted(origin for origin in kernel._origins if origin.position >= 0):
+            call, backward = recording.owners[origin.position]
+            first.setdefault(origin.position, launch)
+            if call is not None:
+                launch.parts[call, backward].append(nodes[origin.position].op.name)
+    # An eager launch counts where its op first runs. One that was simplified away counts with its neighbour.
+    latest: dict[tuple[Call | None, bool], Launch] = {}
+    for position, owner in enumerate(recording.owners):
+        if position in first:
+            latest[owner] = first[position]
+        if position in recording.capture.eager_launches and owner in latest:
+            latest[owner].replaces.append(recording.capture.eager_launches[position])
+    _set_phases(launches, next((call.number for call in recording.calls if call.op is None), len(recording.calls)))
+    return launches
+
+
+def _set_phases(launches: list[Launch], first_backward: int) -> None:
+    """A kernel at a seam holds ops of two phases, and is not counted as backward."""
+
+    def is_backward(launch: Launch) -> bool:
+        return bool(launch.parts) and all(backward for _, backward in launch.parts)
+
+    def updates(launch: Launch) -> bool:
+        return any(call.number > first_backward and not call.taped and not back for call, back in launch.parts)
+
+    going_back = [i for i, x in enumerate(launches) if any(back for _, back in x.parts) and not updates(x)]
+    if going_back:
+        start = next((i for i in going_back if is_backward(launches[i])), going_back[0])
+        for i, launch in enumerate(launches[start:], start):
+            launch.phase = "backward" if i <= going_back[-1] else "update"
+
+
+class Fusion(View):
+    budget = 64
+
+    def __init__(self, recording: Recording, fold: bool) -> None:
+        self.recording, self.report = recording, recording.report
+        self.launches = launches_of(recording)
+        self._few = len(self.launches) <= FEW_LAUNCHES
+        self._sizes = Counter(scope for call in recording.calls if not is_passage(call) for scope in call.scope)
+        self._roots = {call.scope[0] for call in recording.calls if call.scope and call.scope[0].module}
+        phases = {name: Scope(name) for name in dict.fromkeys(launch.phase for launch in self.launches)}
+        self.items: dict[Launch, Item] = {}
+        self.wires: list[tuple[Item, Item, Buffer]] = []
+        writers: dict[Buffer, list[Item]] = defaultdict(list)
+        frames: tuple[Scope, ...] = ()
+        for launch in self.launches:
+            kernel, parts = launch.kernel, self.main_parts(launch)
+            own = [self._frames(call) for call, back in parts if back == (launch.phase == "backward")]
+            if own and (len(set(own)) == 1 or len(getattr(kernel._launch, "kernels", ())) < 2):
+                frames = own[-1]  # a batch that serves several layers stays with the launch before it
+            scope = () if self._few else (phases[launch.phase], *frames)
+            signature = kernel.name, kernel.bytes_moved, kernel.flops, tuple(call.source for call, _ in parts)
+            item = self.items[launch] = Item(f"k{kernel.number}", launch, scope, signature)
+            for buffer in sorted(kernel._launch.reads, key=lambda buffer: buffer.var.number if buffer.var else -1):
+                self.wires += [(source, item, buffer) for source in writers[buffer]]
+                item.sources += writers[buffer]
+            for buffer in dict.fromkeys(kernel._launch.writes):
+                writers[buffer].append(item)
+        self.tree = Tree(list(self.items.values()), recording.scope_names, fold and not self._few, phases.values())
+
+    def _frames(self, call: Call) -> tuple[Scope, ...]:
+        """The modules around it, down to a numbered layer. Smaller ones are named on the card instead."""
+        frames = []
+        for scope in call.scope[len(self._roots) == 1 :]:
+            if scope.module is None or self._sizes[scope] < 3:
+                break
+            frames.append(scope)
+            if self.recording.scope_names.get(scope, scope.name)[-1].isdigit():
+                break
+        return tuple(frames)
+
+    def main_parts(self, launch: Launch) -> list[Part]:
+        """Views and casts are named only where there is nothing else."""
+        parts = list(launch.parts)
+        return [(call, back) for call, back in parts if call.op and not is_passage(call)] or parts
+
+    def part_name(self, part: Part) -> str:
+        call, backward = part
+        name = next((scope.name for scope in call.scope if scope.module is None), call.name)
+        if call.scope and call.scope[-1].module and self._sizes[call.scope[-1]] == 1 and not is_passage(call):
+            module = self.recording.scope_names.get(call.scope[-1], "")
+            name = f"{name} {module}" if module.isdigit() else module or name
+        return "∇" * (backward and call.op is not None) + name
+
+    def item_card(self, item: Item, name: str) -> Card:
+        launch: Launch = item.subject
+        kernel, before, primitives = launch.kernel, launch.replaces, defaultdict[str, list[str]](list)
+        for part in launch.parts if self._few else self.main_parts(launch):
+            primitives[self.part_name(part)] += launch.parts[part]
+        card = Card(item.id, "kernel", [])
+        if isinstance(kernel._launch, LibraryCall):
+            card.style = "call" if kernel._launch.native else "python"
+        if not self._few:
+            names = [*primitives] or ["copy"]
+            while len(names) > 2 and len(", ".join(names)) > 38:
+                names[-2:] = ["…"]
+            op = kernel._launch.node.op.name if isinstance(kernel._launch, LibraryCall) else names[0]
+            ops = [Span(", ".join(names), "strong"), Span(op * (op != names[0]), "muted")]
+            card.rows = [[Span(str(kernel.number), "muted")], ops, *self._costs([item])]
+            card.rows.append([Span(kernel.bound.split()[0], "muted")])
+            card.is_table_row = True
+            return card
+        card.chips = [(title, _counted(names) * (names != [title])) for title, names in primitives.items()]
+        card.chips[12:] = [(f"and {len(primitives) - 12:,} more", "")] * (len(primitives) > 12)
+        cost = f"{amount(kernel.bytes_moved)}, {amount(kernel.flops, 'FLOP')}"
+        card.rows = [[Span(f"launch {kernel.number}", "strong"), Span(cost, "value"), Span(f"bound by {kernel.bound}")]]
+        if len(before) > 1:
+            card.rows.append([Span(f"in place of {plural(len(before), 'launch')} and {amount(sum(before))}")])
+        card.rows += [[Span(line, "muted")] for why in kernel.reasons[:3] for line in textwrap.wrap(why, 70)]
+        return card
+
+    def _costs(self, items: list[Item]) -> list[Row]:
+        """Launches and bytes, eager and compiled. A library call is the same either way, and says it once."""
+        before = [size for item in items for size in item.subject.replaces]
+        after = [item.subject.kernel.bytes_moved for item in items]
+        moved = [Span(f"{amount(sum(before))} →" * (before != after), "muted"), Span(amount(sum(after)), "value")]
+        return [[Span(f"{len(before):,} → {len(after):,}" * (before != after or len(after) > 1))], moved]
+
+    def box_title(self, box: Box) -> Row:
+        if box.kind != "phase":
+            return super().box_title(box)
+        launches, moved = self._costs(box.items)
+        return [
+            Span(box.name, "strong"),
+            Span(f"{launches[0].text} launches" if launches[0].text else "1 launch"),
+            *moved,
+        ]
+
+    def box_card(self, box: Box) -> Card:
+        return Card(box.id, "module", [[], super().box_title(box), *self._costs(box.items), []], is_table_row=True)
+
+    def scene(self, opened: frozenset[Box]) -> Scene:
+        report, recording = self.report, self.recording
+        devices = listed([recording.device_of(x.kernel._launch.writes[0].meta) for x in self.launches])
+        facts = [
+            f"eager: {plural(report.eager_launches, 'launch')}, {amount(report.eager_bytes_moved)} moved  →  "
+            f"compiled: {plural(report.launches, 'launch')}, {amount(report.bytes_moved)} moved"
+        ]
+        title = f"{recording.title}: fusion" + f" on {recording.target or devices}" * bool(devices)
+        scene = Scene(title, facts, recording.notes["fusion"], children=self.parts(self.tree.root, opened))
+        if self._few:
+            scene.keys = ["an arrow is a value in memory"]
+            self._add_arrows(scene, opened)
+        else:
+            scene.in_columns = True
+            scene.keys = ["a row: number, ops, launches and bytes (eager → compiled), and what bounds it"]
+        if any(backward for launch in self.launches for _, backward in launch.parts):
+            scene.keys.append("∇: backward rule")
+        return scene
+
+    def _add_arrows(self, scene: Scene, opened: frozenset[Box]) -> None:
+        reasons = self.report._reasons
+        bundles: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for source, item, buffer in self.wires:
+            bundles[source.id, item.id].append(f"{reasons.name(buffer)} {buffer.meta}")
+        scene.arrows = [Arrow(tail, head, listed(labels, 2)) for (tail, head), labels in bundles.items()]
+        buffers = self.report._schedule.inputs
+        inputs = [
+            wire for wire in self.recording.wires if reasons.readers.get(buffers.get(wire.var)) and not wire.maker
+        ]
+        for wire in reversed(inputs[:FEW_LAUNCHES]):
+            if wire.role != "hidden":
+                row = [Span(shortened(wire.name or wire.role, 60), "strong"), Span(str(wire.meta), "muted")]
+                scene.children.insert(0, Card(f"w{wire.number}", wire.role, [row]))
+                style = "parameter" if wire.role == "parameter" else "data"
+                scene.arrows += [
+                    Arrow(f"w{wire.number}", f"k{n}", "", style) for n in reasons.readers[buffers[wire.var]]
+                ]
+        if len(inputs) > FEW_LAUNCHES:
+            scene.notes = [*scene.notes, f"{plural(len(inputs) - FEW_LAUNCHES, 'more input')} are not drawn."]
+
+
+def _counted(names: list[str]) -> str:
+    return listed([name + f" ×{count}" * (count > 1) for name, count in Counter(names).items()], 6)

@@ -1,0 +1,126 @@
+"""What pictures are drawn from: the ops that a function called, the values between them, and the backward pass."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from minigrad.compiler.capture import Capture
+from minigrad.compiler.explain import Report
+from minigrad.compiler.graph import Var
+from minigrad.core.device import Device
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Scope, Source
+from minigrad.core.registry import Op
+
+
+class Summary(NamedTuple):
+    """All that is kept of a tensor's data."""
+
+    text: str  # the elements, if they are few
+    norm: float
+    non_finite: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Wire:
+    """A value. It has a maker, or came from outside, or is bookkeeping that pictures leave out."""
+
+    number: int
+    var: Var
+    role: Literal["computed", "input", "parameter", "hidden"]
+    maker: Call | None = None
+    name: str = ""
+    readers: list[Call] = field(default_factory=list)
+    received: list[Sent] = field(default_factory=list)  # in the last backward pass that reached it
+    is_result: bool = False
+
+    @property
+    def meta(self) -> Meta:
+        return self.var.meta
+
+
+@dataclass(eq=False)
+class Call:
+    """An op as the user called it. The one without an op stands for a whole `backward()`."""
+
+    number: int
+    op: Op | None
+    attrs: dict[str, Any]
+    inputs: list[Any]  # Wires, numbers and Nones
+    source: Source
+    scope: tuple[Scope, ...]
+    outputs: list[Wire] = field(default_factory=list)
+    taped: bool = False
+    saved: list[Wire] = field(default_factory=list)
+    step: Step | None = None  # its latest
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op else "backward"
+
+    @property
+    def wires(self) -> list[Wire]:
+        return [x for x in self.inputs if type(x) is Wire]
+
+
+class Sent(NamedTuple):
+    """A gradient on its way to a value, and the value's gradient with it added."""
+
+    sender: Call | None
+    wire: Wire
+    gradient: Var
+    total: Var
+    before: Var | None  # None for the first to arrive
+
+
+@dataclass(eq=False)
+class Step:
+    """One backward rule being applied. The one without a call starts the pass."""
+
+    call: Call | None
+    incoming: list[tuple[Wire, Var]]
+    sent: list[Sent] = field(default_factory=list)
+
+
+class Anomaly(NamedTuple):
+    """The first value that is not finite."""
+
+    call: Call
+    kind: str
+    in_backward: bool
+    inherited: Wire | None = None  # the input that already held one
+
+
+@dataclass(eq=False)
+class Recording:
+    title: str
+    capture: Capture
+    calls: list[Call] = field(default_factory=list)
+    wires: list[Wire] = field(default_factory=list)
+    events: list[Call | Step] = field(default_factory=list)  # in order of time
+    owners: list[tuple[Call | None, bool]] = field(default_factory=list)  # by traced node: whose, and is it backward?
+    scope_names: dict[Scope, str] = field(default_factory=dict)
+    summaries: dict[Var, Summary] = field(default_factory=dict)
+    stored_gradients: dict[Wire, Summary] = field(default_factory=dict)  # `.grad`, where nothing could be computed
+    anomaly: Anomaly | None = None
+    notes: dict[str, list[str]] = field(default_factory=lambda: {"forward": [], "backward": [], "fusion": []})
+    refusal: str = ""  # why there is no fusion view
+    target: Device | None = None  # stands in for the meta device
+
+    @property
+    def steps(self) -> list[Step]:
+        return [event for event in self.events if type(event) is Step]
+
+    @functools.cached_property
+    def report(self) -> Report:
+        if self.refusal:
+            raise ValueError(f"there is no fusion view: {self.refusal}")
+        return Report(self.capture, self.target)
+
+    def path(self, scope: tuple[Scope, ...]) -> str:
+        return ".".join(self.scope_names.get(each, each.name) for each in scope)
+
+    def device_of(self, meta: Meta) -> str:
+        return str(self.target if self.target is not None and not meta.device.holds_data else meta.device)

@@ -1,0 +1,141 @@
+"""The page: one HTML file with all three views, which needs no network and no other script than its own.
+
+A browser cannot run Graphviz, so each view is laid out in advance: as it opens, with each box opened or closed, and in
+some combinations. Opening a box shows the nearest of those layouts.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from minigrad.core.text import printable
+from minigrad.viz import dot, palette
+from minigrad.viz.details import MAX_ROWS, Details
+from minigrad.viz.fold import Box, Item, boxes_around
+from minigrad.viz.model import Recording
+from minigrad.viz.scene import View, shortened
+
+VERSION = 1  # of the page's data
+MAX_BOXES, COMBINED_LAYOUTS = 40, 12  # in a view: boxes that open and close; layouts up to which they combine
+MAX_STEPS, MAX_ENTRIES = 1500, 2500
+MAX_FUSED_NODES = 30_000
+Layout = frozenset[Box]
+
+
+def _toggled(opened: Layout, box: Box) -> Layout:
+    return opened - {box, *box.boxes()} if box in opened else opened | {box, *boxes_around(box)}
+
+
+def _layouts(view: View, default: Layout) -> list[Layout]:
+    boxes = [box for box in view.tree.root.boxes() if box.can_open and box.kind != "phase"][:MAX_BOXES]
+    layouts = list(dict.fromkeys([default, *(_toggled(default, box) for box in boxes)]))
+    for layout in layouts:  # which grows
+        for box in boxes if len(layouts) < COMBINED_LAYOUTS else ():
+            other = _toggled(layout, box)
+            if other not in layouts and len(layouts) < COMBINED_LAYOUTS and layout.issuperset(boxes_around(box)):
+                layouts.append(other)
+    return layouts
+
+
+def _tidied(svg: str) -> str:
+    """Without what the page's style sheet says once, and without Graphviz's tooltips, which are only ids."""
+    svg = re.sub(r"<!--.*?-->|<title>.*?</title>|\n", "", svg, flags=re.DOTALL)
+    noise = r' (?:xmlns(?::xlink)?|font-family|xml:space)="[^"]*"| text-anchor="start"'
+    return re.sub(r"<[^>]*>", lambda tag: re.sub(noise, "", tag[0]), svg)
+
+
+def _described(view: View) -> list[Item]:
+    """The items that get an entry in the panel: not those in a box that cannot open, and not every last repeat."""
+    shown = [item for item in view.tree.root.shown if all(box.can_open for box in boxes_around(item))]
+    repeats = [twin for item in shown for twin in item.twins[1 : 4 * MAX_ROWS]]
+    return [*shown, *repeats][:MAX_ENTRIES]
+
+
+def _view_data(view: View, default: Layout, details: Details) -> dict[str, Any]:
+    layouts = _layouts(view, default)
+    scenes = [view.scene(layout) for layout in layouts]
+    svgs = dot.render_svgs([dot.to_dot(scene, heading=False) for scene in scenes])
+    boxes, scene = [box for box in view.tree.root.boxes() if not box.is_one_node], scenes[0]
+    boxes = [box for box in boxes if all(above.can_open for above in boxes_around(box))][:MAX_ENTRIES]
+    styles = dict.fromkeys(style for each in scenes for style in dot.legend(each))
+    return {
+        "facts": [*map(printable, [*scene.facts, *scene.notes])],
+        "alarm": printable(scene.alarm),
+        "keys": "; ".join(scene.keys),
+        "legend": [[style, palette.CARDS[style].meaning] for style in styles],
+        "layouts": [
+            {"open": sorted(box.id for box in layout), "svg": _tidied(svg)}
+            for layout, svg in zip(layouts, svgs, strict=True)
+        ],
+        "boxes": {box.id: details.box(view, box) for box in boxes},
+        "paths": {
+            x.id: [box.id for box in boxes_around(x)] for x in (*view.tree.root.shown[: 4 * MAX_ENTRIES], *boxes)
+        },
+        "drawnAs": {twin.id: item.id for item in view.tree.root.shown for twin in item.twins[1 : 4 * MAX_ROWS]},
+    }
+
+
+def _data(recording: Recording, view_named: Callable[[str], tuple[Any, Layout]], first: str) -> dict[str, Any]:
+    missing = recording.refusal
+    if len(recording.capture.graph.nodes) > MAX_FUSED_NODES:
+        missing = f"it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
+    views = {name: view_named(name) for name in ("forward", "backward", *["fusion"] * (not missing))}
+    forward, backward, fusion = (
+        views[name][0] if name in views else None for name in ("forward", "backward", "fusion")
+    )
+    details = Details(forward, backward, fusion)
+    entries = {item.id: details.op(item) for item in _described(forward)}
+    entries |= {f"w{wire.number}": details.value(wire) for wire in forward.inputs}
+    entries |= {item.id: details.launch(item) for item in (_described(fusion) if fusion else ())}
+    steps = [step for step in recording.steps if details.is_worth_a_step(step)]
+    data: dict[str, Any] = {
+        "version": VERSION,
+        "first": first if first in views else "forward",
+        "views": {name: _view_data(*pair, details) for name, pair in views.items()},
+        "missing": printable(f"There is no fusion view: {missing}") if missing else "",
+        "entries": entries,
+        "steps": [*map(details.step, steps[:MAX_STEPS])],
+        "allSteps": len(steps),
+    }
+    items = {item.id: item for item in backward.items.values()}
+    for step in data["steps"]:
+        step["at"], *step["to"] = (
+            (items[x].drawn_as or items[x]).id if x in items else x for x in (step["at"], *step["to"])
+        )
+    return data | {"code": list(details.code)}
+
+
+def _colours() -> str:
+    """Graphviz writes the light colours into the SVG; for a dark page, each is matched by value and replaced."""
+    rules = [
+        f'.dark [{kind}="{colour.light}"]{{{kind}:{colour.dark}}}'
+        for colour in sorted(palette.colours())
+        for kind in ("fill", "stroke")
+    ]
+    for style, look in palette.CARDS.items():
+        rules.append(f".key-{style}{{background:{look.fill.light};border-color:{look.line.light}}}")
+        rules.append(f".dark .key-{style}{{background:{look.fill.dark};border-color:{look.line.dark}}}")
+    return "\n".join(rules)
+
+
+def build(recording: Recording, view_named: Callable[[str], tuple[Any, Layout]], first: str) -> str:
+    template, style, script = (
+        Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".html", ".css", ".js")
+    )
+    data = json.dumps(_data(recording, view_named, first), ensure_ascii=False, separators=(",", ":"))
+    parts = {
+        "title": html.escape(shortened(recording.title, 60)),
+        "style": style + _colours(),
+        "script": script,
+        "hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # Only these two can end the element that holds the data, or change how it is read.
+        "data": re.sub(r"<(?=/?script|!--)", r"\\u003c", data, flags=re.IGNORECASE),
+    }
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], template)

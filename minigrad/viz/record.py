@@ -1,0 +1,262 @@
+"""Recording a function: trace it as `mg.compile` does, and note its ops and its backward pass in the user's terms.
+
+A trace changes no tensor, so neither does drawing. Where the function asks for data, as `.item()` does, the graph so
+far is run to provide it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from minigrad.compiler import pytree
+from minigrad.compiler.graph import Var
+from minigrad.compiler.naming import GIVEN, USERS, NamingTrace
+from minigrad.compiler.trace import capture
+from minigrad.core import autograd, dispatch, tape
+from minigrad.core.modes import CompileError, Dispatched, Scope, Switch, modes, user_line
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
+from minigrad.nn import Module, Parameter
+from minigrad.viz.model import Call, Recording, Sent, Step, Wire
+from minigrad.viz.values import evaluate, fill_in, summarize
+
+RUN_BYTES = 2e9  # by default, a function that moves more than this is not run for its picture
+_PASSES = (autograd.backward.__name__, autograd.grad.__name__)
+
+
+class Recorder(NamingTrace):
+    def __init__(self, bound: set[Hashable], title: str, values: bool | None) -> None:
+        super().__init__(bound)
+        self.recording, self.wants_values = Recording(title, self.capture), values
+        self.known: dict[Var, Value] = {}
+        self.given: list[tuple[str, Any]] = []  # names that replace any other
+        self.leaves: dict[Wire, Tensor] = {}  # the real ones
+        self._outside: dict[Var, Tensor] = {}
+        self._wires: dict[Var | tape.Edge, Wire] = {}
+        self._calls: dict[tape.Node | Scope, Call] = {}
+        self._gradient_makers: dict[Var, Call] = {}
+        self._pass: Call | None = None  # the `backward()` that is running, or ran last
+        self._sender: tape.Node | None = None
+        self._reached: set[Wire] = set()  # by that pass
+
+    def _link(self, place: Any, real: Tensor, cell: Any, var: Var) -> Tensor:
+        self._outside[var] = real
+        if real._cell.value.data is not None:
+            self.known[var] = real._cell.value
+        return super()._link(place, real, cell, var)
+
+    def _new_wire(self, var: Var, role: Any, maker: Call | None = None) -> Wire:
+        self.recording.wires.append(wire := Wire(len(self.recording.wires), var, role, maker))
+        self._wires.setdefault(var, wire)
+        if maker is not None:
+            maker.outputs.append(wire)
+        return wire
+
+    def _wire(self, var: Var, edge: tape.Edge | None = None) -> Wire:
+        wire = self._wires.get(edge) if edge else None
+        if (wire := wire or self._wires.get(var)) is None:
+            if (real := self._outside.get(var)) is not None:
+                wire = self._new_wire(var, "parameter" if isinstance(real, Parameter) else "input")
+                self.leaves[wire] = real
+            else:
+                maker = self._gradient_makers.get(var)
+                wire = self._new_wire(var, "computed" if maker else "hidden", maker)
+        if edge is not None:
+            self._wires[edge] = wire
+        return wire
+
+    def _new_call(self, *fields: Any) -> Call:
+        self.recording.calls.append(call := Call(len(self.recording.calls), *fields))
+        self.recording.events.append(call)
+        return call
+
+    def _claim(self, call: Call | None, backward: bool) -> None:
+        """The nodes that were traced since the last event are this call's."""
+        owners = self.recording.owners
+        fresh = self.capture.graph.nodes[len(owners) :]
+        owners += [(call, backward)] * len(fresh)
+        if backward and self._pass is not None:
+            self._gradient_makers.update((var, self._pass) for node in fresh for var in node.outputs)
+
+    def _within_pass(self) -> bool:
+        """Is this `backward()` itself at work, making its first gradient or adding to `.grad`?"""
+        at = next((i for i, each in enumerate(modes.scope) if each.name in _PASSES and each.module is None), None)
+        if at is not None and modes.scope[at] not in self._calls:
+            self._pass = self._calls[modes.scope[at]] = self._new_call(None, {}, [], user_line(), modes.scope[:at])
+        return at is not None
+
+    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
+        if modes.trace is not self:  # state is being made, to outlive the trace
+            return None
+        super().called(call, inputs, outputs, node)
+        if node is None and self._within_pass():
+            return self._claim(self._pass, backward=True)
+        edges = node.edges if node else [None] * len(inputs)
+        wires = [self._wire(x.data, edge) if type(x) is Value else x for x, edge in zip(inputs, edges, strict=True)]
+        made = self._new_call(call.op, call.attrs, wires, user_line(), modes.scope)
+        self._claim(made, backward=False)
+        for wire in made.wires:
+            wire.readers.append(made)
+        for value in outputs:
+            self._new_wire(value.data, "computed", made)
+        if node is not None:
+            self._calls[node], made.taped = made, True
+            self._wires.update((tape.Edge(node, i), wire) for i, wire in enumerate(made.outputs))
+            made.saved = [wire for wire, x in zip(wires, node.saved_inputs, strict=True) if type(x) is Value]
+            made.saved += made.outputs if node.saved_outputs else []
+
+    def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
+        super().sent(node, edge, gradient, total)
+        events, call = self.recording.events, self._calls.get(node) if node else None
+        if node is None and self._within_pass() and self._pass is not None and edge in self._wires:
+            self._pass.inputs.append(self._wires[edge])
+            self._wires[edge].readers.append(self._pass)
+        self._claim(call or self._pass, backward=True)
+        if edge not in self._wires:
+            return
+        if not (events and isinstance(step := events[-1], Step) and node is self._sender):
+            if node is None:
+                self._reached = set()
+            outputs = [wire for wire in call.outputs if wire in self._reached] if call else []
+            events.append(step := Step(call, [(wire, wire.received[-1].total) for wire in outputs]))
+            self._sender = node
+            if call is not None:
+                call.step = step
+        if (wire := self._wires[edge]) not in self._reached:
+            self._reached.add(wire)
+            wire.received = []
+        sent = Sent(call, wire, gradient.data, total.data, wire.received[-1].total if wire.received else None)
+        step.sent.append(sent)
+        wire.received.append(sent)
+
+    def data_of(self, value: Value, wanted_for: str) -> Any:
+        if self.wants_values is False or value.data not in self._compute_alive([value.data]):
+            raise CompileError(f"{user_line()}: {wanted_for} needs data, but this picture is made from shapes alone")
+        self.recording.refusal = self.recording.refusal or (
+            f"mg.compile refuses this function, because {wanted_for} needs a tensor's data at {user_line()}"
+        )
+        return self.known[value.data].data
+
+    def _compute_alive(self, wanted: list[Var]) -> dict[Var, Value]:
+        """What the function still holds is kept too, so that a loop of `.item()` does not start over each time."""
+        alive = {value.data for reference, _ in self.made if (value := reference()) is not None}
+        self.known.update([pair for pair in evaluate(self.capture.graph.nodes, self.known, wanted) if pair[0] in alive])
+        return self.known
+
+    def finish(self, result: Any) -> None:
+        """Mark the results, and differentiate them if the function has not."""
+        tensors = [x._now() for x in pytree.flatten(result)[1]]
+        for x in tensors:
+            self._wire(x._cell.value.data, x._edge).is_result = True
+        roots, first = [x for x in tensors if x._edge is not None], len(self.capture.graph.nodes)
+        if self._pass is not None or not roots:
+            return
+        notes = self.recording.notes["backward"]
+        if len(roots) > 1 or roots[0].numel() != 1:
+            notes.append("The gradients are those of the sum of all elements of the result.")
+        with Switch(observer=None):
+            seeds: list[Any] = [(x._edge, dispatch.apply("full", value=1, meta=x.meta)) for x in roots]
+        try:
+            ends = {edge for edge in self._wires if isinstance(edge, tape.Edge) and not edge.node.edges}
+            autograd.walk(seeds, ends, retain_graph=True, create_graph=False)
+        except Exception as error:  # a rule may be the user's, and the rest is still worth drawing
+            notes.append(f"The backward pass stops early: {error}")
+        self.not_launched(first)
+
+    def note_changes(self) -> None:
+        inputs = {real: var for var, real in self._outside.items()}
+        for name, x in self.given:
+            if isinstance(x, Module):
+                self.modules[id(x)], self.module_names[id(x)] = x, name
+            elif (var := inputs.get(x) or self.var_of(x)) is not None:
+                self.offer(var, name, GIVEN)
+        super().note_changes()
+        self._claim(None, backward=False)
+        for wire in self.recording.wires:
+            wire.name = wire.var.name if self.ranks.get(wire.var, 0) >= USERS else ""
+        with Switch(trace=None):
+            self._name_scopes({id(x) for _, x in self.given})
+        self.given, self._wires, self._calls, self._sender = [], {}, {}, None
+
+    def _name_scopes(self, given: set[int]) -> None:
+        """A module is called by its attribute's name in the module that called it, or else in any other."""
+        paths: dict[int, dict[int, str]] = {}
+
+        def path_in(holder: Any, module: Any) -> str:
+            if id(holder) not in paths:  # a compiled module is called as the one it wraps
+                paths[id(holder)] = {id(vars(m).get("_module", m)): path for path, m in holder.named_modules()}
+            return paths[id(holder)].get(id(module), "")
+
+        for scopes in {call.scope for call in self.recording.calls}:
+            callers: list[Any] = []
+            for scope in scopes:
+                if (module := scope.module and scope.module()) is None:
+                    continue
+                if scope not in self.recording.scope_names:
+                    own = self.module_names.get(id(module), "")
+                    found = (path_in(holder, module) for holder in (*callers, *self.modules.values()))
+                    name = own if id(module) in given else next(filter(None, found), own)
+                    self.recording.scope_names[scope] = name or scope.name
+                callers.insert(0, module)
+
+    def check_escapes(self) -> None:
+        """A tensor that the function keeps, as in `losses.append(loss)`, gets its data."""
+        try:
+            super().check_escapes()
+        except CompileError as error:
+            self.recording.refusal = self.recording.refusal or f"mg.compile refuses this function: {error}"
+            escaped = [value for reference, _ in self.made if (value := reference()) is not None]
+            known = self._compute_alive([value.data for value in escaped]) if self.runs else {}
+            for value in escaped:
+                if (real := known.get(value.data)) is not None:
+                    value.data = real.meta.device.copy(real.data)
+
+    @property
+    def runs(self) -> bool:
+        moved = sum(self.capture.eager_launches.values())
+        return moved <= RUN_BYTES if self.wants_values is None else self.wants_values
+
+
+def record(
+    title: str,
+    function: Callable[[Recorder, tuple[Any, ...], dict[str, Any]], Any],
+    arguments: tuple[tuple[Any, ...], dict[str, Any]],
+    seen: list[tuple[str, Any]],
+    names: Mapping[str, Any],
+    values: bool | None,
+) -> Recording:
+    """`seen` are the caller's variables, and `names` the names that were asked for."""
+    recorders: list[Recorder] = []
+
+    def start(bound: set[Hashable]) -> Recorder:
+        recorders[:] = [Recorder(bound, title, values)]
+        recorders[0].given += names.items()
+        return recorders[0]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        recorders[0].finish(result := function(recorders[0], args, kwargs))
+        recorders[0].learn(seen)
+        return result
+
+    with Switch(scope=(), within=None, source=None):
+        capture(run, *pytree.flatten(arguments), start)
+    _add_numbers(*recorders)
+    return recorders[0].recording
+
+
+def _add_numbers(recorder: Recorder) -> None:
+    recording, notes = recorder.recording, []
+    if not any(wire.meta.device.holds_data for wire in recording.wires):
+        if recorder.wants_values:
+            raise ValueError("graph: values=True needs tensors with data, but these are on the meta device")
+        notes = ["Made from shapes alone, so there are no values or gradient norms."]
+    elif not recorder.runs:
+        notes = ["Made from shapes alone; values=True runs it, for values and gradient norms."]
+    elif not fill_in(recording, recorder.known):
+        notes = ["Some values have been freed or overwritten. Draw before backward(), or draw the function."]
+        for wire, real in recorder.leaves.items():
+            if wire.received and wire.received[-1].total not in recording.summaries and real.grad is not None:
+                recording.stored_gradients[wire] = summarize(real.grad._now()._cell.value)
+    recording.notes["backward"] += notes
+    recording.notes["forward"] += notes

@@ -1,0 +1,98 @@
+"""A tape as a function: calling its ops again, inside a trace, lets one recorder serve both ways of drawing."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from minigrad.core import dispatch
+from minigrad.core.execute import as_tuple
+from minigrad.core.meta import Meta
+from minigrad.core.modes import Switch, modes
+from minigrad.core.tape import Edge, Node
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
+from minigrad.nn import Module
+from minigrad.viz.record import Recorder
+
+MAX_OPS = 25_000  # the youngest; what they take from older ones is drawn as an input
+
+
+class Replay:
+    """`named` are tensors and modules that the user holds. They lend their names."""
+
+    def __init__(self, roots: list[Tensor], named: list[tuple[str, Any]]) -> None:
+        self._roots = [x._now() for x in roots]
+        for x in self._roots:
+            if x._edge is None:
+                raise ValueError(
+                    f"graph: this {x.meta} tensor has no tape: it does not require grad. "
+                    "graph(function, *args) draws any function."
+                )
+            if x._edge.node.op is not None and not x._edge.node.edges:
+                raise ValueError("graph: this tensor is a compiled function's result; use graph(function, *args)")
+        seen = {edge.node for x in self._roots if (edge := x._edge)}
+        for node in (nodes := list(seen)):  # which grows
+            for edge in node.edges:
+                if edge is not None and edge.node not in seen:
+                    seen.add(edge.node)
+                    nodes.append(edge.node)
+        self._nodes = sorted((node for node in nodes if node.edges), key=lambda node: node.time)
+        self._dropped, self._nodes = max(0, len(self._nodes) - MAX_OPS), self._nodes[-MAX_OPS:]
+        self._named = [(name, x) for name, x in named if issubclass(type(x), Tensor)]
+        modules = {scope.module() for node in self._nodes for scope in node.scope[:1] if scope.module}
+        buffers = [buffer for module in modules if isinstance(module, Module) for buffer in module.buffers()]
+        held = [*buffers, *(x for _, x in self._named)]
+        self._held = {x._cell.value: x for x in held if x._edge is None and x._view is None}
+
+    def __call__(self, recorder: Recorder, *unused: Any) -> list[Tensor]:
+        made: dict[Any, Tensor] = {}  # by Edge; a constant by its Value, or by what is left of it
+
+        def knows(x: Tensor, value: Value | None) -> None:
+            if value is not None and value.data is not None:
+                recorder.known[recorder.var_of(x)] = value
+
+        def outside(key: Any, meta: Meta, edge: Edge | None, value: Value | None) -> Tensor:
+            if key not in made:
+                leaf = edge.node.leaf if edge else None
+                real = leaf() if leaf else self._held.get(value) if value else None
+                if real is None or real.meta != meta or real._edge != edge:
+                    with Switch(trace=None):
+                        real = Tensor._of(Value(None, meta), None).requires_grad_(edge is not None)
+                made[key] = real._now()
+                recorder.known.pop(recorder.var_of(made[key]), None)  # it may have been written since
+            knows(made[key], value)
+            return made[key]
+
+        def operand(node: Node, i: int) -> Any:
+            edge, meta, saved, kept = node.edges[i], node.input_metas[i], node.saved_inputs[i], node.outside.get(i)
+            if meta is None:
+                return saved
+            value = saved if saved is not None else kept() if isinstance(kept, weakref.ref) else kept
+            return outside(edge or value or kept, meta, edge, value)
+
+        with Switch(grad=True, autocast=(), scope=(), source=None):
+            for node in self._nodes:
+                assert node.op is not None
+                modes.scope, modes.source = node.scope, node.source
+                inputs = [operand(node, i) for i in range(len(node.edges))]
+                outputs = as_tuple(dispatch.apply(node.op.name, *inputs, **node.attrs))
+                made.update((Edge(node, i), x) for i, x in enumerate(outputs))
+                for x, value in zip(outputs, node.saved_outputs, strict=False):
+                    knows(x, value)
+        results = [outside(x._edge, x.meta, x._edge, None) for x in self._roots]
+        for result, x in zip(results, self._roots, strict=True):
+            if recorder.var_of(result) not in recorder.known:
+                knows(result, x._cell.value)
+
+        def replayed(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+            keys = ((name, x, (x._edge or x._cell.value) if issubclass(type(x), Tensor) else None) for name, x in named)
+            return [(name, made.get(key, x)) for name, x, key in keys]
+
+        recorder.learn(replayed(self._named))
+        recorder.given = replayed(recorder.given)
+        if self._dropped:
+            for notes in recorder.recording.notes.values():
+                notes.append(f"The tape is cut: its oldest {self._dropped:,} ops are left out.")
+        recorder.recording.notes["fusion"].append("As if the tape's forward ops were one compiled function.")
+        return results

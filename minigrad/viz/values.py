@@ -1,0 +1,91 @@
+"""The numbers in a picture. A traced graph is a pure function, so running it here changes no tensor."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from minigrad.anomaly import anomaly, array_of, non_finite
+from minigrad.compiler.graph import Node, Var
+from minigrad.core.execute import execute
+from minigrad.core.modes import Switch
+from minigrad.core.value import Value
+from minigrad.viz.model import Anomaly, Call, Recording, Summary, Wire
+
+FEW_ELEMENTS = 6  # are written out
+
+
+def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:
+    """Each wanted value that is known or can be computed, and those on the way. None outlives its last use."""
+    needed, plan = set(wanted), []
+    for node in reversed(nodes):
+        if any(var in needed and var not in known for var in node.outputs):
+            needed.update(node.operands)
+            plan.append(node)
+    uses = Counter(var for node in plan for var in node.operands)
+    live = {var: value for var, value in known.items() if var in needed}
+    yield from list(live.items())
+    for node in reversed(plan):
+        results = {}
+        if all(var in live for var in node.operands) and node.outputs[0].meta.device.holds_data:
+            inputs = [live[x] if type(x) is Var else x for x in node.inputs]
+            with Switch(trace=None, observer=None, profiles=(), source=node.origin.source):
+                values = execute(node.op, node.kernel, inputs, node.attrs, tuple(var.meta for var in node.outputs))
+            results = {var: value for var, value in zip(node.outputs, values, strict=True) if var not in known}
+        for var in node.operands:
+            uses[var] -= 1
+            if not uses[var]:
+                live.pop(var, None)
+        live.update((var, value) for var, value in results.items() if uses[var])
+        yield from results.items()
+
+
+def number(x: Any) -> str:
+    if isinstance(x, (float, np.floating)):
+        return "NaN" if x != x else f"{x + 0.0:.4g}"
+    return f"{x:.3g}" if isinstance(x, (complex, np.complexfloating)) else str(x)
+
+
+def _nested(x: Any) -> str:
+    return f"[{', '.join(map(_nested, x))}]" if isinstance(x, list) else number(x)
+
+
+def summarize(value: Value) -> Summary:
+    xp, array = array_of(value)
+    if 0 < value.meta.numel <= FEW_ELEMENTS:
+        text, norm = _nested(array.tolist()), math.hypot(*map(abs, array.ravel().tolist()))
+    else:
+        with np.errstate(all="ignore"):
+            text, norm = "", float(xp.sqrt(xp.square(abs(array).astype(np.float64)).sum()))
+    return Summary(text, norm, () if math.isfinite(norm) else non_finite(value))
+
+
+def fill_in(recording: Recording, known: dict[Var, Value]) -> bool:
+    """Summarize each value and gradient, and find the first that is not finite. Could all be computed?"""
+    wanted = {wire.var for wire in recording.wires if wire.role != "hidden"}
+    wanted.update(var for step in recording.steps for sent in step.sent for var in (sent.gradient, sent.total))
+    for var, value in evaluate(recording.capture.graph.nodes, known, wanted):
+        if var in wanted:
+            recording.summaries[var] = summarize(value)
+    recording.anomaly = next(_anomalies(recording), None)
+    return len(recording.summaries) == len(wanted)
+
+
+def _anomalies(recording: Recording) -> Iterator[Anomaly]:
+    """By the rule of `detect_anomaly`. An input that is not known may have been a mask."""
+
+    def kinds(var: Var, unknown: tuple[str, ...] = ()) -> tuple[str, ...]:
+        return recording.summaries[var].non_finite if var in recording.summaries else unknown
+
+    for event in recording.events:
+        if isinstance(event, Call):
+            for made in filter(None, (kinds(wire.var) for wire in event.outputs if event.op)):
+                given = (kinds(x.var, ("-inf",)) if type(x) is Wire else non_finite(x) for x in event.inputs)
+                if kind := anomaly(made, given):
+                    yield Anomaly(event, kind, False, next((x for x in event.wires if kind in kinds(x.var)), None))
+        elif event.call is not None:
+            yield from (Anomaly(event.call, found[0], True) for sent in event.sent if (found := kinds(sent.total)))
