@@ -41,13 +41,9 @@ class Contender(NamedTuple):
     peak_bytes: Callable[[], int]
 
 
-def vocabulary(preset: str) -> int:
-    return 32_000 if preset == "small" else 65
-
-
 def initial_weights(preset: str) -> dict[str, np.ndarray]:
     with mg.device("meta"):
-        shapes = Transformer(recipe.PRESETS[preset].config(vocabulary(preset))).state_dict()
+        shapes = Transformer(recipe.PRESETS[preset].config(recipe.VOCABULARIES[preset])).state_dict()
     random = np.random.default_rng(0)
     return {
         name: random.standard_normal(x.shape, np.float32) * np.float32(0.02)
@@ -61,9 +57,9 @@ def make_batches(preset: str) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each token is close to the one before, so the loss falls, and a wrong gradient shows in it."""
     sizes, random = recipe.PRESETS[preset], np.random.default_rng(1)
     jumps = random.integers(1, 4, (BATCHES, sizes.batch, sizes.context + 1))
-    tokens = (jumps.cumsum(2) + random.integers(vocabulary(preset), size=(BATCHES, sizes.batch, 1))) % vocabulary(
-        preset
-    )
+    tokens = (
+        jumps.cumsum(2) + random.integers(recipe.VOCABULARIES[preset], size=(BATCHES, sizes.batch, 1))
+    ) % recipe.VOCABULARIES[preset]
     return [(np.ascontiguousarray(rows[:, :-1]), np.ascontiguousarray(rows[:, 1:])) for rows in tokens]
 
 
@@ -74,7 +70,7 @@ def peak_resident_bytes() -> int:
 def set_up_minigrad(name: str, preset: str, device: str) -> Contender:
     sizes, weights = recipe.PRESETS[preset], initial_weights(preset)
     with mg.device("meta"):
-        model = Transformer(sizes.config(vocabulary(preset)))
+        model = Transformer(sizes.config(recipe.VOCABULARIES[preset]))
     for key, parameter in model.named_parameters():
         parameter.data = mg.tensor(weights[key], device=device)
     step = recipe.make_step(model, recipe.make_optimizer(model, sizes.lr), half=device == "cuda")
@@ -89,7 +85,7 @@ def set_up_torch(name: str, preset: str, device: str) -> Contender:
     import torch_reference
 
     sizes, on_gpu, graphed = recipe.PRESETS[preset], device == "cuda", name == "torch-cuda-graph"
-    model = torch_reference.Transformer(sizes.config(vocabulary(preset)))
+    model = torch_reference.Transformer(sizes.config(recipe.VOCABULARIES[preset]))
     model.load_state_dict({key: torch.from_numpy(array) for key, array in initial_weights(preset).items()})
     step = torch_reference.make_step(
         model.to(device), sizes.lr, half=on_gpu, compiled=name != "torch-eager", capturable=graphed

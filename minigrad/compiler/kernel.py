@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,13 +67,17 @@ class Kernel:
     @property
     def bytes_moved(self) -> int:
         """Each element loaded or stored counts once."""
-        visited: dict[tuple[str, int], int] = {}
+        windows = set()  # a load and its mirror image, as in rope, cover the same one
         for each in self.program.instructions:
             if each.slot >= 0:
-                count = Layout.of(zip(self.program.axes, each.strides, strict=True)).distinct
-                total = visited.get((each.kind, each.slot), 0) + count * each.dtype.itemsize
-                visited[each.kind, each.slot] = min(total, self.buffers[each.slot].meta.nbytes)
-        return sum(visited.values())
+                runs = list(zip(self.program.axes, each.strides, strict=True))
+                first = each.offset + sum((size - 1) * min(stride, 0) for size, stride in runs)
+                layout = Layout.of(((size, abs(stride)) for size, stride in runs), first)
+                windows.add((each.kind, each.slot, each.dtype.itemsize, layout))
+        visited: Counter[tuple[str, int]] = Counter()
+        for kind, slot, itemsize, layout in windows:
+            visited[kind, slot] += layout.distinct * itemsize
+        return sum(min(total, self.buffers[slot].meta.nbytes) for (_, slot), total in visited.items())
 
     @property
     def flops(self) -> int:

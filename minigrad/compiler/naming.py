@@ -14,12 +14,12 @@ from typing import Any
 from minigrad.compiler.graph import Var
 from minigrad.compiler.trace import Trace, capture
 from minigrad.core import tape
-from minigrad.core.modes import Dispatched, Switch, is_users, modes
+from minigrad.core.modes import Dispatched, Scope, Switch, is_users, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 
 _DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having
-OPS, USERS, MEMBERS, GIVEN = range(1, 5)  # whose name it is; a later one here replaces an earlier one
+OPS, LAYERS, USERS, MEMBERS, GIVEN = range(1, 6)  # whose name it is; a later one here replaces an earlier one
 
 
 def variables(frame: FrameType) -> list[tuple[str, Any]]:
@@ -37,6 +37,7 @@ class NamingTrace(Trace):
         self.outside_names: dict[Tensor, str] = {}  # of real tensors
         self.ranks: dict[Var, int] = {}
         self._frames: dict[FrameType, tuple[int, str]] = {}  # where each was at the last look, and inside which op
+        self._layers: dict[Scope, list[Var]] = {}  # the results of the ops that each module called itself
         self._made_in: dict[Var, str] = {}
         self._values: dict[tape.Edge, Var] = {}
         self._gradients: dict[Var, Var] = {}  # of which value?
@@ -48,6 +49,8 @@ class NamingTrace(Trace):
         return values
 
     def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
+        if modes.trace is self and modes.scope and modes.scope[-1].module and call.op.name != "cast":
+            self._layers.setdefault(modes.scope[-1], []).extend(value.data for value in outputs)
         if node is not None:
             self._values.update((edge, x.data) for edge, x in zip(node.edges, inputs, strict=True) if edge)
 
@@ -87,16 +90,16 @@ class NamingTrace(Trace):
     def _read(self, frame: FrameType, within: str) -> None:
         if is_users(frame):
             return self.learn(variables(frame))
-        code = frame.f_code
+        if (code := frame.f_code).co_name.startswith("<"):  # a comprehension's variable says nothing
+            return None
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         for name, x in list(frame.f_locals.items()):
             if type(x) is dict and len(x) < 10:  # such as an optimizer's state
                 for key, item in x.items():
                     if isinstance(item, Tensor) and type(key) is str:
                         self.outside_names.setdefault(item, key)
-            elif isinstance(x, Tensor) and name not in parameters and not code.co_name.startswith("<"):
-                if self._made_in.get(var := self.var_of(x)) == within:
-                    self.offer(var, f"{within}.{name}".lstrip("."), OPS)
+            elif isinstance(x, Tensor) and name not in parameters and self._made_in.get(self.var_of(x)) == within:
+                self.offer(self.var_of(x), f"{within}.{name}".lstrip("."), OPS)
 
     def var_of(self, tensor: Tensor) -> Any:
         """For a real tensor that the trace has not touched, this is None."""
@@ -113,13 +116,14 @@ class NamingTrace(Trace):
         self._frames, self._values = {}, {}
         with Switch(trace=None):
             members = self._member_names()
+            self._name_layers()
         for link in self.links.values():
             if name := members.get(link.real) or self.outside_names.get(link.real):
                 self.offer(link.var, name, MEMBERS if link.real in members else USERS)
         self._spread()
         for gradient, value in self._gradients.items():
-            if self.ranks.get(value, 0) >= USERS:
-                self.offer(gradient, f"{value.name}.grad", USERS)
+            if self.ranks.get(value, 0) >= LAYERS:
+                self.offer(gradient, f"{value.name}.grad", LAYERS)
         self._spread()
 
     def check_escapes(self) -> None:
@@ -137,6 +141,14 @@ class NamingTrace(Trace):
                     found[tensor] = key, path
         prefixes = self.module_names if len({key for key, _ in found.values()}) > 1 else {}
         return {x: f"{prefixes[key]}.{path}" if key in prefixes else path for x, (key, path) in found.items()}
+
+    def _name_layers(self) -> None:
+        """The result of a layer such as Linear, which is one op, is called after the layer: `gate.out`."""
+        names = {id(child): name for module in self.modules.values() for name, child in module.named_children()}
+        for scope, results in self._layers.items():
+            module: Any = scope.module and scope.module()
+            if len(results) == 1 and not names.get(id(module), "0").isdigit() and not any(module.children()):
+                self.offer(results[0], f"{names[id(module)]}.out", LAYERS)
 
     def _spread(self) -> None:
         """What simplifying or a mere change of shape makes of a value keeps its name."""

@@ -21,7 +21,7 @@ from minigrad.core.meta import Meta
 from minigrad.core.modes import Source
 from minigrad.core.registry import Op
 from minigrad.core.text import amount, code_at, place, plural, printable
-from minigrad.viz.flow import Backward, Forward, anomaly_text, describe_value, is_passage
+from minigrad.viz.flow import Backward, Forward, anomaly_text, describe_value
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.fusion import Fusion, Launch
 from minigrad.viz.model import Call, Step, Wire
@@ -42,6 +42,7 @@ def rule_of(op: Op) -> str:
         text = textwrap.dedent(inspect.getsource(getattr(rule, "func", rule))).strip()
     except (OSError, TypeError):
         return "# The source of this rule is not to be had."
+    text = re.sub(r'(?s)\n *""".*?"""', "", text, count=1)
     if getattr(rule, "__name__", "") == "<lambda>" and "\n" not in text:
         text = re.sub(r"^backward=(?=lambda)", "", text).removesuffix(",")
     return "\n".join(map(printable, text.expandtabs(4).splitlines()))
@@ -86,8 +87,13 @@ class Details:
 
     def name_of(self, wire: Wire) -> str:
         origin = self.forward.origin(wire)
-        maker = f"result of {origin.maker.name}" if origin.maker else origin.role.replace("hidden", "random key")
+        maker = (
+            f"result of {self.forward.call_name(origin.maker)}"
+            if origin.maker
+            else origin.role.replace("hidden", "random key")
+        )
         name = wire.name or origin.name or maker
+        name = ".".join(name.split(".")[-2:]) if origin.role == "parameter" else name
         return shortened(name)
 
     def _describe(self, x: Any) -> tuple[str, str]:
@@ -153,15 +159,16 @@ class Details:
         return f"{call.name}  {self.recording.path(call.scope)}".strip(), item.id if item else None
 
     def box(self, view: View, box: Box) -> Data:
-        title, items = plain(view.box_title(box)), box.items
+        title, items = plain(view.box_title(box)), view.tree.instance(box)
         if isinstance(view, Fusion):
             targets = [(f"{x.subject.kernel.number}. {x.subject.kernel.name}", x.id) for x in box.shown]
             return self._entry(
                 title, plural(len(items), "launch"), f"{box.name} {box.type}", links("Launches", targets)
             )
         assert isinstance(view, Forward)
-        calls, inside = [item.subject for item in items], set(items)
-        wires = [wire for call in calls for wire in call.wires if view.items.get(view.origin(wire).maker) not in inside]
+        calls = [item.subject for item in items]
+        inside = set(calls)
+        wires = [wire for call in calls for wire in call.wires if view.origin(wire).maker not in inside]
         counts = Counter(call.name for call in calls).most_common()
         taped = "# It has no rule of its own: each of its ops is on the tape." * any(call.taped for call in calls)
         return self._entry(
@@ -186,20 +193,24 @@ class Details:
         ops: dict[str, str | None] = {}
         for call, backward in fusion.main_parts(launch):
             text, target = self._op_link(call)
+            if call in self.forward.items and isinstance(
+                box := self.forward.tree.smallest_part(self.forward.items[call]), Box
+            ):
+                text, target = box.name or text, f"forward:{box.id}"
             ops.setdefault("backward of " * backward + text, target)
         cost = [("bytes", amount(kernel.bytes_moved)), ("arithmetic", amount(kernel.flops, "FLOP"))]
         cost += [("bound by", kernel.bound)]
         cost += [("in eager mode", f"{plural(len(launch.replaces), 'launch')}, {amount(sum(launch.replaces))}")]
         source = kernel.source()
-        if isinstance(call := kernel._launch, LibraryCall):
-            own = f"the kernel {call.node.kernel.name!r}" if call.node.kernel else "the device's library"
-            source = f"// No code is generated: {call.node.op.name} runs {f'through {own}' if call.native else 'from Python'}."
+        if isinstance(library := kernel._launch, LibraryCall):
+            way = f"the kernel {library.node.kernel.name!r}" if library.node.kernel else "the device's library"
+            source = f"// No code is generated: {library.node.op.name} runs in {way if library.native else 'Python'}."
         reasons, writes = fusion.report._reasons, kernel._launch.writes
         readers = sorted({number for buffer in writes for number in reasons.readers[buffer]})
         return self._entry(
             f"{kernel.number}. {kernel.name}",
             launch.phase,
-            f"{kernel.number}. {kernel.name} {listed([fusion.part_name(x) for x in launch.parts], 8)} {listed([*ops], 8)}",
+            f"{kernel.number}. {kernel.name} {listed([*ops], 8)}",
             rows("Cost", cost),
             rows("Why it ends here", [("", reason) for reason in kernel.reasons]),
             links("Ops", ops.items()),
@@ -217,7 +228,8 @@ class Details:
 
     def _card(self, wire: Wire) -> str:
         origin = self.backward.origin(wire)
-        return self.backward.items[origin.maker].id if origin.maker in self.backward.items else f"w{origin.number}"
+        item = self.backward.items.get(origin.maker) if origin.maker else None
+        return self.backward.tree.smallest_part(item).id if item else f"w{origin.number}"
 
     def is_worth_a_step(self, step: Step) -> bool:
         """A view only hands its gradient on, unless that is where several meet."""
@@ -248,9 +260,5 @@ class Details:
                 sends,
                 self._lines([call.source]),
             )
-        at = (
-            step.sent[0].wire
-            if call is None or is_passage(call) and call not in self.backward.items
-            else call.outputs[0]
-        )
+        at = call.outputs[0] if call in self.backward.items else step.sent[0].wire
         return entry | {"at": self._card(at), "to": [self._card(each.wire) for each in step.sent[:MAX_ROWS]]}

@@ -117,7 +117,8 @@ def _heading(scene: Scene) -> str:
     return _table([*lines, *_grid(chips, 8 if wide else 5), *wrapped("; ".join(scene.keys), "muted"), " "])
 
 
-def to_dot(scene: Scene, heading: bool = True) -> str:
+def to_dot(scene: Scene, for_page: bool = False) -> str:
+    """The page has its own heading, and room for only two columns."""
     graph = graphviz.Digraph("minigrad")
     graph.attr(fontname=FONT, bgcolor=PAPER.light, ranksep="0.24", nodesep="0.2", pad="0.12")
     graph.attr("node", fontname=FONT, shape="box", style="rounded,filled", margin="0.08,0.02", height="0.28")
@@ -136,7 +137,7 @@ def to_dot(scene: Scene, heading: bool = True) -> str:
             style="dashed" if style == "parameter" else "solid",
         )
     if scene.in_columns:
-        graph.attr(ranksep="0.04", nodesep="0.1", pack="6", packmode=f"array_it{len(scene.children)}")
+        graph.attr(ranksep="0.04", nodesep="0.1", pack="6", packmode=f"array_it{2 if for_page else 3}")
         for column in scene.children:
             cards = [part.id for _, part in walk([column]) if isinstance(part, Card)]
             for above, below in itertools.pairwise(cards):
@@ -146,7 +147,7 @@ def to_dot(scene: Scene, heading: bool = True) -> str:
             row.attr(rank="same")
             for card in scene.abreast:
                 row.node(card)
-    if heading:  # last, so that frames do not inherit it
+    if not for_page:  # last, so that frames do not inherit it
         graph.attr(label=f"<{_heading(scene)}>", labelloc="t")
     return graph.source
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.registry import OPS
 from minigrad.core.text import amount, code_at, place, plural
-from minigrad.viz.fold import Box, Item, Tree, boxes_around
+from minigrad.viz.fold import Box, Item, Tree
 from minigrad.viz.model import Call, Recording, Summary, Wire
-from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
+from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, card_of, listed, shortened
 from minigrad.viz.values import number
 
 MAX_INPUT_CARDS = 30
@@ -85,6 +86,7 @@ class Forward(View):
             item.sources = [self.items[wire.maker] for wire in origins if wire.maker in self.items]
             for wire in dict.fromkeys(origins):
                 self._users[wire].append(item)
+        self._results = {self.origin(wire) for wire in recording.wires if wire.is_result}
         self.tree = Tree(list(self.items.values()), recording.scope_names, fold)
         self.reveal = self.items.get(self.culprit) if self.culprit else None
         self.inputs = [wire for wire in recording.wires if self._has_card(wire)]
@@ -103,7 +105,8 @@ class Forward(View):
         return self._finished.get(wire, wire)
 
     def link(self, wire: Wire) -> Link:
-        through, at = [], wire
+        through: list[Call] = []
+        at = wire
         while at in self._passed and len(through) < 12 and (call := self._passed[at][1]):
             through.append(call)
             at = call.wires[0]
@@ -126,9 +129,7 @@ class Forward(View):
         readers = self.readers(wire)
         if wire.role == "parameter" and readers:
             return len({item.drawn_as for item in readers}) > 1
-        if all(
-            any(box.kind == "function" and not box.can_open for box in boxes_around(x.drawn_as or x)) for x in readers
-        ):
+        if all(isinstance(part := self.tree.smallest_part(x), Box) and part.kind == "function" for x in readers):
             return not readers and (wire.is_result or not self.items)
         return any(item.drawn_as is item for item in readers) or len(readers) > 1
 
@@ -149,6 +150,10 @@ class Forward(View):
             if f".{path}." in f".{wire.name}":
                 return f".{wire.name}".split(f".{path}.", 1)[1]
         return wire.name or wire.role
+
+    def call_name(self, call: Call) -> str:
+        box = self.items[call].parent if call in self.items else None
+        return box.name if box and box.is_one_node and not box.name.isdigit() else call.name
 
     def _outputs(self, wires: list[Wire], alone: bool) -> Row:
         wires = [*map(self.as_seen, wires)]
@@ -193,27 +198,28 @@ class Forward(View):
     def box_card(self, box: Box) -> Card:
         rows = self.box_rows(box)
         rows[0] = self.box_title(box) + rows[0]
+        if not box.name:
+            rows.insert(1, [Span(listed([item.subject.name for item in box.shown[:50]]))])
         style = "module" if box.kind != "function" else "fused" if box.name in OPS else "function"
         return self.marked(Card(box.id, style, rows), box.items)
 
     def box_outputs(self, box: Box) -> list[Wire]:
-        inside = set(box.items)
-        leaving = {self.origin(wire) for wire in self.recording.wires if wire.is_result}
+        inside = dict.fromkeys(self.tree.instance(box))
         return [
             wire
-            for item in box.items
+            for item in inside
             for wire in item.subject.outputs
-            if wire in leaving or any(user not in inside for user in self._users.get(wire, ()))
+            if wire in self._results or any(user not in inside for user in self._users.get(wire, ()))
         ]
 
     def box_rows(self, box: Box) -> list[Row]:
-        outputs, calls = self.box_outputs(box), [item.subject for item in box.items]
+        outputs, calls = self.box_outputs(box), [item.subject for item in self.tree.instance(box)]
         first = [Span("→", "muted"), *self._outputs(outputs, True)] if 0 < len(outputs) <= 3 else []
         parameters = [wire for wire in self.outside_of(calls) if wire.role == "parameter"]
         if len(parameters) == 1:
             text = f"{self.short_name(parameters[0], calls[0])} {parameters[0].meta}"
         else:
-            text = f"{amount(sum(wire.meta.numel for wire in parameters), '')} parameters" * bool(parameters)
+            text = plural(sum(wire.meta.numel for wire in parameters), "parameter") * bool(parameters)
         if box.kind == "function" and not box.can_open:
             return [first, [Span(plural(len(calls), "op"), "muted")]]
         return [first, [Span(text, "parameter")]]
@@ -258,34 +264,42 @@ class Forward(View):
         is_parameter = all(link.origin.role == "parameter" for _, link in links)
         return Arrow(tail, head, self.label(links), "parameter" if is_parameter else "data")
 
-    def scene(self, opened: frozenset[Box]) -> Scene:
-        scene = Scene(f"{self.recording.title}: {self.name}", self.facts(), self.recording.notes[self.name])
-        scene.alarm, scene.keys = anomaly_text(self.recording), self.keys()
-        scene.children = [*map(self.input_card, self.inputs), *self.parts(self.tree.root, opened)]
-        cards = {item: self.card_of(item, opened) for item in self.items.values()}
+    @functools.cached_property
+    def _connections(self) -> dict[tuple[Box | Item | Wire, Box | Item], list[tuple[Item, Link]]]:
+        """By their ends, as those are drawn with every box open."""
+        ends = {item: self.tree.smallest_part(item) for item in self.items.values()}
         inputs = {wire: set(self.readers(wire)) for wire in self.inputs}
-        bundles: dict[tuple[str, str], list[tuple[Item, Link]]] = defaultdict(list)
+        found: dict[Any, list[tuple[Item, Link]]] = defaultdict(list)
         for call, item in self.items.items():
             for wire in dict.fromkeys(wire for wire in call.wires if self.carries(call, wire)):
                 if (maker := (origin := self.origin(wire)).maker) in self.items:
                     source = self.items[maker]
-                    if cards[source] != cards[item] and not self.tree.joins_repeats(source, item):
-                        bundles[cards[source], cards[item]].append((item, self.link(wire)))
+                    if ends[source] is not ends[item] and not self.tree.joins_repeats(source, item):
+                        found[ends[source], ends[item]].append((item, self.link(wire)))
                 elif item in inputs.get(origin, ()):
-                    bundles[f"w{origin.number}", cards[item]].append((item, self.link(wire)))
+                    found[origin, ends[item]].append((item, self.link(wire)))
+        return found
+
+    def scene(self, opened: frozenset[Box]) -> Scene:
+        scene = Scene(f"{self.recording.title}: {self.name}", self.facts(), self.recording.notes[self.name])
+        scene.alarm, scene.keys = anomaly_text(self.recording), self.keys()
+        scene.children = [*map(self.input_card, self.inputs), *self.parts(self.tree.root, opened)]
+        bundles: dict[tuple[str, str], list[tuple[Item, Link]]] = defaultdict(list)
+        for (source, target), links in self._connections.items():
+            tail = f"w{source.number}" if isinstance(source, Wire) else card_of(source, opened)
+            if tail != (head := card_of(target, opened)):
+                bundles[tail, head] += links
         scene.arrows = [self.arrow(tail, head, links) for (tail, head), links in bundles.items()]
-        scene.abreast = self._last_row(cards, scene)
+        scene.abreast = self._last_row(opened)
         return scene
 
-    def _last_row(self, cards: dict[Item, str], scene: Scene) -> list[str]:
+    def _last_row(self, opened: frozenset[Box]) -> list[str]:
         """`backward()` and the library functions after it, such as clipping and the optimizer."""
-        last: list[str] = []
-        for part in reversed(scene.children):
-            if not (isinstance(part, Card) and part.style == "function") or len(last) == 4:
-                break
-            last.append(part.id)
-            if any(call.op is None and cards[item] == part.id for call, item in self.items.items()):
-                return last[::-1]
+        last = self.tree.root.children[-4:]
+        for at, part in enumerate(last):
+            if isinstance(part, Item) and part.subject.op is None:
+                closed = all(isinstance(x, Box) and x.kind == "function" and x not in opened for x in last[at + 1 :])
+                return [x.id for x in last[at:]] * closed
         return []
 
     def facts(self) -> list[str]:
@@ -331,7 +345,7 @@ class Backward(Forward):
 
     def _arriving(self, outputs: list[list[Wire]]) -> Row:
         """`outputs` has, for each output, that of each repeat."""
-        row = []
+        row: Row = []
         for wires in [wires for wires in outputs if any(wire.received for wire in wires)][:3]:
             wire, *_ = wires = [*map(self.as_seen, wires)]
             value = summary.text if len(wires) == 1 and (summary := self.recording.summaries.get(wire.var)) else ""
@@ -361,10 +375,6 @@ class Backward(Forward):
         own = "result" if wire in call.outputs else self.call_name(origin.maker) if origin.maker else "input"
         return wire.name or next(filter(None, names), origin.name) or own
 
-    def call_name(self, call: Call) -> str:
-        box = self.items[call].parent if call in self.items else None
-        return box.name if box and box.is_one_node and not box.name.isdigit() else call.name
-
     def item_rows(self, item: Item) -> list[Row]:
         call, calls = item.subject, [twin.subject for twin in item.twins]
         first = self._arriving([list(wires) for wires in zip(*(each.outputs for each in calls), strict=False)])
@@ -377,14 +387,20 @@ class Backward(Forward):
         return [first, second]
 
     def box_rows(self, box: Box) -> list[Row]:
-        calls = [item.subject for item in box.items]
+        calls = [item.subject for item in self.tree.instance(box)]
         saved = self.saved_bytes(calls)
         second = [Span(f"saved {amount(saved) if saved else 'nothing'}" + " in all" * (box.repeats > 1), "muted")]
         parameters = [wire for wire in self.outside_of(calls) if wire.received]
-        if text := self.gradient(parameters):
+        if text := self.gradient([wire for wire in self.outside_of(x.subject for x in box.items) if wire.received]):
             name = self.short_name(parameters[0], calls[0]) if len(parameters) == 1 else "parameters"
             second += [Span(name, "parameter"), Span(text, "gradient")]
-        return [self._arriving([[wire] for wire in self.box_outputs(box)]), second]
+        outputs = [[wire] if box.repeats > 1 else self._repeats_of(wire) for wire in self.box_outputs(box)]
+        return [self._arriving(outputs), second]
+
+    def _repeats_of(self, wire: Wire) -> list[Wire]:
+        assert wire.maker is not None
+        at = wire.maker.outputs.index(wire)
+        return [twin.subject.outputs[at] for twin in self.items[wire.maker].twins]
 
     def input_card(self, wire: Wire) -> Card:
         card = super().input_card(wire)
@@ -401,8 +417,9 @@ class Backward(Forward):
     def facts(self) -> list[str]:
         if not self.recording.steps:
             return ["No gradient flows here: nothing that the result depends on requires grad."]
-        saved = self.saved_bytes(self.items)
-        return [f"{plural(len(self.items), 'op')} with a gradient; they saved {amount(saved)} for it"]
+        return [
+            f"{plural(len(self.items), 'op')} with a gradient, and {amount(self.saved_bytes(self.items))} saved for it"
+        ]
 
     def keys(self) -> list[str]:
         return ["gradients flow upward", "grad is that of the op's result", "‖ ‖ is the 2-norm"] + [

@@ -7,7 +7,6 @@ that shows the first and counts the rest. What is still too long is cut in the m
 from __future__ import annotations
 
 import itertools
-import os
 import re
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -74,9 +73,10 @@ class Box:
 
 def boxes_around(part: Box | Item) -> list[Box]:
     """Those that are drawn, outermost first: not the root, and no module that is one node."""
-    found = []
-    while part.parent is not None and part.parent.parent is not None:
-        found.append(part := part.parent)
+    found, box = [], part.parent
+    while box is not None and box.parent is not None:
+        found.append(box)
+        box = box.parent
     return [box for box in reversed(found) if not box.is_one_node]
 
 
@@ -117,7 +117,7 @@ class Tree:
     def _form(self, unit: Sequence[Box | Item]) -> Hashable:
         """Equal for units whose parts are alike and wired alike."""
         places = {item: place for place, item in enumerate(_shown(unit))}
-        wiring = tuple(tuple(places.get(_drawn(source)) for source in item.sources) for item in places)
+        wiring = tuple(tuple(places[x] for x in map(_drawn, item.sources) if x in places) for item in places)
         return tuple(part.signature for part in unit), wiring
 
     def _folded(self, children: list[Box | Item]) -> Iterator[Box | Item]:
@@ -163,6 +163,15 @@ class Tree:
             model.twins = [*model.twins, *(twin for item in others for twin in item.twins)]
         return box
 
+    def smallest_part(self, item: Item) -> Box | Item:
+        """What the item is drawn as with every box open that can be."""
+        return next((box for box in boxes_around(_drawn(item)) if not box.can_open), _drawn(item))
+
+    def instance(self, box: Box) -> list[Item]:
+        """The box's items, but of a run around it only those of the first repeat."""
+        around = set(boxes_around(box))
+        return [item for item in box.items if not any(repeat and run in around for run, repeat in self.runs[item])]
+
     def joins_repeats(self, source: Item, target: Item) -> bool:
         """Is this a wire from one repeat of a run to another? The run's title stands for those."""
         mine = dict(self.runs[source])
@@ -180,7 +189,7 @@ class Tree:
             if not box.can_open or not chosen.issuperset(above):
                 continue
             if depth is None:
-                fits = count + len(box.children) - 1 <= budget or count == 1
+                fits = count + len(box.children) - 1 <= budget or 1 in (count, len(box.children))
             else:
                 fits = sum(each.kind == "module" for each in (*above, box)) <= depth
             if box in wanted or box.kind == "phase" or (fits and box.kind != "function"):
@@ -206,5 +215,4 @@ def _worth_folding(units: list[list[Box | Item]]) -> bool:
 
 def _span(first: str, last: str) -> str:
     """blocks.0 and blocks.11 give blocks.0–11."""
-    shared = os.path.commonprefix([first, last]).rstrip("0123456789")
-    return first if first == last else f"{first}–{last[len(shared) :]}"
+    return first if first == last else f"{first}–{last.removeprefix(first.rstrip('0123456789'))}"

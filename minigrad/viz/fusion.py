@@ -167,7 +167,9 @@ class Fusion(View):
         ]
 
     def box_card(self, box: Box) -> Card:
-        return Card(box.id, "module", [[], super().box_title(box), *self._costs(box.items), []], is_table_row=True)
+        return Card(
+            box.id, "module", [[], super().box_title(box), *self._costs(self.tree.instance(box)), []], is_table_row=True
+        )
 
     def scene(self, opened: frozenset[Box]) -> Scene:
         report, recording = self.report, self.recording
@@ -180,7 +182,7 @@ class Fusion(View):
         scene = Scene(title, facts, recording.notes["fusion"], children=self.parts(self.tree.root, opened))
         if self._few:
             scene.keys = ["an arrow is a value in memory"]
-            self._add_arrows(scene, opened)
+            self._add_arrows(scene)
         else:
             scene.in_columns = True
             scene.keys = ["a row: number, ops, launches and bytes (eager → compiled), and what bounds it"]
@@ -188,16 +190,15 @@ class Fusion(View):
             scene.keys.append("∇: backward rule")
         return scene
 
-    def _add_arrows(self, scene: Scene, opened: frozenset[Box]) -> None:
+    def _add_arrows(self, scene: Scene) -> None:
         reasons = self.report._reasons
         bundles: dict[tuple[str, str], list[str]] = defaultdict(list)
         for source, item, buffer in self.wires:
             bundles[source.id, item.id].append(f"{reasons.name(buffer)} {buffer.meta}")
         scene.arrows = [Arrow(tail, head, listed(labels, 2)) for (tail, head), labels in bundles.items()]
         buffers = self.report._schedule.inputs
-        inputs = [
-            wire for wire in self.recording.wires if reasons.readers.get(buffers.get(wire.var)) and not wire.maker
-        ]
+        inputs = [wire for wire in self.recording.wires if wire.var in buffers and not wire.maker]
+        inputs = [wire for wire in inputs if reasons.readers[buffers[wire.var]]]
         for wire in reversed(inputs[:FEW_LAUNCHES]):
             if wire.role != "hidden":
                 row = [Span(shortened(wire.name or wire.role, 60), "strong"), Span(str(wire.meta), "muted")]

@@ -4,7 +4,7 @@
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const VIEWS = ["forward", "backward", "fusion"];
-const READABLE = 0.8; // the smallest scale at which a picture opens
+const READABLE = 0.85; // the smallest scale at which a picture opens
 const PLAY_MS = 1100;
 const MAX_RESULTS = 60;
 const HELP = {
@@ -49,10 +49,12 @@ function place(x, y, scale = state.scale) {
   $("paper").style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
 }
 
-function fit(atLeast = 0) {
+/** All of the picture; or, where that would be too small to read, its top. */
+function fit(readable = false) {
   const [{ clientWidth: width, clientHeight: height }, size] = [$("canvas"), $("paper").firstChild.viewBox.baseVal];
-  const whole = Math.min((width - 16) / size.width, (height - 16) / size.height, 1.5);
-  const scale = Math.max(whole, Math.min(atLeast, Math.max((width - 16) / size.width, atLeast * 0.75)));
+  const across = (width - 16) / size.width;
+  let scale = Math.min(across, (height - 16) / size.height, 1.5);
+  if (readable && scale < READABLE) scale = Math.min(Math.max(across, READABLE), 1);
   place(Math.max((width - size.width * scale) / 2, 8), Math.max((height - size.height * scale) / 2, 8), scale);
 }
 
@@ -61,13 +63,15 @@ function zoom(factor, x = $("canvas").clientWidth / 2, y = $("canvas").clientHei
   place(x - ((x - state.x) * scale) / state.scale, y - ((y - state.y) * scale) / state.scale, scale);
 }
 
+/** With room around it for its neighbours, but without moving the picture's edge in further than need be. */
 function bringIntoSight(element) {
-  const [box, canvas] = [element.getBoundingClientRect(), $("canvas").getBoundingClientRect()];
-  const shift = (low, high, from, to) => {
-    if (low >= from && high <= to) return 0;
-    return high - low > to - from ? from + 12 - low : (from + to - low - high) / 2;
+  const [box, all, canvas] = [element, $("paper"), $("canvas")].map((each) => each.getBoundingClientRect());
+  const shift = (low, high, room) => {
+    const before = canvas[low] + 8 - Math.max(box[low] - room, all[low]);
+    const after = canvas[high] - 8 - Math.min(box[high] + room, all[high]);
+    return before > 0 ? before : Math.max(Math.min(after, 0), before);
   };
-  place(state.x + shift(box.left, box.right, canvas.left, canvas.right), state.y + shift(box.top, box.bottom, canvas.top, canvas.bottom));
+  place(state.x + shift("left", "right", 20), state.y + shift("top", "bottom", Math.min(130, canvas.height / 4)));
 }
 
 // Layouts
@@ -132,7 +136,7 @@ function show(name) {
   for (const [style, meaning] of view().legend) make("span", meaning, $("legend")).className = `key-${style}`;
   make("span", view().keys, $("legend"));
   draw();
-  fit(READABLE);
+  fit(true);
   if ($("search").value) search();
   else select(drawn(visible(state.selected)) ? state.selected : null);
 }
@@ -168,7 +172,9 @@ function select(id, { focus = false, pan = true } = {}) {
 }
 
 /** Go to something that may be in another view, or inside closed boxes. */
-function reveal(id, options) {
+function reveal(target, options) {
+  const [id, home] = target.split(":").reverse(); // a box of another view comes with that view's name
+  if (home) show(home);
   const inView = (name) => (data.views[name]?.drawnAs[id] ?? id) in (data.views[name]?.paths ?? {});
   if (!inView(state.view) && !drawn(id)) show(VIEWS.find(inView) ?? "forward");
   const index = nearest((open) => pathOf(id).every((box) => open.includes(box)));
@@ -188,18 +194,17 @@ function describe(entry, id) {
   }
   for (const section of entry.sections) {
     make("h3", section.title, panel);
-    if (section.rows) addRows(section.rows, make("table", "", panel));
+    if (section.rows) addRows(section.rows, make("ul", "", panel));
     else if (section.links) addLinks(section.links, make("ul", "", panel));
-    else addCode(data.code[section.code], Object.assign(make("pre", "", panel), { className: section.title === "Kernel" ? "" : "wrapped" }));
+    else addCode(data.code[section.code], make("pre", "", panel));
   }
 }
 
-function addRows(rows, table) {
+function addRows(rows, list) {
   for (const [name, value] of rows) {
-    const row = make("tr", "", table);
-    if (name) make("th", name, row);
-    const cell = make("td", value, row);
-    if (!name) cell.colSpan = 2;
+    const row = make("li", "", list);
+    if (name) make("b", name, row).after(" ");
+    make("span", value, row);
   }
 }
 
@@ -210,8 +215,13 @@ function addLinks(links, list) {
   }
 }
 
+/** A line that is too long goes on below, indented further than it began. */
 function addCode(code, block) {
-  for (const line of code.split("\n")) make("span", `${line}\n`, block).className = /^\s*(\/\/|# )/.test(line) ? "comment" : "";
+  for (const line of code.split("\n")) {
+    const row = make("span", `${line}\n`, block);
+    row.style.setProperty("--hang", `${line.length - line.trimStart().length + 4}ch`);
+    row.classList.toggle("comment", /^\s*(\/\/|# )/.test(line));
+  }
 }
 
 function selectNeighbour(direction) {
@@ -343,7 +353,7 @@ const actions = {
   "zoom-in": () => zoom(1.25),
   "zoom-out": () => zoom(0.8),
   fit: () => fit(),
-  reset: () => (draw(0), fit(READABLE), select(null)),
+  reset: () => (draw(0), fit(true), select(null)),
   previous: () => stepBy(-1),
   next: () => stepBy(1),
   play,

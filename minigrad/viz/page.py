@@ -12,6 +12,7 @@ import html
 import json
 import re
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,13 @@ from minigrad.viz import dot, palette
 from minigrad.viz.details import MAX_ROWS, Details
 from minigrad.viz.fold import Box, Item, boxes_around
 from minigrad.viz.model import Recording
-from minigrad.viz.scene import View, shortened
+from minigrad.viz.scene import Scene, View, shortened
 
 VERSION = 1  # of the page's data
 MAX_BOXES, COMBINED_LAYOUTS = 40, 12  # in a view: boxes that open and close; layouts up to which they combine
+MAX_CARDS = 2000  # in all the layouts of a view
 MAX_STEPS, MAX_ENTRIES = 1500, 2500
-MAX_FUSED_NODES = 30_000
+MAX_FUSED_NODES = 15_000
 Layout = frozenset[Box]
 
 
@@ -58,27 +60,31 @@ def _described(view: View) -> list[Item]:
     return [*shown, *repeats][:MAX_ENTRIES]
 
 
-def _view_data(view: View, default: Layout, details: Details) -> dict[str, Any]:
-    layouts = _layouts(view, default)
-    scenes = [view.scene(layout) for layout in layouts]
-    svgs = dot.render_svgs([dot.to_dot(scene, heading=False) for scene in scenes])
+def _view_data(view: View, default: Layout, details: Details, pool: Executor) -> dict[str, Any]:
+    """Its layouts are made in the background, and are a function until `_data` calls it."""
+    layouts, scenes, cards = _layouts(view, default), list[Scene](), 0
+    for layout in layouts:
+        if cards < MAX_CARDS:
+            scenes.append(view.scene(layout))
+            cards += len(scenes[-1].cards())
+    svgs = pool.submit(dot.render_svgs, [dot.to_dot(scene, for_page=True) for scene in scenes])
     boxes, scene = [box for box in view.tree.root.boxes() if not box.is_one_node], scenes[0]
     boxes = [box for box in boxes if all(above.can_open for above in boxes_around(box))][:MAX_ENTRIES]
+    items = _described(view)
+    parts: list[Box | Item] = [*boxes, *(item for item in items if item.drawn_as is item)]
     styles = dict.fromkeys(style for each in scenes for style in dot.legend(each))
     return {
         "facts": [*map(printable, [*scene.facts, *scene.notes])],
         "alarm": printable(scene.alarm),
         "keys": "; ".join(scene.keys),
         "legend": [[style, palette.CARDS[style].meaning] for style in styles],
-        "layouts": [
+        "layouts": lambda: [
             {"open": sorted(box.id for box in layout), "svg": _tidied(svg)}
-            for layout, svg in zip(layouts, svgs, strict=True)
+            for layout, svg in zip(layouts, svgs.result(), strict=False)
         ],
         "boxes": {box.id: details.box(view, box) for box in boxes},
-        "paths": {
-            x.id: [box.id for box in boxes_around(x)] for x in (*view.tree.root.shown[: 4 * MAX_ENTRIES], *boxes)
-        },
-        "drawnAs": {twin.id: item.id for item in view.tree.root.shown for twin in item.twins[1 : 4 * MAX_ROWS]},
+        "paths": {part.id: [box.id for box in boxes_around(part)] for part in parts},
+        "drawnAs": {item.id: item.drawn_as.id for item in items if item.drawn_as and item.drawn_as is not item},
     }
 
 
@@ -87,28 +93,23 @@ def _data(recording: Recording, view_named: Callable[[str], tuple[Any, Layout]],
     if len(recording.capture.graph.nodes) > MAX_FUSED_NODES:
         missing = f"it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
     views = {name: view_named(name) for name in ("forward", "backward", *["fusion"] * (not missing))}
-    forward, backward, fusion = (
-        views[name][0] if name in views else None for name in ("forward", "backward", "fusion")
-    )
+    forward, backward, fusion = views["forward"][0], views["backward"][0], None if missing else views["fusion"][0]
     details = Details(forward, backward, fusion)
-    entries = {item.id: details.op(item) for item in _described(forward)}
-    entries |= {f"w{wire.number}": details.value(wire) for wire in forward.inputs}
-    entries |= {item.id: details.launch(item) for item in (_described(fusion) if fusion else ())}
+    with ThreadPoolExecutor(1) as pool:
+        drawn = {name: _view_data(*pair, details, pool) for name, pair in views.items()}
+        entries = {item.id: details.op(item) for item in _described(forward)}
+        entries |= {f"w{wire.number}": details.value(wire) for wire in (*forward.inputs, *backward.inputs)}
+        entries |= {item.id: details.launch(item) for item in (_described(fusion) if fusion else ())}
     steps = [step for step in recording.steps if details.is_worth_a_step(step)]
     data: dict[str, Any] = {
         "version": VERSION,
         "first": first if first in views else "forward",
-        "views": {name: _view_data(*pair, details) for name, pair in views.items()},
+        "views": {name: view | {"layouts": view["layouts"]()} for name, view in drawn.items()},
         "missing": printable(f"There is no fusion view: {missing}") if missing else "",
         "entries": entries,
         "steps": [*map(details.step, steps[:MAX_STEPS])],
         "allSteps": len(steps),
     }
-    items = {item.id: item for item in backward.items.values()}
-    for step in data["steps"]:
-        step["at"], *step["to"] = (
-            (items[x].drawn_as or items[x]).id if x in items else x for x in (step["at"], *step["to"])
-        )
     return data | {"code": list(details.code)}
 
 

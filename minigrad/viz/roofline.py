@@ -142,7 +142,7 @@ class Roofline:
         axes.grid(color="#e6e9ed")
         axes.set_axisbelow(True)
         title = "Kernels, and their share of the time\n" + self._left_out().replace(", ", ",\n")
-        legend = axes.legend(
+        legend: Any = axes.legend(
             loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9, alignment="left", labelspacing=0.7
         )
         legend.set_title(title.strip(), {"size": 9})

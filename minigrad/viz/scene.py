@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -106,6 +107,10 @@ class View:
     budget: int  # of cards, in the default picture
     reveal: Item | None = None  # is visible in it
 
+    @functools.cached_property
+    def _cards(self) -> dict[Box, Card]:
+        return {}
+
     def scene(self, opened: frozenset[Box]) -> Scene:
         raise NotImplementedError
 
@@ -128,9 +133,11 @@ class View:
                 title = [Span(name * (name != child.name), "strong"), *self.box_title(child)]
                 parts.append(Frame(child.id, style, title, self.parts(child, opened)))
             else:
-                parts.append(card := self.box_card(child))
-                if name and name != child.name:
-                    card.rows[0] = [Span(name, "strong"), Span(child.name), *card.rows[0][1:]]
+                if child not in self._cards:
+                    card = self._cards[child] = self.box_card(child)
+                    if name and name != child.name:
+                        card.rows[0] = [Span(name, "strong"), Span(child.name), *card.rows[0][1:]]
+                parts.append(self._cards[child])
         return parts
 
     def box_title(self, box: Box) -> Row:
@@ -141,7 +148,7 @@ class View:
             row += [Span(f"× {box.repeats:,}", "strong"), Span("in a row" if box.in_a_row else "side by side", "muted")]
         return row
 
-    def card_of(self, item: Item, opened: frozenset[Box]) -> str:
-        """The id of the card that the item is drawn as, or in."""
-        item = item.drawn_as or item
-        return next((box.id for box in boxes_around(item) if box not in opened), item.id)
+
+def card_of(part: Box | Item, opened: frozenset[Box]) -> str:
+    """The id of the card that it is drawn as, or in."""
+    return next((box.id for box in boxes_around(part) if box not in opened), part.id)
