@@ -1,7 +1,13 @@
+import dataclasses
+import importlib
+import os
+
 import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.models import Transformer
+from minigrad.training import recipe
 
 EVERY_DEVICE = pytest.mark.devices("cpu", "cuda", "kl2", "kl3")
 NOT_ON_XPU = pytest.mark.devices("cpu", "cuda")
@@ -44,3 +50,29 @@ def gradients(function, inputs, upstream, mode):
         return result.detach(), *mg.autograd.grad(result, inputs, upstream)
 
     return mode(both)(upstream, *inputs)
+
+
+def reference_step(device, preset="micro", vocabulary=65, half=False, **changes):
+    """The step, its model, and a batch."""
+    sizes = dataclasses.replace(recipe.PRESETS[preset], **changes)
+    with mg.device(device):
+        model = Transformer(sizes.config(vocabulary))
+        ids, targets = (mg.randint(vocabulary, (sizes.batch, sizes.context)) for _ in range(2))
+    return recipe.make_step(model, recipe.make_optimizer(model, 1e-3), half), model, ids, targets
+
+
+def required(module):
+    """Skips without the module, except where the checks must all run."""
+    return importlib.import_module(module) if os.environ.get("MINIGRAD_REQUIRE_PEERS") else pytest.importorskip(module)
+
+
+ODD_NAMES = ["<q> and <k>", 'a|{b"', "</script>", "ends in \\", "\\N &amp; <!--", "{{data}}"]
+
+
+def oddly_named():
+    """A picture with each odd name on an input, on a result, on a module and so on a parameter."""
+    layers = [mg.nn.Sequential(mg.nn.Linear(2 + i, 3 + i), mg.nn.Tanh()) for i in range(len(ODD_NAMES))]
+    model = mg.nn.Sequential({f"module {name}": layer for name, layer in zip(ODD_NAMES, layers, strict=True)})
+    inputs = [mg.ones(2, requires_grad=True) for _ in ODD_NAMES]
+    y = model(mg.stack(inputs))
+    return mg.viz.graph(y, names={"</script><b>": y} | dict(zip(ODD_NAMES, inputs, strict=True)))

@@ -7,6 +7,7 @@ import pytest
 import random_graphs
 from op_records import RECORDS
 from test_custom_kernels import source
+from test_explain import awkwardly_named
 from test_ops import samples
 
 import minigrad as mg
@@ -38,6 +39,10 @@ def assert_compiles(reports, architecture="sm_90"):
     entries = dict.fromkeys(Entry.of(launch) for launch in launches if isinstance(launch, Batch))
     text = "\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries))
     assert f"kernel{len(entries) - 1}".encode() in nvrtc.compile_kernels(text, architecture).read_bytes()
+
+
+def test_the_source_in_a_report_compiles():
+    assert b"kernel0" in nvrtc.compile_kernels(awkwardly_named().on("cuda").source(), "sm_90").read_bytes()
 
 
 def test_hand_written_kernels():

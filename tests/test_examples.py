@@ -5,9 +5,23 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import NOT_ON_XPU
+from helpers import NOT_ON_XPU, required
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+ROOT = Path(__file__).parents[1]
+EXAMPLES, LESSONS = sorted(ROOT.glob("examples/*.py")), sorted(ROOT.glob("examples/lessons/*.py"))
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+def test_lesson(path, registries, monkeypatch, tmp_path):
+    """The docs show each picture that it draws."""
+    for module in ("pygraphviz", "matplotlib"):
+        required(module)
+    page = (ROOT / "docs" / "lessons.md").read_text(encoding="utf-8")
+    assert "assert " in path.read_text(encoding="utf-8") and path.name in page
+    monkeypatch.setattr(sys, "argv", [path.name, str(tmp_path)])
+    runpy.run_path(str(path), run_name="__main__")
+    pictures = [picture.name for picture in tmp_path.glob("*.svg")]
+    assert pictures and all(f"(pictures/{name})" in page for name in pictures)
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)

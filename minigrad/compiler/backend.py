@@ -62,8 +62,8 @@ def bytes_moved(launch: Launch) -> int:
     if isinstance(launch, Batch):
         return sum(kernel.bytes_moved for kernel in launch.kernels)
     operands = [x for x in launch.inputs if isinstance(x, Operand)]
-    read = sum(min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands)
-    return read + sum(buffer.meta.nbytes for buffer in launch.writes)
+    read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
+    return launch.node.op.count_bytes(read, sum(buffer.meta.nbytes for buffer in launch.writes))
 
 
 def flops(launch: Launch) -> int:

@@ -31,7 +31,7 @@ class KernelReport:
     def __init__(self, number: int, launch: Launch, backend: Backend, reasons: Reasons) -> None:
         self._launch, self._backend, self._reasons = launch, backend, reasons
         self.number, self.name = number, describe(launch)
-        self._origins = launch.origins or {*filter(None, map(reasons.origin, launch.writes))}  # a copy's is a view
+        self._origins = reasons.origins(launch)
         self.ops = list(dict.fromkeys(origin.name for origin in sorted(self._origins)))
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
         limits, rate = backend.limits, backend.limits.flops_a_second
@@ -62,7 +62,7 @@ class KernelReport:
         texts = []
         for kernel in self._launch.kernels if isinstance(self._launch, Batch) else ():
             if kernel.program not in shown:
-                header = "".join(f"// {line}\n" for line in _lines(kernel.origins))
+                header = "".join(f"// {line}\n" for line in _lines(self._reasons.origins(Batch([kernel]))))
                 code = self._backend.source(self._named(kernel), f"kernel{len(shown)}")
                 texts.append(f"// Launch {self.number}\n{header}{code}")
                 shown[kernel.program] = None

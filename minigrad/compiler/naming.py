@@ -120,6 +120,9 @@ class NamingTrace(Trace):
         for link in self.links.values():
             if name := members.get(link.real) or self.outside_names.get(link.real):
                 self.offer(link.var, name, MEMBERS if link.real in members else USERS)
+        for view, _ in self.capture.views:
+            if view in self.outside_names:
+                self.offer(self.var_of(view), self.outside_names[view], USERS)
         self._spread()
         for gradient, value in self._gradients.items():
             if self.ranks.get(value, 0) >= LAYERS:

@@ -35,6 +35,13 @@ class Reasons:
     def origin(self, buffer: Buffer) -> Origin | None:
         return self._makers[buffer.var].origin if buffer.var in self._makers else None
 
+    def origins(self, launch: Launch) -> set[Origin]:
+        """A copy has no op of its own. It is put down to the view that needs it, or the op whose result it is."""
+        own = {origin for origin in launch.origins if origin.position >= 0}
+        return (
+            own or {*filter(None, map(self.origin, launch.writes))} or {*filter(None, map(self.origin, launch.reads))}
+        )
+
     def name(self, buffer: Buffer) -> str:
         """The user's name for the value, or its op's."""
         name, maker = self._behind(buffer)
@@ -44,6 +51,8 @@ class Reasons:
         name, maker = self._behind(buffer)
         if name or maker is None:
             return f"`{name}`" if name else "a tensor from outside"
+        if buffer in self._results:
+            return f"the result of {maker.origin.name}"
         return f"the result of {maker.op.name}" + f" in {maker.origin.name}" * (maker.origin.name != maker.op.name)
 
     def of(self, launch: Launch) -> list[str]:
@@ -52,7 +61,7 @@ class Reasons:
         for buffer in dict.fromkeys(launch.writes):
             origin, why = self._why(launch, buffer)
             groups.setdefault((origin and origin._replace(position=0), why), []).append(buffer)
-        files = {origin.source.file for origin in launch.origins}
+        files = {origin.source.file for origin in self.origins(launch)}
         sentences = []
         for (origin, why), buffers in groups.items():
             sentence = why.replace("{}", self._phrase(buffers[0].memory))
@@ -71,7 +80,9 @@ class Reasons:
             if isinstance(reader, Call):
                 return reader.node.origin, f"the {reader.node.op.name} needs all of {{}} first"
         if buffer.memory.is_input:
-            return self.origin(buffer), "{} is state, which is updated in place"
+            return self.origin(buffer) or max(
+                self.origins(launch), default=None
+            ), "{} is state, which is updated in place"
         if buffer in self._results:
             return self.origin(buffer), RESULT
         if buffer.apart is None:

@@ -116,8 +116,8 @@ class Trace:
         origin = Origin(len(nodes), modes.within or op.name, source, checks_index(op.expression or ""))
         nodes.append(Node(op, operands, call.attrs, tuple(value.data for value in values), origin, call.kernel))
         if op.kind != "view":
-            touched = (*nodes[-1].operands, *nodes[-1].outputs)
-            self.capture.eager_launches[origin.position] = sum(var.meta.nbytes for var in touched)
+            read, written = [var.meta.nbytes for var in nodes[-1].operands], sum(meta.nbytes for meta in call.metas)
+            self.capture.eager_launches[origin.position] = op.count_bytes(read, written)
         return values
 
     def record_both(self, call: Dispatched, inputs: list[Any], decompose: Decompose) -> tuple[list[Value], list[Value]]:

@@ -43,9 +43,9 @@ def execute(
 def _profiled(
     op: Op, kernel: Kernel | None, inputs: Sequence[Any], attrs: dict[str, Any], metas: tuple[Meta, ...]
 ) -> Sequence[Any]:
-    device, touched = metas[0].device, (*metas, *(x.meta for x in inputs if type(x) is Value))
+    device, operands = metas[0].device, [x.meta for x in inputs if type(x) is Value]
     flops = op.count_flops([x.meta if type(x) is Value else x for x in inputs], attrs, metas)
-    if op.kind == "view" or any(meta.device.counts_itself for meta in touched):
+    if op.kind == "view" or any(meta.device.counts_itself for meta in (*metas, *operands)):
         with Switch(label=op.name):
             arrays = _compute(op, kernel, inputs, attrs, metas)
         count_flops(op.name, flops)
@@ -54,8 +54,9 @@ def _profiled(
     start = time.perf_counter()
     arrays = _compute(op, kernel, inputs, attrs, metas)
     device.synchronize()
-    row = Row(1, sum(meta.nbytes for meta in touched), time.perf_counter() - start, flops=flops)
-    count(op.name, row, device.type, start)
+    seconds = time.perf_counter() - start
+    moved = op.count_bytes([meta.nbytes for meta in operands], sum(meta.nbytes for meta in metas))
+    count(op.name, Row(1, moved, seconds, flops=flops), device.type, start)
     return arrays
 
 

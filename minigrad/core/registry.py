@@ -70,6 +70,10 @@ class Op:
     #: or a reduction has one for each element, and any other op has none.
     flops: Callable[..., int] | None = None
 
+    def count_bytes(self, read: Sequence[int], written: int) -> int:
+        """Given each operand's bytes. An op that only moves elements reads no more of the first than it writes."""
+        return sum(read) + written - (max(0, read[0] - written) if self.only_moves and read else 0)
+
     def count_flops(self, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Meta]) -> int:
         if self.flops is not None:
             return int(self.flops(*inputs, **attrs))

@@ -15,7 +15,7 @@ import graphviz
 from minigrad.viz.palette import ALARM, ARROWS, CARDS, FRAMES, PAPER, TEXT
 from minigrad.viz.scene import Card, Frame, Row, Scene, Span, shortened, walk
 
-FONT, SIZE = "Arial,Helvetica,sans-serif", 12
+FONT, SIZE = "Arial,Helvetica,sans-serif", 13  # at 12, Graphviz measures punctuation narrower than a browser draws it
 PNG_DPI = 144
 CHIPS_IN_A_ROW = 4
 _CELLS = ((26, "left"), (216, "left"), (56, "right"), (122, "right"), (62, "right"))
@@ -59,7 +59,7 @@ def _grid(cells: list[str], width: int) -> list[str]:
 def _table_row(card: Card) -> str:
     """Cells of the same widths in every card, so that a column of cards reads as a table."""
     cells = (
-        f'<td width="{width}" align="{align}">{_line(row, SIZE - 1)}</td>'
+        f'<td width="{width}" align="{align}">{_line(row, SIZE - 2)}</td>'
         for row, (width, align) in zip(card.rows, _CELLS, strict=True)
     )
     return f"{_TABLE.format(0, 2)}<tr>{''.join(cells)}</tr></table>"
@@ -110,7 +110,7 @@ def _heading(scene: Scene) -> str:
 
     looks = [CARDS[style] for style in legend(scene)]
     chips = [_chip(_line([Span(look.meaning)], SIZE - 1), look.fill.light, look.line.light) for look in looks]
-    lines = [_line([Span(scene.title, "strong")], SIZE + 4)]
+    lines = [_line([Span(scene.title, "strong")], SIZE + 3)]
     lines += [line for fact in scene.facts for line in wrapped(fact, "plain")]
     lines += wrapped(scene.alarm, "alarm")
     lines += [line for note in scene.notes for line in wrapped(note, "muted")]
@@ -120,8 +120,8 @@ def _heading(scene: Scene) -> str:
 def to_dot(scene: Scene, for_page: bool = False) -> str:
     """The page has its own heading, and room for only two columns."""
     graph = graphviz.Digraph("minigrad")
-    graph.attr(fontname=FONT, bgcolor=PAPER.light, ranksep="0.24", nodesep="0.2", pad="0.12")
-    graph.attr("node", fontname=FONT, shape="box", style="rounded,filled", margin="0.08,0.02", height="0.28")
+    graph.attr(fontname=FONT, bgcolor=PAPER.light, ranksep="0.22", nodesep="0.2", pad="0.12")
+    graph.attr("node", fontname=FONT, shape="box", style="rounded,filled", margin="0.09,0.02", height="0.3")
     graph.attr("edge", fontname=FONT, arrowsize="0.6")
     for part in scene.children:
         _add(graph, part)

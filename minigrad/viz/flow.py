@@ -168,7 +168,11 @@ class Forward(View):
 
     def heading(self, call: Call, name: str) -> Row:
         operands = [number(x) if not isinstance(x, Wire) else "·" for x in call.inputs if x is not None]
-        shown = [f"{key}={number(x)}" for key, x in call.attrs.items() if key in _PLAIN_ATTRIBUTES]
+        attrs = {key: x for key, x in call.attrs.items() if key in _PLAIN_ATTRIBUTES}
+        if type(dims := attrs.get("dims")) is tuple and call.wires and not is_passage(call):
+            del attrs["dims"]
+            attrs |= {} if len(dims) == call.wires[0].meta.ndim else {"dim": dims[0] if len(dims) == 1 else dims}
+        shown = [f"{key}={number(x)}" for key, x in attrs.items()]
         shown = [*(operands if set(operands) - {"·"} else ()), *(shown if call.op and not name else ())]
         op = call.name + f"({shortened(', '.join(shown), 40)})" * bool(shown) + "()" * (call.op is None)
         return [Span(name, "strong"), Span(op, "plain")] if name else [Span(op, "strong")]
@@ -289,7 +293,13 @@ class Forward(View):
             tail = f"w{source.number}" if isinstance(source, Wire) else card_of(source, opened)
             if tail != (head := card_of(target, opened)):
                 bundles[tail, head] += links
-        scene.arrows = [self.arrow(tail, head, links) for (tail, head), links in bundles.items()]
+        said = set()
+        for (tail, head), links in bundles.items():
+            arrow = self.arrow(tail, head, links)
+            if arrow.style != "gradient" and (tail, arrow.label) in said and "[" in arrow.label:  # once is enough
+                arrow = arrow._replace(label=arrow.label.rpartition(":")[0])
+            said.add((tail, arrow.label))
+            scene.arrows.append(arrow)
         scene.abreast = self._last_row(opened)
         return scene
 
@@ -372,7 +382,13 @@ class Backward(Forward):
         if origin.role == "hidden":
             return "key"
         names = (call.outputs[0].name for call in reversed(self.link(wire).through))
-        own = "result" if wire in call.outputs else self.call_name(origin.maker) if origin.maker else "input"
+        own = (
+            "result"
+            if wire in call.outputs
+            else f"result of {self.call_name(origin.maker)}"
+            if origin.maker
+            else "input"
+        )
         return wire.name or next(filter(None, names), origin.name) or own
 
     def item_rows(self, item: Item) -> list[Row]:

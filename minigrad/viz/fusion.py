@@ -37,18 +37,21 @@ def launches_of(recording: Recording) -> list[Launch]:
     launches, first = [], dict[int, Launch]()
     for kernel in report.kernels:
         launches.append(launch := Launch(kernel, defaultdict(list)))
-        for origin in sorted(origin for origin in kernel._origins if origin.position >= 0):
+        for origin in sorted(kernel._origins):
             call, backward = recording.owners[origin.position]
             first.setdefault(origin.position, launch)
             if call is not None:
                 launch.parts[call, backward].append(nodes[origin.position].op.name)
-    # An eager launch counts where its op first runs. One that was simplified away counts with its neighbour.
-    latest: dict[tuple[Call | None, bool], Launch] = {}
+    # An eager launch counts where its op first runs. One that was simplified away counts with the rest of its op,
+    # or else with the generated kernel before it.
+    of_owner = {recording.owners[position]: first[position] for position in sorted(first, reverse=True)}
+    generated = next((x for x in launches if not isinstance(x.kernel._launch, LibraryCall)), None)
     for position, owner in enumerate(recording.owners):
         if position in first:
-            latest[owner] = first[position]
-        if position in recording.capture.eager_launches and owner in latest:
-            latest[owner].replaces.append(recording.capture.eager_launches[position])
+            of_owner[owner] = first[position]
+            generated = generated if isinstance(first[position].kernel._launch, LibraryCall) else first[position]
+        if position in recording.capture.eager_launches and (found := of_owner.get(owner, generated)):
+            found.replaces.append(recording.capture.eager_launches[position])
     _set_phases(launches, next((call.number for call in recording.calls if call.op is None), len(recording.calls)))
     return launches
 
@@ -140,7 +143,10 @@ class Fusion(View):
             card.rows.append([Span(kernel.bound.split()[0], "muted")])
             card.is_table_row = True
             return card
-        card.chips = [(title, _counted(names) * (names != [title])) for title, names in primitives.items()]
+        card.chips = [
+            (_counted(names), "") if set(names) == {title} else (title, _counted(names))
+            for title, names in primitives.items()
+        ]
         card.chips[12:] = [(f"and {len(primitives) - 12:,} more", "")] * (len(primitives) > 12)
         cost = f"{amount(kernel.bytes_moved)}, {amount(kernel.flops, 'FLOP')}"
         card.rows = [[Span(f"launch {kernel.number}", "strong"), Span(cost, "value"), Span(f"bound by {kernel.bound}")]]

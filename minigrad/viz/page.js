@@ -225,10 +225,14 @@ function addCode(code, block) {
 }
 
 function selectNeighbour(direction) {
-  const position = (element) => element.getBoundingClientRect();
-  const order = state.view === "fusion"
-    ? (a, b) => Math.round((position(a).left - position(b).left) / (250 * state.scale)) || position(a).top - position(b).top
-    : (a, b) => position(a).top - position(b).top || position(a).left - position(b).left;
+  const spot = (element) => {
+    const { left, top, height } = element.getBoundingClientRect();
+    return [left / state.scale, (top + (element.matches(".node") ? height / 2 : 0)) / state.scale];
+  };
+  const order = (a, b) => {
+    const [across, down] = spot(a).map((at, axis) => at - spot(b)[axis]);
+    return state.view === "fusion" ? Math.round(across / 500) || down : Math.round(down / 4) || across;
+  };
   const nodes = [...$("paper").querySelectorAll(".node, .cluster")].filter((node) => entryOf(node.id)).sort(order);
   const at = nodes.indexOf(drawn(visible(state.selected)));
   if (nodes.length) select(nodes.at(at < 0 ? Math.min(direction, 0) : (at + direction) % nodes.length).id, { focus: true });

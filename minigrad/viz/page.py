@@ -37,6 +37,7 @@ def _toggled(opened: Layout, box: Box) -> Layout:
 
 def _layouts(view: View, default: Layout) -> list[Layout]:
     boxes = [box for box in view.tree.root.boxes() if box.can_open and box.kind != "phase"][:MAX_BOXES]
+    boxes.sort(key=lambda box: (box not in default, -len(boxes_around(box))))  # what a reader is likeliest to combine
     layouts = list(dict.fromkeys([default, *(_toggled(default, box) for box in boxes)]))
     for layout in layouts:  # which grows
         for box in boxes if len(layouts) < COMBINED_LAYOUTS else ():

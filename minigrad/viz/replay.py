@@ -69,7 +69,7 @@ class Replay:
             if meta is None:
                 return saved
             value = saved if saved is not None else kept() if isinstance(kept, weakref.ref) else kept
-            return outside(edge or value or kept, meta, edge, value)
+            return outside(edge or value or id(kept), meta, edge, value)
 
         with Switch(grad=True, autocast=(), scope=(), source=None):
             for node in self._nodes:

@@ -1,0 +1,431 @@
+"""Pictures: what they show, that they change nothing, and the files that they make."""
+
+import gc
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tracemalloc
+import weakref
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from helpers import ODD_NAMES, array, leaf, oddly_named, reference_step, required
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.cli import main
+from minigrad.nn import functional as F
+from minigrad.viz import graph
+from minigrad.viz.scene import Card, Frame, plain, walk
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def line_of(picture, start):
+    """The one card whose text starts so."""
+    (found,) = [line for line in str(picture).splitlines() if re.match(rf"#\d+ +{re.escape(start)}( |$)", line)]
+    return found
+
+
+def frames(picture):
+    return {plain(part.title): part for _, part in walk(picture._scene().children) if isinstance(part, Frame)}
+
+
+def norm(x):
+    return f"{np.linalg.norm(array(x)):.4g}"
+
+
+@pytest.fixture(params=["dot", "pygraphviz"])
+def engine(request, monkeypatch):
+    if request.param == "pygraphviz":
+        required("pygraphviz")
+        monkeypatch.setenv("PATH", "")
+    elif not shutil.which("dot"):
+        assert not os.environ.get("MINIGRAD_REQUIRE_PEERS")
+        pytest.skip("Graphviz's dot is not installed")
+
+
+# What they show
+
+
+@pytest.mark.parametrize("when", ["before", "after", "function"])
+def test_scalars(device, when):
+    def function(a, b):
+        c = a * b
+        d = c + a
+        loss = c * d
+        return c, d, loss
+
+    a, b = leaf(2.0), leaf(-3.0)
+    c, d, loss = function(a, b)
+    if when == "after":
+        loss.backward()
+    picture = graph(lambda a, b: function(a, b)[2], a, b) if when == "function" else graph(loss)
+    assert line_of(picture, "add") == f"#4   add → d float32[] {device} = {d.item():g} | from #3, #1"
+    assert line_of(picture.backward, "a").endswith("= 2 | grad = 24 (sum of 2)")
+    expected = f"mul → c = {c.item():g} grad = -10 (sum of 2) | saved a, b: 8 bytes | to #1 (30), #2 (-20)"
+    assert expected in str(picture.backward)
+    assert (a.grad is None) == (when != "after")
+
+
+def test_a_block_of_the_reference_model():
+    step, _, *batch = reference_step("meta", "baby", half=True, dropout=0.1)
+    picture = graph(step, *batch, device="cuda")
+    block = frames(picture)["blocks.0–5 Block × 6 in a row"]
+    names = [part.rows[0][0].text for _, part in walk(block.children) if isinstance(part, Card)]
+    assert (
+        " ".join(names)
+        == "attention_norm qkv rope attention out dropout add mlp_norm gate silu up mul down dropout add"
+    )
+    assert "linear → bfloat16[64, 256, 1152] cuda | weight float32[1152, 384] | from" in line_of(picture, "qkv")
+    assert "(v: slice, permute [64, 6, 256, 64])" in line_of(picture, "attention")
+    assert {"attention Attention", "mlp SwiGLU", "model Transformer"} < frames(picture).keys()
+    assert "shapes alone" in str(picture) and "‖grad‖ =" not in str(picture.backward)
+    # The normed input in bfloat16, and the weight's bfloat16 copy:
+    assert f"saved x, weight: {(64 * 256 + 1152) * 384 * 2 / 1e6:.3g} MB" in line_of(picture.backward, "qkv")
+
+
+@pytest.mark.parametrize("when", ["before", "after", "function"])
+def test_gradient_norms_are_those_of_backward(device, when):
+    _, model, ids, targets = reference_step(device, layers=1, batch=2)
+
+    def loss_of():
+        return F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
+
+    loss = loss_of()
+    picture = graph(loss_of) if when == "function" else graph(loss)
+    assert all(p.grad is None for p in model.parameters())
+    loss.backward()
+    picture = (graph(loss) if when == "after" else picture).backward
+    for name in ("qkv", "down", "mlp_norm"):
+        (weight,) = [p for path, p in model.named_parameters() if path.endswith(f".{name}.weight")]
+        assert f"weight ‖grad‖ = {norm(weight.grad)} " in line_of(picture, name)
+    assert line_of(picture, "embedding.weight").endswith(f"‖grad‖ = {norm(model.embedding.weight.grad)} (sum of 2)")
+
+
+def test_values_that_are_gone_are_not_guessed():
+    w = mg.ones(2000, requires_grad=True)
+    loss = (w * mg.rand(2000)).square().sum()
+    loss.backward()
+    w.data += 1
+    text = str(graph(loss).backward)
+    assert (
+        "freed or overwritten" in text and f"‖.grad‖ = {norm(w.grad)}" in text and f"loss = {loss.item():.4g}" in text
+    )
+
+
+def test_a_small_leaf_is_drawn_as_the_forward_saw_it():
+    w = leaf([1.0, 2.0])
+    loss = (w * w).sum()
+    loss.backward()
+    w.data += 10
+    assert line_of(graph(loss).backward, "w").endswith("= [1, 2] | grad = [2, 4] (sum of 2)")
+
+
+def test_the_tape_keeps_no_large_input_and_no_module_alive():
+    data, model = mg.ones(5000), nn.Linear(2, 1)
+    model.last = loss = model(data[:2]).sum()
+    loss.backward()
+    references = weakref.ref(data._cell.value), weakref.ref(model)
+    gc.disable()
+    try:
+        del data, model
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+    assert "Linear linear" in str(graph(loss))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.second.forward(self.first(x).relu())
+
+
+class Outer(Pair):
+    def __init__(self):
+        super().__init__()
+        self.inner = mg.compile(Pair())
+
+    def forward(self, x):
+        return self.inner.forward(super().forward(x))
+
+
+def test_modules_are_named_also_when_forward_is_called_directly():
+    net = Outer()
+    picture = graph(net.forward, mg.ones(3))
+    assert list(frames(picture)) == ["net Outer", "inner Pair"]
+    assert re.findall(r"(\w+) linear", str(picture)) == ["first", "second"] * 2
+    pair = Pair()
+    assert list(frames(graph(pair.forward(mg.ones(3))))) == ["pair Pair"]
+
+
+def test_repeats():
+    stack = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(3, 3), nn.Tanh())))
+    assert "0–9 × 5 in a row" in frames(graph(stack, mg.ones(3)))
+    assert str(graph(stack, mg.ones(3), fold=False)).count("linear") == 5
+    heads = nn.ModuleList(Pair() for _ in range(4))
+    assert "0–3 Pair × 4 side by side" in frames(graph(lambda x: mg.cat([head(x) for head in heads]), mg.ones(3)))
+    unlike = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 3))
+    assert "×" not in str(graph(unlike, mg.ones(3)))
+
+
+def test_ops_that_are_wired_differently_do_not_fold():
+    def function(x):
+        for i in range(13):
+            y = x.exp()
+            x = y + (y if i == 6 else x)
+        return x
+
+    assert "× 13" not in str(graph(function, mg.zeros(7), values=False))
+
+
+def test_depth_and_expand():
+    step, _, *batch = reference_step("meta")
+    assert list(frames(graph(step, *batch, depth=1))) == ["model Transformer"]
+    opened = frames(graph(step, *batch, depth=0, expand=["mlp", "cross_entropy"]))
+    assert [title.split()[0] for title in opened] == ["model", "blocks.0–1", "mlp", "cross_entropy"]
+
+
+def test_first_non_finite_value(device):
+    def forward_fault(x):
+        return (x.masked_fill(x > 1, -math.inf).softmax(0) - 1).log().exp()
+
+    def backward_fault(x):
+        return x.sqrt().sum() * 2
+
+    for function, words in ((forward_fault, "first NaN"), (backward_fault, "first inf in backward")):
+        picture, line = graph(function, leaf([0.0, 1.0, 2.0])).backward, function.__code__.co_firstlineno + 1
+        marked = line_of(picture, "log" if function is forward_fault else "sqrt")
+        assert f"| {words} | test_viz.py:{line}  return " in marked and str(picture).count("| first ") == 1
+
+
+def test_a_nan_in_one_repeat_is_marked_with_its_layer():
+    step, model, *batch = reference_step("cpu", layers=3, batch=1)
+    model.blocks[2].mlp.up.weight.data[0, 0] = math.nan
+    picture = graph(step, *batch)
+    assert "first NaN in model.blocks.2.mlp.up" in line_of(picture, "up")
+    assert "its input blocks.2.mlp.up.weight already held one" in str(picture)
+
+
+def test_fusion_shows_the_launches_that_run(device):
+    def function(x, w):
+        h = F.silu(x * 2)
+        return (h @ w).softmax(-1)
+
+    x, w = mg.ones(8, 16), mg.ones(16, 4, requires_grad=True)
+    with mg.profile() as eager:
+        function(x, w)
+    with mg.profile() as compiled:
+        mg.compile(function)(x, w)
+    picture = graph(function, x, w).fusion
+    counts = re.search(r"eager: (\d+) launches.*compiled: (\d+) launches", str(picture)).groups()
+    assert counts == (str(eager.launches), str(compiled.launches)) and f"on {device}" in str(picture)
+    assert "| mul, silu [sigmoid, mul] | in place of 3 launches" in line_of(picture, "launch 1")
+    assert "the matmul needs all of `h` first" in line_of(picture, "launch 1")
+
+
+def test_fusion_of_a_step_accounts_for_every_launch():
+    step, _, *batch = reference_step("meta", layers=4)
+    report, picture = mg.compile(step).explain(*batch), graph(step, *batch, view="fusion")
+    phases = re.findall(r"(forward|backward|update) ([\d,]+) → (\d+) launches", str(picture))
+    assert [name for name, *_ in phases] == ["forward", "backward", "update"]
+    assert sum(int(after) for *_, after in phases) == report.launches
+    assert sum(int(x.replace(",", "")) for _, x, _ in phases) == report.eager_launches
+    assert "blocks.1–3 Block × 3 in a row" in frames(picture)
+    unfolded = str(graph(step, *batch, view="fusion", fold=False, depth=9))
+    assert sorted(map(int, re.findall(r"^ +(\d+) \|", unfolded, re.MULTILINE))) == [*range(1, report.launches + 1)]
+
+
+# They change nothing
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_drawing_leaves_training_as_it_is(device, compiled):
+    def run(draw):
+        mg.manual_seed(3)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
+        optimizer = mg.optim.Adam(model.parameters())
+
+        def step(x):
+            loss = (model(x) + mg.randn(4)).square().sum()
+            loss.backward()  # gradients pile up
+            optimizer.step()
+            return loss.detach()
+
+        step, x, losses = mg.compile(step) if compiled else step, mg.ones(4), []
+        for _ in range(3):
+            if draw:
+                shown = line_of(graph(step, x), "sum").split(" = ")[1].split()[0]
+            losses.append(step(x).item())
+            assert not draw or float(shown) == pytest.approx(losses[-1], rel=1e-3)
+        return losses, [(p.tolist(), p.grad.tolist()) for p in model.parameters()], mg.rand(2).tolist()
+
+    assert run(draw=True) == run(draw=False)
+
+
+def test_functions_that_cannot_be_compiled():
+    w, kept = leaf([1.0, -2.0]), []
+
+    def step(x):
+        loss = (w * x).sum()
+        if loss < 0:
+            loss = -loss
+        loss.backward()
+        w.data -= w.grad
+        kept.append(loss.detach())
+        return loss.item()
+
+    picture = graph(step, mg.ones(2))
+    assert "= 1 |" in line_of(picture, "neg") and "grad = [-1, -1]" in line_of(picture.backward, "w")
+    assert (w.tolist(), w.grad, kept[0].item()) == ([1, -2], None, 1)
+    with pytest.raises(ValueError, match=r"no fusion view: mg.compile refuses .* branch .* test_viz.py|/test_viz.py"):
+        str(picture.fusion)
+    with pytest.raises(mg.CompileError, match="shapes alone"):
+        graph(step, mg.ones(2), values=False)
+
+
+def test_second_derivatives_and_ops_without_a_rule(registries):
+    x = leaf(0.5)
+    (slope,) = mg.autograd.grad(x.tanh(), x, create_graph=True)
+    assert "grad = -0.7269" in line_of(graph(slope).backward, "x")
+    rounded = mg.register_op("rounded", infer_meta=lambda x: x, forward=lambda xp, x: xp.round(x))
+    assert "stops early: rounded (at " in str(graph(lambda x: rounded(x) * 2, x).backward)
+    assert "No gradient flows" in str(graph(mg.exp, mg.ones(2)).backward)
+
+
+# Files
+
+
+def texts_of(path):
+    return [text.text.replace("\xa0", " ").strip() for text in ElementTree.parse(path).iter(f"{SVG}text")]
+
+
+def test_formats(engine, tmp_path):
+    picture = graph(Pair(), mg.ones(3))
+    starts = {"svg": b"<?xml", "PNG": b"\x89PNG", "pdf": b"%PDF", "dot": b"digraph", "html": b"<!DOCTYPE html>"}
+    for suffix, start in starts.items():
+        assert picture.save(tmp_path / f"a.{suffix}").read_bytes().startswith(start)
+    assert {"first", "relu", "weight float32[3, 3], bias float32[3]", "matrix product"} <= {
+        *texts_of(tmp_path / "a.svg")
+    }
+    assert picture._repr_svg_() == (tmp_path / "a.svg").read_text(encoding="utf-8")
+    assert len(list(tmp_path.iterdir())) == len(starts)
+
+
+@pytest.mark.parametrize("view", ["forward", "backward"])
+def test_odd_names_are_drawn_as_typed(engine, view, tmp_path):
+    texts = texts_of(getattr(oddly_named(), view).save(tmp_path / "a.svg"))
+    assert {*ODD_NAMES, *(f"module {name}" for name in ODD_NAMES), "</script><b>"} <= set(texts)
+
+
+def test_control_characters_stay_text(engine, tmp_path):
+    x = leaf(1.0)
+    picture = graph(x * 2, names={"a\x1b[2J\nb\0\ud800": x})
+    assert r"a\x1b[2J\nb\x00\ud800" in texts_of(picture.save(tmp_path / "a.svg"))
+    assert all(c.isprintable() or c == "\n" for view in (picture, picture.fusion) for c in str(view))
+    assert picture.save(tmp_path / "a.html").stat().st_size
+
+
+def test_without_a_layout_engine(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    picture, old = graph(leaf(1.0).exp()), tmp_path / "a.svg"
+    old.write_text("old")
+    assert "exp" in picture.save(tmp_path / "a.dot").read_text(encoding="utf-8") and "exp" in repr(picture)
+    for path in (old, tmp_path / "a.html"):
+        with pytest.raises(RuntimeError, match=r"pip install pygraphviz.*`dot` program"):
+            picture.save(path)
+    assert old.read_text() == "old" and picture._repr_svg_() is None and "pygraphviz" in capsys.readouterr().err
+
+
+def test_a_long_chain_is_folded(tmp_path):
+    required("pygraphviz")
+    x = y = leaf(0.0)
+    for _ in range(20_000):
+        y = y + 1
+    picture = graph(y, names={"x": x})
+    assert list(frames(picture)) == ["× 20,000 in a row"] and "grad = 1" in line_of(picture.backward, "x")
+    assert picture.save(tmp_path / "a.svg").stat().st_size < 10_000
+
+
+def test_what_does_not_repeat_is_cut_with_a_note(monkeypatch):
+    x = y = leaf(0.0)
+    for i in range(500):
+        y = y + i
+    assert len(graph(y)._scene().cards()) == 62 and "440 more are not drawn" in str(graph(y))
+    monkeypatch.setattr("minigrad.viz.replay.MAX_OPS", 100)
+    assert "its oldest 400 ops are left out" in str(graph(y))
+    many = [leaf(1.0) for _ in range(300)]
+    assert len(graph(mg.stack([x, *many]))._scene().cards()) <= 32
+
+
+def test_the_small_model(tmp_path):
+    """It fits a screen with text of at least 11 pixels, and its page is small."""
+    required("pygraphviz")
+    step, _, *batch = reference_step("meta", "small", 32_000, half=True)
+    picture = graph(step, *batch, device="cuda")
+    for view in (picture, picture.backward, picture.fusion):
+        svg = ElementTree.parse(view.save(tmp_path / "a.svg")).getroot()
+        scale = min(1600 / float(svg.get("width")), 1200 / float(svg.get("height")))
+        assert scale * min(float(text.get("font-size")) for text in svg.iter(f"{SVG}text")) >= 11
+    assert picture.save(tmp_path / "a.html").stat().st_size < 5e6
+
+
+def test_a_large_function_is_not_run():
+    x, w = mg.ones(1, 1).expand(20_000, 8), mg.ones(8, 20_000, requires_grad=True)
+    tracemalloc.start()
+    try:
+        text = str(graph(lambda x, w: (x @ w).tanh().sum(), x, w).backward)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+    assert "values=True runs it" in text and "saved result: 1.6 GB" in text
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: graph(mg.ones(2)), "does not require grad"),
+        (lambda: graph(mg.compile(mg.exp)(leaf(1.0))), "compiled function's result"),
+        (lambda: graph(np.ones(2)), "expected a tensor, a function or a module, got ndarray"),
+        (lambda: graph(leaf(1.0), leaf(2.0)), "takes no arguments"),
+        (lambda: graph(leaf(1.0), view="side"), "forward, backward, fusion"),
+        (lambda: graph(leaf(1.0), depth=-1), "at least 0"),
+        (lambda: graph(leaf(1.0), names={"a": 1}), "tensors or modules"),
+        (lambda: graph(leaf(1.0), device="tpu"), "unknown device"),
+        (lambda: graph(Pair(), mg.ones(3), expand="third"), "no module or library function is called that"),
+        (lambda: graph(Pair(), mg.ones(4)), "linear: weight must be"),
+        (lambda: graph(mg.exp, mg.ones(2, device="meta"), values=True), "meta device"),
+        (lambda: mg.compile(graph)(leaf(1.0)), "outside the function"),
+        (lambda: graph(leaf(1.0)).save("a.jpg"), r"\.svg, \.png"),
+        (lambda: graph(leaf(1.0)).save("no/such/a.dot"), "no such folder"),
+    ],
+)
+def test_misuse(call, words):
+    with pytest.raises((TypeError, ValueError, RuntimeError, OSError), match=words):
+        call()
+
+
+def test_command_line(tmp_path, capsys):
+    assert main(["graph", "--preset", "micro", "--device", "cpu", "--view", "backward"]) == 0
+    assert re.search(r"qkv linear ‖grad‖ = [\d.]+ to [\d.]+", capsys.readouterr().out)
+    assert main(["graph", "--preset", "baby", "--layers", "2", "--device", "cuda", "-o", str(tmp_path / "a.dot")]) == 0
+    assert "bfloat16[64, 256, 1152] cuda" in (tmp_path / "a.dot").read_text(encoding="utf-8")
+    assert main(["graph", "--preset", "micro", "-o", str(tmp_path / "a.gif")]) == 1
+    assert ".svg, .png" in capsys.readouterr().err
+
+
+def test_importing_minigrad_loads_nothing_for_pictures():
+    code = "import sys, minigrad; print(*sys.modules); minigrad.viz; print(*sys.modules)"
+    before, after = (
+        set(x.split()) for x in subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    )
+    assert "minigrad.viz" in after - before and not after & {"pygraphviz", "matplotlib"}
