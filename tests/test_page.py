@@ -1,6 +1,7 @@
 """The HTML page, in headless Chromium. Every test also fails on a console error or a network request."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -88,7 +89,7 @@ def test_boxes_open_and_close(visit, step_file):
     node(page, "mul").click()
     press(page, "c")
     assert count() == whole - 3 - 4
-    node(page, "Attention").click()
+    node(page, re.compile("Attention")).click()
     page.get_by_text("Open this box").click()
     assert count() == whole - 4
     press(page, "r", "0")

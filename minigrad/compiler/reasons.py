@@ -68,7 +68,7 @@ class Reasons:
             if origin is not None:
                 file = "" if files <= {origin.source.file} else f" of {os.path.basename(origin.source.file)}"
                 sentence = f"line {origin.source.line}{printable(file)}: {sentence}"
-            sentences.append(sentence + f" (and {len(buffers) - 1} more like it)" * (len(buffers) > 1))
+            sentences.append(sentence + f" (and {len(buffers) - 1} more)" * (len(buffers) > 1))
         return sentences
 
     def _why(self, launch: Launch, buffer: Buffer) -> tuple[Origin | None, str]:

@@ -18,6 +18,7 @@ from minigrad.viz.scene import Card, Frame, Row, Scene, Span, shortened, walk
 FONT, SIZE = "Arial,Helvetica,sans-serif", 13  # at 12, Graphviz measures punctuation narrower than a browser draws it
 PNG_DPI = 144
 CHIPS_IN_A_ROW = 4
+FEW_CARDS = 12  # get more room between them, and a narrower heading
 _CELLS = ((26, "left"), (216, "left"), (56, "right"), (122, "right"), (62, "right"))
 _TABLE = '<table border="0" cellborder="0" cellspacing="{}" cellpadding="{}">'
 _bundled = threading.Lock()  # Graphviz as a library keeps global state
@@ -103,7 +104,7 @@ def legend(scene: Scene) -> list[str]:
 
 
 def _heading(scene: Scene) -> str:
-    wide = len(scene.cards()) > 12
+    wide = len(scene.cards()) > FEW_CARDS
 
     def wrapped(text: str, style: str) -> list[str]:
         return [_line([Span(line, style)]) for line in textwrap.wrap(text, 108 if wide else 80)]
@@ -120,7 +121,8 @@ def _heading(scene: Scene) -> str:
 def to_dot(scene: Scene, for_page: bool = False) -> str:
     """The page has its own heading, and room for only two columns."""
     graph = graphviz.Digraph("minigrad")
-    graph.attr(fontname=FONT, bgcolor=PAPER.light, ranksep="0.22", nodesep="0.2", pad="0.12")
+    apart = "0.4" if len(scene.cards()) <= FEW_CARDS else "0.22"
+    graph.attr(fontname=FONT, bgcolor=PAPER.light, ranksep=apart, nodesep="0.2", pad="0.12")
     graph.attr("node", fontname=FONT, shape="box", style="rounded,filled", margin="0.09,0.02", height="0.3")
     graph.attr("edge", fontname=FONT, arrowsize="0.6")
     for part in scene.children:

@@ -54,6 +54,18 @@ def measured_roofs(name: str) -> tuple[float, float]:
     return moving.bytes_moved / moving.seconds, max(row.flops / row.seconds for row in products)
 
 
+def _number(axes: Any, points: list[tuple[float, float]]) -> None:
+    """Write each point's number on the side where there is most room."""
+    taken = [complex(*axes.transData.transform(point)) for point in points]
+    for number, (point, at) in enumerate(zip(points, list(taken), strict=True), 1):
+        others = [x for x in taken if x is not at] or [at]
+        sides = [20 * 1j ** (turn / 2) for turn in range(8)]
+        side = max(sides, key=lambda side: min(40, *(abs(at + side - x) for x in others)))
+        taken.append(at + side)
+        shift = side.real * 72 / axes.figure.dpi, side.imag * 72 / axes.figure.dpi
+        axes.annotate(str(number), point, shift, textcoords="offset points", ha="center", va="center", fontsize=9)
+
+
 @dataclass(repr=False)
 class Roofline:
     """`save` it, `print` it, or let a notebook show it."""
@@ -106,36 +118,15 @@ class Roofline:
         figure = Figure((10.5, 5.2), dpi=130, layout="constrained")
         axes, ink = figure.add_subplot(xscale="log", yscale="log", xlim=(ends[0], ends[-1])), TEXT["plain"].light
         axes.plot(ends, [*map(self._roof, ends)], color=ink, linewidth=2)
-        slope = f"memory: {amount(self.bytes_a_second, 'B/s')}"
-        at = math.sqrt(ends[0] * min(ridge, ends[-1]))
-        axes.annotate(slope, (at, self._roof(at)), (-8, 8), textcoords="offset points", ha="right", color=ink)
-        if ridge < math.inf:
-            flat, corner = f"arithmetic: {amount(self.flops_a_second, 'FLOP/s')}", (ends[-1], self.flops_a_second)
-            axes.annotate(flat, corner, (-6, 6), textcoords="offset points", ha="right", color=ink)
+        roofs = [f"sloping roof, memory: {amount(self.bytes_a_second, 'B/s')}"]
+        roofs += [f"flat roof, arithmetic: {amount(self.flops_a_second, 'FLOP/s')}"] if ridge < math.inf else []
+        axes.text(0.02, 0.98, "\n".join(roofs), transform=axes.transAxes, va="top", color=ink)
         for number, (name, intensity, speed, share) in enumerate(points, 1):
             look = CARDS["kernel" if intensity < ridge else "call"]
             label = f"{number}. {shortened(name, 46)}, {share:.0%}".replace("$", r"\$") if number <= LABELLED else None
-            size = 130 + 1500 * share if label else 22
-            axes.scatter(
-                intensity,
-                speed,
-                size,
-                look.fill.light,
-                edgecolors=look.line.light,
-                label=label,
-                zorder=2 + number / 1e4 * bool(label),
-            )
-            if label:
-                axes.text(
-                    intensity,
-                    speed,
-                    str(number),
-                    ha="center",
-                    va="center_baseline",
-                    fontsize=8,
-                    zorder=2 + (number + 0.5) / 1e4,
-                )
-        axes.margins(y=0.12)
+            fill = (look.line if label else look.fill).light
+            axes.scatter(intensity, speed, 18 + 300 * share, fill, edgecolors=look.line.light, label=label, zorder=3)
+        axes.margins(y=0.15)
         axes.set(xlabel="FLOPs for each byte moved", title=f"Roofline on {self._about}")
         axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: f"{x:g}"), minor_formatter=NullFormatter())
         axes.yaxis.set(major_formatter=FuncFormatter(lambda y, _: amount(y, "FLOP/s")), minor_formatter=NullFormatter())
@@ -148,6 +139,8 @@ class Roofline:
         legend.set_title(title.strip(), {"size": 9})
         for handle in legend.legend_handles:
             handle.set_sizes([50])
+        figure.draw_without_rendering()
+        _number(axes, [(intensity, speed) for _, intensity, speed, _ in points[:LABELLED]])
         figure.savefig(output := io.BytesIO(), format=format)
         return output.getvalue()
 
