@@ -63,7 +63,9 @@ def reference_step(device, preset="micro", vocabulary=65, half=False, **changes)
 
 def required(module):
     """Skips without the module, except where the checks must all run."""
-    return importlib.import_module(module) if os.environ.get("MINIGRAD_REQUIRE_PEERS") else pytest.importorskip(module)
+    if os.environ.get("MINIGRAD_REQUIRE_PEERS"):
+        return importlib.import_module(module)
+    return pytest.importorskip(module, exc_type=ImportError)
 
 
 ODD_NAMES = ["<q> and <k>", 'a|{b"', "</script>", "ends in \\", "\\N &amp; <!--", "{{data}}"]

@@ -346,6 +346,15 @@ def test_without_a_layout_engine(monkeypatch, tmp_path, capsys):
     assert old.read_text() == "old" and picture._repr_svg_() is None and "pygraphviz" in capsys.readouterr().err
 
 
+def test_an_engine_that_does_not_load(monkeypatch, tmp_path):
+    (tmp_path / "pygraphviz.py").write_text("raise ImportError('libgobject-2.0.so.0: no such file')")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "pygraphviz", raising=False)
+    with pytest.raises(RuntimeError, match=r"does not load \(libgobject"):
+        graph(leaf(1.0).exp()).save(tmp_path / "a.svg")
+
+
 def test_a_long_chain_is_folded(tmp_path):
     required("pygraphviz")
     x = y = leaf(0.0)

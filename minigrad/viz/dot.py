@@ -188,9 +188,12 @@ def _run_bundled(source: str, format: str) -> bytes:
 def _pygraphviz() -> Any:
     try:
         import pygraphviz
-    except ImportError:
+    except ImportError as error:
+        cure = "Run `pip install pygraphviz` (it is in the `viz` extra)"
+        if not isinstance(error, ModuleNotFoundError):
+            cure = f"pygraphviz is installed, but does not load ({error}). Install that system library"
         raise NoLayoutError(
-            "laying out a graph needs Graphviz. Run `pip install pygraphviz` (it is in the `viz` extra), or install "
-            "the `dot` program from your system's graphviz package. A .dot file and print() need neither."
+            f"laying out a graph needs Graphviz. {cure}, or install the `dot` program from your system's graphviz "
+            "package. A .dot file and print() need neither."
         ) from None
     return pygraphviz

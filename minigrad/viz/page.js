@@ -307,7 +307,7 @@ const pointers = new Map();
 let dragged = false;
 
 $("canvas").addEventListener("pointerdown", (event) => {
-  if (event.button !== 0 || event.target.closest("button")) return;
+  if (event.button !== 0) return;
   pointers.set(event.pointerId, event);
   dragged = false;
 });
@@ -337,7 +337,7 @@ $("canvas").addEventListener("wheel", (event) => {
   else place(state.x - event.deltaX * unit, state.y - event.deltaY * unit);
 }, { passive: false });
 $("canvas").addEventListener("click", (event) => {
-  if (!dragged && !event.target.closest("button")) select(nodeAt(event)?.id, { pan: false });
+  if (!dragged) select(nodeAt(event)?.id, { pan: false });
 });
 $("canvas").addEventListener("dblclick", (event) => toggle(nodeAt(event)?.id));
 $("canvas").addEventListener("focusin", (event) => {
