@@ -1,18 +1,21 @@
 """Anomaly detection: stop at the first value that is not finite, and say which op made it.
 
-One infinity is no anomaly: a mask. A -inf that the user wrote, or that an op got and passes on, is let through.
+A mask is no anomaly. So an infinity that the user wrote as a number is let through, with the infinities that come of
+it; and so is any -inf that an op got and passes on, since a mask is often made in advance.
 """
 
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from minigrad.core import dtypes
-from minigrad.core.modes import Dispatched, Switch, modes, user_line
+from minigrad.core.autograd import is_in_rule
+from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Value
 
@@ -46,28 +49,43 @@ def non_finite(x: Any) -> tuple[str, ...]:
     return tuple(kind for kind, found in zip(KINDS, tests, strict=True) if found.any())
 
 
-def anomaly(made: Collection[str], given: Iterable[Collection[str]]) -> str | None:
+def writes_infinity(inputs: Iterable[Any], attrs: dict[str, Any]) -> bool:
+    return any(isinstance(x, (float, np.floating)) and math.isinf(x) for x in (*inputs, attrs.get("value")))
+
+
+def anomaly(made: Collection[str], given: Iterable[Collection[str]], written: bool) -> str | None:
     """What is wrong with an op's result, which holds the kinds `made`. `given` has the kinds of each input."""
     given = list(given)
     is_mask = not given or any("-inf" in kinds for kinds in given)
-    return next((kind for kind in KINDS if kind in made and not (kind == "-inf" and is_mask)), None)
+    allowed = ("inf", "-inf") if written else ("-inf",) if is_mask else ()
+    return next((kind for kind in KINDS if kind in made and kind not in allowed), None)
 
 
 class _Detector:
     def __init__(self, kinds: list[str]) -> None:
         self._kinds = kinds
+        self._written: weakref.WeakSet[Value] = weakref.WeakSet()  # their infinities come of one that the user wrote
 
     def _found(self, value: Value) -> list[str]:
         return [kind for kind in non_finite(value) if kind in self._kinds]
 
     def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: Node | None) -> None:
-        for output in outputs:
-            if (made := self._found(output)) and (kind := anomaly(made, given := [*map(non_finite, inputs)])):
-                name = call.op.name + (f" (in {modes.within})" if modes.within else "")
+        for output in () if is_in_rule() else outputs:  # only what a rule gives counts
+            if not (made := self._found(output)):
+                continue
+            given = [*map(non_finite, inputs)]
+            written = writes_infinity(inputs, call.attrs) or any(
+                type(x) is Value and x in self._written for x in inputs
+            )
+            if kind := anomaly(made, given, written):
+                inside = modes.within or next((scope.name for scope in modes.scope if scope.module is None), None)
                 operands = ", ".join(str(x.meta if type(x) is Value else x) for x in inputs if x is not None)
-                held = [f" Its input {i} already held {kinds[0]}." for i, kinds in enumerate(given) if kinds]
-                message = f"{user_line()}: {name} gave {kind} in the forward pass" + f", from {operands}" * bool(inputs)
-                raise AnomalyError(f"{message}.{''.join(held)}")
+                words = [f"{user_line()}: {call.op.name}", f" (in {inside})" * bool(inside), f" gave {kind}"]
+                words += [" in the forward pass" * modes.grad, f", from {operands}" * bool(inputs), "."]
+                words += [f" Its input {i} already held {kinds[0]}." for i, kinds in enumerate(given) if kinds]
+                raise AnomalyError("".join(words))
+            if written:
+                self._written.add(output)
 
     def sent(self, node: Node | None, edge: Edge, gradient: Value, total: Value) -> None:
         if not (kinds := self._found(total)):
@@ -82,7 +100,9 @@ class _Detector:
 
 
 def _detector(wanted: bool, check_nan: bool, check_inf: bool) -> Any:
-    if modes.trace is not None:  # there are no values to look at
+    if modes.trace is not None:
+        if wanted and modes.observer is None:  # else this trace is only for a picture or a report
+            raise CompileError(f"{user_line()}: put detect_anomaly around the call of a compiled function, not inside")
         return modes.observer
     kinds = ["NaN"] * bool(check_nan) + ["inf", "-inf"] * bool(check_inf)
     return _Detector(kinds) if wanted and kinds else None

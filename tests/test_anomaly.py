@@ -71,6 +71,21 @@ def test_masks_are_no_anomaly(device):
     assert q.grad.isfinite().all() and q.grad.abs().sum() > 0
 
 
+def test_infinities_that_were_meant():
+    x, y, mask = leaf([0.0, 2.0]), leaf([2.0, 2.0]), mg.tensor([-math.inf, 1.0])
+    with detect_anomaly():
+        assert mask.isfinite().tolist() == [False, True]
+        assert (x.masked_fill(x < 1, math.inf) * 2).amin().item() == 4
+        assert mg.autograd.grad((x**y).sum(), [x, y], create_graph=True)[0].tolist() == [0, 4]  # log(0) inside the rule
+        x.sum().backward()
+        assert mg.nn.utils.clip_grad_norm_(x, math.inf).item() == pytest.approx(2**0.5)
+
+
+def test_inside_a_compiled_function_it_is_refused():
+    with pytest.raises(mg.CompileError, match="around the call"):
+        mg.compile(detect_anomaly()(mg.log))(mg.zeros(1))
+
+
 def test_the_optimizer_is_watched_and_leaves_the_weight():
     w = leaf([1.0])
     w.grad = mg.tensor([1e30])

@@ -1,5 +1,7 @@
 """Pictures: what they show, that they change nothing, and the files that they make."""
 
+import contextlib
+import functools
 import gc
 import math
 import os
@@ -187,6 +189,82 @@ def test_ops_that_are_wired_differently_do_not_fold():
     assert "× 13" not in str(graph(function, mg.zeros(7), values=False))
 
 
+class Mix(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, a, b):
+        return self.layer(a) - b
+
+
+@pytest.mark.parametrize(
+    ("function", "titles", "words"),
+    [
+        (lambda m, x: m[2](y := m[1](y := m[0](x, x), y), y), ["0–2 Mix × 3 in a row"], ""),
+        (lambda m, x: m[2](m[1](a := m[0](x, x), a), a), ["0–1 Mix × 2 in a row", "2 Mix"], "from repeat 1 of 2"),
+        (lambda m, x: m[2](x, m[1](m[0](x, x), x)), ["0–1 Mix × 2 in a row", "2 Mix"], ""),
+        (lambda m, x: m[2](m[1](m[0](x, x), x).T, x), ["0–1 Mix × 2 in a row", "2 Mix"], ""),
+        (lambda m, x: m[1](m[0](x, x), x) * m[2](x, x), ["0–1 Mix × 2 in a row", "2 Mix"], ""),
+        (lambda m, x: mg.cat([a := m[0](x, x), m[2](a, x)]), ["0, 2 Mix × 2 in a row"], "from each repeat"),
+    ],
+)
+def test_repeats_agree_in_their_wiring(function, titles, words):
+    picture = graph(function, nn.ModuleList(Mix() for _ in range(3)), mg.ones(3, 3))
+    assert list(frames(picture)) == titles and words in str(picture)
+
+
+def test_repeats_agree_in_their_parameters():
+    stack = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    stack(x := mg.randn(4, 8)).sum().backward()
+    line = line_of(graph(stack, x).backward, "0")
+    for name in ("weight", "bias"):
+        norms = [np.linalg.norm(array(getattr(layer, name).grad)) for layer in stack]
+        assert f"{name} ‖grad‖ = {min(norms):.3g} to {max(norms):.3g}" in line
+    stack[2].requires_grad_(False)
+    assert "×" not in str(graph(stack, x))
+    stack[2].requires_grad_(True).weight = stack[0].weight
+    assert "×" not in str(graph(stack, x)) and line_of(graph(stack, x), "0.weight")
+
+
+def test_a_leaf_that_changes_or_is_made_anew():
+    w = leaf([1.0, 2.0])
+    a = w * w
+    w.data += 10
+    picture = graph((a + w * w).sum()).backward
+    assert "a = [1, 4]" in str(picture) and "grad = [24, 28]" in line_of(picture, "w") and "written" in str(picture)
+
+    def function(x):
+        d = x.detach().requires_grad_()
+        return (d * d).sum() + mg.where(x > 0, x, 0).sum()
+
+    assert "= [11, 12] | grad = [1, 1]" in str(graph(function, w).backward)
+    assert "from #1" in line_of(graph(function, w), "lt(0, ·)")
+
+
+def test_several_passes():
+    def penalty(x):
+        (slope,) = mg.autograd.grad((x**3).sum(), x, create_graph=True)
+        return (slope * slope).sum()
+
+    x = leaf([1.0, 2.0])
+    assert "grad = [36, 288]" in line_of(graph(penalty, x).backward, "x")
+    assert "There are 2 passes" in str(graph(lambda: [(x * n).sum().backward() for n in (1, 5)]).backward)
+
+
+@pytest.mark.parametrize("size", [1e200, 1e-200])
+def test_norms_do_not_overflow(size):
+    assert f"‖grad‖ = {3 * size:.4g}" in str(graph(lambda x: (x * size).sum(), leaf([1.0] * 9, mg.float64)).backward)
+
+
+@pytest.mark.parametrize("length", [2, 3])
+def test_what_a_function_caches_stays_usable(length):
+    table, x = functools.cache(lambda: mg.arange(2.0) + 1), mg.ones(length)
+    with contextlib.suppress(ValueError):
+        graph(lambda: table() * x, values=False)
+    assert table.cache_info().currsize == 1 and table().tolist() == [1, 2]
+
+
 def test_depth_and_expand():
     step, _, *batch = reference_step("meta")
     assert list(frames(graph(step, *batch, depth=1))) == ["model Transformer"]
@@ -280,13 +358,15 @@ def test_functions_that_cannot_be_compiled():
             loss = -loss
         loss.backward()
         w.data -= w.grad
-        kept.append(loss.detach())
+        kept.append(loss)
         return loss.item()
 
     picture = graph(step, mg.ones(2))
     assert "= 1 |" in line_of(picture, "neg") and "grad = [-1, -1]" in line_of(picture.backward, "w")
     assert (w.tolist(), w.grad, kept[0].item()) == ([1, -2], None, 1)
-    with pytest.raises(ValueError, match=r"no fusion view: mg.compile refuses .* branch .* test_viz.py|/test_viz.py"):
+    with pytest.raises(RuntimeError, match="made while a picture was drawn"):
+        kept[0].backward()
+    with pytest.raises(ValueError, match=r"no fusion view: mg.compile refuses .* branch .*test_viz.py"):
         str(picture.fusion)
     with pytest.raises(mg.CompileError, match="shapes alone"):
         graph(step, mg.ones(2), values=False)
@@ -406,6 +486,7 @@ def test_a_large_function_is_not_run():
         (lambda: graph(mg.compile(mg.exp)(leaf(1.0))), "compiled function's result"),
         (lambda: graph(np.ones(2)), "expected a tensor, a function or a module, got ndarray"),
         (lambda: graph(leaf(1.0), leaf(2.0)), "takes no arguments"),
+        (lambda: graph(lambda: None), "calls no op"),
         (lambda: graph(leaf(1.0), view="side"), "forward, backward, fusion"),
         (lambda: graph(leaf(1.0), depth=-1), "at least 0"),
         (lambda: graph(leaf(1.0), names={"a": 1}), "tensors or modules"),

@@ -122,6 +122,10 @@ def walk(
     return found
 
 
+def is_in_rule() -> bool:
+    return (modes.within or "").endswith("_backward")
+
+
 def _apply_rule(
     node: Node, sums: dict[int, tensors.Tensor], needs: tuple[bool, ...]
 ) -> list[tuple[Edge, tensors.Tensor]]:

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
 
 _clock = itertools.count()
-KEPT_BYTES = 4096  # about what a Node itself weighs
+# The most bytes of an input that a Node keeps alive. A leaf is likely to be a weight, which each step replaces.
+KEPT_BYTES, KEPT_LEAF_BYTES = 4096, 64
 
 
 class Edge(NamedTuple):
@@ -72,7 +73,8 @@ class Node:
     def note_outside(self, position: int, x: Tensor) -> None:
         value = x._cell.value
         holds = x._view.value if x._view else value
-        self.outside[position] = value if holds.meta.nbytes <= KEPT_BYTES else weakref.ref(value)
+        limit = KEPT_BYTES if x._edge is None else KEPT_LEAF_BYTES
+        self.outside[position] = value if holds.meta.nbytes <= limit else weakref.ref(value)
 
     def release(self) -> None:
         """Free the saved values. The op, Metas, source and edges last as long as the output does."""

@@ -175,7 +175,9 @@ class Tensor(Handle):
         return self.ne(self)
 
     def isfinite(self) -> Tensor:
-        return (self * 0).eq(0)
+        if self.dtype.is_complex:
+            return self.real.isfinite() & self.imag.isfinite()
+        return (self > -math.inf) & (self < math.inf) if self.dtype.is_floating_point else self.eq(self)
 
     @property
     def real(self) -> Tensor:

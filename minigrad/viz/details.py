@@ -65,6 +65,9 @@ class Details:
         self.forward, self.backward, self.fusion, self.recording = forward, backward, fusion, forward.recording
         self.code: dict[str, int] = {}  # each text once; sections hold its number
         self._launches: dict[tuple[Call, bool], list[Launch]] = defaultdict(list)
+        self._writers: dict[Item, set[int]] = defaultdict(set)
+        for source, item, _ in fusion.wires if fusion else ():
+            self._writers[item].add(source.subject.kernel.number)
         for launch in fusion.launches if fusion else ():
             for part in launch.parts:
                 self._launches[part].append(launch)
@@ -217,7 +220,7 @@ class Details:
             self._code("Kernel", re.sub(r"(?m)^// Launch \d+\n", "", source)),
             links(
                 "Reads the results of",
-                [self._launch_link(x.subject.kernel.number) for x in dict.fromkeys(item.sources)],
+                map(self._launch_link, sorted(self._writers[item])),
             ),
             links("Is read by", map(self._launch_link, readers)),
             self._repeats(twins, [f"launch {twin.subject.kernel.number}" for twin in twins[: MAX_ROWS + 1]]),

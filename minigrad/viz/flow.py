@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.registry import OPS
 from minigrad.core.text import amount, code_at, place, plural
-from minigrad.viz.fold import Box, Item, Tree
+from minigrad.viz.fold import Box, Feed, Item, Tree
 from minigrad.viz.model import Call, Recording, Summary, Wire
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, card_of, listed, shortened
 from minigrad.viz.values import number
@@ -80,12 +80,13 @@ class Forward(View):
             elif self.includes(call):
                 calls.append(call)
         self.items = {call: Item(f"c{call.number}", call, call.scope, self._signature(call)) for call in calls}
-        self._users: dict[Wire, list[Item]] = defaultdict(list)  # of outside values
+        self._users: dict[Wire, list[Item]] = defaultdict(list)
         for call, item in self.items.items():
-            origins = [self.origin(wire) for wire in call.wires]
-            item.sources = [self.items[wire.maker] for wire in origins if wire.maker in self.items]
-            for wire in dict.fromkeys(origins):
+            for wire in dict.fromkeys(map(self.origin, call.wires)):
                 self._users[wire].append(item)
+        shared = {wire for wire in self._users if len(self.readers(wire, taped=True)) > 1}
+        for call, item in self.items.items():
+            item.feeds = [self._feed(self.link(wire), shared) for wire in call.wires]
         self._results = {self.origin(wire) for wire in recording.wires if wire.is_result}
         self.tree = Tree(list(self.items.values()), recording.scope_names, fold)
         self.reveal = self.items.get(self.culprit) if self.culprit else None
@@ -112,15 +113,25 @@ class Forward(View):
             at = call.wires[0]
         return Link(wire, self.origin(wire), through[::-1])
 
+    def _feed(self, link: Link, shared: set[Wire]) -> Feed:
+        origin, views = link.origin, tuple((call.name, call.attrs.get("dims")) for call in link.through)
+        if origin.maker in self.items:
+            return Feed(self.items[origin.maker], (origin.maker.outputs.index(origin) if origin.maker.op else 0, views))
+        return Feed(origin if origin in shared else None, (views, bool(origin.received)))
+
     def _signature(self, call: Call) -> Any:
         inputs = tuple(x.meta if type(x) is Wire else fingerprint(x) for x in call.inputs)
         attrs = {name: None if name == "array" else x for name, x in call.attrs.items()}
         return call.name, call.source, inputs, fingerprint(attrs)
 
-    def readers(self, wire: Wire) -> list[Item]:
-        """An optimizer reads every parameter; drawing that would add nothing."""
+    def readers(self, wire: Wire, taped: bool = False) -> list[Item]:
+        """An optimizer reads every parameter; drawing that would add nothing. With `taped`, nor does any update."""
         users = self._users.get(wire, [])
-        return [item for item in users if item.subject.taped] or users
+
+        def counts(call: Call) -> bool:
+            return call.taped or not (taped or any(scope.module is None for scope in call.scope))
+
+        return [item for item in users if counts(item.subject)] or users
 
     def _has_card(self, wire: Wire) -> bool:
         """An outside value has one, unless it is a parameter of one op, or the state of a library function."""
@@ -128,7 +139,7 @@ class Forward(View):
             return False
         readers = self.readers(wire)
         if wire.role == "parameter" and readers:
-            return len({item.drawn_as for item in readers}) > 1
+            return len({item.drawn_as for item in self.readers(wire, taped=True)}) > 1
         if all(isinstance(part := self.tree.smallest_part(x), Box) and part.kind == "function" for x in readers):
             return not readers and (wire.is_result or not self.items)
         return any(item.drawn_as is item for item in readers) or len(readers) > 1
@@ -299,6 +310,9 @@ class Forward(View):
             if arrow.style != "gradient" and (tail, arrow.label) in said and "[" in arrow.label:  # once is enough
                 arrow = arrow._replace(label=arrow.label.rpartition(":")[0])
             said.add((tail, arrow.label))
+            pairs = [(self.items[link.origin.maker], item) for item, link in links if link.origin.maker in self.items]
+            if which := self.tree.repeats_behind(pairs):
+                arrow = arrow._replace(label=f"{which}; {arrow.label}".removesuffix("; "))
             scene.arrows.append(arrow)
         scene.abreast = self._last_row(opened)
         return scene
@@ -397,8 +411,10 @@ class Backward(Forward):
         saver = max(calls, key=lambda each: len(each.saved))
         names = listed([self.saved_name(wire, saver) for wire in saver.saved], 5)
         second = [Span(f"saved {names}: {amount(self.saved_bytes([saver]))}" if names else "saved nothing", "muted")]
-        for wires in list(zip(*(self.outside_of([each]) for each in calls), strict=False))[:3]:
-            if text := self.gradient(list(dict.fromkeys(wires))):
+        written = set(self.outside_of(calls))
+        operands = zip(*(map(self.origin, each.wires) for each in calls), strict=False)  # each, in every repeat
+        for wires in [*dict.fromkeys(wires for wires in operands if wires[0] in written and wires[0].received)][:3]:
+            if text := self.gradient([wire for wire in dict.fromkeys(wires) if wire in written]):
                 second += [Span(self.short_name(wires[0], call), "parameter"), Span(text, "gradient")]
         return [first, second]
 

@@ -10,7 +10,7 @@ import itertools
 import re
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from minigrad.core.modes import Scope
 
@@ -19,13 +19,20 @@ LONG_RUN = 24  # plain ops are folded only from this many on
 MAX_CHILDREN = 120
 
 
+class Feed(NamedTuple):
+    """One of an item's inputs."""
+
+    source: Hashable  # an Item; a value from outside that several read; or None for one of its own, like its weight
+    how: Hashable = None  # whatever else repeats must agree in
+
+
 @dataclass(eq=False)
 class Item:
     id: str
     subject: Any  # a Call or a launch
     scope: tuple[Scope, ...]
     signature: Hashable
-    sources: list[Item] = field(default_factory=list)
+    feeds: list[Feed] = field(default_factory=list)
     parent: Box | None = None
     twins: list[Item] = field(default_factory=list)  # those that it is drawn for, with itself first
     drawn_as: Item | None = None
@@ -112,13 +119,7 @@ class Tree:
             middle = box.children[end:-end]
             box.children[end:-end] = [Box("", "cut", children=middle, shown=_shown(middle))]
         box.shown = _shown(box.children)
-        box.signature = self._number((re.sub(r"\d+", "#", box.name), box.type, self._form(box.children)))
-
-    def _form(self, unit: Sequence[Box | Item]) -> Hashable:
-        """Equal for units whose parts are alike and wired alike."""
-        places = {item: place for place, item in enumerate(_shown(unit))}
-        wiring = tuple(tuple(places[x] for x in map(_drawn, item.sources) if x in places) for item in places)
-        return tuple(part.signature for part in unit), wiring
+        box.signature = self._number((re.sub(r"\d+", "#", box.name), box.type, _signatures(box.children)))
 
     def _folded(self, children: list[Box | Item]) -> Iterator[Box | Item]:
         kinds, at = [self._number(child.signature) for child in children], 0
@@ -133,13 +134,21 @@ class Tree:
             at += len(best) * len(best[0])
 
     def _run(self, children: list[Box | Item], kinds: list[int], at: int, period: int) -> list[list[Box | Item]]:
-        units, form = [children[at : at + period]], None
+        """The first repeat may take from anywhere what the others take from the repeat before."""
+        units, model = [children[at : at + period]], None
         for start in range(at + period, len(children), period):
             if kinds[start : start + period] != kinds[at : at + period]:
                 break
-            if self._form(children[start : start + period]) != (form := form or self._form(units[0])):
+            wiring = _wiring(unit := children[start : start + period], units[-1])
+            if model is None:
+                model, first = wiring, _wiring(units[0], [])
+                if len(first) != len(model) or any(
+                    a != b and (a[1], b[1]) != ("outside", "before") for a, b in zip(first, model, strict=True)
+                ):
+                    break
+            if wiring != model:
                 break
-            units.append(children[start : start + period])
+            units.append(unit)
         return units
 
     def _merged(self, units: list[list[Box | Item]]) -> Box:
@@ -149,11 +158,11 @@ class Tree:
         else:
             box = Box("", "run", children=units[0], shown=_shown(units[0]))
         if isinstance(first, Box) and isinstance(last, Box):
-            box.name = _span(first.name, last.name)
+            box.name = _span(first.name, last.name, sum(map(len, units)) if len(units[0]) == 1 else None)
         shown = [_shown(unit) for unit in units]
-        previous = set(shown[0])
-        box.repeats, box.in_a_row = len(units), any(_drawn(x) in previous for item in shown[1] for x in item.sources)
-        box.signature = self._number((len(units), self._form(units[0])))
+        chained = tuple(entry for entry in _wiring(units[1], units[0]) if entry[1] == "before")
+        box.signature = self._number((len(units), _signatures(units[0]), chained))
+        box.repeats, box.in_a_row = len(units), bool(chained)
         for repeat, items in enumerate(shown):
             for model, item in zip(shown[0], items, strict=True):
                 for twin in item.twins:
@@ -176,6 +185,21 @@ class Tree:
         """Is this a wire from one repeat of a run to another? The run's title stands for those."""
         mine = dict(self.runs[source])
         return any(mine.get(box, repeat) != repeat for box, repeat in self.runs[target])
+
+    def repeats_behind(self, pairs: list[tuple[Item, Item]]) -> str:
+        """Words for an arrow out of a run, if it is not just the last repeat's, or that of each of several abreast."""
+        leaving: dict[Box, set[int]] = {}
+        for source, target in pairs:
+            for run, repeat in self.runs[source]:
+                if run not in dict(self.runs[target]):
+                    leaving.setdefault(run, set()).add(repeat + 1)
+        for run, repeats in leaving.items():
+            if len(repeats) == run.repeats and run.in_a_row:
+                return "from each repeat"
+            if len(repeats) < run.repeats and not (run.in_a_row and repeats == {run.repeats}):
+                numbers = [*map(str, sorted(repeats)[:4]), *["…"] * (len(repeats) > 4)]
+                return f"from repeat {', '.join(numbers)} of {run.repeats:,}"
+        return ""
 
     def opened(self, budget: int, depth: int | None, expand: Collection[str], reveal: Item | None) -> frozenset[Box]:
         """Modules open, those that hold most first, as long as the picture has at most `budget` nodes."""
@@ -206,6 +230,25 @@ def _shown(parts: Sequence[Box | Item]) -> list[Item]:
     return list(itertools.chain.from_iterable(part.shown for part in parts))
 
 
+def _signatures(parts: Sequence[Box | Item]) -> Hashable:
+    return tuple(part.signature for part in parts)
+
+
+def _wiring(unit: Sequence[Box | Item], before: Sequence[Box | Item]) -> list[tuple[int, str, Hashable]]:
+    """For each input of each item: the item's place, and where the input comes from."""
+    inside, earlier = ({item: place for place, item in enumerate(_shown(parts))} for parts in (unit, before))
+    found: list[tuple[int, str, Hashable]] = []
+    for item, place in inside.items():
+        for source, how in item.feeds:
+            drawn: Any = _drawn(source) if isinstance(source, Item) else None
+            if drawn in inside or drawn in earlier:
+                where, places = ("inside", inside) if drawn in inside else ("before", earlier)
+                found.append((place, where, (places[drawn], how)))
+            else:
+                found.append((place, "outside", (source, how)))
+    return found
+
+
 def _worth_folding(units: list[list[Box | Item]]) -> bool:
     modules = [part for part in units[0] if isinstance(part, Box) and part.kind == "module"]
     if any(not module.is_one_node for module in modules):
@@ -213,6 +256,10 @@ def _worth_folding(units: list[list[Box | Item]]) -> bool:
     return len(units) > 2 and (bool(modules) or len(units) * len(units[0]) >= LONG_RUN)
 
 
-def _span(first: str, last: str) -> str:
-    """blocks.0 and blocks.11 give blocks.0–11."""
-    return first if first == last else f"{first}–{last.removeprefix(first.rstrip('0123456789'))}"
+def _span(first: str, last: str, count: int | None) -> str:
+    """blocks.0 and blocks.11 give blocks.0–11, if there are 12."""
+    stem = first.rstrip("0123456789")
+    ends = first[len(stem) :], last.removeprefix(stem)
+    if count is not None and all(map(str.isdecimal, ends)) and abs(int(ends[0]) - int(ends[1])) + 1 != count:
+        return first if first == last else f"{first}, {'…, ' * (count > 2)}{ends[1]}"
+    return first if first == last else f"{first}–{ends[1]}"

@@ -16,7 +16,7 @@ from minigrad.compiler.expr import Call as LibraryCall
 from minigrad.core.modes import Scope
 from minigrad.core.text import amount, plural
 from minigrad.viz.flow import is_passage
-from minigrad.viz.fold import Box, Item, Tree
+from minigrad.viz.fold import Box, Feed, Item, Tree
 from minigrad.viz.model import Call, Recording
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
 
@@ -96,7 +96,7 @@ class Fusion(View):
             item = self.items[launch] = Item(f"k{kernel.number}", launch, scope, signature)
             for buffer in sorted(kernel._launch.reads, key=lambda buffer: buffer.var.number if buffer.var else -1):
                 self.wires += [(source, item, buffer) for source in writers[buffer]]
-                item.sources += writers[buffer]
+                item.feeds += [Feed(x) for x in writers[buffer] if x.subject.phase == launch.phase]
             for buffer in dict.fromkeys(kernel._launch.writes):
                 writers[buffer].append(item)
         self.tree = Tree(list(self.items.values()), recording.scope_names, fold and not self._few, phases.values())

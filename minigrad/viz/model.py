@@ -53,6 +53,7 @@ class Call:
     scope: tuple[Scope, ...]
     outputs: list[Wire] = field(default_factory=list)
     taped: bool = False
+    in_rule: bool = False  # is it part of a backward rule, under create_graph?
     saved: list[Wire] = field(default_factory=list)
     step: Step | None = None  # its latest
 

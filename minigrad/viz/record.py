@@ -6,6 +6,7 @@ far is run to provide it.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from minigrad.compiler.naming import GIVEN, USERS, NamingTrace
 from minigrad.compiler.trace import capture
 from minigrad.core import autograd, dispatch, tape
 from minigrad.core.modes import CompileError, Dispatched, Scope, Switch, modes, user_line
+from minigrad.core.registry import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.nn import Module, Parameter
@@ -25,6 +27,13 @@ RUN_BYTES = 2e9  # by default, a function that moves more than this is not run f
 _PASSES = (autograd.backward.__name__, autograd.grad.__name__)
 
 
+def _refuse(*args: Any) -> None:
+    raise RuntimeError("backward: this tensor was made while a picture was drawn; call the function again")
+
+
+_DRAWN = Op("drawn", _refuse, _refuse, _refuse, saves="nothing")
+
+
 class Recorder(NamingTrace):
     def __init__(self, bound: set[Hashable], title: str, values: bool | None) -> None:
         super().__init__(bound)
@@ -33,6 +42,8 @@ class Recorder(NamingTrace):
         self.given: list[tuple[str, Any]] = []  # names that replace any other
         self.leaves: dict[Wire, Tensor] = {}  # the real ones
         self._outside: dict[Var, Tensor] = {}
+        self._leaf_edges: set[tape.Edge] = set()  # of those tensors
+        self._passes: list[str] = []
         self._wires: dict[Var | tape.Edge, Wire] = {}
         self._calls: dict[tape.Node | Scope, Call] = {}
         self._gradient_makers: dict[Var, Call] = {}
@@ -44,7 +55,10 @@ class Recorder(NamingTrace):
         self._outside[var] = real
         if real._cell.value.data is not None:
             self.known[var] = real._cell.value
-        return super()._link(place, real, cell, var)
+        twin = super()._link(place, real, cell, var)
+        if twin._edge is not None:
+            self._leaf_edges.add(twin._edge)
+        return twin
 
     def _new_wire(self, var: Var, role: Any, maker: Call | None = None) -> Wire:
         self.recording.wires.append(wire := Wire(len(self.recording.wires), var, role, maker))
@@ -62,7 +76,11 @@ class Recorder(NamingTrace):
             else:
                 maker = self._gradient_makers.get(var)
                 wire = self._new_wire(var, "computed" if maker else "hidden", maker)
-        if edge is not None:
+        if edge is not None and edge not in self._wires:
+            real = self._outside.get(var)
+            is_taken = wire.maker.taped if wire.maker else real is not None and real._edge is not None
+            if is_taken and edge not in self._leaf_edges:  # as in x.detach().requires_grad_(): its gradient is its own
+                wire = self._new_wire(var, "input")
             self._wires[edge] = wire
         return wire
 
@@ -84,6 +102,7 @@ class Recorder(NamingTrace):
         at = next((i for i, each in enumerate(modes.scope) if each.name in _PASSES and each.module is None), None)
         if at is not None and modes.scope[at] not in self._calls:
             self._pass = self._calls[modes.scope[at]] = self._new_call(None, {}, [], user_line(), modes.scope[:at])
+            self._passes.append(modes.scope[at].name)
         return at is not None
 
     def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
@@ -95,6 +114,7 @@ class Recorder(NamingTrace):
         edges = node.edges if node else [None] * len(inputs)
         wires = [self._wire(x.data, edge) if type(x) is Value else x for x, edge in zip(inputs, edges, strict=True)]
         made = self._new_call(call.op, call.attrs, wires, user_line(), modes.scope)
+        made.in_rule = autograd.is_in_rule()
         self._claim(made, backward=False)
         for wire in made.wires:
             wire.readers.append(made)
@@ -149,10 +169,15 @@ class Recorder(NamingTrace):
         tensors = [x._now() for x in pytree.flatten(result)[1]]
         for x in tensors:
             self._wire(x._cell.value.data, x._edge).is_result = True
-        roots, first = [x for x in tensors if x._edge is not None], len(self.capture.graph.nodes)
-        if self._pass is not None or not roots:
+        roots = [x for x in tensors if x._edge is not None and not x._edge.node.released]
+        first, notes = len(self.capture.graph.nodes), self.recording.notes["backward"]
+        if autograd.backward.__name__ in self._passes or not roots:
+            if len(self._passes) > 1:
+                notes.append(
+                    f"There are {len(self._passes)} passes. A value shows the last gradient that it got, alone."
+                )
             return
-        notes = self.recording.notes["backward"]
+        self._forget_passes()
         if len(roots) > 1 or roots[0].numel() != 1:
             notes.append("The gradients are those of the sum of all elements of the result.")
         with Switch(observer=None):
@@ -163,6 +188,14 @@ class Recorder(NamingTrace):
         except Exception as error:  # a rule may be the user's, and the rest is still worth drawing
             notes.append(f"The backward pass stops early: {error}")
         self.not_launched(first)
+
+    def _forget_passes(self) -> None:
+        """Those of `autograd.grad` were only a way to the result."""
+        self.recording.events = [event for event in self.recording.events if isinstance(event, Call)]
+        for call in self.recording.calls:
+            call.step = None
+        for wire in self.recording.wires:
+            wire.received = []
 
     def note_changes(self) -> None:
         inputs = {real: var for var, real in self._outside.items()}
@@ -177,6 +210,10 @@ class Recorder(NamingTrace):
             wire.name = wire.var.name if self.ranks.get(wire.var, 0) >= USERS else ""
         with Switch(trace=None):
             self._name_scopes({id(x) for _, x in self.given})
+        for node in self._calls:  # in case the function keeps a tensor
+            if isinstance(node, tape.Node):
+                node.op, node.edges = _DRAWN, ()
+                node.release()
         self.given, self._wires, self._calls, self._sender = [], {}, {}, None
 
     def _name_scopes(self, given: set[int]) -> None:
@@ -201,16 +238,23 @@ class Recorder(NamingTrace):
                 callers.insert(0, module)
 
     def check_escapes(self) -> None:
-        """A tensor that the function keeps, as in `losses.append(loss)`, gets its data."""
         try:
             super().check_escapes()
         except CompileError as error:
             self.recording.refusal = self.recording.refusal or f"mg.compile refuses this function: {error}"
-            escaped = [value for reference, _ in self.made if (value := reference()) is not None]
-            known = self._compute_alive([value.data for value in escaped]) if self.runs else {}
-            for value in escaped:
-                if (real := known.get(value.data)) is not None:
-                    value.data = real.meta.device.copy(real.data)
+            self.fill_escaped()
+
+    def fill_escaped(self) -> None:
+        """A tensor that the function keeps, in a list or a cache, gets its data unless that is expensive."""
+        escaped = [value for reference, _ in self.made if (value := reference()) is not None]
+        cost: dict[Var, float] = {}  # at most; shared ops count each time
+        for node in self.capture.graph.nodes if not self.runs else ():
+            own = sum(cost.get(var, 0.0) for var in node.operands) + sum(var.meta.nbytes for var in node.outputs)
+            cost.update(dict.fromkeys(node.outputs, min(own, 2 * RUN_BYTES)))
+        known = self._compute_alive([value.data for value in escaped if cost.get(value.data, 0) <= RUN_BYTES])
+        for value in escaped:
+            if (real := known.get(value.data)) is not None:
+                value.data = real.meta.device.copy(real.data)
 
     @property
     def runs(self) -> bool:
@@ -234,13 +278,21 @@ def record(
         recorders[0].given += names.items()
         return recorders[0]
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        recorders[0].finish(result := function(recorders[0], args, kwargs))
+    def run(*twins: Tensor) -> Any:
+        recorders[0].finish(result := function(recorders[0], *pytree.rebuild(tree, twins)))
         recorders[0].learn(seen)
         return result
 
+    tree, tensors = pytree.flatten(arguments)
     with Switch(scope=(), within=None, source=None):
-        capture(run, *pytree.flatten(arguments), start)
+        try:
+            capture(run, *pytree.flatten((tuple(tensors), {})), start)
+        except Exception:
+            with contextlib.suppress(Exception):  # the function's own error is the one to tell
+                recorders[0].fill_escaped()
+            raise
+    if not recorders[0].recording.wires:
+        raise ValueError(f"graph: {title} calls no op and returns no tensor")
     _add_numbers(*recorders)
     return recorders[0].recording
 

@@ -47,20 +47,27 @@ class Replay:
 
     def __call__(self, recorder: Recorder, *unused: Any) -> list[Tensor]:
         made: dict[Any, Tensor] = {}  # by Edge; a constant by its Value, or by what is left of it
+        versions: dict[Edge, Any] = {}  # the value with which each leaf was first used
+        notes = {f"The tape is cut: its oldest {self._dropped:,} ops are left out."} if self._dropped else set()
 
         def knows(x: Tensor, value: Value | None) -> None:
             if value is not None and value.data is not None:
                 recorder.known[recorder.var_of(x)] = value
 
+        def stand_in(meta: Meta, requires_grad: bool) -> Tensor:
+            with Switch(trace=None):
+                real = Tensor._of(Value(None, meta), None).requires_grad_(requires_grad)
+            return real._now()
+
         def outside(key: Any, meta: Meta, edge: Edge | None, value: Value | None) -> Tensor:
             if key not in made:
                 leaf = edge.node.leaf if edge else None
                 real = leaf() if leaf else self._held.get(value) if value else None
-                if real is None or real.meta != meta or real._edge != edge:
-                    with Switch(trace=None):
-                        real = Tensor._of(Value(None, meta), None).requires_grad_(edge is not None)
-                made[key] = real._now()
+                is_same = real is not None and real.meta == meta and real._edge == edge
+                made[key] = real._now() if real is not None and is_same else stand_in(meta, edge is not None)
                 recorder.known.pop(recorder.var_of(made[key]), None)  # it may have been written since
+                if edge is not None and edge.node.op is not None and not edge.node.edges:
+                    notes.add("An input is a compiled function's result, through which backward() cannot pass.")
             knows(made[key], value)
             return made[key]
 
@@ -69,7 +76,13 @@ class Replay:
             if meta is None:
                 return saved
             value = saved if saved is not None else kept() if isinstance(kept, weakref.ref) else kept
-            return outside(edge or value or id(kept), meta, edge, value)
+            version = value or id(kept)
+            if edge is None or kept is None or versions.setdefault(edge, version) == version:
+                return outside(edge or version, meta, edge, value)
+            if (edge, version) not in made:  # another value, whose gradient goes to the same leaf
+                made[edge, version] = Tensor._of(stand_in(meta, False)._cell.value, made[edge]._edge)
+                notes.add("A leaf was written between its uses. Its node shows the first value.")
+            return outside((edge, version), meta, edge, value)
 
         with Switch(grad=True, autocast=(), scope=(), source=None):
             for node in self._nodes:
@@ -91,8 +104,7 @@ class Replay:
 
         recorder.learn(replayed(self._named))
         recorder.given = replayed(recorder.given)
-        if self._dropped:
-            for notes in recorder.recording.notes.values():
-                notes.append(f"The tape is cut: its oldest {self._dropped:,} ops are left out.")
+        for each in recorder.recording.notes.values():
+            each += sorted(notes)
         recorder.recording.notes["fusion"].append("As if the tape's forward ops were one compiled function.")
         return results

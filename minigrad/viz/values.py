@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.anomaly import anomaly, array_of, non_finite
+from minigrad.anomaly import anomaly, array_of, non_finite, writes_infinity
 from minigrad.compiler.graph import Node, Var
 from minigrad.core.execute import execute
 from minigrad.core.modes import Switch
@@ -60,7 +60,10 @@ def summarize(value: Value) -> Summary:
         text, norm = _nested(array.tolist()), math.hypot(*map(abs, array.ravel().tolist()))
     else:
         with np.errstate(all="ignore"):
-            text, norm = "", float(xp.sqrt(xp.square(abs(array).astype(np.float64)).sum()))
+            sizes = abs(array.astype(np.result_type(array.dtype, np.float64)))
+            largest = float(sizes.max()) if sizes.size else 0.0  # dividing by it keeps the squares in range
+            in_range = 0 < largest < math.inf
+            text, norm = "", largest * float(xp.sqrt(xp.square(sizes / largest).sum())) if in_range else largest
     return Summary(text, norm, () if math.isfinite(norm) else non_finite(value))
 
 
@@ -81,11 +84,16 @@ def _anomalies(recording: Recording) -> Iterator[Anomaly]:
     def kinds(var: Var, unknown: tuple[str, ...] = ()) -> tuple[str, ...]:
         return recording.summaries[var].non_finite if var in recording.summaries else unknown
 
+    written: set[Wire] = set()
     for event in recording.events:
         if isinstance(event, Call):
-            for made in filter(None, (kinds(wire.var) for wire in event.outputs if event.op)):
+            for wire in event.outputs if event.op and not event.in_rule else ():
+                if not (made := kinds(wire.var)):
+                    continue
                 given = (kinds(x.var, ("-inf",)) if type(x) is Wire else non_finite(x) for x in event.inputs)
-                if kind := anomaly(made, given):
+                is_written = writes_infinity(event.inputs, event.attrs) or not written.isdisjoint(event.wires)
+                if kind := anomaly(made, given, is_written):
                     yield Anomaly(event, kind, False, next((x for x in event.wires if kind in kinds(x.var)), None))
+                written.update([wire] * is_written)
         elif event.call is not None:
             yield from (Anomaly(event.call, found[0], True) for sent in event.sent if (found := kinds(sent.total)))
