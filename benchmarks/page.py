@@ -47,7 +47,7 @@ def main() -> None:
         ):
             arguments = ["-m", "minigrad", "graph", "--preset", preset, "--device", device, "-o"]
             measure(f"{preset}'s page, {engine}", arguments, Path(folder, "page.html"), environment)
-        measure("20,000 ops, run and drawn as SVG", ["-c", CHAIN], Path(folder, "chain.svg"), usual)
+        measure("20,000 ops, run and drawn", ["-c", CHAIN], Path(folder, "chain.svg"), usual)
 
 
 if __name__ == "__main__":

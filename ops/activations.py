@@ -41,6 +41,7 @@ def _silu(x: Tensor) -> Tensor:
 
 
 def _silu_backward(ctx: Context, g: Tensor) -> Tensor:
+    """dx = g s (1 + x (1 - s)), where s = sigmoid(x)"""
     x = wide(ctx.inputs[0])
     s = x.sigmoid()
     return g * (s * (1 + x * (1 - s)))
@@ -72,6 +73,7 @@ def _gelu(x: Tensor, *, approximate: str) -> Tensor:
 
 
 def _gelu_backward(ctx: Context, g: Tensor) -> Tensor:
+    """dx = g (Φ(x) + x Φ'(x))"""
     x = wide(ctx.inputs[0])
     phi = _phi(x, ctx.attrs["approximate"])
     if ctx.attrs["approximate"] == "tanh":

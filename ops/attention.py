@@ -79,6 +79,7 @@ def _forward(
 
 
 def _backward(ctx: Context, g: Tensor | None, g_log_total: Tensor | None) -> tuple[Tensor, ...]:
+    """With the probabilities p rebuilt, and ds = p (g vᵀ - Σ g out) scale: dq = ds k; dk = dsᵀ q; dv = pᵀ g"""
     g = zeros(ctx.outputs[0].meta) if g is None else g
     return attention_grad(g, g_log_total, *ctx.outputs, *ctx.inputs, **ctx.attrs, mask_grad=ctx.needs[3])
 

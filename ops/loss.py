@@ -37,6 +37,7 @@ def _forward(logits: Tensor, target: Tensor, *, ignore_index: int) -> Tensor:
 
 
 def _backward(ctx: Context, g: Tensor) -> Tensor:
+    """dlogits = g (softmax(logits) - one_hot(target))"""
     logits, target = ctx.inputs
     counts, is_target = _targets(logits, target, ctx.attrs["ignore_index"])
     p = wide(logits).softmax(1)

@@ -22,6 +22,7 @@ def _matmul_meta(a: Meta, b: Meta, *, wide: bool = False) -> Meta:
 
 
 def _matmul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    """da = g bᵀ; db = aᵀ g"""
     (a, b), g = ctx.inputs, g.to(ctx.metas[0].dtype)
     return (matmul(g, b.mT) if ctx.needs[0] else None), (matmul(a.mT, g) if ctx.needs[1] else None)
 
@@ -58,7 +59,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _linear_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
-    """Through the transpose, the weight's gradient would come out column-major. This one is laid out like it."""
+    """dx = g W; dW = gᵀ x; db = g, summed over the rows"""
+    # Through the transpose, the weight's gradient would come out column-major. This one is laid out like it.
     (x, weight, _), g = ctx.inputs, _as_matrix(g)
     dx = matmul(g, weight).reshape(ctx.metas[0].shape) if ctx.needs[0] else None
     return dx, (matmul(g.T, _as_matrix(x)) if ctx.needs[1] else None), g

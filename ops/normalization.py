@@ -34,6 +34,7 @@ def _softmax(x: Tensor, *, dim: int) -> Tensor:
 
 
 def _softmax_backward(ctx: Context, g: Tensor) -> Tensor:
+    """dx = y (g - Σ g y)"""
     y = wide(ctx.outputs[0])
     return y * (g - (g * y).sum(ctx.attrs["dim"], True))
 
@@ -44,6 +45,7 @@ def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
 
 
 def _log_softmax_backward(ctx: Context, g: Tensor) -> Tensor:
+    """dx = g - softmax(x) Σ g"""
     return g - wide(ctx.outputs[0]).exp() * wide(g).sum(ctx.attrs["dim"], True)
 
 
@@ -93,6 +95,7 @@ def _norm(centre: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None = 
 
 
 def _norm_backward(centre: bool, ctx: Context, g: Tensor) -> tuple[Any, ...]:
+    """With y = x scale and dy = g weight: dx = scale (dy - y mean(dy y)), less mean(dy) if centred; dweight = Σ g y"""
     x, weight = ctx.inputs[:2]
     (y, scale, dims), g, dx = _normalized(x, centre, **ctx.attrs), wide(g), None
     if ctx.needs[0]:

@@ -256,6 +256,7 @@ def _table_gradient(table: Tensor, ids: Tensor | None, rows: Tensor, options: Op
 
 
 def _backward(ctx: Context, *gs: Tensor | None, transposed: bool) -> list[Tensor | None]:
+    """dx is g, turned back by the same angles"""
     (sin, cos, ids, *xs), options = ctx.inputs, ctx.attrs["options"]
     found: dict[int, Tensor] = {}
     if wanted := {i: g for i, g in enumerate(gs, 3) if g is not None and ctx.needs[i]}:

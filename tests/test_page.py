@@ -161,9 +161,10 @@ def test_stepper(visit, tmp_path):
     page = visit(mg.viz.graph(loss, view="backward").save(tmp_path / "a.html"))
     press(page, "n", "n")
     assert "backward of mul" in panel(page) and "grad = -4\npart 1 of 2" in panel(page)
-    assert page.locator(".node.waiting").count() == 2
+    assert page.locator(".node.waiting").count() == 2 and not page.locator("text", has_text="grad = -10").is_visible()
     page.get_by_text("Step ▶").click()
     assert all(x in panel(page) for x in ("backward of add", "grad = -6", "lambda ctx, g: (g, g)"))
+    assert page.locator("text", has_text="grad = -10").is_visible()
     assert "part 2 of 2, added to sum = -4\nnow sum = -10" in panel(page)
     assert "add" in page.locator(".selected").text_content() and page.inner_text("#progress") == "3 / 4"
     press(page, "p")

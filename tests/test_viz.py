@@ -169,6 +169,29 @@ def test_modules_are_named_also_when_forward_is_called_directly():
     assert list(frames(graph(pair.forward(mg.ones(3))))) == ["pair Pair"]
 
 
+def test_names_on_a_tape():
+    """The model is gone, the targets were flattened, and dropout and the loss have tensors of their own."""
+    x, y = mg.ones(2, 3), mg.tensor([0, 1])
+    loss = F.cross_entropy(F.dropout(Pair()(x)), y)
+    gc.collect()
+    picture = (lambda tensor: graph(tensor))(loss)
+    assert [card.rows[0][0].text for card in picture._scene().cards()][:5] == ["x", "y", "first", "relu", "second"]
+    assert "weight float32[3, 3], bias float32[3]" in line_of(picture, "second")
+
+
+def test_an_update_by_hand():
+    w = leaf([1.0, 2.0])
+
+    def step():
+        (w * w).sum().backward()
+        w.data -= 0.25 * w.grad
+
+    picture = graph(step)
+    assert "(w.grad)" in line_of(picture, "mul(0.25, ·)") and "new w float32[2] cpu = [0.5, 1] | from #1, " in str(
+        picture
+    )
+
+
 def test_repeats():
     stack = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(3, 3), nn.Tanh())))
     assert "0–9 × 5 in a row" in frames(graph(stack, mg.ones(3)))
@@ -311,7 +334,7 @@ def test_fusion_shows_the_launches_that_run(device):
 
 
 def test_fusion_of_a_step_accounts_for_every_launch():
-    step, _, *batch = reference_step("meta", layers=4)
+    step, _, *batch = reference_step("meta", layers=4, dropout=0.1)
     report, picture = mg.compile(step).explain(*batch), graph(step, *batch, view="fusion")
     phases = re.findall(r"(forward|backward|update) ([\d,]+) → (\d+) launches", str(picture))
     assert [name for name, *_ in phases] == ["forward", "backward", "update"]
@@ -319,7 +342,7 @@ def test_fusion_of_a_step_accounts_for_every_launch():
     assert sum(int(x.replace(",", "")) for _, x, _ in phases) == report.eager_launches
     assert "blocks.1–3 Block × 3 in a row" in frames(picture)
     unfolded = str(graph(step, *batch, view="fusion", fold=False, depth=9))
-    assert sorted(map(int, re.findall(r"^ +(\d+) \|", unfolded, re.MULTILINE))) == [*range(1, report.launches + 1)]
+    assert [*map(int, re.findall(r"^ +(\d+) \|", unfolded, re.MULTILINE))] == [*range(1, report.launches + 1)]
 
 
 # They change nothing
@@ -435,23 +458,34 @@ def test_an_engine_that_does_not_load(monkeypatch, tmp_path):
         graph(leaf(1.0).exp()).save(tmp_path / "a.svg")
 
 
-def test_a_long_chain_is_folded(tmp_path):
+def test_a_long_chain_is_folded_and_cut(tmp_path):
     required("pygraphviz")
-    x = y = leaf(0.0)
+    y = leaf(0.0)
     for _ in range(20_000):
         y = y + 1
-    picture = graph(y, names={"x": x})
-    assert list(frames(picture)) == ["× 20,000 in a row"] and "grad = 1" in line_of(picture.backward, "x")
+    picture = graph(y)
+    assert list(frames(picture)) == ["× 6,000 in a row"] and "its oldest 14,000 ops are left out" in str(picture)
     assert picture.save(tmp_path / "a.svg").stat().st_size < 10_000
 
 
-def test_what_does_not_repeat_is_cut_with_a_note(monkeypatch):
+def test_a_loop(engine, tmp_path):
+    w = mg.randn(4, 4, requires_grad=True)
+
+    def loop(x):
+        for _ in range(12):
+            x = (x @ w).tanh()
+        return x.mean()
+
+    picture = graph(loop, mg.randn(3, 4))
+    assert "#4 (between repeats)" in line_of(picture, "matmul") and "float32[] cpu = " in line_of(picture, "mean")
+    assert "repeat 12 of 12" in picture.save(tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+def test_what_does_not_repeat_is_cut_with_a_note():
     x = y = leaf(0.0)
     for i in range(500):
         y = y + i
     assert len(graph(y)._scene().cards()) == 62 and "440 more are not drawn" in str(graph(y))
-    monkeypatch.setattr("minigrad.viz.replay.MAX_OPS", 100)
-    assert "its oldest 400 ops are left out" in str(graph(y))
     many = [leaf(1.0) for _ in range(300)]
     assert len(graph(mg.stack([x, *many]))._scene().cards()) <= 32
 
@@ -491,7 +525,7 @@ def test_a_large_function_is_not_run():
         (lambda: graph(leaf(1.0), depth=-1), "at least 0"),
         (lambda: graph(leaf(1.0), names={"a": 1}), "tensors or modules"),
         (lambda: graph(leaf(1.0), device="tpu"), "unknown device"),
-        (lambda: graph(Pair(), mg.ones(3), expand="third"), "no module or library function is called that"),
+        (lambda: graph(Pair(), mg.ones(3), expand="third"), r"\(Linear, Pair, first, second\), but got 'third'"),
         (lambda: graph(Pair(), mg.ones(4)), "linear: weight must be"),
         (lambda: graph(mg.exp, mg.ones(2, device="meta"), values=True), "meta device"),
         (lambda: mg.compile(graph)(leaf(1.0)), "outside the function"),

@@ -18,7 +18,8 @@ mg.manual_seed(0)
 LENGTH, HEADS, WIDTH = 128, 8, 64
 q, k = (mg.randn(2, LENGTH, HEADS, WIDTH) for _ in range(2))
 angles = mg.arange(LENGTH)[:, None] * 10000 ** (-mg.arange(0, WIDTH, 2) / WIDTH)
-cos, sin = angles.cos()[None, :, None], angles.sin()[None, :, None]
+angles = angles[None, :, None]  # [1, position, 1, pair]: the same for each sequence and head
+cos, sin = angles.cos(), angles.sin()
 
 
 def rotate(x: mg.Tensor) -> mg.Tensor:

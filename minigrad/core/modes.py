@@ -70,6 +70,7 @@ class Scope:
 
     name: str  # of the class or the function
     module: weakref.ref[Any] | None = None
+    attribute: str = ""  # what it was last assigned as, in case it is gone when the picture is drawn
 
 
 class Source(NamedTuple):

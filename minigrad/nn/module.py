@@ -37,7 +37,7 @@ def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
         outer = modes.scope
         try:
             if not (outer and outer[-1].module and outer[-1].module() is self):
-                modes.scope = (*outer, Scope(type(self).__name__, weakref.ref(self)))
+                modes.scope = (*outer, Scope(type(self).__name__, weakref.ref(self), vars(self).get("_attribute", "")))
             return method(self, *args, **kwargs)
         finally:
             modes.scope = outer
@@ -112,7 +112,7 @@ class Module:
         elif not (value is None or (name in self._buffers and isinstance(value, Tensor))):
             kind = "a buffer" if name in self._buffers else "a parameter or a submodule"
             raise TypeError(f"{name!r} is {kind}, and cannot become a {type(value).__name__}; copy_() writes a tensor")
-        self._changing(self._members, name)[name] = value
+        self._put_member(name, value)
 
     def __delattr__(self, name: str) -> None:
         if name not in self._members and name not in vars(self):
@@ -135,7 +135,15 @@ class Module:
     def _add(self, name: str, member: Any) -> None:
         if not name or "." in name or (hasattr(self, name) and name not in self._members):
             raise KeyError(f"{name!r} cannot name a member: it is empty, has a dot, or is taken")
+        self._put_member(name, member)
+
+    def _put_member(self, name: str, member: Any) -> None:
+        """A tape may outlive the model. For its picture's sake, a member remembers its name."""
         self._changing(self._members, name)[name] = member
+        if isinstance(member, Module):
+            vars(member)["_attribute"] = name
+        elif isinstance(member, Parameter) and member._edge is not None:
+            member._edge.node.attrs["parameter"] = name
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):

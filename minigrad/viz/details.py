@@ -21,8 +21,9 @@ from minigrad.core.meta import Meta
 from minigrad.core.modes import Source
 from minigrad.core.registry import Op
 from minigrad.core.text import amount, code_at, place, plural, printable
-from minigrad.viz.flow import Backward, Forward, anomaly_text, describe_value
+from minigrad.viz.backward import Backward, describe_value
 from minigrad.viz.fold import Box, Item
+from minigrad.viz.forward import Forward, anomaly_text
 from minigrad.viz.fusion import Fusion, Launch
 from minigrad.viz.model import Call, Step, Wire
 from minigrad.viz.scene import View, listed, plain, shortened
@@ -42,7 +43,8 @@ def rule_of(op: Op) -> str:
         text = textwrap.dedent(inspect.getsource(getattr(rule, "func", rule))).strip()
     except (OSError, TypeError):
         return "# The source of this rule is not to be had."
-    text = re.sub(r'(?s)\n *""".*?"""', "", text, count=1)
+    if found := re.search(r'(?s)\n *"""(.*?)"""', text):  # which gives the formula, and so comes first
+        text = textwrap.indent(inspect.cleandoc(found[1]), "# ") + "\n" + text.replace(found[0], "")
     if getattr(rule, "__name__", "") == "<lambda>" and "\n" not in text:
         text = re.sub(r"^backward=(?=lambda)", "", text).removesuffix(",")
     return "\n".join(map(printable, text.expandtabs(4).splitlines()))
@@ -93,7 +95,7 @@ class Details:
         maker = (
             f"result of {self.forward.call_name(origin.maker)}"
             if origin.maker
-            else origin.role.replace("hidden", "random key")
+            else origin.role.replace("hidden", "key or count")
         )
         name = wire.name or origin.name or maker
         name = ".".join(name.split(".")[-2:]) if origin.role == "parameter" else name
@@ -234,6 +236,11 @@ class Details:
         item = self.backward.items.get(origin.maker) if origin.maker else None
         return self.backward.tree.smallest_part(item).id if item else f"w{origin.number}"
 
+    def _where(self, call: Call) -> str:
+        runs = self.backward.tree.runs[self.backward.items[call]] if call in self.backward.items else []
+        repeats = [f"repeat {repeat + 1:,} of {run.repeats:,}" for run, repeat in reversed(runs) if run.kind == "run"]
+        return ", ".join(filter(None, [self.recording.path(call.scope), *repeats]))
+
     def is_worth_a_step(self, step: Step) -> bool:
         """A view only hands its gradient on, unless that is where several meet."""
         return step.call is None or step.call in self.backward.items or any(len(x.wire.received) > 1 for x in step.sent)
@@ -254,7 +261,7 @@ class Details:
         else:
             entry = self._entry(
                 f"backward of {call.name}",
-                self.recording.path(call.scope),
+                self._where(call),
                 "",
                 rows("Not finite", [("", anomaly_text(self.recording))] * (call is self.forward.culprit)),
                 rows("Incoming gradient", arriving),

@@ -127,7 +127,7 @@ def to_dot(scene: Scene, for_page: bool = False) -> str:
     graph.attr("edge", fontname=FONT, arrowsize="0.6")
     for part in scene.children:
         _add(graph, part)
-    for tail, head, label, style in scene.arrows:
+    for tail, head, label, style, loops in scene.arrows:
         text = _line([Span(f"  {label}", "gradient" if style == "gradient" else "muted")], SIZE - 1)
         graph.edge(
             tail,
@@ -136,14 +136,18 @@ def to_dot(scene: Scene, for_page: bool = False) -> str:
             id=f"{tail}-{head}",
             color=ARROWS[style].light,
             dir="back" if style == "gradient" else "forward",
-            style="dashed" if style == "parameter" else "solid",
+            style="dashed" if style == "parameter" or loops else "solid",
+            constraint="false" if loops else None,
         )
     if scene.in_columns:
-        graph.attr(ranksep="0.04", nodesep="0.1", pack="6", packmode=f"array_it{2 if for_page else 3}")
-        for column in scene.children:
-            cards = [part.id for _, part in walk([column]) if isinstance(part, Card)]
-            for above, below in itertools.pairwise(cards):
-                graph.edge(above, below, style="invis", weight="100")
+        columns = [[part.id for _, part in walk([column]) if isinstance(part, Card)] for column in scene.children]
+        graph.attr(ranksep="0.04", nodesep="0.1")
+        if for_page and len(columns) > 2:
+            columns = [columns[0] + columns[2], columns[1]]
+        elif not for_page and len(columns) > 1:  # Graphviz 2.43 crashes if it packs a second graph in one run
+            graph.attr(pack="6", packmode="array_it3")
+        for above, below in itertools.chain(*map(itertools.pairwise, columns)):
+            graph.edge(above, below, style="invis", weight="100")
     if scene.abreast:
         with graph.subgraph() as row:
             row.attr(rank="same")
@@ -177,7 +181,8 @@ def _run_dot(source: str, format: str) -> bytes:
     try:
         return graphviz.pipe("dot", format, source.encode(), quiet=True)
     except graphviz.CalledProcessError as error:
-        raise RuntimeError(f"Graphviz's dot failed: {error.stderr.decode(errors='replace').strip()}") from None
+        said = error.stderr.decode(errors="replace").strip()
+        raise RuntimeError(f"Graphviz's dot failed with status {error.returncode}. {said}".strip()) from None
 
 
 def _run_bundled(source: str, format: str) -> bytes:

@@ -181,10 +181,10 @@ class Tree:
         around = set(boxes_around(box))
         return [item for item in box.items if not any(repeat and run in around for run, repeat in self.runs[item])]
 
-    def joins_repeats(self, source: Item, target: Item) -> bool:
-        """Is this a wire from one repeat of a run to another? The run's title stands for those."""
+    def run_between(self, source: Item, target: Item) -> Box | None:
+        """The outermost run of which the two are in different repeats."""
         mine = dict(self.runs[source])
-        return any(mine.get(box, repeat) != repeat for box, repeat in self.runs[target])
+        return next((box for box, repeat in reversed(self.runs[target]) if mine.get(box, repeat) != repeat), None)
 
     def repeats_behind(self, pairs: list[tuple[Item, Item]]) -> str:
         """Words for an arrow out of a run, if it is not just the last repeat's, or that of each of several abreast."""

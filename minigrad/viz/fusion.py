@@ -15,8 +15,8 @@ from minigrad.compiler.expr import Buffer
 from minigrad.compiler.expr import Call as LibraryCall
 from minigrad.core.modes import Scope
 from minigrad.core.text import amount, plural
-from minigrad.viz.flow import is_passage
 from minigrad.viz.fold import Box, Feed, Item, Tree
+from minigrad.viz.forward import is_passage
 from minigrad.viz.model import Call, Recording
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
 
@@ -42,16 +42,16 @@ def launches_of(recording: Recording) -> list[Launch]:
             first.setdefault(origin.position, launch)
             if call is not None:
                 launch.parts[call, backward].append(nodes[origin.position].op.name)
-    # An eager launch counts where its op first runs. One that was simplified away counts with the rest of its op,
-    # or else with the generated kernel before it.
-    of_owner = {recording.owners[position]: first[position] for position in sorted(first, reverse=True)}
-    generated = next((x for x in launches if not isinstance(x.kernel._launch, LibraryCall)), None)
-    for position, owner in enumerate(recording.owners):
-        if position in first:
-            of_owner[owner] = first[position]
-            generated = generated if isinstance(first[position].kernel._launch, LibraryCall) else first[position]
-        if position in recording.capture.eager_launches and (found := of_owner.get(owner, generated)):
-            found.replaces.append(recording.capture.eager_launches[position])
+    # An eager launch counts where its op first runs. One that was simplified away counts with a generated kernel of
+    # the same op, or else with the one before it.
+    generated = {at: launch for at, launch in first.items() if not isinstance(launch.kernel._launch, LibraryCall)}
+    of_owner = {recording.owners[at]: generated[at] for at in sorted(generated, reverse=True)}
+    latest = next(iter(generated.values() or launches), None)
+    for at, owner in enumerate(recording.owners):
+        if at in generated:
+            latest = of_owner[owner] = generated[at]
+        if at in recording.capture.eager_launches and (found := first.get(at) or of_owner.get(owner, latest)):
+            found.replaces.append(recording.capture.eager_launches[at])
     _set_phases(launches, next((call.number for call in recording.calls if call.op is None), len(recording.calls)))
     return launches
 
@@ -85,13 +85,18 @@ class Fusion(View):
         self.items: dict[Launch, Item] = {}
         self.wires: list[tuple[Item, Item, Buffer]] = []
         writers: dict[Buffer, list[Item]] = defaultdict(list)
-        frames: tuple[Scope, ...] = ()
+        frames: dict[Scope, Scope] = {}
+        names: dict[Scope, str] = {}
         for launch in self.launches:
             kernel, parts = launch.kernel, self.main_parts(launch)
             own = [self._frames(call) for call, back in parts if back == (launch.phase == "backward")]
-            if own and (len(set(own)) == 1 or len(getattr(kernel._launch, "kernels", ())) < 2):
-                frames = own[-1]  # a batch that serves several layers stays with the launch before it
-            scope = () if self._few else (phases[launch.phase], *frames)
+            is_batch = len(getattr(kernel._launch, "kernels", ())) > 1
+            if len(set(own)) == 1 or (own and not is_batch and any(x.meta.numel > 1 for x in kernel._launch.writes)):
+                # A batch or a few numbers for many layers stay with the launch before. To keep the order, a module
+                # that was left and is entered again gets a new frame.
+                frames = {scope: frames.get(scope) or Scope(scope.name, scope.module) for scope in own[-1]}
+                names.update((frame, recording.scope_names.get(scope, scope.name)) for scope, frame in frames.items())
+            scope = () if self._few else (phases[launch.phase], *frames.values())
             signature = kernel.name, kernel.bytes_moved, kernel.flops, tuple(call.source for call, _ in parts)
             item = self.items[launch] = Item(f"k{kernel.number}", launch, scope, signature)
             for buffer in sorted(kernel._launch.reads, key=lambda buffer: buffer.var.number if buffer.var else -1):
@@ -99,7 +104,7 @@ class Fusion(View):
                 item.feeds += [Feed(x) for x in writers[buffer] if x.subject.phase == launch.phase]
             for buffer in dict.fromkeys(kernel._launch.writes):
                 writers[buffer].append(item)
-        self.tree = Tree(list(self.items.values()), recording.scope_names, fold and not self._few, phases.values())
+        self.tree = Tree(list(self.items.values()), names, fold and not self._few, phases.values())
 
     def _frames(self, call: Call) -> tuple[Scope, ...]:
         """The modules around it, down to a numbered layer. Smaller ones are named on the card instead."""
@@ -135,8 +140,8 @@ class Fusion(View):
             card.style = "call" if kernel._launch.native else "python"
         if not self._few:
             names = [*primitives] or ["copy"]
-            while len(names) > 2 and len(", ".join(names)) > 38:
-                names[-2:] = ["…"]
+            while len(", ".join(names)) > 38 and names[1:-1] not in ([], ["…"]):
+                names[1:-1] = [*names[1 : -3 if names[-2] == "…" else -2], "…"]
             op = kernel._launch.node.op.name if isinstance(kernel._launch, LibraryCall) else names[0]
             ops = [Span(", ".join(names), "strong"), Span(op * (op != names[0]), "muted")]
             card.rows = [[Span(str(kernel.number), "muted")], ops, *self._costs([item])]
@@ -179,7 +184,8 @@ class Fusion(View):
 
     def scene(self, opened: frozenset[Box]) -> Scene:
         report, recording = self.report, self.recording
-        devices = listed([recording.device_of(x.kernel._launch.writes[0].meta) for x in self.launches])
+        devices = listed([str(x.kernel._launch.writes[0].meta.device) for x in self.launches])
+        devices = "cpu" if devices == "meta" else devices  # whose backend stands in
         facts = [
             f"eager: {plural(report.eager_launches, 'launch')}, {amount(report.eager_bytes_moved)} moved  →  "
             f"compiled: {plural(report.launches, 'launch')}, {amount(report.bytes_moved)} moved"
@@ -192,6 +198,7 @@ class Fusion(View):
         else:
             scene.in_columns = True
             scene.keys = ["a row: number, ops, launches and bytes (eager → compiled), and what bounds it"]
+            scene.keys += ["0 → 1: a copy or a second stage"] * any(not launch.replaces for launch in self.launches)
         if any(backward for launch in self.launches for _, backward in launch.parts):
             scene.keys.append("∇: backward rule")
         return scene

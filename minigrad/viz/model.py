@@ -35,6 +35,7 @@ class Wire:
     readers: list[Call] = field(default_factory=list)
     received: list[Sent] = field(default_factory=list)  # in the last backward pass that reached it
     is_result: bool = False
+    is_member: bool = False  # of a module
 
     @property
     def meta(self) -> Meta:
@@ -107,6 +108,7 @@ class Recording:
     stored_gradients: dict[Wire, Summary] = field(default_factory=dict)  # `.grad`, where nothing could be computed
     anomaly: Anomaly | None = None
     notes: dict[str, list[str]] = field(default_factory=lambda: {"forward": [], "backward": [], "fusion": []})
+    is_cut: bool = False
     refusal: str = ""  # why there is no fusion view
     target: Device | None = None  # stands in for the meta device
 

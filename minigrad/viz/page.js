@@ -145,7 +145,7 @@ function show(name) {
 
 function highlight() {
   const mark = (ids, name) => ids.forEach((id) => drawn(visible(id))?.classList.add(name));
-  for (const element of $("paper").querySelectorAll("g")) element.classList.remove("selected", "target", "lit", "waiting", "found");
+  for (const element of $("paper").querySelectorAll("g")) element.classList.remove("selected", "target", "lit", "waiting", "found", "pending");
   mark(state.matches, "found");
   const step = data.steps[state.step];
   const chosen = visible(step?.at ?? state.selected);
@@ -158,7 +158,12 @@ function highlight() {
   }
   if (!step) return;
   mark(step.to.filter((id) => visible(id) !== chosen), "target");
-  for (const node of $("paper").querySelectorAll(".node")) node.classList.toggle("waiting", !reached.has(node.id));
+  const done = new Set(data.steps.slice(0, state.step + 1).map(({ at }) => visible(at)));
+  const expecting = new Set(data.steps.slice(state.step + 1).flatMap(({ to }) => to).map(visible));
+  for (const node of $("paper").querySelectorAll(".node")) {
+    node.classList.toggle("waiting", !reached.has(node.id));
+    node.classList.toggle("pending", expecting.has(node.id) && !done.has(node.id)); // hides its gradient, for now
+  }
 }
 
 function select(id, { focus = false, pan = true } = {}) {

@@ -61,57 +61,61 @@ def _described(view: View) -> list[Item]:
     return [*shown, *repeats][:MAX_ENTRIES]
 
 
-def _view_data(view: View, default: Layout, details: Details, pool: Executor) -> dict[str, Any]:
-    """Its layouts are made in the background, and are a function until `_data` calls it."""
-    layouts, scenes, cards = _layouts(view, default), list[Scene](), 0
-    for layout in layouts:
-        if cards < MAX_CARDS:
-            scenes.append(view.scene(layout))
-            cards += len(scenes[-1].cards())
-    svgs = pool.submit(dot.render_svgs, [dot.to_dot(scene, for_page=True) for scene in scenes])
-    boxes, scene = [box for box in view.tree.root.boxes() if not box.is_one_node], scenes[0]
-    boxes = [box for box in boxes if all(above.can_open for above in boxes_around(box))][:MAX_ENTRIES]
-    items = _described(view)
-    parts: list[Box | Item] = [*boxes, *(item for item in items if item.drawn_as is item)]
-    styles = dict.fromkeys(style for each in scenes for style in dot.legend(each))
-    return {
-        "facts": [*map(printable, [*scene.facts, *scene.notes])],
-        "alarm": printable(scene.alarm),
-        "keys": "; ".join(scene.keys),
-        "legend": [[style, palette.CARDS[style].meaning] for style in styles],
-        "layouts": lambda: [
-            {"open": sorted(box.id for box in layout), "svg": _tidied(svg)}
-            for layout, svg in zip(layouts, svgs.result(), strict=False)
-        ],
-        "boxes": {box.id: details.box(view, box) for box in boxes},
-        "paths": {part.id: [box.id for box in boxes_around(part)] for part in parts},
-        "drawnAs": {item.id: item.drawn_as.id for item in items if item.drawn_as and item.drawn_as is not item},
-    }
+class _Drawing:
+    """A view's layouts, which Graphviz makes in the background."""
+
+    def __init__(self, view: Any, default: Layout, pool: Executor) -> None:
+        self.view, self._layouts, self._scenes, cards = view, _layouts(view, default), list[Scene](), 0
+        for layout in self._layouts:
+            if cards < MAX_CARDS:
+                self._scenes.append(view.scene(layout))
+                cards += len(self._scenes[-1].cards())
+        self._svgs = pool.submit(dot.render_svgs, [dot.to_dot(scene, for_page=True) for scene in self._scenes])
+
+    def data(self, details: Details) -> dict[str, Any]:
+        scene, items = self._scenes[0], _described(self.view)
+        boxes = [box for box in self.view.tree.root.boxes() if not box.is_one_node]
+        boxes = [box for box in boxes if all(above.can_open for above in boxes_around(box))][:MAX_ENTRIES]
+        parts: list[Box | Item] = [*boxes, *(item for item in items if item.drawn_as is item)]
+        styles = dict.fromkeys(style for each in self._scenes for style in dot.legend(each))
+        title = scene.title.removeprefix(f"{details.recording.title}: ")
+        return {
+            "facts": [*map(printable, [title, *scene.facts, *scene.notes])],
+            "alarm": printable(scene.alarm),
+            "keys": "; ".join(scene.keys),
+            "legend": [[style, palette.CARDS[style].meaning] for style in styles],
+            "boxes": {box.id: details.box(self.view, box) for box in boxes},
+            "paths": {part.id: [box.id for box in boxes_around(part)] for part in parts},
+            "drawnAs": {item.id: item.drawn_as.id for item in items if item.drawn_as and item.drawn_as is not item},
+            "layouts": [
+                {"open": sorted(box.id for box in layout), "svg": _tidied(svg)}
+                for layout, svg in zip(self._layouts, self._svgs.result(), strict=False)
+            ],
+        }
 
 
-def _data(recording: Recording, view_named: Callable[[str], tuple[Any, Layout]], first: str) -> dict[str, Any]:
+def _data(recording: Recording, view_named: Callable[[str], tuple[View, Layout]], first: str) -> dict[str, Any]:
     missing = recording.refusal
     if len(recording.capture.graph.nodes) > MAX_FUSED_NODES:
         missing = f"it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
-    views = {name: view_named(name) for name in ("forward", "backward", *["fusion"] * (not missing))}
-    forward, backward, fusion = views["forward"][0], views["backward"][0], None if missing else views["fusion"][0]
-    details = Details(forward, backward, fusion)
     with ThreadPoolExecutor(1) as pool:
-        drawn = {name: _view_data(*pair, details, pool) for name, pair in views.items()}
+        drawings = {x: _Drawing(*view_named(x), pool) for x in ("forward", "backward", *["fusion"] * (not missing))}
+        forward, backward = drawings["forward"].view, drawings["backward"].view
+        details = Details(forward, backward, fusion := None if missing else drawings["fusion"].view)
         entries = {item.id: details.op(item) for item in _described(forward)}
         entries |= {f"w{wire.number}": details.value(wire) for wire in (*forward.inputs, *backward.inputs)}
         entries |= {item.id: details.launch(item) for item in (_described(fusion) if fusion else ())}
-    steps = [step for step in recording.steps if details.is_worth_a_step(step)]
-    data: dict[str, Any] = {
-        "version": VERSION,
-        "first": first if first in views else "forward",
-        "views": {name: view | {"layouts": view["layouts"]()} for name, view in drawn.items()},
-        "missing": printable(f"There is no fusion view: {missing}") if missing else "",
-        "entries": entries,
-        "steps": [*map(details.step, steps[:MAX_STEPS])],
-        "allSteps": len(steps),
-    }
-    return data | {"code": list(details.code)}
+        steps = [step for step in recording.steps if details.is_worth_a_step(step)]
+        return {
+            "version": VERSION,
+            "first": first if first in drawings else "forward",
+            "missing": printable(f"There is no fusion view: {missing}") if missing else "",
+            "entries": entries,
+            "steps": [*map(details.step, steps[:MAX_STEPS])],
+            "allSteps": len(steps),
+            "views": {name: drawing.data(details) for name, drawing in drawings.items()},
+            "code": list(details.code),  # last, since the others add to it
+        }
 
 
 def _colours() -> str:
@@ -121,13 +125,14 @@ def _colours() -> str:
         for colour in sorted(palette.colours())
         for kind in ("fill", "stroke")
     ]
+    rules.append(f':is(.pending, .waiting) text[fill="{palette.TEXT["gradient"].light}"]{{visibility:hidden}}')
     for style, look in palette.CARDS.items():
         rules.append(f".key-{style}{{background:{look.fill.light};border-color:{look.line.light}}}")
         rules.append(f".dark .key-{style}{{background:{look.fill.dark};border-color:{look.line.dark}}}")
     return "\n".join(rules)
 
 
-def build(recording: Recording, view_named: Callable[[str], tuple[Any, Layout]], first: str) -> str:
+def build(recording: Recording, view_named: Callable[[str], tuple[View, Layout]], first: str) -> str:
     template, style, script = (
         Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".html", ".css", ".js")
     )

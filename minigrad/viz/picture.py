@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from minigrad.compiler import pytree
@@ -16,14 +17,15 @@ from minigrad.core.modes import CompileError, modes
 from minigrad.core.tensor import Tensor
 from minigrad.nn import Module
 from minigrad.viz import dot, page
+from minigrad.viz.backward import Backward
 from minigrad.viz.files import format_of, write
-from minigrad.viz.flow import Backward, Forward
 from minigrad.viz.fold import Box
+from minigrad.viz.forward import Forward
 from minigrad.viz.fusion import Fusion
 from minigrad.viz.model import Recording
 from minigrad.viz.record import record
 from minigrad.viz.replay import Replay
-from minigrad.viz.scene import Scene, View
+from minigrad.viz.scene import Scene, View, listed
 
 VIEWS = {"forward": Forward, "backward": Backward, "fusion": Fusion}
 FORMATS = ("svg", "png", "pdf", "dot", "html")
@@ -117,7 +119,7 @@ def graph(
     """
     names, expand = dict(names or {}), [expand] if isinstance(expand, str) else list(expand)
     _check(view, names, depth)
-    seen = variables(sys._getframe(1))
+    seen = _variables_around(sys._getframe(1))
     if callable(subject):
         own = vars(subject).get("_module", subject) if isinstance(subject, Module) else subject
         title = getattr(own, "__name__", type(own).__name__).strip("<>")
@@ -133,8 +135,17 @@ def graph(
     recording.target = None if device is None else known_device(device)
     boxes = {name for call in recording.calls for x in call.scope for name in (x.name, recording.scope_names.get(x))}
     if unknown := [name for name in expand if name not in boxes]:
-        raise ValueError(f"graph: expand names {unknown[0]!r}, but no module or library function is called that")
+        choices = listed(sorted(filter(None, boxes), key=lambda name: (name[-1].isdigit(), name)), 20) or "none"
+        raise ValueError(f"graph: expand opens modules and library functions ({choices}), but got {unknown[0]!r}")
     return Graph(recording, view, depth, expand, fold)
+
+
+def _variables_around(frame: FrameType) -> list[tuple[str, Any]]:
+    """Those of the caller, of its own callers in the same file, and that file's globals."""
+    found, at = variables(frame), frame.f_back
+    while at is not None and at.f_globals is frame.f_globals:
+        found, at = found + variables(at), at.f_back
+    return found + [(name, x) for name, x in frame.f_globals.items() if name[:1].isalpha()]
 
 
 def _check(view: str, names: dict[str, Any], depth: int | None) -> None:

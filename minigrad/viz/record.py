@@ -12,7 +12,7 @@ from typing import Any
 
 from minigrad.compiler import pytree
 from minigrad.compiler.graph import Var
-from minigrad.compiler.naming import GIVEN, USERS, NamingTrace
+from minigrad.compiler.naming import GIVEN, MEMBERS, USERS, NamingTrace
 from minigrad.compiler.trace import capture
 from minigrad.core import autograd, dispatch, tape
 from minigrad.core.modes import CompileError, Dispatched, Scope, Switch, modes, user_line
@@ -206,8 +206,9 @@ class Recorder(NamingTrace):
                 self.offer(var, name, GIVEN)
         super().note_changes()
         self._claim(None, backward=False)
+        updated = {state.after: state.before.name for state in self.capture.states}
         for wire in self.recording.wires:
-            wire.name = wire.var.name if self.ranks.get(wire.var, 0) >= USERS else ""
+            self._describe(wire, updated.get(wire.var, ""))
         with Switch(trace=None):
             self._name_scopes({id(x) for _, x in self.given})
         for node in self._calls:  # in case the function keeps a tensor
@@ -215,6 +216,17 @@ class Recorder(NamingTrace):
                 node.op, node.edges = _DRAWN, ()
                 node.release()
         self.given, self._wires, self._calls, self._sender = [], {}, {}, None
+
+    def _describe(self, wire: Wire, state: str) -> None:
+        """`state` names what the wire is the new value of."""
+        is_gradient = wire.maker is not None and wire.maker.op is None and wire.var.name.endswith(".grad")
+        wire.name = wire.var.name if is_gradient or self.ranks.get(wire.var, 0) >= USERS else ""
+        wire.is_member = wire.role == "input" and self.ranks.get(wire.var) == MEMBERS
+        wire.name = f"new {state}" if state else wire.name
+        if wire.role == "input" and not (wire.name or wire.meta.ndim or wire.received) and wire.readers:
+            # All that a tape knows of a random key, or of a loss's count of its targets.
+            is_internal = all(any(scope.module is None for scope in call.scope) for call in wire.readers)
+            wire.role = "hidden" if is_internal or not wire.meta.dtype.is_floating_point else "input"
 
     def _name_scopes(self, given: set[int]) -> None:
         """A module is called by its attribute's name in the module that called it, or else in any other."""
@@ -229,6 +241,7 @@ class Recorder(NamingTrace):
             callers: list[Any] = []
             for scope in scopes:
                 if (module := scope.module and scope.module()) is None:
+                    self.recording.scope_names[scope] = scope.attribute or scope.name
                     continue
                 if scope not in self.recording.scope_names:
                     own = self.module_names.get(id(module), "")
@@ -305,7 +318,7 @@ def _add_numbers(recorder: Recorder) -> None:
         notes = ["Made from shapes alone, so there are no values or gradient norms."]
     elif not recorder.runs:
         notes = ["Made from shapes alone; values=True runs it, for values and gradient norms."]
-    elif not fill_in(recording, recorder.known):
+    elif not fill_in(recording, recorder.known) and not recording.is_cut:
         notes = ["Some values have been freed or overwritten. Draw before backward(), or draw the function."]
         for wire, real in recorder.leaves.items():
             if wire.received and wire.received[-1].total not in recording.summaries and real.grad is not None:

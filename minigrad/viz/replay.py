@@ -12,10 +12,10 @@ from minigrad.core.modes import Switch, modes
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.nn import Module
+from minigrad.nn import Module, Parameter
 from minigrad.viz.record import Recorder
 
-MAX_OPS = 25_000  # the youngest; what they take from older ones is drawn as an input
+MAX_OPS = 6000  # the youngest; what they take from older ones is drawn as an input
 
 
 class Replay:
@@ -45,18 +45,33 @@ class Replay:
         held = [*buffers, *(x for _, x in self._named)]
         self._held = {x._cell.value: x for x in held if x._edge is None and x._view is None}
 
+    def _name_of_reshaped(self, value: Value) -> str:
+        """A loss flattens its targets before the tape sees them."""
+        for name, x in self._named:
+            data, meta = x._cell.value.data, x.meta
+            is_alike = data is not None and meta.with_shape((meta.numel,)) == value.meta.with_shape((value.meta.numel,))
+            if is_alike and x._view is None and meta.device.shares_memory(value.data, data):
+                return name
+        return ""
+
     def __call__(self, recorder: Recorder, *unused: Any) -> list[Tensor]:
         made: dict[Any, Tensor] = {}  # by Edge; a constant by its Value, or by what is left of it
         versions: dict[Edge, Any] = {}  # the value with which each leaf was first used
         notes = {f"The tape is cut: its oldest {self._dropped:,} ops are left out."} if self._dropped else set()
+        recorder.recording.is_cut = bool(self._dropped)
 
         def knows(x: Tensor, value: Value | None) -> None:
             if value is not None and value.data is not None:
                 recorder.known[recorder.var_of(x)] = value
 
-        def stand_in(meta: Meta, requires_grad: bool) -> Tensor:
+        def stand_in(meta: Meta, edge: Edge | None, value: Value | None = None) -> Tensor:
+            parameter = edge.node.attrs.get("parameter") if edge and edge.node.op is None else None
             with Switch(trace=None):
-                real = Tensor._of(Value(None, meta), None).requires_grad_(requires_grad)
+                real = (
+                    (Parameter if parameter else Tensor)._of(Value(None, meta), None).requires_grad_(edge is not None)
+                )
+            if name := parameter or (value and self._name_of_reshaped(value)):
+                recorder.outside_names[real] = name
             return real._now()
 
         def outside(key: Any, meta: Meta, edge: Edge | None, value: Value | None) -> Tensor:
@@ -64,7 +79,7 @@ class Replay:
                 leaf = edge.node.leaf if edge else None
                 real = leaf() if leaf else self._held.get(value) if value else None
                 is_same = real is not None and real.meta == meta and real._edge == edge
-                made[key] = real._now() if real is not None and is_same else stand_in(meta, edge is not None)
+                made[key] = real._now() if real is not None and is_same else stand_in(meta, edge, value)
                 recorder.known.pop(recorder.var_of(made[key]), None)  # it may have been written since
                 if edge is not None and edge.node.op is not None and not edge.node.edges:
                     notes.add("An input is a compiled function's result, through which backward() cannot pass.")
@@ -80,7 +95,7 @@ class Replay:
             if edge is None or kept is None or versions.setdefault(edge, version) == version:
                 return outside(edge or version, meta, edge, value)
             if (edge, version) not in made:  # another value, whose gradient goes to the same leaf
-                made[edge, version] = Tensor._of(stand_in(meta, False)._cell.value, made[edge]._edge)
+                made[edge, version] = Tensor._of(stand_in(meta, None)._cell.value, made[edge]._edge)
                 notes.add("A leaf was written between its uses. Its node shows the first value.")
             return outside((edge, version), meta, edge, value)
 

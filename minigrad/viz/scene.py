@@ -44,6 +44,7 @@ class Arrow(NamedTuple):
     head: str
     label: str = ""
     style: str = "data"  # or parameter, gradient; a gradient flows from the head to the tail
+    loops: bool = False  # does it lead from one repeat to the next?
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Scene:
     def __str__(self) -> str:
         numbers = {card.id: number for number, card in enumerate(self.cards(), 1)}
         links: dict[str, str] = {}
-        for tail, head, label, style in self.arrows:
+        for tail, head, label, style, _ in self.arrows:
             start = f"{links[head]}, " if head in links else "to " if style == "gradient" else "from "
             links[head] = f"{start}#{numbers[tail]}" + f" ({label})" * bool(label)
         lines = [self.title, *self.facts, *filter(None, [self.alarm]), *self.notes, ""]

@@ -1,4 +1,4 @@
-"""The forward and the backward view. They share one shape, so that a reader finds each op at the same place."""
+"""The forward view: a card for each op, with its result and its parameters. Views and casts are on the arrows."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.registry import OPS
-from minigrad.core.text import amount, code_at, place, plural
+from minigrad.core.text import code_at, place, plural
 from minigrad.viz.fold import Box, Feed, Item, Tree
-from minigrad.viz.model import Call, Recording, Summary, Wire
+from minigrad.viz.model import Call, Recording, Wire
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, card_of, listed, shortened
 from minigrad.viz.values import number
 
@@ -33,11 +33,12 @@ def is_passage(call: Call) -> bool:
 
 
 def _finishes(call: Call) -> bool:
-    """Is it the reshape with which `sum` drops its axes, or `@` puts the batch axes back?"""
+    """Is it the reshape with which `sum` or `mean` drops its axes, or `@` puts the batch axes back?"""
     maker = call.wires[0].maker if call.name == "reshape" else None
     if maker is None or maker.source != call.source or call.wires[0].readers != [call] or call.wires[0].is_result:
         return False
-    return maker.name == "matmul" or ("dims" in maker.attrs and not is_passage(maker))
+    ends_composite = len(maker.scope) > len(call.scope) and maker.scope[len(call.scope)].module is None
+    return maker.name == "matmul" or (not is_passage(maker) and ("dims" in maker.attrs or ends_composite))
 
 
 def _moves(call: Call) -> bool:
@@ -46,12 +47,6 @@ def _moves(call: Call) -> bool:
     if _finishes(call):
         return False
     return call.name == "flip" or order != sorted(order) or call.wires[0].meta.shape != call.outputs[0].meta.shape
-
-
-def describe_value(summary: Summary | None, name: str) -> str:
-    if summary is None:
-        return ""
-    return f"{name} = {summary.text}" if summary.text else f"‖{name}‖ = {number(summary.norm)}"
 
 
 def anomaly_text(recording: Recording) -> str:
@@ -138,7 +133,7 @@ class Forward(View):
         if wire.role not in ("input", "parameter"):
             return False
         readers = self.readers(wire)
-        if wire.role == "parameter" and readers:
+        if (wire.role == "parameter" or wire.is_member) and readers:
             return len({item.drawn_as for item in self.readers(wire, taped=True)}) > 1
         if all(isinstance(part := self.tree.smallest_part(x), Box) and part.kind == "function" for x in readers):
             return not readers and (wire.is_result or not self.items)
@@ -156,8 +151,9 @@ class Forward(View):
 
     def short_name(self, wire: Wire, call: Call) -> str:
         """Without the path of the module that uses it."""
-        for depth in range(len(call.scope)):
-            path = self.recording.path(call.scope[depth:])
+        modules = tuple(scope for scope in call.scope if scope.module)
+        for depth in range(len(modules)):
+            path = self.recording.path(modules[depth:])
             if f".{path}." in f".{wire.name}":
                 return f".{wire.name}".split(f".{path}.", 1)[1]
         return wire.name or wire.role
@@ -186,7 +182,7 @@ class Forward(View):
         shown = [f"{key}={number(x)}" for key, x in attrs.items()]
         shown = [*(operands if set(operands) - {"·"} else ()), *(shown if call.op and not name else ())]
         op = call.name + f"({shortened(', '.join(shown), 40)})" * bool(shown) + "()" * (call.op is None)
-        return [Span(name, "strong"), Span(op, "plain")] if name else [Span(op, "strong")]
+        return [Span(name, "strong"), Span(op, "plain")] if name not in ("", op) else [Span(op, "strong")]
 
     def style(self, call: Call) -> str:
         if call.op is None:
@@ -264,6 +260,8 @@ class Forward(View):
     def label(self, links: list[tuple[Item, Link]]) -> str:
         """The views and casts between two cards."""
         links = [pair for pair in links if pair[0].drawn_as is pair[0]] or links
+        if all(link.origin.maker and not link.origin.maker.op for _, link in links):  # gradients, from backward()
+            return listed([link.origin.name for _, link in links]) * (len(links) == 1)
         changed = [link for _, link in links if link.through]
         views = [call.name for link in changed for call in link.through if _moves(call)]
         views = [name for name in views if name != "reshape" or "slice" not in views]  # it drops the indexed axis
@@ -280,8 +278,8 @@ class Forward(View):
         return Arrow(tail, head, self.label(links), "parameter" if is_parameter else "data")
 
     @functools.cached_property
-    def _connections(self) -> dict[tuple[Box | Item | Wire, Box | Item], list[tuple[Item, Link]]]:
-        """By their ends, as those are drawn with every box open."""
+    def _connections(self) -> dict[tuple[Box | Item | Wire, Box | Item, bool], list[tuple[Item, Link]]]:
+        """By their ends, as those are drawn with every box open, and by whether they lead to the next repeat."""
         ends = {item: self.tree.smallest_part(item) for item in self.items.values()}
         inputs = {wire: set(self.readers(wire)) for wire in self.inputs}
         found: dict[Any, list[tuple[Item, Link]]] = defaultdict(list)
@@ -289,29 +287,31 @@ class Forward(View):
             for wire in dict.fromkeys(wire for wire in call.wires if self.carries(call, wire)):
                 if (maker := (origin := self.origin(wire)).maker) in self.items:
                     source = self.items[maker]
-                    if ends[source] is not ends[item] and not self.tree.joins_repeats(source, item):
-                        found[ends[source], ends[item]].append((item, self.link(wire)))
+                    run = self.tree.run_between(source, item)  # a module's title says it all; a loop gets an arrow
+                    if ends[source] is not ends[item] and (run is None or run.kind == "run"):
+                        found[ends[source], ends[item], run is not None].append((item, self.link(wire)))
                 elif item in inputs.get(origin, ()):
-                    found[origin, ends[item]].append((item, self.link(wire)))
+                    found[origin, ends[item], False].append((item, self.link(wire)))
         return found
 
     def scene(self, opened: frozenset[Box]) -> Scene:
         scene = Scene(f"{self.recording.title}: {self.name}", self.facts(), self.recording.notes[self.name])
         scene.alarm, scene.keys = anomaly_text(self.recording), self.keys()
         scene.children = [*map(self.input_card, self.inputs), *self.parts(self.tree.root, opened)]
-        bundles: dict[tuple[str, str], list[tuple[Item, Link]]] = defaultdict(list)
-        for (source, target), links in self._connections.items():
+        bundles: dict[tuple[str, str, bool], list[tuple[Item, Link]]] = defaultdict(list)
+        for (source, target, loops), links in self._connections.items():
             tail = f"w{source.number}" if isinstance(source, Wire) else card_of(source, opened)
             if tail != (head := card_of(target, opened)):
-                bundles[tail, head] += links
+                bundles[tail, head, loops] += links
         said = set()
-        for (tail, head), links in bundles.items():
+        for (tail, head, loops), links in bundles.items():
             arrow = self.arrow(tail, head, links)
             if arrow.style != "gradient" and (tail, arrow.label) in said and "[" in arrow.label:  # once is enough
                 arrow = arrow._replace(label=arrow.label.rpartition(":")[0])
             said.add((tail, arrow.label))
             pairs = [(self.items[link.origin.maker], item) for item, link in links if link.origin.maker in self.items]
-            if which := self.tree.repeats_behind(pairs):
+            arrow = arrow._replace(label="between repeats", loops=True) if loops else arrow
+            if not loops and (which := self.tree.repeats_behind(pairs)):
                 arrow = arrow._replace(label=f"{which}; {arrow.label}".removesuffix("; "))
             scene.arrows.append(arrow)
         scene.abreast = self._last_row(opened)
@@ -333,127 +333,3 @@ class Forward(View):
 
     def keys(self) -> list[str]:
         return ["views and casts are on the arrows"]
-
-
-class Backward(Forward):
-    name = "backward"
-
-    def includes(self, call: Call) -> bool:
-        return call.step is not None or call is self.culprit or any(wire.received for wire in call.outputs)
-
-    def carries(self, call: Call, wire: Wire) -> bool:
-        return call.step is not None and any(sent.wire is wire for sent in call.step.sent)
-
-    def _has_card(self, wire: Wire) -> bool:
-        return bool(wire.received) and super()._has_card(wire)
-
-    def gradient(self, wires: list[Wire]) -> str:
-        """Of one value, or the range over the repeats of a layer."""
-        summaries, name = self.recording.summaries, "grad"
-        found = [
-            summaries[wire.received[-1].total]
-            for wire in wires
-            if wire.received and wire.received[-1].total in summaries
-        ]
-        if not found:
-            found, name = (
-                [self.recording.stored_gradients[w] for w in wires if w in self.recording.stored_gradients],
-                ".grad",
-            )
-        if len(found) <= 1:
-            return describe_value(found[0] if found else None, name)
-        norms = [summary.norm for summary in found]
-        finite = [norm for norm in norms if norm == norm]
-        ends = dict.fromkeys([f"{end(finite):.3g}" for end in (min, max) if finite])
-        return f"‖{name}‖ = {' or '.join(filter(None, [' to '.join(ends), 'NaN' * (len(finite) < len(norms))]))}"
-
-    def _arriving(self, outputs: list[list[Wire]]) -> Row:
-        """`outputs` has, for each output, that of each repeat."""
-        row: Row = []
-        for wires in [wires for wires in outputs if any(wire.received for wire in wires)][:3]:
-            wire, *_ = wires = [*map(self.as_seen, wires)]
-            value = summary.text if len(wires) == 1 and (summary := self.recording.summaries.get(wire.var)) else ""
-            if shown := " = ".join(filter(None, [shortened(wire.name, 60), value])):
-                row += [Span("→" * (not row), "muted"), Span(shown, "value")]
-            row.append(Span(self.gradient(wires) or f"grad {wire.meta}", "gradient"))
-            row.append(Span(f"(sum of {len(wire.received):,})" * (len(wire.received) > 1), "muted"))
-        return row
-
-    def saved_bytes(self, calls: Iterable[Call]) -> int:
-        """A value counts once, however many ops saved it or views of it."""
-        sizes: dict[Wire, dict[Wire, int]] = defaultdict(dict)
-        for wire in {wire for call in calls for wire in call.saved}:
-            base = wire
-            while base.maker is not None and base.maker.op is not None and base.maker.op.kind == "view":
-                base = base.maker.wires[0]
-            sizes[base][wire] = wire.meta.nbytes
-        return sum(min(base.meta.nbytes, sum(parts.values())) for base, parts in sizes.items())
-
-    def saved_name(self, wire: Wire, call: Call) -> str:
-        origin = self.origin(wire)
-        if origin.role == "parameter":
-            return self.short_name(origin, call)
-        if origin.role == "hidden":
-            return "key"
-        names = (call.outputs[0].name for call in reversed(self.link(wire).through))
-        own = (
-            "result"
-            if wire in call.outputs
-            else f"result of {self.call_name(origin.maker)}"
-            if origin.maker
-            else "input"
-        )
-        return wire.name or next(filter(None, names), origin.name) or own
-
-    def item_rows(self, item: Item) -> list[Row]:
-        call, calls = item.subject, [twin.subject for twin in item.twins]
-        first = self._arriving([list(wires) for wires in zip(*(each.outputs for each in calls), strict=False)])
-        saver = max(calls, key=lambda each: len(each.saved))
-        names = listed([self.saved_name(wire, saver) for wire in saver.saved], 5)
-        second = [Span(f"saved {names}: {amount(self.saved_bytes([saver]))}" if names else "saved nothing", "muted")]
-        written = set(self.outside_of(calls))
-        operands = zip(*(map(self.origin, each.wires) for each in calls), strict=False)  # each, in every repeat
-        for wires in [*dict.fromkeys(wires for wires in operands if wires[0] in written and wires[0].received)][:3]:
-            if text := self.gradient([wire for wire in dict.fromkeys(wires) if wire in written]):
-                second += [Span(self.short_name(wires[0], call), "parameter"), Span(text, "gradient")]
-        return [first, second]
-
-    def box_rows(self, box: Box) -> list[Row]:
-        calls = [item.subject for item in self.tree.instance(box)]
-        saved = self.saved_bytes(calls)
-        second = [Span(f"saved {amount(saved) if saved else 'nothing'}" + " in all" * (box.repeats > 1), "muted")]
-        parameters = [wire for wire in self.outside_of(calls) if wire.received]
-        if text := self.gradient([wire for wire in self.outside_of(x.subject for x in box.items) if wire.received]):
-            name = self.short_name(parameters[0], calls[0]) if len(parameters) == 1 else "parameters"
-            second += [Span(name, "parameter"), Span(text, "gradient")]
-        outputs = [[wire] if box.repeats > 1 else self._repeats_of(wire) for wire in self.box_outputs(box)]
-        return [self._arriving(outputs), second]
-
-    def _repeats_of(self, wire: Wire) -> list[Wire]:
-        assert wire.maker is not None
-        at = wire.maker.outputs.index(wire)
-        return [twin.subject.outputs[at] for twin in self.items[wire.maker].twins]
-
-    def input_card(self, wire: Wire) -> Card:
-        card = super().input_card(wire)
-        parts = len(wire.received)
-        card.rows.append([Span(self.gradient([wire]), "gradient"), Span(f"(sum of {parts:,})" * (parts > 1), "muted")])
-        return card
-
-    def arrow(self, tail: str, head: str, links: list[tuple[Item, Link]]) -> Arrow:
-        sent = [each for item, link in links for each in item.subject.step.sent if each.wire is link.wire]
-        found = [self.recording.summaries.get(each.gradient) for each in sent]
-        texts = [summary.text for summary in found if summary and summary.text]
-        return Arrow(tail, head, " and ".join(texts) if len(texts) == len(found) <= 2 else "", "gradient")
-
-    def facts(self) -> list[str]:
-        if not self.recording.steps:
-            return ["No gradient flows here: nothing that the result depends on requires grad."]
-        return [
-            f"{plural(len(self.items), 'op')} with a gradient, and {amount(self.saved_bytes(self.items))} saved for it"
-        ]
-
-    def keys(self) -> list[str]:
-        return ["gradients flow upward", "grad is that of the op's result", "‖ ‖ is the 2-norm"] + [
-            "a range spans the repeats"
-        ] * any(box.repeats > 1 for box in self.tree.root.boxes())

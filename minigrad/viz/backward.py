@@ -1,0 +1,147 @@
+"""The backward view. It has the forward view's shape, so that a reader finds each op at the same place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from minigrad.core.text import amount, plural
+from minigrad.viz.fold import Box, Item
+from minigrad.viz.forward import Forward, Link
+from minigrad.viz.model import Call, Summary, Wire
+from minigrad.viz.scene import Arrow, Card, Row, Span, listed, shortened
+from minigrad.viz.values import number
+
+
+def describe_value(summary: Summary | None, name: str) -> str:
+    if summary is None:
+        return ""
+    return f"{name} = {summary.text}" if summary.text else f"‖{name}‖ = {number(summary.norm)}"
+
+
+class Backward(Forward):
+    name = "backward"
+
+    def includes(self, call: Call) -> bool:
+        return call.step is not None or call is self.culprit or any(wire.received for wire in call.outputs)
+
+    def carries(self, call: Call, wire: Wire) -> bool:
+        return call.step is not None and any(sent.wire is wire for sent in call.step.sent)
+
+    def _has_card(self, wire: Wire) -> bool:
+        return bool(wire.received) and super()._has_card(wire)
+
+    def gradient(self, wires: list[Wire]) -> str:
+        """Of one value, or the range over the repeats of a layer."""
+        summaries, name = self.recording.summaries, "grad"
+        found = [
+            summaries[wire.received[-1].total]
+            for wire in wires
+            if wire.received and wire.received[-1].total in summaries
+        ]
+        if not found:
+            found, name = (
+                [self.recording.stored_gradients[w] for w in wires if w in self.recording.stored_gradients],
+                ".grad",
+            )
+        if len(found) <= 1:
+            return describe_value(found[0] if found else None, name)
+        norms = [summary.norm for summary in found]
+        finite = [norm for norm in norms if norm == norm]
+        ends = dict.fromkeys([f"{end(finite):.3g}" for end in (min, max) if finite])
+        return f"‖{name}‖ = {' or '.join(filter(None, [' to '.join(ends), 'NaN' * (len(finite) < len(norms))]))}"
+
+    def _arriving(self, outputs: list[list[Wire]]) -> Row:
+        """`outputs` has, for each output, that of each repeat."""
+        row: Row = []
+        for wires in [wires for wires in outputs if any(wire.received for wire in wires)][:3]:
+            wire, *_ = wires = [*map(self.as_seen, wires)]
+            value = summary.text if len(wires) == 1 and (summary := self.recording.summaries.get(wire.var)) else ""
+            if shown := " = ".join(filter(None, [shortened(wire.name, 60), value])):
+                row += [Span("→" * (not row), "muted"), Span(shown, "value")]
+            row.append(Span(self.gradient(wires) or f"grad {wire.meta}", "gradient"))
+            row.append(Span(f"(sum of {len(wire.received):,})" * (len(wire.received) > 1), "muted"))
+        return row
+
+    def saved_bytes(self, calls: Iterable[Call]) -> int:
+        """A value counts once, however many ops saved it or views of it."""
+        sizes: dict[Wire, dict[Wire, int]] = defaultdict(dict)
+        for wire in {wire for call in calls for wire in call.saved}:
+            base = wire
+            while base.maker is not None and base.maker.op is not None and base.maker.op.kind == "view":
+                base = base.maker.wires[0]
+            sizes[base][wire] = wire.meta.nbytes
+        return sum(min(base.meta.nbytes, sum(parts.values())) for base, parts in sizes.items())
+
+    def saved_name(self, wire: Wire, call: Call) -> str:
+        origin = self.origin(wire)
+        if origin.role == "parameter":
+            return self.short_name(origin, call)
+        if origin.role == "hidden":
+            return "count" if origin.meta.dtype.is_floating_point else "key"
+        names = (call.outputs[0].name for call in reversed(self.link(wire).through))
+        own = (
+            "result"
+            if wire in call.outputs
+            else f"result of {self.call_name(origin.maker)}"
+            if origin.maker
+            else "input"
+        )
+        return wire.name or next(filter(None, names), origin.name) or own
+
+    def item_rows(self, item: Item) -> list[Row]:
+        call, calls = item.subject, [twin.subject for twin in item.twins]
+        first = self._arriving([list(wires) for wires in zip(*(each.outputs for each in calls), strict=False)])
+        saver = max(calls, key=lambda each: len(each.saved))
+        names = listed([self.saved_name(wire, saver) for wire in saver.saved], 5)
+        second = [Span(f"saved {names}: {amount(self.saved_bytes([saver]))}" if names else "saved nothing", "muted")]
+        written = set(self.outside_of(calls))
+        operands = zip(*(map(self.origin, each.wires) for each in calls), strict=False)  # each, in every repeat
+        for wires in [*dict.fromkeys(wires for wires in operands if wires[0] in written and wires[0].received)][:3]:
+            if text := self.gradient([wire for wire in dict.fromkeys(wires) if wire in written]):
+                second += [
+                    Span("·", "muted"),
+                    Span(self.short_name(wires[0], call), "parameter"),
+                    Span(text, "gradient"),
+                ]
+        return [first, second]
+
+    def box_rows(self, box: Box) -> list[Row]:
+        calls = [item.subject for item in self.tree.instance(box)]
+        saved = self.saved_bytes(calls)
+        second = [Span(f"saved {amount(saved) if saved else 'nothing'}" + " in all" * (box.repeats > 1), "muted")]
+        parameters = [wire for wire in self.outside_of(calls) if wire.received]
+        if text := self.gradient([wire for wire in self.outside_of(x.subject for x in box.items) if wire.received]):
+            name = self.short_name(parameters[0], calls[0]) if len(parameters) == 1 else "parameters"
+            second += [Span("·", "muted"), Span(name, "parameter"), Span(text, "gradient")]
+        outputs = [[wire] if box.repeats > 1 else self._repeats_of(wire) for wire in self.box_outputs(box)]
+        return [self._arriving(outputs), second]
+
+    def _repeats_of(self, wire: Wire) -> list[Wire]:
+        assert wire.maker is not None
+        at = wire.maker.outputs.index(wire)
+        return [twin.subject.outputs[at] for twin in self.items[wire.maker].twins]
+
+    def input_card(self, wire: Wire) -> Card:
+        card = super().input_card(wire)
+        parts = len(wire.received)
+        card.rows.append([Span(self.gradient([wire]), "gradient"), Span(f"(sum of {parts:,})" * (parts > 1), "muted")])
+        return card
+
+    def arrow(self, tail: str, head: str, links: list[tuple[Item, Link]]) -> Arrow:
+        sent = [each for item, link in links for each in item.subject.step.sent if each.wire is link.wire]
+        found = [self.recording.summaries.get(each.gradient) for each in sent]
+        texts = [summary.text for summary in found if summary and summary.text]
+        return Arrow(tail, head, " and ".join(texts) if len(texts) == len(found) <= 2 else "", "gradient")
+
+    def facts(self) -> list[str]:
+        if not self.recording.steps:
+            return ["No gradient flows here: nothing that the result depends on requires grad."]
+        return [
+            f"{plural(len(self.items), 'op')} with a gradient, and {amount(self.saved_bytes(self.items))} saved for it"
+        ]
+
+    def keys(self) -> list[str]:
+        return ["gradients flow upward", "grad is that of the op's result", "‖ ‖ is the 2-norm"] + [
+            "a range spans the repeats"
+        ] * any(box.repeats > 1 for box in self.tree.root.boxes())
