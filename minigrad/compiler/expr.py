@@ -58,14 +58,20 @@ class Expr(NamedTuple):
     numbers: Numbers = ()  # what is written into the text, for a device that interprets instead of compiling it
     label: str = ""  # the name of the Var that it computes
 
-    def parts(self) -> set[Expr]:
-        return {self}.union(*(arg.parts() for arg in self.args))
+    def leaves(self) -> list[Expr]:
+        """The loads and indices. Hashing a tree walks all of it, so this makes no set of trees."""
+        found, pending = [], [self]
+        for part in pending:  # which grows
+            pending += part.args
+            if part.layout:
+                found.append(part)
+        return found
 
     def loads(self) -> set[tuple[Buffer, Layout]]:
-        return {(part.buffer, part.layout) for part in self.parts() if part.buffer and part.layout}
+        return {(leaf.buffer, leaf.layout) for leaf in self.leaves() if leaf.buffer and leaf.layout}
 
     def cuts(self) -> set[int]:
-        return {cut for part in self.parts() if part.layout for cut in part.layout.cuts()}
+        return {cut for layout in {leaf.layout for leaf in self.leaves()} if layout for cut in layout.cuts()}
 
     def relaid(self, change: Callable[[Layout], Layout]) -> Expr:
         args = tuple(arg.relaid(change) for arg in self.args)

@@ -7,7 +7,9 @@ among the axes. Adjacent loops that form one run are always joined, so equal lay
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -45,7 +47,7 @@ class Layout(NamedTuple):
 
     def cuts(self) -> set[int]:
         """The element counts after which one of the loops starts over."""
-        return {math.prod(size for size, _ in self.runs[i:]) for i in range(len(self.runs))}
+        return set(itertools.accumulate([size for size, _ in reversed(self.runs)], operator.mul))
 
     def split(self, shape: Shape) -> list[list[Run]]:
         """The loops of each axis."""

@@ -109,7 +109,8 @@ class View:
     reveal: Item | None = None  # is visible in it
 
     @functools.cached_property
-    def _cards(self) -> dict[Box, Card]:
+    def _cards(self) -> dict[Box | Item, Card]:
+        """The page asks for each in many scenes."""
         return {}
 
     def scene(self, opened: frozenset[Box]) -> Scene:
@@ -126,7 +127,9 @@ class View:
         parts: list[Card | Frame] = []
         for child in box.children:
             if isinstance(child, Item):
-                parts.append(self.item_card(child, name))
+                if child not in self._cards:
+                    self._cards[child] = self.item_card(child, name)
+                parts.append(self._cards[child])
             elif child.is_one_node:
                 parts += self.parts(child, opened, f"{name}.{child.name}" if name else child.name)
             elif child in opened:
