@@ -40,6 +40,7 @@ def measure(name: str, arguments: list[str], file: Path, environment: dict[str, 
 def main() -> None:
     usual, without_dot = dict(os.environ), os.environ | {"PATH": ""}
     with tempfile.TemporaryDirectory() as folder:
+        measure("import minigrad alone", ["-c", "import minigrad"], Path(os.devnull), usual)
         for preset, device, engine, environment in (
             ("nano", "cpu", "dot", usual),
             ("small", "cuda", "dot", usual),

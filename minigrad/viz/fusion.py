@@ -221,7 +221,7 @@ class Fusion(View):
                     Arrow(f"w{wire.number}", f"k{n}", "", style) for n in reasons.readers[buffers[wire.var]]
                 ]
         if len(inputs) > FEW_LAUNCHES:
-            scene.notes = [*scene.notes, f"{plural(len(inputs) - FEW_LAUNCHES, 'more input')} are not drawn."]
+            scene.notes = [*scene.notes, f"Not drawn: {plural(len(inputs) - FEW_LAUNCHES, 'more input')}."]
 
 
 def _counted(names: list[str]) -> str:

@@ -151,8 +151,11 @@ class Recorder(NamingTrace):
         wire.received.append(sent)
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
-        if self.wants_values is False or value.data not in self._compute_alive([value.data]):
-            raise CompileError(f"{user_line()}: {wanted_for} needs data, but this picture is made from shapes alone")
+        if not self.runs or value.data not in self._compute_alive([value.data]):
+            raise CompileError(
+                f"{user_line()}: {wanted_for} needs data, but this picture is made from shapes alone. "
+                "Return the tensor instead, or draw real tensors with values=True."
+            )
         self.recording.refusal = self.recording.refusal or (
             f"mg.compile refuses this function, because {wanted_for} needs a tensor's data at {user_line()}"
         )
