@@ -64,14 +64,14 @@ class Forward(View):
     def __init__(self, recording: Recording, fold: bool) -> None:
         self.recording = recording
         self.culprit = recording.anomaly.call if recording.anomaly else None
-        self._passed: dict[Wire, tuple[Wire, Call | None]] = {}  # a passage's result: its origin, and the passage
+        self._passed: dict[Wire, Wire] = {}  # a passage's result, and its origin
         self._finished: dict[Wire, Wire] = {}  # an op's result, and the shape in which the user got it
         calls = []
         for call in recording.calls:
             if _finishes(call):
                 self._finished[call.wires[0]] = call.outputs[0]
             if is_passage(call) and call is not self.culprit and (_finishes(call) or not self._ends_here(call)):
-                self._passed[call.outputs[0]] = self.origin(call.wires[0]), call
+                self._passed[call.outputs[0]] = self.origin(call.wires[0])
             elif self.includes(call):
                 calls.append(call)
         self.items = {call: Item(f"c{call.number}", call, call.scope, self._signature(call)) for call in calls}
@@ -95,7 +95,7 @@ class Forward(View):
         return not call.outputs[0].readers and call.outputs[0].is_result
 
     def origin(self, wire: Wire) -> Wire:
-        return self._passed[wire][0] if wire in self._passed else wire
+        return self._passed.get(wire, wire)
 
     def as_seen(self, wire: Wire) -> Wire:
         return self._finished.get(wire, wire)
@@ -103,7 +103,7 @@ class Forward(View):
     def link(self, wire: Wire) -> Link:
         through: list[Call] = []
         at = wire
-        while at in self._passed and len(through) < 12 and (call := self._passed[at][1]):
+        while at in self._passed and len(through) < 12 and (call := at.maker):
             through.append(call)
             at = call.wires[0]
         return Link(wire, self.origin(wire), through[::-1])
