@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.expr import Operand
 from minigrad.compiler.graph import Node
 from minigrad.core import dtypes
 from minigrad.core.device import known_device
 from minigrad.core.kernels import Kernel
+from minigrad.core.meta import Shape
 from minigrad.core.registry import OPS
-from minigrad.devices.common.routine import Routine
+from minigrad.devices.common.routine import Routine, Window
 
 _LIBRARY = {OPS[name] for name in ("matmul", "take_rows", "add_rows")}  # what a backend has code of its own for
 _SUMMED = (dtypes.float32, dtypes.float64)  # by add_rows
@@ -53,8 +56,14 @@ class NativeBackend(Backend):
 
     def can_read(self, node: Node, operand: Operand) -> bool:
         if (routine := self.routine(node)) is not None:
-            return routine.strided or operand.is_contiguous
+            start = operand.offset * operand.meta.dtype.itemsize
+            return routine.can_read(Window.of(0, operand.meta, operand.strides, start), node.metas)
         return self.can_multiply(node, operand) if node.op.name == "matmul" else operand.is_contiguous
+
+    def result_strides(self, node: Node, inputs: list[Any]) -> list[Shape]:
+        if (routine := self.routine(node)) is None:
+            return super().result_strides(node, inputs)
+        return routine.result_strides(inputs, [var.meta for var in node.outputs])
 
     def can_multiply(self, node: Node, operand: Operand) -> bool:
         """Can the backend's matmul read this window as it lies?"""

@@ -20,6 +20,7 @@ from minigrad.compiler.expr import Call, Operand
 from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.kernels import InCompiled, register_kernel
+from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape, contiguous_strides
 from minigrad.core.registry import OPS
 from minigrad.devices.cache import read_source
@@ -27,8 +28,8 @@ from minigrad.devices.cache import read_source
 MAX_AXES = 8  # as in axes.h; axes of size 1 do not count
 ALIGNMENT = 32  # no kernel moves more bytes than this at once
 
-# The input whose order in memory an eager result takes, so that a transposed input costs nothing.
-_FOLLOWS = {"clip": 0, "clip_grad": 1}
+# For each result, the input whose order in memory it takes, so that a transposed input costs nothing.
+_FOLLOWS = {"clip": (0,), "clip_grad": (1,), "attention": (0,), "attention_grad": (4, 5, 6)}
 # The input that holds indices, which the kernel checks.
 _IDS = {"rope": 2, "rope_grad": 2, "topk_grad": 1}
 
@@ -41,6 +42,12 @@ class Window(NamedTuple):
     strides: Shape  # in elements; 0 for an axis of size 1
     alignment: int  # of the address, in bytes
 
+    @staticmethod
+    def of(slot: int, meta: Meta, strides: Sequence[int] | None = None, address: int = 0) -> Window:
+        strides = contiguous_strides(meta.shape) if strides is None else strides
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(meta.shape, strides, strict=True))
+        return Window(slot, meta, strides, math.gcd(address, ALIGNMENT))
+
     @property
     def shape(self) -> Shape:
         return self.meta.shape
@@ -52,6 +59,10 @@ class Window(NamedTuple):
     @property
     def numel(self) -> int:
         return self.meta.numel
+
+    @property
+    def is_contiguous(self) -> bool:
+        return not self.numel or Layout.of(zip(self.shape, self.strides, strict=True)) == Layout.contiguous(self.numel)
 
 
 class Source(NamedTuple):
@@ -87,16 +98,15 @@ class Job:
         self.device, self.slots, self.nbytes = device, 0, 0
         self.inputs: list[Any] = []  # Windows, numbers and Nones
         self.outputs: list[Window] = []
+        self.copied: list[tuple[int, int]] = []  # in eager mode: the position and slot of inputs that are copied first
         self.extras: list[Callable[[], Any]] = []  # each gives an array: scratch memory, or a constant
         self.kept: list[Any] = []  # those arrays, in a compiled step
         self.bad_index = ""  # the error, if a kernel meets one
         self.launches: list[Launch] = []
 
     def window(self, meta: Meta, strides: Sequence[int] | None = None, address: int = 0) -> Window:
-        strides = contiguous_strides(meta.shape) if strides is None else strides
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(meta.shape, strides, strict=True))
         self.slots, self.nbytes = self.slots + 1, self.nbytes + meta.nbytes
-        return Window(self.slots - 1, meta, strides, math.gcd(address, ALIGNMENT))
+        return Window.of(self.slots - 1, meta, strides, address)
 
     def scratch(self, nbytes: int) -> Window:
         meta = Meta((nbytes,), dtypes.uint8, self.device)
@@ -129,9 +139,12 @@ class Routine:
     language: str
     strided = True  # does it read operands where they lie?
 
-    def __init__(self, device: Device, op: str, plan: Callable[..., list[Launch]]) -> None:
-        self.device, self.op, self.plan = device, op, plan
-        self.follows, self.ids = _FOLLOWS.get(op, -1), _IDS.get(op, -1)
+    def __init__(
+        self, device: Device, op: str, plan: Callable[..., list[Launch]], reads: Callable[..., bool] | None = None
+    ) -> None:
+        """`reads(window, the inputs' Metas)` says if an input can be read as it lies. Any other is copied first."""
+        self.device, self.op, self.plan, self._reads = device, op, plan, reads
+        self.follows, self.ids = _FOLLOWS.get(op, ()), _IDS.get(op, -1)
         self._address = device.backend().address
         self._eager = functools.lru_cache(256, typed=True)(self._prepare_eager)
 
@@ -154,6 +167,18 @@ class Routine:
                 return f"more than {MAX_AXES} axes are longer than 1"
         return self.available()
 
+    def can_read(self, x: Window, metas: Sequence[Any]) -> bool:
+        return (self.strided or x.is_contiguous) and (self._reads is None or self._reads(x, metas))
+
+    def result_strides(self, inputs: Sequence[Any], metas: Sequence[Meta]) -> list[Shape]:
+        """Each result fills its memory without gaps. `inputs` are Windows or Operands."""
+        strides = [contiguous_strides(meta.shape) for meta in metas]
+        for i, leader in enumerate(self.follows):
+            if order := _memory_order(inputs[leader], metas[i].shape):
+                stored = contiguous_strides(tuple(metas[i].shape[d] for d in order))
+                strides[i] = tuple(stored[order.index(d)] for d in range(len(order)))
+        return strides
+
     def remembers(self, attrs: dict[str, Any]) -> bool:
         """May a later call with equal attributes use this one's plan?"""
         return True
@@ -173,8 +198,6 @@ class Routine:
     def __call__(self, /, *inputs: Any, **attrs: Any) -> list[Any]:
         address, array_type, addresses = self._address, self.device.xp.ndarray, []
         kinds: list[tuple[Any, ...]] = []
-        if not self.strided:
-            inputs = tuple(x.copy() if type(x) is array_type and not x.flags.c_contiguous else x for x in inputs)
         for x in inputs:
             if type(x) is array_type:
                 addresses.append(address(x))
@@ -182,6 +205,9 @@ class Routine:
             else:
                 kinds.append((x, repr(x)))  # the text tells 1 from 1.0, and 0.0 from -0.0
         job, allocators, start = (self._eager if self.remembers(attrs) else self._prepare_eager)(*kinds, **attrs)
+        copies = [(slot, inputs[i].copy()) for i, slot in job.copied]
+        for slot, copy in copies:
+            addresses[slot] = address(copy)
         arrays = [allocate() for allocate in allocators]
         for made in arrays:
             addresses.append(address(made))
@@ -196,16 +222,16 @@ class Routine:
             return job.window(meta, [stride // dtype.itemsize for stride in strides], address)
 
         job.inputs = [kind[0] if len(kind) == 2 else window(*kind) for kind in kinds]
-        metas = OPS[self.op].infer_meta(*(x.meta if isinstance(x, Window) else x for x in job.inputs), **attrs)
-        for meta in [metas] if isinstance(metas, Meta) else metas:
-            order = _memory_order(job.inputs[self.follows], meta.shape) if self.follows >= 0 else None
-            if order is None:
-                job.outputs.append(job.window(meta))
-                allocators.append(_allocator(meta))
-            else:
-                stored, back = meta.with_shape([meta.shape[d] for d in order]), np.argsort(order).tolist()
-                job.outputs.append(job.window(meta, [contiguous_strides(stored.shape)[d] for d in back]))
-                allocators.append(functools.partial(_transposed, _allocator(stored), back))
+        given = [x.meta if isinstance(x, Window) else x for x in job.inputs]
+        for i, x in enumerate(job.inputs):
+            if isinstance(x, Window) and not self.can_read(x, given):
+                job.inputs[i] = Window.of(x.slot, x.meta)
+                job.copied.append((i, x.slot))
+        inferred = OPS[self.op].infer_meta(*given, **attrs)
+        metas = [inferred] if isinstance(inferred, Meta) else inferred
+        for meta, strides in zip(metas, self.result_strides(job.inputs, metas), strict=True):
+            job.outputs.append(job.window(meta, strides))
+            allocators.append(_allocator(meta, strides))
         start = self.load(self._planned(job, attrs))
         return job, allocators + job.extras, start
 
@@ -213,7 +239,7 @@ class Routine:
         """For a compiled step: the job and its addresses. The job holds its scratch memory, so keep it."""
         job = Job(self.device)
         job.inputs = [job.window(x.meta, x.strides, address(x)) if isinstance(x, Operand) else x for x in call.inputs]
-        job.outputs = [job.window(buffer.meta) for buffer in call.writes]
+        job.outputs = [job.window(x.meta, x.strides) for x in call.results]
         job.kept = [allocate() for allocate in self._planned(job, call.node.attrs).extras]
         job.bad_index = ""  # a step has its own words for that
         operands = [x for x in call.inputs if isinstance(x, Operand)]
@@ -229,17 +255,18 @@ def _long_axes(inputs: Sequence[Any]) -> int:
     return len({axis for x in inputs if type(x) is Meta for axis, size in enumerate(x.shape[::-1]) if size > 1})
 
 
-def _memory_order(x: Window, shape: Shape) -> list[int] | None:
+def _memory_order(x: Window | Operand, shape: Shape) -> list[int] | None:
     """The axes of `x` from the outermost in memory to the innermost, unless that is the usual order."""
-    strides = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
-    if x.shape != shape or 0 in strides or strides == sorted(strides, reverse=True):
+    strides = [abs(stride) for size, stride in zip(x.meta.shape, x.strides, strict=True) if size > 1]
+    if x.meta.shape != shape or 0 in strides or strides == sorted(strides, reverse=True):
         return None
     return sorted(range(len(shape)), key=lambda d: -abs(x.strides[d]))
 
 
-def _allocator(meta: Meta) -> Callable[[], Any]:
-    return functools.partial(meta.device.xp.ndarray, meta.shape, meta.dtype.numpy)
-
-
-def _transposed(allocate: Callable[[], Any], axes: list[int]) -> Any:
-    return allocate().transpose(axes)
+def _allocator(meta: Meta, strides: Shape | None = None) -> Callable[[], Any]:
+    allocate = functools.partial(meta.device.xp.ndarray, meta.shape, meta.dtype.numpy)
+    if strides is None or strides == contiguous_strides(meta.shape):
+        return allocate
+    order = sorted(range(meta.ndim), key=lambda d: -strides[d])
+    stored, back = _allocator(meta.with_shape([meta.shape[d] for d in order])), np.argsort(order).tolist()
+    return lambda: stored().transpose(back)

@@ -71,7 +71,7 @@ class UserSource(Template):
         if device.type != self.device:
             raise ValueError(f"register_kernel: a {type(self).__name__} runs on {self.device}, not on {device}")
         routine: Any = self.routine(device, op.name, functools.partial(self._plan, op))
-        routine.strided, routine.follows, routine.ids, routine.remembers = self._strided, -1, -1, _is_plain
+        routine.strided, routine.follows, routine.ids, routine.remembers = self._strided, (), -1, _is_plain
 
         def accepts(*inputs: Any, **attrs: Any) -> bool | str:
             shapes = [x.shape if type(x) is Meta else None for x in inputs]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Node, Origin
 from minigrad.compiler.kernel import Kernel, Program
+from minigrad.core.meta import Shape, contiguous_strides
 from minigrad.core.registry import OPS, Op
 
 if TYPE_CHECKING:
@@ -139,6 +140,14 @@ class Backend:
     def can_read(self, node: Node, operand: Operand) -> bool:
         """Can the routine read this window as it lies?"""
         return operand.is_contiguous
+
+    def result_strides(self, node: Node, inputs: list[Any]) -> list[Shape]:
+        """How the routine lays out each result, given these Operands."""
+        return [contiguous_strides(var.meta.shape) for var in node.outputs]
+
+    def adds(self, node: Node, addend: Operand) -> bool:
+        """Can this matmul add `addend`, which has its result's shape, as it stores that result?"""
+        return False
 
     def source(self, program: Program, name: str) -> str:
         """A fused kernel, in the device's language."""

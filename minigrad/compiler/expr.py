@@ -160,9 +160,12 @@ class Operand(NamedTuple):
     offset: int
 
     @property
+    def layout(self) -> Layout:
+        return Layout.of(zip(self.meta.shape, self.strides, strict=True), self.offset)
+
+    @property
     def is_contiguous(self) -> bool:
-        runs = zip(self.meta.shape, self.strides, strict=True)
-        return not self.meta.numel or Layout.of(runs) == Layout.contiguous(self.meta.numel)
+        return not self.meta.numel or self.layout.runs == Layout.contiguous(self.meta.numel).runs
 
 
 @dataclass(eq=False)
@@ -171,8 +174,12 @@ class Call:
 
     node: Node
     inputs: list[Any]  # Operands, numbers and Nones
-    writes: list[Buffer]
+    results: list[Operand]
     native: bool
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [x.buffer for x in self.results]
 
     @property
     def reads(self) -> set[Buffer]:

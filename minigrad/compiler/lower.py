@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.compiler import expr as exprs
-from minigrad.compiler.backend import Backends
+from minigrad.compiler.backend import Backend, Backends
 from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import dtypes
@@ -151,7 +151,7 @@ class Lowering:
             return Loop(load(source), meta.numel, None, target, _whole(meta), frozenset([origin]))
         attrs = {"dtype": meta.dtype}
         node = Node(OPS["cast"], (), attrs, (), origin, meta.device.find_kernel("cast", [meta], attrs))
-        return Call(node, [_operand(load(source), meta)], [target], native=False)
+        return Call(node, [_operand(load(source), meta)], [_operand(load(target), meta)], native=False)
 
     # One method for each kind of op
 
@@ -236,9 +236,10 @@ class Lowering:
             return backend.can_read(node, operand) if native else operand.is_contiguous
 
         inputs = [self._operand(x, fits) if type(x) is Var else x for x in node.inputs]
-        outputs = [Buffer(var.meta, var=var) for var in node.outputs]
-        self.work.append(Call(node, inputs, outputs, native))
-        self._values.update((var, Lazy(load(buffer))) for var, buffer in zip(node.outputs, outputs, strict=True))
+        strides = (backend if native else Backend()).result_strides(node, inputs)
+        results = [*map(_new_window, node.outputs, strides)]
+        self.work.append(Call(node, inputs, results, native))
+        self._values.update((var, Lazy(_load(x))) for var, x in zip(node.outputs, results, strict=True))
 
     def _operand(self, var: Var, fits: Callable[[Operand], bool]) -> Operand:
         """A window that the call can read. Store as early in the chain of views as will do, so that a value and
@@ -311,6 +312,17 @@ def _operand(expr: Expr, meta: Meta) -> Operand:
     assert expr.buffer is not None and expr.layout is not None
     strides = expr.layout.strides(meta.shape) if meta.numel else (0,) * meta.ndim
     return Operand(expr.buffer, meta, strides, expr.layout.offset)
+
+
+def _load(window: Operand) -> Expr:
+    return load(window.buffer)._replace(layout=window.layout) if window.meta.numel else load(window.buffer)
+
+
+def _new_window(var: Var, strides: Shape, why: str = "") -> Operand:
+    """A buffer for `var`. It is longer than the value if the strides leave gaps."""
+    room = max((size * stride for size, stride in zip(var.meta.shape, strides, strict=True)), default=1)
+    meta = var.meta if room == var.meta.numel or not var.meta.numel else var.meta.with_shape((room,))
+    return Operand(Buffer(meta, why, var=var), var.meta, strides, 0)
 
 
 def _c_text(node: Node, dtype: dtypes.DType, arity: int) -> str:
