@@ -16,9 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 import op_cases
-import step as step_benchmark
 from kernel_choice import kernels_of
 from timing import take_turns
+from workloads import step_and_batch
 
 import minigrad as mg
 
@@ -76,8 +76,8 @@ def main() -> None:
             )
 
     def reference_step(preset: str) -> Callable[[], Any]:
-        contender = step_benchmark.set_up_minigrad("minigrad", preset, args.device)
-        return functools.partial(contender.step, *map(contender.to_device, step_benchmark.make_batches(preset)[0]))
+        step, batch = step_and_batch(preset, args.device)
+        return functools.partial(mg.compile(step), *batch)
 
     def wall_seconds(step: Callable[[], Any]) -> float:
         return take_turns({"step": step}, device.synchronize, rounds=1, round_seconds=0.1)["step"]

@@ -9,10 +9,9 @@ import argparse
 import os
 from pathlib import Path
 
-from step import make_batches, set_up_minigrad
+from workloads import WORKLOADS
 
 import minigrad as mg
-from minigrad.training.recipe import PRESETS
 
 
 def resident_megabytes() -> float:
@@ -22,12 +21,13 @@ def resident_megabytes() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print the memory in use at points of a long run (Linux).")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--preset", choices=PRESETS, default="nano")
+    parser.add_argument("--preset", choices=WORKLOADS, default="nano")
     parser.add_argument("--steps", type=int, default=2000)
     args = parser.parse_args()
-    contender, batches = set_up_minigrad("minigrad", args.preset, args.device), make_batches(args.preset)
+    workload = WORKLOADS[args.preset]
+    compiled, batches = mg.compile(workload.step(args.device)), workload.batches()
     for step in range(1, args.steps + 1):
-        loss = contender.step(*map(contender.to_device, batches[step % len(batches)])).item()
+        loss = compiled(*(mg.tensor(part, device=args.device) for part in batches[step % len(batches)])).item()
         if step == 10 or step % max(args.steps // 4, 1) == 0:
             line = f"step {step:6}  loss {loss:.3f}  resident {resident_megabytes():8.1f} MB"
             if args.device == "cuda":

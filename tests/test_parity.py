@@ -9,31 +9,30 @@ from helpers import NOT_ON_XPU, assert_close
 
 import minigrad as mg
 from minigrad.core import dtypes
-from minigrad.models import Transformer
-from minigrad.training import recipe
+from minigrad.training.recipe import Preset
 
 if os.environ.get("MINIGRAD_REQUIRE_PEERS"):
     import torch
 else:
     torch = pytest.importorskip("torch", reason="the parity tests need PyTorch")
 
-import step as benchmark
 import torch_reference
+from workloads import WORKLOADS, Workload
+
+TINY_GPT2 = Workload(Preset(layers=1, width=30, heads=5, hidden=44, context=19, batch=7, lr=5e-3), 23, gpt2=True)
+TRAINED = {"micro": WORKLOADS["micro"], "nano": WORKLOADS["nano"], "gpt2": TINY_GPT2}
 
 
-@pytest.mark.parametrize("preset", ["micro", "nano"])
+@pytest.mark.parametrize("name", TRAINED)
 @NOT_ON_XPU
-def test_ten_training_steps(device, mode, preset):
-    config, weights = recipe.PRESETS[preset].config(65), benchmark.initial_weights(preset)
-    ours, theirs = Transformer(config), torch_reference.Transformer(config)
-    ours.load_state_dict({name: mg.tensor(x) for name, x in weights.items()})
-    theirs.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
-    our_step = mode(recipe.make_step(ours, recipe.make_optimizer(ours, 1e-3), half=False))
-    their_step = torch_reference.make_step(theirs, 1e-3, half=False)
-    batches = benchmark.make_batches(preset)[:10]
-    losses = np.array(
-        [(our_step(*map(mg.tensor, b)).item(), their_step(*map(torch.tensor, b)).item()) for b in batches]
-    )
+def test_ten_training_steps(device, mode, name):
+    workload = TRAINED[name]
+    step = mode(workload.step(device.type, half=False))
+    model = (torch_reference.GPT2 if workload.gpt2 else torch_reference.Transformer)(workload.config)
+    model.load_state_dict({name: torch.tensor(x) for name, x in workload.weights().items()})
+    their_step = torch_reference.make_step(model, workload.sizes.lr, half=False)
+    batches = workload.batches()[:10]
+    losses = np.array([(step(*map(mg.tensor, b)).item(), their_step(*map(torch.tensor, b)).item()) for b in batches])
     assert np.abs(losses[:, 0] - losses[:, 1]).max() < 1e-4
     assert losses[-1, 0] < losses[0, 0] - 0.1
 
