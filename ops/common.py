@@ -50,7 +50,12 @@ def other_factor(needs: tuple[bool, ...]) -> list[int]:
 
 def wide(x: Tensor) -> Tensor:
     """Halves as float32. A composite widens its inputs and rounds once, at the end."""
-    return x.to(dtypes.widened(x.dtype))
+    return apply("cast", x, dtype=dtypes.float32) if x.dtype in dtypes.HALVES else x
+
+
+def reshaped(x: Tensor, shape: Shape) -> Tensor:
+    """`x.reshape(shape)` for a rule or a composite, whose values nobody writes: it keeps no track of aliasing."""
+    return x if x.shape == shape else apply("reshape", x, shape=shape)
 
 
 def where(condition: Tensor, a: Any, b: Any) -> Tensor:

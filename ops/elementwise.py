@@ -25,6 +25,11 @@ EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FL
 
 def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False) -> tuple[Any, ...]:
     """Cast tensors to their common dtype, and numbers to NumPy scalars of the type that it computes in."""
+    if len(operands) < 3 and isinstance(a := operands[0], Tensor) and a.dtype.category == FLOATING:  # shortcuts
+        if isinstance(b := operands[-1], Tensor) and b.dtype is a.dtype and b.device is a.device:
+            return operands
+        if type(b) in (int, float) and not round_numbers:
+            return a, dtypes.scalar(b, dtypes.widened(a.dtype))
     operands = tuple(x.item() if isinstance(x, np.generic) else x for x in operands)
     if any(x is None for x in operands):
         raise TypeError("expected a tensor or a number, got None")

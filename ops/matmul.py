@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from minigrad.core import dtypes
 from minigrad.core.autograd import Context
+from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta, broadcast_shapes
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import other_factor, require_floating, require_real, require_same_dtype
+from minigrad.ops.common import other_factor, require_floating, require_real, require_same_dtype, reshaped
 
 
 def _matmul_meta(a: Meta, b: Meta, *, wide: bool = False) -> Meta:
@@ -50,20 +52,22 @@ def _linear_meta(x: Meta, weight: Meta, bias: Meta | None) -> Meta:
 
 
 def _as_matrix(x: Tensor) -> Tensor:
-    return x.unsqueeze(0).flatten(0, -2)
+    *rows, width = x.shape
+    return reshaped(x, (math.prod(rows), width))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = matmul(_as_matrix(x), weight.T, wide=bias is not None)
-    return (y if bias is None else (y + bias).to(x.dtype)).reshape(*x.shape[:-1], len(weight))
+    y = apply("matmul", _as_matrix(x), apply("permute", weight, dims=(1, 0)), wide=bias is not None)
+    return reshaped(y if bias is None else (y + bias).to(x.dtype), (*x.shape[:-1], weight.shape[0]))
 
 
 def _linear_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
     """dx = g W; dW = gᵀ x; db = g, summed over the rows"""
     # Through the transpose, the weight's gradient would come out column-major. This one is laid out like it.
     (x, weight, _), g = ctx.inputs, _as_matrix(g)
-    dx = matmul(g, weight).reshape(ctx.metas[0].shape) if ctx.needs[0] else None
-    return dx, (matmul(g.T, _as_matrix(x)) if ctx.needs[1] else None), g
+    dx = reshaped(apply("matmul", g, weight, wide=False), ctx.metas[0].shape) if ctx.needs[0] else None
+    dw = apply("matmul", apply("permute", g, dims=(1, 0)), _as_matrix(x), wide=False) if ctx.needs[1] else None
+    return dx, dw, g
 
 
 register_op(

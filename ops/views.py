@@ -13,7 +13,7 @@ from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape, replaced, wrap_dim
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import require_tensors, where, zeros
+from minigrad.ops.common import require_tensors, reshaped, where, zeros
 
 
 def _reshape_meta(x: Meta, *, shape: Shape) -> Meta:
@@ -27,7 +27,7 @@ register_op(
     kind="view",
     infer_meta=_reshape_meta,
     forward=lambda xp, x, *, shape: x.reshape(shape),
-    backward=lambda ctx, g: g.reshape(ctx.metas[0].shape),
+    backward=lambda ctx, g: reshaped(g, ctx.metas[0].shape),
     relayout=lambda layout, old, shape: layout,
     write_back=lambda base, new, *, shape: new.reshape(base.shape),
     saves="nothing",
@@ -45,7 +45,7 @@ register_op(
     kind="view",
     infer_meta=_permute_meta,
     forward=lambda xp, x, *, dims: x.transpose(dims),
-    backward=lambda ctx, g: g.permute(inverse(ctx.attrs["dims"])),
+    backward=lambda ctx, g: apply("permute", g, dims=inverse(ctx.attrs["dims"])),
     relayout=Layout.permute,
     write_back=lambda base, new, *, dims: new.permute(inverse(dims)),
     saves="nothing",

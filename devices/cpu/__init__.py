@@ -14,6 +14,7 @@ from minigrad.devices.cpu.runtime import thread_count
 
 class CpuDevice(Device):
     xp: Any = np
+    steady = True
     _backend = CpuBackend()
 
     def backend(self) -> CpuBackend:

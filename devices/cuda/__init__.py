@@ -15,6 +15,7 @@ from minigrad.devices.cuda.backend import CudaBackend
 
 
 class CudaDevice(Device):
+    steady = True
     _backend = CudaBackend()
 
     @functools.cached_property

@@ -94,6 +94,15 @@ def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
     base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
     if modes.grad and base._edge is not None and base._edge.node.op is None:
         raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
+    if steps:
+        new = _written_back(base, steps, new)
+    new = current(new)
+    base._cell.value = new._cell.value
+    if modes.grad:
+        base._edge = new._edge
+
+
+def _written_back(base: tensors.Tensor, steps: tuple[Step, ...], new: tensors.Tensor) -> tensors.Tensor:
     parents = [base]
     for step in steps[:-1]:
         parents.append(dispatch.apply(step.op, parents[-1], **step.attrs))
@@ -101,16 +110,13 @@ def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
         write_back = OPS[step.op].write_back
         assert write_back is not None
         new = write_back(parent, new, **step.attrs)
-    new = current(new)
-    base._cell.value = new._cell.value
-    if modes.grad:
-        base._edge = new._edge
+    return new
 
 
 def layout(x: tensors.Tensor) -> Layout:
     """Where PyTorch would keep the elements of `x`. It decides whether `reshape` and `contiguous` alias."""
     x = current(x)
-    if not x.numel():
+    if 0 in x.shape:
         return Layout.contiguous(0)
     base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
     result = base._layout or Layout.contiguous(base.numel())

@@ -112,7 +112,9 @@ def walk(
         while queue:
             _, node = heapq.heappop(queue)
             sums = pending.pop(node)
-            needs = tuple([edge is not None and (useful is None or edge.node in useful) for edge in node.edges])
+            needs = tuple(map(bool, node.edges))
+            if useful is not None:
+                needs = tuple([edge is not None and edge.node in useful for edge in node.edges])
             if any(needs) if node.edges else Edge(node) not in found:
                 send(node, _apply_rule(node, sums, needs))
                 if release:
@@ -140,11 +142,12 @@ def _apply_rule(
         )
     modes.within, modes.source, modes.scope = f"{op.name}_backward", node.source, node.scope
     # Saved values get their edges back, which is what lets the rule be differentiated in turn.
-    inputs = [handle(x, node.edges[i]) if type(x) is Value else x for i, x in enumerate(node.saved_inputs)]
-    outputs = [
-        handle(value, Edge(node, i) if taped and value.meta.dtype.is_floating_point else None)
-        for i, value in enumerate(node.saved_outputs)
-    ]
+    inputs, outputs = [*node.saved_inputs], []
+    for i, x in enumerate(inputs):
+        if type(x) is Value:
+            inputs[i] = handle(x, node.edges[i])
+    for i, value in enumerate(node.saved_outputs):
+        outputs.append(handle(value, Edge(node, i) if taped and value.meta.dtype.is_floating_point else None))
     context = Context(inputs, outputs, node.input_metas, node.attrs, needs)
     if len(sums) < len(node.output_metas) and not op.skips_unused:
         for i, output in enumerate(node.output_metas):
@@ -157,9 +160,8 @@ def _apply_rule(
             error.add_note(f"This is in the backward of {op.name}, whose ctx holds only what saves={op.saves!r} keeps.")
         raise
     sent = []
-    for i, gradient in enumerate(gradients[: len(needs)]):
-        edge, meta = node.edges[i], node.input_metas[i]
-        if needs[i] and edge and meta and gradient is not None:
+    for gradient, needed, edge, meta in zip(gradients, needs, node.edges, node.input_metas, strict=False):
+        if needed and edge and meta and gradient is not None:
             if not isinstance(gradient, tensors.Tensor):
                 raise TypeError(f"{op.name}: backward must give tensors or None, got a {type(gradient).__name__}")
             sent.append((edge, gradient if gradient.meta == meta else _fit(op.name, gradient, meta)))

@@ -30,6 +30,8 @@ class Device:
     array_type: type | None = None
     #: True for a device that tells profiles what it launched and moved. For the others, that is estimated.
     counts_itself = False
+    #: True if its built-in kernels always accept the same calls, so that dispatch need not ask them again.
+    steady = False
 
     def __init__(self, name: str) -> None:
         self.type = name

@@ -90,6 +90,8 @@ def widened(dtype: DType) -> DType:
 
 def scalar(number: Number, dtype: DType) -> Any:
     """`number` as a NumPy scalar of `dtype`. Integers wrap, and floats overflow to infinity."""
+    if dtype is float32 and type(number) is float and abs(number) < 1e38 and not 0 < abs(number) < 1e-37:
+        return np.float32(number)  # the usual case, which cannot warn
     with np.errstate(all="ignore"):
         return np.array(number).astype(dtype.numpy)[()]
 

@@ -31,9 +31,12 @@ def execute(
     if not device.holds_data:
         return [Value(None, meta) for meta in metas]
     arrays = (_profiled if modes.profiles else _compute)(op, kernel, inputs, attrs, metas)
-    homes = [x.home for x in inputs if type(x) is Value and x.home is not None]
-    if not homes:
-        return [Value(arrays[i], meta) for i, meta in enumerate(metas)]
+    for x in inputs:
+        if type(x) is Value and x.home is not None:
+            break
+    else:
+        return [*map(Value, arrays, metas)]
+    homes = [x.home for x in inputs if type(x) is Value and x.home is not None]  # a result may be a view of one
     return [
         Value(array, meta, next((home for home in homes if device.shares_memory(array, home.array)), None))
         for array, meta in zip(arrays, metas, strict=True)
@@ -67,6 +70,8 @@ def _compute(
     if kernel is not None and kernel.run is not None:
         results = as_tuple(kernel.run(*[x.data if type(x) is Value else x for x in inputs], **attrs))
         return _conform(op, device, results, metas, kernel)
+    if op.kind == "view" and op.built_in and kernel is None and device.xp is not None:  # nothing can go wrong
+        return [op.forward(device.xp, inputs[0].data, **attrs)]
     if op.kind == "transfer":
         return [device.from_numpy(inputs[0].meta.device.to_numpy(inputs[0].data))]
     if kernel is None and runs_forward(op, device):

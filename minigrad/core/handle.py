@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -55,10 +56,10 @@ class Handle:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._cell.value.meta.shape)
 
     def numel(self) -> int:
-        return self.meta.numel
+        return math.prod(self._cell.value.meta.shape)
 
     # The tape
 

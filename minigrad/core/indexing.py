@@ -47,7 +47,7 @@ def put(x: tensors.Tensor, key: Any, value: Any) -> None:
 
 
 def inverse(order: Shape) -> Shape:
-    return tuple(order.index(dim) for dim in range(len(order)))
+    return tuple(map(order.index, range(len(order))))
 
 
 def _parts(x: tensors.Tensor, key: Any) -> list[Any]:

@@ -7,6 +7,7 @@ among the axes. Adjacent loops that form one run are always joined, so equal lay
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from minigrad.core.meta import Shape
 
 Run = tuple[int, int]
+_remembered = functools.lru_cache(4096)  # a model has few layouts, and asks about them again and again
 
 
 class NotStridedError(Exception):
@@ -37,6 +39,7 @@ class Layout(NamedTuple):
         return Layout(tuple(joined), offset)
 
     @staticmethod
+    @_remembered
     def contiguous(numel: int) -> Layout:
         return Layout.of([(numel, 1)])
 
@@ -66,6 +69,7 @@ class Layout(NamedTuple):
             axes.append(axis)
         return axes
 
+    @_remembered
     def strides(self, shape: Shape) -> Shape:
         """One stride for each axis; 0 for an axis of size 1."""
         axes = self.split(shape)
@@ -73,15 +77,18 @@ class Layout(NamedTuple):
             raise NotStridedError
         return tuple(axis[0][1] if axis else 0 for axis in axes)
 
+    @_remembered
     def permute(self, shape: Shape, /, dims: Shape) -> Layout:
         axes = self.split(shape)
         return Layout.of((run for dim in dims for run in axes[dim]), self.offset)
 
+    @_remembered
     def expand(self, old: Shape, /, shape: Shape) -> Layout:
         axes = self.split((1,) * (len(shape) - len(old)) + old)
         runs = (run for axis, size in zip(axes, shape, strict=True) for run in axis or [(size, 0)])
         return Layout.of(runs, self.offset)
 
+    @_remembered
     def slice(self, shape: Shape, /, dim: int, start: int, length: int, step: int = 1) -> Layout:
         """The window may reach outside the axis; whoever loads through it must then mask."""
         axes = self.split(shape)

@@ -33,7 +33,7 @@ class Meta(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.numpy.itemsize
 
     def with_shape(self, shape: Sequence[int]) -> Meta:
         return Meta(tuple(shape), self.dtype, self.device)
@@ -57,6 +57,8 @@ def integers(op: str, values: Sequence[Any]) -> Shape:
 
 def wrap_dim(op: str, dim: int, ndim: int) -> int:
     """A possibly negative axis, counted from the front. A 0-d tensor accepts 0 and -1."""
+    if type(dim) is int and -ndim <= dim < ndim:
+        return dim % ndim
     count = max(ndim, 1)
     if not -count <= operator.index(dim) < count:
         raise IndexError(f"{op}: dim must be in [{-count}, {count - 1}] for a {ndim}-d tensor, got {dim}")
@@ -97,7 +99,7 @@ def accepts_axis(function: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Result:
-        for alias, name in (("axis", "dim"), ("keepdims", "keepdim")):
+        for alias, name in (("axis", "dim"), ("keepdims", "keepdim")) if kwargs else ():
             if alias in kwargs:
                 if name in kwargs:
                     raise TypeError(f"{function.__name__}: got both {name} and {alias}")

@@ -182,8 +182,13 @@ _PARTS = ("core", "ops", "compiler", "devices", "nn", "optim", "functions", "rou
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
 
 
+@functools.cache
+def _is_library(module: str) -> bool:
+    return module.startswith(_LIBRARY)
+
+
 def is_users(frame: FrameType) -> bool:
-    return not frame.f_globals.get("__name__", "").startswith(_LIBRARY)
+    return not _is_library(frame.f_globals.get("__name__", ""))
 
 
 def user_line() -> Source:
@@ -191,6 +196,6 @@ def user_line() -> Source:
     if modes.source is not None:
         return modes.source
     frame = sys._getframe(1)
-    while frame.f_back is not None and not is_users(frame):
+    while _is_library(frame.f_globals.get("__name__", "")) and frame.f_back is not None:
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno)

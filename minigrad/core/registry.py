@@ -81,6 +81,12 @@ class Op:
         return meta.numel if self.expression not in (None, "{0}") and meta.dtype.is_floating_point else 0
 
     @functools.cached_property
+    def built_in(self) -> bool:
+        """Is it one of minigrad's own ops, whose checks may be remembered?"""
+        module = getattr(getattr(self.infer_meta, "func", self.infer_meta), "__module__", None) or ""
+        return module.startswith("minigrad.ops.")
+
+    @functools.cached_property
     def takes_xp(self) -> bool:
         return next(iter(parameters_of(self.forward)), None) == "xp"
 

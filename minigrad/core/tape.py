@@ -53,22 +53,22 @@ class Node:
 
     @staticmethod
     def of_call(
-        op: Op, attrs: dict[str, Any], edges: tuple[Edge | None, ...], inputs: list[Any], outputs: list[Value]
+        op: Op,
+        attrs: dict[str, Any],
+        edges: tuple[Edge | None, ...],
+        inputs: list[Any],
+        outputs: list[Value],
+        metas: tuple[Meta, ...],
     ) -> Node:
         kept: Container[int] = range(len(inputs)) if op.saves in ("inputs", "both") else ()
         if callable(op.saves):
-            kept = op.saves(tuple(edge is not None for edge in edges))
-        return Node(
-            op,
-            attrs,
-            edges,
-            input_metas=tuple(x.meta if type(x) is Value else None for x in inputs),
-            output_metas=tuple(value.meta for value in outputs),
-            saved_inputs=[x if i in kept or type(x) is not Value else None for i, x in enumerate(inputs)],
-            saved_outputs=outputs if op.saves in ("outputs", "both") else (),
-            source=user_line(),
-            scope=modes.scope,
-        )
+            kept = op.saves(tuple(map(bool, edges)))
+        input_metas, saved = [], []
+        for i, x in enumerate(inputs):
+            input_metas.append(x.meta if type(x) is Value else None)
+            saved.append(x if i in kept or type(x) is not Value else None)
+        saved_outputs = outputs if op.saves in ("outputs", "both") else ()
+        return Node(op, attrs, edges, tuple(input_metas), metas, saved, saved_outputs, {}, user_line(), modes.scope)
 
     def note_outside(self, position: int, x: Tensor) -> None:
         value = x._cell.value
@@ -78,7 +78,8 @@ class Node:
 
     def release(self) -> None:
         """Free the saved values. The op, Metas, source and edges last as long as the output does."""
-        self.saved_inputs = [None if type(x) is Value else x for x in self.saved_inputs]
+        if self.op is not None and self.op.saves != "nothing":
+            self.saved_inputs = [None if type(x) is Value else x for x in self.saved_inputs]
         self.saved_outputs, self.released = (), True
 
     def __repr__(self) -> str:

@@ -13,6 +13,7 @@ from minigrad.core.device import Device, get_device
 from minigrad.core.dtypes import DType
 from minigrad.core.handle import Handle
 from minigrad.core.meta import Dims, Meta, accepts_axis, integers, replaced, wrap_dim, wrap_dims
+from minigrad.core.modes import modes
 
 
 class ValuesIndices(NamedTuple):
@@ -205,7 +206,10 @@ class Tensor(Handle):
     def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
         if not isinstance(source, Tensor):
             raise TypeError(f"copy_: expected a tensor, got {type(source).__name__}")
-        aliasing.write(self, dispatch.apply("overwrite", self, source.to(self).expand(self.shape)))
+        if source.meta != self.meta:
+            source = source.to(self).expand(self.shape)
+        seen = modes.grad or modes.observer or modes.watch  # the op computes nothing, but leaves a record
+        aliasing.write(self, dispatch.apply("overwrite", self, source) if seen else source)
         return self
 
     def fill_(self, value: Any) -> Tensor:
@@ -336,16 +340,20 @@ class Tensor(Handle):
         return self.reshape([size for d, size in enumerate(self.shape) if size != 1 or d not in dims])
 
     def permute(self, *dims: Any) -> Tensor:
-        order = tuple(wrap_dim("permute", dim, self.ndim) for dim in integers("permute", dims))
+        ndim = self.ndim
+        order = tuple([wrap_dim("permute", dim, ndim) for dim in integers("permute", dims)])
         return aliasing.make_view(self, "permute", dims=order)
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
-        a, b = wrap_dim("transpose", dim0, self.ndim), wrap_dim("transpose", dim1, self.ndim)
-        return self.permute([{a: b, b: a}.get(dim, dim) for dim in range(self.ndim)])
+        order = [*range(ndim := self.ndim)]
+        a, b = wrap_dim("transpose", dim0, ndim), wrap_dim("transpose", dim1, ndim)
+        if ndim:
+            order[a], order[b] = b, a
+        return aliasing.make_view(self, "permute", dims=tuple(order))
 
     @property
     def T(self) -> Tensor:
-        return self.permute(*reversed(range(self.ndim)))
+        return aliasing.make_view(self, "permute", dims=tuple(range(self.ndim)[::-1]))
 
     @property
     def mT(self) -> Tensor:
@@ -406,16 +414,18 @@ class Tensor(Handle):
     def to(self, *targets: Any, device: Any = None, dtype: DType | None = None, non_blocking: bool = False) -> Tensor:
         """Convert to a dtype, a device, or both of another tensor."""
         for target in targets:
-            if isinstance(target, Tensor):
-                device, dtype = target.device, target.dtype
+            if type(target) is DType:
+                dtype = target
+            elif isinstance(target, Tensor):
+                _, dtype, device = target.meta
             elif isinstance(target, (str, Device)):
                 device = target
             elif target is not None:
                 dtype = target
-        result = self
-        if dtype is not None and dtype is not self.dtype:
+        result, now = self, self.meta
+        if dtype is not None and dtype is not now.dtype:
             result = dispatch.apply("cast", result, dtype=dtypes.checked("to", dtype))
-        if device is not None and device != self.device:
+        if device is not None and device is not now.device and device != now.device:
             result = dispatch.apply("transfer", result, device=get_device(device))
         return result
 

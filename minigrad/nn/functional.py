@@ -105,11 +105,12 @@ def scaled_dot_product_attention(
     is added to the scores. A query that may look nowhere gives zeros.
     """
     inputs = [query, key, value]
-    if min(x.ndim for x in inputs) < 2:
+    if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError(f"attention: inputs need at least two axes, got shapes {[x.shape for x in inputs]}")
     shared = 3 if enable_gqa else 2  # the axes before these broadcast
-    batch = broadcast_shapes("attention", *(x.shape[:-shared] for x in inputs))
-    inputs = [x.expand(batch + x.shape[-shared:]) for x in inputs]
+    if len(set(batches := [x.shape[:-shared] for x in inputs])) > 1:
+        batch = broadcast_shapes("attention", *batches)
+        inputs = [x.expand(batch + x.shape[-shared:]) for x in inputs]
     has_heads = inputs[0].ndim > 2
     out, _ = apply(
         "attention",
