@@ -22,7 +22,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     """Call the op `name`. It returns a tensor, or a tuple of them if `infer_meta` does."""
     op, Tensor = OPS[name], tensors.Tensor
     for x in inputs:
-        if not (isinstance(x, Tensor) or isinstance(x, _PLAIN)):
+        if not isinstance(x, (Tensor, _PLAIN)):
             raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; {_advice(x)}")
     if op.autocast and modes.autocast:
         inputs = _autocast(op, inputs)
