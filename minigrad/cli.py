@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--data", type=_path, metavar="FILE", help="UTF-8 text (default: Python's language reference)")
     option("--preset", choices=PRESETS, default="nano", help="model and batch size (default: nano)")
     option("--steps", type=_at_least(1), default=1000, metavar="N", help="optimizer steps (default: 1000)")
+    option("--validate-every", type=_at_least(1), metavar="N", help="steps (default: a tenth of the run, at least 20)")
     option("--seed", type=_at_least(0), default=0, metavar="N", help="for weights, batches and dropout (default: 0)")
     option("--out", type=_path, metavar="DIR", help="folder for the results (default: a new one under runs/)")
     option("--overwrite", action="store_true", help="replace an earlier run in --out")
@@ -169,13 +170,18 @@ def train(args: argparse.Namespace) -> None:
     _say(f"Text:  {source}, {len(words):,} characters, {len(corpus.alphabet)} distinct")
     _say(f"Model: {args.preset}, {size:,} parameters, {'eager' if args.eager else 'compiled'} on {device}")
     try:
-        show_progress(trainer.run(args.steps, folder), args.steps, preset.batch * preset.context)
+        show_progress(trainer.run(args.steps, folder, args.validate_every), args.steps, preset.batch * preset.context)
     except KeyboardInterrupt:
         if trainer.metrics:
             trainer.save(folder)
             _say(f"Saved the model so far in {folder}")
         raise
     trainer.save(folder)
+    best, last = min(trainer.validations), trainer.validations[-1]
+    _say(
+        f"Trained for {last.seconds:.1f} s. Best validation loss {best.loss:.4f}, at step {best.step:,} after "
+        f"{best.seconds:.1f} s, over {'the whole' if best.whole else 'a sample of the'} split"
+    )
     _say(f"Validation loss {trainer.metrics[-1]['val_loss']:.4f}. Saved {', '.join(loop.RUN_FILES)} in {folder}")
     _say(f"For more text: minigrad generate --model {shlex.quote(str(folder))} --prompt TEXT\n\nSample:")
     options = {"temperature": SAMPLE_TEMPERATURE, "seed": args.seed, "eager": args.eager}

@@ -1,5 +1,6 @@
 """The command line, from text to checkpoint to sample."""
 
+import copy
 import gc
 import json
 import math
@@ -15,7 +16,7 @@ from helpers import NOT_ON_XPU, array
 import minigrad as mg
 from minigrad.cli import main
 from minigrad.training import checkpoint, loop, recipe
-from minigrad.training.text import encode
+from minigrad.training.text import Corpus, encode
 
 TEXT = "the quick brown fox [/bold] jumps über \x1b the lazy 犬.\n" * 40
 TINY = ["--preset", "micro", "--layers", "1", "--width", "32", "--hidden", "48", "--context", "16", "--lr", "0.01"]
@@ -70,6 +71,38 @@ def test_default_text_and_folder_eager_and_seed(run):
     compiled, eager, reseeded = ([line["loss"] for line in metrics(f"runs/micro-{n}")] for n in (1, 2, 3))
     assert compiled == pytest.approx(eager, abs=1e-5)
     assert compiled != pytest.approx(reseeded, abs=1e-3)
+
+
+@NOT_ON_XPU
+@pytest.mark.parametrize("bunch_seconds", [0, 1e9], ids=["one step at a time", "many"])
+def test_the_loop_trains_like_a_plain_one(device, tmp_path, monkeypatch, bunch_seconds):
+    monkeypatch.setattr(loop, "BUNCH_SECONDS", bunch_seconds)
+    preset = recipe.Preset(layers=1, width=32, heads=4, hidden=48, context=16, batch=3, lr=0.01)
+    corpus, random = Corpus(TEXT, preset.context), np.random.default_rng(5)
+    trainer = loop.Trainer(corpus, preset, device, seed=5, eager=False)
+    model = copy.deepcopy(trainer.model)
+    list(trainer.run(12, tmp_path, validate_every=7))
+
+    optimizer, expected = recipe.make_optimizer(model, preset.lr), []
+    step = recipe.make_step(model, optimizer, half=device == "cuda")
+    for number in range(1, 13):
+        for group in optimizer.param_groups:
+            group["lr"] = recipe.learning_rate(number, 12, preset.lr)
+        windows = np.array([corpus.train[at : at + 17] for at in random.integers(len(corpus.train) - 16, size=3)])
+        expected.append(step(mg.tensor(windows[:, :-1]), mg.tensor(windows[:, 1:])).item())
+    assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx(
+        expected, abs=1e-4 if device == "cpu" else 3e-2
+    )
+
+
+def test_best_validation_is_reported(run, monkeypatch):
+    losses = iter([(2.0, True), (1.25, False), (1.5, True)])
+    monkeypatch.setattr(loop.Trainer, "validation_loss", lambda *args: next(losses))
+    out = run(
+        "train", "--data", "text.txt", *TINY, "--steps", 5, "--validate-every", 2, "--device", "cpu", "--out", "o"
+    )
+    assert [line["step"] for line in metrics("o") if "val_loss" in line] == [2, 4, 5]
+    assert all(words in out for words in ("Best validation loss 1.2500, at step 4 after", "a sample", "loss 1.5000."))
 
 
 def test_progress_bar_on_a_terminal(run, monkeypatch):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 
 IGNORED = -100  # cross_entropy's default ignore_index
-Batch = tuple[np.ndarray, np.ndarray]
 
 
 def read_text(path: Path | None) -> str:
@@ -44,19 +42,18 @@ class Corpus:
         self.alphabet, self.context = "".join(sorted(set(text))), context
         self.train, self.validation = np.split(encode(text, self.alphabet), [split])
 
-    def random_batch(self, size: int, random: np.random.Generator) -> Batch:
-        starts = random.integers(len(self.train) - self.context, size=(size, 1))
-        windows = self.train[starts + np.arange(self.context + 1)]
-        return windows[:, :-1], windows[:, 1:]
+    def random_starts(self, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+        """Where training windows begin. Drawing many at once gives the same as drawing them a few at a time."""
+        return random.integers(len(self.train) - self.context, size=shape)
 
-    def validation_batches(self, size: int, at_most: int | None = None) -> Iterator[Batch]:
+    def validation_batches(self, size: int, at_most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Windows that do not overlap, and predict every character but the first once. The last batch is padded.
 
-        `at_most` picks that many batches' worth of windows, spread evenly.
+        Ids and targets are [batches, size, context]. `at_most` picks that many batches of windows, spread evenly.
         """
         padding = (0, -(len(self.validation) - 1) % (size * self.context))
         ids = np.pad(self.validation[:-1], padding).reshape(-1, self.context)
         targets = np.pad(self.validation[1:], padding, constant_values=IGNORED).reshape(-1, self.context)
         count = len(ids) if at_most is None else min(len(ids), at_most * size)
-        for rows in (np.arange(count) * len(ids) // count).reshape(-1, size):
-            yield ids[rows], targets[rows]
+        rows = (np.arange(count) * len(ids) // count).reshape(-1, size)
+        return ids[rows], targets[rows]
