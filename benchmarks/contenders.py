@@ -95,7 +95,8 @@ LIBRARIES = {
 def serve(name: str, workload: Workload, device: str, weights: Path, caches: Path, pipe: Connection) -> None:
     """A contender's process. It reports its first steps, times rounds of the lengths asked, and reports its memory."""
     os.environ.update({variable: str(caches / variable) for variable in CACHES})
-    os.environ.update(JAX_PLATFORMS=device, XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu" if device == "cuda" else "cpu"  # so that it cannot fall back quietly
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
     os.environ["MINIGRAD_CUDNN"] = "1" if name == "minigrad-cudnn" else "0"
     module, set_up = LIBRARIES[name.partition("-")[0]]
     importlib.import_module("cudnn" if name == "minigrad-cudnn" else module)
