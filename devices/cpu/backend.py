@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+import operator
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index, bytes_moved
-from minigrad.compiler.expr import Call
+from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
-from minigrad.compiler.printer import value_type
-from minigrad.core import dtypes
-from minigrad.devices.cache import dealt, in_parallel, read_source
+from minigrad.devices.cache import dealt, in_parallel
+from minigrad.devices.common import routine as routines
 from minigrad.devices.common.backend import NativeBackend
 from minigrad.devices.common.routine import Words
-from minigrad.devices.cpu import runtime
+from minigrad.devices.cpu import matmul, runtime
 from minigrad.devices.cpu.dialect import CpuPrinter
 from minigrad.devices.cpu.routines import function_of
 
@@ -33,12 +33,15 @@ class Task(NamedTuple):
     keeps: object = None  # alive
 
 
+class Bound(NamedTuple):
+    """What a call of a hand-written kernel launches, and the addresses for the gaps in its arguments."""
+
+    launches: list[routines.Launch]
+    addresses: list[int]
+    job: object = None
+
+
 Phases = list[list[Task]]  # of one launch; the tasks of a phase do not depend on each other
-
-
-@functools.cache
-def _matmul(dtype: dtypes.DType) -> int:
-    return runtime.pointer(runtime.load(f"typedef {value_type(dtype)} T;\n{read_source('cpu/matmul.c')}"), "mg_matmul")
 
 
 class CpuBackend(NativeBackend):
@@ -52,55 +55,56 @@ class CpuBackend(NativeBackend):
         return array.ctypes.data
 
     def multiplies(self, node: Node) -> bool:
-        return node.metas[0].dtype in (dtypes.float32, dtypes.float64)
+        return node.metas[0].dtype in matmul.DTYPES
+
+    def adds(self, node: Node, addend: Operand) -> bool:
+        return self.multiplies(node) and self.routine(node) is None
 
     def source(self, program: Program, name: str) -> str:
         return CpuPrinter(program).function(name)
 
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CpuSegment]:
-        batches = [launch for segment in segments for launch in segment if isinstance(launch, Batch)]
-        programs = list(dict.fromkeys(kernel.program for batch in batches for kernel in batch.kernels))
+        launches = list(itertools.chain(*segments))
+        calls = {call: self._bind(call, address) for call in launches if isinstance(call, Call)}
+        kernels = (kernel for batch in launches if isinstance(batch, Batch) for kernel in batch.kernels)
+        programs = list(dict.fromkeys(kernel.program for kernel in kernels))
         texts = [self.source(program, f"kernel{i}") for i, program in enumerate(programs)]
         files = dealt(texts, at_least=4)
-        libraries = in_parallel(runtime.load, ["\n\n".join(texts[i] for i in file) for file in files])
+
+        # All that the step needs is compiled side by side. The generated files are the longest, so they start first.
+        sources = dict.fromkeys([*(each.source for call in calls.values() for each in call.launches), runtime.source()])
+        builds = [partial(runtime.load, "\n\n".join(texts[i] for i in file)) for file in files]
+        libraries = in_parallel(operator.call, [*builds, *(partial(runtime.library_of, source) for source in sources)])
         functions = {
             programs[i]: runtime.pointer(library, f"kernel{i}")
-            for library, file in zip(libraries, files, strict=True)
+            for library, file in zip(libraries, files, strict=False)
             for i in file
         }
 
         def phases(launch: Launch) -> Phases:
             if isinstance(launch, Batch):
                 return [[Task(functions[kernel.program], kernel.pointers(address)) for kernel in launch.kernels]]
-            if (routine := self.routine(launch.node)) is None:
-                return [[Task(*_library_call(launch, address))]]
-            job, addresses = routine.bind(launch, address)
-            return [[Task(function_of(each), Words(each).fill(addresses), job)] for each in job.launches]
+            call = calls[launch]
+            return [[Task(function_of(each), Words(each).fill(call.addresses), call.job)] for each in call.launches]
 
         return [CpuSegment(segment, [*map(phases, segment)]) for segment in segments]
 
+    def _bind(self, call: Call, address: Address) -> Bound:
+        if (routine := self.routine(call.node)) is None:
+            return Bound([_library_launch(call, address)], [])
+        job, addresses = routine.bind(call, address)
+        return Bound(job.launches, addresses, job)
 
-def _library_call(call: Call, address: Address) -> tuple[int, list[int]]:
-    """The function and the arguments that its comment in the C file lists."""
-    (a, b), (out,) = call.inputs, call.writes
-    pointers, shape, dtype = [address(a), address(b), address(out)], out.meta.shape, out.meta.dtype
+
+def _library_launch(call: Call, address: Address) -> routines.Launch:
+    """The arguments are those that the function's comment in the C file lists."""
+    (a, b, *addend), (out,) = call.inputs, call.writes
+    if call.node.op.name == "matmul":
+        return matmul.launch(a, b, addend[0] if addend else None, out, address)
+    words, (rows, *row) = [address(a), address(b), address(out), b.meta.numel], out.meta.shape or (1,)
     if call.node.op.name == "take_rows":
-        return runtime.pointer(runtime.library(), "mg_take_rows"), [
-            *pointers,
-            b.meta.numel,
-            out.meta.nbytes // b.meta.numel,
-        ]
-    if call.node.op.name == "add_rows":
-        return runtime.pointer(runtime.library(), f"mg_add_rows_{dtype}"), [
-            *pointers,
-            b.meta.numel,
-            math.prod(shape[1:]),
-            shape[0],
-        ]
-    a_strides, b_strides = ((0,) * (len(shape) - x.meta.ndim) + x.strides for x in (a, b))
-    batch = [n for axis in zip(shape[:-2], a_strides, b_strides, strict=False) for n in axis]
-    sizes = [*shape[-2:], a.meta.shape[-1]]
-    return _matmul(dtype), [*pointers, *sizes, *a_strides[-2:], *b_strides[-2:], len(shape) - 2, *batch]
+        return routines.Launch(runtime.source(), "mg_take_rows", [*words, out.meta.nbytes // b.meta.numel])
+    return routines.Launch(runtime.source(), f"mg_add_rows_{out.meta.dtype}", [*words, math.prod(row), rows])
 
 
 class CpuSegment:

@@ -1,157 +1,198 @@
-// c[batch] = a[batch] b[batch], for a [M, K] and b [K, N] with any strides, and a contiguous c. T is the type.
+// c = a b + addend, for a batch of a [M, K] and b [K, N] with any strides, and a contiguous c.
 //
-// This runs on the step's own threads; a BLAS would bring a second pool that fights them for the cores.
-// Threads share the batch, or else the rows or the columns of c. A thread copies a block of b into panels
-// NR wide, which stay in L2, and sweeps them with MR rows of a, which stay in L1. The MR x NR tile of c lives
-// in registers, so each multiply-add costs well under one load.
+// This runs on the step's own threads; a BLAS would bring a second pool that fights them for the cores. Each thread
+// takes a rectangle of c, and works through it in blocks, each of which stays in one level of the memory:
+//   L2          a block of a, a slab of K deep
+//   L1 and L2   a panel of b, as deep and NR wide, copied so that it is read in order
+//   registers   a tile of c, MR x NR
+// An element's sum has one order, whatever the number of threads.
 
-#if defined(__AVX512F__)
-enum { VECTOR_BYTES = 64, MR = 8 };
-#elif defined(__AVX__)
-enum { VECTOR_BYTES = 32, MR = 6 };
-#elif defined(__aarch64__)
-enum { VECTOR_BYTES = 16, MR = 8 };
-#else
-enum { VECTOR_BYTES = 16, MR = 6 };
-#endif
-enum { LANES = VECTOR_BYTES / sizeof(T), NR = 2 * LANES, KC = 256, MC = 48, PANEL_ELEMENTS = 256 * 1024 / sizeof(T) };
+enum { MR = 6, NR = MAX_VECTORS * LANES, SLAB = 256, THIN_SLAB = 64, BLOCK = 384 * 1024 / sizeof(T) };
 
-#ifdef __clang__
-#pragma clang fp contract(fast)
-#else
-#pragma GCC optimize("fp-contract=fast")
-#endif
-
-typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));
 typedef struct {
-  const T* at;
-  int64_t row, column;  // strides
-} Matrix;
+  Matrix a, b, addend;  // addend.at may be null
+  T* c;
+  int64_t m, n, k, c_row;
+} Product;
 
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+// Memory that will be needed soon. Tiles ask for a little of it as they go, so that it arrives behind their arithmetic.
+typedef struct {
+  Matrix x;
+  int64_t rows, columns, done;
+} Wanted;
 
-// One whole tile of c. It is a function of its own so that the compiler gives it all the registers.
-static __attribute__((noinline)) void tile(const T* a, int64_t a_row, int64_t a_column, const T* panel, int64_t depth,
-                                           T* c, int64_t c_row, bool add) {
-  Vector sum[MR][2];
-  for (int i = 0; i < MR; i++) {
-    sum[i][0] = sum[i][1] = (Vector){0};
-    __builtin_prefetch(c + i * c_row, 1);
-    __builtin_prefetch(c + i * c_row + NR - 1, 1);
-  }
-  const T* end = panel + depth * NR;
+static Wanted wanted(Matrix x, int64_t rows, int64_t columns) {
+  return x.column == 1 ? (Wanted){x, rows, columns, 0} : (Wanted){transposed(x), x.row == 1 ? columns : 0, rows, 0};
+}
+
+MG_INLINE void fetch_some(Wanted* w) {
+  if (w->rows <= 0) return;
+  UNROLLED for (int line = 0; line < 4; line++) __builtin_prefetch(w->x.at + w->done + line * LINE, 0, 2);
+  if ((w->done += 4 * LINE) >= w->columns) w->done = 0, w->x.at += w->x.row, w->rows--;
+}
+
+// No tile hangs over the edge of c. The last one moves up, and leaves out the rows that are `done`; its last vector
+// moves left, and computes some columns a second time.
+typedef struct {
+  Matrix a, terms[2];  // the terms are added to the product: earlier slabs' sums, and the addend
+  const T* panel;
+  T* c;
+  int64_t c_row, depth, term_count, done, last_vector;
+  Wanted next_a, next_b;
+} Tile;
+
+MG_INLINE void tile(int vectors, Tile* t) {
+  Vector sum[MR][MAX_VECTORS];
+  UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int v = 0; v < vectors; v++) sum[i][v] = (Vector){0};
+  Matrix a = t->a;
+  const T* b = t->panel;
+  int64_t round = 0;
   do {
-    const Vector left = *(const Vector*)panel, right = *(const Vector*)(panel + LANES);
-    for (int i = 0; i < MR; i++) {
-      sum[i][0] += a[i * a_row] * left;
-      sum[i][1] += a[i * a_row] * right;
-    }
-    a += a_column;
-  } while ((panel += NR) < end);
-#pragma GCC unroll 8
-  for (int i = 0; i < MR; i++) {
-    Vector* out = (Vector*)(c + i * c_row);
-    if (add) sum[i][0] += out[0], sum[i][1] += out[1];
-    out[0] = sum[i][0], out[1] = sum[i][1];
-  }
+    if (round < MR) UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(t->c + round * t->c_row + v * LANES, 0, 2);
+    fetch_some(&t->next_a), fetch_some(&t->next_a), fetch_some(&t->next_b);
+    const T* end = t->panel + smaller(++round * 16, t->depth) * vectors * LANES;
+    do {
+      __builtin_prefetch(a.at + 6 * a.column + MR - 1);  // a transposed a has a cache line for each step
+      add_outer_product(MR, vectors, sum, a, b);
+      a.at += a.column;
+    } while ((b += vectors * LANES) < end);
+  } while (round * 16 < t->depth);
+
+  const int64_t last = t->last_vector, c_row = t->c_row, done = t->done;
+  for (const Matrix* term = t->terms; term < t->terms + t->term_count; term++)
+    UNROLLED for (int i = 0; i < MR; i++)
+      UNROLLED for (int v = 0; v < vectors; v++) sum[i][v] += VECTOR(term->at + i * term->row + (v + 1 < vectors ? v * LANES : last));
+  T* c = t->c;
+  UNROLLED for (int i = 0; i < MR; i++, c += c_row)
+    if (i >= done) UNROLLED for (int v = 0; v < vectors; v++) VECTOR(c + (v + 1 < vectors ? v * LANES : last)) = sum[i][v];
 }
 
-// A tile at the edge of c, of which only `rows` x `columns` exist.
-static void edge_tile(Matrix a, const T* panel, int64_t depth, T* c, int64_t c_row, int rows, int columns, bool add) {
+// A function for each width, so that the compiler gives its sums the registers.
+#define TILE(vectors) static void tile_##vectors(Tile* t) { if (vectors <= MAX_VECTORS) tile(vectors, t); }
+TILE(1) TILE(2) TILE(3) TILE(4)
+static void (*const tiles[])(Tile*) = {0, tile_1, tile_2, tile_3, tile_4};
+
+// Where c has less than MR rows or LANES columns, a whole tile is computed elsewhere.
+static void small_tile(Tile* t, int64_t rows, int64_t columns) {
   T whole[MR * NR];
-  tile(a.at, a.row, a.column, panel, depth, whole, NR, false);
-  for (int i = 0; i < rows; i++)
-    for (int j = 0; j < columns; j++) c[i * c_row + j] = (add ? c[i * c_row + j] : 0) + whole[i * NR + j];
+  Tile aside = {.a = t->a, .panel = t->panel, .c = whole, .c_row = NR, .depth = t->depth, .next_b = t->next_b};
+  aside.last_vector = t->last_vector;
+  tiles[ceil_divide(columns, LANES)](&aside);
+  t->next_b = aside.next_b;
+  for (int64_t i = t->done; i < rows; i++)
+    for (int64_t j = 0; j < columns; j++) {
+      T sum = whole[i * NR + j];
+      for (int n = 0; n < t->term_count; n++) sum += t->terms[n].at[i * t->terms[n].row + j];
+      t->c[i * t->c_row + j] = sum;
+    }
 }
 
-// Four rows of four, transposed in registers.
-static void transpose_4x4(const T* from, int64_t from_row, T* to) {
-  typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T)), may_alias));
-  const Four a = *(const Four*)from, b = *(const Four*)(from + from_row);
-  const Four c = *(const Four*)(from + 2 * from_row), d = *(const Four*)(from + 3 * from_row);
-  const Four ab0 = {a[0], b[0], a[1], b[1]}, ab1 = {a[2], b[2], a[3], b[3]};
-  const Four cd0 = {c[0], d[0], c[1], d[1]}, cd1 = {c[2], d[2], c[3], d[3]};
-  *(Four*)to = (Four){ab0[0], ab0[1], cd0[0], cd0[1]};
-  *(Four*)(to + NR) = (Four){ab0[2], ab0[3], cd0[2], cd0[3]};
-  *(Four*)(to + 2 * NR) = (Four){ab1[0], ab1[1], cd1[0], cd1[1]};
-  *(Four*)(to + 3 * NR) = (Four){ab1[2], ab1[3], cd1[2], cd1[3]};
-}
-
-// b[depth, columns] as panels [depth, NR], the last one filled up with zeros.
-static void pack(Matrix b, int64_t depth, int64_t columns, T* restrict panels) {
-  const int64_t whole = columns / NR * NR;
-  int64_t done = 0;  // rows of the whole panels that a fast path has copied
-  if (b.column == 1) {
-    for (; done < depth; done++)
-      for (int64_t j = 0; j < whole; j += NR) memcpy(panels + j * depth + done * NR, b.at + done * b.row + j, NR * sizeof(T));
-  } else if (b.row == 1) {
-    done = depth / 4 * 4;
-    for (int64_t j = 0; j < whole; j += 4)
-      for (int64_t k = 0; k < done; k += 4)
-        transpose_4x4(b.at + j * b.column + k, b.column, panels + j / NR * NR * depth + k * NR + j % NR);
+// A strip of tiles down c, from one panel of b.
+static void sweep(Tile* t, Product p, bool adds_to_c) {
+  T panel[SLAB * NR] ALIGNED;
+  const int64_t vectors = ceil_divide(p.n, LANES), width = vectors * LANES;
+  t->panel = panel, t->depth = p.k, t->c_row = p.c_row, t->last_vector = p.n < LANES ? 0 : p.n - LANES;
+  if (p.n < LANES) memset(panel, 0, p.k * LANES * sizeof(T));
+  copy(p.b, p.k, p.n < width ? width - LANES : width, panel, width);
+  if (p.n < width) copy(from(p.b, 0, t->last_vector), p.k, smaller(p.n, LANES), panel + width - LANES, width);
+  for (int64_t i = 0; i < p.m; i += MR) {
+    const int64_t top = p.m < MR ? 0 : smaller(i, p.m - MR);
+    t->a = from(p.a, top, 0), t->c = p.c + top * p.c_row, t->done = i - top, t->term_count = 0;
+    if (adds_to_c) t->terms[t->term_count++] = (Matrix){t->c, p.c_row, 1};
+    if (p.addend.at) t->terms[t->term_count++] = from(p.addend, top, 0);
+    if (p.m < MR || p.n < LANES) small_tile(t, smaller(MR, p.m), p.n);
+    else tiles[vectors](t);
   }
-  for (int64_t j = 0; j < columns; j += NR)
-    for (int64_t k = j < whole ? done : 0; k < depth; k++)
-      for (int64_t n = 0; n < NR; n++) panels[j * depth + k * NR + n] = j + n < columns ? b.at[k * b.row + (j + n) * b.column] : 0;
 }
 
-static void multiply(Matrix a, Matrix b, T* c, int64_t c_row, int64_t m, int64_t n, int64_t k) {
-  static _Thread_local T panels[PANEL_ELEMENTS] __attribute__((aligned(64)));
-  T gathered[KC * MC];
-  const int64_t slabs = (k + KC - 1) / KC, slab = (k + slabs - 1) / slabs, block = PANEL_ELEMENTS / slab / NR * NR;
-  for (int64_t k0 = 0; k0 < k; k0 += slab) {
-    for (int64_t j0 = 0; j0 < n; j0 += block) {
-      const int64_t depth = smaller(slab, k - k0), columns = smaller(block, n - j0);
-      const bool scattered = a.row == 1 && depth * a.column > 4096;  // transposed, and spread too wide for L1
-      pack((Matrix){b.at + k0 * b.row + j0 * b.column, b.row, b.column}, depth, columns, panels);
-      for (int64_t i = 0; i < m; i += MR) {
-        const int rows = smaller(MR, m - i);
-        Matrix strip = {a.at + i * a.row + k0 * a.column, a.row, a.column};
-        if (rows < MR) {
-          for (int64_t p = 0; p < depth; p++)
-            for (int r = 0; r < MR; r++) gathered[p * MR + r] = r < rows ? strip.at[r * a.row + p * a.column] : 0;
-          strip = (Matrix){gathered, 1, MR};
-        } else if (scattered) {
-          if (i % MC == 0)
-            for (int64_t p = 0, count = smaller(MC, m - i) / MR * MR; p < depth; p++)
-              for (int64_t r = 0; r < count; r += MR) memcpy(gathered + r * depth + p * MR, strip.at + p * a.column + r, MR * sizeof(T));
-          strip = (Matrix){gathered + i % MC * depth, 1, MR};
-        }
-        for (int64_t j = 0; j < columns; j += NR) {
-          T* out = c + i * c_row + j0 + j;
-          if (rows == MR && j + NR <= columns)
-            tile(strip.at, strip.row, strip.column, panels + j * depth, depth, out, c_row, k0 > 0);
-          else
-            edge_tile(strip, panels + j * depth, depth, out, c_row, rows, smaller(NR, columns - j), k0 > 0);
-        }
+static Product part(Product p, int64_t i, int64_t bottom, int64_t j, int64_t right) {
+  if (p.addend.at) p.addend = from(p.addend, i, j);
+  p.a = from(p.a, i, 0), p.b = from(p.b, 0, j), p.c += i * p.c_row + j;
+  p.m = bottom - i, p.n = right - j;
+  return p;
+}
+
+// Where the `which`th of `count` nearly equal pieces starts, at a multiple of `unit`.
+static int64_t cut(int64_t size, int64_t unit, int64_t which, int64_t count) {
+  return smaller(size, ceil_divide(ceil_divide(size, unit) * which, count) * unit);
+}
+
+// One block of a, times all of b.
+static void multiply_block(Product p, int64_t slab, bool gathers) {
+  static _Thread_local T gathered[BLOCK] ALIGNED;
+  const int64_t panels = ceil_divide(p.n, NR);
+  Tile t = {0};
+  for (int64_t k = 0; k < p.k; k += slab) {
+    Product layer = p;
+    layer.a = from(p.a, 0, k), layer.b = from(p.b, k, 0), layer.k = smaller(slab, p.k - k);
+    const int64_t next_depth = smaller(slab, p.k - k - layer.k);
+    if (next_depth) layer.addend.at = 0;
+    if (gathers || p.m < MR) {
+      if (p.m < MR) memset(gathered, 0, MR * slab * sizeof(T));
+      copy(layer.a, p.m, layer.k, gathered, slab);
+      layer.a = (Matrix){gathered, slab, 1};
+    }
+    for (int64_t i = 0; i < panels; i++) {
+      const int64_t left = cut(p.n, LANES, i, panels), right = cut(p.n, LANES, i + 1, panels);
+      if (i + 1 < panels) {
+        t.next_b = wanted(from(layer.b, 0, right), layer.k, smaller(NR, p.n - right));
+      } else if (next_depth) {
+        t.next_b = wanted(from(p.b, k + slab, 0), next_depth, smaller(NR, p.n));
+        if (layer.a.column != 1) t.next_a = wanted(from(p.a, 0, k + slab), p.m, next_depth);
       }
+      sweep(&t, part(layer, 0, p.m, left, right), k > 0);
     }
   }
 }
 
-// args: a, b, c, M, N, K, a's two strides, b's two, the number of batch axes, and for each of those its
-// size and its strides in a and b.
-int mg_matmul(const int64_t* args, int thread, int threads) {
-  const int64_t m = args[3], n = args[4], k = args[5], rank = args[10], *axes = args + 11;
-  int64_t batch = 1;
-  for (int64_t d = 0; d < rank; d++) batch *= axes[3 * d];
-  const int parts = batch % threads == 0 || batch >= 8 * threads ? 1 : threads;  // of each product
-  const int64_t end = mg_share(batch * parts, thread + 1, threads);
-  for (int64_t task = mg_share(batch * parts, thread, threads); task < end; task++) {
-    Matrix a = {(const T*)args[0], args[6], args[7]}, b = {(const T*)args[1], args[8], args[9]};
-    T* c = (T*)args[2] + task / parts * m * n;
-    for (int64_t d = rank - 1, rest = task / parts; d >= 0; rest /= axes[3 * d], d--) {
-      a.at += rest % axes[3 * d] * axes[3 * d + 1];
-      b.at += rest % axes[3 * d] * axes[3 * d + 2];
+// With very few rows or columns, copying b would cost more than the product. Both operands run along K here.
+static void multiply_by_dots(Product p) {
+  const bool tall = p.m > p.n;  // the larger operand is read once
+  for (int64_t outer = 0; outer < (tall ? p.m : p.n); outer++)
+    for (int64_t inner = 0; inner < (tall ? p.n : p.m); inner++) {
+      const int64_t i = tall ? outer : inner, j = tall ? inner : outer;
+      const T sum = dot(from(p.a, i, 0).at, from(p.b, 0, j).at, p.k);
+      p.c[i * p.c_row + j] = p.addend.at ? sum + *from(p.addend, i, j).at : sum;
     }
-    const int64_t size = m >= n ? m : n, unit = m >= n ? MR : NR, units = (size + unit - 1) / unit;
-    const int64_t first = mg_share(units, task % parts, parts) * unit;
-    const int64_t count = smaller(size, mg_share(units, task % parts + 1, parts) * unit) - first;
-    if (count <= 0) continue;
-    if (m >= n)
-      multiply((Matrix){a.at + first * a.row, a.row, a.column}, b, c + first * n, n, count, n, k);
-    else
-      multiply(a, (Matrix){b.at + first * b.column, b.row, b.column}, c + first, n, m, count, k);
+}
+
+// One thread's rectangle. What decides the order of the sums depends on the whole product alone.
+static void multiply(Product whole, int64_t which, int64_t parts) {
+  int64_t across = 1;  // the squarer the rectangles, the less is read twice
+  for (int64_t n = 2; n <= parts; n++)
+    if (parts % n == 0 && whole.m * n + whole.n * (parts / n) < whole.m * across + whole.n * (parts / across)) across = n;
+  const int64_t i = which / across, j = which % across, down = parts / across;
+  const Product p = part(whole, cut(whole.m, 1, i, down), cut(whole.m, 1, i + 1, down), cut(whole.n, LANES, j, across),
+                         cut(whole.n, LANES, j + 1, across));
+  if (!p.m || !p.n) return;
+  if (p.a.column == 1 && p.b.row == 1 && smaller(whole.m, whole.n) < 4) return multiply_by_dots(p);
+  // Rows that lie far apart compete for a few sets of the cache. Copying them pays if many panels read them.
+  const bool gathers = whole.n > 6 * NR && (p.a.column != 1 || p.a.row * sizeof(T) >= 4096);
+  const int64_t slabs = ceil_divide(p.k, gathers || p.a.column == 1 ? SLAB : THIN_SLAB);
+  const int64_t slab = ceil_divide(ceil_divide(p.k, slabs), LINE) * LINE, blocks = ceil_divide(p.m, BLOCK / slab / MR * MR);
+  for (int64_t n = 0; n < blocks; n++)
+    multiply_block(part(p, cut(p.m, MR, n, blocks), cut(p.m, MR, n + 1, blocks), 0, p.n), slab, gathers);
+}
+
+typedef struct {
+  Product product;
+  int64_t rank;
+  struct { int64_t size, a_stride, b_stride; } batch[];
+} Matmul;
+
+int mg_matmul(const Matmul* args, int thread, int threads) {
+  int64_t count = 1;
+  for (int64_t d = 0; d < args->rank; d++) count *= args->batch[d].size;
+  const int parts = count % threads == 0 || count >= 8 * threads ? 1 : threads;  // of each product
+  const int64_t end = mg_share(count * parts, thread + 1, threads);
+  for (int64_t task = mg_share(count * parts, thread, threads); task < end; task++) {
+    Product p = args->product;
+    p.c += task / parts * p.m * p.n;
+    for (int64_t d = args->rank - 1, rest = task / parts; d >= 0; rest /= args->batch[d--].size) {
+      p.a.at += rest % args->batch[d].size * args->batch[d].a_stride;
+      p.b.at += rest % args->batch[d].size * args->batch[d].b_stride;
+    }
+    multiply(p, task % parts, parts);
   }
   return 0;
 }

@@ -10,7 +10,7 @@ from typing import Any
 from minigrad.core.device import Device
 from minigrad.core.meta import Meta
 from minigrad.devices.common import arguments
-from minigrad.devices.common.routine import Job, Launch, Routine, Source, Words
+from minigrad.devices.common.routine import Job, Launch, Routine, Words
 from minigrad.devices.cpu import runtime
 from minigrad.ops.partial_concat import window
 from minigrad.ops.rope import Options
@@ -23,13 +23,8 @@ SHORT_BYTES = 1 << 15  # topk_short's work for a row grows with n k
 MAX_PARTS = 1 << 24  # only what is used of the struct exists
 
 
-@functools.cache
-def _library(source: Source) -> Any:
-    return source.built(runtime.load, f"cpu/{source.name}.c")
-
-
 def function_of(launch: Launch) -> int:
-    return runtime.pointer(_library(launch.source), launch.function)
+    return runtime.pointer(runtime.library_of(launch.source), launch.function)
 
 
 class CpuRoutine(Routine):

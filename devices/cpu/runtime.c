@@ -3,6 +3,7 @@
 // Every kernel has the signature below. All threads call it, each does its share, and a barrier separates
 // phases. So a step enters C once, and starts threads once.
 
+#include <pthread.h>
 #ifdef _OPENMP
 #include <omp.h>
 #else
@@ -17,16 +18,52 @@ typedef struct {
   int64_t phase;  // tasks of one phase do not depend on each other
 } Task;
 
+// OpenMP's own barrier makes a system call each time. This one spins, and makes one only if a thread fell asleep.
+typedef struct {
+  _Alignas(64) int64_t arrivals;  // at all barriers so far
+  _Alignas(64) int sleepers;
+  pthread_mutex_t lock;
+  pthread_cond_t opened;
+} Barrier;
+
+#define READ(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
+#define ADD(x, n) __atomic_add_fetch(&(x), n, __ATOMIC_SEQ_CST)
+enum { SPINS = 1 << 14 };  // a millisecond or so
+
+static void meet(Barrier* b, int64_t arrivals, bool spins) {
+  if (ADD(b->arrivals, 1) == arrivals) {
+    if (!READ(b->sleepers)) return;
+    pthread_mutex_lock(&b->lock);
+    pthread_cond_broadcast(&b->opened);
+    pthread_mutex_unlock(&b->lock);
+    return;
+  }
+  for (int i = 0; spins && i < SPINS; i++) {
+    if (READ(b->arrivals) >= arrivals) return;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+  }
+  pthread_mutex_lock(&b->lock);
+  ADD(b->sleepers, 1);
+  while (READ(b->arrivals) < arrivals) pthread_cond_wait(&b->opened, &b->lock);
+  ADD(b->sleepers, -1);
+  pthread_mutex_unlock(&b->lock);
+}
+
 // Returns the phase that met a bad index, or INT64_MAX. Nothing after that phase runs.
-int64_t mg_run(const Task* tasks, int64_t count, int team) {
+int64_t mg_run(const Task* tasks, int64_t count, int team, bool spins) {
+  Barrier barrier = {.lock = PTHREAD_MUTEX_INITIALIZER, .opened = PTHREAD_COND_INITIALIZER};
   int64_t failed = INT64_MAX;
 #pragma omp parallel num_threads(team) if (team > 1)
   {
     const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    for (int64_t i = 0; i < count; i++) {
+    for (int64_t i = 0, arrivals = 0; i < count; i++) {
       if (tasks[i].kernel(tasks[i].args, thread, threads)) __atomic_store_n(&failed, tasks[i].phase, __ATOMIC_RELAXED);
       if (i + 1 < count && tasks[i + 1].phase != tasks[i].phase) {
-#pragma omp barrier
+        if (threads > 1) meet(&barrier, arrivals += threads, spins);
         // A fast thread may already have failed in the next phase; all must still meet at its barrier.
         if (__atomic_load_n(&failed, __ATOMIC_RELAXED) <= tasks[i].phase) break;
       }

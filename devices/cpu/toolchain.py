@@ -48,9 +48,10 @@ def _run(command: list[str], source: str = "") -> str:
     return done.stdout
 
 
-def _works(command: tuple[str, ...], source: str) -> bool:
+def _works(compiler: Compiler, source: str) -> bool:
+    """A probe that compiled is in the cache like any kernel, so a later process need not compile it again."""
     try:
-        _compile(command, source)
+        compiler.load(source)
     except (OSError, RuntimeError):
         return False
     return True
@@ -62,10 +63,12 @@ def find() -> Compiler | None:
     on_x86 = platform.machine().lower() in ("x86_64", "amd64")
     native = ("-march=native", "-mprefer-vector-width=512") if on_x86 else ("-mcpu=native",)
     for command in ((*name, *_FLAGS, *tuning) for name in names for tuning in (native, ())):
-        openmp = _works((*command, "-fopenmp"), _OPENMP_PROBE)
-        if openmp or _works(command, _PROBE):
-            command += ("-fopenmp",) if openmp else ("-fopenmp-simd",) * _works((*command, "-fopenmp-simd"), _PROBE)
-            macros = sorted(_run([*command, "-dM", "-E", "-x", "c", "-"]).splitlines())
+        try:
+            macros = "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c", "-"]).splitlines()))
             version = _run([*command, "--version"]).partition("\n")[0]
-            return Compiler(command, version, openmp, "\n".join(macros))
+        except (OSError, RuntimeError):
+            continue
+        for flags, probe in ((("-fopenmp",), _OPENMP_PROBE), (("-fopenmp-simd",), _PROBE), ((), _PROBE)):
+            if _works(compiler := Compiler((*command, *flags), version, "-fopenmp" in flags, macros), probe):
+                return compiler
     return None
