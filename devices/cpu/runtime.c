@@ -4,6 +4,7 @@
 // phases. So a step enters C once, and starts threads once.
 
 #include <pthread.h>
+#include <sched.h>
 #ifdef _OPENMP
 #include <omp.h>
 #else
@@ -38,8 +39,9 @@ static void meet(Barrier* b, int64_t arrivals, bool spins) {
     pthread_mutex_unlock(&b->lock);
     return;
   }
-  for (int i = 0; spins && i < SPINS; i++) {
+  for (int i = 1; spins && i < SPINS; i++) {
     if (READ(b->arrivals) >= arrivals) return;
+    if (i % 128 == 0) sched_yield();  // on a busy machine, the awaited thread may need this very core
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
