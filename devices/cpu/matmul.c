@@ -43,7 +43,7 @@ typedef struct {
 
 MG_INLINE void tile(int vectors, Tile* t) {
   Vector sum[MR][MAX_VECTORS];
-  UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int v = 0; v < vectors; v++) sum[i][v] = (Vector){0};
+  EACH_SUM(i, MR, v, vectors) sum[i][v] = (Vector){0};
   Matrix a = t->a;
   const T* b = t->panel;
   int64_t round = 0;
@@ -60,8 +60,7 @@ MG_INLINE void tile(int vectors, Tile* t) {
 
   const int64_t last = t->last_vector, c_row = t->c_row, done = t->done;
   for (const Matrix* term = t->terms; term < t->terms + t->term_count; term++)
-    UNROLLED for (int i = 0; i < MR; i++)
-      UNROLLED for (int v = 0; v < vectors; v++) sum[i][v] += VECTOR(term->at + i * term->row + (v + 1 < vectors ? v * LANES : last));
+    EACH_SUM(i, MR, v, vectors) sum[i][v] += VECTOR(term->at + i * term->row + (v + 1 < vectors ? v * LANES : last));
   T* c = t->c;
   UNROLLED for (int i = 0; i < MR; i++, c += c_row)
     if (i >= done) UNROLLED for (int v = 0; v < vectors; v++) VECTOR(c + (v + 1 < vectors ? v * LANES : last)) = sum[i][v];

@@ -10,8 +10,9 @@ from typing import Any
 from minigrad.core.device import Device
 from minigrad.core.meta import Meta
 from minigrad.devices.common import arguments
+from minigrad.devices.common.attention import can_read
 from minigrad.devices.common.routine import Job, Launch, Routine, Words
-from minigrad.devices.cpu import runtime
+from minigrad.devices.cpu import attention, runtime
 from minigrad.ops.partial_concat import window
 from minigrad.ops.rope import Options
 
@@ -116,3 +117,5 @@ def register(device: Device) -> None:
     routine("clip_grad", partial(_clip, function="clip_grad")).register("never")
     routine("topk", _topk).register("always")
     routine("topk_grad", _topk_grad).register("always")
+    routine("attention", attention.forward, can_read).register("always", only=attention.accepts)
+    routine("attention_grad", attention.backward, can_read).register("always", only=attention.accepts)

@@ -16,9 +16,10 @@ enum { LANES = VECTOR_BYTES / sizeof(T), MAX_VECTORS = REGISTERS / 8, LINE = 64 
 #ifdef __clang__
 #pragma clang fp contract(fast)
 #else
-#pragma GCC optimize("O2", "no-tree-vectorize", "fp-contract=fast")  // the vectors are explicit; more only compiles longer
+#pragma GCC optimize("O2", "fp-contract=fast")  // O3 would only take longer
 #endif
 #define UNROLLED _Pragma("GCC unroll 16")
+#define EACH_SUM(i, height, v, vectors) UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int v = 0; v < vectors; v++)
 #define ALIGNED __attribute__((aligned(64)))
 
 typedef T Vector __attribute__((vector_size(VECTOR_BYTES)));
