@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 FORMAT = "v1"
 _DIGEST_BYTES = 32
@@ -74,7 +74,7 @@ def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     return cores
 
 
-def in_parallel(build: Callable[[str], Item], sources: Sequence[str]) -> list[Item]:
+def in_parallel(build: Callable[[Any], Item], sources: Sequence[Any]) -> list[Item]:
     with ThreadPoolExecutor(usable_cores()) as pool:
         return list(pool.map(build, sources))
 

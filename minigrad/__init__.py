@@ -34,6 +34,7 @@ from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.devices.cpu.source import CSource
 from minigrad.devices.cuda.source import CudaSource
+from minigrad.devices.determinism import are_deterministic_algorithms_enabled, use_deterministic_algorithms
 from minigrad.functions import (
     arange,
     cat,
@@ -148,17 +149,17 @@ unsqueeze = _function(Tensor.unsqueeze)
 # fmt: off
 __all__ = [
     "CSource", "CompileError", "CudaSource", "Device", "FallbackError", "Meta", "OpcheckError", "Tensor", "abs", "add",
-    "all", "amax", "amin", "any", "arange", "argmax", "argmin", "autocast", "autograd", "bfloat16", "bool", "cat",
-    "check_device", "chunk", "clamp", "clip", "clone", "compile", "complex128", "complex64", "conj", "cos", "cuda",
-    "device", "disable_kernels", "div", "double", "dtype", "empty", "empty_like", "enable_grad", "eq", "erf", "exp",
-    "expm1", "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide", "full", "full_like",
-    "gather", "ge", "gradcheck", "gt", "half", "imag", "int", "int32", "int64", "int8", "is_grad_enabled", "isfinite",
-    "isnan", "le", "log", "log1p", "log_softmax", "long", "lt", "manual_seed", "matmul", "max", "maximum", "mean",
-    "min", "minimum", "mul", "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "ones", "ones_like", "opcheck", "ops",
-    "optim", "partial_concat", "permute", "pow", "profile", "promote_types", "rand", "rand_like", "randint", "randn",
-    "randn_like", "real", "register_device", "register_kernel", "register_op", "relu", "remainder", "reshape", "rope",
-    "rsqrt", "sigmoid", "sin", "softmax", "split", "sqrt", "square", "squeeze", "stack", "strict", "sub", "sum", "tanh",
-    "tensor", "topk", "transpose", "uint8", "unbind", "unsqueeze", "viz", "where", "which_kernel", "xpu", "zeros",
-    "zeros_like",
+    "all", "amax", "amin", "any", "arange", "are_deterministic_algorithms_enabled", "argmax", "argmin", "autocast",
+    "autograd", "bfloat16", "bool", "cat", "check_device", "chunk", "clamp", "clip", "clone", "compile", "complex128",
+    "complex64", "conj", "cos", "cuda", "device", "disable_kernels", "div", "double", "dtype", "empty", "empty_like",
+    "enable_grad", "eq", "erf", "exp", "expm1", "flatten", "flip", "float", "float16", "float32", "float64", "floor",
+    "floor_divide", "full", "full_like", "gather", "ge", "gradcheck", "gt", "half", "imag", "int", "int32", "int64",
+    "int8", "is_grad_enabled", "isfinite", "isnan", "le", "log", "log1p", "log_softmax", "long", "lt", "manual_seed",
+    "matmul", "max", "maximum", "mean", "min", "minimum", "mul", "narrow", "ne", "neg", "nn", "no_grad", "nonzero",
+    "ones", "ones_like", "opcheck", "ops", "optim", "partial_concat", "permute", "pow", "profile", "promote_types",
+    "rand", "rand_like", "randint", "randn", "randn_like", "real", "register_device", "register_kernel", "register_op",
+    "relu", "remainder", "reshape", "rope", "rsqrt", "sigmoid", "sin", "softmax", "split", "sqrt", "square", "squeeze",
+    "stack", "strict", "sub", "sum", "tanh", "tensor", "topk", "transpose", "uint8", "unbind", "unsqueeze",
+    "use_deterministic_algorithms", "viz", "where", "which_kernel", "xpu", "zeros", "zeros_like",
 ]
 # fmt: on

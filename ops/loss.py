@@ -32,8 +32,10 @@ def _targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor,
 
 def _forward(logits: Tensor, target: Tensor, *, ignore_index: int) -> Tensor:
     counts, is_target = _targets(logits, target, ignore_index)
-    picked = where(is_target, wide(logits).log_softmax(1), 0).sum(1, True)
-    return where(counts, -picked, 0).squeeze(1).to(logits.dtype)
+    x = wide(logits)
+    x = x - x.amax(1, True) if x.numel() else x
+    losses = x.exp().sum(1, True).log() - where(is_target, x, 0).sum(1, True)  # both sums in one pass
+    return where(counts, losses, 0).squeeze(1).to(logits.dtype)
 
 
 def _backward(ctx: Context, g: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from test_ops import samples
 import minigrad as mg
 from minigrad.compiler.backend import Batch
 from minigrad.devices.cache import read_source
-from minigrad.devices.cuda import nvrtc, routines
-from minigrad.devices.cuda.backend import Entry
+from minigrad.devices.cuda import driver, nvrtc, routines
+from minigrad.devices.cuda.entry import Entry
 from minigrad.models import Transformer
 from minigrad.training import recipe
 
@@ -60,7 +60,7 @@ def test_routines(architecture, dtypes, monkeypatch):
             return lambda addresses: None
 
     monkeypatch.setattr(routines, "CudaRoutine", Planned)
-    monkeypatch.setattr(routines, "_fault_flag", lambda: 0)
+    monkeypatch.setattr(driver, "fault_address", lambda: 0)
     monkeypatch.setattr(cpu, "kernels", {})
     routines.register(cpu)
     for name in cpu.kernels:

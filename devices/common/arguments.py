@@ -23,7 +23,7 @@ def source(name: str, *types: str, operands: int = 1, **numbers: int) -> Source:
     return Source(name, "\n".join([*types, *defines]))
 
 
-def _number_type(name: str, dtype: DType) -> str:
+def number_type(name: str, dtype: DType) -> str:
     read, write = "(x)", "(x)"
     if dtype in dtypes.HALVES:
         read = f"mg_unpack_{dtype}(x)"
@@ -79,7 +79,7 @@ class Clip:
         order = sorted(range(out.meta.ndim), key=lambda d: -out.strides[d])
         columns = [out.shape, *(_broadcast_strides(operand, out.meta.ndim) for operand in self.operands)]
         self.axes = Axes.of(*(tuple(column[d] for d in order) for column in columns))
-        self.types = (_number_type("T", dtype), f"typedef {memory_type(x.meta.dtype)} X;", "#define X_as_T(x) (T)(x)")
+        self.types = (number_type("T", dtype), f"typedef {memory_type(x.meta.dtype)} X;", "#define X_as_T(x) (T)(x)")
 
         def bound(given: Any, absent: float) -> Fields:
             return [given, 0] if isinstance(given, Window) else [None, _bits(absent if given is None else given, dtype)]
@@ -98,7 +98,7 @@ def _heads(xs: Sequence[Window]) -> Fields:
 
 
 def rope_source(x: Window, table: Window | None = None, **flags: int) -> Source:
-    return source("rope", _number_type("T", x.meta.dtype), _number_type("Table", (table or x).meta.dtype), **flags)
+    return source("rope", number_type("T", x.meta.dtype), number_type("Table", (table or x).meta.dtype), **flags)
 
 
 def table_strides(table: Window) -> Shape:

@@ -22,6 +22,7 @@ class NativeBackend(Backend):
     """A backend that fuses, and runs its device's routines inside the step."""
 
     device: str
+    overwrites = True
 
     def computes_in(self, dtype: dtypes.DType) -> bool:
         return not dtype.is_complex
@@ -64,6 +65,9 @@ class NativeBackend(Backend):
         if (routine := self.routine(node)) is None:
             return super().result_strides(node, inputs)
         return routine.result_strides(inputs, [var.meta for var in node.outputs])
+
+    def rows_to_fold(self, rows: int, columns: int) -> int:
+        return 16 if rows >= 128 and columns >= 16 else 1
 
     def can_multiply(self, node: Node, operand: Operand) -> bool:
         """Can the backend's matmul read this window as it lies?"""

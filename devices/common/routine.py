@@ -156,7 +156,7 @@ class Routine:
             return self.accepts(*inputs, **attrs) if verdict is True else verdict
 
         accepts, name = self.accepts if only is None else narrowed, f"built-in {self.language}"
-        name += ", also in compiled steps" * (only is not None)
+        name += ", also in compiled steps" * (in_compiled == "alone" and only is not None)
         register_kernel(self.op, self.device, self, accepts=accepts, in_compiled=in_compiled, name=name)
 
     def accepts(self, *inputs: Any, **attrs: Any) -> bool | str:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from minigrad.compiler.kernel import Program
-from minigrad.compiler.printer import Printer, block, unravel
+from minigrad.compiler.printer import Printer, block, can_take_any_size, unravel
+from minigrad.devices.common.routine import Launch, Source, Window
 
 LANES = 16
 TASK_ELEMENTS = 2048  # the most that a task of an elementwise kernel covers
@@ -19,41 +21,61 @@ ROWS_AT_ONCE = 64  # when the vector runs across rows
 
 
 class CpuPrinter(Printer):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, any_size: bool = False) -> None:
         rank = program.row_rank
         if rank is None:
-            fitting = (r for r in range(len(program.axes)) if math.prod(program.axes[r:]) <= TASK_ELEMENTS)
-            rank = next(fitting, len(program.axes) - 1)
-        super().__init__(program, rank)
+            ranks = range(int(any_size), len(program.axes))
+            rank = next((r for r in ranks if math.prod(program.axes[r:]) <= TASK_ELEMENTS), len(program.axes) - 1)
+        super().__init__(program, rank, any_size)
         self.last = len(self.axes) - 1
-        self.in_chunks = not self.reduces and self.columns > TASK_ELEMENTS
+        self.in_chunks = program.row_rank is None and (self.columns > TASK_ELEMENTS or (any_size and not rank))
+
+    def launch(self, pointers: Sequence[Window]) -> Launch:
+        """The kernel by itself, for eager mode."""
+        text = CpuPrinter(self.program, can_take_any_size(self.program)).function("fused")
+        return Launch(Source(None, text), "fused", [*pointers, self.axes[0]])
 
     def function(self, name: str) -> str:
         slots = enumerate(self.pointer_types())
         lines = [f"{kind} restrict {self.pointer(slot)} = ({kind})args[{slot}];" for slot, kind in slots]
         lines += ["int flag = 0, *fault = &flag;"] * self.program.can_fault
-        rows = list(self.axes[: self.row_rank])
+        lines += [f"const {self.index_type} size = args[{len(self.pointer_types())}];"] * self.any_size
         one_round = len({self.round[i] for i in self.reduces}) == 1
         if self.runs_across_rows and one_round and not any(self.per_element[i] for i in self.stores):
-            lines += self._tasks(rows[:-1], rows[-1], ROWS_AT_ONCE, self._across_rows())
+            lines += self._chunks(self.row_rank - 1, ROWS_AT_ONCE, self._across_rows())
         elif self.in_chunks:
-            lines += self._tasks(rows, self.columns, TASK_ELEMENTS, self.row())
+            lines += self._chunks(self.last, TASK_ELEMENTS, self.row())
+        elif self.folds:
+            lines += self._tasks(self.count(0, self.row_rank, self.program.folded_rows), self._folding())
         else:
-            lines += self._tasks(rows, 1, 1, self.row())
+            lines += self._tasks(self.count(0, self.row_rank) if self.row_rank else "1", self._row_at("task"))
         lines.append(f"return {'flag' if self.program.can_fault else 0};")
         return "\n".join(block(f"int {name}(const int64_t* args, int thread, int threads)", lines))
 
-    def _tasks(self, outer: list[int], length: int, chunk: int, body: list[str]) -> list[str]:
-        """A task is one position of the `outer` axes, and `width` steps from `first` along an axis of `length`."""
-        chunks, index = -(-length // chunk), self.index_type
-        *coordinates, which = unravel("task", [*outer, chunks])
-        lines = self.define_axes(0, coordinates)
-        if length > 1:
-            width = chunk if length % chunk == 0 else f"first + {chunk} <= {length} ? {chunk} : {length % chunk}"
-            lines.append(f"const {index} first = {which} * {chunk}, width = {width};")
-        total = math.prod(outer) * chunks
+    def _tasks(self, total: str, body: list[str]) -> list[str]:
         start, end = (f"mg_share({total}, {thread}, threads)" for thread in ("thread", "thread + 1"))
-        return block(f"for ({index} task = {start}, end = {end}; task < end; task++)", lines + body)
+        return block(f"for ({self.index_type} task = {start}, end = {end}; task < end; task++)", body)
+
+    def _row_at(self, number: str) -> list[str]:
+        return self.define_axes(0, unravel(number, self.axes[: self.row_rank])) + self.row()
+
+    def _chunks(self, axis: int, chunk: int, body: list[str]) -> list[str]:
+        """A task is one position of the axes before `axis`, and `width` steps from `first` along it."""
+        length, chunks = self.count(axis, axis + 1), self.count(axis, axis + 1, chunk)
+        *coordinates, which = unravel("task", [*self.axes[:axis], -(-self.axes[axis] // chunk)])
+        is_even = length.isdigit() and int(length) % chunk == 0
+        width = chunk if is_even else f"first + {chunk} <= {length} ? {chunk} : {length} - first"
+        lines = [
+            *self.define_axes(0, coordinates),
+            f"const {self.index_type} first = {which} * {chunk}, width = {width};",
+        ]
+        return self._tasks(f"(int64_t){self.count(0, axis)} * {chunks}" if axis else chunks, lines + body)
+
+    def _folding(self) -> list[str]:
+        """A task is the rows that fold into one."""
+        starts = [f"{self.pointer_of(i)}[task * {self.columns} + column] = {self.start(i)[1]};" for i in self.folds]
+        first, end = (f"{task} * {self.program.folded_rows}" for task in ("task", "(task + 1)"))
+        return self._loop("column", 0, self.columns, starts) + self._loop("row", first, end, self._row_at("row"))
 
     def _loop(self, variable: str, start: object, end: object, body: list[str], *, vector: bool = False) -> list[str]:
         head = f"for ({self.index_type} {variable} = {start}; {variable} < {end}; {variable}++)"

@@ -10,7 +10,7 @@ import numpy as np
 from minigrad.core.device import Device, register_device
 from minigrad.core.dtypes import FLOATS
 from minigrad.core.kernels import register_kernel
-from minigrad.devices.cuda import cublas, driver, routines
+from minigrad.devices.cuda import cublas, driver, ordered, routines
 from minigrad.devices.cuda.backend import CudaBackend
 
 
@@ -37,6 +37,12 @@ class CudaDevice(Device):
         driver.fault_flag().check()
         return array.get(order="C").reshape(array.shape)
 
+    def assign(self, target: Any, source: Any) -> None:
+        if source.flags.c_contiguous and target.flags.c_contiguous and source.size:  # half the host's time
+            target.data.copy_from_device_async(source.data, target.nbytes)
+        else:
+            target[...] = source
+
     def shares_memory(self, array: Any, owner: Any) -> bool:
         return array.data.mem is owner.data.mem
 
@@ -50,3 +56,4 @@ register_device(_device)
 routines.register(_device)
 # A compiled step has its own way to cuBLAS, which a CUDA graph can capture.
 register_kernel("matmul", "cuda", cublas.matmul, dtypes=FLOATS, in_compiled="never", name="cuBLAS")
+register_kernel("add_rows", "cuda", ordered.add_rows, accepts=ordered.accepts, name="ordered")

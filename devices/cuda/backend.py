@@ -5,67 +5,37 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index
-from minigrad.compiler.expr import Call, Operand
+from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index, flops
+from minigrad.compiler.expr import Buffer, Call, Operand, pitched
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
-from minigrad.compiler.printer import block
+from minigrad.core import dtypes
+from minigrad.core.meta import Meta, Shape
 from minigrad.devices.cache import dealt, in_parallel, read_source
 from minigrad.devices.common.backend import NativeBackend
-from minigrad.devices.cuda import cublas, driver, nvrtc
-from minigrad.devices.cuda.dialect import THREADS, CudaPrinter
+from minigrad.devices.cuda import cublas, cudnn, driver, nvrtc, routines
+from minigrad.devices.cuda.dialect import THREADS
+from minigrad.devices.cuda.entry import Entry
+from minigrad.devices.cuda.ordered import row_kernels
+from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
+from minigrad.devices.cuda.tuning import Work, fastest
 
-MAX_PARAMETERS = 256  # a kernel's parameters must fit in 4 kB
-
-
-class Entry(NamedTuple):
-    """A launch's `__global__` function. Launches with equal entries share it."""
-
-    programs: tuple[Program, ...]
-    from_table: bool  # are its kernels and pointers listed in device memory, instead of passed as parameters?
-    writes_state: bool
-
-    @staticmethod
-    def of(batch: Batch) -> Entry:
-        programs = tuple(dict.fromkeys(kernel.program for kernel in batch.kernels))
-        from_table = len(batch.kernels) > 1 or len(batch.kernels[0].buffers) > MAX_PARAMETERS
-        return Entry(programs, from_table, any(buffer.memory.is_input for buffer in batch.writes))
-
-    def source(self, name: str) -> str:
-        printers = [CudaPrinter(program) for program in self.programs]
-        lines = ["if (*fault) return;"] * self.writes_state
-        if self.from_table:
-            # The table: each kernel's first block; then where its record is; then the records, each the
-            # number of a program and its pointers.
-            parameters = ["const int64_t* table", "int count"]
-            lines += [
-                "const int which = mg_find_kernel(table, count);",
-                "const int64_t* record = table + table[count + which];",
-            ]
-            for i, printer in enumerate(printers):
-                pointers = ", ".join(f"({kind})record[{slot + 1}]" for slot, kind in enumerate(printer.pointer_types()))
-                lines.append(f"if (record[0] == {i}) return {name}_{i}(blockIdx.x - table[which], fault, {pointers});")
-        else:
-            parameters = [f"{kind} __restrict__ b{slot}" for slot, kind in enumerate(printers[0].pointer_types())]
-            lines.append(f"{name}_0(blockIdx.x, fault, {', '.join(f'b{slot}' for slot in range(len(parameters)))});")
-        head = f'extern "C" __global__ void __launch_bounds__({THREADS}) {name}(int* fault, {", ".join(parameters)})'
-        functions = [printer.function(f"{name}_{i}") for i, printer in enumerate(printers)]
-        return "\n\n".join([*functions, "\n".join(block(head, lines))])
-
-
-@functools.cache
-def _row_kernels() -> Any:
-    return nvrtc.load(read_source("cuda/rows.cu"))
+TUNED_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many of cuBLASLt's algorithms timed
+FOLDING_WARPS = 2048  # that a kernel keeps, when it gives each several rows
 
 
 class CudaBackend(NativeBackend):
     device = "cuda"
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
+    overlap = 4
+
+    def settings(self) -> Hashable:
+        return cudnn.is_wanted()
 
     def address(self, array: Any) -> int:
         return array.data.ptr
@@ -76,30 +46,70 @@ class CudaBackend(NativeBackend):
     def can_multiply(self, node: Node, operand: Operand) -> bool:
         return _matrices(node, operand) is not None
 
+    def _calls_cublas(self, node: Node) -> bool:
+        return node.op.name == "matmul" and self.routine(node) is None
+
+    def row_pitch(self, node: Node, meta: Meta) -> int:
+        """Tensor cores want aligned rows, which a vocabulary of 50,257 does not give."""
+        length, unit = meta.shape[-1], cublas.ALIGNMENT // 2
+        pads = self._calls_cublas(node) and node.metas[0].dtype in dtypes.HALVES and length > 4 * unit
+        return -(-length // unit) * unit if pads else length
+
+    def result_strides(self, node: Node, inputs: list[Any]) -> list[Shape]:
+        if self._calls_cublas(node):
+            return [pitched(var.meta.shape, self.row_pitch(node, var.meta)) for var in node.outputs]
+        return super().result_strides(node, inputs)
+
+    def adds(self, node: Node, addend: Operand) -> bool:
+        is_aligned = all(n % 8 == 0 for meta in node.metas for n in meta.shape[1:])
+        return self._calls_cublas(node) and is_aligned and addend.meta.dtype is not dtypes.float64
+
+    def rows_to_fold(self, rows: int, columns: int) -> int:
+        return min(64, max(1, rows * max(1, columns // 1024) // FOLDING_WARPS)) if 64 <= columns <= 8192 else 1
+
     def source(self, program: Program, name: str) -> str:
         return Entry((program,), from_table=False, writes_state=False).source(name)
 
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CudaSegment]:
-        batches = [launch for segment in segments for launch in segment if isinstance(launch, Batch)]
-        entries = list(dict.fromkeys(map(Entry.of, batches)))
+        launches = list(itertools.chain(*segments))
+        entry_of = {x: Entry.of(x) for x in launches if isinstance(x, Batch)}
+        called = {x: routine for x in launches if isinstance(x, Call) and (routine := self.routine(x.node))}
+        jobs = {call: routine.bind(call, address) for call, routine in called.items()}
+
+        # Everything compiles side by side, the largest sources first.
+        entries = list(dict.fromkeys(entry_of.values()))
         texts = [entry.source(f"kernel{i}") for i, entry in enumerate(entries)]
-        files, architecture = dealt(texts, at_least=2), driver.architecture()
-        sources = ["\n\n".join(texts[i] for i in file) for file in files]
-        paths = in_parallel(functools.partial(nvrtc.compile_kernels, architecture=architecture), sources)
+        files, architecture = dealt(texts, at_least=1), driver.architecture()
+        compiled = functools.partial(nvrtc.compile_kernels, architecture=architecture)
+        sources = dict.fromkeys(launch.source for job, _ in jobs.values() for launch in job.launches)
+        chores = [functools.partial(source.built, compiled, *routines.files_of(source)) for source in sources]
+        if any(isinstance(x, Call) and x not in called and x.node.op.name != "matmul" for x in launches):
+            chores.append(functools.partial(compiled, read_source("cuda/rows.cu")))
+        chores += [functools.partial(compiled, "\n\n".join(texts[i] for i in file)) for file in files]
+        paths = in_parallel(lambda chore: chore(), chores)[len(chores) - len(files) :]
         modules = [driver.cupy().RawModule(path=str(path)) for path in paths]
         functions = {
             entries[i]: m.get_function(f"kernel{i}") for m, file in zip(modules, files, strict=True) for i in file
         }
+        products = functools.cache(_product)
 
-        def bind(launch: Launch) -> Callable[[], None]:
+        def bind(launch: Launch) -> Work:
             if isinstance(launch, Batch):
-                return _fused(launch, functions[Entry.of(launch)], address)
-            if (routine := self.routine(launch.node)) is None:
-                return _library_call(launch, address)
-            job, addresses = routine.bind(launch, address)
-            return functools.partial(routine.load(job), addresses)
+                return _plain(entry_of[launch].launcher(launch, functions[entry_of[launch]], address))
+            if launch not in called:
+                is_matmul = launch.node.op.name == "matmul"
+                return _matmul(launch, address, products) if is_matmul else _plain(_row_call(launch, address))
+            job, addresses = jobs[launch]
+            own = _plain(functools.partial(called[launch].load(job), addresses))
+            if called[launch].plan is not routines.attention.plan or not cudnn.takes(launch):
+                return own
+            return fastest(repr(cudnn.problem(launch)), [lambda: own, lambda: cudnn.prepare(launch, address)])
 
-        return [CudaSegment(segment, [*map(bind, segment)]) for segment in segments]
+        return [CudaSegment(segment, [*map(bind, segment)], address) for segment in segments]
+
+
+def _plain(start: Callable[[], None]) -> Work:
+    return Work(lambda workspace: start())
 
 
 def _batches_agree(node: Node) -> bool:
@@ -112,36 +122,39 @@ def _matrices(node: Node, operand: Operand) -> Any:
     return cublas.describe(operand.meta.shape, operand.strides, node.outputs[0].meta.shape[:-2])
 
 
-def _launcher(function: Any, blocks: int, *args: Any) -> Callable[[], None]:
-    return functools.partial(function, (blocks,), (THREADS,), args)
+def _product(problem: cublas.Problem, count: int) -> list[tuple[Callable[..., None], int]]:
+    product = cublas.Product(problem)
+    return [(product.launcher(algorithm), algorithm.workspace) for algorithm in product.algorithms(count)]
 
 
-def _fused(batch: Batch, function: Any, address: Address) -> Callable[[], None]:
-    entry, fault = Entry.of(batch), driver.fault_flag().array
-    blocks = {program: CudaPrinter(program).blocks for program in entry.programs}
-    *starts, total = itertools.accumulate((blocks[kernel.program] for kernel in batch.kernels), initial=0)
-    if not entry.from_table:
-        return _launcher(function, total, fault, *map(np.uint64, batch.kernels[0].pointers(address)))
-    records = [[entry.programs.index(kernel.program), *kernel.pointers(address)] for kernel in batch.kernels]
-    *places, _ = itertools.accumulate(map(len, records), initial=2 * len(records))
-    table = driver.cupy().array([*starts, *places, *itertools.chain(*records)], np.int64)
-    return _launcher(function, total, fault, table, np.int32(len(records)))
+def _matmul(call: Call, address: Address, products: Callable[..., list[tuple[Callable[..., None], int]]]) -> Work:
+    (a, b, *addend), (out,) = call.inputs, call.results
+    problem = cublas.Problem(
+        *(_matrices(call.node, a), _matrices(call.node, b), out.meta.shape, a.meta.shape[-1], out.strides[-2]),
+        *(
+            a.meta.dtype,
+            out.meta.dtype,
+            (math.gcd(address(a), cublas.ALIGNMENT), math.gcd(address(b), cublas.ALIGNMENT)),
+        ),
+        addend=None if not addend else "matrix" if addend[0].strides[0] else "bias",
+    )
+    addresses = [*map(address, (out, *call.inputs))]
+
+    def way(start: Callable[..., None], size: int) -> Callable[[], Work]:
+        return lambda: Work(lambda workspace: start(workspace, *addresses), size)
+
+    found = products(problem, TUNED_ALGORITHMS if flops(call) >= TUNED_FLOPS else 1)
+    return fastest(f"{problem} {cublas.version()}", [way(*each) for each in found])
 
 
-def _library_call(call: Call, address: Address) -> Callable[[], None]:
-    (a, b), (out,), name = call.inputs, call.writes, call.node.op.name
-    if name == "matmul":
-        cublas.handle()  # made now, because making it allocates
-        left, right = [(address(x), _matrices(call.node, x)) for x in (a, b)]
-        types = a.meta.dtype, out.meta.dtype
-        return functools.partial(cublas.gemm, left, right, address(out), out.meta.shape, a.meta.shape[-1], types)
+def _row_call(call: Call, address: Address) -> Callable[[], None]:
+    (a, b), (out,) = call.inputs, call.writes
 
     def over(kernel: str, total: int) -> Callable[[], None]:
-        pointers = (np.uint64(address(x)) for x in (a, b, out))
-        sizes = np.int64(total), np.int64(total // b.meta.numel)
-        return _launcher(_row_kernels().get_function(kernel), -(-total // THREADS), *pointers, *sizes)
+        arguments = *(np.uint64(address(x)) for x in (a, b, out)), np.int64(total), np.int64(total // b.meta.numel)
+        return functools.partial(row_kernels().get_function(kernel), (-(-total // THREADS),), (THREADS,), arguments)
 
-    if name == "take_rows":
+    if call.node.op.name == "take_rows":
         unit = math.gcd(16, out.meta.nbytes // b.meta.numel, address(a))
         return over(f"take_rows_{unit}", out.meta.nbytes // unit)
     add, table, cuda = over(f"add_rows_{out.meta.dtype}", a.meta.numel), address(out), driver.cupy().cuda
@@ -153,18 +166,51 @@ def _library_call(call: Call, address: Address) -> Callable[[], None]:
     return zero_and_add
 
 
+def footprint(launch: Launch, address: Address) -> Footprint:
+    """The fault flag counts as memory, at address 0: a kernel looks at it before it overwrites state."""
+
+    def span(buffer: Buffer) -> Span:
+        return address(buffer), address(buffer) + buffer.meta.nbytes
+
+    looks = any(buffer.memory.is_input for buffer in launch.writes)
+    reads, writes = [*map(span, launch.reads)], [*map(span, launch.writes)]
+    return Footprint(reads + [(0, 1)] * looks, writes + [(0, 1)] * launch.can_fault)
+
+
 class CudaSegment:
-    def __init__(self, launches: list[Launch], calls: list[Callable[[], None]]) -> None:
-        self._calls, self._cuda = calls, driver.cupy().cuda  # the calls keep their modules and tables alive
+    def __init__(self, launches: list[Launch], works: list[Work], address: Address) -> None:
+        self._cuda = cuda = driver.cupy().cuda
         checks = [launch for launch in launches if launch.can_fault]
         self._suspects = dict.fromkeys([str(bad_index(checks))] if checks else [])
-        with self._cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            try:
-                for call in calls:
+        turns = assign_streams([footprint(launch, address) for launch in launches])
+        streams = [cuda.Stream(non_blocking=True) for _ in range(1 + max(turn.stream for turn in turns))]
+        self._workspaces = [
+            cuda.alloc(max(work.workspace for work, turn in zip(works, turns, strict=True) if turn.stream == i))
+            for i in range(len(streams))
+        ]
+        self._calls = [  # which keep their modules and tables alive
+            functools.partial(work.start, self._workspaces[turn.stream].ptr)
+            for work, turn in zip(works, turns, strict=True)
+        ]
+
+        def mark(stream: Any) -> Any:
+            return stream.record(cuda.Event(disable_timing=True))
+
+        streams[0].begin_capture()
+        try:
+            for stream in streams[1:]:
+                stream.wait_event(mark(streams[0]))
+            ends = []
+            for call, turn in zip(self._calls, turns, strict=True):
+                with streams[turn.stream] as stream:
+                    for earlier in turn.waits_for:
+                        stream.wait_event(ends[earlier])
                     call()
-            finally:
-                self._graph = stream.end_capture()
+                    ends.append(mark(stream))
+        finally:
+            for stream in streams[1:]:
+                streams[0].wait_event(mark(stream))
+            self._graph = streams[0].end_capture()
 
     def run(self) -> None:
         driver.fault_flag().suspects.update(self._suspects)

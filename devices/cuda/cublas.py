@@ -1,4 +1,4 @@
-"""Matrix products through cuBLAS, called with ctypes because CuPy's own refuse to run under stream capture.
+"""Matrix products through cuBLASLt, called with ctypes because CuPy's own refuse to run under stream capture.
 
 cuBLAS is column-major. A row-major c = a b is the column-major cᵀ = bᵀ aᵀ, so the operands swap places.
 """
@@ -9,8 +9,9 @@ import contextlib
 import ctypes
 import functools
 import math
-import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from ctypes import byref, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,10 +20,20 @@ from minigrad.core.layout import Layout, NotStridedError
 from minigrad.core.meta import Shape
 from minigrad.devices.cuda import driver
 
-_DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType
-_COMPUTE_FLOAT32, _COMPUTE_FLOAT64, _DEFAULT_ALGORITHM = 68, 70, -1
-_FULL_PRECISION_REDUCTION = 16  # a cublasMath_t flag: split sums stay in float32. TF32 is off by default.
-_WORKSPACE_BYTES = 32 << 20  # NVIDIA's advice for Hopper
+WORKSPACE_BYTES = 32 << 20  # the most that an algorithm may ask for; NVIDIA's advice for Hopper
+ALIGNMENT = 16  # bytes. The fast algorithms need every row to start on a multiple.
+
+# From cublasLt.h:
+_DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+_COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}  # neither allows TF32
+_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _ADD_BIAS = 3, 4, 7, 8, 4
+_BATCH_COUNT, _BATCH_STRIDE = 5, 6
+_MAX_WORKSPACE, _REDUCTION_SCHEMES, _FIRST_ALIGNMENT = 1, 3, 5
+_IN_COMPUTE_TYPE = 2  # a sum that is split stays in float32, and has a fixed order
+
+
+class Algorithm(ctypes.Structure):
+    _fields_ = (("opaque", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int32 * 6))
 
 
 class Matrices(NamedTuple):
@@ -47,73 +58,151 @@ def describe(shape: Shape, strides: Shape, batch: Shape) -> Matrices | None:
     return None
 
 
-class _Handle:
-    def __init__(self) -> None:
-        self.library, self.pointer, self.lock = driver.library("cublas"), ctypes.c_void_p(), threading.Lock()
-        self.library.cublasGetStatusString.restype = ctypes.c_char_p
-        self.workspace = driver.cupy().empty(_WORKSPACE_BYTES, np.uint8)  # so that cuBLAS never allocates in a capture
-        self.stream: int | None = None
-        self.call("cublasCreate_v2", ctypes.byref(self.pointer))
-        self.call("cublasSetMathMode", self.pointer, _FULL_PRECISION_REDUCTION)
+class Problem(NamedTuple):
+    """out = a b, plus an addend: a bias for each column, or a contiguous matrix."""
 
-    def call(self, name: str, *args: object) -> None:
-        if status := getattr(self.library, name)(*args):
-            raise RuntimeError(f"{name}: {self.library.cublasGetStatusString(status).decode()}")
-
-    def use_current_stream(self) -> None:
-        stream = driver.cupy().cuda.get_current_stream().ptr
-        if stream != self.stream:  # setting the stream also resets the workspace
-            self.call("cublasSetStream_v2", self.pointer, ctypes.c_void_p(stream))
-            workspace = ctypes.c_void_p(self.workspace.data.ptr), ctypes.c_size_t(_WORKSPACE_BYTES)
-            self.call("cublasSetWorkspace_v2", self.pointer, *workspace)
-            self.stream = stream
+    a: Matrices
+    b: Matrices
+    shape: Shape  # of out
+    depth: int
+    pitch: int  # of out's rows
+    dtype: dtypes.DType
+    out_dtype: dtypes.DType
+    alignments: tuple[int, int]  # of a's address and b's
+    addend: Literal["bias", "matrix"] | None = None
 
 
-handle = functools.cache(_Handle)
+@functools.cache
+def _library() -> tuple[ctypes.CDLL, c_void_p]:
+    library, handle = driver.library("cublasLt"), c_void_p()
+    library.cublasLtGetStatusString.restype, library.cublasLtGetVersion.restype = ctypes.c_char_p, c_size_t
+    library.cublasLtMatmul.argtypes = [c_void_p] * 14 + [c_size_t, c_void_p]
+    driver.cupy().cuda.runtime.free(0)  # makes the context current
+    if status := library.cublasLtCreate(byref(handle)):
+        raise RuntimeError(f"cublasLtCreate: {library.cublasLtGetStatusString(status).decode()}")
+    return library, handle
 
 
-def gemm(
-    a: tuple[int, Matrices],
-    b: tuple[int, Matrices],
-    out: int,
-    shape: Shape,
-    depth: int,
-    types: tuple[dtypes.DType, ...],
-) -> None:
-    """Queue out = a b on the current stream. `shape` is out's; `types` are the operands' and the result's."""
-    *batch, rows, columns = shape
-    if max(rows, columns, depth, math.prod(batch)) >= 2**31:
-        raise ValueError(f"matmul: cuBLAS takes sizes below 2^31, got a result of shape {shape} over {depth} terms")
-    double = types[0] is dtypes.float64
-    one, zero = (ctypes.byref((ctypes.c_double if double else ctypes.c_float)(value)) for value in (1, 0))
+def version() -> int:
+    return _library()[0].cublasLtGetVersion()
 
-    def operand(pointer: int, dtype: dtypes.DType, layout: Matrices) -> tuple[object, ...]:
-        return ctypes.c_void_p(pointer), _DATA_TYPES[dtype], layout.leading, ctypes.c_longlong(layout.batch_stride)
 
-    cublas = handle()
-    with cublas.lock:
-        cublas.use_current_stream()
-        cublas.call(
-            "cublasGemmStridedBatchedEx",
-            *(cublas.pointer, int(b[1].transposed), int(a[1].transposed), columns, rows, depth),
-            *(one, *operand(b[0], types[0], b[1]), *operand(a[0], types[0], a[1])),
-            *(zero, *operand(out, types[1], Matrices(False, columns, rows * columns))),
-            *(math.prod(batch), _COMPUTE_FLOAT64 if double else _COMPUTE_FLOAT32, _DEFAULT_ALGORITHM),
+def _check(status: int, name: str) -> None:
+    if status:
+        raise RuntimeError(f"cublasLt{name}: {_library()[0].cublasLtGetStatusString(status).decode()}")
+
+
+class _Description:
+    """One of cuBLASLt's objects."""
+
+    def __init__(self, kind: str, *args: object) -> None:
+        self._kind, self._library, self._as_parameter_ = kind, _library()[0], c_void_p()
+        _check(self._library[f"cublasLt{kind}Create"](byref(self._as_parameter_), *args), f"{kind}Create")
+
+    def set(self, attribute: int, value: Any) -> None:
+        name = f"{self._kind}SetAttribute"
+        _check(self._library[f"cublasLt{name}"](self, attribute, byref(value), c_size_t(ctypes.sizeof(value))), name)
+
+    def __del__(self) -> None:
+        self._library[f"cublasLt{self._kind}Destroy"](self)
+
+
+class Product:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, (*batch, rows, columns), depth = problem, problem.shape, problem.depth
+        if max(rows, columns, depth, math.prod(batch)) >= 2**31:
+            raise ValueError(f"matmul: cuBLAS takes sizes below 2^31, got a result {problem.shape} over {depth} terms")
+
+        def layout(x: Matrices, rows: int, columns: int, dtype: dtypes.DType) -> _Description:
+            sizes = map(c_uint64, (rows, columns) if x.transposed else (columns, rows))
+            made = _Description("MatrixLayout", _DATA_TYPES[dtype], *sizes, c_int64(x.leading))
+            if math.prod(batch) > 1:
+                made.set(_BATCH_COUNT, c_int32(math.prod(batch)))
+                made.set(_BATCH_STRIDE, c_int64(x.batch_stride))
+            return made
+
+        wide, pitch = dtypes.widened(problem.dtype), problem.pitch
+        self._a, self._b = (
+            layout(problem.a, rows, depth, problem.dtype),
+            layout(problem.b, depth, columns, problem.dtype),
         )
+        self._out = layout(Matrices(False, pitch, rows * pitch), rows, columns, problem.out_dtype)
+        self._operation = _Description("MatmulDesc", _COMPUTE_TYPES[wide], _DATA_TYPES[wide])
+        self._operation.set(_TRANSPOSE_A, c_int32(problem.b.transposed))
+        self._operation.set(_TRANSPOSE_B, c_int32(problem.a.transposed))
+        if problem.addend == "bias":
+            self._operation.set(_EPILOGUE, c_int32(_ADD_BIAS))
+        self._factors = np.array([1, problem.addend == "matrix"], wide.numpy)  # of the product, and of the matrix
+
+    def algorithms(self, count: int) -> list[Algorithm]:
+        """Up to `count`, starting with the one that cuBLASLt expects to be fastest."""
+        (library, handle), wishes = _library(), _Description("MatmulPreference")
+        wishes.set(_MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
+        wishes.set(_REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
+        for operand, alignment in enumerate(self.problem.alignments[::-1]):
+            wishes.set(_FIRST_ALIGNMENT + operand, c_int32(alignment))
+        found, number, layouts = (Algorithm * count)(), c_int32(), (self._b, self._a, self._out, self._out)
+        status = library.cublasLtMatmulAlgoGetHeuristic(
+            handle, self._operation, *layouts, wishes, count, found, byref(number)
+        )
+        _check(status, "MatmulAlgoGetHeuristic")
+        if not number.value:
+            raise RuntimeError(f"matmul: cuBLASLt has no algorithm for {self.problem}")
+        return found[: number.value]
+
+    def launcher(self, algorithm: Algorithm) -> Callable[..., None]:
+        """A function of addresses that queues the product on the current stream."""
+        (library, handle), current_stream = _library(), driver.cupy().cuda.get_current_stream
+        one = self._factors.ctypes.data
+        factor, adds, size = one + self._factors.itemsize, self.problem.addend, algorithm.workspace
+
+        def start(workspace: int, out: int, a: int, b: int, addend: int = 0) -> None:
+            if adds == "bias":
+                self._operation.set(_BIAS_POINTER, c_void_p(addend))
+            status = library.cublasLtMatmul(
+                *(handle, self._operation, one, b, self._b, a, self._a, factor, addend if adds == "matrix" else out),
+                *(self._out, out, self._out, byref(algorithm), workspace, size, current_stream().ptr),
+            )
+            _check(status, "Matmul")
+
+        return start
 
 
 def matmul(a: Any, b: Any, *, wide: bool = False) -> Any:
     """The eager kernel."""
-    xp, dtype = driver.cupy(), dtypes.from_numpy(a.dtype)
-    batch, result_type = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), dtypes.widened(dtype) if wide else dtype
-    shape = (*batch, a.shape[-2], b.shape[-1])
-    if not (a.size and b.size):
-        return xp.zeros(shape, result_type.numpy)
-
-    def readable(x: Any) -> tuple[Any, Matrices]:
-        layout = describe(x.shape, tuple(stride // x.itemsize for stride in x.strides), batch)
-        return (x, layout) if layout else readable(xp.broadcast_to(x, (*batch, *x.shape[-2:])).copy())
-
-    (a, a_layout), (b, b_layout), out = readable(a), readable(b), xp.empty(shape, result_type.numpy)
-    gemm((a.data.ptr, a_layout), (b.data.ptr, b_layout), out.data.ptr, shape, a.shape[-1], (dtype, result_type))
+    xp, at = driver.cupy(), (a.data.ptr, b.data.ptr)
+    plan = _eager(a.shape, a.strides, b.shape, b.strides, a.dtype, wide, at[0] % ALIGNMENT, at[1] % ALIGNMENT)
+    if plan.unreadable is not None:
+        x = (a, b)[plan.unreadable]
+        x = xp.broadcast_to(x, (*plan.shape[:-2], *x.shape[-2:])).copy()
+        return matmul(a, x, wide=wide) if plan.unreadable else matmul(x, b, wide=wide)
+    if plan.start is None:
+        return xp.zeros(plan.shape, plan.dtype)
+    out, workspace = xp.ndarray(plan.shape, plan.dtype), xp.cuda.alloc(plan.workspace) if plan.workspace else None
+    plan.start(workspace.ptr if workspace else 0, out.data.ptr, *at)
     return out
+
+
+class _Eager(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+    unreadable: int | None = None  # which operand must be copied first
+    start: Callable[..., None] | None = None  # None if an operand is empty
+    workspace: int = 0
+
+
+@functools.lru_cache(1024)
+def _eager(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, kind: Any, wide: bool, *offsets: int) -> _Eager:
+    dtype, batch = dtypes.from_numpy(kind), np.broadcast_shapes(a[:-2], b[:-2])
+    shape, result = (*batch, a[-2], b[-1]), dtypes.widened(dtype) if wide else dtype
+    if 0 in a + b:
+        return _Eager(shape, result.numpy)
+    left, right = (
+        describe(x, tuple(n // kind.itemsize for n in steps), batch) for x, steps in ((a, a_steps), (b, b_steps))
+    )
+    if left is None or right is None:
+        return _Eager(shape, result.numpy, unreadable=int(left is not None))
+    alignments = math.gcd(offsets[0], ALIGNMENT), math.gcd(offsets[1], ALIGNMENT)
+    product = Product(Problem(left, right, shape, a[-1], b[-1], dtype, result, alignments))
+    (algorithm,) = product.algorithms(1)
+    return _Eager(shape, result.numpy, None, product.launcher(algorithm), algorithm.workspace)

@@ -1,90 +1,167 @@
 """How a fused kernel maps onto a GPU.
 
 A row belongs to `lanes` threads: one, part of a warp, or a whole block. Each takes `vector` neighbouring
-columns at a time, and moves them with one wide access where they are contiguous and aligned. Lanes combine
-their reductions by exchanging registers, in a fixed order. Without reductions, the grid is one long row.
+columns at a time, and moves them with 16-byte accesses where they are contiguous and aligned. Lanes combine
+their reductions by exchanging registers, in a fixed order. Rows that fold into one belong to the same threads, which
+keep the running results in registers. Without reductions, the grid is one long row.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from minigrad.compiler.kernel import Program
-from minigrad.compiler.printer import Printer, block, memory_type, unravel
+from minigrad.compiler.printer import Printer, block, can_take_any_size, memory_type, unravel
+from minigrad.devices.common.routine import Launch, Source, Window
+from minigrad.devices.cuda import driver
 
-THREADS = 256  # in every block, so that any kernels can share a launch
+THREADS = 256  # in a block; kernels that share a launch must agree on it
+MOST_THREADS = 1024  # for very long rows: fewer of them are then open at once, and they stay in the L1 cache
 WARP = 32
 BUSY_THREADS = 1 << 15  # roughly what it takes to fill a large GPU
+UNROLLED_TURNS = 8  # up to this many, a thread's loops are unrolled, and its loads stay in registers between them
 
 
 class CudaPrinter(Printer):
-    def __init__(self, program: Program) -> None:
-        super().__init__(program, program.row_rank or 0)
-        self.last = len(self.axes) - 1
+    def __init__(self, program: Program, any_size: bool = False, *, alone: bool = True) -> None:
+        super().__init__(program, program.row_rank or 0, any_size)
+        self.last, self.by_rows, self.threads = len(self.axes) - 1, program.row_rank is not None, THREADS
         across = self.runs_across_rows
-        self.vector = 1 if across else math.gcd(self.axes[-1], 4)
-        self.groups = self.columns // self.vector
+        self.vector, self.has_tail = (1, False) if across else self._choose_vector()
+        self.group_axes = [*self.axes[self.row_rank : -1], -(-self.axes[-1] // self.vector)]
+        self.groups, self.tasks = math.prod(self.group_axes), self.rows // program.folded_rows
         if not self.reduces:
-            self.lanes, self.blocks = 1, -(-self.groups // THREADS)
-            return
-        if across:
-            wanted = min(WARP, BUSY_THREADS // self.rows, self.groups)
+            self.lanes = self.groups
         else:
-            wanted = THREADS if self.groups >= 2 * THREADS else min(WARP, self.groups)
-        self.lanes = 1 << (max(wanted, 1).bit_length() - 1)
-        self.blocks = -(-self.rows * self.lanes // THREADS)
+            if alone and not across and self.groups >= 2 * MOST_THREADS:
+                self.threads = MOST_THREADS
+            wanted = self.threads if self.groups > UNROLLED_TURNS * WARP else WARP
+            if across:
+                wanted = min(WARP, BUSY_THREADS // (1 if any_size else self.rows))
+            self.lanes = 1 << (max(min(wanted, self.groups), 1).bit_length() - 1)
+        self.turns = -(-self.groups // self.lanes)
+        self.blocks = -(-self.tasks * self.lanes // self.threads)
+        self._in_tail = False
+
+    def _choose_vector(self) -> tuple[int, bool]:
+        """Also, whether a row ends with a part of a vector. That needs rows that are padded, or a single one."""
+        streams = [x for x in self.instructions if x.slot >= 0 and x.strides[-1] == 1 and all(x.strides)]
+        wanted = 8 if streams and max(x.dtype.itemsize for x in streams) <= 2 else 4
+        if self.any_size and not self.last:
+            return wanted, True
+        padded = streams and all(n % wanted == 0 for x in streams for n in (*x.strides[:-1], x.offset))
+        if padded and self.axes[-1] % wanted and self.axes[-1] > 32 * wanted and not self.folds:
+            return wanted, True
+        return math.gcd(self.axes[-1], wanted), False
+
+    def launch(self, pointers: Sequence[Window]) -> Launch:
+        """The kernel by itself, for eager mode."""
+        printer, count = CudaPrinter(self.program, can_take_any_size(self.program)), len(pointers)
+        arguments = [f"({kind})w.at[{slot}]" for slot, kind in enumerate(["int*", *self.pointer_types()])]
+        arguments += [f"w.at[{count + 1}]"] * printer.any_size
+        head = f'extern "C" __global__ void __launch_bounds__({printer.threads}) fused(const Words w)'
+        entry = block(head, [f"work(blockIdx.x, {', '.join(arguments)});"])
+        text = "\n".join([printer.function("work"), f"struct Words {{ int64_t at[{count + 2}]; }};", *entry])
+        words = [driver.fault_address(), *pointers, self.axes[0]]
+        return Launch(Source(None, text), "fused", words, printer.blocks, printer.threads)
 
     def function(self, name: str) -> str:
         """A device function for one block. A launch's entry point calls it."""
-        index = self.index_type if self.blocks * THREADS < 2**31 else "int64_t"
-        lines = [f"const {index} thread = ({index})block * {THREADS} + threadIdx.x;"]
-        if self.reduces:
-            lines += [f"const {self.index_type} row = thread / {self.lanes}, lane = thread % {self.lanes};"]
-            lines += [
-                f"if (row >= {self.rows}) return;",
-                *self.define_axes(0, unravel("row", self.axes[: self.row_rank])),
-            ]
+        index = self.index_type if self.blocks * self.threads < 2**31 else "int64_t"
+        lines = [f"const {index} thread = ({index})block * {self.threads} + threadIdx.x;"]
+        if self.by_rows:
+            task = "task" if self.folds else "row"
+            lines += [f"const {self.index_type} {task} = thread / {self.lanes}, lane = thread % {self.lanes};"]
+            lines += [f"if ({task} >= {self.count(0, self.row_rank, self.program.folded_rows)}) return;"]
+            row = self.define_axes(0, unravel("row", self.axes[: self.row_rank])) + self.row()
+            lines += self._folding(row) if self.folds else row
         else:
-            lines.append(f"if (thread >= {self.groups}) return;")
+            groups = (
+                self.count(0, 1, self.vector)
+                if not self.last
+                else f"{self.count(0, self.last)} * {self.group_axes[-1]}"
+            )
+            lines += [f"if (thread >= {groups if self.any_size else self.groups}) return;", *self.row()]
         pointers = [f"{kind} __restrict__ {self.pointer(slot)}" for slot, kind in enumerate(self.pointer_types())]
-        head = f"MG_INLINE void {name}({', '.join(['unsigned block', 'int* fault', *pointers])})"
-        return "\n".join(block(head, lines + self.row()))
+        parameters = ["unsigned block", "int* fault", *pointers, *[f"{self.index_type} size"] * self.any_size]
+        return "\n".join(block(f"MG_INLINE void {name}({', '.join(parameters)})", lines))
+
+    def _folding(self, row: list[str]) -> list[str]:
+        count, lines = self.program.folded_rows, []
+        for i in self.folds:
+            start = ", ".join([self.start(i)[1]] * self.vector)
+            lines += [f"{self._pack_type(i)} running_{i}[{self.turns}];"]
+            lines += self._turns([f"running_{i}[turn] = {{{start}}};"])
+        head = f"for ({self.index_type} row = task * {count}; row < (task + 1) * {count}; row++)"
+        lines += ["#pragma unroll 1" if self.reduces else "#pragma unroll 4"]
+        lines += block(head, row + ["__syncthreads();"] * (bool(self.reduces) and self.lanes > WARP))
+        place = f"task * {self.groups} + group"
+        stores = [f"(({self._pack_type(i)}*){self.pointer_of(i)})[{place}] = running_{i}[turn];" for i in self.folds]
+        return lines + self._turns(stores)
+
+    def running(self, fold: int) -> str:
+        return f"running_{fold}[turn].at[{'v' if self.vector > 1 else 0}]"
 
     def _is_wide(self, i: int) -> bool:
-        """Can this load or store move a thread's columns at once? Buffers start on 256-byte boundaries."""
+        """Can this load or store move a thread's columns at once? Buffers start on 16-byte boundaries."""
         each = self.instructions[i]
-        if self.vector == 1 or each.slot < 0 or not self.per_element[i] or each.strides[-1] != 1:
+        if self.vector == 1 or self._in_tail or each.kind not in ("load", "store") or each.strides[-1] != 1:
             return False
         masks_hold = each.kind == "store" or not any(self._moves_with_vector(mask) for mask in each.args)
         aligned = all(n % self.vector == 0 for n in (*each.strides[:-1], each.offset))
-        return masks_hold and aligned and each.dtype.itemsize * self.vector <= 16
+        return self.per_element[i] and masks_hold and aligned
 
     def _moves_with_vector(self, i: int) -> bool:
+        """Can this mask differ among a thread's columns? Not if it is a cat's, and the seams fall between vectors."""
+        each = self.instructions[i]
+        if each.name == "inside":
+            position, *bounds = (self.instructions[arg] for arg in each.args)
+            if position.kind == "index" and position.strides[-1] == 1 and all(x.text.isdigit() for x in bounds):
+                numbers = (*position.strides[:-1], position.offset, *(int(bound.text) for bound in bounds))
+                return any(n % self.vector for n in numbers)
         return any(self.instructions[j].strides[self.last :] not in ((), (0,)) for j in self.needed([i], set()))
 
     def element(self, i: int) -> str:
         return f"pack_{i}.at[v]" if self._is_wide(i) else super().element(i)
 
+    def _turns(self, body: list[str]) -> list[str]:
+        """The lanes of a row take its groups of columns in turns."""
+        lines = [f"const {self.index_type} group = turn * {self.lanes} + lane;"]
+        lines += block(f"if (group < {self.groups})", body) if self.groups % self.lanes else body
+        unroll = "#pragma unroll" if self.turns <= UNROLLED_TURNS else "#pragma unroll 4"
+        return [unroll, *block(f"for ({self.index_type} turn = 0; turn < {self.turns}; turn++)", lines)]
+
     def _columns(self, body: list[int], extra: list[str]) -> list[str]:
-        """This thread's columns: wide loads, then the body for each of them, then wide stores."""
-        sizes = [*self.axes[self.row_rank : -1], self.axes[-1] // self.vector]
-        *outer, inner = unravel("group" if self.reduces else "thread", sizes)
+        """This thread's columns."""
+        *outer, inner = unravel("group" if self.by_rows else "thread", self.group_axes)
         lines = self.define_axes(self.row_rank, outer)
         if self.vector == 1:
             lines += [*self.define_axes(self.last, [inner]), *map(self.statement, body), *extra]
         else:
             lines.append(f"const {self.index_type} first = {inner} * {self.vector};")
-            wide = [i for i in body if self._is_wide(i)]
-            loads = [i for i in wide if i not in self.stores]
-            masks = [j for j in self.needed((m for i in loads for m in self.instructions[i].args), set()) if j in body]
-            lines += [*map(self.statement, masks), *map(self._declare_pack, wide)]
-            each = [*self.define_axes(self.last, ["first + v"]), *(self.statement(i) for i in body if i not in masks)]
-            lines += ["#pragma unroll", *block(f"for (int v = 0; v < {self.vector}; v++)", each + extra)]
-            lines += [f"{self._pack_in_memory(i)} = pack_{i};" for i in wide if i in self.stores]
-        if not self.reduces:
-            return lines
-        head = f"for ({self.index_type} group = lane; group < {self.groups}; group += {self.lanes})"
-        return ["#pragma unroll 4", *block(head, lines)]
+            lines += self._with_tail(body, extra) if self.has_tail else self._whole_vector(body, extra)
+        return self._turns(lines) if self.by_rows else lines
+
+    def _whole_vector(self, body: list[int], extra: list[str]) -> list[str]:
+        """Wide loads, then the body for each column, then wide stores."""
+        wide = [i for i in body if self._is_wide(i)]
+        loads = [i for i in wide if i not in self.stores]
+        masks = [j for j in self.needed((m for i in loads for m in self.instructions[i].args), set()) if j in body]
+        lines = [*self.define_axes(self.last, ["first"] * bool(masks)), *map(self.statement, masks)]
+        each = [*self.define_axes(self.last, ["first + v"]), *map(self.statement, body), *extra]
+        lines += [*map(self._declare_pack, wide), "#pragma unroll"]
+        lines += block(f"for (int v = 0; v < {self.vector}; v++)", each)
+        return lines + [f"{self._pack_in_memory(i)} = pack_{i};" for i in wide if i in self.stores]
+
+    def _with_tail(self, body: list[int], extra: list[str]) -> list[str]:
+        size, axis = self.count(self.last, self.last + 1), f"i{self.last}"
+        lines = block(f"if (first + {self.vector} <= {size})", self._whole_vector(body, extra))
+        self._in_tail = True
+        head = f"for ({self.index_type} {axis} = first; {axis} < {size}; {axis}++)"
+        lines += block("else", ["#pragma unroll 1", *block(head, [*map(self.statement, body), *extra])])
+        self._in_tail = False
+        return lines
 
     def _pack_type(self, i: int) -> str:
         return f"Pack<{memory_type(self.instructions[i].dtype)}, {self.vector}>"
@@ -93,7 +170,7 @@ class CudaPrinter(Printer):
         each = self.instructions[i]
         start = self.position(each._replace(strides=each.strides[:-1]))
         kind = "const " * (i not in self.stores) + self._pack_type(i)
-        return f"*({kind}*)({self.pointer(each.slot)} + ({start} + first))"
+        return f"*({kind}*)({self.pointer_of(i)} + ({start} + first))"
 
     def _declare_pack(self, i: int) -> str:
         if i in self.stores:
@@ -106,23 +183,24 @@ class CudaPrinter(Printer):
         return self._columns(body, [])
 
     def once_a_row(self, stores: list[str]) -> list[str]:
-        return block("if (lane == 0)", stores) if stores and self.lanes > 1 else stores
+        return block("if (lane == 0)", stores) if stores and self.by_rows and self.lanes > 1 else stores
 
     def reduce_loop(self, reduces: list[int], body: list[int]) -> list[str]:
         lines = [f"{self.start(i)[0]} partial_{i} = {self.start(i)[1]};" for i in reduces]
         lines += self._columns(body, [self.combine(i, f"partial_{i}") for i in reduces])
+        lines += self._exchange(reduces, min(self.lanes, WARP))
+        if self.lanes > WARP:  # each warp leaves its result, and then each combines them all
+            warps = self.lanes // WARP
+            for i in reduces:
+                lines.append(f"__shared__ {self.start(i)[0]} warps_{i}[{warps}];")
+                lines.append(f"if (lane % {WARP} == 0) warps_{i}[lane / {WARP}] = partial_{i};")
+            lines += ["__syncthreads();", *(f"partial_{i} = warps_{i}[lane % {warps}];" for i in reduces)]
+            lines += self._exchange(reduces, warps)
+        return lines + [self.define(i, f"partial_{i}") for i in reduces]
+
+    def _exchange(self, reduces: list[int], lanes: int) -> list[str]:
+        steps = []
         for i in reduces:
-            kind, partial = self.start(i)[0], f"partial_{i}"
-            if self.lanes > 1:
-                fold = [f"const {kind} other = mg_exchange({partial}, distance);", self.combine(i, partial, "other")]
-                lines += block(f"for (int distance = {min(self.lanes, WARP) // 2}; distance; distance /= 2)", fold)
-            if self.lanes > WARP:
-                lines += [
-                    f"__shared__ {kind} warps_{i}[{THREADS // WARP}];",
-                    f"if (lane % {WARP} == 0) warps_{i}[lane / {WARP}] = {partial};",
-                    "__syncthreads();",
-                    f"{partial} = warps_{i}[0];",
-                    f"for (int w = 1; w < {THREADS // WARP}; w++) {self.combine(i, partial, f'warps_{i}[w]')}",
-                ]
-            lines.append(self.define(i, partial))
-        return lines
+            steps.append(f"const {self.start(i)[0]} other_{i} = mg_exchange(partial_{i}, distance);")
+            steps.append(self.combine(i, f"partial_{i}", f"other_{i}"))
+        return block(f"for (int distance = {lanes // 2}; distance; distance /= 2)", steps) if lanes > 1 else []

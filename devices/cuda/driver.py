@@ -12,6 +12,7 @@ import numpy as np
 _INSTALL = "install minigrad with its cuda13 or cuda12 extra, to match the driver: pip install '.[cuda13]'"
 
 
+@functools.cache
 def cupy() -> Any:
     return importlib.import_module("cupy")
 
@@ -38,8 +39,14 @@ def library(name: str) -> ctypes.CDLL:
         raise RuntimeError(f"NVIDIA's {name} library was not found; {_INSTALL}") from error
 
 
+@functools.cache
+def capability() -> int:
+    """90 for an H100, which is also what reports assume where there is no GPU."""
+    return 90 if why_unavailable() else int(cupy().cuda.Device().compute_capability)
+
+
 def architecture() -> str:
-    return f"sm_{cupy().cuda.Device().compute_capability}"
+    return "sm_90a" if capability() == 90 else f"sm_{capability()}"  # the `a` allows wgmma
 
 
 class FaultFlag:
@@ -60,3 +67,7 @@ class FaultFlag:
 
 
 fault_flag = functools.cache(FaultFlag)
+
+
+def fault_address() -> int:
+    return fault_flag().array.data.ptr

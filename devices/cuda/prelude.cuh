@@ -28,9 +28,9 @@ typedef uint4 Bytes16;
 
 MG_INLINE int64_t mg_thread() { return (int64_t)blockIdx.x * blockDim.x + threadIdx.x; }
 
-// N neighbouring elements, read or written by one instruction.
+// N neighbouring elements, read or written 16 bytes at a time.
 template <typename T, int N>
-struct alignas(sizeof(T) * N) Pack {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 

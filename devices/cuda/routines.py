@@ -14,7 +14,7 @@ from minigrad.core.meta import Shape
 from minigrad.devices.common import arguments
 from minigrad.devices.common.arguments import Fields
 from minigrad.devices.common.routine import Job, Launch, Routine, Source, Window, Words
-from minigrad.devices.cuda import driver, nvrtc, topk
+from minigrad.devices.cuda import attention, driver, nvrtc, topk
 from minigrad.devices.cuda.dialect import THREADS
 from minigrad.ops.rope import Options
 
@@ -22,11 +22,12 @@ PIECE_BYTES = 16  # what a thread moves with one instruction
 ROPE_PIECES = 4  # that a thread has on their way at once
 CONCAT_ROWS = 4
 SCATTER_TILE_BYTES, SCATTER_BLOCKS = 1 << 15, 128
-_HELPERS = {"clip": ["cuda/pieces.cuh"], "rope": ["cuda/pieces.cuh"], "topk": ["cuda/topk_select.cuh"]}
+_HELPERS = {"attention": "tiles.cuh", "clip": "pieces.cuh", "rope": "pieces.cuh", "topk": "topk_select.cuh"}
+_USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 
 
 def files_of(source: Source) -> list[str]:
-    return [*_HELPERS.get(source.name or "", ()), f"cuda/{source.name}.cu"]
+    return [f"cuda/{name}" for name in (_HELPERS.get(source.name or ""), f"{source.name}.cu") if name]
 
 
 @functools.cache
@@ -39,7 +40,10 @@ class CudaRoutine(Routine):
 
     def load(self, job: Job) -> Callable[[list[int]], None]:
         def loaded(launch: Launch) -> tuple[Any, ...]:
-            kernel = _module(launch.source).get_function(launch.function).kernel
+            function = _module(launch.source).get_function(launch.function)
+            if launch.shared_bytes > _USUAL_SHARED_BYTES:
+                function.max_dynamic_shared_size_bytes = launch.shared_bytes
+            kernel = function.kernel
             struct = np.dtype((np.void, 8 * len(launch.words)))  # CuPy passes an array of one of these by value
             grid, block = (x if isinstance(x, tuple) else (x,) for x in (launch.blocks, launch.threads))
             return kernel, grid, block, launch.shared_bytes, Words(launch), struct
@@ -57,10 +61,6 @@ class CudaRoutine(Routine):
 
 def _over(threads: int, source: Source, function: str, fields: Fields) -> Launch:
     return Launch(source, function, fields, -(-threads // THREADS), THREADS)
-
-
-def _fault_flag() -> int:
-    return driver.fault_flag().array.data.ptr
 
 
 def _is_aligned(x: Window, strides: Sequence[int], vector: int) -> bool:
@@ -102,7 +102,7 @@ def _rope(job: Job, options: Options, backward: bool) -> list[Launch]:
     turning = -(-width // span)
     across = turning + -(-(q.shape[3] - width) // span)
     threads = math.prod(q.shape[:2]) * sum(-(-x.shape[2] // heads) for x in xs) * across
-    fields = [*arguments.rope_fields(job, options, backward=backward), threads, across, turning, _fault_flag()]
+    fields = [*arguments.rope_fields(job, options, backward=backward), threads, across, turning, driver.fault_address()]
     return [_over(threads, source, "rope", fields)]
 
 
@@ -133,7 +133,7 @@ def _topk_grad(job: Job, dim: int, **_: Any) -> list[Launch]:
     nbytes, rows = math.prod(scatter.tile) * job.outputs[0].meta.dtype.itemsize, scatter.tile[0] * scatter.tile[2]
     staged = scatter.is_contiguous and nbytes + PIECE_BYTES <= topk.SHARED_MEMORY
     threads = THREADS if staged or scatter.tiles > 4 * SCATTER_BLOCKS else topk.MOST_THREADS
-    fields = [*scatter.fields, max(1, min(scatter.k, threads // rows)), _fault_flag()]
+    fields = [*scatter.fields, max(1, min(scatter.k, threads // rows)), driver.fault_address()]
     shared_bytes = nbytes + PIECE_BYTES if staged else 0
     return [Launch(scatter.source(staged=staged), "topk_grad", fields, scatter.tiles, threads, shared_bytes)]
 
@@ -148,5 +148,7 @@ def register(device: Device) -> None:
     routine("clip_grad", partial(_clip, function="clip_grad")).register("never")
     routine("partial_concat", _concat).register("alone")
     routine("partial_concat_grad", _concat).register("alone")
+    for op in ("attention", "attention_grad"):
+        routine(op, attention.plan, attention.can_read).register("always", only=attention.accepts)
     routine("topk", topk.plan).register("always")
     routine("topk_grad", _topk_grad).register("always")

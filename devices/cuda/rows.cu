@@ -23,3 +23,16 @@ MG_TAKE_ROWS(16, uint4)
   }
 MG_ADD_ROWS(float32, float)
 MG_ADD_ROWS(float64, double)
+
+// The same in a fixed order. `ids` are sorted, and ids[i] belongs to rows[order[i]]. The first of equal ids sums them.
+#define MG_ADD_ROWS_IN_ORDER(NAME, T)                                                                              \
+  extern "C" __global__ void add_rows_in_order_##NAME(const T* rows, const int64_t* ids, const int64_t* order,     \
+                                                      T* table, int64_t total, int64_t width) {                    \
+    const int64_t first = mg_thread() / width, column = mg_thread() % width, count = total / width;                \
+    if (first >= count || (first && ids[first - 1] == ids[first])) return;                                         \
+    T sum = 0;                                                                                                     \
+    for (int64_t i = first; i < count && ids[i] == ids[first]; i++) sum += rows[order[i] * width + column];        \
+    table[ids[first] * width + column] = sum;                                                                      \
+  }
+MG_ADD_ROWS_IN_ORDER(float32, float)
+MG_ADD_ROWS_IN_ORDER(float64, double)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Node, Origin
 from minigrad.compiler.kernel import Kernel, Program
-from minigrad.core.meta import Shape, contiguous_strides
+from minigrad.core.meta import Meta, Shape, contiguous_strides
 from minigrad.core.registry import OPS, Op
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ def describe(launch: Launch) -> str:
     """A launch's name in profiles and reports."""
     names = list(dict.fromkeys(origin.name for origin in sorted(launch.origins))) or ["copy"]
     if isinstance(launch, Call):
-        return launch.node.op.name + ("" if names == [launch.node.op.name] else f" in {names[0]}")
+        within = launch.node.origin.name
+        return launch.node.op.name + ("" if within == launch.node.op.name else f" in {within}")
     return "fused " + ", ".join(names if len(names) <= 6 else [*names[:5], f"and {len(names) - 5} more"])
 
 
@@ -64,14 +65,14 @@ def bytes_moved(launch: Launch) -> int:
         return sum(kernel.bytes_moved for kernel in launch.kernels)
     operands = [x for x in launch.inputs if isinstance(x, Operand)]
     read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
-    return launch.node.op.count_bytes(read, sum(buffer.meta.nbytes for buffer in launch.writes))
+    return launch.node.op.count_bytes(read, sum(x.meta.nbytes for x in launch.results))
 
 
 def flops(launch: Launch) -> int:
     if isinstance(launch, Batch):
         return sum(kernel.flops for kernel in launch.kernels)
-    inputs = [x.meta if isinstance(x, Operand) else x for x in launch.inputs]
-    return OPS[launch.node.op.name].count_flops(inputs, launch.node.attrs, [x.meta for x in launch.writes])
+    inputs = [x.meta if isinstance(x, Operand) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
+    return OPS[launch.node.op.name].count_flops(inputs, launch.node.attrs, [x.meta for x in launch.results])
 
 
 class Limits(NamedTuple):
@@ -103,6 +104,10 @@ class Backend:
     #: Are addresses built into a segment? Then arguments are copied in and results out. If not, a segment finds its
     #: arrays at each run, so arguments are read where they lie and results are written to new arrays.
     fixes_addresses = True
+    #: May a fused kernel store a value over one that it is the last to read?
+    overwrites = False
+    #: For how many later launches one may still be running, if they do not need its results.
+    overlap = 0
     limits: Limits
 
     def usable(self) -> bool:
@@ -144,6 +149,14 @@ class Backend:
     def result_strides(self, node: Node, inputs: list[Any]) -> list[Shape]:
         """How the routine lays out each result, given these Operands."""
         return [contiguous_strides(var.meta.shape) for var in node.outputs]
+
+    def row_pitch(self, node: Node, meta: Meta) -> int:
+        """How many elements apart the routine likes the rows of an operand to start, if it is stored for its sake."""
+        return meta.shape[-1]
+
+    def rows_to_fold(self, rows: int, columns: int) -> int:
+        """In a sum over the rows: about how many a kernel that walks them anyway should combine. 1 is none."""
+        return 1
 
     def adds(self, node: Node, addend: Operand) -> bool:
         """Can this matmul add `addend`, which has its result's shape, as it stores that result?"""

@@ -107,6 +107,7 @@ class Report:
     @functools.cached_property
     def arena_bytes(self) -> int:
         state = {self._schedule.inputs[state.before] for state in self._capture.states}
+        state.update(self._schedule.inputs[copy.before] for copy in self._schedule.copies)
         return sum(plan_arenas(self._schedule, state)[1].values())
 
     def _backend(self, device: Device) -> Backend:
@@ -164,4 +165,4 @@ def _lines(origins: Iterable[Origin]) -> list[str]:
 def _identifier(name: str) -> str:
     """The end of a dotted name, fit for C once the printer has numbered it."""
     word = re.sub("[^A-Za-z0-9]+", "_", "_".join(name.split(".")[-2:])).strip("_")[:40]
-    return f"v_{word}" if re.fullmatch(r"\d.*|partial|pack|warps|kernel\d+|M_.*", word) else word
+    return f"v_{word}" if re.fullmatch(r"\d.*|partial|pack|warps|running|other|kernel\d+|M_.*", word) else word

@@ -20,7 +20,7 @@ from minigrad.compiler.graph import Node, Origin, Var
 from minigrad.core import dtypes
 from minigrad.core.dtypes import DType
 from minigrad.core.layout import Layout
-from minigrad.core.meta import Meta, Shape
+from minigrad.core.meta import Meta, Shape, contiguous_strides
 
 Numbers = tuple[tuple[str, Any], ...]  # a constant's value, or an op's attributes
 
@@ -35,6 +35,8 @@ class Buffer:
     is_input: bool = False
     #: Set when this is the new value of some state, written over the old one.
     replaces: Buffer | None = None
+    #: Set when this is written over a temporary that its kernel is the last to read.
+    reuses: Buffer | None = None
     # For reports:
     var: Var | None = None
     apart: tuple[Loop, str] | None = None  # a reader that could not join its writer's kernel, and the obstacle
@@ -45,10 +47,10 @@ class Buffer:
 
 
 class Expr(NamedTuple):
-    kind: Literal["load", "index", "constant", "apply", "reduce"]
+    kind: Literal["load", "index", "constant", "apply", "reduce", "fold"]
     dtype: DType
     #: The operands. A load's are masks: where one is false, the load does not happen and gives 0.
-    #: A reduce has what it reduces, then its identity.
+    #: A reduce or a fold has what it reduces, then its identity.
     args: tuple[Expr, ...] = ()
     name: str = ""
     text: str = ""  # C: a constant's literal, or an expression over {0}, {1}, ...
@@ -124,7 +126,8 @@ def nests(cuts: Iterable[int]) -> bool:
 class Loop:
     """For each of `numel` elements: target[store] = expr.
 
-    With `columns`, the elements form rows of that length, and `expr` is a reduce that gives one value a row.
+    With `columns`, the elements form rows of that length, and `expr` is a reduce that gives one value a row, or a
+    fold, which combines each run of neighbouring rows into one row.
     """
 
     expr: Expr
@@ -176,6 +179,7 @@ class Call:
     inputs: list[Any]  # Operands, numbers and Nones
     results: list[Operand]
     native: bool
+    absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's epilogue, whose addend is a third input
 
     @property
     def writes(self) -> list[Buffer]:
@@ -187,7 +191,7 @@ class Call:
 
     @property
     def origins(self) -> frozenset[Origin]:
-        return frozenset([self.node.origin])
+        return self.absorbed | {self.node.origin}
 
     @property
     def can_fault(self) -> bool:
@@ -197,3 +201,8 @@ class Call:
 def repeated(layout: Layout, times: int) -> Layout:
     """A layout over rows, as one over rows of `times` columns."""
     return layout if times == 1 else Layout.of([*layout.runs, (times, 0)], layout.offset)
+
+
+def pitched(shape: Shape, pitch: int) -> Shape:
+    """Row-major strides, with rows that start `pitch` elements apart."""
+    return contiguous_strides((*shape[:-1], pitch))

@@ -3,6 +3,8 @@
 Two loops can share a kernel if they walk the same elements (or one walks the other's rows), and whatever one
 stores, the other loads from just that position. The value then passes in a register. This one rule makes
 softmax, the norms, cross-entropy and their gradients single kernels, together with their neighbours.
+
+One join can rule out another, by making a kernel wait. So the largest kernels, where a join saves most, choose first.
 """
 
 from __future__ import annotations
@@ -43,11 +45,19 @@ class Fusion:
         self._writers: dict[Buffer, list[Loop | Call]] = defaultdict(list)
         self._last_reader: dict[tuple[Buffer, Layout], Loop] = {}
         self._calls_before: list[int] = []
+        self._pairs: list[tuple[Loop, Loop]] = []  # a loop, and an earlier one that it shares data with
         calls = 0
         for position, item in enumerate(work):
             calls += isinstance(item, Call)
             self._calls_before.append(calls)
             self._add(item, position)
+        for size in sorted({loop.numel for pair in self._pairs for loop in pair}, reverse=True):
+            pairs, self._pairs = self._pairs, []
+            for newest, earlier in pairs:
+                if max(self.group_of[newest].numel, self.group_of[earlier].numel) < size:
+                    self._pairs.append((newest, earlier))
+                elif self.group_of[newest] is not self.group_of[earlier]:
+                    self._try_joining(newest, earlier)
 
     def _add(self, item: Loop | Call, position: int) -> None:
         group = self.group_of[item] = single(item, position)
@@ -61,12 +71,11 @@ class Fusion:
             large = [(buffer, layout) for buffer, layout in item.loads if layout.distinct == item.numel > 1]
             siblings = {self._last_reader[load] for load in large if load in self._last_reader}
             self._last_reader.update(dict.fromkeys(large, item))
-            for other in sorted(group.producers | siblings, key=self._position.__getitem__, reverse=True):
-                if isinstance(other, Loop) and self.group_of[other] is not group:
-                    self._try_joining(group, item, other)
+            others = sorted(group.producers | siblings, key=self._position.__getitem__, reverse=True)
+            self._pairs += [(item, other) for other in others if isinstance(other, Loop)]
 
-    def _try_joining(self, group: Group, newest: Loop, loop: Loop) -> None:
-        other = self.group_of[loop]
+    def _try_joining(self, newest: Loop, loop: Loop) -> None:
+        other, group = sorted((self.group_of[loop], self.group_of[newest]), key=lambda each: each.position)
         if obstacle := self._obstacle(group, other):
             if loop.target in newest.reads:
                 loop.target.apart = loop.target.apart or (newest, obstacle)

@@ -1,7 +1,9 @@
 """The kernel IR: a straight list of loads, constants, indices, elementwise ops, reductions and stores.
 
 A kernel walks a nest of axes. The leading ones number its rows, the rest its columns. A reduction turns a
-value for each element into a value for each row, which later instructions may use with either.
+value for each element into a value for each row, which later instructions may use with either. A fold is
+a store that several neighbouring rows share: it combines their values, column by column. So the first stage of a sum
+over the rows, such as a bias's gradient, needs no pass of its own.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minigrad.compiler.expr import Buffer, Expr, Numbers, checks_index, repeated
+from minigrad.compiler.expr import Buffer, Expr, Loop, Numbers, checks_index, repeated
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin
 from minigrad.core.dtypes import DType
@@ -41,6 +43,8 @@ class Program(NamedTuple):
     axes: Shape
     row_rank: int | None  # None without reductions: the device then picks rows as it likes
     instructions: tuple[Instruction, ...]
+    folded_rows: int = 1  # how many rows its folds combine
+    overwrites: tuple[tuple[int, int], ...] = ()  # a slot that is stored, and the loaded one whose memory it takes
 
     @property
     def can_fault(self) -> bool:
@@ -88,7 +92,7 @@ class Kernel:
             along = {axis for axis, stride in enumerate(each.strides) if stride}.union(*(varies[i] for i in each.args))
             if each.kind == "reduce":
                 along.update(range(self.program.row_rank or 0, len(axes)))
-            if each.kind in ("apply", "reduce") and each.dtype.is_floating_point and each.name not in ("cast", "cat"):
+            if each.text and each.args and each.dtype.is_floating_point and each.name not in ("cast", "cat"):
                 total += math.prod(axes[axis] for axis in along)
             varies.append({axis for axis in along if each.kind != "reduce" or axis < (self.program.row_rank or 0)})
         return total
@@ -122,19 +126,20 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
             labels[number] = expr.label
         return number
 
-    values = []
+    stores: dict[Loop, Instruction] = {}
     for loop in group.loops:
-        values.append(emit(loop.expr, group.numel // loop.numel))
-        if loop.store.distinct == loop.target.meta.numel:  # not just one piece of it
-            computed[loop.target] = values[-1]
-    stored = [(loop, value) for loop, value in zip(group.loops, values, strict=True) if loop.target in needed]
-    stores = [
-        addressed(
-            Instruction("store", loop.target.meta.dtype, (value,)), loop.target, loop.store, group.numel // loop.numel
-        )
-        for loop, value in stored
-    ]
-    program = Program(axes, None if group.columns is None else cuts.index(group.columns), (*numbered, *stores))
+        expr, times = loop.expr, group.numel // loop.numel
+        if expr.kind == "fold":
+            store = Instruction("fold", expr.dtype, tuple(emit(arg, times) for arg in expr.args), expr.name, expr.text)
+        else:
+            computed[loop.target] = emit(expr, times)
+            store = Instruction("store", loop.target.meta.dtype, (computed[loop.target],))
+        if loop.target in needed:
+            stores[loop] = store
+    placed = [addressed(store, loop.target, loop.store, group.numel // loop.numel) for loop, store in stores.items()]
+    folded = max((loop.numel // loop.store.distinct for loop in stores if loop.expr.kind == "fold"), default=1)
+    row_rank = None if group.columns is None else cuts.index(group.columns)
+    program = Program(axes, row_rank, (*numbered, *placed), folded)
     origins = frozenset().union(*(loop.origins for loop in group.loops))
     buffers, starts = [buffer for buffer, _ in slots], [start for _, start in slots]
-    return Kernel(program, buffers, starts, [loop.target for loop, _ in stored], origins, labels)
+    return Kernel(program, buffers, starts, [loop.target for loop in stores], origins, labels)

@@ -64,5 +64,5 @@ class Listing:
             return self._name(expr.buffer)
         if not expr.args:
             return expr.text or expr.name
-        args = expr.args[:1] if expr.kind == "reduce" else expr.args
-        return f"{'row ' * (expr.kind == 'reduce')}{expr.name}({', '.join(map(self._expr, args))})"
+        along = {"reduce": "row ", "fold": "column "}.get(expr.kind, "")
+        return f"{along}{expr.name}({', '.join(map(self._expr, expr.args[:1] if along else expr.args))})"

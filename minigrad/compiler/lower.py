@@ -19,7 +19,8 @@ import numpy as np
 
 from minigrad.compiler import expr as exprs
 from minigrad.compiler.backend import Backend, Backends
-from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand, load, nests
+from minigrad.compiler.epilogue import Epilogue, find_epilogues
+from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand, load, nests, pitched
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import dtypes
 from minigrad.core.layout import Layout, NotStridedError
@@ -53,8 +54,13 @@ class Lowering:
         self._values = {var: Lazy(load(buffer)) for var, buffer in self.inputs.items()}
         self._views: dict[Var, Node] = {}
         self._uses, self._results = _count_uses(graph), set(graph.outputs)
+        epilogues = find_epilogues(graph, backends)
+        absorbed = {var for each in epilogues.values() for var in each.inner}
         for node in graph.nodes:
-            self._lower(node)
+            if node.outputs[0] in epilogues:
+                self._matmul_with(epilogues[node.outputs[0]])
+            elif node.outputs[0] not in absorbed:
+                self._lower(node)
         self.outputs = [self._own_buffer(var) for var in graph.outputs]
         self.work = _without_dead_work(self.work, set(self.outputs))
 
@@ -204,7 +210,6 @@ class Lowering:
         if columns <= 1:
             return self._lazy(var) if columns else Lazy(identity)
         order = (*(dim for dim in range(len(shape)) if dim not in dims), *dims)
-        lazy = self._through(var, lambda layout: layout.permute(shape, order))
         across = max(dim for dim, size in enumerate(shape) if size > 1) not in dims  # neighbouring rows are adjacent
 
         def reduce(body: Expr, result: Meta, length: int, why: str) -> Expr:
@@ -214,6 +219,11 @@ class Lowering:
             self.work.append(Loop(expr, result.numel * length, length, buffer, store, lazy.origins | {node.origin}))
             return load(buffer)
 
+        if across and (folded := self._folded(node, identity)):
+            columns = folded.meta.numel // rows
+            lazy = Lazy(load(folded).relaid(functools.partial(_swap_leading, (columns, rows, 1))))
+        else:
+            lazy = self._through(var, lambda layout: layout.permute(shape, order))
         # A few long rows would leave most threads idle: reduce chunks first, then the chunks' results.
         while split := _chunked(lazy.expr, rows, columns, across, identity):
             body, parts, chunk = split
@@ -225,7 +235,32 @@ class Lowering:
             columns = parts
         return Lazy(reduce(lazy.expr, meta, columns, "{} is a reduction, complete only at the end of its row"))
 
-    def _call(self, node: Node) -> None:
+    def _folded(self, node: Node, identity: Expr) -> Buffer | None:
+        """The first stage of a reduction over the leading axes, in a loop that can join the kernel of its operand."""
+        (var,), (out,), dims = node.operands, node.outputs, node.attrs["dims"]
+        lazy, width, rows = self._lazy(var), out.meta.numel, var.meta.numel // out.meta.numel
+        if math.prod(var.meta.shape[: max(dims) + 1]) != rows or not out.meta.dtype.is_floating_point:
+            return None
+        ideal, cuts = self.backends(out.meta.device).rows_to_fold(rows, width), lazy.expr.cuts() | {width}
+        choices = [n for n in range(max(2, ideal // 2), 2 * ideal) if rows % n == 0 and nests(cuts | {n * width})]
+        if not (run := min(choices, key=lambda n: abs(math.log(n / ideal)), default=0)) or run == rows:
+            return None
+        partial = Meta((rows // run * width,), dtypes.widened(out.meta.dtype), out.meta.device)
+        buffer = Buffer(partial, "{} combines many rows, which it does in stages", var=out)
+        expr = Expr("fold", partial.dtype, (lazy.expr, identity), node.op.name, _c_text(node, out.meta.dtype, 2))
+        store = Layout.of([(rows // run, width), (run, 0), (width, 1)])
+        self.work.append(Loop(expr, var.meta.numel, width, buffer, store, lazy.origins | {node.origin}))
+        return buffer
+
+    def _matmul_with(self, epilogue: Epilogue) -> None:
+        addend = self._store(epilogue.addend, "a matmul adds {} to its result").expr.buffer
+        call = self._call(epilogue.matmul)
+        assert addend is not None
+        call.inputs.append(epilogue.window._replace(buffer=addend))
+        call.absorbed, call.writes[0].var = epilogue.origins, epilogue.result
+        self._values[epilogue.result] = self._values[epilogue.matmul.outputs[0]]
+
+    def _call(self, node: Node) -> Call:
         metas = [var.meta for var in (*node.operands, *node.outputs)]
         backend = self.backends(metas[-1].device)
         native = self._fusible(*metas) and all(meta.numel for meta in metas) and backend.has_routine(node)
@@ -235,13 +270,15 @@ class Lowering:
         def fits(operand: Operand) -> bool:
             return backend.can_read(node, operand) if native else operand.is_contiguous
 
-        inputs = [self._operand(x, fits) if type(x) is Var else x for x in node.inputs]
-        strides = (backend if native else Backend()).result_strides(node, inputs)
-        results = [*map(_new_window, node.outputs, strides)]
-        self.work.append(Call(node, inputs, results, native))
+        runner = backend if native else Backend()
+        pitch = functools.partial(runner.row_pitch, node)
+        inputs = [self._operand(x, fits, pitch) if type(x) is Var else x for x in node.inputs]
+        results = [*map(_new_window, node.outputs, runner.result_strides(node, inputs))]
+        self.work.append(call := Call(node, inputs, results, native))
         self._values.update((var, Lazy(_load(x))) for var, x in zip(node.outputs, results, strict=True))
+        return call
 
-    def _operand(self, var: Var, fits: Callable[[Operand], bool]) -> Operand:
+    def _operand(self, var: Var, fits: Callable[[Operand], bool], pitch: Callable[[Meta], int]) -> Operand:
         """A window that the call can read. Store as early in the chain of views as will do, so that a value and
         its transpose share one buffer.
         """
@@ -258,7 +295,14 @@ class Lowering:
         if found := window(self._values[chain[0]].expr, 0):
             return found
         at = next(at for at, link in enumerate(chain) if link is var or window(load(Buffer(link.meta)), at))
-        self._store(chain[at], "a call reads {} from memory")
+        stored, why = chain[at], "a call reads {} from memory"
+        if stored.meta.ndim > 1 and pitch(stored.meta) != stored.meta.shape[-1]:
+            lazy, padded = self._lazy(stored), _new_window(stored, pitched(stored.meta.shape, pitch(stored.meta)), why)
+            if nests(lazy.expr.cuts() | padded.layout.cuts()) and (found := window(_load(padded), at)):
+                self.work.append(Loop(lazy.expr, stored.meta.numel, None, padded.buffer, padded.layout, lazy.origins))
+                self._values[stored] = Lazy(_load(padded))
+                return found
+        self._store(stored, why)
         return _operand(self._lazy(var).expr, var.meta)
 
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
 from minigrad.compiler.capture import Capture, State
+from minigrad.compiler.copies import Copy
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Var
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
@@ -23,6 +25,7 @@ from minigrad.core.device import Device
 from minigrad.core.execute import execute
 from minigrad.core.modes import Switch, modes
 from minigrad.core.profile import Row, count
+from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Home, Value
 
@@ -50,6 +53,8 @@ class Plan:
                 taken.add(home)
                 self._homes.append((state, home))
                 self._arrays[buffer] = home.array
+        self._copies = [_Rounded(copy, scheduled.inputs[copy.before]) for copy in scheduled.copies]
+        self._arrays.update((copy.buffer, copy.array) for copy in self._copies)
         feeds = [(place, scheduled.inputs[var]) for var, place in capture.feeds.items()]
         results = [x for x in dict.fromkeys(scheduled.results.values()) if x in used and x.constant is None]
         self._lent = [(place, x) for place, x in feeds if x in used and not _backend(x.meta.device).fixes_addresses]
@@ -111,6 +116,8 @@ class Plan:
             tensor = place.find(arguments)._now()
             tensor.device.assign(array, tensor._cell.value.data)
         lent = [(place.find(arguments)._now()._cell.value, buffer) for place, buffer in self._lent]
+        for copy in self._copies:
+            copy.refresh()
         for state, home in self._homes:
             if state.after is not None or state.cell.value.data is not home.array:
                 home.claim(state.cell)
@@ -125,10 +132,31 @@ class Plan:
         finally:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
+        for copy in self._copies:
+            copy.matches = weakref.ref(copy.state.cell.value)
         return self.capture.finish(arguments, values)
 
     def _result(self, var: Var, buffer: Buffer, fixed: Any) -> Any:
         return self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
+
+
+class _Rounded:
+    """The memory of a Copy. The step keeps it up to date; after anyone else's write it is made again."""
+
+    def __init__(self, copy: Copy, buffer: Buffer) -> None:
+        self.state, self.buffer = copy.state, buffer
+        self.array = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
+        self.matches: weakref.ref[Value] | None = None
+
+    def refresh(self) -> None:
+        value, meta = self.state.cell.value, self.buffer.meta
+        if self.matches is None or self.matches() is not value:
+            attrs = {"dtype": meta.dtype}
+            (made,) = execute(
+                OPS["cast"], meta.device.find_kernel("cast", [value.meta], attrs), [value], attrs, (meta,)
+            )
+            meta.device.assign(self.array, made.data)
+        self.matches = None  # until the run has succeeded
 
 
 def _aligned_bytes(device: Device, size: int) -> Any:

@@ -32,6 +32,11 @@ def block(head: str, body: Iterable[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
 
 
+def can_take_any_size(program: Program) -> bool:
+    """Is the first axis one along which nothing is combined?"""
+    return program.row_rank != 0 and program.folded_rows == 1
+
+
 def unravel(flat: str, sizes: Sequence[int]) -> list[str]:
     """C for each coordinate of the row-major position `flat`."""
     coordinates = []
@@ -42,13 +47,10 @@ def unravel(flat: str, sizes: Sequence[int]) -> list[str]:
 
 
 class Printer:
-    def __init__(self, program: Program, row_rank: int) -> None:
-        self.program, self.instructions, self.axes, self.row_rank = (
-            program,
-            program.instructions,
-            program.axes,
-            row_rank,
-        )
+    def __init__(self, program: Program, row_rank: int, any_size: bool = False) -> None:
+        """With `any_size`, the size of the first axis is the variable `size`, so that all sizes share the code."""
+        self.program, self.instructions, self.axes = program, program.instructions, program.axes
+        self.row_rank, self.any_size = row_rank, any_size
         self.rows, self.columns = math.prod(self.axes[:row_rank]), math.prod(self.axes[row_rank:])
         self.per_element: list[bool] = []
         self.round: list[int] = []  # how many rounds of reductions come before it is known
@@ -56,7 +58,7 @@ class Printer:
             varies = any(each.strides[row_rank:]) or any(self.per_element[arg] for arg in each.args)
             self.per_element.append(varies and each.kind != "reduce")
             self.round.append(max((self.round[arg] for arg in each.args), default=0) + (each.kind == "reduce"))
-        self.reduces, self.stores = self._of_kind("reduce"), self._of_kind("store")
+        self.reduces, self.stores, self.folds = self._of_kind("reduce"), self._of_kind("store"), self._of_kind("fold")
         self._pointers = {each.slot: f"b{each.slot}_{each.label}".rstrip("_") for each in self.instructions}
         reach = [
             sum(abs(s) * n for s, n in zip(each.strides, self.axes, strict=False)) + abs(each.offset)
@@ -79,23 +81,42 @@ class Printer:
     def once_a_row(self, stores: list[str]) -> list[str]:
         return stores
 
+    def running(self, fold: int) -> str:
+        """Where a fold keeps this column's result so far."""
+        return self.element(fold)
+
     # What it builds on
 
     @property
     def runs_across_rows(self) -> bool:
         """Is it neighbouring rows, not columns, that are adjacent in memory? So it is in a bias's gradient."""
-        if not (self.reduces and self.row_rank):
+        if not (self.reduces and self.row_rank) or self.folds:
             return False
         loads = [self.instructions[i].strides for i in self._of_kind("load") if self.per_element[i]]
         return sum(strides[self.row_rank - 1] == 1 for strides in loads) > sum(strides[-1] == 1 for strides in loads)
 
+    def count(self, first: int, end: int, per: int = 1) -> str:
+        """C for the number of positions along these axes, in groups of `per`. The last group may be short."""
+        if first or not self.any_size:
+            return str(-(-math.prod(self.axes[first:end]) // per))
+        inner = math.prod(self.axes[1:end])
+        if inner % per:
+            return f"(size * {inner} + {per - 1}) / {per}"
+        return "size" if inner == per else f"size * {inner // per}"
+
     def pointer_types(self) -> list[str]:
         types = {each.slot: memory_type(each.dtype) for each in self.instructions if each.slot >= 0}
-        written = {self.instructions[i].slot for i in self.stores}
+        written = {self.instructions[i].slot for i in self.stores + self.folds}
+        written.update(loaded for _, loaded in self.program.overwrites)
         return [f"{'' if slot in written else 'const '}{types[slot]}*" for slot in range(len(types))]
 
     def pointer(self, slot: int) -> str:
         return self._pointers[slot]
+
+    def pointer_of(self, i: int) -> str:
+        """A store over an input goes through that input's pointer, so that no two pointers alias."""
+        slot = self.instructions[i].slot
+        return self._pointers[dict(self.program.overwrites).get(slot, slot)]
 
     def define_axes(self, first: int, coordinates: Iterable[str]) -> list[str]:
         return [f"const {self.index_type} i{axis} = {text};" for axis, text in enumerate(coordinates, first)]
@@ -116,8 +137,8 @@ class Printer:
             body = loop_body(self.instructions[i].args[0] for i in reduces)
             lines += self.reduce_loop(reduces, body)
             known.update(reduces)
-        body = loop_body(self.instructions[i].args[0] for i in self.stores)
-        if stores := [i for i in self.stores if self.per_element[i]]:
+        body = loop_body(self.instructions[i].args[0] for i in self.stores + self.folds)
+        if stores := [i for i in self.stores + self.folds if self.per_element[i]]:
             lines += self.store_loop(body + stores)
         return lines + self.once_a_row([self.statement(i) for i in self.stores if not self.per_element[i]])
 
@@ -138,7 +159,9 @@ class Printer:
     def statement(self, i: int) -> str:
         each = self.instructions[i]
         args, half = [self.name(arg) for arg in each.args], each.dtype in dtypes.HALVES
-        element = self.element(i)
+        if each.kind == "fold":
+            return self.combine(i, self.running(i))
+        element = self.element(i) if each.slot >= 0 else ""
         if each.kind == "store":
             return f"{element} = {f'mg_pack_{each.dtype}({args[0]})' if half else args[0]};"
         if each.kind == "load":
@@ -149,7 +172,7 @@ class Printer:
 
     def element(self, i: int) -> str:
         """What a load or store refers to."""
-        return f"{self.pointer(self.instructions[i].slot)}[{self.position(self.instructions[i])}]"
+        return f"{self.pointer_of(i)}[{self.position(self.instructions[i])}]"
 
     def define(self, i: int, text: str) -> str:
         dtype = self.instructions[i].dtype

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backends, Batch, Launch
 from minigrad.compiler.capture import Capture
+from minigrad.compiler.copies import Copy, keep_copies
 from minigrad.compiler.expr import Buffer, Call, Loop
 from minigrad.compiler.fuse import Fusion, Group, single
 from minigrad.compiler.graph import Graph, Var
 from minigrad.compiler.kernel import build_kernel
 from minigrad.compiler.lower import Lowering
+from minigrad.compiler.overwrite import overwrite_dead_values
 from minigrad.compiler.simplify import simplify
 
 
@@ -23,24 +25,28 @@ class Schedule:
     launches: list[Launch]
     inputs: dict[Var, Buffer]
     results: dict[Var, Buffer]  # the outputs that are copied out after a run
+    copies: list[Copy]
+    overlap: int  # see Backend
     # For reports:
     work: list[Loop | Call]  # after lowering
     groups: list[Group]  # after fusion
 
 
 def schedule(capture: Capture, backends: Backends) -> Schedule:
-    graph = simplify(capture.graph)
+    graph, copies = keep_copies(simplify(capture.graph), capture)
     lowering = Lowering(graph, backends)
-    outputs = dict(zip(capture.graph.outputs, lowering.outputs, strict=True))
+    outputs = dict(zip([*capture.graph.outputs, *(copy.after for copy in copies)], lowering.outputs, strict=True))
     order = _Order(fusion := Fusion(lowering.work))
-    for state in capture.states:
-        if state.after is not None:
-            old, new = lowering.inputs[state.before], outputs[state.after]
+    for before, after in [(x.before, x.after) for x in capture.states] + [(x.before, x.after) for x in copies]:
+        if after is not None:
+            old, new = lowering.inputs[before], outputs[after]
             if not order.write_in_place(old, new):
                 order.append(lowering.copy(new, old), after=order.must_precede(old))
-    launches = order.launches({*lowering.outputs, *lowering.inputs.values()})
+    launches = order.launches(kept := {*lowering.outputs, *lowering.inputs.values()})
+    overwrite_dead_values(launches, kept, backends)
     results = {x.var: outputs[x.var] for x in capture.outputs}
-    return Schedule(graph, launches, lowering.inputs, results, lowering.work, list(fusion.groups))
+    overlap = max((backends(launch.writes[0].meta.device).overlap for launch in launches), default=0)
+    return Schedule(graph, launches, lowering.inputs, results, copies, overlap, lowering.work, list(fusion.groups))
 
 
 class _Order:

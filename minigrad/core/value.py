@@ -55,14 +55,14 @@ class Home:
 
     def claim(self, cell: Cell) -> None:
         """Put the cell's value here, as the only Value that can see this memory."""
-        device = self.meta.device
         if cell.value.data is not self.array:
             self._evict()
-            device.assign(self.array, cell.value.data)
+            self.meta.device.assign(self.array, cell.value.data)
             cell.home = self
         cell.value = sole = Value(self.array, self.meta, self)
-        self._evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does
-        self.tenants = [weakref.ref(sole)]
+        if len(self.tenants) != 2 or self.tenants[0]() is not None:  # from step to step, the last one has just died
+            self._evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does
+        del self.tenants[:-1]
 
     def _evict(self, but: Value | None = None) -> None:
         for tenant in self.tenants:

@@ -1,0 +1,110 @@
+"""cuDNN's attention, with the `cudnn` extra. A compiled step uses it where it beats the built-in kernels.
+
+It takes no call with dropout, because it would draw other bits than eager mode and the CPU do.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import math
+import os
+import warnings
+from typing import Any
+
+from minigrad.compiler.backend import Address
+from minigrad.compiler.expr import Call, Operand
+from minigrad.core import dtypes
+from minigrad.core.meta import Shape
+from minigrad.devices.cuda import driver
+from minigrad.devices.cuda.tuning import Work
+
+
+def is_wanted() -> bool:
+    return os.environ.get("MINIGRAD_CUDNN") != "0" and _is_installed()
+
+
+@functools.cache
+def _is_installed() -> bool:
+    return importlib.util.find_spec("cudnn") is not None
+
+
+@functools.cache
+def _library() -> tuple[Any, Any] | None:
+    try:
+        cudnn = importlib.import_module("cudnn")
+        return cudnn, cudnn.create_handle()
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        warnings.warn(f"cuDNN does not load, so attention uses the built-in kernels: {error}", stacklevel=2)
+        return None
+
+
+def takes(call: Call) -> bool:
+    """The built-in kernels have taken it, so it has halves, aligned rows and no mask."""
+    if call.node.op.name not in ("attention", "attention_grad") or call.node.attrs["dropout"]:
+        return False
+    wants_log_total = call.node.op.name == "attention_grad" and call.inputs[1] is not None
+    is_expanded = any(
+        n > 1 and not step for x in _operands(call) for n, step in zip(x.meta.shape, x.strides, strict=True)
+    )
+    return call.results[0].meta.ndim == 4 and not (wants_log_total or is_expanded) and is_wanted()
+
+
+def _operands(call: Call) -> list[Operand]:
+    return [*(x for x in call.inputs if x is not None), *call.results]
+
+
+def problem(call: Call) -> tuple[Any, ...]:
+    windows = []
+    for x in _operands(call):
+        shape, strides = (*x.meta.shape, 1)[:4], (*x.strides, 1)[:4]  # log_total has a last axis too
+        strides = tuple(strides[d] if shape[d] > 1 else math.prod(shape[d + 1 :]) for d in range(4))
+        windows.append((shape, strides, x.meta.dtype))
+    return bool(call.node.attrs["causal"]), float(call.node.attrs["scale"]), *windows
+
+
+def prepare(call: Call, address: Address) -> Work | None:
+    if (library := _library()) is None or (built := _graph(*problem(call))) is None:
+        return None
+    (cudnn, handle), (graph, tensors) = library, built
+    addresses = dict(zip(tensors, map(address, _operands(call)), strict=True))
+
+    def start(workspace: int) -> None:
+        cudnn.set_stream(handle=handle, stream=driver.cupy().cuda.get_current_stream().ptr)
+        graph.execute(addresses, workspace, handle=handle)
+
+    return Work(start, max(graph.get_workspace_size(), 1))
+
+
+@functools.lru_cache(64)
+def _graph(causal: bool, scale: float, *windows: tuple[Shape, Shape, dtypes.DType]) -> tuple[Any, list[Any]] | None:
+    """The graph and its tensors, in the order of the windows; or None if cuDNN does not support the call."""
+    cudnn, handle = _library() or (None, None)
+    kinds = cudnn.data_type
+    types = {dtypes.float16: kinds.HALF, dtypes.bfloat16: kinds.BFLOAT16, dtypes.float32: kinds.FLOAT}
+    graph = cudnn.pygraph(
+        io_data_type=types[windows[0][2]],
+        intermediate_data_type=kinds.FLOAT,
+        compute_data_type=kinds.FLOAT,
+        handle=handle,
+    )
+    given = 3 if len(windows) == 5 else 6
+    inputs = [
+        graph.tensor(dim=[*shape], stride=[*steps], data_type=types[kind]) for shape, steps, kind in windows[:given]
+    ]
+    q, k, v = inputs[-3:]
+    try:
+        if given == 3:
+            outputs = graph.sdpa(q=q, k=k, v=v, generate_stats=True, attn_scale=scale, use_causal_mask=causal)
+        else:
+            g, out, stats = inputs[:3]
+            outputs = graph.sdpa_backward(
+                q=q, k=k, v=v, o=out, dO=g, stats=stats, attn_scale=scale, use_causal_mask=causal
+            )
+        for output, (shape, steps, kind) in zip(outputs, windows[given:], strict=True):
+            output.set_output(True).set_dim([*shape]).set_stride([*steps]).set_data_type(types[kind])
+        graph.build([cudnn.heur_mode.A])
+    except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError):
+        return None
+    return graph, [*inputs, *outputs]

@@ -1,0 +1,72 @@
+"""The `__global__` function of a launch of fused kernels, and its arguments."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.compiler.backend import Address, Batch
+from minigrad.compiler.kernel import Program
+from minigrad.compiler.printer import block
+from minigrad.devices.cuda import driver
+from minigrad.devices.cuda.dialect import CudaPrinter
+
+MAX_PARAMETERS = 256  # a kernel's parameters must fit in 4 kB
+
+
+class Entry(NamedTuple):
+    """A launch's `__global__` function. Launches with equal entries share it."""
+
+    programs: tuple[Program, ...]
+    from_table: bool  # are its kernels and pointers listed in device memory, instead of passed as parameters?
+    writes_state: bool
+
+    @staticmethod
+    def of(batch: Batch) -> Entry:
+        programs = tuple(dict.fromkeys(kernel.program for kernel in batch.kernels))
+        from_table = len(batch.kernels) > 1 or len(batch.kernels[0].buffers) > MAX_PARAMETERS
+        return Entry(programs, from_table, any(buffer.memory.is_input for buffer in batch.writes))
+
+    def source(self, name: str) -> str:
+        printers = _printers(self.programs)
+        lines = ["if (*fault) return;"] * self.writes_state
+        if self.from_table:
+            # The table: each kernel's first block; then where its record is; then the records, each the
+            # number of a program and its pointers.
+            parameters = ["const int64_t* table", "int count"]
+            lines += [
+                "const int which = mg_find_kernel(table, count);",
+                "const int64_t* record = table + table[count + which];",
+            ]
+            for i, printer in enumerate(printers):
+                pointers = ", ".join(f"({kind})record[{slot + 1}]" for slot, kind in enumerate(printer.pointer_types()))
+                lines.append(f"if (record[0] == {i}) return {name}_{i}(blockIdx.x - table[which], fault, {pointers});")
+        else:
+            parameters = [f"{kind} __restrict__ b{slot}" for slot, kind in enumerate(printers[0].pointer_types())]
+            lines.append(f"{name}_0(blockIdx.x, fault, {', '.join(f'b{slot}' for slot in range(len(parameters)))});")
+        head = f'extern "C" __global__ void __launch_bounds__({printers[0].threads}) {name}'
+        head += f"(int* fault, {', '.join(parameters)})"
+        functions = [printer.function(f"{name}_{i}") for i, printer in enumerate(printers)]
+        return "\n\n".join([*functions, "\n".join(block(head, lines))])
+
+    def launcher(self, batch: Batch, function: Any, address: Address) -> Callable[[], None]:
+        printers, fault = _printers(self.programs), driver.fault_flag().array
+        numbers = [self.programs.index(kernel.program) for kernel in batch.kernels]
+        *starts, total = itertools.accumulate((printers[number].blocks for number in numbers), initial=0)
+        if self.from_table:
+            records = [[n, *kernel.pointers(address)] for n, kernel in zip(numbers, batch.kernels, strict=True)]
+            *places, _ = itertools.accumulate(map(len, records), initial=2 * len(records))
+            table = driver.cupy().array([*starts, *places, *itertools.chain(*records)], np.int64)
+            arguments = [table, np.int32(len(records))]
+        else:
+            arguments = [*map(np.uint64, batch.kernels[0].pointers(address))]
+        return functools.partial(function, (total,), (printers[0].threads,), (fault, *arguments))
+
+
+@functools.lru_cache(256)
+def _printers(programs: tuple[Program, ...]) -> list[CudaPrinter]:
+    return [CudaPrinter(program, alone=len(programs) == 1) for program in programs]
