@@ -53,6 +53,7 @@ MG_INLINE void tile(int vectors, Tile* t) {
     const T* end = t->panel + smaller(++round * 16, t->depth) * vectors * LANES;
     do {
       __builtin_prefetch(a.at + 6 * a.column + MR - 1);  // a transposed a has a cache line for each step
+      UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(b + (4 * vectors + v) * LANES);
       add_outer_product(MR, vectors, sum, a, b);
       a.at += a.column;
     } while ((b += vectors * LANES) < end);
@@ -144,27 +145,78 @@ static void multiply_block(Product p, int64_t slab, bool gathers) {
   }
 }
 
-// With very few rows or columns, copying b would cost more than the product. Both operands run along K here.
+static T dot(Matrix row, Matrix column, int64_t count) {
+  T sum = 0;
+  int64_t k = 0;
+  if (row.column == 1 && column.row == 1 && count >= LANES) {
+    Vector even = {0}, odd = {0};
+    for (; k + 2 * LANES <= count; k += 2 * LANES) {
+      even += VECTOR(row.at + k) * VECTOR(column.at + k);
+      odd += VECTOR(row.at + k + LANES) * VECTOR(column.at + k + LANES);
+    }
+    if (k + LANES <= count) even += VECTOR(row.at + k) * VECTOR(column.at + k), k += LANES;
+    even += odd;
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
+      even = interleave(even, even, 0) + interleave(even, even, LANES / 2);  // adds the two halves
+    sum = even[0];
+  }
+  for (; k < count; k++) sum += row.at[k * row.column] * column.at[k * column.row];
+  return sum;
+}
+
+static __attribute__((noinline)) void add_scaled(T* restrict sum, T factor, const T* x, int64_t count) {
+  int64_t j = 0;
+  for (; j + LANES <= count; j += LANES) VECTOR(sum + j) += factor * VECTOR(x + j);
+  for (; j < count; j++) sum[j] += factor * x[j];
+}
+
+// With very few rows or columns, copying an operand would cost more than the product. These two read them as they lie.
 static void multiply_by_dots(Product p) {
   const bool tall = p.m > p.n;  // the larger operand is read once
   for (int64_t outer = 0; outer < (tall ? p.m : p.n); outer++)
     for (int64_t inner = 0; inner < (tall ? p.n : p.m); inner++) {
       const int64_t i = tall ? outer : inner, j = tall ? inner : outer;
-      const T sum = dot(from(p.a, i, 0).at, from(p.b, 0, j).at, p.k);
+      const T sum = dot(from(p.a, i, 0), from(p.b, 0, j), p.k);
       p.c[i * p.c_row + j] = p.addend.at ? sum + *from(p.addend, i, j).at : sum;
     }
 }
 
-// One thread's rectangle. What decides the order of the sums depends on the whole product alone.
-static void multiply(Product whole, int64_t which, int64_t parts) {
-  int64_t across = 1;  // the squarer the rectangles, the less is read twice
-  for (int64_t n = 2; n <= parts; n++)
-    if (parts % n == 0 && whole.m * n + whole.n * (parts / n) < whole.m * across + whole.n * (parts / across)) across = n;
-  const int64_t i = which / across, j = which % across, down = parts / across;
-  const Product p = part(whole, cut(whole.m, 1, i, down), cut(whole.m, 1, i + 1, down), cut(whole.n, LANES, j, across),
-                         cut(whole.n, LANES, j + 1, across));
+// c is one row, and a sum of the rows of b.
+static void multiply_by_rows(Product p) {
+  enum { STRETCH = 2048 };
+  T sum[STRETCH] ALIGNED, total[STRETCH] ALIGNED;
+  for (int64_t left = 0; left < p.n; left += STRETCH) {
+    const int64_t count = smaller(STRETCH, p.n - left);
+    memset(total, 0, count * sizeof(T));
+    for (int64_t first = 0; first < p.k; first += SLAB) {
+      memset(sum, 0, count * sizeof(T));
+      for (int64_t k = first; k < smaller(p.k, first + SLAB); k++) add_scaled(sum, *from(p.a, 0, k).at, from(p.b, k, left).at, count);
+      add_scaled(total, 1, sum, count);
+    }
+    for (int64_t j = 0; j < count; j++) p.c[left + j] = p.addend.at ? total[j] + *from(p.addend, 0, left + j).at : total[j];
+  }
+}
+
+// The `which`th of as many rectangles as there are `parts`. The squarer they are, the less is read twice.
+static Product rectangle(Product p, int which, int parts) {
+  int across = 1;
+  for (int n = 2; n <= parts; n++)
+    if (parts % n == 0 && p.m * n + p.n * (parts / n) < p.m * across + p.n * (parts / across)) across = n;
+  const int i = which / across, j = which % across, down = parts / across;
+  return part(p, cut(p.m, 1, i, down), cut(p.m, 1, i + 1, down), cut(p.n, LANES, j, across), cut(p.n, LANES, j + 1, across));
+}
+
+// What decides the order of the sums looks at the whole product, and not at this thread's part of it.
+static void multiply(Product whole, int which, int parts) {
+  // A column of c is also the row bᵀ aᵀ.
+  if (whole.n == 1 && whole.a.row == 1 && whole.a.column != 1)
+    whole = (Product){transposed(whole.b), transposed(whole.a), transposed(whole.addend), whole.c, 1, whole.m, whole.k, whole.m};
+  const Product p = parts == 1 ? whole : rectangle(whole, which, parts);
   if (!p.m || !p.n) return;
-  if (p.a.column == 1 && p.b.row == 1 && smaller(whole.m, whole.n) < 4) return multiply_by_dots(p);
+  const bool thin = smaller(whole.m, whole.n) < 4, tiny = whole.m * whole.n * whole.k <= 256;
+  if (tiny || (thin && p.a.column == 1 && p.b.row == 1)) return multiply_by_dots(p);
+  if (whole.m == 1 && p.b.column == 1) return multiply_by_rows(p);
+
   // Rows that lie far apart compete for a few sets of the cache. Copying them pays if many panels read them.
   const bool gathers = whole.n > 6 * NR && (p.a.column != 1 || p.a.row * sizeof(T) >= 4096);
   const int64_t slabs = ceil_divide(p.k, gathers || p.a.column == 1 ? SLAB : THIN_SLAB);

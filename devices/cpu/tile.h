@@ -58,21 +58,6 @@ MG_INLINE Vector interleave(Vector a, Vector b, int first) {
 #endif
 }
 
-static inline T dot(const T* a, const T* b, int64_t count) {
-  Vector even = {0}, odd = {0};
-  int64_t k = 0;
-  for (; k + 2 * LANES <= count; k += 2 * LANES) {
-    even += VECTOR(a + k) * VECTOR(b + k);
-    odd += VECTOR(a + k + LANES) * VECTOR(b + k + LANES);
-  }
-  if (k + LANES <= count) even += VECTOR(a + k) * VECTOR(b + k), k += LANES;
-  even += odd;
-  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) even = interleave(even, even, 0) + interleave(even, even, LANES / 2);
-  T sum = even[0];
-  for (; k < count; k++) sum += a[k] * b[k];
-  return sum;
-}
-
 // A perfect shuffle rotates the bits of each element's position by one. log2(LANES) of them swap row and column.
 static __attribute__((noinline)) void transpose_square(const T* x, int64_t x_row, T* to, int64_t to_row) {
   Vector rows[LANES], mixed[LANES];
