@@ -78,3 +78,11 @@ def test_an_infinity_stays_in_its_row_and_column():
     a[5, 4] = b[0, 15] = np.inf
     for rows, columns in ((slice(None), slice(None)), (slice(4, 7), slice(12, 19))):
         assert np.array_equal(product(a[rows], b[:, columns]), (a[:, :, None] * b).sum(1)[rows, columns])
+
+
+def test_eager_and_compiled_run_the_same_kernel():
+    x, weight = mg.randn(3, 70, 90), mg.randn(50, 90)
+    found = mg.matmul(x, weight.T).numpy()
+    assert_product(found, x.numpy(), weight.numpy().T)
+    assert np.array_equal(found, product(x.numpy(), weight.numpy().T))
+    assert np.array_equal(found, mg.compile(lambda x, weight: x @ weight.T)(x, weight).numpy())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 import operator
@@ -22,9 +23,9 @@ from minigrad.devices.common.backend import NativeBackend
 from minigrad.devices.common.routine import Words
 from minigrad.devices.cpu import matmul, runtime
 from minigrad.devices.cpu.dialect import CpuPrinter
-from minigrad.devices.cpu.routines import function_of
+from minigrad.devices.cpu.routines import THREADED_BYTES, function_of
 
-THREADED_BYTES = 1 << 18  # waking a thread costs more than moving fewer bytes than this
+_POINTER_AT = ctypes.c_void_p.from_address
 
 
 class Task(NamedTuple):
@@ -52,7 +53,8 @@ class CpuBackend(NativeBackend):
         return runtime.usable()
 
     def address(self, array: Any) -> int:
-        return array.ctypes.data
+        """The first field of NumPy's C struct for an array. `array.ctypes.data` takes ten times as long."""
+        return _POINTER_AT(id(array) + object.__basicsize__).value or 0
 
     def multiplies(self, node: Node) -> bool:
         return node.metas[0].dtype in matmul.DTYPES

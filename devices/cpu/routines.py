@@ -1,4 +1,4 @@
-"""The C kernels of rope, clip, partial_concat and topk: what each call launches, and how a launch is run."""
+"""The hand-written C kernels: what each call launches, and how a launch is run."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from minigrad.core.meta import Meta
 from minigrad.devices.common import arguments
 from minigrad.devices.common.attention import can_read
 from minigrad.devices.common.routine import Job, Launch, Routine, Words
-from minigrad.devices.cpu import attention, runtime
+from minigrad.devices.cpu import attention, matmul, runtime
 from minigrad.ops.partial_concat import window
 from minigrad.ops.rope import Options
 
-# Eager kernels alternate with NumPy's BLAS, whose threads compete with ours. Only large calls gain from threads.
-THREADED_BYTES = 1 << 21
+THREADED_BYTES = 1 << 18  # waking a thread costs more than moving fewer bytes than this
 TILE_BYTES = 1 << 15
 SHORT_N, SHORT_K, STAGED_BYTES = 1024, 64, 1 << 15  # as in topk.c
 SHORT_BYTES = 1 << 15  # topk_short's work for a row grows with n k
@@ -119,3 +118,4 @@ def register(device: Device) -> None:
     routine("topk_grad", _topk_grad).register("always")
     routine("attention", attention.forward, can_read).register("always", only=attention.accepts)
     routine("attention_grad", attention.backward, can_read).register("always", only=attention.accepts)
+    routine("matmul", matmul.plan).register("never", only=matmul.accepts)  # a compiled step has its own way to it
