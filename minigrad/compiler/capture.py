@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 
 Standing = Literal["constant", "leaf", "computed"]
+_cell_of, _edge_of = operator.attrgetter("_cell"), operator.attrgetter("_edge")
 
 
 def standing(tensor: Tensor) -> Standing:
@@ -100,25 +102,40 @@ class Capture:
     bound: list[tuple[Place, Tensor]] = field(default_factory=list)  # feeds that were traced as themselves
     views: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # outside views, and their bases
     _by_cell: dict[Cell, State] = field(default_factory=dict)
+    _last_seen: list[Any] | None = None  # the cells and edges of the states' handles, when they last held
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
+        if not self.guards.hold():
+            return False
+        for place, was_none in self.grad_guards:
+            if (place.find(arguments) is None) is not was_none:
+                return False
         return (
-            self.guards.hold()
-            and all((place.find(arguments) is None) == was_none for place, was_none in self.grad_guards)
-            and all(_interchangeable(place.find(arguments), tensor) for place, tensor in self.bound)
+            all(_interchangeable(place.find(arguments), tensor) for place, tensor in self.bound)
             and all(x._view and x._view.base is base and x._view.cell is base._cell for x, base in self.views)
             and self._states_hold()
             and not self.entangled(arguments)
         )
 
+    @functools.cached_property
+    def _handles(self) -> list[Tensor]:
+        return [tensor for state in self.states for tensor, _ in state.handles]
+
     def _states_hold(self) -> bool:
-        moved = False
+        now = [*map(_cell_of, self._handles), *map(_edge_of, self._handles)]
+        if now == self._last_seen:
+            return True
+        self._last_seen, moved = None, False
         for state in self.states:
             for tensor, seen in state.handles:
                 if standing(tensor) != seen:
                     return False
                 moved = moved or tensor._cell is not state.cell
-        return not moved or self._follow_moves()
+        if moved and not self._follow_moves():
+            return False
+        if "computed" not in map(standing, self._handles):  # such an edge would keep its tape alive
+            self._last_seen = now
+        return True
 
     def _follow_moves(self) -> bool:
         """`p.data = ...` gives a tensor another cell. That is fine if Metas and sharing stay as they were."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain, repeat
 from typing import Any
 
 from minigrad.compiler.graph import fingerprint
@@ -17,6 +19,7 @@ class Guards:
         self._read: dict[tuple[int, str], Entry] = {}
         self._before: dict[tuple[int, str], Entry] = {}
         self._written: list[Entry] = []
+        self._last: _Snapshot | None = None  # from when they last held
 
     def note_read(self, table: dict[str, Any], key: str) -> None:
         if (id(table), key) not in self._before and (id(table), key) not in self._read:
@@ -39,10 +42,34 @@ class Guards:
         return _same([value for _, _, value in self._written], [value for _, _, value in other._written])
 
     def hold(self) -> bool:
-        for table, key, seen in self._read.values():
-            if (now := dict.get(table, key, _MISSING)) is not seen and not _same(now, seen):
+        if self._last is None or not self._last.is_current():
+            if not all(_same(dict.get(table, key, _MISSING), seen) for table, key, seen in self._read.values()):
                 return False
+            self._last = _Snapshot(self._read.values())
         return True
+
+
+class _Snapshot:
+    """Every object that some entries hold, in one flat list. Mostly nothing has changed, and this shows it quickly."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.tables, self.keys = [table for table, _, _ in entries], [key for _, key, _ in entries]
+        self.containers: list[Any] = []  # lists, and views that follow their dicts
+        found = [*self._objects()]
+        for item in found:  # which grows
+            if type(item) is list:
+                self.containers.append(item)
+                found += item
+            elif type(item) in (dict, defaultdict):
+                self.containers += item.keys(), item.values()
+                found += item.values()
+        self.sizes, self.objects = [*map(len, self.containers)], [*self._objects()]
+
+    def _objects(self) -> Iterable[Any]:
+        return chain(map(dict.get, self.tables, self.keys, repeat(_MISSING)), *self.containers)
+
+    def is_current(self) -> bool:
+        return [*map(len, self.containers)] == self.sizes and all(map(operator.is_, self._objects(), self.objects))
 
 
 def _store(table: dict[str, Any], key: str, value: Any) -> None:
