@@ -11,6 +11,7 @@ from minigrad.ops import (  # noqa: F401
     normalization,
     random,
     reduction,
+    update,
     views,
 )
 from minigrad.ops.clip import clip_grad

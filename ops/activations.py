@@ -1,15 +1,19 @@
-"""relu, silu and gelu. Backward saves only the input and computes the rest again."""
+"""relu, silu and gelu. Backward saves only the input and computes the rest again.
+
+A gradient that is an op of its own can run as one kernel in eager mode.
+"""
 
 from __future__ import annotations
 
 import math
 
 from minigrad.core.autograd import Context
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import FLOATS, REALS
 from minigrad.core.meta import Meta
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import require_floating, require_real, where, wide
+from minigrad.ops.common import register_gradient, require_floating, require_real, where, wide
 
 
 def _relu_meta(x: Meta) -> Meta:
@@ -40,14 +44,19 @@ def _silu(x: Tensor) -> Tensor:
     return (h * h.sigmoid()).to(x.dtype)
 
 
+def _silu_grad(g: Tensor, x: Tensor) -> Tensor:
+    h = wide(x)
+    s = h.sigmoid()
+    return (g * (s * (1 + h * (1 - s)))).to(x.dtype)
+
+
 def _silu_backward(ctx: Context, g: Tensor) -> Tensor:
     """dx = g s (1 + x (1 - s)), where s = sigmoid(x)"""
-    x = wide(ctx.inputs[0])
-    s = x.sigmoid()
-    return g * (s * (1 + x * (1 - s)))
+    return apply("silu_grad", g, ctx.inputs[0])
 
 
 register_op("silu", composite=True, infer_meta=_silu_meta, forward=_silu, backward=_silu_backward, dtypes=FLOATS)
+register_gradient("silu_grad", _silu_grad)
 
 # gelu(x) = x Φ(x), where Φ is the normal distribution function or its approximation by tanh
 
@@ -72,15 +81,20 @@ def _gelu(x: Tensor, *, approximate: str) -> Tensor:
     return (h * _phi(h, approximate)).to(x.dtype)
 
 
+def _gelu_grad(g: Tensor, x: Tensor, *, approximate: str) -> Tensor:
+    h = wide(x)
+    phi = _phi(h, approximate)
+    if approximate == "tanh":
+        density = phi * (1 - phi) * (2 * _SLOPE) * (1 + 3 * _CUBIC * h * h)
+    else:
+        density = (-0.5 * h * h).exp() * (1 / math.sqrt(2 * math.pi))
+    return (g * (phi + h * density)).to(x.dtype)
+
+
 def _gelu_backward(ctx: Context, g: Tensor) -> Tensor:
     """dx = g (Φ(x) + x Φ'(x))"""
-    x = wide(ctx.inputs[0])
-    phi = _phi(x, ctx.attrs["approximate"])
-    if ctx.attrs["approximate"] == "tanh":
-        density = phi * (1 - phi) * (2 * _SLOPE) * (1 + 3 * _CUBIC * x * x)
-    else:
-        density = (-0.5 * x * x).exp() * (1 / math.sqrt(2 * math.pi))
-    return g * (phi + x * density)
+    return apply("gelu_grad", g, ctx.inputs[0], **ctx.attrs)
 
 
 register_op("gelu", composite=True, infer_meta=_gelu_meta, forward=_gelu, backward=_gelu_backward, dtypes=FLOATS)
+register_gradient("gelu_grad", _gelu_grad)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta, Shape
+from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 
 
@@ -41,6 +43,18 @@ def require_same_dtype(op: str, *operands: Meta | None) -> None:
     given = [x for x in operands if x is not None]
     if any(x.dtype is not given[0].dtype for x in given):
         raise TypeError(f"{op}: dtypes must match, got {' and '.join(map(str, given))}")
+
+
+def register_gradient(op: str, forward: Callable[..., Tensor]) -> None:
+    """Register `forward(g, x)`, where `g` and the result are like `x`. It differentiates op by op."""
+
+    def infer_meta(g: Meta, x: Meta, **attrs: Any) -> Meta:
+        require_floating(op, g=g, x=x)
+        if g != x:
+            raise ValueError(f"{op}: g must be like x, got {g} and {x}")
+        return x
+
+    register_op(op, composite=True, infer_meta=infer_meta, forward=forward, dtypes=dtypes.FLOATS)
 
 
 def other_factor(needs: tuple[bool, ...]) -> list[int]:

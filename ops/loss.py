@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from minigrad.core import dtypes
 from minigrad.core.autograd import Context
+from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
@@ -38,14 +39,24 @@ def _forward(logits: Tensor, target: Tensor, *, ignore_index: int) -> Tensor:
     return where(counts, losses, 0).squeeze(1).to(logits.dtype)
 
 
+def _grad_meta(g: Meta, logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
+    if g != _infer_meta(logits, target, ignore_index=ignore_index):
+        raise ValueError(f"cross_entropy_grad: g must hold a number for each row of {logits}, got {g}")
+    return logits
+
+
+def _grad(g: Tensor, logits: Tensor, target: Tensor, *, ignore_index: int) -> Tensor:
+    counts, is_target = _targets(logits, target, ignore_index)
+    p = wide(logits).softmax(1)
+    return where(counts, where(is_target, p - 1, p) * g.unsqueeze(1), 0).to(logits.dtype)
+
+
 def _backward(ctx: Context, g: Tensor) -> Tensor:
     """dlogits = g (softmax(logits) - one_hot(target))"""
-    logits, target = ctx.inputs
-    counts, is_target = _targets(logits, target, ctx.attrs["ignore_index"])
-    p = wide(logits).softmax(1)
-    return where(counts, where(is_target, p - 1, p) * g.unsqueeze(1), 0)
+    return apply("cross_entropy_grad", g, *ctx.inputs, **ctx.attrs)
 
 
+register_op("cross_entropy_grad", composite=True, infer_meta=_grad_meta, forward=_grad, dtypes=dtypes.FLOATS)
 register_op(
     "cross_entropy",
     composite=True,

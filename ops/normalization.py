@@ -7,14 +7,16 @@ step finds the same expressions in the forward pass and shares them.
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 from minigrad.core.autograd import Context
-from minigrad.core.dtypes import FLOATS
+from minigrad.core.dispatch import apply
+from minigrad.core.dtypes import FLOATS, widened
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import require_floating, wide
+from minigrad.ops.common import register_gradient, require_floating, wide
 
 
 def _softmax_meta(op: str, x: Meta, *, dim: int) -> Meta:
@@ -35,8 +37,7 @@ def _softmax(x: Tensor, *, dim: int) -> Tensor:
 
 def _softmax_backward(ctx: Context, g: Tensor) -> Tensor:
     """dx = y (g - Σ g y)"""
-    y = wide(ctx.outputs[0])
-    return y * (g - (g * y).sum(ctx.attrs["dim"], True))
+    return apply("softmax_grad", g, ctx.outputs[0], dim=ctx.attrs["dim"], log=False)
 
 
 def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
@@ -46,8 +47,15 @@ def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
 
 def _log_softmax_backward(ctx: Context, g: Tensor) -> Tensor:
     """dx = g - softmax(x) Σ g"""
-    return g - wide(ctx.outputs[0]).exp() * wide(g).sum(ctx.attrs["dim"], True)
+    return apply("softmax_grad", g, ctx.outputs[0], dim=ctx.attrs["dim"], log=True)
 
+
+def _softmax_grad(g: Tensor, out: Tensor, *, dim: int, log: bool) -> Tensor:
+    y = wide(out)
+    return (g - y.exp() * wide(g).sum(dim, True) if log else y * (g - (g * y).sum(dim, True))).to(out.dtype)
+
+
+register_gradient("softmax_grad", _softmax_grad)
 
 for _name, _forward, _backward in (
     ("softmax", _softmax, _softmax_backward),
@@ -96,14 +104,34 @@ def _norm(centre: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None = 
 
 def _norm_backward(centre: bool, ctx: Context, g: Tensor) -> tuple[Any, ...]:
     """With y = x scale and dy = g weight: dx = scale (dy - y mean(dy y)), less mean(dy) if centred; dweight = Σ g y"""
-    x, weight = ctx.inputs[:2]
-    (y, scale, dims), g, dx = _normalized(x, centre, **ctx.attrs), wide(g), None
-    if ctx.needs[0]:
+    needs = ctx.needs[:2]
+    found = [*apply("norm_grad", g, *ctx.inputs[:2], centre=centre, needs=needs, **ctx.attrs)] if any(needs) else []
+    dx, dweight = (found.pop(0) if needed else None for needed in needs)
+    return dx, dweight, (wide(g) if any(ctx.needs[2:]) else None)
+
+
+def _norm_grad_meta(
+    g: Meta, x: Meta, weight: Meta | None, *, centre: bool, needs: tuple[bool, ...], **attrs: Any
+) -> tuple[Meta, ...]:
+    if g != _norm_meta("norm_grad", x, weight, **attrs):
+        raise ValueError(f"norm_grad: g must be like x, got {g} and {x}")
+    return tuple(itertools.compress((x, x.with_dtype(widened(x.dtype))), needs))
+
+
+def _norm_grad(
+    g: Tensor, x: Tensor, weight: Tensor | None, *, centre: bool, needs: tuple[bool, ...], **attrs: Any
+) -> list[Tensor]:
+    """Those that are needed of dx, and of each row's share of dweight."""
+    (y, scale, dims), g, found = _normalized(x, centre, **attrs), wide(g), []
+    if needs[0]:
         dy = g if weight is None else g * weight
         dx = dy - y * (dy * y).mean(dims, True)
         dx = scale * (dx - dy.mean(dims, True) if centre else dx)
-    return dx, (g * y if ctx.needs[1] else None), g
+        found.append(dx.to(x.dtype))
+    return [*found, g * y] if needs[1] else found
 
+
+register_op("norm_grad", composite=True, infer_meta=_norm_grad_meta, forward=_norm_grad, dtypes=FLOATS)
 
 for _name, _centre in (("rms_norm", False), ("layer_norm", True)):
     register_op(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -128,6 +129,39 @@ register_op(
 )
 
 
+def _split_meta(x: Meta, *, dim: int, sizes: Shape) -> tuple[Meta, ...]:
+    if min(sizes) < 0 or sum(sizes) != x.shape[dim]:
+        raise ValueError(f"split: sizes {sizes} do not add up to {x.shape[dim]}")
+    return tuple(x.with_shape(replaced(x.shape, dim, size)) for size in sizes)
+
+
+def _split(x: Tensor, *, dim: int, sizes: Shape) -> list[Tensor]:
+    windows = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    return [apply("slice", x, dim=dim, start=start, length=size, step=1) for start, size in windows]
+
+
+def _split_backward(ctx: Context, *gs: Tensor | None) -> Tensor:
+    """dx is the pieces' gradients side by side, with zeros for the pieces that nobody used"""
+    whole, dim = ctx.metas[0], ctx.attrs["dim"]
+    parts: list[Any] = []
+    for unused, run in itertools.groupby(zip(gs, ctx.attrs["sizes"], strict=True), lambda pair: pair[0] is None):
+        given, sizes = zip(*run, strict=True)
+        parts += [zeros(whole.with_shape(replaced(whole.shape, dim, sum(sizes))))] if unused else given
+    return apply("cat", *parts, dim=dim)
+
+
+# Slices that cover an axis. As one op they have one gradient, and not a sum of several that are mostly zeros.
+register_op(
+    "split",
+    composite=True,
+    infer_meta=_split_meta,
+    forward=_split,
+    backward=_split_backward,
+    saves="nothing",
+    skips_unused=True,
+)
+
+
 def _cat_meta(*parts: Meta, dim: int) -> Meta:
     first = parts[0]
     for part in parts:
@@ -138,6 +172,8 @@ def _cat_meta(*parts: Meta, dim: int) -> Meta:
 
 
 def _cat_prepare(*parts: Tensor) -> tuple[Tensor, ...]:
+    if len({part.dtype for part in parts}) == 1:
+        return parts
     dtype = dtypes.result_type(*parts)
     return tuple(part.to(dtype) for part in parts)
 

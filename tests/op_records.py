@@ -42,6 +42,7 @@ class Record:
     differentiable: bool = True
     result: object = None  # the first output's dtype, or a function of the dtype under test; None for the same
     slack: float = 1.0  # times the dtype's tolerance
+    floor: float = 1e-10  # the tolerance of float64; higher where the reference is a finite difference
 
 
 RECORDS = {}
@@ -244,6 +245,15 @@ view(
     [(lambda x: x[:, 1:],) * 2, (lambda x: x[:, ::2, 1],) * 2, (lambda x: x[:, 3:],) * 2],
     (IndexError, "do not fit", lambda: ones(3).narrow(0, 2, 2)),
 )
+view(
+    "split",
+    [
+        (lambda x: x.split([1, 0, 2], 1), lambda x: np.split(x, [1, 1], 1)),
+        (lambda x: x.unbind(1)[1], lambda x: x[:, 1]),
+        (lambda x: x.chunk(2, -1), lambda x: np.split(x, 2, -1)),
+    ],
+    (ValueError, "do not add up", lambda: ones(3).split([4, -1])),
+)
 record(
     "cat",
     [
@@ -410,6 +420,106 @@ record(
     ],
 )
 
+# Gradients that are ops. The references are finite differences.
+
+
+def gradient(name, cases, bad):
+    """A case is the op's call, the forward formula, the upstream gradient, and the forward's inputs."""
+    cases = [
+        Case(call, lambda g, *xs, formula=formula: formulas.finite_gradient(formula, xs, 0, g), *inputs)
+        for call, formula, *inputs in cases
+    ]
+    record(name, cases, [(ValueError, "g must", bad)], slack=4, floor=1e-8)
+
+
+for name, attrs in (("silu", [{}]), ("gelu", [{"approximate": "none"}, {"approximate": "tanh"}])):
+    gradient(
+        f"{name}_grad",
+        [
+            (partial(apply, f"{name}_grad", **each), RECORDS[name].cases[-i].reference, X(n, 3), X(n, 3))
+            for i, each in enumerate(attrs)
+            for n in (2, 0)
+        ],
+        partial(lambda name, attrs: apply(name, ones(2), ones(3), **attrs), f"{name}_grad", attrs[0]),
+    )
+gradient(
+    "softmax_grad",
+    [
+        (
+            lambda g, x, name=name: apply("softmax_grad", g, getattr(F, name)(x, 1), dim=1, log=name != "softmax"),
+            RECORDS[name].cases[0].reference,
+            *[X(n, 3)] * 2,
+        )
+        for name, n in (("softmax", 2), ("log_softmax", 2), ("softmax", 0))
+    ],
+    lambda: apply("softmax_grad", ones(2), ones(3), dim=0, log=False),
+)
+
+
+def norm_grad(g, x, weight, centre=False):
+    return apply("norm_grad", g, x, weight, centre=centre, needs=(True, False), shape=weight.shape, eps=1e-3)[0]
+
+
+gradient(
+    "norm_grad",
+    [
+        (partial(norm_grad, centre=centre), partial(formulas.norm, centre=centre), X(n, 4), X(n, 4), X(4))
+        for centre, n in ((False, 2), (True, 2), (False, 0))
+    ],
+    lambda: norm_grad(ones(1, 2), ones(2, 2), ones(2)),
+)
+loss_grad = partial(apply, "cross_entropy_grad", ignore_index=-100)
+gradient(
+    "cross_entropy_grad",
+    [(loss_grad, case.reference, X(len(case.inputs[1])), *case.inputs) for case in RECORDS["cross_entropy"].cases],
+    lambda: loss_grad(ones(2), ones(1, 3), ids(0)),
+)
+
+# Updates
+
+record(
+    "total_norm",
+    [
+        Case(
+            partial(apply, "total_norm", order=order),
+            lambda *xs, order=order: np.linalg.norm(np.concatenate([x.ravel() for x in xs]), order),
+            *(X(*shape) for shape in shapes),
+        )
+        for order, shapes in [(2.0, [(2, 3), (), (0,)]), (3.0, [(2,)] * 5), (math.inf, [(2, 2), (3,)])]
+    ],
+    [(TypeError, "floating-point", lambda: apply("total_norm", ids(1), order=2.0))],
+    result=lambda dtype: mg.promote_types(dtype, mg.float32),
+)
+record(
+    "rescale",
+    [Case(partial(apply, "rescale"), lambda factor, *xs: [factor * x for x in xs], X(), X(2, 3), X(), X(0))],
+    [(ValueError, "must be 0-d", lambda: apply("rescale", ones(1), ones(1)))],
+)
+
+
+def adam(w, g, lr, t, m, v, *peak, betas, eps, decay, decoupled, maximize):
+    g = (-g if maximize else g) + (0 if decoupled else decay * w)
+    t, m, v = t + 1, betas[0] * m + (1 - betas[0]) * g, betas[1] * v + (1 - betas[1]) * g**2
+    moments = [m, v, *(np.maximum(x, v) for x in peak)]
+    change = m / (1 - betas[0] ** t) / (np.sqrt(moments[-1] / (1 - betas[1] ** t)) + eps)
+    return [w - lr * (change + decoupled * decay * w), t, *moments]
+
+
+ADAM = {"betas": (0.8, 0.9), "eps": 0.01, "decay": 0.1}
+record(
+    "adam",
+    [
+        Case(
+            *(partial(f, **ADAM, decoupled=not other, maximize=other) for f in (partial(apply, "adam"), adam)),
+            *(X(n), X(n), Positive(), Positive(), X(n), *[Positive(n)] * (1 + other)),
+        )
+        for n, other in ((3, False), (3, True), (0, False))
+    ],
+    [(ValueError, "must be 0-d", lambda: apply("adam", *[ones(2)] * 6, **ADAM, decoupled=True, maximize=False))],
+    FLOATS[:2],
+    slack=4,
+)
+
 # Random numbers and attention
 
 record(
@@ -481,6 +591,7 @@ record(
     ],
     [(ValueError, "do not belong", lambda: attention_grad(ones(1, 3, 2), *[ones(1, 2, 2)] * 3))],
     slack=4,
+    floor=1e-8,
 )
 
 # rope, clip, partial_concat and topk

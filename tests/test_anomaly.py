@@ -89,7 +89,7 @@ def test_inside_a_compiled_function_it_is_refused():
 def test_the_optimizer_is_watched_and_leaves_the_weight():
     w = leaf([1.0])
     w.grad = mg.tensor([1e30])
-    with detect_anomaly(), pytest.raises(AnomalyError, match=r"mul \(in Adam\) gave inf"):
+    with detect_anomaly(), pytest.raises(AnomalyError, match=r"adam \(in Adam\) gave inf"):
         mg.optim.Adam([w]).step()
     assert w.item() == 1
 

@@ -48,8 +48,7 @@ def expected_of(case, inputs):
 
 def check(name, results, expected, note):
     for result, wanted in zip(as_list(results), as_list(expected), strict=True):
-        floor = 1e-8 if name == "attention_grad" else 1e-10  # its reference is a finite difference
-        assert_close(result, wanted, TOLERANCE.get(result.dtype, floor) * RECORDS[name].slack, note)
+        assert_close(result, wanted, TOLERANCE.get(result.dtype, RECORDS[name].floor) * RECORDS[name].slack, note)
 
 
 def real_form(case, inputs):

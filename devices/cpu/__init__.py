@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.device import Device, register_device
+from minigrad.devices.common import fused
 from minigrad.devices.cpu import routines, toolchain
 from minigrad.devices.cpu.backend import CpuBackend
+from minigrad.devices.cpu.dialect import CpuPrinter
 from minigrad.devices.cpu.runtime import thread_count
+
+FUSED_ELEMENTS = 1 << 15  # a smaller eager call does not wait for the C compiler
 
 
 class CpuDevice(Device):
@@ -31,3 +35,4 @@ class CpuDevice(Device):
 _device = CpuDevice("cpu")
 register_device(_device)
 routines.register(_device)
+fused.register(_device, routines.CpuRoutine, CpuPrinter, FUSED_ELEMENTS)

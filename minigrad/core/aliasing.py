@@ -59,8 +59,12 @@ def replay(base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
 
 
 def make_view(x: tensors.Tensor, op: str, **attrs: Any) -> tensors.Tensor:
+    return as_view(dispatch.apply(op, x, **attrs), x, op, attrs)
+
+
+def as_view(result: tensors.Tensor, x: tensors.Tensor, op: str, attrs: dict[str, Any]) -> tensors.Tensor:
+    """`result` holds what this view op gives for `x`. From now on it follows `x`."""
     x = current(x)
-    result = dispatch.apply(op, x, **attrs)
     base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
     if base._edge is not None and not modes.grad:
         base = detach(base)

@@ -384,7 +384,12 @@ class Tensor(Handle):
             sizes = tuple(min(sizes[0], total - start) for start in range(0, max(total, 1), sizes[0]))
         if sum(sizes) != total:
             raise ValueError(f"split: sizes {split_size} do not add up to {total}")
-        return tuple(self.narrow(dim, sum(sizes[:i]), size) for i, size in enumerate(sizes))
+        dim, start = wrap_dim("split", dim, self.ndim), 0
+        pieces = dispatch.apply("split", self, dim=dim, sizes=sizes) if sizes else ()
+        for piece, size in zip(pieces, sizes, strict=True):
+            aliasing.as_view(piece, self, "slice", {"dim": dim, "start": start, "length": size, "step": 1})
+            start += size
+        return pieces
 
     @accepts_axis
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
@@ -394,7 +399,9 @@ class Tensor(Handle):
 
     @accepts_axis
     def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
-        return tuple(self.select(dim, i) for i in range(self.size(dim)))
+        pieces = self.split([1] * self.size(dim), dim)
+        shape = replaced(self.shape, wrap_dim("unbind", dim, self.ndim))
+        return tuple([aliasing.make_view(piece, "reshape", shape=shape) for piece in pieces])
 
     def flip(self, *dims: Any) -> Tensor:
         given = integers("flip", dims)

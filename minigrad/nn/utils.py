@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
+from minigrad.core.dispatch import apply
 from minigrad.core.modes import no_grad, scoped
 from minigrad.core.tensor import Tensor
-from minigrad.functions import stack, zeros
-from minigrad.ops.common import wide
+from minigrad.functions import zeros
 
 __all__ = ["clip_grad_norm_"]
 
@@ -23,17 +22,13 @@ def clip_grad_norm_(
     if not norm_type > 0 or (not isinstance(max_norm, Tensor) and not max_norm >= 0):
         raise ValueError(f"clip_grad_norm_: need max_norm >= 0 and norm_type > 0, got {max_norm} and {norm_type}")
     parameters = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
-    gradients = [p.grad for p in parameters if p.grad is not None and p.numel()]
+    gradients = [gradient for p in parameters if (gradient := p.grad) is not None and p.numel()]
     if not gradients:
         return zeros(())
-    if norm_type == math.inf:
-        norm = stack([wide(g).abs().amax() for g in gradients]).amax()
-    else:
-        sizes = [wide(g) if norm_type == 2 else wide(g).abs() for g in gradients]
-        norm = stack([(size**norm_type).sum() for size in sizes]).sum() ** (1 / norm_type)
+    norm = apply("total_norm", *gradients, order=norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"clip_grad_norm_: the gradients' norm is {norm.item()}")
     scale = (max_norm / (norm + 1e-6)).minimum(1.0)
-    for gradient in gradients:
-        gradient.copy_(wide(gradient) * scale)
+    for gradient, scaled in zip(gradients, apply("rescale", scale, *gradients), strict=True):
+        gradient.copy_(scaled)
     return norm

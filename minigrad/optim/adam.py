@@ -1,11 +1,11 @@
-"""Adam, and AdamW, which decays the weights directly and not through the gradient."""
+"""Adam, and AdamW, which decays the weights directly and not through the gradient. ops/update.py has the formula."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.optim.optimizer import Group, Optimizer
 
@@ -41,24 +41,14 @@ class Adam(Optimizer):
         return {"step": (), **dict.fromkeys(moments, parameter.shape)}
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
-        (beta1, beta2), decay = group["betas"], group["weight_decay"]
-        gradient = -gradient if group["maximize"] else gradient
-        if decay and self._decoupled:
-            weight = weight * (1 - lr * decay)
-        elif decay:
-            gradient = gradient + decay * weight
-        step = state["step"].add_(1)
-        mean = state["exp_avg"].copy_(beta1 * state["exp_avg"] + (1 - beta1) * gradient)
-        square = state["exp_avg_sq"].copy_(beta2 * state["exp_avg_sq"] + (1 - beta2) * gradient * gradient)
-        if group["amsgrad"]:
-            square = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(square))
-        size = square.sqrt() * _unbiasing(beta2, step).rsqrt() + group["eps"]
-        return weight - lr / _unbiasing(beta1, step) * mean / size
-
-
-def _unbiasing(beta: float, step: Tensor) -> Tensor:
-    """1 - beta^step, without the cancellation that would cost float32 three digits."""
-    return -(step * (math.log(beta) if beta else -math.inf)).expm1()
+        old = [state["step"], state["exp_avg"], state["exp_avg_sq"]]
+        old += [state["max_exp_avg_sq"]] if group["amsgrad"] else []
+        settings = {"betas": tuple(group["betas"]), "eps": group["eps"], "maximize": group["maximize"]}
+        decay = {"decay": group["weight_decay"], "decoupled": self._decoupled}
+        weight, *new = apply("adam", weight, gradient, lr, *old, **settings, **decay)
+        for tensor, value in zip(old, new, strict=True):
+            tensor.copy_(value)
+        return weight
 
 
 class AdamW(Adam):

@@ -162,11 +162,12 @@ class Optimizer:
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """State is made at the first step, and follows the parameter to another device or dtype."""
-        state, dtype = self.state.setdefault(parameter, {}), dtypes.widened(parameter.dtype)
-        with _lasting_as_long_as(self):
-            for name, shape in self._shapes(parameter, group).items():
-                known = state[name] if name in state else zeros(shape, dtype=dtype, device=parameter.device)
-                state[name] = known.to(parameter.device, dtype)
+        state, dtype, device = self.state.setdefault(parameter, {}), dtypes.widened(parameter.dtype), parameter.device
+        for name, shape in self._shapes(parameter, group).items():
+            if name not in state or state[name].meta[1:] != (dtype, device):
+                with _lasting_as_long_as(self):
+                    known = state[name] if name in state else zeros(shape, dtype=dtype, device=device)
+                    state[name] = known.to(device, dtype)
         return state
 
     def state_dict(self) -> dict[str, Any]:
