@@ -6,7 +6,7 @@ from helpers import NOT_ON_XPU, array, assert_close, reference_step
 
 import minigrad as mg
 from minigrad.compiler.backend import Batch
-from minigrad.devices.cuda import streams
+from minigrad.devices.cuda import matmul, streams
 from minigrad.nn import functional as F
 
 
@@ -186,3 +186,34 @@ def test_the_switch_takes_a_bool():
 def test_more_matrices_than_a_grid_axis_holds(device, mode):
     a, b = mg.randn(70_000, 2, 3), mg.randn(70_000, 3, 2)
     assert_close(mode(mg.matmul)(a, b), array(a) @ array(b))
+
+
+@pytest.mark.devices("cuda")
+def test_large_products_of_odd_sizes(device):
+    x, weight = (mg.randn(2048, 256) / 4).bfloat16().requires_grad_(), mg.randn(4099, 256).bfloat16().requires_grad_()
+    g = mg.randn(2048, 4099).bfloat16()
+
+    def both(g):
+        y = F.linear(x, weight)
+        return y.detach(), *mg.autograd.grad(y, (x, weight), g * 2)
+
+    upstream = array(g) * 2
+    expected = array(x) @ array(weight).T, upstream @ array(weight), upstream.T @ array(x)
+    for got, wanted in zip(mg.compile(both)(g), expected, strict=True):
+        assert np.abs(array(got) - wanted).max() < 2**-8 * np.abs(wanted).max()
+
+
+def test_odd_products_are_cut_into_an_aligned_part_and_a_sliver():
+    step, _, ids, targets = reference_step("meta", "baby", vocabulary=1003, half=True, layers=1)
+    launches = mg.compile(step).explain(ids, targets).on("cuda")._schedule.launches
+    cut = [
+        matmul.pieces(*x.results, *x.inputs)
+        for x in launches
+        if not isinstance(x, Batch) and x.node.op.name == "matmul"
+    ]
+    sizes = [[(*out.meta.shape, a.meta.shape[1]) for out, a, *_ in each] for each in cut if len(each) > 1]
+    assert sizes == [
+        [(16384, 3, 384), (16384, 1000, 384)],
+        [(16384, 384, 3), (16384, 384, 1000)],
+        [(3, 384, 16384), (1000, 384, 16384)],
+    ]

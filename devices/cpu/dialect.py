@@ -11,12 +11,11 @@ import math
 from collections.abc import Sequence
 
 from minigrad.compiler.kernel import Program
-from minigrad.compiler.printer import Printer, block, can_take_any_size, unravel
+from minigrad.compiler.printer import MAX_COPIES, Printer, block, can_take_any_size, unravel
 from minigrad.devices.common.routine import Launch, Source, Window
 
 LANES = 16
 TASK_ELEMENTS = 2048  # the most that a task of an elementwise kernel covers
-MAX_COPIES = 6  # of a loop body, made to get rid of masks
 ROWS_AT_ONCE = 64  # when the vector runs across rows
 
 
@@ -102,7 +101,7 @@ class CpuPrinter(Printer):
             return self._lanes(self.last, "first", "width", lines)
         copies = 1
         for axis in reversed(range(self.row_rank, len(self.axes))):
-            edges = self._seams(axis)
+            edges = self.seams(axis)
             if (copies := copies * (len(edges) - 1)) > MAX_COPIES:
                 edges = [0, self.axes[axis]]
             loops = (
@@ -110,22 +109,6 @@ class CpuPrinter(Printer):
             )
             lines = list(itertools.chain(*loops))
         return lines
-
-    def _seams(self, axis: int) -> list[int]:
-        """The ends of an axis, and the points where a cat changes piece.
-
-        With a loop for each stretch between them, the C compiler sees that the masks are constant and drops them.
-        """
-        seams = {0, self.axes[axis]}
-        for each in self.instructions:
-            if each.name == "inside":
-                position, *bounds = (self.instructions[arg] for arg in each.args)
-                if position.strides[axis] == max(position.strides) > 0:
-                    steps = (
-                        (int(b.text) - position.offset) / position.strides[axis] for b in bounds if b.text.isdigit()
-                    )
-                    seams.update(int(step) for step in steps if step.is_integer() and 0 < step < self.axes[axis])
-        return sorted(seams)
 
     def reduce_loop(self, reduces: list[int], body: list[int]) -> list[str]:
         size = self.axes[-1]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index, flops
+from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index
 from minigrad.compiler.expr import Buffer, Call, Operand, pitched
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
@@ -18,14 +18,13 @@ from minigrad.core import dtypes
 from minigrad.core.meta import Meta, Shape
 from minigrad.devices.cache import dealt, in_parallel, read_source
 from minigrad.devices.common.backend import NativeBackend
-from minigrad.devices.cuda import cublas, cudnn, driver, nvrtc, routines
+from minigrad.devices.cuda import cudnn, driver, matmul, nvrtc, routines
 from minigrad.devices.cuda.dialect import THREADS
 from minigrad.devices.cuda.entry import Entry
 from minigrad.devices.cuda.ordered import row_kernels
 from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
 from minigrad.devices.cuda.tuning import Work, fastest
 
-TUNED_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many of cuBLASLt's algorithms timed
 FOLDING_WARPS = 2048  # that a kernel keeps, when it gives each several rows
 
 
@@ -41,27 +40,24 @@ class CudaBackend(NativeBackend):
         return array.data.ptr
 
     def multiplies(self, node: Node) -> bool:
-        return node.metas[0].dtype.is_floating_point and _batches_agree(node)
+        return node.metas[0].dtype.is_floating_point and matmul.batches_agree(node)
 
     def can_multiply(self, node: Node, operand: Operand) -> bool:
-        return _matrices(node, operand) is not None
+        return matmul.matrices(operand, node.outputs[0].meta) is not None
 
     def _calls_cublas(self, node: Node) -> bool:
         return node.op.name == "matmul" and self.routine(node) is None
 
     def row_pitch(self, node: Node, meta: Meta) -> int:
-        """Tensor cores want aligned rows, which a vocabulary of 50,257 does not give."""
-        length, unit = meta.shape[-1], cublas.ALIGNMENT // 2
-        pads = self._calls_cublas(node) and node.metas[0].dtype in dtypes.HALVES and length > 4 * unit
-        return -(-length // unit) * unit if pads else length
+        return matmul.row_pitch(node, meta) if self._calls_cublas(node) else meta.shape[-1]
 
     def result_strides(self, node: Node, inputs: list[Any]) -> list[Shape]:
         if self._calls_cublas(node):
-            return [pitched(var.meta.shape, self.row_pitch(node, var.meta)) for var in node.outputs]
+            return [pitched(var.meta.shape, matmul.row_pitch(node, var.meta)) for var in node.outputs]
         return super().result_strides(node, inputs)
 
     def adds(self, node: Node, addend: Operand) -> bool:
-        is_aligned = all(n % 8 == 0 for meta in node.metas for n in meta.shape[1:])
+        is_aligned = all(meta.shape[1] % matmul.UNIT == 0 for meta in node.metas)
         return self._calls_cublas(node) and is_aligned and addend.meta.dtype is not dtypes.float64
 
     def rows_to_fold(self, rows: int, columns: int) -> int:
@@ -91,14 +87,14 @@ class CudaBackend(NativeBackend):
         functions = {
             entries[i]: m.get_function(f"kernel{i}") for m, file in zip(modules, files, strict=True) for i in file
         }
-        products = functools.cache(_product)
+        products = matmul.Products(address)
 
         def bind(launch: Launch) -> Work:
             if isinstance(launch, Batch):
                 return _plain(entry_of[launch].launcher(launch, functions[entry_of[launch]], address))
             if launch not in called:
                 is_matmul = launch.node.op.name == "matmul"
-                return _matmul(launch, address, products) if is_matmul else _plain(_row_call(launch, address))
+                return products.work(launch) if is_matmul else _plain(_row_call(launch, address))
             job, addresses = jobs[launch]
             own = _plain(functools.partial(called[launch].load(job), addresses))
             if called[launch].plan is not routines.attention.plan or not cudnn.takes(launch):
@@ -110,41 +106,6 @@ class CudaBackend(NativeBackend):
 
 def _plain(start: Callable[[], None]) -> Work:
     return Work(lambda workspace: start())
-
-
-def _batches_agree(node: Node) -> bool:
-    """Is each operand one matrix, or a whole batch? Anything between has no single batch stride."""
-    count = math.prod(node.outputs[0].meta.shape[:-2])
-    return all(math.prod(var.meta.shape[:-2]) in (1, count) for var in node.operands)
-
-
-def _matrices(node: Node, operand: Operand) -> Any:
-    return cublas.describe(operand.meta.shape, operand.strides, node.outputs[0].meta.shape[:-2])
-
-
-def _product(problem: cublas.Problem, count: int) -> list[tuple[Callable[..., None], int]]:
-    product = cublas.Product(problem)
-    return [(product.launcher(algorithm), algorithm.workspace) for algorithm in product.algorithms(count)]
-
-
-def _matmul(call: Call, address: Address, products: Callable[..., list[tuple[Callable[..., None], int]]]) -> Work:
-    (a, b, *addend), (out,) = call.inputs, call.results
-    problem = cublas.Problem(
-        *(_matrices(call.node, a), _matrices(call.node, b), out.meta.shape, a.meta.shape[-1], out.strides[-2]),
-        *(
-            a.meta.dtype,
-            out.meta.dtype,
-            (math.gcd(address(a), cublas.ALIGNMENT), math.gcd(address(b), cublas.ALIGNMENT)),
-        ),
-        addend=None if not addend else "matrix" if addend[0].strides[0] else "bias",
-    )
-    addresses = [*map(address, (out, *call.inputs))]
-
-    def way(start: Callable[..., None], size: int) -> Callable[[], Work]:
-        return lambda: Work(lambda workspace: start(workspace, *addresses), size)
-
-    found = products(problem, TUNED_ALGORITHMS if flops(call) >= TUNED_FLOPS else 1)
-    return fastest(f"{problem} {cublas.version()}", [way(*each) for each in found])
 
 
 def _row_call(call: Call, address: Address) -> Callable[[], None]:

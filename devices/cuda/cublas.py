@@ -59,7 +59,7 @@ def describe(shape: Shape, strides: Shape, batch: Shape) -> Matrices | None:
 
 
 class Problem(NamedTuple):
-    """out = a b, plus an addend: a bias for each column, or a contiguous matrix."""
+    """out = a b, plus an addend: a bias for each column, or a matrix that is laid out like out."""
 
     a: Matrices
     b: Matrices

@@ -8,11 +8,12 @@ keep the running results in registers. Without reductions, the grid is one long 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from minigrad.compiler.kernel import Program
-from minigrad.compiler.printer import Printer, block, can_take_any_size, memory_type, unravel
+from minigrad.compiler.printer import MAX_COPIES, Printer, block, can_take_any_size, memory_type, unravel
 from minigrad.devices.common.routine import Launch, Source, Window
 from minigrad.devices.cuda import driver
 
@@ -137,20 +138,33 @@ class CudaPrinter(Printer):
         *outer, inner = unravel("group" if self.by_rows else "thread", self.group_axes)
         lines = self.define_axes(self.row_rank, outer)
         if self.vector == 1:
-            lines += [*self.define_axes(self.last, [inner]), *map(self.statement, body), *extra]
+            lines += self.define_axes(self.last, [inner])
+            work = [*map(self.statement, body), *extra]
         else:
-            lines.append(f"const {self.index_type} first = {inner} * {self.vector};")
-            lines += self._with_tail(body, extra) if self.has_tail else self._whole_vector(body, extra)
+            lines += [
+                f"const {self.index_type} first = {inner} * {self.vector};",
+                *self.define_axes(self.last, ["first"]),
+            ]
+            work = self._with_tail(body, extra) if self.has_tail else self._whole_vector(body, extra)
+        lines += self._by_stretch(work) if any(self.instructions[i].name == "inside" for i in body) else work
         return self._turns(lines) if self.by_rows else lines
+
+    def _by_stretch(self, work: list[str]) -> list[str]:
+        """A branch for each piece of a cat, so that a thread does not compute the other pieces too."""
+        for axis in range(max(self.row_rank, self.any_size), len(self.axes)):
+            if 2 < len(edges := self.seams(axis)) <= MAX_COPIES + 1:
+                heads = (f"if (i{axis} >= {first} && i{axis} < {end})" for first, end in itertools.pairwise(edges))
+                return [line for head in heads for line in block(head, work)]
+        return work
 
     def _whole_vector(self, body: list[int], extra: list[str]) -> list[str]:
         """Wide loads, then the body for each column, then wide stores."""
         wide = [i for i in body if self._is_wide(i)]
         loads = [i for i in wide if i not in self.stores]
         masks = [j for j in self.needed((m for i in loads for m in self.instructions[i].args), set()) if j in body]
-        lines = [*self.define_axes(self.last, ["first"] * bool(masks)), *map(self.statement, masks)]
-        each = [*self.define_axes(self.last, ["first + v"]), *map(self.statement, body), *extra]
-        lines += [*map(self._declare_pack, wide), "#pragma unroll"]
+        rest = [i for i in body if i not in masks or self.instructions[i].kind == "index"]
+        each = [*self.define_axes(self.last, ["first + v"]), *map(self.statement, rest), *extra]
+        lines = [*map(self.statement, masks), *map(self._declare_pack, wide), "#pragma unroll"]
         lines += block(f"for (int v = 0; v < {self.vector}; v++)", each)
         return lines + [f"{self._pack_in_memory(i)} = pack_{i};" for i in wide if i in self.stores]
 

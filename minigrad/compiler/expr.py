@@ -22,6 +22,7 @@ from minigrad.core.dtypes import DType
 from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape, contiguous_strides
 
+SELECT = "{0} ? {1} : {2}"
 Numbers = tuple[tuple[str, Any], ...]  # a constant's value, or an op's attributes
 
 

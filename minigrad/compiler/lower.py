@@ -402,7 +402,7 @@ def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Ex
         if result is None or (expr.kind == "constant" and expr == result):
             result = shifted
         else:
-            result = exprs.apply("cat", "{0} ? {1} : {2}", expr.dtype, inside, shifted, result)
+            result = exprs.apply("cat", exprs.SELECT, expr.dtype, inside, shifted, result)
     if result is None or not nests(result.cuts()):
         raise NotStridedError
     return result

@@ -12,10 +12,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from minigrad.compiler.expr import SELECT
 from minigrad.compiler.kernel import Instruction, Program
 from minigrad.core import dtypes
 from minigrad.core.dtypes import DType
 
+MAX_COPIES = 6  # of a loop body, made to get rid of masks
 _FLOATS = {dtypes.float32: "float", dtypes.float64: "double"}
 
 
@@ -118,6 +120,22 @@ class Printer:
         slot = self.instructions[i].slot
         return self._pointers[dict(self.program.overwrites).get(slot, slot)]
 
+    def seams(self, axis: int) -> list[int]:
+        """The ends of an axis, and the points where a cat changes piece.
+
+        With a copy of the code for each stretch between them, the masks are constant and the compiler drops them.
+        """
+        seams = {0, self.axes[axis]}
+        for each in self.instructions:
+            if each.name == "inside":
+                position, *bounds = (self.instructions[arg] for arg in each.args)
+                if position.strides[axis] == max(position.strides) > 0:
+                    steps = (
+                        (int(b.text) - position.offset) / position.strides[axis] for b in bounds if b.text.isdigit()
+                    )
+                    seams.update(int(step) for step in steps if step.is_integer() and 0 < step < self.axes[axis])
+        return sorted(seams)
+
     def define_axes(self, first: int, coordinates: Iterable[str]) -> list[str]:
         return [f"const {self.index_type} i{axis} = {text};" for axis, text in enumerate(coordinates, first)]
 
@@ -175,8 +193,9 @@ class Printer:
         return f"{self.pointer_of(i)}[{self.position(self.instructions[i])}]"
 
     def define(self, i: int, text: str) -> str:
-        dtype = self.instructions[i].dtype
-        value = f"mg_round_{dtype}({text})" if dtype in dtypes.HALVES else text
+        each, dtype = self.instructions[i], self.instructions[i].dtype
+        selects = each.text == SELECT and all(self.instructions[arg].dtype is dtype for arg in each.args[1:])
+        value = f"mg_round_{dtype}({text})" if dtype in dtypes.HALVES and not selects else text
         return f"const {value_type(dtype)} {self.name(i)} = {value};"
 
     def start(self, i: int) -> tuple[str, str]:
