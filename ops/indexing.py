@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from minigrad.core import dtypes
 from minigrad.core.autograd import Context
 from minigrad.core.indexing import inverse
@@ -15,6 +17,8 @@ from minigrad.core.meta import Meta, Shape, replaced
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
+
+_FLAT_ELEMENTS = 1 << 22  # beyond this, a position for each element takes too much memory
 
 
 def _check_index_meta(ids: Meta, *, low: int, high: int) -> Meta:
@@ -74,7 +78,10 @@ def _add(xp: Any, rows: Any, ids: Any, *, count: int) -> Any:
     if rows.dtype.kind == "c":  # CuPy adds only real numbers at indices
         return (_add(xp, rows.real, ids, count=count) + 1j * _add(xp, rows.imag, ids, count=count)).astype(rows.dtype)
     table = xp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype)
-    if rows.size:
+    if xp is np and 0 < rows.size <= _FLAT_ELEMENTS:  # NumPy adds at flat positions several times as fast
+        width = rows.size // ids.size
+        np.add.at(table.ravel(), (ids.reshape(-1, 1).astype(np.int64) * width + np.arange(width)).ravel(), rows.ravel())
+    elif rows.size:
         xp.add.at(table, ids.ravel(), rows.reshape(ids.size, *table.shape[1:]))
     return table
 

@@ -7,11 +7,14 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import NOT_ON_XPU, TOLERANCE, array, assert_close
+from helpers import NOT_ON_XPU, TOLERANCE, array, assert_close, reference_step
 
 import minigrad as mg
 from minigrad.core.dispatch import apply
 from minigrad.devices.common import fused
+from minigrad.devices.cuda import driver, nvrtc
+from minigrad.devices.cuda.dialect import CudaPrinter
+from minigrad.devices.cuda.routines import CudaRoutine
 from minigrad.nn import functional as F
 from minigrad.routes import watching
 
@@ -131,6 +134,29 @@ def test_second_derivatives_are_taped_op_by_op(device):
     (first,) = mg.autograd.grad(F.silu(x).sum(), x, create_graph=True)
     s = 1 / (1 + np.exp(-array(x)))
     assert_close(mg.autograd.grad(first.sum(), x)[0], s * (1 - s) * (2 + array(x) * (1 - 2 * s)))
+
+
+def test_a_steps_kernels_compile_for_a_gpu(registries, monkeypatch):
+    """Plans a step's calls as a GPU would, and compiles what they would launch."""
+    try:
+        nvrtc.version()
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    sources = set()
+
+    class Planned(CudaRoutine):
+        def load(self, job):
+            sources.update(launch.source for launch in job.launches)
+            return lambda addresses: None
+
+    step, _, *batch = reference_step("cpu", half=True, layers=1, width=8, hidden=8, vocabulary=8, heads=2, dropout=0.1)
+    monkeypatch.setattr(driver, "fault_address", lambda: 0)
+    fused.register(mg.device("cpu"), Planned, CudaPrinter)
+    with watching() as seen:
+        step(*batch)
+    assert generated(seen) > {"cast", "mul", "norm_grad", "dropout", "cross_entropy_grad", "total_norm", "adam"}
+    text = "\n".join(f"namespace n{i} {{ {x.text().replace('fused', f'fused{i}')} }}" for i, x in enumerate(sources))
+    assert f"fused{len(sources) - 1}".encode() in nvrtc.compile_kernels(text, "sm_90").read_bytes()
 
 
 def test_small_calls_compile_nothing():

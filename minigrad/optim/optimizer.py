@@ -139,19 +139,19 @@ class Optimizer:
         with Switch(grad=False, autocast=(), within=name, scope=(*modes.scope, Scope(name))):
             for group in self.param_groups:
                 for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._step(parameter, group)
+                    if (gradient := parameter.grad) is not None:
+                        self._step(parameter, gradient, group)
         if modes.trace is not None:
             modes.trace.reads(self, vars(self), "state")
             modes.trace.reads(self, vars(self), "param_groups")
         return loss
 
-    def _step(self, parameter: Tensor, group: Group) -> None:
+    def _step(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         state, weight = self._state_of(parameter, group), wide(parameter)
         if parameter.dtype in dtypes.HALVES:
             # A master weight that no longer rounds to the parameter means someone else has written there.
             weight = where(state["master"].to(parameter.dtype) == parameter, state["master"], weight)
-        weight = self.update(weight, wide(parameter.grad), group.rate(parameter), state, group)
+        weight = self.update(weight, wide(gradient), group.rate(parameter), state, group)
         if parameter.dtype in dtypes.HALVES:
             state["master"].copy_(weight)
         parameter.copy_(weight)
