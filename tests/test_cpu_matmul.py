@@ -14,10 +14,10 @@ from minigrad.devices.cpu.routines import function_of
 SHAPES = [
     *itertools.product((1, 5, 6, 20), (1, 3, 15, 16, 17, 48, 65, 130), (1, 17, 70)),
     (3, 200, 300),  # dot products, or one small tile for each panel
-    (1, 2100, 260),  # a sum of rows
+    (1, 2100, 400),  # a sum of rows
     (50, 1, 300),
-    (37, 40, 600),  # several slabs
-    (30, 450, 270),  # a is gathered
+    (37, 40, 800),  # several slabs
+    (30, 450, 400),  # a is gathered
     (1300, 20, 260),  # several blocks
 ]
 LAYOUTS = {

@@ -7,7 +7,7 @@
 //   registers   a tile of c, MR x NR
 // An element's sum has one order, whatever the number of threads.
 
-enum { MR = 6, NR = MAX_VECTORS * LANES, SLAB = 256, THIN_SLAB = 64, BLOCK = 384 * 1024 / sizeof(T) };
+enum { MR = 6, NR = MAX_VECTORS * LANES, ROUND = 22, SLAB = 384, THIN_SLAB = 128, BLOCK = 384 * 1024 / sizeof(T) };
 
 typedef struct {
   Matrix a, b, addend;  // addend.at may be null
@@ -23,6 +23,10 @@ typedef struct {
 
 static Wanted wanted(Matrix x, int64_t rows, int64_t columns) {
   return x.column == 1 ? (Wanted){x, rows, columns, 0} : (Wanted){transposed(x), x.row == 1 ? columns : 0, rows, 0};
+}
+
+MG_INLINE void fetch_row(const T* row, int vectors) {
+  UNROLLED for (int j = 0; j < vectors * LANES; j += LINE) __builtin_prefetch(row + j);
 }
 
 MG_INLINE void fetch_some(Wanted* w) {
@@ -46,18 +50,22 @@ MG_INLINE void tile(int vectors, Tile* t) {
   EACH_SUM(i, MR, v, vectors) sum[i][v] = (Vector){0};
   Matrix a = t->a;
   const T* b = t->panel;
+  // The next strip, if a's rows are contiguous. Otherwise each step has a cache line of its own, and this is a later one.
+  const T* ahead = a.column == 1 ? a.at + MR * a.row : a.at + 6 * a.column + MR - 1;
+  const int64_t stride = a.column == 1 ? MR : a.column;
   int64_t round = 0;
   do {
-    if (round < MR) UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(t->c + round * t->c_row + v * LANES, 0, 2);
-    fetch_some(&t->next_a), fetch_some(&t->next_a), fetch_some(&t->next_b);
-    const T* end = t->panel + smaller(++round * 16, t->depth) * vectors * LANES;
+    if (round < MR) fetch_row(t->c + round * t->c_row, vectors);
+    if (round < MR && t->term_count) fetch_row(from(t->terms[t->term_count - 1], round, 0).at, vectors);
+    fetch_some(&t->next_a), fetch_some(&t->next_b);
+    const T* end = t->panel + smaller(++round * ROUND, t->depth) * vectors * LANES;
     do {
-      __builtin_prefetch(a.at + 6 * a.column + MR - 1);  // a transposed a has a cache line for each step
-      UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(b + (4 * vectors + v) * LANES);
+      __builtin_prefetch(ahead);
+      fetch_row(b + 4 * vectors * LANES, vectors);
       add_outer_product(MR, vectors, sum, a, b);
-      a.at += a.column;
+      a.at += a.column, ahead += stride;
     } while ((b += vectors * LANES) < end);
-  } while (round * 16 < t->depth);
+  } while (round * ROUND < t->depth);
 
   const int64_t last = t->last_vector, c_row = t->c_row, done = t->done;
   for (const Matrix* term = t->terms; term < t->terms + t->term_count; term++)
