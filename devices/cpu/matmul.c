@@ -7,7 +7,15 @@
 //   registers   a tile of c, MR x NR
 // An element's sum has one order, whatever the number of threads.
 
-enum { MR = 6, NR = MAX_VECTORS * LANES, ROUND = 22, SLAB = 384, THIN_SLAB = 128, BLOCK = 384 * 1024 / sizeof(T) };
+enum {
+  MR = 6,
+  NR = MAX_VECTORS * LANES,
+  SLAB = 384,
+  THIN_SLAB = 128,                 // for a transposed a, which takes a cache line for each step
+  BLOCK = 384 * 1024 / sizeof(T),  // elements
+  ROUND = 22,                      // steps between requests for memory; MR rounds fit in a thin slab
+  STEPS_AT_ONCE = 32 / REGISTERS,  // of the inner loop, whose own instructions weigh more on a small tile
+};
 
 typedef struct {
   Matrix a, b, addend;  // addend.at may be null
@@ -59,9 +67,10 @@ MG_INLINE void tile(int vectors, Tile* t) {
     if (round < MR && t->term_count) fetch_row(from(t->terms[t->term_count - 1], round, 0).at, vectors);
     fetch_some(&t->next_a), fetch_some(&t->next_b);
     const T* end = t->panel + smaller(++round * ROUND, t->depth) * vectors * LANES;
+#pragma GCC unroll STEPS_AT_ONCE
     do {
       __builtin_prefetch(ahead);
-      fetch_row(b + 4 * vectors * LANES, vectors);
+      if (VECTOR_BYTES == 64) fetch_row(b + 4 * vectors * LANES, vectors);  // a wide panel does not fit in L1
       add_outer_product(MR, vectors, sum, a, b);
       a.at += a.column, ahead += stride;
     } while ((b += vectors * LANES) < end);

@@ -16,7 +16,8 @@ enum { LANES = VECTOR_BYTES / sizeof(T), MAX_VECTORS = REGISTERS / 8, LINE = 64 
 #ifdef __clang__
 #pragma clang fp contract(fast)
 #else
-#pragma GCC optimize("O2", "fp-contract=fast")  // O3 would only take longer
+// O3 would only compile longer, and early scheduling makes a tile's sums spill on ARM.
+#pragma GCC optimize("O2", "no-schedule-insns", "fp-contract=fast")
 #endif
 #define UNROLLED _Pragma("GCC unroll 16")
 #define EACH_SUM(i, height, v, vectors) UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int v = 0; v < vectors; v++)
