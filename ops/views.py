@@ -153,6 +153,7 @@ def _split_backward(ctx: Context, *gs: Tensor | None) -> Tensor:
 # Slices that cover an axis. As one op they have one gradient, and not a sum of several that are mostly zeros.
 register_op(
     "split",
+    kind="view",
     composite=True,
     infer_meta=_split_meta,
     forward=_split,

@@ -81,10 +81,10 @@ def test_a_block_of_the_reference_model():
     names = [part.rows[0][0].text for _, part in walk(block.children) if isinstance(part, Card)]
     assert (
         " ".join(names)
-        == "attention_norm qkv split(dim=2) rope attention out dropout add mlp_norm gate silu up mul down dropout add"
+        == "attention_norm qkv rope attention out dropout add mlp_norm gate silu up mul down dropout add"
     )
     assert "linear → bfloat16[64, 256, 1152] cuda | weight float32[1152, 384] | from" in line_of(picture, "qkv")
-    assert "(reshape, permute [64, 6, 256, 64])" in line_of(picture, "attention")
+    assert "(v: split, permute [64, 6, 256, 64])" in line_of(picture, "attention")
     assert {"attention Attention", "mlp SwiGLU", "model Transformer"} < frames(picture).keys()
     assert "shapes alone" in str(picture) and "‖grad‖ =" not in str(picture.backward)
     # The normed input in bfloat16, and the weight's bfloat16 copy:

@@ -42,6 +42,11 @@ def _assigned(table: Tensor, key: Any, rows: Tensor) -> Tensor:
     return table
 
 
+def _adam(weight: Tensor, gradient: Tensor, lr: Tensor, mean: Tensor) -> tuple[Tensor, ...]:
+    settings = {"betas": (0.8, 0.9), "eps": 0.01, "decay": 0.1, "decoupled": True, "maximize": False}
+    return apply("adam", weight, gradient, lr, functions.ones_like(lr), mean, mean * mean + 1, **settings)
+
+
 def _every_sample() -> Iterator[Sample]:
     for op in _BINARY.split():
         yield Sample(op, functools.partial(apply, op), ((2, 1, 3), (2, 3)), op in _POSITIVE)
@@ -64,6 +69,7 @@ def _every_sample() -> Iterator[Sample]:
         ("expand", lambda x: x.expand(2, 2, 3), (2, 1)),
         ("flip", lambda x: x.flip(0, 2), (2, 3, 2)),
         ("slice", lambda x: [x[:, 1:], x[1, ::2], x[:, 3:]], (2, 3)),
+        ("split", lambda x: x.split([1, 2], 1), (2, 3)),
         ("cat", lambda *xs: functions.cat(xs, 1), (2, 1), (2, 0), (2, 3)),
         ("overwrite", lambda x, new: _assigned(x, 1, new), (2, 3), (3,)),
         ("take_rows", operator.getitem, (3, 2), _IDS),
@@ -79,6 +85,9 @@ def _every_sample() -> Iterator[Sample]:
         ("rms_norm", lambda x, w: F.rms_norm(x, (4,), w, 1e-3), (2, 4), (4,)),
         ("layer_norm", lambda x, w, b: F.layer_norm(x, (4,), w, b, 1e-3), (2, 4), (4,), (4,)),
         ("cross_entropy", F.cross_entropy, (2, 3), _IDS[0]),
+        ("total_norm", functools.partial(apply, "total_norm", order=2.0), (2, 3), (2,)),
+        ("rescale", functools.partial(apply, "rescale"), (), (2, 3), (2,)),
+        ("adam", _adam, (3,), (3,), (), (3,)),
         ("uniform", lambda key: uniform(apply("draw_key", key), (2, 3)), _KEY),
         ("dropout", functools.partial(apply, "dropout", p=0.4), (2, 4), _KEY),
         ("attention", functools.partial(F.scaled_dot_product_attention, is_causal=True), *[(1, 3, 2)] * 3),

@@ -79,7 +79,7 @@ class Backward(Forward):
             return self.short_name(origin, call)
         if origin.role == "hidden":
             return "count" if origin.meta.dtype.is_floating_point else "key"
-        names = (call.outputs[0].name for call in reversed(self.link(wire).through))
+        names = (each.name for each in reversed(self.link(wire).results))
         own = (
             "result"
             if wire in call.outputs

@@ -25,6 +25,7 @@ class Link(NamedTuple):
     wire: Wire
     origin: Wire
     through: list[Call]
+    results: list[Wire]  # of each of those, on this path
 
 
 def is_passage(call: Call) -> bool:
@@ -71,7 +72,7 @@ class Forward(View):
             if _finishes(call):
                 self._finished[call.wires[0]] = call.outputs[0]
             if is_passage(call) and call is not self.culprit and (_finishes(call) or not self._ends_here(call)):
-                self._passed[call.outputs[0]] = self.origin(call.wires[0])
+                self._passed.update(dict.fromkeys(call.outputs, self.origin(call.wires[0])))
             elif self.includes(call):
                 calls.append(call)
         self.items = {call: Item(f"c{call.number}", call, call.scope, self._signature(call)) for call in calls}
@@ -92,7 +93,7 @@ class Forward(View):
         return True
 
     def _ends_here(self, call: Call) -> bool:
-        return not call.outputs[0].readers and call.outputs[0].is_result
+        return any(wire.is_result and not wire.readers for wire in call.outputs)
 
     def origin(self, wire: Wire) -> Wire:
         return self._passed.get(wire, wire)
@@ -102,11 +103,12 @@ class Forward(View):
 
     def link(self, wire: Wire) -> Link:
         through: list[Call] = []
-        at = wire
+        at, results = wire, []
         while at in self._passed and len(through) < 12 and (call := at.maker):
             through.append(call)
+            results.append(at)
             at = call.wires[0]
-        return Link(wire, self.origin(wire), through[::-1])
+        return Link(wire, self.origin(wire), through[::-1], results[::-1])
 
     def _feed(self, link: Link, shared: set[Wire]) -> Feed:
         origin, views = link.origin, tuple((call.name, call.attrs.get("dims")) for call in link.through)
@@ -264,10 +266,8 @@ class Forward(View):
             return listed([link.origin.name for _, link in links]) * (len(links) == 1)
         changed = [link for _, link in links if link.through]
         views = [call.name for link in changed for call in link.through if _moves(call)]
-        views = [name for name in views if name != "reshape" or "slice" not in views]  # it drops the indexed axis
-        names = [
-            wire.name for link in changed for call in link.through if (wire := call.outputs[0]).name != link.origin.name
-        ]
+        views = [name for name in views if name != "reshape" or not {"slice", "split"} & {*views}]  # it drops an axis
+        names = [wire.name for link in changed for wire in link.results if wire.name != link.origin.name]
         shapes = [str(list(link.wire.meta.shape)) for link in changed] * bool(views)
         casts = [f"to {link.wire.meta.dtype}" for link in changed if link.wire.meta.dtype is not link.origin.meta.dtype]
         words = " ".join(filter(None, [listed(views, 3), listed(shapes, 2), listed(casts, 2)]))
