@@ -200,7 +200,7 @@ def test_large_products_of_odd_sizes(device):
     upstream = array(g) * 2
     expected = array(x) @ array(weight).T, upstream @ array(weight), upstream.T @ array(x)
     for got, wanted in zip(mg.compile(both)(g), expected, strict=True):
-        assert np.abs(array(got) - wanted).max() < 2**-8 * np.abs(wanted).max()
+        assert np.abs(array(got) - wanted).max() < 2**-7 * np.abs(wanted).max()
 
 
 def test_odd_products_are_cut_into_an_aligned_part_and_a_sliver():

@@ -10,8 +10,10 @@ import numpy as np
 from minigrad.core.device import Device, register_device
 from minigrad.core.dtypes import FLOATS
 from minigrad.core.kernels import register_kernel
+from minigrad.devices.common import fused
 from minigrad.devices.cuda import cublas, driver, ordered, routines
 from minigrad.devices.cuda.backend import CudaBackend
+from minigrad.devices.cuda.dialect import CudaPrinter
 
 
 class CudaDevice(Device):
@@ -54,6 +56,7 @@ class CudaDevice(Device):
 _device = CudaDevice("cuda")
 register_device(_device)
 routines.register(_device)
+fused.register(_device, routines.CudaRoutine, CudaPrinter)
 # A compiled step has its own way to cuBLAS, which a CUDA graph can capture.
 register_kernel("matmul", "cuda", cublas.matmul, dtypes=FLOATS, in_compiled="never", name="cuBLAS")
 register_kernel("add_rows", "cuda", ordered.add_rows, accepts=ordered.accepts, name="ordered")

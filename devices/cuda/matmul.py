@@ -58,7 +58,7 @@ def _cut(x: Operand, axis: int) -> Iterator[Operand]:
 
 
 def pieces(out: Operand, a: Operand, b: Operand, *addend: Operand) -> list[tuple[Operand, ...]]:
-    """Products that make this one, if run in order. A cut through the sum rounds the sliver's share once more."""
+    """Products that make this one, if run in order. Where the sum is cut, each of its two parts is rounded."""
 
     def is_odd(x: Operand, axis: int) -> bool:
         return x.strides[axis] == 1 and x.meta.shape[axis] % UNIT > 0 and x.meta.shape[axis] > UNIT
