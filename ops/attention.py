@@ -43,6 +43,14 @@ def _infer_meta(
     return q.with_shape((*q.shape[:-1], v.shape[-1])), Meta(q.shape[:-1], dtypes.widened(q.dtype), q.device)
 
 
+def _flops(q: Meta, k: Meta, v: Meta, *others: Any, causal: bool, **attrs: Any) -> int:
+    """Those of the two products, over the scores that the causal mask leaves."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    corner = min(queries, keys)
+    seen = corner * (corner + 1) // 2 + (queries - corner) * keys if causal else queries * keys
+    return 2 * math.prod(q.shape[:-2]) * seen * (q.shape[-1] + v.shape[-1])
+
+
 def _grouped(x: Tensor, k: Tensor) -> Tensor:
     """[..., H, T, X] as [..., G, H / G * T, X]: heads that share a key head become more rows."""
     *batch, heads, length, width = x.shape
@@ -92,6 +100,7 @@ register_op(
     backward=_backward,
     saves="both",
     skips_unused=True,
+    flops=_flops,
     dtypes=dtypes.FLOATS,
     autocast="lower",
 )
@@ -135,5 +144,10 @@ def _grad(
 
 
 attention_grad = register_op(
-    "attention_grad", composite=True, infer_meta=_grad_meta, forward=_grad, dtypes=dtypes.FLOATS
+    "attention_grad",
+    composite=True,
+    infer_meta=_grad_meta,
+    forward=_grad,
+    flops=lambda *inputs, **attrs: _flops(*inputs[4:], **attrs) * 5 // 2,  # five products
+    dtypes=dtypes.FLOATS,
 )

@@ -20,6 +20,7 @@ from minigrad.compiler.reasons import Reasons
 from minigrad.compiler.schedule import schedule
 from minigrad.core import dtypes
 from minigrad.core.device import Device, known_device
+from minigrad.core.registry import OPS, Op
 from minigrad.core.text import amount, code_at, place, plural
 
 Bound = Literal["memory", "arithmetic", "launch cost"]
@@ -35,7 +36,7 @@ class KernelReport:
         self.ops = list(dict.fromkeys(origin.name for origin in sorted(self._origins)))
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
         limits, rate = backend.limits, backend.limits.flops_a_second
-        if isinstance(launch, Call) and launch.node.op.autocast == "lower":
+        if isinstance(launch, Call) and _multiplies_matrices(launch.node.op):
             half = launch.node.metas[0].dtype in dtypes.HALVES
             rate = (half and limits.half_matmul_flops_a_second) or rate
         times: dict[Bound, float] = {
@@ -152,6 +153,11 @@ class Report:
         return "\n\n".join(["\n".join(lines), *map(str, self.kernels)])
 
     __repr__ = __str__
+
+
+def _multiplies_matrices(op: Op) -> bool:
+    """Those are the ops that autocast lowers, and their gradients."""
+    return OPS.get(op.name.removesuffix("_grad"), op).autocast == "lower"
 
 
 def _lines(origins: Iterable[Origin]) -> list[str]:

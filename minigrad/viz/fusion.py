@@ -73,7 +73,7 @@ def _set_phases(launches: list[Launch], first_backward: int) -> None:
 
 
 class Fusion(View):
-    budget = 64
+    budget = 56
 
     def __init__(self, recording: Recording, fold: bool) -> None:
         self.recording, self.report = recording, recording.report
