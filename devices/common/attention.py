@@ -37,7 +37,10 @@ def _batch_stride(x: Window) -> int:
 
 
 def _heads(*xs: Window | None) -> Fields:
-    return [field for x in xs for field in ([None] * 4 if x is None else [x, _batch_stride(x), *x.strides[-3:-1]])]
+    fields: Fields = []
+    for x in xs:
+        fields += [None] * 4 if x is None else [x, _batch_stride(x), *x.strides[-3:-1]]
+    return fields
 
 
 class Attention:

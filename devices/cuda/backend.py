@@ -161,7 +161,7 @@ class CudaSegment:
         try:
             for stream in streams[1:]:
                 stream.wait_event(mark(streams[0]))
-            ends = []
+            ends: list[Any] = []
             for call, turn in zip(self._calls, turns, strict=True):
                 with streams[turn.stream] as stream:
                     for earlier in turn.waits_for:

@@ -80,7 +80,9 @@ def prepare(call: Call, address: Address) -> Work | None:
 @functools.lru_cache(64)
 def _graph(causal: bool, scale: float, *windows: tuple[Shape, Shape, dtypes.DType]) -> tuple[Any, list[Any]] | None:
     """The graph and its tensors, in the order of the windows; or None if cuDNN does not support the call."""
-    cudnn, handle = _library() or (None, None)
+    if (library := _library()) is None:
+        return None
+    cudnn, handle = library
     kinds = cudnn.data_type
     types = {dtypes.float16: kinds.HALF, dtypes.bfloat16: kinds.BFLOAT16, dtypes.float32: kinds.FLOAT}
     graph = cudnn.pygraph(

@@ -64,7 +64,7 @@ class CudaPrinter(Printer):
         head = f'extern "C" __global__ void __launch_bounds__({printer.threads}) fused(const Words w)'
         entry = block(head, [f"work(blockIdx.x, {', '.join(arguments)});"])
         text = "\n".join([printer.function("work"), f"struct Words {{ int64_t at[{count + 2}]; }};", *entry])
-        words = [driver.fault_address(), *pointers, self.axes[0]]
+        words: list[int | Window] = [driver.fault_address(), *pointers, self.axes[0]]
         return Launch(Source(None, text), "fused", words, printer.blocks, printer.threads)
 
     def function(self, name: str) -> str:

@@ -26,7 +26,7 @@ def keep_copies(graph: Graph, capture: Capture) -> tuple[Graph, list[Copy]]:
     outputs = dict(zip(capture.graph.outputs, graph.outputs, strict=True))
     updated = {state.before: (state, outputs[state.after]) for state in capture.states if state.after is not None}
     number = max((node.outputs[-1].number for node in capture.graph.nodes), default=0)
-    nodes, moved, copies = [], [], []
+    nodes, moved, copies = [], [], list[Copy]()
     for node in graph.nodes:
         rounded = node.outputs[0]
         rounds = node.op is OPS["cast"] and rounded.meta.dtype in dtypes.HALVES and rounded.meta.numel
