@@ -197,8 +197,8 @@ def register(device: Device, routine: type[Routine], printer: Callable[[Program]
         add(op, kind=Checking)
     for op in ("draw_key", "uniform"):  # whose array code is dozens of passes
         add(op, _is_flat, takes=None)
-    # Array code would widen halves, compute and round in separate passes.
+    # Array code would widen halves, compute and round in separate passes. Autocast gives exp and the like no halves.
     add("cast", _casts_a_half)
     for op, traits in _PARTS.items():
-        if traits.kind == "elementwise" and op != "cast" and dtypes.bfloat16 in traits.dtypes:
+        if traits.kind == "elementwise" and op != "cast" and dtypes.bfloat16 in traits.dtypes and not traits.autocast:
             add(op, _is_flat, takes=dtypes.HALVES)

@@ -27,7 +27,7 @@ class Checked(NamedTuple):
 
 def check(op: Op, inputs: list[Any], attrs: dict[str, Any]) -> Checked:
     """`inputs` are Metas, numbers and Nones."""
-    if op.built_in:
+    if op.built_in and op.kind != "fill":  # whose value, such as a learning rate, is often new each time
         try:
             if known := _remembered(op, modes.kernel_generation, modes.disabled, *inputs, **attrs):
                 return known
