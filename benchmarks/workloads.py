@@ -71,8 +71,9 @@ WORKLOADS = {name: Workload(sizes, recipe.VOCABULARIES[name]) for name, sizes in
     "gpt2-cpu": Workload(
         recipe.Preset(layers=3, width=120, heads=5, hidden=480, context=72, batch=10, dropout=0.1), 301, gpt2=True
     ),
+    # At a rate of 6e-4, ten losses of PyTorch in bfloat16 leave its own float32 ones by 0.04, and can judge nothing.
     "gpt2-gpu": Workload(
-        recipe.Preset(layers=6, width=576, heads=9, hidden=2304, context=600, batch=20, lr=6e-4, dropout=0.1),
+        recipe.Preset(layers=6, width=576, heads=9, hidden=2304, context=600, batch=20, lr=1e-4, dropout=0.1),
         50_257,
         gpt2=True,
     ),
