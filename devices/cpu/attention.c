@@ -5,7 +5,7 @@
 // combines the lanes of a vector, and k and v are read where they lie, one number at a time, at any head size.
 //
 // Forward, the threads share the blocks of queries. Backward, they share the key heads, so that one thread adds up
-// each dk and dv, in a fixed order.
+// each dk and dv, in a fixed order. Each block reads its rows of q once, and all the k and v that it sees.
 
 enum { QUERIES = 2 * LANES, KEYS = 64, HEIGHT = REGISTERS / 4 };
 typedef float Lanes[QUERIES];  // a number for each query of the block
@@ -29,10 +29,11 @@ static __attribute__((noinline)) void multiply(float* c, bool adds, Matrix a, co
   for (int64_t i = 0; i < rows; i += rows < HEIGHT ? 1 : HEIGHT) {
     const int64_t top = rows < HEIGHT ? i : smaller(i, rows - HEIGHT);
     for (int64_t j = 0; j < columns; j += LANES) {
-#define TILE(height, vectors) tile(height, vectors, from(a, top, 0), (Matrix){b + j, columns, 1}, depth, c + top * columns + j, adds, i - top)
-      if (rows < HEIGHT) TILE(1, 1);
-      else if (j + LANES == columns) TILE(HEIGHT, 1);
-      else TILE(HEIGHT, 2), j += LANES;
+      const Matrix left = from(a, top, 0), right = {b + j, columns, 1};
+      float* to = c + top * columns + j;
+      if (rows < HEIGHT) tile(1, 1, left, right, depth, to, adds, 0);
+      else if (j + LANES == columns) tile(HEIGHT, 1, left, right, depth, to, adds, i - top);
+      else tile(HEIGHT, 2, left, right, depth, to, adds, i - top), j += LANES;
     }
   }
 }
@@ -54,7 +55,9 @@ static Block block_of(const Attention* a, int64_t batch, int64_t head, int64_t f
 
 MG_INLINE float* query_row(Heads x, Block b) { return first_row(x, b.batch, b.head) + b.first * x.row; }
 MG_INLINE Matrix query_rows(Heads x, Block b) { return (Matrix){query_row(x, b), x.row, 1}; }
-MG_INLINE Matrix key_rows(Heads x, Block b, int64_t key) { return (Matrix){first_row(x, b.batch, b.key_head) + key * x.row, x.row, 1}; }
+MG_INLINE Matrix key_rows(Heads x, Block b, int64_t key) {
+  return (Matrix){first_row(x, b.batch, b.key_head) + key * x.row, x.row, 1};
+}
 
 // The block's rows of x, transposed. Lanes beyond the last query hold zeros.
 static void load(Lanes* to, Heads x, Block b, int64_t width) {
@@ -107,20 +110,21 @@ MG_INLINE float weight(float x) {
 // The online softmax. Weights are taken relative to `peak`, the highest score so far. When a later key raises the
 // peak, what has been summed shrinks by exp(old peak - new peak), as if the new one had been known all along.
 static void attend(const Attention* a, Block b) {
-  Lanes q[a->width] ALIGNED, out[a->value_width] ALIGNED, p[KEYS] ALIGNED, peak, total, factor;
+  Lanes q[a->width] ALIGNED, out[a->value_width] ALIGNED, p[KEYS] ALIGNED;
+  Lanes peak, old_peak, total, log_total, factor;
   load_scaled_q(q, a, b);
   EACH_QUERY(i) peak[i] = -__FLT_MAX__, total[i] = 0;
   for (int64_t key = 0; key < b.keys; key += KEYS) {
     const int count = smaller(KEYS, b.keys - key);
     score(p, a, b, q, key, count);
 
-    EACH_QUERY(i) factor[i] = peak[i];
+    EACH_QUERY(i) old_peak[i] = peak[i];
     for (int j = 0; j < count; j++) EACH_QUERY(i) peak[i] = p[j][i] > peak[i] ? p[j][i] : peak[i];
     if (key > 0) {
-      EACH_QUERY(i) total[i] *= factor[i] = weight(factor[i] - peak[i]);
+      EACH_QUERY(i) factor[i] = weight(old_peak[i] - peak[i]), total[i] *= factor[i];
       scale_lanes(out, a->value_width, factor);
     }
-    for (int j = 0; j < count; j++) EACH_QUERY(i) total[i] += p[j][i] = weight(p[j][i] - peak[i]);
+    for (int j = 0; j < count; j++) EACH_QUERY(i) p[j][i] = weight(p[j][i] - peak[i]), total[i] += p[j][i];
 
     for (int j = 0; a->dropout && j < count; j++) {
       draw(factor, a, b, key + j);
@@ -130,11 +134,11 @@ static void attend(const Attention* a, Block b) {
   }
   EACH_QUERY(i) {
     factor[i] = mg_pick(total[i] == 0, 0, 1 / total[i]);
-    total[i] = mg_pick(total[i] == 0, 0, peak[i] + mg_logf(total[i]));
+    log_total[i] = mg_pick(total[i] == 0, 0, peak[i] + mg_logf(total[i]));
   }
   scale_lanes(out, a->value_width, factor);
   store(a->out, b, a->value_width, out);
-  memcpy(a->log_total + b.row, total, b.count * sizeof(float));
+  memcpy(a->log_total + b.row, log_total, b.count * sizeof(float));
 }
 
 int attention(const Attention* a, int thread, int threads) {
@@ -209,7 +213,8 @@ int attention_grad(const Backward* args, int thread, int threads) {
     const int64_t batch = task / a->key_heads, key_head = task % a->key_heads;
     memset(dk, 0, a->keys * (k_row + v_row) * sizeof(float));
     for (int64_t head = key_head * group; head < (key_head + 1) * group; head++)
-      for (int64_t first = 0; first < a->queries; first += QUERIES) attend_backward(a, block_of(a, batch, head, first), dk, dv);
+      for (int64_t first = 0; first < a->queries; first += QUERIES)
+        attend_backward(a, block_of(a, batch, head, first), dk, dv);
     copy((Matrix){dk, k_row, 1}, a->keys, a->width, first_row(a->dk, batch, key_head), a->dk.row);
     copy((Matrix){dv, v_row, 1}, a->keys, a->value_width, first_row(a->dv, batch, key_head), a->dv.row);
   }

@@ -1,4 +1,5 @@
-// c = a b + addend, for a batch of a [M, K] and b [K, N] with any strides, and a contiguous c.
+// c = a b + addend, for a batch of a [M, K] and b [K, N] with any strides, and a contiguous c, which
+// shares no memory with the others.
 //
 // This runs on the step's own threads; a BLAS would bring a second pool that fights them for the cores. Each thread
 // takes a rectangle of c, and works through it in blocks, each of which stays in one level of the memory:
@@ -22,6 +23,8 @@ typedef struct {
   T* c;
   int64_t m, n, k, c_row;
 } Product;
+
+// ---- Tiles ----
 
 // Memory that will be needed soon. Tiles ask for a little of it as they go, so that it arrives behind their arithmetic.
 typedef struct {
@@ -58,7 +61,8 @@ MG_INLINE void tile(int vectors, Tile* t) {
   EACH_SUM(i, MR, v, vectors) sum[i][v] = (Vector){0};
   Matrix a = t->a;
   const T* b = t->panel;
-  // The next strip, if a's rows are contiguous. Otherwise each step has a cache line of its own, and this is a later one.
+  // Only add_outer_product computes; the rest of the loop asks for memory early. `ahead` runs through the next tile's
+  // rows of a, or, if a is transposed, a few steps before this one's.
   const T* ahead = a.column == 1 ? a.at + MR * a.row : a.at + 6 * a.column + MR - 1;
   const int64_t stride = a.column == 1 ? MR : a.column;
   int64_t round = 0;
@@ -81,7 +85,8 @@ MG_INLINE void tile(int vectors, Tile* t) {
     EACH_SUM(i, MR, v, vectors) sum[i][v] += VECTOR(term->at + i * term->row + (v + 1 < vectors ? v * LANES : last));
   T* c = t->c;
   UNROLLED for (int i = 0; i < MR; i++, c += c_row)
-    if (i >= done) UNROLLED for (int v = 0; v < vectors; v++) VECTOR(c + (v + 1 < vectors ? v * LANES : last)) = sum[i][v];
+    UNROLLED for (int v = 0; v < vectors; v++)
+      if (i >= done) VECTOR(c + (v + 1 < vectors ? v * LANES : last)) = sum[i][v];
 }
 
 // A function for each width, so that the compiler gives its sums the registers.
@@ -103,6 +108,8 @@ static void small_tile(Tile* t, int64_t rows, int64_t columns) {
       t->c[i * t->c_row + j] = sum;
     }
 }
+
+// ---- Panels and blocks ----
 
 // A strip of tiles down c, from one panel of b.
 static void sweep(Tile* t, Product p, bool adds_to_c) {
@@ -162,6 +169,8 @@ static void multiply_block(Product p, int64_t slab, bool gathers) {
   }
 }
 
+// ---- Thin products, for which copying an operand would cost more than the arithmetic ----
+
 static T dot(Matrix row, Matrix column, int64_t count) {
   T sum = 0;
   int64_t k = 0;
@@ -187,7 +196,6 @@ static __attribute__((noinline)) void add_scaled(T* restrict sum, T factor, cons
   for (; j < count; j++) sum[j] += factor * x[j];
 }
 
-// With very few rows or columns, copying an operand would cost more than the product. These two read them as they lie.
 static void multiply_by_dots(Product p) {
   const bool tall = p.m > p.n;  // the larger operand is read once
   for (int64_t outer = 0; outer < (tall ? p.m : p.n); outer++)
@@ -207,11 +215,20 @@ static void multiply_by_rows(Product p) {
     memset(total, 0, count * sizeof(T));
     for (int64_t first = 0; first < p.k; first += SLAB) {
       memset(sum, 0, count * sizeof(T));
-      for (int64_t k = first; k < smaller(p.k, first + SLAB); k++) add_scaled(sum, *from(p.a, 0, k).at, from(p.b, k, left).at, count);
+      for (int64_t k = first; k < smaller(p.k, first + SLAB); k++)
+        add_scaled(sum, *from(p.a, 0, k).at, from(p.b, k, left).at, count);
       add_scaled(total, 1, sum, count);
     }
-    for (int64_t j = 0; j < count; j++) p.c[left + j] = p.addend.at ? total[j] + *from(p.addend, 0, left + j).at : total[j];
+    for (int64_t j = 0; j < count; j++)
+      p.c[left + j] = p.addend.at ? total[j] + *from(p.addend, 0, left + j).at : total[j];
   }
+}
+
+// ---- Threads and batches ----
+
+// A c of one column is also the row bᵀ aᵀ.
+static Product as_row(Product p) {
+  return (Product){transposed(p.b), transposed(p.a), transposed(p.addend), p.c, 1, p.m, p.k, p.m};
 }
 
 // The `which`th of as many rectangles as there are `parts`. The squarer they are, the less is read twice.
@@ -220,14 +237,13 @@ static Product rectangle(Product p, int which, int parts) {
   for (int n = 2; n <= parts; n++)
     if (parts % n == 0 && p.m * n + p.n * (parts / n) < p.m * across + p.n * (parts / across)) across = n;
   const int i = which / across, j = which % across, down = parts / across;
-  return part(p, cut(p.m, 1, i, down), cut(p.m, 1, i + 1, down), cut(p.n, LANES, j, across), cut(p.n, LANES, j + 1, across));
+  const int64_t left = cut(p.n, LANES, j, across), right = cut(p.n, LANES, j + 1, across);
+  return part(p, cut(p.m, 1, i, down), cut(p.m, 1, i + 1, down), left, right);
 }
 
 // What decides the order of the sums looks at the whole product, and not at this thread's part of it.
 static void multiply(Product whole, int which, int parts) {
-  // A column of c is also the row bᵀ aᵀ.
-  if (whole.n == 1 && whole.a.row == 1 && whole.a.column != 1)
-    whole = (Product){transposed(whole.b), transposed(whole.a), transposed(whole.addend), whole.c, 1, whole.m, whole.k, whole.m};
+  if (whole.n == 1 && whole.a.row == 1 && whole.a.column != 1) whole = as_row(whole);
   const Product p = parts == 1 ? whole : rectangle(whole, which, parts);
   if (!p.m || !p.n) return;
   const bool thin = smaller(whole.m, whole.n) < 4, tiny = whole.m * whole.n * whole.k <= 256;
@@ -237,7 +253,8 @@ static void multiply(Product whole, int which, int parts) {
   // Rows that lie far apart compete for a few sets of the cache. Copying them pays if many panels read them.
   const bool gathers = whole.n > 6 * NR && (p.a.column != 1 || p.a.row * sizeof(T) >= 4096);
   const int64_t slabs = ceil_divide(p.k, gathers || p.a.column == 1 ? SLAB : THIN_SLAB);
-  const int64_t slab = ceil_divide(ceil_divide(p.k, slabs), LINE) * LINE, blocks = ceil_divide(p.m, BLOCK / slab / MR * MR);
+  const int64_t slab = ceil_divide(ceil_divide(p.k, slabs), LINE) * LINE;
+  const int64_t blocks = ceil_divide(p.m, BLOCK / slab / MR * MR);
   for (int64_t n = 0; n < blocks; n++)
     multiply_block(part(p, cut(p.m, MR, n, blocks), cut(p.m, MR, n + 1, blocks), 0, p.n), slab, gathers);
 }

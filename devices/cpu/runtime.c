@@ -83,7 +83,7 @@ static void finish(Team* team, Phase phase, bool spins) {
 int64_t mg_run(const Task* tasks, int64_t count, int threads, bool spins) {
   Counter begun[threads];
   memset(begun, 0, sizeof begun);
-  Team team = {.begun = begun, .failed = INT64_MAX, .lock = PTHREAD_MUTEX_INITIALIZER, .moved = PTHREAD_COND_INITIALIZER};
+  Team team = {{0}, {0}, begun, INT64_MAX, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 #pragma omp parallel num_threads(threads) if (threads > 1)
   for (Phase phase = {tasks, tasks, 0, omp_get_num_threads()}; phase.first < tasks + count; phase.number++) {
     while (phase.end < tasks + count && phase.end->phase == phase.first->phase) phase.end++;

@@ -20,7 +20,8 @@ enum { LANES = VECTOR_BYTES / sizeof(T), MAX_VECTORS = REGISTERS / 8, LINE = 64 
 #pragma GCC optimize("O2", "no-schedule-insns", "fp-contract=fast")
 #endif
 #define UNROLLED _Pragma("GCC unroll 16")
-#define EACH_SUM(i, height, v, vectors) UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int v = 0; v < vectors; v++)
+#define EACH_SUM(i, height, v, vectors) \
+  UNROLLED for (int i = 0; i < height; i++) UNROLLED for (int v = 0; v < vectors; v++)
 #define ALIGNED __attribute__((aligned(64)))
 
 typedef T Vector __attribute__((vector_size(VECTOR_BYTES)));
@@ -34,8 +35,12 @@ typedef struct {
 
 MG_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 MG_INLINE int64_t ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
-MG_INLINE Matrix from(Matrix x, int64_t i, int64_t j) { return (Matrix){x.at + i * x.row + j * x.column, x.row, x.column}; }
 MG_INLINE Matrix transposed(Matrix x) { return (Matrix){x.at, x.column, x.row}; }
+
+// The part of x whose first element is x[i, j].
+MG_INLINE Matrix from(Matrix x, int64_t i, int64_t j) {
+  return (Matrix){x.at + i * x.row + j * x.column, x.row, x.column};
+}
 
 // sum[i] += a[i] b, for a column of `height` numbers and a row of `vectors` vectors. Both counts are constants, so
 // the sums are registers, and height + vectors loads feed height * vectors multiply-adds.
@@ -64,7 +69,8 @@ static __attribute__((noinline)) void transpose_square(const T* x, int64_t x_row
   Vector rows[LANES], mixed[LANES];
   UNROLLED for (int i = 0; i < LANES; i++) rows[i] = VECTOR(x + i * x_row);
   UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
-    UNROLLED for (int i = 0; i < LANES; i++) mixed[i] = interleave(rows[i / 2], rows[i / 2 + LANES / 2], i % 2 * LANES / 2);
+    UNROLLED for (int i = 0; i < LANES; i++)
+      mixed[i] = interleave(rows[i / 2], rows[i / 2 + LANES / 2], i % 2 * LANES / 2);
     UNROLLED for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
   }
   UNROLLED for (int i = 0; i < LANES; i++) VECTOR(to + i * to_row) = rows[i];
