@@ -15,7 +15,6 @@ enum {
   THIN_SLAB = 128,                 // for a transposed a, which takes a cache line for each step
   BLOCK = 384 * 1024 / sizeof(T),  // elements
   ROUND = 22,                      // steps between requests for memory; MR rounds fit in a thin slab
-  STEPS_AT_ONCE = 32 / REGISTERS,  // of the inner loop, whose own instructions weigh more on a small tile
 };
 
 typedef struct {
@@ -71,7 +70,7 @@ MG_INLINE void tile(int vectors, Tile* t) {
     if (round < MR && t->term_count) fetch_row(from(t->terms[t->term_count - 1], round, 0).at, vectors);
     fetch_some(&t->next_a), fetch_some(&t->next_b);
     const T* end = t->panel + smaller(++round * ROUND, t->depth) * vectors * LANES;
-#pragma GCC unroll STEPS_AT_ONCE
+#pragma GCC unroll 2
     do {
       __builtin_prefetch(ahead);
       if (VECTOR_BYTES == 64) fetch_row(b + 4 * vectors * LANES, vectors);  // a wide panel does not fit in L1
