@@ -13,15 +13,15 @@ from minigrad.devices.common.routine import Job, Launch, Source
 
 DTYPES = (dtypes.float32, dtypes.float64)
 # Multiply-adds in one product. NumPy's BLAS is quicker to call for fewer, and keeps to one thread there. For more,
-# it is a tenth faster, which outweighs the harm of its threads spinning on afterwards.
-FEWEST, MOST = 1 << 18, 1 << 32
+# it is a tenth or more faster, which outweighs the harm of its threads spinning on afterwards.
+FEWEST, MOST = 1 << 18, {dtypes.float32: 1 << 32, dtypes.float64: 1 << 28}
 
 
 def accepts(a: Meta, b: Meta, wide: bool = False) -> bool | str:
     """Which eager calls matmul.c takes. In a compiled step it takes all."""
     if a.dtype not in DTYPES:
         return f"it takes float32 and float64, not {a.dtype}"
-    if min(a.shape[-2], b.shape[-1]) == 1 or not FEWEST <= a.shape[-2] * a.shape[-1] * b.shape[-1] <= MOST:
+    if min(a.shape[-2], b.shape[-1]) == 1 or not FEWEST <= a.shape[-2] * a.shape[-1] * b.shape[-1] <= MOST[a.dtype]:
         return "NumPy's BLAS is faster for a vector, and for very small or very large matrices"
     return True
 
