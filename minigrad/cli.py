@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--steps", type=_at_least(1), default=1000, metavar="N", help="optimizer steps (default: 1000)")
     option("--validate-every", type=_at_least(1), metavar="N", help="steps (default: a tenth of the run, at least 20)")
     option("--seed", type=_at_least(0), default=0, metavar="N", help="for weights, batches and dropout (default: 0)")
+    option("--deterministic", action="store_true", help="on a GPU too, a seed then gives the same losses twice")
     option("--out", type=_path, metavar="DIR", help="folder for the results (default: a new one under runs/)")
     option("--overwrite", action="store_true", help="replace an earlier run in --out")
     for name, meaning in SIZES.items():
@@ -162,6 +163,7 @@ def _preset(args: argparse.Namespace) -> recipe.Preset:
 def train(args: argparse.Namespace) -> None:
     """Train a character-level transformer on a text."""
     preset, device = _preset(args), _device(args.device)
+    mg.use_deterministic_algorithms(args.deterministic)
     words = text.read_text(args.data)
     corpus = text.Corpus(words, preset.context)
     trainer = loop.Trainer(corpus, preset, device, args.seed, args.eager)

@@ -199,6 +199,15 @@ def test_bad_generation_input(run):
         assert words in run("generate", "--model", model, "--prompt", prompt, status=1)
 
 
+def test_deterministic_runs_repeat_on_a_gpu(run, gpu):
+    train = "train", "--data", "text.txt", *TINY, "--steps", 30, "--dropout", 0.1, "--device", gpu, "--deterministic"
+    try:
+        run(*train, "--out", "a"), run(*train, "--out", "b")
+    finally:
+        mg.use_deterministic_algorithms(False)
+    assert Path("a/metrics.jsonl").read_text() == Path("b/metrics.jsonl").read_text()
+
+
 def test_strict_training_on_the_xpu(run):
     train = "train", "--data", "text.txt", *TINY, "--steps", 3, "--device", "xpu", "--strict"
     assert "compiled on xpu" in run(*train, "--out", "out")
