@@ -65,9 +65,13 @@ def problem(call: Call) -> tuple[Any, ...]:
 
 
 def prepare(call: Call, address: Address) -> Work | None:
-    if (library := _library()) is None or (built := _graph(*problem(call))) is None:
+    if (library := _library()) is None:
         return None
-    (cudnn, handle), (graph, tensors) = library, built
+    cudnn, handle = library
+    cudnn.set_stream(handle=handle, stream=0)  # the one that it was last given may be gone
+    if (built := _graph(cudnn, handle, *problem(call))) is None:
+        return None
+    graph, tensors = built
     addresses = dict(zip(tensors, map(address, _operands(call)), strict=True))
 
     def start(workspace: int) -> None:
@@ -78,11 +82,10 @@ def prepare(call: Call, address: Address) -> Work | None:
 
 
 @functools.lru_cache(64)
-def _graph(causal: bool, scale: float, *windows: tuple[Shape, Shape, dtypes.DType]) -> tuple[Any, list[Any]] | None:
+def _graph(
+    cudnn: Any, handle: Any, causal: bool, scale: float, *windows: tuple[Shape, Shape, dtypes.DType]
+) -> tuple[Any, list[Any]] | None:
     """The graph and its tensors, in the order of the windows; or None if cuDNN does not support the call."""
-    if (library := _library()) is None:
-        return None
-    cudnn, handle = library
     kinds = cudnn.data_type
     types = {dtypes.float16: kinds.HALF, dtypes.bfloat16: kinds.BFLOAT16, dtypes.float32: kinds.FLOAT}
     graph = cudnn.pygraph(
