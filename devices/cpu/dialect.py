@@ -78,7 +78,7 @@ class CpuPrinter(Printer):
 
     def _loop(self, variable: str, start: object, end: object, body: list[str], *, vector: bool = False) -> list[str]:
         head = f"for ({self.index_type} {variable} = {start}; {variable} < {end}; {variable}++)"
-        return ["#pragma omp simd"] * (vector and not self.program.can_fault) + block(head, body)
+        return ["#pragma omp simd"] * (vector and not any(", fault)" in line for line in body)) + block(head, body)
 
     def _lanes(self, axis: int, first: object, count: object, body: list[str]) -> list[str]:
         return self._loop("lane", 0, count, self.define_axes(axis, [f"{first} + lane"]) + body, vector=True)
