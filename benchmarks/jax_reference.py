@@ -56,17 +56,11 @@ class Layers:
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        """Causal, over [batch, length, heads, size]. `jax.nn`'s has no dropout, but the cuDNN call beneath it has."""
+        """Causal, over [batch, length, heads, size]. `jax.nn`'s has no dropout, so that takes the plain formula."""
         batch, length, _, size = q.shape
         cudnn = self.half and jax.default_backend() == "gpu"
         if not self.config.dropout:
             mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn" if cudnn else "xla")
-        elif cudnn:
-            from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
-
-            mixed = dot_product_attention(
-                q, k, v, scale=size**-0.5, mask_type=MaskType.CAUSAL, seed=self.draws, dropout_rate=self.config.dropout
-            )
         else:
             scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * size**-0.5
             shares = jax.nn.softmax(jnp.where(np.tri(length, dtype=bool), scores, -jnp.inf))
