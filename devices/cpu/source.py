@@ -20,8 +20,8 @@ _ERRORS = ("implicit-function-declaration", "incompatible-pointer-types", "int-c
 class CSource(UserSource):
     """`arguments(*inputs, *outputs, **attrs)` gives the list of what to pass to `function`.
 
-    Inputs are contiguous, unless `strided`. With `parallel`, every thread calls the function, with its number and
-    the number of threads as two more arguments.
+    Inputs are contiguous, unless `strided`. With `parallel`, the function is called for each thread's share, with the
+    share's number and the number of shares as two more arguments.
     """
 
     device, routine, as_double = "cpu", CpuRoutine, "mg_as_double"
