@@ -16,7 +16,7 @@ from minigrad.core.dtypes import FLOATS, widened
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import register_gradient, require_floating, wide
+from minigrad.ops.common import require_floating, wide
 
 
 def _softmax_meta(op: str, x: Meta, *, dim: int) -> Meta:
@@ -37,7 +37,8 @@ def _softmax(x: Tensor, *, dim: int) -> Tensor:
 
 def _softmax_backward(ctx: Context, g: Tensor) -> Tensor:
     """dx = y (g - Σ g y)"""
-    return apply("softmax_grad", g, ctx.outputs[0], dim=ctx.attrs["dim"], log=False)
+    y = wide(ctx.outputs[0])
+    return y * (g - (g * y).sum(ctx.attrs["dim"], True))
 
 
 def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
@@ -47,15 +48,8 @@ def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
 
 def _log_softmax_backward(ctx: Context, g: Tensor) -> Tensor:
     """dx = g - softmax(x) Σ g"""
-    return apply("softmax_grad", g, ctx.outputs[0], dim=ctx.attrs["dim"], log=True)
+    return g - wide(ctx.outputs[0]).exp() * wide(g).sum(ctx.attrs["dim"], True)
 
-
-def _softmax_grad(g: Tensor, out: Tensor, *, dim: int, log: bool) -> Tensor:
-    y = wide(out)
-    return (g - y.exp() * wide(g).sum(dim, True) if log else y * (g - (g * y).sum(dim, True))).to(out.dtype)
-
-
-register_gradient("softmax_grad", _softmax_grad)
 
 for _name, _forward, _backward in (
     ("softmax", _softmax, _softmax_backward),

@@ -1,4 +1,4 @@
-"""The arithmetic after the backward pass: the gradients' joint norm, scaling them, and Adam's update.
+"""The arithmetic after the backward pass: the gradients' joint norm, and Adam's update.
 
 Each is plain Tensor code. It is an op so that eager mode can run it as a kernel or two, and not as dozens.
 """
@@ -32,23 +32,6 @@ def _total_norm(*xs: Tensor, order: float) -> Tensor:
 
 
 register_op("total_norm", composite=True, infer_meta=_total_norm_meta, forward=_total_norm, dtypes=dtypes.FLOATS)
-
-# rescale: each tensor times one 0-d factor
-
-
-def _rescale_meta(factor: Meta, *xs: Meta) -> tuple[Meta, ...]:
-    for x in (factor, *xs):
-        require_floating("rescale", x=x)
-    if factor.ndim:
-        raise ValueError(f"rescale: the factor must be 0-d, got {factor}")
-    return xs
-
-
-def _rescale(factor: Tensor, *xs: Tensor) -> list[Tensor]:
-    return [(wide(x) * factor).to(x.dtype) for x in xs]
-
-
-register_op("rescale", composite=True, infer_meta=_rescale_meta, forward=_rescale, dtypes=dtypes.FLOATS)
 
 # adam: one parameter's new weight, step count and moments. `peak`, the largest square so far, is for AMSGrad.
 

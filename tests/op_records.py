@@ -442,18 +442,6 @@ for name, attrs in (("silu", [{}]), ("gelu", [{"approximate": "none"}, {"approxi
         ],
         partial(lambda name, attrs: apply(name, ones(2), ones(3), **attrs), f"{name}_grad", attrs[0]),
     )
-gradient(
-    "softmax_grad",
-    [
-        (
-            lambda g, x, name=name: apply("softmax_grad", g, getattr(F, name)(x, 1), dim=1, log=name != "softmax"),
-            RECORDS[name].cases[0].reference,
-            *[X(n, 3)] * 2,
-        )
-        for name, n in (("softmax", 2), ("log_softmax", 2), ("softmax", 0))
-    ],
-    lambda: apply("softmax_grad", ones(2), ones(3), dim=0, log=False),
-)
 
 
 def norm_grad(g, x, weight, centre=False):
@@ -489,11 +477,6 @@ record(
     ],
     [(TypeError, "floating-point", lambda: apply("total_norm", ids(1), order=2.0))],
     result=lambda dtype: mg.promote_types(dtype, mg.float32),
-)
-record(
-    "rescale",
-    [Case(partial(apply, "rescale"), lambda factor, *xs: [factor * x for x in xs], X(), X(2, 3), X(), X(0))],
-    [(ValueError, "must be 0-d", lambda: apply("rescale", ones(1), ones(1)))],
 )
 
 

@@ -3,7 +3,10 @@
 The reference is the decomposition in float64, which test_ops.py checks against formulas and finite differences.
 """
 
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,14 +51,12 @@ def norm(x, w, eps=1e-3):
         ("gelu gelu_grad", F.gelu, 0, mg.float32),
         ("rms_norm norm_grad", norm, 1, mg.float32),
         ("layer_norm norm_grad", lambda x, w, b: F.layer_norm(x, (WIDTH,), w, b), 2, mg.float64),
-        ("log_softmax softmax_grad", lambda x: x.log_softmax(-1), 0, mg.float32),
         ("cross_entropy cross_entropy_grad", loss, 0, mg.float32),
         ("dropout", lambda x: apply("dropout", x, mg.tensor(7), p=0.3), 0, mg.float32),
         ("mul add", lambda x: x * x, 0, mg.float16),
     ],
 )
-def test_results_and_gradients(ops, function, vectors, dtype, device, monkeypatch):
-    monkeypatch.setattr(fused, "SOFTMAX_ELEMENTS", ROWS * WIDTH)
+def test_results_and_gradients(ops, function, vectors, dtype, device):
     g, *inputs = (mg.randn(shape).to(dtype) for shape in [(ROWS, WIDTH)] * 2 + [(WIDTH,)] * vectors)
     with watching() as seen:
         found = with_gradients(function, inputs, g)
@@ -113,7 +114,7 @@ def test_clipping_and_adam(device):
 
     with watching() as seen:
         found = train(mg.float32)
-    assert generated(seen) == {"total_norm", "rescale", "adam"}
+    assert generated(seen) == {"adam"}
     with mg.disable_kernels():
         for got, wanted in zip(found, train(mg.float64), strict=True):
             assert_close(got, wanted)
@@ -154,7 +155,7 @@ def test_a_steps_kernels_compile_for_a_gpu(registries, monkeypatch):
     fused.register(mg.device("cpu"), Planned, CudaPrinter)
     with watching() as seen:
         step(*batch)
-    assert generated(seen) > {"cast", "mul", "norm_grad", "dropout", "cross_entropy_grad", "total_norm", "adam"}
+    assert generated(seen) > {"cast", "mul", "norm_grad", "dropout", "cross_entropy_grad", "adam"}
     text = "\n".join(f"namespace n{i} {{ {x.text().replace('fused', f'fused{i}')} }}" for i, x in enumerate(sources))
     assert f"fused{len(sources) - 1}".encode() in nvrtc.compile_kernels(text, "sm_90").read_bytes()
 
@@ -200,3 +201,29 @@ def test_the_pieces_of_a_split_have_one_gradient_and_still_alias():
     y.mul_(2)
     assert d.tolist() == [2, 2]
     assert mg.autograd.grad((a + d).sum(), x)[0][:, 0].tolist() == [6, 0, 0, 2]
+
+
+def test_large_calls_need_little_stack():
+    code = """
+import threading, minigrad as mg
+x = mg.ones(1, 1, 200, 256, requires_grad=True)
+def work():
+    (mg.nn.functional.scaled_dot_product_attention(x, x, x)[0, 0] @ mg.ones(256, 200)).sum().backward()
+work()
+threading.stack_size(64 << 10)
+thread = threading.Thread(target=work)
+thread.start(), thread.join()
+assert abs(x.grad.mean().item() - 400) < 0.1
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_a_list_inside_a_tuple_is_guarded():
+    layer = mg.nn.Module()
+    layer.factors = ([2.0],)
+    scaled, x = mg.compile(lambda x: x * layer.factors[0][0]), mg.ones(1)
+    scaled(x)
+    layer.factors = ([2.0],)
+    assert scaled(x).item() == 2
+    layer.factors[0][0] = 5.0
+    assert scaled(x).item() == 5

@@ -3,7 +3,7 @@
 `silu` is three passes over memory as primitives, and Adam's update is thirty launches. Here the op's decomposition is
 traced for the Metas of a call and scheduled, and the fused kernels become the launches of a routine. The number of
 rows and the floating-point constants are passed at run time, so a new batch size or `eps` compiles nothing. The width
-of a row is compiled in.
+of a row is compiled in. That rules out softmax, whose rows are often as long as a sequence.
 """
 
 from __future__ import annotations
@@ -34,7 +34,6 @@ from minigrad.core.value import Value
 from minigrad.devices.common.routine import Job, Routine, Window
 
 ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
-SOFTMAX_ELEMENTS = 1 << 18  # its rows are often as long as a sequence, and each new length costs a compilation
 
 # What the decompositions are made of.
 _PARTS = {name: op for name, op in OPS.items() if op.kind in ("elementwise", "reduction", "index")}
@@ -159,10 +158,14 @@ class _Memory:
         return [(made[place].slot if isinstance(place, str) else place, offset) for place, offset in self.pointers]
 
 
-def _along_rows(x: Meta, *others: Meta, dim: int, **attrs: Any) -> bool | str:
-    if dim != x.ndim - 1:
-        return "it is not along the last axis"
-    return x.numel >= SOFTMAX_ELEMENTS or "the call is too small to be worth compiling for"
+def _total_norm(xp: Any, *xs: Any, order: float) -> Any:
+    """Array code, because generated code would have every tensor's size compiled in."""
+    with np.errstate(all="ignore"):
+        return xp.sqrt(xp.stack([xp.square(x).sum() for x in xs]).sum())
+
+
+def _is_euclidean(*xs: Meta, order: float) -> bool | str:
+    return (order == 2 and len({x.dtype for x in xs}) == 1) or "it takes the 2-norm of tensors of one dtype"
 
 
 def _is_flat(*inputs: Any, **attrs: Any) -> bool | str:
@@ -189,10 +192,16 @@ def register(device: Device, routine: type[Routine], printer: Callable[[Program]
 
     for op in ("silu", "silu_grad", "gelu", "gelu_grad", "rms_norm", "layer_norm", "norm_grad", "dropout"):
         add(op)
-    for op in ("total_norm", "rescale", "adam"):
-        add(op)
-    for op in ("softmax", "log_softmax", "softmax_grad"):
-        add(op, _along_rows)
+    add("adam")
+    register_kernel(
+        "total_norm",
+        device,
+        lambda *xs, order: _total_norm(device.xp, *xs, order=order),
+        dtypes=(dtypes.float32, dtypes.float64),
+        accepts=_is_euclidean,
+        in_compiled="never",
+        name="sums of squares",
+    )
     for op in ("cross_entropy", "cross_entropy_grad"):
         add(op, kind=Checking)
     for op in ("draw_key", "uniform"):  # whose array code is dozens of passes

@@ -7,8 +7,9 @@
 // Forward, the threads share the blocks of queries. Backward, they share the key heads, so that one thread adds up
 // each dk and dv, in a fixed order. Each block reads its rows of q once, and all the k and v that it sees.
 
-enum { QUERIES = 2 * LANES, KEYS = 64, HEIGHT = REGISTERS / 4 };
+enum { QUERIES = 2 * LANES, KEYS = 64, MAX_WIDTH = 256, HEIGHT = REGISTERS / 4 };
 typedef float Lanes[QUERIES];  // a number for each query of the block
+static _Thread_local Lanes room[6 * MAX_WIDTH + 2 * KEYS] ALIGNED;  // a thread's stack may be too small for this
 #define EACH_QUERY(i) _Pragma("omp simd") for (int i = 0; i < QUERIES; i++)
 
 // ---- Small products ----
@@ -110,7 +111,7 @@ MG_INLINE float weight(float x) {
 // The online softmax. Weights are taken relative to `peak`, the highest score so far. When a later key raises the
 // peak, what has been summed shrinks by exp(old peak - new peak), as if the new one had been known all along.
 static void attend(const Attention* a, Block b) {
-  Lanes q[a->width] ALIGNED, out[a->value_width] ALIGNED, p[KEYS] ALIGNED;
+  Lanes *q = room, *out = q + a->width, *p = out + a->value_width;
   Lanes peak, old_peak, total, log_total, factor;
   load_scaled_q(q, a, b);
   EACH_QUERY(i) peak[i] = -__FLT_MAX__, total[i] = 0;
@@ -167,9 +168,9 @@ static void load_rows(float* to, Heads x, Block b, int64_t width) {
 static void attend_backward(const Attention* a, Block b, float* dk, float* dv) {
   const int64_t width = a->width, value_width = a->value_width, k_row = padded(width), v_row = padded(value_width);
   const float scale = a->scale;
-  Lanes q[width] ALIGNED, dq[width] ALIGNED, g[value_width] ALIGNED, out[value_width] ALIGNED;
-  Lanes p[KEYS] ALIGNED, ds[KEYS] ALIGNED, log_total = {0}, mean = {0}, factor;
-  float q_rows[QUERIES * k_row] ALIGNED, g_rows[QUERIES * v_row] ALIGNED;
+  Lanes *q = room, *dq = q + width, *g = dq + width, *out = g + value_width, *p = out + value_width, *ds = p + KEYS;
+  float *q_rows = ds[KEYS], *g_rows = q_rows + QUERIES * k_row;
+  Lanes log_total = {0}, mean = {0}, factor;
   load_scaled_q(q, a, b), load_rows(q_rows, a->q, b, width);
   load(g, a->g, b, value_width), load_rows(g_rows, a->g, b, value_width);
   load(out, a->out, b, value_width);

@@ -11,7 +11,7 @@ from minigrad.devices.common import attention
 from minigrad.devices.common.routine import Job, Launch, Source
 from minigrad.devices.cpu import runtime
 
-MAX_WIDTH = 256  # a block's rows are on the stack
+MAX_WIDTH = 256  # as in attention.c
 LINE = 16  # floats in a cache line, and in the widest vector
 
 

@@ -112,7 +112,7 @@ static void small_tile(Tile* t, int64_t rows, int64_t columns) {
 
 // A strip of tiles down c, from one panel of b.
 static void sweep(Tile* t, Product p, bool adds_to_c) {
-  T panel[SLAB * NR] ALIGNED;
+  static _Thread_local T panel[SLAB * NR] ALIGNED;
   const int64_t vectors = ceil_divide(p.n, LANES), width = vectors * LANES;
   t->panel = panel, t->depth = p.k, t->c_row = p.c_row, t->last_vector = p.n < LANES ? 0 : p.n - LANES;
   if (p.n < LANES) memset(panel, 0, p.k * LANES * sizeof(T));

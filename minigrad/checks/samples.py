@@ -86,7 +86,6 @@ def _every_sample() -> Iterator[Sample]:
         ("layer_norm", lambda x, w, b: F.layer_norm(x, (4,), w, b, 1e-3), (2, 4), (4,), (4,)),
         ("cross_entropy", F.cross_entropy, (2, 3), _IDS[0]),
         ("total_norm", functools.partial(apply, "total_norm", order=2.0), (2, 3), (2,)),
-        ("rescale", functools.partial(apply, "rescale"), (), (2, 3), (2,)),
         ("adam", _adam, (3,), (3,), (), (3,)),
         ("uniform", lambda key: uniform(apply("draw_key", key), (2, 3)), _KEY),
         ("dropout", functools.partial(apply, "dropout", p=0.4), (2, 4), _KEY),

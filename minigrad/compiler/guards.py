@@ -55,9 +55,14 @@ class _Snapshot:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.tables, self.keys = [table for table, _, _ in entries], [key for _, key, _ in entries]
         self.containers: list[Any] = []  # lists, and views that follow their dicts
-        found = [*self._objects()]
+        found, seen = [*self._objects()], set()
         for item in found:  # which grows
-            if type(item) is list:
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            if type(item) is tuple:
+                found += item
+            elif type(item) is list:
                 self.containers.append(item)
                 found += item
             elif type(item) in (dict, defaultdict):

@@ -43,7 +43,7 @@ def _remembered(op: Op, generation: int, disabled: frozenset[Kernel], /, *inputs
     checked = _check(op, [*inputs], attrs)
     device = checked.metas[0].device
     conditions = (accepts for kernel in device.kernels.get(op.name, ()) for accepts in kernel.conditions)
-    own = all(getattr(accepts, "__module__", "").startswith("minigrad.") for accepts in conditions)
+    own = all(str(getattr(accepts, "__module__", "")).startswith("minigrad.") for accepts in conditions)
     return checked if own and device.steady else None
 
 

@@ -8,6 +8,7 @@ from minigrad.core.dispatch import apply
 from minigrad.core.modes import no_grad, scoped
 from minigrad.core.tensor import Tensor
 from minigrad.functions import zeros
+from minigrad.ops.common import wide
 
 __all__ = ["clip_grad_norm_"]
 
@@ -29,6 +30,6 @@ def clip_grad_norm_(
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"clip_grad_norm_: the gradients' norm is {norm.item()}")
     scale = (max_norm / (norm + 1e-6)).minimum(1.0)
-    for gradient, scaled in zip(gradients, apply("rescale", scale, *gradients), strict=True):
-        gradient.copy_(scaled)
+    for gradient in gradients:
+        gradient.copy_(wide(gradient) * scale)
     return norm

@@ -43,7 +43,7 @@ class Adam(Optimizer):
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         old = [state["step"], state["exp_avg"], state["exp_avg_sq"]]
         old += [state["max_exp_avg_sq"]] if group["amsgrad"] else []
-        settings = {"betas": tuple(group["betas"]), "eps": group["eps"], "maximize": group["maximize"]}
+        settings = {"betas": tuple(map(float, group["betas"])), "eps": group["eps"], "maximize": group["maximize"]}
         decay = {"decay": group["weight_decay"], "decoupled": self._decoupled}
         weight, *new = apply("adam", weight, gradient, lr, *old, **settings, **decay)
         for tensor, value in zip(old, new, strict=True):
