@@ -2,7 +2,8 @@
 
     python benchmarks/breakdown.py [--device cpu|cuda] [--presets nano ...]
 
-`mg.profile()` runs the launches one at a time, so their sum is a little more than the step.
+`mg.profile()` runs the launches one at a time, each from Python. So their sum is more than the step, by up to a
+fifth on a GPU, and the rates are that much too low.
 """
 
 from __future__ import annotations

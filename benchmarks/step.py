@@ -55,7 +55,7 @@ class Race:
         """The largest gap between this contender's losses and the first one's."""
         first = next(iter(results))
         gap = float(np.abs(np.subtract(results[name]["losses"], results[first]["losses"])).max())
-        if not gap < tolerance:
+        if not gap < tolerance / self.workload.strictness:
             both = "".join(f"\n{each}: {np.round(results[each]['losses'], 4).tolist()}" for each in (first, name))
             raise SystemExit(f"{self.preset}: the losses of {name} and {first} differ by {gap:.2g}{both}")
         return gap

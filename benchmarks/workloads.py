@@ -26,6 +26,7 @@ class Workload:
     sizes: recipe.Preset
     vocabulary: int
     gpt2: bool = False
+    strictness: float = 1  # the benchmark divides its tolerances for the losses by this
 
     @property
     def config(self) -> TransformerConfig:
@@ -49,7 +50,7 @@ class Workload:
         }
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each token is close to the one before, so the loss falls, and a wrong gradient shows in it."""
+        """Each token is close to the one before, so there is something to learn."""
         random = np.random.default_rng(1)
         jumps = random.integers(1, 4, (BATCHES, self.sizes.batch, self.sizes.context + 1))
         firsts = random.integers(self.vocabulary, size=(BATCHES, self.sizes.batch, 1))
@@ -76,6 +77,7 @@ WORKLOADS = {name: Workload(sizes, recipe.VOCABULARIES[name]) for name, sizes in
         recipe.Preset(layers=6, width=576, heads=9, hidden=2304, context=600, batch=20, lr=1e-4, dropout=0.1),
         50_257,
         gpt2=True,
+        strictness=6,  # with so many tokens, ten steps move the loss by only 0.06
     ),
 }
 

@@ -6,7 +6,7 @@ from helpers import NOT_ON_XPU, array, assert_close, reference_step
 
 import minigrad as mg
 from minigrad.compiler.backend import Batch
-from minigrad.devices.cuda import matmul, streams
+from minigrad.devices.cuda import matmul, streams, tuning
 from minigrad.nn import functional as F
 
 
@@ -172,9 +172,23 @@ def test_a_seed_gives_the_same_weights_twice(device, deterministic, mode):
 @pytest.mark.parametrize("dtype", [mg.float32, mg.bfloat16, mg.complex64])
 def test_rows_are_added_in_order(device, deterministic, mode, dtype):
     table, ids = mg.zeros(9, 5, dtype=dtype, requires_grad=True), mg.randint(7, (4, 30))
-    g, wanted = mg.randn(4, 30, 5).to(dtype), np.zeros((9, 5), complex if dtype.is_complex else float)
-    np.add.at(wanted, ids.numpy(), array(g))
-    assert_close(mode(lambda g: mg.autograd.grad(table[ids], table, g))(g)[0], wanted)
+    g = mg.randn(4, 30, 5).to(dtype)
+    wanted = np.zeros((9, 5), np.complex64 if dtype.is_complex else np.float32)
+    np.add.at(wanted, ids.numpy(), g.numpy().astype(wanted.dtype))  # one row after another
+    assert_close(
+        mode(lambda g: mg.autograd.grad(table[ids], table, g))(g)[0], wanted.astype(dtype.numpy).astype(wanted.dtype), 0
+    )
+
+
+def test_a_timing_is_remembered_and_the_switch_ignores_it(monkeypatch, tmp_path, request):
+    races, works = [], [tuning.Work(print, size) for size in (0, 1, 2)]
+    monkeypatch.setenv("MINIGRAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "_machine", lambda: "a GPU")
+    monkeypatch.setattr(tuning, "_race", lambda entered: races.append(entered) or 2)
+    ways = [lambda work=work: work for work in works]
+    assert [tuning.fastest("a problem", ways) for _ in range(2)] == [works[2]] * 2 and races == [works]
+    request.getfixturevalue("deterministic")
+    assert tuning.fastest("a problem", ways) is works[0]
 
 
 def test_the_switch_takes_a_bool():

@@ -132,7 +132,7 @@ class Report:
         for limits in dict.fromkeys(kernel._backend.limits for kernel in self.kernels):
             rate, half = limits.flops_a_second, limits.half_matmul_flops_a_second
             arithmetic = amount(rate, "FLOP/s") if rate < math.inf else "free arithmetic"
-            arithmetic += f" ({amount(half, 'FLOP/s')} in a matmul of halves)" if half else ""
+            arithmetic += f" ({amount(half, 'FLOP/s')} in a matmul or attention of halves)" if half else ""
             figures = f"{amount(limits.bytes_a_second, 'B/s')}, {arithmetic}, {limits.launch_seconds * 1e6:g} µs"
             lines.append(f"assuming {limits.machine}: {figures} a launch")
         return lines
