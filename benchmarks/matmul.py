@@ -2,7 +2,7 @@
 
     python benchmarks/matmul.py
 
-A call multiplies four pairs, so that copying results out of the step weighs little: only a corner of each is returned.
+A call makes four products. The compiled one returns only a corner of each, so that it copies no more than the others.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def rates(rows: int, columns: int, depth: int) -> dict[str, float]:
         "NumPy": lambda: [np.matmul(x, weight.T, out=out) for weight in weights],
         "PyTorch": lambda: [torch.mm(theirs[0], weight.T, out=torch.from_numpy(out)) for weight in theirs[1:]],
     }
-    seconds = take_turns(functions, lambda: None, rounds=7, round_seconds=0.5)
+    seconds = take_turns(functions, lambda: None, rounds=7, round_seconds=0.5, pause=0.3)
     return {name: 2e-9 * PAIRS * rows * columns * depth / each for name, each in seconds.items()}
 
 

@@ -9,11 +9,19 @@ from typing import Any
 
 
 def take_turns(
-    functions: dict[str, Callable[[], Any]], synchronize: Callable[[], None], rounds: int, round_seconds: float
+    functions: dict[str, Callable[[], Any]],
+    synchronize: Callable[[], None],
+    rounds: int,
+    round_seconds: float,
+    pause: float = 0,
 ) -> dict[str, float]:
-    """Median seconds a call. Calls follow each other without waiting, so the slower of host and device counts."""
+    """Median seconds a call. Calls follow each other without waiting, so the slower of host and device counts.
+
+    A `pause` before each turn lets the threads of the one before stop spinning.
+    """
 
     def seconds_a_call(function: Callable[[], Any], count: int) -> float:
+        time.sleep(pause)
         function()
         synchronize()
         start = time.perf_counter()

@@ -13,7 +13,8 @@ from test_ops import samples
 import minigrad as mg
 from minigrad.compiler.backend import Batch
 from minigrad.devices.cache import read_source
-from minigrad.devices.cuda import driver, nvrtc, routines
+from minigrad.devices.common.routine import Job
+from minigrad.devices.cuda import attention, driver, nvrtc, routines
 from minigrad.devices.cuda.entry import Entry
 from minigrad.models import Transformer
 from minigrad.training import recipe
@@ -71,6 +72,22 @@ def test_routines(architecture, dtypes, monkeypatch):
     assert len({launch.function for launch in launches}) == 8
     for each, function in {(launch.source, launch.function) for launch in launches}:
         assert function.encode() in nvrtc.compile_kernels(text_of(each), architecture).read_bytes()
+
+
+@pytest.mark.parametrize(("capability", "width", "dropout"), [(90, 64, 0.0), (80, 24, 0.1)])
+def test_attention(capability, width, dropout, monkeypatch):
+    monkeypatch.setattr(driver, "capability", lambda: capability)
+    x, meta = mg.zeros(2, 100, width, dtype=mg.bfloat16, device="meta").meta, mg.device("meta")
+    launches = []
+    for inputs, outputs in ((3, 2), (7, 3)):
+        job = Job(meta)
+        job.inputs, job.outputs = [job.window(x)] * inputs + [None, None], [job.window(x)] * outputs
+        job.scratch = lambda nbytes: None
+        launches += attention.plan(job, causal=True, scale=1.0, dropout=dropout)
+    assert [launch.function for launch in launches] == ["attention", "attention_dq", "attention_dk_dv"]
+    for launch in launches:
+        binary = nvrtc.compile_kernels(text_of(launch.source), driver.architecture()).read_bytes()
+        assert launch.function.encode() in binary
 
 
 def test_a_users_kernel(registries, monkeypatch):
