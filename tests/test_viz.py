@@ -329,7 +329,8 @@ def test_fusion_shows_the_launches_that_run(device):
     picture = graph(function, x, w).fusion
     counts = re.search(r"eager: (\d+) launches.*compiled: (\d+) launches", str(picture)).groups()
     assert counts == (str(eager.launches), str(compiled.launches)) and f"on {device}" in str(picture)
-    assert "| mul, silu [sigmoid, mul] | in place of 3 launches" in line_of(picture, "launch 1")
+    replaced = 2 if device == "cuda" else 3  # where even a small silu is one kernel in eager mode
+    assert f"| mul, silu [sigmoid, mul] | in place of {replaced} launches" in line_of(picture, "launch 1")
     assert "the matmul needs all of `h` first" in line_of(picture, "launch 1")
 
 
