@@ -10,7 +10,6 @@ import minigrad as mg
 from minigrad.core.kernels import InCompiled
 from minigrad.core.modes import modes
 
-
 OPS = ("rope", "clip", "partial_concat", "topk")  # how their names and their gradients' begin
 
 
