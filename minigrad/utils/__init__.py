@@ -1,0 +1,1 @@
+"""`mg.utils.data` and `mg.utils.checkpoint`, under PyTorch's names."""
