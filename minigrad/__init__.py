@@ -50,6 +50,7 @@ from minigrad.functions import (
     randint,
     randn,
     randn_like,
+    randperm,
     real,
     stack,
     tensor,
@@ -60,7 +61,7 @@ from minigrad.functions import (
 from minigrad.functions import as_function as _function
 from minigrad.nn.compiled import compile
 from minigrad.ops.partial_concat import partial_concat
-from minigrad.ops.random import manual_seed
+from minigrad.ops.random import Generator, manual_seed
 from minigrad.ops.rope import rope
 from minigrad.routes import which_kernel
 
@@ -148,6 +149,7 @@ unsqueeze = _function(Tensor.unsqueeze)
 
 # fmt: off
 __all__ = [
+    "Generator", "randperm",
     "CSource", "CompileError", "CudaSource", "Device", "FallbackError", "Meta", "OpcheckError", "Tensor", "abs", "add",
     "all", "amax", "amin", "any", "arange", "are_deterministic_algorithms_enabled", "argmax", "argmin", "autocast",
     "autograd", "bfloat16", "bool", "cat", "check_device", "chunk", "clamp", "clip", "clone", "compile", "complex128",

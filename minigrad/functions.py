@@ -17,6 +17,8 @@ from minigrad.core.meta import Meta, accepts_axis, integers
 from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops import random, views
+from minigrad.ops.arrange import one_hot as one_hot
+from minigrad.ops.arrange import pad as pad
 
 Where = str | Device | None
 
@@ -117,6 +119,12 @@ def randint(low: int, high: Any, size: Any = None, *, dtype: DType | None = None
     draw, _ = _draw("randint", [size], None, device)
     bits = (draw() * 2**24).long() * 2**24 + (draw() * 2**24).long()
     return (bits % (high - low) + low).to(dtype)
+
+
+def randperm(n: int, *, generator: random.Generator | None = None, device: Where = None) -> Tensor:
+    key = random.next_key(get_device(device), generator)
+    high, low = (random.uniform(key, (2, n)) * 2**24).long()
+    return (high * 2**24 + low).topk(n).indices
 
 
 empty = zeros

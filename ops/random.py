@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad.core import dtypes
 from minigrad.core.autograd import Context
-from minigrad.core.device import Device
+from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.modes import CompileError, Switch, modes, user_line
@@ -79,35 +79,75 @@ register_op(
 )
 
 
-class _Generator:
-    """Each device has a counter of its own, made at its first draw."""
-
-    def __init__(self) -> None:
-        self.first_count = secrets.randbits(63)
-        self.counters: dict[Device, Tensor] = {}
-        self.lock = threading.Lock()
+_lock = threading.RLock()
 
 
-_generator = _Generator()
+class Generator:
+    """A stream of random numbers of its own, for `generator=`. It can draw for any device."""
+
+    def __init__(self, device: str | Device = "cpu") -> None:
+        self._device = device if device == "cpu" else get_device(device)  # the default one is older than the CPU
+        self.counters: dict[Device, Tensor] = {}  # each made at its first use
+        self._restart(0)
+
+    @property
+    def device(self) -> Device:
+        return get_device(self._device)
+
+    def _restart(self, seed: int) -> None:
+        self._seed = operator.index(seed) % 2**64
+        self.first_count = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0] >> 1)
+        for counter in self.counters.values():
+            counter.fill_(self.first_count)
+
+    def manual_seed(self, seed: int) -> Generator:
+        if modes.trace is not None:
+            raise CompileError(f"{user_line()}: call manual_seed outside the compiled function")
+        self._restart(seed)
+        return self
+
+    def seed(self) -> int:
+        """Restart from a seed that nobody can foresee, and return it."""
+        return self.manual_seed(secrets.randbits(63)).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def counter(self, device: Device) -> Tensor:
+        with _lock:
+            if device not in self.counters:
+                with Switch(trace=None):  # state, which outlives a trace
+                    self.counters[device] = from_data(self.first_count, dtypes.int64, device)
+            return self.counters[device]
+
+    def get_state(self) -> Tensor:
+        """The counter, which is all the state there is, as a tensor on the CPU."""
+        return self.counter(self.device).cpu().clone()
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        if not isinstance(new_state, Tensor) or new_state.shape or new_state.dtype is not dtypes.int64:
+            raise TypeError(f"set_state: expected what get_state returned, got {new_state!r:.60}")
+        self.counter(self.device).copy_(new_state)
+        return self
 
 
-def manual_seed(seed: int) -> None:
+# Unlike the others it has a counter on each device, so that no key has to travel.
+default_generator = Generator()
+default_generator.seed()
+
+
+def manual_seed(seed: int) -> Generator:
     """Restart the random numbers of every device."""
-    if modes.trace is not None:
-        raise CompileError(f"{user_line()}: call manual_seed outside the compiled function")
-    _generator.first_count = int(
-        np.random.SeedSequence(operator.index(seed) % 2**64).generate_state(1, np.uint64)[0] >> 1
-    )
-    for counter in _generator.counters.values():
-        counter.fill_(_generator.first_count)
+    return default_generator.manual_seed(seed)
 
 
-def next_key(device: Device) -> Tensor:
-    with _generator.lock, Switch(observer=None):  # bookkeeping, which pictures leave out
-        if device not in _generator.counters:
-            with Switch(trace=None):  # state, which outlives a trace
-                _generator.counters[device] = from_data(_generator.first_count, dtypes.int64, device)
-        return apply("draw_key", _generator.counters[device].add_(1))
+def next_key(device: Device, generator: Generator | None = None) -> Tensor:
+    source = default_generator if generator is None else generator
+    if not isinstance(source, Generator):
+        raise TypeError(f"generator must be an mg.Generator, got {type(source).__name__}")
+    with _lock, Switch(observer=None):  # bookkeeping, which pictures leave out
+        counter = source.counter(device if source is default_generator else source.device)
+        return apply("draw_key", counter.add_(1)).to(device)
 
 
 def uniform(key: Tensor, shape: Shape) -> Tensor:

@@ -1,0 +1,124 @@
+"""Derived functions that rearrange or repeat elements: views, `cat` and `where` do the work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from minigrad.core.meta import Dims, integers, replaced
+from minigrad.core.spellings import derived
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import checked_ids, positions, require_ids, where
+from minigrad.ops.views import cat
+
+
+@derived
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """`pad` holds a (before, after) pair for each axis, from the last one backwards. A negative amount crops."""
+    amounts, x = integers("pad", [pad]), input
+    if len(amounts) % 2 or len(amounts) > 2 * x.ndim:
+        raise ValueError(f"pad: expected a pair of amounts for at most {x.ndim} axes, got {amounts}")
+    if mode not in ("constant", "reflect", "replicate", "circular"):
+        raise ValueError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
+    if mode != "constant" and value:
+        raise ValueError(f"pad: mode {mode!r} takes no value, got {value}")
+    for dim, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
+        start, length = max(-before, 0), x.shape[dim] + min(before, 0) + min(after, 0)
+        if length < 0:
+            raise ValueError(f"pad: {before} and {after} crop more than axis {dim} of shape {input.shape} holds")
+        kept = x.narrow(dim, start, length)
+        source = kept if mode == "circular" else x
+        left = [_border(source, dim, before, mode, value, at_end=False)] if before > 0 else []
+        right = [_border(source, dim, after, mode, value, at_end=True)] if after > 0 else []
+        x = cat([*left, kept, *right], dim)
+    return x
+
+
+def _border(x: Tensor, dim: int, width: int, mode: str, value: float | None, *, at_end: bool) -> Tensor:
+    size, shape = x.shape[dim], replaced(x.shape, dim, width)
+    if mode == "constant":
+        return x._filler("pad", 0 if value is None else value).expand(shape)
+    if size < {"replicate": 1, "circular": width, "reflect": width + 1}[mode]:
+        raise ValueError(f"pad: axis {dim} of shape {x.shape} is too short to pad by {width} in mode {mode!r}")
+    if mode == "replicate":
+        return x.narrow(dim, size - 1 if at_end else 0, 1).expand(shape)
+    if mode == "circular":
+        return x.narrow(dim, 0 if at_end else size - width, width)
+    return x.narrow(dim, size - 1 - width if at_end else 1, width).flip(dim)
+
+
+@derived
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """int64, with a new last axis. Without `num_classes` the shape depends on the data, so that is eager only."""
+    require_ids("one_hot", tensor=tensor.meta)
+    (count,) = integers("one_hot", [num_classes])
+    if count == -1 and tensor.numel():
+        count = max(int(tensor.amax()), 0) + 1
+    if count < 1:
+        raise ValueError(f"one_hot: num_classes must be positive, or -1 for a tensor that is not empty, got {count}")
+    return (checked_ids(tensor, count).unsqueeze(-1) == positions((count,), 0, tensor.device)).long()
+
+
+@derived
+def repeat(input: Tensor, *repeats: Any) -> Tensor:
+    counts = integers("repeat", repeats)
+    if len(counts) < input.ndim or min(counts, default=0) < 0:
+        raise ValueError(f"repeat: expected a count of 0 or more for each axis of {input.shape}, got {counts}")
+    pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
+    spread = input.reshape([n for _, size in pairs for n in (1, size)]).expand([n for pair in pairs for n in pair])
+    return spread.reshape([count * size for count, size in pairs])
+
+
+@derived
+def tile(input: Tensor, *given: Any, dims: Sequence[int] = ()) -> Tensor:
+    """`repeat`, with 1 for the leading axes that have no count."""
+    counts = integers("tile", given or dims)
+    return repeat(input, (1,) * (input.ndim - len(counts)) + counts)
+
+
+@derived
+def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
+    if dims is None or not input.ndim:
+        return roll(input.flatten(), shifts, 0).reshape(input.shape)
+    steps, axes, x = integers("roll", [shifts]), integers("roll", [dims]), input
+    if len(steps) != len(axes):
+        raise ValueError(f"roll: expected a shift for each axis, got shifts {steps} and dims {axes}")
+    for step, dim in zip(steps, axes, strict=True):
+        cut = -step % max(x.size(dim), 1)
+        x = cat(x.split([cut, x.size(dim) - cut], dim)[::-1], dim)
+    return x
+
+
+def _diagonal_numbers(op: str, x: Tensor) -> Tensor:
+    """Column minus row: 0 on the main diagonal, and positive above it."""
+    if x.ndim < 2:
+        raise ValueError(f"{op}: expected at least two axes, got shape {x.shape}")
+    return positions(x.shape[-2:], 1, x.device) - positions(x.shape[-2:], 0, x.device)
+
+
+@derived
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    return where(_diagonal_numbers("tril", input) <= integers("tril", [diagonal])[0], input, False)
+
+
+@derived
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    return where(_diagonal_numbers("triu", input) >= integers("triu", [diagonal])[0], input, False)
+
+
+def diagonal_of(x: Tensor, offset: int = 0) -> Tensor:
+    """Of the last two axes. In row-major order, a diagonal is a slice with a step."""
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    return x.flatten(-2)[..., :: x.shape[-1] + 1][..., : min(x.shape[-2:])]
+
+
+@derived
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """A matrix from its diagonal, or a diagonal from its matrix."""
+    if input.ndim == 2:
+        return diagonal_of(input, diagonal)
+    if input.ndim != 1:
+        raise ValueError(f"diag: expected one or two axes, got shape {input.shape}")
+    columns = pad(input, (max(diagonal, 0), max(-diagonal, 0)))
+    square = columns.expand(len(columns), -1)
+    return where(_diagonal_numbers("diag", square) == diagonal, square, False)
