@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from minigrad.compiler import pytree
 from minigrad.compiler.graph import Graph, Var
 from minigrad.compiler.guards import Guards
-from minigrad.core import aliasing, tape
+from minigrad.core import aliasing, hooks, tape
 from minigrad.core.meta import Meta
 from minigrad.core.modes import CompileError, Switch, user_line
 from minigrad.core.registry import Op
@@ -99,6 +99,7 @@ class Capture:
     # It applies as long as these hold:
     guards: Guards = field(default_factory=Guards)
     grad_guards: list[tuple[Place, bool]] = field(default_factory=list)  # was that `.grad` None?
+    hook_guards: list[tuple[Place, list[hooks.Hook]]] = field(default_factory=list)  # where a backward() ended
     bound: list[tuple[Place, Tensor]] = field(default_factory=list)  # feeds that were traced as themselves
     views: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # outside views, and their bases
     _by_cell: dict[Cell, State] = field(default_factory=dict)
@@ -109,6 +110,10 @@ class Capture:
             return False
         for place, was_none in self.grad_guards:
             if (place.find(arguments) is None) is not was_none:
+                return False
+        for place, seen in self.hook_guards:
+            edge = place.find(arguments)._edge
+            if (seen or (edge and edge.node.hooks)) and hooks.on(edge) != seen:
                 return False
         return (
             all(_interchangeable(place.find(arguments), tensor) for place, tensor in self.bound)

@@ -64,7 +64,8 @@ class Compiled:
 
     def _plan(self, tree: pytree.Tree, tensors: list[Tensor]) -> Plan | None:
         """None means: run this call eagerly."""
-        context = modes.grad, modes.autocast, modes.default_devices, modes.kernel_generation, modes.disabled
+        switches = modes.grad, modes.inference, modes.autocast, modes.default_devices
+        context = switches, modes.kernel_generation, modes.disabled
         key: Any = tree, tuple((type(x), x.meta, standing(x._now()), aliasing.layout(x).runs) for x in tensors), context
         for i, entry in enumerate(self._entries):
             if entry.key == key and entry.holds(tensors):

@@ -19,7 +19,7 @@ from minigrad.compiler import pytree
 from minigrad.compiler.capture import Capture, Effect, Output, Place, State, barrier, standing
 from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.core import aliasing
+from minigrad.core import aliasing, hooks
 from minigrad.core.meta import Meta
 from minigrad.core.modes import CompileError, Decompose, Dispatched, Observer, Source, Switch, modes, user_line
 from minigrad.core.tape import Edge
@@ -52,6 +52,7 @@ class Trace:
         self.cells: dict[Cell, tuple[Cell, State]] = {}  # by real cell
         self.made: list[tuple[weakref.ref[Value], Source]] = []
         self.outputs: dict[Tensor, Output] = {}
+        self.ends: dict[Edge, _Link] = {}  # by the edge that the twin began with
         self.adopted: dict[int, object] = {}
 
     def _value(self, meta: Meta, source: Source) -> Value:
@@ -72,6 +73,8 @@ class Trace:
         if standing(real) == "leaf":
             twin.requires_grad = True
         self.links[twin] = _Link(place, real, twin, cell, var, twin._edge)
+        if twin._edge is not None:
+            self.ends[twin._edge] = self.links[twin]
         return twin
 
     def feed(self, place: Place, real: Tensor) -> Tensor:
@@ -151,6 +154,24 @@ class Trace:
             twin._grad = None if real is None else self.feed(place, real)
             link.first_grad.append(twin._grad)
 
+    def outside_hooks(self, edge: Edge) -> list[hooks.Hook]:
+        if (link := self.ends.get(edge)) is None:
+            return []
+        self.capture.hook_guards.append((link.place, found := hooks.on(link.real._edge)))
+        return found
+
+    def call_hook(self, hook: hooks.Hook, x: Tensor) -> Any:
+        """A hook is traced like any other code. One that computes nothing is there for what a plan cannot replay."""
+        link, before = self.links.get(x), len(self.capture.graph.nodes)
+        result = hook.function(link.real if link and link.place.outside is not None else x)
+        if result is None and len(self.capture.graph.nodes) == before:
+            raise CompileError(
+                f"{hook.source}: this hook changes no tensor, and its Python code would not run in a compiled "
+                "backward pass. Let it write into a tensor with copy_(), or put it on a tensor outside the compiled "
+                "function and call backward() there."
+            )
+        return result
+
     def adopt(self, owner: object) -> None:
         self.adopted[id(owner)] = owner
 
@@ -192,6 +213,11 @@ class Trace:
         by_cell = {link.cell: link.place for link in links if link.real._view is None}
         for link in links:
             twin, place = link.twin, link.place
+            for hook in hooks.on(link.edge):
+                raise CompileError(
+                    f"{hook.source}: a compiled function cannot leave a hook, or retain_grad(), on a tensor from "
+                    "outside it. Register it outside."
+                )
             if place.outside is None and link.cell.value.data is not link.var:
                 effects.append(Effect("write", place, self._output(link.cell)))
             if twin._cell is not link.cell:
@@ -204,7 +230,7 @@ class Trace:
 
     def check_escapes(self) -> None:
         """With the twins gone, any traced value still alive is held by the user's code."""
-        for table in (self.links, self.twins, self.cells, self.outputs, self.adopted):
+        for table in (self.links, self.twins, self.cells, self.outputs, self.ends, self.adopted):
             table.clear()
         if any(value() is not None for value, _ in self.made):
             gc.collect()

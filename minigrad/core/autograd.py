@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import heapq
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from minigrad.core import aliasing, dispatch, dtypes
+from minigrad.core import aliasing, dispatch, dtypes, hooks
 from minigrad.core import tensor as tensors
 from minigrad.core.execute import as_tuple
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Switch, modes, scoped
-from minigrad.core.tape import Edge, Node
+from minigrad.core.tape import CustomNode, Edge, Node
 from minigrad.core.value import Value
+
+if TYPE_CHECKING:
+    from minigrad.core.tensor import Tensor
 
 _time = operator.attrgetter("time")
 
@@ -29,7 +33,7 @@ class Context(NamedTuple):
     """What a backward rule gets beside the gradients of the outputs. An integer output's gradient is None."""
 
     inputs: list[Any]  # as the forward saw them; None where not saved
-    outputs: list[tensors.Tensor]  # empty unless saved
+    outputs: list[Tensor]  # empty unless saved
     metas: tuple[Any, ...]  # of the inputs
     attrs: dict[str, Any]
     needs: tuple[bool, ...]  # which inputs want a gradient
@@ -37,21 +41,34 @@ class Context(NamedTuple):
 
 @scoped
 def backward(
-    outputs: Any, grad_tensors: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Any = None,
 ) -> None:
-    """Add the gradient of `outputs` to the `.grad` of every leaf they depend on."""
-    found = walk(_seeds(outputs, grad_tensors), None, retain_graph, create_graph)
+    """Add the gradient of `tensors` to the `.grad` of every leaf they depend on, or only to that of `inputs`."""
+    targets = None
+    if inputs is not None:
+        inputs = _listed(inputs)
+        if not (targets := {_edge_of(x, "an input") for x in inputs}):
+            raise RuntimeError("backward: inputs cannot be empty; None means every leaf")
+        for x in inputs:
+            x.retain_grad()
+    found = walk(_seeds(tensors, grad_tensors), targets, retain_graph, create_graph)
     with Switch(grad=create_graph, autocast=()):
         for edge, gradient in found.items():
-            leaf = edge.node.leaf() if edge.node.leaf else None
-            if leaf is None or not leaf.requires_grad:
+            if edge.node.edges:
                 continue
-            if leaf.grad is None:
-                leaf.grad = aliasing.snapshot(gradient, create_graph).to(leaf)
-            elif create_graph:
-                leaf.grad = leaf.grad + gradient
-            else:
-                leaf.grad.add_(gradient)
+            if waiting := (edge.node.hooks or modes.trace) and _hooks_at_end(edge):
+                gradient = _through_hooks(waiting, gradient)
+            leaf = edge.node.leaf() if edge.node.leaf else None
+            if leaf is not None and leaf.requires_grad:
+                hooks.accumulate(leaf, gradient)
+                for hook in waiting or ():
+                    if hook.kind == "accumulated" and hooks.call(hook, leaf) is not None:
+                        raise RuntimeError(f"the hook from {hook.source} must return None; it may change the tensor")
 
 
 @scoped
@@ -62,31 +79,44 @@ def grad(
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
-    allow_unused: bool = False,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of `outputs` with respect to each of `inputs`. No `.grad` changes."""
-    targets = [_edge_of(x, "an input") for x in ([inputs] if isinstance(inputs, tensors.Tensor) else inputs)]
+    if materialize_grads and allow_unused is False:
+        raise ValueError("grad: materialize_grads=True gives zeros for unused inputs, so it needs allow_unused")
+    targets = [_edge_of(x, "an input") for x in _listed(inputs)]
     found = walk(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
+    for edge, gradient in found.items():
+        if not edge.node.edges and (waiting := _hooks_at_end(edge)):
+            with Switch(grad=create_graph, autocast=()):
+                found[edge] = _through_hooks(waiting, gradient)
     results = []
     for i, edge in enumerate(targets):
-        if edge not in found and not allow_unused:
+        if edge in found:
+            results.append(aliasing.snapshot(found[edge], create_graph))
+        elif materialize_grads:
+            zeros = dispatch.apply("full", value=0, meta=edge.node.output_metas[edge.output])
+            results.append(zeros.requires_grad_(create_graph))
+        elif allow_unused:
+            results.append(None)
+        else:
             raise RuntimeError(f"grad: the outputs do not depend on input {i}; allow_unused=True gives None for it")
-        results.append(aliasing.snapshot(found[edge], create_graph) if edge in found else None)
     return tuple(results)
 
 
 def walk(
-    seeds: list[tuple[Edge, tensors.Tensor]], targets: set[Edge] | None, retain_graph: bool | None, create_graph: bool
-) -> dict[Edge, tensors.Tensor]:
-    """The gradients that reach `targets`, or that reach any leaf."""
+    seeds: list[tuple[Edge, Tensor]], targets: set[Edge] | None, retain_graph: bool | None, create_graph: bool
+) -> dict[Edge, Tensor]:
+    """The gradients that reach `targets`, or any leaf. The hooks where the tape ends are left to the caller."""
     useful = None if targets is None else _leading_to(targets, seeds)
     release = not (create_graph if retain_graph is None else retain_graph)
-    pending: dict[Node, dict[int, tensors.Tensor]] = {}
+    pending: dict[Node, dict[int, Tensor]] = {}
     queue: list[tuple[int, Node]] = []
-    found: dict[Edge, tensors.Tensor] = {}
+    found: dict[Edge, Tensor] = {}
     observer = modes.observer
 
-    def send(sender: Node | None, gradients: list[tuple[Edge, tensors.Tensor]]) -> None:
+    def send(sender: Node | None, gradients: list[tuple[Edge, Tensor]]) -> None:
         for edge, gradient in gradients:
             node, output = edge
             if node.op is not None:
@@ -113,6 +143,8 @@ def walk(
             _, node = heapq.heappop(queue)
             sums = pending.pop(node)
             needs = tuple(map(bool, node.edges))
+            if node.edges and (node.hooks or targets):
+                _arrive(node, sums, targets or (), found)
             if useful is not None:
                 needs = tuple([edge is not None and edge.node in useful for edge in node.edges])
             if any(needs) if node.edges else Edge(node) not in found:
@@ -124,14 +156,38 @@ def walk(
     return found
 
 
+def _arrive(node: Node, sums: dict[int, Tensor], targets: Container[Edge], found: dict[Edge, Tensor]) -> None:
+    """The gradients of a Node's outputs are complete: show them to whoever waits for them."""
+    for output in range(len(node.output_metas)):
+        edge = Edge(node, output)
+        waiting = hooks.on(edge)
+        if isinstance(node, CustomNode) and (waiting or edge in targets):
+            node.check_watched(output, sums)
+        if waiting and output in sums:
+            sums[output] = _through_hooks(waiting, sums[output])
+            if edge in targets:
+                found[edge] = sums[output]
+
+
+def _through_hooks(waiting: list[hooks.Hook], gradient: Tensor) -> Tensor:
+    gradient = hooks.filtered(waiting, gradient)
+    for hook in waiting:
+        if hook.kind == "retain":
+            hook.function(gradient)
+    return gradient
+
+
+def _hooks_at_end(edge: Edge) -> list[hooks.Hook]:
+    """In a trace, the tape ends at the twin of a tensor that may have hooks of its own."""
+    return hooks.on(edge) if modes.trace is None else [*modes.trace.outside_hooks(edge), *hooks.on(edge)]
+
+
 def is_in_rule() -> bool:
     return (modes.within or "").endswith("_backward")
 
 
-def _apply_rule(
-    node: Node, sums: dict[int, tensors.Tensor], needs: tuple[bool, ...]
-) -> list[tuple[Edge, tensors.Tensor]]:
-    op, handle, taped = node.op, tensors.Tensor._of, modes.grad
+def _apply_rule(node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[tuple[Edge, Tensor]]:
+    op = node.op
     assert op is not None
     if op.backward is None:
         raise NoGradientError(f"{op.name} (at {node.source}) has no gradient; detach its input")
@@ -141,6 +197,18 @@ def _apply_rule(
             "pass retain_graph=True to the earlier backward, or run the forward again"
         )
     modes.within, modes.source, modes.scope = f"{op.name}_backward", node.source, node.scope
+    gradients = node.gradients(sums, needs) if isinstance(node, CustomNode) else _by_op(node, op, sums, needs)
+    sent = []
+    for gradient, needed, edge, meta in zip(gradients, needs, node.edges, node.input_metas, strict=False):
+        if needed and edge and meta and gradient is not None:
+            if not isinstance(gradient, tensors.Tensor):
+                raise TypeError(f"{op.name}: backward must give tensors or None, got a {type(gradient).__name__}")
+            sent.append((edge, gradient if gradient.meta == meta else _fit(op.name, gradient, meta)))
+    return sent
+
+
+def _by_op(node: Node, op: Any, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> Sequence[Any]:
+    handle, taped = tensors.Tensor._of, modes.grad
     # Saved values get their edges back, which is what lets the rule be differentiated in turn.
     inputs, outputs = [*node.saved_inputs], []
     for i, x in enumerate(inputs):
@@ -154,22 +222,17 @@ def _apply_rule(
             if i not in sums and output.dtype.category >= dtypes.FLOATING:
                 sums[i] = dispatch.apply("full", value=0, meta=output)
     try:
-        gradients = as_tuple(op.backward(context, *map(sums.get, range(len(node.output_metas)))))
+        return as_tuple(op.backward(context, *map(sums.get, range(len(node.output_metas)))))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         if op.saves in ("nothing", "inputs", "outputs"):
             error.add_note(f"This is in the backward of {op.name}, whose ctx holds only what saves={op.saves!r} keeps.")
         raise
-    sent = []
-    for gradient, needed, edge, meta in zip(gradients, needs, node.edges, node.input_metas, strict=False):
-        if needed and edge and meta and gradient is not None:
-            if not isinstance(gradient, tensors.Tensor):
-                raise TypeError(f"{op.name}: backward must give tensors or None, got a {type(gradient).__name__}")
-            sent.append((edge, gradient if gradient.meta == meta else _fit(op.name, gradient, meta)))
-    return sent
 
 
-def _fit(name: str, gradient: tensors.Tensor, meta: Meta) -> tensors.Tensor:
+def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
     """Undo broadcasting and type promotion, so that no rule has to."""
+    if gradient.device is not meta.device:
+        raise RuntimeError(f"{name}: backward gave a gradient on {gradient.device} for an input on {meta.device}")
     if gradient.shape != meta.shape:
         padded = (1,) * (gradient.ndim - meta.ndim) + meta.shape
         if len(padded) != gradient.ndim or any(a not in (1, b) for a, b in zip(padded, gradient.shape, strict=True)):
@@ -178,7 +241,7 @@ def _fit(name: str, gradient: tensors.Tensor, meta: Meta) -> tensors.Tensor:
     return gradient.to(meta.dtype)
 
 
-def _leading_to(targets: set[Edge], seeds: list[tuple[Edge, tensors.Tensor]]) -> set[Node]:
+def _leading_to(targets: set[Edge], seeds: list[tuple[Edge, Tensor]]) -> set[Node]:
     """The Nodes from which a gradient can reach a target."""
     reached = [edge.node for edge, _ in seeds]
     seen = set(reached)
@@ -198,7 +261,11 @@ def _leading_to(targets: set[Edge], seeds: list[tuple[Edge, tensors.Tensor]]) ->
     return useful
 
 
-def _edge_of(x: tensors.Tensor, role: str) -> Edge:
+def _listed(inputs: Any) -> list[Any]:
+    return [inputs] if isinstance(inputs, tensors.Tensor) else list(inputs)
+
+
+def _edge_of(x: Tensor, role: str) -> Edge:
     if not isinstance(x, tensors.Tensor):
         raise TypeError(f"backward: {role} must be a tensor, got {type(x).__name__}")
     if (edge := aliasing.current(x)._edge) is None:
@@ -206,7 +273,7 @@ def _edge_of(x: tensors.Tensor, role: str) -> Edge:
     return edge
 
 
-def _seeds(outputs: Any, gradients: Any) -> list[tuple[Edge, tensors.Tensor]]:
+def _seeds(outputs: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
     outputs = as_tuple(outputs)
     gradients = (None,) * len(outputs) if gradients is None else as_tuple(gradients)
     if len(gradients) != len(outputs):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from minigrad.core import aliasing, autograd, dtypes
+from minigrad.core import aliasing, autograd, dtypes, hooks
 from minigrad.core.device import Device
 from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape
@@ -27,6 +28,7 @@ class Handle:
     _edge: Edge | None  # None if no gradient is wanted
     _view: aliasing.View | None = None
     _grad: Tensor | None = None
+    _hooks: dict[int, hooks.Hook] | None = None  # a leaf keeps them while it is frozen
     _layout: Layout | None = None  # a trace's stand-in for a view is no view, but must alias like one
 
     @classmethod
@@ -73,7 +75,7 @@ class Handle:
         if wanted and x._edge is None:
             if x.dtype.category < dtypes.FLOATING:
                 raise TypeError(f"only floating-point and complex tensors can require grad, got {x.dtype}")
-            x._edge, x._view = Edge(Node(leaf=weakref.ref(x), output_metas=(x.meta,))), None
+            x._edge, x._view = Edge(Node(leaf=weakref.ref(x), output_metas=(x.meta,), hooks=x._hooks)), None
         elif not wanted:
             if not x.is_leaf:
                 raise RuntimeError("requires_grad can only be switched off on a leaf; use detach()")
@@ -109,9 +111,36 @@ class Handle:
         x._grad = gradient
 
     def backward(
-        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
     ) -> None:
-        autograd.backward(self, gradient, retain_graph, create_graph)
+        autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> hooks.RemovableHandle:
+        """Call `hook` with this tensor's whole gradient in each backward pass. A result replaces the gradient."""
+        return hooks.register(self._now(), "gradient", hook, "register_hook")
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> hooks.RemovableHandle:
+        """Call `hook` with this leaf whenever `backward()` has added to its `.grad`."""
+        if not self.is_leaf:
+            raise RuntimeError("register_post_accumulate_grad_hook: only a leaf accumulates a gradient")
+        return hooks.register(self._now(), "accumulated", hook, "register_post_accumulate_grad_hook")
+
+    def retain_grad(self) -> None:
+        """Let backward fill `.grad`, although this tensor is not a leaf."""
+        x = self._now()
+        if x._edge is None or not (x.is_leaf or x.retains_grad):
+            hooks.register(x, "retain", hooks.Retainer(x), "retain_grad")
+
+    @property
+    def retains_grad(self) -> bool:
+        x = self._now()
+        return any(
+            isinstance(hook.function, hooks.Retainer) and hook.function.tensor() is x for hook in hooks.on(x._edge)
+        )
 
     def detach(self: Any) -> Tensor:
         return aliasing.detach(self)

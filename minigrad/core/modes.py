@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
@@ -15,6 +17,7 @@ from minigrad.core import dtypes
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
+    from minigrad.core.hooks import Hook
     from minigrad.core.kernels import Kernel
     from minigrad.core.meta import Meta
     from minigrad.core.profile import Profile
@@ -50,6 +53,8 @@ class Tracer(Protocol):
     ) -> tuple[list[Value], list[Value]]: ...
     def data_of(self, value: Value, wanted_for: str) -> Any: ...
     def touch_grad(self, twin: Tensor, *, reading: bool) -> None: ...
+    def outside_hooks(self, edge: Edge) -> list[Hook]: ...
+    def call_hook(self, hook: Hook, x: Tensor) -> Any: ...
     def adopt(self, owner: object) -> None: ...  # a module or optimizer that lives only inside the trace
     def owns(self, owner: object) -> bool: ...
     def reads(self, owner: object, table: dict[str, Any], key: str) -> None: ...
@@ -83,6 +88,7 @@ class Source(NamedTuple):
 
 class Modes(threading.local):
     grad = True
+    inference = False
     autocast: tuple[tuple[str, dtypes.DType], ...] = ()  # (device type, half type)
     trace: Tracer | None = None
     observer: Observer | None = None
@@ -129,7 +135,23 @@ class Switch:
             with self:
                 return function(*args, **kwargs)
 
-        return wrapper
+        @functools.wraps(function)
+        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            """The modes hold while it runs, and not while it waits at a `yield`."""
+            running = function(*args, **kwargs)
+            resume, given = running.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(given)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, given = running.send, (yield item)
+                except BaseException as error:  # close() among them
+                    resume, given = running.throw, error
+
+        return generator if inspect.isgeneratorfunction(function) else wrapper
 
 
 def scoped(function: Function) -> Function:
@@ -157,20 +179,64 @@ def enable_grad(function: Callable[..., Any] | None = None) -> Any:
     return Switch(grad=True) if function is None else Switch(grad=True)(function)
 
 
+class set_grad_enabled(Switch):
+    """Switch the tape on or off: from here on, for a `with` block, or for a decorated function."""
+
+    def __init__(self, mode: bool) -> None:
+        if not isinstance(mode, bool):
+            raise TypeError(f"set_grad_enabled: mode must be True or False, got {type(mode).__name__}")
+        super().__init__(grad=mode)
+        self._before: bool | None = modes.grad
+        modes.grad = mode
+
+    def _take_back(self) -> None:
+        """It was not a plain call after all."""
+        if self._before is not None:
+            modes.grad, self._before = self._before, None
+
+    def __enter__(self) -> None:
+        self._take_back()
+        super().__enter__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self._take_back()
+        return super().__call__(function)
+
+
+def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
+    """`no_grad` under another name. Its results are ordinary tensors. `mode=False` switches the tape on again."""
+    if callable(mode):
+        return inference_mode()(mode)
+    return Switch(grad=not mode, inference=bool(mode))
+
+
 def is_grad_enabled() -> bool:
     return modes.grad
+
+
+def is_inference_mode_enabled() -> bool:
+    return modes.inference
 
 
 class autocast(Switch):
     """Run matmuls and attention on one device in a half type, and norms and losses in float32."""
 
-    def __init__(self, device_type: str | Device, dtype: dtypes.DType | None = None, enabled: bool = True) -> None:
+    def __init__(
+        self,
+        device_type: str | Device,
+        dtype: dtypes.DType | None = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,  # only a hint
+    ) -> None:
         from minigrad.core.device import known_device  # devices read the modes
 
         super().__init__()
         self._device, self._enabled = known_device(device_type).type, enabled
-        self._dtype = dtype or (dtypes.float16 if self._device == "cuda" else dtypes.bfloat16)
-        if enabled and self._dtype not in dtypes.HALVES:
+        self._dtype = dtype or get_autocast_dtype(self._device)
+        if enabled and self._dtype is dtypes.float32:
+            warnings.warn("autocast: float32 is no half type, so autocast is off in this block", stacklevel=2)
+            self._enabled = False
+        elif enabled and self._dtype not in dtypes.HALVES:
             raise TypeError(f"autocast: dtype must be float16 or bfloat16, got {dtype!r}")
 
     def _wanted(self) -> dict[str, Any]:
@@ -178,7 +244,21 @@ class autocast(Switch):
         return {"autocast": (*others, (self._device, self._dtype)) if self._enabled else others}
 
 
-_PARTS = ("core", "ops", "compiler", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz")
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    from minigrad.core.device import known_device
+
+    return known_device(device_type).type in dict(modes.autocast)
+
+
+def get_autocast_dtype(device_type: str) -> dtypes.DType:
+    """The half type of the enclosing `autocast`, or else the one that it would choose."""
+    return dict(modes.autocast).get(device_type, dtypes.float16 if device_type == "cuda" else dtypes.bfloat16)
+
+
+_PARTS = (
+    *("core", "ops", "compiler", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz"),
+    *("autograd", "utils", "amp", "linalg", "cuda"),
+)
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
 
 

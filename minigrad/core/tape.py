@@ -6,11 +6,12 @@ there are no reference cycles, and dropping the last tensor frees its graph at o
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Scope, Source, modes, user_line
@@ -18,6 +19,7 @@ from minigrad.core.registry import Op
 from minigrad.core.value import Value
 
 if TYPE_CHECKING:
+    from minigrad.core.hooks import Hook
     from minigrad.core.tensor import Tensor
 
 _clock = itertools.count()
@@ -48,6 +50,7 @@ class Node:
     scope: tuple[Scope, ...] = ()
     leaf: weakref.ref[Tensor] | None = None
     released: bool = False
+    hooks: dict[int, Hook] | None = None
     #: A Node is always younger than the Nodes of its inputs.
     time: int = field(default_factory=_clock.__next__)
 
@@ -84,3 +87,48 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else 'leaf'}>"
+
+
+class CustomNode(Node):
+    """Stands for more than one op, and brings its own rule: an `autograd.Function`, or a compiled function."""
+
+    __slots__ = ()
+
+    def stand_for(self, op: Op, inputs: Sequence[Tensor | None], metas: tuple[Meta, ...]) -> None:
+        self.op, self.output_metas, self.source, self.scope = op, metas, user_line(), modes.scope
+        self.edges = tuple(None if x is None else x._edge for x in inputs)
+        self.input_metas = tuple(None if x is None else x.meta for x in inputs)
+        self.saved_inputs = [None] * len(inputs)
+        for position, x in enumerate(inputs):
+            if x is not None and (x._edge is None or x._edge.node.op is None):
+                self.note_outside(position, x)
+
+    def gradients(self, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> Sequence[Any]:
+        """One for each input, or None. `sums` has those of the outputs that got any."""
+        raise NotImplementedError
+
+    def check_watched(self, output: int, sums: dict[int, Tensor]) -> None:
+        """The user is about to see this output's gradient. Raise if a part of it does not pass here."""
+
+
+def _not_an_op(*args: Any, **attrs: Any) -> NoReturn:
+    raise NotImplementedError("this is only the name of a Node on the tape")
+
+
+@functools.lru_cache(256)
+def label(name: str, saves: bool) -> Op:
+    """What a CustomNode has for an op. It is not registered, and cannot be called."""
+    return Op(name, _not_an_op, _not_an_op, _not_an_op, saves="both" if saves else "nothing")
+
+
+def dead_end(name: str, meta: Meta, error: type[Exception], message: str) -> Edge:
+    """Stands for a graph that backward cannot enter, so that nothing is silently detached."""
+    return Edge(Node(_refusing(name, error, message), output_metas=(meta,), source=user_line()))
+
+
+@functools.lru_cache(256)
+def _refusing(name: str, error: type[Exception], message: str) -> Op:
+    def refuse(*args: Any) -> NoReturn:
+        raise error(message)
+
+    return Op(name, _not_an_op, _not_an_op, refuse, saves="nothing")

@@ -15,6 +15,7 @@ from minigrad.compiler.graph import Var
 from minigrad.compiler.naming import GIVEN, MEMBERS, USERS, NamingTrace
 from minigrad.compiler.trace import capture
 from minigrad.core import autograd, dispatch, tape
+from minigrad.core.hooks import Hook
 from minigrad.core.modes import CompileError, Dispatched, Scope, Switch, modes, user_line
 from minigrad.core.registry import Op
 from minigrad.core.tensor import Tensor
@@ -160,6 +161,9 @@ class Recorder(NamingTrace):
             f"mg.compile refuses this function, because {wanted_for} needs a tensor's data at {user_line()}"
         )
         return self.known[value.data].data
+
+    def call_hook(self, hook: Hook, x: Tensor) -> Any:
+        return hook.function(x)
 
     def _compute_alive(self, wanted: list[Var]) -> dict[Var, Value]:
         """What the function still holds is kept too, so that a loop of `.item()` does not start over each time."""
