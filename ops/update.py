@@ -34,11 +34,16 @@ def _total_norm(*xs: Tensor, order: float) -> Tensor:
 register_op("total_norm", composite=True, infer_meta=_total_norm_meta, forward=_total_norm, dtypes=dtypes.FLOATS)
 
 # adam: one parameter's new weight, step count and moments. `peak`, the largest square so far, is for AMSGrad.
+# Betas that change from step to step come as two more inputs, with `betas=None`. Those hold 1 - beta, of which
+# float32 keeps more digits.
 
 
-def _adam_meta(weight: Meta, gradient: Meta, lr: Meta, step: Meta, *moments: Meta, **settings: Any) -> tuple[Meta, ...]:
+def _adam_meta(weight: Meta, gradient: Meta, lr: Meta, step: Meta, *rest: Meta, **settings: Any) -> tuple[Meta, ...]:
     require_tensors("adam", weight=weight, gradient=gradient, lr=lr, step=step)
-    require_same_dtype("adam", weight, gradient, lr, step, *moments)
+    require_same_dtype("adam", weight, gradient, lr, step, *rest)
+    moments, shares = [x for x in rest[:3] if x is not None], rest[3:]
+    if [x.shape for x in shares] != ([(), ()] if settings["betas"] is None else []):
+        raise ValueError("adam: give either betas, or two 0-d tensors that hold 1 - beta")
     if weight.dtype not in (dtypes.float32, dtypes.float64):
         raise TypeError(f"adam: the weight must be float32 or float64, got {weight}")
     if lr.ndim or step.ndim or any(x != weight for x in (gradient, *moments)):
@@ -54,30 +59,39 @@ def _adam(
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
     peak: Tensor | None = None,
-    *,
-    betas: tuple[float, float],
+    *shares: Tensor,
+    betas: tuple[float, float] | None,
     eps: float,
     decay: float,
     decoupled: bool,
     maximize: bool,
 ) -> tuple[Tensor, ...]:
-    beta1, beta2 = betas
+    (beta1, share1, log1), (beta2, share2, log2) = map(_from_share, shares) if betas is None else map(_from_beta, betas)
     gradient = -gradient if maximize else gradient
     if decay and decoupled:
         weight = weight * (1 - lr * decay)
     elif decay:
         gradient = gradient + decay * weight
     step = count + 1
-    mean = beta1 * exp_avg + (1 - beta1) * gradient
-    square = beta2 * exp_avg_sq + (1 - beta2) * gradient * gradient
+    mean = beta1 * exp_avg + share1 * gradient
+    square = beta2 * exp_avg_sq + share2 * gradient * gradient
     moments = (mean, square) if peak is None else (mean, square, peak.maximum(square))
-    size = moments[-1].sqrt() * _unbiasing(beta2, step).rsqrt() + eps
-    return weight - lr / _unbiasing(beta1, step) * mean / size, step, *moments
+    size = moments[-1].sqrt() * _unbiasing(log2, step).rsqrt() + eps
+    return weight - lr / _unbiasing(log1, step) * mean / size, step, *moments
 
 
-def _unbiasing(beta: float, step: Tensor) -> Tensor:
+def _from_beta(beta: float) -> tuple[Any, Any, Any]:
+    """Beta, the newest gradient's share of the average, and log(beta)."""
+    return beta, 1 - beta, math.log(beta) if beta else -math.inf
+
+
+def _from_share(share: Tensor) -> tuple[Any, Any, Any]:
+    return 1 - share, share, (-share).log1p()
+
+
+def _unbiasing(log_beta: float | Tensor, step: Tensor) -> Tensor:
     """1 - beta^step, without the cancellation that would cost float32 three digits."""
-    return -(step * (math.log(beta) if beta else -math.inf)).expm1()
+    return -(step * log_beta).expm1()
 
 
 register_op("adam", composite=True, infer_meta=_adam_meta, forward=_adam, dtypes=(dtypes.float32, dtypes.float64))
