@@ -1,135 +1,255 @@
-"""The free functions of the `mg` namespace: constructors, and the function spellings of Tensor's methods."""
+"""The free functions of the `mg` namespace that are not methods too: constructors, joins, and defaults."""
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from minigrad.core import dtypes
 from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
-from minigrad.core.meta import Meta, accepts_axis, integers
-from minigrad.core.modes import scoped
+from minigrad.core.meta import Meta, accepts_axis, check_format, integers
+from minigrad.core.modes import modes, scoped
 from minigrad.core.tensor import Tensor, from_data
-from minigrad.ops import random, views
+from minigrad.ops import distributions, views
 from minigrad.ops.arrange import one_hot as one_hot
 from minigrad.ops.arrange import pad as pad
+from minigrad.ops.common import positions
+from minigrad.ops.random import Generator
 
-Where = str | Device | None
+Where = str | int | Device | None
 
 
-def tensor(data: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
-    """A copy of numbers, nested lists, a NumPy array or a tensor. Python floats become float32."""
-    if isinstance(data, Tensor):
-        return data.detach().to(dtype, device).clone().requires_grad_(requires_grad)
-    return from_data(data, dtype, get_device(device)).requires_grad_(requires_grad)
+def _constructor(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Add the keywords that every constructor takes: `requires_grad`, and the hint `pin_memory`."""
+
+    @functools.wraps(make)
+    def constructor(*args: Any, requires_grad: bool = False, pin_memory: bool = False, **kwargs: Any) -> Tensor:
+        made = make(*args, **kwargs)
+        return made.requires_grad_() if requires_grad else made
+
+    return constructor
 
 
 def _meta(op: str, size: Sequence[Any], dtype: DType | None, device: Where, default: DType = dtypes.float32) -> Meta:
     return Meta(integers(op, size), dtypes.checked(op, dtype or default), get_device(device))
 
 
-def full(
-    size: Sequence[int],
-    fill_value: Any,
-    *,
-    dtype: DType | None = None,
-    device: Where = None,
-    requires_grad: bool = False,
+def _number(x: Any) -> Any:
+    return x.item() if isinstance(x, (np.generic, Tensor)) else x
+
+
+# From data
+
+
+def tensor(
+    data: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
-    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    """A copy of numbers, nested lists, a NumPy array or a tensor. Python floats become float32."""
+    if isinstance(data, Tensor):
+        made = data.detach().to(dtype, device).clone()
+    elif _holds_tensors(data):  # which may be on a GPU, or traced
+        made = stack([tensor(item, dtype, get_device(device)) for item in data]).clone()
+    else:
+        made = from_data(data, dtype, get_device(device))
+    return made.requires_grad_(requires_grad)
+
+
+def _holds_tensors(data: Any) -> bool:
+    if not isinstance(data, (list, tuple)) or set(map(type, data)) <= {int, float, bool}:
+        return False
+    return any(isinstance(item, Tensor) or _holds_tensors(item) for item in data)
+
+
+def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor stays itself if it can, and stays on the tape. Anything else is copied."""
+    return data.to(dtype, device) if isinstance(data, Tensor) else tensor(data, dtype, device)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A copy on the CPU."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
+    return tensor(array, device="cpu")
+
+
+class _TypedTensor(type):
+    """`mg.LongTensor` and its like. Such a class makes and recognises the CPU's tensors of one dtype."""
+
+    element_type: DType
+
+    def __call__(cls, *data_or_sizes: Any) -> Tensor:
+        return zeros(dtype=cls.element_type, device="cpu").new(*data_or_sizes)
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, Tensor) and x.dtype is cls.element_type and x.device.type == "cpu"
+
+
+def typed_tensor(dtype: DType) -> Any:
+    return _TypedTensor(f"{dtypes.CLASS_NAMES[dtype]}Tensor", (), {"element_type": dtype})
+
+
+# Constants and ranges
+
+
+@_constructor
+def full(size: Sequence[int], fill_value: Any, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    if isinstance(fill_value, Tensor):
+        dtype = dtype or dtypes.DEFAULTS[fill_value.dtype.category]
+        return fill_value.new_full(size, fill_value, dtype=dtype, device=get_device(device))
+    value = _number(fill_value)
     default = dtypes.of_number(value) if isinstance(value, dtypes.Number) else dtypes.float32
-    return apply("full", value=value, meta=_meta("full", [size], dtype, device, default)).requires_grad_(requires_grad)
+    return apply("full", value=value, meta=_meta("full", [size], dtype, device, default))
 
 
-def zeros(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
-    return full(integers("zeros", size), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
+@_constructor
+def zeros(*sizes: Any, size: Sequence[int] = (), dtype: DType | None = None, device: Where = None) -> Tensor:
+    return apply("full", value=0.0, meta=_meta("zeros", sizes or [size], dtype, device))
 
 
-def ones(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
-    return full(integers("ones", size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
+@_constructor
+def ones(*sizes: Any, size: Sequence[int] = (), dtype: DType | None = None, device: Where = None) -> Tensor:
+    return apply("full", value=1.0, meta=_meta("ones", sizes or [size], dtype, device))
 
 
-def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def like(x: Tensor, *args: Any, dtype: DType | None = None, device: Where = None, **options: Any) -> Tensor:
-        return make(x.shape, *args, dtype=dtype or x.dtype, device=device or x.device, **options)
-
-    like.__name__, like.__doc__ = f"{make.__name__}_like", f"`{make.__name__}` with the shape, dtype and device of x."
-    return like
+@_constructor
+def eye(n: int, m: int | None = None, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    shape, dtype, device = _meta("eye", (n, n if m is None else m), dtype, device)
+    return (positions(shape, 0, device) == positions(shape, 1, device)).to(dtype)
 
 
+@_constructor
 @scoped
 def arange(
-    start: float,
-    end: float | None = None,
-    step: float = 1,
-    *,
-    dtype: DType | None = None,
-    device: Where = None,
-    requires_grad: bool = False,
+    start: Any = 0, end: Any = None, step: Any = 1, *, dtype: DType | None = None, device: Where = None
 ) -> Tensor:
-    start, end = (0, start) if end is None else (start, end)
+    start, end, step = map(_number, (0, start, step) if end is None else (start, end, step))
     if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
         raise ValueError(f"arange: cannot go from {start} to {end} in steps of {step}")
-    whole = all(isinstance(number, (int, np.integer)) for number in (start, end, step))
+    whole = all(isinstance(number, int) for number in (start, end, step))
     count = -((start - end) // step) if whole else math.ceil((end - start) / step)
     steps = apply("iota", meta=_meta("arange", [count], dtypes.int64, device))
     values = (steps if whole else steps.double()) * step + start
-    return values.to(dtype or (dtypes.int64 if whole else dtypes.float32)).requires_grad_(requires_grad)
+    return values.to(dtype or (dtypes.int64 if whole else dtypes.float32))
 
 
-def _draw(op: str, size: Sequence[Any], dtype: DType | None, device: Where) -> tuple[Callable[[], Tensor], DType]:
+@_constructor
+def linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """Computed on the host in float64, and rounded once."""
+    (count,), dtype, device = _meta("linspace", [steps], dtype, device)
+    if count < 0:
+        raise ValueError(f"linspace: steps must not be negative, got {steps}")
+    return from_data(np.linspace(_number(start), _number(end), count), dtype, device)
+
+
+# Random numbers
+
+
+def _floating_meta(op: str, size: Sequence[Any], dtype: DType | None, device: Where) -> Meta:
     meta = _meta(op, size, dtype, device)
     if not meta.dtype.is_floating_point:
         raise TypeError(f"{op}: dtype must be floating-point, got {meta.dtype}")
-    return lambda: random.uniform(random.next_key(meta.device), meta.shape).to(dtypes.widened(meta.dtype)), meta.dtype
+    return meta
 
 
+@_constructor
 @scoped
-def rand(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
+def rand(
+    *sizes: Any, size: Any = (), generator: Generator | None = None, dtype: DType | None = None, device: Where = None
+) -> Tensor:
     """Uniform in [0, 1)."""
-    draw, dtype = _draw("rand", size, dtype, device)
-    values = draw()
-    if dtype in dtypes.HALVES:  # rounding to nearest could reach 1
-        steps = 2**11 if dtype is dtypes.float16 else 2**8
-        values = (values * steps).floor() / steps
-    return values.to(dtype).requires_grad_(requires_grad)
+    return distributions.rounded_unit(_floating_meta("rand", sizes or [size], dtype, device), generator)
 
 
+@_constructor
 @scoped
-def randn(*size: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False) -> Tensor:
-    """Standard normal, by the Box-Muller transform."""
-    draw, dtype = _draw("randn", size, dtype, device)
-    return ((-2 * (1 - draw()).log()).sqrt() * (math.tau * draw()).cos()).to(dtype).requires_grad_(requires_grad)
+def randn(
+    *sizes: Any, size: Any = (), generator: Generator | None = None, dtype: DType | None = None, device: Where = None
+) -> Tensor:
+    """Standard normal."""
+    meta = _floating_meta("randn", sizes or [size], dtype, device)
+    return distributions.gaussian(meta, generator).to(meta.dtype)
 
 
+@_constructor
 @scoped
-def randint(low: int, high: Any, size: Any = None, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+def normal(
+    mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Generator | None = None, **like: Any
+) -> Tensor:
+    """Two numbers and a size, or tensors that broadcast. As in PyTorch, their gradients are zero."""
+    given = [x for x in (mean, std) if isinstance(x, Tensor)]
+    if bool(given) == (size is not None) or (given and like):
+        raise TypeError(
+            "normal: expected numbers with a size, or a tensor for mean or std with no size, dtype or device"
+        )
+    if not given:
+        return zeros(size, **like).normal_(mean, std, generator=generator)
+    nothing = sum(x.where(x.new_zeros(dtype=dtypes.bool_), 0) for x in given)  # on the tape, with the result's Meta
+    assert isinstance(nothing, Tensor)
+    mean, std = (x.detach() if isinstance(x, Tensor) else nothing.new_full((), x) for x in (mean, std))
+    drawn = distributions.require_all(std >= 0, nothing, "normal: std must not be negative")
+    return drawn + randn_like(nothing, generator=generator) * std + mean
+
+
+@_constructor
+@scoped
+def randint(
+    low: Any = 0,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: Where = None,
+) -> Tensor:
     """Integers in [low, high). `randint(high, size)` starts from 0."""
-    low, high, size = (0, low, high) if size is None else (low, high, size)
+    low, high, size = (0, low, high) if size is None else (0, low, size) if high is None else (low, high, size)
+    (low, high), meta = integers("randint", (low, high)), _meta("randint", [size], dtype, device, dtypes.int64)
     if not 0 < high - low <= 2**48:
         raise ValueError(f"randint: high must exceed low by 1 to 2^48, got {low} and {high}")
     for end in (low, high - 1):
-        dtypes.check_fits("randint", end, dtypes.checked("randint", dtype or dtypes.int64))
-    draw, _ = _draw("randint", [size], None, device)
-    bits = (draw() * 2**24).long() * 2**24 + (draw() * 2**24).long()
-    return (bits % (high - low) + low).to(dtype)
+        dtypes.check_fits("randint", end, meta.dtype)
+    return (distributions.bits(meta, generator) % (high - low) + low).to(meta.dtype)
 
 
-def randperm(n: int, *, generator: random.Generator | None = None, device: Where = None) -> Tensor:
-    key = random.next_key(get_device(device), generator)
-    high, low = (random.uniform(key, (2, n)) * 2**24).long()
-    return (high * 2**24 + low).topk(n).indices
+@_constructor
+@scoped
+def randperm(n: int, *, generator: Generator | None = None, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """0 to n - 1, in the order that sorts n random numbers."""
+    meta = _meta("randperm", [n], dtype, device, dtypes.int64)
+    dtypes.check_fits("randperm", max(meta.numel - 1, 0), meta.dtype)
+    return distributions.bits(meta, generator).argsort().to(meta.dtype)
+
+
+# Like another tensor
+
+
+def _like(name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def like(input: Tensor, *args: Any, dtype: DType | None = None, device: Where = None, **options: Any) -> Tensor:
+        if not isinstance(input, Tensor):
+            raise TypeError(f"{name}_like: expected a tensor, got {type(input).__name__}")
+        check_format(f"{name}_like", options.pop("memory_format", None))
+        options |= {"dtype": dtype or input.dtype, "device": input.device if device is None else device}
+        return make(*args, size=input.shape, **options) if make is randint else make(input.shape, *args, **options)
+
+    like.__name__, like.__doc__ = f"{name}_like", f"`{name}` with the shape, dtype and device of `input`."
+    return like
 
 
 empty = zeros
-zeros_like, ones_like, full_like, empty_like = _like(zeros), _like(ones), _like(full), _like(empty)
-rand_like, randn_like = _like(rand), _like(randn)
+zeros_like, ones_like, empty_like = _like("zeros", zeros), _like("ones", ones), _like("empty", empty)
+full_like, rand_like, randn_like = _like("full", full), _like("rand", rand), _like("randn", randn)
+randint_like = _like("randint", randint)
+
+# Of several tensors
+
 cat = accepts_axis(views.cat)
 
 
@@ -142,25 +262,107 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return views.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
-def where(condition: Tensor, input: Any, other: Any) -> Tensor:
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where the condition holds, and else `other`. Without them, the positions where it holds."""
+    if input is None and other is None and isinstance(condition, Tensor):
+        return condition.nonzero(as_tuple=True)
     return apply("where", condition, input, other)
 
 
-def real(x: Tensor) -> Tensor:
-    return x.real
+# Methods as functions
 
 
-def imag(x: Tensor) -> Tensor:
-    return x.imag
-
-
-def as_function(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`mg.exp(x)` from `x.exp()`."""
+def as_function(method: Callable[..., Any], *, number_first: bool = False) -> Callable[..., Any]:
+    """`mg.exp(x)` from `x.exp()`. Arithmetic may have a number first, as in `mg.pow(2, x)`."""
 
     @functools.wraps(method)
-    def function(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{method.__name__}: expected a tensor, got {type(x).__name__}; mg.tensor() makes one")
-        return method(x, *args, **kwargs)
+    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(input, Tensor):
+            other = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+            if not (number_first and isinstance(number := _number(input), dtypes.Number) and other is not None):
+                raise TypeError(
+                    f"{method.__name__}: expected a tensor, got {type(input).__name__}; mg.tensor() makes one"
+                )
+            input = other.new_tensor(number, dtype=dtypes.result_type(other, number))
+        return method(input, *args, **kwargs)
 
     return function
+
+
+@accepts_axis
+def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    return as_function(Tensor.split)(tensor, split_size_or_sections, dim)
+
+
+def real(input: Tensor) -> Tensor:
+    return input.real
+
+
+def imag(input: Tensor) -> Tensor:
+    return input.imag
+
+
+def is_tensor(obj: object) -> bool:
+    return isinstance(obj, Tensor)
+
+
+# Dtypes, devices and their defaults
+
+
+class FloatLimits(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    tiny: float
+    smallest_normal: float
+    resolution: float
+
+
+class IntegerLimits(NamedTuple):
+    bits: int
+    max: int
+    min: int
+
+
+def finfo(type: DType = dtypes.float32) -> FloatLimits:
+    if not dtypes.checked("finfo", type).is_floating_point:
+        raise TypeError(f"finfo: expected a floating-point dtype, got {type}; integers have iinfo")
+    info = ml_dtypes.finfo(type.numpy)
+    limits = (float(getattr(info, name)) for name in ("eps", "max", "min", "tiny", "tiny"))
+    return FloatLimits(info.bits, *limits, 10.0**-info.precision)
+
+
+def iinfo(type: DType) -> IntegerLimits:
+    if dtypes.checked("iinfo", type).category != dtypes.INTEGER:
+        raise TypeError(f"iinfo: expected an integer dtype, got {type}; floats have finfo")
+    info = np.iinfo(type.numpy)
+    return IntegerLimits(info.bits, info.max, info.min)
+
+
+def get_default_dtype() -> DType:
+    return dtypes.float32
+
+
+def set_default_dtype(d: DType) -> None:
+    if d is not dtypes.float32:
+        raise ValueError(f"set_default_dtype: only float32 is supported, got {d}; pass dtype=, or use model.to({d})")
+
+
+class device(abc.ABC):  # noqa: B024
+    """`mg.device("cuda")` gives that `Device`. It is a class, so that it serves in annotations and `isinstance`."""
+
+    def __new__(cls, type: Where = None, index: int | None = None) -> Any:
+        return get_device(type if index is None else f"{type}:{index}")
+
+
+device.register(Device)
+
+
+def get_default_device() -> Device:
+    return get_device()
+
+
+def set_default_device(device: Where) -> None:
+    """For this thread. Inside `with mg.device(...)`, it holds to the end of the block."""
+    modes.default_devices = (*modes.default_devices[:-1], get_device("cpu" if device is None else device))

@@ -1,16 +1,26 @@
-"""The built-in op triples. Importing this package registers them. Its public names are the four gradient ops."""
+"""The built-in op triples. Importing this package registers them. Its public names are the four gradient ops.
+
+Six files hold no op, but functions derived from the ops: arrange, distributions, pointwise, products, selection and
+statistics. core/spellings.py says how they become methods.
+"""
 
 from minigrad.ops import (  # noqa: F401
     activations,
+    arrange,
     attention,
     creation,
+    distributions,
     elementwise,
     indexing,
     loss,
     matmul,
     normalization,
+    pointwise,
+    products,
     random,
     reduction,
+    selection,
+    statistics,
     update,
     views,
 )

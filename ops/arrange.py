@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core.meta import Dims, integers, replaced
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.meta import Dims, integers, replaced, wrap_dim
 from minigrad.core.spellings import derived
-from minigrad.core.tensor import Tensor
+from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops.common import checked_ids, positions, require_ids, where
-from minigrad.ops.views import cat
+from minigrad.ops.views import cat, tensor_list
 
 
 @derived
@@ -122,3 +125,34 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     columns = pad(input, (max(diagonal, 0), max(-diagonal, 0)))
     square = columns.expand(len(columns), -1)
     return where(_diagonal_numbers("diag", square) == diagonal, square, False)
+
+
+@derived
+def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None) -> Tensor:
+    """Each element `repeats` times in a row. A tensor of counts decides the shape, so that is eager only."""
+    x, dim = (input.flatten(), 0) if dim is None else (input, wrap_dim("repeat_interleave", dim, input.ndim))
+    size = x.size(dim)
+    if isinstance(repeats, Tensor):
+        require_ids("repeat_interleave", repeats=repeats.meta)
+        counts = repeats._host("a shape that depends on data (repeat_interleave)")
+    else:
+        counts = np.array(integers("repeat_interleave", [[repeats]]))
+    if counts.shape not in ((), (1,), (size,)) or (counts < 0).any():
+        raise ValueError(f"repeat_interleave: expected one count of 0 or more, or {size} of them, got {repeats}")
+    if counts.size == 1:
+        result = x.unsqueeze(dim + 1).expand(replaced(x.shape, dim, size, counts.item())).flatten(dim, dim + 1)
+    else:
+        result = x.index_select(dim, from_data(np.repeat(np.arange(size), counts), dtypes.int64, x.device))
+    if output_size not in (None, result.shape[dim]):
+        raise ValueError(f"repeat_interleave: output_size is {output_size}, but the counts give {result.shape[dim]}")
+    return result
+
+
+def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
+    """Each vector, expanded along the axes of all the others. "xy" swaps the first two axes."""
+    vectors = tensor_list("meshgrid", tensors[0] if tensors and not isinstance(tensors[0], Tensor) else tensors)
+    if indexing not in ("ij", "xy") or any(vector.ndim > 1 for vector in vectors):
+        raise ValueError(f"meshgrid: expected vectors, and indexing 'ij' or 'xy', got {indexing!r}")
+    shape = tuple(vector.numel() for vector in vectors)
+    grids = [x.reshape(replaced((1,) * len(shape), d, shape[d])).expand(shape) for d, x in enumerate(vectors)]
+    return tuple(grid.transpose(0, 1) if indexing == "xy" and len(shape) > 1 else grid for grid in grids)

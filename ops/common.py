@@ -19,6 +19,11 @@ def require_tensors(op: str, **operands: Any) -> None:
             raise TypeError(f"{op}: {name} must be a tensor, got {x!r}")
 
 
+def metas_of(**operands: Any) -> dict[str, Any]:
+    """What these checks take, for a function that is given tensors and not their Metas."""
+    return {name: x.meta if isinstance(x, Tensor) else x for name, x in operands.items()}
+
+
 def require_floating(op: str, **operands: Any) -> None:
     for name, x in operands.items():
         if type(x) is not Meta or not x.dtype.is_floating_point:
@@ -65,6 +70,11 @@ def other_factor(needs: tuple[bool, ...]) -> list[int]:
 def wide(x: Tensor) -> Tensor:
     """Halves as float32. A composite widens its inputs and rounds once, at the end."""
     return apply("cast", x, dtype=dtypes.float32) if x.dtype in dtypes.HALVES else x
+
+
+def floating(x: Tensor) -> Tensor:
+    """Integers and bools as float32."""
+    return x.float() if x.dtype.category < dtypes.FLOATING else x
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:

@@ -323,6 +323,15 @@ register_op(
 # Selection
 
 
+def _where_prepare(condition: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    operands = (condition, *promote(a, b, round_numbers=True))
+    devices = {x.device for x in operands if isinstance(x, Tensor)}
+    if len(devices) < 2:
+        return operands
+    device = next(device for device in devices if device.type != "cpu")  # which 0-d tensors on the CPU follow
+    return tuple(x.to(device) if isinstance(x, Tensor) and not x.ndim and x.device == "cpu" else x for x in operands)
+
+
 def _where_meta(condition: Any, a: Any, b: Any) -> Meta:
     if not isinstance(condition, Meta) or condition.dtype is not dtypes.bool_:
         raise TypeError(f"where: the condition must be a bool tensor, got {condition}")
@@ -339,7 +348,7 @@ def _where_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 register_op(
     "where",
     kind="elementwise",
-    prepare=lambda condition, a, b: (condition, *promote(a, b, round_numbers=True)),
+    prepare=_where_prepare,
     infer_meta=_where_meta,
     forward=lambda xp, condition, a, b: xp.where(condition, a, b),
     backward=_where_backward,

@@ -198,6 +198,9 @@ register_op(
 def cat(tensors: Any, dim: int = 0) -> Tensor:
     """Join tensors along an axis that they already have."""
     parts = tensor_list("cat", tensors)
+    if full := [part for part in parts if part.ndim > 1]:  # beside these, `mg.tensor([])` stands for "nothing yet"
+        empty = replaced(full[0].shape, wrap_dim("cat", dim, full[0].ndim), 0)
+        parts = [part.reshape(empty) if part.shape == (0,) else part for part in parts]
     return apply("cat", *parts, dim=wrap_dim("cat", dim, parts[0].ndim))
 
 

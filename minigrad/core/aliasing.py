@@ -41,9 +41,13 @@ def current(x: tensors.Tensor) -> tensors.Tensor:
     elif isinstance(x._cell.value.data, Placeholder):
         raise CompileError(f"{user_line()}: this tensor escaped from a compiled function and has no data")
     view = x._view
-    if view is not None and (view.cell.value is not view.value or view.base._edge is not view.edge):
-        if view.base._cell is view.cell:
-            fresh = replay(view.base, view.steps)
+    if view is None:
+        return x
+    base = view.base
+    if view.cell.value is not view.value or base._edge is not view.edge or base._cell is not view.cell:
+        base = base._view.base if base._view else base  # after `base.unsqueeze_()`, it is a view of its old self
+        if base._cell is view.cell:
+            fresh = replay(base, view.steps)
             x._cell.value, x._edge, x._view = fresh._cell.value, fresh._edge, fresh._view
         else:  # `base.data = ...` gave the base other memory
             x._view = None

@@ -42,6 +42,11 @@ class Device:
         """The array module that primitives' `forward` runs on, or None."""
         return None
 
+    @property
+    def index(self) -> int | None:
+        """A process uses one device of each type."""
+        return None if self.type in ("cpu", "meta") else 0
+
     def why_unavailable(self) -> str | None:
         """The cause and the cure, if this device cannot be used here."""
         return None
@@ -125,11 +130,11 @@ def device_names() -> list[str]:
     return [*DEVICES, *sorted(discovery.offered().keys() - DEVICES.keys())]
 
 
-def known_device(device: str | Device) -> Device:
-    """The registered device of that name, usable here or not."""
+def known_device(device: str | int | Device) -> Device:
+    """The registered device of that name, usable here or not. A bare number means a GPU."""
     if isinstance(device, Device):
         return device
-    name, _, number = str(device).partition(":")
+    name, _, number = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
     if name not in DEVICES:
         discovery.load(name, DEVICES)
     if name not in DEVICES:
@@ -140,7 +145,7 @@ def known_device(device: str | Device) -> Device:
     return DEVICES[name]
 
 
-def get_device(device: str | Device | None = None) -> Device:
+def get_device(device: str | int | Device | None = None) -> Device:
     """A device that is ready to use. None is the default device."""
     if device is None:
         return modes.default_devices[-1] if modes.default_devices else DEVICES["cpu"]

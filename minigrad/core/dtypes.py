@@ -58,6 +58,8 @@ HALVES = (float16, bfloat16)
 INTEGERS, FLOATS, COMPLEXES = ALL[1:5], ALL[5:9], ALL[9:]
 REALS = INTEGERS + FLOATS
 DEFAULTS = (bool_, int64, float32, complex64)  # by category
+_OLD_NAMES = "Bool Byte Char Int Long Half BFloat16 Float Double ComplexFloat ComplexDouble"
+CLASS_NAMES = dict(zip(ALL, _OLD_NAMES.split(), strict=True))  # as in LongTensor
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
 
 

@@ -96,16 +96,16 @@ def _basic(x: tensors.Tensor, parts: list[Any]) -> tuple[tensors.Tensor, dict[in
                 view = aliasing.make_view(view, "slice", dim=dim, start=span.start, length=len(span), step=span.step)
             dim += 1
         elif isinstance(part, tensors.Tensor) and not part.ndim:
-            view = aliasing.make_view(view, "pick", dim=dim, index=_row_numbers(part, view.shape[dim]))
+            view = aliasing.make_view(view, "pick", dim=dim, index=row_numbers(part, view.shape[dim]))
         elif isinstance(part, tensors.Tensor):
-            for index in _checked_mask(part, view, dim).nonzero().unbind(1) if _is_mask(part) else (part,):
+            for index in _checked_mask(part, view, dim).nonzero(as_tuple=True) if _is_mask(part) else (part,):
                 indices[dim], dim = index, dim + 1
         else:
             view = view.select(dim, operator.index(part))
     return (view.view(x.shape) if view is x else view), indices
 
 
-def _row_numbers(index: tensors.Tensor, size: int) -> tensors.Tensor:
+def row_numbers(index: tensors.Tensor, size: int) -> tensors.Tensor:
     """Checked, and counted from the front."""
     index = dispatch.apply("check_index", index.long(), low=-size, high=size)
     return index.where(index >= 0, index + size)
@@ -119,7 +119,7 @@ def _as_rows(x: tensors.Tensor, indices: dict[int, tensors.Tensor]) -> tuple[ten
         raise IndexError(*error.args) from None
     rows: Any = None
     for dim, index in indices.items():
-        index = _row_numbers(index, x.shape[dim])
+        index = row_numbers(index, x.shape[dim])
         rows = index if rows is None else rows * x.shape[dim] + index
     rest = [dim for dim in range(x.ndim) if dim not in indices]
     shape = (math.prod(x.shape[dim] for dim in indices), *(x.shape[dim] for dim in rest))

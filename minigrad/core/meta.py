@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import operator
@@ -43,6 +44,17 @@ class Meta(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+class MemoryFormat(enum.Enum):
+    """Every new tensor is row-major, which serves for both."""
+
+    contiguous_format, preserve_format = range(2)
+
+
+def check_format(op: str, memory_format: object) -> None:
+    if memory_format is not None and not isinstance(memory_format, MemoryFormat):
+        raise ValueError(f"{op}: memory_format must be mg.contiguous_format or mg.preserve_format, got {memory_format}")
 
 
 def integers(op: str, values: Sequence[Any]) -> Shape:

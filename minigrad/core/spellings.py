@@ -7,14 +7,22 @@ function runs on every device, differentiates and fuses with no further work. It
 
 from __future__ import annotations
 
+import builtins
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from minigrad.core import aliasing
+from minigrad.core import aliasing, dispatch, dtypes, missing
+from minigrad.core import tensor as tensors
+from minigrad.core.device import get_device
 from minigrad.core.handle import Handle
-from minigrad.core.meta import accepts_axis
-from minigrad.core.modes import modes, scoped
+from minigrad.core.meta import MemoryFormat, Meta, accepts_axis, check_format, integers, replaced, wrap_dim
+from minigrad.core.modes import Switch, modes, scoped
+
+if TYPE_CHECKING:
+    from minigrad.core.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 DERIVED: dict[str, Callable[..., Any]] = {}
@@ -29,9 +37,273 @@ def derived(function: Function) -> Function:
         if args and not isinstance(args[0], Handle):
             raise TypeError(f"{name}: expected a tensor, got {type(args[0]).__name__}; mg.tensor() makes one")
         result: Any = run(*args, **kwargs)
-        if not isinstance(result, Handle):
+        if not isinstance(result, tensors.Tensor):
             return result
-        return result.clone() if args and result is args[0] else aliasing.snapshot(result, modes.grad)
+        return result.clone() if result.is_leaf and result.requires_grad else aliasing.snapshot(result, modes.grad)
 
     DERIVED[name] = wrapper
     return cast(Function, wrapper)
+
+
+def _derived(name: str) -> Any:
+    """The method for a derived function."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return DERIVED[name](*args, **kwargs)
+
+    method.__name__ = name
+    return method
+
+
+def in_place(name: str) -> Any:
+    """The spelling of a method that writes its result back."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = getattr(self, name)(*args, **kwargs)
+        if result.shape != self.shape:
+            raise ValueError(f"{name}_: a result of shape {result.shape} does not fit in {self.shape}")
+        if result.dtype.category > self.dtype.category:
+            raise TypeError(f"{name}_: a {result.dtype} result cannot be written to a {self.dtype} tensor")
+        aliasing.write(self, result.to(self))
+        return self
+
+    method.__name__ = f"{name}_"
+    return method
+
+
+def _reshaping(name: str) -> Any:
+    """The in-place spelling of a view: the handle becomes that view of what it was."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x = self._now()
+        if x.requires_grad and x.is_leaf:
+            raise RuntimeError(f"{name}_: a leaf that requires grad cannot change its shape; use {name}()")
+        old = x._of(x._cell.value, x._edge)
+        old._cell, old._view, old._layout = x._cell, x._view, x._layout
+        with Switch(grad=True):
+            view = getattr(old, name)(*args, **kwargs)
+        x._cell, x._edge, x._view, x._layout = view._cell, view._edge, view._view, None
+        return self
+
+    method.__name__ = f"{name}_"
+    return method
+
+
+class Spellings(Handle):
+    """The part of Tensor that is made of its other methods."""
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(type(self), name):  # a property failed, and its own error says why
+                return object.__getattribute__(self, name)
+            missing.refuse("Tensor", name)
+
+    # Derived functions, by their file in ops/
+
+    repeat, tile, repeat_interleave = _derived("repeat"), _derived("tile"), _derived("repeat_interleave")
+    roll, tril, triu, diag = _derived("roll"), _derived("tril"), _derived("triu"), _derived("diag")
+
+    index_select, masked_select = _derived("index_select"), _derived("masked_select")
+    take_along_dim, scatter, scatter_add = _derived("take_along_dim"), _derived("scatter"), _derived("scatter_add")
+    index_add, index_copy = _derived("index_add"), _derived("index_copy")
+    index_fill, index_put = _derived("index_fill"), _derived("index_put")
+    sort, argsort, bincount, unique = _derived("sort"), _derived("argsort"), _derived("bincount"), _derived("unique")
+
+    cumsum, cumprod, prod = _derived("cumsum"), _derived("cumprod"), _derived("prod")
+    var, std, norm, logsumexp = _derived("var"), _derived("std"), _derived("norm"), _derived("logsumexp")
+
+    outer, dot, mm, bmm = _derived("outer"), _derived("dot"), _derived("mm"), _derived("bmm")
+    addmm, baddbmm = _derived("addmm"), _derived("baddbmm")
+
+    sign, round, ceil, trunc = _derived("sign"), _derived("round"), _derived("ceil"), _derived("trunc")
+    reciprocal, log2, log10 = _derived("reciprocal"), _derived("log2"), _derived("log10")
+    lerp, addcmul, addcdiv = _derived("lerp"), _derived("addcmul"), _derived("addcdiv")
+    logical_and, logical_or = _derived("logical_and"), _derived("logical_or")
+    logical_xor, logical_not = _derived("logical_xor"), _derived("logical_not")
+    isinf, nan_to_num = _derived("isinf"), _derived("nan_to_num")
+    isclose, allclose, equal = _derived("isclose"), _derived("allclose"), _derived("equal")
+    _divide_and_round = _derived("divide_and_round")
+
+    multinomial, bernoulli = _derived("multinomial"), _derived("bernoulli")
+
+    __dlpack__, __dlpack_device__ = _derived("export"), _derived("export_device")  # in utils/dlpack.py
+
+    # Writes
+
+    neg_, abs_, sign_, reciprocal_ = in_place("neg"), in_place("abs"), in_place("sign"), in_place("reciprocal")
+    sqrt_, rsqrt_, square_ = in_place("sqrt"), in_place("rsqrt"), in_place("square")
+    exp_, log_, sin_, cos_ = in_place("exp"), in_place("log"), in_place("sin"), in_place("cos")
+    relu_, sigmoid_, tanh_ = in_place("relu"), in_place("sigmoid"), in_place("tanh")
+    floor_, ceil_, round_, trunc_ = in_place("floor"), in_place("ceil"), in_place("round"), in_place("trunc")
+    clamp_min_, clamp_max_, nan_to_num_ = in_place("clamp_min"), in_place("clamp_max"), in_place("nan_to_num")
+    lerp_, addcmul_, addcdiv_ = in_place("lerp"), in_place("addcmul"), in_place("addcdiv")
+    logical_and_, logical_or_, logical_not_ = in_place("logical_and"), in_place("logical_or"), in_place("logical_not")
+    tril_, triu_, cumsum_ = in_place("tril"), in_place("triu"), in_place("cumsum")
+    scatter_, scatter_add_, index_put_ = in_place("scatter"), in_place("scatter_add"), in_place("index_put")
+    index_add_, index_copy_, index_fill_ = in_place("index_add"), in_place("index_copy"), in_place("index_fill")
+    squeeze_, unsqueeze_, transpose_ = _reshaping("squeeze"), _reshaping("unsqueeze"), _reshaping("transpose")
+
+    def normal_(self: Any, mean: float = 0, std: float = 1, *, generator: Any = None) -> Tensor:
+        return self.copy_(DERIVED["normal_like"](self, mean, std, generator))
+
+    def uniform_(self: Any, a: float = 0, b: float = 1, *, generator: Any = None) -> Tensor:
+        return self.copy_(DERIVED["uniform_like"](self, a, b, generator))
+
+    def exponential_(self: Any, lambd: float = 1, *, generator: Any = None) -> Tensor:
+        return self.copy_(DERIVED["exponential_like"](self, lambd, generator))
+
+    def bernoulli_(self: Any, p: Any = 0.5, *, generator: Any = None) -> Tensor:
+        return self.copy_(self.bernoulli(p, generator=generator))
+
+    def detach_(self: Any) -> Tensor:
+        if self._now()._view is not None and self.requires_grad:
+            raise RuntimeError("detach_: a view follows its base; use detach()")
+        self._now()._edge = None
+        return self
+
+    # Other names for views and for clip
+
+    def view_as(self: Any, other: Tensor) -> Tensor:
+        return self.view(other.shape)
+
+    def reshape_as(self: Any, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
+
+    def expand_as(self: Any, other: Tensor) -> Tensor:
+        return self.expand(other.shape)
+
+    def broadcast_to(self: Any, size: Sequence[int]) -> Tensor:
+        return self.expand(size)
+
+    def swapaxes(self: Any, axis0: int, axis1: int) -> Tensor:
+        return self.transpose(axis0, axis1)
+
+    def t(self: Any) -> Tensor:
+        if self.ndim > 2:
+            raise ValueError(f"t: expected at most two axes, got shape {self.shape}; use transpose()")
+        return self.T
+
+    def movedim(self: Any, source: Any, destination: Any) -> Tensor:
+        old, new = (
+            [wrap_dim("movedim", d, self.ndim) for d in integers("movedim", [x])] for x in (source, destination)
+        )
+        if not len(old) == len(new) == len(set(old)) == len(set(new)):
+            raise ValueError(f"movedim: expected as many distinct places as axes, got {source} and {destination}")
+        rest = (dim for dim in range(self.ndim) if dim not in old)
+        return self.permute([old[new.index(dim)] if dim in new else next(rest) for dim in range(self.ndim)])
+
+    @accepts_axis
+    def unflatten(self: Any, dim: int, sizes: Sequence[int]) -> Tensor:
+        parts, size = integers("unflatten", [sizes]), self.size(dim)
+        if parts.count(-1) == 1 and (known := -math.prod(parts)) > 0:
+            parts = replaced(parts, parts.index(-1), size // known)
+        if math.prod(parts) != size:
+            raise ValueError(f"unflatten: sizes {sizes} do not multiply to {size}")
+        return self.reshape(replaced(self.shape, wrap_dim("unflatten", dim, self.ndim), *parts))
+
+    def clamp_min(self: Any, min: Any) -> Tensor:
+        return self.clip(min=min)
+
+    def clamp_max(self: Any, max: Any) -> Tensor:
+        return self.clip(max=max)
+
+    # New tensors with this one's dtype and device
+
+    def new_tensor(self, data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+        made = tensors.from_data(data, dtype or self.dtype, get_device(self.device if device is None else device))
+        return made.requires_grad_(requires_grad)
+
+    def new_full(
+        self, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    ) -> Tensor:
+        place = get_device(self.device if device is None else device)
+        meta = Meta(integers("new_full", [size]), dtypes.checked("new_full", dtype or self.dtype), place)
+        if isinstance(fill_value, dtypes.Number):
+            return dispatch.apply("full", value=fill_value, meta=meta).requires_grad_(requires_grad)
+        with Switch(grad=False):
+            return dispatch.apply("full", value=0, meta=meta).fill_(fill_value).requires_grad_(requires_grad)
+
+    def new_zeros(self, *sizes: Any, size: Any = (), **options: Any) -> Tensor:
+        return self.new_full(integers("new_zeros", sizes or [size]), 0, **options)
+
+    def new_ones(self, *sizes: Any, size: Any = (), **options: Any) -> Tensor:
+        return self.new_full(integers("new_ones", sizes or [size]), 1, **options)
+
+    new_empty = new_zeros
+
+    def new(self, *data_or_sizes: Any) -> Tensor:
+        """Integers are sizes, and anything else is data. `mg.Tensor(...)` and `mg.LongTensor(...)` work this way."""
+        if len(data_or_sizes) == 1 and not isinstance(data_or_sizes[0], numbers.Number):
+            return self.new_tensor(data_or_sizes[0])
+        return self.new_zeros(data_or_sizes or 0)
+
+    # Python's protocols
+
+    def __pos__(self: Any) -> Tensor:
+        return self
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
+    def __contains__(self: Any, element: Any) -> bool:
+        return bool(self.eq(element).any())
+
+    # Questions and conversions
+
+    def nelement(self) -> int:
+        return self.numel()
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.meta.nbytes
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        return self.dtype.is_complex
+
+    def stride(self: Any, dim: int | None = None) -> Any:
+        """In elements, as PyTorch would lay this tensor out."""
+        strides, after = [*aliasing.layout(self).strides(self.shape)] if self.numel() else [0] * self.ndim, 1
+        for d in reversed(range(self.ndim)):
+            if self.shape[d] == 1 or not self.numel():  # any stride would do
+                strides[d] = after
+            after = strides[d] * max(self.shape[d], 1)
+        return tuple(strides) if dim is None else strides[wrap_dim("stride", dim, self.ndim)]
+
+    def _converted(
+        self, result: Tensor, non_blocking: bool = False, copy: bool = False, memory_format: Any = None
+    ) -> Tensor:
+        """The options of `to`."""
+        check_format("to", memory_format)
+        if copy and result is self:
+            return result.clone()
+        return result.contiguous() if memory_format is MemoryFormat.contiguous_format else result
+
+    def pin_memory(self: Any) -> Tensor:
+        """Only a hint."""
+        return self
+
+    def type_as(self: Any, other: Tensor) -> Tensor:
+        return self.to(other)
+
+    def byte(self: Any) -> Tensor:
+        return self.to(dtypes.uint8)
+
+    def type(self: Any, dtype: Any = None, non_blocking: bool = False) -> Any:
+        """Convert to a dtype or to a class such as `mg.LongTensor`. Without either, the name of that class."""
+        if dtype is None:
+            place = "" if self.device.type == "cpu" else f"{self.device}."
+            return f"minigrad.{place}{dtypes.CLASS_NAMES[self.dtype]}Tensor"
+        if isinstance(dtype, builtins.type) and hasattr(dtype, "element_type"):
+            return self.to("cpu", dtype.element_type)
+        return self.to(dtypes.checked("type", dtype))

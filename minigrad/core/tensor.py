@@ -1,4 +1,4 @@
-"""Tensor's methods. Each tidies its arguments and calls an op by name; the ops live in `minigrad.ops`."""
+"""Tensor's basic methods. Each tidies its arguments and calls an op by name; the ops live in `minigrad.ops`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.core import aliasing, dispatch, dtypes, indexing
-from minigrad.core.device import Device, get_device
+from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.dtypes import DType
-from minigrad.core.handle import Handle
-from minigrad.core.meta import Dims, Meta, accepts_axis, integers, replaced, wrap_dim, wrap_dims
+from minigrad.core.meta import Dims, Meta, accepts_axis, check_format, integers, replaced, wrap_dim, wrap_dims
 from minigrad.core.modes import modes
+from minigrad.core.spellings import Spellings, in_place
 
 
 class ValuesIndices(NamedTuple):
@@ -55,31 +55,14 @@ def _op(name: str, *, reflected: bool = False) -> Any:
     return method
 
 
-def _in_place(method: Any) -> Any:
-    """The spelling of a method that writes its result back."""
-
-    def in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = method(self, *args, **kwargs)
-        if result.shape != self.shape:
-            raise ValueError(f"{method.__name__}_: a result of shape {result.shape} does not fit in {self.shape}")
-        if result.dtype.category > self.dtype.category:
-            raise TypeError(f"{method.__name__}_: a {result.dtype} result cannot be written to a {self.dtype} tensor")
-        aliasing.write(self, result.to(self.dtype))
-        return self
-
-    return in_place
-
-
-class Tensor(Handle):
+class Tensor(Spellings):
     """An n-dimensional array that records how it was computed. Make one with `mg.tensor`."""
 
-    __array_ufunc__ = None  # so that `np.float64(2) * x` comes to __rmul__
+    __array_priority__ = 1000  # so that `np.float64(2) * x` comes to __rmul__
     __hash__ = object.__hash__
 
-    def __init__(self, data: Any) -> None:
-        if isinstance(data, int):
-            raise TypeError("Tensor(size) is not supported; use mg.zeros(size) or mg.tensor(data)")
-        self._cell, self._edge = from_data(data, dtypes.float32, get_device())._cell, None
+    def __init__(self, *data_or_sizes: Any) -> None:
+        self._cell, self._edge = from_data(0, dtypes.float32, get_device()).new(*data_or_sizes)._cell, None
 
     def dim(self) -> int:
         return self.ndim
@@ -104,6 +87,9 @@ class Tensor(Handle):
     def sub(self, other: Any, *, alpha: float = 1) -> Tensor:
         return dispatch.apply("sub", self, other if alpha == 1 else other * alpha)
 
+    def div(self, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+        return self / other if rounding_mode is None else self._divide_and_round(other, rounding_mode)
+
     def pow(self, exponent: Any) -> Tensor:
         if type(exponent) in (int, float) and self.dtype.is_floating_point:
             if exponent in (2, 3):
@@ -122,7 +108,7 @@ class Tensor(Handle):
         return dispatch.apply("where", condition, self, other)
 
     def masked_fill(self, mask: Tensor, value: Any) -> Tensor:
-        return dispatch.apply("where", mask.expand(self.shape), self._filler("masked_fill", value), self)
+        return dispatch.apply("where", mask, self._filler("masked_fill", value), self)
 
     def _filler(self, op: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -148,17 +134,17 @@ class Tensor(Handle):
     __pow__, __rpow__ = pow, _op("pow", reflected=True)
     __matmul__, clamp = matmul, clip
     __mul__ = mul = _op("mul")
-    __truediv__ = div = _op("div")
+    __truediv__ = _op("div")
     __floordiv__ = floor_divide = _op("floor_divide")
     __mod__ = remainder = _op("remainder")
     __rmul__, __rtruediv__ = _op("mul", reflected=True), _op("div", reflected=True)
     __rfloordiv__, __rmod__ = _op("floor_divide", reflected=True), _op("remainder", reflected=True)
     __neg__ = neg = _op("neg")
     __abs__ = abs = _op("abs")
-    __and__ = __rand__ = _op("bitwise_and")
-    __or__ = __ror__ = _op("bitwise_or")
-    __xor__ = __rxor__ = _op("bitwise_xor")
-    __invert__ = _op("bitwise_not")
+    __and__ = __rand__ = bitwise_and = _op("bitwise_and")
+    __or__ = __ror__ = bitwise_or = _op("bitwise_or")
+    __xor__ = __rxor__ = bitwise_xor = _op("bitwise_xor")
+    __invert__ = bitwise_not = _op("bitwise_not")
     __lt__, __le__ = lt, le = _op("lt"), _op("le")
     __gt__, __ge__ = gt, ge = _op("lt", reflected=True), _op("le", reflected=True)
     eq, ne, maximum, minimum = _op("eq"), _op("ne"), _op("maximum"), _op("minimum")
@@ -193,15 +179,15 @@ class Tensor(Handle):
 
     # Writes
 
-    __iadd__ = add_ = _in_place(add)
-    __isub__ = sub_ = _in_place(sub)
-    __imul__ = mul_ = _in_place(mul)
-    __itruediv__ = div_ = _in_place(div)
-    __ipow__ = pow_ = _in_place(pow)
-    clip_ = clamp_ = _in_place(clip)
-    masked_fill_ = _in_place(masked_fill)
-    __ifloordiv__, __imod__ = _in_place(floor_divide), _in_place(remainder)
-    __iand__, __ior__, __ixor__ = _in_place(__and__), _in_place(__or__), _in_place(__xor__)
+    __iadd__ = add_ = in_place("add")
+    __isub__ = sub_ = in_place("sub")
+    __imul__ = mul_ = in_place("mul")
+    __itruediv__ = div_ = in_place("div")
+    __ipow__ = pow_ = in_place("pow")
+    clip_ = clamp_ = in_place("clip")
+    masked_fill_ = in_place("masked_fill")
+    __ifloordiv__, __imod__ = in_place("floor_divide"), in_place("remainder")
+    __iand__, __ior__, __ixor__ = in_place("bitwise_and"), in_place("bitwise_or"), in_place("bitwise_xor")
 
     def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
         if not isinstance(source, Tensor):
@@ -301,16 +287,18 @@ class Tensor(Handle):
     def gather(self, dim: int, index: Tensor) -> Tensor:
         return dispatch.apply("gather", self, index, dim=wrap_dim("gather", dim, self.ndim))
 
-    def nonzero(self) -> Tensor:
+    def nonzero(self, *, as_tuple: bool = False) -> Any:
         """The positions of the nonzero elements. Its shape depends on the data, so it is eager only."""
-        found = np.argwhere(self.bool()._host("a shape that depends on data (nonzero, a mask index)"))
-        return from_data(found, dtypes.int64, self.device)
+        mask = self.bool()._host("a shape that depends on data (nonzero, a mask index)")
+        if as_tuple:
+            return tuple(from_data(found, dtypes.int64, self.device) for found in np.atleast_1d(mask).nonzero())
+        return from_data(np.argwhere(mask), dtypes.int64, self.device)
 
     # Views
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *given: Any, shape: Sequence[int] = ()) -> Tensor:
         """A view where strides allow one, as in PyTorch, and otherwise a copy."""
-        sizes = integers("reshape", shape)
+        sizes = integers("reshape", given or shape)
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and self.numel() % known == 0:
             sizes = replaced(sizes, sizes.index(-1), self.numel() // known)
         if aliasing.can_view(self, sizes):
@@ -339,9 +327,9 @@ class Tensor(Handle):
         dims = wrap_dims("squeeze", dim, self.ndim)
         return self.reshape([size for d, size in enumerate(self.shape) if size != 1 or d not in dims])
 
-    def permute(self, *dims: Any) -> Tensor:
+    def permute(self, *given: Any, dims: Sequence[int] = ()) -> Tensor:
         ndim = self.ndim
-        order = tuple([wrap_dim("permute", dim, ndim) for dim in integers("permute", dims)])
+        order = tuple([wrap_dim("permute", dim, ndim) for dim in integers("permute", given or dims)])
         return aliasing.make_view(self, "permute", dims=order)
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
@@ -403,44 +391,48 @@ class Tensor(Handle):
         shape = replaced(self.shape, wrap_dim("unbind", dim, self.ndim))
         return tuple([aliasing.make_view(piece, "reshape", shape=shape) for piece in pieces])
 
-    def flip(self, *dims: Any) -> Tensor:
-        given = integers("flip", dims)
+    def flip(self, *given: Any, dims: Sequence[int] = ()) -> Tensor:
+        given = integers("flip", given or dims)
         return dispatch.apply("flip", self, dims=wrap_dims("flip", given, self.ndim) if given else ())
 
     def is_contiguous(self) -> bool:
         return aliasing.layout(self).runs in ((), ((self.numel(), 1),))
 
-    def contiguous(self) -> Tensor:
+    def contiguous(self, *, memory_format: Any = None) -> Tensor:
+        check_format("contiguous", memory_format)
         return self if self.is_contiguous() else self.clone()
 
-    def clone(self) -> Tensor:
+    def clone(self, *, memory_format: Any = None) -> Tensor:
+        check_format("clone", memory_format)
         return dispatch.apply("cast", self, dtype=self.dtype)
 
     # Conversions. They come last because their names hide Python's types in the rest of the class.
 
-    def to(self, *targets: Any, device: Any = None, dtype: DType | None = None, non_blocking: bool = False) -> Tensor:
-        """Convert to a dtype, a device, or both of another tensor."""
+    def to(self, *targets: Any, device: Any = None, dtype: DType | None = None, **options: Any) -> Tensor:
+        """Convert to a dtype, a device, or both of another tensor. spellings.py has the options."""
         for target in targets:
             if type(target) is DType:
                 dtype = target
             elif isinstance(target, Tensor):
                 _, dtype, device = target.meta
-            elif isinstance(target, (str, Device)):
+            elif isinstance(target, (str, Device)) or type(target) is int:
                 device = target
             elif target is not None:
                 dtype = target
         result, now = self, self.meta
         if dtype is not None and dtype is not now.dtype:
             result = dispatch.apply("cast", result, dtype=dtypes.checked("to", dtype))
-        if device is not None and device is not now.device and device != now.device:
+        if device is not None and device is not now.device and known_device(device) is not now.device:
             result = dispatch.apply("transfer", result, device=get_device(device))
-        return result
+        return self._converted(result, **options) if options else result
 
     def cpu(self) -> Tensor:
         return self.to("cpu")
 
-    def cuda(self) -> Tensor:
-        return self.to("cuda")
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> Tensor:
+        if (found := get_device("cuda" if device is None else device)).type != "cuda":
+            raise ValueError(f"cuda: expected a CUDA device, got {device}")
+        return self.to(found)
 
     def half(self) -> Tensor:
         return self.to(dtypes.float16)

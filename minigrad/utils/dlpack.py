@@ -1,0 +1,153 @@
+"""DLPack: passing arrays to and from NumPy, CuPy, PyTorch and others, on the CPU or the GPU.
+
+Both directions copy, on the device where the data is. A minigrad value never changes, and the other library would be
+free to change memory that it shared. NumPy and CuPy speak the protocol for us, but not every version knows bfloat16.
+So that type passes through them as uint16, and its label in the capsule is changed on the way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minigrad.core import dtypes
+from minigrad.core.device import Device, get_device
+from minigrad.core.meta import Meta
+from minigrad.core.missing import missing_in
+from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.core.spellings import derived
+from minigrad.core.tensor import Tensor, from_data
+from minigrad.core.value import Value
+
+__all__ = ["from_dlpack", "to_dlpack"]
+
+CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13  # DLPack's numbers for kinds of memory
+UINT, BFLOAT = 1, 4  # and for kinds of element
+IS_COPY = 2  # a flag
+
+
+class _Array(ctypes.Structure):
+    """The start of DLPack's DLTensor, which is what a capsule named "dltensor" points at."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("memory", ctypes.c_int32),
+        ("number", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("kind", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    """What a capsule named "dltensor_versioned" points at."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager_and_deleter", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("array", _Array),
+    )
+
+
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
+_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _header(capsule: Any) -> _Versioned | None:
+    name = b"dltensor_versioned"
+    return _Versioned.from_address(_address(capsule, name)) if _is_named(capsule, name) else None
+
+
+def _array_in(capsule: Any) -> _Array:
+    if (header := _header(capsule)) is not None:
+        return header.array
+    if not _is_named(capsule, b"dltensor"):
+        raise TypeError(f"from_dlpack: expected an object with __dlpack__ or an unused capsule, got {capsule!r:.60}")
+    return _Array.from_address(_address(capsule, b"dltensor"))
+
+
+@derived
+def export_device(x: Tensor) -> tuple[int, int]:
+    """`Tensor.__dlpack_device__`"""
+    if x.device.type not in ("cpu", "cuda"):
+        raise BufferError(f"DLPack cannot reach the memory of the {x.device} device; call .cpu() first")
+    return (CUDA, x.device.xp.cuda.Device().id) if x.is_cuda else (CPU, 0)
+
+
+@derived
+def export(x: Tensor, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+    """`Tensor.__dlpack__`: a capsule with a copy, which the consumer owns."""
+    if copy is False:
+        raise BufferError("a tensor's memory cannot be shared with another library without a copy")
+    if modes.trace is not None:
+        raise CompileError(f"{user_line()}: DLPack needs a tensor's data; export it outside the compiled function")
+    place = export_device(x) if dl_device is None else tuple(dl_device)
+    if place != (CPU, 0) and place != export_device(x):
+        raise BufferError(f"a tensor on {x.device} cannot be exported to DLPack device {place}; move it first")
+    if place == (CPU, 0) and stream is not None:
+        raise BufferError(f"the CPU has no streams, got stream={stream}")
+    array = x.numpy() if place == (CPU, 0) else x._now()._cell.value.data.copy(order="C")
+    array = array.view(np.uint16) if x.dtype is dtypes.bfloat16 else array
+    capsule = array.__dlpack__(stream=stream, **_version(max_version, array))
+    if x.dtype is dtypes.bfloat16:
+        _array_in(capsule).kind = BFLOAT
+    if (header := _header(capsule)) is not None:
+        header.flags |= IS_COPY
+    return capsule
+
+
+def _version(max_version: Any, array: Any) -> dict[str, Any]:
+    """NumPy 2.0 makes only the old kind of capsule, which every consumer must accept."""
+    is_old = isinstance(array, np.ndarray) and np.__version__.startswith("2.0.")
+    return {} if max_version is None or is_old else {"max_version": max_version}
+
+
+def to_dlpack(tensor: Tensor) -> Any:
+    return export(tensor)
+
+
+class _Relabelled:
+    """Stands between a producer, or its capsule, and NumPy or CuPy. It shows bfloat16 to them as uint16."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.is_bfloat16 = source, False
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if hasattr(self.source, "__dlpack_device__"):
+            return self.source.__dlpack_device__()
+        return _array_in(self.source).memory, _array_in(self.source).number
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.source.__dlpack__(**options) if hasattr(self.source, "__dlpack__") else self.source
+        if (array := _array_in(capsule)).kind == BFLOAT and array.bits == 16:
+            array.kind, self.is_bfloat16 = UINT, True
+        return capsule
+
+
+def from_dlpack(ext_tensor: Any, *, device: str | Device | None = None, copy: bool | None = None) -> Tensor:
+    """A copy of another library's array, or of a capsule's. It stays on its device unless `device` says otherwise."""
+    if copy is False:
+        raise ValueError("from_dlpack: a tensor cannot share another library's memory, so copy=False is refused")
+    source = _Relabelled(ext_tensor)
+    memory, number = source.__dlpack_device__()
+    if memory not in (CPU, PINNED, CUDA, MANAGED):
+        raise BufferError(f"from_dlpack: only CPU and CUDA memory can be read, got DLPack device {memory}")
+    home = get_device("cpu" if memory in (CPU, PINNED) else f"cuda:{number}")
+    array = home.xp.from_dlpack(source)
+    dtype = dtypes.bfloat16 if source.is_bfloat16 else dtypes.from_numpy(array.dtype)
+    if home.type == "cpu":
+        return from_data(array.view(dtype.numpy), dtype, home).to(device)
+    if modes.trace is not None:
+        raise CompileError(f"{user_line()}: call from_dlpack outside the compiled function, and pass the tensor in")
+    data = array.copy(order="C").view(dtype.numpy)
+    home.synchronize()  # after this the owner may write again, on any stream
+    return Tensor._of(Value(data, Meta(data.shape, dtype, home)), None).to(device)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

@@ -1,0 +1,134 @@
+"""Derived distributions. Each transforms the uniform draws of random.py, so none reads data and all of them trace."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.meta import Meta, integers
+from minigrad.core.modes import modes
+from minigrad.core.spellings import derived
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import checked_ids, require_floating, where, wide, zeros
+from minigrad.ops.random import Generator, next_key, uniform
+
+
+def unit(meta: Meta, generator: Generator | None) -> Tensor:
+    """float32 in [0, 1), with the shape and device of `meta`."""
+    return uniform(next_key(meta.device, generator), meta.shape)
+
+
+def bits(meta: Meta, generator: Generator | None) -> Tensor:
+    """int64 in [0, 2^48)."""
+    return (unit(meta, generator) * 2**24).long() * 2**24 + (unit(meta, generator) * 2**24).long()
+
+
+def rounded_unit(meta: Meta, generator: Generator | None) -> Tensor:
+    """In [0, 1), and in the dtype of `meta`."""
+    values = unit(meta, generator)
+    if meta.dtype in dtypes.HALVES:  # rounding to nearest could reach 1
+        steps = 2**11 if meta.dtype is dtypes.float16 else 2**8
+        values = (values * steps).floor() / steps
+    return values.to(meta.dtype)
+
+
+def gaussian(meta: Meta, generator: Generator | None) -> Tensor:
+    """Standard normal, by the Box-Muller transform. Halves are left as float32."""
+    dtype = dtypes.widened(meta.dtype)
+    radius = (-2 * (1 - unit(meta, generator).to(dtype)).log()).sqrt()
+    return radius * (math.tau * unit(meta, generator).to(dtype)).cos()
+
+
+def _exponential(meta: Meta, generator: Generator | None) -> Tensor:
+    """float32, never 0 or infinite. Small values decide a race among many, so they get more than 24 bits."""
+    fine = (bits(meta, generator).float() + 0.5) * 2**-48
+    return -(-fine.minimum(1 - 2**-24)).log1p()
+
+
+def require_all(holds: Tensor, result: Tensor, message: str) -> Tensor:
+    """`result`, if `holds` is true everywhere. A compiled step can only fail with a bad index, so it does that."""
+    if modes.trace is not None:
+        return result + checked_ids(holds.all().long() - 1, 1).to(result.dtype)
+    if holds.device.holds_data and not holds.all():
+        raise ValueError(message)
+    return result
+
+
+@derived
+def normal_like(input: Tensor, mean: float, std: float, generator: Generator | None) -> Tensor:
+    require_floating("normal_", input=input.meta)
+    if not std >= 0:
+        raise ValueError(f"normal_: std must not be negative, got {std}")
+    return (gaussian(input.meta, generator) * std + mean).to(input.dtype)
+
+
+@derived
+def uniform_like(input: Tensor, low: float, high: float, generator: Generator | None) -> Tensor:
+    require_floating("uniform_", input=input.meta)
+    if not low <= high:
+        raise ValueError(f"uniform_: the lower bound must not exceed the upper, got {low} and {high}")
+    values = (unit(input.meta, generator).to(dtypes.widened(input.dtype)) * (high - low) + low).to(input.dtype)
+    return where(values == high, low, values)  # rounding can reach the bound
+
+
+@derived
+def exponential_like(input: Tensor, rate: float, generator: Generator | None) -> Tensor:
+    require_floating("exponential_", input=input.meta)
+    if not rate > 0:
+        raise ValueError(f"exponential_: lambd must be positive, got {rate}")
+    values = _exponential(input.meta, generator) / rate
+    return (values.maximum(2**-24) if input.dtype is dtypes.float16 else values).to(input.dtype)  # not 0 there either
+
+
+@derived
+def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = None) -> Tensor:
+    """1 with probability `p`, and else 0, in the dtype of `input`. Without `p`, `input` holds the probabilities."""
+    chance, message = input if p is None else p, "bernoulli: probabilities must be between 0 and 1"
+    if not isinstance(chance, Tensor):
+        if not 0 <= chance <= 1:
+            raise ValueError(f"{message}, got {chance}")
+        return (unit(input.meta, generator) < chance).to(input.dtype)
+    require_floating("bernoulli", p=chance.meta)
+    chance = chance.to(input.device).expand(input.shape)
+    return require_all((chance >= 0) & (chance <= 1), (unit(input.meta, generator) < chance).to(input.dtype), message)
+
+
+@derived
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Positions along the last axis, each drawn in proportion to its weight."""
+    require_floating("multinomial", input=input.meta)
+    if input.ndim not in (1, 2) or not input.shape[-1]:
+        raise ValueError(f"multinomial: expected one row of weights or several, got shape {input.shape}")
+    (count,), weights = integers("multinomial", [num_samples]), wide(input.detach())
+    if count < 1 or (count > input.shape[-1] and not replacement):
+        raise ValueError(f"multinomial: cannot draw {count} of {input.shape[-1]} with replacement={replacement}")
+    shares = weights / weights.amax(-1, True)  # NaN in a row of zeros, and beside an infinity
+    if replacement and count > 1:
+        drawn = _by_running_total(shares, count, generator)
+    else:  # a race: each position arrives after an exponential time, sooner for a larger weight
+        speed = shares / _exponential(input.meta, generator)
+        drawn = speed.argmax(-1, True) if count == 1 else speed.topk(count).indices
+    message = "multinomial: weights must be finite and not negative, and a row's must not all be 0"
+    return require_all((weights >= 0) & (shares >= 0), drawn, message)
+
+
+def _by_running_total(shares: Tensor, count: int, generator: Generator | None) -> Tensor:
+    """Bisect for where the running total passes a random number. In integers, a weight of 0 is never chosen."""
+    size = shares.shape[-1]
+    totals = (shares * (2**60 // size)).long().cumsum(-1)
+    found = zeros(totals.meta.with_shape((*shares.shape[:-1], count)))
+    last = totals[..., -1:]
+    targets = _scaled(bits(found.meta, generator), last)
+    for bit in reversed(range((size - 1).bit_length())):
+        probe = (found + 2**bit).minimum(size - 1)
+        found = where(totals.gather(-1, probe - 1) <= targets, probe, found)
+    return found
+
+
+def _scaled(fraction: Tensor, total: Tensor) -> Tensor:
+    """About `fraction * total / 2^48`, and below `total`, in 24-bit pieces so that nothing overflows."""
+    high, low = fraction // 2**24, fraction % 2**24
+    return total // 2**24 * high + total // 2**24 * low // 2**24 + total % 2**24 * high // 2**24

@@ -1,0 +1,220 @@
+"""Derived elementwise functions: rounding, logic, closeness, and the ways into and out of complex numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from minigrad.core import dtypes
+from minigrad.core.dispatch import apply
+from minigrad.core.spellings import derived
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import floating, metas_of, require_floating, require_same_dtype, require_tensors, where, wide
+from minigrad.ops.views import cat
+
+# Steps. Each goes through `floor`, whose gradient is zero.
+
+
+@derived
+def sign(input: Tensor) -> Tensor:
+    if input.dtype in (dtypes.bool_, dtypes.uint8):
+        return input.bool().to(input.dtype)
+    return where(input > 0, 1, where(input < 0, -1, where(input == 0, input.floor(), 0)))
+
+
+@derived
+def ceil(input: Tensor) -> Tensor:
+    return -(-input).floor()
+
+
+@derived
+def trunc(input: Tensor) -> Tensor:
+    return where(input < 0, ceil(input), input.floor())
+
+
+@derived
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """A half goes to the even neighbour."""
+    if decimals:
+        require_floating("round", input=input.meta)
+        x, scale = wide(input), 10.0 ** abs(decimals)
+        return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).to(input.dtype)
+    below = input.floor()
+    if not input.dtype.is_floating_point:
+        return below
+    rest = wide(input) - below
+    return where((rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), below + 1, below)
+
+
+@derived
+def divide_and_round(input: Tensor, other: Any, rounding_mode: str) -> Tensor:
+    if rounding_mode == "floor":
+        return input // other
+    if rounding_mode != "trunc":
+        raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
+    rest = input % other
+    if rest.dtype.is_floating_point:
+        return trunc(input / other)
+    return input // other + ((rest != 0) & ((input < 0) != (other < 0)))
+
+
+# Arithmetic
+
+
+@derived
+def reciprocal(input: Tensor) -> Tensor:
+    return 1 / input
+
+
+def _logarithm(x: Tensor, base: int) -> Tensor:
+    """The quotient can miss a whole number by a rounding, which `floor` would then show. Exact powers are put right."""
+    h = wide(floating(x))
+    y = h.log() / math.log(base)
+    whole = (y.detach() + 0.5).floor()
+    is_power = (base**whole == h) & whole.isfinite()
+    return (y + where(is_power, whole - y.detach(), 0)).to(floating(x).dtype)
+
+
+@derived
+def log2(input: Tensor) -> Tensor:
+    return _logarithm(input, 2)
+
+
+@derived
+def log10(input: Tensor) -> Tensor:
+    return _logarithm(input, 10)
+
+
+@derived
+def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """It starts from the nearer end, so that weights 0 and 1 give the ends exactly."""
+    require_floating("lerp", **metas_of(input=input, end=end))
+    a, b, w = wide(input), wide(end), wide(weight) if isinstance(weight, Tensor) else weight
+    if isinstance(w, Tensor):
+        result = where((w < 0.5).to(a.device), a + w * (b - a), b - (1 - w) * (b - a))
+    else:
+        result = a + w * (b - a) if w < 0.5 else b - (1 - w) * (b - a)
+    return result.to(dtypes.result_type(input, end))
+
+
+def _added(op: str, combine: str, x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
+    require_tensors(op, **metas_of(tensor1=a, tensor2=b))
+    return (wide(x) + apply(combine, wide(a) * value, wide(b))).to(dtypes.result_type(x, a, b))
+
+
+@derived
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    return _added("addcmul", "mul", input, tensor1, tensor2, value)
+
+
+@derived
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    require_floating("addcdiv", **metas_of(tensor1=tensor1))
+    return _added("addcdiv", "div", input, tensor1, tensor2, value)
+
+
+# Logic, infinities and closeness
+
+
+@derived
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    return input.bool() & (other != 0)
+
+
+@derived
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    return input.bool() | (other != 0)
+
+
+@derived
+def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    return input.bool() ^ (other != 0)
+
+
+@derived
+def logical_not(input: Tensor) -> Tensor:
+    return ~input.bool()
+
+
+@derived
+def isinf(input: Tensor) -> Tensor:
+    if input.dtype.is_complex:
+        return isinf(input.real) | isinf(input.imag)
+    return input.abs() == math.inf if input.dtype.is_floating_point else input != input
+
+
+@derived
+def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """Infinities become the dtype's largest and lowest numbers, unless others are given."""
+    if input.dtype.category < dtypes.FLOATING:
+        return input
+    require_floating("nan_to_num", input=input.meta)
+    largest = float(ml_dtypes.finfo(input.dtype.numpy).max)
+    x = where(input == math.inf, largest if posinf is None else posinf, input)
+    x = where(input == -math.inf, -largest if neginf is None else neginf, x)
+    return where(input.isnan(), nan or 0.0, x)
+
+
+def _magnitude(x: Tensor) -> Tensor:
+    return (x.real.square() + x.imag.square()).sqrt() if x.dtype.is_complex else x.abs()
+
+
+@derived
+def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """|input - other| <= atol + rtol |other|. An infinity is close only to itself."""
+    require_tensors("isclose", **metas_of(other=other))
+    require_same_dtype("isclose", input.meta, other.meta)
+    if rtol < 0 or atol < 0:
+        raise ValueError(f"isclose: tolerances must not be negative, got rtol={rtol} and atol={atol}")
+    a, b = wide(floating(input.detach())), wide(floating(other.detach()))
+    gap = _magnitude(a - b)
+    close = (input == other) | (gap.isfinite() & (gap <= atol + rtol * _magnitude(b)))
+    return close | (a.isnan() & b.isnan()) if equal_nan else close
+
+
+@derived
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())
+
+
+@derived
+def equal(input: Tensor, other: Tensor) -> bool:
+    require_tensors("equal", **metas_of(other=other))
+    return input.shape == other.shape and bool((input == other).all())
+
+
+# Complex numbers, as far as rotary embeddings are written with them. These are copies, where PyTorch has views.
+
+
+def _complex(op: str, real: Tensor, imag: Tensor) -> Tensor:
+    if real.dtype not in (dtypes.float32, dtypes.float64) or imag.dtype is not real.dtype:
+        raise TypeError(f"{op}: the parts must both be float32 or both float64, got {real.dtype} and {imag.dtype}")
+    return real + imag * 1j
+
+
+@derived
+def complex(real: Tensor, imag: Tensor) -> Tensor:
+    require_tensors("complex", **metas_of(imag=imag))
+    return _complex("complex", real, imag)
+
+
+@derived
+def polar(abs: Tensor, angle: Tensor) -> Tensor:
+    require_floating("polar", **metas_of(abs=abs, angle=angle))
+    return _complex("polar", abs * angle.cos(), abs * angle.sin())
+
+
+@derived
+def view_as_complex(input: Tensor) -> Tensor:
+    if input.shape[-1:] != (2,):
+        raise ValueError(f"view_as_complex: the last axis must have size 2, got shape {input.shape}")
+    return _complex("view_as_complex", *input.unbind(-1))
+
+
+@derived
+def view_as_real(input: Tensor) -> Tensor:
+    if not input.dtype.is_complex:
+        raise TypeError(f"view_as_real: expected a complex tensor, got {input.meta}")
+    return cat([input.real.unsqueeze(-1), input.imag.unsqueeze(-1)], -1)

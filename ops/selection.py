@@ -1,0 +1,179 @@
+"""Derived functions that pick, place and sort elements. The row ops of indexing.py and `topk` do the work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from minigrad.core import dtypes
+from minigrad.core.indexing import row_numbers
+from minigrad.core.meta import Shape, broadcast_shapes, replaced, wrap_dim
+from minigrad.core.spellings import derived
+from minigrad.core.tensor import Tensor, ValuesIndices
+from minigrad.ops.arrange import pad
+from minigrad.ops.common import checked_ids, metas_of, positions, require_ids, require_same_dtype, wide, zeros
+from minigrad.ops.indexing import add_rows, flat_ids, put_rows, take_rows
+
+
+def _added(table: Tensor, ids: Tensor, rows: Tensor, alpha: float = 1) -> Tensor:
+    """`table`, with each of `rows` added at its id. `add_rows` takes no integers, but float64 holds them."""
+    whole = table.dtype.category < dtypes.FLOATING
+    sums = add_rows(rows.double() if whole else wide(rows), ids, count=len(table))
+    return wide(table).add(sums.long() if whole else sums, alpha=alpha).to(table.dtype)
+
+
+# Whole slices along an axis. The axis moves to the front, where its slices are rows.
+
+
+def _vector_of_ids(op: str, x: Tensor, index: Tensor) -> Tensor:
+    require_ids(op, **metas_of(index=index))
+    if index.ndim > 1 or not x.ndim:
+        raise ValueError(f"{op}: expected a tensor with axes and a vector of indices, got {x.shape} and {index.shape}")
+    return index.flatten().to(x.device)
+
+
+def _as_rows(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    ids, dim = _vector_of_ids(op, x, index), wrap_dim(op, dim, x.ndim)
+    expected = x.meta.with_shape(replaced(x.shape, dim, len(ids)))
+    if not isinstance(source, Tensor) or source.dtype is not x.dtype:
+        raise TypeError(f"{op}: the source must be a {x.dtype} tensor, got {getattr(source, 'dtype', source)}")
+    if source.shape != expected.shape:
+        raise ValueError(f"{op}: the source must have shape {expected.shape}, got {source.shape}")
+    return x.movedim(dim, 0), checked_ids(ids, x.shape[dim]), source.movedim(dim, 0)
+
+
+@derived
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    ids = checked_ids(_vector_of_ids("index_select", input, index), input.size(dim))
+    return take_rows(input.movedim(dim, 0), ids).movedim(0, dim)
+
+
+@derived
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    return _added(*_as_rows("index_add", input, dim, index, source), alpha).movedim(0, dim)
+
+
+@derived
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return put_rows(*_as_rows("index_copy", input, dim, index, source)).movedim(0, dim)
+
+
+@derived
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    ids = _vector_of_ids("index_fill", input, index)
+    table = input.movedim(dim, 0)
+    rows = input._filler("index_fill", value).expand(len(ids), *table.shape[1:])
+    return put_rows(table, row_numbers(ids, len(table)), rows).movedim(0, dim)
+
+
+# Single elements. The tensor is flattened, and its elements are rows.
+
+
+@derived
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather`, with the other axes broadcast."""
+    require_ids("take_along_dim", **metas_of(indices=indices))
+    if dim is None:
+        input, indices, dim = input.flatten(), indices.flatten(), 0
+    if input.ndim != indices.ndim:
+        raise ValueError(f"take_along_dim: ranks must match, got shapes {input.shape} and {indices.shape}")
+    dim = wrap_dim("take_along_dim", dim, input.ndim)
+    common = broadcast_shapes("take_along_dim", replaced(input.shape, dim, 1), replaced(indices.shape, dim, 1))
+    shape = replaced(common, dim, -1)
+    return input.expand(shape).gather(dim, row_numbers(indices, input.size(dim)).expand(shape))
+
+
+@derived
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.dtype is not dtypes.bool_:
+        raise TypeError(f"masked_select: the mask must be a bool tensor, got {getattr(mask, 'dtype', mask)}")
+    shape = broadcast_shapes("masked_select", input.shape, mask.shape)
+    return input.expand(shape).flatten()[mask.expand(shape).flatten()]
+
+
+def _fits(inner: Shape, outer: Shape, but: int | None = None) -> bool:
+    return len(inner) == len(outer) and all(d == but or inner[d] <= outer[d] for d in range(len(inner)))
+
+
+def _as_elements(op: str, x: Tensor, dim: int, index: Tensor, source: Any) -> tuple[Tensor, Tensor, Tensor]:
+    require_ids(op, **metas_of(index=index))
+    source = source if isinstance(source, Tensor) else x._filler(op, source).expand(index.shape)
+    require_same_dtype(op, x.meta, source.meta)
+    dim = wrap_dim(op, dim, x.ndim)
+    if not _fits(index.shape, x.shape, but=dim) or not _fits(index.shape, source.shape):
+        raise ValueError(f"{op}: an index of shape {index.shape} does not fit {x.shape} and a source {source.shape}")
+    return x.flatten(), flat_ids(index, x.shape, dim), source[tuple(map(slice, index.shape))]
+
+
+@derived
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
+) -> Tensor:
+    """The inverse of `gather`. Where an index repeats, one of its elements wins."""
+    if (src is None) == (value is None):
+        raise TypeError("scatter: expected either src or value")
+    if reduce not in (None, "add"):
+        raise ValueError(f"scatter: reduce must be None or 'add', got {reduce!r}")
+    place = _added if reduce else put_rows
+    return place(*_as_elements("scatter", input, dim, index, value if src is None else src)).reshape(input.shape)
+
+
+@derived
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _added(*_as_elements("scatter_add", input, dim, index, src)).reshape(input.shape)
+
+
+@derived
+def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`input[indices] = values`; with `accumulate`, a `+=` in which repeated indices all count."""
+    if not isinstance(indices, (tuple, list)) or not isinstance(values, Tensor):
+        raise TypeError("index_put: expected a tuple of index tensors, and a tensor of values")
+    if not accumulate:
+        result = input.clone()
+        result[tuple(indices)] = values
+        return result
+    ids = positions((input.numel(),), 0, input.device).reshape(input.shape)[tuple(indices)]
+    return _added(input.flatten(), ids, values.to(input).expand(ids.shape)).reshape(input.shape)
+
+
+# Sorting and counting
+
+
+@derived
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> ValuesIndices:
+    """Always stable. NaN is above infinity."""
+    keys = input.byte() if input.dtype is dtypes.bool_ else input
+    values, indices = keys.topk(input.size(dim) if input.ndim else 1, dim, largest=descending)
+    return ValuesIndices(values.to(input.dtype), indices)
+
+
+@derived
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+    return sort(input.detach(), dim, descending).indices
+
+
+@derived
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """How often each number occurs. The largest decides the shape, so it is eager only."""
+    require_ids("bincount", input=input.meta)
+    if input.ndim != 1 or minlength < 0 or (weights is not None and weights.shape != input.shape):
+        raise ValueError(
+            f"bincount: expected a vector, weights like it, and a minlength of 0 or more, got {input.meta}"
+        )
+    count = max(int(input.amax()) + 1 if len(input) else 0, minlength)
+    if weights is None:  # float32, which every device adds, counts exactly up to 2^24
+        ones = input.new_ones(input.shape, dtype=dtypes.float32 if len(input) <= 2**24 else dtypes.float64)
+        return add_rows(ones, checked_ids(input, count), count=count).long()
+    weights = weights if weights.dtype is dtypes.float32 else weights.double()
+    return add_rows(weights, checked_ids(input, count), count=count)
+
+
+@derived
+def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    """The distinct elements, in order. Their number decides the shape, so it is eager only."""
+    values, order = sort(input.detach().flatten())
+    is_new = pad(values[1:] != values[:-1], (min(len(values), 1), 0), value=True)
+    group = is_new.cumsum(0) - 1
+    extras = [put_rows(zeros(group.meta), order, group).reshape(input.shape)] if return_inverse else []
+    extras += [bincount(group)] if return_counts else []
+    return (values[is_new], *extras) if extras else values[is_new]
