@@ -30,7 +30,18 @@ from minigrad.core.kernels import disable_kernels, register_kernel
 from minigrad.core.meta import MemoryFormat as _MemoryFormat
 from minigrad.core.meta import Meta
 from minigrad.core.missing import refuse as _refuse
-from minigrad.core.modes import CompileError, autocast, enable_grad, is_grad_enabled, no_grad
+from minigrad.core.modes import (
+    CompileError,
+    autocast,
+    enable_grad,
+    get_autocast_dtype,
+    inference_mode,
+    is_autocast_enabled,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
 from minigrad.core.profile import Profile as profile
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
@@ -247,11 +258,12 @@ __all__ = [
     "contiguous_format", "cos", "cuda", "cumprod", "cumsum", "default_generator", "device", "diag", "disable_kernels",
     "div", "dot", "double", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "exp",
     "expm1", "eye", "finfo", "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide",
-    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device", "get_default_dtype",
-    "get_num_threads", "get_rng_state", "gradcheck", "greater", "gt", "less", "half", "iinfo", "imag", "index_add", "index_copy",
-    "index_fill", "index_put", "index_select", "inf", "initial_seed", "int", "int32", "int64", "int8", "is_complex",
-    "is_floating_point", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "le", "lerp",
-    "linalg", "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
+    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_autocast_dtype", "get_default_device",
+    "get_default_dtype", "get_num_threads", "get_rng_state", "gradcheck", "greater", "gt", "half", "iinfo", "imag",
+    "index_add", "index_copy", "index_fill", "index_put", "index_select", "inf", "inference_mode", "initial_seed",
+    "int", "int32", "int64", "int8", "is_autocast_enabled", "is_complex", "is_floating_point", "is_grad_enabled",
+    "is_inference_mode_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "le", "lerp", "less", "linalg",
+    "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
     "logical_xor", "logsumexp", "long", "lt", "manual_seed", "masked_fill", "masked_select", "matmul", "max", "maximum",
     "mean", "meshgrid", "min", "minimum", "mm", "movedim", "mul", "multinomial", "nan", "nan_to_num", "narrow", "ne",
     "neg", "nn", "no_grad", "nonzero", "norm", "normal", "numel", "ones", "ones_like", "opcheck", "ops", "optim",
@@ -259,9 +271,10 @@ __all__ = [
     "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "real", "reciprocal",
     "register_device", "register_kernel", "register_op", "relu", "remainder", "repeat_interleave", "reshape", "roll",
     "rope", "round", "rsqrt", "scatter", "scatter_add", "seed", "select", "set_default_device", "set_default_dtype",
-    "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "strict", "sub", "sum", "swapaxes", "t", "take_along_dim", "tanh", "tensor", "tile", "topk", "transpose", "tril",
-    "triu", "trunc", "uint8", "unbind", "unflatten", "unique", "unsqueeze", "use_deterministic_algorithms", "utils",
-    "var", "var_mean", "view_as_complex", "view_as_real", "viz", "where", "which_kernel", "xpu", "zeros", "zeros_like",
+    "set_grad_enabled", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "strict", "sub", "sum", "swapaxes", "t", "take_along_dim", "tanh", "tensor", "tile",
+    "topk", "transpose", "tril", "triu", "trunc", "uint8", "unbind", "unflatten", "unique", "unsqueeze",
+    "use_deterministic_algorithms", "utils", "var", "var_mean", "view_as_complex", "view_as_real", "viz", "where",
+    "which_kernel", "xpu", "zeros", "zeros_like",
 ]
 # fmt: on

@@ -88,27 +88,22 @@ class Generator:
     def __init__(self, device: str | Device = "cpu") -> None:
         self._device = device if device == "cpu" else get_device(device)  # the default one is older than the CPU
         self.counters: dict[Device, Tensor] = {}  # each made at its first use
-        self._seeds: dict[Device | None, int] = {None: 0}  # None stands for every device that is not named
+        self._restart(0)
 
     @property
     def device(self) -> Device:
         return get_device(self._device)
 
-    def restart(self, seed: int, only: Device | None = None) -> None:
-        """On every device, or on one."""
-        if modes.trace is not None:
-            raise CompileError(f"{user_line()}: call manual_seed outside the compiled function")
-        self._seeds = {**(self._seeds if only else {}), only: operator.index(seed) % 2**64}
-        for device, counter in self.counters.items():
-            if only in (None, device):
-                counter.fill_(self._first_count(device))
-
-    def _first_count(self, device: Device) -> int:
-        seed = self._seeds.get(device, self._seeds[None])
-        return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0] >> 1)
+    def _restart(self, seed: int) -> None:
+        self._seed = operator.index(seed) % 2**64
+        self.first_count = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0] >> 1)
+        for counter in self.counters.values():
+            counter.fill_(self.first_count)
 
     def manual_seed(self, seed: int) -> Generator:
-        self.restart(seed)
+        if modes.trace is not None:
+            raise CompileError(f"{user_line()}: call manual_seed outside the compiled function")
+        self._restart(seed)
         return self
 
     def seed(self) -> int:
@@ -116,13 +111,13 @@ class Generator:
         return self.manual_seed(secrets.randbits(63)).initial_seed()
 
     def initial_seed(self) -> int:
-        return self._seeds[None]
+        return self._seed
 
     def counter(self, device: Device) -> Tensor:
         with _lock:
             if device not in self.counters:
                 with Switch(trace=None):  # state, which outlives a trace
-                    self.counters[device] = from_data(self._first_count(device), dtypes.int64, device)
+                    self.counters[device] = from_data(self.first_count, dtypes.int64, device)
             return self.counters[device]
 
     def get_state(self) -> Tensor:
