@@ -34,7 +34,7 @@ def test_tree():
         "extra.0",
     ]
     assert not any(module.training for module in model.eval().modules())
-    assert "(head): Linear(in_features=2, out_features=3)" in repr(model)
+    assert "(head): Linear(in_features=2, out_features=3, bias=True)" in repr(model)
 
 
 def test_moving_keeps_ties_gradients_and_integers(device):

@@ -1,19 +1,54 @@
-"""The usual layers, with PyTorch's arguments, parameter names and initial distributions."""
+"""Linear, embedding, dropout and reshaping, as functions and then as modules."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
+from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import integers
+from minigrad.core.modes import no_grad
 from minigrad.core.tensor import Tensor
-from minigrad.functions import Where, ones, randn, zeros
-from minigrad.nn import functional as F
+from minigrad.functions import Where, zeros
 from minigrad.nn import init
-from minigrad.nn.module import Module, Parameter
-from minigrad.ops.random import check_probability
+from minigrad.nn.common import require_tensor
+from minigrad.nn.module import Module
+from minigrad.nn.parameter import Parameter
+from minigrad.ops import random
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return apply("linear", input, weight, bias)
+
+
+def _refuse_options(op: str, max_norm: float | None, scale_grad_by_freq: bool, sparse: bool) -> None:
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        name = "sparse" if sparse else "scale_grad_by_freq" if scale_grad_by_freq else "max_norm"
+        raise NotImplementedError(f"{op}: {name} is not supported")
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The row at `padding_idx` gets no gradient. `norm_type` belongs to `max_norm`, which is refused."""
+    _refuse_options("embedding", max_norm, scale_grad_by_freq, sparse)
+    return apply("embedding", input, weight, padding_idx=padding_idx)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    random.check_probability("dropout", p)
+    if not (training and p):
+        return input
+    result = apply("dropout", input, random.next_key(input.device), p=p)
+    return input.copy_(result) if inplace else result
 
 
 class Linear(Module):
@@ -22,16 +57,21 @@ class Linear(Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
-        bound = 1 / math.sqrt(in_features) if in_features > 0 else 0
+        self.weight = Parameter(zeros(out_features, in_features, device=device, dtype=dtype))
+        self.register_parameter("bias", Parameter(zeros(out_features, device=device, dtype=dtype)) if bias else None)
+        self.reset_parameters()
 
-        def drawn(*shape: int) -> Parameter:
-            return Parameter(init.uniform_(zeros(shape, device=device, dtype=dtype), -bound, bound))
-
-        self.weight = drawn(out_features, in_features)
-        self.bias = drawn(out_features) if bias else None
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_features) if self.in_features > 0 else 0
+        init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight, self.bias)
+        return linear(input, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
 class Embedding(Module):
@@ -40,112 +80,63 @@ class Embedding(Module):
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
         device: Where = None,
         dtype: DType | None = None,
     ) -> None:
         super().__init__()
-        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
-        weight = randn(num_embeddings, embedding_dim, device=device, dtype=dtype)
-        if padding_idx is not None:
-            weight[padding_idx] = 0
-        self.weight = Parameter(weight)
+        _refuse_options("Embedding", max_norm, scale_grad_by_freq, sparse)
+        shape = num_embeddings, embedding_dim
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"Embedding: padding_idx {padding_idx} is not one of the {num_embeddings} rows")
+        if _weight is not None and _weight.shape != shape:
+            raise ValueError(f"Embedding: the weight must have shape {shape}, got {_weight.shape}")
+        self.num_embeddings, self.embedding_dim = shape
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.weight = Parameter(zeros(shape, device=device, dtype=dtype) if _weight is None else _weight, not _freeze)
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Self:
+        require_tensor("from_pretrained", embeddings=embeddings)
+        if embeddings.ndim != 2:
+            raise ValueError(f"from_pretrained: embeddings must be [count, width], got shape {embeddings.shape}")
+        count, width = embeddings.shape
+        return cls(count, width, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, embeddings, freeze)
+
+    @no_grad
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight[self.padding_idx] = 0
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.weight, self.padding_idx)
-
-
-class RMSNorm(Module):
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float | None = None,
-        elementwise_affine: bool = True,
-        device: Where = None,
-        dtype: DType | None = None,
-    ) -> None:
-        super().__init__()
-        self.normalized_shape, self.eps = integers("RMSNorm", [normalized_shape]), eps
-        self.weight = Parameter(ones(self.normalized_shape, device=device, dtype=dtype)) if elementwise_affine else None
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
-
-
-class LayerNorm(Module):
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-        device: Where = None,
-        dtype: DType | None = None,
-    ) -> None:
-        super().__init__()
-        shape = integers("LayerNorm", [normalized_shape])
-        self.normalized_shape, self.eps = shape, eps
-        self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if elementwise_affine else None
-        self.bias = Parameter(zeros(shape, device=device, dtype=dtype)) if elementwise_affine and bias else None
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return embedding(input, self.weight, self.padding_idx)
 
 
 class Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
-        check_probability("Dropout", p)
+        random.check_probability("Dropout", p)
         self.p, self.inplace = p, inplace
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.dropout(input, self.p, self.training, self.inplace)
-
-
-class ReLU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.relu(input, self.inplace)
-
-
-class SiLU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-        self.inplace = inplace
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.silu(input, self.inplace)
-
-
-class GELU(Module):
-    def __init__(self, approximate: str = "none") -> None:
-        super().__init__()
-        self.approximate = approximate
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.gelu(input, self.approximate)
-
-
-class Tanh(Module):
-    def forward(self, input: Tensor) -> Tensor:
-        return F.tanh(input)
-
-
-class Sigmoid(Module):
-    def forward(self, input: Tensor) -> Tensor:
-        return F.sigmoid(input)
-
-
-class Softmax(Module):
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.softmax(input, self.dim)
+        return dropout(input, self.p, self.training, self.inplace)
 
 
 class Flatten(Module):
@@ -157,39 +148,19 @@ class Flatten(Module):
         return input.flatten(self.start_dim, self.end_dim)
 
 
+class Unflatten(Module):
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
+        self.dim, self.unflattened_size = dim, integers("Unflatten", [unflattened_size])
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.unflatten(self.dim, self.unflattened_size)
+
+
 class Identity(Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """It takes any arguments, so that it can stand in for any layer."""
+        super().__init__()
+
     def forward(self, input: Any) -> Any:
         return input
-
-
-class MSELoss(Module):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        super().__init__()
-        self.reduction = reduction
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return F.mse_loss(input, target, reduction=self.reduction)
-
-
-class CrossEntropyLoss(Module):
-    def __init__(
-        self,
-        weight: Tensor | None = None,
-        *,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-    ) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight)
-        self.ignore_index, self.reduction, self.label_smoothing = ignore_index, reduction, label_smoothing
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return F.cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )

@@ -1,32 +1,30 @@
-"""Module: a tree of named parameters, buffers and submodules."""
+"""Module: a tree of parameters, buffers and submodules (see tree.py) that can be called, saved and moved."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from minigrad.core import dtypes
+from minigrad.core.device import Device
 from minigrad.core.modes import Scope, modes, no_grad
 from minigrad.core.tensor import Tensor
-
-
-class Parameter(Tensor):
-    """A tensor that a Module lists among its parameters. It shares its value with `data`."""
-
-    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
-        if not isinstance(data, Tensor):
-            raise TypeError(f"Parameter: expected a tensor, got {type(data).__name__}")
-        self._cell, self._edge = data._now()._cell, None
-        self.data = data
-        self.requires_grad = requires_grad
+from minigrad.functions import Where, zeros_like
+from minigrad.nn.tree import Tree
 
 
 class IncompatibleKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+    def __repr__(self) -> str:
+        if not any(self):
+            return "<All keys matched successfully>"
+        return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
 
 
 def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,17 +43,14 @@ def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-class Module:
+class Module(Tree):
     """Subclass it, assign layers and Parameters in `__init__`, and write `forward`."""
 
-    _members: dict[str, Any]  # parameters, buffers and submodules, in the order they were assigned
-    _buffers: dict[str, bool]  # is each persistent?
     training: bool
 
     def __init__(self) -> None:
-        vars(self).update(_members={}, _buffers={}, training=True)
-        if modes.trace is not None:
-            modes.trace.adopt(self)
+        super().__init__()
+        vars(self).update(training=True)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -69,81 +64,7 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    # Attributes. A trace is told of each read and write, so that a compiled step notices a change.
-
-    def __getattribute__(self, name: str) -> Any:
-        if (
-            modes.trace is not None
-            and name != "_members"
-            and name in (own := object.__getattribute__(self, "__dict__"))
-        ):
-            modes.trace.reads(self, own, name)
-        return object.__getattribute__(self, name)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("_members", ()):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if modes.trace is not None:
-            modes.trace.reads(self, self._members, name)
-        return self._members[name]
-
-    def _watch(self) -> dict[str, Any]:
-        """The members, for code that depends on all of them."""
-        if modes.trace is not None:
-            modes.trace.reads(self, vars(self), "_members")
-        return self._members
-
-    def _changing(self, table: dict[str, Any], name: str) -> dict[str, Any]:
-        if modes.trace is not None:
-            modes.trace.writes(self, table, name)
-        return table
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_members" not in vars(self):
-            raise AttributeError(f"call super().__init__() before assigning {name!r} in {type(self).__name__}")
-        if isinstance(value, Tensor) and value is self._members.get(name, vars(self).get(name)):
-            return  # the end of `self.total += x`
-        if isinstance(value, (Parameter, Module)):
-            self._changing(vars(self), name).pop(name, None)
-            self._changing(self._buffers, name).pop(name, None)
-        elif name not in self._members:
-            self._changing(vars(self), name)
-            return object.__setattr__(self, name, value)
-        elif not (value is None or (name in self._buffers and isinstance(value, Tensor))):
-            kind = "a buffer" if name in self._buffers else "a parameter or a submodule"
-            raise TypeError(f"{name!r} is {kind}, and cannot become a {type(value).__name__}; copy_() writes a tensor")
-        self._put_member(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if name not in self._members and name not in vars(self):
-            raise AttributeError(name)
-        for table in (self._members, self._buffers, vars(self)):
-            self._changing(table, name).pop(name, None)
-
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """State that moves and saves with the module, but is not trained."""
-        if not (tensor is None or isinstance(tensor, Tensor)):
-            raise TypeError(f"register_buffer: expected a tensor or None, got {type(tensor).__name__}")
-        self._add(name, tensor)
-        self._changing(self._buffers, name)[name] = persistent
-
-    def add_module(self, name: str, module: Module) -> None:
-        if not isinstance(module, Module):
-            raise TypeError(f"add_module: expected a Module, got {type(module).__name__}")
-        self._add(name, module)
-
-    def _add(self, name: str, member: Any) -> None:
-        if not name or "." in name or (hasattr(self, name) and name not in self._members):
-            raise KeyError(f"{name!r} cannot name a member: it is empty, has a dot, or is taken")
-        self._put_member(name, member)
-
-    def _put_member(self, name: str, member: Any) -> None:
-        """A tape may outlive the model. For its picture's sake, a member remembers its name."""
-        self._changing(self._members, name)[name] = member
-        if isinstance(member, Module):
-            vars(member)["_attribute"] = name
-        elif isinstance(member, Parameter) and member._edge is not None:
-            member._edge.node.attrs["parameter"] = name
+    # The whole tree at once
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
@@ -156,50 +77,10 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
-    # The tree
-
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
-        """Every path, so a shared module comes once for each."""
-        yield prefix, self
-        for name, member in self._watch().items():
-            if isinstance(member, Module):
-                yield from member._walk(f"{prefix}{name}.")
-
-    def _tensors(self, wanted: Callable[[Module, str, Tensor], bool]) -> Iterator[tuple[str, Any]]:
-        for prefix, module in self._walk():
-            for name, member in module._members.items():
-                if isinstance(member, Tensor) and wanted(module, name, member):
-                    yield prefix + name, member
-
-    def named_modules(self) -> Iterator[tuple[str, Module]]:
-        return _distinct((prefix[:-1], module) for prefix, module in self._walk())
-
-    def named_children(self) -> Iterator[tuple[str, Module]]:
-        return _distinct((name, member) for name, member in self._watch().items() if isinstance(member, Module))
-
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """A tied parameter comes once, under its first name."""
-        return _distinct(self._tensors(lambda module, name, tensor: name not in module._buffers))
-
-    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        return _distinct(self._tensors(lambda module, name, tensor: name in module._buffers))
-
-    def modules(self) -> Iterator[Module]:
-        return (module for _, module in self.named_modules())
-
-    def children(self) -> Iterator[Module]:
-        return (module for _, module in self.named_children())
-
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
-
-    def buffers(self) -> Iterator[Tensor]:
-        return (buffer for _, buffer in self.named_buffers())
-
-    def apply(self, function: Callable[[Module], object]) -> Self:
+    def apply(self, fn: Callable[[Module], object]) -> Self:
         for child in self.children():
-            child.apply(function)
-        function(self)
+            child.apply(fn)
+        fn(self)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -213,15 +94,23 @@ class Module:
     # State
 
     def _state(self) -> dict[str, Tensor]:
-        return dict(self._tensors(lambda module, name, tensor: module._buffers.get(name, True)))
+        return dict(self._tensors(Tree._own_state, "", recurse=True, remove_duplicate=False))
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(
+        self, *, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Tensor]:
         """The entries follow the module's later values; `clone()` them for a snapshot."""
-        return {name: tensor.detach() for name, tensor in self._state().items()}
+        state = {} if destination is None else destination
+        state.update({prefix + name: x if keep_vars else x.detach() for name, x in self._state().items()})
+        return state
 
     @no_grad
-    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True) -> IncompatibleKeys:
-        """Copy values in. If anything is wrong, nothing is copied."""
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy values in; with `assign`, share them, dtype and device too. If anything is wrong, nothing changes."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state_dict).__name__}")
         own = self._state()
         keys = IncompatibleKeys(
             [name for name in own if name not in state_dict], [name for name in state_dict if name not in own]
@@ -234,13 +123,46 @@ class Module:
             if not isinstance(value, Tensor) or value.shape != own[name].shape:
                 got = value.shape if isinstance(value, Tensor) else type(value).__name__
                 problems.append(f"{name!r} must be a tensor of shape {own[name].shape}, got {got}")
+            elif assign and own[name].requires_grad and value.dtype.category < dtypes.FLOATING:
+                problems.append(f"{name!r} requires grad, so it must be floating-point, got {value.dtype}")
         if problems:
             raise RuntimeError(f"load_state_dict: {'; '.join(problems)}")
+        if assign:
+            for name, value in given.items():
+                own[name].data, own[name].grad = value, None
+            return keys
+        if any(value.device.holds_data and not own[name].device.holds_data for name, value in given.items()):
+            warnings.warn("load_state_dict: the meta device keeps no values; pass assign=True", stacklevel=3)
         for name, value in [(name, value.to(own[name]).clone()) for name, value in given.items()]:
             own[name].copy_(value)
         return keys
 
+    def extra_repr(self) -> str:
+        """What `repr` shows beside the children. By default, a childless module's plain settings."""
+        settings = {} if any(True for _ in self.children()) else vars(self)
+        shown = (int, float, str, tuple)
+        return ", ".join(
+            f"{k}={v!r}" for k, v in settings.items() if k[0] != "_" and k != "training" and isinstance(v, shown)
+        )
+
+    def __repr__(self) -> str:
+        children = [f"({name}): {child!r}" for name, child in self._members.items() if isinstance(child, Module)]
+        if not children:
+            return f"{type(self).__name__}({self.extra_repr()})"
+        lines = "\n".join([*self.extra_repr().splitlines(), *children])
+        return f"{type(self).__name__}(\n  " + lines.replace("\n", "\n  ") + "\n)"
+
+    # Conversions. They come last because their names hide Python's types in the rest of the class.
+
     @no_grad
+    def _convert(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Each tensor stays the same object, so ties hold and optimizers still know it."""
+        tensors = [*self.parameters(recurse), *self.buffers(recurse)]
+        converted = [(convert(x), None if x.grad is None else convert(x.grad)) for x in tensors]
+        for tensor, (value, gradient) in zip(tensors, converted, strict=True):
+            tensor.data, tensor.grad = value, gradient
+        return self
+
     def to(self, *targets: Any, **named: Any) -> Self:
         """Move or cast in place, with Tensor.to's arguments. Only floating-point tensors change dtype."""
 
@@ -252,17 +174,26 @@ class Module:
                 raise TypeError(f"Module.to: dtype must be floating-point, got {moved.dtype}")
             return moved
 
-        tensors = [*self.parameters(), *self.buffers()]
-        converted = [(convert(x), None if x.grad is None else convert(x.grad)) for x in tensors]
-        for tensor, (value, gradient) in zip(tensors, converted, strict=True):
-            tensor.data, tensor.grad = value, gradient
-        return self
+        return self._convert(convert)
+
+    def to_empty(self, *, device: Where, recurse: bool = True) -> Self:
+        """Move without the values, which become zeros. It is the way off the meta device."""
+        return self._convert(lambda tensor: zeros_like(tensor, device=device), recurse)
+
+    def type(self, dst_type: dtypes.DType) -> Self:
+        """Cast every tensor, the integer ones too."""
+        if dtypes.checked("Module.type", dst_type).category < dtypes.FLOATING:
+            raise TypeError(f"Module.type: dtype must be floating-point, got {dst_type}")
+        return self._convert(lambda tensor: tensor.to(dst_type))
 
     def cpu(self) -> Self:
         return self.to("cpu")
 
-    def cuda(self) -> Self:
-        return self.to("cuda")
+    def cuda(self, device: int | str | Device | None = None) -> Self:
+        name = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
+        if not name.startswith("cuda"):
+            raise ValueError(f"Module.cuda: expected a CUDA device, got {name!r}")
+        return self.to(name)
 
     def half(self) -> Self:
         return self.to(dtypes.float16)
@@ -276,18 +207,6 @@ class Module:
     def float(self) -> Self:
         return self.to(dtypes.float32)
 
-    def extra_repr(self) -> str:
-        shown = (int, float, str, tuple)
-        return ", ".join(
-            f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and k != "training" and isinstance(v, shown)
-        )
-
-    def __repr__(self) -> str:
-        children = [f"({name}): {child!r}" for name, child in self._members.items() if isinstance(child, Module)]
-        if not children:
-            return f"{type(self).__name__}({self.extra_repr()})"
-        return f"{type(self).__name__}(\n  " + "\n".join(children).replace("\n", "\n  ") + "\n)"
-
 
 def clear_gradients(parameters: Any, set_to_none: bool) -> None:
     for parameter in parameters:
@@ -295,11 +214,3 @@ def clear_gradients(parameters: Any, set_to_none: bool) -> None:
             parameter.grad = None
         elif parameter.grad is not None:
             parameter.grad = (parameter.grad.detach() if parameter.grad.requires_grad else parameter.grad).zero_()
-
-
-def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    seen = set()
-    for name, member in pairs:
-        if id(member) not in seen:
-            seen.add(id(member))
-            yield name, member

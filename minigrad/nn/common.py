@@ -1,0 +1,37 @@
+"""What the layers and losses that are plain Tensor code share. Each widens its inputs, and rounds once at the end."""
+
+from __future__ import annotations
+
+from minigrad.core import dtypes
+from minigrad.core.modes import modes
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_floating, wide
+
+
+def require_tensor(op: str, **operands: object) -> None:
+    for name, x in operands.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, got {type(x).__name__}")
+
+
+def floats(op: str, input: Tensor) -> Tensor:
+    """`input`, which must be floating-point, in the type to compute in."""
+    require_tensor(op, input=input)
+    require_floating(op, input=input.meta)
+    return wide(input)
+
+
+def precise_type(*inputs: Tensor) -> dtypes.DType:
+    """The type of a loss or a norm of these inputs: under autocast, float32 for a half."""
+    dtype = dtypes.result_type(*inputs)
+    return dtypes.widened(dtype) if inputs[0].device.type in dict(modes.autocast) else dtype
+
+
+def returned(input: Tensor, result: Tensor, inplace: bool = False) -> Tensor:
+    """`result` in the type of `input`, or written into it."""
+    return input.copy_(result) if inplace else result if result.dtype is input.dtype else result.to(input.dtype)
+
+
+def by_channel(values: Tensor, x: Tensor) -> Tensor:
+    """[C], ready to broadcast against x of shape [N, C, ...]."""
+    return values.reshape(-1, *[1] * (x.ndim - 2))

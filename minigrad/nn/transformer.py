@@ -1,0 +1,251 @@
+"""The encoder and decoder of "Attention Is All You Need", with PyTorch's arguments and parameter names.
+
+A layer is a chain of residual blocks: self attention, in a decoder cross attention, and an MLP. Each block's norm
+comes after the sum, or with `norm_first` at the start of the branch. Masks are those of MultiheadAttention.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+
+from minigrad.core.device import get_device
+from minigrad.core.dtypes import DType
+from minigrad.core.tensor import Tensor
+from minigrad.functions import Where
+from minigrad.nn import init
+from minigrad.nn.activations import gelu, relu
+from minigrad.nn.attention import MultiheadAttention, future
+from minigrad.nn.containers import ModuleList
+from minigrad.nn.layers import Dropout, Linear
+from minigrad.nn.module import Module
+from minigrad.nn.norms import LayerNorm
+from minigrad.ops.common import where
+
+Branch = Callable[[Tensor], Tensor]
+
+
+def _attending(
+    attention: Module, memory: Tensor | None, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> Branch:
+    """Attention to `memory`, or without one to the input itself."""
+
+    def branch(x: Tensor) -> Tensor:
+        keys = x if memory is None else memory
+        masks = {"attn_mask": mask, "key_padding_mask": padding}
+        return attention(x, keys, keys, **masks, need_weights=False, is_causal=is_causal)[0]
+
+    return branch
+
+
+class _Layer(Module):
+    _attentions: tuple[str, ...]
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Branch = relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Where = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(activation) and activation not in ("relu", "gelu"):
+            raise ValueError(f"{type(self).__name__}: expected 'relu', 'gelu' or a callable, got {activation!r}")
+        for name in self._attentions:
+            attention = MultiheadAttention(
+                d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
+            )
+            self.add_module(name, attention)
+        self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
+        self.dropout = Dropout(dropout)
+        self.linear2 = Linear(dim_feedforward, d_model, bias, device, dtype)
+        blocks = range(1, len(self._attentions) + 2)
+        for i in blocks:
+            self.add_module(f"norm{i}", LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype))
+        for i in blocks:
+            self.add_module(f"dropout{i}", Dropout(dropout))
+        self.norm_first = norm_first
+        self.activation: Branch = activation if callable(activation) else relu if activation == "relu" else gelu
+
+    def _block(self, x: Tensor, branch: Branch, norm: Module, dropout: Module) -> Tensor:
+        return x + dropout(branch(norm(x))) if self.norm_first else norm(x + dropout(branch(x)))
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))
+
+
+class TransformerEncoderLayer(_Layer):
+    _attentions = ("self_attn",)
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        to_itself = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        x = self._block(src, to_itself, self.norm1, self.dropout1)
+        return self._block(x, self._mlp, self.norm2, self.dropout2)
+
+
+class TransformerDecoderLayer(_Layer):
+    _attentions = ("self_attn", "multihead_attn")
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        to_itself = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        to_memory = _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
+        x = self._block(tgt, to_itself, self.norm1, self.dropout1)
+        x = self._block(x, to_memory, self.norm2, self.dropout2)
+        return self._block(x, self._mlp, self.norm3, self.dropout3)
+
+
+class _Stack(Module):
+    """Copies of one layer, which all start from its weights, and then a norm."""
+
+    def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
+        super().__init__()
+        if num_layers < 0:
+            raise ValueError(f"{type(self).__name__}: num_layers must not be negative, got {num_layers}")
+        self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
+        self.num_layers, self.norm = num_layers, norm
+
+
+class TransformerEncoder(_Stack):
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        """The last two are hints for a shortcut of PyTorch's. Here padded positions are computed like any other."""
+        super().__init__(encoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        x = src
+        for layer in self.layers:
+            x = layer(x, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+        return x if self.norm is None else self.norm(x)
+
+
+class TransformerDecoder(_Stack):
+    def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+        super().__init__(decoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        x = tgt
+        for layer in self.layers:
+            x = layer(
+                x,
+                memory,
+                tgt_mask=tgt_mask,
+                memory_mask=memory_mask,
+                tgt_key_padding_mask=tgt_key_padding_mask,
+                memory_key_padding_mask=memory_key_padding_mask,
+                tgt_is_causal=bool(tgt_is_causal),
+                memory_is_causal=memory_is_causal,
+            )
+        return x if self.norm is None else self.norm(x)
+
+
+class Transformer(Module):
+    def __init__(
+        self,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_encoder_layers: int = 6,
+        num_decoder_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Branch = relu,
+        custom_encoder: Module | None = None,
+        custom_decoder: Module | None = None,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Where = None,
+        dtype: DType | None = None,
+    ) -> None:
+        super().__init__()
+        self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        settings = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first, bias
+
+        def parts(layer: type[_Layer], count: int) -> tuple[Module, int, Module]:
+            norm = LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
+            return layer(*settings, device, dtype), count, norm
+
+        if custom_encoder is None:
+            custom_encoder = TransformerEncoder(*parts(TransformerEncoderLayer, num_encoder_layers))
+        if custom_decoder is None:
+            custom_decoder = TransformerDecoder(*parts(TransformerDecoderLayer, num_decoder_layers))
+        self.encoder, self.decoder = custom_encoder, custom_decoder
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                init.xavier_uniform_(parameter)
+
+    def forward(
+        self,
+        src: Tensor,
+        tgt: Tensor,
+        src_mask: Tensor | None = None,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        src_is_causal: bool | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        return self.decoder(
+            tgt,
+            self.encoder(src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal),
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal,
+        )
+
+    @staticmethod
+    def generate_square_subsequent_mask(sz: int, device: Where = None, dtype: DType | None = None) -> Tensor:
+        """The additive causal mask: -inf above the diagonal, and 0 elsewhere."""
+        return where(future(sz, sz, get_device(device)), -math.inf, 0.0).to(dtype)

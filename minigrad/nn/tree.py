@@ -1,0 +1,226 @@
+"""The part of Module that is a tree of named parameters, buffers and submodules.
+
+All three kinds of member live in one dict, which attribute access falls back on. A trace is told of each read and
+write of an attribute, so that a compiled step notices a change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from minigrad.core.modes import modes
+from minigrad.core.tensor import Tensor
+from minigrad.nn.parameter import Buffer, Parameter
+
+
+class Tree:
+    _members: dict[str, Any]  # parameters, buffers and submodules, in the order they were assigned
+    _buffers: dict[str, bool]  # is each persistent?
+
+    def __init__(self) -> None:
+        vars(self).update(_members={}, _buffers={})
+        if modes.trace is not None:
+            modes.trace.adopt(self)
+
+    # Attributes
+
+    def __getattribute__(self, name: str) -> Any:
+        if (
+            modes.trace is not None
+            and name != "_members"
+            and name in (own := object.__getattribute__(self, "__dict__"))
+        ):
+            modes.trace.reads(self, own, name)
+        return object.__getattribute__(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_members", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if modes.trace is not None:
+            modes.trace.reads(self, self._members, name)
+        return self._members[name]
+
+    def _watch(self) -> dict[str, Any]:
+        """The members, for code that depends on all of them."""
+        if modes.trace is not None:
+            modes.trace.reads(self, vars(self), "_members")
+        return self._members
+
+    def _changing(self, table: dict[str, Any], name: str) -> dict[str, Any]:
+        if modes.trace is not None:
+            modes.trace.writes(self, table, name)
+        return table
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        joins = isinstance(value, (Parameter, Buffer, Tree))
+        if "_members" not in vars(self):
+            if joins:
+                self._check_started(name)
+            return object.__setattr__(self, name, value)
+        if isinstance(value, Tensor) and value is self._members.get(name, vars(self).get(name)):
+            return  # the end of `self.total += x`
+        if joins:
+            self._changing(vars(self), name).pop(name, None)
+            self._changing(self._buffers, name).pop(name, None)
+            if isinstance(value, Buffer):
+                self._buffers[name] = value.persistent
+        elif name not in self._members:
+            self._changing(vars(self), name)
+            return object.__setattr__(self, name, value)
+        elif not (value is None or (name in self._buffers and isinstance(value, Tensor))):
+            kind = "a buffer" if name in self._buffers else "a parameter or a submodule"
+            raise TypeError(f"{name!r} is {kind}, and cannot become a {type(value).__name__}; copy_() writes a tensor")
+        self._put_member(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name not in self._members and name not in vars(self):
+            raise AttributeError(name)
+        for table in (self._members, self._buffers, vars(self)):
+            self._changing(table, name).pop(name, None)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *filter(str.isidentifier, vars(self).get("_members", ()))]
+
+    # Adding members. None keeps a place for one.
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._add("register_parameter", name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """State that moves and saves with the module, but is not trained."""
+        self._add("register_buffer", name, tensor, Tensor)
+        self._changing(self._buffers, name)[name] = persistent
+
+    def add_module(self, name: str, module: Any) -> None:
+        self._add("add_module", name, module, Tree)
+
+    register_module = add_module
+
+    def _add(self, op: str, name: str, member: Any, kind: type) -> None:
+        self._check_started(name)
+        self._check_kind(op, member, kind)
+        if not isinstance(name, str):
+            raise TypeError(f"{op}: the name must be a string, got {name!r}")
+        if name in self._members:  # it may replace one of its own kind
+            old = self._members[name]
+            taken = (name in self._buffers) != (kind is Tensor) or not (old is None or isinstance(old, kind))
+        else:
+            taken = hasattr(self, name)
+        if not name or "." in name or taken:
+            raise KeyError(f"{name!r} cannot name a member: it is empty, has a dot, or is taken")
+        self._put_member(name, member)
+
+    def _check_started(self, name: str) -> None:
+        if "_members" not in vars(self):
+            raise AttributeError(f"call super().__init__() before assigning {name!r} in {type(self).__name__}")
+
+    @staticmethod
+    def _check_kind(op: str, member: Any, kind: type) -> None:
+        if not (member is None or isinstance(member, kind)):
+            wanted = "Module" if kind is Tree else kind.__name__
+            raise TypeError(f"{op}: expected a {wanted} or None, got {type(member).__name__}")
+
+    def _put_member(self, name: str, member: Any) -> None:
+        """A tape may outlive the model. For its picture's sake, a member remembers its name."""
+        self._changing(self._members, name)[name] = member
+        if isinstance(member, Tree):
+            vars(member)["_attribute"] = name
+        elif isinstance(member, Parameter) and member._edge is not None:
+            member._edge.node.attrs["parameter"] = name
+
+    # Finding one by its dotted path
+
+    def get_submodule(self, target: str) -> Any:
+        module = self
+        for name in target.split(".") if target else ():
+            if not isinstance(module := getattr(module, name), Tree):
+                raise AttributeError(f"{name!r} in {target!r} is not a Module")
+        return module
+
+    def set_submodule(self, target: str, module: Any, strict: bool = False) -> None:
+        """With `strict`, it must replace one that exists."""
+        if strict:
+            self.get_submodule(target)
+        path, _, name = target.rpartition(".")
+        self.get_submodule(path).add_module(name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        path, _, name = target.rpartition(".")
+        if not isinstance(found := getattr(self.get_submodule(path), name), Parameter):
+            raise AttributeError(f"{target!r} is not a Parameter")
+        return found
+
+    def get_buffer(self, target: str) -> Tensor:
+        path, _, name = target.rpartition(".")
+        if name not in (owner := self.get_submodule(path))._buffers:
+            raise AttributeError(f"{target!r} is not a buffer")
+        return getattr(owner, name)
+
+    # Listing them. A module's own tensors come before its children's, and what is shared comes under its first name.
+
+    def named_modules(
+        self, memo: set[Any] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, member in self._watch().items():
+            if isinstance(member, Tree):
+                yield from member.named_modules(memo, _joined(prefix, name), remove_duplicate)
+
+    def named_children(self) -> Iterator[tuple[str, Any]]:
+        return _distinct((name, member) for name, member in self._watch().items() if isinstance(member, Tree))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self._tensors(Tree._own_parameters, prefix, recurse, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._tensors(Tree._own_buffers, prefix, recurse, remove_duplicate)
+
+    def modules(self) -> Iterator[Any]:
+        return (module for _, module in self.named_modules())
+
+    def children(self) -> Iterator[Any]:
+        return (module for _, module in self.named_children())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def _own_parameters(self) -> list[tuple[str, Tensor]]:
+        return [(name, x) for name, x in self._watch().items() if isinstance(x, Tensor) and name not in self._buffers]
+
+    def _own_buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, x) for name, x in self._watch().items() if isinstance(x, Tensor) and name in self._buffers]
+
+    def _own_state(self) -> list[tuple[str, Tensor]]:
+        return [*self._own_parameters(), *((name, x) for name, x in self._own_buffers() if self._buffers[name])]
+
+    def _tensors(
+        self, own: Callable[[Tree], list[tuple[str, Tensor]]], prefix: str, recurse: bool, remove_duplicate: bool
+    ) -> Iterator[tuple[str, Any]]:
+        modules = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
+        found = ((_joined(path, name), x) for path, module in modules for name, x in own(module))
+        return _distinct(found) if remove_duplicate else found
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for name, member in pairs:
+        if id(member) not in seen:
+            seen.add(id(member))
+            yield name, member

@@ -1,0 +1,74 @@
+"""Helpers for a model's parameters taken together: clipping their gradients, and joining them in one vector."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from minigrad.core.dispatch import apply
+from minigrad.core.missing import missing_in
+from minigrad.core.modes import no_grad, scoped
+from minigrad.core.tensor import Tensor
+from minigrad.functions import cat, zeros
+from minigrad.nn.utils import rnn
+from minigrad.ops.common import wide
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "parameters_to_vector", "rnn", "vector_to_parameters"]
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    distinct = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
+    return [gradient for p in distinct if (gradient := p.grad) is not None and p.numel()]
+
+
+@scoped
+@no_grad
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients so that their joint norm is at most `max_norm`, and return that norm as it was."""
+    norm_type = float(norm_type)
+    if not norm_type > 0 or (not isinstance(max_norm, Tensor) and not max_norm >= 0):
+        raise ValueError(f"clip_grad_norm_: need max_norm >= 0 and norm_type > 0, got {max_norm} and {norm_type}")
+    if not (gradients := _gradients(parameters)):
+        return zeros(())
+    norm = apply("total_norm", *gradients, order=norm_type)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(f"clip_grad_norm_: the gradients' norm is {norm.item()}")
+    scale = (max_norm / (norm + 1e-6)).minimum(1.0)
+    for gradient in gradients:
+        gradient.copy_(wide(gradient) * scale)
+    return norm
+
+
+@scoped
+@no_grad
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
+    """Clip each element of each gradient to [-clip_value, clip_value]."""
+    if not isinstance(clip_value, Tensor) and not clip_value >= 0:
+        raise ValueError(f"clip_grad_value_: clip_value must not be negative, got {clip_value}")
+    for gradient in _gradients(parameters):
+        gradient.clip_(-clip_value, clip_value)
+
+
+def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    return cat([p.flatten() for p in parameters])
+
+
+@no_grad
+def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Copy the pieces of `vec` into the parameters."""
+    parameters = list(parameters)
+    sizes = [p.numel() for p in parameters]
+    if vec.shape != (sum(sizes),):
+        raise ValueError(f"vector_to_parameters: expected a vector of {sum(sizes)} numbers, got shape {vec.shape}")
+    for p, piece in zip(parameters, vec.split(sizes), strict=True):
+        p.copy_(piece.reshape(p.shape))
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)
