@@ -14,6 +14,7 @@ from minigrad.core.device import Device
 from minigrad.core.modes import Scope, modes, no_grad
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, zeros_like
+from minigrad.nn.hooks import Hooked, call_with_hooks
 from minigrad.nn.tree import Tree
 
 
@@ -43,14 +44,14 @@ def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-class Module(Tree):
+class Module(Hooked):
     """Subclass it, assign layers and Parameters in `__init__`, and write `forward`."""
 
     training: bool
 
     def __init__(self) -> None:
         super().__init__()
-        vars(self).update(training=True)
+        vars(self).update(training=True, _hooks=())
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -62,7 +63,7 @@ class Module(Tree):
 
     @_in_scope
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
 
     # The whole tree at once
 
