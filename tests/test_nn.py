@@ -119,7 +119,7 @@ def test_optimizer_state_round_trip_and_unused_parameters():
     "call",
     [
         lambda w: mg.optim.SGD([]),
-        lambda w: mg.optim.SGD([w, w]),
+        lambda w: mg.optim.SGD([{"params": [w]}, {"params": [w]}]),
         lambda w: mg.optim.SGD([w * 2]),
         lambda w: mg.optim.SGD([w], lr=-1),
         lambda w: mg.optim.SGD([w], nesterov=True),

@@ -1,7 +1,15 @@
-"""Optimizers, under PyTorch's names."""
+"""Optimizers and learning-rate schedules, under PyTorch's names."""
 
+from typing import TYPE_CHECKING
+
+from minigrad.core.missing import missing_in
+from minigrad.optim import lr_scheduler
 from minigrad.optim.adam import Adam, AdamW
+from minigrad.optim.adaptive import Adagrad, RMSprop
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

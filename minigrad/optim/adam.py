@@ -7,7 +7,8 @@ from typing import Any
 
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
-from minigrad.optim.optimizer import Group, Optimizer
+from minigrad.optim.group import Group
+from minigrad.optim.optimizer import Optimizer, refuse_differentiable
 
 
 class Adam(Optimizer):
@@ -22,19 +23,23 @@ class Adam(Optimizer):
         weight_decay: float = 0,
         amsgrad: bool = False,
         *,
-        maximize: bool = False,
         foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
         fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
     ) -> None:
-        """`foreach` and `fused` are hints, and change nothing."""
-        settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
-        super().__init__(params, {"lr": lr, **settings, "maximize": maximize})
+        """`foreach`, `capturable` and `fused` are hints, and change nothing."""
+        refuse_differentiable(self, differentiable)
+        settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad, "maximize": maximize}
+        settings |= {"decoupled_weight_decay": True} if decoupled_weight_decay else {}
+        super().__init__(params, {"lr": lr, **settings})
 
     def check(self, group: Mapping[str, Any]) -> None:
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"{type(self).__name__}: betas must be two numbers in [0, 1), got {group['betas']}")
-        if not (group["eps"] >= 0 and group["weight_decay"] >= 0):
-            raise ValueError(f"{type(self).__name__}: eps and weight_decay must not be negative")
+        self._require_not_negative(group, "eps", "weight_decay")
 
     def initial_state(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
         moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group["amsgrad"])
@@ -43,9 +48,17 @@ class Adam(Optimizer):
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         old = [state["step"], state["exp_avg"], state["exp_avg_sq"]]
         old += [state["max_exp_avg_sq"]] if group["amsgrad"] else []
-        settings = {"betas": tuple(map(float, group["betas"])), "eps": group["eps"], "maximize": group["maximize"]}
-        decay = {"decay": group["weight_decay"], "decoupled": self._decoupled}
-        weight, *new = apply("adam", weight, gradient, lr, *old, **settings, **decay)
+        shares = group.tensors("betas", weight) if group.is_scheduled("betas") else []
+        weight, *new = apply(
+            "adam",
+            *(weight, gradient, lr, *old),
+            *([None] * (4 - len(old)) + shares if shares else ()),
+            betas=None if shares else tuple(map(float, group["betas"])),
+            eps=group["eps"],
+            maximize=group["maximize"],
+            decay=group["weight_decay"],
+            decoupled=group.get("decoupled_weight_decay", self._decoupled),
+        )
         for tensor, value in zip(old, new, strict=True):
             tensor.copy_(value)
         return weight
@@ -62,6 +75,14 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: Any,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+        """`foreach`, `capturable` and `fused` are hints, and change nothing."""
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, differentiable=differentiable
+        )

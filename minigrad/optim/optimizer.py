@@ -5,92 +5,37 @@ An update is plain Tensor code for one parameter. The compiler fuses it and batc
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from minigrad.core import dtypes
-from minigrad.core.device import Device
 from minigrad.core.modes import Scope, Switch, enable_grad, modes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import full, zeros
+from minigrad.functions import zeros
 from minigrad.nn.module import clear_gradients
 from minigrad.ops.common import where, wide
+from minigrad.optim.custom import traceable
+from minigrad.optim.group import Group, check_rate, lasting_as_long_as
 
 STATE_VERSION = 1
 
 
-class Group(dict[str, Any]):
-    """An entry of `param_groups`. Setting "lr" also writes a tensor, which a compiled step reads at each call.
-
-    A number that traced code reads from here is compiled in, so the trace is told.
-    """
-
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        super().__init__(entries)
-        self._rates: dict[tuple[Device, dtypes.DType], Tensor] = {}
-        if modes.trace is not None:
-            modes.trace.adopt(self)
-
-    def __getitem__(self, name: str) -> Any:
-        if modes.trace is not None:
-            modes.trace.reads(self, self, name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name == "lr":
-            _check_rate(value)
-            for parameter in self["params"] if modes.trace is not None else ():
-                self.rate(parameter)  # made now, with the old number
-            for rate in self._rates.values():
-                rate.fill_(value)
-        if modes.trace is not None:
-            modes.trace.writes(self, self, name)
-        super().__setitem__(name, value)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
-        self.update(other)
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Group, (dict(self),)
-
-    def rate(self, parameter: Tensor) -> Tensor:
-        key = device, dtype = parameter.device, dtypes.widened(parameter.dtype)
-        if key not in self._rates:
-            with _lasting_as_long_as(self):
-                self._rates[key] = full((), self["lr"], device=device, dtype=dtype)
-        return self._rates[key]
-
-
-def _lasting_as_long_as(owner: object) -> Switch:
-    """Tensors made in this block are real ones, unless their owner was itself made inside the trace."""
-    return Switch() if modes.trace is not None and modes.trace.owns(owner) else Switch(trace=None)
-
-
-def _check_rate(value: Any) -> None:
-    if isinstance(value, Tensor):
-        raise TypeError("lr must be a number. Set param_groups[i]['lr'] between steps; that does not recompile")
-    if not value >= 0:
-        raise ValueError(f"lr must not be negative, got {value}")
-
-
 class Optimizer:
-    """Subclasses write `initial_state` and `update`."""
+    """Subclasses write `initial_state` and `update`, or a whole `step` as for PyTorch."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "step" in vars(cls):
+            cls.step = traceable(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if isinstance(params, (Tensor, set)):
             raise TypeError(f"{type(self).__name__}: params must be a list or iterator of tensors, or of dicts")
         self.defaults = defaults
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         if modes.trace is not None:
             modes.trace.adopt(self)
         given = list(params)
@@ -108,21 +53,42 @@ class Optimizer:
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         """Write the new state, and return the new weight. Halves arrive as float32."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define update() or step()")
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        given = param_group["params"]
-        params = [given] if isinstance(given, Tensor) else list(given)
-        for parameter in params:
+        """Its "params" are tensors, or pairs of a name and a tensor."""
+        name = type(self).__name__
+        if not isinstance(param_group, Mapping) or isinstance(given := param_group["params"], set):
+            raise TypeError(f"{name}: a group must be a dict, whose 'params' are in a fixed order")
+        pairs = [x if isinstance(x, tuple) else (None, x) for x in ([given] if isinstance(given, Tensor) else given)]
+        names: dict[Tensor, str | None] = {}
+        for label, parameter in pairs:
             if not isinstance(parameter, Tensor) or not parameter.is_leaf or parameter.dtype.is_complex:
-                raise TypeError(f"{type(self).__name__}: parameters must be real leaf tensors")
-        everything = [*params, *self._parameters()]
-        if len(set(everything)) != len(everything):
-            raise ValueError(f"{type(self).__name__}: a parameter is listed more than once")
-        group = Group({**self.defaults, **param_group, "params": params})
-        _check_rate(group["lr"])
-        self.check(group)
+                raise TypeError(f"{name}: parameters must be real leaf tensors")
+            names.setdefault(parameter, label)
+        if not names.keys().isdisjoint(self._parameters()):
+            raise ValueError(f"{name}: a parameter is in more than one group")
+        named = {label is not None for label in names.values()}
+        if len(named | {"param_names" in group for group in self.param_groups if group["params"]}) > 1:
+            raise ValueError(f"{name}: either all parameters have names, or none")
+        if len(names) < len(pairs):
+            warnings.warn(f"{name}: a parameter is listed more than once; it is stepped once", stacklevel=3)
+        group = Group({**self.defaults, **param_group, "params": list(names)})
+        if True in named:
+            group["param_names"] = list(names.values())
+        self._check_group(group)
+        self._require_not_negative(group, *{"lr"} & group.keys())
         self.param_groups.append(group)
+
+    def _check_group(self, group: Group) -> None:
+        if "lr" in group:
+            check_rate(group["lr"])
+        self.check(group)
+
+    def _require_not_negative(self, group: Mapping[str, Any], *names: str) -> None:
+        for name in names:
+            if not group[name] >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must not be negative, got {group[name]}")
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -133,20 +99,31 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient."""
         loss = enable_grad(closure)() if closure else None
-        with _lasting_as_long_as(self):  # the user may have put a plain dict there
-            self.param_groups[:] = [group if isinstance(group, Group) else Group(group) for group in self.param_groups]
+        self._watch_groups()
         name = type(self).__name__
         with Switch(grad=False, autocast=(), within=name, scope=(*modes.scope, Scope(name))):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if (gradient := parameter.grad) is not None:
-                        self._step(parameter, gradient, group)
+                        self._step_parameter(parameter, gradient, group)
         if modes.trace is not None:
             modes.trace.reads(self, vars(self), "state")
             modes.trace.reads(self, vars(self), "param_groups")
         return loss
 
-    def _step(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
+    def _watch_groups(self) -> None:
+        with lasting_as_long_as(self):  # the user may have put a plain dict there
+            self.param_groups[:] = [group if isinstance(group, Group) else Group(group) for group in self.param_groups]
+
+    def _make_state(self) -> None:
+        """Make now what `step` would make, for each parameter that has a gradient."""
+        self._watch_groups()
+        for group in self.param_groups if type(self).update is not Optimizer.update else ():
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._state_of(parameter, group)
+
+    def _step_parameter(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         state, weight = self._state_of(parameter, group), wide(parameter)
         if parameter.dtype in dtypes.HALVES:
             # A master weight that no longer rounds to the parameter means someone else has written there.
@@ -165,7 +142,7 @@ class Optimizer:
         state, dtype, device = self.state.setdefault(parameter, {}), dtypes.widened(parameter.dtype), parameter.device
         for name, shape in self._shapes(parameter, group).items():
             if name not in state or state[name].meta[1:] != (dtype, device):
-                with _lasting_as_long_as(self):
+                with lasting_as_long_as(self):
                     known = state[name] if name in state else zeros(shape, dtype=dtype, device=device)
                     state[name] = known.to(device, dtype)
         return state
@@ -175,7 +152,7 @@ class Optimizer:
         numbers = {parameter: i for i, parameter in enumerate(self._parameters())}
         return {
             "version": STATE_VERSION,
-            "state": {numbers[p]: {name: x.detach() for name, x in state.items()} for p, state in self.state.items()},
+            "state": {numbers.get(p, p): _map_tensors(Tensor.detach, state) for p, state in self.state.items()},
             "param_groups": [{**group, "params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
         }
 
@@ -186,19 +163,48 @@ class Optimizer:
         saved_groups = state_dict["param_groups"]
         if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("load_state_dict: the saved groups do not have the sizes of this optimizer's")
-        groups, state = [], {}
+        groups = []
+        state = {key: _map_tensors(_snapshot, x) for key, x in state_dict["state"].items() if isinstance(key, str)}
         for own, saved in zip(self.param_groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - saved.keys():
                 raise ValueError(f"load_state_dict: the state is another optimizer's; it lacks {sorted(missing)}")
             groups.append(group := Group({**saved, "params": own["params"]}))
-            _check_rate(group["lr"])
-            self.check(group)
+            self._check_group(group)
             for parameter, number in zip(own["params"], saved["params"], strict=True):
-                if tensors := state_dict["state"].get(number):
-                    shapes = self._shapes(parameter, group)
-                    if wrong := [name for name, x in tensors.items() if x.shape != shapes.get(name, x.shape)]:
-                        raise ValueError(f"load_state_dict: {wrong} of parameter {number} do not fit {parameter.shape}")
-                    state[parameter] = {name: x.detach().clone() for name, x in tensors.items()}
+                if entries := state_dict["state"].get(number):
+                    state[parameter] = self._loaded(entries, parameter, number, group)
+        self._watch_groups()
         for own, group in zip(self.param_groups, groups, strict=True):
-            own.update(group)
-        self.state = defaultdict(dict, state)
+            own.load(group)
+        self.state = defaultdict(dict, state)  # type: ignore[arg-type]
+
+    def _loaded(self, entries: Mapping[str, Any], parameter: Tensor, number: int, group: Group) -> dict[str, Any]:
+        """A copy of one parameter's saved state, on its device."""
+        shapes = self._shapes(parameter, group)
+        if wrong := [name for name, x in entries.items() if name in shapes and getattr(x, "shape", 0) != shapes[name]]:
+            raise ValueError(f"load_state_dict: {wrong} of parameter {number} do not fit {parameter.shape}")
+        return _map_tensors(lambda x: _snapshot(x).to(parameter.device), dict(entries))
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for i, group in enumerate(self.param_groups):
+            lines += [f"Parameter Group {i}", *(f"    {key}: {group[key]}" for key in sorted(group) if key != "params")]
+        return "\n".join([*lines, ")"])
+
+
+def refuse_differentiable(optimizer: Optimizer, differentiable: bool) -> None:
+    if differentiable:
+        raise ValueError(f"{type(optimizer).__name__}: differentiable=True is not supported")
+
+
+def _snapshot(x: Tensor) -> Tensor:
+    return x.detach().clone()
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], x: Any) -> Any:
+    """A subclass may keep numbers and lists in its state too."""
+    if isinstance(x, dict):
+        return {key: _map_tensors(function, item) for key, item in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(_map_tensors(function, item) for item in x)
+    return function(x) if isinstance(x, Tensor) else x

@@ -7,7 +7,8 @@ from typing import Any
 
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import where
-from minigrad.optim.optimizer import Group, Optimizer
+from minigrad.optim.group import Group
+from minigrad.optim.optimizer import Optimizer, refuse_differentiable
 
 
 class SGD(Optimizer):
@@ -22,28 +23,42 @@ class SGD(Optimizer):
         *,
         maximize: bool = False,
         foreach: bool | None = None,
+        differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
         """`foreach` and `fused` are hints, and change nothing."""
+        refuse_differentiable(self, differentiable)
         settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
         super().__init__(params, {"lr": lr, **settings, "maximize": maximize})
 
     def check(self, group: Mapping[str, Any]) -> None:
-        if not (group["momentum"] >= 0 and group["weight_decay"] >= 0):
-            raise ValueError("SGD: momentum and weight_decay must not be negative")
+        self._require_not_negative(group, "momentum", "weight_decay")
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("SGD: nesterov needs a momentum, and no dampening")
 
     def initial_state(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
-        return {"momentum_buffer": parameter.shape, "step": ()} if group["momentum"] else {}
+        return {"momentum_buffer": parameter.shape, "step": ()} if has_momentum(group) else {}
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
-        gradient = -gradient if group["maximize"] else gradient
-        if group["weight_decay"]:
-            gradient = gradient + group["weight_decay"] * weight
-        if momentum := group["momentum"]:
+        gradient = with_decay(gradient, weight, group)
+        if has_momentum(group):
+            momentum = momentum_of(group, weight)
             first = state["step"].add_(1) == 1  # the first gradient goes in undamped
             pushed = where(first, gradient, (1 - group["dampening"]) * gradient) if group["dampening"] else gradient
             velocity = state["momentum_buffer"].copy_(momentum * state["momentum_buffer"] + pushed)
             gradient = gradient + momentum * velocity if group["nesterov"] else velocity
         return weight - lr * gradient
+
+
+def with_decay(gradient: Tensor, weight: Tensor, group: Group) -> Tensor:
+    """The gradient of what is minimised, which includes the penalty on the weight."""
+    gradient = -gradient if group["maximize"] else gradient
+    return gradient + group["weight_decay"] * weight if group["weight_decay"] else gradient
+
+
+def has_momentum(group: Group) -> bool:
+    return group.is_scheduled("momentum") or bool(group["momentum"])
+
+
+def momentum_of(group: Group, weight: Tensor) -> Tensor | float:
+    return group.tensors("momentum", weight)[0] if group.is_scheduled("momentum") else group["momentum"]
