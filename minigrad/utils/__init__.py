@@ -1,1 +1,12 @@
 """`mg.utils.data` and `mg.utils.checkpoint`, under PyTorch's names."""
+
+from typing import TYPE_CHECKING
+
+from minigrad.core.missing import missing_in
+from minigrad.utils import data
+
+__all__ = ["data"]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

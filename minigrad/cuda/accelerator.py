@@ -1,0 +1,20 @@
+"""`mg.accelerator`: the GPU, for scripts that do not name it. The XPU is emulated and slow, so it is never offered."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from minigrad.core.device import Device, get_device
+from minigrad.core.missing import missing_in
+from minigrad.cuda import device_count, is_available, synchronize
+
+__all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
+
+
+def current_accelerator(check_available: bool = False) -> Device | None:
+    """None without a usable GPU, which is always checked."""
+    return get_device("cuda") if is_available() else None
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

@@ -1,0 +1,33 @@
+"""`mg.cuda.amp`: the older spellings of `mg.amp`, which take no device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from minigrad import amp
+from minigrad.core import dtypes
+from minigrad.core.missing import missing_in
+
+__all__ = ["GradScaler", "autocast"]
+
+
+class autocast(amp.autocast):
+    def __init__(self, enabled: bool = True, dtype: dtypes.DType = dtypes.float16, cache_enabled: bool = True) -> None:
+        """`cache_enabled` is a hint, and changes nothing."""
+        super().__init__("cuda", dtype, enabled)
+
+
+class GradScaler(amp.GradScaler):
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__("cuda", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)
