@@ -71,7 +71,7 @@ class GradScaler:
         if not isinstance(outputs, Iterable) or isinstance(outputs, (str, Mapping)):
             raise TypeError(f"GradScaler.scale: expected a tensor or several, got {type(outputs).__name__}")
         scaled = map(self.scale, outputs)
-        return type(outputs)(scaled) if type(outputs) in (list, tuple) else scaled
+        return list(scaled) if isinstance(outputs, list) else tuple(scaled) if isinstance(outputs, tuple) else scaled
 
     @_untaped
     def unscale_(self, optimizer: Optimizer) -> None:

@@ -164,7 +164,8 @@ class Optimizer:
         if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("load_state_dict: the saved groups do not have the sizes of this optimizer's")
         groups = []
-        state = {key: _map_tensors(_snapshot, x) for key, x in state_dict["state"].items() if isinstance(key, str)}
+        named = {key: x for key, x in state_dict["state"].items() if isinstance(key, str)}  # of no one parameter
+        state = _map_tensors(_snapshot, named)
         for own, saved in zip(self.param_groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - saved.keys():
                 raise ValueError(f"load_state_dict: the state is another optimizer's; it lacks {sorted(missing)}")
@@ -176,7 +177,7 @@ class Optimizer:
         self._watch_groups()
         for own, group in zip(self.param_groups, groups, strict=True):
             own.load(group)
-        self.state = defaultdict(dict, state)  # type: ignore[arg-type]
+        self.state = defaultdict(dict, state)
 
     def _loaded(self, entries: Mapping[str, Any], parameter: Tensor, number: int, group: Group) -> dict[str, Any]:
         """A copy of one parameter's saved state, on its device."""
