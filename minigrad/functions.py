@@ -329,8 +329,8 @@ def finfo(type: DType = dtypes.float32) -> FloatLimits:
     if not dtypes.checked("finfo", type).is_floating_point:
         raise TypeError(f"finfo: expected a floating-point dtype, got {type}; integers have iinfo")
     info = ml_dtypes.finfo(type.numpy)
-    limits = (float(getattr(info, name)) for name in ("eps", "max", "min", "tiny", "tiny"))
-    return FloatLimits(info.bits, *limits, 10.0**-info.precision)
+    eps, largest, tiny = float(info.eps), float(info.max), float(info.tiny)
+    return FloatLimits(info.bits, eps, largest, -largest, tiny, tiny, 10.0**-info.precision)
 
 
 def iinfo(type: DType) -> IntegerLimits:

@@ -132,3 +132,76 @@ def test_ambiguous_requests_are_refused():
         mg.ones(3)[mg.tensor([1, 0, 1], mg.uint8)]
     with pytest.raises(TypeError, match="safetensors"):
         pickle.dumps(mg.nn.Linear(1, 1))
+
+
+def test_missing_names_say_so():
+    for owner, name in ((mg, "svd"), (mg.linalg, "svd"), (mg.ones(1), "svd")):
+        with pytest.raises(AttributeError, match=r"\.svd is not supported"):
+            getattr(owner, name)
+
+
+BAD_CALLS = {
+    IndexError: """
+        x.index_add_(0, at + 2, x); x.index_copy_(0, -at, x); x.index_fill_(0, at + 2, 1); x.index_select(2, at)
+        x.scatter_(1, at[None] + 2, 1); x.index_put_((at + 2,), x, True); x.cumsum(2); one_hot(at, 1); one_hot(-at)
+    """,
+    TypeError: """
+        x.index_add_(0, at, x.double()); x.scatter_(0, x, 1); x.scatter_add_(0, at[None], at[None]); at.normal_()
+        at.var(); at.norm(); at.sqrt_(); x.var(0, True, correction=1); mg.view_as_real(x); mg.view_as_complex(x.half())
+        mg.cumsum([1], 0); x.isclose(at); x.masked_select(at); mg.rand(2, generator=1); mg.finfo(mg.long)
+        mg.normal(0, 1); x.type("float"); x.to(layout=1); x.unique(dim=0); mg.from_numpy([1]); one_hot(x)
+    """,
+    ValueError: """
+        x.index_add_(0, at, x[0]); x.scatter_(0, at, 1); x.scatter_(0, at[None], 1, reduce="multiply"); x.repeat(2)
+        x.masked_fill_(x[None] > 0, 1); x.normal_(0, -1); x.uniform_(1, 0); x.bernoulli_(2); x.bernoulli_(x + 1)
+        x.roll((1, 1), 0); x.repeat_interleave(at[:1] - 2); x.repeat_interleave(2, output_size=3); at.tril(); x.mm(at)
+        x.unflatten(0, (3, -1)); x.movedim((0, 1), (1, 1)); x[None].t(); x.div_(2, rounding_mode="up"); x.norm("nuc")
+        mg.linalg.norm(x, 2); x.multinomial(3); x.clone(memory_format="channels_last"); mg.set_default_dtype(mg.half)
+        pad(x, (1,)); pad(x, (2, 0), "reflect"); pad(x, (-2, -1)); pad(x, (1, 1), "wrap"); mg.device("cpu", 1)
+        mg.einsum("i", x); mg.einsum("ij->k", x); mg.einsum("ij,j", x); mg.einsum("i,i", at, mg.arange(3))
+        mg.einsum("ii", x[:1]); mg.einsum("i.", x); mg.einsum("ij->ii", x)
+    """,
+    RuntimeError: "leaf.normal_(); leaf.unsqueeze_(0); leaf.index_fill_(0, at, 1); leaf[0].detach_()",
+}
+
+
+@pytest.mark.parametrize("error", BAD_CALLS)
+def test_bad_calls_change_nothing(error):
+    x, at, leaf = mg.ones(2, 2), mg.tensor([1, 0]), mg.ones(2, requires_grad=True)
+    for call in BAD_CALLS[error].strip().replace("\n", ";").split(";"):
+        with pytest.raises(error):
+            eval(call.strip(), vars(mg.functions) | {"mg": mg, "x": x, "at": at, "leaf": leaf})
+            pytest.fail(call)
+    assert (x.tolist(), at.tolist(), leaf.tolist()) == ([[1, 1], [1, 1]], [1, 0], [1, 1])
+
+
+def test_derived_results_are_not_views():
+    x = mg.ones(1, 1)
+    for y in (x.repeat(1, 1), x.repeat_interleave(1), x.cumsum(0), x.prod(0), x.diag(), mg.einsum("ij->ji", x)):
+        y += 1
+    x.to(copy=True).zero_()
+    y = x.repeat(3, 1)
+    y[0] = 5
+    assert (x.tolist(), y.tolist()) == ([[1]], [[5], [1], [1]])
+
+
+def test_derived_reductions_of_halves_round_once(device):
+    ones, large = mg.ones(300, dtype=mg.bfloat16), mg.tensor([300.0, -400], mg.half)
+    assert (ones.cumsum(0)[-1].item(), large.norm().item(), large.std(correction=0).item()) == (300, 500, 350)
+    assert ones[:1].index_add(0, mg.zeros(299, dtype=mg.long), ones[1:]).item() == 300
+    assert (ones.cumsum(0).dtype, large.norm().dtype) == (mg.bfloat16, mg.half)
+
+
+def test_derived_functions_differentiate_twice():
+    def slopes(x):
+        y = x.cumprod(1).std(1).norm() + x.prod() + x.logsumexp(0).index_add(0, mg.tensor([1, 1]), x[0, 1:]).norm(3)
+        return mg.autograd.grad(y + mg.einsum("ij,kj,ik", x, x, x[:, :2]), x, create_graph=True)
+
+    assert mg.gradcheck(slopes, mg.tensor([[0.5, 0, -2], [1, 3, 0.25]], mg.double, requires_grad=True))
+
+
+def test_defaults_and_small_habits():
+    with mg.device("cpu"):
+        mg.set_default_device("meta")
+        assert mg.ones(1).device is mg.get_default_device() is mg.device("meta", 0)
+    assert (mg.ones(1).device, mg.Tensor().shape, round(mg.tensor(2.567), 1)) == ("cpu", (0,), 2.6)
