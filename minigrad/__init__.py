@@ -5,8 +5,10 @@ from math import e, inf, nan, pi
 
 from minigrad import core as core  # isort: skip
 from minigrad import ops as ops  # isort: skip  (registers the ops, which the devices then claim)
-from minigrad import autograd, cuda, linalg, nn, optim, utils, xpu
+from minigrad import amp, autograd, backends, cuda, linalg, nn, optim, utils, xpu
 from minigrad import devices as devices
+from minigrad.amp import GradScaler
+from minigrad.backends import get_float32_matmul_precision, set_float32_matmul_precision
 from minigrad.checks import OpcheckError, check_device, opcheck
 from minigrad.core.device import Device, register_device
 from minigrad.core.dtypes import DType as dtype
@@ -45,6 +47,7 @@ from minigrad.core.modes import (
 from minigrad.core.profile import Profile as profile
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
+from minigrad.cuda import accelerator
 from minigrad.devices.cpu.runtime import thread_count as get_num_threads
 from minigrad.devices.cpu.source import CSource
 from minigrad.devices.cuda.source import CudaSource
@@ -249,32 +252,32 @@ concat, concatenate, greater, less = cat, cat, gt, lt
 # fmt: off
 __all__ = [
     "BoolTensor", "ByteTensor", "CSource", "CompileError", "CudaSource", "Device", "DoubleTensor", "FallbackError",
-    "FloatTensor", "Generator", "HalfTensor", "IntTensor", "LongTensor", "Meta", "OpcheckError", "Size", "Tensor",
-    "abs", "add", "addcdiv", "addcmul", "addmm", "all", "allclose", "amax", "amin", "any", "arange",
-    "are_deterministic_algorithms_enabled", "argmax", "argmin", "argsort", "as_tensor", "autocast", "autograd",
-    "baddbmm", "bernoulli", "bfloat16", "bincount", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bmm",
-    "bool", "broadcast_to", "cat", "cdouble", "ceil", "cfloat", "check_device", "chunk", "clamp", "clamp_max",
-    "clamp_min", "clip", "clone", "compile", "complex", "complex128", "complex64", "concat", "concatenate", "conj",
-    "contiguous_format", "cos", "cuda", "cumprod", "cumsum", "default_generator", "device", "diag", "disable_kernels",
-    "div", "dot", "double", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "exp",
-    "expm1", "eye", "finfo", "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide",
-    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_autocast_dtype", "get_default_device",
-    "get_default_dtype", "get_num_threads", "get_rng_state", "gradcheck", "greater", "gt", "half", "iinfo", "imag",
-    "index_add", "index_copy", "index_fill", "index_put", "index_select", "inf", "inference_mode", "initial_seed",
-    "int", "int32", "int64", "int8", "is_autocast_enabled", "is_complex", "is_floating_point", "is_grad_enabled",
-    "is_inference_mode_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "le", "lerp", "less", "linalg",
-    "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "long", "lt", "manual_seed", "masked_fill", "masked_select", "matmul", "max", "maximum",
-    "mean", "meshgrid", "min", "minimum", "mm", "movedim", "mul", "multinomial", "nan", "nan_to_num", "narrow", "ne",
-    "neg", "nn", "no_grad", "nonzero", "norm", "normal", "numel", "ones", "ones_like", "opcheck", "ops", "optim",
-    "outer", "partial_concat", "permute", "pi", "polar", "pow", "preserve_format", "prod", "profile", "promote_types",
-    "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "real", "reciprocal",
-    "register_device", "register_kernel", "register_op", "relu", "remainder", "repeat_interleave", "reshape", "roll",
-    "rope", "round", "rsqrt", "scatter", "scatter_add", "seed", "select", "set_default_device", "set_default_dtype",
-    "set_grad_enabled", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "strict", "sub", "sum", "swapaxes", "t", "take_along_dim", "tanh", "tensor", "tile",
-    "topk", "transpose", "tril", "triu", "trunc", "uint8", "unbind", "unflatten", "unique", "unsqueeze",
-    "use_deterministic_algorithms", "utils", "var", "var_mean", "view_as_complex", "view_as_real", "viz", "where",
-    "which_kernel", "xpu", "zeros", "zeros_like",
+    "FloatTensor", "Generator", "GradScaler", "HalfTensor", "IntTensor", "LongTensor", "Meta", "OpcheckError", "Size",
+    "Tensor", "abs", "accelerator", "add", "addcdiv", "addcmul", "addmm", "all", "allclose", "amax", "amin", "amp",
+    "any", "arange", "are_deterministic_algorithms_enabled", "argmax", "argmin", "argsort", "as_tensor", "autocast",
+    "autograd", "backends", "baddbmm", "bernoulli", "bfloat16", "bincount", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "bmm", "bool", "broadcast_to", "cat", "cdouble", "ceil", "cfloat", "check_device", "chunk", "clamp",
+    "clamp_max", "clamp_min", "clip", "clone", "compile", "complex", "complex128", "complex64", "concat", "concatenate",
+    "conj", "contiguous_format", "cos", "cuda", "cumprod", "cumsum", "default_generator", "device", "diag",
+    "disable_kernels", "div", "dot", "double", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq",
+    "equal", "erf", "exp", "expm1", "eye", "finfo", "flatten", "flip", "float", "float16", "float32", "float64",
+    "floor", "floor_divide", "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_autocast_dtype",
+    "get_default_device", "get_default_dtype", "get_float32_matmul_precision", "get_num_threads", "get_rng_state",
+    "gradcheck", "greater", "gt", "half", "iinfo", "imag", "index_add", "index_copy", "index_fill", "index_put",
+    "index_select", "inf", "inference_mode", "initial_seed", "int", "int32", "int64", "int8", "is_autocast_enabled",
+    "is_complex", "is_floating_point", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor", "isclose",
+    "isfinite", "isinf", "isnan", "le", "lerp", "less", "linalg", "linspace", "log", "log10", "log1p", "log2",
+    "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "long", "lt", "manual_seed",
+    "masked_fill", "masked_select", "matmul", "max", "maximum", "mean", "meshgrid", "min", "minimum", "mm", "movedim",
+    "mul", "multinomial", "nan", "nan_to_num", "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "norm", "normal",
+    "numel", "ones", "ones_like", "opcheck", "ops", "optim", "outer", "partial_concat", "permute", "pi", "polar", "pow",
+    "preserve_format", "prod", "profile", "promote_types", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "randperm", "real", "reciprocal", "register_device", "register_kernel", "register_op", "relu",
+    "remainder", "repeat_interleave", "reshape", "roll", "rope", "round", "rsqrt", "scatter", "scatter_add", "seed",
+    "select", "set_default_device", "set_default_dtype", "set_float32_matmul_precision", "set_grad_enabled",
+    "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "strict", "sub", "sum", "swapaxes", "t", "take_along_dim", "tanh", "tensor", "tile", "topk", "transpose", "tril",
+    "triu", "trunc", "uint8", "unbind", "unflatten", "unique", "unsqueeze", "use_deterministic_algorithms", "utils",
+    "var", "var_mean", "view_as_complex", "view_as_real", "viz", "where", "which_kernel", "xpu", "zeros", "zeros_like",
 ]
 # fmt: on

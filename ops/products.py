@@ -77,8 +77,7 @@ class _Term(NamedTuple):
 
     def summed(self, but: Container[Label]) -> _Term:
         dims = [dim for dim, label in enumerate(self.labels) if label not in but]
-        x = self.x.sum(dims).to(self.x.dtype) if dims else self.x
-        return _Term(x, [label for label in self.labels if label in but])
+        return _Term(self.x.sum(dims) if dims else self.x, [label for label in self.labels if label in but])
 
     def sizes(self, labels: Sequence[Label]) -> list[int]:
         return [self.x.shape[self.labels.index(label)] for label in labels]

@@ -51,7 +51,7 @@ def _op(name: str, *, reflected: bool = False) -> Any:
     def method(*operands: Any) -> Tensor:
         return dispatch.apply(name, *(operands[::-1] if reflected else operands))
 
-    method.__name__ = name
+    method.__name__ = method.__qualname__ = name
     return method
 
 
@@ -305,8 +305,8 @@ class Tensor(Spellings):
             return aliasing.make_view(self, "reshape", shape=sizes)
         return dispatch.apply("reshape", self, shape=sizes)
 
-    def view(self, *shape: Any) -> Tensor:
-        result = self.reshape(*shape)
+    def view(self, *given: Any, size: Sequence[int] = ()) -> Tensor:
+        result = self.reshape(*given, shape=size)
         if result._view is None:
             raise ValueError(f"view: this tensor's strides do not allow shape {result.shape}; use reshape()")
         return result
@@ -347,8 +347,8 @@ class Tensor(Spellings):
     def mT(self) -> Tensor:
         return self.transpose(-2, -1)
 
-    def expand(self, *shape: Any) -> Tensor:
-        sizes = integers("expand", shape)
+    def expand(self, *given: Any, size: Sequence[int] = ()) -> Tensor:
+        sizes = integers("expand", given or size)
         new_axes = len(sizes) - self.ndim
         sizes = tuple(self.shape[d - new_axes] if n == -1 and d >= new_axes else n for d, n in enumerate(sizes))
         return aliasing.make_view(self, "expand", shape=sizes)
