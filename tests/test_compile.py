@@ -372,13 +372,9 @@ def test_changing_python_value():
 def test_nothing_is_silently_detached():
     w = leaf([1.0])
     y = mg.compile(lambda: w * 2)()
-    for attempt in (
-        (y + w).backward,
-        lambda: mg.autograd.grad(y + w, w),
-        lambda: mg.compile(mg.Tensor.backward)(w * 2),
-    ):
-        with pytest.raises(mg.CompileError, match="cannot cross"):
-            attempt()
+    assert mg.autograd.grad(y + w, w)[0].item() == 3
+    with pytest.raises(mg.CompileError, match="cannot cross"):
+        mg.compile(mg.Tensor.backward)(w * 2)
     assert w.grad is None
 
 

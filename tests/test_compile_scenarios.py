@@ -265,9 +265,8 @@ def test_tape_through_written_arguments_and_gradients_is_not_lost():
     w, buffer = parameter(2), mg.zeros(2)
     mg.compile(lambda view: view.copy_(w * 3))(buffer[:1])
     mg.compile(lambda: (w * w).sum().backward(create_graph=True))()
-    for carrier in (buffer, w.grad):
-        with pytest.raises(mg.CompileError, match="cannot cross"):
-            (carrier.sum() + w.sum()).backward()
+    for carrier, slope in ((buffer, 4), (w.grad, 3)):
+        assert mg.autograd.grad(carrier.sum() + w.sum(), w)[0].sum().item() == slope
 
 
 def test_recompiling_is_bounded():

@@ -518,7 +518,6 @@ def test_a_large_function_is_not_run():
     ("call", "words"),
     [
         (lambda: graph(mg.ones(2)), "does not require grad"),
-        (lambda: graph(mg.compile(mg.exp)(leaf(1.0))), "compiled function's result"),
         (lambda: graph(np.ones(2)), "expected a tensor, a function or a module, got ndarray"),
         (lambda: graph(leaf(1.0), leaf(2.0)), "takes no arguments"),
         (lambda: graph(lambda: None), "calls no op"),

@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from minigrad.compiler import pytree
-from minigrad.compiler.graph import Graph, Var
+from minigrad.compiler.graph import Graph, Node, Var
 from minigrad.compiler.guards import Guards
 from minigrad.core import aliasing, hooks, tape
 from minigrad.core.meta import Meta
 from minigrad.core.modes import CompileError, Switch, user_line
-from minigrad.core.registry import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
+
+if TYPE_CHECKING:
+    from minigrad.compiler.backward import Backward
 
 Standing = Literal["constant", "leaf", "computed"]
 _cell_of, _edge_of = operator.attrgetter("_cell"), operator.attrgetter("_edge")
@@ -29,19 +31,15 @@ def standing(tensor: Tensor) -> Standing:
     return "constant" if edge is None else "leaf" if edge.node.op is None else "computed"
 
 
-def _refuse(*args: Any) -> None:
-    raise CompileError(
-        "backward cannot cross the edge of a compiled function. Put the forward pass and backward() inside "
-        "the same one, or detach() the tensor that crosses."
-    )
-
-
-_BARRIER = Op("compiled", _refuse, _refuse, _refuse, saves="nothing")
+_CANNOT_CROSS = (
+    "a backward() inside a compiled function cannot cross into a tape outside it. Call backward() outside, move the "
+    "earlier part of the forward pass inside, or detach() the tensor that crosses."
+)
 
 
 def barrier(meta: Meta) -> tape.Edge:
-    """Stands for the tape on the other side of the function's edge, so nothing is silently detached."""
-    return tape.Edge(tape.Node(_BARRIER, output_metas=(meta,), source=user_line()))
+    """Stands for the tape outside the function, so that nothing is silently detached."""
+    return tape.dead_end("compiled", meta, CompileError, _CANNOT_CROSS)
 
 
 @dataclass(eq=False)
@@ -76,14 +74,19 @@ class Output:
     """A tensor that a run makes."""
 
     var: Var
-    taped: bool  # is its gradient still wanted?
+    is_leaf: bool = False  # that requires grad
+    #: Is it handed out where it lies, in a Home? That pays if it is likely to be gone before the next run.
+    housed: bool = False
+
+    def key(self) -> Any:
+        return self.var.number
 
 
 class Effect(NamedTuple):
     """Something to do to a real tensor after each run."""
 
     kind: Literal["write", "data", "grad", "standing"]
-    place: Place
+    place: Place | Output
     value: Any
 
 
@@ -96,6 +99,12 @@ class Capture:
     result_tree: Any = None
     results: list[Place | Output] = field(default_factory=list)
     eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
+    # If gradients are still wanted after the call, it goes on the caller's tape:
+    backward: Backward | None = None
+    carriers: list[Place | Output] = field(default_factory=list)  # the Node's outputs
+    sources: list[Place] = field(default_factory=list)  # its inputs
+    new_leaves: list[Place | Output] = field(default_factory=list)  # more inputs, which the function made leaves
+    saved: list[Output] = field(default_factory=list)
     # It applies as long as these hold:
     guards: Guards = field(default_factory=Guards)
     grad_guards: list[tuple[Place, bool]] = field(default_factory=list)  # was that `.grad` None?
@@ -174,17 +183,30 @@ class Capture:
 
     @functools.cached_property
     def outputs(self) -> list[Output]:
-        """What `finish` needs. The graph's other outputs are state, which is updated where it lies."""
+        """What a run hands out. The graph's other outputs are state, which is updated where it lies."""
+        return [*self._tensors, *self.saved]
+
+    @functools.cached_property
+    def _tensors(self) -> list[Output]:
         return [x for x in (*self.results, *(effect.value for effect in self.effects)) if isinstance(x, Output)]
 
-    def finish(self, arguments: Sequence[Tensor], values: dict[Var, Value]) -> Any:
+    def finish(
+        self,
+        arguments: Sequence[Tensor],
+        values: dict[Var, Value],
+        new_node: Callable[[list[Tensor]], tape.Node] | None = None,
+    ) -> Any:
         """Given the outputs of a run, do what the function would have done, and return its result."""
-        made = {x: Tensor._of(values[x.var], barrier(x.var.meta) if x.taped else None) for x in self.outputs}
+        made = {x: Tensor._of(values[x.var], None) for x in self._tensors}
+        for output, tensor in made.items():
+            if output.is_leaf:
+                tensor.requires_grad = True
 
         def real(x: Any) -> Any:
             return x.find(arguments) if isinstance(x, Place) else made.get(x, x)
 
-        results = [*map(real, self.results)]
+        results, carriers, leaves = ([*map(real, group)] for group in (self.results, self.carriers, self.new_leaves))
+        sources = [aliasing.snapshot(real(place), taped=True) for place in self.sources]
         effects = [
             (kind, real(place), real(value).data if kind == "data" else real(value))
             for kind, place, value in self.effects
@@ -195,19 +217,20 @@ class Capture:
                     aliasing.write(tensor, value)
             elif kind in ("data", "grad"):
                 setattr(tensor, kind, value)
-            elif value == "computed":
-                base = tensor._view.base if tensor._view else tensor
-                base._edge = barrier(base.meta)
             else:
                 tensor._edge = None
                 tensor.requires_grad = value == "leaf"
+        if new_node is not None:
+            node = new_node([*sources, *leaves])
+            for i, tensor in enumerate(carriers):
+                _give_edge(tensor, tape.Edge(node, i))
         self.guards.redo_writes()
         return pytree.rebuild(self.result_tree, results)
 
     def check_same(self, other: Capture) -> None:
         """Two traces of one call differ only if the function reads a Python value that changes."""
         advice = "Pass what changes as an argument or keep it in a tensor, and update tensors in place."
-        for old, new in zip(self.graph.nodes, other.graph.nodes, strict=False):
+        for old, new in zip(self._all_nodes(), other._all_nodes(), strict=False):
             if old.key() != new.key():
                 raise CompileError(
                     f"{new.origin.source}: this line depends on a Python value that changes between calls: "
@@ -219,14 +242,25 @@ class Capture:
                 f"when it was traced again. {advice}"
             )
 
+    def _all_nodes(self) -> list[Node]:
+        return self.graph.nodes + (self.backward.nodes if self.backward else [])
+
     def _outline(self) -> Any:
         return (
-            len(self.graph.nodes),
+            len(self._all_nodes()),
             [var.number for var in self.graph.outputs],
             [id(state.cell) for state in self.states],
             [(effect.kind, effect.place.key()) for effect in self.effects],
             self.result_tree,
         )
+
+
+def _give_edge(tensor: Tensor, edge: tape.Edge) -> None:
+    if tensor._view is None:
+        tensor._edge = edge
+    else:  # an argument that was written; its base joins the tape
+        with Switch(grad=True):
+            aliasing.write(tensor, Tensor._of(tensor._now()._cell.value, edge))
 
 
 def _interchangeable(a: Tensor, b: Tensor) -> bool:

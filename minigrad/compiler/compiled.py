@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 import types
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from minigrad.compiler import plan as plans
 from minigrad.compiler import pytree
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.capture import Capture, standing
 from minigrad.compiler.explain import Report
 from minigrad.compiler.naming import NamingTrace
 from minigrad.compiler.plan import Plan
+from minigrad.compiler.taped import TapedPlan
 from minigrad.compiler.trace import capture
 from minigrad.core import aliasing
 from minigrad.core.modes import modes
@@ -27,16 +27,12 @@ from minigrad.core.tensor import Tensor
 
 MAX_PLANS = 16
 
-# Plans share state and scratch memory, so one runs at a time. A forked child starts with a free lock.
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
-
 
 @dataclass(eq=False)
 class _Entry:
     key: Hashable
     capture: Capture
-    plan: Plan | None  # None if one of its devices has no backend
+    plan: Plan | TapedPlan | None  # None if one of its devices has no backend
     settings: list[tuple[Backend, Hashable]]
     confirmed: bool = False  # has a second trace agreed with the first?
 
@@ -45,24 +41,29 @@ class _Entry:
 
 
 class Compiled:
-    """A compiled function. `compilations` counts the plans that were built for it."""
+    """A compiled function."""
 
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._check = function, check
         self._entries: list[_Entry] = []  # the most recently used comes first
         self._turned_away: deque[Hashable] = deque(maxlen=4 * MAX_PLANS)
-        self.compilations = 0
+        self._built: Counter[str] = Counter()
+
+    @property
+    def compilations(self) -> int:
+        """How many plans were built for it, forward and backward."""
+        return self._built.total()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if modes.trace is None and modes.observer is None:  # an outer trace or an observer must see each op
             tree, tensors = pytree.flatten((args, kwargs))
-            with _lock:
+            with plans.lock:
                 if (plan := self._plan(tree, tensors)) is not None:
                     return plan.run(tensors)
         return self._function(*args, **kwargs)
 
-    def _plan(self, tree: pytree.Tree, tensors: list[Tensor]) -> Plan | None:
+    def _plan(self, tree: pytree.Tree, tensors: list[Tensor]) -> Plan | TapedPlan | None:
         """None means: run this call eagerly."""
         switches = modes.grad, modes.inference, modes.autocast, modes.default_devices
         context = switches, modes.kernel_generation, modes.disabled
@@ -84,8 +85,9 @@ class Compiled:
         if None in backends:
             self._entries.insert(0, _Entry(key, captured, None, [], confirmed=True))
         else:
-            self._entries.insert(0, _Entry(key, captured, Plan(captured), [(x, x.settings()) for x in backends]))
-            self.compilations += 1
+            plan = TapedPlan(captured, captured.backward, self._built) if captured.backward else Plan(captured)
+            self._entries.insert(0, _Entry(key, captured, plan, [(x, x.settings()) for x in backends]))
+            self._built["forward"] += 1
         return self._entries[0].plan
 
     def _make_room(self, key: Hashable) -> bool:

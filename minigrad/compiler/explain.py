@@ -109,7 +109,22 @@ class Report:
     def arena_bytes(self) -> int:
         state = {self._schedule.inputs[state.before] for state in self._capture.states}
         state.update(self._schedule.inputs[copy.before] for copy in self._schedule.copies)
+        state.update(self._schedule.results[x.var] for x in self._capture.saved)
         return sum(plan_arenas(self._schedule, state)[1].values())
+
+    @functools.cached_property
+    def backward(self) -> Report | None:
+        """Of a `backward()` after the call, in which every result that requires grad gets a gradient."""
+        traced = self._capture.backward
+        if traced is None or not any(traced.gradients):
+            return None
+        given = [i for i in range(len(traced.seeds)) if i not in traced.failures]
+        return Report(traced.capture(given, [True] * len(traced.gradients)), self._target)
+
+    @property
+    def saved_bytes(self) -> int:
+        """What a call keeps for that backward, beside its arguments and the weights."""
+        return sum(x.var.meta.nbytes for x in self._capture.saved)
 
     def _backend(self, device: Device) -> Backend:
         return (self._target or device).backend() or known_device("cpu").backend()
@@ -150,7 +165,10 @@ class Report:
             f"after simplifying, {len(self._schedule.work):,} loops and calls, {len(self._schedule.groups):,} after "
             f"fusing, {self.launches:,} after batching; graph(after=...) lists each",
         ]
-        return "\n\n".join(["\n".join(lines), *map(str, self.kernels)])
+        parts = ["\n".join(lines), *map(str, self.kernels)]
+        if self.backward is not None:
+            parts += [f"The backward pass, for which {amount(self.saved_bytes)} is saved:", str(self.backward)]
+        return "\n\n".join(parts)
 
     __repr__ = __str__
 

@@ -2,12 +2,15 @@
 
 Every address is fixed, which is what lets a GPU replay the step as one graph. Arguments are copied in and
 results copied out, unless the backend can find them anew at each run. State stays in its Home and is updated there.
+What a forward saves for its backward, and the gradients from that, get Homes too, and are handed out without a copy.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -29,6 +32,10 @@ from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Home, Value
 
+# Plans share state and scratch memory, so one runs at a time. A forked child starts with a free lock.
+lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(lock=threading.RLock()))
+
 
 def _backend(device: Device) -> Backend:
     backend = device.backend()
@@ -49,7 +56,8 @@ class Plan:
                 home = state.cell.home  # other compiled functions may use it too
                 if home is None or home in taken or home.meta != buffer.meta:
                     home = Home(buffer.meta)
-                home.claim(state.cell)
+                if state.cell.value.data is not home.array:
+                    home.claim(state.cell)
                 taken.add(home)
                 self._homes.append((state, home))
                 self._arrays[buffer] = home.array
@@ -57,6 +65,9 @@ class Plan:
         self._arrays.update((copy.buffer, copy.array) for copy in self._copies)
         feeds = [(place, scheduled.inputs[var]) for var, place in capture.feeds.items()]
         results = [x for x in dict.fromkeys(scheduled.results.values()) if x in used and x.constant is None]
+        self.homes = {state.before: home for state, home in self._homes}
+        self._housed = self._house({x.var: scheduled.results[x.var] for x in capture.outputs if x.housed}, {*results})
+        results = [x for x in results if x not in self._housed]
         self._lent = [(place, x) for place, x in feeds if x in used and not _backend(x.meta.device).fixes_addresses]
         self._fresh = [x for x in results if not _backend(x.meta.device).fixes_addresses]
         self._passing = {*self._fresh, *(buffer for _, buffer in self._lent)}  # they have arrays only during a run
@@ -71,6 +82,14 @@ class Plan:
             for var, buffer in scheduled.results.items()
         ]
         self._stages = self._build(scheduled.launches)
+
+    def _house(self, wanted: dict[Var, Buffer], own: set[Buffer]) -> dict[Buffer, Home]:
+        housed: dict[Buffer, Home] = {}
+        for var, buffer in wanted.items():
+            if buffer in own and buffer not in housed and var.meta.numel:
+                housed[buffer] = self.homes[var] = Home(var.meta)
+                self._arrays[buffer] = housed[buffer].array.reshape(buffer.meta.shape)
+        return housed
 
     def _array(self, buffer: Buffer) -> Any:
         buffer, meta = buffer.memory, buffer.memory.meta
@@ -112,6 +131,9 @@ class Plan:
         return stages
 
     def run(self, arguments: Sequence[Tensor]) -> Any:
+        return self.capture.finish(arguments, self.compute(arguments))
+
+    def compute(self, arguments: Sequence[Tensor]) -> dict[Var, Value]:
         for place, array in self._feeds:
             tensor = place.find(arguments)._now()
             tensor.device.assign(array, tensor._cell.value.data)
@@ -121,6 +143,8 @@ class Plan:
         for state, home in self._homes:
             if state.after is not None or state.cell.value.data is not home.array:
                 home.claim(state.cell)
+        for home in self._housed.values():
+            home.clear()
         try:
             for value, buffer in lent:  # only now, since a claim moves any that lay in a Home
                 self._arrays[buffer] = value.meta.device.backend().contiguous(value.data)
@@ -128,16 +152,19 @@ class Plan:
                 self._arrays[buffer] = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
             for stage in self._stages:
                 stage()
-            values = {var: Value(self._result(var, buffer, fixed), var.meta) for var, buffer, fixed in self._results}
+            values = {var: self._result(var, buffer, fixed) for var, buffer, fixed in self._results}
         finally:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
         for copy in self._copies:
             copy.matches = weakref.ref(copy.state.cell.value)
-        return self.capture.finish(arguments, values)
+        return values
 
-    def _result(self, var: Var, buffer: Buffer, fixed: Any) -> Any:
-        return self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
+    def _result(self, var: Var, buffer: Buffer, fixed: Any) -> Value:
+        if (home := self._housed.get(buffer)) is not None:
+            return Value(home.array if home.meta == var.meta else fixed, var.meta, home)
+        data = self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
+        return Value(data, var.meta)
 
 
 class _Rounded:

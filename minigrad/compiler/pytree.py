@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -68,6 +69,12 @@ def rebuild(tree: Tree, tensors: Sequence[Any]) -> Any:
     for name, child in zip(tree.label, children, strict=True):
         store(container, name, child)
     return container
+
+
+def list_with_gaps(filled: list[bool]) -> Tree:
+    """The Tree of a list of tensors and Nones."""
+    numbers = itertools.count()
+    return Tree(list, None, tuple(Tree(Tensor, next(numbers)) if each else _visit(None, {}) for each in filled))
 
 
 def plain_values(tree: Tree) -> list[Any]:

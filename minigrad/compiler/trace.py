@@ -16,10 +16,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minigrad.compiler import pytree
+from minigrad.compiler.backward import Backward, Flow
 from minigrad.compiler.capture import Capture, Effect, Output, Place, State, barrier, standing
 from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.core import aliasing, hooks
+from minigrad.core import aliasing, autograd, hooks
 from minigrad.core.meta import Meta
 from minigrad.core.modes import CompileError, Decompose, Dispatched, Observer, Source, Switch, modes, user_line
 from minigrad.core.tape import Edge
@@ -43,6 +44,7 @@ class _Link:
 
 class Trace:
     observer: Observer | None = None
+    differentiates = True  # does it go on with the backward of results that are still on the tape?
 
     def __init__(self, bound: set[Hashable]) -> None:
         self.token, self.bound = object(), bound
@@ -138,9 +140,15 @@ class Trace:
             self.capture.eager_launches.pop(position, None)
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
+        advice = (
+            "Keep every shape fixed: select with mg.where or masked_fill, or let each expert see all tokens and "
+            "multiply by its gate."
+            if "shape" in wanted_for or "size" in wanted_for
+            else "Return the tensor and look at it outside, or select with mg.where."
+        )
         raise CompileError(
             f"{user_line()}: {wanted_for} needs a tensor's data, which does not exist while mg.compile traces. "
-            "Return the tensor and look at it outside, or select with mg.where."
+            f"{advice} Or leave this line eager, and compile the modules around it: gradients pass through them."
         )
 
     def touch_grad(self, twin: Tensor, *, reading: bool) -> None:
@@ -161,14 +169,18 @@ class Trace:
         return found
 
     def call_hook(self, hook: hooks.Hook, x: Tensor) -> Any:
+        link = self.links.get(x)  # a hook may look its parameter up in a dict, so it gets the real one
+        given = link.real if link and link.place.outside is not None else x
+        return self.run_hook(lambda: hook.function(given), hook.source)
+
+    def run_hook(self, call: Callable[[], Any], source: Source) -> Any:
         """A hook is traced like any other code. One that computes nothing is there for what a plan cannot replay."""
-        link, before = self.links.get(x), len(self.capture.graph.nodes)
-        result = hook.function(link.real if link and link.place.outside is not None else x)
-        if result is None and len(self.capture.graph.nodes) == before:
+        before = len(self.capture.graph.nodes), self._contents()
+        result = call()
+        if result is None and (len(self.capture.graph.nodes), self._contents()) == before:
             raise CompileError(
-                f"{hook.source}: this hook changes no tensor, and its Python code would not run in a compiled "
-                "backward pass. Let it write into a tensor with copy_(), or put it on a tensor outside the compiled "
-                "function and call backward() there."
+                f"{source}: this hook changes no tensor, and its Python code would not run in a compiled function. "
+                "Remove it, or put it on a module or tensor that is used outside the compiled part."
             )
         return result
 
@@ -188,15 +200,15 @@ class Trace:
 
     # Afterwards
 
-    def _output(self, cell: Cell, taped: bool = False) -> Output:
+    def _output(self, cell: Cell, is_leaf: bool = False) -> Output:
         self.capture.graph.outputs.append(cell.value.data)
-        return Output(cell.value.data, taped)
+        return Output(cell.value.data, is_leaf)
 
     def _reference(self, tensor: Tensor) -> Place | Output:
         """How to get, after a run, the real tensor that this one stands for."""
         twin = aliasing.current(tensor)
         if twin not in self.links and twin not in self.outputs:
-            self.outputs[twin] = self._output(twin._cell, _still_taped(twin))
+            self.outputs[twin] = self._output(twin._cell, _is_leaf(twin))
         return self.links[twin].place if twin in self.links else self.outputs[twin]
 
     def note_result(self, result: Any) -> None:
@@ -213,20 +225,79 @@ class Trace:
         by_cell = {link.cell: link.place for link in links if link.real._view is None}
         for link in links:
             twin, place = link.twin, link.place
-            for hook in hooks.on(link.edge):
-                raise CompileError(
-                    f"{hook.source}: a compiled function cannot leave a hook, or retain_grad(), on a tensor from "
-                    "outside it. Register it outside."
-                )
             if place.outside is None and link.cell.value.data is not link.var:
                 effects.append(Effect("write", place, self._output(link.cell)))
             if twin._cell is not link.cell:
                 effects.append(Effect("data", place, by_cell.get(twin._cell) or self._output(twin._cell)))
-            if twin._edge is not link.edge:
-                now = standing(twin) if standing(twin) == "leaf" or _still_taped(twin) else "constant"
-                effects.append(Effect("standing", place, now))
+            if twin._edge is not link.edge and (_is_leaf(twin) or not _still_taped(twin)):
+                effects.append(Effect("standing", place, "leaf" if _is_leaf(twin) else "constant"))
             if link.grad_touched and not (link.first_grad and link.first_grad[0] is twin._grad):
                 effects.append(Effect("grad", place, None if twin._grad is None else self._reference(twin._grad)))
+        for twin, output in list(self.outputs.items()):
+            if twin._grad is not None:
+                effects.append(Effect("grad", output, self._reference(twin._grad)))
+        if self.differentiates:
+            self._note_tape()
+
+    def _note_tape(self) -> None:
+        """Find the tensors whose gradient is still wanted after the call, and trace their backward."""
+        capture = self.capture
+        outliving: dict[Tensor, Place | Output] = {**self.outputs}
+        outliving.update((twin, link.place) for twin, link in self.links.items() if twin._edge is not link.edge)
+        leaves = {twin._edge: x for twin, x in outliving.items() if twin._edge and _is_leaf(twin)}
+        carriers = [(twin._edge, x) for twin, x in outliving.items() if twin._edge and not _is_leaf(twin)]
+        carriers = [(edge, x) for edge, x in carriers if not edge.node.released]
+        for edge in (*self.ends, *leaves, *(edge for edge, _ in carriers)):
+            for hook in hooks.on(edge):
+                if not edge.node.edges or hook.kind == "retain":
+                    raise CompileError(
+                        f"{hook.source}: a compiled function cannot leave a hook, or retain_grad(), on a tensor that "
+                        "outlives the call. Register it outside."
+                    )
+        if carriers:
+            capture.carriers, capture.new_leaves = [x for _, x in carriers], list(leaves.values())
+            capture.sources = [link.place for link in self.ends.values()]
+            capture.backward = self._backward([edge for edge, _ in carriers], [*self.ends, *leaves])
+            capture.backward.split_from(capture)
+
+    def _backward(self, results: list[Edge], sources: list[Edge]) -> Backward:
+        """A failure is an error only once that backward is called for."""
+        nodes, launches = self.capture.graph.nodes, self.capture.eager_launches
+        first, failures = len(nodes), {}
+        seeds = [self._value(edge.node.output_metas[edge.output], user_line()) for edge in results]
+
+        def attempt(chosen: list[int]) -> Flow | str:
+            self.not_launched(first)
+            del nodes[first:]
+            flow, before = Flow(self.observer, chosen), self._contents()
+            try:
+                with Switch(observer=flow):
+                    start = [(results[i], Tensor._of(seeds[i], None)) for i in chosen]
+                    autograd.walk(start, set(sources), retain_graph=True, create_graph=False)
+            except Exception as error:
+                return str(error) if isinstance(error, RuntimeError) else repr(error)
+            if self._contents() != before:
+                return "it writes a tensor, or a .grad, from outside. Put backward() inside the compiled function."
+            return flow
+
+        everything = list(range(len(results)))
+        if isinstance(flow := attempt(everything), str):
+            alone = [flow] if len(results) == 1 else [attempt([i]) for i in everything]
+            failures = {i: why for i, why in enumerate(alone) if isinstance(why, str)} or dict.fromkeys(
+                everything, flow
+            )
+            flow = attempt([i for i in everything if i not in failures])
+        assert isinstance(flow, Flow)
+        own = {at: launches.pop(at) for at in range(first, len(nodes)) if at in launches}
+        backward = flow.backward([seed.data for seed in seeds], nodes[first:], results, sources)
+        backward.failures, backward.eager_launches = failures, own
+        del nodes[first:]
+        return backward
+
+    def _contents(self) -> list[tuple[Any, ...]]:
+        """Of the twins that no longer are as they began."""
+        now = [(link, link.twin._cell.value, link.twin._grad) for link in self.links.values()]
+        return [(id(x), value, id(grad)) for x, value, grad in now if value.data is not x.var or grad is not None]
 
     def check_escapes(self) -> None:
         """With the twins gone, any traced value still alive is held by the user's code."""
@@ -239,6 +310,11 @@ class Trace:
                 f"{escaped[-1]}: a tensor made here is kept outside the compiled function, where it would have no "
                 "data. Return it, or write it into an existing tensor with copy_()."
             )
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    leaf = tensor._edge and tensor._edge.node.leaf
+    return bool(leaf and leaf() is tensor)
 
 
 def _still_taped(tensor: Tensor) -> bool:
@@ -257,7 +333,7 @@ def capture(
     while True:
         trace = new_trace(bound)
         try:
-            with Switch(trace=trace, observer=trace.observer):
+            with Switch(trace=trace, observer=trace.observer, region=None):
                 _call(trace, function, tree, arguments)
         except Exception:
             if not trace.capture.entangled(arguments):

@@ -16,7 +16,7 @@ from minigrad.core import tensor as tensors
 from minigrad.core.execute import as_tuple
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Switch, modes, scoped
-from minigrad.core.tape import CustomNode, Edge, Node
+from minigrad.core.tape import CustomNode, Edge, Node, Saved
 from minigrad.core.value import Value
 
 if TYPE_CHECKING:
@@ -114,6 +114,7 @@ def walk(
     pending: dict[Node, dict[int, Tensor]] = {}
     queue: list[tuple[int, Node]] = []
     found: dict[Edge, Tensor] = {}
+    recomputed: dict[object, dict[int, Saved]] = {}  # by checkpoint
     observer = modes.observer
 
     def send(sender: Node | None, gradients: list[tuple[Edge, Tensor]]) -> None:
@@ -148,7 +149,10 @@ def walk(
             if useful is not None:
                 needs = tuple([edge is not None and edge.node in useful for edge in node.edges])
             if any(needs) if node.edges else Edge(node) not in found:
-                send(node, _apply_rule(node, sums, needs))
+                if node.dropped is None:
+                    send(node, _apply_rule(node, sums, needs))
+                else:
+                    send(node, _apply_recomputed(node, sums, needs, recomputed))
                 if release:
                     node.release()
     finally:
@@ -197,7 +201,10 @@ def _apply_rule(node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...]) ->
             "pass retain_graph=True to the earlier backward, or run the forward again"
         )
     modes.within, modes.source, modes.scope = f"{op.name}_backward", node.source, node.scope
-    gradients = node.gradients(sums, needs) if isinstance(node, CustomNode) else _by_op(node, op, sums, needs)
+    if isinstance(node, CustomNode) and node.edges:
+        gradients = node.gradients(sums, needs)
+    else:
+        gradients = _by_op(node, op, sums, needs)
     sent = []
     for gradient, needed, edge, meta in zip(gradients, needs, node.edges, node.input_metas, strict=False):
         if needed and edge and meta and gradient is not None:
@@ -205,6 +212,23 @@ def _apply_rule(node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...]) ->
                 raise TypeError(f"{op.name}: backward must give tensors or None, got a {type(gradient).__name__}")
             sent.append((edge, gradient if gradient.meta == meta else _fit(op.name, gradient, meta)))
     return sent
+
+
+def _apply_recomputed(
+    node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...], recomputed: dict[object, dict[int, Saved]]
+) -> list[tuple[Edge, Tensor]]:
+    """The first Node of a checkpoint that the walk meets has the function run again, for all of them."""
+    assert node.dropped is not None
+    again, number = node.dropped
+    if again not in recomputed:
+        recomputed[again] = again()
+    node.saved_inputs, node.saved_outputs = recomputed[again].pop(number)
+    if not recomputed[again]:
+        del recomputed[again]  # and with it the function's arguments
+    try:
+        return _apply_rule(node, sums, needs)
+    finally:
+        node.drop_saved()
 
 
 def _by_op(node: Node, op: Any, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> Sequence[Any]:

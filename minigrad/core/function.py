@@ -164,7 +164,6 @@ def _recorded(
     if modes.grad and any(ctx.needs_input_grad):
         numbers = {position: number for number, position in enumerate(outputs)}
         node = _FunctionNode(function=cls, ctx=ctx, positions=[*map(numbers.get, range(len(results)))])
-        node.stand_for(op, before, metas)
         own: dict[int, int | None] = {}  # by id: the outputs, where a saved one must find its edge
         for position, output in outputs.items():
             key = id(results[position])
@@ -173,6 +172,7 @@ def _recorded(
             if key in dirty or key not in map(id, args):
                 own.setdefault(key, output._edge and output._edge.output)
         node.save(saved, own)
+        node.stand_for(op, before, metas)
     if modes.observer is not None and values:
         modes.observer.called(Dispatched(op, None, {}, metas), inputs, values, node)
     for position, output in outputs.items():

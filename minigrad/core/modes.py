@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from minigrad.core.meta import Meta
     from minigrad.core.profile import Profile
     from minigrad.core.registry import Op
-    from minigrad.core.tape import Edge, Node
+    from minigrad.core.tape import Edge, Node, Region
     from minigrad.core.tensor import Tensor
     from minigrad.core.value import Value
 
@@ -55,6 +55,7 @@ class Tracer(Protocol):
     def touch_grad(self, twin: Tensor, *, reading: bool) -> None: ...
     def outside_hooks(self, edge: Edge) -> list[Hook]: ...
     def call_hook(self, hook: Hook, x: Tensor) -> Any: ...
+    def run_hook(self, call: Callable[[], Any], source: Source) -> Any: ...
     def adopt(self, owner: object) -> None: ...  # a module or optimizer that lives only inside the trace
     def owns(self, owner: object) -> bool: ...
     def reads(self, owner: object, table: dict[str, Any], key: str) -> None: ...
@@ -92,6 +93,7 @@ class Modes(threading.local):
     autocast: tuple[tuple[str, dtypes.DType], ...] = ()  # (device type, half type)
     trace: Tracer | None = None
     observer: Observer | None = None
+    region: Region | None = None  # the checkpoint that is running
     profiles: tuple[Profile, ...] = ()
     label: str | None = None  # the row of the profiles, for a device that counts itself
     strict = False

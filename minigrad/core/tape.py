@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Scope, Source, modes, user_line
@@ -34,6 +34,16 @@ class Edge(NamedTuple):
     output: int = 0
 
 
+Saved = tuple[Sequence[Any], Sequence[Value]]  # a Node's saved inputs and outputs
+
+
+class Region(Protocol):
+    """A run of a checkpointed function. It is shown each Node that saves something, and what comes from outside."""
+
+    def takes(self, node: Node) -> None: ...
+    def uses(self, x: Tensor) -> None: ...
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
     op: Op | None = None  # None for a leaf
@@ -51,6 +61,8 @@ class Node:
     leaf: weakref.ref[Tensor] | None = None
     released: bool = False
     hooks: dict[int, Hook] | None = None
+    #: In a checkpoint: a function that computes again what its Nodes saved, and this one's number among them.
+    dropped: tuple[Callable[[], dict[int, Saved]], int] | None = None
     #: A Node is always younger than the Nodes of its inputs.
     time: int = field(default_factory=_clock.__next__)
 
@@ -71,19 +83,27 @@ class Node:
             input_metas.append(x.meta if type(x) is Value else None)
             saved.append(x if i in kept or type(x) is not Value else None)
         saved_outputs = outputs if op.saves in ("outputs", "both") else ()
-        return Node(op, attrs, edges, tuple(input_metas), metas, saved, saved_outputs, {}, user_line(), modes.scope)
+        node = Node(op, attrs, edges, tuple(input_metas), metas, saved, saved_outputs, {}, user_line(), modes.scope)
+        if modes.region is not None and op.saves != "nothing":
+            modes.region.takes(node)
+        return node
 
     def note_outside(self, position: int, x: Tensor) -> None:
         value = x._cell.value
         holds = x._view.value if x._view else value
         limit = KEPT_BYTES if x._edge is None else KEPT_LEAF_BYTES
         self.outside[position] = value if holds.meta.nbytes <= limit else weakref.ref(value)
+        if modes.region is not None:
+            modes.region.uses(x)
+
+    def drop_saved(self) -> None:
+        if self.op is not None and self.op.saves != "nothing":
+            self.saved_inputs, self.saved_outputs = [None if type(x) is Value else x for x in self.saved_inputs], ()
 
     def release(self) -> None:
         """Free the saved values. The op, Metas, source and edges last as long as the output does."""
-        if self.op is not None and self.op.saves != "nothing":
-            self.saved_inputs = [None if type(x) is Value else x for x in self.saved_inputs]
-        self.saved_outputs, self.released = (), True
+        self.drop_saved()
+        self.dropped, self.released = None, True
 
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else 'leaf'}>"
@@ -102,6 +122,8 @@ class CustomNode(Node):
         for position, x in enumerate(inputs):
             if x is not None and (x._edge is None or x._edge.node.op is None):
                 self.note_outside(position, x)
+        if modes.region is not None and self.saved_outputs:
+            modes.region.takes(self)
 
     def gradients(self, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> Sequence[Any]:
         """One for each input, or None. `sums` has those of the outputs that got any."""
@@ -118,7 +140,7 @@ def _not_an_op(*args: Any, **attrs: Any) -> NoReturn:
 @functools.lru_cache(256)
 def label(name: str, saves: bool) -> Op:
     """What a CustomNode has for an op. It is not registered, and cannot be called."""
-    return Op(name, _not_an_op, _not_an_op, _not_an_op, saves="both" if saves else "nothing")
+    return Op(name, _not_an_op, _not_an_op, lambda *args: (), saves="both" if saves else "nothing")
 
 
 def dead_end(name: str, meta: Meta, error: type[Exception], message: str) -> Edge:

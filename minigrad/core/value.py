@@ -37,7 +37,7 @@ class Value:
 class Cell:
     """What a tensor shares with its `detach()` and `.data`."""
 
-    __slots__ = ("home", "value")
+    __slots__ = ("__weakref__", "home", "value")
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -63,6 +63,11 @@ class Home:
         if len(self.tenants) != 2 or self.tenants[0]() is not None:  # from step to step, the last one has just died
             self._evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does
         del self.tenants[:-1]
+
+    def clear(self) -> None:
+        """It is about to get other contents."""
+        self._evict()
+        self.tenants.clear()
 
     def _evict(self, but: Value | None = None) -> None:
         for tenant in self.tenants:

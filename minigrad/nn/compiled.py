@@ -15,7 +15,7 @@ class CompiledModule(Module):
 
     def __init__(self, module: Module, check: bool) -> None:
         shared = {"_members": module._members, "_buffers": module._buffers}
-        vars(self).update(shared, _module=module, _compiled=Compiled(module, check))
+        vars(self).update(shared, _hooks=(), _module=module, _compiled=Compiled(module, check))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
@@ -23,6 +23,10 @@ class CompiledModule(Module):
     @property
     def forward(self) -> Compiled:  # no method, so that it opens no Scope beside the wrapped module's
         return self._compiled
+
+    @property
+    def _orig_mod(self) -> Module:
+        return self._module
 
     def train(self, mode: bool = True) -> Self:
         self._module.train(mode)
@@ -37,14 +41,34 @@ class CompiledModule(Module):
         setattr(self._module, name, value)
 
 
-def compile(function: Callable[..., Any] | None = None, *, check: bool = False) -> Any:
-    """Compile a function of tensors, with any `backward()` and optimizer step inside it, or a module.
+_MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+def compile(
+    model: Callable[..., Any] | None = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: str = "inductor",
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    disable: bool = False,
+    check: bool = False,
+) -> Any:
+    """Compile a module, or a function of tensors. `backward()` and an optimizer's step may be inside it or after it.
 
     The Python code runs on the first two calls of each kind, to be traced, and not after that. With
     `check=True` it is traced at every call, to catch an outside Python value that changes.
+    `fullgraph`, `dynamic` and `mode` are hints: there always is one graph for each shape, built in one way.
     """
-    if function is None:
-        return functools.partial(compile, check=check)
-    if not callable(function):
-        raise TypeError(f"compile: expected a function or a module, got {type(function).__name__}")
-    return CompiledModule(function, check) if isinstance(function, Module) else Compiled(function, check)
+    if mode not in _MODES:
+        raise ValueError(f"compile: mode must be one of {_MODES}, got {mode!r}")
+    if backend != "inductor" or options:
+        raise ValueError("compile: there is one backend for each device, with no options; disable=True runs eagerly")
+    if model is None:
+        return functools.partial(compile, disable=disable, check=check)
+    if not callable(model):
+        raise TypeError(f"compile: expected a function or a module, got {type(model).__name__}")
+    if disable:
+        return model
+    return CompiledModule(model, check) if isinstance(model, Module) else Compiled(model, check)

@@ -15,8 +15,7 @@ from minigrad.compiler.graph import Var
 from minigrad.compiler.naming import GIVEN, MEMBERS, USERS, NamingTrace
 from minigrad.compiler.trace import capture
 from minigrad.core import autograd, dispatch, tape
-from minigrad.core.hooks import Hook
-from minigrad.core.modes import CompileError, Dispatched, Scope, Switch, modes, user_line
+from minigrad.core.modes import CompileError, Dispatched, Scope, Source, Switch, modes, user_line
 from minigrad.core.registry import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
@@ -36,6 +35,8 @@ _DRAWN = Op("drawn", _refuse, _refuse, _refuse, saves="nothing")
 
 
 class Recorder(NamingTrace):
+    differentiates = False  # `finish` does
+
     def __init__(self, bound: set[Hashable], title: str, values: bool | None) -> None:
         super().__init__(bound)
         self.recording, self.wants_values = Recording(title, self.capture), values
@@ -162,8 +163,8 @@ class Recorder(NamingTrace):
         )
         return self.known[value.data].data
 
-    def call_hook(self, hook: Hook, x: Tensor) -> Any:
-        return hook.function(x)
+    def run_hook(self, call: Callable[[], Any], source: Source) -> Any:
+        return call()
 
     def _compute_alive(self, wanted: list[Var]) -> dict[Var, Value]:
         """What the function still holds is kept too, so that a loop of `.item()` does not start over each time."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.core import dispatch
 from minigrad.core.execute import as_tuple
+from minigrad.core.function import Function
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Switch, modes
-from minigrad.core.tape import Edge, Node
+from minigrad.core.tape import CustomNode, Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.nn import Module, Parameter
@@ -29,8 +31,6 @@ class Replay:
                     f"graph: this {x.meta} tensor has no tape: it does not require grad. "
                     "graph(function, *args) draws any function."
                 )
-            if x._edge.node.op is not None and not x._edge.node.edges:
-                raise ValueError("graph: this tensor is a compiled function's result; use graph(function, *args)")
         seen = {edge.node for x in self._roots if (edge := x._edge)}
         for node in (nodes := list(seen)):  # which grows
             for edge in node.edges:
@@ -81,8 +81,6 @@ class Replay:
                 is_same = real is not None and real.meta == meta and real._edge == edge
                 made[key] = real._now() if real is not None and is_same else stand_in(meta, edge, value)
                 recorder.known.pop(recorder.var_of(made[key]), None)  # it may have been written since
-                if edge is not None and edge.node.op is not None and not edge.node.edges:
-                    notes.add("An input is a compiled function's result, through which backward() cannot pass.")
             knows(made[key], value)
             return made[key]
 
@@ -104,9 +102,16 @@ class Replay:
                 assert node.op is not None
                 modes.scope, modes.source = node.scope, node.source
                 inputs = [operand(node, i) for i in range(len(node.edges))]
-                outputs = as_tuple(dispatch.apply(node.op.name, *inputs, **node.attrs))
+                if isinstance(node, CustomNode):
+                    outputs, saved = _closed_box(node, stand_in).apply(*inputs), list[Value]()
+                    notes.add(f"{node.op.name} is one node on the tape, and is not run again for the picture.")
+                else:
+                    outputs, saved = (
+                        as_tuple(dispatch.apply(node.op.name, *inputs, **node.attrs)),
+                        [*node.saved_outputs],
+                    )
                 made.update((Edge(node, i), x) for i, x in enumerate(outputs))
-                for x, value in zip(outputs, node.saved_outputs, strict=False):
+                for x, value in zip(outputs, saved, strict=False):
                     knows(x, value)
         results = [outside(x._edge, x.meta, x._edge, None) for x in self._roots]
         for result, x in zip(results, self._roots, strict=True):
@@ -123,3 +128,16 @@ class Replay:
             each += sorted(notes)
         recorder.recording.notes["fusion"].append("As if the tape's forward ops were one compiled function.")
         return results
+
+
+def _closed_box(node: Node, unknown: Callable[[Meta, None], Tensor]) -> Any:
+    """A Function or a compiled function is not called again. Its stand-in has results and gradients without values."""
+
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(unknown(meta, None) for meta in node.output_metas)
+
+    def backward(ctx: Any, *gradients: Tensor) -> list[Tensor | None]:
+        return [meta and unknown(meta, None) for meta in node.input_metas]
+
+    assert node.op is not None
+    return type(node.op.name, (Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})

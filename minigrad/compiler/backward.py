@@ -1,0 +1,182 @@
+"""The backward pass of a compiled function whose caller calls `backward()`.
+
+When a trace ends with results that are still on the tape, it goes on: it walks that tape with a made-up gradient for
+each of them. The nodes that this adds are cut off as a second graph. What they read of the first is *saved*, unless
+it is a view or cheap to compute again.
+
+Which results do get a gradient is known only later. So each gradient is marked with the results that it comes from,
+and `Backward.capture` leaves out those that come from none that got one.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from minigrad.compiler import pytree
+from minigrad.compiler.capture import Capture, Output, Place, State
+from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.simplify import share_subexpressions
+from minigrad.core import tape
+from minigrad.core.modes import Dispatched, Observer, user_line
+from minigrad.core.registry import OPS
+from minigrad.core.value import Cell, Value
+
+_CHEAP = ("elementwise", "view", "fill", "index", "constant")
+
+
+class Gradient(NamedTuple):
+    var: Var
+    results: frozenset[int]  # it exists if any of these gets a gradient
+
+
+class Flow:
+    """Watches one walk of the tape, and notes where each gradient comes from."""
+
+    def __init__(self, observer: Observer | None, seeds: list[int]) -> None:
+        self.observer = observer
+        self.totals: dict[tape.Edge, Gradient] = {}
+        self.parts: list[Gradient] = []
+        self.sums: list[tuple[Var, Gradient, Gradient]] = []
+        self.seeds = iter(seeds)  # the results whose gradients the walk is about to send, in order
+        self._reached: dict[tape.Node, frozenset[int]] = defaultdict(frozenset)
+
+    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
+        pass
+
+    def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
+        part = Gradient(gradient.data, frozenset([next(self.seeds)]) if node is None else self._reached[node])
+        self.parts.append(part)
+        self._reached[edge.node] |= part.results
+        if (before := self.totals.get(edge)) is not None:
+            self.sums.append((total.data, before, part))
+        self.totals[edge] = Gradient(total.data, part.results | before.results if before else part.results)
+        if self.observer is not None:
+            self.observer.sent(node, edge, gradient, total)
+
+    def backward(
+        self, seeds: list[Var], nodes: list[Node], results: list[tape.Edge], sources: list[tape.Edge]
+    ) -> Backward:
+        downstream = [self.totals[x].results - {i} if x in self.totals else frozenset() for i, x in enumerate(results)]
+        return Backward(seeds, nodes, [*map(self.totals.get, sources)], self.parts, self.sums, downstream)
+
+
+@dataclass(eq=False)
+class Backward:
+    seeds: list[Var]  # the gradient of each result
+    nodes: list[Node]
+    gradients: list[Gradient | None]  # for each of the capture's sources
+    parts: list[Gradient]
+    sums: list[tuple[Var, Gradient, Gradient]]
+    downstream: list[frozenset[int]]  # for each result, those that were computed from it
+    failures: dict[int, str] = field(default_factory=dict)  # why a result cannot be differentiated
+    eager_launches: dict[int, int] = field(default_factory=dict)
+    #: Before a run, each is pointed at what that call's forward saved.
+    saved: list[State] = field(default_factory=list)
+    _again: list[Node] = field(default_factory=list)  # of the forward
+    _renamed: dict[Var, Var] = field(default_factory=dict)  # equal values of the forward are saved once
+
+    def split_from(self, forward: Capture) -> None:
+        """Choose what to save, and make it the forward's output."""
+        nodes = _needed(self.nodes, [each.var for each in self.gradients if each])
+        own = {*self.seeds, *(var for node in self.nodes for var in node.outputs)}
+        read = [*(var for node in nodes for var in node.operands), *(each.var for each in self.gradients if each)]
+        wanted = [var for var in dict.fromkeys(read) if var not in own]
+        kernels = {node.origin.position for node in forward.graph.nodes}
+        graph = share_subexpressions(forward.graph._replace(outputs=wanted), kernels)
+        self._renamed = dict(zip(wanted, graph.outputs, strict=True))
+
+        views = {node.outputs[0]: node for node in (*graph.nodes, *nodes) if node.op.kind == "view"}
+
+        def base(var: Var) -> Var:
+            while (var := self._renamed.get(var, var)) in views:
+                var = views[var].operands[0]
+            return var
+
+        # A call reads its operands from memory, so computing one again would save no pass over it.
+        calls = [node for node in nodes if node.op.kind == "opaque" and not node.decomposed]
+        stored = {base(var) for node in calls for var in node.operands}
+        bases = {*map(base, wanted)}
+        at_hand = set(graph.inputs) - {state.before for state in forward.states if state.after is not None}
+        kept, again = [], []
+        for node in graph.nodes:
+            out = node.outputs[0]
+            is_cheap = node.op.kind in _CHEAP and all(var in at_hand or var in bases for var in node.operands)
+            if is_cheap and not (node.op.kind == "elementwise" and out in stored):
+                again.append(node)
+                at_hand.add(out)
+            else:
+                kept += [var for var in node.outputs if var in bases]
+
+        self._again = _needed(again, graph.outputs)
+        used = {*graph.outputs, *(var for node in self._again for var in node.operands)}
+        self.saved = [State(Cell(Value(None, var.meta)), var) for var in (*graph.inputs, *kept) if var in used]
+        forward.saved = [Output(var, housed=True) for var in kept]
+        forward.graph.outputs.extend(kept)
+
+    def capture(self, given: Sequence[int], needs: Sequence[bool]) -> Capture:
+        """A function from the gradients of the `given` results to a gradient or None for each source."""
+        present, renamed, zeros = frozenset(given), dict(self._renamed), []
+        own = {*self.seeds, *(var for node in self.nodes for var in node.outputs)}
+        for var, results in self.parts:  # only an op with several outputs can still read these
+            if var in own and var not in renamed and not results & present:
+                zeros.append(_zeros(var))
+                renamed[var] = zeros[-1].outputs[0]
+        for total, a, b in self.sums:
+            if not (a.results & present and b.results & present):
+                left = a.var if a.results & present else b.var
+                renamed[total] = renamed.get(left, left)
+
+        def new(items: Iterable[Any]) -> tuple[Any, ...]:
+            return tuple(renamed.get(x, x) if type(x) is Var else x for x in items)
+
+        results = [
+            Output(renamed.get(each.var, each.var), housed=True) if needed and each and each.results & present else None
+            for each, needed in zip(self.gradients, needs, strict=True)
+        ]
+        outputs = [x.var for x in results if x]
+        own_nodes = [node._replace(inputs=new(node.inputs)) for node in self.nodes]
+        nodes = _when_needed(self._again, _needed([*zeros, *own_nodes], outputs), outputs)
+        feeds = {self.seeds[result]: Place(argument=i) for i, result in enumerate(given)}
+        captured = Capture(Graph([*feeds, *(x.before for x in self.saved)], nodes, outputs), feeds, self.saved)
+        captured.results = [x for x in results if x]
+        captured.result_tree = pytree.list_with_gaps([x is not None for x in results])
+        captured.eager_launches = self.eager_launches
+        return captured
+
+
+def _needed(nodes: list[Node], outputs: Collection[Var]) -> list[Node]:
+    """Unlike `remove_dead_code`, this keeps the decompositions, which the compiler may yet choose."""
+    live, kept = set(outputs), []
+    for node in reversed(nodes):
+        if live.intersection(node.outputs):
+            live.update(node.operands, node.decomposed)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> list[Node]:
+    """Put each node of `again` just before its first reader, so that its result is not held for long."""
+    waiting, ordered = {node.outputs[0]: node for node in again}, []
+
+    def bring(wanted: list[Var]) -> None:
+        found = []
+        for var in wanted:  # which grows
+            if node := waiting.pop(var, None):
+                found.append(node)
+                wanted += node.operands
+        ordered.extend(sorted(found, key=lambda node: node.origin.position))
+
+    for node in nodes:
+        bring(node.operands)
+        ordered.append(node)
+    bring([*outputs])
+    return ordered
+
+
+def _zeros(like: Var) -> Node:
+    attrs = {"value": 0, "meta": like.meta}
+    var, kernel = replace(like, number=-1 - like.number), like.meta.device.find_kernel("full", [], attrs)
+    return Node(OPS["full"], (), attrs, (var,), Origin(-1, "zeros", user_line()), kernel)

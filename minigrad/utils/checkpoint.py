@@ -1,0 +1,162 @@
+"""Activation checkpointing: keep only a function's arguments, and run it again when backward needs the rest.
+
+The first run goes on the tape as usual, but each Node hands over what it saved, and it is dropped. The second run
+makes the same Nodes in the same order, and what those save is lent to the first ones. So the graph is the one that
+there would be without checkpointing, and closures, hooks, `autograd.grad` and second derivatives need no care.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from minigrad.compiler import pytree
+from minigrad.core import aliasing, dtypes
+from minigrad.core.device import get_device
+from minigrad.core.missing import missing_in
+from minigrad.core.modes import Switch, modes, user_line
+from minigrad.core.tape import Node, Saved, dead_end
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Value
+from minigrad.ops.random import default_generator
+
+__all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
+
+
+class CheckpointError(RuntimeError):
+    """A checkpointed function did something else when it was run again."""
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    context_fn: None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """`function(*args, **kwargs)`, for less memory and one more forward pass.
+
+    The options are hints: the random numbers are always the same again, and the second run is always checked.
+    """
+    if context_fn is not None:
+        raise TypeError("checkpoint: context_fn is not supported")
+    if not modes.grad:
+        return function(*args, **kwargs)
+    with Switch(region=_FirstRun(function, args, kwargs)):
+        return function(*args, **kwargs)
+
+
+def checkpoint_sequential(
+    functions: Iterable[Callable[[Any], Any]],
+    segments: int,
+    input: Any,
+    use_reentrant: bool | None = None,
+    *,
+    preserve_rng_state: bool = True,
+) -> Any:
+    """Apply `functions` in turn, as `segments` checkpoints. The last is not one, since backward starts there."""
+    layers = list(functions)
+    if not 0 < segments <= len(layers):
+        raise ValueError(f"checkpoint_sequential: segments must be from 1 to {len(layers)}, got {segments}")
+    size = len(layers) // segments
+    last = size * (segments - 1)
+    for start in range(0, last, size):
+        input = checkpoint(functools.partial(_in_turn, layers[start : start + size]), input)
+    return _in_turn(layers[last:], input)
+
+
+def _in_turn(layers: list[Callable[[Any], Any]], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+class _FirstRun:
+    """The Nodes hold this, and it holds none of them."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function, self._source = function, user_line()
+        self._tree, tensors = pytree.flatten((args, kwargs))
+        self._arguments = [(aliasing.snapshot(x, taped=False), x.requires_grad) for x in tensors]
+        self._modes = {name: getattr(modes, name) for name in ("autocast", "default_devices", "scope")}
+        self._modes["observer"] = modes.observer and _Unobserved()
+        self._calls: list[tuple[Any, ...]] = []
+        #: The weights and the random counters as the first run found them. Temporaries drop out by themselves.
+        self._found: weakref.WeakKeyDictionary[Cell, Value] = weakref.WeakKeyDictionary()
+        for device in dict.fromkeys([get_device(), *(x.device for x in tensors)]):
+            self.uses(default_generator.counter(device)._now())
+        for counter in list(default_generator.counters.values()) if modes.trace is None else ():
+            self.uses(counter)
+
+    def uses(self, x: Tensor) -> None:
+        cell = x._view.cell if x._view else x._cell
+        self._found.setdefault(cell, cell.value)
+
+    def takes(self, node: Node) -> None:
+        node.drop_saved()
+        node.dropped = self.again, len(self._calls)
+        self._calls.append(_call_of(node))
+
+    def again(self) -> dict[int, Saved]:
+        second = _SecondRun()
+        args, kwargs = pytree.rebuild(self._tree, [_argument(*each) for each in self._arguments])
+        now = {cell: cell.value for cell in self._found}
+        try:
+            for cell in now:
+                cell.value = self._found[cell]
+            with Switch(region=second, grad=True, within=None, source=None, **self._modes):
+                self._function(*args, **kwargs)
+        finally:
+            for cell, value in now.items():
+                cell.value = value
+        if second.calls[: len(self._calls)] != self._calls:
+            raise CheckpointError(
+                f"{self._source}: the checkpointed function called other ops, or on other shapes, when backward ran "
+                "it again. It must not depend on anything that changes in between, such as a module's `training`."
+            )
+        return dict(enumerate(second.saved))
+
+
+class _SecondRun:
+    def __init__(self) -> None:
+        self.calls: list[tuple[Any, ...]] = []
+        self.saved: list[Saved] = []
+
+    def uses(self, x: Tensor) -> None:
+        pass
+
+    def takes(self, node: Node) -> None:
+        self.calls.append(_call_of(node))
+        self.saved.append((node.saved_inputs, node.saved_outputs))
+
+
+def _call_of(node: Node) -> tuple[Any, ...]:
+    return repr(node), node.input_metas, tuple(map(bool, node.edges))
+
+
+def _argument(x: Tensor, taped: bool) -> Tensor:
+    """A stand-in that the function may write, or put hooks on, a second time."""
+    if modes.trace is not None and x.dtype is not dtypes.bool_ and not x.dtype.is_complex:
+        x = x * 1  # or the compiler would see that the second run equals the first, and keep the first one's results
+    edge = dead_end("checkpoint", x.meta, CheckpointError, "a checkpointed function cannot call backward()")
+    return Tensor._of(x._cell.value, edge if taped else None)
+
+
+class _Unobserved:
+    """Under an observer compiled functions run op by op. So must they again, but it has seen those ops."""
+
+    def called(self, *event: Any) -> None:
+        pass
+
+    sent = called
+
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

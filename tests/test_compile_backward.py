@@ -1,0 +1,378 @@
+"""`backward()` outside a compiled function. Eager mode, which other tests hold against PyTorch, is the reference."""
+
+import copy
+import gc
+import tracemalloc
+import weakref
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import NOT_ON_XPU, assert_close, leaf, required
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.nn import functional as F
+from minigrad.utils.checkpoint import CheckpointError, checkpoint, checkpoint_sequential
+
+X, G = [0.5, -2.0, 3.0], [1.5, -0.25, 2.0]
+
+
+def language_model(lib, dropout=0.0):
+    """It has tied weights, a frozen one, a buffer that it updates, and a head that the loss does not use."""
+
+    class Model(lib.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.norm, self.up = lib.nn.Embedding(11, 8), lib.nn.LayerNorm(8), lib.nn.Linear(8, 8)
+            self.head, self.spare = lib.nn.Linear(8, 11, bias=False), lib.nn.Parameter(lib.ones(11))
+            self.head.weight, self.drop = self.embed.weight, lib.nn.Dropout(dropout)
+            self.norm.bias.requires_grad_(False)
+            self.register_buffer("calls", lib.zeros(()))
+
+        def forward(self, ids, targets):
+            self.calls += 1
+            x = self.embed(ids)
+            h = self.up(self.norm(x))
+            logits = self.head(x + self.drop(0.5 * h * (1 + (0.8 * (h + 0.04 * h * h * h)).tanh())) / self.calls)
+            return logits * self.spare, lib.nn.functional.cross_entropy(logits, targets)
+
+    return Model()
+
+
+def batch(lib, seed):
+    return [lib.tensor(part) for part in np.random.default_rng(seed).integers(0, 11, (2, 6))]
+
+
+def assert_same_gradients(model, reference, tolerance=None):
+    for (name, p), q in zip(model.named_parameters(), reference.parameters(), strict=True):
+        assert (p.grad is None) == (q.grad is None), name
+        if p.grad is not None:
+            assert_close(p.grad, q.grad.detach().float().numpy(), tolerance, name)
+
+
+@NOT_ON_XPU
+def test_training_with_accumulation_as_in_pytorch(device):
+    torch = required("torch")
+    theirs, ours = language_model(torch), mg.compile(language_model(mg), mode="reduce-overhead", fullgraph=True)
+    ours.load_state_dict({name: mg.tensor(x.numpy()) for name, x in theirs.state_dict().items()})
+    runs = [(lib, model, lib.optim.SGD(model.parameters(), lr=0.1)) for lib, model in ((mg, ours), (torch, theirs))]
+    for step in range(4):
+        for lib, model, optimizer in runs:
+            optimizer.zero_grad()
+            for micro in range(3):
+                _, loss = model(*batch(lib, 3 * step + micro))
+                (loss * -1024 / 3).backward()
+                with lib.no_grad():
+                    assert not model(*batch(lib, 99))[1].requires_grad
+            for p in (p for p in model.parameters() if p.grad is not None):
+                p.grad /= -1024
+            optimizer.step()
+        assert_same_gradients(ours, theirs, 1e-4)
+    assert ours.spare.grad is None and ours._orig_mod.calls.item() == 24
+    assert ours.compilations == 3  # forward, backward, and without grad
+
+
+@NOT_ON_XPU
+def test_a_steady_loop_is_fused_and_copies_little(device, monkeypatch):
+    eager = language_model(mg)
+    model, data = mg.compile(copy.deepcopy(eager)), batch(mg, 0)
+    optimizer = mg.optim.SGD(model.parameters(), lr=0.1)
+
+    def launches(model):
+        with mg.profile() as forward:
+            loss = model(*data)[1]
+        with mg.profile() as backward:
+            loss.backward()
+        return np.array([forward.launches, backward.launches])
+
+    assert (2 * launches(model) <= launches(eager)).all()
+    for _ in range(2):
+        optimizer.step(), optimizer.zero_grad(), launches(model)
+    optimizer.step(), optimizer.zero_grad()
+    moved, kind = Counter(), type(device)
+    for name, original in (("copy", kind.copy), ("assign", kind.assign)):
+
+        def counted(self, array, *rest, name=name, original=original):
+            moved[name, array.shape] += 1
+            return original(self, array, *rest)
+
+        monkeypatch.setattr(kind, name, counted)
+    monkeypatch.setattr(type(eager), "forward", None)  # nothing is traced
+    model(*data)[1].backward()
+    large = {key: count for key, count in moved.items() if len(key[1]) == 2}
+    assert large == {("assign", (11, 8)): 1, ("assign", (8, 8)): 1, ("copy", (6, 11)): 1}  # new weights in, logits out
+
+
+def test_each_call_is_differentiated_at_its_own_values(device):
+    def run(wrap):
+        mg.manual_seed(1)
+        w, x = leaf(X), leaf(G)
+        block = wrap(lambda x: F.dropout((x * w).sum() * x.tanh(), 0.3) * w)
+
+        @wrap
+        def shrink():
+            w.data *= 0.5
+
+        results = [block(block(x * 2) + 1), block(x * 3)]
+        shrink()
+        results.append(block(x * 4))
+        w.data += 1
+        x.data *= 3
+        w.register_hook(lambda g: g * g)
+        found = [g for i in (1, 0, 2, 1) for g in mg.autograd.grad(results[i], [w, x], mg.tensor(G), retain_graph=True)]
+        results[2].backward(mg.tensor(X))
+        with pytest.raises(RuntimeError, match="retain_graph=True"):
+            results[2].backward(mg.tensor(X))
+        return [*results, *found, w.grad, x.grad, w, block(x * 2)]
+
+    for got, wanted in zip(run(mg.compile), run(lambda f: f), strict=True):
+        assert_close(got, wanted, 1e-4)
+
+
+class Fork(mg.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.positive = x > 0
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, a, b):
+        return a * 2 + mg.where(ctx.positive, b * 3, 1.0)
+
+
+@pytest.mark.devices("kl3")  # which needs no C compiler for its many plans
+@pytest.mark.parametrize("used", [(0,), (1,), (2,), (3,), (0, 2), (0, 1, 2, 3, 4)])
+def test_results_that_get_no_gradient_cost_nothing(device, used):
+    def run(wrap):
+        u, v, w = leaf(X), leaf([0.0, 1.0, 4.0]), leaf(G)
+
+        def function(u):
+            a, b = Fork.apply(u * w)
+            a.register_hook(lambda g: g * 5)
+            return a, b * (v * w * w).sqrt(), (a * a).floor() + u.exp(), Fork.apply(v)[0], u[1:]  # sqrt'(0) is inf
+
+        results = wrap(function)(u)
+        mg.autograd.backward([results[i] for i in used], [mg.tensor(G[: len(results[i])]) for i in used])
+        return u.grad, v.grad, w.grad
+
+    for got, wanted in zip(run(mg.compile), run(lambda f: f), strict=True):
+        assert got is None if wanted is None else assert_close(got, wanted) is None
+
+
+@NOT_ON_XPU
+def test_autocast_and_dropout(device):
+    models = [eager := language_model(mg, dropout=0.25), mg.compile(copy.deepcopy(eager))]
+    for model in models:
+        mg.manual_seed(2)
+        with mg.autocast(device.type, mg.bfloat16):
+            results = [model(*batch(mg, seed)) for seed in range(2)]
+        for logits, loss in results:
+            (loss + (logits * logits).mean() / 50).backward()
+    assert_same_gradients(*models, 3e-2)
+
+
+@pytest.mark.devices("kl3")
+def test_written_tensors_and_new_leaves_stay_on_the_tape(device):
+    def run(wrap):
+        w, total, rows, x = leaf(X), mg.zeros(3), mg.ones(2, 3), mg.tensor(G)
+
+        @wrap
+        def function(row, x):
+            total.add_(w * w)
+            row.mul_(w)
+            made = mg.ones(3, requires_grad=True)
+            return made, x.requires_grad_() * made * total
+
+        for _ in range(3):
+            made, y = function(rows[0], x)
+        (y.sum() + (rows * rows).sum() - total[1]).backward()
+        return w.grad, x.grad, made.grad
+
+    for got, wanted in zip(run(mg.compile), run(lambda f: f), strict=True):
+        assert_close(got, wanted)
+
+
+@pytest.mark.devices("kl3")
+def test_accumulating_inside_with_a_step_of_its_own(device, mode):
+    w, seen = leaf(X), np.array(X)
+    optimizer = mg.optim.SGD([w], lr=0.25)
+    micro, step = mg.compile(lambda x: (w * w * x).sum().backward()), mode(lambda: (optimizer.step(), w.grad.sum()))
+    for _ in range(3):
+        for scale in (1, -0.5, 0.25):
+            micro(mg.tensor(G) * scale)
+        step(), optimizer.zero_grad()
+        seen -= 0.25 * 2 * seen * G * 0.75
+    assert_close(w, seen)
+    assert micro.compilations == 2
+
+
+@pytest.mark.devices("kl3")
+def test_what_it_refuses(device):
+    w, seen = leaf(X), mg.zeros(3)
+
+    def hooked(hook):
+        (h := w * 2).register_hook(hook)
+        return h.sum(), w.exp().sum()
+
+    for hook, message in [
+        (lambda g: None, "changes no tensor"),
+        (lambda g: g * g.sum().item(), r"test_compile_backward.py:\d+: item\(\)"),
+        (lambda g: seen.copy_(g * 2), "writes a tensor"),
+    ]:
+        bad, good = mg.compile(hooked)(hook)
+        with pytest.raises(mg.CompileError, match=message):
+            bad.backward()
+        assert_close(mg.autograd.grad(good, w)[0], np.exp(X))
+    h, total = mg.compile(lambda: (h := w.exp(), h.sum()))()
+    for attempt, message in [
+        (lambda: total.backward(create_graph=True), "differentiates once"),
+        (lambda: mg.autograd.grad(total + h.sum(), h), "computed from another"),
+        (lambda: h.retain_grad() or total.backward(), "computed from another"),
+        (lambda: mg.compile(lambda x: x.sum().backward())(w * 2), "cannot cross"),
+        (mg.compile(lambda: (h := w * 2, h.retain_grad())), "Register it outside"),
+        (mg.compile(lambda: w[w > 0]), "each expert"),
+    ]:
+        with pytest.raises(mg.CompileError, match=message):
+            attempt()
+    assert w.grad is None and seen.tolist() == [0, 0, 0]
+
+
+def test_arguments_of_torch_compile():
+    assert mg.compile(abs, disable=True) is mg.compile(disable=True)(abs) is abs
+    for wrong in ({"mode": "fast"}, {"backend": "tvm"}, {"options": {"trace.enabled": True}}):
+        with pytest.raises(ValueError, match="compile:"):
+            mg.compile(abs, **wrong)
+
+
+@pytest.mark.devices("kl3")
+def test_what_is_saved_is_freed_without_the_collector(device):
+    w = leaf(X)
+    function = mg.compile(lambda x: (x * w).sum().exp() * 2)
+    gc.disable()
+    try:
+        for finish in (mg.Tensor.backward, None):
+            y = function(mg.tensor(G))
+            saved = [*map(weakref.ref, y.grad_fn.saved_outputs)]
+            y.backward() if finish else (y := None)
+            assert len(saved) == 2 and [each() for each in saved] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_explain_shows_the_backward_and_views_are_not_saved():
+    w, x = nn.Parameter(mg.ones(64, 32)), mg.ones(16, 32)
+    report = mg.compile(lambda x: ((x @ w.T).T.tanh() * 2 + 1).square().sum()).explain(x)
+    assert report.saved_bytes == 16 * 64 * 4  # of tanh's result; all else follows from it
+    assert report.backward.launches <= 3 < report.backward.eager_launches
+    assert "The backward pass, for which" in str(report)
+
+
+@pytest.mark.devices("kl3")
+def test_pictures_show_functions_and_compiled_calls(device):
+    def function(x):
+        return Fork.apply(checkpoint(mg.compile(mg.exp), x.sin()))[0].sum()
+
+    x = leaf(X)
+    for picture, names in [(mg.viz.graph(function(x)), ["compiled"]), (mg.viz.graph(function, x), ["exp"])]:
+        for view in ("forward", "backward"):
+            assert all(name in picture.dot(view) for name in ["Fork", "sin", *names])
+
+
+# Activation checkpointing
+
+
+def test_checkpoint_changes_no_gradient(device):
+    def run(call):
+        mg.manual_seed(3)
+        w, x, calls = leaf([X, G, X]), leaf([G, X]), []
+
+        def block(pair, *, scale):
+            calls.append(1)
+            h = F.dropout((pair["x"].relu_() @ w).tanh(), 0.3) * mg.rand(3)
+            return {"deep": [call(lambda h: Fork.apply(h.sin())[0] * w[0], h) * scale]}, h.argmax()
+
+        with mg.autocast(device.type, mg.float16):
+            y = (
+                call(block, {"x": x * 1}, scale=2)[0]["deep"][0]
+                + call(block, {"x": mg.ones(2, 3)}, scale=3)[0]["deep"][0]
+            )
+        w.data += 1
+        first = mg.autograd.grad(y, [w, x], mg.tensor([G, X]), create_graph=True)
+        (first[0] * first[0]).sum().backward()
+        return [y, *first, w.grad, x.grad, mg.rand(2)], len(calls)
+
+    (got, runs), (wanted, _) = run(checkpoint), run(lambda function, *args, **kwargs: function(*args, **kwargs))
+    for a, b in zip(got, wanted, strict=True):
+        assert_close(a, b, 0)
+    assert runs == 6  # two blocks: forward, and again in each of the two passes
+
+
+def stack(depth, width):
+    return nn.Sequential(*(part for _ in range(depth) for part in (nn.Linear(width, width), nn.GELU())))
+
+
+def test_checkpoint_lowers_the_peak_of_memory():
+    model, x = stack(16, 32), mg.randn(2048, 32)
+
+    def peak(forward):
+        model.zero_grad()
+        tracemalloc.start()
+        try:
+            forward().square().sum().backward()
+            return tracemalloc.get_traced_memory()[1], model[0].weight.grad
+        finally:
+            tracemalloc.stop()
+
+    (plain, wanted), (less, got) = peak(lambda: model(x)), peak(lambda: checkpoint_sequential(model, 4, x))
+    assert less < 0.55 * plain
+    assert_close(got, wanted, 0)
+
+
+def test_checkpoint_lowers_the_memory_of_a_compiled_step():
+    model, x = stack(16, 32), mg.randn(2048, 32)
+
+    def sizes(forward):
+        inside = mg.compile(lambda x: forward(x).square().sum().backward()).explain(x).arena_bytes
+        outside = mg.compile(lambda x: forward(x).square().sum()).explain(x)
+        return np.array([inside, outside.saved_bytes + outside.arena_bytes + outside.backward.arena_bytes])
+
+    print(sizes(lambda x: checkpoint_sequential(model, 4, x)), sizes(model))
+    assert (sizes(lambda x: checkpoint_sequential(model, 4, x)) < 0.7 * sizes(model)).all()
+
+
+@pytest.mark.devices("cuda", "kl3")
+@pytest.mark.parametrize("where", ["backward inside", "backward outside", "around"])
+def test_checkpoint_with_compile(device, where):
+    w, x = leaf(X), leaf(G)
+
+    def block(x):
+        return F.dropout((x * w).sum().sin() * x, 0.3).exp()
+
+    def inside(x):
+        checkpoint(block, checkpoint(block, x)).backward(mg.tensor(G))
+
+    twice, once = mg.compile(lambda x: checkpoint(block, checkpoint(block, x))), mg.compile(block)
+    step = {
+        "backward inside": mg.compile(inside),
+        "backward outside": lambda x: twice(x).backward(mg.tensor(G)),
+        "around": lambda x: checkpoint(once, checkpoint(once, x)).backward(mg.tensor(G)),
+    }[where]
+    found = []
+    for each in (step, lambda x: block(block(x)).backward(mg.tensor(G))):
+        mg.manual_seed(4)
+        for _ in range(3):
+            w.grad = x.grad = None
+            each(x)
+            found += [w.grad, x.grad]
+    assert_close(mg.stack(found[:6]), mg.stack(found[6:]))
+
+
+def test_checkpoint_refuses_a_function_that_changes():
+    layer = nn.Dropout(0.5)
+    y = checkpoint(lambda x: layer(x).exp(), leaf(X), use_reentrant=False)
+    layer.eval()
+    with pytest.raises(CheckpointError, match=r"test_compile_backward.py:\d+: .* other ops"):
+        y.sum().backward()
+    with pytest.raises(ValueError, match="segments"):
+        checkpoint_sequential([abs], 2, y)
