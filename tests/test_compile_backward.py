@@ -269,14 +269,16 @@ def test_explain_shows_the_backward_and_views_are_not_saved():
 
 
 @pytest.mark.devices("kl3")
-def test_pictures_show_functions_and_compiled_calls(device):
+def test_pictures_show_functions_and_compiled_calls(device, tmp_path):
     def function(x):
         return Fork.apply(checkpoint(mg.compile(mg.exp), x.sin()))[0].sum()
 
     x = leaf(X)
     for picture, names in [(mg.viz.graph(function(x)), ["compiled"]), (mg.viz.graph(function, x), ["exp"])]:
-        for view in ("forward", "backward"):
-            assert all(name in picture.dot(view) for name in ["Fork", "sin", *names])
+        for view in (picture.forward, picture.backward):
+            text = view.save(tmp_path / "view.dot").read_text()
+            assert all(name in text for name in ["Fork", "sin", *names])
+        assert picture.fusion.save(tmp_path / "fusion.dot").exists()
 
 
 # Activation checkpointing
@@ -337,7 +339,6 @@ def test_checkpoint_lowers_the_memory_of_a_compiled_step():
         outside = mg.compile(lambda x: forward(x).square().sum()).explain(x)
         return np.array([inside, outside.saved_bytes + outside.arena_bytes + outside.backward.arena_bytes])
 
-    print(sizes(lambda x: checkpoint_sequential(model, 4, x)), sizes(model))
     assert (sizes(lambda x: checkpoint_sequential(model, 4, x)) < 0.7 * sizes(model)).all()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from minigrad.compiler.compiled import Compiled
+from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.module import Module
 
 
@@ -18,7 +19,8 @@ class CompiledModule(Module):
         vars(self).update(shared, _hooks=(), _module=module, _compiled=Compiled(module, check))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*args, **kwargs)
+        """The wrapper's own hooks run eagerly, around the compiled call."""
+        return call_with_hooks(self, args, kwargs) if self._hooks else self._compiled(*args, **kwargs)
 
     @property
     def forward(self) -> Compiled:  # no method, so that it opens no Scope beside the wrapped module's

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from minigrad.core.missing import missing_in
-from minigrad.utils import data, dlpack
+from minigrad.utils import checkpoint, data, dlpack
 
-__all__ = ["data", "dlpack"]
+__all__ = ["checkpoint", "data", "dlpack"]
 
 
 if not TYPE_CHECKING:
