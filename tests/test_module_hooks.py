@@ -97,3 +97,40 @@ def test_bad_hooks():
         module(mg.ones(1))
     with module.register_full_backward_hook(lambda *seen: ()), pytest.raises(RuntimeError, match="tuple of 1"):
         module(leaf(1.0)).backward()
+
+
+def test_a_compiled_step_notices_hooks_come_and_go():
+    model, kept = nn.Sequential(nn.Identity()), mg.zeros(())
+
+    @mg.compile
+    def step(x):
+        y = model(x)
+        return y.detach(), *mg.autograd.grad(y, x)
+
+    def results():
+        return {tuple(plain(step(leaf(2.0)))) for _ in range(3)}
+
+    def keep(module, args, y):
+        kept.copy_(y.detach())
+
+    assert results() == {(2, 1)}
+    with (
+        model[0].register_forward_pre_hook(lambda module, args: args[0] * 3),
+        model[0].register_forward_hook(keep),
+        model.register_full_backward_hook(lambda module, grad_input, grad_output: (-grad_input[0],)),
+    ):
+        assert (results(), kept.item()) == ({(6, -3)}, 6)
+    assert (results(), step.compilations) == ({(2, 1)}, 2)
+
+
+def test_a_hook_that_only_looks_runs_on_the_wrapper_and_is_refused_inside():
+    model, seen = mg.compile(nn.Sequential(nn.Identity())), []
+    outer = mg.compile(lambda x: model(x))
+    outer(mg.tensor(0))
+    with model.register_forward_hook(lambda module, args, y: seen.append(y.item()) or y + 1):
+        assert ([model(mg.tensor(i)).item() for i in range(4)], seen) == ([1, 2, 3, 4], [0, 1, 2, 3])
+        with pytest.raises(mg.CompileError, match="item"):
+            outer(mg.tensor(0))
+    next(model.children()).register_forward_hook(lambda module, args, y: seen.append("called"))
+    with pytest.raises(mg.CompileError, match=r"test_module_hooks.py.*changes no tensor"):
+        model(mg.tensor(0))
