@@ -91,6 +91,7 @@ def export(x: Tensor, *, stream: Any = None, max_version: Any = None, dl_device:
         raise BufferError(f"a tensor on {x.device} cannot be exported to DLPack device {place}; move it first")
     if place == (CPU, 0) and stream is not None:
         raise BufferError(f"the CPU has no streams, got stream={stream}")
+    x.device.synchronize()  # which reports a bad index, as any other read does
     array = x.numpy() if place == (CPU, 0) else x._now()._cell.value.data.copy(order="C")
     array = array.view(np.uint16) if x.dtype is dtypes.bfloat16 else array
     capsule = array.__dlpack__(stream=stream, **_version(max_version, array))
