@@ -315,7 +315,7 @@ def stack(depth, width):
 
 
 def test_checkpoint_lowers_the_peak_of_memory():
-    model, x = stack(16, 32), mg.randn(2048, 32)
+    model, x = stack(12, 16), mg.randn(2048, 16)
 
     def peak(forward):
         model.zero_grad()
@@ -332,7 +332,7 @@ def test_checkpoint_lowers_the_peak_of_memory():
 
 
 def test_checkpoint_lowers_the_memory_of_a_compiled_step():
-    model, x = stack(16, 32), mg.randn(2048, 32)
+    model, x = stack(12, 16), mg.randn(2048, 16)
 
     def sizes(forward):
         inside = mg.compile(lambda x: forward(x).square().sum().backward()).explain(x).arena_bytes
@@ -367,6 +367,18 @@ def test_checkpoint_with_compile(device, where):
             each(x)
             found += [w.grad, x.grad]
     assert_close(mg.stack(found[:6]), mg.stack(found[6:]))
+
+
+@pytest.mark.devices("kl3")
+@pytest.mark.parametrize("kind", ["function", "compiled"])
+def test_checkpoint_runs_a_whole_node_again_at_the_old_weights(device, kind):
+    w = leaf(X)
+    twice = (lambda: Fork.apply(w)[0]) if kind == "function" else mg.compile(lambda: w * 2)
+    y = checkpoint(lambda: twice().sin())
+    w.data += 1
+    y.backward(mg.tensor(G))
+    assert_close(w.grad, 2 * np.cos(np.multiply(X, 2)) * G + (np.less(X, 0) if kind == "function" else 0))
+    assert_close(w, np.add(X, 1))
 
 
 def test_checkpoint_refuses_a_function_that_changes():

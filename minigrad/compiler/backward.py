@@ -120,8 +120,8 @@ class Backward:
         """A function from the gradients of the `given` results to a gradient or None for each source."""
         present, renamed, zeros = frozenset(given), dict(self._renamed), []
         own = {*self.seeds, *(var for node in self.nodes for var in node.outputs)}
-        for var, results in self.parts:  # only an op with several outputs can still read these
-            if var in own and var not in renamed and not results & present:
+        for var, origins in self.parts:  # only an op with several outputs can still read these
+            if var in own and var not in renamed and not origins & present:
                 zeros.append(_zeros(var))
                 renamed[var] = zeros[-1].outputs[0]
         for total, a, b in self.sums:

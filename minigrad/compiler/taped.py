@@ -40,6 +40,10 @@ class TapedPlan:
             each.cell.home = None if each.before in written else self._forward.homes.get(each.before)
 
     def run(self, arguments: Sequence[Tensor]) -> Any:
+        if modes.region is not None:
+            weights = [state.handles[0][0] for state in self.capture.states if state.after is None]
+            for x in (*weights, *(x for x in arguments if x.is_leaf)):
+                modes.region.uses(x._now())
         values = {state.before: state.cell.value for state in self._written}  # to hold them is to have them moved
         values |= self._forward.compute(arguments)
 

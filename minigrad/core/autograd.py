@@ -91,7 +91,7 @@ def grad(
         if not edge.node.edges and (waiting := _hooks_at_end(edge)):
             with Switch(grad=create_graph, autocast=()):
                 found[edge] = _through_hooks(waiting, gradient)
-    results = []
+    results: list[Tensor | None] = []
     for i, edge in enumerate(targets):
         if edge in found:
             results.append(aliasing.snapshot(found[edge], create_graph))

@@ -145,12 +145,9 @@ def label(name: str, saves: bool) -> Op:
 
 def dead_end(name: str, meta: Meta, error: type[Exception], message: str) -> Edge:
     """Stands for a graph that backward cannot enter, so that nothing is silently detached."""
-    return Edge(Node(_refusing(name, error, message), output_metas=(meta,), source=user_line()))
 
-
-@functools.lru_cache(256)
-def _refusing(name: str, error: type[Exception], message: str) -> Op:
     def refuse(*args: Any) -> NoReturn:
         raise error(message)
 
-    return Op(name, _not_an_op, _not_an_op, refuse, saves="nothing")
+    op = Op(name, _not_an_op, _not_an_op, refuse, saves="nothing")
+    return Edge(Node(op, output_metas=(meta,), source=user_line()))

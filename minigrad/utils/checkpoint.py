@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from minigrad.compiler import pytree
 from minigrad.core import aliasing, dtypes
 from minigrad.core.device import get_device
+from minigrad.core.layout import Layout
 from minigrad.core.missing import missing_in
 from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import Node, Saved, dead_end
@@ -84,7 +85,7 @@ class _FirstRun:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._function, self._source = function, user_line()
         self._tree, tensors = pytree.flatten((args, kwargs))
-        self._arguments = [(aliasing.snapshot(x, taped=False), x.requires_grad) for x in tensors]
+        self._arguments = [(aliasing.snapshot(x, taped=False), x.requires_grad, aliasing.layout(x)) for x in tensors]
         self._modes = {name: getattr(modes, name) for name in ("autocast", "default_devices", "scope")}
         self._modes["observer"] = modes.observer and _Unobserved()
         self._calls: list[tuple[Any, ...]] = []
@@ -100,9 +101,9 @@ class _FirstRun:
         self._found.setdefault(cell, cell.value)
 
     def takes(self, node: Node) -> None:
-        node.drop_saved()
         node.dropped = self.again, len(self._calls)
         self._calls.append(_call_of(node))
+        node.drop_saved()
 
     def again(self) -> dict[int, Saved]:
         second = _SecondRun()
@@ -138,15 +139,17 @@ class _SecondRun:
 
 
 def _call_of(node: Node) -> tuple[Any, ...]:
-    return repr(node), node.input_metas, tuple(map(bool, node.edges))
+    return repr(node), node.input_metas, [*map(bool, node.edges)], [value.meta for value in node.saved_outputs]
 
 
-def _argument(x: Tensor, taped: bool) -> Tensor:
+def _argument(x: Tensor, taped: bool, layout: Layout) -> Tensor:
     """A stand-in that the function may write, or put hooks on, a second time."""
     if modes.trace is not None and x.dtype is not dtypes.bool_ and not x.dtype.is_complex:
         x = x * 1  # or the compiler would see that the second run equals the first, and keep the first one's results
     edge = dead_end("checkpoint", x.meta, CheckpointError, "a checkpointed function cannot call backward()")
-    return Tensor._of(x._cell.value, edge if taped else None)
+    stand_in = Tensor._of(x._cell.value, edge if taped else None)
+    stand_in._layout = layout
+    return stand_in
 
 
 class _Unobserved:
