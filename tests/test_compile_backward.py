@@ -315,7 +315,7 @@ def stack(depth, width):
 
 
 def test_checkpoint_lowers_the_peak_of_memory():
-    model, x = stack(12, 16), mg.randn(2048, 16)
+    model, x = stack(16, 16), mg.randn(2048, 16)
 
     def peak(forward):
         model.zero_grad()
@@ -332,7 +332,7 @@ def test_checkpoint_lowers_the_peak_of_memory():
 
 
 def test_checkpoint_lowers_the_memory_of_a_compiled_step():
-    model, x = stack(12, 16), mg.randn(2048, 16)
+    model, x = stack(16, 16), mg.randn(2048, 16)
 
     def sizes(forward):
         inside = mg.compile(lambda x: forward(x).square().sum().backward()).explain(x).arena_bytes
