@@ -21,6 +21,7 @@ from typing import Any
 import minigrad as mg
 from minigrad import models, routes
 from minigrad.core.device import DEVICES, device_names, known_device
+from minigrad.models import hub, pretrained
 from minigrad.training import checkpoint, loop, recipe, text
 from minigrad.training.progress import show_progress
 from minigrad.training.recipe import PRESETS
@@ -49,10 +50,21 @@ def _at_least(low: float, kind: Callable[[str], Any] = int) -> Callable[[str], A
     return number
 
 
-def _path(given: str) -> Path:
+def _share(given: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(given)) <= 1:
+            return value
+    raise argparse.ArgumentTypeError(f"must be a number above 0 and at most 1, got {given!r}")
+
+
+def _name(given: str) -> str:
     if not given:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(given)
+    return given
+
+
+def _path(given: str) -> Path:
+    return Path(_name(given))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +94,13 @@ def _parser() -> argparse.ArgumentParser:
     option("--dropout", type=_at_least(0, float), metavar="P", help="dropout probability (default: 0)")
 
     option = sampling = command(generate)
-    option("--model", type=_path, required=True, metavar="DIR", help="the --out folder of a training run")
+    option(
+        "--model",
+        type=_name,
+        required=True,
+        metavar="NAME",
+        help="the --out folder of a training run, or a Llama model: its folder, or its hub name (owner/model)",
+    )
     option("--prompt", required=True, metavar="TEXT", help="the text to continue")
     option("--max-new-tokens", type=_at_least(0), default=SAMPLE_TOKENS, metavar="N", help="default: %(default)s")
     option(
@@ -93,7 +111,15 @@ def _parser() -> argparse.ArgumentParser:
         help="0 is greedy (default: %(default)s)",
     )
     option("--top-k", type=_at_least(1), metavar="K", help="draw from the K likeliest only (default: from all)")
+    option("--top-p", type=_share, metavar="P", help="draw from the fewest likeliest that add up to P (default: 1)")
     option("--seed", type=_at_least(0), metavar="N", help="makes the sample repeatable")
+    option("--chat", action="store_true", help="ask the prompt as a question, in a pretrained model's chat template")
+    option("--quantize", choices=("int8", "int4"), help="store a pretrained model's weights in that type")
+    option(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="that a pretrained model computes in (default: bfloat16 on a GPU, else float32)",
+    )
 
     for option in (training, sampling):
         option("--device", metavar="D", help="cpu, cuda, xpu or a plug-in's (default: cuda if there is a GPU)")
@@ -191,10 +217,35 @@ def train(args: argparse.Namespace) -> None:
 
 
 def generate(args: argparse.Namespace) -> None:
-    """Continue a prompt with a trained model."""
-    model, alphabet = checkpoint.load(args.model, _device(args.device))
-    options = {name: getattr(args, name) for name in ("temperature", "top_k", "seed", "eager")}
+    """Continue a prompt with a trained or pretrained model."""
+    device = _device(args.device)
+    options = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed", "eager")}
+    if hub.is_hub_name(args.model) or (Path(args.model) / "config.json").exists():
+        return _continue_pretrained(args, device, options)
+    model, alphabet = checkpoint.load(Path(args.model), device)
+    if flag := next((name for name in ("chat", "quantize", "dtype") if getattr(args, name)), None):
+        raise ValueError(f"--{flag} is for pretrained models, and {args.model} is a run of `minigrad train`")
     _continue(model, alphabet, args.prompt, args.max_new_tokens, **options)
+
+
+def _continue_pretrained(args: argparse.Namespace, device: mg.Device, options: dict[str, Any]) -> None:
+    """What can be refused is refused before the weights are fetched."""
+    config, tokenizer = pretrained.load_config(args.model), models.Tokenizer(args.model)
+    prompt = tokenizer.chat([{"role": "user", "content": args.prompt}]) if args.chat else tokenizer.encode(args.prompt)
+    if not 0 < len(prompt) <= (context := config.max_position_embeddings):
+        raise ValueError(f"the prompt must have from 1 to {context:,} tokens, and has {len(prompt):,}")
+    if max(prompt) >= config.vocab_size:
+        raise ValueError(f"the tokenizer gives the id {max(prompt):,}, but vocab_size is {config.vocab_size:,}")
+    dtype = getattr(mg, args.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    model = models.load_llama(args.model, device=device, dtype=dtype, quantize=args.quantize)
+    tokens = models.generate(model, prompt, args.max_new_tokens, stop_ids=tokenizer.stop_ids, **options)
+    tokens, counted = itertools.tee(tokens)
+    _say("" if args.chat else args.prompt, end="")
+    for piece in tokenizer.stream(tokens, after=() if args.chat else prompt):
+        _say(piece, end="")
+    _say("")
+    if context - len(prompt) < len(list(counted)) < args.max_new_tokens:
+        warnings.warn(f"stopped at the end of the model's context of {context:,} tokens", stacklevel=1)
 
 
 def graph(args: argparse.Namespace) -> None:
@@ -250,7 +301,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MemoryError as error:
-        return _fail(f"out of memory ({error}); try a smaller --batch, --context or --preset")
+        smaller = (
+            "--quantize, or a smaller model" if args.run is generate else "a smaller --batch, --context or --preset"
+        )
+        return _fail(f"out of memory ({error}); try {smaller}")
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (ValueError, RuntimeError, mg.OpcheckError) as error:

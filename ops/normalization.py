@@ -1,4 +1,4 @@
-"""Ops that normalise a row: softmax, log_softmax, rms_norm and layer_norm.
+"""Ops that normalise a row: softmax, log_softmax, rms_norm, layer_norm and fused_layer_norm.
 
 The norms' backward rules compute the row statistics again. That keeps them differentiable, and a compiled
 step finds the same expressions in the forward pass and shares them.
@@ -12,7 +12,7 @@ from typing import Any
 
 from minigrad.core.autograd import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import FLOATS, widened
+from minigrad.core.dtypes import FLOATS, promote_types, widened
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
@@ -137,3 +137,60 @@ for _name, _centre in (("rms_norm", False), ("layer_norm", True)):
         autocast="float32",
         dtypes=FLOATS,
     )
+
+# fused_layer_norm: h = x + bias + alpha residual; it returns layer_norm(h) and h
+
+
+def _fused_meta(
+    x: Meta,
+    weight: Meta | None,
+    norm_bias: Meta | None,
+    bias: Meta | None,
+    residual: Meta | None,
+    *,
+    eps: float,
+    alpha: float,
+) -> tuple[Meta, Meta]:
+    require_floating("fused_layer_norm", x=x)
+    if not x.ndim:
+        raise ValueError("fused_layer_norm: x needs at least one axis")
+    for name, given in {"weight": weight, "norm_bias": norm_bias, "bias": bias, "residual": residual}.items():
+        if given is not None:
+            require_floating("fused_layer_norm", **{name: given})
+            if given.shape != (shape := x.shape if name == "residual" else x.shape[-1:]):
+                raise ValueError(f"fused_layer_norm: {name} must have shape {shape}, got {given.shape}")
+    h = x if residual is None else x.with_dtype(promote_types(x.dtype, residual.dtype))
+    return h, h
+
+
+def _fused(x: Tensor, weight: Any, norm_bias: Any, bias: Any, residual: Any, *, eps: float, alpha: float) -> Any:
+    """The norm is that of h as it is returned, rounded, so backward can start from there."""
+    h = wide(x) if bias is None else wide(x) + bias
+    h = h if residual is None else h + alpha * wide(residual)
+    h = h.to(x.dtype if residual is None else promote_types(x.dtype, residual.dtype))
+    return _norm(True, h, weight, norm_bias, shape=x.shape[-1:], eps=eps), h
+
+
+def _fused_backward(ctx: Context, g: Tensor | None, g_h: Tensor | None) -> tuple[Any, ...]:
+    """dh = g_h + layer_norm's dx; dx = dbias = dh; dresidual = alpha dh"""
+    h, needs = ctx.outputs[1], ctx.needs
+    dh = dweight = dnorm_bias = None
+    if g is not None:
+        attrs = {"shape": h.shape[-1:], "eps": ctx.attrs["eps"]}
+        norm = ctx._replace(inputs=[h, ctx.inputs[1]], attrs=attrs, needs=(needs[0] or any(needs[3:]), *needs[1:3]))
+        dh, dweight, dnorm_bias = _norm_backward(True, norm, g)
+    dh = g_h if dh is None else dh if g_h is None else dh + g_h
+    return dh, dweight, dnorm_bias, dh, (ctx.attrs["alpha"] * dh if dh is not None and needs[4] else None)
+
+
+register_op(
+    "fused_layer_norm",
+    composite=True,
+    infer_meta=_fused_meta,
+    forward=_fused,
+    backward=_fused_backward,
+    saves="both",
+    skips_unused=True,
+    autocast="float32",
+    dtypes=FLOATS,
+)

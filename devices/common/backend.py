@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.expr import Operand
-from minigrad.compiler.graph import Node
+from minigrad.compiler.graph import Node, fingerprint
 from minigrad.core import dtypes
 from minigrad.core.device import known_device
 from minigrad.core.kernels import Kernel
@@ -14,7 +15,9 @@ from minigrad.core.meta import Shape
 from minigrad.core.registry import OPS
 from minigrad.devices.common.routine import Routine, Window
 
-_LIBRARY = {OPS[name] for name in ("matmul", "take_rows", "add_rows")}  # what a backend has code of its own for
+_LIBRARY = {
+    OPS[name] for name in ("matmul", "take_rows", "put_rows", "add_rows")
+}  # what a backend has code of its own for
 _SUMMED = (dtypes.float32, dtypes.float64)  # by add_rows
 
 
@@ -45,15 +48,20 @@ class NativeBackend(Backend):
             return False
         if node.op.name == "matmul":
             return self.multiplies(node)
-        rows, ids = node.metas
-        return ids.dtype is dtypes.int64 and (node.op.name == "take_rows" or rows.dtype in _SUMMED)
+        rows, ids = node.metas[:2]
+        return ids.dtype is dtypes.int64 and (node.op.name != "add_rows" or rows.dtype in _SUMMED)
 
     def has_routine(self, node: Node) -> bool:
         return self._in_library(node) if self._kernel(node) is None else self.routine(node) is not None
 
-    def checks_indices(self, node: Node) -> bool:
+    def checks(self, node: Node) -> Hashable:
         routine = self.routine(node)
-        return routine is not None and routine.ids >= 0 and node.inputs[routine.ids] is not None
+        if routine is None or routine.ids < 0 or node.inputs[routine.ids] is None:
+            return None
+        return routine, node.inputs[routine.ids], *node.metas, fingerprint(node.attrs)
+
+    def updates(self, node: Node) -> bool:
+        return node.op.name == "put_rows" and self.routine(node) is None
 
     def can_read(self, node: Node, operand: Operand) -> bool:
         if (routine := self.routine(node)) is not None:

@@ -180,7 +180,13 @@ def _casts_a_half(x: Meta, *, dtype: dtypes.DType) -> bool | str:
 def register(device: Device, routine: type[Routine], printer: Callable[[Program], Any], least: int = 0) -> None:
     """Calls whose inputs hold fewer than `least` elements are left to the decomposition or the array code."""
 
-    def add(op: str, only: Callable[..., Any] | None = None, takes: Any = dtypes.FLOATS, kind: Any = Fused) -> None:
+    def add(
+        op: str,
+        only: Callable[..., Any] | None = None,
+        takes: Any = dtypes.FLOATS,
+        kind: Any = Fused,
+        least: int = least,
+    ) -> None:
         run = kind(routine(device, op, lambda job: []), printer, least)
 
         def accepts(*inputs: Any, **attrs: Any) -> bool | str:
@@ -193,6 +199,8 @@ def register(device: Device, routine: type[Routine], printer: Callable[[Program]
     for op in ("silu", "silu_grad", "gelu", "gelu_grad", "rms_norm", "layer_norm", "norm_grad", "dropout"):
         add(op)
     add("adam")
+    add("weight_quantize")
+    add("fused_layer_norm", least=0)  # one kernel is its purpose
     register_kernel(
         "total_norm",
         device,

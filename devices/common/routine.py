@@ -250,6 +250,11 @@ class Routine:
         ]
 
 
+def is_contiguous(x: Window, metas: Sequence[Any]) -> bool:
+    """The `reads` of a routine that takes no strides."""
+    return x.is_contiguous
+
+
 def _long_axes(inputs: Sequence[Any]) -> int:
     """How many axes are longer than 1, once the inputs are broadcast."""
     return len({axis for x in inputs if type(x) is Meta for axis, size in enumerate(x.shape[::-1]) if size > 1})

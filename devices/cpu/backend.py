@@ -100,12 +100,16 @@ class CpuBackend(NativeBackend):
 
 def _library_launch(call: Call, address: Address) -> routines.Launch:
     """The arguments are those that the function's comment in the C file lists."""
-    (a, b, *addend), (out,) = call.inputs, call.writes
+    (a, b, *third), (out,) = call.inputs, call.writes
     if call.node.op.name == "matmul":
-        return matmul.launch(a, b, addend[0] if addend else None, out, address)
+        return matmul.launch(a, b, third[0] if third else None, out, address)
     words, (rows, *row) = [address(a), address(b), address(out), b.meta.numel], out.meta.shape or (1,)
     if call.node.op.name == "take_rows":
         return routines.Launch(runtime.source(), "mg_take_rows", [*words, out.meta.nbytes // b.meta.numel])
+    if call.node.op.name == "put_rows":
+        return routines.Launch(
+            runtime.source(), "mg_put_rows", [*words, out.meta.nbytes // rows, rows, address(*third)]
+        )
     return routines.Launch(runtime.source(), f"mg_add_rows_{out.meta.dtype}", [*words, math.prod(row), rows])
 
 

@@ -170,23 +170,36 @@ static void multiply_block(Product p, int64_t slab, bool gathers) {
 
 // ---- Thin products, for which copying an operand would cost more than the arithmetic ----
 
-static T dot(Matrix row, Matrix column, int64_t count) {
-  T sum = 0;
-  int64_t k = 0;
-  if (row.column == 1 && column.row == 1 && count >= LANES) {
-    Vector even = {0}, odd = {0};
-    for (; k + 2 * LANES <= count; k += 2 * LANES) {
-      even += VECTOR(row.at + k) * VECTOR(column.at + k);
-      odd += VECTOR(row.at + k + LANES) * VECTOR(column.at + k + LANES);
+// Such a product waits for memory. A core gets half as much again from several distant places as from one, so the rows
+// of the large operand are dealt into STREAMS runs, which are read side by side, and asked for AHEAD bytes early.
+enum { STREAMS = 4, AHEAD = 1024 };
+
+// The rows for one step through [first, end), or false if it is over. A short last run repeats a row.
+MG_INLINE bool next_rows(int64_t* rows, int64_t first, int64_t end, int64_t step) {
+  const int64_t run = ceil_divide(end - first, STREAMS);
+  UNROLLED for (int s = 0; s < STREAMS; s++) rows[s] = smaller(first + s * run + step, end - 1);
+  return step < run;
+}
+
+MG_INLINE T lane_sum(Vector x) {
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
+    x = interleave(x, x, 0) + interleave(x, x, LANES / 2);  // adds the two halves
+  return x[0];
+}
+
+// The first row of x, times each of these rows of `large`.
+MG_INLINE void dots(Matrix x, Matrix large, const int64_t* rows, int64_t count, T* results) {
+  Vector sum[STREAMS] = {0};
+  int64_t done = 0;
+  for (; x.column == 1 && large.column == 1 && done + LANES <= count; done += LANES)
+    UNROLLED for (int s = 0; s < STREAMS; s++) {
+      const T* at = large.at + rows[s] * large.row + done;
+      __builtin_prefetch((const char*)at + AHEAD);
+      sum[s] += VECTOR(x.at + done) * VECTOR(at);
     }
-    if (k + LANES <= count) even += VECTOR(row.at + k) * VECTOR(column.at + k), k += LANES;
-    even += odd;
-    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
-      even = interleave(even, even, 0) + interleave(even, even, LANES / 2);  // adds the two halves
-    sum = even[0];
-  }
-  for (; k < count; k++) sum += row.at[k * row.column] * column.at[k * column.row];
-  return sum;
+  UNROLLED for (int s = 0; s < STREAMS; s++) results[s] = lane_sum(sum[s]);
+  for (; done < count; done++)
+    UNROLLED for (int s = 0; s < STREAMS; s++) results[s] += *from(x, 0, done).at * *from(large, rows[s], done).at;
 }
 
 static __attribute__((noinline)) void add_scaled(T* restrict sum, T factor, const T* x, int64_t count) {
@@ -197,11 +210,16 @@ static __attribute__((noinline)) void add_scaled(T* restrict sum, T factor, cons
 
 static void multiply_by_dots(Product p) {
   const bool tall = p.m > p.n;  // the larger operand is read once
-  for (int64_t outer = 0; outer < (tall ? p.m : p.n); outer++)
+  const Matrix large = tall ? p.a : transposed(p.b), small = tall ? transposed(p.b) : p.a;
+  int64_t rows[STREAMS];
+  T sums[STREAMS];
+  for (int64_t step = 0; next_rows(rows, 0, tall ? p.m : p.n, step); step++)
     for (int64_t inner = 0; inner < (tall ? p.n : p.m); inner++) {
-      const int64_t i = tall ? outer : inner, j = tall ? inner : outer;
-      const T sum = dot(from(p.a, i, 0), from(p.b, 0, j), p.k);
-      p.c[i * p.c_row + j] = p.addend.at ? sum + *from(p.addend, i, j).at : sum;
+      dots(from(small, inner, 0), large, rows, p.k, sums);
+      for (int s = 0; s < STREAMS; s++) {
+        const int64_t i = tall ? rows[s] : inner, j = tall ? inner : rows[s];
+        p.c[i * p.c_row + j] = p.addend.at ? sums[s] + *from(p.addend, i, j).at : sums[s];
+      }
     }
 }
 

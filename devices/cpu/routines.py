@@ -11,8 +11,9 @@ from minigrad.core.device import Device
 from minigrad.core.meta import Meta
 from minigrad.devices.common import arguments
 from minigrad.devices.common.attention import can_read
-from minigrad.devices.common.routine import Job, Launch, Routine, Words
-from minigrad.devices.cpu import attention, matmul, runtime
+from minigrad.devices.common.decoding import CachedAttention, WeightOnly
+from minigrad.devices.common.routine import Job, Launch, Routine, Words, is_contiguous
+from minigrad.devices.cpu import attention, decoding, matmul, runtime
 from minigrad.ops.partial_concat import window
 from minigrad.ops.rope import Options
 
@@ -118,4 +119,8 @@ def register(device: Device) -> None:
     routine("topk_grad", _topk_grad).register("always")
     routine("attention", attention.forward, can_read).register("always", only=attention.accepts)
     routine("attention_grad", attention.backward, can_read).register("always", only=attention.accepts)
+    routine("cached_attention", decoding.cached_attention, CachedAttention.can_read).register(
+        "always", decoding.attends
+    )
+    routine("weight_only_linear", decoding.weight_only_linear, is_contiguous).register("always", WeightOnly.accepts)
     routine("matmul", matmul.plan).register("never", only=matmul.accepts)  # a compiled step has its own way to it

@@ -105,6 +105,19 @@ int mg_take_rows(const int64_t* args, int thread, int threads) {
   return 0;
 }
 
+// out = table; out[ids[i]] = rows[i]. args: table, ids, out, number of ids, bytes in a row, rows in the table, rows.
+// out may be the table itself. Each thread owns some of its rows and scans all the ids, so the last of equal ids wins.
+int mg_put_rows(const int64_t* args, int thread, int threads) {
+  const char *table = (const char*)args[0], *rows = (const char*)args[6];
+  const int64_t *ids = (const int64_t*)args[1], count = args[3], bytes = args[4];
+  const int64_t first = mg_share(args[5], thread, threads), end = mg_share(args[5], thread + 1, threads);
+  char* out = (char*)args[2];
+  if (out != table) memcpy(out + first * bytes, table + first * bytes, (end - first) * bytes);
+  for (int64_t i = 0; i < count; i++)
+    if (ids[i] >= first && ids[i] < end) memcpy(out + ids[i] * bytes, rows + i * bytes, bytes);
+  return 0;
+}
+
 // table = 0; table[ids[i]] += rows[i]. args: rows, ids, table, number of ids, row width, rows in the table.
 // Each thread owns some rows of the table and scans all the ids, so the sums have a fixed order.
 #define MG_ADD_ROWS(NAME, T)                                                                              \

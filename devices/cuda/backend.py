@@ -26,6 +26,7 @@ from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
 from minigrad.devices.cuda.tuning import Work, fastest
 
 FOLDING_WARPS = 2048  # that a kernel keeps, when it gives each several rows
+_DEVICE_TO_DEVICE = 3  # cudaMemcpyKind
 
 
 class CudaBackend(NativeBackend):
@@ -109,22 +110,34 @@ def _plain(start: Callable[[], None]) -> Work:
 
 
 def _row_call(call: Call, address: Address) -> Callable[[], None]:
-    (a, b), (out,) = call.inputs, call.writes
+    (a, ids, *rows), (out,), cuda = call.inputs, call.writes, driver.cupy().cuda
+    source, first, target = rows[0] if rows else a, address(a), address(out)
 
-    def over(kernel: str, total: int) -> Callable[[], None]:
-        arguments = *(np.uint64(address(x)) for x in (a, b, out)), np.int64(total), np.int64(total // b.meta.numel)
+    def over(kernel: str, total: int, *more: Any) -> Callable[[], None]:
+        pointers = (np.uint64(address(x)) for x in (source, ids, out))
+        arguments = *pointers, np.int64(total), np.int64(total // ids.meta.numel), *more
         return functools.partial(row_kernels().get_function(kernel), (-(-total // THREADS),), (THREADS,), arguments)
 
+    def moving(nbytes: int, *more: Any) -> Callable[[], None]:
+        unit = math.gcd(16, nbytes // ids.meta.numel, address(source))
+        return over(f"{call.node.op.name}_{unit}", nbytes // unit, *more)
+
     if call.node.op.name == "take_rows":
-        unit = math.gcd(16, out.meta.nbytes // b.meta.numel, address(a))
-        return over(f"take_rows_{unit}", out.meta.nbytes // unit)
-    add, table, cuda = over(f"add_rows_{out.meta.dtype}", a.meta.numel), address(out), driver.cupy().cuda
+        return moving(out.meta.nbytes)
+    if call.is_in_place:
+        return moving(source.meta.nbytes, np.uint64(driver.fault_address()))
+    if rows:
+        change = moving(source.meta.nbytes, np.uint64(0))
+        fill = functools.partial(cuda.runtime.memcpyAsync, target, first, out.meta.nbytes, _DEVICE_TO_DEVICE)
+    else:
+        change = over(f"add_rows_{out.meta.dtype}", a.meta.numel)
+        fill = functools.partial(cuda.runtime.memsetAsync, target, 0, out.meta.nbytes)
 
-    def zero_and_add() -> None:
-        cuda.runtime.memsetAsync(table, 0, out.meta.nbytes, cuda.get_current_stream().ptr)
-        add()
+    def fill_and_change() -> None:
+        fill(cuda.get_current_stream().ptr)
+        change()
 
-    return zero_and_add
+    return fill_and_change
 
 
 def footprint(launch: Launch, address: Address) -> Footprint:

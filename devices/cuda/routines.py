@@ -13,8 +13,8 @@ from minigrad.core.device import Device
 from minigrad.core.meta import Shape
 from minigrad.devices.common import arguments
 from minigrad.devices.common.arguments import Fields
-from minigrad.devices.common.routine import Job, Launch, Routine, Source, Window, Words
-from minigrad.devices.cuda import attention, driver, nvrtc, topk
+from minigrad.devices.common.routine import Job, Launch, Routine, Source, Window, Words, is_contiguous
+from minigrad.devices.cuda import attention, decoding, driver, nvrtc, topk
 from minigrad.devices.cuda.dialect import THREADS
 from minigrad.ops.rope import Options
 
@@ -150,5 +150,7 @@ def register(device: Device) -> None:
     routine("partial_concat_grad", _concat).register("alone")
     for op in ("attention", "attention_grad"):
         routine(op, attention.plan, attention.can_read).register("always", only=attention.accepts)
+    routine("cached_attention", decoding.cached_attention, decoding.can_read).register("always", decoding.attends)
+    routine("weight_only_linear", decoding.weight_only_linear, is_contiguous).register("always", decoding.multiplies)
     routine("topk", topk.plan).register("always")
     routine("topk_grad", _topk_grad).register("always")

@@ -1,18 +1,24 @@
-// Picking and adding rows by number. A thread handles one element of the picked or added rows, so each
+// Picking, placing and adding rows by number. A thread handles one element of those rows, so each
 // kernel moves those bytes twice. The ids have passed check_index.
 
-// out[i] = table[ids[i]], for `total` units in rows of `width`. A unit is the widest piece that is aligned.
-#define MG_TAKE_ROWS(BYTES, UNIT)                                                                                \
+// Take is out[i] = table[ids[i]], and put is table[ids[i]] = rows[i], for `total` units in rows of `width`. A unit is
+// the widest piece that is aligned. The table may be state, which a step leaves alone once it has met a bad index.
+#define MG_MOVE_ROWS(BYTES, UNIT)                                                                                \
   extern "C" __global__ void take_rows_##BYTES(const UNIT* table, const int64_t* ids, UNIT* out, int64_t total, \
                                                int64_t width) {                                                  \
-    const int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;                                            \
+    const int64_t i = mg_thread();                                                                               \
     if (i < total) out[i] = table[ids[i / width] * width + i % width];                                           \
+  }                                                                                                              \
+  extern "C" __global__ void put_rows_##BYTES(const UNIT* rows, const int64_t* ids, UNIT* table, int64_t total, \
+                                              int64_t width, const int* fault) {                                 \
+    const int64_t i = mg_thread();                                                                               \
+    if (i < total && !(fault && *fault)) table[ids[i / width] * width + i % width] = rows[i];                    \
   }
-MG_TAKE_ROWS(1, uint8_t)
-MG_TAKE_ROWS(2, uint16_t)
-MG_TAKE_ROWS(4, uint32_t)
-MG_TAKE_ROWS(8, uint64_t)
-MG_TAKE_ROWS(16, uint4)
+MG_MOVE_ROWS(1, uint8_t)
+MG_MOVE_ROWS(2, uint16_t)
+MG_MOVE_ROWS(4, uint32_t)
+MG_MOVE_ROWS(8, uint64_t)
+MG_MOVE_ROWS(16, uint4)
 
 // table[ids[i]] += rows[i], on a table that was zeroed. The additions are atomic, so their order varies.
 #define MG_ADD_ROWS(NAME, T)                                                                                   \

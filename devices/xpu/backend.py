@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index, describe, flops
@@ -52,9 +52,9 @@ class XpuBackend(Backend):
         kernel = node.kernel_on(known_device("xpu"))
         return kernel is not None and isinstance(kernel.run, Filling)
 
-    def checks_indices(self, node: Node) -> bool:
+    def checks(self, node: Node) -> Hashable:
         """Any call can also run out of workspace. So all come before the step changes its state."""
-        return True
+        return node.origin.position
 
     def can_read(self, node: Node, operand: Operand) -> bool:
         return True

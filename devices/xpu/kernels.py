@@ -15,7 +15,7 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.signature import regrouped
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.buffer import Buffer
-from minigrad.devices.xpu.library import elementwise, matmul, moves, rope, topk
+from minigrad.devices.xpu.library import elementwise, layers, matmul, moves, rope, topk
 from minigrad.devices.xpu.library.call import Call
 from minigrad.devices.xpu.machine import machine
 
@@ -107,5 +107,7 @@ def register(device: Device) -> None:
         add_call(call.name, call, "alone")
     for call in (matmul.matmul, moves.take_rows, moves.put_rows, moves.add_rows, topk.topk, moves.topk_grad):
         add_call(call.name, call, "always")
+    add_call("fused_layer_norm", layers.fused_layer_norm)
+    add_call("weight_only_linear", layers.weight_only_linear, "always")
     for op in ("rope", "rope_grad"):
         add(op, Filling(OPS[op], device, functools.partial(rope.rope, op)), "alone")

@@ -69,7 +69,8 @@ _KL2: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys((*ELEMENTWISE, *REDUCTIONS, "iota", "matmul", "add_rows", "topk"), ARITHMETIC),
     **dict.fromkeys((*VIEWS, "full", "cat", "take_rows", "put_rows"), dtypes.ALL),
     **dict.fromkeys(("partial_concat", "partial_concat_grad", "topk_grad"), dtypes.ALL),
-    **dict.fromkeys(("rope", "rope_grad"), (float32, float16, bfloat16)),
+    **dict.fromkeys(("rope", "rope_grad", "fused_layer_norm"), (float32, float16, bfloat16)),
+    "weight_only_linear": (float32,),
     "clip": (float32, float16, int32, int64),
     "clip_grad": (float32, int32, int64),
 }

@@ -64,6 +64,8 @@ def bytes_moved(launch: Launch) -> int:
     if isinstance(launch, Batch):
         return sum(kernel.bytes_moved for kernel in launch.kernels)
     operands = [x for x in launch.inputs if isinstance(x, Operand)]
+    if launch.is_in_place:  # it reads the changes, and writes the last of them
+        return sum(x.meta.nbytes for x in (*operands[1:], operands[-1]))
     read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
     return launch.node.op.count_bytes(read, sum(x.meta.nbytes for x in launch.results))
 
@@ -138,8 +140,12 @@ class Backend:
         """Can this opaque op run inside a segment?"""
         return False
 
-    def checks_indices(self, node: Node) -> bool:
-        """Can the routine meet a bad index?"""
+    def checks(self, node: Node) -> Hashable:
+        """None, unless the routine can meet a bad index. Then a key: calls with equal keys pass or fail alike."""
+        return None
+
+    def updates(self, node: Node) -> bool:
+        """Is the routine's result its first operand with a few changes, which it can also make in place?"""
         return False
 
     def can_read(self, node: Node, operand: Operand) -> bool:

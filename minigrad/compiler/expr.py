@@ -181,6 +181,7 @@ class Call:
     results: list[Operand]
     native: bool
     absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's epilogue, whose addend is a third input
+    updates: bool = False  # see Backend
 
     @property
     def writes(self) -> list[Buffer]:
@@ -193,6 +194,10 @@ class Call:
     @property
     def origins(self) -> frozenset[Origin]:
         return self.absorbed | {self.node.origin}
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.updates and self.writes[0].replaces is not None
 
     @property
     def can_fault(self) -> bool:

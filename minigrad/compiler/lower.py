@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,7 @@ class Lowering:
         self.inputs = {var: Buffer(var.meta, is_input=True, var=var) for var in graph.inputs}
         self._values = {var: Lazy(load(buffer)) for var, buffer in self.inputs.items()}
         self._views: dict[Var, Node] = {}
+        self._checks: set[Hashable] = {None}  # one that repeats an earlier one cannot be the first to fail
         self._uses, self._results = _count_uses(graph), set(graph.outputs)
         epilogues = find_epilogues(graph, backends)
         absorbed = {var for each in epilogues.values() for var in each.inner}
@@ -264,7 +265,8 @@ class Lowering:
         metas = [var.meta for var in (*node.operands, *node.outputs)]
         backend = self.backends(metas[-1].device)
         native = self._fusible(*metas) and all(meta.numel for meta in metas) and backend.has_routine(node)
-        if native and backend.checks_indices(node):
+        if native and (check := backend.checks(node)) not in self._checks:
+            self._checks.add(check)
             node = node._replace(origin=node.origin._replace(checks=True))
 
         def fits(operand: Operand) -> bool:
@@ -274,7 +276,7 @@ class Lowering:
         pitch = functools.partial(runner.row_pitch, node)
         inputs = [self._operand(x, fits, pitch) if type(x) is Var else x for x in node.inputs]
         results = [*map(_new_window, node.outputs, runner.result_strides(node, inputs))]
-        self.work.append(call := Call(node, inputs, results, native))
+        self.work.append(call := Call(node, inputs, results, native, updates=native and backend.updates(node)))
         self._values.update((var, Lazy(_load(x))) for var, x in zip(node.outputs, results, strict=True))
         return call
 

@@ -49,6 +49,16 @@ def schedule(capture: Capture, backends: Backends) -> Schedule:
     return Schedule(graph, launches, lowering.inputs, results, copies, overlap, lowering.work, list(fusion.groups))
 
 
+def _can_overwrite(group: Group, old: Buffer, new: Buffer) -> bool:
+    """Does it read `old` only where it is about to write?"""
+    if isinstance(call := group.work[0], Call):
+        table, *changes = (x.buffer for x in call.inputs) if call.updates else [None]
+        return table is old and old not in changes and call.inputs[0].meta.numel == old.meta.numel
+    stores = [loop.store for loop in group.loops if loop.target is new]
+    loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
+    return len(stores) == 1 and not (loads and (group.columns or loads != set(stores)))
+
+
 class _Order:
     """The groups, and which must come before which."""
 
@@ -85,9 +95,7 @@ class _Order:
         if new.replaces is not None or len(self.writers[new]) != 1:
             return False
         (group,) = self.writers[new]
-        stores = [loop.store for loop in group.loops if loop.target is new]
-        loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
-        if len(stores) != 1 or group in self.may_fail or (loads and (group.columns or loads != set(stores))):
+        if group in self.may_fail or not _can_overwrite(group, old, new):
             return False
         blockers, frontier = self.must_precede(old), [group]
         reached: set[Group] = set()

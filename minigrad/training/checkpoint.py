@@ -42,12 +42,16 @@ def load(path: Path, device: mg.Device) -> tuple[Transformer, str]:
     """The model in a run's folder (or the file itself), and its alphabet."""
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
-        raise ValueError(f"there is no model at {path}; give the --out folder of `minigrad train`")
+        raise ValueError(
+            f"there is no model at {path}; give the --out folder of `minigrad train`, a folder with a config.json, or a hub name"
+        )
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
-                raise ValueError("`minigrad train` did not write it")
+                raise ValueError(
+                    "`minigrad train` did not write it; for a pretrained model, give a folder with a config.json"
+                )
             if int(metadata["version"]) > VERSION:
                 raise ValueError(f"its format is version {metadata['version']}, which needs a newer minigrad")
             weights = {name: mg.tensor(file.get_tensor(name), device=device) for name in list(file.keys())}

@@ -1,0 +1,35 @@
+"""The launches of weight_only.c and cached_attention.c."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minigrad.core.meta import Meta
+from minigrad.devices.cache import read_source
+from minigrad.devices.common.decoding import CachedAttention, WeightOnly
+from minigrad.devices.common.routine import Job, Launch
+from minigrad.devices.cpu import runtime
+
+LANES, NR = 16, 64  # at most; as in tile.h and matmul.c
+FEW_ROWS = 4  # of x, for each of which the weights are unpacked again
+MAX_WIDTH = 1024  # of a head; two of them lie on a thread's stack
+
+
+def weight_only_linear(job: Job) -> list[Launch]:
+    call = WeightOnly(job)
+    source = call.source("typedef float T;", read_source("cpu/tile.h"), read_source("cpu/matmul.c"))
+    if call.m <= FEW_ROWS and call.comes_in_runs_of(LANES):
+        return [Launch(source, "weight_only_dots", [*call.fields, None, 0])]
+    workers = min(runtime.thread_count(), -(-call.n // NR))
+    return [Launch(source, "weight_only_panels", [*call.fields, job.scratch(4 * workers * NR * call.k), workers])]
+
+
+def attends(q: Meta, *others: Meta, **attrs: Any) -> bool | str:
+    if q.shape[3] > MAX_WIDTH:
+        return f"it takes head sizes up to {MAX_WIDTH}"
+    return CachedAttention.accepts(q, *others, **attrs)
+
+
+def cached_attention(job: Job, scale: float) -> list[Launch]:
+    call = CachedAttention(job, scale)
+    return [Launch(call.source(width=call.width), "cached_attention", call.fields)]

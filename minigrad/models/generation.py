@@ -1,0 +1,105 @@
+"""Writing text, one token at a time. Each kind of model has one compiled step that serves every position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Sequence
+
+import numpy as np
+
+from minigrad.core.modes import no_grad
+from minigrad.core.tensor import Tensor
+from minigrad.functions import tensor
+from minigrad.models.llama import KVCache, Llama
+from minigrad.models.sampling import Sampler
+from minigrad.models.transformer import Transformer
+from minigrad.nn.compiled import compile
+
+
+class Decoder:
+    """A Llama model with a cache for `length` tokens. Keep it from one text to the next, and `step` compiles once."""
+
+    def __init__(self, model: Llama, length: int, *, eager: bool = False) -> None:
+        self.model, self.cache = model, (cache := KVCache(model, length))
+        self._device, self._seen = model.model.norm.weight.device, list[int]()
+
+        @no_grad
+        def step(token_and_position: Tensor) -> Tensor:
+            token, position = token_and_position.view(2, 1, 1)
+            return model(token, position, cache).float()
+
+        self.step = step if eager else compile(step)
+
+    @no_grad
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        """Those of what follows `tokens`. If they are the last call's and one more, it is one step."""
+        if not 0 < len(tokens) <= self.cache.length:
+            raise ValueError(f"this decoder takes from 1 to {self.cache.length} tokens, got {len(tokens)}")
+        tokens, seen, self._seen = list(tokens), self._seen, []
+        if seen and tokens[:-1] == seen:
+            found = self.step(tensor([tokens[-1], len(seen)], device=self._device))
+        else:  # a prompt is read once, so compiling for its length would not pay
+            features = self.model.model(tensor([tokens], device=self._device), cache=self.cache)
+            found = self.model.lm_head(features[:, -1]).float()
+        logits, self._seen = found.numpy().ravel(), tokens
+        return logits
+
+
+def _by_window(model: Transformer, eager: bool) -> Callable[[Sequence[int]], np.ndarray]:
+    """The model looks at its last `context` tokens afresh each time, so the text may be of any length."""
+    context, device = model.config.context, model.embedding.weight.device
+
+    @no_grad
+    def logits_at(window: Tensor, position: Tensor) -> Tensor:
+        return model(window)[0][position].float()
+
+    step = logits_at if eager else compile(logits_at)
+
+    def logits(tokens: Sequence[int]) -> np.ndarray:
+        # Attention is causal, so padding on the right changes nothing.
+        recent = [*tokens[-context:]]
+        window = tensor([recent + [0] * (context - len(recent))], device=device)
+        return step(window, tensor(len(recent) - 1, device=device)).numpy()
+
+    return logits
+
+
+def generate(
+    model: Transformer | Llama | Decoder,
+    prompt: Sequence[int],
+    max_new_tokens: int,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop_ids: Container[int] = (),
+    seed: int | None = None,
+    eager: bool = False,
+) -> Iterator[int]:
+    """The tokens that follow `prompt`. Temperature 0 is greedy. Call `model.eval()` first to turn dropout off.
+
+    It ends early before one of `stop_ids`, and where a Llama model has no position left.
+    """
+    if not len(prompt):
+        raise ValueError("the prompt must have at least one token")
+    if max_new_tokens < 0:
+        raise ValueError(f"max_new_tokens must not be negative, got {max_new_tokens}")
+    draw, history = Sampler(temperature, top_k, top_p, seed), [*map(int, prompt)]
+    if isinstance(model, Llama):
+        model = Decoder(model, min(len(prompt) + max_new_tokens, model.config.max_position_embeddings), eager=eager)
+    elif isinstance(model, Decoder) and eager:
+        raise ValueError("for a Decoder, eager=True is given when it is made")
+    if isinstance(model, Decoder):
+        if len(prompt) > model.cache.length:
+            raise ValueError(f"the prompt has {len(prompt):,} tokens, and there is room for {model.cache.length:,}")
+        logits, max_new_tokens = model.logits, min(max_new_tokens, model.cache.length - len(prompt) + 1)
+    else:
+        logits = _by_window(model, eager)
+
+    def tokens() -> Iterator[int]:
+        for _ in range(max_new_tokens):
+            if (token := draw(logits(history))) in stop_ids:
+                return
+            history.append(token)
+            yield token
+
+    return tokens()

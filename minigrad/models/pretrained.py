@@ -1,0 +1,141 @@
+"""Llama models in the hub's format: config.json, and safetensors in one file or in shards."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from minigrad.core import dtypes
+from minigrad.core.device import get_device
+from minigrad.core.dtypes import DType
+from minigrad.functions import Where, tensor
+from minigrad.models import hub
+from minigrad.models.llama import Llama, quantize_layer
+from minigrad.models.llama_config import LlamaConfig
+from minigrad.models.tokenizer import Tokenizer
+from minigrad.nn.module import Module
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+QUANTIZED_BITS = {"int8": 8, "int4": 4}
+
+
+def load_config(name: hub.Name) -> LlamaConfig:
+    fields = hub.read_json(hub.folder_with(name, ["config.json"]) / "config.json")
+    try:
+        return LlamaConfig.from_hub(fields)
+    except ValueError as error:
+        raise ValueError(f"cannot load {name}: in config.json, {error}") from None
+
+
+def load_llama(
+    name: hub.Name, *, device: Where = None, dtype: DType = dtypes.float32, quantize: str | None = None
+) -> Llama:
+    """A model from a folder or by its hub name, in eval mode. `quantize` is "int8" or "int4".
+
+    Layers are quantized as they are read, so the float model never has to fit in memory.
+    """
+    if quantize is not None and quantize not in QUANTIZED_BITS:
+        raise ValueError(f"load_llama: quantize must be 'int8', 'int4' or None, got {quantize!r}")
+    if not dtypes.checked("load_llama", dtype).is_floating_point:
+        raise TypeError(f"load_llama: dtype must be floating-point, got {dtype}")
+    device, config = get_device(device), load_config(name)
+    folder = hub.folder_with(name, [INDEX, WEIGHTS, "model-*.safetensors"])
+    try:
+        with _opened(folder) as files:
+            if config.num_hidden_layers > len(files):
+                raise ValueError(f"it has {len(files)} tensors, too few for {config.num_hidden_layers} layers")
+            with get_device("meta"):  # shapes are checked before anything is allocated for them
+                model = Llama(config)
+            sources = _sources(model, files)
+
+            def fill(module: Module) -> None:
+                for parameter in module.parameters():
+                    if (key := sources.pop(parameter, None)) is not None:
+                        parameter.data = tensor(files[key].get_tensor(key), dtype, device)
+
+            for layer in model.model.layers:
+                fill(layer)
+                if quantize:
+                    quantize_layer(layer, QUANTIZED_BITS[quantize])
+            fill(model)
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise ValueError(f"cannot load {name}: {error}") from None
+    model.model.make_tables()
+    return (model.quantize_(QUANTIZED_BITS[quantize]) if quantize else model).eval()
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[dict[str, Any]]:
+    """For each tensor's name, the open file that holds it."""
+    shards = [WEIGHTS]
+    if not (folder / WEIGHTS).is_file():
+        if not (folder / INDEX).is_file():
+            raise ValueError(f"it has no {WEIGHTS} and no {INDEX}; pickled weights are not read, since they run code")
+        listed = hub.read_json(folder / INDEX).get("weight_map")
+        if not (isinstance(listed, dict) and all(isinstance(x, str) and Path(x).name == x for x in listed.values())):
+            raise ValueError(f"the weight_map in {INDEX} must name files beside it")
+        shards = sorted(set(listed.values()))
+    files = {}
+    with contextlib.ExitStack() as stack:
+        for shard in shards:
+            if not (folder / shard).is_file():
+                raise ValueError(f"its shard {shard} is missing")
+            try:
+                file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{shard} is damaged or incomplete ({error})") from None
+            files.update(dict.fromkeys(file.keys(), file))
+        yield files
+
+
+def _sources(model: Llama, files: dict[str, Any]) -> dict[Any, str]:
+    """For each parameter, the stored tensor that fits it. Old checkpoints also hold rope's frequencies."""
+    stored, sources = {key: key for key in files if not key.endswith("rotary_emb.inv_freq")}, {}
+    if model.config.tie_word_embeddings and stored.pop(HEAD, None):
+        if stored.setdefault(EMBEDDING, HEAD) != HEAD and not np.array_equal(
+            *(files[key].get_tensor(key) for key in (EMBEDDING, HEAD))
+        ):
+            raise ValueError(f"tie_word_embeddings is true, but {HEAD} differs from {EMBEDDING}")
+    for name, parameter in model.named_parameters():
+        if name not in stored:
+            raise ValueError(f"the tensor {name} is missing")
+        key = sources[parameter] = stored.pop(name)
+        found = files[key].get_slice(key)
+        if tuple(found.get_shape()) != parameter.shape:
+            raise ValueError(f"{key} has shape {tuple(found.get_shape())}, but config.json implies {parameter.shape}")
+        if found.get_dtype() not in ("BF16", "F16", "F32", "F64"):
+            raise ValueError(f"{key} has the type {found.get_dtype()}, which is not supported")
+    if stored:
+        raise ValueError(f"config.json has no place for the tensor {next(iter(stored))}")
+    return sources
+
+
+def save_llama(model: Llama, folder: hub.Name, tokenizer: Tokenizer | None = None) -> None:
+    """Write a new folder in the hub's format, which `load_llama` and transformers read. It appears whole or not at all."""
+    folder, weights = Path(folder), dict(model.named_parameters())
+    if HEAD not in model.state_dict():
+        raise ValueError("save_llama: the hub's format has no place for quantized weights; save the float model")
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise ValueError(f"save_llama: {folder} exists and is not empty; choose a new folder")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+        (partial := Path(scratch) / "model").mkdir()
+        fields = model.config.to_hub() | {"torch_dtype": weights[EMBEDDING].dtype.name}
+        if tokenizer is not None:
+            fields["eos_token_id"] = list(tokenizer.stop_ids) or None
+            for path in tokenizer.files:
+                shutil.copyfile(path, partial / path.name)
+        (partial / "config.json").write_text(json.dumps(fields, indent=2))
+        arrays = {key: x.numpy() for key, x in weights.items()}
+        (partial / WEIGHTS).write_bytes(safetensors.numpy.save(arrays, {"format": "pt"}))
+        partial.replace(folder)
