@@ -1,11 +1,14 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
+from helpers import TEXT
 from kernel_choice import kernels_of
 
 import minigrad as mg
+from minigrad.cli import main
 from minigrad.core.device import DEVICES, known_device
 from minigrad.core.modes import modes
 from minigrad.core.registry import OPS
@@ -84,6 +87,20 @@ def way(request, device):
     else:
         with kernels_of(device, in_compiled="always" if request.param == "compiled-kernel" else "never"):
             yield mg.compile
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder that holds text.txt. Gives its output, or its error if it should fail."""
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+
+    def run(*argv, status=0):
+        assert main([str(word) for word in argv]) == status
+        out, errors = capsys.readouterr()
+        return errors if status else out
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -96,3 +96,11 @@ def finite_gradient(function, inputs, which, upstream):
             moved[which][position] += sign * 1e-5
             gradient[position] += sign * (function(*moved) * upstream).sum() / 2e-5
     return gradient
+
+
+def quantized(w, bits, group_size=None):
+    """What a matrix becomes. It divides in its own dtype, since that decides where a tie falls."""
+    groups = w.reshape(len(w), w.shape[1] // (group_size or w.shape[1]), group_size or w.shape[1])
+    scale = np.abs(groups).max(-1, keepdims=True) / (2 ** (bits - 1) - 1)
+    levels = (groups / scale).astype(np.float64)
+    return (np.trunc(levels + np.copysign(0.5, levels)) * scale).reshape(w.shape)

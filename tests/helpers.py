@@ -12,6 +12,7 @@ from minigrad.training import recipe
 EVERY_DEVICE = pytest.mark.devices("cpu", "cuda", "kl2", "kl3")
 NOT_ON_XPU = pytest.mark.devices("cpu", "cuda")
 ON_XPU = pytest.mark.devices("kl2", "kl3")
+TEXT = "the quick brown fox [/bold] jumps über \x1b the lazy 犬.\n" * 40
 TOLERANCE = {mg.float16: 2e-3, mg.bfloat16: 1.6e-2, mg.float32: 2e-5, mg.complex64: 2e-5}
 
 

@@ -11,30 +11,15 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from helpers import NOT_ON_XPU, array
+from helpers import NOT_ON_XPU, TEXT, array
 
 import minigrad as mg
 from minigrad.cli import main
 from minigrad.training import checkpoint, loop, recipe
 from minigrad.training.text import Corpus, encode
 
-TEXT = "the quick brown fox [/bold] jumps über \x1b the lazy 犬.\n" * 40
 TINY = ["--preset", "micro", "--layers", "1", "--width", "32", "--hidden", "48", "--context", "16", "--lr", "0.01"]
 VERSION_1 = Path(__file__).parent / "data" / "character-model-v1.safetensors"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder that holds text.txt. Gives its output, or its error if it should fail."""
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text(TEXT, encoding="utf-8")
-
-    def run(*argv, status=0):
-        assert main([str(word) for word in argv]) == status
-        out, errors = capsys.readouterr()
-        return errors if status else out
-
-    return run
 
 
 def metrics(folder):

@@ -69,7 +69,7 @@ def test_routines(architecture, dtypes, monkeypatch):
             case.call(*inputs)
     x = mg.ones(1, 2, 4, 64)
     mg.rope(x), x.clip(0, 1), mg.partial_concat([x[0, 0]] * 1000)  # aligned, and with the most parameters
-    assert len({launch.function for launch in launches}) == 8
+    assert len({launch.function for launch in launches}) == 10
     for each, function in {(launch.source, launch.function) for launch in launches}:
         assert function.encode() in nvrtc.compile_kernels(text_of(each), architecture).read_bytes()
 

@@ -8,7 +8,8 @@ import pytest
 from helpers import NOT_ON_XPU, required
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES, LESSONS = sorted(ROOT.glob("examples/*.py")), sorted(ROOT.glob("examples/lessons/*.py"))
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "finetune"]  # which needs a model
+LESSONS = sorted(ROOT.glob("examples/lessons/*.py"))
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)

@@ -10,15 +10,17 @@ from minigrad.devices.common.decoding import CachedAttention, WeightOnly
 from minigrad.devices.common.routine import Job, Launch
 from minigrad.devices.cpu import runtime
 
-LANES, NR = 16, 64  # at most; as in tile.h and matmul.c
+RUNS = 32, 16  # bytes of weights that the kernel can take in one go: whole vectors of any width
+NR = 64  # at most, as in matmul.c
 FEW_ROWS = 4  # of x, for each of which the weights are unpacked again
 MAX_WIDTH = 1024  # of a head; two of them lie on a thread's stack
 
 
 def weight_only_linear(job: Job) -> list[Launch]:
     call = WeightOnly(job)
-    source = call.source("typedef float T;", read_source("cpu/tile.h"), read_source("cpu/matmul.c"))
-    if call.m <= FEW_ROWS and call.comes_in_runs_of(LANES):
+    run = next(filter(call.comes_in_runs_of, RUNS), 0)
+    source = call.source("typedef float T;", *map(read_source, ("cpu/tile.h", "cpu/matmul.c")), run=run or RUNS[-1])
+    if run and call.m <= FEW_ROWS:
         return [Launch(source, "weight_only_dots", [*call.fields, None, 0])]
     workers = min(runtime.thread_count(), -(-call.n // NR))
     return [Launch(source, "weight_only_panels", [*call.fields, job.scratch(4 * workers * NR * call.k), workers])]

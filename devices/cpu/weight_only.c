@@ -23,30 +23,42 @@ MG_INLINE Integers widened(const int8_t* bytes) {
 #endif
 }
 
-// One row of x times STREAMS rows of w.
+// One part of the bytes, times `scale`. Where a vector has 16 lanes it can hold every 4-bit weight, and pick from them.
+MG_INLINE Vector weights(Integers bytes, int part, float scale) {
+#if BITS == 4 && defined(__AVX512F__) && !defined(__clang__)
+  const Vector levels = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  return __builtin_shuffle(levels * scale, bytes >> 4 * part);
+#else
+  return __builtin_convertvector(LEVEL(bytes, part), Vector) * scale;
+#endif
+}
+
+// One row of x times STREAMS rows of w, in runs of RUN bytes, each of which has one scale for each part.
 MG_INLINE void quantized_dots(const WeightOnly* a, const float* x, const int64_t* rows, float* out) {
   Vector sum[STREAMS][PARTS];
+  const int8_t* bytes[STREAMS];
+  const float* scales[STREAMS];
   int64_t group[PARTS], left[PARTS];  // the group that each part is in, and its columns still to come
   EACH_SUM(s, STREAMS, part, PARTS) sum[s][part] = (Vector){0};
+  UNROLLED for (int s = 0; s < STREAMS; s++) bytes[s] = a->q + rows[s] * a->bytes, scales[s] = a->scale + rows[s] * a->groups;
   UNROLLED for (int part = 0; part < PARTS; part++)
     group[part] = part * a->bytes / a->group, left[part] = a->group - part * a->bytes % a->group;
-  for (int64_t j = 0; j < a->bytes; j += LANES) {
+  for (int64_t j = 0; j < a->bytes; j += RUN) {
     UNROLLED for (int s = 0; s < STREAMS; s++) {
-      const int8_t* bytes = a->q + rows[s] * a->bytes + j;
-      __builtin_prefetch(bytes + AHEAD);
-      const Integers wide = widened(bytes);
-      UNROLLED for (int part = 0; part < PARTS; part++) {
-        Vector w = __builtin_convertvector(LEVEL(wide, part), Vector);
-        if (GROUPED) w *= a->scale[rows[s] * a->groups + group[part]];
-        sum[s][part] += w * VECTOR(x + part * a->bytes + j);
+      __builtin_prefetch(bytes[s] + j + AHEAD);
+      if (GROUPED) __builtin_prefetch(scales[s] + PARTS * group[0] + 64);
+      UNROLLED for (int v = 0; v < RUN; v += LANES) {
+        const Integers wide = widened(bytes[s] + j + v);
+        UNROLLED for (int part = 0; part < PARTS; part++)
+          sum[s][part] += weights(wide, part, GROUPED ? scales[s][group[part]] : 1) * VECTOR(x + part * a->bytes + j + v);
       }
     }
     UNROLLED for (int part = 0; GROUPED && part < PARTS; part++)
-      if (!(left[part] -= LANES)) group[part]++, left[part] = a->group;
+      if (!(left[part] -= RUN)) group[part]++, left[part] = a->group;
   }
   UNROLLED for (int s = 0; s < STREAMS; s++) {
     const float dot = lane_sum(PARTS == 1 ? sum[s][0] : sum[s][0] + sum[s][PARTS - 1]);
-    out[rows[s]] = (GROUPED ? dot : dot * a->scale[rows[s]]) + (a->bias ? a->bias[rows[s]] : 0);
+    out[rows[s]] = (GROUPED ? dot : dot * *scales[s]) + (a->bias ? a->bias[rows[s]] : 0);
   }
 }
 
