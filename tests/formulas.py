@@ -98,9 +98,14 @@ def finite_gradient(function, inputs, which, upstream):
     return gradient
 
 
+def levels_and_scales(groups, bits):
+    """It divides in the dtype of `groups`, since that decides where a tie falls."""
+    scale = np.abs(groups).max(-1) / (2 ** (bits - 1) - 1)
+    levels = (groups / scale[..., None]).astype(np.float64)
+    return np.trunc(levels + np.copysign(0.5, levels)), scale
+
+
 def quantized(w, bits, group_size=None):
-    """What a matrix becomes. It divides in its own dtype, since that decides where a tie falls."""
-    groups = w.reshape(len(w), w.shape[1] // (group_size or w.shape[1]), group_size or w.shape[1])
-    scale = np.abs(groups).max(-1, keepdims=True) / (2 ** (bits - 1) - 1)
-    levels = (groups / scale).astype(np.float64)
-    return (np.trunc(levels + np.copysign(0.5, levels)) * scale).reshape(w.shape)
+    """What a matrix becomes."""
+    levels, scale = levels_and_scales(w.reshape(len(w), -1, group_size or w.shape[1]), bits)
+    return (levels * scale[..., None]).reshape(w.shape)

@@ -403,6 +403,74 @@ record(
     ],
     [(ValueError, "bias must have shape", lambda: F.layer_norm(ones(2, 3), (3,), ones(3), ones(2)))],
 )
+
+
+def added_norm(x, w, b, bias=0, residual=0):
+    h = x + bias + 0.5 * residual
+    return formulas.norm(h, w, b, centre=True), h
+
+
+def fused_norm(x, w, b, bias=None, residual=None):
+    return F.fused_layer_norm(x, w, b, 1e-3, bias=bias, residual=residual, residual_alpha=0.5)
+
+
+record(
+    "fused_layer_norm",
+    [
+        Case(fused_norm, added_norm, X(2, 4), X(4), X(4), X(4), X(2, 4)),
+        Case(fused_norm, added_norm, X(0, 4), X(4), X(4)),
+    ],
+    [(ValueError, "residual must have shape", lambda: fused_norm(ones(2, 3), ones(3), ones(3), None, ones(3)))],
+    slack=2,
+)
+record(
+    "weight_quantize",
+    [Case(F.weight_quantize, lambda w: formulas.levels_and_scales(w, 8), X(rows, 6)) for rows in (3, 0)],
+    [
+        (ValueError, "bits must be 8 or 4", lambda: F.weight_quantize(ones(2, 4), 2)),
+        (ValueError, "group_size must divide", lambda: F.weight_quantize(ones(2, 4), 4, 3)),
+    ],
+    differentiable=False,
+    result=mg.int8,
+)
+BYTES, NIBBLES = np.array([[3, -127, 0, 5], [-1, 2, 64, 9]], np.int8), np.array([[0x7F, 0x92], [0x01, 0xA0]], np.uint8)
+LEVELS = np.array([[-1, 2, 7, -7], [1, 0, 0, -6]])  # of NIBBLES
+record(
+    "weight_only_linear",
+    [
+        Case(F.weight_only_linear, lambda x, q, s: x @ (q.T * s), X(3, 4), BYTES, X(2, low=-0.02, high=0.02)),
+        Case(F.weight_only_linear, lambda x, q, s: x @ (q.T * s), X(0, 4), BYTES, X(2)),
+        Case(
+            F.weight_only_linear,
+            lambda x, q, s, b: (LEVELS * s.repeat(2, 1)) @ x + b,
+            *(X(4), NIBBLES, X(2, 2, low=-0.2, high=0.2), X(2)),
+        ),
+    ],
+    [
+        (TypeError, "from weight_quantize", lambda: F.weight_only_linear(ones(4), ones(2, 4), ones(2))),
+        (ValueError, "does not fit 4-bit", lambda: F.weight_only_linear(ones(2), mg.tensor(NIBBLES), ones(2))),
+        (ValueError, "scale must be", lambda: F.weight_only_linear(ones(4), mg.tensor(BYTES), ones(2, 3))),
+        (ValueError, "have bits 8, not 4", lambda: F.weight_only_linear(ones(4), mg.tensor(BYTES), ones(2), bits=4)),
+    ],
+    dtypes=FLOATS[:2],
+)
+
+
+def attention_up_to(q, k, v, positions):
+    scores = np.einsum("bthd,bsd->bths", q, k[:, :, 0]) / 2
+    seen = np.arange(k.shape[1]) <= positions[..., None, None]
+    return np.einsum("bths,bsd->bthd", formulas.softmax(np.where(seen, scores, -np.inf)), v[:, :, 0])
+
+
+cached_attention = partial(apply, "cached_attention", scale=0.5)
+record(
+    "cached_attention",
+    [
+        Case(cached_attention, attention_up_to, X(1, at.size, 2, 4), X(1, 3, 1, 4), X(1, 3, 1, 4), at)
+        for at in (np.array([[1, 5]]), np.zeros((1, 0), np.int64))
+    ],
+    [(ValueError, "positions", lambda: cached_attention(*[ones(1, 2, 1, 4)] * 3, ids(0, 1)))],
+)
 record(
     "cross_entropy",
     [

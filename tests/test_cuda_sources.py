@@ -12,11 +12,13 @@ from test_ops import samples
 
 import minigrad as mg
 from minigrad.compiler.backend import Batch
+from minigrad.core.dispatch import apply
 from minigrad.devices.cache import read_source
 from minigrad.devices.common.routine import Job
 from minigrad.devices.cuda import attention, driver, nvrtc, routines
 from minigrad.devices.cuda.entry import Entry
 from minigrad.models import Transformer
+from minigrad.nn import functional as F
 from minigrad.training import recipe
 
 
@@ -69,6 +71,8 @@ def test_routines(architecture, dtypes, monkeypatch):
             case.call(*inputs)
     x = mg.ones(1, 2, 4, 64)
     mg.rope(x), x.clip(0, 1), mg.partial_concat([x[0, 0]] * 1000)  # aligned, and with the most parameters
+    F.weight_only_linear(x[0, 0, 0], mg.ones(2, 32, dtype=mg.uint8), mg.ones(2, 2))
+    apply("cached_attention", x, x, x, mg.tensor([[0, 1]]), scale=1.0)
     assert len({launch.function for launch in launches}) == 10
     for each, function in {(launch.source, launch.function) for launch in launches}:
         assert function.encode() in nvrtc.compile_kernels(text_of(each), architecture).read_bytes()

@@ -7,7 +7,7 @@ from helpers import EVERY_DEVICE, NOT_ON_XPU, array, assert_close, required
 
 import minigrad as mg
 from minigrad.core.dispatch import apply
-from minigrad.nn import fused as F
+from minigrad.nn import functional as F
 
 
 @EVERY_DEVICE

@@ -1,4 +1,4 @@
-"""Llama models in the hub's format: loading, the cache, decoding, quantizing and saving. Nothing here needs a network."""
+"""Llama models in the hub's format: loading, the cache, decoding, quantizing and saving."""
 
 import json
 import re

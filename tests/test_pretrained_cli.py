@@ -111,7 +111,8 @@ def test_the_example_learns_a_text_and_saves_a_model_that_loads(run, tiny, monke
 def test_the_real_model(run):
     prompt, continuation = "The capital of France is", " Paris. Paris is the largest city in France and the capital"
     tokenizer, model = models.Tokenizer(REAL), models.load_llama(REAL)
-    assert (ids := tokenizer.encode(prompt)) == [504, 3575, 282, 4649, 314]
+    ids = tokenizer.encode(prompt)
+    assert ids == [504, 3575, 282, 4649, 314]
     with mg.no_grad():
         values, indices = model(mg.tensor([ids]))[0, -1].topk(3)
     assert indices.tolist() == [7042, 260, 3807]

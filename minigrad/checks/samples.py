@@ -31,6 +31,7 @@ class Sample(NamedTuple):
 
 
 _IDS, _MASK, _KEY = np.array([[2, 0], [2, 1]]), np.array([True, False, True]), np.array(-(7**21))
+_ROWS_AND_WEIGHTS = (2, 4), (4,), (4,), (2, 4)
 _BINARY = "add sub mul div floor_divide remainder pow maximum minimum eq ne lt le bitwise_and bitwise_or bitwise_xor"
 _UNARY = "neg abs floor exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid relu silu bitwise_not real imag conj"
 _POSITIVE = ("div", "pow", "log", "log1p", "sqrt", "rsqrt")
@@ -84,6 +85,11 @@ def _every_sample() -> Iterator[Sample]:
         ("log_softmax", lambda x: x.log_softmax(1), (2, 3)),
         ("rms_norm", lambda x, w: F.rms_norm(x, (4,), w, 1e-3), (2, 4), (4,)),
         ("layer_norm", lambda x, w, b: F.layer_norm(x, (4,), w, b, 1e-3), (2, 4), (4,), (4,)),
+        ("fused_layer_norm", lambda x, w, b, r: F.fused_layer_norm(x, w, b, bias=b, residual=r), *_ROWS_AND_WEIGHTS),
+        ("weight_quantize", lambda w: [*F.weight_quantize(w), *F.weight_quantize(w, 4, 2)], [[2.0, -0.3, 0.7, 1.9]]),
+        ("weight_only_linear", F.weight_only_linear, (2, 3), np.array([[3, -7, 0], [1, 2, -1]], np.int8), (2,), (2,)),
+        ("weight_only_linear", F.weight_only_linear, (4,), np.array([[0x7F, 0x92]], np.uint8), (1, 2)),
+        ("cached_attention", functools.partial(apply, "cached_attention", scale=0.5), *[(2, 2, 1, 4)] * 3, _IDS),
         ("cross_entropy", F.cross_entropy, (2, 3), _IDS[0]),
         ("total_norm", functools.partial(apply, "total_norm", order=2.0), (2, 3), (2,)),
         ("adam", _adam, (3,), (3,), (), (3,)),

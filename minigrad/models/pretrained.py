@@ -101,11 +101,10 @@ def _opened(folder: Path) -> Iterator[dict[str, Any]]:
 def _sources(model: Llama, files: dict[str, Any]) -> dict[Any, str]:
     """For each parameter, the stored tensor that fits it. Old checkpoints also hold rope's frequencies."""
     stored, sources = {key: key for key in files if not key.endswith("rotary_emb.inv_freq")}, {}
-    if model.config.tie_word_embeddings and stored.pop(HEAD, None):
-        if stored.setdefault(EMBEDDING, HEAD) != HEAD and not np.array_equal(
-            *(files[key].get_tensor(key) for key in (EMBEDDING, HEAD))
-        ):
+    if model.config.tie_word_embeddings and HEAD in stored:
+        if EMBEDDING in stored and not np.array_equal(*(files[key].get_tensor(key) for key in (EMBEDDING, HEAD))):
             raise ValueError(f"tie_word_embeddings is true, but {HEAD} differs from {EMBEDDING}")
+        stored[EMBEDDING] = stored.pop(HEAD)
     for name, parameter in model.named_parameters():
         if name not in stored:
             raise ValueError(f"the tensor {name} is missing")
@@ -121,7 +120,7 @@ def _sources(model: Llama, files: dict[str, Any]) -> dict[Any, str]:
 
 
 def save_llama(model: Llama, folder: hub.Name, tokenizer: Tokenizer | None = None) -> None:
-    """Write a new folder in the hub's format, which `load_llama` and transformers read. It appears whole or not at all."""
+    """Write a new folder that `load_llama` and transformers read. It appears whole or not at all."""
     folder, weights = Path(folder), dict(model.named_parameters())
     if HEAD not in model.state_dict():
         raise ValueError("save_llama: the hub's format has no place for quantized weights; save the float model")

@@ -42,6 +42,7 @@ from minigrad.nn.losses import (
 from minigrad.nn.module import Module
 from minigrad.nn.norms import BatchNorm1d, CosineSimilarity, GroupNorm, LayerNorm, RMSNorm
 from minigrad.nn.parameter import Buffer, Parameter
+from minigrad.nn.quantized import WeightOnlyLinear
 from minigrad.nn.transformer import (
     Transformer,
     TransformerDecoder,
@@ -58,7 +59,7 @@ __all__ = [
     "ModuleDict", "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "Parameter", "ParameterDict", "ParameterList",
     "RMSNorm", "ReLU", "ReLU6", "SELU", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Tanh",
     "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
-    "Unflatten", "functional", "init", "parameter", "utils",
+    "Unflatten", "WeightOnlyLinear", "functional", "init", "parameter", "utils",
 ]
 # fmt: on
 

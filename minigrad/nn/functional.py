@@ -26,6 +26,7 @@ from minigrad.nn.activations import (
     tanh,
 )
 from minigrad.nn.attention import fused_rotary_position_embedding, scaled_dot_product_attention
+from minigrad.nn.fused import fused_layer_norm, weight_only_linear, weight_quantize
 from minigrad.nn.layers import dropout, embedding, linear
 from minigrad.nn.losses import (
     binary_cross_entropy,
@@ -43,10 +44,11 @@ from minigrad.nn.norms import batch_norm, cosine_similarity, group_norm, layer_n
 # fmt: off
 __all__ = [
     "batch_norm", "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_similarity", "cross_entropy",
-    "dropout", "elu", "embedding", "fused_rotary_position_embedding", "gelu", "glu", "group_norm", "hardsigmoid",
-    "hardswish", "hardtanh", "huber_loss", "kl_div", "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax",
-    "logsigmoid", "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "prelu", "relu", "relu6", "rms_norm",
-    "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus", "tanh",
+    "dropout", "elu", "embedding", "fused_layer_norm", "fused_rotary_position_embedding", "gelu", "glu", "group_norm",
+    "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "kl_div", "l1_loss", "layer_norm", "leaky_relu", "linear",
+    "log_softmax", "logsigmoid", "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "prelu", "relu",
+    "relu6", "rms_norm", "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax",
+    "softplus", "tanh", "weight_only_linear", "weight_quantize",
 ]
 # fmt: on
 

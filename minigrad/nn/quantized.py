@@ -5,7 +5,8 @@ from __future__ import annotations
 from minigrad.core.dtypes import DType
 from minigrad.core.tensor import Tensor
 from minigrad.nn.fused import weight_only_linear, weight_quantize
-from minigrad.nn.module import Module, Parameter
+from minigrad.nn.module import Module
+from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import checked_ids
 from minigrad.ops.indexing import take_rows
 from minigrad.ops.quantize import BITS, dequantize

@@ -43,7 +43,8 @@ def load(path: Path, device: mg.Device) -> tuple[Transformer, str]:
     path = path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
         raise ValueError(
-            f"there is no model at {path}; give the --out folder of `minigrad train`, a folder with a config.json, or a hub name"
+            f"there is no model at {path}; give the --out folder of `minigrad train`, a folder with a config.json, "
+            "or a hub name"
         )
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -60,9 +61,7 @@ def load(path: Path, device: mg.Device) -> tuple[Transformer, str]:
             raise ValueError("its metadata does not fit its weights")
         with mg.device("meta"):  # shapes are checked before anything is allocated for them
             model = Transformer(config)
-        model.load_state_dict(weights)
+        model.load_state_dict({name: x.float() for name, x in weights.items()}, assign=True)
     except (safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"cannot load {path}: {error}") from None
-    for name, parameter in model.named_parameters():
-        parameter.data = weights[name].float()
     return model.eval(), alphabet
