@@ -19,7 +19,8 @@ MAX_WIDTH = 1024  # of a head; two of them lie on a thread's stack
 def weight_only_linear(job: Job) -> list[Launch]:
     call = WeightOnly(job)
     run = next(filter(call.comes_in_runs_of, RUNS), 0)
-    source = call.source("typedef float T;", *map(read_source, ("cpu/tile.h", "cpu/matmul.c")), run=run or RUNS[-1])
+    flags = {"run": run or RUNS[-1], "group": call.group if run and call.groups > 1 else 1}
+    source = call.source("typedef float T;", *map(read_source, ("cpu/tile.h", "cpu/matmul.c")), **flags)
     if run and call.m <= FEW_ROWS:
         return [Launch(source, "weight_only_dots", [*call.fields, None, 0])]
     workers = min(runtime.thread_count(), -(-call.n // NR))

@@ -33,29 +33,28 @@ MG_INLINE Vector weights(Integers bytes, int part, float scale) {
 #endif
 }
 
-// One row of x times STREAMS rows of w, in runs of RUN bytes, each of which has one scale for each part.
+// One row of x times STREAMS rows of w, in runs of RUN bytes, each of which has one scale for each part. GROUP is
+// a->group as a constant, which spares a division.
 MG_INLINE void quantized_dots(const WeightOnly* a, const float* x, const int64_t* rows, float* out) {
   Vector sum[STREAMS][PARTS];
   const int8_t* bytes[STREAMS];
   const float* scales[STREAMS];
-  int64_t group[PARTS], left[PARTS];  // the group that each part is in, and its columns still to come
   EACH_SUM(s, STREAMS, part, PARTS) sum[s][part] = (Vector){0};
-  UNROLLED for (int s = 0; s < STREAMS; s++) bytes[s] = a->q + rows[s] * a->bytes, scales[s] = a->scale + rows[s] * a->groups;
-  UNROLLED for (int part = 0; part < PARTS; part++)
-    group[part] = part * a->bytes / a->group, left[part] = a->group - part * a->bytes % a->group;
-  for (int64_t j = 0; j < a->bytes; j += RUN) {
+  UNROLLED for (int s = 0; s < STREAMS; s++) {
+    bytes[s] = a->q + rows[s] * a->bytes, scales[s] = a->scale + rows[s] * a->groups;
+    for (int64_t i = 0; GROUPED && i < a->groups; i += LINE) __builtin_prefetch(scales[s] + 2 * a->groups + i);
+  }
+  for (uint64_t j = 0; j < a->bytes; j += RUN)
     UNROLLED for (int s = 0; s < STREAMS; s++) {
       __builtin_prefetch(bytes[s] + j + AHEAD);
-      if (GROUPED) __builtin_prefetch(scales[s] + PARTS * group[0] + 64);
       UNROLLED for (int v = 0; v < RUN; v += LANES) {
         const Integers wide = widened(bytes[s] + j + v);
-        UNROLLED for (int part = 0; part < PARTS; part++)
-          sum[s][part] += weights(wide, part, GROUPED ? scales[s][group[part]] : 1) * VECTOR(x + part * a->bytes + j + v);
+        UNROLLED for (int part = 0; part < PARTS; part++) {
+          const uint64_t column = part * a->bytes + j;
+          sum[s][part] += weights(wide, part, GROUPED ? scales[s][column / GROUP] : 1) * VECTOR(x + column + v);
+        }
       }
     }
-    UNROLLED for (int part = 0; GROUPED && part < PARTS; part++)
-      if (!(left[part] -= RUN)) group[part]++, left[part] = a->group;
-  }
   UNROLLED for (int s = 0; s < STREAMS; s++) {
     const float dot = lane_sum(PARTS == 1 ? sum[s][0] : sum[s][0] + sum[s][PARTS - 1]);
     out[rows[s]] = (GROUPED ? dot : dot * *scales[s]) + (a->bias ? a->bias[rows[s]] : 0);

@@ -62,7 +62,7 @@ class Attention(nn.Module):
         q, k, v = (layer(x).view(*x.shape[:2], -1, self.size) for layer in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rope(q, k, pairing="half", **places.rotation)
         for stored, new in zip(cache or (), (k, v), strict=False):
-            stored.flatten(0, 1)[places.rows] = new.detach().to(stored.dtype)
+            stored.flatten(0, 1)[places.rows] = new.to(stored.dtype)
         if cache is None or (positions := places.rotation["position_ids"]) is None:
             q, k, v = (part.transpose(1, 2) for part in (q, k, v))
             dropout = self.dropout if self.dropout and self.training else 0.0
