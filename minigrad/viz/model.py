@@ -109,6 +109,7 @@ class Recording:
     anomaly: Anomaly | None = None
     notes: dict[str, list[str]] = field(default_factory=lambda: {"forward": [], "backward": [], "fusion": []})
     is_cut: bool = False
+    has_closed_box: bool = False  # a Function or a compiled call, which is not run again
     refusal: str = ""  # why there is no fusion view
     target: Device | None = None  # stands in for the meta device
 

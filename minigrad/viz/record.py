@@ -126,7 +126,8 @@ class Recorder(NamingTrace):
             self._calls[node], made.taped = made, True
             self._wires.update((tape.Edge(node, i), wire) for i, wire in enumerate(made.outputs))
             made.saved = [wire for wire, x in zip(wires, node.saved_inputs, strict=True) if type(x) is Value]
-            made.saved += made.outputs if node.saved_outputs else []
+            seen = {wire.var: wire for wire in (*made.wires, *made.outputs)}  # a Function may save others too
+            made.saved += [seen.get(x.data) or Wire(-1, x.data, "computed", name="a value") for x in node.saved_outputs]
 
     def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
         super().sent(node, edge, gradient, total)
@@ -327,7 +328,8 @@ def _add_numbers(recorder: Recorder) -> None:
     elif not recorder.runs:
         notes = ["Made from shapes alone; values=True runs it, for values and gradient norms."]
     elif not fill_in(recording, recorder.known) and not recording.is_cut:
-        notes = ["Some values have been freed or overwritten. Draw before backward(), or draw the function."]
+        if not recording.has_closed_box:
+            notes = ["Some values have been freed or overwritten. Draw before backward(), or draw the function."]
         for wire, real in recorder.leaves.items():
             if wire.received and wire.received[-1].total not in recording.summaries and real.grad is not None:
                 recording.stored_gradients[wire] = summarize(real.grad._now()._cell.value)

@@ -103,16 +103,15 @@ class Replay:
                 modes.scope, modes.source = node.scope, node.source
                 inputs = [operand(node, i) for i in range(len(node.edges))]
                 if isinstance(node, CustomNode):
-                    outputs, saved = _closed_box(node, stand_in).apply(*inputs), list[Value]()
-                    notes.add(f"{node.op.name} is one node on the tape, and is not run again for the picture.")
+                    outputs, recorder.recording.has_closed_box = _closed_box(node, stand_in).apply(*inputs), True
+                    notes.add(f"{node.op.name} is one node, and is not run again. Draw the function for all values.")
                 else:
-                    outputs, saved = (
-                        as_tuple(dispatch.apply(node.op.name, *inputs, **node.attrs)),
-                        [*node.saved_outputs],
-                    )
+                    outputs = as_tuple(dispatch.apply(node.op.name, *inputs, **node.attrs))
+                    for x, value in zip(outputs, node.saved_outputs, strict=False):
+                        knows(x, value)
                 made.update((Edge(node, i), x) for i, x in enumerate(outputs))
-                for x, value in zip(outputs, saved, strict=False):
-                    knows(x, value)
+                if node.dropped is not None:
+                    notes.add("What the ops of a checkpoint save is not kept, but computed again in backward.")
         results = [outside(x._edge, x.meta, x._edge, None) for x in self._roots]
         for result, x in zip(results, self._roots, strict=True):
             if recorder.var_of(result) not in recorder.known:
@@ -134,6 +133,8 @@ def _closed_box(node: Node, unknown: Callable[[Meta, None], Tensor]) -> Any:
     """A Function or a compiled function is not called again. Its stand-in has results and gradients without values."""
 
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        given = {kept() if isinstance(kept, weakref.ref) else kept: inputs[i] for i, kept in node.outside.items()}
+        ctx.save_for_backward(*(given[x] if x in given else unknown(x.meta, None) for x in node.saved_outputs))
         return tuple(unknown(meta, None) for meta in node.output_metas)
 
     def backward(ctx: Any, *gradients: Tensor) -> list[Tensor | None]:
