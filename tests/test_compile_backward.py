@@ -1,10 +1,12 @@
 """`backward()` outside a compiled function. Eager mode, which other tests hold against PyTorch, is the reference."""
 
+import contextlib
 import copy
 import gc
 import tracemalloc
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -238,6 +240,47 @@ def test_what_it_refuses(device):
     assert w.grad is None and seen.tolist() == [0, 0, 0]
 
 
+@pytest.mark.devices("cuda", "kl3")
+@pytest.mark.parametrize("how", ["closure", "argument", "unused", "backward inside"])
+def test_a_view_of_a_weight_keeps_its_hooks_and_its_gradient(device, how):
+    def run(compile):
+        w, g = leaf([X, G]), mg.tensor(G)
+        row, found = w[1], []
+
+        def function(*given):
+            y = w[0] * (w[1] if how == "unused" else given[0] if given else row).sin()
+            return y.backward(g) if how == "backward inside" else y
+
+        function = compile(function)
+        for step in range(4):
+            row = w[1] if how == "argument" else row
+            with row.register_hook(lambda g: g * -3) if step != 1 else contextlib.nullcontext():
+                before, y = row * 2, function(*[row] * (how == "argument"))
+                if y is not None:
+                    found += mg.autograd.grad(y + before + row, row, g, retain_graph=True)
+                    (y + before).backward(g)
+        return mg.stack([*found, *w.grad])
+
+    assert_close(run(mg.compile), run(lambda function: function))
+
+
+@pytest.mark.devices("cuda", "kl3")
+def test_no_thread_overwrites_what_another_is_reading(device):
+    w = leaf(X)
+    function = mg.compile(lambda x: (x * w).tanh())
+
+    def run(x):
+        with mg.device(device):
+            y = function(mg.tensor(x))
+            return y, mg.autograd.grad(y, w, mg.tensor(G))[0]
+
+    in_use = [(x._cell.value.data, x.numpy()) for x in run(X)]  # as an op holds them while it runs
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(run, G).result()[0], np.tanh(np.multiply(X, G)))
+    for array, wanted in in_use:
+        assert np.array_equal(w.device.to_numpy(array), wanted)
+
+
 def test_arguments_of_torch_compile():
     assert mg.compile(abs, disable=True) is mg.compile(disable=True)(abs) is abs
     for wrong in ({"mode": "fast"}, {"backend": "tvm"}, {"options": {"trace.enabled": True}}):
@@ -279,6 +322,24 @@ def test_pictures_show_functions_and_compiled_calls(device, tmp_path):
             text = view.save(tmp_path / "view.dot").read_text()
             assert all(name in text for name in ["Fork", "sin", *names])
         assert picture.fusion.save(tmp_path / "fusion.dot").exists()
+        assert ("computed again" in text) == (names == ["compiled"]) and "freed" not in text
+
+
+def test_pictures_show_what_a_function_or_a_compiled_call_saved(tmp_path):
+    class Grow(mg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, x.exp())
+            return x * x.exp()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * (1 + ctx.saved_tensors[0]) * ctx.saved_tensors[1]
+
+    x = leaf(X)
+    for picture in (mg.viz.graph(Grow.apply(x).sum()), mg.viz.graph(lambda x: Grow.apply(x).sum(), x)):
+        assert "saved x, a value: 24 bytes" in str(picture.backward)
+    assert "saved x: 12 bytes" in str(mg.viz.graph(mg.compile(mg.sin)(x).sum()).backward)
 
 
 # Activation checkpointing
@@ -379,6 +440,29 @@ def test_checkpoint_runs_a_whole_node_again_at_the_old_weights(device, kind):
     y.backward(mg.tensor(G))
     assert_close(w.grad, 2 * np.cos(np.multiply(X, 2)) * G + (np.less(X, 0) if kind == "function" else 0))
     assert_close(w, np.add(X, 1))
+
+
+@pytest.mark.devices("cuda", "kl3")
+@pytest.mark.parametrize("compiled", [None, "inside", "around"])
+def test_checkpoint_runs_again_on_all_that_it_read(device, compiled):
+    def run(call, compiled):
+        w, frozen, calls, generator = leaf(X), mg.tensor(G), mg.zeros(()), mg.Generator(device).manual_seed(1)
+        h, computed = leaf([X, G]) * w, w * 2
+
+        def block(whole, row):
+            whole *= calls.add_(1) + 1
+            return (row * computed * frozen.exp() * mg.rand(3, generator=generator)).sin()
+
+        def function(h):
+            return call(mg.compile(block) if compiled == "inside" else block, h, h[1])
+
+        y = (mg.compile(function) if compiled == "around" else function)(h)
+        frozen += 1
+        computed *= 3
+        y.backward(mg.tensor(G))
+        return mg.stack([w.grad, frozen, calls.expand(3), mg.rand(3, generator=generator)])
+
+    assert_close(run(checkpoint, compiled), run(lambda function, *args: function(*args), None))
 
 
 def test_checkpoint_refuses_a_function_that_changes():

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -194,6 +195,20 @@ def test_writing_a_gradient_in_place_reaches_no_other_branch():
     (a + b + rule(lambda ctx, g: g.mul_(5)).apply(c)).backward(upstream := mg.tensor(G))
     for got, factor in [(upstream, 1), (a.grad, 1), (b.grad, 3), (c.grad, 5)]:
         assert_close(got, np.multiply(G, factor))
+
+
+def test_the_gradient_given_to_backward_may_be_one_that_it_adds_to():
+    a, b = leaf([1.0, 2.0]), leaf([3.0, 4.0])
+    a.grad = mg.tensor([5.0, -7.0])
+    (a + b).backward(a.grad)
+    assert (a.grad.tolist(), b.grad.tolist()) == ([10, -14], [5, -7])
+
+
+def test_threads_that_add_to_one_gradient_lose_nothing():
+    w = leaf(np.zeros(100_000))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda step: w.backward(mg.full(w.shape, step % 3 + 1.0)), range(150)))
+    assert (w.grad == 300).all()
 
 
 def test_a_function_through_numpy(device):

@@ -121,8 +121,8 @@ class Capture:
             if (place.find(arguments) is None) is not was_none:
                 return False
         for place, seen in self.hook_guards:
-            edge = place.find(arguments)._edge
-            if (seen or (edge and edge.node.hooks)) and hooks.on(edge) != seen:
+            x = place.find(arguments)
+            if (seen or (x._edge and x._edge.node.hooks)) and hooks.on(x._now()._edge) != seen:
                 return False
         return (
             all(_interchangeable(place.find(arguments), tensor) for place, tensor in self.bound)

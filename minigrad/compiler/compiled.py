@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import types
 import warnings
 from collections import Counter, deque
@@ -37,6 +38,8 @@ class _Entry:
     confirmed: bool = False  # has a second trace agreed with the first?
 
     def holds(self, tensors: list[Tensor]) -> bool:
+        if isinstance(self.plan, TapedPlan) and self.plan.thread != threading.get_ident():
+            return False
         return all(backend.settings() == then for backend, then in self.settings) and self.capture.holds(tensors)
 
 

@@ -57,7 +57,7 @@ class Plan:
                 if home is None or home in taken or home.meta != buffer.meta:
                     home = Home(buffer.meta)
                 if state.cell.value.data is not home.array:
-                    home.claim(state.cell)
+                    home.take_in(state.cell)
                 taken.add(home)
                 self._homes.append((state, home))
                 self._arrays[buffer] = home.array
@@ -134,6 +134,8 @@ class Plan:
         return self.capture.finish(arguments, self.compute(arguments))
 
     def compute(self, arguments: Sequence[Tensor]) -> dict[Var, Value]:
+        if modes.region is not None:
+            modes.region.uses([*arguments, *(x for state in self.capture.states for x, _ in state.handles)])
         for place, array in self._feeds:
             tensor = place.find(arguments)._now()
             tensor.device.assign(array, tensor._cell.value.data)
@@ -141,8 +143,10 @@ class Plan:
         for copy in self._copies:
             copy.refresh()
         for state, home in self._homes:
-            if state.after is not None or state.cell.value.data is not home.array:
+            if state.after is not None:
                 home.claim(state.cell)
+            elif state.cell.value.data is not home.array:
+                home.take_in(state.cell)
         for home in self._housed.values():
             home.clear()
         try:

@@ -3,11 +3,15 @@
 A steady loop copies nothing between the two. The forward writes what it saves into Homes, and the backward reads it
 there, as it does the weights. If another forward comes first, or a weight is written, the Home moves the old Value
 to a copy, as it always does. So every call is differentiated at its own values.
+
+Results and gradients are handed out in their Homes, where another thread could be reading them as the next run
+begins. So each thread has its own plans.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -31,7 +35,7 @@ class TapedPlan:
 
     def __init__(self, capture: Capture, backward: Backward, built: Counter[str]) -> None:
         self.capture, self.backward, self._built = capture, backward, built
-        self._forward = Plan(capture)
+        self._forward, self.thread = Plan(capture), threading.get_ident()
         self._plans: dict[Hashable, Plan] = {}  # the most recently used comes last
         self._states = {state.before: state for state in capture.states}
         written = {state.before for state in capture.states if state.after is not None}
@@ -40,10 +44,6 @@ class TapedPlan:
             each.cell.home = None if each.before in written else self._forward.homes.get(each.before)
 
     def run(self, arguments: Sequence[Tensor]) -> Any:
-        if modes.region is not None:
-            weights = [state.handles[0][0] for state in self.capture.states if state.after is None]
-            for x in (*weights, *(x for x in arguments if x.is_leaf)):
-                modes.region.uses(x._now())
         values = {state.before: state.cell.value for state in self._written}  # to hold them is to have them moved
         values |= self._forward.compute(arguments)
 
@@ -62,14 +62,15 @@ class TapedPlan:
 
     def gradients(self, saved: Sequence[Value], sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
         given = tuple(sorted(sums))
+        key = given, needs, threading.get_ident()
         with plan.lock:
             try:
                 for state, value in zip(self.backward.saved, saved, strict=True):
                     state.cell.value = value
-                if (found := self._plans.pop((given, needs), None)) is None:
+                if (found := self._plans.pop(key, None)) is None:
                     found = Plan(self.backward.capture(given, needs))
                     self._built["backward"] += 1
-                self._plans[given, needs] = found
+                self._plans[key] = found
                 if len(self._plans) > MAX_BACKWARD_PLANS:
                     del self._plans[next(iter(self._plans))]
                 return found.run([sums[result] for result in given])

@@ -54,7 +54,7 @@ class Trace:
         self.cells: dict[Cell, tuple[Cell, State]] = {}  # by real cell
         self.made: list[tuple[weakref.ref[Value], Source]] = []
         self.outputs: dict[Tensor, Output] = {}
-        self.ends: dict[Edge, _Link] = {}  # by the edge that the twin began with
+        self.ends: dict[Edge, tuple[Place, Tensor]] = {}  # by the edge that its twin began with: a real tensor
         self.adopted: dict[int, object] = {}
 
     def _value(self, meta: Meta, source: Source) -> Value:
@@ -76,7 +76,7 @@ class Trace:
             twin.requires_grad = True
         self.links[twin] = _Link(place, real, twin, cell, var, twin._edge)
         if twin._edge is not None:
-            self.ends[twin._edge] = self.links[twin]
+            self.ends[twin._edge] = place, real
         return twin
 
     def feed(self, place: Place, real: Tensor) -> Tensor:
@@ -100,10 +100,18 @@ class Trace:
         if tensor not in self.twins:
             with Switch(trace=None):
                 view = aliasing.current(tensor)._view
-            if view is not None:
-                self.capture.views.append((tensor, view.base))
-            self.twins[tensor] = aliasing.replay(self.twin(view.base), view.steps) if view else self._state(tensor)
+            self.twins[tensor] = self._view(tensor, view) if view else self._state(tensor)
         return self.twins[tensor]
+
+    def _view(self, tensor: Tensor, view: aliasing.View) -> Tensor:
+        """It is taken again from the twin of its base, so that it follows the function's writes."""
+        self.capture.views.append((tensor, view.base))
+        base = self.twin(view.base)
+        twin = aliasing.replay(base, view.steps)
+        if twin._edge is not None and base._edge in self.ends:
+            places = (place for place, real in self.capture.bound if real is tensor)
+            self.ends.setdefault(twin._edge, (next(places, Place(outside=tensor)), tensor))
+        return twin
 
     def _state(self, tensor: Tensor) -> Tensor:
         if tensor._cell not in self.cells:
@@ -163,9 +171,15 @@ class Trace:
             link.first_grad.append(twin._grad)
 
     def outside_hooks(self, edge: Edge) -> list[hooks.Hook]:
-        if (link := self.ends.get(edge)) is None:
+        if edge not in self.ends:
             return []
-        self.capture.hook_guards.append((link.place, found := hooks.on(link.real._edge)))
+        place, real = self.ends[edge]
+        self.capture.hook_guards.append((place, found := hooks.on(real._edge)))
+        if any(hook.kind == "retain" for hook in found):
+            raise CompileError(
+                f"{user_line()}: a backward() inside a compiled function cannot fill the .grad of a tensor that "
+                "was computed outside. Call backward() outside."
+            )
         return found
 
     def call_hook(self, hook: hooks.Hook, x: Tensor) -> Any:
@@ -247,6 +261,8 @@ class Trace:
         leaves = {twin._edge: x for twin, x in outliving.items() if twin._edge and _is_leaf(twin)}
         carriers = [(twin._edge, x) for twin, x in outliving.items() if twin._edge and not _is_leaf(twin)]
         carriers = [(edge, x) for edge, x in carriers if not edge.node.released]
+        for edge in self.ends:  # a view's gradient goes on to its base on the caller's tape, past the view's hooks
+            edge.node.edges = ()
         for edge in (*self.ends, *leaves, *(edge for edge, _ in carriers)):
             for hook in hooks.on(edge):
                 if not edge.node.edges or hook.kind == "retain":
@@ -256,7 +272,7 @@ class Trace:
                     )
         if carriers:
             capture.carriers, capture.new_leaves = [x for _, x in carriers], list(leaves.values())
-            capture.sources = [link.place for link in self.ends.values()]
+            capture.sources = [place for place, _ in self.ends.values()]
             capture.backward = self._backward([edge for edge, _ in carriers], [*self.ends, *leaves])
             capture.backward.split_from(capture)
 
@@ -283,9 +299,8 @@ class Trace:
         everything = list(range(len(results)))
         if isinstance(flow := attempt(everything), str):
             alone = [flow] if len(results) == 1 else [attempt([i]) for i in everything]
-            failures = {i: why for i, why in enumerate(alone) if isinstance(why, str)} or dict.fromkeys(
-                everything, flow
-            )
+            failures = {i: why for i, why in enumerate(alone) if isinstance(why, str)}
+            failures = failures or dict.fromkeys(everything, flow)
             flow = attempt([i for i in everything if i not in failures])
         assert isinstance(flow, Flow)
         own = {at: launches.pop(at) for at in range(first, len(nodes)) if at in launches}

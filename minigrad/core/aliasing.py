@@ -43,8 +43,9 @@ def current(x: tensors.Tensor) -> tensors.Tensor:
     view = x._view
     if view is None:
         return x
-    base = view.base
-    if view.cell.value is not view.value or base._edge is not view.edge or base._cell is not view.cell:
+    base, now = view.base, view.cell.value
+    is_written = now is not view.value and not now.is_moved(view.value)
+    if is_written or base._edge is not view.edge or base._cell is not view.cell:
         base = base._view.base if base._view else base  # after `base.unsqueeze_()`, it is a view of its old self
         if base._cell is view.cell:
             fresh = replay(base, view.steps)

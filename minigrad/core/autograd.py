@@ -61,7 +61,7 @@ def backward(
         for edge, gradient in found.items():
             if edge.node.edges:
                 continue
-            if waiting := (edge.node.hooks or modes.trace) and _hooks_at_end(edge):
+            if waiting := (edge.node.hooks or modes.trace) and _hooks_on(edge):
                 gradient = _through_hooks(waiting, gradient)
             leaf = edge.node.leaf() if edge.node.leaf else None
             if leaf is not None and leaf.requires_grad:
@@ -88,7 +88,7 @@ def grad(
     targets = [_edge_of(x, "an input") for x in _listed(inputs)]
     found = walk(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
     for edge, gradient in found.items():
-        if not edge.node.edges and (waiting := _hooks_at_end(edge)):
+        if not edge.node.edges and (waiting := _hooks_on(edge)):
             with Switch(grad=create_graph, autocast=()):
                 found[edge] = _through_hooks(waiting, gradient)
     results: list[Tensor | None] = []
@@ -144,7 +144,7 @@ def walk(
             _, node = heapq.heappop(queue)
             sums = pending.pop(node)
             needs = tuple(map(bool, node.edges))
-            if node.edges and (node.hooks or targets):
+            if node.edges and (node.hooks or targets or modes.trace):
                 _arrive(node, sums, targets or (), found)
             if useful is not None:
                 needs = tuple([edge is not None and edge.node in useful for edge in node.edges])
@@ -164,7 +164,7 @@ def _arrive(node: Node, sums: dict[int, Tensor], targets: Container[Edge], found
     """The gradients of a Node's outputs are complete: show them to whoever waits for them."""
     for output in range(len(node.output_metas)):
         edge = Edge(node, output)
-        waiting = hooks.on(edge)
+        waiting = _hooks_on(edge)
         if isinstance(node, CustomNode) and (waiting or edge in targets):
             node.check_watched(output, sums)
         if waiting and output in sums:
@@ -181,8 +181,8 @@ def _through_hooks(waiting: list[hooks.Hook], gradient: Tensor) -> Tensor:
     return gradient
 
 
-def _hooks_at_end(edge: Edge) -> list[hooks.Hook]:
-    """In a trace, the tape ends at the twin of a tensor that may have hooks of its own."""
+def _hooks_on(edge: Edge) -> list[hooks.Hook]:
+    """In a trace, the edge may be that of a twin, whose real tensor has hooks of its own."""
     return hooks.on(edge) if modes.trace is None else [*modes.trace.outside_hooks(edge), *hooks.on(edge)]
 
 
@@ -313,5 +313,7 @@ def _seeds(outputs: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
             if not isinstance(gradient, tensors.Tensor) or gradient.shape != output.shape:
                 raise ValueError(f"backward: the gradient must be a tensor of shape {output.shape}")
             gradient = gradient.to(output)
+        else:
+            gradient = aliasing.snapshot(gradient, taped=True)  # it may be a `.grad` that this pass adds to
         seeds.append((edge, gradient))
     return seeds

@@ -24,6 +24,8 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     for x in inputs:
         if not isinstance(x, (Tensor, _PLAIN)):
             raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; {_advice(x)}")
+    if modes.region is not None:
+        modes.region.uses(inputs)
     if op.autocast and modes.autocast:
         inputs = _autocast(op, inputs)
     if op.prepare is not None:

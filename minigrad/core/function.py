@@ -132,9 +132,8 @@ class Function:
             args = _positional(cls, args, kwargs, has_setup)
         before = [aliasing.snapshot(x, taped=True) if isinstance(x, Tensor) else None for x in args]
         ctx = FunctionCtx(tuple(x is not None and x._edge is not None for x in before))
-        for x in args:
-            if modes.region is not None and isinstance(x, Tensor) and x.is_leaf:
-                modes.region.uses(x._now())
+        if modes.region is not None:
+            modes.region.uses(args)
         with Switch(grad=False, observer=None):
             result = cls.forward(*args) if has_setup else cls.forward(ctx, *args)
             if has_setup:

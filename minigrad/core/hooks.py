@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
 
 _ids = itertools.count()
+# Two threads may add to the same `.grad`. A forked child starts with a free lock.
+_adding = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_adding=threading.RLock()))
 #: In the order they run: may replace the gradient; keeps it in `.grad`; sees a leaf after its `.grad` has grown.
 Kind = Literal["gradient", "retain", "accumulated"]
 
@@ -90,12 +95,13 @@ def filtered(hooks: list[Hook], gradient: Tensor) -> Tensor:
 
 def accumulate(x: Tensor, gradient: Tensor) -> None:
     """Add to `x.grad`. Grad mode is on only under `create_graph`."""
-    if x.grad is None:
-        x.grad = aliasing.snapshot(gradient, modes.grad).to(x)
-    elif modes.grad:
-        x.grad = x.grad + gradient
-    else:
-        x.grad.add_(gradient)
+    with _adding:
+        if (before := x.grad) is None:
+            x.grad = aliasing.snapshot(gradient, modes.grad).to(x)
+        elif modes.grad:
+            x.grad = before + gradient
+        else:
+            before.add_(gradient)
 
 
 class Retainer:

@@ -38,10 +38,10 @@ Saved = tuple[Sequence[Any], Sequence[Value]]  # a Node's saved inputs and outpu
 
 
 class Region(Protocol):
-    """A run of a checkpointed function. It is shown each Node that saves something, and what comes from outside."""
+    """A run of a checkpointed function. It is shown each Node that saves something, and all that is read."""
 
     def takes(self, node: Node) -> None: ...
-    def uses(self, x: Tensor) -> None: ...
+    def uses(self, inputs: Sequence[Any]) -> None: ...
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -93,8 +93,6 @@ class Node:
         holds = x._view.value if x._view else value
         limit = KEPT_BYTES if x._edge is None else KEPT_LEAF_BYTES
         self.outside[position] = value if holds.meta.nbytes <= limit else weakref.ref(value)
-        if modes.region is not None:
-            modes.region.uses(x)
 
     def drop_saved(self) -> None:
         if self.op is not None and self.op.saves != "nothing":

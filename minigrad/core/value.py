@@ -24,14 +24,18 @@ class Placeholder:
 class Value:
     """`data` is the device's array, None on the meta device, or a placeholder while tracing."""
 
-    __slots__ = ("__weakref__", "data", "home", "meta")
+    __slots__ = ("__weakref__", "contents", "data", "home", "meta")
 
     def __init__(self, data: Any, meta: Meta, home: Home | None = None) -> None:
         self.data, self.meta, self.home = data, meta, home
+        self.contents: object = None  # a token, shared with the Values that differ only in where they lie
         if home is not None:
             if len(home.tenants) % 64 == 63:
                 home.tenants = [tenant for tenant in home.tenants if tenant() is not None]
             home.tenants.append(weakref.ref(self))
+
+    def is_moved(self, other: Value) -> bool:
+        return self.contents is not None and self.contents is other.contents
 
 
 class Cell:
@@ -63,6 +67,12 @@ class Home:
         if len(self.tenants) != 2 or self.tenants[0]() is not None:  # from step to step, the last one has just died
             self._evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does
         del self.tenants[:-1]
+
+    def take_in(self, cell: Cell) -> None:
+        """Claim it only to read it. That is no write, so the cell's views stay as they are."""
+        cell.value.contents = contents = cell.value.contents or object()
+        self.claim(cell)
+        cell.value.contents = contents
 
     def clear(self) -> None:
         """It is about to get other contents."""

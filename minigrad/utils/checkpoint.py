@@ -9,19 +9,16 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minigrad.compiler import pytree
 from minigrad.core import aliasing, dtypes
-from minigrad.core.device import get_device
-from minigrad.core.layout import Layout
 from minigrad.core.missing import missing_in
 from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import Node, Saved, dead_end
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
-from minigrad.ops.random import default_generator
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
 
@@ -85,20 +82,21 @@ class _FirstRun:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._function, self._source = function, user_line()
         self._tree, tensors = pytree.flatten((args, kwargs))
-        self._arguments = [(aliasing.snapshot(x, taped=False), x.requires_grad, aliasing.layout(x)) for x in tensors]
+        self._arguments, self._outer = _Arguments(tensors), modes.region
         self._modes = {name: getattr(modes, name) for name in ("autocast", "default_devices", "scope")}
         self._modes["observer"] = modes.observer and _Unobserved()
         self._calls: list[tuple[Any, ...]] = []
-        #: The weights and the random counters as the first run found them. Temporaries drop out by themselves.
+        #: Weights, buffers and random counters as the first run found them. Temporaries drop out by themselves.
         self._found: weakref.WeakKeyDictionary[Cell, Value] = weakref.WeakKeyDictionary()
-        for device in dict.fromkeys([get_device(), *(x.device for x in tensors)]):
-            self.uses(default_generator.counter(device)._now())
-        for counter in list(default_generator.counters.values()) if modes.trace is None else ():
-            self.uses(counter)
 
-    def uses(self, x: Tensor) -> None:
-        cell = x._view.cell if x._view else x._cell
-        self._found.setdefault(cell, cell.value)
+    def uses(self, inputs: Sequence[Any]) -> None:
+        for x in inputs:
+            if isinstance(x, Tensor):
+                x = x if modes.trace is None else modes.trace.twin(x)
+                cell = x._view.cell if x._view else x._cell
+                self._found.setdefault(cell, cell.value)
+        if self._outer is not None:
+            self._outer.uses(inputs)
 
     def takes(self, node: Node) -> None:
         node.dropped = self.again, len(self._calls)
@@ -107,7 +105,7 @@ class _FirstRun:
 
     def again(self) -> dict[int, Saved]:
         second = _SecondRun()
-        args, kwargs = pytree.rebuild(self._tree, [_argument(*each) for each in self._arguments])
+        args, kwargs = pytree.rebuild(self._tree, self._arguments.stand_ins())
         now = {cell: cell.value for cell in self._found}
         try:
             for cell in now:
@@ -130,7 +128,7 @@ class _SecondRun:
         self.calls: list[tuple[Any, ...]] = []
         self.saved: list[Saved] = []
 
-    def uses(self, x: Tensor) -> None:
+    def uses(self, inputs: Sequence[Any]) -> None:
         pass
 
     def takes(self, node: Node) -> None:
@@ -142,14 +140,33 @@ def _call_of(node: Node) -> tuple[Any, ...]:
     return repr(node), node.input_metas, [*map(bool, node.edges)], [value.meta for value in node.saved_outputs]
 
 
-def _argument(x: Tensor, taped: bool, layout: Layout) -> Tensor:
-    """A stand-in that the function may write, or put hooks on, a second time."""
-    if modes.trace is not None and x.dtype is not dtypes.bool_ and not x.dtype.is_complex:
-        x = x * 1  # or the compiler would see that the second run equals the first, and keep the first one's results
-    edge = dead_end("checkpoint", x.meta, CheckpointError, "a checkpointed function cannot call backward()")
-    stand_in = Tensor._of(x._cell.value, edge if taped else None)
-    stand_in._layout = layout
-    return stand_in
+class _Arguments:
+    """Tensors as they are now. A view is kept as its base, since another argument may see the same memory."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        views = [(x._view.base, x._view.steps) if x._view else (x, ()) for x in map(aliasing.current, tensors)]
+        bases = {id(base): base for base, _ in views}
+        self._views = [(id(base), steps) for base, steps in views]
+        self._values = {id(x._cell): x._cell.value for x in bases.values()}
+        self._bases = {key: (id(x._cell), x.requires_grad, aliasing.layout(x)) for key, x in bases.items()}
+
+    def stand_ins(self) -> list[Tensor]:
+        """The function may write these, or put hooks on them, a second time."""
+        cells = {key: Cell(_anew(value)) for key, value in self._values.items()}
+        bases = {}
+        for key, (cell, taped, layout) in self._bases.items():
+            value = cells[cell].value
+            edge = dead_end("checkpoint", value.meta, CheckpointError, "a checkpointed function cannot call backward()")
+            bases[key] = base = Tensor._of(value, edge if taped else None)
+            base._cell, base._layout = cells[cell], layout
+        return [aliasing.replay(bases[key], steps) if steps else bases[key] for key, steps in self._views]
+
+
+def _anew(value: Value) -> Value:
+    """Or the compiler would see that the second run equals the first, and keep the first one's results."""
+    if modes.trace is None or value.meta.dtype is dtypes.bool_ or value.meta.dtype.is_complex:
+        return value
+    return (Tensor._of(value, None) * 1)._cell.value
 
 
 class _Unobserved:
