@@ -114,7 +114,8 @@ def function_with_setup_context(lib):
             return g * ctx.power * ctx.saved_tensors[0] ** (ctx.power - 1), None
 
     x = lib.tensor(X, requires_grad=True)
-    (Pair.apply(x)[0] + Pair.apply(x, power=2)[0]).backward(lib.tensor(G))
+    squared = Pair.apply(x, power=2) if lib is mg else Pair.apply(x, 2)  # older PyTorch takes no keyword
+    (Pair.apply(x)[0] + squared[0]).backward(lib.tensor(G))
     with lib.no_grad():
         return [x.grad, *notes, Pair.apply(x)[0].requires_grad]
 

@@ -98,6 +98,7 @@ class Capture:
     effects: list[Effect] = field(default_factory=list)
     result_tree: Any = None
     results: list[Place | Output] = field(default_factory=list)
+    attributes: list[tuple[dict[str, Any], str, Place | Output]] = field(default_factory=list)  # `self.loss = ...`
     eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
     # If gradients are still wanted after the call, it goes on the caller's tape:
     backward: Backward | None = None
@@ -188,7 +189,8 @@ class Capture:
 
     @functools.cached_property
     def _tensors(self) -> list[Output]:
-        return [x for x in (*self.results, *(effect.value for effect in self.effects)) if isinstance(x, Output)]
+        kept = [*(effect.value for effect in self.effects), *(x for _, _, x in self.attributes)]
+        return [x for x in (*self.results, *kept) if isinstance(x, Output)]
 
     def finish(
         self,
@@ -206,6 +208,7 @@ class Capture:
             return x.find(arguments) if isinstance(x, Place) else made.get(x, x)
 
         results, carriers, leaves = ([*map(real, group)] for group in (self.results, self.carriers, self.new_leaves))
+        attributes = [(table, key, real(x)) for table, key, x in self.attributes]
         sources = [aliasing.snapshot(real(place), taped=True) for place in self.sources]
         effects = [
             (kind, real(place), real(value).data if kind == "data" else real(value))
@@ -225,6 +228,8 @@ class Capture:
             for i, tensor in enumerate(carriers):
                 _give_edge(tensor, tape.Edge(node, i))
         self.guards.redo_writes()
+        for table, key, tensor in attributes:
+            table[key] = tensor
         return pytree.rebuild(self.result_tree, results)
 
     def check_same(self, other: Capture) -> None:
@@ -251,6 +256,7 @@ class Capture:
             [var.number for var in self.graph.outputs],
             [id(state.cell) for state in self.states],
             [(effect.kind, effect.place.key()) for effect in self.effects],
+            [(id(table), key, x.key()) for table, key, x in self.attributes],
             self.result_tree,
         )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain, repeat
 from typing import Any
 
@@ -19,6 +19,7 @@ class Guards:
         self._read: dict[tuple[int, str], Entry] = {}
         self._before: dict[tuple[int, str], Entry] = {}
         self._written: list[Entry] = []
+        self._taken: set[tuple[int, str]] = set()
         self._last: _Snapshot | None = None  # from when they last held
 
     def note_read(self, table: dict[str, Any], key: str) -> None:
@@ -28,9 +29,20 @@ class Guards:
     def note_write(self, table: dict[str, Any], key: str) -> None:
         self._before.setdefault((id(table), key), (table, key, dict.get(table, key, _MISSING)))
 
+    def take_writes(self, wanted: Callable[[Any], bool]) -> list[Entry]:
+        """Those of wanted values, which the caller will redo. Each replaced a value that had not been read."""
+        found = {
+            at: (table, key, value)
+            for at, (table, key, old) in self._before.items()
+            if old is not _MISSING and at not in self._read and wanted(value := dict.get(table, key))
+        }
+        self._taken.update(found)
+        return list(found.values())
+
     def undo_writes(self) -> None:
         """Tracing changes nothing; the writes happen after each run instead."""
-        self._written = [(table, key, dict.get(table, key, _MISSING)) for table, key, _ in self._before.values()]
+        entries = [entry for at, entry in self._before.items() if at not in self._taken]
+        self._written = [(table, key, dict.get(table, key, _MISSING)) for table, key, _ in entries]
         for entry in self._before.values():
             _store(*entry)
 
@@ -99,7 +111,7 @@ def _same(now: Any, seen: Any) -> bool:
         return _same_items(now, seen) and _same_items(now.values(), seen.values())
     if type(now) is not type(seen):
         return False
-    if type(now) in (list, tuple):
+    if isinstance(now, (list, tuple)):
         return _same_items(now, seen)
     return isinstance(now, (int, float, str)) and fingerprint(now) == fingerprint(seen)
 

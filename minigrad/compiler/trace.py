@@ -235,6 +235,8 @@ class Trace:
         for cell, state in self.cells.values():
             if cell.value.data is not state.before:
                 state.after = self._output(cell).var
+        assigned = self.capture.guards.take_writes(lambda x: type(x) is Tensor and type(x._cell.value.data) is Var)
+        self.capture.attributes = [(table, key, self._reference(x)) for table, key, x in assigned]
         effects, links = self.capture.effects, list(self.links.values())
         by_cell = {link.cell: link.place for link in links if link.real._view is None}
         for link in links:
@@ -323,7 +325,8 @@ class Trace:
         if escaped := [source for value, source in self.made if value() is not None]:
             raise CompileError(
                 f"{escaped[-1]}: a tensor made here is kept outside the compiled function, where it would have no "
-                "data. Return it, or write it into an existing tensor with copy_()."
+                "data. Return it, or write it into an existing tensor with copy_(). A module's attribute can take it "
+                "if that already exists, for instance as None, and is not read first."
             )
 
 

@@ -19,6 +19,7 @@ from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import Node, Saved, dead_end
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
+from minigrad.nn import Parameter
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
 
@@ -88,6 +89,7 @@ class _FirstRun:
         self._calls: list[tuple[Any, ...]] = []
         #: Weights, buffers and random counters as the first run found them. Temporaries drop out by themselves.
         self._found: weakref.WeakKeyDictionary[Cell, Value] = weakref.WeakKeyDictionary()
+        self.uses(tensors)
 
     def uses(self, inputs: Sequence[Any]) -> None:
         for x in inputs:
@@ -105,11 +107,11 @@ class _FirstRun:
 
     def again(self) -> dict[int, Saved]:
         second = _SecondRun()
-        args, kwargs = pytree.rebuild(self._tree, self._arguments.stand_ins())
         now = {cell: cell.value for cell in self._found}
         try:
             for cell in now:
                 cell.value = self._found[cell]
+            args, kwargs = pytree.rebuild(self._tree, self._arguments.stand_ins())
             with Switch(region=second, grad=True, within=None, source=None, **self._modes):
                 self._function(*args, **kwargs)
         finally:
@@ -147,13 +149,16 @@ class _Arguments:
         views = [(x._view.base, x._view.steps) if x._view else (x, ()) for x in map(aliasing.current, tensors)]
         bases = {id(base): base for base, _ in views}
         self._views = [(id(base), steps) for base, steps in views]
+        # A weight stands for itself, since the function may also reach it on its own.
+        self._weights = {key: x for key, x in bases.items() if isinstance(x, Parameter) and x.requires_grad}
+        bases = {key: x for key, x in bases.items() if key not in self._weights}
         self._values = {id(x._cell): x._cell.value for x in bases.values()}
         self._bases = {key: (id(x._cell), x.requires_grad, aliasing.layout(x)) for key, x in bases.items()}
 
     def stand_ins(self) -> list[Tensor]:
         """The function may write these, or put hooks on them, a second time."""
         cells = {key: Cell(_anew(value)) for key, value in self._values.items()}
-        bases = {}
+        bases: dict[int, Tensor] = {**self._weights}
         for key, (cell, taped, layout) in self._bases.items():
             value = cells[cell].value
             edge = dead_end("checkpoint", value.meta, CheckpointError, "a checkpointed function cannot call backward()")
