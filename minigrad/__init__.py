@@ -1,5 +1,6 @@
 """minigrad: tensors, a tape, and a fusing compiler, small enough to read. Use it as `import minigrad as mg`."""
 
+import sys as _sys
 import typing as _typing
 from math import e, inf, nan, pi
 
@@ -30,7 +31,8 @@ from minigrad.core.fallback import FallbackError, strict
 from minigrad.core.gradcheck import gradcheck
 from minigrad.core.kernels import disable_kernels, register_kernel
 from minigrad.core.meta import MemoryFormat as _MemoryFormat
-from minigrad.core.meta import Meta
+from minigrad.core.meta import Meta, Size
+from minigrad.core.missing import MissingImports as _MissingImports
 from minigrad.core.missing import refuse as _refuse
 from minigrad.core.modes import (
     CompileError,
@@ -66,9 +68,11 @@ from minigrad.functions import (
     full_like,
     get_default_device,
     get_default_dtype,
+    hstack,
     iinfo,
     imag,
     is_tensor,
+    isin,
     linspace,
     normal,
     ones,
@@ -86,6 +90,7 @@ from minigrad.functions import (
     split,
     stack,
     tensor,
+    vstack,
     where,
     zeros,
     zeros_like,
@@ -139,7 +144,7 @@ from minigrad.ops.selection import (
     take_along_dim,
     unique,
 )
-from minigrad.ops.statistics import cumprod, cumsum, logsumexp, norm, prod, std, var, var_mean
+from minigrad.ops.statistics import count_nonzero, cumprod, cumsum, logsumexp, norm, prod, std, var, var_mean
 from minigrad.routes import which_kernel
 from minigrad.utils.dlpack import from_dlpack
 
@@ -147,6 +152,8 @@ if _typing.TYPE_CHECKING:
     from minigrad import viz
 
 __version__ = "0.1.0"
+
+_sys.meta_path.append(_MissingImports())
 
 if not _typing.TYPE_CHECKING:
 
@@ -163,7 +170,6 @@ half, float, double, int, long, cfloat, cdouble = float16, float32, float64, int
 HalfTensor, FloatTensor, DoubleTensor = _typed_tensor(half), _typed_tensor(float), _typed_tensor(double)
 BoolTensor, ByteTensor = _typed_tensor(bool), _typed_tensor(uint8)
 IntTensor, LongTensor = _typed_tensor(int), _typed_tensor(long)
-Size = tuple
 contiguous_format, preserve_format = _MemoryFormat.contiguous_format, _MemoryFormat.preserve_format
 seed, initial_seed = default_generator.seed, default_generator.initial_seed
 get_rng_state, set_rng_state = default_generator.get_state, default_generator.set_state
@@ -226,6 +232,7 @@ nonzero = _function(Tensor.nonzero)
 numel = _function(Tensor.numel)
 permute = _function(Tensor.permute)
 pow = _function(Tensor.pow, number_first=True)
+ravel = _function(Tensor.ravel)
 relu = _function(Tensor.relu)
 remainder = _function(Tensor.remainder, number_first=True)
 reshape = _function(Tensor.reshape)
@@ -258,26 +265,27 @@ __all__ = [
     "autograd", "backends", "baddbmm", "bernoulli", "bfloat16", "bincount", "bitwise_and", "bitwise_not", "bitwise_or",
     "bitwise_xor", "bmm", "bool", "broadcast_to", "cat", "cdouble", "ceil", "cfloat", "check_device", "chunk", "clamp",
     "clamp_max", "clamp_min", "clip", "clone", "compile", "complex", "complex128", "complex64", "concat", "concatenate",
-    "conj", "contiguous_format", "cos", "cuda", "cumprod", "cumsum", "default_generator", "device", "diag",
-    "disable_kernels", "div", "dot", "double", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq",
-    "equal", "erf", "exp", "expm1", "eye", "finfo", "flatten", "flip", "float", "float16", "float32", "float64",
+    "conj", "contiguous_format", "cos", "count_nonzero", "cuda", "cumprod", "cumsum", "default_generator", "device",
+    "diag", "disable_kernels", "div", "dot", "double", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad",
+    "eq", "equal", "erf", "exp", "expm1", "eye", "finfo", "flatten", "flip", "float", "float16", "float32", "float64",
     "floor", "floor_divide", "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_autocast_dtype",
     "get_default_device", "get_default_dtype", "get_float32_matmul_precision", "get_num_threads", "get_rng_state",
-    "gradcheck", "greater", "gt", "half", "iinfo", "imag", "index_add", "index_copy", "index_fill", "index_put",
-    "index_select", "inf", "inference_mode", "initial_seed", "int", "int32", "int64", "int8", "is_autocast_enabled",
-    "is_complex", "is_floating_point", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor", "isclose",
-    "isfinite", "isinf", "isnan", "le", "lerp", "less", "linalg", "linspace", "log", "log10", "log1p", "log2",
-    "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "long", "lt", "manual_seed",
-    "masked_fill", "masked_select", "matmul", "max", "maximum", "mean", "meshgrid", "min", "minimum", "mm", "movedim",
-    "mul", "multinomial", "nan", "nan_to_num", "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "norm", "normal",
-    "numel", "ones", "ones_like", "opcheck", "ops", "optim", "outer", "partial_concat", "permute", "pi", "polar", "pow",
-    "preserve_format", "prod", "profile", "promote_types", "rand", "rand_like", "randint", "randint_like", "randn",
-    "randn_like", "randperm", "real", "reciprocal", "register_device", "register_kernel", "register_op", "relu",
-    "remainder", "repeat_interleave", "reshape", "roll", "rope", "round", "rsqrt", "scatter", "scatter_add", "seed",
-    "select", "set_default_device", "set_default_dtype", "set_float32_matmul_precision", "set_grad_enabled",
-    "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "strict", "sub", "sum", "swapaxes", "t", "take_along_dim", "tanh", "tensor", "tile", "topk", "transpose", "tril",
-    "triu", "trunc", "uint8", "unbind", "unflatten", "unique", "unsqueeze", "use_deterministic_algorithms", "utils",
-    "var", "var_mean", "view_as_complex", "view_as_real", "viz", "where", "which_kernel", "xpu", "zeros", "zeros_like",
+    "gradcheck", "greater", "gt", "half", "hstack", "iinfo", "imag", "index_add", "index_copy", "index_fill",
+    "index_put", "index_select", "inf", "inference_mode", "initial_seed", "int", "int32", "int64", "int8",
+    "is_autocast_enabled", "is_complex", "is_floating_point", "is_grad_enabled", "is_inference_mode_enabled",
+    "is_tensor", "isclose", "isfinite", "isin", "isinf", "isnan", "le", "lerp", "less", "linalg", "linspace", "log",
+    "log10", "log1p", "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "long", "lt", "manual_seed", "masked_fill", "masked_select", "matmul", "max", "maximum", "mean", "meshgrid", "min",
+    "minimum", "mm", "movedim", "mul", "multinomial", "nan", "nan_to_num", "narrow", "ne", "neg", "nn", "no_grad",
+    "nonzero", "norm", "normal", "numel", "ones", "ones_like", "opcheck", "ops", "optim", "outer", "partial_concat",
+    "permute", "pi", "polar", "pow", "preserve_format", "prod", "profile", "promote_types", "rand", "rand_like",
+    "randint", "randint_like", "randn", "randn_like", "randperm", "ravel", "real", "reciprocal", "register_device",
+    "register_kernel", "register_op", "relu", "remainder", "repeat_interleave", "reshape", "roll", "rope", "round",
+    "rsqrt", "scatter", "scatter_add", "seed", "select", "set_default_device", "set_default_dtype",
+    "set_float32_matmul_precision", "set_grad_enabled", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "strict", "sub", "sum", "swapaxes", "t", "take_along_dim",
+    "tanh", "tensor", "tile", "topk", "transpose", "tril", "triu", "trunc", "uint8", "unbind", "unflatten", "unique",
+    "unsqueeze", "use_deterministic_algorithms", "utils", "var", "var_mean", "view_as_complex", "view_as_real", "viz",
+    "vstack", "where", "which_kernel", "xpu", "zeros", "zeros_like",
 ]
 # fmt: on

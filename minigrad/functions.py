@@ -262,6 +262,28 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return views.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the second axis, or vectors and numbers end to end."""
+    parts = [x if x.ndim else x.unsqueeze(0) for x in views.tensor_list("hstack", tensors)]
+    return views.cat(parts, min(parts[0].ndim - 1, 1))
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the first axis. A vector is a row."""
+    return views.cat([x if x.ndim > 1 else x.reshape(1, x.numel()) for x in views.tensor_list("vstack", tensors)], 0)
+
+
+@scoped
+def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Compares every pair, so `assume_unique` changes nothing. Either argument may be a number."""
+    if not (isinstance(elements, Tensor) or isinstance(test_elements, Tensor)):
+        raise TypeError("isin: expected at least one tensor; mg.tensor() makes one")
+    left = elements.unsqueeze(-1) if isinstance(elements, Tensor) else elements
+    right = test_elements.flatten() if isinstance(test_elements, Tensor) else test_elements
+    found = apply("eq", left, right).any(-1)
+    return ~found if invert else found
+
+
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     """`input` where the condition holds, and else `other`. Without them, the positions where it holds."""
     if input is None and other is None and isinstance(condition, Tensor):

@@ -97,7 +97,10 @@ def _fits(inner: Shape, outer: Shape, but: int | None = None) -> bool:
 
 def _as_elements(op: str, x: Tensor, dim: int, index: Tensor, source: Any) -> tuple[Tensor, Tensor, Tensor]:
     require_ids(op, **metas_of(index=index))
+    index = index if index.ndim else index.unsqueeze(0)  # a 0-d tensor counts as one element
+    x = x if x.ndim else x.unsqueeze(0)
     source = source if isinstance(source, Tensor) else x._filler(op, source).expand(index.shape)
+    source = source if source.ndim else source.unsqueeze(0)
     require_same_dtype(op, x.meta, source.meta)
     dim = wrap_dim(op, dim, x.ndim)
     if not _fits(index.shape, x.shape, but=dim) or not _fits(index.shape, source.shape):

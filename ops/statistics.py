@@ -151,3 +151,8 @@ def linalg_norm(
         raise ValueError(f"norm: order {ord!r} over {len(dims)} axes is not supported; see linalg.vector_norm")
     sums = vector_norm(input, 1, dims[0] if abs(ord) == 1 else dims[1], True, dtype=dtype)
     return sums.amax(dims, keepdim) if ord > 0 else sums.amin(dims, keepdim)
+
+
+@derived
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    return input.bool().sum(dim)

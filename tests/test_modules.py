@@ -196,6 +196,32 @@ def test_gradient_and_vector_utilities(device):
     assert (a.tolist(), b.item(), unused.tolist()) == ([[4, 3]], 2, [1])
 
 
+def test_a_hook_edits_what_is_loaded():
+    def load(lib):
+        def join(state, prefix, *_):
+            state[f"{prefix}weight"] = lib.cat([state.pop(f"{prefix}q"), state.pop(f"{prefix}k")])
+
+        def double(module, state, prefix, *_):
+            state[f"{prefix}0.weight"] = 2 * lib.ones_like(module[0].weight)
+
+        model = lib.nn.Sequential(lib.nn.Linear(1, 1, bias=False), lib.nn.Linear(1, 2, bias=False))
+        model[1]._register_load_state_dict_pre_hook(join)
+        given, seen = {"1.q": lib.tensor([[3.0]]), "1.k": lib.tensor([[4.0]])}, []
+        with model.register_load_state_dict_pre_hook(double):
+            (mg.compile(model) if lib is mg else model).load_state_dict(given)
+            seen.append([p.tolist() for p in model.parameters()])
+        return seen, list(given), model.load_state_dict(given, strict=False).missing_keys
+
+    assert load(mg) == load(required("torch"))
+
+
+def test_choosing_an_attention_kernel_is_a_hint():
+    x = mg.randn(2, 3, 4)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        inside = F.scaled_dot_product_attention(x, x, x)
+    assert inside.equal(F.scaled_dot_product_attention(x, x, x))
+
+
 def test_likely_mistakes_warn():
     with pytest.warns(UserWarning, match="broadcast"):
         F.mse_loss(mg.ones(3, 1), mg.ones(3))
@@ -220,6 +246,7 @@ def attend(x, key=None, **options):
     [
         (AttributeError, "nn.Conv2d is not supported", lambda x: nn.Conv2d),
         (AttributeError, "conv2d is not supported", lambda x: F.conv2d),
+        (TypeError, "SDPBackend", lambda x: nn.attention.sdpa_kernel("flash").__enter__()),
         (NotImplementedError, "max_norm", lambda x: nn.Embedding(2, 2, max_norm=1.0)),
         (NotImplementedError, "sparse", lambda x: F.embedding(x.long(), x, sparse=True)),
         (ValueError, "padding_idx", lambda x: nn.Embedding(2, 2, 2)),

@@ -45,6 +45,8 @@ TRACEABLE = {
         pad(x, (1, 2)), pad(b, (0, 1, -1, 2), value=2.5), pad(mask, (1, 0), value=True), pad(e, (0, 0, 1, 1))
         pad(b, (3, 1), "reflect"), pad(b, (2, 0, 1, 3), "replicate"), pad(b, (4, 1), "circular")
         pad(b, (-1, 3), "reflect"), pad(b, (2, -1), "circular"), one_hot(at, 5), *mg.split(x, [1, 3], dim=1)
+        mg.hstack([x[:, :0], x, n]), mg.hstack((u, s, v)), mg.hstack([b, b]), mg.vstack([v, x]), mg.vstack([s, s])
+        x.T.ravel(), mg.ravel(s), e.ravel()
     """,
     "selecting": """
         b.index_select(-1, ids), x.index_select(0, i), x.index_select(0, ids[:0]), x[i], x[i, i], x[None, ids]
@@ -56,10 +58,13 @@ TRACEABLE = {
         x.index_put((ids[1:], ids[:3]), u), x.index_put((ids,), v, accumulate=True)
         *x.sort(), *x.sort(0, descending=True), *odd.sort(stable=True), *z.sort(stable=True, descending=True)
         mg.argsort(odd, stable=True, descending=True), *s.sort(), *e.sort(0)
+        v.scatter(0, i, value=1), v.scatter(0, i, s), v.scatter_add(-1, i[None], s), s.scatter(0, i - 2, 7)
+        mg.isin(n, ids), mg.isin(n, 5, invert=True), mg.isin(2, at), mg.isin(odd, odd[:3]), mg.isin(i, ids[:0])
     """,
     "reducing": """
         b.cumsum(1), odd.cumsum(0), mask.cumsum(-1), n.cumsum(0, dtype=mg.float), s.cumsum(0), e.cumsum(0)
         b.flatten()[:19].cumsum(0), z.cumprod(1), x.prod(), z.prod(1), z.prod(0, keepdim=True), n.prod(1), e.prod(0)
+        n.count_nonzero(), mg.count_nonzero(odd), z.count_nonzero(dim=1), mask.count_nonzero((0, 1))
         x.var(), x.var(False), b.var((0, 2), keepdim=True), x.var(1, False, True), mg.std(x, dim=0, correction=2)
         z.std(1), x.std(axis=-1, keepdims=True, unbiased=False), *mg.var_mean(b, 1), (x + 100).var(1) / 10
         x.norm(), z.norm(dim=1), z.norm(1, 0), b.norm(3, (0, 1), True), x.norm(mg.inf), x.norm(-mg.inf, 1), e.norm()
@@ -81,6 +86,7 @@ TRACEABLE = {
         x.lerp(y, 0.3), x.lerp(y, 0.9), mg.lerp(x, v, y), x.addcmul(y, v, value=-2), mg.addcdiv(x, y, v, value=3)
         n.div(-2, rounding_mode="trunc"), mg.div(n, 2, rounding_mode="floor"), x.div(y / 3, rounding_mode="trunc")
         x.clamp_min(0), mg.clamp_max(x, y), mg.pow(2, x), mg.pow(2, ids), mg.div(1, x), mg.exp(input=x), +x
+        x.mul(other=y), mg.eq(input=n, other=5), mg.maximum(x, other=y), x.gt(other=0), n.remainder(other=3)
         mask.logical_and(n), mg.logical_or(mask, z[:, :1]), mask.logical_xor(mask[0]), n.logical_not(), odd.isinf()
         odd.nan_to_num() / 4, odd.nan_to_num(1, 2, 3), mg.isclose(odd, odd + 2e-5), odd.isclose(odd, equal_nan=True)
     """,
@@ -120,6 +126,10 @@ EAGER = {  # these read data
         x[:i, i - 1 :], x.view(i, -1), mg.ones(i, i), mg.arange(i), x.narrow(1, i, i), x.select(0, i), *x.split(i)
         [*range(i)], f"{s:.3f} {i} {i:3d}", bool(s < i), max(i, 1) == 2, 8 in n, 4 in n, s in s, "%.2f" % s.detach()
         x.size() == mg.Size([3, 4]), isinstance(x.shape, mg.Size), x.size()[:1] + (2,), x.nelement(), mg.numel(b)
+        b.shape.numel(), b.shape[1:].numel(), (x.shape + (2,)).numel(), ((2,) + x.size()).numel(), s.shape.numel()
+        mg.Tensor(x.shape).shape, n.new(b.shape[1:]).shape, mg.LongTensor(s.shape).shape, mg.Tensor((3, 4))
+        x.ndimension(), n.itemsize, x.cpu().is_cpu, x.is_meta, x.numpy(force=True).tolist(), x.to(n, True, True)
+        x.to(x.device, mg.half, True), x.to(mg.float, False) is x, x.to(mg.float, False, True) is x
         n.element_size(), x.nbytes, x.is_floating_point(), mg.is_tensor(x), mg.is_tensor(1), (np.float64(2) * x)
         x.stride(), b.mT.stride(), x[:, ::2].stride(1), v.expand(2, 4).stride(), x[None].stride()
         x * mg.tensor(2.0, device="cpu"), mg.where(mask, *mg.tensor([1.0, 2], device="cpu")), x[i.cpu()]

@@ -46,6 +46,25 @@ class Meta(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
+class Size(Shape):
+    """What `Tensor.shape` gives: a tuple that `mg.Tensor(x.shape)` can tell from data. It prints as a tuple."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = tuple.__getitem__(self, key)
+        return Size(found) if type(key) is slice else found
+
+    def __add__(self, other: Any) -> Size:
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Size:
+        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+
 class MemoryFormat(enum.Enum):
     """Every new tensor is row-major, which serves for both."""
 

@@ -6,13 +6,28 @@ from collections.abc import Callable
 from typing import NoReturn
 
 
+def not_supported(name: str) -> str:
+    return f"{name} is not supported; docs/pytorch.md lists what minigrad has"
+
+
 def refuse(owner: str, name: str) -> NoReturn:
     """An AttributeError, so that `hasattr` works and Python suggests a close name."""
     if name.startswith("_"):
         raise AttributeError(f"{owner} has no attribute {name!r}")
-    raise AttributeError(f"{owner}.{name} is not supported; docs/pytorch.md lists what minigrad has")
+    raise AttributeError(not_supported(f"{owner}.{name}"))
 
 
 def missing_in(module: str) -> Callable[[str], NoReturn]:
     """A module's `__getattr__`. Assign it under `if not TYPE_CHECKING`, or type checkers would accept any name."""
     return lambda name: refuse(module, name)
+
+
+class MissingImports:
+    """Says the same for `import minigrad.distributed` and `from minigrad.nn import Conv2d`.
+
+    Python asks the finders in `sys.meta_path` in turn. This one comes last, and so hears only of what does not exist.
+    """
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("minigrad.") and not name.rpartition(".")[2].startswith("__"):
+            raise ModuleNotFoundError(not_supported(name))  # without `name=`, or `from` would put its own words

@@ -18,10 +18,12 @@ from minigrad.core import aliasing, dispatch, dtypes, missing
 from minigrad.core import tensor as tensors
 from minigrad.core.device import get_device
 from minigrad.core.handle import Handle
-from minigrad.core.meta import MemoryFormat, Meta, accepts_axis, check_format, integers, replaced, wrap_dim
+from minigrad.core.meta import MemoryFormat, Meta, Size, accepts_axis, check_format, integers, replaced, wrap_dim
 from minigrad.core.modes import Switch, modes, scoped
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from minigrad.core.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -111,6 +113,7 @@ class Spellings(Handle):
     sort, argsort, bincount, unique = _derived("sort"), _derived("argsort"), _derived("bincount"), _derived("unique")
 
     cumsum, cumprod, prod = _derived("cumsum"), _derived("cumprod"), _derived("prod")
+    count_nonzero = _derived("count_nonzero")
     var, std, norm, logsumexp = _derived("var"), _derived("std"), _derived("norm"), _derived("logsumexp")
 
     outer, dot, mm, bmm = _derived("outer"), _derived("dot"), _derived("mm"), _derived("bmm")
@@ -179,6 +182,9 @@ class Spellings(Handle):
     def swapaxes(self: Any, axis0: int, axis1: int) -> Tensor:
         return self.transpose(axis0, axis1)
 
+    def ravel(self: Any) -> Tensor:
+        return self.contiguous().view(-1)
+
     def t(self: Any) -> Tensor:
         if self.ndim > 2:
             raise ValueError(f"t: expected at most two axes, got shape {self.shape}; use transpose()")
@@ -233,10 +239,10 @@ class Spellings(Handle):
     new_empty = new_zeros
 
     def new(self, *data_or_sizes: Any) -> Tensor:
-        """Integers are sizes, and anything else is data. `mg.Tensor(...)` and `mg.LongTensor(...)` work this way."""
-        if len(data_or_sizes) == 1 and not isinstance(data_or_sizes[0], numbers.Number):
+        """Integers or a `Size` are sizes, and anything else is data. So too in `mg.Tensor()` and `mg.LongTensor()`."""
+        if len(data_or_sizes) == 1 and not isinstance(data_or_sizes[0], (numbers.Number, Size)):
             return self.new_tensor(data_or_sizes[0])
-        return self.new_zeros(data_or_sizes or 0)
+        return self.new_zeros(*data_or_sizes or [0])
 
     # Python's protocols
 
@@ -251,6 +257,13 @@ class Spellings(Handle):
 
     # Questions and conversions
 
+    @property
+    def shape(self) -> Size:
+        return Size(self._cell.value.meta.shape)
+
+    def ndimension(self) -> int:
+        return self.ndim
+
     def nelement(self) -> int:
         return self.numel()
 
@@ -260,6 +273,18 @@ class Spellings(Handle):
     @property
     def nbytes(self) -> int:
         return self.meta.nbytes
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def is_meta(self) -> bool:
+        return self.device.type == "meta"
 
     @property
     def is_cuda(self) -> bool:
@@ -288,6 +313,10 @@ class Spellings(Handle):
         if copy and result is self:
             return result.clone()
         return result.contiguous() if memory_format is MemoryFormat.contiguous_format else result
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """A copy on the host, from any device and of any tensor: what PyTorch gives with `force`."""
+        return super().numpy()
 
     def pin_memory(self: Any) -> Tensor:
         """Only a hint."""

@@ -45,11 +45,19 @@ def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
     return dispatch.apply("constant", array=array, meta=Meta(array.shape, dtype, device))
 
 
-def _op(name: str, *, reflected: bool = False) -> Any:
-    """A method that passes its operands straight to an op."""
+def _op(name: str) -> Any:
+    """A method that passes its tensor straight to an op."""
 
-    def method(*operands: Any) -> Tensor:
-        return dispatch.apply(name, *(operands[::-1] if reflected else operands))
+    def method(self: Tensor) -> Tensor:
+        return dispatch.apply(name, self)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _binary(name: str, *, reflected: bool = False) -> Any:
+    def method(self: Tensor, other: Any) -> Tensor:
+        return dispatch.apply(name, other, self) if reflected else dispatch.apply(name, self, other)
 
     method.__name__ = method.__qualname__ = name
     return method
@@ -129,25 +137,25 @@ class Tensor(Spellings):
             return self.flatten(0, -2).matmul(other).reshape(*self.shape[:-1], other.shape[1])
         return dispatch.apply("matmul", self, other)
 
-    __add__, __radd__ = add, _op("add", reflected=True)
-    __sub__, __rsub__ = sub, _op("sub", reflected=True)
-    __pow__, __rpow__ = pow, _op("pow", reflected=True)
+    __add__, __radd__ = add, _binary("add", reflected=True)
+    __sub__, __rsub__ = sub, _binary("sub", reflected=True)
+    __pow__, __rpow__ = pow, _binary("pow", reflected=True)
     __matmul__, clamp = matmul, clip
-    __mul__ = mul = _op("mul")
-    __truediv__ = _op("div")
-    __floordiv__ = floor_divide = _op("floor_divide")
-    __mod__ = remainder = _op("remainder")
-    __rmul__, __rtruediv__ = _op("mul", reflected=True), _op("div", reflected=True)
-    __rfloordiv__, __rmod__ = _op("floor_divide", reflected=True), _op("remainder", reflected=True)
+    __mul__ = mul = _binary("mul")
+    __truediv__ = _binary("div")
+    __floordiv__ = floor_divide = _binary("floor_divide")
+    __mod__ = remainder = _binary("remainder")
+    __rmul__, __rtruediv__ = _binary("mul", reflected=True), _binary("div", reflected=True)
+    __rfloordiv__, __rmod__ = _binary("floor_divide", reflected=True), _binary("remainder", reflected=True)
     __neg__ = neg = _op("neg")
     __abs__ = abs = _op("abs")
-    __and__ = __rand__ = bitwise_and = _op("bitwise_and")
-    __or__ = __ror__ = bitwise_or = _op("bitwise_or")
-    __xor__ = __rxor__ = bitwise_xor = _op("bitwise_xor")
+    __and__ = __rand__ = bitwise_and = _binary("bitwise_and")
+    __or__ = __ror__ = bitwise_or = _binary("bitwise_or")
+    __xor__ = __rxor__ = bitwise_xor = _binary("bitwise_xor")
     __invert__ = bitwise_not = _op("bitwise_not")
-    __lt__, __le__ = lt, le = _op("lt"), _op("le")
-    __gt__, __ge__ = gt, ge = _op("lt", reflected=True), _op("le", reflected=True)
-    eq, ne, maximum, minimum = _op("eq"), _op("ne"), _op("maximum"), _op("minimum")
+    __lt__, __le__ = lt, le = _binary("lt"), _binary("le")
+    __gt__, __ge__ = gt, ge = _binary("lt", reflected=True), _binary("le", reflected=True)
+    eq, ne, maximum, minimum = _binary("eq"), _binary("ne"), _binary("maximum"), _binary("minimum")
     exp, expm1, log, log1p = _op("exp"), _op("expm1"), _op("log"), _op("log1p")
     sqrt, rsqrt, sin, cos = _op("sqrt"), _op("rsqrt"), _op("sin"), _op("cos")
     tanh, erf, sigmoid, relu, floor = _op("tanh"), _op("erf"), _op("sigmoid"), _op("relu"), _op("floor")
@@ -306,6 +314,8 @@ class Tensor(Spellings):
         return dispatch.apply("reshape", self, shape=sizes)
 
     def view(self, *given: Any, size: Sequence[int] = ()) -> Tensor:
+        if given and type(given[0]) is DType:
+            raise NotImplementedError("view: reading the bits as another dtype is not supported; to() converts")
         result = self.reshape(*given, shape=size)
         if result._view is None:
             raise ValueError(f"view: this tensor's strides do not allow shape {result.shape}; use reshape()")
@@ -417,6 +427,8 @@ class Tensor(Spellings):
                 _, dtype, device = target.meta
             elif isinstance(target, (str, Device)) or type(target) is int:
                 device = target
+            elif type(target) is bool and target is not targets[0]:
+                options["copy" if "non_blocking" in options else "non_blocking"] = target
             elif target is not None:
                 dtype = target
         result, now = self, self.meta

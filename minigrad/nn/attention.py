@@ -6,7 +6,10 @@ True where it may not.
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import math
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from minigrad.core import dtypes
@@ -24,6 +27,20 @@ from minigrad.nn.parameter import Parameter
 from minigrad.ops import random
 from minigrad.ops.common import positions, where
 from minigrad.ops.rope import rope
+
+__all__ = ["SDPBackend", "sdpa_kernel"]
+
+
+class SDPBackend(enum.Enum):
+    MATH, FLASH_ATTENTION, EFFICIENT_ATTENTION, CUDNN_ATTENTION = range(4)
+
+
+@contextlib.contextmanager
+def sdpa_kernel(backends: SDPBackend | Sequence[SDPBackend], set_priority: bool = False) -> Iterator[None]:
+    """Only a hint: these are PyTorch's kernels, and minigrad chooses among its own."""
+    if not all(isinstance(x, SDPBackend) for x in (backends if isinstance(backends, Sequence) else [backends])):
+        raise TypeError(f"sdpa_kernel: expected an SDPBackend or a list of them, got {backends!r}")
+    yield
 
 
 def scaled_dot_product_attention(

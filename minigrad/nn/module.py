@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from minigrad.core import dtypes
 from minigrad.core.device import Device
+from minigrad.core.hooks import RemovableHandle
 from minigrad.core.modes import Scope, modes, no_grad
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, zeros_like
@@ -48,6 +49,7 @@ class Module(Hooked):
     """Subclass it, assign layers and Parameters in `__init__`, and write `forward`."""
 
     training: bool
+    _load_hooks: tuple[tuple[Callable[..., Any], bool], ...] = ()  # does each take the module too?
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,6 +108,20 @@ class Module(Hooked):
         state.update({prefix + name: x if keep_vars else x.detach() for name, x in self._state().items()})
         return state
 
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, state_dict, prefix, metadata, strict, missing, unexpected, errors)` may edit what is loaded."""
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], with_module: bool = False
+    ) -> RemovableHandle:
+        """The older spelling, which models call on themselves."""
+        entry, owner = (hook, with_module), _uncompiled(self)
+        owner._load_hooks += (entry,)
+        return RemovableHandle(
+            lambda: setattr(owner, "_load_hooks", tuple(other for other in owner._load_hooks if other is not entry))
+        )
+
     @no_grad
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False
@@ -113,11 +129,15 @@ class Module(Hooked):
         """Copy values in; with `assign`, share them, dtype and device too. If anything is wrong, nothing changes."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state_dict).__name__}")
+        state_dict, keys = dict(state_dict), IncompatibleKeys([], [])
+        problems: list[str] = []
+        for path, module in self.named_modules(remove_duplicate=False):
+            for hook, with_module in _uncompiled(module)._load_hooks:
+                hook(*[module] * with_module, state_dict, path and f"{path}.", {}, True, *keys, problems)
         own = self._state()
-        keys = IncompatibleKeys(
-            [name for name in own if name not in state_dict], [name for name in state_dict if name not in own]
-        )
-        problems = [
+        keys.missing_keys.extend(name for name in own if name not in state_dict)
+        keys.unexpected_keys.extend(name for name in state_dict if name not in own)
+        problems += [
             f"{label} {names}" for label, names in zip(("missing", "unexpected"), keys, strict=True) if strict and names
         ]
         given = {name: state_dict[name] for name in own if name in state_dict}
@@ -208,6 +228,10 @@ class Module(Hooked):
 
     def float(self) -> Self:
         return self.to(dtypes.float32)
+
+
+def _uncompiled(module: Module) -> Module:
+    return getattr(module, "_orig_mod", module)
 
 
 def clear_gradients(parameters: Any, set_to_none: bool) -> None:

@@ -9,9 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from minigrad.core.missing import not_supported
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.nn.parameter import Buffer, Parameter
+
+# Any other name that a module lacks is the user's own.
+# fmt: off
+_ONLY_IN_PYTORCH = {
+    "_apply", "_load_from_state_dict", "_modules", "_parameters", "compile", "get_extra_state", "ipu", "mtia",
+    "register_backward_hook", "register_load_state_dict_post_hook", "register_state_dict_post_hook",
+    "register_state_dict_pre_hook", "set_extra_state", "share_memory", "xpu",
+}
+# fmt: on
 
 
 class Tree:
@@ -36,6 +46,8 @@ class Tree:
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_members", ()):
+            if name in _ONLY_IN_PYTORCH:
+                raise AttributeError(not_supported(f"Module.{name}"))
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if modes.trace is not None:
             modes.trace.reads(self, self._members, name)
