@@ -48,7 +48,7 @@ def test_what_the_page_calls_absent_is_in_no_namespace():
     for area, names in rows("What is absent"):
         absent[area[0] if area else ""].update(names)
     assert not any(hasattr(mg.nn.Module(), name) for name in absent["Module"])
-    for name in absent[""] - {"register_hook"}:  # which only a grad_fn lacks
+    for name in absent[""] - {"grad_fn", "register_hook"}:  # the first lacks the second
         for owner, _ in NAMESPACES.values():
             with pytest.raises(AttributeError):
                 operator.attrgetter(name)(owner)

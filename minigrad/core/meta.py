@@ -19,10 +19,18 @@ Dims = int | Sequence[int] | None
 Result = TypeVar("Result")
 
 
-class Meta(NamedTuple):
+class _Fields(NamedTuple):
     shape: Shape
     dtype: DType
     device: Device
+
+
+class Meta(_Fields):
+    __slots__ = ()
+
+    def __new__(cls, shape: Shape, dtype: DType, device: Device) -> Meta:
+        """A Size becomes a plain tuple, which is quicker to index."""
+        return tuple.__new__(cls, (tuple(shape) if type(shape) is Size else shape, dtype, device))
 
     @property
     def ndim(self) -> int:

@@ -131,8 +131,9 @@ class Module(Hooked):
             raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state_dict).__name__}")
         state_dict, keys = dict(state_dict), IncompatibleKeys([], [])
         problems: list[str] = []
-        for path, module in self.named_modules(remove_duplicate=False):
-            for hook, with_module in _uncompiled(module)._load_hooks:
+        for path, member in self.named_modules(remove_duplicate=False):
+            module = _uncompiled(member)
+            for hook, with_module in module._load_hooks:
                 hook(*[module] * with_module, state_dict, path and f"{path}.", {}, True, *keys, problems)
         own = self._state()
         keys.missing_keys.extend(name for name in own if name not in state_dict)

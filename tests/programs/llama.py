@@ -68,6 +68,7 @@ class Model(nn.Module):
         self.norm, self.head = RMSNorm(), nn.Linear(WIDTH, VOCABULARY, bias=False)
         angles = torch.outer(torch.arange(LONGEST), 1.0 / 100.0 ** (torch.arange(0, HEAD, 2).float() / HEAD))
         self.turns = torch.polar(torch.ones_like(angles), angles)
+        self.last_loss = None
 
     def forward(self, tokens: torch.LongTensor, targets: torch.Tensor | None = None, start: int | None = None):
         x, T, past = self.embedding(tokens), tokens.shape[1], start or 0
@@ -77,9 +78,9 @@ class Model(nn.Module):
         for layer in self.layers:
             x = layer(x, self.turns[past : past + T], mask, start)
         logits = self.head(self.norm(x)).float()
-        if targets is None:
-            return logits
-        return F.cross_entropy(input=logits.transpose(1, 2), target=targets, ignore_index=PAD)
+        if targets is not None:
+            self.last_loss = F.cross_entropy(input=logits.transpose(1, 2), target=targets, ignore_index=PAD)
+        return logits
 
 
 def nucleus(probabilities, p):
@@ -118,7 +119,8 @@ def run(model, device="cpu", compile=False):
         text = torch.as_tensor((random.integers(9, size=(3, 1)) + np.arange(7)) % VOCABULARY, device=device)
         targets = text[:, 1:].clone()
         targets[0, -2:] = PAD
-        loss = model(text[:, :-1], targets)
+        model(text[:, :-1], targets)
+        loss = original.last_loss
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
