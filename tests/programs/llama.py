@@ -67,12 +67,11 @@ class Model(nn.Module):
             self.layers.append(Block())
         self.norm, self.head = RMSNorm(), nn.Linear(WIDTH, VOCABULARY, bias=False)
         angles = torch.outer(torch.arange(LONGEST), 1.0 / 100.0 ** (torch.arange(0, HEAD, 2).float() / HEAD))
-        self.turns = torch.polar(torch.ones_like(angles), angles)
+        self.register_buffer("turns", torch.polar(torch.ones_like(angles), angles), persistent=False)
         self.last_loss = None
 
     def forward(self, tokens: torch.LongTensor, targets: torch.Tensor | None = None, start: int | None = None):
         x, T, past = self.embedding(tokens), tokens.shape[1], start or 0
-        self.turns = self.turns.to(x.device)
         mask = torch.triu(torch.full((T, T), float("-inf"), device=x.device), diagonal=1)
         mask = torch.hstack([torch.zeros((T, past), device=x.device), mask]).type_as(x)
         for layer in self.layers:
