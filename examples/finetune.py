@@ -21,8 +21,8 @@ parser.add_argument("--batch", type=int, default=2)
 parser.add_argument("--context", type=int, default=128)
 parser.add_argument("--lr", type=float, default=1e-4)
 args = parser.parse_args()
-if args.out.exists():
-    parser.error(f"{args.out} exists; choose a new folder")
+if args.out.exists() or not args.text.is_file():
+    parser.error("text must be a file, and out must not exist yet")
 
 device = "cuda" if mg.cuda.is_available() else "cpu"
 tokenizer = models.Tokenizer(args.model)
@@ -60,5 +60,7 @@ for number in range(1, args.steps + 1):
     schedule.step()
 model.eval()
 with mg.no_grad():
-    print(f"held-out loss after: {loss_on(held_out):.3f}")
+    print(f"held-out loss after: {(final := loss_on(held_out)):.3f}")
+if not final.isfinite():
+    raise SystemExit("training diverged, so nothing is saved; try a lower --lr")
 models.save_llama(model, args.out, tokenizer)

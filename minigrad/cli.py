@@ -222,6 +222,8 @@ def generate(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed", "eager")}
     if hub.is_hub_name(args.model) or (Path(args.model) / "config.json").exists():
         return _continue_pretrained(args, device, options)
+    if Path(args.model).name == "config.json":
+        raise ValueError(f"--model takes a pretrained model's folder, such as {Path(args.model).parent}")
     model, alphabet = checkpoint.load(Path(args.model), device)
     if flag := next((name for name in ("chat", "quantize", "dtype") if getattr(args, name)), None):
         raise ValueError(f"--{flag} is for pretrained models, and {args.model} is a run of `minigrad train`")

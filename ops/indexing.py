@@ -117,7 +117,7 @@ def _put_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
     return rest, None, (take_rows(g, ids) if ctx.needs[2] else None)
 
 
-# `table` with some rows replaced. Where an id repeats, one of its rows wins.
+# `table` with some rows replaced. Where an id repeats, its last row wins; on a GPU, each element of any of its rows.
 put_rows = register_op(
     "put_rows", infer_meta=_put_meta, forward=_put, backward=_put_backward, saves=lambda needs: (1,), only_moves=True
 )

@@ -109,6 +109,8 @@ def test_sampling_frequencies(top_k, top_p, kept):
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling = {'type': 'yarn'"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor"),
         ({"rope_parameters": {"rope_theta": 9, "beta": 1}}, "rope_parameters.beta"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
+        ({"rope_theta": 10**400}, "rope_theta must be a number"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be a whole number"),
         ({"num_hidden_layers": 10**9}, "too few"),

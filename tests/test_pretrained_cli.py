@@ -73,6 +73,28 @@ def test_streaming_gives_whole_characters(tiny):
     assert list(tiny.tokenizer.stream(ids[:2])) == ["n", "\ufffd"]
 
 
+def test_a_sentencepiece_tokenizer_with_byte_fallback(tmp_path):
+    """Llama 2's kind. Its decoder drops the first space, and spoils a run of bytes that starts inside a character."""
+    library = required("tokenizers")
+    words = ["</s>", "▁", "o", "k", *(f"<0x{byte:02X}>" for byte in range(256))]
+    made = library.Tokenizer(library.models.BPE({x: i for i, x in enumerate(words)}, [], byte_fallback=True))
+    steps, undo = library.normalizers, library.decoders
+    made.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    made.decoder = undo.Sequence([undo.Replace("▁", " "), undo.ByteFallback(), undo.Fuse(), undo.Strip(" ", 1, 0)])
+    made.add_special_tokens(["</s>"])
+    made.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, text = models.Tokenizer(tmp_path), "ok 你好世界再见  😀\n😀\n😀 ok"
+    ids = tokenizer.encode(text)
+    for cut, start in ((0, 0), (3, 2), (13, 6)):
+        assert "".join(tokenizer.stream(ids[cut:], after=ids[:cut])) == text[start:]
+    assert tokenizer.encode("o</s>k") == [1, 2, 0, 1, 3]
+    template = (
+        "{%- generation %}{{ messages[0].content }}{% endgeneration -%} </s>{{ 'k'|tojson(sort_keys=true)|first }}"
+    )
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"legacy": False, "chat_template": template}))
+    assert models.Tokenizer(tmp_path).chat([{"role": "user", "content": "o k"}]) == [1, 2, 1, 3, 0, 4 + ord('"')]
+
+
 def test_mistakes_get_one_line(run, tiny, monkeypatch):
     def error(*options, model=tiny.folder, prompt="a"):
         (line,) = run("generate", "--model", model, "--prompt", prompt, *options, status=1).splitlines()

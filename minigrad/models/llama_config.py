@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 _FIXED = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_act": "silu"}
-_DEFAULTS = {"partial_rotary_factor": 1, "use_sliding_window": False}  # what their absence means
+_ALSO = {"architectures": ["LLaMAForCausalLM"], "hidden_act": "swish"}  # other spellings of those
 # These describe training, tools or tokens, and leave the logits alone.
 _HARMLESS = {
     *("dtype", "torch_dtype", "initializer_range", "pretraining_tp", "use_cache", "gradient_checkpointing"),
@@ -91,11 +92,11 @@ class LlamaConfig:
         if (rope := fields.pop("rope_parameters", None)) is not None:  # the newer spelling of these two
             if isinstance(rope, dict):
                 rope = dict(rope)
-                fields["rope_theta"] = rope.pop("rope_theta", fields.get("rope_theta"))
+                fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
             _check_scaling("rope_parameters", rope)
             fields["rope_scaling"] = fields.get("rope_scaling") or (None if _kind(rope) == "default" else rope)
-        for name, wanted in (_FIXED | _DEFAULTS).items():
-            if (value := fields.pop(name, None)) not in (None, wanted):
+        for name, wanted in (_FIXED | {"partial_rotary_factor": 1}).items():
+            if (value := fields.pop(name, None)) not in (None, wanted, _ALSO.get(name)):
                 raise ValueError(f"{name} = {value!r:.80} is not supported; it must be {wanted!r}")
         for name, value in fields.items():
             harmless = name in _HARMLESS or name.startswith("_") or name.endswith(("_token_id", "_version"))
@@ -111,7 +112,7 @@ class LlamaConfig:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
+    return type(value) in (int, float) and 0 <= value <= sys.float_info.max
 
 
 def _kind(scaling: dict[str, Any]) -> Any:

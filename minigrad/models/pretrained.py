@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import shutil
 import tempfile
@@ -49,9 +50,8 @@ def load_llama(
     if not dtypes.checked("load_llama", dtype).is_floating_point:
         raise TypeError(f"load_llama: dtype must be floating-point, got {dtype}")
     device, config = get_device(device), load_config(name)
-    folder = hub.folder_with(name, [INDEX, WEIGHTS, "model-*.safetensors"])
     try:
-        with _opened(folder) as files:
+        with _opened(name) as files:
             if config.num_hidden_layers > len(files):
                 raise ValueError(f"it has {len(files)} tensors, too few for {config.num_hidden_layers} layers")
             with get_device("meta"):  # shapes are checked before anything is allocated for them
@@ -75,9 +75,9 @@ def load_llama(
 
 
 @contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[dict[str, Any]]:
+def _opened(name: hub.Name) -> Iterator[dict[str, Any]]:
     """For each tensor's name, the open file that holds it."""
-    shards = [WEIGHTS]
+    folder, shards = hub.folder_with(name, [WEIGHTS, INDEX]), [WEIGHTS]
     if not (folder / WEIGHTS).is_file():
         if not (folder / INDEX).is_file():
             raise ValueError(f"it has no {WEIGHTS} and no {INDEX}; pickled weights are not read, since they run code")
@@ -85,6 +85,7 @@ def _opened(folder: Path) -> Iterator[dict[str, Any]]:
         if not (isinstance(listed, dict) and all(isinstance(x, str) and Path(x).name == x for x in listed.values())):
             raise ValueError(f"the weight_map in {INDEX} must name files beside it")
         shards = sorted(set(listed.values()))
+        folder = hub.folder_with(name, [*map(glob.escape, shards)])
     files = {}
     with contextlib.ExitStack() as stack:
         for shard in shards:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +15,7 @@ FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
     "generation_config.json",
 )
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")  # a tag that only marks the text to train on
 
 
 class Tokenizer:
@@ -30,7 +33,12 @@ class Tokenizer:
         self._tokens.no_truncation()
         self._tokens.no_padding()
         self._settings = self._read("special_tokens_map.json") | self._read("tokenizer_config.json")
-        stops = self._read("generation_config.json").get("eos_token_id", self._read("config.json").get("eos_token_id"))
+        if self._settings.get("legacy") is False and _adds_a_space(self._tokens.normalizer):
+            # Such a model expects that space before the whole text only, and not after each special token too.
+            self._tokens.normalizer = library.normalizers.Sequence([])
+            self._tokens.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        given = (self._read(file).get("eos_token_id") for file in ("generation_config.json", "config.json"))
+        stops = next((x for x in given if x is not None), [])
         self.stop_ids = tuple(x for x in (stops if isinstance(stops, list) else [stops]) if type(x) is int)
 
     def _read(self, file: str) -> dict[str, Any]:
@@ -42,7 +50,10 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid Unicode at position {error.start}") from None
-        return self._tokens.encode(text, add_special_tokens=special).ids
+        try:
+            return self._tokens.encode(text, add_special_tokens=special).ids
+        except Exception as error:
+            raise ValueError(f"the tokenizer cannot encode the text: {error}") from None
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokens.decode(list(ids), skip_special_tokens=False)
@@ -52,12 +63,13 @@ class Tokenizer:
 
         A token's text can depend on the one before it, so pass the prompt as `after`.
         """
-        pending, shown = [*after[-8:]], self.decode(after[-8:])
+        pending, shown, done = [*after], self.decode(after), len(after)
         for token in ids:
             pending.append(token)
             if len(text := self.decode(pending)) > len(shown) and not text.endswith("\ufffd"):
                 yield text[len(shown) :]
-                pending, shown = pending[-8:], self.decode(pending[-8:])
+                pending = pending[done:]  # the piece just given, which starts and ends with whole characters
+                shown, done = self.decode(pending), len(pending)
         if rest := self.decode(pending)[len(shown) :]:
             yield rest
 
@@ -72,13 +84,13 @@ class Tokenizer:
         sandbox.globals.update(
             raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
         )
-        sandbox.filters["tojson"] = lambda x, indent=None: json.dumps(x, ensure_ascii=False, indent=indent)
+        sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         names = {
             name: token.get("content") if isinstance(token, dict) else token
             for name, token in self._settings.items()
             if name.endswith("_token") and isinstance(token, (str, dict))
         }
-        source = self._template()
+        source = _GENERATION.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}", self._template())
         try:
             text = sandbox.from_string(source).render(
                 names, messages=messages, tools=None, documents=None, add_generation_prompt=True
@@ -96,6 +108,12 @@ class Tokenizer:
         if not isinstance(found, str):
             raise ValueError("this model has no chat template; give it a text to continue instead")
         return found
+
+
+def _adds_a_space(normalizer: Any) -> bool:
+    """Is it the one that SentencePiece models were converted with?"""
+    steps = [] if normalizer is None else json.loads(normalizer.__getstate__()).get("normalizers", [])
+    return [step["type"] for step in steps] == ["Prepend", "Replace"]
 
 
 def _refuse(message: str) -> NoReturn:
