@@ -38,7 +38,7 @@ class Tokenizer:
             self._tokens.normalizer = library.normalizers.Sequence([])
             self._tokens.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         given = (self._read(file).get("eos_token_id") for file in ("generation_config.json", "config.json"))
-        stops = next((x for x in given if x is not None), [])
+        stops: object = next((x for x in given if x is not None), [])
         self.stop_ids = tuple(x for x in (stops if isinstance(stops, list) else [stops]) if type(x) is int)
 
     def _read(self, file: str) -> dict[str, Any]:
