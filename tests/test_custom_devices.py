@@ -82,7 +82,9 @@ def bytebox(tmp_path, monkeypatch):
 
 def test_the_example_passes_the_conformance_check(bytebox, capsys):
     assert main(["devices", "--check", bytebox]) == 0
-    assert "bytebox passed" in (out := capsys.readouterr().out) and "fell back to the CPU in float32: erf" in out
+    verdict, *fallbacks = capsys.readouterr().out.splitlines()
+    assert verdict.startswith("bytebox passed")
+    assert "erf" in dict(line.split(": ") for line in fallbacks)["fell back to the CPU in float32"].split(", ")
 
 
 def test_the_example_trains_micro_in_strict_mode(bytebox):
