@@ -32,20 +32,26 @@ SAME_SIZES = models.LlamaConfig(
 PROMPT = [504, 3575, 282, 4649, 314]  # "The capital of France is"
 Run = Callable[[], list[tuple[int, float]]]  # each new token, and when it came
 
-# Each thread adds up its share, reading from several places at once, and asking for lines ahead of time.
+# Each thread adds up its share, reading from several places at once, and asking for lines ahead of time. The
+# vectors are narrow because GCC passes those wider than the processor's through memory, at a quarter of the speed.
 READ = """
 #include <omp.h>
-typedef unsigned Line __attribute__((vector_size(64), aligned(1)));
+typedef unsigned Part __attribute__((vector_size(16), aligned(1)));
+typedef Part Line[4];
 unsigned read_all(const Line* lines, long count, long streams, long ahead) {
   unsigned total = 0;
 #pragma omp parallel reduction(+ : total)
   {
     const long run = count / omp_get_num_threads() / streams;
     const Line* own = lines + omp_get_thread_num() * run * streams;
-    Line sum = {0};
+    Part sum = {0};
     for (long i = 0; i < run; i++)
-      for (long s = 0; s < streams; s++) __builtin_prefetch(own + s * run + i + ahead), sum += own[s * run + i];
-    for (int lane = 0; lane < 16; lane++) total += sum[lane];
+      for (long s = 0; s < streams; s++) {
+        const Line* line = own + s * run + i;
+        __builtin_prefetch(line + ahead);
+        sum += ((*line)[0] + (*line)[1]) + ((*line)[2] + (*line)[3]);
+      }
+    for (int lane = 0; lane < 4; lane++) total += sum[lane];
   }
   return total;
 }
@@ -61,7 +67,7 @@ def bandwidth(device: mg.Device) -> Callable[[], float]:
     else:
         read = toolchain.find().load(READ).read_all
         read.argtypes, moved = [ctypes.c_void_p, *[ctypes.c_long] * 3], block.nbytes
-        settings = [(streams, ahead) for streams in (2, 4, 8) for ahead in (8, 32)]
+        settings = [(streams, ahead) for streams in range(2, 9) for ahead in (8, 32)]
         ways = [lambda each=each: read(block.ctypes.data, block.nbytes // 64, *each) for each in settings]
 
     def seconds(way: Callable[[], object]) -> float:
