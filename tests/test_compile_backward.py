@@ -265,6 +265,21 @@ def test_a_view_of_a_weight_keeps_its_hooks_and_its_gradient(device, how):
     assert_close(run(mg.compile), run(lambda function: function))
 
 
+@pytest.mark.parametrize("calls_before", [0, 3])
+def test_a_hook_on_the_view_behind_a_view_is_not_passed_over(calls_before):
+    w = mg.ones(4, requires_grad=True)
+    square = w.view(2, 2)
+    column = square.t()[0]
+    function = mg.compile(lambda: column.sum().backward())
+    for _ in range(calls_before):
+        function()
+    with square.register_hook(lambda g: g * 10), pytest.raises(mg.CompileError, match="cannot run this hook"):
+        function()
+    with w.register_hook(lambda g: g * 10):
+        function()
+    assert w.grad.tolist() == [calls_before + 10, 0] * 2
+
+
 @pytest.mark.devices("cuda", "kl3")
 def test_a_tensor_assigned_to_an_attribute_is_one_more_result(device):
     class Model(nn.Module):

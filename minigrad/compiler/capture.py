@@ -125,6 +125,8 @@ class Capture:
             x = place.find(arguments)
             if (seen or (x._edge and x._edge.node.hooks)) and hooks.on(x._now()._edge) != seen:
                 return False
+            if x._view and hooks.behind(x):
+                return False
         return (
             all(_interchangeable(place.find(arguments), tensor) for place, tensor in self.bound)
             and all(x._view and x._view.base is base and x._view.cell is base._cell for x, base in self.views)

@@ -180,6 +180,11 @@ class Trace:
                 f"{user_line()}: a backward() inside a compiled function cannot fill the .grad of a tensor that "
                 "was computed outside. Call backward() outside."
             )
+        for hook in hooks.behind(real):
+            raise CompileError(
+                f"{hook.source}: a backward() inside a compiled function cannot run this hook, since it gets only "
+                "a further view of the tensor. Call backward() outside, or take that view inside."
+            )
         return found
 
     def call_hook(self, hook: hooks.Hook, x: Tensor) -> Any:
