@@ -234,7 +234,8 @@ def _continue_pretrained(args: argparse.Namespace, device: mg.Device, options: d
     """What can be refused is refused before the weights are fetched."""
     config, tokenizer = pretrained.load_config(args.model), models.Tokenizer(args.model)
     prompt = tokenizer.chat([{"role": "user", "content": args.prompt}]) if args.chat else tokenizer.encode(args.prompt)
-    if not 0 < len(prompt) <= (context := config.max_position_embeddings):
+    context = config.max_position_embeddings
+    if not 0 < len(prompt) <= context:
         raise ValueError(f"the prompt must have from 1 to {context:,} tokens, and has {len(prompt):,}")
     if max(prompt) >= config.vocab_size:
         raise ValueError(f"the tokenizer gives the id {max(prompt):,}, but vocab_size is {config.vocab_size:,}")

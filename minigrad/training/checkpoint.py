@@ -40,10 +40,10 @@ def save(model: Transformer, alphabet: str, folder: Path) -> None:
 
 def load(path: Path, device: mg.Device) -> tuple[Transformer, str]:
     """The model in a run's folder (or the file itself), and its alphabet."""
-    path = path / FILE_NAME if path.is_dir() else path
+    given, path = path, path / FILE_NAME if path.is_dir() else path
     if not path.is_file():
         raise ValueError(
-            f"there is no model at {path}; give the --out folder of `minigrad train`, a folder with a config.json, "
+            f"there is no model at {given}; give the --out folder of `minigrad train`, a folder with a config.json, "
             "or a hub name"
         )
     try:
