@@ -6,9 +6,11 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import chain, repeat
+from types import ModuleType
 from typing import Any
 
 from minigrad.compiler.graph import fingerprint
+from minigrad.core.tensor import Tensor
 
 _MISSING = object()
 Entry = tuple[dict[str, Any], str, Any]  # a table, a key, and a value or _MISSING
@@ -24,7 +26,10 @@ class Guards:
 
     def note_read(self, table: dict[str, Any], key: str) -> None:
         if (id(table), key) not in self._before and (id(table), key) not in self._read:
-            self._read[id(table), key] = table, key, _frozen(dict.get(table, key, _MISSING))
+            value = dict.get(table, key, _MISSING)
+            self._read[id(table), key] = table, key, _frozen(value)
+            if _holds_settings(value):  # nobody reports which of its attributes are read, so all count
+                self._read.setdefault((id(value), ""), ({"": vars(value)}, "", _frozen(vars(value))))
 
     def note_write(self, table: dict[str, Any], key: str) -> None:
         self._before.setdefault((id(table), key), (table, key, dict.get(table, key, _MISSING)))
@@ -87,6 +92,12 @@ class _Snapshot:
 
     def is_current(self) -> bool:
         return [*map(len, self.containers)] == self.sizes and all(map(operator.is_, self._objects(), self.objects))
+
+
+def _holds_settings(value: Any) -> bool:
+    """Is it a plain object of the user's, like a model's `config`?"""
+    is_ours = type(value).__module__.partition(".")[0] == "minigrad"
+    return not (is_ours or callable(value) or isinstance(value, (ModuleType, Tensor))) and hasattr(value, "__dict__")
 
 
 def _store(table: dict[str, Any], key: str, value: Any) -> None:

@@ -10,6 +10,9 @@ from __future__ import annotations
 
 import gc
 import operator
+import random
+import sys
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -369,10 +372,25 @@ def capture(
         bound |= entangled
 
 
+def _host_draws() -> dict[str, Any]:
+    """The states of the global generators. Two traces may well take the same branch on two different draws."""
+    states: dict[str, Any] = {"random": random.getstate()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = repr(numpy_random.get_state(legacy=False))
+    return states
+
+
 def _call(trace: Trace, function: Callable[..., Any], tree: pytree.Tree, arguments: Sequence[Tensor]) -> None:
     twins = [trace.feed(Place(argument=i), x) for i, x in enumerate(arguments)]
     args, kwargs = pytree.rebuild(tree, twins)
+    drawn = _host_draws()
     trace.note_result(function(*args, **kwargs))
+    if not drawn.items() <= _host_draws().items():
+        warnings.warn(
+            f"{user_line()}: a compiled function drew from `random` or `numpy.random`, and its plan will repeat that "
+            "draw. Use mg.rand and mg.where, or draw outside and pass the result in.",
+            stacklevel=1,
+        )
     trace.note_changes()
     tree_after, after = pytree.flatten((args, kwargs))
     if tree_after != tree or not all(map(operator.is_, after, twins)):
