@@ -16,6 +16,7 @@ from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Meta, accepts_axis, check_format, integers
+from minigrad.core.missing import type_name
 from minigrad.core.modes import modes, scoped
 from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops import distributions, views
@@ -234,7 +235,7 @@ def randperm(n: int, *, generator: Generator | None = None, dtype: DType | None 
 def _like(name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def like(input: Tensor, *args: Any, dtype: DType | None = None, device: Where = None, **options: Any) -> Tensor:
         if not isinstance(input, Tensor):
-            raise TypeError(f"{name}_like: expected a tensor, got {type(input).__name__}")
+            raise TypeError(f"{name}_like: expected a tensor, got {type_name(input)}")
         check_format(f"{name}_like", options.pop("memory_format", None))
         options |= {"dtype": dtype or input.dtype, "device": input.device if device is None else device}
         return make(*args, size=input.shape, **options) if make is randint else make(input.shape, *args, **options)
@@ -302,9 +303,7 @@ def as_function(method: Callable[..., Any], *, number_first: bool = False) -> Ca
         if not isinstance(input, Tensor):
             other = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
             if not (number_first and isinstance(number := _number(input), dtypes.Number) and other is not None):
-                raise TypeError(
-                    f"{method.__name__}: expected a tensor, got {type(input).__name__}; mg.tensor() makes one"
-                )
+                raise TypeError(f"{method.__name__}: expected a tensor, got {type_name(input)}; mg.tensor() makes one")
             input = other.new_tensor(number, dtype=dtypes.result_type(other, number))
         return method(input, *args, **kwargs)
 

@@ -129,6 +129,7 @@ EAGER = {  # these read data
         b.shape.numel(), b.shape[1:].numel(), (x.shape + (2,)).numel(), ((2,) + x.size()).numel(), s.shape.numel()
         mg.Tensor(x.shape).shape, n.new(b.shape[1:]).shape, mg.LongTensor(s.shape).shape, mg.Tensor((3, 4))
         x.ndimension(), n.itemsize, x.cpu().is_cpu, x.is_meta, x.numpy(force=True).tolist(), x.to(n, True, True)
+        reversed(x), x.is_sparse
         x.to(x.device, mg.half, True), x.to(mg.float, False) is x, x.to(mg.float, False, True) is x
         n.element_size(), x.nbytes, x.is_floating_point(), mg.is_tensor(x), mg.is_tensor(1), (np.float64(2) * x)
         x.stride(), b.mT.stride(), x[:, ::2].stride(1), v.expand(2, 4).stride(), x[None].stride()
@@ -214,3 +215,12 @@ def test_compiled(device):
     results = mg.compile(lambda: [evaluate(mg, *pair) for pair in zip(lines, inputs, strict=True)])()
     for pair in zip(lines, results, strict=True):
         check(*pair)
+
+
+def test_an_error_tells_pytorchs_tensors_from_ours():
+    theirs = torch.ones(2)
+    for call in (mg.ones(2).copy_, mg.ones(2).add, mg.exp, mg.zeros_like, mg.nn.Parameter):
+        with pytest.raises(TypeError, match=r"got torch\.Tensor"):
+            call(theirs)
+    with pytest.raises(RuntimeError, match=r"must be a minigrad tensor of shape \(2,\), got torch\.Tensor"):
+        mg.nn.RMSNorm(2).load_state_dict({"weight": theirs})

@@ -11,6 +11,7 @@ from minigrad.core import tensor as tensors
 from minigrad.core.check import check
 from minigrad.core.execute import as_tuple, broken_promise, execute
 from minigrad.core.meta import Meta
+from minigrad.core.missing import type_name
 from minigrad.core.modes import Dispatched, Scope, Tracer, modes, user_line
 from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge, Node
@@ -23,7 +24,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     op, Tensor = OPS[name], tensors.Tensor
     for x in inputs:
         if not isinstance(x, (Tensor, _PLAIN)):
-            raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}; {_advice(x)}")
+            raise TypeError(f"{name}: expected a tensor, got {type_name(x)}; {_advice(x)}")
     if modes.region is not None:
         modes.region.uses(inputs)
     if op.autocast and modes.autocast:

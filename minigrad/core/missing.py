@@ -10,6 +10,12 @@ def not_supported(name: str) -> str:
     return f"{name} is not supported; docs/pytorch.md lists what minigrad has"
 
 
+def type_name(x: object) -> str:
+    """For an error about something that is not a tensor. Another library's may be called Tensor too."""
+    kind = type(x)
+    return f"{kind.__module__}.{kind.__name__}" if kind.__name__ in ("Tensor", "Parameter") else kind.__name__
+
+
 def refuse(owner: str, name: str) -> NoReturn:
     """An AttributeError, so that `hasattr` works and Python suggests a close name."""
     if name.startswith("_"):

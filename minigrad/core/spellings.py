@@ -37,7 +37,7 @@ def derived(function: Function) -> Function:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if args and not isinstance(args[0], Handle):
-            raise TypeError(f"{name}: expected a tensor, got {type(args[0]).__name__}; mg.tensor() makes one")
+            raise TypeError(f"{name}: expected a tensor, got {missing.type_name(args[0])}; mg.tensor() makes one")
         result: Any = run(*args, **kwargs)
         if not isinstance(result, tensors.Tensor):
             return result
@@ -285,6 +285,10 @@ class Spellings(Handle):
     @property
     def is_meta(self) -> bool:
         return self.device.type == "meta"
+
+    @property
+    def is_sparse(self) -> bool:
+        return False
 
     @property
     def is_cuda(self) -> bool:

@@ -12,6 +12,7 @@ from minigrad.core import aliasing, dispatch, dtypes, indexing
 from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Dims, Meta, accepts_axis, check_format, integers, replaced, wrap_dim, wrap_dims
+from minigrad.core.missing import type_name
 from minigrad.core.modes import modes
 from minigrad.core.spellings import Spellings, in_place
 
@@ -86,6 +87,9 @@ class Tensor(Spellings):
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self.select(0, i) for i in range(len(self)))
+
+    def __reversed__(self) -> Tensor:
+        return self.flip(0)
 
     # Arithmetic
 
@@ -199,7 +203,7 @@ class Tensor(Spellings):
 
     def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
         if not isinstance(source, Tensor):
-            raise TypeError(f"copy_: expected a tensor, got {type(source).__name__}")
+            raise TypeError(f"copy_: expected a tensor, got {type_name(source)}")
         if source.meta != self.meta:
             source = source.to(self).expand(self.shape)
         seen = modes.grad or modes.observer or modes.watch  # the op computes nothing, but leaves a record

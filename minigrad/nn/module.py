@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.hooks import RemovableHandle
+from minigrad.core.missing import type_name
 from minigrad.core.modes import Scope, modes, no_grad
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, zeros_like
@@ -144,8 +145,8 @@ class Module(Hooked):
         given = {name: state_dict[name] for name in own if name in state_dict}
         for name, value in given.items():
             if not isinstance(value, Tensor) or value.shape != own[name].shape:
-                got = value.shape if isinstance(value, Tensor) else type(value).__name__
-                problems.append(f"{name!r} must be a tensor of shape {own[name].shape}, got {got}")
+                got = value.shape if isinstance(value, Tensor) else type_name(value)
+                problems.append(f"{name!r} must be a minigrad tensor of shape {own[name].shape}, got {got}")
             elif assign and own[name].requires_grad and value.dtype.category < dtypes.FLOATING:
                 problems.append(f"{name!r} requires grad, so it must be floating-point, got {value.dtype}")
         if problems:

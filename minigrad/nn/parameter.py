@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core.missing import missing_in
+from minigrad.core.missing import missing_in, type_name
 from minigrad.core.tensor import Tensor
 from minigrad.functions import zeros
 
@@ -14,7 +14,7 @@ __all__ = ["Buffer", "Parameter"]
 def _share(new: Tensor, data: Tensor | None) -> None:
     data = zeros(0) if data is None else data
     if not isinstance(data, Tensor):
-        raise TypeError(f"{type(new).__name__}: expected a tensor, got {type(data).__name__}")
+        raise TypeError(f"{type(new).__name__}: expected a tensor, got {type_name(data)}")
     new._cell, new._edge = data._now()._cell, None
     new.data = data
 
