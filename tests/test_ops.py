@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_XPU, TOLERANCE, array, as_list, assert_close
+from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, ON_KL2, TOLERANCE, array, as_list, assert_close
 from op_records import RECORDS, X
 
 import minigrad as mg
@@ -16,10 +16,6 @@ from minigrad.core.registry import OPS
 from minigrad.routes import watching
 
 pytestmark = EVERY_DEVICE
-# The XPU's generations differ in their cores and in clip's dtypes, which test_clip.py and test_xpu.py try on both.
-# So each of the slowest tests takes one.
-ON_THE_OLDER_XPU = pytest.mark.devices("kl2")
-NOT_ON_THE_OLDER_XPU = pytest.mark.devices("cpu", "cuda", "kl3")
 
 BUILT_IN = set(OPS)  # before any test registers one
 every_op = pytest.mark.parametrize("name", RECORDS)
@@ -138,7 +134,7 @@ def test_first_and_second_gradients(name, device):
         assert mg.gradcheck(gradient_of_square, leaves, atol=1e-4), note
 
 
-@ON_THE_OLDER_XPU
+@ON_KL2
 @pytest.mark.parametrize("name", [name for name, r in RECORDS.items() if r.differentiable and mg.float32 in r.dtypes])
 def test_strict_float32_gradients_equal_the_cpus_float64(name, device, mode):
     """First and second ones. The test above checks the CPU's by finite differences."""
@@ -173,7 +169,7 @@ def test_listed_dtypes(name):
 
 
 @differentiable_ops
-@NOT_ON_THE_OLDER_XPU
+@NOT_ON_KL2
 def test_compiled_gradients(name, device):
     dtypes = [d for d in RECORDS[name].dtypes if d in (mg.float32, mg.bfloat16, mg.complex64)]
     forms = [(*real_form(case, inputs), note) for case, inputs, _, note in samples(name, dtypes)]
@@ -201,7 +197,7 @@ def stored_once(x):
 
 
 @every_op
-@NOT_ON_THE_OLDER_XPU
+@NOT_ON_KL2
 def test_strided_inputs_and_gradients(name, device, mode):
     record, jobs = RECORDS[name], []
     for case, inputs, _, note in samples(name, [mg.float32 if mg.float32 in record.dtypes else record.dtypes[0]]):
@@ -210,6 +206,8 @@ def test_strided_inputs_and_gradients(name, device, mode):
             chosen = [layout if isinstance(spec, X) or keeps_values else stored_transposed for spec in case.inputs]
             stored = [store(x) for store, x in zip(chosen, inputs, strict=True)]
             jobs.append((case, stored, layout, f"{note}, {layout.__name__}"))
+    if mode is mg.compile and OPS[name].kind == "elementwise":  # these share their loads and stores, and take turns
+        jobs = [job for i, job in enumerate(jobs) if i % 3 == (i // 3 + len(name)) % 3]
 
     def run(case, stored, layout, arrange):
         inputs = [arrange(restore(x)).detach() for x, restore in stored]

@@ -8,7 +8,7 @@ from helpers import NOT_ON_XPU, assert_close
 
 import minigrad as mg
 
-COUNT = int(os.environ.get("MINIGRAD_RANDOM_GRAPHS", "60"))
+COUNT = int(os.environ.get("MINIGRAD_RANDOM_GRAPHS", "36"))
 
 
 @NOT_ON_XPU

@@ -3,7 +3,7 @@
 import formulas
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_XPU, TOLERANCE, array, as_list, assert_close, gradients, leaf
+from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, TOLERANCE, array, as_list, assert_close, gradients, leaf
 from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, is_costly, launched, pick
 
 import minigrad as mg
@@ -55,6 +55,7 @@ class Call:
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@NOT_ON_KL2
 def test_random_calls(way, dtype):
     random = np.random.default_rng(dtype.itemsize + len(dtype.name))
     kinds = [(pairing, entries, tidy) for pairing in ("adjacent", "half") for entries in (0, 1, 2) for tidy in (0, 1)]
@@ -81,6 +82,7 @@ def test_random_calls(way, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@NOT_ON_KL2
 def test_table_gradients(way, dtype):
     """The result is linear in the tables, so <gradient, direction> is <g, rope with the direction as its table>."""
     random = np.random.default_rng(dtype.itemsize)

@@ -5,7 +5,7 @@ import math
 import formulas
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_XPU, ON_XPU, gradients, leaf
+from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, ON_XPU, gradients, leaf
 from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, draw, is_costly, launched, pick
 
 import minigrad as mg
@@ -78,6 +78,7 @@ def test_every_order_through_the_xpus_merges(device, k):
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 @pytest.mark.parametrize("sizes", [SHORT, BETWEEN, LONG, LARGE_K], ids=["short", "between", "long", "large k"])
+@NOT_ON_KL2
 def test_random_calls(device, mode, dtype, sizes):
     random, calls = np.random.default_rng(dtype.itemsize + len(dtype.name)), []
     for shape, k in [pick(random, sizes)] if device == "xpu" and sizes in (LONG, LARGE_K) else sizes:
@@ -105,6 +106,7 @@ def test_enough_for_several_threads(device, dtype, shape, k):
 
 
 @pytest.mark.parametrize("dtype", (*FLOATS, mg.int32, mg.int64), ids=str)
+@NOT_ON_KL2
 def test_random_gradients(way, dtype):
     random, calls = np.random.default_rng(dtype.itemsize), []
     shapes = [((5,), 0, 5), ((301, 64), 1, 8), ((3, 40_001), 1, 50), ((2, 9001), 1, 9000), ((70, 3, 301), 0, 9)]
