@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import gc
 import operator
+import pickle
 import random
 import sys
 import warnings
@@ -376,7 +377,7 @@ def _host_draws() -> dict[str, Any]:
     """The states of the global generators. Two traces may well take the same branch on two different draws."""
     states: dict[str, Any] = {"random": random.getstate()}
     if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = repr(numpy_random.get_state(legacy=False))
+        states["numpy"] = pickle.dumps(numpy_random.get_state(legacy=False))  # bytes can be compared
     return states
 
 
