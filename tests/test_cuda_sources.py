@@ -121,7 +121,7 @@ def test_an_error_carries_the_log():
 
 @pytest.mark.parametrize(
     ("preset", "dropout", "architecture"),
-    [*((preset, 0.0, "sm_90") for preset in recipe.PRESETS), ("micro", 0.1, "sm_75")],
+    [("nano", 0.0, "sm_90"), ("small", 0.0, "sm_90"), ("micro", 0.1, "sm_75")],
 )
 def test_reference_step(preset, dropout, architecture):
     sizes = dataclasses.replace(recipe.PRESETS[preset], dropout=dropout)

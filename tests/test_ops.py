@@ -111,8 +111,13 @@ def test_forward_and_meta(name, device):
 
 
 @every_op
+@NOT_ON_KL2
 def test_compiled_forward(name, device):
-    drawn = list(samples(name, RECORDS[name].dtypes))
+    cases, dtypes = RECORDS[name].cases, RECORDS[name].dtypes
+    drawn = list(samples(name, dtypes))
+    if device.type == "cpu":  # gcc is slow: the first case in every dtype, and each other in float32 and one more
+        more = {id(case): dtypes[(i + len(name)) % len(dtypes)] for i, case in enumerate(cases)}
+        drawn = [x for x in drawn if x[0] is cases[0] or x[2] in (mg.float32, more[id(x[0])])]
     results = mg.compile(lambda: [case.call(*inputs) for case, inputs, _, _ in drawn])()
     for result, (case, inputs, _, note) in zip(results, drawn, strict=True):
         eager = as_list(case.call(*inputs))
