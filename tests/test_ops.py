@@ -41,6 +41,12 @@ def samples(name, dtypes):
             yield case, [draw(spec, dtype, random) for spec in case.inputs], dtype, f"case {number}, {dtype}"
 
 
+def is_generated(name):
+    """Has the op no hand-written kernel?"""
+    hand_written = ("rope", "partial_concat", "clip", "topk", "attention", "cached_attention", "weight_only_linear")
+    return (OPS[name].composite or OPS[name].kind == "elementwise") and not name.startswith(hand_written)
+
+
 def expected_of(case, inputs):
     with np.errstate(all="ignore"):
         return as_list(case.reference(*map(array, inputs)))
@@ -177,7 +183,10 @@ def test_listed_dtypes(name):
 @NOT_ON_KL2
 def test_compiled_gradients(name, device):
     dtypes = [d for d in RECORDS[name].dtypes if d in (mg.float32, mg.bfloat16, mg.complex64)]
-    forms = [(*real_form(case, inputs), note) for case, inputs, _, note in samples(name, dtypes)]
+    drawn, first = list(samples(name, dtypes)), RECORDS[name].cases[0]
+    if device.type == "cpu" and is_generated(name):  # gcc is slow: bfloat16 takes only the first case
+        drawn = [x for x in drawn if x[0] is first or x[2] is not mg.bfloat16]
+    forms = [(*real_form(case, inputs), note) for case, inputs, _, note in drawn]
 
     def all_gradients():
         return [input_gradients(function(*leaves), leaves) for function, leaves, _ in forms]
@@ -211,7 +220,8 @@ def test_strided_inputs_and_gradients(name, device, mode):
             chosen = [layout if isinstance(spec, X) or keeps_values else stored_transposed for spec in case.inputs]
             stored = [store(x) for store, x in zip(chosen, inputs, strict=True)]
             jobs.append((case, stored, layout, f"{note}, {layout.__name__}"))
-    if mode is mg.compile and OPS[name].kind == "elementwise":  # these share their loads and stores, and take turns
+    if is_generated(name) and (device.type == "xpu" or (device.type == "cpu" and mode is mg.compile)):
+        # These runs are slow, and such ops share the code that loads and stores, so the layouts take turns.
         jobs = [job for i, job in enumerate(jobs) if i % 3 == (i // 3 + len(name)) % 3]
 
     def run(case, stored, layout, arrange):

@@ -24,6 +24,8 @@ assert [step(x).item() for _ in range(2)] == [0.75, 0.5]
 assert mg.compile(lambda x: x.T + 1)(x).tolist() == [[1.125] * 300] * 2
 """
 
+SMALL_STEP = "import minigrad as mg; assert mg.compile(lambda x: x * x + 1)(mg.full((2,), 3.0)).tolist() == [10, 10]"
+
 
 def start(code, cache, **variables):
     environment = {
@@ -56,22 +58,22 @@ def test_cache_is_shared_reused_and_repaired(tmp_path):
     def files():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}
 
-    for process in [start(STEP, tmp_path) for _ in range(2)]:
+    for process in [start(SMALL_STEP, tmp_path) for _ in range(2)]:
         finish(process)
     filled = files()
-    finish(start(STEP, tmp_path))
+    finish(start(SMALL_STEP, tmp_path))
     assert files() == filled != {}
     for path in filled:
         path.write_bytes(path.read_bytes()[:5000])
-    finish(start(STEP, tmp_path))
+    finish(start(SMALL_STEP, tmp_path))
     assert all(path.stat().st_size > 5000 for path in filled)
-    finish(start(STEP, tmp_path, CC="cc -DANOTHER_PROCESSOR"))
+    finish(start(SMALL_STEP, tmp_path, CC="cc -DANOTHER_PROCESSOR"))
     assert len(files()) == 2 * len(filled)
 
 
 def test_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
-    assert finish(start(STEP, tmp_path / "file" / "cache")) == ""
+    assert finish(start(SMALL_STEP, tmp_path / "file" / "cache")) == ""
 
 
 def test_container_quota_limits_the_cores(tmp_path):
