@@ -3,8 +3,8 @@
 The loss is multiplied by a large scale before backward, and the gradients are divided by it afterwards. If one has
 overflowed, the step is skipped and the scale shrinks. After many good steps it grows again.
 
-Eager mode looks at the gradients and decides. A compiled function cannot, so it always computes the step, and then
-selects the old or the new value of every weight and every tensor of the optimizer's state.
+Eager mode looks at the gradients and decides. A compiled function would have to pause for that. So with a built-in
+optimizer it always computes the step, and then selects the old or the new value of every weight and tensor of state.
 """
 
 from __future__ import annotations
@@ -13,17 +13,17 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from minigrad.core import dtypes
 from minigrad.core.device import Device, known_device
 from minigrad.core.dispatch import apply
 from minigrad.core.missing import missing_in
-from minigrad.core.modes import CompileError, Switch, autocast, modes, user_line
+from minigrad.core.modes import Switch, autocast, modes
 from minigrad.core.tensor import Tensor
 from minigrad.functions import full
 from minigrad.ops.common import where, wide
-from minigrad.optim.group import Watched, lasting_as_long_as
 from minigrad.optim.optimizer import Optimizer
 
 __all__ = ["GradScaler", "autocast"]
@@ -47,12 +47,12 @@ class GradScaler:
             warnings.warn(f"GradScaler is disabled, because {device} is not available: {reason}", stacklevel=2)
             enabled = False
         self._enabled = bool(enabled)
-        self._settings = Watched({})
+        self._settings: dict[str, Any] = {}
         self._configure(growth_factor=growth_factor, backoff_factor=backoff_factor, growth_interval=growth_interval)
         if enabled:
             self._scale = full((), _checked_scale(init_scale), dtype=dtypes.float32, device=device)
             self._good_steps = full((), 0, dtype=dtypes.int32, device=device)
-            self._since_update = Watched({"unscaled": (), "stepped": ()})  # the ids of optimizers
+            self._since_update: dict[str, tuple[int, ...]] = {"unscaled": (), "stepped": ()}  # the ids of optimizers
             self._overflows: list[Tensor] = []  # a flag for each of the unscaled, in that order
 
     def _configure(self, **settings: Any) -> None:
@@ -93,7 +93,7 @@ class GradScaler:
                     )
                 by_device[parameter.device].append(parameter.grad)
         if len(self._overflows) == len(unscaled):
-            with lasting_as_long_as(self._since_update):
+            with Switch(trace=None):  # state, as an optimizer's is
                 self._overflows.append(full((), False, device=self._scale.device))
         overflow = self._overflows[len(unscaled)].fill_(False)
         for device, gradients in by_device.items():
@@ -114,7 +114,7 @@ class GradScaler:
         if id(optimizer) not in self._since_update["unscaled"]:
             self.unscale_(optimizer)
         overflow = self._overflows[self._since_update["unscaled"].index(id(optimizer))]
-        if modes.trace is not None or not overflow.device.holds_data:
+        if (modes.trace is not None and _only_writes_tensors(optimizer)) or not overflow.device.holds_data:
             result = _step_and_select(overflow, optimizer, *args, **kwargs)
         else:
             result = None if overflow.item() else optimizer.step(*args, **kwargs)
@@ -192,20 +192,17 @@ def _checked_scale(scale: float) -> float:
     return float(scale)
 
 
+def _only_writes_tensors(optimizer: Any) -> bool:
+    """The Python of anyone else's step may have effects, which a skipped step must not have."""
+    methods = (getattr(optimizer, name, None) for name in ("step", "update"))
+    return all(isinstance(x, MethodType) and x.__func__.__globals__["__package__"] == "minigrad.optim" for x in methods)
+
+
 def _step_and_select(overflow: Tensor, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     """Take the step, and give each tensor its old value back if `overflow` is set. That fuses with the update."""
-    name = type(optimizer).__name__
-    if not isinstance(optimizer, Optimizer):
-        raise CompileError(
-            f"{user_line()}: GradScaler cannot undo a step of {name}, which is not an mg.optim.Optimizer"
-        )
     with _untaped:
         old = {x: x.clone() for x in _tensors_of(optimizer, set())}
-    settings = [dict(group) for group in optimizer.param_groups]
     result = optimizer.step(*args, **kwargs)
-    for before, group in zip(settings, optimizer.param_groups, strict=True):
-        if changed := [key for key, value in group.items() if value is not before.get(key)]:
-            raise CompileError(f"{user_line()}: {name}.step assigns {changed[0]!r}, which GradScaler cannot undo")
     with _untaped:
         for x, value in old.items():
             x.copy_(where(overflow.to(x.device), value, x))

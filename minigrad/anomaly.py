@@ -15,7 +15,7 @@ import numpy as np
 
 from minigrad.core import dtypes
 from minigrad.core.autograd import is_in_rule
-from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
+from minigrad.core.modes import Dispatched, Switch, modes, user_line
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Value
 
@@ -100,9 +100,9 @@ class _Detector:
 
 
 def _detector(wanted: bool, check_nan: bool, check_inf: bool) -> Any:
-    if modes.trace is not None:
-        if wanted and modes.observer is None:  # else this trace is only for a picture or a report
-            raise CompileError(f"{user_line()}: put detect_anomaly around the call of a compiled function, not inside")
+    if modes.trace is not None and wanted:
+        modes.trace.stop("detect_anomaly")
+    if modes.trace is not None:  # nothing is wanted, or this trace is only for a picture or a report
         return modes.observer
     kinds = ["NaN"] * bool(check_nan) + ["inf", "-inf"] * bool(check_inf)
     return _Detector(kinds) if wanted and kinds else None

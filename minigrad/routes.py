@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from minigrad.compiler import pytree
-from minigrad.compiler.trace import capture
 from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.execute import runs_forward
@@ -17,6 +15,7 @@ from minigrad.core.modes import Dispatched, Switch, modes
 from minigrad.core.registry import OPS, Op, known_op
 from minigrad.core.signature import OpFunction
 from minigrad.core.text import printable
+from minigrad.jit.dry_run import DryRun
 
 __all__ = ["Choice", "which_kernel"]
 
@@ -95,9 +94,9 @@ def which_kernel(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     Of a function that calls several ops, it tells about the last that is no view.
     """
-    function, (tree, tensors) = as_function("which_kernel", op), pytree.flatten((args, kwargs))
+    function = as_function("which_kernel", op)
     with watching() as seen:
-        capture(function, tree, tensors)
+        DryRun().call(lambda: function(*args, **kwargs), ends=False)
     outermost: list[Choice] = []
     for choice, inside in seen:
         if not inside:

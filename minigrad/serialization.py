@@ -22,7 +22,7 @@ from minigrad import files, tensorfile
 from minigrad.core import dtypes
 from minigrad.core.device import DEVICES, Device, get_device
 from minigrad.core.missing import type_name
-from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.core.modes import pause
 from minigrad.core.tensor import Tensor, from_data
 from minigrad.nn.parameter import Parameter
 
@@ -71,8 +71,7 @@ def load(f: File, map_location: Location = None, *, weights_only: bool | None = 
 
 
 def _check_call(name: str, f: Any, method: str) -> None:
-    if modes.trace is not None:
-        raise CompileError(f"{user_line()}: call {name} outside the compiled function")
+    pause(name)
     if not isinstance(f, (str, os.PathLike)) and (not hasattr(f, method) or hasattr(f, "encoding")):
         raise TypeError(f"{name}: f must be a path, or a file opened in binary mode, got {type_name(f)}")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minigrad.core.device import get_device
-from minigrad.core.modes import CompileError, modes, user_line
+from minigrad.core.modes import pause
 from minigrad.devices.xpu.kernels import CoreProgram
 from minigrad.devices.xpu.machine import Machine, machine
 from minigrad.devices.xpu.spec import Spec
@@ -72,6 +72,5 @@ def _machine() -> Machine:
 
 
 def _become(spec: Spec) -> None:
-    if modes.trace is not None:
-        raise CompileError(f"{user_line()}: call mg.xpu.configure outside the compiled function")
+    pause("mg.xpu.configure")
     machine().configure(spec)

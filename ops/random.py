@@ -19,7 +19,7 @@ from minigrad.core.autograd import Context
 from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta, Shape
-from minigrad.core.modes import CompileError, Switch, modes, user_line
+from minigrad.core.modes import Switch
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops.common import require_floating, where, wide
@@ -101,8 +101,6 @@ class Generator:
             counter.fill_(self.first_count)
 
     def manual_seed(self, seed: int) -> Generator:
-        if modes.trace is not None:
-            raise CompileError(f"{user_line()}: call manual_seed outside the compiled function")
         self._restart(seed)
         return self
 

@@ -11,7 +11,7 @@ from helpers import NOT_ON_XPU, assert_close, leaf
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.compiler.compiled import MAX_PLANS
+from minigrad.jit.compiled import MAX_PLANS
 from minigrad.nn import functional as F
 
 

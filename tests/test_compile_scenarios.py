@@ -12,7 +12,7 @@ from helpers import NOT_ON_XPU
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.compiler.compiled import MAX_PLANS
+from minigrad.jit.compiled import MAX_PLANS
 from minigrad.models import Transformer, TransformerConfig
 from minigrad.training import recipe
 

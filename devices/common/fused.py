@@ -15,12 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import pytree
 from minigrad.compiler.backend import Batch
 from minigrad.compiler.expr import Buffer
 from minigrad.compiler.kernel import Instruction, Kernel, Program
 from minigrad.compiler.schedule import schedule
-from minigrad.compiler.trace import capture
 from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
@@ -32,6 +30,7 @@ from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.devices.common.routine import Job, Routine, Window
+from minigrad.jit.dry_run import graph_of
 
 ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
 
@@ -88,8 +87,9 @@ class Fused(Routine):
 
     def _prepare(self, *kinds: Any, **attrs: Any) -> tuple[int, list[Any], list[tuple[int, int]], Callable[..., None]]:
         """How many results there are, what allocates them and the rest, the pointers, and what starts the launches."""
-        tree, tensors = pytree.flatten(([kind and self._tensor(*kind) for kind in kinds], {}))
-        captured = capture(functools.partial(self._forward, **attrs), tree, tensors)
+        inputs = [kind and self._tensor(*kind) for kind in kinds]
+        tensors = [x for x in inputs if x is not None]
+        captured = graph_of(functools.partial(self._forward, *inputs, **attrs), tensors)
         scheduled = schedule(captured, lambda device: device.backend())
         job, results = Job(self.device), [var.meta for var in scheduled.results]
         job.inputs, job.outputs = [job.window(x.meta) for x in tensors], [*map(job.window, results)]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler import pytree
 from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor, from_data
+from minigrad.jit import pytree
 
 LONG_AXIS, MOST_ELEMENTS = 4099, 1 << 20
 

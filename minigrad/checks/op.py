@@ -12,11 +12,11 @@ from minigrad.checks.case import MOST_ELEMENTS, Case
 from minigrad.checks.compare import Mismatch
 from minigrad.checks.steps import Checks
 from minigrad.checks.steps import reference as reference_of
-from minigrad.compiler import pytree
 from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.modes import Switch
 from minigrad.core.signature import OpFunction
 from minigrad.core.tensor import Tensor
+from minigrad.jit import pytree
 from minigrad.routes import as_function, watching
 
 CHECKS = ("meta", "forward", "gradients", "kernel", "compiled")

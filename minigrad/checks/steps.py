@@ -13,8 +13,6 @@ import numpy as np
 
 from minigrad.checks.case import LAYOUTS, Case, Stored, is_float, readable
 from minigrad.checks.compare import Arrays, Compute, Mismatch, check_gradient, first_difference, upstream
-from minigrad.compiler import pytree
-from minigrad.compiler.compiled import Compiled
 from minigrad.core import autograd
 from minigrad.core.device import Device, known_device
 from minigrad.core.execute import MetaError, as_tuple
@@ -22,6 +20,8 @@ from minigrad.core.kernels import disable_kernels
 from minigrad.core.modes import Switch
 from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor, from_data
+from minigrad.jit import pytree
+from minigrad.jit.compiled import Compiled
 from minigrad.routes import watching
 
 

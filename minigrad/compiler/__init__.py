@@ -1,9 +1,6 @@
-"""`mg.compile`: from a Python function to a few fused kernels.
+"""The compiler: a graph of ops goes in, and a few fused kernels come out. `minigrad.jit` brings the graphs.
 
-In the order a step passes through them: `trace` records a `graph`; `simplify` tidies it; `lower` turns it
-into loops over `expr` trees; `fuse` joins loops; `schedule` orders them; `kernel` flattens each into a list
-of instructions; `printer` writes those as C; `memory` places the buffers; `plan` runs the result.
-`compiled` holds the cache of plans, `capture` and `guards` say when one applies.
-`backward` and `taped` put a call on its caller's tape, with a second plan for its gradient.
-`explain` reports on one, with the help of `naming`, `reasons` and `listing`; fusion can be read without these.
+In the order a `graph` passes through them: `simplify` tidies it; `lower` turns it into loops over `expr` trees; `fuse`
+joins loops; `schedule` orders them; `kernel` flattens each into a list of instructions; `printer` writes those as C;
+`memory` places the buffers. `explain` reports on the result, with the help of `reasons` and `listing`.
 """

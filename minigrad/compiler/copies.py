@@ -9,8 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from minigrad.compiler.capture import Capture, State
-from minigrad.compiler.graph import Graph, Var
+from minigrad.compiler.graph import Capture, Graph, State, Var
 from minigrad.core import dtypes
 from minigrad.core.registry import OPS
 
@@ -25,7 +24,8 @@ def keep_copies(graph: Graph, capture: Capture) -> tuple[Graph, list[Copy]]:
     """`graph` is the capture's, simplified. Each copy becomes one more input and one more output."""
     outputs = dict(zip(capture.graph.outputs, graph.outputs, strict=True))
     updated = {state.before: (state, outputs[state.after]) for state in capture.states if state.after is not None}
-    number = max((node.outputs[-1].number for node in capture.graph.nodes), default=0)
+    variables = [*graph.inputs, *(node.outputs[-1] for node in capture.graph.nodes)]
+    number = max((var.number for var in variables), default=0)
     nodes, moved, copies = [], [], list[Copy]()
     for node in graph.nodes:
         rounded = node.outputs[0]

@@ -6,24 +6,30 @@ import functools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from minigrad.compiler.backend import Backend, Batch, Launch, bytes_moved, describe, flops
-from minigrad.compiler.capture import Capture
 from minigrad.compiler.expr import Call
-from minigrad.compiler.graph import Origin
+from minigrad.compiler.graph import Capture, Origin, Var
 from minigrad.compiler.kernel import Kernel, Program
 from minigrad.compiler.listing import Listing
 from minigrad.compiler.memory import plan_arenas
 from minigrad.compiler.reasons import Reasons
-from minigrad.compiler.schedule import schedule
+from minigrad.compiler.schedule import Schedule, schedule
 from minigrad.core import dtypes
 from minigrad.core.device import Device, known_device
 from minigrad.core.registry import OPS, Op
 from minigrad.core.text import amount, code_at, place, plural
 
 Bound = Literal["memory", "arithmetic", "launch cost"]
+_MODES = {
+    "replay": "replays: its Python is skipped for as long as all that it reads stays the same",
+    "re-run": "re-runs: its Python runs at each call, and then its plan is launched",
+    "pause": "pauses: its Python runs at each call, and each stretch between two pauses has a plan of its own",
+    "eager": "runs op by op for now. The launches below are those of the plan that it would get",
+}
 
 
 class KernelReport:
@@ -87,55 +93,77 @@ class KernelReport:
     __repr__ = __str__
 
 
-class Report:
-    """Print it. `launches`, `bytes_moved` and their `eager_` counterparts hold the totals; `kernels` has the rest."""
+@dataclass(eq=False)
+class Outline:
+    """What a call does, as a trace found it. Each pause ends one capture and begins the next."""
 
-    def __init__(self, capture: Capture, target: Device | None = None) -> None:
-        self._capture, self._target = capture, target
-        self._schedule = schedule(capture, self._backend)
-        self._reasons = Reasons(self._schedule)
-        self.eager_launches, self.eager_bytes_moved = len(capture.eager_launches), sum(capture.eager_launches.values())
-        launches = self._schedule.launches
-        self.kernels = [
-            KernelReport(number, launch, self._backend(launch.writes[0].meta.device), self._reasons)
-            for number, launch in enumerate(launches, 1)
-        ]
-        self.launches = len(launches)
-        self.host_calls = sum(isinstance(launch, Call) and not launch.native for launch in launches)
+    captures: list[Capture] = field(default_factory=list)
+    pauses: list[str] = field(default_factory=list)  # where each is
+    backward: Capture | None = None
+    saved: list[Var] = field(default_factory=list)  # for that backward
+    mode: str = ""
+    why: list[str] = field(default_factory=list)
+    history: list[str] = field(default_factory=list)
+    plans: list[str] = field(default_factory=list)
+
+
+class Report:
+    """Print it. `launches`, `bytes_moved` and their `eager_` counterparts hold the totals; `kernels` has the rest.
+
+    `mode` is how the call would go, `why` has the causes, and `plans` says why each plan so far was made.
+    """
+
+    def __init__(self, outline: Outline, target: Device | None = None) -> None:
+        self._outline, self._target = outline, target
+        self.mode, self.why, self.plans = outline.mode, outline.why, outline.plans
+        self._parts: list[tuple[Capture, Schedule, Reasons]] = []
+        self.kernels: list[KernelReport] = []
+        for capture, pause in zip(outline.captures, [*outline.pauses, ""], strict=False):
+            scheduled = schedule(capture, self._backend)
+            self._parts.append((capture, scheduled, reasons := Reasons(scheduled, len(self.kernels) + 1, pause)))
+            for number, launch in enumerate(scheduled.launches, reasons.first):
+                self.kernels.append(KernelReport(number, launch, self._backend(launch.writes[0].meta.device), reasons))
+        eager = [moved for capture in outline.captures for moved in capture.eager_launches.values()]
+        self.eager_launches, self.eager_bytes_moved = len(eager), sum(eager)
+        self.launches = len(self.kernels)
+        self.host_calls = sum(isinstance(x._launch, Call) and not x._launch.native for x in self.kernels)
         self.bytes_moved = sum(kernel.bytes_moved for kernel in self.kernels)
         self.flops = sum(kernel.flops for kernel in self.kernels)
 
+    @property
+    def _schedule(self) -> Schedule:
+        return self._parts[0][1]
+
     @functools.cached_property
     def arena_bytes(self) -> int:
-        state = {self._schedule.inputs[state.before] for state in self._capture.states}
-        state.update(self._schedule.inputs[copy.before] for copy in self._schedule.copies)
-        state.update(self._schedule.results[x.var] for x in self._capture.saved)
-        return sum(plan_arenas(self._schedule, state)[1].values())
+        total = 0
+        for capture, scheduled, _ in self._parts:
+            elsewhere = {scheduled.inputs[x.before] for x in (*capture.states, *scheduled.copies)}
+            elsewhere.update(scheduled.results[var] for var in capture.housed)
+            total += sum(plan_arenas(scheduled, elsewhere)[1].values())
+        return total
 
     @functools.cached_property
     def backward(self) -> Report | None:
         """Of a `backward()` after the call, in which every result that requires grad gets a gradient."""
-        traced = self._capture.backward
-        if traced is None or not any(traced.gradients):
-            return None
-        given = [i for i in range(len(traced.seeds)) if i not in traced.failures]
-        return Report(traced.capture(given, [True] * len(traced.gradients)), self._target)
+        return self._outline.backward and Report(Outline([self._outline.backward]), self._target)
 
     @property
     def saved_bytes(self) -> int:
         """What a call keeps for that backward, beside its arguments and the weights."""
-        return sum(x.var.meta.nbytes for x in self._capture.saved)
+        return sum(var.meta.nbytes for var in self._outline.saved)
 
     def _backend(self, device: Device) -> Backend:
         return (self._target or device).backend() or known_device("cpu").backend()
 
     def on(self, device: str | Device) -> Report:
         """The same step as another device would run it. That device need not be present."""
-        return Report(self._capture, known_device(device))
+        return Report(self._outline, known_device(device))
 
     def graph(self, after: str = "simplify") -> str:
         """The program after a pass: "trace", "simplify", "lower", "fuse" or "schedule"."""
-        return Listing(self._capture, self._schedule, self._reasons).after(after)
+        pauses = [f"\npause at {pause}\n" for pause in self._outline.pauses]
+        return "".join(Listing(*part).after(after) + end for part, end in zip(self._parts, [*pauses, ""], strict=False))
 
     def source(self) -> str:
         """The generated C or CUDA. Kernels that share their code appear once."""
@@ -154,16 +182,20 @@ class Report:
 
     def __str__(self) -> str:
         bounds = Counter(kernel.bound for kernel in self.kernels).most_common()
+        sizes = [(len(c.graph.nodes), len(s.graph.nodes), len(s.work), len(s.groups)) for c, s, _ in self._parts]
+        traced, simplified, loops, groups = map(sum, zip(*sizes, strict=True))
         lines = [
+            *_labelled("call:", [_MODES[self.mode], *self.why] if self.mode else []),
+            *_labelled("so far:", self._outline.history),
+            *_labelled("plans:", [f"{number}. {why}" for number, why in enumerate(self.plans, 1)]),
             f"eager:    {plural(self.eager_launches, 'launch')}, {amount(self.eager_bytes_moved)} moved",
             f"compiled: {plural(self.launches, 'launch')}, {amount(self.bytes_moved)} moved, "
             f"{amount(self.flops, 'FLOP')}, {amount(self.arena_bytes)} of temporaries, "
             f"{plural(self.host_calls, 'call')} back to Python",
             *[f"bound by: {', '.join(f'{bound} ({count})' for bound, count in bounds)}"] * bool(bounds),
             *(f"          {line}" for line in self._assumptions()),
-            f"passes:   {len(self._capture.graph.nodes):,} ops and views traced, {len(self._schedule.graph.nodes):,} "
-            f"after simplifying, {len(self._schedule.work):,} loops and calls, {len(self._schedule.groups):,} after "
-            f"fusing, {self.launches:,} after batching; graph(after=...) lists each",
+            f"passes:   {traced:,} ops and views traced, {simplified:,} after simplifying, {loops:,} loops and calls, "
+            f"{groups:,} after fusing, {self.launches:,} after batching; graph(after=...) lists each",
         ]
         parts = ["\n".join(lines), *map(str, self.kernels)]
         if self.backward is not None:
@@ -171,6 +203,10 @@ class Report:
         return "\n\n".join(parts)
 
     __repr__ = __str__
+
+
+def _labelled(label: str, lines: Sequence[str]) -> list[str]:
+    return [f"{'' if i else label:10}{line}" for i, line in enumerate(lines)]
 
 
 def _multiplies_matrices(op: Op) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +15,18 @@ from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Source
 from minigrad.core.registry import Op
-from minigrad.core.value import Placeholder
+from minigrad.core.value import Placeholder, Value
 
 
 @dataclass(eq=False, slots=True)
 class Var(Placeholder):
     number: int
     meta: Meta
-    owner: object  # the trace that made it
+    owner: Any  # the pending ops that can compute it
     name: str = ""  # only in a trace for a report
+
+    def fill(self, value: Value) -> None:
+        self.owner.fill(value)
 
     def __repr__(self) -> str:
         return f"%{self.name}.{self.number}" if self.name else f"%{self.number}"
@@ -91,6 +94,26 @@ class Graph(NamedTuple):
     def lines(self) -> list[str]:
         inputs = [f"{var}: {var.meta} = input" for var in self.inputs]
         return [*inputs, *map(str, self.nodes), f"return {', '.join(map(str, self.outputs))}"]
+
+
+class State(NamedTuple):
+    """An input that stays in the plan's memory, such as a weight. With `after`, it is updated there."""
+
+    before: Var
+    after: Var | None = None
+
+
+@dataclass(eq=False)
+class Capture:
+    """What the compiler is given: a graph, and what becomes of its inputs and outputs."""
+
+    graph: Graph
+    feeds: list[Var]  # the inputs that are other tensors at each run
+    states: list[State]  # the rest of them
+    results: list[Var]  # the outputs that a run hands out
+    #: Results that are handed out where they lie, without a copy. That pays if they are gone before the next run.
+    housed: list[Var] = field(default_factory=list)
+    eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
 
 
 def fingerprint(value: Any) -> tuple[Any, ...]:

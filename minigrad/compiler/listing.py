@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from minigrad.compiler.backend import describe
-from minigrad.compiler.capture import Capture
 from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand
+from minigrad.compiler.graph import Capture
 from minigrad.compiler.reasons import Reasons
 from minigrad.compiler.schedule import Schedule
 from minigrad.core.text import printable
@@ -41,7 +41,7 @@ class Listing:
             yield from (f"    {self._work(loop)}" for loop in group.loops)
 
     def _launches(self) -> Iterator[str]:
-        for number, launch in enumerate(self._schedule.launches, 1):
+        for number, launch in enumerate(self._schedule.launches, self._reasons.first):
             writes = {buffer.memory for buffer in launch.writes}
             reads = {buffer.memory for buffer in launch.reads if buffer.is_input or buffer not in writes}
             yield f"{number}. {self._names(writes)} = {describe(launch)} of {self._names(reads) or 'nothing'}"

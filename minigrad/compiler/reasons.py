@@ -14,12 +14,13 @@ from minigrad.core.text import printable
 
 
 class Reasons:
-    def __init__(self, schedule: Schedule) -> None:
-        self._launches = schedule.launches
+    def __init__(self, schedule: Schedule, first: int, pause: str) -> None:
+        """Its launches are numbered from `first`. `pause` is where they end, unless they end the call."""
+        self._launches, self.first, self._pause = schedule.launches, first, pause
         self._makers = {var: node for node in schedule.graph.nodes for var in node.outputs}
         self._results = set(schedule.results.values())
         self.readers: dict[Buffer, list[int]] = defaultdict(list)  # the launches' numbers
-        for number, launch in enumerate(schedule.launches, 1):
+        for number, launch in enumerate(schedule.launches, first):
             for buffer in launch.reads - set(launch.writes):
                 self.readers[buffer].append(number)
 
@@ -76,7 +77,7 @@ class Reasons:
         if isinstance(launch, Call):
             how = "is a kernel of its own" if launch.native else "runs from Python"
             return launch.node.origin, f"the {launch.node.op.name} {how}, so {{}} goes to memory"
-        for reader in (self._launches[number - 1] for number in self.readers[buffer]):
+        for reader in (self._launches[number - self.first] for number in self.readers[buffer]):
             if isinstance(reader, Call):
                 return reader.node.origin, f"the {reader.node.op.name} needs all of {{}} first"
         if buffer.memory.is_input:
@@ -84,7 +85,7 @@ class Reasons:
                 self.origins(launch), default=None
             ), "{} is state, which is updated in place"
         if buffer in self._results:
-            return self.origin(buffer), RESULT
+            return self.origin(buffer), f"{{}} is wanted after the pause at {self._pause}" if self._pause else RESULT
         if buffer.apart is None:
             return self.origin(buffer), buffer.why
         loop, obstacle = buffer.apart

@@ -8,11 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backends, Batch, Launch
-from minigrad.compiler.capture import Capture
 from minigrad.compiler.copies import Copy, keep_copies
 from minigrad.compiler.expr import Buffer, Call, Loop
 from minigrad.compiler.fuse import Fusion, Group, single
-from minigrad.compiler.graph import Graph, Var
+from minigrad.compiler.graph import Capture, Graph, Var
 from minigrad.compiler.kernel import build_kernel
 from minigrad.compiler.lower import Lowering
 from minigrad.compiler.overwrite import overwrite_dead_values
@@ -44,7 +43,7 @@ def schedule(capture: Capture, backends: Backends) -> Schedule:
                 order.append(lowering.copy(new, old), after=order.must_precede(old))
     launches = order.launches(kept := {*lowering.outputs, *lowering.inputs.values()})
     overwrite_dead_values(launches, kept, backends)
-    results = {x.var: outputs[x.var] for x in capture.outputs}
+    results = {var: outputs[var] for var in capture.results}
     overlap = max((backends(launch.writes[0].meta.device).overlap for launch in launches), default=0)
     return Schedule(graph, launches, lowering.inputs, results, copies, overlap, lowering.work, list(fusion.groups))
 

@@ -13,7 +13,7 @@ from minigrad.core import dispatch
 from minigrad.core import tensor as tensors
 from minigrad.core.layout import Layout, NotStridedError
 from minigrad.core.meta import Shape
-from minigrad.core.modes import CompileError, Switch, modes, user_line
+from minigrad.core.modes import Switch, modes
 from minigrad.core.registry import OPS
 from minigrad.core.tape import Edge
 from minigrad.core.value import Cell, Placeholder, Value
@@ -35,11 +35,11 @@ class View(NamedTuple):
 
 
 def current(x: tensors.Tensor) -> tensors.Tensor:
-    """The handle that stands for `x` right now (its twin while tracing), with an up-to-date value."""
+    """`x`, with an up-to-date value. All code calls this before it reads or changes a tensor."""
     if modes.trace is not None:
-        x = modes.trace.twin(x)
-    elif isinstance(x._cell.value.data, Placeholder):
-        raise CompileError(f"{user_line()}: this tensor escaped from a compiled function and has no data")
+        modes.trace.touch(x)
+    elif isinstance(data := x._cell.value.data, Placeholder):
+        data.fill(x._cell.value)
     view = x._view
     if view is None:
         return x
@@ -60,7 +60,7 @@ def replay(base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
     with Switch(grad=True):
         for step in steps:
             result = dispatch.apply(step.op, result, **step.attrs)
-    return _link(result, base, steps)
+    return link(result, base, steps)
 
 
 def make_view(x: tensors.Tensor, op: str, **attrs: Any) -> tensors.Tensor:
@@ -73,10 +73,10 @@ def as_view(result: tensors.Tensor, x: tensors.Tensor, op: str, attrs: dict[str,
     base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
     if base._edge is not None and not modes.grad:
         base = detach(base)
-    return _link(result, base, (*steps, Step(op, attrs, x.shape)))
+    return link(result, base, (*steps, Step(op, attrs, x.shape)))
 
 
-def _link(view: tensors.Tensor, base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
+def link(view: tensors.Tensor, base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
     view._view = View(base, steps, base._cell, base._cell.value, base._edge)
     return view
 
@@ -86,7 +86,7 @@ def detach(x: tensors.Tensor) -> tensors.Tensor:
     x = current(x)
     alias = tensors.Tensor._of(x._cell.value, None)
     if x._view is not None:
-        return _link(alias, detach(x._view.base), x._view.steps)
+        return link(alias, detach(x._view.base), x._view.steps)
     alias._cell, alias._layout = x._cell, x._layout
     return alias
 
@@ -124,7 +124,10 @@ def _written_back(base: tensors.Tensor, steps: tuple[Step, ...], new: tensors.Te
 
 def layout(x: tensors.Tensor) -> Layout:
     """Where PyTorch would keep the elements of `x`. It decides whether `reshape` and `contiguous` alias."""
-    x = current(x)
+    return layout_as_it_is(current(x))
+
+
+def layout_as_it_is(x: tensors.Tensor) -> Layout:
     if 0 in x.shape:
         return Layout.contiguous(0)
     base, steps = (x._view.base, x._view.steps) if x._view else (x, ())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minigrad.core import aliasing, dispatch, dtypes, hooks
@@ -56,12 +56,12 @@ def backward(
             raise RuntimeError("backward: inputs cannot be empty; None means every leaf")
         for x in inputs:
             x.retain_grad()
-    found = walk(_seeds(tensors, grad_tensors), targets, retain_graph, create_graph)
+    found = _walker()(_seeds(tensors, grad_tensors), targets, retain_graph, create_graph)
     with Switch(grad=create_graph, autocast=()):
         for edge, gradient in found.items():
             if edge.node.edges:
                 continue
-            if waiting := (edge.node.hooks or modes.trace) and _hooks_on(edge):
+            if waiting := edge.node.hooks and hooks.on(edge):
                 gradient = _through_hooks(waiting, gradient)
             leaf = edge.node.leaf() if edge.node.leaf else None
             if leaf is not None and leaf.requires_grad:
@@ -86,9 +86,9 @@ def grad(
     if materialize_grads and allow_unused is False:
         raise ValueError("grad: materialize_grads=True gives zeros for unused inputs, so it needs allow_unused")
     targets = [_edge_of(x, "an input") for x in _listed(inputs)]
-    found = walk(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
+    found = _walker()(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
     for edge, gradient in found.items():
-        if not edge.node.edges and (waiting := _hooks_on(edge)):
+        if not edge.node.edges and (waiting := hooks.on(edge)):
             with Switch(grad=create_graph, autocast=()):
                 found[edge] = _through_hooks(waiting, gradient)
     results: list[Tensor | None] = []
@@ -103,6 +103,10 @@ def grad(
         else:
             raise RuntimeError(f"grad: the outputs do not depend on input {i}; allow_unused=True gives None for it")
     return tuple(results)
+
+
+def _walker() -> Callable[..., dict[Edge, Tensor]]:
+    return walk if modes.trace is None else modes.trace.walk
 
 
 def walk(
@@ -144,7 +148,7 @@ def walk(
             _, node = heapq.heappop(queue)
             sums = pending.pop(node)
             needs = tuple(map(bool, node.edges))
-            if node.edges and (node.hooks or targets or modes.trace):
+            if node.edges and (node.hooks or targets):
                 _arrive(node, sums, targets or (), found)
             if useful is not None:
                 needs = tuple([edge is not None and edge.node in useful for edge in node.edges])
@@ -164,7 +168,7 @@ def _arrive(node: Node, sums: dict[int, Tensor], targets: Container[Edge], found
     """The gradients of a Node's outputs are complete: show them to whoever waits for them."""
     for output in range(len(node.output_metas)):
         edge = Edge(node, output)
-        waiting = _hooks_on(edge)
+        waiting = hooks.on(edge)
         if isinstance(node, CustomNode) and (waiting or edge in targets):
             node.check_watched(output, sums)
         if waiting and output in sums:
@@ -179,11 +183,6 @@ def _through_hooks(waiting: list[hooks.Hook], gradient: Tensor) -> Tensor:
         if hook.kind == "retain":
             hook.function(gradient)
     return gradient
-
-
-def _hooks_on(edge: Edge) -> list[hooks.Hook]:
-    """In a trace, the edge may be that of a twin, whose real tensor has hooks of its own."""
-    return hooks.on(edge) if modes.trace is None else [*modes.trace.outside_hooks(edge), *hooks.on(edge)]
 
 
 def is_in_rule() -> bool:

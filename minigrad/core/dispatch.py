@@ -12,7 +12,7 @@ from minigrad.core.check import check
 from minigrad.core.execute import as_tuple, broken_promise, execute
 from minigrad.core.meta import Meta
 from minigrad.core.missing import type_name
-from minigrad.core.modes import Dispatched, Scope, Tracer, modes, user_line
+from minigrad.core.modes import Dispatched, Scope, modes, user_line
 from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge, Node
 
@@ -31,6 +31,10 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         inputs = _autocast(op, inputs)
     if op.prepare is not None:
         inputs = op.prepare(*inputs)
+    if (trace := modes.trace) is not None and trace.varying:
+        inputs, result = trace.lift(op, inputs, attrs)
+        if result is not None:
+            return result
 
     values, in_metas, edges = _look_up(name, inputs)
     metas, single, differentiable, kernel = check(op, in_metas, attrs)
@@ -39,13 +43,13 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         kernel = None
     if modes.watch is not None:
         modes.watch(Dispatched(op, kernel, attrs, metas), in_metas)
-    if op.composite and kernel is None:
-        parts = _decompose(op, inputs, attrs, metas, tape_inside)
+    if trace is not None and not tape_inside:
+        results = trace.record(Dispatched(op, kernel, attrs, metas), values)
+    elif op.composite and kernel is None:
+        parts = decompose(op, inputs, attrs, metas, tape_inside)
         results = [part._cell.value for part in parts]
-    elif modes.trace is None:
-        results = execute(op, kernel, values, attrs, metas)
     else:
-        results = _trace(modes.trace, Dispatched(op, kernel, attrs, metas), inputs, values)
+        results = execute(op, kernel, values, attrs, metas)
 
     out_edges: list[Edge | None] = [None] * len(metas)
     node = None
@@ -72,24 +76,6 @@ def _advice(x: object) -> str:
     return "an op's attributes are keyword-only" if isinstance(x, str) else "mg.tensor() makes one"
 
 
-def _trace(trace: Tracer, call: Dispatched, inputs: tuple[Any, ...], values: list[Any]) -> list[Any]:
-    """Record the kernel's call, what the compiler could fuse in its place, or both."""
-    op, kernel, attrs, metas = call
-    if kernel is None or (not op.composite and (op.kind == "opaque" or kernel.in_compiled == "never")):
-        return trace.record(call, values)
-    called = call._replace(op=op.as_opaque)
-    if kernel.in_compiled == "always":
-        return trace.record(called, values)
-
-    def fusible() -> list[Any]:
-        if op.composite:
-            return [part._cell.value for part in _decompose(op, inputs, attrs, metas, taped=False)]
-        return trace.record(call, values)
-
-    by_kernel, fused = trace.record_both(called, values, fusible)
-    return fused if kernel.in_compiled == "never" else by_kernel
-
-
 def _look_up(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Edge | None]]:
     """Each tensor's Value, Meta and Edge. Numbers and Nones stand for themselves."""
     values, metas, edges, device = [], [], [], None
@@ -108,9 +94,10 @@ def _look_up(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], list[Any], 
     return values, metas, edges
 
 
-def _decompose(
+def decompose(
     op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any], metas: tuple[Meta, ...], taped: bool
 ) -> list[tensors.Tensor]:
+    """Run a composite's forward, and check its results against `metas`."""
     before = modes.grad, modes.autocast, modes.within, modes.source, modes.scope, modes.observer
     try:  # a Switch would do the same more slowly
         modes.grad, modes.autocast, modes.within, modes.source = taped, (), modes.within or op.name, user_line()

@@ -15,7 +15,7 @@ from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape
 from minigrad.core.modes import modes
 from minigrad.core.tape import Edge, Node
-from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.core.value import Cell
 
 if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
@@ -24,17 +24,26 @@ if TYPE_CHECKING:
 class Handle:
     """The part of Tensor that is not an op."""
 
+    __slots__ = ("__weakref__", "_cell", "_edge", "_grad", "_hooks", "_layout", "_maker", "_view")
+
     _cell: Cell
     _edge: Edge | None  # None if no gradient is wanted
-    _view: aliasing.View | None = None
-    _grad: Tensor | None = None
-    _hooks: dict[int, hooks.Hook] | None = None  # a leaf keeps them while it is frozen
-    _layout: Layout | None = None  # a trace's stand-in for a view is no view, but must alias like one
+    _view: aliasing.View | None
+    _grad: Tensor | None
+    _hooks: dict[int, hooks.Hook] | None  # a leaf keeps them while it is frozen
+    _layout: Layout | None  # of a view whose base a compiled function has dropped
+    _maker: object  # marks the trace, if any, in which it was made
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._of(None, None)  # __init__ gives it a value
 
     @classmethod
-    def _of(cls, value: Value, edge: Edge | None) -> Any:
+    def _of(cls, value: Any, edge: Edge | None) -> Any:
         handle = object.__new__(cls)
         handle._cell, handle._edge = Cell(value), edge
+        handle._view = handle._grad = handle._hooks = handle._layout = handle._maker = None
+        if modes.trace is not None:
+            modes.trace.born(handle)
         return handle
 
     def _now(self: Any) -> Tensor:
@@ -163,9 +172,12 @@ class Handle:
 
     # Reading the data
 
-    def _host(self, wanted_for: str) -> np.ndarray:
+    def _array(self, wanted_for: str) -> Any:
         value = self._now()._cell.value
-        return value.meta.device.to_numpy(value.data if modes.trace is None else modes.trace.data_of(value, wanted_for))
+        return value.data if modes.trace is None else modes.trace.data_of(value, wanted_for)
+
+    def _host(self, wanted_for: str) -> np.ndarray:
+        return self.device.to_numpy(self._array(wanted_for))
 
     def _number(self, wanted_for: str) -> Any:
         if self.numel() != 1:
@@ -205,7 +217,9 @@ class Handle:
         return format(self.item(), spec) if spec or not self.ndim else repr(self)
 
     def __repr__(self) -> str:
-        if modes.trace is not None or isinstance(self._cell.value.data, Placeholder) or not self.device.holds_data:
+        if modes.trace is not None and (text := modes.trace.text_of(self._now())):
+            return text
+        if modes.trace is not None or not self.device.holds_data:
             return f"tensor(<{self.meta}>, device='{self.device}')"
         parts = [np.array2string(_printable(self.numpy()), precision=4, separator=", ", prefix="tensor(")]
         if self.device.type != "cpu":

@@ -72,17 +72,9 @@ def on(edge: Edge | None) -> list[Hook]:
     return [hook for hook in edge.node.hooks.values() if hook.output == edge.output] if edge and edge.node.hooks else []
 
 
-def behind(x: Tensor) -> list[Hook]:
-    """Those on the views that lie between the view `x` and its base."""
-    edge, found = x._edge, []
-    while x._view and edge and edge.node.edges and (edge := edge.node.edges[0]) != x._view.edge:
-        found += on(edge)
-    return found
-
-
 def call(hook: Hook, x: Tensor) -> Any:
     with Switch(source=None, within=None):  # it is the user's code, with lines of its own
-        return hook.function(x) if modes.trace is None else modes.trace.call_hook(hook, x)
+        return hook.function(x)
 
 
 def filtered(hooks: list[Hook], gradient: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from minigrad.core import dtypes
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
-    from minigrad.core.hooks import Hook
     from minigrad.core.kernels import Kernel
     from minigrad.core.meta import Meta
     from minigrad.core.profile import Profile
@@ -26,12 +25,11 @@ if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
     from minigrad.core.value import Value
 
-Decompose = Callable[[], "list[Value]"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class CompileError(RuntimeError):
-    """A function does something that `mg.compile` cannot replay."""
+    """`mg.compile` cannot do what was asked of it, such as run a function that needs data with `fullgraph=True`."""
 
 
 class Dispatched(NamedTuple):
@@ -44,22 +42,21 @@ class Dispatched(NamedTuple):
 
 
 class Tracer(Protocol):
-    """What `mg.compile` puts in `modes.trace` to see ops instead of running them."""
+    """What `mg.compile` puts in `modes.trace`, to note ops and run them later. jit/trace.py describes each call."""
 
-    def twin(self, tensor: Tensor) -> Tensor: ...
+    varying: frozenset[tuple[Source, str]]
+
+    def born(self, x: Any) -> None: ...
+    def touch(self, x: Tensor) -> None: ...
+    def touch_grad(self, x: Tensor, *, reading: bool) -> None: ...
+    def reads(self, table: dict[str, Any], key: str) -> None: ...
+    def lift(self, op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]: ...
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]: ...
-    def record_both(
-        self, call: Dispatched, inputs: list[Any], decompose: Decompose
-    ) -> tuple[list[Value], list[Value]]: ...
+    def walk(self, *arguments: Any) -> dict[Edge, Tensor]: ...
     def data_of(self, value: Value, wanted_for: str) -> Any: ...
-    def touch_grad(self, twin: Tensor, *, reading: bool) -> None: ...
-    def outside_hooks(self, edge: Edge) -> list[Hook]: ...
-    def call_hook(self, hook: Hook, x: Tensor) -> Any: ...
-    def run_hook(self, call: Callable[[], Any], source: Source) -> Any: ...
-    def adopt(self, owner: object) -> None: ...  # a module or optimizer that lives only inside the trace
-    def owns(self, owner: object) -> bool: ...
-    def reads(self, owner: object, table: dict[str, Any], key: str) -> None: ...
-    def writes(self, owner: object, table: dict[str, Any], key: str) -> None: ...
+    def text_of(self, x: Tensor) -> str | None: ...
+    def pause(self, why: str) -> None: ...
+    def stop(self, why: str) -> None: ...
 
 
 class Observer(Protocol):
@@ -111,6 +108,12 @@ class Modes(threading.local):
 
 
 modes = Modes()
+
+
+def pause(why: str) -> None:
+    """Call this before acting on the world, as by writing a file. A compiled function first runs the ops it owes."""
+    if modes.trace is not None:
+        modes.trace.pause(why)
 
 
 class Switch:
@@ -258,7 +261,7 @@ def get_autocast_dtype(device_type: str) -> dtypes.DType:
 
 
 _PARTS = (
-    *("core", "ops", "compiler", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz"),
+    *("core", "ops", "compiler", "jit", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz"),
     *("autograd", "utils", "amp", "linalg", "cuda"),
 )
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)

@@ -57,6 +57,8 @@ class Profile(Row):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __enter__(self) -> Profile:
+        if modes.trace is not None:
+            modes.trace.stop("profile")
         modes.profiles += (self,)
         return self
 

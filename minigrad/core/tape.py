@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from minigrad.core.hooks import Hook
     from minigrad.core.tensor import Tensor
 
-_clock = itertools.count()
+clock = itertools.count()
 # The most bytes of an input that a Node keeps alive. A leaf is likely to be a weight, which each step replaces.
 KEPT_BYTES, KEPT_LEAF_BYTES = 4096, 64
 
@@ -42,6 +42,8 @@ class Region(Protocol):
 
     def takes(self, node: Node) -> None: ...
     def uses(self, inputs: Sequence[Any]) -> None: ...
+    def decide(self, choose: Callable[[], Any]) -> tuple[Any, bool]:
+        """What `choose` gave at this point of the first run, and whether this is that run."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -64,7 +66,7 @@ class Node:
     #: In a checkpoint: a function that computes again what its Nodes saved, and this one's number among them.
     dropped: tuple[Callable[[], dict[int, Saved]], int] | None = None
     #: A Node is always younger than the Nodes of its inputs.
-    time: int = field(default_factory=_clock.__next__)
+    time: int = field(default_factory=clock.__next__)
 
     @staticmethod
     def of_call(
@@ -89,6 +91,8 @@ class Node:
         return node
 
     def note_outside(self, position: int, x: Tensor) -> None:
+        if modes.trace is not None:  # which would have to compute whatever is kept alive
+            return
         value = x._cell.value
         holds = x._view.value if x._view else value
         limit = KEPT_BYTES if x._edge is None else KEPT_LEAF_BYTES

@@ -300,7 +300,7 @@ class Tensor(Spellings):
         return dispatch.apply("gather", self, index, dim=wrap_dim("gather", dim, self.ndim))
 
     def nonzero(self, *, as_tuple: bool = False) -> Any:
-        """The positions of the nonzero elements. Its shape depends on the data, so it is eager only."""
+        """The positions of the nonzero elements. Its shape depends on the data, so a compiled function pauses here."""
         mask = self.bool()._host("a shape that depends on data (nonzero, a mask index)")
         if as_tuple:
             return tuple(from_data(found, dtypes.int64, self.device) for found in np.atleast_1d(mask).nonzero())

@@ -16,13 +16,17 @@ from minigrad.core.meta import Meta
 
 
 class Placeholder:
-    """The data of a value that exists only in a trace."""
+    """Stands for the data of a Value that a trace has not computed yet."""
 
     __slots__ = ()
 
+    def fill(self, value: Value) -> None:
+        """Compute the data now, and give it to `value`."""
+        raise NotImplementedError
+
 
 class Value:
-    """`data` is the device's array, None on the meta device, or a placeholder while tracing."""
+    """`data` is the device's array, None on the meta device, or a Placeholder until a trace computes it."""
 
     __slots__ = ("__weakref__", "contents", "data", "home", "meta")
 
@@ -33,6 +37,13 @@ class Value:
             if len(home.tenants) % 64 == 63:
                 home.tenants = [tenant for tenant in home.tenants if tenant() is not None]
             home.tenants.append(weakref.ref(self))
+
+    def become(self, other: Value) -> None:
+        """Take the data of `other`, which has the same contents, where it lies."""
+        other.contents = self.contents = other.contents or self.contents or object()
+        self.data, self.home = other.data, other.home
+        if other.home is not None:
+            other.home.tenants.append(weakref.ref(self))
 
     def is_moved(self, other: Value) -> bool:
         return self.contents is not None and self.contents is other.contents

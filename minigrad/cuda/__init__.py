@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.missing import missing_in
+from minigrad.core.modes import modes
 from minigrad.cuda import amp
 from minigrad.devices.cuda import driver
 from minigrad.ops.random import Generator, default_generator
@@ -72,6 +73,8 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def synchronize(device: Which = None) -> None:
+    if modes.trace is not None:
+        modes.trace.stop("synchronize")
     _gpu(device).synchronize()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from minigrad.core import dtypes
 from minigrad.core.missing import type_name
-from minigrad.core.modes import CompileError, modes, no_grad, user_line
+from minigrad.core.modes import no_grad, pause
 from minigrad.core.tensor import Tensor
 from minigrad.distributed.group import current, is_initialized
 from minigrad.functions import cat, from_numpy, zeros_like
@@ -25,11 +25,6 @@ def _tensor(caller: str, x: object) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{caller}: expected a tensor, got {type_name(x)}")
     return x.detach()
-
-
-def _outside_a_trace(caller: str) -> None:
-    if modes.trace is not None:
-        raise CompileError(f"{user_line()}: call {caller} outside the compiled function")
 
 
 def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
@@ -64,7 +59,7 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
 def broadcast(tensor: Tensor, src: int = 0) -> None:
     """Give every rank the values that rank `src` has."""
     world, x = current("broadcast"), _tensor("broadcast", tensor)
-    _outside_a_trace("broadcast")
+    pause("broadcast")
     if src not in range(world.size):
         raise ValueError(f"broadcast: src must be a rank from 0 to {world.size - 1}, got {src!r}")
     if world.size > 1:
@@ -80,5 +75,5 @@ def broadcast_parameters(module: Module, src: int = 0) -> None:
 
 
 def barrier() -> None:
-    _outside_a_trace("barrier")
+    pause("barrier")
     current("barrier").meet("barrier")

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-from minigrad.compiler.compiled import Compiled
+from minigrad.jit.compiled import Compiled
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.module import Module
 
@@ -14,9 +14,9 @@ from minigrad.nn.module import Module
 class CompiledModule(Module):
     """Has the members, attributes and `state_dict` keys of the module that it wraps."""
 
-    def __init__(self, module: Module, check: bool) -> None:
+    def __init__(self, module: Module, compiled: Compiled) -> None:
         shared = {"_members": module._members, "_buffers": module._buffers}
-        vars(self).update(shared, _hooks=(), _module=module, _compiled=Compiled(module, check))
+        vars(self).update(shared, _hooks=(), _module=module, _compiled=compiled)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The wrapper's own hooks run eagerly, around the compiled call."""
@@ -59,18 +59,19 @@ def compile(
 ) -> Any:
     """Compile a module, or a function of tensors. `backward()` and an optimizer's step may be inside it or after it.
 
-    The Python code runs on the first two calls of each kind, to be traced, and not after that. With
-    `check=True` it is traced at every call, to catch an outside Python value that changes.
-    `fullgraph`, `dynamic` and `mode` are hints: there always is one graph for each shape, built in one way.
+    A compiled call has the results and effects of the plain call. Its Python is skipped only where that is known to
+    change nothing, and with `check=True` never. With `fullgraph=True`, needing a tensor's data is a CompileError.
+    With `dynamic=False`, each new shape gets a plan at once. `mode` is a hint.
     """
     if mode not in _MODES:
         raise ValueError(f"compile: mode must be one of {_MODES}, got {mode!r}")
     if backend != "inductor" or options:
         raise ValueError("compile: there is one backend for each device, with no options; disable=True runs eagerly")
     if model is None:
-        return functools.partial(compile, disable=disable, check=check)
+        return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, disable=disable, check=check)
     if not callable(model):
         raise TypeError(f"compile: expected a function or a module, got {type(model).__name__}")
     if disable:
         return model
-    return CompiledModule(model, check) if isinstance(model, Module) else Compiled(model, check)
+    compiled = Compiled(model, check, fullgraph, dynamic)
+    return CompiledModule(model, compiled) if isinstance(model, Module) else compiled

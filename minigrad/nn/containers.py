@@ -27,7 +27,7 @@ class _Container(Module):
         self._add(type(self).__name__, name, self._checked(item), self._holds)
 
     def _items(self) -> dict[str, Any]:
-        members, kind = self._watch().items(), self._holds
+        members, kind = self._members.items(), self._holds
         return {name: x for name, x in members if isinstance(x, kind) or (x is None and name not in self._buffers)}
 
     def __len__(self) -> int:

@@ -1,7 +1,6 @@
 """A Module's hooks: the user's functions that run around its forward, and around its part of the backward pass.
 
-They are kept in one tuple, which each change replaces. So a hook may remove itself while it runs, and a compiled
-step notices a change as it does that of any other attribute.
+They are kept in one tuple, which each change replaces. So a hook may remove itself while it runs.
 """
 
 from __future__ import annotations
@@ -33,9 +32,7 @@ class ModuleHook:
     always_call: bool = False
 
     def __call__(self, *args: Any) -> Any:
-        if modes.trace is None:
-            return self.function(*args)
-        return modes.trace.run_hook(lambda: self.function(*args), self.source)
+        return self.function(*args)
 
 
 class Hooked(Tree):
@@ -76,7 +73,7 @@ class Hooked(Tree):
         return RemovableHandle(remove)
 
     def _set_hooks(self, hooks: tuple[ModuleHook, ...]) -> None:
-        self._changing(vars(self), "_hooks")["_hooks"] = hooks
+        vars(self)["_hooks"] = hooks
 
 
 def _of_kind(module: Hooked, kind: Kind) -> list[ModuleHook]:

@@ -66,8 +66,7 @@ class Module(Hooked):
 
     @_in_scope
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        read = object.__getattribute__ if modes.trace is None else getattr  # only a trace needs to hear of it
-        return call_with_hooks(self, args, kwargs) if read(self, "_hooks") else read(self, "forward")(*args, **kwargs)
+        return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
 
     # The whole tree at once
 

@@ -1,7 +1,6 @@
 """The part of Module that is a tree of named parameters, buffers and submodules.
 
-All three kinds of member live in one dict, which attribute access falls back on. A trace is told of each read and
-write of an attribute, so that a compiled step notices a change.
+All three kinds of member live in one dict, which attribute access falls back on.
 """
 
 from __future__ import annotations
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minigrad.core.missing import not_supported
-from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.nn.parameter import Buffer, Parameter
 
@@ -30,39 +28,15 @@ class Tree:
 
     def __init__(self) -> None:
         vars(self).update(_members={}, _buffers={})
-        if modes.trace is not None:
-            modes.trace.adopt(self)
 
     # Attributes
-
-    def __getattribute__(self, name: str) -> Any:
-        if (
-            modes.trace is not None
-            and name != "_members"
-            and name in (own := object.__getattribute__(self, "__dict__"))
-        ):
-            modes.trace.reads(self, own, name)
-        return object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_members", ()):
             if name in _ONLY_IN_PYTORCH:
                 raise AttributeError(not_supported(f"Module.{name}"))
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if modes.trace is not None:
-            modes.trace.reads(self, self._members, name)
         return self._members[name]
-
-    def _watch(self) -> dict[str, Any]:
-        """The members, for code that depends on all of them."""
-        if modes.trace is not None:
-            modes.trace.reads(self, vars(self), "_members")
-        return self._members
-
-    def _changing(self, table: dict[str, Any], name: str) -> dict[str, Any]:
-        if modes.trace is not None:
-            modes.trace.writes(self, table, name)
-        return table
 
     def __setattr__(self, name: str, value: Any) -> None:
         joins = isinstance(value, (Parameter, Buffer, Tree))
@@ -73,12 +47,11 @@ class Tree:
         if isinstance(value, Tensor) and value is self._members.get(name, vars(self).get(name)):
             return  # the end of `self.total += x`
         if joins:
-            self._changing(vars(self), name).pop(name, None)
-            self._changing(self._buffers, name).pop(name, None)
+            vars(self).pop(name, None)
+            self._buffers.pop(name, None)
             if isinstance(value, Buffer):
                 self._buffers[name] = value.persistent
         elif name not in self._members:
-            self._changing(vars(self), name)
             return object.__setattr__(self, name, value)
         elif not (value is None or (name in self._buffers and isinstance(value, Tensor))):
             kind = "a buffer" if name in self._buffers else "a parameter or a submodule"
@@ -89,7 +62,7 @@ class Tree:
         if name not in self._members and name not in vars(self):
             raise AttributeError(name)
         for table in (self._members, self._buffers, vars(self)):
-            self._changing(table, name).pop(name, None)
+            table.pop(name, None)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *filter(str.isidentifier, vars(self).get("_members", ()))]
@@ -102,7 +75,7 @@ class Tree:
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that moves and saves with the module, but is not trained."""
         self._add("register_buffer", name, tensor, Tensor)
-        self._changing(self._buffers, name)[name] = persistent
+        self._buffers[name] = persistent
 
     def add_module(self, name: str, module: Any) -> None:
         self._add("add_module", name, module, Tree)
@@ -135,7 +108,7 @@ class Tree:
 
     def _put_member(self, name: str, member: Any) -> None:
         """A tape may outlive the model. For its picture's sake, a member remembers its name."""
-        self._changing(self._members, name)[name] = member
+        self._members[name] = member
         if isinstance(member, Tree):
             vars(member)["_attribute"] = name
         elif isinstance(member, Parameter) and member._edge is not None:
@@ -180,12 +153,12 @@ class Tree:
         if remove_duplicate:
             memo.add(self)
         yield prefix, self
-        for name, member in self._watch().items():
+        for name, member in self._members.items():
             if isinstance(member, Tree):
                 yield from member.named_modules(memo, _joined(prefix, name), remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
-        return _distinct((name, member) for name, member in self._watch().items() if isinstance(member, Tree))
+        return _distinct((name, member) for name, member in self._members.items() if isinstance(member, Tree))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -210,10 +183,10 @@ class Tree:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def _own_parameters(self) -> list[tuple[str, Tensor]]:
-        return [(name, x) for name, x in self._watch().items() if isinstance(x, Tensor) and name not in self._buffers]
+        return [(name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name not in self._buffers]
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
-        return [(name, x) for name, x in self._watch().items() if isinstance(x, Tensor) and name in self._buffers]
+        return [(name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name in self._buffers]
 
     def _own_state(self) -> list[tuple[str, Tensor]]:
         return [*self._own_parameters(), *((name, x) for name, x in self._own_buffers() if self._buffers[name])]

@@ -1,14 +1,14 @@
 """A parameter group: a dict of settings that a compiled step follows.
 
-A number that traced code reads is compiled in, so the trace is told, and another value means another plan. That
-would not do for what a schedule changes at every step. Those numbers are also kept in 0-d tensors: the learning rate
-always, and Adam's betas or SGD's momentum from their first assignment on.
+A schedule changes some numbers at every step. They are also kept in 0-d tensors, which is where the update reads
+them: the learning rate always, and Adam's betas or SGD's momentum from their first assignment on. So a compiled step
+can replay whatever they are, unless its Python looks at one. That is why a group reports each look.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from minigrad.core import dtypes
@@ -18,65 +18,52 @@ from minigrad.core.tensor import Tensor
 from minigrad.functions import full
 
 
-class Watched(dict[str, Any]):
-    """A dict whose reads a compiled function checks before each call, and whose writes it repeats after."""
+class Group(dict[str, Any]):
+    """An entry of `param_groups`."""
+
+    reported = ("lr", "betas", "momentum")  # the keys that a compiled function watches only once they are read
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         super().__init__(entries)
-        if modes.trace is not None:
-            modes.trace.adopt(self)
+        self._tensors: dict[str, dict[tuple[Device, dtypes.DType], list[Tensor]]] = {}
+        self._scheduled = {"betas": False, "momentum": False}
 
     def __getitem__(self, name: str) -> Any:
         if modes.trace is not None:
-            modes.trace.reads(self, self, name)
+            modes.trace.reads(self, name)
         return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        if modes.trace is not None:
-            modes.trace.reads(self, self, name)
-        return super().get(name, default)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if modes.trace is not None:
-            modes.trace.writes(self, self, name)
+            modes.trace.reads(self, name)
+        if name == "lr":
+            check_rate(value)
+            for parameter in self["params"] if modes.trace is not None and not self._tensors else ():
+                self.rate(parameter)  # made now, so that the first compiled step has the ops of the later ones
+        for tensors in self._tensors.get(name, {}).values():
+            for tensor, number in zip(tensors, _numbers(name, value), strict=True):
+                tensor.fill_(number)
+        if name in self._scheduled:  # a momentum of 0 is another formula
+            self._scheduled[name] = bool(value)
         super().__setitem__(name, value)
 
-    def setdefault(self, name: str, default: Any = None) -> Any:
-        if name not in self:
-            self[name] = default
-        return self[name]
+    def __iter__(self) -> Iterator[str]:
+        """With this defined, `dict(group)` and `{**group}` go through __getitem__."""
+        return super().__iter__()
 
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+    # dict's own methods would pass by the two above.
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
+    setdefault, update = MutableMapping.setdefault, MutableMapping.update  # type: ignore[assignment]
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)
         return self
 
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (dict(self),)
-
-
-class Group(Watched):
-    """An entry of `param_groups`."""
-
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        super().__init__(entries)
-        self._tensors: dict[str, dict[tuple[Device, dtypes.DType], list[Tensor]]] = {}
-        self._scheduled = Watched({"betas": False, "momentum": False})
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name == "lr":
-            check_rate(value)
-            for parameter in self["params"] if modes.trace is not None else ():
-                self.rate(parameter)  # made now, with the old number
-        for tensors in self._tensors.get(name, {}).values():
-            for tensor, number in zip(tensors, _numbers(name, value), strict=True):
-                tensor.fill_(number)
-        if name in self._scheduled:  # a momentum of 0 is another formula, and a trace's own numbers are constants
-            self._scheduled[name] = modes.trace is None and bool(value)
-        super().__setitem__(name, value)
 
     def load(self, entries: Mapping[str, Any]) -> None:
         """`update`, which is not taken for the start of a schedule."""
@@ -96,7 +83,7 @@ class Group(Watched):
         key = device, dtype = parameter.device, dtypes.widened(parameter.dtype)
         known = self._tensors.setdefault(name, {})
         if key not in known:
-            with lasting_as_long_as(self):
+            with Switch(trace=None):
                 known[key] = [full((), number, device=device, dtype=dtype) for number in _numbers(name, self[name])]
         return known[key]
 
@@ -106,11 +93,6 @@ def _numbers(name: str, value: Any) -> list[float]:
         return [float(value)]
     beta1, beta2 = value
     return [1 - float(beta1), 1 - float(beta2)]
-
-
-def lasting_as_long_as(owner: object) -> Switch:
-    """Tensors made in this block are real ones, unless their owner was itself made inside the trace."""
-    return Switch() if modes.trace is not None and modes.trace.owns(owner) else Switch(trace=None)
 
 
 def check_rate(value: Any) -> None:

@@ -16,19 +16,13 @@ from minigrad.core.tensor import Tensor
 from minigrad.functions import zeros
 from minigrad.nn.module import clear_gradients
 from minigrad.ops.common import where, wide
-from minigrad.optim.custom import traceable
-from minigrad.optim.group import Group, check_rate, lasting_as_long_as
+from minigrad.optim.group import Group, check_rate
 
 STATE_VERSION = 1
 
 
 class Optimizer:
     """Subclasses write `initial_state` and `update`, or a whole `step` as for PyTorch."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if "step" in vars(cls):
-            cls.step = traceable(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if isinstance(params, (Tensor, set)):
@@ -38,8 +32,6 @@ class Optimizer:
         self.defaults = defaults
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
-        if modes.trace is not None:
-            modes.trace.adopt(self)
         given = list(params)
         if not given:
             raise ValueError(f"{type(self).__name__}: got no parameters")
@@ -101,25 +93,22 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient."""
         loss = enable_grad(closure)() if closure else None
-        self._watch_groups()
+        self._convert_groups()
         name = type(self).__name__
         with Switch(grad=False, autocast=(), within=name, scope=(*modes.scope, Scope(name))):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     if (gradient := parameter.grad) is not None:
                         self._step_parameter(parameter, gradient, group)
-        if modes.trace is not None:
-            modes.trace.reads(self, vars(self), "state")
-            modes.trace.reads(self, vars(self), "param_groups")
         return loss
 
-    def _watch_groups(self) -> None:
-        with lasting_as_long_as(self):  # the user may have put a plain dict there
-            self.param_groups[:] = [group if isinstance(group, Group) else Group(group) for group in self.param_groups]
+    def _convert_groups(self) -> None:
+        """The user may have put a plain dict among them."""
+        self.param_groups[:] = [group if isinstance(group, Group) else Group(group) for group in self.param_groups]
 
     def _make_state(self) -> None:
         """Make now what `step` would make, for each parameter that has a gradient."""
-        self._watch_groups()
+        self._convert_groups()
         for group in self.param_groups if type(self).update is not Optimizer.update else ():
             for parameter in group["params"]:
                 if parameter.grad is not None:
@@ -144,7 +133,7 @@ class Optimizer:
         state, dtype, device = self.state.setdefault(parameter, {}), dtypes.widened(parameter.dtype), parameter.device
         for name, shape in self._shapes(parameter, group).items():
             if name not in state or state[name].meta[1:] != (dtype, device):
-                with lasting_as_long_as(self):
+                with Switch(trace=None):  # so that the first compiled step has the ops of the later ones
                     known = state[name] if name in state else zeros(shape, dtype=dtype, device=device)
                     state[name] = known.to(device, dtype)
         return state
@@ -178,7 +167,7 @@ class Optimizer:
             for parameter, number in zip(own["params"], saved["params"], strict=True):
                 if entries := state_dict["state"].get(number):
                     state[parameter] = self._loaded(entries, parameter, number, group)
-        self._watch_groups()
+        self._convert_groups()
         for own, group in zip(self.param_groups, groups, strict=True):
             own.load(group)
         self.state = defaultdict(dict, state)

@@ -1,7 +1,7 @@
 """What all learning-rate schedules share, and the two that combine others. lr_scheduler.py has the formulas.
 
 A scheduler is plain Python that assigns each group's "lr". The group passes the number on to a tensor, so a compiled
-step follows it. The scheduler itself cannot be compiled, because its count of steps would stand still.
+step follows it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from minigrad.core.modes import CompileError, modes, user_line
 from minigrad.optim.group import check_rate
 from minigrad.optim.optimizer import Optimizer
 
@@ -33,15 +32,6 @@ class LRScheduler:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__}: expected an optimizer, got {type(optimizer).__name__}")
         self.optimizer = optimizer
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Checked here and not in `step`, which a subclass may replace."""
-        if modes.trace is not None:
-            raise CompileError(
-                f"{user_line()}: a scheduler counts in Python, which a compiled function does not repeat. "
-                f"Make and step the {type(self).__name__} outside; a new learning rate does not recompile."
-            )
-        super().__setattr__(name, value)
 
     def _initial_step(self) -> None:
         self._step_count, self._is_initial = 0, True
@@ -76,8 +66,6 @@ class LRScheduler:
         self._last_lr = self._rates()
 
     def get_last_lr(self) -> list[float]:
-        if modes.trace is not None:
-            modes.trace.reads(self, vars(self), "_last_lr")
         return list(self._last_lr)
 
     def _rewind(self) -> None:

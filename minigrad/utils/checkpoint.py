@@ -12,13 +12,13 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.compiler import pytree
 from minigrad.core import aliasing, dtypes
 from minigrad.core.missing import missing_in
 from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import Node, Saved, dead_end
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
+from minigrad.jit import pytree
 from minigrad.nn import Parameter
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
@@ -89,12 +89,14 @@ class _FirstRun:
         self._calls: list[tuple[Any, ...]] = []
         #: Weights, buffers and random counters as the first run found them. Temporaries drop out by themselves.
         self._found: weakref.WeakKeyDictionary[Cell, Value] = weakref.WeakKeyDictionary()
+        self._decisions: list[Any] = []
         self.uses(tensors)
 
     def uses(self, inputs: Sequence[Any]) -> None:
         for x in inputs:
             if isinstance(x, Tensor):
-                x = x if modes.trace is None else modes.trace.twin(x)
+                if modes.trace is not None:
+                    modes.trace.touch(x)
                 cell = x._view.cell if x._view else x._cell
                 self._found.setdefault(cell, cell.value)
         if self._outer is not None:
@@ -105,8 +107,12 @@ class _FirstRun:
         self._calls.append(_call_of(node))
         node.drop_saved()
 
+    def decide(self, choose: Callable[[], Any]) -> tuple[Any, bool]:
+        self._decisions.append(decision := choose())
+        return decision, True
+
     def again(self) -> dict[int, Saved]:
-        second = _SecondRun()
+        second = _SecondRun(self._decisions)
         now = {cell: cell.value for cell in self._found}
         try:
             for cell in now:
@@ -126,12 +132,16 @@ class _FirstRun:
 
 
 class _SecondRun:
-    def __init__(self) -> None:
+    def __init__(self, decisions: list[Any]) -> None:
+        self._decisions = iter(decisions)
         self.calls: list[tuple[Any, ...]] = []
         self.saved: list[Saved] = []
 
     def uses(self, inputs: Sequence[Any]) -> None:
         pass
+
+    def decide(self, choose: Callable[[], Any]) -> tuple[Any, bool]:
+        return next(self._decisions, None), False
 
     def takes(self, node: Node) -> None:
         self.calls.append(_call_of(node))

@@ -16,7 +16,6 @@ from minigrad.core import dtypes
 from minigrad.core.device import Device, get_device
 from minigrad.core.meta import Meta
 from minigrad.core.missing import missing_in
-from minigrad.core.modes import CompileError, modes, user_line
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor, from_data
 from minigrad.core.value import Value
@@ -84,15 +83,14 @@ def export(x: Tensor, *, stream: Any = None, max_version: Any = None, dl_device:
     """`Tensor.__dlpack__`: a capsule with a copy, which the consumer owns."""
     if copy is False:
         raise BufferError("a tensor's memory cannot be shared with another library without a copy")
-    if modes.trace is not None:
-        raise CompileError(f"{user_line()}: DLPack needs a tensor's data; export it outside the compiled function")
     place = export_device(x) if dl_device is None else tuple(dl_device)
     if place != (CPU, 0) and place != export_device(x):
         raise BufferError(f"a tensor on {x.device} cannot be exported to DLPack device {place}; move it first")
     if place == (CPU, 0) and stream is not None:
         raise BufferError(f"the CPU has no streams, got stream={stream}")
+    data = x._array("DLPack")
     x.device.synchronize()  # which reports a bad index, as any other read does
-    array = x.numpy() if place == (CPU, 0) else x._now()._cell.value.data.copy(order="C")
+    array = x.numpy() if place == (CPU, 0) else data.copy(order="C")
     array = array.view(np.uint16) if x.dtype is dtypes.bfloat16 else array
     capsule = array.__dlpack__(stream=stream, **_version(max_version, array))
     if x.dtype is dtypes.bfloat16:
@@ -143,8 +141,6 @@ def from_dlpack(ext_tensor: Any, *, device: str | Device | None = None, copy: bo
     dtype = dtypes.bfloat16 if source.is_bfloat16 else dtypes.from_numpy(array.dtype)
     if home.type == "cpu":
         return from_data(array.view(dtype.numpy), dtype, home).to(device)
-    if modes.trace is not None:
-        raise CompileError(f"{user_line()}: call from_dlpack outside the compiled function, and pass the tensor in")
     data = array.copy(order="C").view(dtype.numpy)
     home.synchronize()  # after this the owner may write again, on any stream
     return Tensor._of(Value(data, Meta(data.shape, dtype, home)), None).to(device)

@@ -210,7 +210,7 @@ class Details:
         if isinstance(library := kernel._launch, LibraryCall):
             way = f"the kernel {library.node.kernel.name!r}" if library.node.kernel else "the device's library"
             source = f"// No code is generated: {library.node.op.name} runs in {way if library.native else 'Python'}."
-        reasons, writes = fusion.report._reasons, kernel._launch.writes
+        reasons, writes = kernel._reasons, kernel._launch.writes
         readers = sorted({number for buffer in writes for number in reasons.readers[buffer]})
         return self._entry(
             f"{kernel.number}. {kernel.name}",

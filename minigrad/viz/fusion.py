@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from minigrad.compiler.explain import KernelReport
 from minigrad.compiler.expr import Buffer
 from minigrad.compiler.expr import Call as LibraryCall
+from minigrad.compiler.graph import Var
 from minigrad.core.modes import Scope
 from minigrad.core.text import amount, plural
 from minigrad.viz.fold import Box, Feed, Item, Tree
@@ -33,8 +34,9 @@ class Launch:
 
 
 def launches_of(recording: Recording) -> list[Launch]:
-    report, nodes = recording.report, recording.capture.graph.nodes
+    report, nodes = recording.report, recording.nodes
     launches, first = [], dict[int, Launch]()
+    eager = {at: moved for capture in recording.outline.captures for at, moved in capture.eager_launches.items()}
     for kernel in report.kernels:
         launches.append(launch := Launch(kernel, defaultdict(list)))
         for origin in sorted(kernel._origins):
@@ -50,8 +52,8 @@ def launches_of(recording: Recording) -> list[Launch]:
     for at, owner in enumerate(recording.owners):
         if at in generated:
             latest = of_owner[owner] = generated[at]
-        if at in recording.capture.eager_launches and (found := first.get(at) or of_owner.get(owner, latest)):
-            found.replaces.append(recording.capture.eager_launches[at])
+        if at in eager and (found := first.get(at) or of_owner.get(owner, latest)):
+            found.replaces.append(eager[at])
     _set_phases(launches, next((call.number for call in recording.calls if call.op is None), len(recording.calls)))
     return launches
 
@@ -87,6 +89,8 @@ class Fusion(View):
         writers: dict[Buffer, list[Item]] = defaultdict(list)
         frames: dict[Scope, Scope] = {}
         names: dict[Scope, str] = {}
+        # What one stretch leaves in memory at a pause, a later one reads as an input.
+        left = {var: buffer for _, scheduled, _ in self.report._parts for var, buffer in scheduled.results.items()}
         for launch in self.launches:
             kernel, parts = launch.kernel, self.main_parts(launch)
             own = [self._frames(call) for call, back in parts if back == (launch.phase == "backward")]
@@ -100,8 +104,9 @@ class Fusion(View):
             signature = kernel.name, kernel.bytes_moved, kernel.flops, tuple(call.source for call, _ in parts)
             item = self.items[launch] = Item(f"k{kernel.number}", launch, scope, signature)
             for buffer in sorted(kernel._launch.reads, key=lambda buffer: buffer.var.number if buffer.var else -1):
-                self.wires += [(source, item, buffer) for source in writers[buffer]]
-                item.feeds += [Feed(x) for x in writers[buffer] if x.subject.phase == launch.phase]
+                sources = writers[left.get(buffer.var, buffer) if buffer.is_input and buffer.var else buffer]
+                self.wires += [(source, item, buffer) for source in sources]
+                item.feeds += [Feed(x) for x in sources if x.subject.phase == launch.phase]
             for buffer in dict.fromkeys(kernel._launch.writes):
                 writers[buffer].append(item)
         self.tree = Tree(list(self.items.values()), names, fold and not self._few, phases.values())
@@ -204,22 +209,21 @@ class Fusion(View):
         return scene
 
     def _add_arrows(self, scene: Scene) -> None:
-        reasons = self.report._reasons
         bundles: dict[tuple[str, str], list[str]] = defaultdict(list)
         for source, item, buffer in self.wires:
-            bundles[source.id, item.id].append(f"{reasons.name(buffer)} {buffer.meta}")
+            bundles[source.id, item.id].append(f"{item.subject.kernel._reasons.name(buffer)} {buffer.meta}")
         scene.arrows = [Arrow(tail, head, listed(labels, 2)) for (tail, head), labels in bundles.items()]
-        buffers = self.report._schedule.inputs
-        inputs = [wire for wire in self.recording.wires if wire.var in buffers and not wire.maker]
-        inputs = [wire for wire in inputs if reasons.readers[buffers[wire.var]]]
+        readers: dict[Var, list[int]] = defaultdict(list)
+        for _, scheduled, reasons in self.report._parts:
+            for var, buffer in scheduled.inputs.items():
+                readers[var] += reasons.readers[buffer]
+        inputs = [wire for wire in self.recording.wires if readers[wire.var] and not wire.maker]
         for wire in reversed(inputs[:FEW_LAUNCHES]):
             if wire.role != "hidden":
                 row = [Span(shortened(wire.name or wire.role, 60), "strong"), Span(str(wire.meta), "muted")]
                 scene.children.insert(0, Card(f"w{wire.number}", wire.role, [row]))
                 style = "parameter" if wire.role == "parameter" else "data"
-                scene.arrows += [
-                    Arrow(f"w{wire.number}", f"k{n}", "", style) for n in reasons.readers[buffers[wire.var]]
-                ]
+                scene.arrows += [Arrow(f"w{wire.number}", f"k{n}", "", style) for n in readers[wire.var]]
         if len(inputs) > FEW_LAUNCHES:
             scene.notes = [*scene.notes, f"Not drawn: {plural(len(inputs) - FEW_LAUNCHES, 'more input')}."]
 

@@ -6,9 +6,8 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from minigrad.compiler.capture import Capture
-from minigrad.compiler.explain import Report
-from minigrad.compiler.graph import Var
+from minigrad.compiler.explain import Outline, Report
+from minigrad.compiler.graph import Node, Var
 from minigrad.core.device import Device
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Scope, Source
@@ -98,7 +97,8 @@ class Anomaly(NamedTuple):
 @dataclass(eq=False)
 class Recording:
     title: str
-    capture: Capture
+    nodes: list[Node]
+    outline: Outline
     calls: list[Call] = field(default_factory=list)
     wires: list[Wire] = field(default_factory=list)
     events: list[Call | Step] = field(default_factory=list)  # in order of time
@@ -110,7 +110,6 @@ class Recording:
     notes: dict[str, list[str]] = field(default_factory=lambda: {"forward": [], "backward": [], "fusion": []})
     is_cut: bool = False
     has_closed_box: bool = False  # a Function or a compiled call, which is not run again
-    refusal: str = ""  # why there is no fusion view
     target: Device | None = None  # stands in for the meta device
 
     @property
@@ -119,9 +118,7 @@ class Recording:
 
     @functools.cached_property
     def report(self) -> Report:
-        if self.refusal:
-            raise ValueError(f"there is no fusion view: {self.refusal}")
-        return Report(self.capture, self.target)
+        return Report(self.outline, self.target)
 
     def path(self, scope: tuple[Scope, ...]) -> str:
         return ".".join(self.scope_names.get(each, each.name) for each in scope)

@@ -95,8 +95,8 @@ class _Drawing:
 
 
 def _data(recording: Recording, view_named: Callable[[str], tuple[View, Layout]], first: str) -> dict[str, Any]:
-    missing = recording.refusal
-    if len(recording.capture.graph.nodes) > MAX_FUSED_NODES:
+    missing = ""
+    if len(recording.nodes) > MAX_FUSED_NODES:
         missing = f"it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
     with ThreadPoolExecutor(1) as pool:
         drawings = {x: _Drawing(*view_named(x), pool) for x in ("forward", "backward", *["fusion"] * (not missing))}

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from minigrad.compiler import pytree
-from minigrad.compiler.naming import variables
 from minigrad.core.device import Device, known_device
 from minigrad.core.modes import CompileError, modes
 from minigrad.core.tensor import Tensor
+from minigrad.jit import pytree
+from minigrad.jit.naming import variables
 from minigrad.nn import Module
 from minigrad.viz import dot, page
 from minigrad.viz.backward import Backward
@@ -123,7 +123,7 @@ def graph(
     if callable(subject):
         own = vars(subject).get("_module", subject) if isinstance(subject, Module) else subject
         title = getattr(own, "__name__", type(own).__name__).strip("<>")
-        recording = record(title, lambda _, args, kwargs: subject(*args, **kwargs), (args, kwargs), seen, names, values)
+        recording = record(title, subject, (args, kwargs), seen, names, values)
     else:
         roots = pytree.flatten(subject)[1]
         if not roots:
@@ -131,7 +131,7 @@ def graph(
         if args or kwargs:
             raise TypeError(f"graph: a tensor takes no arguments, got {', '.join(kwargs) or 'a second one'}")
         title = next((name for name, x in (*names.items(), *seen) if x is subject), "tensor")
-        recording = record(title, Replay(roots, [*names.items(), *seen]), ((), {}), seen, names, values)
+        recording = record(title, Replay(roots, [*names.items(), *seen]), None, seen, names, values)
     recording.target = None if device is None else known_device(device)
     boxes = {name for call in recording.calls for x in call.scope for name in (x.name, recording.scope_names.get(x))}
     if unknown := [name for name in expand if name not in boxes]:

@@ -6,41 +6,33 @@ far is run to provide it.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from minigrad.compiler import pytree
 from minigrad.compiler.graph import Var
-from minigrad.compiler.naming import GIVEN, MEMBERS, USERS, NamingTrace
-from minigrad.compiler.trace import capture
 from minigrad.core import autograd, dispatch, tape
-from minigrad.core.modes import CompileError, Dispatched, Scope, Source, Switch, modes, user_line
-from minigrad.core.registry import Op
+from minigrad.core.modes import CompileError, Dispatched, Scope, Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.jit import pytree
+from minigrad.jit.naming import GIVEN, MEMBERS, USERS, NamingTrace
+from minigrad.jit.signature import Signature
+from minigrad.jit.tapes import Tape
+from minigrad.jit.watch import Watch
 from minigrad.nn import Module, Parameter
 from minigrad.viz.model import Call, Recording, Sent, Step, Wire
-from minigrad.viz.values import evaluate, fill_in, summarize
+from minigrad.viz.values import fill_in, summarize
 
 RUN_BYTES = 2e9  # by default, a function that moves more than this is not run for its picture
 _PASSES = (autograd.backward.__name__, autograd.grad.__name__)
 
 
-def _refuse(*args: Any) -> None:
-    raise RuntimeError("backward: this tensor was made while a picture was drawn; call the function again")
-
-
-_DRAWN = Op("drawn", _refuse, _refuse, _refuse, saves="nothing")
-
-
 class Recorder(NamingTrace):
-    differentiates = False  # `finish` does
-
-    def __init__(self, bound: set[Hashable], title: str, values: bool | None) -> None:
-        super().__init__(bound)
-        self.recording, self.wants_values = Recording(title, self.capture), values
-        self.known: dict[Var, Value] = {}
+    def __init__(self, title: str, values: bool | None, watch: Watch | None) -> None:
+        super().__init__(watch=watch)
+        self.recording, self.wants_values = Recording(title, self.pending.nodes, self.outline), values
+        self.known = self.pending.known
+        self.seen: list[tuple[str, Any]] = []  # the caller's variables
         self.given: list[tuple[str, Any]] = []  # names that replace any other
         self.leaves: dict[Wire, Tensor] = {}  # the real ones
         self._outside: dict[Var, Tensor] = {}
@@ -52,15 +44,17 @@ class Recorder(NamingTrace):
         self._pass: Call | None = None  # the `backward()` that is running, or ran last
         self._sender: tape.Node | None = None
         self._reached: set[Wire] = set()  # by that pass
+        self._is_finished = False
 
-    def _link(self, place: Any, real: Tensor, cell: Any, var: Var) -> Tensor:
-        self._outside[var] = real
-        if real._cell.value.data is not None:
-            self.known[var] = real._cell.value
-        twin = super()._link(place, real, cell, var)
-        if twin._edge is not None:
-            self._leaf_edges.add(twin._edge)
-        return twin
+    def touch(self, x: Tensor) -> None:
+        is_new = x not in self.outside_vars
+        super().touch(x)
+        if is_new and x in self.outside_vars:
+            var = self.outside_vars[x]
+            if var not in self._outside or x._edge is not None:
+                self._outside[var] = x
+            if x._edge is not None:
+                self._leaf_edges.add(x._edge)
 
     def _new_wire(self, var: Var, role: Any, maker: Call | None = None) -> Wire:
         self.recording.wires.append(wire := Wire(len(self.recording.wires), var, role, maker))
@@ -94,7 +88,7 @@ class Recorder(NamingTrace):
     def _claim(self, call: Call | None, backward: bool) -> None:
         """The nodes that were traced since the last event are this call's."""
         owners = self.recording.owners
-        fresh = self.capture.graph.nodes[len(owners) :]
+        fresh = self.pending.nodes[len(owners) :]
         owners += [(call, backward)] * len(fresh)
         if backward and self._pass is not None:
             self._gradient_makers.update((var, self._pass) for node in fresh for var in node.outputs)
@@ -108,29 +102,32 @@ class Recorder(NamingTrace):
         return at is not None
 
     def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
-        if modes.trace is not self:  # state is being made, to outlive the trace
+        if modes.trace is not self or self._is_finished:  # as when state is made, which outlives the trace
             return None
         super().called(call, inputs, outputs, node)
         if node is None and self._within_pass():
             return self._claim(self._pass, backward=True)
         edges = node.edges if node else [None] * len(inputs)
-        wires = [self._wire(x.data, edge) if type(x) is Value else x for x, edge in zip(inputs, edges, strict=True)]
+        var = self.pending.var
+        wires = [self._wire(var(x), edge) if type(x) is Value else x for x, edge in zip(inputs, edges, strict=True)]
         made = self._new_call(call.op, call.attrs, wires, user_line(), modes.scope)
         made.in_rule = autograd.is_in_rule()
         self._claim(made, backward=False)
         for wire in made.wires:
             wire.readers.append(made)
         for value in outputs:
-            self._new_wire(value.data, "computed", made)
+            self._new_wire(var(value), "computed", made)
         if node is not None:
             self._calls[node], made.taped = made, True
             self._wires.update((tape.Edge(node, i), wire) for i, wire in enumerate(made.outputs))
             made.saved = [wire for wire, x in zip(wires, node.saved_inputs, strict=True) if type(x) is Value]
             seen = {wire.var: wire for wire in (*made.wires, *made.outputs)}  # a Function may save others too
-            made.saved += [seen.get(x.data) or Wire(-1, x.data, "computed", name="a value") for x in node.saved_outputs]
+            made.saved += [seen.get(var(x)) or Wire(-1, var(x), "computed", name="a value") for x in node.saved_outputs]
 
     def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
         super().sent(node, edge, gradient, total)
+        if self._is_finished:
+            return
         events, call = self.recording.events, self._calls.get(node) if node else None
         if node is None and self._within_pass() and self._pass is not None and edge in self._wires:
             self._pass.inputs.append(self._wires[edge])
@@ -149,37 +146,37 @@ class Recorder(NamingTrace):
         if (wire := self._wires[edge]) not in self._reached:
             self._reached.add(wire)
             wire.received = []
-        sent = Sent(call, wire, gradient.data, total.data, wire.received[-1].total if wire.received else None)
+        sent = Sent(
+            call, wire, *map(self.pending.var, (gradient, total)), wire.received[-1].total if wire.received else None
+        )
         step.sent.append(sent)
         wire.received.append(sent)
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
-        if not self.runs or value.data not in self._compute_alive([value.data]):
-            raise CompileError(
-                f"{user_line()}: {wanted_for} needs data, but this picture is made from shapes alone. "
-                "Return the tensor instead, or draw real tensors with values=True."
-            )
-        self.recording.refusal = self.recording.refusal or (
-            f"mg.compile refuses this function, because {wanted_for} needs a tensor's data at {user_line()}"
+        if not self.runs or not value.meta.device.holds_data:
+            raise self.no_data(wanted_for)
+        return super().data_of(value, wanted_for)
+
+    def no_data(self, wanted_for: str) -> CompileError:
+        return CompileError(
+            f"{user_line()}: {wanted_for} needs data, but this picture is made from shapes alone. "
+            "Return the tensor instead, or draw real tensors with values=True."
         )
-        return self.known[value.data].data
-
-    def run_hook(self, call: Callable[[], Any], source: Source) -> Any:
-        return call()
-
-    def _compute_alive(self, wanted: list[Var]) -> dict[Var, Value]:
-        """What the function still holds is kept too, so that a loop of `.item()` does not start over each time."""
-        alive = {value.data for reference, _ in self.made if (value := reference()) is not None}
-        self.known.update([pair for pair in evaluate(self.capture.graph.nodes, self.known, wanted) if pair[0] in alive])
-        return self.known
 
     def finish(self, result: Any) -> None:
-        """Mark the results, and differentiate them if the function has not."""
+        self._mark_results(result)
+        super().finish(result)
+        self.learn(self.seen)
+        self._claim(None, backward=False)
+        self._is_finished, self._wires, self._calls, self._sender = True, {}, {}, None  # which hold the tape
+
+    def _mark_results(self, result: Any) -> None:
+        """Differentiate them too, if the function has not."""
         tensors = [x._now() for x in pytree.flatten(result)[1]]
         for x in tensors:
-            self._wire(x._cell.value.data, x._edge).is_result = True
+            self._wire(self.pending.var(x._cell.value), x._edge).is_result = True
         roots = [x for x in tensors if x._edge is not None and not x._edge.node.released]
-        first, notes = len(self.capture.graph.nodes), self.recording.notes["backward"]
+        first, notes = len(self.pending.nodes), self.recording.notes["backward"]
         if autograd.backward.__name__ in self._passes or not roots:
             if len(self._passes) > 1:
                 notes.append(
@@ -191,11 +188,17 @@ class Recorder(NamingTrace):
             notes.append("The gradients are those of the sum of all elements of the result.")
         with Switch(observer=None):
             seeds: list[Any] = [(x._edge, dispatch.apply("full", value=1, meta=x.meta)) for x in roots]
+        # The walk ends where the function's own tape does. The hooks of tensors from outside stay out of it.
+        part = Tape([edge for edge, _ in seeds], self.is_own)
+        own = dict(zip(part.sources, part.cut_off(), strict=True))
+        self._wires.update((new, self._wires[old]) for old, new in own.items() if old in self._wires)
+        seeds = [(own.get(edge, edge), seed) for edge, seed in seeds]
         try:
             ends = {edge for edge in self._wires if isinstance(edge, tape.Edge) and not edge.node.edges}
-            autograd.walk(seeds, ends, retain_graph=True, create_graph=False)
+            autograd.walk(seeds, ends | {*own.values()}, retain_graph=True, create_graph=False)
         except Exception as error:  # a rule may be the user's, and the rest is still worth drawing
             notes.append(f"The backward pass stops early: {error}")
+        part.redirect({new: old for old, new in own.items()})
         self.not_launched(first)
 
     def _forget_passes(self) -> None:
@@ -206,25 +209,18 @@ class Recorder(NamingTrace):
         for wire in self.recording.wires:
             wire.received = []
 
-    def note_changes(self) -> None:
-        inputs = {real: var for var, real in self._outside.items()}
+    def give_names(self) -> None:
         for name, x in self.given:
             if isinstance(x, Module):
                 self.modules[id(x)], self.module_names[id(x)] = x, name
-            elif (var := inputs.get(x) or self.var_of(x)) is not None:
+            elif (var := self.outside_vars.get(x) or self.var_of(x)) is not None:
                 self.offer(var, name, GIVEN)
-        super().note_changes()
-        self._claim(None, backward=False)
-        updated = {state.after: state.before.name for state in self.capture.states}
+        super().give_names()
+        updated = {state.after: state.before.name for x in self.outline.captures for state in x.states}
         for wire in self.recording.wires:
             self._describe(wire, updated.get(wire.var, ""))
         with Switch(trace=None):
             self._name_scopes({id(x) for _, x in self.given})
-        for node in self._calls:  # in case the function keeps a tensor
-            if isinstance(node, tape.Node):
-                node.op, node.edges = _DRAWN, ()
-                node.release()
-        self.given, self._wires, self._calls, self._sender = [], {}, {}, None
 
     def _describe(self, wire: Wire, state: str) -> None:
         """`state` names what the wire is the new value of."""
@@ -259,64 +255,41 @@ class Recorder(NamingTrace):
                     self.recording.scope_names[scope] = name or scope.name
                 callers.insert(0, module)
 
-    def check_escapes(self) -> None:
-        try:
-            super().check_escapes()
-        except CompileError as error:
-            self.recording.refusal = self.recording.refusal or f"mg.compile refuses this function: {error}"
-            self.fill_escaped()
-
-    def fill_escaped(self) -> None:
-        """A tensor that the function keeps, in a list or a cache, gets its data unless that is expensive."""
-        escaped = [value for reference, _ in self.made if (value := reference()) is not None]
-        cost: dict[Var, float] = {}  # at most; shared ops count each time
-        for node in self.capture.graph.nodes if not self.runs else ():
-            own = sum(cost.get(var, 0.0) for var in node.operands) + sum(var.meta.nbytes for var in node.outputs)
-            cost.update(dict.fromkeys(node.outputs, min(own, 2 * RUN_BYTES)))
-        known = self._compute_alive([value.data for value in escaped if cost.get(value.data, 0) <= RUN_BYTES])
-        for value in escaped:
-            if (real := known.get(value.data)) is not None:
-                value.data = real.meta.device.copy(real.data)
-
     @property
     def runs(self) -> bool:
-        moved = sum(self.capture.eager_launches.values())
+        pieces = {id(x.eager_launches): x.eager_launches for x in (*self.outline.captures, self)}
+        moved = sum(sum(launches.values()) for launches in pieces.values())
         return moved <= RUN_BYTES if self.wants_values is None else self.wants_values
 
 
 def record(
     title: str,
-    function: Callable[[Recorder, tuple[Any, ...], dict[str, Any]], Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
+    subject: Callable[..., Any],
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None,
     seen: list[tuple[str, Any]],
     names: Mapping[str, Any],
     values: bool | None,
 ) -> Recording:
-    """`seen` are the caller's variables, and `names` the names that were asked for."""
-    recorders: list[Recorder] = []
+    """`seen` are the caller's variables, and `names` the names that were asked for.
 
-    def start(bound: set[Hashable]) -> Recorder:
-        recorders[:] = [Recorder(bound, title, values)]
-        recorders[0].given += names.items()
-        return recorders[0]
-
-    def run(*twins: Tensor) -> Any:
-        recorders[0].finish(result := function(recorders[0], *pytree.rebuild(tree, twins)))
-        recorders[0].learn(seen)
-        return result
-
-    tree, tensors = pytree.flatten(arguments)
-    with Switch(scope=(), within=None, source=None):
-        try:
-            capture(run, *pytree.flatten((tuple(tensors), {})), start)
-        except Exception:
-            with contextlib.suppress(Exception):  # the function's own error is the one to tell
-                recorders[0].fill_escaped()
-            raise
-    if not recorders[0].recording.wires:
+    Without `arguments`, the subject is a tape's Replay, which is given the recorder.
+    """
+    call = Signature(*(arguments or ((), {})))
+    watch = arguments and Watch([(title, subject), *(("an argument", x) for x in call.objects + call.containers)], True)
+    recorder = Recorder(title, values, watch)
+    recorder.arguments, recorder.seen, recorder.given = call.tensors, seen, [*names.items()]
+    args, kwargs = arguments or ((recorder,), {})
+    try:
+        with Switch(scope=(), within=None, source=None):
+            recorder.call(lambda: subject(*args, **kwargs))
+    finally:
+        if watch is not None:
+            watch.undo("library")
+    if not recorder.recording.wires:
         raise ValueError(f"graph: {title} calls no op and returns no tensor")
-    _add_numbers(*recorders)
-    return recorders[0].recording
+    recorder.recording.notes["fusion"] += [f"The call pauses at {why}." for why in dict.fromkeys(recorder.pauses)]
+    _add_numbers(recorder)
+    return recorder.recording
 
 
 def _add_numbers(recorder: Recorder) -> None:

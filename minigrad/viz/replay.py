@@ -54,7 +54,7 @@ class Replay:
                 return name
         return ""
 
-    def __call__(self, recorder: Recorder, *unused: Any) -> list[Tensor]:
+    def __call__(self, recorder: Recorder) -> list[Tensor]:
         made: dict[Any, Tensor] = {}  # by Edge; a constant by its Value, or by what is left of it
         versions: dict[Edge, Any] = {}  # the value with which each leaf was first used
         notes = {f"The tape is cut: its oldest {self._dropped:,} ops are left out."} if self._dropped else set()

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minigrad.compiler.compiled import Compiled
 from minigrad.core import dtypes
 from minigrad.core.device import get_device
 from minigrad.core.modes import Switch
@@ -18,6 +17,7 @@ from minigrad.core.profile import Profile, Row
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import amount, plural
 from minigrad.functions import arange, ones
+from minigrad.jit.compiled import Compiled
 from minigrad.viz.files import format_of, write
 from minigrad.viz.palette import CARDS, TEXT
 from minigrad.viz.scene import shortened

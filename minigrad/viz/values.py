@@ -3,45 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from minigrad.anomaly import anomaly, array_of, non_finite, writes_infinity
-from minigrad.compiler.graph import Node, Var
-from minigrad.core.execute import execute
-from minigrad.core.modes import Switch
+from minigrad.compiler.graph import Var
 from minigrad.core.value import Value
+from minigrad.jit.pending import between_ops, evaluate
 from minigrad.viz.model import Anomaly, Call, Recording, Summary, Wire
 
 FEW_ELEMENTS = 6  # are written out
-
-
-def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:
-    """Each wanted value that is known or can be computed, and those on the way. None outlives its last use."""
-    needed, plan = set(wanted), []
-    for node in reversed(nodes):
-        if any(var in needed and var not in known for var in node.outputs):
-            needed.update(node.operands)
-            plan.append(node)
-    uses = Counter(var for node in plan for var in node.operands)
-    live = {var: value for var, value in known.items() if var in needed}
-    yield from list(live.items())
-    for node in reversed(plan):
-        results = {}
-        if all(var in live for var in node.operands) and node.outputs[0].meta.device.holds_data:
-            inputs = [live[x] if type(x) is Var else x for x in node.inputs]
-            with Switch(trace=None, observer=None, profiles=(), source=node.origin.source):
-                values = execute(node.op, node.kernel, inputs, node.attrs, tuple(var.meta for var in node.outputs))
-            results = {var: value for var, value in zip(node.outputs, values, strict=True) if var not in known}
-        for var in node.operands:
-            uses[var] -= 1
-            if not uses[var]:
-                live.pop(var, None)
-        live.update((var, value) for var, value in results.items() if uses[var])
-        yield from results.items()
 
 
 def number(x: Any) -> str:
@@ -71,9 +44,10 @@ def fill_in(recording: Recording, known: dict[Var, Value]) -> bool:
     """Summarize each value and gradient, and find the first that is not finite. Could all be computed?"""
     wanted = {wire.var for wire in recording.wires if wire.role != "hidden"}
     wanted.update(var for step in recording.steps for sent in step.sent for var in (sent.gradient, sent.total))
-    for var, value in evaluate(recording.capture.graph.nodes, known, wanted):
-        if var in wanted:
-            recording.summaries[var] = summarize(value)
+    with between_ops(profiles=()):
+        for var, value in evaluate(recording.nodes, known, wanted):
+            if var in wanted and value.meta.device.holds_data:
+                recording.summaries[var] = summarize(value)
     recording.anomaly = next(_anomalies(recording), None)
     return len(recording.summaries) == len(wanted)
 

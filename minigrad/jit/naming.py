@@ -7,16 +7,18 @@ that only an op's code names gets that name after the op's: `attention.scores`. 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from minigrad.compiler.graph import Var
-from minigrad.compiler.trace import Trace, capture
 from minigrad.core import tape
 from minigrad.core.modes import Dispatched, Scope, Switch, is_users, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.jit.dry_run import DryRun
+from minigrad.jit.numbers import Site
+from minigrad.jit.watch import Watch
 
 _DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having
 OPS, LAYERS, USERS, MEMBERS, GIVEN = range(1, 6)  # whose name it is; a later one here replaces an earlier one
@@ -28,9 +30,9 @@ def variables(frame: FrameType) -> list[tuple[str, Any]]:
     return [(name, x) for name, x in (*frame.f_locals.items(), *mentioned) if str(name)[:1].isalpha()]
 
 
-class NamingTrace(Trace):
-    def __init__(self, bound: set[Hashable]) -> None:
-        super().__init__(bound)
+class NamingTrace(DryRun):
+    def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
+        super().__init__(varying, watch)
         self.observer = self
         self.modules: dict[int, Any] = {}  # by id: those that were called, or held in a variable
         self.module_names: dict[int, str] = {}
@@ -39,30 +41,41 @@ class NamingTrace(Trace):
         self._frames: dict[FrameType, tuple[int, str]] = {}  # where each was at the last look, and inside which op
         self._layers: dict[Scope, list[Var]] = {}  # the results of the ops that each module called itself
         self._made_in: dict[Var, str] = {}
-        self._values: dict[tape.Edge, Var] = {}
+        self._inputs_of: dict[tuple[int, int], Var] = {}  # by the time and output of a tape's edge
+        self.outside_vars: dict[Tensor, Var] = {}
         self._gradients: dict[Var, Var] = {}  # of which value?
 
-    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def touch(self, x: Tensor) -> None:
+        super().touch(x)
+        if x in self.found and x not in self.outside_vars:
+            self.outside_vars[x] = self.pending.var(x._cell.value)
+
+    def _primitive(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         self._look()
-        values = super().record(call, inputs)
+        values = super()._primitive(call, inputs)
         self._made_in.update((value.data, modes.within or "") for value in values)
         return values
 
+    def before_cut(self) -> None:
+        self._look()
+        self._frames = {frame: (-1, within) for frame, (_, within) in self._frames.items()}
+
     def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
         if modes.trace is self and modes.scope and modes.scope[-1].module and call.op.name != "cast":
-            self._layers.setdefault(modes.scope[-1], []).extend(value.data for value in outputs)
+            self._layers.setdefault(modes.scope[-1], []).extend(map(self.pending.var, outputs))
         if node is not None:
-            self._values.update((edge, x.data) for edge, x in zip(node.edges, inputs, strict=True) if edge)
+            pairs = zip(node.edges, inputs, strict=True)
+            self._inputs_of.update(((edge.node.time, edge.output), self.pending.var(x)) for edge, x in pairs if edge)
 
     def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
-        if edge in self._values:
-            self._gradients[total.data] = self._values[edge]
+        if (value := self._inputs_of.get((edge.node.time, edge.output))) is not None:
+            self._gradients[self.pending.var(total)] = value
 
     def _look(self) -> None:
         """Only at the frames that have moved on or ended since the last look, outermost first."""
         before, running = self._frames, []
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and frame.f_code is not capture.__code__:
+        while frame is not None and frame.f_code is not DryRun.call.__code__:
             if is_users(frame) or frame.f_globals["__name__"].startswith(_DESCRIPTIVE):
                 running.append(frame)
             frame = frame.f_back
@@ -78,8 +91,8 @@ class NamingTrace(Trace):
         """Take the user's names for tensors and modules. The first name that a thing gets stays."""
         for name, x in named:
             if issubclass(type(x), Tensor):
-                if isinstance(var := x._cell.value.data, Var):
-                    self.offer(var, name, USERS)
+                if x._maker is self.token:
+                    self.offer(self.var_of(x), name, USERS)
                 else:
                     self.outside_names.setdefault(x, name)
             elif hasattr(type(x), "named_modules") and hasattr(x, "_members"):
@@ -102,45 +115,43 @@ class NamingTrace(Trace):
                 self.offer(self.var_of(x), f"{within}.{name}".lstrip("."), OPS)
 
     def var_of(self, tensor: Tensor) -> Any:
-        """For a real tensor that the trace has not touched, this is None."""
-        data = self.twins.get(tensor, tensor)._cell.value.data
-        return data if isinstance(data, Var) else None
+        """For a tensor from outside that the trace has not touched, this is None."""
+        value = tensor._cell.value
+        return value.data if type(value.data) is Var else self.pending.inputs.get(value)
 
     def offer(self, var: Var, name: str, rank: int) -> None:
         if self.ranks.get(var, 0) < rank:
             var.name, self.ranks[var] = name, rank
 
-    def note_changes(self) -> None:
-        super().note_changes()
+    def finish(self, result: Any) -> None:
         self._look()
-        self._frames, self._values = {}, {}
+        self._frames = {}
+
+    def _end(self, *end: Any) -> None:
+        super()._end(*end)
+        self.give_names()
+
+    def give_names(self) -> None:
+        self._frames = {}
         with Switch(trace=None):
             members = self._member_names()
             self._name_layers()
-        for link in self.links.values():
-            if name := members.get(link.real) or self.outside_names.get(link.real):
-                self.offer(link.var, name, MEMBERS if link.real in members else USERS)
-        for view, _ in self.capture.views:
-            if view in self.outside_names:
-                self.offer(self.var_of(view), self.outside_names[view], USERS)
+        for x, var in self.outside_vars.items():
+            if name := members.get(x) or self.outside_names.get(x):
+                self.offer(var, name, MEMBERS if x in members else USERS)
         self._spread()
         for gradient, value in self._gradients.items():
             if self.ranks.get(value, 0) >= LAYERS:
                 self.offer(gradient, f"{value.name}.grad", LAYERS)
         self._spread()
 
-    def check_escapes(self) -> None:
-        self.modules, self.outside_names = {}, {}
-        super().check_escapes()
-
     def _member_names(self) -> dict[Tensor, str]:
         """The path of each parameter and buffer in use. It starts with its module's name only if there are several."""
         inner = {id(part) for module in self.modules.values() for part in module.modules() if part is not module}
-        used = {link.real for link in self.links.values()}
         found: dict[Tensor, tuple[int, str]] = {}
         for key, module in self.modules.items():
             for path, tensor in (*module.named_parameters(), *module.named_buffers()) if key not in inner else ():
-                if tensor in used and tensor not in found:
+                if tensor in self.outside_vars and tensor not in found:
                     found[tensor] = key, path
         prefixes = self.module_names if len({key for key, _ in found.values()}) > 1 else {}
         return {x: f"{prefixes[key]}.{path}" if key in prefixes else path for x, (key, path) in found.items()}
@@ -155,7 +166,7 @@ class NamingTrace(Trace):
 
     def _spread(self) -> None:
         """What simplifying or a mere change of shape makes of a value keeps its name."""
-        for node in reversed(self.capture.graph.nodes):
+        for node in reversed(self.pending.nodes):
             if node.only_reshapes or (node.op.expression == "{0}" and node.metas == [node.outputs[0].meta]):
                 same = node.operands
             else:

@@ -17,10 +17,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
-from minigrad.compiler.capture import Capture, State
-from minigrad.compiler.copies import Copy
 from minigrad.compiler.expr import Buffer, Call, Operand
-from minigrad.compiler.graph import Var
+from minigrad.compiler.graph import Capture, Var
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.compiler.schedule import schedule
 from minigrad.core import dtypes
@@ -29,8 +27,7 @@ from minigrad.core.execute import LESS_MEMORY, execute
 from minigrad.core.modes import Switch, modes
 from minigrad.core.profile import Row, count
 from minigrad.core.registry import OPS
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Home, Value
+from minigrad.core.value import Cell, Home, Value
 
 # Plans share state and scratch memory, so one runs at a time. A forked child starts with a free lock.
 lock = threading.RLock()
@@ -43,32 +40,33 @@ def _backend(device: Device) -> Backend:
 
 
 class Plan:
-    def __init__(self, capture: Capture) -> None:
-        self.capture = capture
+    """`cells` hold the capture's states. A run may bring others: their values then move into the plan's Homes."""
+
+    def __init__(self, capture: Capture, cells: Sequence[Cell]) -> None:
         scheduled = schedule(capture, _backend)
         used = {buffer.memory for launch in scheduled.launches for buffer in (*launch.reads, *launch.writes)}
 
         self._arrays: dict[Buffer, Any] = {}
-        self._homes: list[tuple[State, Home]] = []
+        self.homes: dict[Var, Home] = {}
+        self._read: list[tuple[int, Home]] = []
+        self._written: list[tuple[int, Home]] = []
         taken: set[Home] = set()
-        for state in capture.states:
+        for i, (state, cell) in enumerate(zip(capture.states, cells, strict=True)):
             if (buffer := scheduled.inputs[state.before]) in used:
-                home = state.cell.home  # other compiled functions may use it too
+                home = cell.home  # other plans may use it too
                 if home is None or home in taken or home.meta != buffer.meta:
                     home = Home(buffer.meta)
-                if state.cell.value.data is not home.array:
-                    home.take_in(state.cell)
                 taken.add(home)
-                self._homes.append((state, home))
-                self._arrays[buffer] = home.array
-        self._copies = [_Rounded(copy, scheduled.inputs[copy.before]) for copy in scheduled.copies]
+                (self._read if state.after is None else self._written).append((i, home))
+                self.homes[state.before], self._arrays[buffer] = home, home.array
+        numbers = {state: i for i, state in enumerate(capture.states)}
+        self._copies = [_Rounded(numbers[copy.state], scheduled.inputs[copy.before]) for copy in scheduled.copies]
         self._arrays.update((copy.buffer, copy.array) for copy in self._copies)
-        feeds = [(place, scheduled.inputs[var]) for var, place in capture.feeds.items()]
+        feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
         results = [x for x in dict.fromkeys(scheduled.results.values()) if x in used and x.constant is None]
-        self.homes = {state.before: home for state, home in self._homes}
-        self._housed = self._house({x.var: scheduled.results[x.var] for x in capture.outputs if x.housed}, {*results})
+        self._housed = self._house({var: scheduled.results[var] for var in capture.housed}, {*results})
         results = [x for x in results if x not in self._housed]
-        self._lent = [(place, x) for place, x in feeds if x in used and not _backend(x.meta.device).fixes_addresses]
+        self._lent = [(i, x) for i, x in feeds if x in used and not _backend(x.meta.device).fixes_addresses]
         self._fresh = [x for x in results if not _backend(x.meta.device).fixes_addresses]
         self._passing = {*self._fresh, *(buffer for _, buffer in self._lent)}  # they have arrays only during a run
         self._offsets, sizes = plan_arenas(scheduled, {*self._arrays, *self._passing})
@@ -76,10 +74,10 @@ class Plan:
         for buffer in used - self._passing:
             self._array(buffer)
 
-        self._feeds = [(place, self._array(x)) for place, x in feeds if x in used and x not in self._passing]
+        self._feeds = [(i, self._array(x)) for i, x in feeds if x in used and x not in self._passing]
         self._results = [
             (var, buffer, None if buffer in self._passing else self._array(buffer).reshape(var.meta.shape))
-            for var, buffer in scheduled.results.items()
+            for var, buffer in ((var, scheduled.results[var]) for var in capture.results)
         ]
         self._stages = self._build(scheduled.launches)
 
@@ -130,39 +128,40 @@ class Plan:
                 stages.append(functools.partial(_run_segment, next(built[device]), device, labels))
         return stages
 
-    def run(self, arguments: Sequence[Tensor]) -> Any:
-        return self.capture.finish(arguments, self.compute(arguments))
-
-    def compute(self, arguments: Sequence[Tensor]) -> dict[Var, Value]:
-        if modes.region is not None:
-            modes.region.uses([*arguments, *(x for state in self.capture.states for x, _ in state.handles)])
-        for place, array in self._feeds:
-            tensor = place.find(arguments)._now()
-            tensor.device.assign(array, tensor._cell.value.data)
-        lent = [(place.find(arguments)._now()._cell.value, buffer) for place, buffer in self._lent]
+    def run(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> list[Value]:
+        """Update the states, and give the results. The caller holds the lock."""
+        for value in (*feeds, *[cell.value for cell in cells]):
+            if type(value.data) is Var:  # left by a call that was interrupted, or that another thread is in
+                value.data.fill(value)
+        for i, array in self._feeds:
+            feeds[i].meta.device.assign(array, feeds[i].data)
         for copy in self._copies:
-            copy.refresh()
-        for state, home in self._homes:
-            if state.after is not None:
-                home.claim(state.cell)
-            elif state.cell.value.data is not home.array:
-                home.take_in(state.cell)
+            copy.refresh(cells[copy.state].value)
+        for i, home in self._written:
+            home.claim(cells[i])
+        for i, home in self._read:
+            if cells[i].value.data is not home.array:
+                home.take_in(cells[i])
         for home in self._housed.values():
             home.clear()
         try:
-            for value, buffer in lent:  # only now, since a claim moves any that lay in a Home
-                self._arrays[buffer] = value.meta.device.backend().contiguous(value.data)
+            for i, buffer in self._lent:  # only now, since a claim moves any that lay in a Home
+                self._arrays[buffer] = buffer.meta.device.backend().contiguous(feeds[i].data)
             for buffer in self._fresh:
                 self._arrays[buffer] = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
             for stage in self._stages:
                 stage()
-            values = {var: self._result(var, buffer, fixed) for var, buffer, fixed in self._results}
+            values = [*itertools.starmap(self._result, self._results)]
         finally:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
         for copy in self._copies:
-            copy.matches = weakref.ref(copy.state.cell.value)
+            copy.matches = weakref.ref(cells[copy.state].value)
         return values
+
+    def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        """The results, and what a backward pass will need."""
+        return self.run(cells, feeds), []
 
     def _result(self, var: Var, buffer: Buffer, fixed: Any) -> Value:
         if (home := self._housed.get(buffer)) is not None:
@@ -174,14 +173,14 @@ class Plan:
 class _Rounded:
     """The memory of a Copy. The step keeps it up to date; after anyone else's write it is made again."""
 
-    def __init__(self, copy: Copy, buffer: Buffer) -> None:
-        self.state, self.buffer = copy.state, buffer
+    def __init__(self, state: int, buffer: Buffer) -> None:
+        self.state, self.buffer = state, buffer
         self.array = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
         self.matches: weakref.ref[Value] | None = None
 
-    def refresh(self) -> None:
-        value, meta = self.state.cell.value, self.buffer.meta
+    def refresh(self, value: Value) -> None:
         if self.matches is None or self.matches() is not value:
+            meta = self.buffer.meta
             attrs = {"dtype": meta.dtype}
             (made,) = execute(
                 OPS["cast"], meta.device.find_kernel("cast", [value.meta], attrs), [value], attrs, (meta,)

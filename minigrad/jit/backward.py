@@ -1,8 +1,8 @@
 """The backward pass of a compiled function whose caller calls `backward()`.
 
-When a trace ends with results that are still on the tape, it goes on: it walks that tape with a made-up gradient for
-each of them. The nodes that this adds are cut off as a second graph. What they read of the first is *saved*, unless
-it is a view or cheap to compute again.
+When a call ends with tensors that are still on the tape, the trace goes on: it walks that tape with a made-up
+gradient for each of them. The nodes that this adds are cut off as a second graph. What they read of the first is
+*saved*, unless it is a view or cheap to compute again.
 
 Which results do get a gradient is known only later. So each gradient is marked with the results that it comes from,
 and `Backward.capture` leaves out those that come from none that got one.
@@ -15,14 +15,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from minigrad.compiler import pytree
-from minigrad.compiler.capture import Capture, Output, Place, State
-from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.graph import Capture, Graph, Node, Origin, State, Var
 from minigrad.compiler.simplify import share_subexpressions
 from minigrad.core import tape
 from minigrad.core.modes import Dispatched, Observer, user_line
 from minigrad.core.registry import OPS
-from minigrad.core.value import Cell, Value
+from minigrad.core.value import Value
 
 _CHEAP = ("elementwise", "view", "fill", "index", "constant")
 
@@ -56,25 +54,16 @@ class Flow:
         if self.observer is not None:
             self.observer.sent(node, edge, gradient, total)
 
-    def backward(
-        self, seeds: list[Var], nodes: list[Node], results: list[tape.Edge], sources: list[tape.Edge]
-    ) -> Backward:
-        downstream = [self.totals[x].results - {i} if x in self.totals else frozenset() for i, x in enumerate(results)]
-        return Backward(seeds, nodes, [*map(self.totals.get, sources)], self.parts, self.sums, downstream)
-
 
 @dataclass(eq=False)
 class Backward:
     seeds: list[Var]  # the gradient of each result
     nodes: list[Node]
-    gradients: list[Gradient | None]  # for each of the capture's sources
+    gradients: list[Gradient | None]  # for each place where the tape leaves the call
     parts: list[Gradient]
     sums: list[tuple[Var, Gradient, Gradient]]
-    downstream: list[frozenset[int]]  # for each result, those that were computed from it
-    failures: dict[int, str] = field(default_factory=dict)  # why a result cannot be differentiated
     eager_launches: dict[int, int] = field(default_factory=dict)
-    #: Before a run, each is pointed at what that call's forward saved.
-    saved: list[State] = field(default_factory=list)
+    saved: list[Var] = field(default_factory=list)  # inputs and outputs of the forward
     _again: list[Node] = field(default_factory=list)  # of the forward
     _renamed: dict[Var, Var] = field(default_factory=dict)  # equal values of the forward are saved once
 
@@ -112,12 +101,12 @@ class Backward:
 
         self._again = _needed(again, graph.outputs)
         used = {*graph.outputs, *(var for node in self._again for var in node.operands)}
-        self.saved = [State(Cell(Value(None, var.meta)), var) for var in (*graph.inputs, *kept) if var in used]
-        forward.saved = [Output(var, housed=True) for var in kept]
-        forward.graph.outputs.extend(kept)
+        self.saved = [var for var in (*graph.inputs, *kept) if var in used]
+        for listed in (forward.results, forward.housed, forward.graph.outputs):
+            listed.extend(kept)
 
-    def capture(self, given: Sequence[int], needs: Sequence[bool]) -> Capture:
-        """A function from the gradients of the `given` results to a gradient or None for each source."""
+    def capture(self, given: Sequence[int], needs: Sequence[bool]) -> tuple[Capture, list[int]]:
+        """A function from the gradients of the `given` results to those of some sources, and which these are."""
         present, renamed, zeros = frozenset(given), dict(self._renamed), []
         own = {*self.seeds, *(var for node in self.nodes for var in node.outputs)}
         for var, origins in self.parts:  # only an op with several outputs can still read these
@@ -132,19 +121,13 @@ class Backward:
         def new(items: Iterable[Any]) -> tuple[Any, ...]:
             return tuple(renamed.get(x, x) if type(x) is Var else x for x in items)
 
-        results = [
-            Output(renamed.get(each.var, each.var), housed=True) if needed and each and each.results & present else None
-            for each, needed in zip(self.gradients, needs, strict=True)
-        ]
-        outputs = [x.var for x in results if x]
+        found = {i: each.var for i, each in enumerate(self.gradients) if needs[i] and each and each.results & present}
+        outputs = [*new(found.values())]
         own_nodes = [node._replace(inputs=new(node.inputs)) for node in self.nodes]
         nodes = _when_needed(self._again, _needed([*zeros, *own_nodes], outputs), outputs)
-        feeds = {self.seeds[result]: Place(argument=i) for i, result in enumerate(given)}
-        captured = Capture(Graph([*feeds, *(x.before for x in self.saved)], nodes, outputs), feeds, self.saved)
-        captured.results = [x for x in results if x]
-        captured.result_tree = pytree.list_with_gaps([x is not None for x in results])
-        captured.eager_launches = self.eager_launches
-        return captured
+        feeds, states = [self.seeds[result] for result in given], [*map(State, self.saved)]
+        graph = Graph([*feeds, *self.saved], nodes, outputs)
+        return Capture(graph, feeds, states, outputs, outputs, self.eager_launches), [*found]
 
 
 def _needed(nodes: list[Node], outputs: Collection[Var]) -> list[Node]:

@@ -1,0 +1,131 @@
+"""What a call may use and still be replayed. Anything that is not listed here makes it re-run.
+
+Python code needs no list, because it can be watched as it runs. Code in C cannot, so only what is known to depend on
+nothing but its arguments is allowed. A gap in these lists costs time, and never gives a wrong result.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import re
+import sys
+import types
+import typing
+from typing import Any, Literal
+
+import numpy as np
+
+from minigrad.core.device import Device
+from minigrad.core.dtypes import DType
+from minigrad.core.kernels import Kernel
+from minigrad.core.meta import Meta, Size
+from minigrad.core.modes import Source
+from minigrad.core.registry import Op
+
+#: Values that are compared by what they hold.
+PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])
+CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque)
+#: Objects that never change.
+_FIXED = (
+    *(np.number, np.bool_, np.dtype, re.Pattern, types.CodeType, types.GenericAlias, types.UnionType),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, type(Meta.shape)),
+    *(DType, Device, Kernel, Meta, Op, Source),
+)
+#: The C classes that an object, or a class that is called, may be built on.
+_CLASSES = frozenset([
+    *PLAIN, *CONTAINERS, collections.OrderedDict, collections.defaultdict, object, type, slice, super,
+    types.ModuleType, types.SimpleNamespace, typing.Generic,
+])  # fmt: skip
+#: And those that may be called, though an instance from before the call has a state that cannot be seen.
+_CALLABLE_CLASSES = frozenset([
+    enumerate, filter, map, reversed, zip, functools.partial, property, staticmethod, classmethod, np.ndarray,
+    types.FunctionType, types.MethodType, *(x for x in vars(itertools).values() if isinstance(x, type)),
+])  # fmt: skip
+_PURE_MODULES = frozenset(["math", "cmath", "_operator", "_bisect", "_heapq", "_abc"])
+_PURE_BUILTINS = frozenset(
+    "abs all any ascii bin callable chr delattr divmod format getattr hasattr hex isinstance issubclass iter len max "  # noqa: SIM905
+    "min next oct ord pow reduce repr round setattr sorted sum vars __new__".split()
+)
+PURE_NUMPY = [
+    getattr(np, name)
+    for name in "arange array asarray clip concatenate cumsum eye full linspace max mean min ones prod stack sum tril "  # noqa: SIM905
+    "triu where zeros".split()
+]
+
+#: With one of these names, code can read attributes that it does not name.
+READS_ANY_ATTRIBUTE = frozenset(
+    "getattr hasattr setattr delattr vars format format_map __dict__ __getattribute__ __setattr__".split()  # noqa: SIM905
+)
+_SAFE_DUNDERS = frozenset(
+    f"__{name}__"
+    for name in "class name qualname init post_init new call getattr getattribute setattr delattr dict getitem setitem "  # noqa: SIM905
+    "delitem contains len iter next enter exit eq hash get set missing doc module".split()
+)
+#: Attributes that lead from an allowed object to something that is not watched.
+_ESCAPES = frozenset(
+    "grad_fn xp free_bytes allocated synchronize tofile dump ctypes gi_frame tb_frame cr_frame mro".split()  # noqa: SIM905
+)
+
+Trust = Literal["engine", "surface", "foreign", "user"]
+_SURFACE = ("nn", "optim", "amp", "functions", "linalg", "autograd", "utils.checkpoint")
+_SURFACE += ("core.function", "ops.random", "ops.collective")
+_ENGINE = ("core", "ops", "compiler", "jit", "devices")
+_FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backends", "cuda"}
+
+
+@functools.cache
+def trust_in(module: str) -> Trust:
+    """How closely a module's code is watched.
+
+    The *engine* depends only on tensors and modes. The *surface* of minigrad also reads attributes, but does nothing
+    else that matters. *Foreign* code, such as the standard library, is watched unless one of those two calls it.
+    """
+    package, _, rest = module.partition(".")
+    if package != "minigrad":
+        return "foreign" if package in _FOREIGN or package.startswith("namedtuple_") else "user"
+    if "scheduler" in rest:
+        return "user"
+    if f"{rest}.".startswith(tuple(f"{part}." for part in _SURFACE)):
+        return "surface"
+    return "engine" if rest.partition(".")[0] in _ENGINE else "user"
+
+
+def is_fixed(x: Any) -> bool:
+    return type(x) in PLAIN or type(x) is object or issubclass(type(x), _FIXED)
+
+
+def is_safe_name(name: str) -> bool:
+    return name in _SAFE_DUNDERS if name.startswith("__") and name.endswith("__") else name not in _ESCAPES
+
+
+def is_pure(function: Any) -> bool:
+    """Of a function in C that is no method of an object."""
+    if type(function) is np.ufunc:
+        return "vectorized" not in function.__name__  # which np.frompyfunc adds
+    if type(function) is types.BuiltinFunctionType:
+        module = function.__module__ or "builtins"
+        if module in _PURE_MODULES or (module in ("builtins", "_functools") and function.__name__ in _PURE_BUILTINS):
+            return True
+    if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType):
+        return function.__objclass__ in _CLASSES and is_safe_name(function.__name__)
+    return any(function is each for each in PURE_NUMPY)
+
+
+def is_written_in_python(cls: type) -> bool:
+    if cls.__flags__ & 1 << 8:  # Py_TPFLAGS_IMMUTABLETYPE
+        return False
+    members = vars(cls).values()
+    in_c = (types.MethodDescriptorType, types.WrapperDescriptorType)
+    has_c_method = any(type(x) in in_c and x.__objclass__ is cls for x in members)
+    return not has_c_method and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType
+
+
+def is_transparent(cls: type) -> bool:
+    """Is all the state of its instances in their attributes and items?"""
+    return all(base in _CLASSES or is_written_in_python(base) for base in cls.__mro__)
+
+
+def may_call(cls: type) -> bool:
+    return cls in _CALLABLE_CLASSES or issubclass(cls, (BaseException, np.generic, *_FIXED)) or is_transparent(cls)

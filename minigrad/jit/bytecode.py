@@ -1,0 +1,57 @@
+"""What each line of a function can look up, read from its bytecode."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections import defaultdict
+from types import CodeType
+from typing import Literal, NamedTuple
+
+BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
+_KINDS: dict[str, Literal["global", "attribute", "import"]] = {
+    **dict.fromkeys(("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"), "global"),
+    **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR"), "attribute"),
+    "IMPORT_FROM": "attribute",
+}
+_HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
+
+
+class Use(NamedTuple):
+    """A variable of an enclosing function counts as an attribute. "any" is an attribute whose name is computed."""
+
+    kind: Literal["global", "attribute", "import", "builtin", "any", "unknown"]
+    name: str
+
+
+@functools.lru_cache(4096)
+def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
+    found: dict[int | None, list[Use]] = defaultdict(list)
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    for i, each in enumerate(instructions):
+        uses = found[each.positions.lineno if each.positions else None]
+        if each.opname == "LOAD_GLOBAL" and each.argval in BY_NAME and (name := _constant_name(instructions[i + 1 :])):
+            uses += Use("attribute", name), Use("builtin", each.argval)
+        elif each.opname == "IMPORT_NAME" and instructions[i - 2].argval == 0:  # not a relative one
+            uses += Use("import", each.argval), *(Use("attribute", part) for part in each.argval.split(".")[1:])
+        elif each.opcode in _HAS_NAME:
+            uses.append(Use(_KINDS[each.opname], each.argval) if each.opname in _KINDS else Use("unknown", each.argval))
+        elif each.opcode in _HAS_CELL and each.argval in code.co_freevars:
+            uses.append(Use("attribute", each.argval))
+        elif each.opname == "MATCH_CLASS":
+            uses.append(Use("any", "match"))
+        elif each.opname == "LOAD_BUILD_CLASS":
+            uses.append(Use("unknown", "class"))
+    return dict(found)
+
+
+def _constant_name(following: list[dis.Instruction]) -> str:
+    """The "w" of `getattr(self.config, "w", 1.0)`, given what follows `getattr`. Nothing for any harder case."""
+    if not following[0].opname.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")):
+        return ""
+    at = next(i for i, each in enumerate(following) if i and each.opname != "LOAD_ATTR")
+    name, rest = following[at], following[at + 1 : at + 3]
+    if isinstance(following[0].argval, tuple) or name.opname != "LOAD_CONST" or not isinstance(name.argval, str):
+        return ""
+    has_default = rest[0].opname.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_SMALL_INT"))
+    return name.argval if rest[has_default].opname in ("PRECALL", "CALL") else ""

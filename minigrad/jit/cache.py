@@ -1,0 +1,207 @@
+"""A compiled function's plans, and the rule by which a kind of call earns one.
+
+Building a plan takes as long as dozens of calls. A new sequence of ops gets one at once, since a program has few of
+those. But it may have no end of shapes. So a call that differs from an earlier one only in its shapes runs op by op
+until it has come back often enough. The rule counts calls and reads no clock, so a program rounds alike in every run.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from minigrad.compiler.backend import Backend
+from minigrad.compiler.graph import Graph, Node, Var, fingerprint
+from minigrad.core.modes import modes
+from minigrad.core.tensor import Tensor
+from minigrad.core.text import place
+from minigrad.jit import numbers
+from minigrad.jit.compiled_autograd import TapedPlan
+from minigrad.jit.opening import opened
+from minigrad.jit.pending import Block, Closed
+from minigrad.jit.plan import Plan
+from minigrad.jit.tapes import attrs_key
+from minigrad.jit.trace import Piece
+
+MAX_PLANS = 16
+AT_ONCE = 8  # how many new sequences of ops get a plan without earning it
+OFTEN, VERY_OFTEN = 8, 128
+REMEMBERED = 1024  # kinds that are being counted
+
+
+def remember(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> None:
+    """Put it last in the table, and drop the first if there are too many."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]
+
+
+@dataclass(eq=False)
+class Entry:
+    plan: Plan
+    nodes: list[Node]
+    settings: list[tuple[Backend, Hashable]]
+    owner: Callable[[], Tensor | None]  # the first weight that it was run with, while that lives
+    used: int  # at which call it last ran; -1 once it has been dropped
+
+    def applies(self) -> bool:
+        return self.used >= 0 and all(backend.settings() == then for backend, then in self.settings)
+
+
+class Cache:
+    def __init__(self, every_shape: bool) -> None:
+        self.calls, self.builds, self.reasons = 0, 0, deque[str](maxlen=4 * MAX_PLANS)
+        self.varying: frozenset[numbers.Site] = frozenset()
+        self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}
+        self._every_shape, self._earned = every_shape, 0
+        self._entries: dict[Hashable, list[Entry]] = {}
+        self._forms: dict[Hashable, list[Node]] = {}  # for each sequence of ops, the last piece that had no plan
+        self._counts: dict[int, tuple[int, int]] = {}  # by a kind's hash: the first call that had it, and how many
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entries in self._entries.values() for entry in entries]
+
+    def built(self, why: str) -> None:
+        self.builds += 1
+        self.reasons.append(why)
+
+    def earns(self, kind: Hashable) -> bool:
+        """Count a call of this kind. Has it come often, and does it make up a fair share of the calls?"""
+        first, count = self._counts.get(hash(kind), (self.calls, 0))
+        remember(self._counts, hash(kind), (first, count := count + 1), REMEMBERED)
+        needed = min(OFTEN << self._earned // 4, VERY_OFTEN)  # each plan makes the next dearer
+        if not self._every_shape and (count < needed or (count < VERY_OFTEN and 16 * count < self.calls - first)):
+            return False
+        del self._counts[hash(kind)]
+        if len(entries := self.entries) >= MAX_PLANS and min(entry.used for entry in entries) >= first:
+            return False  # every plan has been used meanwhile, and one that made room would only be built again
+        self._earned += 1
+        return True
+
+    def entry_for(self, piece: Piece, owner: Tensor | None, has_earned: bool) -> Entry | str:
+        """The piece's plan, built if need be, or why it has none."""
+        key = _key(piece)
+        known = [entry for entry in self._entries.get(key, ()) if entry.applies()]
+        entry = next((x for x in known if x.owner() is owner), None) or next((x for x in known if not x.owner()), None)
+        if entry is None and known:  # other weights live in its memory, and would have to move out at each call
+            has_room = len(self.entries) < MAX_PLANS
+            if not (has_room and (len(self.entries) < AT_ONCE or self.earns((key, id(owner))))):
+                entry = known[0]
+        elif entry is None and (why := self._why_not(piece, key, has_earned)):
+            return why
+        entry = entry or self._build(piece, key, bool(known))
+        entry.used, entry.owner = self.calls, weakref.ref(owner) if owner is not None else _nobody
+        return entry
+
+    def _why_not(self, piece: Piece, key: Hashable, has_earned: bool) -> str:
+        devices = {var.meta.device for var in (*piece.feeds, *piece.cells, *(x.outputs[0] for x in piece.nodes))}
+        if lacking := [device for device in devices if device.backend() is None]:
+            return f"the {lacking[0]} device builds no plans"
+        last = self._forms.get(form := _form(piece))
+        remember(self._forms, form, piece.nodes, 4 * MAX_PLANS)
+        if last is not None and (sites := numbers.changed_sites(last, piece.nodes) - self.varying):
+            self.varying |= sites
+            return f"a number at {place(min(sites)[0])} has changed; from now on it is an argument of its kernel"
+        if has_earned or (last is None and len(self.entries) < AT_ONCE) or self.earns(key):
+            return ""
+        return f"this kind of call has not come often enough to earn a plan ({self._news(piece)})"
+
+    def _build(self, piece: Piece, key: Hashable, for_other_weights: bool) -> Entry:
+        why = "the same ops on other weights" if for_other_weights else self._news(piece)
+        if len(entries := self.entries) >= MAX_PLANS:
+            min(entries, key=lambda entry: entry.used).used = -1
+            kept = {kind: [entry for entry in listed if entry.used >= 0] for kind, listed in self._entries.items()}
+            self._entries = {kind: listed for kind, listed in kept.items() if listed}
+        (capture, backward), cells = opened(piece), [*piece.cells.values()]
+        if backward is not None and piece.tape is not None:
+            plan: Plan = TapedPlan(capture, cells, backward, piece.tape, _Notes(self).built)
+        else:
+            plan = Plan(capture, cells)
+        variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
+        backends = [device.backend() for device in {var.meta.device for var in variables}]
+        entry = Entry(plan, piece.nodes, [(x, x.settings()) for x in backends], _nobody, self.calls)
+        self._entries.setdefault(key, []).append(entry)
+        self.built(why)
+        return entry
+
+    def _news(self, piece: Piece) -> str:
+        """How the piece differs from the plan that is most like it."""
+        if not (entries := self.entries):
+            return "the first call"
+        return max((_difference(entry.nodes, piece.nodes) for entry in entries), key=lambda found: found[0])[1]
+
+
+class _Notes:
+    """Lets a plan on the tape count its backward plans, without keeping the cache and all its memory alive."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = weakref.ref(cache)
+
+    def built(self, why: str) -> None:
+        if (cache := self._cache()) is not None:
+            cache.built(why)
+
+
+def _nobody() -> None:
+    return None
+
+
+def _node_key(node: Node) -> Hashable:
+    inputs = [x.number if type(x) is Var else x if x is None else fingerprint(x) for x in node.inputs]
+    if type(node) is Closed:
+        return node.op, node.kernel, *inputs, *attrs_key(node.attrs)
+    if type(node) is Block:
+        return id(node.attrs["body"]), *inputs  # the plan's nodes keep the body, and so its id, alive
+    return node.op, node.kernel, *inputs, fingerprint(node.attrs), *[x.meta for x in node.outputs]
+
+
+def _key(piece: Piece) -> Hashable:
+    """Equal for two pieces that one plan can compute."""
+    is_housed = piece.housed or piece.tape is not None  # another thread could be reading the results of the last run
+    return (
+        tuple(map(_node_key, piece.nodes)),
+        tuple([(var.number, var.meta) for var in piece.feeds]),
+        tuple([(var.number, var.meta) for var in piece.cells]),
+        tuple([(old.number, new.number) for old, new in piece.written.items()]),
+        tuple([var.number for var in piece.results]),
+        piece.tape and piece.tape.key(lambda var: var.number),
+        (is_housed and threading.get_ident(), modes.kernel_generation, modes.disabled),
+    )
+
+
+def _form(piece: Piece) -> Hashable:
+    """The key without its sizes and numbers."""
+    inputs = tuple((var.meta.ndim, *var.meta[1:]) for var in (*piece.feeds, *piece.cells))
+    ops = tuple((node.op, node.outputs[0].meta.dtype) for node in piece.nodes)
+    counts = len(piece.feeds), len(piece.written), len(piece.results), piece.tape and len(piece.tape.nodes)
+    backends = tuple(device.backend().settings() for device in dict.fromkeys(device for _, _, device in inputs))
+    return inputs, ops, counts, backends, threading.get_ident(), modes.kernel_generation, modes.disabled
+
+
+def _difference(old: list[Node], new: list[Node]) -> tuple[int, str]:
+    """How many nodes two lists have in common, and what comes then."""
+    for i, (a, b) in enumerate(zip(old, new, strict=False)):
+        at, name = place(b.origin.source), b.origin.name
+        before, now = ([str(x) for x in node.metas if x is not None] for node in (a, b))
+        if a.op is not b.op:
+            return i, f"{at} calls {name}" + (
+                f" in place of {a.origin.name}" if a.origin.name != name else " otherwise"
+            )
+        if len(a.operands) < len(b.operands) and len(a.inputs) == len(b.inputs):
+            return i, f"a number in {name} at {at} changes, and is now an argument of its kernel"
+        if before != now and type(b) is not Block:
+            return i, f"{name} at {at} gets {', '.join(now)} in place of {', '.join(before)}"
+        if type(b) is not Block and fingerprint(a.attrs) != fingerprint(b.attrs):
+            key = next((key for key, x in b.attrs.items() if fingerprint(a.attrs.get(key)) != fingerprint(x)), "")
+            return i, f"{name} at {at} has another {key or 'setting'}"
+    if len(old) < len(new):
+        return len(old), f"it goes on to call {new[len(old)].origin.name} at {place(new[len(old)].origin.source)}"
+    if len(new) < len(old):
+        return len(new), f"it ends before {old[len(new)].origin.name} at {place(old[len(new)].origin.source)}"
+    return len(new), "the same ops, but other tensors are kept or want a gradient, or the thread or kernels differ"

@@ -1,0 +1,260 @@
+"""What `mg.compile` returns. At each call it chooses to replay, to re-run, or to leave the function as it is."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import types
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from minigrad.compiler.explain import Report
+from minigrad.core.modes import Switch, modes
+from minigrad.core.tape import Node, Region
+from minigrad.jit import plan
+from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry, remember
+from minigrad.jit.ending import Leftovers
+from minigrad.jit.naming import NamingTrace
+from minigrad.jit.proof import is_first_use, recipe_for
+from minigrad.jit.replay import Replay, words_for
+from minigrad.jit.run import Run
+from minigrad.jit.signature import Signature
+from minigrad.jit.trace import Piece
+from minigrad.jit.watch import Watch
+
+MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each
+LONGEST_UNWATCHED = 64  # calls in a row
+
+# The calls of one function take turns. A forked child starts with free locks.
+_locks: weakref.WeakKeyDictionary[Compiled, Any] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_locks.clear)
+
+
+class Compiled:
+    """A compiled function."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(
+        self, function: Callable[..., Any], check: bool = False, fullgraph: bool = False, dynamic: bool | None = None
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._check, self._fullgraph, self._dynamic = check, fullgraph, dynamic
+        self._cache = Cache(every_shape=dynamic is False)
+        self._replays: dict[Hashable, list[Replay]] = {}
+        self._admitted: dict[Hashable, None] = {}  # the shapes of arguments that are traced, and their ranks
+        self._in_vain = 0  # how many calls have been watched since that last led to a replay
+        self._unwatched = 0  # how many more are not
+        self._unplanned = 0  # how many calls in a row have run mostly op by op
+        self._counts: Counter[str] = Counter()
+        self._causes: dict[str, str] = {}  # the latest for each way that a call can go
+        self._obstacle: Any = None  # to the last replay that was tried
+        self._refusal = ""  # of the last watch
+
+    @property
+    def compilations(self) -> int:
+        """How many plans were built for it, forward and backward."""
+        return self._cache.builds
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if modes.trace is not None or modes.observer is not None:  # an outer trace or an observer must see each op
+            return self.__wrapped__(*args, **kwargs)
+        call = Signature(args, kwargs)
+        with _locks.get(self) or _locks.setdefault(self, threading.RLock()):
+            self._cache.calls += 1
+            if modes.region is not None:
+                return self._call_in_checkpoint(modes.region, call, args, kwargs)
+            with plan.lock:
+                if found := self._replay_for(call):
+                    return self._replay(*found)
+            if (has_earned := self._admits(call)) is not None:
+                return self._rerun(call, args, kwargs, has_earned)
+        return self.__wrapped__(*args, **kwargs)
+
+    # Replaying
+
+    def _replay_for(self, call: Signature) -> tuple[Replay, list[Any]] | None:
+        self._obstacle = None
+        for replay in (replays := self._replays.get(call.key, [])):
+            if (obstacle := replay.obstacle(call, tensors := replay.tensors(call))) is None:
+                return replay, tensors
+            self._obstacle = self._obstacle or words_for(obstacle)
+        replays[:] = [replay for replay in replays if not replay.is_obsolete]
+        return None
+
+    def _replay(self, replay: Replay, tensors: list[Any]) -> Any:
+        if not replay.runs:
+            self._in_vain = self._unwatched = 0
+        replay.entry.used = self._cache.calls
+        self._counts["replayed"] += 1
+        return replay.run(tensors)
+
+    # Re-running
+
+    def _admits(self, call: Signature) -> bool | None:
+        """None if the call is not even worth tracing. Otherwise, whether its shapes have just earned a plan."""
+        kind, sizes = call.without_sizes(), call.sizes()
+        has_earned = kind in self._admitted and (kind, sizes) not in self._admitted
+        if has_earned and not self._cache.earns((kind, sizes)):
+            return self._note("ran op by op", _new_shapes(call))
+        if not has_earned and self._unplanned >= 2 * OFTEN and self._unplanned % OFTEN:  # try only now and then
+            self._unplanned += 1
+            return self._note("ran op by op", "")
+        for key in (kind, (kind, sizes)):
+            remember(self._admitted, key, None, REMEMBERED)
+        return has_earned
+
+    def _note(self, way: str, cause: str) -> None:
+        self._counts[way] += 1
+        self._causes[way] = cause or self._causes.get(way, "")
+
+    def _watch(self, call: Signature, thorough: bool = False) -> Watch:
+        function = self.__wrapped__
+        name = getattr(function, "__name__", type(function).__name__)
+        return Watch([(name, function), *((type(x).__name__, x) for x in call.objects)], thorough)
+
+    def _rerun(self, call: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], has_earned: bool) -> Any:
+        """Watching slows a call down. So the longer it has been in vain, the more rarely it is tried."""
+        watch, obstacle = None, self._obstacle
+        if self._unwatched and not has_earned:
+            self._unwatched -= 1
+        elif not self._check:
+            watch, self._in_vain = self._watch(call), self._in_vain + 1
+            self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
+        run = Run(self._cache, watch, self._fullgraph, has_earned)
+        run.arguments = call.tensors
+
+        def ended(result: Any, piece: Piece, entry: Entry, left: Leftovers) -> None:
+            with Switch(trace=None):
+                if (
+                    watch
+                    and not watch.refusal
+                    and (recipe := recipe_for(run, call, (args, kwargs), result, piece, left))
+                ):
+                    self._keep(call, Replay(recipe, entry, watch, call))
+
+        result = run.call(lambda: self.__wrapped__(*args, **kwargs), ended)
+        self._refusal = watch.refusal if watch else self._refusal
+        self._unplanned = self._unplanned + 1 if run.unplanned > run.planned else 0
+        if run.unplanned > run.planned:
+            self._note("ran op by op", run.why_unplanned)
+        elif run.paused:
+            self._note("paused", f"{run.paused} needs a tensor's data")
+        else:
+            self._note("re-ran", "check=True" if self._check else self._refusal or obstacle or _NEW_KIND)
+        return result
+
+    def _keep(self, call: Signature, replay: Replay) -> None:
+        self._replays = {
+            key: kept
+            for key, replays in self._replays.items()
+            if (kept := [each for each in replays if each.entry.used >= 0])
+        }
+        remember(self._replays, call.key, [replay, *self._replays.get(call.key, ())][:MAX_VARIANTS], MAX_REPLAYS)
+
+    def _call_in_checkpoint(self, region: Region, call: Signature, args: Any, kwargs: Any) -> Any:
+        """A checkpoint runs the call twice, and both runs must put the same nodes on the tape."""
+
+        def choose() -> Replay | bool:
+            with plan.lock:
+                found = self._replay_for(call)
+            return found[0] if found else not (self._check or self._unwatched) and self._admits(call) is not None
+
+        way, is_first = region.decide(choose)
+        if isinstance(way, Replay):
+            with plan.lock:
+                return self._replay(way, way.tensors(call))
+        if not way:
+            return self.__wrapped__(*args, **kwargs)
+        with Switch(region=_KeepsAll(region)):  # the call that leads to a replay
+            return self._rerun(call, args, kwargs, True) if is_first else self.__wrapped__(*args, **kwargs)
+
+    # Reports
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        """How a call with these arguments would go, what it would launch, and why.
+
+        No plan is built or run. The function's Python does run, and what it does to tensors and variables is undone.
+        """
+        call, watches = Signature(args, kwargs), []
+        try:
+            for _ in range(2):  # the first call may set something up, as an optimizer does its state
+                watches.append(watch := self._watch(call, thorough=True))
+                trace, could_repeat = self._dry_run(call, args, kwargs, watch)
+                if not (could_repeat and watch.refusal and (changes := watch.changes())):
+                    break
+                if not all(map(is_first_use, changes)):
+                    break
+        finally:
+            for watch in reversed(watches):
+                watch.undo("user", "library")
+        outline = trace.outline
+        outline.mode, outline.why = self._verdict(call, trace.pauses, watches[-1].refusal)
+        outline.plans = [*self._cache.reasons]
+        for way, count in self._counts.most_common():
+            outline.history.append(
+                f"{count:,} {way}" + (f". The last: {self._causes[way]}" if way != "replayed" else "")
+            )
+        return Report(outline)
+
+    def _dry_run(self, call: Signature, args: Any, kwargs: Any, watch: Watch) -> tuple[NamingTrace, bool]:
+        """The trace, and whether all that the function did can be undone."""
+        trace, is_watched = NamingTrace(self._cache.varying, watch), []
+        trace.arguments = call.tensors
+        for container in call.containers:
+            watch.also_undo(container)
+
+        def ended(*end: Any) -> None:
+            is_watched.append(not watch.refusal)
+            recipe_for(trace, call, (args, kwargs), *end)
+
+        trace.call(lambda: self.__wrapped__(*args, **kwargs), ended)
+        return trace, any(is_watched)
+
+    def _verdict(self, call: Signature, pauses: list[str], refusal: str) -> tuple[str, list[str]]:
+        kind, sizes = call.without_sizes(), call.sizes()
+        if kind in self._admitted and (kind, sizes) not in self._admitted and self._dynamic is not False:
+            return "eager", [_new_shapes(call)]
+        if self._unplanned > 1:
+            return "eager", [self._causes["ran op by op"]]
+        if pauses:
+            return "pause", [f"{why} ({count} times)" if count > 1 else why for why, count in Counter(pauses).items()]
+        last = self._obstacle
+        with plan.lock:
+            found = self._replay_for(call)
+        obstacle, self._obstacle = self._obstacle, last
+        if self._check or (refusal and not found):
+            return "re-run", [refusal or "check=True"]
+        return ("re-run", [obstacle]) if obstacle and not found else ("replay", [])
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts without plans, because they hold this one's addresses."""
+        return Compiled, (self.__wrapped__, self._check, self._fullgraph, self._dynamic)
+
+
+_NEW_KIND = "it was the first call with such arguments"
+
+
+def _new_shapes(call: Signature) -> str:
+    shapes = ", ".join(str(x.meta) for x in call.tensors[:4])
+    return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"
+
+
+class _KeepsAll:
+    """Stands in for a checkpoint, and lets the tape keep what it saves."""
+
+    def __init__(self, region: Region) -> None:
+        self.decide, self._region = region.decide, region
+
+    def uses(self, inputs: Sequence[Any]) -> None:
+        self._region.uses(inputs)
+
+    def takes(self, node: Node) -> None:
+        pass

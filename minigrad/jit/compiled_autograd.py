@@ -1,0 +1,142 @@
+"""A compiled call on the caller's tape is one Node.
+
+Mostly its backward is traced together with its forward, and is a second plan. A steady loop copies nothing between
+the two: the forward writes what it saves into Homes, and the backward reads it there, as it does the weights. If
+another forward comes first, or a weight is written, the Home moves the old Value to a copy, as it always does. So
+every call is differentiated at its own values.
+
+That will not do if the backward runs Python of the user's, such as a hook, which must run when `backward()` is called
+and not before. Then the Node keeps the call's own tape, and walks it under a trace when its turn comes.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minigrad.compiler.graph import Capture
+from minigrad.core import autograd
+from minigrad.core.modes import CompileError, modes
+from minigrad.core.tape import CustomNode, Edge, label
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Value
+from minigrad.jit import plan
+from minigrad.jit.backward import Backward
+from minigrad.jit.pending import between_ops
+from minigrad.jit.plan import Plan
+from minigrad.jit.tapes import Tape
+
+MAX_BACKWARD_PLANS = 16
+
+
+class TapedPlan(Plan):
+    """A forward plan, and a backward plan for each choice of results that get a gradient and inputs that want one."""
+
+    def __init__(
+        self, capture: Capture, cells: Sequence[Cell], backward: Backward, tape: Tape, built: Callable[[str], None]
+    ) -> None:
+        super().__init__(capture, cells)
+        self.backward, self.downstream, self._built = backward, tape.downstream(), built
+        self._plans: dict[Hashable, tuple[Plan, list[int]]] = {}  # the most recently used comes last
+        states = {state.before: i for i, state in enumerate(capture.states)}
+        written = {state.before for state in capture.states if state.after is not None}
+        self._overwritten = [states[var] for var in backward.saved if var in written]
+        self._saved_homes = [None if var in written else self.homes.get(var) for var in backward.saved]
+        everything = [*capture.feeds, *states, *capture.results]
+        places = {var: i for i, var in reversed([*enumerate(everything)])}
+        self._saved_places = [places[var] for var in backward.saved]
+
+    def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        """The results, and what the backward needs."""
+        old = {i: cells[i].value for i in self._overwritten}  # alive, so the run copies them before it overwrites
+        results = self.run(cells, feeds)
+        everything = [*feeds, *(old.get(i) or cell.value for i, cell in enumerate(cells)), *results]
+        return results, [everything[i] for i in self._saved_places]
+
+    def node(self, saved: list[Value], sources: list[Tensor]) -> CustomNode:
+        node = _PlannedNode(plan=self, downstream=self.downstream, saved_outputs=saved)
+        node.stand_for(label("compiled", bool(saved)), sources, tuple(var.meta for var in self.backward.seeds))
+        return node
+
+    def gradients(self, saved: Sequence[Value], sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
+        given = tuple(sorted(sums))
+        key, cells = (given, needs, threading.get_ident()), [*map(Cell, saved)]
+        with plan.lock:
+            if (found := self._plans.pop(key, None)) is None:
+                for cell, home in zip(cells, self._saved_homes, strict=True):
+                    cell.home = home
+                capture, reached = self.backward.capture(given, needs)
+                found = Plan(capture, cells), reached
+                self._built("a backward pass" + " in which other tensors get a gradient" * bool(self._plans))
+            self._plans[key] = found
+            if len(self._plans) > MAX_BACKWARD_PLANS:
+                del self._plans[next(iter(self._plans))]
+            values = found[0].run(cells, [sums[result]._now()._cell.value for result in given])
+        gradients: list[Any] = [None] * len(needs)
+        for i, value in zip(found[1], values, strict=True):
+            gradients[i] = Tensor._of(value, None)
+        return gradients
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class _CompiledNode(CustomNode):
+    downstream: list[frozenset[int]]  # for each output, those that were computed from it
+
+    def check_first_order(self) -> None:
+        if modes.grad:
+            raise CompileError(
+                f"{self.source}: a compiled function differentiates once, so create_graph=True cannot pass through "
+                "it. Call it uncompiled, or compile a function that has the create_graph pass inside."
+            )
+
+    def check_watched(self, output: int, sums: dict[int, Tensor]) -> None:
+        if not self.downstream[output].isdisjoint(sums):
+            raise CompileError(
+                f"{self.source}: one result of this compiled function is computed from another, and that part of "
+                "the other's gradient stays inside the fused backward, where no hook, retain_grad() or "
+                "autograd.grad can see it. Register the hook, or call retain_grad(), inside the function."
+            )
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class _PlannedNode(_CompiledNode):
+    plan: TapedPlan
+
+    def gradients(self, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
+        self.check_first_order()
+        if modes.trace is None:
+            return self.plan.gradients(self.saved_outputs, sums, needs)
+        for x in sums.values():
+            x._array("the backward of an earlier compiled call")
+        with between_ops():
+            return self.plan.gradients(self.saved_outputs, sums, needs)
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class WalkedNode(_CompiledNode):
+    """`traced(function)` calls a function under a trace, with the plans of the compiled function."""
+
+    roots: Sequence[Edge]
+    ends: list[Edge]
+    traced: Callable[[Callable[[], Any]], Any]
+
+    def gradients(self, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
+        self.check_first_order()
+        seeds = [(self.roots[output], gradient) for output, gradient in sorted(sums.items())]
+        targets = None if all(needs) else {end for end, needed in zip(self.ends, needs, strict=True) if needed}
+        found = self.traced(lambda: autograd.walk(seeds, targets, retain_graph=True, create_graph=False))
+        return [*map(found.get, self.ends)]
+
+    def release(self) -> None:
+        self.roots, self.released = (), True
+
+
+def put_on_tape(node: CustomNode, tape: Tape, carriers: list[Tensor]) -> None:
+    """Let the carriers' gradients go to `node`, which stands for `tape`."""
+    edges = {old: Edge(node, i) for i, old in enumerate(tape.roots)}
+    for x in carriers:
+        if x._view is not None and x._view.edge in edges:
+            x._view = x._view._replace(edge=edges[x._view.edge])
+        x._edge = x._edge and edges[x._edge]

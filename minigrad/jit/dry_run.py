@@ -1,0 +1,153 @@
+"""A traced call that does not happen: reports and pictures describe its ops, and afterwards every tensor is as it was.
+
+Where the Python asks for data, what it needs is computed op by op on the side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minigrad.compiler.explain import Outline
+from minigrad.compiler.graph import Capture, Graph, Var
+from minigrad.core import autograd
+from minigrad.core.modes import CompileError, Observer, Switch, user_line
+from minigrad.core.tape import Edge
+from minigrad.core.tensor import Tensor
+from minigrad.core.text import place
+from minigrad.core.value import Cell, Value
+from minigrad.jit.ending import Leftovers, leftovers, settle_views
+from minigrad.jit.numbers import Site
+from minigrad.jit.opening import capture_of, differentiate
+from minigrad.jit.pending import between_ops
+from minigrad.jit.run import why_not_fused, without_collecting
+from minigrad.jit.tapes import Tape
+from minigrad.jit.trace import Found, Piece, Trace
+from minigrad.jit.watch import Watch
+
+
+class DryRun(Trace):
+    opens = True
+    observer: Observer | None = None
+
+    def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
+        super().__init__(varying, watch)
+        self.outline, self.pauses = Outline(), list[str]()  # with the reason for each
+        self._as_found: dict[Tensor, Found] = {}
+        self._values: dict[Cell, Value] = {}
+
+    def call(
+        self,
+        function: Callable[[], Any],
+        ended: Callable[[Any, Piece, Leftovers], None] | None = None,
+        ends: bool = True,
+    ) -> None:
+        """Fill in `outline`, if it `ends` as a compiled call would. `ended` is shown the call before it is undone."""
+        with without_collecting(), Switch(trace=self, observer=self.observer, region=None):
+            try:
+                with self.watch or contextlib.nullcontext():
+                    result = function()
+                if ends:
+                    self.finish(result)
+                    self._end(result, ended)
+            finally:
+                self._undo()
+
+    def finish(self, result: Any) -> None:
+        """The function has returned."""
+
+    def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
+        settle_views(self)
+        left = leftovers(self)
+        obstacle = why_not_fused(left, bool(self.pauses)) if left.carriers else ""
+        if obstacle:
+            self.must_rerun(obstacle)
+        elif left.carriers:
+            left.tape.replace_saved(Value, self.var)
+        piece = self.cut(left.tape if left.carriers and not obstacle else None, housed=bool(obstacle))
+        if ended is not None and not self.pauses:
+            ended(result, piece, left)
+        self.outline.captures.append(forward := capture_of(piece, piece.nodes, _same))
+        if (backward := differentiate(self, piece, forward, _same, self.observer)) and any(backward.gradients):
+            self.outline.backward = backward.capture(range(len(backward.seeds)), [True] * len(backward.gradients))[0]
+            self.outline.saved = forward.results[len(piece.results) :]
+
+    def data_of(self, value: Value, wanted_for: str) -> Any:
+        self.must_rerun(f"{wanted_for} needs a tensor's data")
+        if type(var := value.data) is not Var or var.owner is not self.pending:
+            return self.pending.known.get(self.pending.var(value), value).data
+        self._pause(var, wanted_for)
+        with between_ops(profiles=()):
+            self.pending.compute([var])
+        if var not in self.pending.known:
+            raise self.no_data(wanted_for)
+        return self.pending.known[var].data
+
+    def no_data(self, wanted_for: str) -> CompileError:
+        return CompileError(f"{user_line()}: {wanted_for} needs data, but there are only shapes here")
+
+    def text_of(self, x: Tensor) -> None:
+        self.must_rerun("it prints a tensor")
+        if type(var := x._cell.value.data) is Var:
+            self._pause(var, "printing a tensor")
+
+    def _pause(self, var: Var, why: str) -> None:
+        if var.number >= self._first_var:  # or else an earlier pause would have computed it
+            self.before_cut()
+            piece = self.cut(housed=True)
+            self.outline.captures.append(capture_of(piece, piece.nodes, _same))
+            self.outline.pauses.append(place(user_line()))
+            self.pauses.append(f"{place(user_line())}: {why} needs a tensor's data")
+            self._keep_for_undo()
+            self.begin(self.pending)
+
+    def before_cut(self) -> None:
+        """A listener must let go of the tensors that the function no longer holds."""
+
+    def pause(self, why: str) -> None:
+        raise CompileError(f"{user_line()}: a report or a picture changes nothing, so it cannot call {why}")
+
+    def stop(self, why: str) -> None:
+        self.must_rerun(f"it calls {why}, and goes on op by op from there")
+
+    def walk(self, seeds: list[tuple[Edge, Tensor]], targets: Any, retain: Any, create: bool) -> dict[Edge, Tensor]:
+        """A tape from outside must not be freed."""
+        part = Tape([edge for edge, _ in seeds], self.is_own)
+        if not any(edge.node.op is not None for edge in part.sources):
+            return autograd.walk(seeds, targets, retain, create)
+        found = super().walk(seeds, targets, True, create)
+        for node in () if (create if retain is None else retain) else part.nodes:
+            node.release()
+        return found
+
+    def _keep_for_undo(self) -> None:
+        self._as_found, self._values = self.found | self._as_found, self.cells | self._values
+
+    def _undo(self) -> None:
+        self._keep_for_undo()
+        for cell, value in self._values.items():
+            cell.value = value
+        for x, found in self._as_found.items():
+            found.restore(x)
+            if found.edge is not None and found.edge.node.hooks is not None:
+                found.edge.node.hooks.clear()
+                found.edge.node.hooks.update(found.hooks)
+                x._hooks = found.edge.node.hooks if found.edge.node.op is None else None
+        for x in self.survivors():  # one that the function has kept gets its data when that is asked for
+            if x._edge is not None and x._edge.node.op is not None:
+                x._edge, x._view = None, None
+        self._as_found, self._values = {}, {}
+
+
+def _same(var: Var) -> Var:
+    return var
+
+
+def graph_of(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Capture:
+    """The ops of a function of the library's, which reads nothing but these tensors and writes none."""
+    trace = DryRun()
+    with Switch(trace=trace, region=None):
+        feeds = [trace.var(x._now()._cell.value) for x in inputs]
+        results = [trace.var(x._now()._cell.value) for x in function()]
+    return Capture(Graph(feeds, trace.pending.nodes, results), feeds, [], results)

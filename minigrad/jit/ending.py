@@ -1,0 +1,53 @@
+"""Tidying up when a traced call ends, so that its plan computes and keeps no more than it must."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+from minigrad.core import aliasing
+from minigrad.core.tensor import Tensor
+from minigrad.jit.tapes import Tape
+from minigrad.jit.trace import Trace
+
+
+def settle_views(trace: Trace) -> None:
+    """A view whose base nothing else can see becomes a tensor of its own. Of `logits[:, -1]`, one row is computed."""
+    for x in [x for x in trace.survivors() if x._view is not None]:
+        if aliasing.current(x)._view is not None and x._view and x._view.base._maker is trace.token:
+            _try_dropping_base(x)
+    for x, found in trace.found.items():  # an older view can catch up later, if it is ever read
+        if x._view and found.view and x._view.steps is found.view.steps and x._edge is None is found.edge:
+            x._view, found.cell.value = found.view, trace.cells[found.cell]
+
+
+def _try_dropping_base(x: Tensor) -> None:
+    assert x._view is not None
+    base, cell, steps, edge = weakref.ref(x._view.base), weakref.ref(x._view.cell), x._view.steps, x._view.edge
+    if any(step.op == "expand" for step in steps):  # whose elements share memory with each other
+        return
+    layout, base_layout, x._view = aliasing.layout(x), x._view.base._layout, None
+    if (shared := cell()) is None:
+        x._layout = layout
+        return
+    if (kept := base()) is None:
+        kept = Tensor._of(shared.value, edge)
+        kept._cell, kept._layout = shared, base_layout
+    x._view = aliasing.View(kept, steps, shared, shared.value, edge)
+
+
+class Leftovers(NamedTuple):
+    """The tensors that are still on the call's own tape."""
+
+    carriers: list[Tensor]  # a gradient can flow back from these
+    tape: Tape  # behind the carriers
+    spent: list[Tensor]  # a `backward()` in the call has freed what theirs would need
+
+
+def leftovers(trace: Trace) -> Leftovers:
+    carriers, spent = [], []
+    for x in (*trace.survivors(), *trace.touched):
+        if x._edge is not None and trace.is_own(x._edge.node):
+            is_spent = x._edge.node.released and Tape([x._edge], trace.is_own).is_freed
+            (spent if is_spent else carriers).append(x)
+    return Leftovers(carriers, Tape([*dict.fromkeys(x._edge for x in carriers if x._edge)], trace.is_own), spent)

@@ -1,0 +1,83 @@
+"""From a piece of a trace to what the compiler is given: primitives, and the backward pass if one is to follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from minigrad.compiler.graph import Capture, Graph, Node, State, Var
+from minigrad.core import autograd
+from minigrad.core.modes import Dispatched, Observer, Switch, modes
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
+from minigrad.jit.backward import Backward, Flow
+from minigrad.jit.pending import Block, Closed, between_ops
+from minigrad.jit.trace import Piece, Trace
+
+
+def opened(piece: Piece) -> tuple[Capture, Backward | None]:
+    """Make the piece's calls again in a new trace, which opens each into primitives. The piece stays as it is."""
+    trace = Trace()
+    trace.opens = True
+    new = {var: trace.pending.new_var(var.meta) for var in (*piece.feeds, *piece.cells)}
+    with between_ops(trace=trace, scope=()):
+        _call_again(trace, piece.nodes, new)
+        forward = capture_of(piece, trace.pending.nodes[:], new.__getitem__)
+        forward.eager_launches = trace.eager_launches
+        backward = differentiate(trace, piece, forward, new.__getitem__)
+    trace.pending.forget()
+    return forward, backward
+
+
+def _call_again(trace: Trace, nodes: list[Node], new: dict[Var, Var]) -> None:
+    """`new` has the trace's own Var for each one that the nodes read, and gets those that they make."""
+    pending = trace.pending
+    for node in nodes:
+        inputs = [new[x] if type(x) is Var else x for x in node.inputs]
+        if type(node) is Block:
+            body: Graph = node.attrs["body"]
+            _call_again(trace, body.nodes, inner := dict(zip(body.inputs, inputs, strict=True)))
+            outputs = [inner[var] for var in body.outputs]
+        elif type(node) is Closed:
+            modes.source, modes.within = node.origin.source, node.origin.name
+            call = Dispatched(node.op, node.kernel, node.attrs, tuple(var.meta for var in node.outputs))
+            outputs = [x.data for x in trace.record(call, [Value(x, x.meta) if type(x) is Var else x for x in inputs])]
+        else:
+            outputs = [pending.new_var(var.meta) for var in node.outputs]
+            origin, parts = node.origin._replace(position=len(pending.nodes)), tuple(new[x] for x in node.decomposed)
+            pending.nodes.append(Node(node.op, (*inputs,), node.attrs, (*outputs,), origin, node.kernel, parts))
+        new.update(zip(node.outputs, outputs, strict=True))
+
+
+def capture_of(piece: Piece, nodes: list[Node], new: Callable[[Var], Var]) -> Capture:
+    feeds, results = [*map(new, piece.feeds)], [*map(new, piece.results)]
+    states = [State(new(var), new(piece.written[var]) if var in piece.written else None) for var in piece.cells]
+    inputs = sorted([*feeds, *(state.before for state in states)], key=lambda var: var.number)
+    graph = Graph(inputs, nodes, [*results, *(state.after for state in states if state.after)])
+    return Capture(graph, feeds, states, results, results[:] if piece.housed else [], piece.eager_launches)
+
+
+def differentiate(
+    trace: Trace, piece: Piece, forward: Capture, new: Callable[[Var], Var], observer: Observer | None = None
+) -> Backward | None:
+    """Walk the piece's tape with a made-up gradient for each root. What that reads is added to `forward`'s results."""
+    if (tape := piece.tape) is None:
+        return None
+    nodes, first = trace.pending.nodes, len(trace.pending.nodes)
+    seeds = [trace.pending.new_var(edge.node.output_metas[edge.output]) for edge in tape.roots]
+    flow, saved = Flow(observer, [*range(len(seeds))]), [(x.saved_inputs, x.saved_outputs) for x in tape.nodes]
+    tape.replace_saved(Var, lambda var: Value(new(var), var.meta))
+    ends = tape.cut_off()
+    try:
+        with Switch(observer=flow):
+            start = [(edge, Tensor._of(Value(x, x.meta), None)) for edge, x in zip(tape.roots, seeds, strict=True)]
+            autograd.walk(start, set(ends), retain_graph=True, create_graph=False)
+    finally:
+        tape.redirect(dict(zip(ends, tape.sources, strict=True)))
+        for node, (inputs, outputs) in zip(tape.nodes, saved, strict=True):
+            node.saved_inputs, node.saved_outputs = inputs, outputs
+    launches = trace.eager_launches
+    backward = Backward(seeds, nodes[first:], [*map(flow.totals.get, ends)], flow.parts, flow.sums)
+    backward.eager_launches = {at: launches.pop(at) for at in range(first, len(nodes)) if at in launches}
+    del nodes[first:]
+    backward.split_from(forward)
+    return backward

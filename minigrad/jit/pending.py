@@ -1,0 +1,135 @@
+"""Ops that have been called but not run yet.
+
+Each gives a Value whose data is a Var. Such a Value goes wherever a real one would: into tensors, lists and the tape.
+Usually a plan fills in all that are still alive at once. One that is needed sooner, by another thread for instance,
+is computed op by op.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from minigrad.compiler.graph import Graph, Node, Var
+from minigrad.core import dispatch
+from minigrad.core.execute import execute
+from minigrad.core.meta import Meta
+from minigrad.core.modes import CompileError, Switch, modes, user_line
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
+from minigrad.jit import plan
+
+
+class Closed(Node):
+    """A call as eager mode would make it. Only if a plan is built is it opened into primitives."""
+
+    __slots__ = ()
+
+
+class Block(Node):
+    """Stands for a whole graph, `attrs["body"]`, which was recorded in an earlier call."""
+
+    __slots__ = ()
+
+
+def between_ops(**others: Any) -> Switch:
+    """The modes for running noted ops. Their casts and tape nodes were made when they were called."""
+    neutral = dict.fromkeys(("trace", "observer", "region", "watch", "within", "source"))
+    return Switch(**{**neutral, "grad": False, "autocast": (), **others})
+
+
+class Pending:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: dict[Value, Var] = {}
+        self.known: dict[Var, Value] = {}  # the inputs, and whatever has been computed early
+        self.count = 0  # of the Vars
+        self._values: list[weakref.ref[Value]] = []
+
+    def new_var(self, meta: Meta) -> Var:
+        self.count += 1
+        return Var(self.count - 1, meta, self)
+
+    def value_of(self, var: Var) -> Value:
+        value = Value(var, var.meta)
+        self._values.append(weakref.ref(value))
+        return value
+
+    def var(self, value: Value) -> Var:
+        """A Value from elsewhere becomes an input."""
+        if type(data := value.data) is Var:
+            if data.owner is self:
+                return data
+            data.fill(value)
+        if (var := self.inputs.get(value)) is None:
+            var = self.inputs[value] = self.new_var(value.meta)
+            if value.data is not None or not value.meta.device.holds_data:
+                self.known[var] = value
+        return var
+
+    def alive(self) -> list[Value]:
+        """The Values that something still holds, and that have no data yet."""
+        return [value for each in [*self._values] if (value := each()) is not None and type(value.data) is Var]
+
+    def compute(self, wanted: Collection[Var]) -> None:
+        """Add these to `known`, op by op. Living Values on the way are added too, so they are not computed twice."""
+        kept = {*wanted, *(value.data for value in self.alive())}
+        self.known.update([pair for pair in evaluate([*self.nodes], self.known, wanted) if pair[0] in kept])
+
+    def fill(self, value: Value) -> None:
+        with plan.lock:
+            if type(var := value.data) is Var:
+                self.compute([var])
+                if var not in self.known:
+                    raise CompileError(f"{user_line()}: this tensor was made from shapes alone, and has no data")
+                value.become(self.known[var])
+
+    def forget(self) -> None:
+        """Every Value has its data. Vars that are kept, as in a plan, should not keep the rest alive."""
+        self.nodes, self.inputs, self.known, self._values = [], {}, {}, []
+
+
+def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:
+    """Each wanted value that is known or can be computed, and those on the way. None outlives its last use."""
+    needed, steps = set(wanted), []
+    for node in reversed(nodes):
+        if any(var in needed and var not in known for var in node.outputs):
+            needed.update(operands := node.operands)
+            steps.append((node, operands))
+    uses = Counter(var for _, operands in steps for var in operands)
+    live = {var: value for var, value in known.items() if var in needed}
+    yield from list(live.items())
+    for node, operands in reversed(steps):
+        results = {}
+        if all(var in live for var in operands):
+            values = _run(node, [live[x] if type(x) is Var else x for x in node.inputs])
+            results = {var: value for var, value in zip(node.outputs, values, strict=True) if var not in known}
+        for var in operands:
+            uses[var] -= 1
+            if not uses[var]:
+                live.pop(var, None)
+        live.update((var, value) for var, value in results.items() if uses[var])
+        yield from results.items()
+
+
+def _run(node: Node, inputs: list[Any]) -> list[Value]:
+    if type(node) is Block:
+        body: Graph = node.attrs["body"]
+        found, wanted = dict(zip(body.inputs, inputs, strict=True)), set(body.outputs)
+        found = {var: value for var, value in evaluate(body.nodes, found, wanted) if var in wanted}
+        return [found[var] for var in body.outputs]
+    metas = tuple([var.meta for var in node.outputs])
+    before = modes.trace, modes.observer, modes.region, modes.source
+    try:  # a Switch would do the same more slowly
+        modes.trace, modes.observer, modes.region, modes.source = None, None, None, node.origin.source
+        if node.op.composite and node.kernel is None:
+            return [x._cell.value for x in dispatch.decompose(node.op, as_tensors(inputs), node.attrs, metas, False)]
+        return execute(node.op, node.kernel, inputs, node.attrs, metas)
+    finally:
+        modes.trace, modes.observer, modes.region, modes.source = before
+
+
+def as_tensors(inputs: list[Any]) -> tuple[Any, ...]:
+    return tuple([Tensor._of(x, None) if type(x) is Value else x for x in inputs])

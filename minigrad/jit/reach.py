@@ -1,0 +1,324 @@
+"""All the Python state that a call can get at, with a guard on each piece of it.
+
+It starts from the function and its arguments. An item of a container is always within reach. An attribute is once the
+running code has named it, on whichever object. So a guard is in place before the code can read or write what it guards.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections import Counter, defaultdict, deque
+from typing import Any
+
+import numpy as np
+
+from minigrad.core import aliasing
+from minigrad.core.modes import Source
+from minigrad.core.tensor import Tensor
+from minigrad.core.text import place, printable
+from minigrad.jit import allowed
+from minigrad.jit.allowed import trust_in
+from minigrad.jit.guards import MISSING, Contents, Field, Guard, Items, Path, Table
+
+MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
+MAX_ARRAY_BYTES = 1 << 16
+
+_get = functools.cache(operator.attrgetter)
+#: C objects that only hold others, which cannot be replaced.
+_HOLDERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+
+
+def description(x: Tensor) -> tuple[Any, ...]:
+    """All that Python code can learn of a tensor without an op."""
+    edge = x._edge
+    layout = (x._view or x._layout) and aliasing.layout_as_it_is(x).runs
+    return type(x), x._cell.value.meta, edge and edge.node.op is None, layout, x._view is None
+
+
+class Reach:
+    def __init__(self, thorough: bool) -> None:
+        """After a refusal nothing more is guarded, unless it is `thorough`, so that everything can be undone."""
+        self.thorough, self.refusal = thorough, ""
+        self.guards: list[Guard] = []
+        self.seen: dict[int, Any] = {}
+        self.tensors: dict[Tensor, tuple[Any, ...]] = {}  # and their descriptions
+        self.ways_to: Counter[Tensor] = Counter()
+        self.names: dict[str, Source] = {}
+        self.any_name: Source | None = None  # the line that computes the name of an attribute
+        self.functions: dict[types.CodeType, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
+        self._running: set[types.CodeType] = set()
+        self._attributes: list[Table] = []
+        self._modules: dict[Table, str] = {}
+        self._fields: dict[str, list[Field]] = defaultdict(list)  # which wait for their name
+        self._reporting: dict[int, Table] = {}
+        self._queue: deque[tuple[Any, Path]] = deque()
+
+    def refuse(self, why: str, source: Source) -> None:
+        """The call cannot be replayed. The first reason is kept."""
+        self.refusal = self.refusal or f"{place(source)}: {printable(why)}"
+
+    @property
+    def is_active(self) -> bool:
+        return self.thorough or not self.refusal
+
+    def reach(self, x: Any, path: Path) -> None:
+        if type(x) in allowed.PLAIN:
+            return
+        self._queue.append((x, path))
+        if len(self._queue) == 1:  # or else a call further up is at work
+            while self._queue:
+                if self.is_active:
+                    self._visit(*self._queue[0])
+                self._queue.popleft()
+
+    def name(self, name: str, source: Source) -> None:
+        """The running code mentions this attribute."""
+        if name not in self.names:
+            self.names[name] = source
+            for table in [table for table in self._attributes if name in table.before]:
+                self.read(table, name, source)
+            for field in self._fields.pop(name, ()):
+                self._guard(field, source)
+
+    def name_all(self, source: Source) -> None:
+        if self.any_name is None:
+            self.any_name = source
+            for table in [*self._attributes]:
+                self._read_named(table)
+            for name in [*self._fields]:
+                self.name(name, source)
+
+    def read(self, table: Table, key: Any, source: Source, follow: bool = True) -> None:
+        if key not in table.read:
+            table.read[key] = source
+        elif not follow or id(table.before.get(key)) in self.seen:
+            return
+        if follow and type(value := table.before.get(key)) not in allowed.PLAIN:
+            path = table.path_to(key)
+            is_users = table.style == "attributes" and "_members" in table.before and not key.startswith("_")
+            self.reach(value, path._replace(owner="user") if is_users and path.owner == "library" else path)
+
+    def reported(self, table: dict[str, Any], key: str, source: Source) -> None:
+        if id(table) in self._reporting:
+            self.read(self._reporting[id(table)], key, source)
+
+    def runs(self, code: types.CodeType) -> None:
+        """This code is about to run, so what its functions carry is within reach."""
+        if code not in self._running:
+            self._running.add(code)
+            for function, path in [*self.functions.get(code, ())]:
+                self._open(function, path)
+
+    # One method for each kind of object
+
+    def _visit(self, x: Any, path: Path) -> None:
+        kind = type(x)
+        if issubclass(kind, Tensor):
+            self.ways_to[x] += 1
+        if id(x) in self.seen:
+            return
+        self.seen[id(x)] = x
+        if allowed.is_fixed(x):
+            return
+        if kind is types.FunctionType:
+            self._function(x, path)
+        elif kind in _HOLDERS:
+            for name in _HOLDERS[kind]:
+                self.reach(getattr(x, name), path)
+        elif issubclass(kind, type):
+            self._class(x, path)
+        elif kind is np.ndarray and x.nbytes <= MAX_ARRAY_BYTES and not x.dtype.hasobject:
+            self.guards.append(Contents(x, path))
+        elif allowed.is_transparent(kind):
+            self._instance(x, path)
+        elif kind is types.BuiltinFunctionType and type(x.__self__) not in (types.ModuleType, type(None)):
+            self._method_in_c(x, path)
+        elif not allowed.is_pure(x):
+            what = "a large array" if kind is np.ndarray else "written in C" if callable(x) else f"a {kind.__name__}"
+            self.refuse(f"it uses `{path.text}`, which is {what} and cannot be watched", path.source)
+        elif getattr(x, "__name__", "") in allowed.READS_ANY_ATTRIBUTE:
+            self.name_all(path.source)
+
+    def _method_in_c(self, method: Any, path: Path) -> None:
+        """Such as `losses.append` or `random.random`. It changes nothing but its object."""
+        if not allowed.is_transparent(type(method.__self__)) and type(method.__self__) is not np.ndarray:
+            self.refuse(f"it uses `{path.text}`, whose state cannot be watched", path.source)
+        self.uses_name(method.__name__, path.source)
+        self.reach(method.__self__, path)
+
+    def uses_name(self, name: str, source: Source) -> None:
+        """`name`, in code that is not trusted."""
+        if not allowed.is_safe_name(name):
+            self.refuse(f"it uses `{name}`, which leads to state that cannot be watched", source)
+        self.name(name, source)
+        if name in allowed.READS_ANY_ATTRIBUTE:
+            self.name_all(source)
+
+    def _function(self, function: types.FunctionType, path: Path) -> None:
+        if trust_in(str(function.__globals__.get("__name__"))) in ("engine", "surface"):
+            for cell in function.__closure__ or ():  # such as what `no_grad` wraps
+                self.reach_if_ours(Field(cell, _get("cell_contents"), path).before, path)
+            return
+        self._table(vars(function), path)
+        self.functions[function.__code__].append((function, path))
+        if function.__code__ in self._running:
+            self._open(function, path)
+
+    def reach_if_ours(self, x: Any, path: Path) -> None:
+        """Of what the library's own code holds, the standard library's part is trusted."""
+        if isinstance(x, types.ModuleType):
+            is_wanted = trust_in(x.__name__) == "surface"
+        elif isinstance(x, type):
+            is_wanted = trust_in(x.__module__) in ("user", "surface")
+        else:
+            is_wanted = callable(x) or type(x) is dict or trust_in(type(x).__module__) == "surface"
+            is_wanted &= type(x) is functools.partial or trust_in(str(getattr(x, "__module__", ""))) != "foreign"
+        if is_wanted:
+            self.reach(x, path._replace(owner="library"))
+
+    def _open(self, function: types.FunctionType, path: Path) -> None:
+        self.guards.append(Field(function, _get("__code__"), path))
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name) is not None:
+                self._guard(Field(function, _get(name), path._replace(text=f"{function.__name__}.{name}")), path.source)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self.seen:
+                self.seen[id(cell)] = cell
+                owner = "foreign" if path.owner == "foreign" else "user"
+                self._field(name, Field(cell, _get("cell_contents"), Path(name, path.source, owner), _put_in_cell))
+
+    def _class(self, cls: type, path: Path) -> None:
+        if not allowed.may_call(cls):
+            self.refuse(f"it uses `{path.text}`, which is written in C and cannot be watched", path.source)
+        if not allowed.is_written_in_python(cls):
+            return
+        path = Path(cls.__name__, path.source, "foreign" if trust_in(str(cls.__module__)) == "foreign" else "user")
+        table = self._table(vars(cls), path, cls)
+        if trust_in(str(cls.__module__)) in ("user", "foreign"):
+            self.guards.append(Field(cls, _get("__bases__"), path))
+        for name, member in table.before.items():  # Python calls these without naming them
+            if name.startswith("__") and name not in _NOT_CALLED and (callable(member) or type(member) in _HOLDERS):
+                self.read(table, name, path.source)
+        for other in (*cls.__bases__, type(cls)):
+            self.reach(other, path)
+
+    def _instance(self, x: Any, path: Path) -> None:
+        kind, trusts = type(x), {trust_in(str(base.__module__)) for base in type(x).__mro__[:-1]}
+        if trusts & {"engine", "surface"} and path.owner != "foreign":
+            path = path._replace(owner="library")
+        elif trusts == {"foreign"} and not issubclass(kind, (*allowed.CONTAINERS, types.ModuleType)):
+            path = path if kind.__name__.endswith("Namespace") else path._replace(owner="foreign")
+        self.reach(kind, path)
+        if issubclass(kind, allowed.CONTAINERS):
+            self._container(x, path)
+        if issubclass(kind, Tensor):
+            self._tensor(x, path)
+        elif allowed.is_written_in_python(kind):
+            self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
+            self._slots(x, path)
+        if kind.__dictoffset__:
+            self._attributes_of(x, path)
+
+    def _attributes_of(self, x: Any, path: Path) -> None:
+        kind, attributes = type(x), _raw_attributes(x)
+        if kind.__module__ == "minigrad.jit.compiled":  # its plans and counts are nothing that a call computes with
+            return self.reach(attributes["__wrapped__"], path)
+        if issubclass(kind, types.ModuleType):
+            is_foreign = trust_in(name := str(attributes.get("__name__"))) == "foreign"
+            table = self._table(attributes, path._replace(owner="foreign" if is_foreign else "user"), module=name)
+        else:
+            table = self._table(attributes, path)
+        if isinstance(kind.__getattribute__, types.FunctionType):
+            self.guards.append(Field(x, _raw_attributes, path))
+        elif not issubclass(kind, (Tensor, types.ModuleType)):
+            self.guards.append(Field(x, vars, path))
+        for name in table.before if issubclass(kind, types.SimpleNamespace) else ():  # C code compares and prints it
+            self.read(table, name, path.source)
+
+    def _slots(self, x: Any, path: Path) -> None:
+        for base in filter(allowed.is_written_in_python, type(x).__mro__):
+            for name, slot in vars(base).items():
+                if type(slot) is types.MemberDescriptorType:
+                    self._field(name, Field(x, slot.__get__, path._replace(text=f"{path.text}.{name}"), slot.__set__))
+
+    def _tensor(self, x: Tensor, path: Path) -> None:
+        self.tensors[x] = description(x)
+        self._guard(Field(x, _get("_hooks"), path._replace(text=f"the hooks on {path.text}")), path.source)
+        if x._view is not None:
+            self.reach(x._view.base, path)
+
+    def _container(self, x: Any, path: Path) -> None:
+        base: Any = next(base for base in allowed.CONTAINERS if issubclass(type(x), base))
+        if base.__len__(x) > MAX_ITEMS:
+            self.refuse(f"`{path.text}` has more than {MAX_ITEMS:,} items, too many to watch", path.source)
+            if not self.thorough:
+                return
+        if base is dict:
+            self.guards.append(table := Table(x, path, "items"))
+            self.reach(x.default_factory if isinstance(x, defaultdict) else None, path)
+            if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
+                self._reporting[id(x)] = table
+            for key in table.before:
+                self.reach(key, path)
+                if not (type(key) is str and key in reported):
+                    self.read(table, key, path.source)
+            return
+        if base not in (tuple, frozenset):
+            self.guards.append(Items(x, path))
+        for i, item in enumerate([*base.__iter__(x)]):
+            if type(item) not in allowed.PLAIN:
+                self.reach(item, path._replace(text=f"{path.text}[{i}]"))
+
+    # Guards that wait for a name
+
+    def _table(self, attributes: Any, path: Path, cls: type | None = None, module: str = "") -> Table:
+        self.guards.append(table := Table(attributes, path, "attributes", cls))
+        self._attributes.append(table)
+        if module:
+            self._modules[table] = module
+        self._read_named(table)
+        return table
+
+    def _read_named(self, table: Table) -> None:
+        for name in [name for name in table.before if name in self.names]:
+            self.read(table, name, self.names[name])
+        if self.any_name is None:
+            return
+        is_ours = self._modules.get(table, "").partition(".")[0] == "minigrad"
+        for name, value in table.before.items():
+            if type(name) is str and not name.startswith("__"):
+                # A computed name on `F` picks a function. It is not taken to lead on to the modules that `F` imports.
+                follow = not is_ours or isinstance(value, (types.FunctionType, type))
+                self.read(table, name, self.any_name, follow)
+
+    def _field(self, name: str, field: Field) -> None:
+        if source := self.names.get(name, self.any_name):
+            self._guard(field, source)
+        else:
+            self._fields[name].append(field)
+
+    def _guard(self, field: Field, source: Source) -> None:
+        field.path = field.path._replace(source=source)
+        self.guards.append(field)
+        if field.before is not MISSING:
+            self.reach(field.before, field.path)
+
+
+_NOT_CALLED = ("__init_subclass__", "__class_getitem__", "__annotate_func__", "__subclasshook__", "__reduce_ex__")
+
+
+def _put_in_cell(cell: types.CellType, value: Any) -> None:
+    cell.cell_contents = value
+
+
+def _raw_attributes(x: Any) -> Any:
+    return object.__getattribute__(x, "__dict__")

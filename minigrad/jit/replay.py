@@ -1,0 +1,164 @@
+"""Replaying a call: check its guards, launch its plan, and do to the tensors what its Python would have done."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from minigrad.core import aliasing, tape
+from minigrad.core.modes import modes
+from minigrad.core.registry import Op
+from minigrad.core.tensor import Tensor
+from minigrad.core.text import place
+from minigrad.core.value import Cell
+from minigrad.jit import allowed, pytree
+from minigrad.jit.cache import Entry
+from minigrad.jit.compiled_autograd import TapedPlan
+from minigrad.jit.guards import Change, Guards
+from minigrad.jit.proof import SPENT, Recipe
+from minigrad.jit.reach import description
+from minigrad.jit.signature import Signature
+from minigrad.jit.watch import Watch
+
+_cell_of, _edge_of = operator.attrgetter("_cell"), operator.attrgetter("_edge")
+_OTHER_TENSORS = "a tensor or .grad that it uses has another shape or type, or shares memory in another way"
+
+
+def _refuse(*args: Any) -> NoReturn:
+    raise RuntimeError(
+        "backward: the compiled function that made this tensor has already freed what it saved; "
+        "pass retain_graph=True to the backward() inside it, or run the forward again"
+    )
+
+
+_SPENT = Op("compiled", _refuse, _refuse, _refuse, saves="nothing")
+
+
+class Replay:
+    def __init__(self, recipe: Recipe, entry: Entry, watch: Watch, call: Signature) -> None:
+        self.recipe, self.entry, self.runs, self.is_obsolete = recipe, entry, 0, False
+        for table, key in recipe.slots:
+            table.read.pop(key, None)
+        self._guards = Guards(watch.guards)
+        self._objects = [*call.objects]  # the key has their ids
+        self._watched = {i for i, x in watch.seen.items() if not issubclass(type(x), Tensor)}
+        self._containers = self._watched_among(call)
+        fixed, count = recipe.fixed, len(recipe.fixed)
+        self._numbers = {x: i for i, x in enumerate(fixed)}
+        self._pattern = _pattern(recipe.roots[:count])
+        self._memory = dict(zip(recipe.roots[:count], self._pattern, strict=True))
+        self._sharing = self._sharing_of(recipe.passing, recipe.roots[count:])
+        self._described = recipe.descriptions[count:]
+        # A view can fall behind its base, and an edge of a computed tensor would keep its tape alive.
+        self._unsteady = [i for i, x in enumerate(fixed) if x._view is not None or not x.is_leaf]
+        self._steps = [fixed[i]._view and fixed[i]._view.steps for i in self._unsteady]  # type: ignore[union-attr]
+        self._leaves = [x for x in fixed if x._view is None and x.is_leaf]
+        self._last_seen: list[Any] | None = None
+        self._varies = [(i, x) for i, x in enumerate(recipe.states) if isinstance(x, int) and x >= count]
+        self._cells: list[Any] = []
+        recipe.passing, recipe.roots = [], []
+
+    def _watched_among(self, call: Signature) -> list[int]:
+        """A list or a config that is given may also be one that the function reaches by itself."""
+        return [id(x) if id(x) in self._watched else 0 for x in call.containers]
+
+    def _sharing_of(self, passing: Sequence[Tensor | None], roots: Sequence[Cell | None]) -> list[Any]:
+        """For each passing tensor: which others are the same tensor, or have the same memory."""
+        fixed = [*map(self._numbers.get, passing), *map(self._memory.get, roots)]  # type: ignore[arg-type]
+        return [*fixed, *_pattern([*map(id, passing)]), *_pattern(roots)]
+
+    def tensors(self, call: Signature) -> list[Any]:
+        """The fixed and the passing ones."""
+        recipe = self.recipe
+        tensors: list[Any] = [*recipe.fixed, *call.tensors, *[x.base.get(x.table, key) for x, key in recipe.slots]]
+        return tensors + [getattr(tensors[i], "_grad", None) for i in recipe.grads]
+
+    def obstacle(self, call: Signature, tensors: list[Any]) -> Change | str | None:
+        """Why this call cannot be replayed, if it cannot."""
+        if not self.entry.applies() or (call.containers and self._watched_among(call) != self._containers):
+            return "its plan has been dropped, or it is given other lists or settings"
+        if (change := self._guards.change()) is not None:
+            # A flag may be switched back. An object that has been replaced should not be kept alive for that.
+            self.is_obsolete = type(change.old) not in (*allowed.PLAIN, tuple) and not allowed.is_fixed(change.old)
+            return change
+        passing = tensors[len(self.recipe.fixed) :]
+        given, others = len(call.tensors), passing[len(call.tensors) :]
+        if any(map(operator.is_not, others, self._described[given:])):  # or else all are None, and were so
+            if not all(x is None or issubclass(type(x), Tensor) for x in others):
+                return _OTHER_TENSORS
+            if [x if x is None else description(x._now()) for x in others] != self._described[given:]:
+                return _OTHER_TENSORS
+        if any(x is not None and (x._hooks or vars(x)) for x in passing):
+            return "it is given a tensor that has hooks or attributes of its own"
+        roots = [None if x is None else x._view.cell if x._view else x._cell for x in passing]
+        return None if self._fixed_hold() and self._sharing_of(passing, roots) == self._sharing else _OTHER_TENSORS
+
+    def _fixed_hold(self) -> bool:
+        fixed, described = self.recipe.fixed, self.recipe.descriptions
+        for i, steps in zip(self._unsteady, self._steps, strict=True):
+            if description(x := fixed[i]._now()) != described[i] or (x._view and x._view.steps) != steps:
+                return False
+        now = [*map(_cell_of, fixed), *map(_edge_of, self._leaves)]
+        if now == self._last_seen:
+            return True
+        # `p.data = ...` gives a tensor another cell. That is fine if all else stays as it was.
+        self._last_seen, roots = None, [x._view.cell if x._view else x._cell for x in fixed]
+        if [*map(description, fixed)] != described[: len(fixed)] or _pattern(roots) != self._pattern:
+            return False
+        self._memory, self._last_seen = dict(zip(roots, self._pattern, strict=True)), now
+        states = self.recipe.states
+        self._cells = [x if isinstance(x, Cell) else fixed[x]._cell if x < len(fixed) else None for x in states]
+        return True
+
+    def run(self, tensors: list[Any]) -> Any:
+        """The caller holds the plans' lock."""
+        recipe, plan, cells = self.recipe, self.entry.plan, self._cells
+        self.runs += 1
+        if modes.region is not None:
+            modes.region.uses(tensors)
+        if self._varies:
+            cells = [*cells]
+            for i, number in self._varies:
+                cells[i] = tensors[number]._cell
+        values, saved = plan.run_saving(cells, [tensors[i]._cell.value for i in recipe.feeds])
+        node = None
+        if isinstance(plan, TapedPlan):
+            node = plan.node(saved, [aliasing.snapshot(tensors[i], taped=True) for i in recipe.sources])
+        for i, result in recipe.writes:
+            tensors[i]._cell.value = values[result]
+        new_cells = [Cell(values[result]) for result in recipe.new_cells]
+
+        def cell(number: int) -> Cell:
+            return tensors[number]._cell if number >= 0 else new_cells[-1 - number]
+
+        for made in recipe.made:
+            x = Tensor._of(None, None)
+            x._cell, x._layout = cell(made.cell), made.layout
+            if made.edge == SPENT:
+                x._edge = tape.Edge(tape.Node(_SPENT, output_metas=(x.meta,)))
+            elif made.edge is not None and node is not None:
+                x._edge = tape.Edge(node, made.edge)
+            if made.view is not None:
+                aliasing.link(x, tensors[made.view[0]], made.view[1])
+            tensors.append(x)
+        for i, new, layout in [(i, cell(number), layout) for i, number, layout in recipe.new_data]:
+            tensors[i]._cell, tensors[i]._layout = new, layout
+        for i, gradient in recipe.new_grads:
+            tensors[i]._grad = None if gradient is None else tensors[gradient]
+        for (table, key), i in zip(recipe.slots, recipe.new_in_slots, strict=True):
+            table.store(key, tensors[i])
+        assert recipe.result is not None
+        return pytree.rebuild(recipe.result[0], [tensors[i] for i in recipe.result[1]])
+
+
+def _pattern(items: Sequence[Any]) -> list[int]:
+    """For each item, the position of the first that equals it."""
+    firsts: dict[Any, int] = {}
+    return [*map(firsts.setdefault, items, range(len(items)))]
+
+
+def words_for(obstacle: Change | str) -> str:
+    if isinstance(obstacle, str):
+        return obstacle
+    return f"{place(obstacle.path.source)}: it reads a value that has changed: {obstacle}"

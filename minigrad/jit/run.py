@@ -1,0 +1,224 @@
+"""A traced call that really happens: at each pause, and at the end, the pending ops are computed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from minigrad.compiler.graph import Var
+from minigrad.core.modes import CompileError, Switch, modes, user_line
+from minigrad.core.tape import CustomNode, Edge, label
+from minigrad.core.tensor import Tensor
+from minigrad.core.text import place
+from minigrad.core.value import Placeholder, Value
+from minigrad.jit import plan, pytree
+from minigrad.jit.cache import Cache, Entry
+from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
+from minigrad.jit.ending import Leftovers, leftovers, settle_views
+from minigrad.jit.pending import Pending, between_ops
+from minigrad.jit.trace import Piece, Trace
+from minigrad.jit.watch import Watch
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """What is alive at the end of a call is computed, so that must not depend on when the collector happens to run."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def why_not_fused(left: Leftovers, has_paused: bool) -> str:
+    """Why the backward of a call cannot be traced together with its forward, if it cannot."""
+    if has_paused:
+        return "it pauses"
+    if not left.tape.is_plain:
+        return "its backward pass runs a hook, a Function, a checkpoint or an op of yours"
+    return "a part of its tape has been freed" if left.tape.is_freed else ""
+
+
+class Run(Trace):
+    def __init__(self, cache: Cache, watch: Watch | None, fullgraph: bool, has_earned: bool) -> None:
+        super().__init__(cache.varying, watch)
+        self.cache, self.blocks, self.fullgraph, self.has_earned = cache, cache.blocks, fullgraph, has_earned
+        self.paused = ""  # where it first did
+        self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
+        self.why_unplanned = ""
+        self._collector = contextlib.ExitStack()
+        self._outer = {"profiles": modes.profiles, "disabled": modes.disabled}
+
+    def call(self, function: Callable[[], Any], ended: Callable[[Any, Piece, Entry, Leftovers], None] | None) -> Any:
+        """`ended` is shown a call that a single plan can repeat, just before that plan runs."""
+        with self._collector, Switch(trace=self):
+            self._collector.enter_context(without_collecting())
+            try:
+                with self.watch or contextlib.nullcontext():
+                    result = function()
+            except Exception:  # what it has done so far stands, as in a plain call
+                self._compute(self.cut(), None)
+                raise
+            if modes.trace is self:
+                self._end(result, ended)
+        return result
+
+    # Pauses
+
+    def data_of(self, value: Value, wanted_for: str) -> Any:
+        if self.fullgraph:
+            raise CompileError(
+                f"{user_line()}: {wanted_for} needs a tensor's data, so the function would have to pause, which "
+                "fullgraph=True forbids. Return the tensor and look at it outside, or select with mg.where."
+            )
+        self.must_rerun(f"{wanted_for} needs a tensor's data")
+        if isinstance(value.data, Placeholder):
+            self._pause(wanted_for)
+        return value.data
+
+    def text_of(self, x: Tensor) -> str:
+        self.must_rerun("it prints a tensor")
+        if isinstance(x._cell.value.data, Placeholder):
+            self._pause("printing a tensor")
+        with Switch(trace=None):
+            return Tensor.__repr__(x)
+
+    def pause(self, why: str) -> None:
+        if self.fullgraph:
+            raise CompileError(f"{user_line()}: {why} makes the function pause, which fullgraph=True forbids")
+        self.must_rerun(f"it calls {why}")
+        self._pause(why)
+
+    def stop(self, why: str) -> None:
+        self.pause(why)
+        modes.trace = None
+
+    def _pause(self, why: str) -> None:
+        self.paused = self.paused or f"{place(user_line())}: {why}"
+        self._collector.close()  # the call may go on for long
+        piece = self.cut(housed=True)
+        self._compute(piece, self._entry_for(piece))
+
+    # The end
+
+    def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
+        settle_views(self)
+        left = leftovers(self)
+        obstacle = why_not_fused(left, bool(self.paused)) if left.carriers else ""
+        tape = left.tape if left.carriers and not obstacle else None
+        if obstacle:
+            self.must_rerun(obstacle)
+        if tape is not None:
+            tape.replace_saved(Value, self.var)
+        entry = None
+        try:
+            entry = self._entry_for(piece := self.cut(tape, housed=bool(obstacle)))
+        finally:
+            if tape is not None and entry is None:  # the tape stays as it is
+                inputs = {var: value for value, var in self.inputs.items()}
+                tape.replace_saved(Var, lambda var: inputs.get(var) or self.pending.value_of(var))
+                del inputs
+        if entry is not None and ended is not None and not self.paused:
+            ended(result, piece, entry, left)
+        saved = self._compute(piece, entry)
+        with Switch(trace=None):
+            if entry is not None and isinstance(entry.plan, TapedPlan):
+                put_on_tape(entry.plan.node(saved, self._sources(left)), left.tape, left.carriers)
+            elif obstacle and self.planned > self.unplanned and _can_hide(left, result):
+                put_on_tape(self._walked_node(left), left.tape, left.carriers)
+
+    def _sources(self, left: Leftovers) -> list[Tensor]:
+        """A tensor for each edge at which the call's tape ends."""
+
+        def source(edge: Edge) -> Tensor:
+            x, meta = self.outside.get(edge), edge.node.output_metas[edge.output]
+            return Tensor._of(x._cell.value if x is not None and x.meta == meta else Value(None, meta), edge)
+
+        return [*map(source, left.tape.sources)]
+
+    def _walked_node(self, left: Leftovers) -> CustomNode:
+        cache, tape = self.cache, left.tape
+
+        def traced(function: Callable[[], Any]) -> Any:
+            if modes.trace is not None or modes.observer is not None:
+                return function()
+            return Run(cache, None, fullgraph=False, has_earned=False).call(function, None)
+
+        sources, downstream = self._sources(left), tape.downstream()
+        node = WalkedNode(downstream=downstream, roots=tape.roots, ends=tape.cut_off(), traced=traced)
+        node.stand_for(label("compiled", True), sources, tuple(x.node.output_metas[x.output] for x in tape.roots))
+        return node
+
+    # Computing a piece
+
+    def _entry_for(self, piece: Piece) -> Entry | None:
+        if not piece.nodes and (self.paused or not piece.written):
+            return None
+        weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
+        with plan.lock, between_ops(**self._outer):
+            entry = self.cache.entry_for(piece, next(weights, None), self.has_earned)
+        if isinstance(entry, str):
+            self.unplanned, self.why_unplanned = self.unplanned + len(piece.nodes), entry
+            return None
+        self.planned += len(piece.nodes)
+        return entry
+
+    def _compute(self, piece: Piece, entry: Entry | None) -> list[Value]:
+        """Give each living Value its data, and begin the next piece. Returns what the plan saved for backward."""
+        pending, saved = self.pending, []
+        try:
+            with plan.lock, between_ops(**self._outer):
+                if entry is None:
+                    pending.compute([value.data for value in pending.alive()])
+                    for value in pending.alive():
+                        value.become(pending.known[value.data])
+                else:
+                    saved = self._launch(piece, entry)
+            pending.forget()
+        except Exception:
+            self._take_back()
+            raise
+        finally:
+            self.begin(Pending())
+        return saved
+
+    def _launch(self, piece: Piece, entry: Entry) -> list[Value]:
+        pending = self.pending
+        for var in piece.written:
+            piece.cells[var].value = self.cells.pop(piece.cells[var])
+        # An old Value that is still alive is copied before its memory is overwritten, so the trace lets go of them.
+        read = [(cell.value, cell) for var, cell in piece.cells.items() if var not in piece.written]
+        self.inputs, self._held, pending.inputs, pending.known = {}, set(), {}, {}
+        try:
+            values, saved = entry.plan.run_saving([*piece.cells.values()], [*piece.feeds.values()])
+        except BaseException:  # what does not depend on the failure can still be computed, if it is asked for
+            pending.known = {var: cell.value for var, cell in piece.cells.items()} | piece.feeds
+            raise
+        for value, cell in read:
+            if cell.value is not value:  # it has moved into a Home. The tape may hold the old Value, so that stays.
+                value.become(cell.value)
+                cell.value = value
+        computed = dict(zip(piece.results, values, strict=False))
+        computed.update((new, piece.cells[old].value) for old, new in piece.written.items())
+        for value in pending.alive():
+            value.become(computed[value.data])
+        return saved
+
+    def _take_back(self) -> None:
+        """An op has failed, say on a bad index. The tensors from outside are left as the piece found them."""
+        for cell, value in self.cells.items():
+            if isinstance(cell.value.data, Placeholder):
+                cell.value = value
+        for x, found in self.found.items():
+            found.restore(x)
+
+
+def _can_hide(left: Leftovers, result: Any) -> bool:
+    """A tensor that is kept elsewhere may belong to a Function or a hook, which expects to find its tape as it was."""
+    returned = pytree.flatten(result)[1]
+    visible = {*returned, *(x._view.base for x in returned if x._view)}
+    return visible.issuperset(left.carriers) and not left.tape.is_freed

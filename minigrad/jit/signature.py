@@ -1,0 +1,71 @@
+"""What a call is given: its arguments, taken apart, and the modes that are on."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler.graph import fingerprint
+from minigrad.core.modes import modes
+from minigrad.core.tensor import Tensor
+from minigrad.jit.allowed import PLAIN
+from minigrad.jit.pytree import fields_of
+from minigrad.jit.reach import description
+
+
+def current_modes() -> tuple[Any, ...]:
+    switches = modes.grad, modes.inference, modes.autocast, modes.default_devices, modes.strict
+    return *switches, modes.disabled, modes.kernel_generation
+
+
+def is_named_tuple(x: Any) -> bool:
+    return issubclass(type(x), tuple) and hasattr(type(x), "_fields") and not type(x).__dictoffset__
+
+
+class Signature:
+    """Calls with equal `key`s differ only in which tensors, lists, dicts and dataclasses hold their arguments."""
+
+    __slots__ = ("_numbers", "containers", "descriptions", "key", "modes", "objects", "tensors")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tensors: list[Tensor] = []
+        self.containers: list[Any] = []
+        self.objects: list[Any] = []  # the rest, which count by their identity and are watched like any other state
+        self._numbers: dict[int, int] = {}
+        tree = *map(self._visit, args), *[(name, self._visit(x)) for name, x in kwargs.items()]
+        self.descriptions, self.modes = tuple([description(x._now()) for x in self.tensors]), current_modes()
+        self.key: Hashable = len(args), tree, self.descriptions, self.modes
+
+    def _visit(self, x: Any) -> Any:
+        kind = type(x)
+        if kind in PLAIN or issubclass(kind, np.number):
+            return fingerprint(x), kind
+        if id(x) in self._numbers:
+            return self._numbers[id(x)]
+        if kind is tuple or kind is slice:
+            return kind, *map(self._visit, x if kind is tuple else (x.start, x.stop, x.step))
+        self._numbers[id(x)] = len(self._numbers)
+        if issubclass(kind, Tensor):
+            self.tensors.append(x)
+            return Tensor
+        if kind is list or is_named_tuple(x):
+            parts = x
+        elif kind is dict or kind is OrderedDict:
+            parts = (*x, *x.values())
+        elif (names := fields_of(x)) is not None:
+            parts = (*names, *(object.__getattribute__(x, name) for name in names))
+        else:
+            self.objects.append(x)
+            return object, id(x)
+        self.containers.append(x)
+        self.objects.append(kind)
+        return kind, *map(self._visit, parts)
+
+    def without_sizes(self) -> Hashable:
+        return tuple((x.ndim, x.dtype, x.device, x._edge is None) for x in self.tensors), self.modes
+
+    def sizes(self) -> Hashable:
+        return tuple(x.shape for x in self.tensors)

@@ -1,0 +1,100 @@
+"""The part of the tape that a traced call recorded, taken as a whole.
+
+If two such parts have the same `key`, their backward passes are the same ops, so those need to be traced only once.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from minigrad.compiler.graph import Var, fingerprint
+from minigrad.core.device import Device
+from minigrad.core.dtypes import DType
+from minigrad.core.meta import Meta
+from minigrad.core.tape import Edge, Node
+from minigrad.core.value import Value
+
+_EXACT = frozenset([int, bool, str, tuple, type(None), Meta, DType, Device])
+
+
+def attrs_key(attrs: dict[str, Any]) -> tuple[Any, ...]:
+    """A quick `fingerprint`. It is enough for built-in ops, to which 1 and True are the same."""
+    return *attrs, *[x if type(x) in _EXACT else fingerprint(x) for x in attrs.values()]
+
+
+class Tape:
+    """The `nodes` behind some edges, its `roots`, as far back as they are the call's own. It ends at `sources`."""
+
+    def __init__(self, roots: Sequence[Edge], is_own: Callable[[Node], bool]) -> None:
+        self.roots, sources, nodes = roots, dict[Edge, None](), dict[Node, None]()
+        edges: list[Edge | None] = [*roots]
+        for edge in edges:  # which grows
+            if edge is not None and (node := edge.node) not in nodes:
+                if is_own(node):
+                    nodes[node] = None
+                    edges += node.edges
+                else:
+                    sources[edge] = None
+        self.sources, self.nodes = [*sources], sorted(nodes, key=operator.attrgetter("time"))
+
+    @property
+    def is_plain(self) -> bool:
+        """Would its backward run nothing but the rules of built-in ops?"""
+        return all(
+            type(x) is Node and x.edges and x.op and x.op.built_in and x.op.backward and not (x.hooks or x.dropped)
+            for x in self.nodes
+        )
+
+    @property
+    def is_freed(self) -> bool:
+        return any(node.released and node.op and node.op.saves != "nothing" for node in self.nodes)
+
+    def key(self, number: Callable[[Any], int]) -> Hashable:
+        """`number` tells the saved values apart."""
+        places: dict[Any, int] = {node: i for i, node in enumerate(self.nodes)}
+        ends = {edge: -1 - i for i, edge in enumerate(self.sources)}
+
+        def where(edge: Edge | None) -> Any:
+            return edge and (ends.get(edge) or (places[edge.node], edge.output))
+
+        def what(x: Any) -> Any:
+            return x if x is None else number(x) if type(x) in (Value, Var) else fingerprint(x)
+
+        return tuple(map(where, self.roots)), *[
+            (
+                *(node.op, node.input_metas, node.output_metas, attrs_key(node.attrs)),
+                *map(where, node.edges),
+                *map(what, node.saved_inputs),
+                *map(what, node.saved_outputs),
+            )
+            for node in self.nodes
+        ]
+
+    def replace_saved(self, kind: type, replace: Callable[[Any], Any]) -> None:
+        """Exchange Values for their Vars, so that the tape does not keep them alive, or the other way round."""
+        for node in self.nodes:
+            node.saved_inputs = [replace(x) if type(x) is kind else x for x in node.saved_inputs]
+            node.saved_outputs = [replace(x) if type(x) is kind else x for x in node.saved_outputs]
+
+    def cut_off(self) -> list[Edge]:
+        """Let it end at new leaves in place of its sources, so that a walk goes no further. They are returned."""
+        leaves = {edge: Edge(Node(time=edge.node.time), edge.output) for edge in self.sources}
+        self.redirect(leaves)
+        return [*leaves.values()]
+
+    def redirect(self, edges: dict[Edge, Edge]) -> None:
+        for node in self.nodes:
+            node.edges = tuple([edge and edges.get(edge, edge) for edge in node.edges])
+
+    def downstream(self) -> list[frozenset[int]]:
+        """For each root, the others that were computed from it."""
+        reached: dict[Edge | Node, frozenset[int]] = {}
+        for i, edge in enumerate(self.roots):
+            reached[edge.node] = reached.get(edge.node, frozenset()) | {i}
+        for node in reversed(self.nodes):
+            for edge in filter(None, node.edges):
+                for place in (edge, edge.node):
+                    reached[place] = reached.get(place, frozenset()) | reached[node]
+        return [reached.get(edge, frozenset()) for edge in self.roots]

@@ -1,0 +1,315 @@
+"""Tracing: the user's Python runs as always, on the real tensors and the real tape, but its ops are only noted.
+
+So the Python has all its effects, once. A write points the tensor at a Value that has no data yet. When data is
+needed, or the call ends, the trace is `cut`: what the ops read are the inputs of that piece, and each Value that is
+still alive is an output, wherever it was put. `run.Run` then computes the piece, and `dry_run.DryRun` describes it.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.compiler.expr import checks_index
+from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.core import aliasing, autograd, dispatch, tape
+from minigrad.core.execute import as_tuple
+from minigrad.core.modes import Dispatched, Source, Switch, modes, user_line
+from minigrad.core.registry import Op
+from minigrad.core.tape import Edge
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.jit.numbers import Lifter, Site, numbers_in
+from minigrad.jit.pending import Block, Closed, Pending, as_tensors
+from minigrad.jit.tapes import Tape
+from minigrad.jit.watch import Watch
+
+MAX_BLOCKS = 16
+_BACKWARD = tape.label("backward", False)
+
+
+class Found(NamedTuple):
+    """A tensor from outside, as it was when the trace first touched it."""
+
+    cell: Cell
+    edge: Edge | None
+    view: aliasing.View | None
+    grad: Tensor | None
+    layout: Any
+    hooks: dict[int, Any]
+
+    def restore(self, x: Tensor) -> None:
+        x._cell, x._edge, x._view, x._grad, x._layout = self[:5]
+
+
+def hooks_of(edge: Edge | None) -> dict[int, Any]:
+    return {**edge.node.hooks} if edge and edge.node.hooks else {}
+
+
+@dataclass(eq=False)
+class Piece:
+    """The ops between two pauses, and what they read and leave behind."""
+
+    nodes: list[Node]
+    feeds: dict[Var, Value]  # arguments and gradients
+    cells: dict[Var, Cell]  # the other inputs
+    written: dict[Var, Var]  # those among them that get a new value, and that value
+    results: list[Var]
+    housed: bool  # see Capture
+    tape: Tape | None  # if the piece is to become one node on the caller's tape
+    eager_launches: dict[int, int]
+
+
+class Trace:
+    #: Are calls opened into primitives at once? Mostly a plan is found without that, which is quicker.
+    opens = False
+
+    def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
+        self.varying, self.watch, self.lifter = varying, watch, Lifter()
+        self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}  # backward passes, which a function remembers
+        self.arguments: list[Tensor] = []
+        self.token, self._began, self._disabled = object(), next(tape.clock), modes.disabled
+        self.made: list[weakref.ref[Tensor]] = []
+        self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
+        self.touched: dict[Tensor, None] = {}  # all tensors from outside
+        self._inside = 0  # how many calls are being opened
+        self._lifts_all = False
+        self.begin(Pending())
+
+    def begin(self, pending: Pending) -> None:
+        """Start a piece."""
+        self.pending, self._first_var, self._first_node = pending, pending.count, len(pending.nodes)
+        self.inputs: dict[Value, Var] = {}
+        self.found: dict[Tensor, Found] = {}
+        self.cells: dict[Cell, Value] = {}  # those of the tensors that were found, and what they held
+        self._held: set[Value] = set()
+        self.grads: dict[Tensor, bool] = {}  # whose `.grad` was touched, and was it read before it was set?
+        self.eager_launches: dict[int, int] = {}
+
+    def must_rerun(self, why: str, source: Source | None = None) -> None:
+        if self.watch is not None:
+            self.watch.refuse(why, source or user_line())
+
+    # What core calls
+
+    def born(self, x: Any) -> None:
+        x._maker = self.token
+        self.made.append(weakref.ref(x))
+
+    def touch(self, x: Tensor) -> None:
+        """`x` is about to be read or changed."""
+        if x._maker is self.token or x in self.found:
+            return
+        if (view := x._view) is not None:
+            self.touch(view.base)
+        is_unsettled = view is not None or isinstance(x._cell.value.data, Placeholder)
+        if is_unsettled and x._cell not in self.cells and not (view and self.is_written(view.cell)):
+            with Switch(trace=None, observer=None):  # a view catches up with its base, which is no work of this call
+                aliasing.current(x)
+        self.found[x] = Found(x._cell, x._edge, x._view, x._grad, x._layout, hooks_of(x._edge))
+        if x._edge is not None and x not in self.touched:
+            self.outside[x._edge] = x
+        self.touched[x] = None
+        if (cell := x._cell) not in self.cells:
+            if (value := cell.value) in self._held:  # after `a.copy_(b)`. At the next call, a and b may differ.
+                cell.value = Value(None, value.meta)
+                cell.value.become(value)
+            self.cells[cell] = cell.value
+            self._held.add(cell.value)
+
+    def is_written(self, cell: Cell) -> bool:
+        first = self.cells.get(cell, cell.value)
+        return cell.value is not first and not cell.value.is_moved(first)
+
+    def touch_grad(self, x: Tensor, *, reading: bool) -> None:
+        if x._maker is not self.token:
+            self.grads.setdefault(x, reading)
+
+    def reads(self, table: dict[str, Any], key: str) -> None:
+        """A dict that reports its reads was asked for this key."""
+        if self.watch is not None:
+            self.watch.reported(table, key, user_line())
+
+    def lift(self, op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
+        """The call's inputs, with tensors for the numbers that vary. Or else its result."""
+        if not self._lifts_all and (self._inside or (modes.source and autograd.is_in_rule())):
+            return inputs, None
+        if not numbers_in(op, inputs, attrs):
+            return inputs, None
+        if (site := (user_line(), op.name)) not in self.varying and not self._lifts_all:
+            return inputs, None
+        if not op.composite or op.name == "clip":
+            return self.lifter.lifted(site, op, inputs, attrs)
+        # Its attribute, such as dropout's p, turns into the numbers of the ops inside it.
+        inferred = op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **attrs)
+        before, self._lifts_all = self._lifts_all, True
+        try:
+            parts = dispatch.decompose(op, inputs, attrs, as_tuple(inferred), modes.grad)
+        finally:
+            self._lifts_all = before
+        results = tuple(aliasing.snapshot(x, modes.grad) for x in parts)
+        return inputs, results if type(inferred) in (tuple, list) else results[0]
+
+    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        """Note a call. `inputs` are Values, numbers and Nones."""
+        op, attrs = call.op, call.attrs
+        if not op.built_in:  # the user may change a list later
+            call = call._replace(attrs={name: _frozen(x) for name, x in attrs.items()})
+        elif not (self.opens or self._inside or modes.disabled is not self._disabled or "index" in attrs):
+            return self._note(Closed, call, inputs)
+        self._inside += 1
+        try:
+            return self._open(call, inputs)
+        finally:
+            self._inside -= 1
+
+    def _open(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        """Note the kernel's call, what the compiler could fuse in its place, or both."""
+        op, kernel, attrs, metas = call
+
+        def fusible() -> list[Value]:
+            if op.composite:
+                return [part._cell.value for part in dispatch.decompose(op, as_tensors(inputs), attrs, metas, False)]
+            return self._primitive(call, inputs)
+
+        if kernel is None or (not op.composite and (op.kind == "opaque" or kernel.in_compiled == "never")):
+            return fusible()
+        if kernel.in_compiled == "always":
+            return self._primitive(call._replace(op=op.as_opaque), inputs)
+        first, parts = len(self.pending.nodes), fusible()
+        self.not_launched(first)
+        values, nodes = self._primitive(call._replace(op=op.as_opaque), inputs), self.pending.nodes
+        nodes[-1] = nodes[-1]._replace(decomposed=tuple(map(self.var, parts)))
+        return parts if kernel.in_compiled == "never" else values
+
+    def _primitive(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        values = self._note(Node, call, inputs, checks_index(call.op.expression or ""))
+        if call.op.kind != "view":
+            node = self.pending.nodes[-1]
+            read, written = [var.meta.nbytes for var in node.operands], sum(meta.nbytes for meta in call.metas)
+            self.eager_launches[node.origin.position] = call.op.count_bytes(read, written)
+        return values
+
+    def _note(self, kind: type[Node], call: Dispatched, inputs: list[Any], checks: bool = False) -> list[Value]:
+        pending, var = self.pending, self.var
+        operands = tuple([var(x) if type(x) is Value else x for x in inputs])
+        outputs = tuple(map(pending.new_var, call.metas))
+        origin = Origin(len(pending.nodes), modes.within or call.op.name, user_line(), checks)
+        pending.nodes.append(kind(call.op, operands, call.attrs, outputs, origin, call.kernel))
+        return [*map(pending.value_of, outputs)]
+
+    def var(self, value: Value) -> Var:
+        data = value.data
+        if type(data) is Var and data.owner is self.pending and data.number >= self._first_var:
+            return data
+        if (var := self.inputs.get(value)) is None:
+            var = self.inputs[value] = self.pending.var(value)
+        return var
+
+    def not_launched(self, first: int) -> None:
+        """Eager mode would not run the nodes from this position on."""
+        for position in range(first, len(self.pending.nodes)):
+            self.eager_launches.pop(position, None)
+
+    def data_of(self, value: Value, wanted_for: str) -> Any:
+        """The array of a Value, which the Python is waiting for."""
+        raise NotImplementedError
+
+    def text_of(self, x: Tensor) -> str | None:
+        """Its `repr`, unless that is to show only the shape."""
+        return None
+
+    def pause(self, why: str) -> None:
+        """Compute all that is pending, because the Python is about to act on the world."""
+        raise NotImplementedError
+
+    def stop(self, why: str) -> None:
+        """Let the rest of the call run op by op, because something wants to see each op run."""
+
+    # The backward pass
+
+    def is_own(self, node: tape.Node) -> bool:
+        return node.op is not None and node.time > self._began and Edge(node) not in self.outside
+
+    def walk(self, seeds: list[tuple[Edge, Tensor]], targets: Any, retain: Any, create: bool) -> dict[Edge, Tensor]:
+        """`autograd.walk`. Most of a training step's ops are here, and they follow from the tape. So the ops for each
+        kind of tape are remembered, and noted as one Block.
+        """
+        part = Tape([edge for edge, _ in seeds], self.is_own)
+        if any(edge.node.op is not None for edge in part.sources):
+            self.must_rerun("its backward pass goes on into a tape from outside")
+        elif not (self.opens or self._inside or targets or create or part.is_freed) and part.is_plain:
+            return self._walk_as_block(part, seeds, bool(retain))
+        return autograd.walk(seeds, targets, retain, create)
+
+    def _walk_as_block(self, part: Tape, seeds: list[tuple[Edge, Tensor]], retain: bool) -> dict[Edge, Tensor]:
+        read: dict[Var, int] = {}
+
+        def number(value: Value) -> int:
+            return read.setdefault(self.var(value), len(read))
+
+        starts = tuple((number(x._now()._cell.value), x.meta) for _, x in seeds)
+        key, pending = (starts, part.key(number), modes.kernel_generation, modes.disabled), self.pending
+        if (known := self.blocks.get(key)) is None:
+            first, count = len(pending.nodes), pending.count
+            found = autograd.walk(seeds, None, True, False)
+            body = Graph([*read], pending.nodes[first:], [self.var(x._now()._cell.value) for x in found.values()])
+            places = {edge: i for i, edge in enumerate(part.sources)}
+            known = self.blocks[key] = body, [places[edge] for edge in found]
+            del pending.nodes[first:], found
+            pending.count = count
+            if len(self.blocks) > MAX_BLOCKS:
+                del self.blocks[next(iter(self.blocks))]
+        body, reached = known
+        outputs = tuple([pending.new_var(var.meta) for var in body.outputs])
+        if outputs:
+            origin = Origin(len(pending.nodes), "backward", user_line())
+            pending.nodes.append(Block(_BACKWARD, (*read,), {"body": body}, outputs, origin))
+        for node in () if retain else part.nodes:
+            node.release()
+        pairs = zip(reached, outputs, strict=True)
+        return {part.sources[i]: Tensor._of(pending.value_of(var), None) for i, var in pairs}
+
+    # Ending a piece
+
+    def survivors(self) -> list[Tensor]:
+        """The tensors made in the call that something still holds."""
+        self.made = [each for each in self.made if each() is not None]
+        return [x for each in self.made if (x := each()) is not None]
+
+    def passing(self) -> set[Cell]:
+        """The cells that will be others at the next call: those of the arguments, and of the gradients it found."""
+        grads = (self.found[x].grad for x in self.grads)
+        return {self.found[x].cell for x in (*self.arguments, *grads) if x is not None and x in self.found}
+
+    def cut(self, part: Tape | None = None, housed: bool = False) -> Piece:
+        passing = self.passing()
+        owners = {value: cell for cell, value in self.cells.items()}
+        changed = [(first, cell) for first, cell in owners.items() if cell not in passing and self.is_written(cell)]
+        written = {self.var(first): self.var(cell.value) for first, cell in changed}
+        feeds, cells = {}, {}
+        for value, var in self.inputs.items():
+            if (cell := owners.get(value)) in passing:
+                feeds[var] = value
+            else:
+                cells[var] = cell or cell_for(value)
+        in_place, alive = set(written.values()), dict.fromkeys(value.data for value in self.pending.alive())
+        results = [var for var in alive if var.number >= self._first_var and var not in in_place]
+        nodes = self.pending.nodes[self._first_node :]
+        return Piece(nodes, feeds, cells, written, results, housed, part, self.eager_launches)
+
+
+def cell_for(value: Value) -> Cell:
+    """A plan that is built for this cell reads the value where it lies, if that is a Home."""
+    cell = Cell(value)
+    cell.home = value.home
+    return cell
+
+
+def _frozen(attr: Any) -> Any:
+    return copy.deepcopy(attr) if isinstance(attr, (list, dict, set, np.ndarray)) else attr

@@ -1,0 +1,170 @@
+"""Watching a call, to learn whether the next one may skip its Python.
+
+Python tells a debugger about each line before it runs. A Watch listens in the same way, and brings whatever the line
+names within `reach`. If the call meets nothing that cannot be watched, and leaves all guarded state as it found it,
+then it would do just the same again for as long as the guards hold.
+"""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+from minigrad.core.device import DEVICES
+from minigrad.core.modes import Source, user_line
+from minigrad.core.registry import OPS
+from minigrad.core.tensor import Tensor
+from minigrad.jit import allowed
+from minigrad.jit.allowed import trust_in
+from minigrad.jit.bytecode import Use, uses_by_line
+from minigrad.jit.guards import Change, Field, Guard, Items, Path, Table
+from minigrad.jit.pytree import fields_of
+from minigrad.jit.reach import Reach
+
+#: The library's code that computes the names of attributes, but only such as its caller has named.
+_PASSES_NAMES_ON = ("minigrad.nn.tree", "minigrad.nn.compiled", "minigrad.amp", "minigrad.utils.checkpoint")
+
+
+class Watch(Reach):
+    """A context manager, for around the call. `roots` are the function and its arguments, by name."""
+
+    def __init__(self, roots: list[tuple[str, Any]], thorough: bool = False) -> None:
+        super().__init__(thorough)
+        self._roots = [*roots, ("Tensor", Tensor)]
+        self._globals: dict[int, Table] = {}
+        self._nested: set[CodeType] = set()  # the functions that the call may make for itself
+        self._done: set[tuple[int, int, int | None]] = set()
+        self._has_plug_ins = False
+        self._given: list[Guard] = []
+
+    def __enter__(self) -> None:
+        source = user_line()
+        self._other = sys.gettrace()
+        if self._other is not None and not self.thorough:
+            return self.refuse("a debugger or a coverage tool is following the Python", source)
+        for name, root in self._roots:
+            self.reach(root, Path(name, source))
+        sys.settrace(self._called)
+
+    def __exit__(self, *error: object) -> None:
+        if sys.gettrace() == self._called:
+            sys.settrace(self._other)
+        else:  # `breakpoint()` has taken over, or the listener has failed
+            self.refuse("a debugger or a coverage tool is following the Python", user_line())
+
+    def changes(self) -> list[Change]:
+        """What the call has done to the state within its reach."""
+        return [change for guard in self.guards for change in guard.changes(everywhere=True)]
+
+    def also_undo(self, container: Any) -> None:
+        """A list, dict or dataclass among the arguments is not guarded, since it may be another at each call."""
+        path = Path("an argument", user_line())
+        if isinstance(container, list):
+            self._given.append(Items(container, path))
+        elif (table := container if isinstance(container, dict) else getattr(container, "__dict__", None)) is not None:
+            self._given.append(Table(table, path, "items"))
+        elif not isinstance(container, tuple):
+            slots = [getattr(type(container), name) for name in fields_of(container) or ()]
+            self._given += [Field(container, slot.__get__, path, slot.__set__) for slot in slots]
+
+    def undo(self, *owners: str) -> None:
+        for guard in reversed([*self._given, *self.guards]):
+            if guard.path.owner in owners and any(guard.changes(everywhere=True)):
+                guard.undo()
+
+    def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Python calls this as each function starts, and then calls what it returns before each of its lines."""
+        trust = trust_in(str(frame.f_globals.get("__name__")))
+        if trust == "engine" or not self.is_active:
+            return None
+        code = frame.f_code
+        if trust == "surface":
+            return self._surface(frame)
+        if code not in self.functions and code not in self._nested:
+            if trust == "foreign" and frame.f_back is not None and frame.f_back.f_trace != self._line:
+                return None
+            self._reach_plug_ins()
+            if code not in self.functions:
+                self.refuse(f"it calls `{code.co_name}` by a way that cannot be watched", _line_of(frame))
+        if trust == "foreign" and self.refusal:
+            return None
+        self.runs(code)
+        self._nested.update(x for x in code.co_consts if type(x) is CodeType)
+        self._look(frame, None)
+        return self._line(frame, "line", None)
+
+    def _line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "line" and self.is_active:
+            self._look(frame, frame.f_lineno)
+        return self._line
+
+    def _is_new(self, frame: FrameType, line: int | None) -> bool:
+        key = id(frame.f_code), id(frame.f_globals), line
+        self.seen[key[0]] = frame.f_code  # which keeps the id its own
+        return key not in self._done and not self._done.add(key)  # type: ignore[func-returns-value]
+
+    def _look(self, frame: FrameType, line: int | None) -> None:
+        for use in uses_by_line(frame.f_code).get(line, ()) if self._is_new(frame, line) else ():
+            self._use(use, frame, _line_of(frame))
+
+    def _use(self, use: Use, frame: FrameType, source: Source) -> None:
+        kind, name = use
+        if kind == "attribute":
+            self.uses_name(name, source)
+        elif kind in ("global", "builtin"):
+            self.read(table := self._table_of(frame.f_globals, source), name, source)
+            if name not in table.before:
+                table = self._table_of(frame.f_builtins, source)
+                self.read(table, name, source, kind == "global" or table.before[name] is not getattr(builtins, name))
+        elif kind == "import" and name in sys.modules:
+            for module in (name, name.partition(".")[0]):
+                self.read(self._table_of(sys.modules, source), module, source)
+        elif kind == "any":
+            self.name_all(source)
+        else:
+            self.refuse(f"it defines or imports `{name}`", source)
+
+    def _table_of(self, names: dict[str, Any], source: Source) -> Table:
+        if id(names) not in self._globals:
+            is_foreign = names is sys.modules or trust_in(str(names.get("__name__"))) == "foreign"
+            self._globals[id(names)] = Table(names, Path("", source, "foreign" if is_foreign else "user"), "globals")
+            self.guards.append(self._globals[id(names)])
+        return self._globals[id(names)]
+
+    def _surface(self, frame: FrameType) -> None:
+        """The library's layers and optimizers are not followed line by line. All that a function names is watched."""
+        if not self._is_new(frame, None):
+            return
+        source, code = user_line(), frame.f_code
+        for kind, name in {use: None for uses in uses_by_line(code).values() for use in uses}:
+            if kind == "attribute":
+                self.name(name, source)
+            elif kind == "global" and name in frame.f_globals:
+                table, value = self._table_of(frame.f_globals, source), frame.f_globals[name]
+                if callable(value):  # which someone may replace
+                    self.read(table, name, source, follow=False)
+                self.reach_if_ours(value, Path(name, source))
+            elif kind == "global" and name in allowed.READS_ANY_ATTRIBUTE:
+                if frame.f_globals["__name__"] not in _PASSES_NAMES_ON and code.co_name not in ("wrapper", "__init__"):
+                    self.name_all(source)
+
+    def _reach_plug_ins(self) -> None:
+        """The engine finds a user's op or kernel in its tables."""
+        if not self._has_plug_ins:
+            self._has_plug_ins, source = True, user_line()
+            for op in [op for op in OPS.values() if not op.built_in]:
+                for part in (op.infer_meta, op.prepare, op.saves, op.backward, op.forward if op.composite else None):
+                    self.reach(part, Path(op.name, source))
+            for kernel in [x for device in DEVICES.values() for listed in device.kernels.values() for x in listed]:
+                for accepts in kernel.conditions:
+                    if not str(getattr(accepts, "__module__", "")).startswith("minigrad."):
+                        self.reach(accepts, Path(kernel.name, source))
+
+
+def _line_of(frame: FrameType) -> Source:
+    """The user's line: this one, or the one that led into the standard library or minigrad."""
+    while frame.f_back is not None and trust_in(str(frame.f_globals.get("__name__"))) != "user":
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
