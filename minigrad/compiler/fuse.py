@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from minigrad.compiler.dag import Dag
 from minigrad.compiler.expr import Buffer, Call, Loop, nests, repeated
 from minigrad.core.layout import Layout
 
@@ -25,12 +26,10 @@ class Group:
 
     work: list[Loop | Call]
     position: int  # of its last member in program order
-    members: int  # a bit for each member's position
-    upstream: int = 0  # the same for everything it depends on, however indirectly
-    producers: set[Loop | Call] = field(default_factory=set)
     numel: int = 0
     columns: int | None = None
     cuts: set[int] = field(default_factory=set)
+    cost: int = 0
 
     @property
     def loops(self) -> list[Loop]:
@@ -41,6 +40,7 @@ class Fusion:
     def __init__(self, work: list[Loop | Call]) -> None:
         self.group_of: dict[Loop | Call, Group] = {}
         self.groups: dict[Group, None] = {}  # an ordered set
+        self.dag: Dag[Group] = Dag()
         self._position = {item: position for position, item in enumerate(work)}
         self._writers: dict[Buffer, list[Loop | Call]] = defaultdict(list)
         self._last_reader: dict[tuple[Buffer, Layout], Loop] = {}
@@ -62,16 +62,15 @@ class Fusion:
     def _add(self, item: Loop | Call, position: int) -> None:
         group = self.group_of[item] = single(item, position)
         self.groups[group] = None
-        group.producers = {writer for buffer in item.reads for writer in self._writers[buffer]}
-        for producer in group.producers:
-            group.upstream |= self.group_of[producer].upstream | self.group_of[producer].members
+        producers = {writer for buffer in item.reads for writer in self._writers[buffer]}
+        self.dag.add(group, (self.group_of[producer] for producer in producers), rank=position)
         for buffer in item.writes:
             self._writers[buffer].append(item)
         if isinstance(item, Loop):
             large = [(buffer, layout) for buffer, layout in item.loads if layout.distinct == item.numel > 1]
             siblings = {self._last_reader[load] for load in large if load in self._last_reader}
             self._last_reader.update(dict.fromkeys(large, item))
-            others = sorted(group.producers | siblings, key=self._position.__getitem__, reverse=True)
+            others = sorted(producers | siblings, key=self._position.__getitem__, reverse=True)
             self._pairs += [(item, other) for other in others if isinstance(other, Loop)]
 
     def _try_joining(self, newest: Loop, loop: Loop) -> None:
@@ -82,14 +81,10 @@ class Fusion:
             return
         group.numel, group.columns, group.cuts = _joint_shape(group, other)
         group.work = sorted(other.work + group.work, key=self._position.__getitem__)
-        group.members |= other.members
-        group.upstream |= other.upstream
-        group.producers |= other.producers
+        group.cost += other.cost
+        self.dag.merge(group, other)
         del self.groups[other]
         self.group_of.update(dict.fromkeys(other.work, group))
-        for later in self.groups:
-            if later.upstream & group.members:
-                later.upstream |= group.upstream | group.members
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
         """What keeps two groups apart, as the end of a sentence about the reader."""
@@ -105,30 +100,29 @@ class Fusion:
         if not same_shape or not nests(_joint_shape(a, b)[2]):
             return "works on other rows and columns"
         for first, second in ((a, b), (b, a)):
-            if not self._loads_match_stores(first, second, large.numel):
+            if second in self.dag.after[first] and not self._loads_match_stores(first, second, large.numel):
                 return "reads it at other positions than it was written"
-            between = {self.group_of[producer] for producer in second.producers} - {a, b}
-            if any(group.upstream & first.members for group in between):
+            if self.dag.has_detour(first, second):
                 return "has to wait for another kernel"
-        if sum(loop.expr.cost + 1 for loop in a.loops + b.loops) > KERNEL_COST:
+        if a.cost + b.cost > KERNEL_COST:
             return "does not fit in the kernel any more"
         return None
 
     def _loads_match_stores(self, writer: Group, reader: Group, numel: int) -> bool:
+        sources = {loop.target: loop for loop in writer.loops}
         return all(
             len(self._writers[buffer]) == 1
             and repeated(layout, numel // loop.numel) == repeated(source.store, numel // source.numel)
             for loop in reader.loops
             for buffer, layout in loop.loads
-            for source in self._writers[buffer]
-            if isinstance(source, Loop) and self.group_of[source] is writer
+            if (source := sources.get(buffer))
         )
 
 
 def single(item: Loop | Call, position: int) -> Group:
-    group = Group([item], position, 1 << position)
+    group = Group([item], position)
     if isinstance(item, Loop):
-        group.numel, group.columns = item.numel, item.columns
+        group.numel, group.columns, group.cost = item.numel, item.columns, item.expr.cost + 1
         group.cuts = item.expr.cuts() | item.store.cuts() | {item.numel, item.columns or 1}
     return group
 

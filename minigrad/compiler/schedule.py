@@ -63,32 +63,27 @@ class _Order:
     """The groups, and which must come before which."""
 
     def __init__(self, fusion: Fusion) -> None:
-        self.before: dict[Group, set[Group]] = {}
-        self.after: dict[Group, set[Group]] = defaultdict(set)
+        self.dag = fusion.dag
         self.readers: dict[Buffer, set[Group]] = defaultdict(set)
         self.writers: dict[Buffer, set[Group]] = defaultdict(set)
         for group in fusion.groups:
             self._register(group)
-            self._require(group, (fusion.group_of[producer] for producer in group.producers))
         self.may_fail = {group for group in fusion.groups if any(item.can_fault for item in group.work)}
+        # This group launches nothing. It follows all that may fail, so one edge from it stands for an edge from each.
+        self.checked = Group([], position=-1)
+        self.dag.add(self.checked, self.may_fail)
         self.end = len(fusion.group_of)
 
     def _register(self, group: Group) -> None:
-        self.before[group] = set()
         for item in group.work:
             for buffer in item.reads:
                 self.readers[buffer].add(group)
             for buffer in item.writes:
                 self.writers[buffer].add(group)
 
-    def _require(self, group: Group, earlier: Iterable[Group]) -> None:
-        for other in set(earlier) - {group}:
-            self.before[group].add(other)
-            self.after[other].add(group)
-
     def must_precede(self, state: Buffer) -> set[Group]:
         """State is overwritten after its last reader, and after every check, so a bad index changes nothing."""
-        return self.readers[state] | self.may_fail
+        return self.readers[state] | {self.checked}
 
     def write_in_place(self, old: Buffer, new: Buffer) -> bool:
         """Let the kernel that computes `new` store it over `old`, if nothing can see the difference."""
@@ -97,22 +92,18 @@ class _Order:
         (group,) = self.writers[new]
         if group in self.may_fail or not _can_overwrite(group, old, new):
             return False
-        blockers, frontier = self.must_precede(old), [group]
-        reached: set[Group] = set()
-        while frontier:
-            following = self.after[frontier.pop()] - reached
-            if not following.isdisjoint(blockers):
-                return False
-            reached |= following
-            frontier += following
-        self._require(group, blockers)
+        blockers = self.must_precede(old) - {group}
+        if any(self.dag.has_path(group, blocker) for blocker in blockers):
+            return False
+        for blocker in blockers:
+            self.dag.require(blocker, group)
         new.replaces = old
         return True
 
     def append(self, item: Loop | Call, after: set[Group]) -> None:
         group, self.end = single(item, self.end), self.end + 1
+        self.dag.add(group, after.union(*(self.writers[buffer] for buffer in item.reads)), rank=group.position)
         self._register(group)
-        self._require(group, after.union(*(self.writers[buffer] for buffer in item.reads)))
 
     def launches(self, kept: set[Buffer]) -> list[Launch]:
         """Program order, except that a kernel takes along all ready kernels of its form.
@@ -121,8 +112,8 @@ class _Order:
         """
         needed = kept | {buffer for buffer, groups in self.readers.items() if groups != self.writers[buffer]}
         needed |= {buffer for buffer, groups in self.writers.items() if len(groups) > 1}
-        kernels = {group: build_kernel(group, needed) for group in self.before if group.loops}
-        waiting = {group: len(earlier) for group, earlier in self.before.items()}
+        kernels = {group: build_kernel(group, needed) for group in self.dag.before if group.loops}
+        waiting = {group: len(earlier) for group, earlier in self.dag.before.items()}
         queue: list[tuple[int, Group]] = []
         ready: dict[object, list[Group]] = defaultdict(list)
 
@@ -136,17 +127,20 @@ class _Order:
                     ready[kind(group)].append(group)
 
         launches: list[Launch] = []
-        release(self.before)
+        release(waiting)
         while queue:
             _, first = heapq.heappop(queue)
             if first not in waiting:
                 continue
             taken = sorted(ready.pop(kind(first)), key=lambda group: group.position)
-            launches.append(first.work[0] if isinstance(first.work[0], Call) else Batch([kernels[g] for g in taken]))
+            if first in kernels:
+                launches.append(Batch([kernels[group] for group in taken]))
+            else:
+                launches += [call for call in first.work if isinstance(call, Call)]
             for group in taken:
                 del waiting[group]
-                for later in self.after[group]:
+                for later in self.dag.after[group]:
                     waiting[later] -= 1
-                release(self.after[group])
+                release(self.dag.after[group])
         assert not waiting, "the kernels depend on each other in a circle"
         return launches
