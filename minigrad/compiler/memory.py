@@ -23,22 +23,22 @@ def plan_arenas(schedule: Schedule, elsewhere: Container[Buffer]) -> tuple[dict[
     last_use = _last_uses(uses, schedule)
 
     offsets: dict[Buffer, int] = {}
-    sizes: dict[Device, int] = defaultdict(int)
-    live: dict[Device, list[tuple[int, int, int]]] = defaultdict(list)  # (start, end, last use), by start
+    arenas: dict[Device, _Arena] = defaultdict(_Arena)
+    dying: dict[int, list[tuple[_Arena, int, int]]] = defaultdict(list)  # (arena, start, end), by last use
     for time, step in enumerate(uses):
-        for device, blocks in live.items():
-            live[device] = [block for block in blocks if block[2] >= time]
         for buffer in (buffer.memory for buffer in step):
             if buffer in offsets or buffer in elsewhere or buffer.constant is not None:
                 continue
-            device, size = buffer.meta.device, -(-buffer.meta.nbytes // ALIGNMENT) * ALIGNMENT
             if buffer.reuses is not None:
                 offsets[buffer] = offsets[buffer.reuses]
                 continue
-            offsets[buffer] = start = _tightest_gap(live[device], size)
-            bisect.insort(live[device], (start, start + size, last_use[buffer]))
-            sizes[device] = max(sizes[device], start + size)
-    return offsets, dict(sizes)
+            arena, size = arenas[buffer.meta.device], -(-buffer.meta.nbytes // ALIGNMENT) * ALIGNMENT
+            offsets[buffer] = start = arena.allocate(size) if size else 0
+            if size:
+                dying[last_use[buffer]].append((arena, start, start + size))
+        for arena, start, end in dying.pop(time, ()):
+            arena.free(start, end)
+    return offsets, {device: arena.size for device, arena in arenas.items()}
 
 
 def _last_uses(uses: list[list[Buffer]], schedule: Schedule) -> dict[Buffer, int]:
@@ -55,10 +55,43 @@ def _last_uses(uses: list[list[Buffer]], schedule: Schedule) -> dict[Buffer, int
     return last_use
 
 
-def _tightest_gap(blocks: list[tuple[int, int, int]], size: int) -> int:
-    gaps, end = [], 0
-    for start, block_end, _ in blocks:
-        if start - end >= size:
-            gaps.append((start - end, end))
-        end = max(end, block_end)
-    return min(gaps)[1] if gaps else end
+class _Arena:
+    """A best-fit allocator: a block goes into the tightest gap that holds it, or else on top of all the others."""
+
+    def __init__(self) -> None:
+        self.size = 0  # the highest that the top has been
+        self._top = 0
+        self._gaps: list[tuple[int, int]] = []  # (length, start), sorted
+        self._end_of: dict[int, int] = {}  # each gap's end, by its start
+        self._start_of: dict[int, int] = {}  # and its start, by its end
+
+    def allocate(self, size: int) -> int:
+        tightest = bisect.bisect_left(self._gaps, (size, 0))
+        if tightest == len(self._gaps):
+            start = self._top
+            self._top += size
+            self.size = max(self.size, self._top)
+            return start
+        length, start = self._gaps[tightest]
+        self._remove_gap(start, start + length)
+        if size < length:
+            self.free(start + size, start + length)
+        return start
+
+    def free(self, start: int, end: int) -> None:
+        """The freed bytes merge with the gaps on either side."""
+        if start in self._start_of:
+            self._remove_gap(below := self._start_of[start], start)
+            start = below
+        if end in self._end_of:
+            self._remove_gap(end, above := self._end_of[end])
+            end = above
+        if end == self._top:
+            self._top = start
+        else:
+            bisect.insort(self._gaps, (end - start, start))
+            self._end_of[start], self._start_of[end] = end, start
+
+    def _remove_gap(self, start: int, end: int) -> None:
+        del self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
+        del self._end_of[start], self._start_of[end]
