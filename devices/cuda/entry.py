@@ -55,7 +55,8 @@ class Entry(NamedTuple):
 
     def launcher(self, batch: Batch, function: Any, address: Address) -> Callable[[], None]:
         printers, fault = _printers(self.programs), driver.fault_flag().array
-        numbers = [self.programs.index(kernel.program) for kernel in batch.kernels]
+        number_of = {program: number for number, program in enumerate(self.programs)}
+        numbers = [number_of[kernel.program] for kernel in batch.kernels]
         *starts, total = itertools.accumulate((printers[number].blocks for number in numbers), initial=0)
         if self.from_table:
             records = [[n, *kernel.pointers(address)] for n, kernel in zip(numbers, batch.kernels, strict=True)]

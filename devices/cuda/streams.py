@@ -7,7 +7,6 @@ memory that it writes. That goes by address, so it also covers the buffers that 
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,42 +25,51 @@ class Turn(NamedTuple):
 
 
 def dependencies(footprints: Sequence[Footprint]) -> list[set[int]]:
-    edges = sorted({address for each in footprints for span in (*each.reads, *each.writes) for address in span})
-    writer: dict[int, int] = {}  # by stretch between two edges
-    readers: dict[int, set[int]] = defaultdict(set)  # since that write
+    """For each launch, the earlier ones that it must follow. Memory is cut into stretches that share a history."""
+    starts = [0]  # of the stretches, sorted
+    writers: list[set[int]] = [set()]  # for each stretch, the last launch that wrote it, if any did
+    readers: list[set[int]] = [set()]  # and those that read it since
 
-    def stretches(spans: list[Span]) -> set[int]:
-        return {
-            i for first, end in spans for i in range(bisect.bisect_left(edges, first), bisect.bisect_left(edges, end))
-        }
+    def cut(address: int) -> int:
+        """Make a stretch start at this address, and give its index."""
+        i = bisect.bisect_left(starts, address)
+        if i == len(starts) or starts[i] != address:
+            starts.insert(i, address)
+            writers.insert(i, writers[i - 1])
+            readers.insert(i, readers[i - 1].copy())
+        return i
 
     found = []
     for launch, footprint in enumerate(footprints):
-        read, written = stretches(footprint.reads), stretches(footprint.writes)
-        earlier = {writer[i] for i in read | written if i in writer}
-        found.append(earlier.union(*(readers.pop(i, ()) for i in written)))
-        writer.update(dict.fromkeys(written, launch))
-        for i in read - written:
-            readers[i].add(launch)
+        earlier: set[int] = set()
+        for first, end in footprint.reads:
+            for i in range(cut(first), cut(end)):
+                earlier |= writers[i]
+                readers[i].add(launch)
+        for first, end in footprint.writes:
+            if first < end:  # the stretches that it covers become one, so that they do not pile up
+                covered = slice(cut(first), cut(end))
+                earlier.update(*writers[covered], *readers[covered])
+                starts[covered], writers[covered], readers[covered] = [first], [{launch}], [set()]
+        found.append(earlier - {launch})
     return found
 
 
 def assign_streams(footprints: Sequence[Footprint]) -> list[Turn]:
     """A launch continues a stream that it must wait for anyway. If there is none, it takes the one longest idle."""
     latest = [-1] * STREAMS  # each stream's last launch
-    past: dict[int, int] = {-1: 0}  # for each launch, a bit for itself and for all that end before it starts
-    turns = []
+    # For each launch, the last one on each stream that is sure to have ended when it has. This is a vector clock.
+    past = {-1: [-1] * STREAMS}
+    turns: list[Turn] = []
     for launch, earlier in enumerate(dependencies(footprints)):
-        needed = 0
-        for each in earlier:
-            needed |= past[each]
-        finished = [last for last in latest if last >= 0 and needed >> last & 1]
+        finished = [last for i, last in enumerate(latest) if last >= 0 and any(past[x][i] == last for x in earlier)]
         stream = latest.index(max(finished) if finished else min(latest))
-        known, waits = past[latest[stream]], []
+        known, waits = past[latest[stream]].copy(), []
         for each in sorted(earlier, reverse=True):
-            if not known >> each & 1:
-                known |= past[each]
+            if known[turns[each].stream] < each:
+                known = [*map(max, known, past[each])]
                 waits.append(each)
-        past[launch], latest[stream] = known | 1 << launch, launch
+        known[stream] = latest[stream] = launch
+        past[launch] = known
         turns.append(Turn(stream, waits))
     return turns
