@@ -9,7 +9,10 @@ One join can rule out another, by making a kernel wait. So the largest kernels, 
 
 from __future__ import annotations
 
+import heapq
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from minigrad.compiler.dag import Dag
@@ -22,7 +25,7 @@ KERNEL_COST = 1500  # keeps the C compiler quick
 
 @dataclass(eq=False)
 class Group:
-    """One call, or loops that run as one kernel."""
+    """One call, or loops that run as one kernel. A barrier has neither."""
 
     work: list[Loop | Call]
     position: int  # of its last member in program order
@@ -44,6 +47,8 @@ class Fusion:
         self._position = {item: position for position, item in enumerate(work)}
         self._writers: dict[Buffer, list[Loop | Call]] = defaultdict(list)
         self._last_reader: dict[tuple[Buffer, Layout], Loop] = {}
+        self._all_pieces: dict[Buffer, Group] = {}  # for a buffer that is stored piece by piece, a barrier after them
+        self._barrier_positions = itertools.count(-1, -1)
         self._calls_before: list[int] = []
         self._pairs: list[tuple[Loop, Loop]] = []  # a loop, and an earlier one that it shares data with
         calls = 0
@@ -51,19 +56,28 @@ class Fusion:
             calls += isinstance(item, Call)
             self._calls_before.append(calls)
             self._add(item, position)
-        for size in sorted({loop.numel for pair in self._pairs for loop in pair}, reverse=True):
-            pairs, self._pairs = self._pairs, []
-            for newest, earlier in pairs:
-                if max(self.group_of[newest].numel, self.group_of[earlier].numel) < size:
-                    self._pairs.append((newest, earlier))
-                elif self.group_of[newest] is not self.group_of[earlier]:
-                    self._try_joining(newest, earlier)
+        self._join_pairs()
+
+    def barrier(self, earlier: Iterable[Group]) -> Group:
+        """A group that launches nothing and follows all the `earlier` ones. One edge from it replaces one from each.
+
+        Its position is negative, so it is passed as soon as it is ready.
+        """
+        group = Group([], next(self._barrier_positions))
+        self.dag.add(group, earlier)
+        return group
 
     def _add(self, item: Loop | Call, position: int) -> None:
         group = self.group_of[item] = single(item, position)
         self.groups[group] = None
-        producers = {writer for buffer in item.reads for writer in self._writers[buffer]}
-        self.dag.add(group, (self.group_of[producer] for producer in producers), rank=position)
+        producers: set[Loop | Call] = set()
+        for buffer in item.reads:
+            writers = self._writers[buffer]
+            producers.update(writers[-1:] if buffer in self._all_pieces else writers)  # the barrier covers the rest
+            if len(writers) > 1 and buffer not in self._all_pieces:
+                self._all_pieces[buffer] = self.barrier(self.group_of[writer] for writer in writers)
+        barriers = [self._all_pieces[buffer] for buffer in item.reads if buffer in self._all_pieces]
+        self.dag.add(group, barriers + [self.group_of[producer] for producer in producers], rank=position)
         for buffer in item.writes:
             self._writers[buffer].append(item)
         if isinstance(item, Loop):
@@ -73,18 +87,41 @@ class Fusion:
             others = sorted(producers | siblings, key=self._position.__getitem__, reverse=True)
             self._pairs += [(item, other) for other in others if isinstance(other, Loop)]
 
-    def _try_joining(self, newest: Loop, loop: Loop) -> None:
+    def _join_pairs(self) -> None:
+        """Try each pair once. There is a round for each size, from the largest down, which goes in program order."""
+        sizes = sorted({loop.numel for pair in self._pairs for loop in pair}, reverse=True)
+        round_of = {size: number for number, size in enumerate(sizes)}
+        pairs_of: dict[Loop, list[int]] = defaultdict(list)
+        for i, pair in enumerate(self._pairs):
+            for loop in pair:
+                pairs_of[loop].append(i)
+        untried = dict(enumerate(self._pairs))
+        queue = sorted((round_of[max(a.numel, b.numel)], i) for i, (a, b) in untried.items())
+        while queue:
+            now, i = heapq.heappop(queue)
+            if i not in untried:
+                continue
+            newest, earlier = untried.pop(i)
+            small, large = sorted((self.group_of[newest], self.group_of[earlier]), key=lambda group: group.numel)
+            growing = small.loops if small.numel < large.numel else []
+            if small is not large and self._try_joining(newest, earlier):
+                # These loops are now part of a large kernel, so their other pairs need not wait for a later round.
+                for j in (j for loop in growing for j in pairs_of[loop]):
+                    heapq.heappush(queue, (now if j > i else now + 1, j))
+
+    def _try_joining(self, newest: Loop, loop: Loop) -> bool:
         other, group = sorted((self.group_of[loop], self.group_of[newest]), key=lambda each: each.position)
         if obstacle := self._obstacle(group, other):
             if loop.target in newest.reads:
                 loop.target.apart = loop.target.apart or (newest, obstacle)
-            return
+            return False
         group.numel, group.columns, group.cuts = _joint_shape(group, other)
         group.work = sorted(other.work + group.work, key=self._position.__getitem__)
         group.cost += other.cost
         self.dag.merge(group, other)
         del self.groups[other]
         self.group_of.update(dict.fromkeys(other.work, group))
+        return True
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
         """What keeps two groups apart, as the end of a sentence about the reader."""
@@ -100,7 +137,7 @@ class Fusion:
         if not same_shape or not nests(_joint_shape(a, b)[2]):
             return "works on other rows and columns"
         for first, second in ((a, b), (b, a)):
-            if second in self.dag.after[first] and not self._loads_match_stores(first, second, large.numel):
+            if not self._loads_match_stores(first, second, large.numel):
                 return "reads it at other positions than it was written"
             if self.dag.has_detour(first, second):
                 return "has to wait for another kernel"

@@ -69,9 +69,7 @@ class _Order:
         for group in fusion.groups:
             self._register(group)
         self.may_fail = {group for group in fusion.groups if any(item.can_fault for item in group.work)}
-        # This group launches nothing. It follows all that may fail, so one edge from it stands for an edge from each.
-        self.checked = Group([], position=-1)
-        self.dag.add(self.checked, self.may_fail)
+        self.checked = fusion.barrier(self.may_fail)
         self.end = len(fusion.group_of)
 
     def _register(self, group: Group) -> None:
@@ -135,7 +133,7 @@ class _Order:
             taken = sorted(ready.pop(kind(first)), key=lambda group: group.position)
             if first in kernels:
                 launches.append(Batch([kernels[group] for group in taken]))
-            else:
+            else:  # a call, or a barrier with no work
                 launches += [call for call in first.work if isinstance(call, Call)]
             for group in taken:
                 del waiting[group]
