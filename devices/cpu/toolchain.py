@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from minigrad.devices.cache import cached_file
+from minigrad.devices.cache import cached_file, load_or_rebuild
 
 NO_COMPILER = "no working C compiler was found; install gcc or clang, or name one in CC"
 
@@ -31,7 +31,8 @@ class Compiler(NamedTuple):
 
     def load(self, source: str) -> ctypes.CDLL:
         recipe = (source, self.identity, *self.command)
-        return ctypes.CDLL(str(cached_file(recipe, ".so", lambda: _compile(self.command, source))))
+        build = functools.partial(cached_file, recipe, ".so", lambda: _compile(self.command, source))
+        return load_or_rebuild(ctypes.CDLL, build(), build)
 
 
 def _compile(command: tuple[str, ...], source: str) -> bytes:

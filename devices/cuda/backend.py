@@ -82,9 +82,10 @@ class CudaBackend(NativeBackend):
         chores = [functools.partial(source.built, compiled, *routines.files_of(source)) for source in sources]
         if any(isinstance(x, Call) and x not in called and x.node.op.name != "matmul" for x in launches):
             chores.append(functools.partial(compiled, read_source("cuda/rows.cu")))
-        chores += [functools.partial(compiled, "\n\n".join(texts[i] for i in file)) for file in files]
+        generated = ["\n\n".join(texts[i] for i in file) for file in files]
+        chores += [functools.partial(compiled, text) for text in generated]
         paths = in_parallel(lambda chore: chore(), chores)[len(chores) - len(files) :]
-        modules = [driver.cupy().RawModule(path=str(path)) for path in paths]
+        modules = [nvrtc.load(text, path) for text, path in zip(generated, paths, strict=True)]
         functions = {
             entries[i]: m.get_function(f"kernel{i}") for m, file in zip(modules, files, strict=True) for i in file
         }

@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from minigrad.devices.cache import cached_file, read_source
+from minigrad.devices.cache import cached_file, load_or_rebuild, read_source
 from minigrad.devices.cuda import driver
 
 # Without fused multiply-adds, a fused kernel rounds where eager mode does.
@@ -41,9 +41,16 @@ def compile_kernels(source: str, architecture: str) -> Path:
     return cached_file((whole, version(), *options), ".cubin", lambda: _compile(whole, options))
 
 
-def load(source: str) -> Any:
-    """The CuPy module for `source`, on this process's GPU."""
-    return driver.cupy().RawModule(path=str(compile_kernels(source, driver.architecture())))
+def load(source: str, cubin: Path | None = None) -> Any:
+    """The CuPy module for `source`, on this process's GPU. Pass the `cubin` if it has just been compiled."""
+    build = functools.partial(compile_kernels, source, driver.architecture())
+    return load_or_rebuild(_module, cubin or build(), build)
+
+
+def _module(path: str) -> Any:
+    module = driver.cupy().RawModule(path=path)
+    module.compile()  # this reads the file now; CuPy would wait for the first `get_function`
+    return module
 
 
 def _compile(source: str, options: tuple[str, ...]) -> bytes:
