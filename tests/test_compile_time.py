@@ -1,0 +1,76 @@
+"""Scheduling grows in step with the program. The work is counted in lines of Python run, which no clock can disturb."""
+
+import random
+import sys
+
+import pytest
+from compile_time import clipped_step, optimizer_step, training_step
+
+import minigrad as mg
+from minigrad.compiler import dag, fuse, memory, schedule
+from minigrad.devices.cuda import streams
+
+
+def lines_run(function, *modules):
+    files, count = {module.__file__ for module in modules}, 0
+
+    def on_line(frame, event, argument):
+        nonlocal count
+        count += 1
+        return on_line
+
+    outer = sys.gettrace()
+    sys.settrace(lambda frame, event, argument: on_line if frame.f_code.co_filename in files else None)
+    try:
+        function()
+    finally:
+        sys.settrace(outer)
+    return count
+
+
+def scaled_as_one_vector(count):
+    parameters, utils = [mg.ones(i + 2) for i in range(count)], mg.nn.utils
+    return lambda: utils.vector_to_parameters(utils.parameters_to_vector(parameters) * 2, parameters)
+
+
+@pytest.mark.parametrize(
+    ("make_step", "size"), [(training_step, 3), (optimizer_step, 20), (clipped_step, 20), (scaled_as_one_vector, 20)]
+)
+def test_five_times_the_program_is_five_times_the_scheduling(make_step, size):
+    def work(size):
+        with mg.device("meta"):
+            step = mg.compile(make_step(size))
+        return lines_run(lambda: step.explain().arena_bytes, dag, fuse, schedule, memory)
+
+    assert work(5 * size) < 5.5 * work(size)
+
+
+def test_streams_of_large_buffers_that_take_the_place_of_small_ones():
+    def work(count):
+        small = [streams.Footprint([], [(i, i + 1)]) for i in range(count)]
+        large = [streams.Footprint([(0, count)], [(0, count)])] * count
+        return lines_run(lambda: streams.assign_streams(small + large), streams)
+
+    assert work(500) < 5.5 * work(100)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_bounded_search_finds_what_a_full_one_does(seed):
+    rng, graph = random.Random(seed), dag.Dag()
+    for node in range(40):
+        graph.add(node, rng.sample(range(node), min(node, rng.randrange(3))), rank=node)
+
+    def beyond(node):
+        """All that a path of two or more edges leads to."""
+        found, frontier = set(), graph.after[node]
+        while frontier := {later for each in frontier for later in graph.after[each]} - found:
+            found |= frontier
+        return found
+
+    while len(graph.after) > 1:
+        a, b = rng.sample(list(graph.after), 2)
+        assert (graph.has_detour(a, b), graph.has_detour(b, a)) == (b in beyond(a), a in beyond(b))
+        if rng.random() < 0.3 and not graph.has_path(b, a):
+            graph.require(a, b)
+        elif not graph.has_detour(a, b) and not graph.has_detour(b, a):
+            graph.merge(a, b)
