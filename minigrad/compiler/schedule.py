@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backends, Batch, Launch
@@ -32,6 +34,19 @@ class Schedule:
     groups: list[Group]  # after fusion
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that stay alive. Python's cycle collector would walk them all again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def schedule(capture: Capture, backends: Backends) -> Schedule:
     graph, copies = keep_copies(simplify(capture.graph), capture)
     lowering = Lowering(graph, backends)
