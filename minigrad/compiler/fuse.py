@@ -9,9 +9,13 @@ One join can rule out another, by making a kernel wait. So the largest kernels, 
 
 from __future__ import annotations
 
+import heapq
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from minigrad.compiler.dag import Dag
 from minigrad.compiler.expr import Buffer, Call, Loop, nests, repeated
 from minigrad.core.layout import Layout
 
@@ -21,16 +25,14 @@ KERNEL_COST = 1500  # keeps the C compiler quick
 
 @dataclass(eq=False)
 class Group:
-    """One call, or loops that run as one kernel."""
+    """One call, or loops that run as one kernel. A barrier has neither."""
 
     work: list[Loop | Call]
     position: int  # of its last member in program order
-    members: int  # a bit for each member's position
-    upstream: int = 0  # the same for everything it depends on, however indirectly
-    producers: set[Loop | Call] = field(default_factory=set)
     numel: int = 0
     columns: int | None = None
     cuts: set[int] = field(default_factory=set)
+    cost: int = 0
 
     @property
     def loops(self) -> list[Loop]:
@@ -41,9 +43,12 @@ class Fusion:
     def __init__(self, work: list[Loop | Call]) -> None:
         self.group_of: dict[Loop | Call, Group] = {}
         self.groups: dict[Group, None] = {}  # an ordered set
+        self.dag: Dag[Group] = Dag()
         self._position = {item: position for position, item in enumerate(work)}
         self._writers: dict[Buffer, list[Loop | Call]] = defaultdict(list)
         self._last_reader: dict[tuple[Buffer, Layout], Loop] = {}
+        self._all_pieces: dict[Buffer, Group] = {}  # for a buffer that is stored piece by piece, a barrier after them
+        self._barrier_positions = itertools.count(-1, -1)
         self._calls_before: list[int] = []
         self._pairs: list[tuple[Loop, Loop]] = []  # a loop, and an earlier one that it shares data with
         calls = 0
@@ -51,45 +56,72 @@ class Fusion:
             calls += isinstance(item, Call)
             self._calls_before.append(calls)
             self._add(item, position)
-        for size in sorted({loop.numel for pair in self._pairs for loop in pair}, reverse=True):
-            pairs, self._pairs = self._pairs, []
-            for newest, earlier in pairs:
-                if max(self.group_of[newest].numel, self.group_of[earlier].numel) < size:
-                    self._pairs.append((newest, earlier))
-                elif self.group_of[newest] is not self.group_of[earlier]:
-                    self._try_joining(newest, earlier)
+        self._join_pairs()
+
+    def barrier(self, earlier: Iterable[Group]) -> Group:
+        """A group that launches nothing and follows all the `earlier` ones. One edge from it replaces one from each.
+
+        Its position is negative, so it is passed as soon as it is ready.
+        """
+        group = Group([], next(self._barrier_positions))
+        self.dag.add(group, earlier)
+        return group
 
     def _add(self, item: Loop | Call, position: int) -> None:
         group = self.group_of[item] = single(item, position)
         self.groups[group] = None
-        group.producers = {writer for buffer in item.reads for writer in self._writers[buffer]}
-        for producer in group.producers:
-            group.upstream |= self.group_of[producer].upstream | self.group_of[producer].members
+        producers: set[Loop | Call] = set()
+        for buffer in item.reads:
+            writers = self._writers[buffer]
+            producers.update(writers[-1:] if buffer in self._all_pieces else writers)  # the barrier covers the rest
+            if len(writers) > 1 and buffer not in self._all_pieces:
+                self._all_pieces[buffer] = self.barrier(self.group_of[writer] for writer in writers)
+        barriers = [self._all_pieces[buffer] for buffer in item.reads if buffer in self._all_pieces]
+        self.dag.add(group, barriers + [self.group_of[producer] for producer in producers], rank=position)
         for buffer in item.writes:
             self._writers[buffer].append(item)
         if isinstance(item, Loop):
             large = [(buffer, layout) for buffer, layout in item.loads if layout.distinct == item.numel > 1]
             siblings = {self._last_reader[load] for load in large if load in self._last_reader}
             self._last_reader.update(dict.fromkeys(large, item))
-            others = sorted(group.producers | siblings, key=self._position.__getitem__, reverse=True)
+            others = sorted(producers | siblings, key=self._position.__getitem__, reverse=True)
             self._pairs += [(item, other) for other in others if isinstance(other, Loop)]
 
-    def _try_joining(self, newest: Loop, loop: Loop) -> None:
+    def _join_pairs(self) -> None:
+        """Try each pair once. There is a round for each size, from the largest down, which goes in program order."""
+        sizes = sorted({loop.numel for pair in self._pairs for loop in pair}, reverse=True)
+        round_of = {size: number for number, size in enumerate(sizes)}
+        pairs_of: dict[Loop, list[int]] = defaultdict(list)
+        for i, pair in enumerate(self._pairs):
+            for loop in pair:
+                pairs_of[loop].append(i)
+        untried = dict(enumerate(self._pairs))
+        queue = sorted((round_of[max(a.numel, b.numel)], i) for i, (a, b) in untried.items())
+        while queue:
+            now, i = heapq.heappop(queue)
+            if i not in untried:
+                continue
+            newest, earlier = untried.pop(i)
+            small, large = sorted((self.group_of[newest], self.group_of[earlier]), key=lambda group: group.numel)
+            growing = small.loops if small.numel < large.numel else []
+            if small is not large and self._try_joining(newest, earlier):
+                # These loops are now part of a large kernel, so their other pairs need not wait for a later round.
+                for j in (j for loop in growing for j in pairs_of[loop]):
+                    heapq.heappush(queue, (now if j > i else now + 1, j))
+
+    def _try_joining(self, newest: Loop, loop: Loop) -> bool:
         other, group = sorted((self.group_of[loop], self.group_of[newest]), key=lambda each: each.position)
         if obstacle := self._obstacle(group, other):
             if loop.target in newest.reads:
                 loop.target.apart = loop.target.apart or (newest, obstacle)
-            return
+            return False
         group.numel, group.columns, group.cuts = _joint_shape(group, other)
         group.work = sorted(other.work + group.work, key=self._position.__getitem__)
-        group.members |= other.members
-        group.upstream |= other.upstream
-        group.producers |= other.producers
+        group.cost += other.cost
+        self.dag.merge(group, other)
         del self.groups[other]
         self.group_of.update(dict.fromkeys(other.work, group))
-        for later in self.groups:
-            if later.upstream & group.members:
-                later.upstream |= group.upstream | group.members
+        return True
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
         """What keeps two groups apart, as the end of a sentence about the reader."""
@@ -107,28 +139,27 @@ class Fusion:
         for first, second in ((a, b), (b, a)):
             if not self._loads_match_stores(first, second, large.numel):
                 return "reads it at other positions than it was written"
-            between = {self.group_of[producer] for producer in second.producers} - {a, b}
-            if any(group.upstream & first.members for group in between):
+            if self.dag.has_detour(first, second):
                 return "has to wait for another kernel"
-        if sum(loop.expr.cost + 1 for loop in a.loops + b.loops) > KERNEL_COST:
+        if a.cost + b.cost > KERNEL_COST:
             return "does not fit in the kernel any more"
         return None
 
     def _loads_match_stores(self, writer: Group, reader: Group, numel: int) -> bool:
+        sources = {loop.target: loop for loop in writer.loops}
         return all(
             len(self._writers[buffer]) == 1
             and repeated(layout, numel // loop.numel) == repeated(source.store, numel // source.numel)
             for loop in reader.loops
             for buffer, layout in loop.loads
-            for source in self._writers[buffer]
-            if isinstance(source, Loop) and self.group_of[source] is writer
+            if (source := sources.get(buffer))
         )
 
 
 def single(item: Loop | Call, position: int) -> Group:
-    group = Group([item], position, 1 << position)
+    group = Group([item], position)
     if isinstance(item, Loop):
-        group.numel, group.columns = item.numel, item.columns
+        group.numel, group.columns, group.cost = item.numel, item.columns, item.expr.cost + 1
         group.cuts = item.expr.cuts() | item.store.cuts() | {item.numel, item.columns or 1}
     return group
 
