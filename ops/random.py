@@ -98,7 +98,8 @@ class Generator:
         self._seed = operator.index(seed) % 2**64
         self.first_count = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0] >> 1)
         for counter in self.counters.values():
-            counter.fill_(self.first_count)
+            if counter.device.holds_data:
+                counter.fill_(self.first_count)
 
     def manual_seed(self, seed: int) -> Generator:
         self._restart(seed)

@@ -81,9 +81,11 @@ def test_infinities_that_were_meant():
         assert mg.nn.utils.clip_grad_norm_(x, math.inf).item() == pytest.approx(2**0.5)
 
 
-def test_inside_a_compiled_function_it_is_refused():
-    with pytest.raises(mg.CompileError, match="around the call"):
-        mg.compile(detect_anomaly()(mg.log))(mg.zeros(1))
+def test_inside_a_compiled_function():
+    log = mg.compile(lambda x: detect_anomaly()(mg.log)(x - 1))
+    assert [log(mg.full((1,), 2.0)).item() for _ in range(3)] == [0, 0, 0]
+    with pytest.raises(mg.autograd.AnomalyError, match="log gave -inf"):
+        log(mg.ones(1))
 
 
 def test_the_optimizer_is_watched_and_leaves_the_weight():

@@ -1,8 +1,7 @@
-"""mg.compile gives the eager answer or a clear error: state, guards, aliasing and escapes."""
+"""mg.compile gives the eager answer: tensors as state, modes, aliasing and errors."""
 
 import dataclasses
 import math
-import sys
 import threading
 
 import numpy as np
@@ -11,7 +10,6 @@ from helpers import NOT_ON_XPU, assert_close, leaf
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.jit.compiled import MAX_PLANS
 from minigrad.nn import functional as F
 
 
@@ -23,10 +21,6 @@ def descending(w, optimizer):
         optimizer.zero_grad()
 
     return step
-
-
-def this_line(offset=0):
-    return f"test_compile.py:{sys._getframe(1).f_lineno + offset}"
 
 
 def test_learning_rate_is_read_at_each_call(device):
@@ -129,12 +123,12 @@ def test_eval_turns_dropout_off(device):
         assert set(compiled.train()(x).tolist()) == {0, 2}
         model.eval()
         assert compiled(x).tolist() == x.tolist()
-    assert compiled.compilations == 2
+    assert compiled.compilations == 1  # in eval mode there is no op
 
 
-def test_mode_set_inside_is_replayed():
+def test_mode_set_inside_is_set_at_each_call():
     model = nn.Dropout(0.5)
-    evaluate = mg.compile(lambda x: model.eval()(x))
+    evaluate = mg.compile(lambda x: model.eval()(x) * 1)
     for _ in range(3):
         model.train()
         assert (evaluate(mg.ones(8)).sum().item(), model.training) == (8, False)
@@ -160,11 +154,9 @@ def test_module_changes_grad_mode_and_autocast_are_guarded(device):
 def test_many_python_values(device):
     scale, x = mg.compile(lambda x, t: x * t), mg.tensor([2])
     results = [scale(x, t) for t in (1, 1.0, True)]
-    assert ([y.dtype for y in results], scale.compilations) == ([mg.int64, mg.float32, mg.int64], 3)
-    with pytest.warns(UserWarning, match="has traced this function") as caught:
-        assert [scale(x, t).item() for t in range(1000)] == list(range(0, 2000, 2))
-    assert (len(caught), scale.compilations) == (1, MAX_PLANS)
-    assert (scale(x, 999).item(), scale.compilations, len(scale._entries)) == (1998, MAX_PLANS + 1, MAX_PLANS)
+    assert [y.dtype for y in results] == [mg.int64, mg.float32, mg.int64]
+    assert [scale(x, t).item() for t in range(300)] == list(range(0, 600, 2))
+    assert scale.compilations == 3  # for an int, for a float, and for any int
 
 
 def test_special_constants(device):
@@ -176,27 +168,50 @@ def test_special_constants(device):
         assert_close(got, expected)
 
 
-def test_exception_in_a_trace_changes_nothing(device):
-    model, buffer = nn.Linear(2, 2), mg.zeros(2)
-    optimizer, before = mg.optim.Adam(model.parameters()), model.weight.tolist()
+def test_what_came_before_an_exception_stands(device):
+    def run(wrap):
+        mg.manual_seed(0)
+        model, buffer, x = nn.Linear(2, 2), mg.zeros(2), mg.ones(2)
+        optimizer = mg.optim.SGD(model.parameters(), lr=1.0)
 
-    @mg.compile
-    def step(x):
-        model.eval()
-        optimizer.param_groups[0]["lr"] = 5.0
-        model(F.dropout(x)).sum().backward()
-        optimizer.step()
-        buffer[0] = 1
-        x += 1
-        raise KeyError("midway")
+        @wrap
+        def step(x):
+            model.eval()
+            optimizer.param_groups[0]["lr"] = 0.5
+            model(F.dropout(x)).sum().backward()
+            optimizer.step()
+            buffer[0] += 1
+            x += 1
+            raise KeyError("midway")
 
-    mg.manual_seed(0)
-    x, draw = mg.ones(2), mg.rand(3).tolist()
-    mg.manual_seed(0)
-    with pytest.raises(KeyError, match="midway"):
-        step(x)
-    assert (model.weight.tolist(), model.weight.grad, buffer.tolist(), x.tolist()) == (before, None, [0, 0], [1, 1])
-    assert (model.training, optimizer.param_groups[0]["lr"], mg.rand(3).tolist()) == (True, 1e-3, draw)
+        for _ in range(3):
+            with pytest.raises(KeyError, match="midway"):
+                step(x)
+        return [y.tolist() for y in (model.weight, model.weight.grad, buffer, x, mg.rand(3))], model.training
+
+    assert run(mg.compile) == run(lambda function: function)
+
+
+@pytest.mark.parametrize("where", ["in the function", "while compiling"])
+def test_an_interrupt_loses_nothing(device, where, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    w, kept = leaf([1.0, 2.0]), []
+
+    def step():
+        kept.append((w * w).sum())
+        w.data *= 3
+        return interrupt() if where == "in the function" else None
+
+    add = mg.compile(lambda: w.data.add_(1))
+    add(), add(), add()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("minigrad.jit.plan.schedule", interrupt)
+        mg.compile(step)()
+    add()
+    kept[0].backward()
+    assert (w.tolist(), kept[0].item(), w.grad.tolist()) == ([13, 16], 41, [8, 10])
 
 
 def test_allocations_between_replays(device):
@@ -333,55 +348,23 @@ def test_containers_methods_and_nesting():
         lambda x: x if x.sum() > 0 else -x,
         lambda x: x[x > 0],
         lambda x: x.numpy(),
-        lambda x: x.topk(x.long()[0]),
+        lambda x: x.topk(x.long()[0]).values,
     ],
 )
-def test_reading_data_names_the_line(function):
+def test_fullgraph_names_the_line_that_reads_data(function):
     with pytest.raises(mg.CompileError, match=f"test_compile.py:{function.__code__.co_firstlineno}: .* data"):
-        mg.compile(function)(mg.ones(2))
-
-
-def test_escaping_tensor_names_the_line():
-    losses = []
-    with pytest.raises(mg.CompileError, match=this_line(1)):
-        mg.compile(lambda x: losses.append(x.sum()))(mg.ones(2))
-    for use in (mg.Tensor.item, mg.exp, mg.compile(mg.exp)):
-        with pytest.raises(mg.CompileError, match="escaped"):
-            use(losses[0])
-
-
-def test_replacing_a_buffer_is_refused():
-    model = nn.Module()
-    model.register_buffer("count", mg.zeros(()))
-    with pytest.raises(mg.CompileError, match="copy_"):
-        mg.compile(lambda: setattr(model, "count", model.count + 1))()
-    assert model.count.item() == 0
-
-
-def test_changing_python_value():
-    scale = [1.0]
-    where, function = this_line(), lambda x: x * scale[0]
-    plain, checked, x = mg.compile(function), mg.compile(function, check=True), mg.ones(1)
-    plain(x), checked(x), checked(x), checked(x)
-    scale[0] = 2.0
-    for compiled in (plain, checked):
-        with pytest.raises(mg.CompileError, match=f"{where}: .* changes between calls"):
-            compiled(x)
+        mg.compile(fullgraph=True)(function)(mg.ones(2))
+    assert_close(mg.tensor(mg.compile(function)(mg.ones(2))), mg.tensor(function(mg.ones(2))))
 
 
 def test_nothing_is_silently_detached():
     w = leaf([1.0])
     y = mg.compile(lambda: w * 2)()
     assert mg.autograd.grad(y + w, w)[0].item() == 3
-    with pytest.raises(mg.CompileError, match="cannot cross"):
-        mg.compile(mg.Tensor.backward)(w * 2)
-    assert w.grad is None
-
-
-@pytest.mark.parametrize("argument", [np.ones(2), {1, 2}])
-def test_arguments_that_could_change_unseen(argument):
-    with pytest.raises(TypeError, match="compile:"):
-        mg.compile(lambda x: None)(argument)
+    backward, double = mg.compile(lambda x: (x * 5).backward()), mg.compile(lambda: w * 2)
+    for _ in range(3):
+        backward(w * 3), backward(double())
+    assert w.grad.item() == 3 * (15 + 10)
 
 
 def test_two_threads(device):

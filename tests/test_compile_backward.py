@@ -100,8 +100,8 @@ def test_a_steady_loop_is_fused_and_copies_little(device, monkeypatch):
             return original(self, array, *rest)
 
         monkeypatch.setattr(kind, name, counted)
-    monkeypatch.setattr(type(eager), "forward", None)  # nothing is traced
     model(*data)[1].backward()
+    assert model.forward._counts["replayed"] == 3
     large = {key: count for key, count in moved.items() if len(key[1]) == 2}
     if device.type == "cpu":  # new weights in, logits out
         assert large == {("assign", (11, 8)): 1, ("assign", (8, 8)): 1, ("copy", (6, 11)): 1}
@@ -212,33 +212,50 @@ def test_accumulating_inside_with_a_step_of_its_own(device, mode):
 
 @pytest.mark.devices("kl3")
 def test_what_it_refuses(device):
-    w, seen = leaf(X), mg.zeros(3)
-
-    def hooked(hook):
-        (h := w * 2).register_hook(hook)
-        return h.sum(), w.exp().sum()
-
-    for hook, message in [
-        (lambda g: None, "changes no tensor"),
-        (lambda g: g * g.sum().item(), r"test_compile_backward.py:\d+: item\(\)"),
-        (lambda g: seen.copy_(g * 2), "writes a tensor"),
-    ]:
-        bad, good = mg.compile(hooked)(hook)
-        with pytest.raises(mg.CompileError, match=message):
-            bad.backward()
-        assert_close(mg.autograd.grad(good, w)[0], np.exp(X))
+    w = leaf(X)
     h, total = mg.compile(lambda: (h := w.exp(), h.sum()))()
     for attempt, message in [
         (lambda: total.backward(create_graph=True), "differentiates once"),
         (lambda: mg.autograd.grad(total + h.sum(), h), "computed from another"),
         (lambda: h.retain_grad() or total.backward(), "computed from another"),
-        (lambda: mg.compile(lambda x: x.sum().backward())(w * 2), "cannot cross"),
-        (mg.compile(lambda: (h := w * 2, h.retain_grad())), "Register it outside"),
-        (mg.compile(lambda: w[w > 0]), "each expert"),
     ]:
         with pytest.raises(mg.CompileError, match=message):
             attempt()
-    assert w.grad is None and seen.tolist() == [0, 0, 0]
+    assert w.grad is None
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_python_in_the_backward_runs_when_backward_does(device, kept):
+    def run(wrap):
+        w, seen, last, factor, maps = leaf(X), [], mg.zeros(3), [1.0], []
+
+        class Reverse(mg.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 1
+
+            @staticmethod
+            def backward(ctx, g):
+                return g * -factor[0]
+
+        @wrap
+        def function(x):
+            h = (w * x).tanh()
+            h.register_hook(lambda g: seen.append(g.sum().item()))
+            h.register_hook(lambda g: last.copy_(g * 2))
+            if kept:
+                maps.append(h), h.retain_grad()
+            return Reverse.apply(h * h).sum()
+
+        for i in range(5):
+            loss, factor[0] = function(mg.tensor(G)), i / 2
+            assert len(seen) == i
+            loss.backward()
+        assert kept or wrap is not mg.compile or repr(loss.grad_fn) == "<compiled>"
+        return [mg.tensor(seen), last, w.grad, *(h.grad for h in maps)]
+
+    for got, wanted in zip(run(mg.compile), run(lambda f: f), strict=True):
+        assert_close(got, wanted)
 
 
 @pytest.mark.devices("cuda", "kl3")
@@ -273,11 +290,11 @@ def test_a_hook_on_the_view_behind_a_view_is_not_passed_over(calls_before):
     function = mg.compile(lambda: column.sum().backward())
     for _ in range(calls_before):
         function()
-    with square.register_hook(lambda g: g * 10), pytest.raises(mg.CompileError, match="cannot run this hook"):
+    with square.register_hook(lambda g: g * 100):
         function()
     with w.register_hook(lambda g: g * 10):
         function()
-    assert w.grad.tolist() == [calls_before + 10, 0] * 2
+    assert w.grad.tolist() == [calls_before + 110, 0] * 2
 
 
 @pytest.mark.devices("cuda", "kl3")
@@ -300,11 +317,10 @@ def test_a_tensor_assigned_to_an_attribute_is_one_more_result(device):
         model.loss.backward()
         assert_close(model.w.grad, 2 * scale**2 * np.square(G) * X)
         assert_close(y, model.loss.item() * scale * np.array(G))
-    assert model.compilations == 2
-    loss = model.loss
-    with pytest.raises(mg.CompileError, match="kept outside"):
+    assert (model.compilations, model.explain(mg.tensor(G)).mode) == (2, "replay")
+    for _ in range(4):
         model(mg.tensor(G), adds=True)
-    assert model.loss is loss
+    assert_close(model.total, np.multiply(G, 4))
 
 
 @pytest.mark.devices("cuda", "kl3")
@@ -442,7 +458,8 @@ def test_checkpoint_lowers_the_memory_of_a_compiled_step():
         outside = mg.compile(lambda x: forward(x).square().sum()).explain(x)
         return np.array([inside, outside.saved_bytes + outside.arena_bytes + outside.backward.arena_bytes])
 
-    assert (sizes(lambda x: checkpoint_sequential(model, 4, x)) < 0.7 * sizes(model)).all()
+    # With backward outside, the last segment keeps all that its tape saves, as in eager mode.
+    assert (sizes(lambda x: checkpoint_sequential(model, 4, x)) < [0.7, 0.75] * sizes(model)).all()
 
 
 @pytest.mark.devices("cuda", "kl3")

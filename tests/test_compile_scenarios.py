@@ -12,7 +12,6 @@ from helpers import NOT_ON_XPU
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.jit.compiled import MAX_PLANS
 from minigrad.models import Transformer, TransformerConfig
 from minigrad.training import recipe
 
@@ -242,25 +241,6 @@ def test_compiled_equals_eager(device, scenario):
     assert observe(mg.compile) == observe(lambda function: function)
 
 
-@pytest.mark.parametrize("argument", [[mg.ones(1)], {0: mg.ones(1)}])
-def test_rebinding_inside_an_argument_is_refused(argument):
-    with pytest.raises(mg.CompileError, match="that it was given"):
-        mg.compile(lambda state: state.__setitem__(0, state[0] + 1))(argument)
-
-
-def test_refused_trace_leaves_the_module_usable():
-    class Lazy(nn.Module):
-        def forward(self, x):
-            if not hasattr(self, "cache"):
-                self.cache = mg.ones(1)
-            return x + self.cache
-
-    module = Lazy()
-    with pytest.raises(mg.CompileError, match="kept outside"):
-        mg.compile(module)(mg.ones(1))
-    assert module(mg.ones(1)).item() == mg.compile(module)(mg.ones(1)).item() == 2
-
-
 def test_tape_through_written_arguments_and_gradients_is_not_lost():
     w, buffer = parameter(2), mg.zeros(2)
     mg.compile(lambda view: view.copy_(w * 3))(buffer[:1])
@@ -276,11 +256,6 @@ def test_recompiling_is_bounded():
         module.n = i % 2
         toggled(), on_a_view(cache[0])
     assert (toggled.compilations, on_a_view.compilations, cache[0, 0].item()) == (2, 1, 6)
-    counting = mg.compile(lambda: setattr(module, "n", module.n + 1))
-    with pytest.warns(UserWarning, match="has traced"):
-        for _ in range(60):
-            counting()
-    assert (module.n, counting.compilations) == (61, MAX_PLANS)
 
 
 @NOT_ON_XPU

@@ -43,11 +43,11 @@ def test_kernel_then_decomposition_then_fallback(mode, monkeypatch):
     np.testing.assert_allclose(results[1].numpy(), [0.731059, -0.238406], rtol=1e-5)
 
 
-def test_without_a_backend_a_step_is_traced_once_and_runs_eagerly():
+def test_without_a_backend_a_step_runs_op_by_op():
     mg.register_device(Boxed("box"))
     runs, x = [], mg.ones(1, device="box")
     step = mg.compile(lambda x: runs.append(1) or x + 1)
-    assert ([step(x).item() for _ in range(3)], len(runs), step.compilations) == ([2, 2, 2], 4, 0)
+    assert ([step(x).item() for _ in range(3)], len(runs), step.compilations) == ([2, 2, 2], 3, 0)
 
 
 def test_bad_devices():

@@ -156,5 +156,5 @@ def test_bad_calls():
         dist.average_gradients(mg.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="floating-point"):
         dist.all_reduce(mg.tensor([1]), dist.ReduceOp.AVG)
-    with pytest.raises(mg.CompileError, match="outside the compiled function"):
-        mg.compile(dist.broadcast)(mg.ones(1))
+    with pytest.raises(mg.CompileError, match="broadcast makes the function pause"):
+        mg.compile(dist.broadcast, fullgraph=True)(mg.ones(1))

@@ -86,7 +86,7 @@ def test_refusals():
         (TypeError, "unused capsule", lambda: mg.from_dlpack(used)),
         (TypeError, "__dlpack__", lambda: mg.from_dlpack([1])),
         (TypeError, "no uint16", lambda: mg.from_dlpack(DATA.astype(np.uint16))),
-        (mg.CompileError, "outside the compiled", lambda: mg.compile(to_dlpack)(x)),
+        (mg.CompileError, "DLPack needs", lambda: mg.compile(to_dlpack, fullgraph=True)(x)),
     ]:
         with pytest.raises(error, match=words):
             call()

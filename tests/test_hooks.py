@@ -223,8 +223,9 @@ def test_a_function_through_numpy(device):
     assert_close(slope, np.cosh(X) * G)
     with pytest.raises(RuntimeError, match="once_differentiable"):
         (slope + x).sum().backward()
-    with pytest.raises(mg.CompileError, match=r"test_hooks.py:\d+: numpy\(\) needs"):
-        mg.compile(sinh)(x)
+    compiled = mg.compile(lambda x: sinh(x * 2).square())
+    for _ in range(3):
+        assert_close(mg.autograd.grad(compiled(x), x, mg.tensor(G))[0], 2 * np.sinh(np.multiply(X, 4)) * G, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -303,11 +304,15 @@ def test_a_compiled_step_follows_the_hooks_of_a_parameter(device):
         check(np.minimum(plain, 1))
     check(plain)
     assert step.compilations == 2
-    for hook in (lambda g: None, lambda g: print(g.sum().item())):
-        with w.register_hook(hook), pytest.raises(mg.CompileError, match=r"test_hooks.py:\d+"):
-            step(mg.tensor(G))
-    with pytest.raises(mg.CompileError, match="cannot leave a hook"):
-        mg.compile(lambda: w.register_hook(abs) and None)()
+    seen = []
+    for hook in (lambda g: seen.append(None), lambda g: seen.append(g.sum().item())):
+        with w.register_hook(hook):
+            check(plain)
+    assert seen == [None] * 3 + [pytest.approx(plain.sum(), rel=1e-5)] * 3
+    doubling = mg.compile(lambda: w.register_hook(lambda g: g * 2) and None)
+    for _ in range(3):
+        doubling()
+    check(plain * 8)
 
 
 def test_anomaly_detection_names_a_function():

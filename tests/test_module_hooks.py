@@ -123,14 +123,12 @@ def test_a_compiled_step_notices_hooks_come_and_go():
     assert (results(), step.compilations) == ({(2, 1)}, 2)
 
 
-def test_a_hook_that_only_looks_runs_on_the_wrapper_and_is_refused_inside():
+def test_a_hook_that_only_looks_runs_at_each_call():
     model, seen = mg.compile(nn.Sequential(nn.Identity())), []
     outer = mg.compile(lambda x: model(x))
     outer(mg.tensor(0))
     with model.register_forward_hook(lambda module, args, y: seen.append(y.item()) or y + 1):
         assert ([model(mg.tensor(i)).item() for i in range(4)], seen) == ([1, 2, 3, 4], [0, 1, 2, 3])
-        with pytest.raises(mg.CompileError, match="item"):
-            outer(mg.tensor(0))
+        assert (outer(mg.tensor(7)).item(), seen[4:]) == (8, [7])
     next(model.children()).register_forward_hook(lambda module, args, y: seen.append("called"))
-    with pytest.raises(mg.CompileError, match=r"test_module_hooks.py.*changes no tensor"):
-        model(mg.tensor(0))
+    assert ([model(mg.tensor(i)).item() for i in range(4)], seen[5:]) == ([0, 1, 2, 3], ["called"] * 4)

@@ -127,22 +127,14 @@ def test_a_subclass_written_for_pytorch_runs_and_resumes(torch, device):
 
 
 @NOT_ON_XPU
-def test_such_a_subclass_compiles_once_it_has_its_state(torch, device):
-    theirs = sign_descent(torch)(their_params := weights(torch))
-    optimizer = sign_descent(mg)(params := weights(mg))
+@pytest.mark.parametrize("counts", [False, True])
+def test_such_a_subclass_compiles(torch, device, counts):
+    theirs = sign_descent(torch, counts)(their_params := weights(torch))
+    optimizer = sign_descent(mg, counts)(params := weights(mg))
     step = mg.compile(optimizer.step)
-    with pytest.raises(mg.CompileError, match="one step eagerly"):
-        train(mg, optimizer, params, step)
-    train(mg, optimizer, params, optimizer.step, steps=[0])
-    assert_same(train(mg, optimizer, params, step, steps=range(1, 8)), train(torch, theirs, their_params, theirs.step))
-
-
-def test_a_count_in_python_is_refused_and_left_as_it_was():
-    optimizer = sign_descent(mg, counts=True)(params := weights(mg))
-    train(mg, optimizer, params, optimizer.step, steps=[0])
-    with pytest.raises(mg.CompileError, match=r"test_optim\.py:\d+: Sign\.step assigns 'step'"):
-        mg.compile(optimizer.step)()
-    assert [optimizer.state[p]["step"] for p in params] == [1, 1]
+    assert_same(train(mg, optimizer, params, step), train(torch, theirs, their_params, theirs.step))
+    assert [optimizer.state[p]["step"] for p in params] == [theirs.state[p]["step"] for p in their_params]
+    assert step.explain().mode == ("re-run" if counts else "replay")
 
 
 # Schedules
@@ -306,12 +298,21 @@ def test_betas_in_tensors_keep_their_digits(device):
 
 
 @pytest.mark.parametrize("name", ["step", "restarts", "three", "chained"])
-def test_a_scheduler_is_refused_inside_a_compiled_function(name):
-    scheduler = SCHEDULES[name](lr_scheduler, two_groups(mg))
-    before = scheduler.state_dict()
-    with pytest.raises(mg.CompileError, match=r"test_optim\.py:\d+: .* outside"):
-        mg.compile(lambda: scheduler.step())()
-    assert scheduler.state_dict() == before
+def test_a_scheduler_steps_inside_a_compiled_function(name):
+    def run(wrap):
+        scheduler = SCHEDULES[name](lr_scheduler, optimizer := two_groups(mg))
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+
+        @wrap
+        def step():
+            sum((p * p).sum() for p in params).backward()
+            optimizer.step(), optimizer.zero_grad(), scheduler.step()
+
+        return [step() or scheduler.get_last_lr() for _ in range(12)], [p.tolist() for p in params], step
+
+    (*got, step), (*wanted, _) = run(mg.compile), run(lambda function: function)
+    assert got[0] == wanted[0] and step.compilations <= 3
+    np.testing.assert_allclose(got[1], wanted[1], rtol=1e-5)
 
 
 # GradScaler
@@ -378,7 +379,7 @@ def test_scaler_across_the_edge_of_a_compiled_function(device):
         scaler.update()
         assert scaler.get_scale() == scale
     assert (a.tolist(), b.tolist(), users.state[b]["mean"].tolist()) == ([0.5, 2.5], [0.25, 2.25], [0.875, -0.625])
-    assert step.compilations == 1
+    assert step.compilations == 2  # before the pause at which the user's step is skipped or not, and after it
 
 
 def test_scaler_misuse_and_state():

@@ -183,7 +183,8 @@ def test_odd_names_stay_text(visit, tmp_path):
         assert f"module {name}" in panel(page)
 
 
-def test_without_fusion_or_gradients(visit, tmp_path):
+def test_without_fusion_or_gradients(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr("minigrad.viz.page.MAX_FUSED_NODES", 0)
     page = visit(mg.viz.graph(lambda x: x.exp().item(), mg.ones(1), view="fusion").save(tmp_path / "a.html"))
     press(page, "2", "n", " ", "j", "o", "c", "3")
-    assert "No gradient flows" in page.inner_text("#facts") and "mg.compile refuses this function" in panel(page)
+    assert "No gradient flows" in page.inner_text("#facts") and "save that view by itself" in panel(page)

@@ -160,11 +160,11 @@ def test_no_elements_and_no_axes(way):
     assert (values.tolist(), dx.tolist(), way(mg.topk)(mg.tensor(7), 1).indices.tolist()) == (7, -3, 0)
 
 
-def test_k_as_a_tensor_is_eager_only(device):
+def test_k_as_a_tensor(device):
     x = mg.tensor([1.0, 3, 2])
     assert x.topk(mg.tensor([2])).values.tolist() == x.topk(mg.tensor(2, mg.int32)).values.tolist() == [3, 2]
-    with pytest.raises(mg.CompileError, match="needs a tensor's data"):
-        mg.compile(mg.topk)(x, mg.tensor(2))
+    top = mg.compile(lambda k: (x * 2).topk(k + 1).values)
+    assert [top(mg.tensor(k)).tolist() for k in (1, 1, 1, 0)] == [[6, 4]] * 3 + [[6]]
 
 
 def test_the_gradient_is_one_launch_and_a_compiled_step_stays_native(device):

@@ -373,7 +373,7 @@ def test_drawing_leaves_training_as_it_is(device, compiled):
     assert run(draw=True) == run(draw=False)
 
 
-def test_functions_that_cannot_be_compiled():
+def test_functions_that_pause():
     w, kept = leaf([1.0, -2.0]), []
 
     def step(x):
@@ -388,10 +388,12 @@ def test_functions_that_cannot_be_compiled():
     picture = graph(step, mg.ones(2))
     assert "= 1 |" in line_of(picture, "neg") and "grad = [-1, -1]" in line_of(picture.backward, "w")
     assert (w.tolist(), w.grad, kept[0].item()) == ([1, -2], None, 1)
-    with pytest.raises(RuntimeError, match="made while a picture was drawn"):
+    with pytest.raises(RuntimeError, match="does not require grad"):
         kept[0].backward()
-    with pytest.raises(ValueError, match=r"no fusion view: mg.compile refuses .* branch .*test_viz.py"):
-        str(picture.fusion)
+    fusion, report = str(picture.fusion), mg.compile(step).explain(mg.ones(2))
+    assert (
+        re.search(r"pauses at test_viz.py:\d+: a branch", fusion) and f"compiled: {report.launches} launches" in fusion
+    )
     with pytest.raises(mg.CompileError, match="shapes alone"):
         graph(step, mg.ones(2), values=False)
 

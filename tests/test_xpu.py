@@ -337,8 +337,8 @@ def test_bad_settings_change_nothing():
     ]:
         with pytest.raises(exception, match=words):
             mg.xpu.configure(**settings)
-    with pytest.raises(mg.CompileError, match="outside the compiled function"):
-        mg.compile(lambda: mg.xpu.configure(l3_bytes=0))()
+    with pytest.raises(mg.CompileError, match="cannot call mg.xpu.configure"):
+        mg.compile(lambda: mg.xpu.configure(l3_bytes=0)).explain()
     assert (mg.xpu.settings(), x.sum().item()) == (before, 1000)
 
 

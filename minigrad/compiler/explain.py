@@ -138,7 +138,8 @@ class Report:
     def arena_bytes(self) -> int:
         total = 0
         for capture, scheduled, _ in self._parts:
-            elsewhere = {scheduled.inputs[x.before] for x in (*capture.states, *scheduled.copies)}
+            elsewhere = {scheduled.inputs[state.before] for state in capture.states}
+            elsewhere.update(scheduled.inputs[copy.before] for copy in scheduled.copies)
             elsewhere.update(scheduled.results[var] for var in capture.housed)
             total += sum(plan_arenas(scheduled, elsewhere)[1].values())
         return total
@@ -146,7 +147,7 @@ class Report:
     @functools.cached_property
     def backward(self) -> Report | None:
         """Of a `backward()` after the call, in which every result that requires grad gets a gradient."""
-        return self._outline.backward and Report(Outline([self._outline.backward]), self._target)
+        return Report(Outline([self._outline.backward]), self._target) if self._outline.backward else None
 
     @property
     def saved_bytes(self) -> int:

@@ -27,12 +27,13 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
             raise TypeError(f"{name}: expected a tensor, got {type_name(x)}; {_advice(x)}")
     if modes.region is not None:
         modes.region.uses(inputs)
+    given = inputs
     if op.autocast and modes.autocast:
         inputs = _autocast(op, inputs)
     if op.prepare is not None:
         inputs = op.prepare(*inputs)
-    if (trace := modes.trace) is not None and trace.varying:
-        inputs, result = trace.lift(op, inputs, attrs)
+    if (trace := modes.trace) is not None and name in trace.lifts:
+        inputs, result = trace.lift(op, given, inputs, attrs)
         if result is not None:
             return result
 

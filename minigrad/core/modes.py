@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Container, Generator
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
@@ -44,13 +44,13 @@ class Dispatched(NamedTuple):
 class Tracer(Protocol):
     """What `mg.compile` puts in `modes.trace`, to note ops and run them later. jit/trace.py describes each call."""
 
-    varying: frozenset[tuple[Source, str]]
+    lifts: Container[str]  # the names of the ops that `lift` wants to see
 
     def born(self, x: Any) -> None: ...
     def touch(self, x: Tensor) -> None: ...
     def touch_grad(self, x: Tensor, *, reading: bool) -> None: ...
     def reads(self, table: dict[str, Any], key: str) -> None: ...
-    def lift(self, op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]: ...
+    def lift(self, op: Op, given: Any, inputs: Any, attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]: ...
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]: ...
     def walk(self, *arguments: Any) -> dict[Edge, Tensor]: ...
     def data_of(self, value: Value, wanted_for: str) -> Any: ...
@@ -267,20 +267,25 @@ _PARTS = (
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
 
 
-@functools.cache
-def _is_library(module: str) -> bool:
-    return module.startswith(_LIBRARY)
+class _IsLibrary(dict[str, bool]):
+    """By a module's name. Looking into a dict is quicker than calling a function, and every op does so many times."""
+
+    def __missing__(self, module: str) -> bool:
+        return self.setdefault(module, str(module).startswith(_LIBRARY))
+
+
+_is_library = _IsLibrary()
 
 
 def is_users(frame: FrameType) -> bool:
-    return not _is_library(frame.f_globals.get("__name__", ""))
+    return not _is_library[frame.f_globals.get("__name__", "")]
 
 
 def user_line() -> Source:
     """The innermost line on the stack that is not the framework's own."""
-    if modes.source is not None:
-        return modes.source
+    if (source := modes.source) is not None:
+        return source
     frame = sys._getframe(1)
-    while _is_library(frame.f_globals.get("__name__", "")) and frame.f_back is not None:
-        frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno)
+    while _is_library[frame.f_globals.get("__name__", "")] and (caller := frame.f_back) is not None:
+        frame = caller
+    return tuple.__new__(Source, (frame.f_code.co_filename, frame.f_lineno))

@@ -42,8 +42,8 @@ class Region(Protocol):
 
     def takes(self, node: Node) -> None: ...
     def uses(self, inputs: Sequence[Any]) -> None: ...
-    def decide(self, choose: Callable[[], Any]) -> tuple[Any, bool]:
-        """What `choose` gave at this point of the first run, and whether this is that run."""
+    def memo(self) -> dict[str, Any]:
+        """A new dict in the first run, and at the same point of the second run that dict again."""
 
 
 @dataclass(eq=False, repr=False, slots=True)

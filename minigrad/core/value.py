@@ -9,6 +9,7 @@ lie in it and moves the ones still alive to a copy before it is overwritten.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any
 
@@ -37,6 +38,12 @@ class Value:
             if len(home.tenants) % 64 == 63:
                 home.tenants = [tenant for tenant in home.tenants if tenant() is not None]
             home.tenants.append(weakref.ref(self))
+
+    def computed(self) -> Value:
+        """Itself, with its data. A trace may owe that because it was interrupted, or is running in another thread."""
+        if isinstance(data := self.data, Placeholder):
+            data.fill(self)
+        return self
 
     def become(self, other: Value) -> None:
         """Take the data of `other`, which has the same contents, where it lies."""
@@ -71,9 +78,15 @@ class Home:
     def claim(self, cell: Cell) -> None:
         """Put the cell's value here, as the only Value that can see this memory."""
         if cell.value.data is not self.array:
+            cell.value.computed()
             self._evict()
             self.meta.device.assign(self.array, cell.value.data)
             cell.home = self
+        elif len(self.tenants) == 1 == weakref.getweakrefcount(cell.value) and (
+            sys.getrefcount(cell.value) == sys.getrefcount(self.tenants[0]) == 2  # the holder, and the call's argument
+        ):
+            cell.value.contents = None  # nothing but the cell knows this Value, so it can stand for the next one
+            return
         cell.value = sole = Value(self.array, self.meta, self)
         if len(self.tenants) != 2 or self.tenants[0]() is not None:  # from step to step, the last one has just died
             self._evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does

@@ -10,4 +10,13 @@ A call goes one of these ways, and `compiled` chooses among them:
 
 `numbers` turns a number that keeps changing into a tensor. `tapes`, `backward` and `compiled_autograd` give a call a
 fused backward pass. `dry_run` and `naming` trace a call without changing anything, for reports and pictures.
+
+Nothing here is public, and none of it is `torch.jit`.
 """
+
+from typing import TYPE_CHECKING
+
+from minigrad.core.missing import missing_in
+
+if not TYPE_CHECKING:
+    __getattr__ = missing_in(__name__)

@@ -26,6 +26,7 @@ from minigrad.core.registry import Op
 
 #: Values that are compared by what they hold.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])
+FLOATS = (float, np.float64)
 CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque)
 #: Objects that never change.
 _FIXED = (
@@ -69,8 +70,10 @@ _ESCAPES = frozenset(
 )
 
 Trust = Literal["engine", "surface", "foreign", "user"]
-_SURFACE = ("nn", "optim", "amp", "functions", "linalg", "autograd", "utils.checkpoint")
-_SURFACE += ("core.function", "ops.random", "ops.collective")
+_SURFACE = (
+    *("nn", "optim", "amp", "functions", "linalg", "autograd", "utils.checkpoint"),
+    *("core.function", "ops.random", "ops.collective"),
+)
 _ENGINE = ("core", "ops", "compiler", "jit", "devices")
 _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backends", "cuda"}
 

@@ -9,25 +9,28 @@ from types import CodeType
 from typing import Literal, NamedTuple
 
 BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
-_KINDS: dict[str, Literal["global", "attribute", "import"]] = {
+_KINDS: dict[str, Literal["global", "attribute"]] = {
     **dict.fromkeys(("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"), "global"),
     **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR"), "attribute"),
     "IMPORT_FROM": "attribute",
 }
+_PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+_COMPUTES = ("LOAD_ATTR", "LOAD_METHOD", "PRECALL", "CALL", "CALL_KW", "KW_NAMES", "BINARY_OP", "BINARY_SUBSCR")
 _HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
 
 
 class Use(NamedTuple):
-    """A variable of an enclosing function counts as an attribute. "any" is an attribute whose name is computed."""
+    """A "cell" is a variable of an enclosing function. "any" is an attribute whose name is computed."""
 
-    kind: Literal["global", "attribute", "import", "builtin", "any", "unknown"]
+    kind: Literal["global", "attribute", "cell", "import", "builtin", "any", "unknown"]
     name: str
+    operator: int = -1  # if the value goes straight into one, as in `x * name`: that instruction's offset
 
 
 @functools.lru_cache(4096)
 def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
     found: dict[int | None, list[Use]] = defaultdict(list)
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for i, each in enumerate(instructions):
         uses = found[each.positions.lineno if each.positions else None]
         if each.opname == "LOAD_GLOBAL" and each.argval in BY_NAME and (name := _constant_name(instructions[i + 1 :])):
@@ -35,14 +38,41 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
         elif each.opname == "IMPORT_NAME" and instructions[i - 2].argval == 0:  # not a relative one
             uses += Use("import", each.argval), *(Use("attribute", part) for part in each.argval.split(".")[1:])
         elif each.opcode in _HAS_NAME:
-            uses.append(Use(_KINDS[each.opname], each.argval) if each.opname in _KINDS else Use("unknown", each.argval))
+            uses.append(
+                Use(_KINDS[each.opname], each.argval, _operator(instructions, i))
+                if each.opname in _KINDS
+                else Use("unknown", each.argval)
+            )
         elif each.opcode in _HAS_CELL and each.argval in code.co_freevars:
-            uses.append(Use("attribute", each.argval))
+            uses.append(Use("cell", each.argval, _operator(instructions, i)))
         elif each.opname == "MATCH_CLASS":
             uses.append(Use("any", "match"))
         elif each.opname == "LOAD_BUILD_CLASS":
             uses.append(Use("unknown", "class"))
     return dict(found)
+
+
+def _operator(instructions: list[dis.Instruction], at: int) -> int:
+    """The offset of the operator that takes what instruction `at` loads, or -1.
+
+    It follows the stack, through instructions that each leave a result on it, until the loaded value is taken off.
+    """
+    load, above = instructions[at], 0
+    if load.opname not in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") or _effect(load) != (load.opname != "LOAD_ATTR"):
+        return -1  # it stores, or prepares a call
+    for each in instructions[at + 1 : at + 64]:
+        if each.opname == "BINARY_OP" and above <= 1:
+            return each.offset
+        takes_nothing = each.opname.startswith(_PUSHES)
+        if each.is_jump_target or not (takes_nothing or (above and each.opname in _COMPUTES)):
+            return -1
+        if (above := above + _effect(each)) < 1:
+            return -1
+    return -1
+
+
+def _effect(instruction: dis.Instruction) -> int:
+    return dis.stack_effect(instruction.opcode, instruction.arg)
 
 
 def _constant_name(following: list[dis.Instruction]) -> str:

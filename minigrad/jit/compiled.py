@@ -9,11 +9,12 @@ import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from minigrad.compiler.explain import Report
-from minigrad.core.modes import Switch, modes
-from minigrad.core.tape import Node, Region
+from minigrad.core.modes import Switch, modes, pause
+from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import plan
 from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry, remember
 from minigrad.jit.ending import Leftovers
@@ -60,19 +61,22 @@ class Compiled:
         return self._cache.builds
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if modes.region is not None:
+            return self._call_in_checkpoint(modes.region, args, kwargs)
         if modes.trace is not None or modes.observer is not None:  # an outer trace or an observer must see each op
             return self.__wrapped__(*args, **kwargs)
         call = Signature(args, kwargs)
-        with _locks.get(self) or _locks.setdefault(self, threading.RLock()):
+        with self._lock():
             self._cache.calls += 1
-            if modes.region is not None:
-                return self._call_in_checkpoint(modes.region, call, args, kwargs)
             with plan.lock:
                 if found := self._replay_for(call):
                     return self._replay(*found)
             if (has_earned := self._admits(call)) is not None:
-                return self._rerun(call, args, kwargs, has_earned)
+                return self._rerun(call, args, kwargs, has_earned)[0]
         return self.__wrapped__(*args, **kwargs)
+
+    def _lock(self) -> Any:
+        return _locks.get(self) or _locks.setdefault(self, threading.RLock())
 
     # Replaying
 
@@ -99,10 +103,12 @@ class Compiled:
         kind, sizes = call.without_sizes(), call.sizes()
         has_earned = kind in self._admitted and (kind, sizes) not in self._admitted
         if has_earned and not self._cache.earns((kind, sizes)):
-            return self._note("ran op by op", _new_shapes(call))
+            self._note("ran op by op", _new_shapes(call))
+            return None
         if not has_earned and self._unplanned >= 2 * OFTEN and self._unplanned % OFTEN:  # try only now and then
             self._unplanned += 1
-            return self._note("ran op by op", "")
+            self._note("ran op by op", "")
+            return None
         for key in (kind, (kind, sizes)):
             remember(self._admitted, key, None, REMEMBERED)
         return has_earned
@@ -116,8 +122,11 @@ class Compiled:
         name = getattr(function, "__name__", type(function).__name__)
         return Watch([(name, function), *((type(x).__name__, x) for x in call.objects)], thorough)
 
-    def _rerun(self, call: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], has_earned: bool) -> Any:
-        """Watching slows a call down. So the longer it has been in vain, the more rarely it is tried."""
+    def _rerun(self, call: Signature, args: Any, kwargs: Any, has_earned: bool) -> tuple[Any, Replay | None]:
+        """The result, and the replay that the call has led to.
+
+        Watching slows a call down. So the longer it has been in vain, the more rarely it is tried.
+        """
         watch, obstacle = None, self._obstacle
         if self._unwatched and not has_earned:
             self._unwatched -= 1
@@ -125,16 +134,13 @@ class Compiled:
             watch, self._in_vain = self._watch(call), self._in_vain + 1
             self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
         run = Run(self._cache, watch, self._fullgraph, has_earned)
-        run.arguments = call.tensors
+        run.arguments, run.keeps_tape, made = call.tensors, modes.region is not None, list[Replay]()
 
         def ended(result: Any, piece: Piece, entry: Entry, left: Leftovers) -> None:
-            with Switch(trace=None):
-                if (
-                    watch
-                    and not watch.refusal
-                    and (recipe := recipe_for(run, call, (args, kwargs), result, piece, left))
-                ):
-                    self._keep(call, Replay(recipe, entry, watch, call))
+            if watch and (recipe := recipe_for(run, call, (args, kwargs), result, piece, left)):
+                made.append(Replay(recipe, entry, watch, call))
+                self._keep(call, made[0])
+                run.keeps_tape = False
 
         result = run.call(lambda: self.__wrapped__(*args, **kwargs), ended)
         self._refusal = watch.refusal if watch else self._refusal
@@ -145,7 +151,7 @@ class Compiled:
             self._note("paused", f"{run.paused} needs a tensor's data")
         else:
             self._note("re-ran", "check=True" if self._check else self._refusal or obstacle or _NEW_KIND)
-        return result
+        return result, next(iter(made), None)
 
     def _keep(self, call: Signature, replay: Replay) -> None:
         self._replays = {
@@ -155,22 +161,32 @@ class Compiled:
         }
         remember(self._replays, call.key, [replay, *self._replays.get(call.key, ())][:MAX_VARIANTS], MAX_REPLAYS)
 
-    def _call_in_checkpoint(self, region: Region, call: Signature, args: Any, kwargs: Any) -> Any:
-        """A checkpoint runs the call twice, and both runs must put the same nodes on the tape."""
+    def _call_in_checkpoint(self, region: Region, args: Any, kwargs: Any) -> Any:
+        """A checkpoint runs the call twice, and both runs must put the same nodes on the tape.
 
-        def choose() -> Replay | bool:
-            with plan.lock:
-                found = self._replay_for(call)
-            return found[0] if found else not (self._check or self._unwatched) and self._admits(call) is not None
-
-        way, is_first = region.decide(choose)
-        if isinstance(way, Replay):
-            with plan.lock:
-                return self._replay(way, way.tensors(call))
-        if not way:
-            return self.__wrapped__(*args, **kwargs)
-        with Switch(region=_KeepsAll(region)):  # the call that leads to a replay
-            return self._rerun(call, args, kwargs, True) if is_first else self.__wrapped__(*args, **kwargs)
+        So both are the same replay, which makes one node, or else both leave a node for each op.
+        """
+        memo = region.memo()
+        if "replay" not in memo and modes.trace is None and modes.observer is None:
+            call, memo["replay"] = Signature(args, kwargs), None
+            with self._lock():
+                self._cache.calls += 1
+                with plan.lock:
+                    memo["replay"], _ = self._replay_for(call) or (None, None)
+                if memo["replay"] is None and (has_earned := self._admits(call)) is not None:
+                    with Switch(region=(inside := _Inside(region, held=[]))):
+                        result, memo["replay"] = self._rerun(call, args, kwargs, has_earned)
+                    for node in inside.held or ():
+                        if memo["replay"] is None or isinstance(node, CustomNode):
+                            region.takes(node)
+                    return result
+        if (replay := memo.setdefault("replay", None)) is None:
+            with Switch(region=_Inside(region, held=None)):
+                return self.__wrapped__(*args, **kwargs)
+        pause("a compiled function whose checkpoint was made earlier")
+        with plan.lock, Switch(trace=None):
+            replay.find_cells()
+            return self._replay(replay, replay.tensors(Signature(args, kwargs)))
 
     # Reports
 
@@ -247,14 +263,18 @@ def _new_shapes(call: Signature) -> str:
     return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"
 
 
-class _KeepsAll:
-    """Stands in for a checkpoint, and lets the tape keep what it saves."""
+@dataclass
+class _Inside:
+    """A checkpoint, as the inside of a compiled call sees it. With a list, the nodes are `held` back there."""
 
-    def __init__(self, region: Region) -> None:
-        self.decide, self._region = region.decide, region
+    region: Region
+    held: list[Node] | None
+
+    def memo(self) -> dict[str, Any]:
+        return {"replay": None}  # a trace takes in the compiled functions that it calls, so the second run must too
 
     def uses(self, inputs: Sequence[Any]) -> None:
-        self._region.uses(inputs)
+        self.region.uses(inputs)
 
     def takes(self, node: Node) -> None:
-        pass
+        (self.region.takes if self.held is None else self.held.append)(node)

@@ -11,17 +11,17 @@ from typing import Any
 
 from minigrad.compiler.explain import Outline
 from minigrad.compiler.graph import Capture, Graph, Var
+from minigrad.compiler.schedule import collector_paused
 from minigrad.core import autograd
 from minigrad.core.modes import CompileError, Observer, Switch, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Cell, Value
-from minigrad.jit.ending import Leftovers, leftovers, settle_views
+from minigrad.jit.ending import Leftovers, can_hide, leftovers, settle_views, why_not_fused
 from minigrad.jit.numbers import Site
 from minigrad.jit.opening import capture_of, differentiate
 from minigrad.jit.pending import between_ops
-from minigrad.jit.run import why_not_fused, without_collecting
 from minigrad.jit.tapes import Tape
 from minigrad.jit.trace import Found, Piece, Trace
 from minigrad.jit.watch import Watch
@@ -30,6 +30,7 @@ from minigrad.jit.watch import Watch
 class DryRun(Trace):
     opens = True
     observer: Observer | None = None
+    walks_later = True  # does it also describe a backward that is traced only when it comes?
 
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
         super().__init__(varying, watch)
@@ -44,7 +45,7 @@ class DryRun(Trace):
         ends: bool = True,
     ) -> None:
         """Fill in `outline`, if it `ends` as a compiled call would. `ended` is shown the call before it is undone."""
-        with without_collecting(), Switch(trace=self, observer=self.observer, region=None):
+        with collector_paused(), Switch(trace=self, observer=self.observer, region=None):
             try:
                 with self.watch or contextlib.nullcontext():
                     result = function()
@@ -72,6 +73,23 @@ class DryRun(Trace):
         if (backward := differentiate(self, piece, forward, _same, self.observer)) and any(backward.gradients):
             self.outline.backward = backward.capture(range(len(backward.seeds)), [True] * len(backward.gradients))[0]
             self.outline.saved = forward.results[len(piece.results) :]
+        elif obstacle and self.walks_later and can_hide(left, result):
+            self._walk_later(left.tape, forward)
+
+    def _walk_later(self, tape: Tape, forward: Capture) -> None:
+        """The backward that a `WalkedNode` would trace. If it pauses or fails, it is left out."""
+        self._keep_for_undo()
+        self.begin(self.pending)
+        metas, captures = [edge.node.output_metas[edge.output] for edge in tape.roots], len(self.outline.captures)
+        seeds = [Tensor._of(Value(None, meta), None) for meta in metas]
+        tape.cut_off()
+        with contextlib.suppress(Exception), self.watch or contextlib.nullcontext():
+            found = autograd.walk([*zip(tape.roots, seeds, strict=True)], None, True, False)
+            self.before_cut()
+            if len(self.outline.captures) == captures and found:
+                self.outline.backward = capture_of(piece := self.cut(), piece.nodes, _same)
+                self.outline.saved = [var for var in forward.results if var in piece.cells]
+        del self.outline.captures[captures:], self.outline.pauses[captures - 1 :], self.pauses[captures - 1 :]
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
         self.must_rerun(f"{wanted_for} needs a tensor's data")

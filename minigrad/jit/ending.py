@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
+from minigrad.jit import pytree
 from minigrad.jit.tapes import Tape
 from minigrad.jit.trace import Trace
 
@@ -45,9 +46,28 @@ class Leftovers(NamedTuple):
 
 
 def leftovers(trace: Trace) -> Leftovers:
-    carriers, spent = [], []
+    carriers, spent = list[Tensor](), list[Tensor]()
     for x in (*trace.survivors(), *trace.touched):
         if x._edge is not None and trace.is_own(x._edge.node):
             is_spent = x._edge.node.released and Tape([x._edge], trace.is_own).is_freed
             (spent if is_spent else carriers).append(x)
     return Leftovers(carriers, Tape([*dict.fromkeys(x._edge for x in carriers if x._edge)], trace.is_own), spent)
+
+
+def why_not_fused(left: Leftovers, has_paused: bool) -> str:
+    """Why the backward of a call cannot be traced together with its forward, if it cannot."""
+    if has_paused:
+        return "it pauses"
+    if not left.tape.is_plain:
+        return "its backward pass, which comes later, runs a hook, a Function, a checkpoint or an op of yours"
+    return "a part of its tape has been freed" if left.tape.is_freed else ""
+
+
+def can_hide(left: Leftovers, result: Any) -> bool:
+    """May one node stand for a tape that runs the user's Python?
+
+    Not if a tensor is kept elsewhere. It may belong to a Function or a hook, which expects to find its tape as it was.
+    """
+    returned = pytree.flatten(result)[1]
+    visible = {*returned, *(x._view.base for x in returned if x._view)}
+    return visible.issuperset(left.carriers) and not left.tape.is_freed

@@ -183,11 +183,15 @@ class Guards:
         self._guards, self._slow = [*guards], list[Guard]()
         self._keys: list[Any] = []  # views of the tables, whose keys are all strings
         self._sized: list[Any] = []
+        self._empty: list[Any] = []
+        self._suspect: Guard | None = None  # the one that last showed a change
         columns: dict[Any, list[list[Any]]] = defaultdict(lambda: [[], []])
         for guard in self._guards:
             if isinstance(guard, Table):
                 guard.before = {key: guard.before[key] for key in guard.read if key in guard.before}
-                if guard.keys is not None:
+                if guard.keys == [] and type(guard.table) is dict:
+                    self._empty.append(guard.table)
+                elif guard.keys is not None:
                     are_names = all(type(key) is str for key in guard.keys)
                     (self._keys if are_names else self._sized).append(guard.base.keys(guard.table))
                 tables, keys = columns[dict.get if isinstance(guard.table, dict) else MappingProxyType.get]
@@ -210,8 +214,11 @@ class Guards:
 
     def change(self) -> Change | None:
         """The first that there is."""
+        if self._suspect is not None and (found := next(self._suspect.changes(), None)):
+            return found
+        self._suspect = None
         try:
-            if self._seen is not None and not any(any(guard.changes()) for guard in self._slow):
+            if self._seen is not None and not any(self._empty) and not any(any(x.changes()) for x in self._slow):
                 names, sizes, objects = self._seen
                 is_alike = self._names() == names and [*map(len, self._sized)] == sizes
                 if is_alike and all(map(operator.is_, self._objects(), objects)):
@@ -220,4 +227,5 @@ class Guards:
             pass
         if (found := next((change for guard in self._guards for change in guard.changes()), None)) is None:
             self._seen = self._names(), [*map(len, self._sized)], [*self._objects()]
+        self._suspect = found and found.guard
         return found

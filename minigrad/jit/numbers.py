@@ -7,6 +7,7 @@ the numbers at those places are `lifted`.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,20 +51,26 @@ class Lifter:
     def __init__(self) -> None:
         self.values: dict[Any, Value] = {}
 
-    def _tensor(self, site: Site, array: np.ndarray, device: Device) -> Tensor:
-        key = site, array.dtype, array.shape, array.tobytes(), device  # the layers of a model share theirs
-        if key not in self.values:
-            data = device.from_numpy(array) if device.holds_data else None
-            self.values[key] = Value(data, Meta(array.shape, dtypes.from_numpy(array.dtype), device))
-        return Tensor._of(self.values[key], None)
+    def lifted(
+        self, site: Site, op: Op, inputs: Any, attrs: dict[str, Any], told: Callable[[Value], None] | None
+    ) -> tuple[tuple[Any, ...], Any]:
+        """The inputs for the call, or else its result. `told` is called with each Value that stands for a number."""
 
-    def lifted(self, site: Site, op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
-        """The inputs for the call, or else its result."""
+        def holding(array: np.ndarray, device: Device) -> Tensor:
+            # The layers of a model share a tensor. A schedule's rates are few, and equal only now and then.
+            key = (site, array.dtype, array.tobytes(), device) if inputs else len(self.values)
+            if key not in self.values:
+                data = device.from_numpy(array) if device.holds_data else None
+                self.values[key] = Value(data, Meta(array.shape, dtypes.from_numpy(array.dtype), device))
+            if told is not None:
+                told(self.values[key])
+            return Tensor._of(self.values[key], None)
+
         if op.kind == "constant":
-            return inputs, self._tensor(site, attrs["array"], attrs["meta"].device).clone()
+            return inputs, holding(attrs["array"], attrs["meta"].device).clone()
         if op.kind == "fill":
             shape, dtype, device = op.infer_meta(**attrs)
-            number = self._tensor(site, np.array(dtypes.scalar(attrs["value"], dtypes.widened(dtype))), device)
+            number = holding(np.array(dtypes.scalar(attrs["value"], dtypes.widened(dtype))), device)
             return inputs, dispatch.apply("expand", number.to(dtype), shape=shape).clone()
         meta = op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **attrs)
 
@@ -71,6 +78,6 @@ class Lifter:
             if not isinstance(x, (np.generic, int, float)):
                 return x
             array = np.array(x) if isinstance(x, np.generic) else np.array(dtypes.scalar(x, meta.dtype))
-            return self._tensor(site, array, meta.device)
+            return holding(array, meta.device)
 
         return tuple(map(tensor, inputs)), None

@@ -130,9 +130,6 @@ class Plan:
 
     def run(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> list[Value]:
         """Update the states, and give the results. The caller holds the lock."""
-        for value in (*feeds, *[cell.value for cell in cells]):
-            if type(value.data) is Var:  # left by a call that was interrupted, or that another thread is in
-                value.data.fill(value)
         for i, array in self._feeds:
             feeds[i].meta.device.assign(array, feeds[i].data)
         for copy in self._copies:
@@ -183,7 +180,7 @@ class _Rounded:
             meta = self.buffer.meta
             attrs = {"dtype": meta.dtype}
             (made,) = execute(
-                OPS["cast"], meta.device.find_kernel("cast", [value.meta], attrs), [value], attrs, (meta,)
+                OPS["cast"], meta.device.find_kernel("cast", [value.meta], attrs), [value.computed()], attrs, (meta,)
             )
             meta.device.assign(self.array, made.data)
         self.matches = None  # until the run has succeeded

@@ -19,8 +19,9 @@ from minigrad.core.value import Cell
 from minigrad.jit import allowed, pytree
 from minigrad.jit.ending import Leftovers
 from minigrad.jit.guards import MISSING, Change, Table
+from minigrad.jit.operands import Operand
 from minigrad.jit.reach import description
-from minigrad.jit.signature import Signature, current_modes, is_named_tuple
+from minigrad.jit.signature import Signature, is_named_tuple
 from minigrad.jit.trace import Piece, Trace, hooks_of
 from minigrad.jit.watch import Watch
 
@@ -56,6 +57,7 @@ class Recipe:
     descriptions: list[Any] = field(default_factory=list)  # of the fixed and passing ones
     roots: list[Cell | None] = field(default_factory=list)  # the memory of each of them
     states: list[int | Cell] = field(default_factory=list)  # for the plan; a Cell holds a constant
+    operands: list[tuple[Operand, list[Cell]]] = field(default_factory=list)  # and those among the Cells that it fills
     feeds: list[int] = field(default_factory=list)
     new_cells: list[int] = field(default_factory=list)  # for each, a result of the plan
     made: list[Made] = field(default_factory=list)
@@ -73,7 +75,9 @@ def recipe_for(trace: Trace, call: Signature, arguments: tuple[Any, Any], *end: 
     try:
         with Switch(trace=None):
             return (
-                None if trace.watch.refusal else _Prover(trace, trace.watch, call, *end).recipe(Signature(*arguments))
+                None
+                if trace.watch.refusal
+                else _Prover(trace, trace.watch, call, *end).recipe(Signature(*arguments, describes=False))
             )
     except NoReplay as refusal:
         trace.watch.refuse(str(refusal), user_line())
@@ -100,8 +104,8 @@ class _Prover:
 
     def recipe(self, after: Signature) -> Recipe:
         call = self.call
-        _require(current_modes() == call.modes, "it leaves a mode switched, such as that of set_grad_enabled")
-        is_same = after.key[:2] == call.key[:2] and all(map(operator.is_, after.tensors, call.tensors))  # type: ignore[index]
+        _require(after.modes == call.modes, "it leaves a mode switched, such as that of set_grad_enabled")
+        is_same = after.tree == call.tree and all(map(operator.is_, after.tensors, call.tensors))
         is_same = is_same and all(map(operator.is_, after.containers, call.containers))
         _require(is_same, "it changes a list, dict or dataclass that it is given")
         slots = self._slots()
@@ -112,6 +116,9 @@ class _Prover:
         self._check_result(self.result, set())
         tree, returned = pytree.flatten(self.result, whole=self.watch.seen)
         self.out.result = tree, [*map(self._tensor, returned)]
+        constants = {cell.value: cell for cell in self.out.states if isinstance(cell, Cell)}
+        for operand in self.watch.operands.release(self.watch):
+            self.out.operands.append((operand, [constants[value] for value in operand.values if value in constants]))
         return self.out
 
     def _slots(self) -> list[Change]:
@@ -142,7 +149,8 @@ class _Prover:
             out.passing.append(grad := found[x].grad)
             _require(grad is None or grad not in found or self._is_as_found(grad), "it changes how a .grad is stored")
             out.descriptions.append(None if grad is None else description(grad))
-        for i, x in enumerate([*fixed, *out.passing]):
+        everything: list[Any] = [*fixed, *out.passing]
+        for i, x in enumerate(everything):
             cell, view = (
                 (None, None) if x is None else (found[x].cell, found[x].view) if x in found else (x._cell, x._view)
             )

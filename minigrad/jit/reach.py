@@ -52,6 +52,8 @@ class Reach:
         self.seen: dict[int, Any] = {}
         self.tensors: dict[Tensor, tuple[Any, ...]] = {}  # and their descriptions
         self.ways_to: Counter[Tensor] = Counter()
+        #: By the id of a float: the variables and attributes that hold it, and a None for any other way to it.
+        self.holders: dict[int, list[tuple[Table | Field, str] | None]] = defaultdict(list)
         self.names: dict[str, Source] = {}
         self.any_name: Source | None = None  # the line that computes the name of an attribute
         self.functions: dict[types.CodeType, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
@@ -71,6 +73,8 @@ class Reach:
         return self.thorough or not self.refusal
 
     def reach(self, x: Any, path: Path) -> None:
+        if type(x) in allowed.FLOATS:
+            self.holders[id(x)].append(None)
         if type(x) in allowed.PLAIN:
             return
         self._queue.append((x, path))
@@ -100,7 +104,9 @@ class Reach:
     def read(self, table: Table, key: Any, source: Source, follow: bool = True) -> None:
         if key not in table.read:
             table.read[key] = source
-        elif not follow or id(table.before.get(key)) in self.seen:
+            if type(number := table.before.get(key)) in allowed.FLOATS:
+                return self.holders[id(number)].append(None if table.style == "items" else (table, key))
+        elif not follow or id(old := table.before.get(key)) in self.seen or type(old) in allowed.FLOATS:
             return
         if follow and type(value := table.before.get(key)) not in allowed.PLAIN:
             path = table.path_to(key)
@@ -193,8 +199,8 @@ class Reach:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self.seen:
                 self.seen[id(cell)] = cell
-                owner = "foreign" if path.owner == "foreign" else "user"
-                self._field(name, Field(cell, _get("cell_contents"), Path(name, path.source, owner), _put_in_cell))
+                own = Path(name, path.source, "foreign" if path.owner == "foreign" else "user")
+                self._field(name, Field(cell, _get("cell_contents"), own, _put_in_cell))
 
     def _class(self, cls: type, path: Path) -> None:
         if not allowed.may_call(cls):
@@ -213,7 +219,7 @@ class Reach:
 
     def _instance(self, x: Any, path: Path) -> None:
         kind, trusts = type(x), {trust_in(str(base.__module__)) for base in type(x).__mro__[:-1]}
-        if trusts & {"engine", "surface"} and path.owner != "foreign":
+        if any(str(base.__module__).startswith("minigrad.") for base in kind.__mro__) and path.owner != "foreign":
             path = path._replace(owner="library")
         elif trusts == {"foreign"} and not issubclass(kind, (*allowed.CONTAINERS, types.ModuleType)):
             path = path if kind.__name__.endswith("Namespace") else path._replace(owner="foreign")
@@ -243,6 +249,7 @@ class Reach:
             self.guards.append(Field(x, vars, path))
         for name in table.before if issubclass(kind, types.SimpleNamespace) else ():  # C code compares and prints it
             self.read(table, name, path.source)
+            self.reach(table.before[name] if type(table.before[name]) in allowed.FLOATS else None, path)
 
     def _slots(self, x: Any, path: Path) -> None:
         for base in filter(allowed.is_written_in_python, type(x).__mro__):
@@ -275,7 +282,7 @@ class Reach:
         if base not in (tuple, frozenset):
             self.guards.append(Items(x, path))
         for i, item in enumerate([*base.__iter__(x)]):
-            if type(item) not in allowed.PLAIN:
+            if type(item) is float or type(item) not in allowed.PLAIN:
                 self.reach(item, path._replace(text=f"{path.text}[{i}]"))
 
     # Guards that wait for a name
@@ -309,7 +316,9 @@ class Reach:
     def _guard(self, field: Field, source: Source) -> None:
         field.path = field.path._replace(source=source)
         self.guards.append(field)
-        if field.before is not MISSING:
+        if type(field.before) in allowed.FLOATS:
+            self.holders[id(field.before)].append((field, field.path.text.rpartition(".")[2]))
+        elif field.before is not MISSING:
             self.reach(field.before, field.path)
 
 

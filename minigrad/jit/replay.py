@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from minigrad.jit import allowed, pytree
 from minigrad.jit.cache import Entry
 from minigrad.jit.compiled_autograd import TapedPlan
 from minigrad.jit.guards import Change, Guards
+from minigrad.jit.operands import value_for
 from minigrad.jit.proof import SPENT, Recipe
 from minigrad.jit.reach import description
 from minigrad.jit.signature import Signature
@@ -51,12 +53,13 @@ class Replay:
         self._sharing = self._sharing_of(recipe.passing, recipe.roots[count:])
         self._described = recipe.descriptions[count:]
         # A view can fall behind its base, and an edge of a computed tensor would keep its tape alive.
-        self._unsteady = [i for i, x in enumerate(fixed) if x._view is not None or not x.is_leaf]
-        self._steps = [fixed[i]._view and fixed[i]._view.steps for i in self._unsteady]  # type: ignore[union-attr]
-        self._leaves = [x for x in fixed if x._view is None and x.is_leaf]
+        is_steady = [x._view is None and (x._edge is None or x._edge.node.op is None) for x in fixed]
+        self._unsteady = [(i, x._view and x._view.steps) for i, x in enumerate(fixed) if not is_steady[i]]
+        self._leaves = [*itertools.compress(fixed, is_steady)]
         self._last_seen: list[Any] | None = None
         self._varies = [(i, x) for i, x in enumerate(recipe.states) if isinstance(x, int) and x >= count]
         self._cells: list[Any] = []
+        self._fetched: list[Any] = [None] * len(recipe.operands)
         recipe.passing, recipe.roots = [], []
 
     def _watched_among(self, call: Signature) -> list[int]:
@@ -82,6 +85,8 @@ class Replay:
             # A flag may be switched back. An object that has been replaced should not be kept alive for that.
             self.is_obsolete = type(change.old) not in (*allowed.PLAIN, tuple) and not allowed.is_fixed(change.old)
             return change
+        if any(operand.fetch() is None for operand, _ in self.recipe.operands):
+            return "a number that it reads has another type"
         passing = tensors[len(self.recipe.fixed) :]
         given, others = len(call.tensors), passing[len(call.tensors) :]
         if any(map(operator.is_not, others, self._described[given:])):  # or else all are None, and were so
@@ -96,7 +101,7 @@ class Replay:
 
     def _fixed_hold(self) -> bool:
         fixed, described = self.recipe.fixed, self.recipe.descriptions
-        for i, steps in zip(self._unsteady, self._steps, strict=True):
+        for i, steps in self._unsteady:
             if description(x := fixed[i]._now()) != described[i] or (x._view and x._view.steps) != steps:
                 return False
         now = [*map(_cell_of, fixed), *map(_edge_of, self._leaves)]
@@ -107,9 +112,13 @@ class Replay:
         if [*map(description, fixed)] != described[: len(fixed)] or _pattern(roots) != self._pattern:
             return False
         self._memory, self._last_seen = dict(zip(roots, self._pattern, strict=True)), now
-        states = self.recipe.states
-        self._cells = [x if isinstance(x, Cell) else fixed[x]._cell if x < len(fixed) else None for x in states]
+        self.find_cells()
         return True
+
+    def find_cells(self) -> None:
+        """Those of the fixed tensors, for the plan. `obstacle` does this whenever it is needed."""
+        fixed, states = self.recipe.fixed, self.recipe.states
+        self._cells = [x if isinstance(x, Cell) else fixed[x]._cell if x < len(fixed) else None for x in states]
 
     def run(self, tensors: list[Any]) -> Any:
         """The caller holds the plans' lock."""
@@ -117,6 +126,11 @@ class Replay:
         self.runs += 1
         if modes.region is not None:
             modes.region.uses(tensors)
+        for i, (operand, holders) in enumerate(recipe.operands):
+            if (number := operand.fetch()) is not self._fetched[i]:
+                for holder in holders:
+                    holder.value = value_for(number, holder.value)
+                self._fetched[i] = number
         if self._varies:
             cells = [*cells]
             for i, number in self._varies:

@@ -3,44 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.compiler.graph import Var
+from minigrad.compiler.schedule import collector_paused
 from minigrad.core.modes import CompileError, Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Edge, label
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Placeholder, Value
-from minigrad.jit import plan, pytree
+from minigrad.jit import plan
 from minigrad.jit.cache import Cache, Entry
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
-from minigrad.jit.ending import Leftovers, leftovers, settle_views
+from minigrad.jit.ending import Leftovers, can_hide, leftovers, settle_views, why_not_fused
 from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.trace import Piece, Trace
 from minigrad.jit.watch import Watch
-
-
-@contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """What is alive at the end of a call is computed, so that must not depend on when the collector happens to run."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def why_not_fused(left: Leftovers, has_paused: bool) -> str:
-    """Why the backward of a call cannot be traced together with its forward, if it cannot."""
-    if has_paused:
-        return "it pauses"
-    if not left.tape.is_plain:
-        return "its backward pass runs a hook, a Function, a checkpoint or an op of yours"
-    return "a part of its tape has been freed" if left.tape.is_freed else ""
 
 
 class Run(Trace):
@@ -50,13 +29,15 @@ class Run(Trace):
         self.paused = ""  # where it first did
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
         self.why_unplanned = ""
+        self.keeps_tape = False  # if not, the call becomes one node where it can
         self._collector = contextlib.ExitStack()
         self._outer = {"profiles": modes.profiles, "disabled": modes.disabled}
 
     def call(self, function: Callable[[], Any], ended: Callable[[Any, Piece, Entry, Leftovers], None] | None) -> Any:
         """`ended` is shown a call that a single plan can repeat, just before that plan runs."""
         with self._collector, Switch(trace=self):
-            self._collector.enter_context(without_collecting())
+            # What is alive at the end is computed, and that must not depend on when the collector happens to run.
+            self._collector.enter_context(collector_paused())
             try:
                 with self.watch or contextlib.nullcontext():
                     result = function()
@@ -119,16 +100,16 @@ class Run(Trace):
             entry = self._entry_for(piece := self.cut(tape, housed=bool(obstacle)))
         finally:
             if tape is not None and entry is None:  # the tape stays as it is
-                inputs = {var: value for value, var in self.inputs.items()}
-                tape.replace_saved(Var, lambda var: inputs.get(var) or self.pending.value_of(var))
-                del inputs
+                tape.replace_saved(Var, lambda var: self.pending.known.get(var) or self.pending.value_of(var))
         if entry is not None and ended is not None and not self.paused:
             ended(result, piece, entry, left)
         saved = self._compute(piece, entry)
+        if self.keeps_tape:
+            return
         with Switch(trace=None):
             if entry is not None and isinstance(entry.plan, TapedPlan):
                 put_on_tape(entry.plan.node(saved, self._sources(left)), left.tape, left.carriers)
-            elif obstacle and self.planned > self.unplanned and _can_hide(left, result):
+            elif obstacle and self.planned > self.unplanned and can_hide(left, result):
                 put_on_tape(self._walked_node(left), left.tape, left.carriers)
 
     def _sources(self, left: Leftovers) -> list[Tensor]:
@@ -159,8 +140,12 @@ class Run(Trace):
         if not piece.nodes and (self.paused or not piece.written):
             return None
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
-        with plan.lock, between_ops(**self._outer):
-            entry = self.cache.entry_for(piece, next(weights, None), self.has_earned)
+        try:
+            with plan.lock, between_ops(**self._outer):
+                entry = self.cache.entry_for(piece, next(weights, None), self.has_earned)
+        except Exception:
+            self._take_back()
+            raise
         if isinstance(entry, str):
             self.unplanned, self.why_unplanned = self.unplanned + len(piece.nodes), entry
             return None
@@ -215,10 +200,3 @@ class Run(Trace):
                 cell.value = value
         for x, found in self.found.items():
             found.restore(x)
-
-
-def _can_hide(left: Leftovers, result: Any) -> bool:
-    """A tensor that is kept elsewhere may belong to a Function or a hook, which expects to find its tape as it was."""
-    returned = pytree.flatten(result)[1]
-    visible = {*returned, *(x._view.base for x in returned if x._view)}
-    return visible.issuperset(left.carriers) and not left.tape.is_freed

@@ -11,7 +11,7 @@ import numpy as np
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.jit.allowed import PLAIN
+from minigrad.jit.allowed import FLOATS, PLAIN
 from minigrad.jit.pytree import fields_of
 from minigrad.jit.reach import description
 
@@ -28,20 +28,23 @@ def is_named_tuple(x: Any) -> bool:
 class Signature:
     """Calls with equal `key`s differ only in which tensors, lists, dicts and dataclasses hold their arguments."""
 
-    __slots__ = ("_numbers", "containers", "descriptions", "key", "modes", "objects", "tensors")
+    __slots__ = ("_numbers", "containers", "descriptions", "key", "modes", "objects", "tensors", "tree")
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = True) -> None:
         self.tensors: list[Tensor] = []
         self.containers: list[Any] = []
-        self.objects: list[Any] = []  # the rest, which count by their identity and are watched like any other state
+        self.objects: list[Any] = []  # for a Watch: the rest, which count by their identity; classes; and floats
         self._numbers: dict[int, int] = {}
-        tree = *map(self._visit, args), *[(name, self._visit(x)) for name, x in kwargs.items()]
-        self.descriptions, self.modes = tuple([description(x._now()) for x in self.tensors]), current_modes()
-        self.key: Hashable = len(args), tree, self.descriptions, self.modes
+        self.tree = len(args), *map(self._visit, args), *[(name, self._visit(x)) for name, x in kwargs.items()]
+        self.descriptions = tuple([description(x._now()) for x in self.tensors]) if describes else ()
+        self.modes = current_modes()
+        self.key: Hashable = self.tree, self.descriptions, self.modes
 
     def _visit(self, x: Any) -> Any:
         kind = type(x)
         if kind in PLAIN or issubclass(kind, np.number):
+            if kind in FLOATS:
+                self.objects.append(x)
             return fingerprint(x), kind
         if id(x) in self._numbers:
             return self._numbers[id(x)]

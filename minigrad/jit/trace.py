@@ -8,8 +8,9 @@ still alive is an output, wherever it was put. `run.Run` then computes the piece
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing, autograd, dispatch, tape
 from minigrad.core.execute import as_tuple
 from minigrad.core.modes import Dispatched, Source, Switch, modes, user_line
-from minigrad.core.registry import Op
+from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
@@ -78,7 +79,7 @@ class Trace:
         self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
         self.touched: dict[Tensor, None] = {}  # all tensors from outside
         self._inside = 0  # how many calls are being opened
-        self._lifts_all = False
+        self.lifts: Container[str] = {name for _, name in varying}  # inside a lifted composite, all of OPS
         self.begin(Pending())
 
     def begin(self, pending: Pending) -> None:
@@ -135,23 +136,26 @@ class Trace:
         if self.watch is not None:
             self.watch.reported(table, key, user_line())
 
-    def lift(self, op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
-        """The call's inputs, with tensors for the numbers that vary. Or else its result."""
-        if not self._lifts_all and (self._inside or (modes.source and autograd.is_in_rule())):
+    def lift(self, op: Op, given: Any, inputs: Any, attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
+        """The call's inputs, with tensors for the numbers that vary. Or else its result. `given` are not yet cast."""
+        if self.lifts is not OPS and (self._inside or (modes.source and autograd.is_in_rule())):
             return inputs, None
         if not numbers_in(op, inputs, attrs):
             return inputs, None
-        if (site := (user_line(), op.name)) not in self.varying and not self._lifts_all:
+        if (site := (user_line(), op.name)) not in self.varying and self.lifts is not OPS:
             return inputs, None
         if not op.composite or op.name == "clip":
-            return self.lifter.lifted(site, op, inputs, attrs)
+            told = functools.partial(self.watch.operands.lifted, op.name, given) if self.watch else None
+            return self.lifter.lifted(site, op, inputs, attrs, told)
+        if modes.region is not None:  # a checkpoint's second run must make the same tape, traced or not
+            return inputs, None
         # Its attribute, such as dropout's p, turns into the numbers of the ops inside it.
         inferred = op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **attrs)
-        before, self._lifts_all = self._lifts_all, True
+        before, self.lifts = self.lifts, OPS
         try:
             parts = dispatch.decompose(op, inputs, attrs, as_tuple(inferred), modes.grad)
         finally:
-            self._lifts_all = before
+            self.lifts = before
         results = tuple(aliasing.snapshot(x, modes.grad) for x in parts)
         return inputs, results if type(inferred) in (tuple, list) else results[0]
 
@@ -196,11 +200,11 @@ class Trace:
         return values
 
     def _note(self, kind: type[Node], call: Dispatched, inputs: list[Any], checks: bool = False) -> list[Value]:
-        pending, var = self.pending, self.var
+        pending, var, new = self.pending, self.var, tuple.__new__  # a named tuple's own constructor is slower
         operands = tuple([var(x) if type(x) is Value else x for x in inputs])
         outputs = tuple(map(pending.new_var, call.metas))
-        origin = Origin(len(pending.nodes), modes.within or call.op.name, user_line(), checks)
-        pending.nodes.append(kind(call.op, operands, call.attrs, outputs, origin, call.kernel))
+        origin = new(Origin, (len(pending.nodes), modes.within or call.op.name, user_line(), checks))
+        pending.nodes.append(new(kind, (call.op, operands, call.attrs, outputs, origin, call.kernel, ())))
         return [*map(pending.value_of, outputs)]
 
     def var(self, value: Value) -> Var:

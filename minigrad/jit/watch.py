@@ -19,7 +19,8 @@ from minigrad.core.tensor import Tensor
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
 from minigrad.jit.bytecode import Use, uses_by_line
-from minigrad.jit.guards import Change, Field, Guard, Items, Path, Table
+from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Path, Table
+from minigrad.jit.operands import Operands, Place
 from minigrad.jit.pytree import fields_of
 from minigrad.jit.reach import Reach
 
@@ -37,6 +38,8 @@ class Watch(Reach):
         self._nested: set[CodeType] = set()  # the functions that the call may make for itself
         self._done: set[tuple[int, int, int | None]] = set()
         self._has_plug_ins = False
+        self.operands = Operands()
+        self._operators: dict[tuple[int, int | None], set[Place]] = {}  # on each line
         self._given: list[Guard] = []
 
     def __enter__(self) -> None:
@@ -70,8 +73,11 @@ class Watch(Reach):
             self._given += [Field(container, slot.__get__, path, slot.__set__) for slot in slots]
 
     def undo(self, *owners: str) -> None:
+        """The zeros that an optimizer has made for its state may stay: the first real call would make them again."""
         for guard in reversed([*self._given, *self.guards]):
-            if guard.path.owner in owners and any(guard.changes(everywhere=True)):
+            changes = [*guard.changes(everywhere=True)] if guard.path.owner in owners else []
+            is_set_up = guard.path.owner == "library" and all(x.old is MISSING and _is_state(x.new) for x in changes)
+            if changes and not is_set_up:
                 guard.undo()
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -91,13 +97,19 @@ class Watch(Reach):
         if trust == "foreign" and self.refusal:
             return None
         self.runs(code)
-        self._nested.update(x for x in code.co_consts if type(x) is CodeType)
-        self._look(frame, None)
-        return self._line(frame, "line", None)
+        if self._is_new(frame, None):
+            self._nested.update(x for x in code.co_consts if type(x) is CodeType)
+            self.reach(tuple(x for x in code.co_consts if type(x) in (float, tuple)), Path("", _line_of(frame)))
+            self._look(frame, None)
+        if self._is_new(frame, frame.f_lineno):  # a generator goes on in the middle of a line
+            self._look(frame, frame.f_lineno)
+        return self._line
 
     def _line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line" and self.is_active:
-            self._look(frame, frame.f_lineno)
+            if self._is_new(frame, line := frame.f_lineno):
+                self._look(frame, line)
+            self.operands.reached.update(self._operators.get((id(frame.f_code), line), ()))
         return self._line
 
     def _is_new(self, frame: FrameType, line: int | None) -> bool:
@@ -106,13 +118,20 @@ class Watch(Reach):
         return key not in self._done and not self._done.add(key)  # type: ignore[func-returns-value]
 
     def _look(self, frame: FrameType, line: int | None) -> None:
-        for use in uses_by_line(frame.f_code).get(line, ()) if self._is_new(frame, line) else ():
+        for use in uses_by_line(frame.f_code).get(line, ()):
+            if use.operator < 0:
+                self.operands.looked_at.add(use[:2])
+            elif use[:2] not in self.operands.names[place := (id(frame.f_code), use.operator)]:
+                self.operands.names[place].append(use[:2])
+                self._operators.setdefault((id(frame.f_code), line), set()).add(place)
             self._use(use, frame, _line_of(frame))
 
     def _use(self, use: Use, frame: FrameType, source: Source) -> None:
-        kind, name = use
+        kind, name, _ = use
         if kind == "attribute":
             self.uses_name(name, source)
+        elif kind == "cell":
+            self.name(name, source)
         elif kind in ("global", "builtin"):
             self.read(table := self._table_of(frame.f_globals, source), name, source)
             if name not in table.before:
@@ -138,17 +157,18 @@ class Watch(Reach):
         if not self._is_new(frame, None):
             return
         source, code = user_line(), frame.f_code
-        for kind, name in {use: None for uses in uses_by_line(code).values() for use in uses}:
-            if kind == "attribute":
+        passes_names_on = frame.f_globals["__name__"] in _PASSES_NAMES_ON or code.co_name in ("wrapper", "__init__")
+        for kind, name in {use[:2]: None for uses in uses_by_line(code).values() for use in uses}:
+            self.operands.looked_at.add((kind, name))
+            if kind in ("attribute", "cell"):
                 self.name(name, source)
             elif kind == "global" and name in frame.f_globals:
                 table, value = self._table_of(frame.f_globals, source), frame.f_globals[name]
                 if callable(value):  # which someone may replace
                     self.read(table, name, source, follow=False)
                 self.reach_if_ours(value, Path(name, source))
-            elif kind == "global" and name in allowed.READS_ANY_ATTRIBUTE:
-                if frame.f_globals["__name__"] not in _PASSES_NAMES_ON and code.co_name not in ("wrapper", "__init__"):
-                    self.name_all(source)
+            elif kind == "global" and name in allowed.READS_ANY_ATTRIBUTE and not passes_names_on:
+                self.name_all(source)
 
     def _reach_plug_ins(self) -> None:
         """The engine finds a user's op or kernel in its tables."""
@@ -161,6 +181,13 @@ class Watch(Reach):
                 for accepts in kernel.conditions:
                     if not str(getattr(accepts, "__module__", "")).startswith("minigrad."):
                         self.reach(accepts, Path(kernel.name, source))
+
+
+def _is_state(x: Any) -> bool:
+    """Does it consist of tensors that were made past the trace?"""
+    if type(x) in (dict, list):
+        return bool(x) and all(map(_is_state, x.values() if type(x) is dict else x))
+    return type(x) is Tensor and x._maker is None
 
 
 def _line_of(frame: FrameType) -> Source:

@@ -53,7 +53,7 @@ class Group(dict[str, Any]):
 
     # dict's own methods would pass by the two above.
     get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
-    setdefault, update = MutableMapping.setdefault, MutableMapping.update  # type: ignore[assignment]
+    setdefault, update = MutableMapping.setdefault, MutableMapping.update
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)

@@ -89,7 +89,7 @@ class _FirstRun:
         self._calls: list[tuple[Any, ...]] = []
         #: Weights, buffers and random counters as the first run found them. Temporaries drop out by themselves.
         self._found: weakref.WeakKeyDictionary[Cell, Value] = weakref.WeakKeyDictionary()
-        self._decisions: list[Any] = []
+        self._memos: list[dict[str, Any]] = []
         self.uses(tensors)
 
     def uses(self, inputs: Sequence[Any]) -> None:
@@ -107,12 +107,12 @@ class _FirstRun:
         self._calls.append(_call_of(node))
         node.drop_saved()
 
-    def decide(self, choose: Callable[[], Any]) -> tuple[Any, bool]:
-        self._decisions.append(decision := choose())
-        return decision, True
+    def memo(self) -> dict[str, Any]:
+        self._memos.append({})
+        return self._memos[-1]
 
     def again(self) -> dict[int, Saved]:
-        second = _SecondRun(self._decisions)
+        second = _SecondRun(self._memos)
         now = {cell: cell.value for cell in self._found}
         try:
             for cell in now:
@@ -132,16 +132,16 @@ class _FirstRun:
 
 
 class _SecondRun:
-    def __init__(self, decisions: list[Any]) -> None:
-        self._decisions = iter(decisions)
+    def __init__(self, memos: list[dict[str, Any]]) -> None:
+        self._memos = iter(memos)
         self.calls: list[tuple[Any, ...]] = []
         self.saved: list[Saved] = []
 
     def uses(self, inputs: Sequence[Any]) -> None:
         pass
 
-    def decide(self, choose: Callable[[], Any]) -> tuple[Any, bool]:
-        return next(self._decisions, None), False
+    def memo(self) -> dict[str, Any]:
+        return next(self._memos, {"replay": None})
 
     def takes(self, node: Node) -> None:
         self.calls.append(_call_of(node))
@@ -149,7 +149,9 @@ class _SecondRun:
 
 
 def _call_of(node: Node) -> tuple[Any, ...]:
-    return repr(node), node.input_metas, [*map(bool, node.edges)], [value.meta for value in node.saved_outputs]
+    """Inputs without axes are left out, because a compiled function may pass a number as one."""
+    metas = [meta for meta in node.input_metas if meta and meta.shape]
+    return repr(node), metas, [*map(bool, node.edges)], [value.meta for value in node.saved_outputs]
 
 
 class _Arguments:

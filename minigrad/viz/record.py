@@ -28,6 +28,8 @@ _PASSES = (autograd.backward.__name__, autograd.grad.__name__)
 
 
 class Recorder(NamingTrace):
+    walks_later = False  # `finish` has
+
     def __init__(self, title: str, values: bool | None, watch: Watch | None) -> None:
         super().__init__(watch=watch)
         self.recording, self.wants_values = Recording(title, self.pending.nodes, self.outline), values
@@ -146,9 +148,8 @@ class Recorder(NamingTrace):
         if (wire := self._wires[edge]) not in self._reached:
             self._reached.add(wire)
             wire.received = []
-        sent = Sent(
-            call, wire, *map(self.pending.var, (gradient, total)), wire.received[-1].total if wire.received else None
-        )
+        var = self.pending.var
+        sent = Sent(call, wire, var(gradient), var(total), wire.received[-1].total if wire.received else None)
         step.sent.append(sent)
         wire.received.append(sent)
 
@@ -257,8 +258,8 @@ class Recorder(NamingTrace):
 
     @property
     def runs(self) -> bool:
-        pieces = {id(x.eager_launches): x.eager_launches for x in (*self.outline.captures, self)}
-        moved = sum(sum(launches.values()) for launches in pieces.values())
+        pieces = [*(capture.eager_launches for capture in self.outline.captures), self.eager_launches]
+        moved = sum({at: size for launches in pieces for at, size in launches.items()}.values())
         return moved <= RUN_BYTES if self.wants_values is None else self.wants_values
 
 

@@ -1,0 +1,416 @@
+"""Whatever its Python reads or does, a compiled call equals the plain call.
+
+Each program is a script whose first part defines `f`. It is called four times, so that it replays if it can. Then
+each further part runs, with three more calls after it. What `f` returns and what `seen` holds must equal the plain run's.
+"""
+
+import sys
+import textwrap
+
+import pytest
+from scripts import PRELUDE, assert_same, flat
+
+import minigrad as mg
+
+# These are replayed in the end.
+REPLAYED = {
+    "model and optimizer made anew": """
+        model, opt = training()
+        def f(x):
+            (loss := model(x).square().sum()).backward()
+            opt.step(), opt.zero_grad()
+            return loss
+        ---
+        seen.append(model.weight)
+        model, opt = training()
+        ---
+        opt = mg.optim.Adam(model.parameters())""",
+    "global": "w = 1\nf = lambda x: x * w\n---\nw = 5\n---\nw = 5.0\n---\nw = -0.0\n---\nw = 0.0",
+    "namespace": "args = argparse.Namespace(aux=1)\nf = lambda x: x * args.aux\n---\nargs.aux = 5",
+    "simple namespace": "a = types.SimpleNamespace(w=1.0)\nf = lambda x: (x * a.w, str(a))\n---\na.w = 2.0\n---\na.w = 3.0",
+    "dict": "config = {'w': 1}\nf = lambda x: x * config['w'] + len(config)\n---\nconfig['w'] = 5\n---\nconfig[0] = 0",
+    "order of a dict": "d = {'a': 1, 'b': 2}\nf = lambda x: x * next(iter(d.values()))\n---\nd['a'] = d.pop('a')",
+    "closure": """
+        def make():
+            w = 1
+            def change(new):
+                nonlocal w
+                w = new
+            return (lambda x: x * w), change
+        f, change = make()
+        ---
+        change(5)""",
+    "helper defined again": "def g(x): return x + 1\nf = lambda x: g(x)\n---\ndef g(x): return x * 7",
+    "code replaced": "def g(x): return x + 1\nf = lambda x: g(x)\n---\ng.__code__ = (lambda x: x * 7).__code__",
+    "defaults": """
+        def g(x, a=[1], *, b=2): return x * a[0] + b
+        f = lambda x: g(x)
+        ---
+        g.__defaults__[0][0] = 3
+        ---
+        g.__defaults__ = ([4],)
+        ---
+        g.__kwdefaults__['b'] = 9""",
+    "attribute of a function": "def g(x): return x * g.w\ng.w = 1\nf = lambda x: g(x)\n---\ng.w = 5",
+    "builtin shadowed": "f = lambda x: x * abs(-2)\n---\nabs = lambda n: n",
+    "forward patched": """
+        class M(nn.Module):
+            def forward(self, x): return x + 1
+        class N(nn.Module):
+            def forward(self, x): return x - 9
+        f = nn.Sequential(M())
+        ---
+        M.forward = lambda self, x: x * 2
+        ---
+        f[0].__class__ = N
+        ---
+        f[0].forward = lambda x: x * 3
+        ---
+        f.append(nn.ReLU())""",
+    "library patched": """
+        layer, old = nn.Tanh(), nn.Tanh.forward
+        f = lambda x: layer(x).my_method()
+        mg.Tensor.my_method = lambda x: x + 1
+        undo += [lambda: setattr(nn.Tanh, 'forward', old), lambda: delattr(mg.Tensor, 'my_method')]
+        ---
+        mg.Tensor.my_method = lambda x: x + 2
+        ---
+        nn.Tanh.forward = lambda self, x: x""",
+    "class default": """
+        class M(nn.Module):
+            temperature = 1.0
+            def forward(self, x): return x / self.temperature
+        f = M()
+        ---
+        M.temperature = 2.0
+        ---
+        f.temperature = 5.0
+        ---
+        del f.temperature""",
+    "getattr and hasattr": """
+        class M(nn.Module):
+            def forward(self, x):
+                x = x * getattr(self, "w", 1.0)
+                return self.lora(x) if hasattr(self, "lora") else x
+        f = M()
+        ---
+        f.w = 5.0
+        ---
+        f.lora = nn.Linear(3, 3)""",
+    "computed name": """
+        m, name = Scaled(w1=1, w2=2, act="relu"), 1
+        f = lambda x: getattr(F, m.act)(x) * getattr(m, f"w{name}")
+        ---
+        m.w1 = 5
+        ---
+        name, m.act = 2, "silu" """,
+    "vars": "m = argparse.Namespace(a=1)\nf = lambda x: x * sum(vars(m).values())\n---\nm.a = 2\n---\nm.b = 5",
+    "format": "m = Scaled(a=1)\nf = lambda x: x * int('{0.a}'.format(m))\n---\nm.a = 2",
+    "containers on a module": """
+        @dataclasses.dataclass(slots=True)
+        class Slots:
+            w: float
+        m = Scaled(s={1}, o=collections.OrderedDict(a=1, b=2), d=Slots(1.0), n=np.ones(3, np.float32), q=collections.deque([1]))
+        m.cfg = types.SimpleNamespace(loss=types.SimpleNamespace(w=1))
+        f = lambda x: x * sum(m.s) + [*m.o.values()][0] * m.d.w + mg.tensor(m.n) * m.cfg.loss.w + m.q[0]
+        ---
+        m.s.add(4)
+        ---
+        m.o.move_to_end("a")
+        ---
+        m.d.w = 3.0
+        ---
+        m.n[1] = 7
+        ---
+        m.cfg.loss.w = 5
+        ---
+        m.q.appendleft(8)""",
+    "property, partial and enum": """
+        class Mode(enum.Enum):
+            A, B = 1, 2
+        class C:
+            _w, mode = 1, Mode.A
+            w = property(lambda self: self._w)
+        c, table = C(), [1]
+        g = functools.partial(lambda table, x: x * table[0], table)
+        f = lambda x: g(x) * c.w + (c.mode is Mode.A)
+        ---
+        c._w = 2
+        ---
+        table[0] = 3
+        ---
+        c.mode = Mode.B""",
+    "attribute of a tensor": "p = mg.ones(3)\nf = lambda x: x * p * getattr(p, 'scale', 1)\n---\np.scale = 2\n---\np.scale = 3",
+    "shape of a tensor that no op reads": "p = mg.ones(2)\nf = lambda x: x * len(p) + p.requires_grad\n---\np.data = mg.ones(5)\n---\np.requires_grad_()",
+    "argument's attribute": "c = Scaled(w=1)\narguments = lambda: (x, c)\nf = lambda x, c: x * c.w\n---\nc.w = 5\n---\nc = Scaled(w=7)",
+    "array and set as arguments": """
+        a, s = np.ones(3, np.float32), {1}
+        arguments = lambda: (a, s)
+        f = lambda a, s: mg.tensor(a) * len(s)
+        ---
+        a[0] = 5
+        ---
+        s.add(2)""",
+    "which tensor is the argument": "w = mg.ones(3)\nf = lambda x: x * (2 if x is w else 3)\n---\nx = w\n---\nx = w.detach()",
+    "dtype as an argument": """
+        arguments = lambda: (x, d)
+        d, f = mg.float32, lambda x, d: (x.to(d) * (2 if x.dtype == d else 3), d)
+        ---
+        d = mg.float16""",
+    "two tensors with one value": "a, b = mg.ones(3), mg.zeros(3)\nb.copy_(a)\nf = lambda x: a * 2 + b\n---\nb += 5",
+    "returned view": """
+        base = mg.zeros(2, 3)
+        def f(x):
+            made = x * 2
+            return base[0], made, made[1:], x[:1], base.detach()
+        def after(row, made, tail, head, alias):
+            row += 1; tail += 10; head -= 1; alias[1] += 2
+            seen.append([base.tolist(), made.tolist(), x.tolist()])""",
+    "mask built on first use": """
+        class M(nn.Module):
+            table = None
+            def forward(self, x):
+                if self.table is None:
+                    self.table = mg.arange(3.0) + 1
+                return x * self.table
+        f = M()
+        ---
+        f.table = None
+        ---
+        f.table += 1""",
+    "state carried in an attribute": """
+        m, h = Scaled(total=mg.zeros(3)), mg.zeros(3)
+        m.register_buffer("count", mg.zeros(()))
+        def f(x):
+            global h
+            m.total, m.count, h = m.total + x, m.count + 1, (h + x).tanh()
+        after = lambda: seen.append([m.total, m.count, h])
+        ---
+        m.total = mg.ones(3)
+        ---
+        h = m.total""",
+    "learning rate": """
+        model, opt = training()
+        def f(x):
+            model(x).sum().backward()
+            opt.step(), opt.zero_grad()
+            return model.bias * 1, {**opt.param_groups[0]}["lr"]
+        ---
+        opt.param_groups[0]["lr"] = 0.5""",
+    "hook that reads a global": """
+        w, scale = mg.ones(3, requires_grad=True), 1
+        f = lambda x: mg.autograd.grad((w * x).sum(), w)
+        ---
+        handle = w.register_hook(lambda g: g * scale)
+        ---
+        scale = 5
+        ---
+        handle.remove()""",
+    "op of one's own": """
+        scale = [1]
+        op = mg.register_op("scaled", infer_meta=lambda x: x, forward=lambda x: x * scale[0], composite=True, replace=True)
+        f = lambda x: op(x)
+        ---
+        scale[0] = 5""",
+    "compiled function inside": "w = 1\ninner = wrap(lambda x: x * w)\nf = lambda x: inner(x) + 1\n---\nw = 5",
+    "context manager and generator": """
+        w = [1]
+        @contextlib.contextmanager
+        def scaled():
+            yield w[0]
+        def f(x):
+            with scaled() as n:
+                return sum(x * i for i in range(n + 1))
+        ---
+        w[0] = 3""",
+    "import inside": "def f(x):\n    import math\n    return x * math.sqrt(4)",
+    "seed inside": "def f(x):\n    mg.manual_seed(s)\n    return mg.rand(3)\ns = 1\nafter = lambda y: seen.append(mg.rand(1))\n---\ns = 2",
+    "result that is an object from outside": "d = [1]\nf = lambda x: (x + 1, d)\nafter = lambda y, e: seen.append(e is d)",
+    "a number as an operand": """
+        w, m = 0.5, Scaled(t=2.0)
+        f = lambda x: w * x + x / m.t - w
+        def after(y):
+            global w
+            w, m.t = w * 1.5, m.t + 1
+        ---
+        m.t = 3
+        ---
+        m.t = np.float64(2)""",
+}
+# These must run their Python.
+RERUN = {
+    "a step every fourth call": """
+        (model, opt), i = training(), 0
+        def f(x):
+            model(x).sum().backward()
+            if (i + 1) % 4 == 0:
+                opt.step(), opt.zero_grad()
+            return model.weight * 1
+        def after(y):
+            global i
+            i += 1
+        ---
+        ---""",
+    "a counter of its own": "n = 0\ndef f(x):\n    global n\n    n += 1\n    return x * (n % 4 == 0)\n---",
+    "a schedule that starts flat": """
+        i, f = 0, lambda x: x * max(1, i - 5)
+        def after(y):
+            global i
+            i += 1
+        ---
+        ---""",
+    "a number that is also looked at": """
+        w, f = 0.5, lambda x: x * w + (100 if w > 9 else 0)
+        def after(y):
+            global w
+            w *= 1.5
+        ---
+        ---""",
+    "a number that is also multiplied with a number": """
+        w, times = 0.5, lambda v: v * w
+        f = lambda x: (times(x), times(2))
+        def after(*y):
+            global w
+            w *= 1.5
+        ---
+        ---""",
+    "position in a cache": """
+        class Cache: pos = 0
+        cache = Cache()
+        arguments = lambda: (x, cache)
+        def f(x, cache):
+            cache.pos += 1
+            return x * cache.pos
+        ---""",
+    "rebinding inside arguments": """
+        @dataclasses.dataclass
+        class State: h: object
+        given = [x], {0: x}, State(x)
+        arguments = lambda: given
+        def f(a, b, c):
+            a[0], b[0], c.h = a[0] + 1, b[0] * 2, c.h - 1
+        after = lambda: seen.append([given[0][0], given[1][0], given[2].h])""",
+    "argument returned": "batch = [x]\narguments = lambda: (batch,)\nf = lambda b: (b, b[0] + 1)\nafter = lambda b, y: seen.append(b is batch)",
+    "NumPy's generator": "rng = np.random.default_rng(0)\nf = lambda x: x * 2 if rng.random() < 0.3 else x + 1\n" + "---\n" * 5,
+    "global generators": "f = lambda x: x * random.random() + np.random.rand()",
+    "iterator": "numbers = itertools.count()\nf = lambda x: x * next(numbers)",
+    "generator": "numbers = (i for i in range(99))\nf = lambda x: x * next(numbers)",
+    "hidden in C": "draw = collections.defaultdict(random.random)\nf = lambda x: x * draw[0] + draw.pop(0)",
+    "file": "log = io.StringIO()\nf = lambda x: print('step', x * 2, file=log) or x\nafter = lambda y: seen.append(log.getvalue())",
+    "large array": "a = np.ones(100_000, np.float32)\nf = lambda x: x * float(a[0])\n---\na[0] = 5",
+    "thread-local": "local = threading.local()\nlocal.w = 1\nf = lambda x: x * local.w\n---\nlocal.w = 5",
+    "cached function": "g = functools.cache(lambda: mg.ones(3) * w)\nw, f = 1, lambda x: x * g()\n---\nw = 5\ng.cache_clear()",
+    "eval": "w, f = 1, lambda x: x * eval('w') + globals()['w']\n---\nw = 5",
+    "list of losses": "f = lambda x: seen.append((x * x).sum())",
+    "cache that grows": """
+        m = Scaled(k=mg.zeros(0, 3))
+        def f(x):
+            m.k = mg.cat([m.k, (x * len(m.k))[None]])
+            return (m.k @ x).softmax(0) @ m.k
+        """ + "---\n        " * 8,
+    "scheduler": """
+        model, opt = training()
+        scheduler = mg.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+        def f(x):
+            model(x).sum().backward()
+            opt.step(), opt.zero_grad(), scheduler.step()
+            return model.bias * 1, scheduler.get_last_lr()
+        ---""",
+    "hook that records": """
+        model, opt = training()
+        model.register_forward_hook(lambda module, args, y: seen.append(y.softmax(0)))
+        f = lambda x: model(x).square().sum()
+        def after(loss):
+            (loss + seen[-1][0]).backward()
+            opt.step(), opt.zero_grad()""",
+    "new object as the result": "class Out:\n    def __init__(self, y): self.y = y\nf = lambda x: Out(x + 1)\nafter = lambda out: seen.append(out.y)",
+    "mode left switched": "f = lambda x: mg.set_grad_enabled(False) and None\nafter = lambda: seen.append(mg.is_grad_enabled()) or mg.set_grad_enabled(True)",
+    "tensor as alpha": "p, alpha = mg.ones(3), mg.tensor(2.0)\nf = lambda x: p.add(x, alpha=alpha * 2)\n---\nalpha -= 1.5",
+    "item and a branch": """
+        model, opt = training()
+        def f(x):
+            loss = model(x).sum()
+            seen.append(round(loss.item(), 4))
+            (loss if loss > 0 else -loss).backward()
+            opt.step(), opt.zero_grad()
+        ---""",
+    "router": """
+        gate, experts = nn.Linear(1, 2), nn.ModuleList(nn.Linear(1, 1) for _ in range(2))
+        arguments = lambda: (mg.randn(6, 1),)
+        def f(x):
+            share, chosen = gate(x).softmax(1).max(1)
+            out = mg.zeros_like(x)
+            for i, expert in enumerate(experts):
+                (rows,) = (chosen == i).nonzero(as_tuple=True)
+                out = out.index_add(0, rows, expert(x[rows]) * share[rows, None])
+            return out.square().sum()
+        def after(loss):
+            loss.backward()
+            seen.append([p.grad.clone() for p in (*gate.parameters(), *experts.parameters())])
+        ---""",
+    "another thread reads": """
+        total = mg.zeros(3)
+        def f(x):
+            y = total.add_(x) * 2
+            with ThreadPoolExecutor(1) as pool:
+                seen.append(pool.submit(lambda: (y + total).tolist()).result())
+            return y + 1""",
+    "save and load inside": """
+        def f(x):
+            mg.save({"y": x * 2}, file := io.BytesIO())
+            return mg.load(io.BytesIO(file.getvalue()), map_location=x.device)["y"] + 1""",
+    "profile inside": """
+        def f(x):
+            y = x * 2
+            with mg.profile() as p:
+                y = y.exp()
+            return y + 1, p.launches""",
+}  # fmt: skip
+
+
+def observe(program, wrap):
+    first, *changes = textwrap.dedent(program).split("---")
+    names, observed = {"wrap": wrap, "undo": [], "after": lambda *results: None}, []
+    try:
+        exec(PRELUDE + first, names)
+        function = wrap(names["f"])
+        for change in ["", *changes]:
+            exec(change.strip(), names)
+            for _ in range(3 if change else 4):
+                observed += flat(result := function(*names["arguments"]()))
+                names["after"](*(result if type(result) is tuple else [] if result is None else [result]))
+        observed += flat(names["seen"])
+        counts = wrap is mg.compile and getattr(function, "forward", function)._counts
+        before = counts and counts["replayed"]
+        for _ in range(20):
+            result = function(*names["arguments"]())
+            names["after"](*(result if type(result) is tuple else [] if result is None else [result]))
+        return observed + flat(result), counts and counts["replayed"] > before, function
+    finally:
+        for undo in names["undo"]:
+            undo()
+
+
+@pytest.mark.parametrize("name", REPLAYED | RERUN)
+def test_compiled_equals_plain(device, name, registries):
+    program = (REPLAYED | RERUN)[name]
+    wanted, _, _ = observe(program, lambda function: function)
+    got, replays, function = observe(program, mg.compile)
+    assert_same(got, wanted)
+    assert replays == (name in REPLAYED), getattr(function, "forward", function)._causes
+
+
+def test_under_a_debugger_the_python_runs():
+    lines, double = [], mg.compile(lambda x: x * 2)
+
+    def debugger(frame, event, argument):
+        lines.extend([frame.f_lineno] * (frame.f_code.co_name == "<lambda>" and frame.f_globals is globals()))
+
+    before = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        assert [double(mg.ones(1)).item() for _ in range(4)] == [2] * 4
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    assert (len(lines), double.compilations) == (4, 1)
