@@ -157,7 +157,7 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool
 
 @derived
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """How often each number occurs. The largest decides the shape, so it is eager only."""
+    """How often each number occurs. The largest decides the shape, so a compiled function pauses here."""
     require_ids("bincount", input=input.meta)
     if input.ndim != 1 or minlength < 0 or (weights is not None and weights.shape != input.shape):
         raise ValueError(
@@ -173,7 +173,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 @derived
 def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
-    """The distinct elements, in order. Their number decides the shape, so it is eager only."""
+    """The distinct elements, in order. Their number decides the shape, so a compiled function pauses here."""
     values, order = sort(input.detach().flatten())
     is_new = pad(values[1:] != values[:-1], (min(len(values), 1), 0), value=True)
     group = is_new.cumsum(0) - 1

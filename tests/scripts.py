@@ -5,7 +5,7 @@ import numpy as np
 import minigrad as mg
 
 PRELUDE = """
-import argparse, collections, contextlib, dataclasses, enum, functools, io, itertools, math, os, random, threading, types
+import argparse, collections, contextlib, dataclasses, enum, functools, io, itertools, math, random, threading, types
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import minigrad as mg

@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import assert_close, leaf, reference_step
+from helpers import assert_close, leaf, reference_step, required
 
 import minigrad as mg
 from minigrad import nn
@@ -233,6 +233,7 @@ def test_reports_and_pictures_change_nothing(device):
     before, given = state(), []
     mg.compile(step).explain(x, given)
     assert (state(), history, given) == (before, {"losses": [], "count": 0}, [])
+    required("graphviz")
     mg.viz.graph(step, x, given)
     assert (state(), history["count"], optimizer.param_groups[0]["lr"]) == (before, 1, 1e-3)
     step(x, given)

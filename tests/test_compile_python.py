@@ -1,8 +1,9 @@
 """Whatever its Python reads or does, a compiled call equals the plain call.
 
 Each program is a script whose first part defines `f`. It is called four times, so that it replays if it can. Then
-each further part runs, with three more calls after it. What `f` returns and what `seen` holds must equal the plain run's.
+each further part runs, with three more calls after it. What `f` returns and `seen` holds must be as in the plain run.
 """
+# ruff: noqa: E501
 
 import sys
 import textwrap

@@ -337,7 +337,7 @@ def test_bad_settings_change_nothing():
     ]:
         with pytest.raises(exception, match=words):
             mg.xpu.configure(**settings)
-    with pytest.raises(mg.CompileError, match="cannot call mg.xpu.configure"):
+    with pytest.raises(mg.CompileError, match=r"cannot call mg\.xpu\.configure"):
         mg.compile(lambda: mg.xpu.configure(l3_bytes=0)).explain()
     assert (mg.xpu.settings(), x.sum().item()) == (before, 1000)
 

@@ -9,9 +9,10 @@ lie in it and moves the ones still alive to a copy before it is overwritten.
 
 from __future__ import annotations
 
-import sys
 import weakref
+from sys import getrefcount
 from typing import Any
+from weakref import getweakrefcount
 
 from minigrad.core.meta import Meta
 
@@ -82,8 +83,8 @@ class Home:
             self._evict()
             self.meta.device.assign(self.array, cell.value.data)
             cell.home = self
-        elif len(self.tenants) == 1 == weakref.getweakrefcount(cell.value) and (
-            sys.getrefcount(cell.value) == sys.getrefcount(self.tenants[0]) == 2  # the holder, and the call's argument
+        elif len(self.tenants) == 1 == getweakrefcount(cell.value) and (
+            getrefcount(cell.value) == getrefcount(self.tenants[0]) == 2  # its holder, and the call's argument
         ):
             cell.value.contents = None  # nothing but the cell knows this Value, so it can stand for the next one
             return
@@ -97,6 +98,14 @@ class Home:
         cell.value.contents = contents = cell.value.contents or object()
         self.claim(cell)
         cell.value.contents = contents
+
+    def house(self, value: Value) -> None:
+        """Move the Value itself in, which frees the memory that it had."""
+        if value.computed().data is not self.array:
+            self.clear()
+            self.meta.device.assign(self.array, value.data)
+            value.data, value.home = self.array, self
+            self.tenants.append(weakref.ref(value))
 
     def clear(self) -> None:
         """It is about to get other contents."""

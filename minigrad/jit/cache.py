@@ -122,9 +122,9 @@ class Cache:
             self._entries = {kind: listed for kind, listed in kept.items() if listed}
         (capture, backward), cells = opened(piece), [*piece.cells.values()]
         if backward is not None and piece.tape is not None:
-            plan: Plan = TapedPlan(capture, cells, backward, piece.tape, _Notes(self).built)
+            plan: Plan = TapedPlan(capture, cells, piece.values, backward, piece.tape, _Notes(self).built)
         else:
-            plan = Plan(capture, cells)
+            plan = Plan(capture, cells, piece.values)
         variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
         backends = [device.backend() for device in {var.meta.device for var in variables}]
         entry = Entry(plan, piece.nodes, [(x, x.settings()) for x in backends], _nobody, self.calls)

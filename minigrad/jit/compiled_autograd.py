@@ -35,9 +35,15 @@ class TapedPlan(Plan):
     """A forward plan, and a backward plan for each choice of results that get a gradient and inputs that want one."""
 
     def __init__(
-        self, capture: Capture, cells: Sequence[Cell], backward: Backward, tape: Tape, built: Callable[[str], None]
+        self,
+        capture: Capture,
+        cells: Sequence[Cell],
+        values: Sequence[Value],
+        backward: Backward,
+        tape: Tape,
+        built: Callable[[str], None],
     ) -> None:
-        super().__init__(capture, cells)
+        super().__init__(capture, cells, values)
         self.backward, self.downstream, self._built = backward, tape.downstream(), built
         self._plans: dict[Hashable, tuple[Plan, list[int]]] = {}  # the most recently used comes last
         states = {state.before: i for i, state in enumerate(capture.states)}
@@ -68,7 +74,7 @@ class TapedPlan(Plan):
                 for cell, home in zip(cells, self._saved_homes, strict=True):
                     cell.home = home
                 capture, reached = self.backward.capture(given, needs)
-                found = Plan(capture, cells), reached
+                found = Plan(capture, cells, saved), reached
                 self._built("a backward pass" + " in which other tensors get a gradient" * bool(self._plans))
             self._plans[key] = found
             if len(self._plans) > MAX_BACKWARD_PLANS:

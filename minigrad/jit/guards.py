@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import operator
+import contextlib
+import ctypes
+import gc
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, repeat
-from types import MappingProxyType
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -73,11 +75,16 @@ class Table(Guard):
     """
 
     def __init__(self, table: Any, path: Path, style: Literal["items", "attributes", "globals"], cls: Any = None):
+        if cls is not None:
+            (table,) = gc.get_referents(table)  # the dict behind the read-only view that `vars` gives for a class
         self.table, self.path, self.style, self.cls = table, path, style, cls
-        self.base: Any = next(x for x in (MappingProxyType, OrderedDict, dict) if issubclass(type(table), x))
+        self.base: Any = OrderedDict if issubclass(type(table), OrderedDict) else dict
         self.before = dict(self.base.items(table))
         self.keys = None if style == "globals" else [*self.before]
         self.read: dict[Any, Source] = {}
+        #: minigrad's own modules and classes have hundreds of names. A new one shows as their last, or in their number.
+        owner = str(self.before.get("__module__" if cls else "__name__")) if style == "attributes" else ""
+        self.is_librarys = owner.partition(".")[0] == "minigrad" and len(self.before) > 16
 
     def path_to(self, key: Any, source: Source | None = None) -> Path:
         text = self.path.text
@@ -88,6 +95,12 @@ class Table(Guard):
         else:
             text = f"{text}[{_shown(key) or '...'}]"
         return Path(text, source or self.read.get(key, self.path.source), self.path.owner)
+
+    def is_worth_walking(self) -> bool:
+        """Is a good part of it read, and would holding on to the rest keep nothing large alive?"""
+        rest = [value for key, value in self.before.items() if key not in self.read]
+        is_light = all(type(x) in PLAIN or type(x) is FunctionType for x in rest)
+        return self.keys is not None and len(rest) <= 3 * len(self.read) and is_light and type(self.table) is dict
 
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
         keys, now = [*(self.before if everywhere and self.keys is not None else self.read)], self.base.get
@@ -177,55 +190,73 @@ class Contents(Guard):
 
 
 class Guards:
-    """All the guards of a replay. Mostly nothing has changed, and a few flat lists show that in some microseconds."""
+    """All the guards of a replay. Mostly nothing has changed, and one flat tuple of objects shows that quickly."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
-        self._guards, self._slow = [*guards], list[Guard]()
-        self._keys: list[Any] = []  # views of the tables, whose keys are all strings
+        self._guards = [*guards]
+        self._suspect: Guard | None = None  # the one that last showed a change
+        self._seen: tuple[Any, ...] | None = None  # it keeps the objects alive, so that their addresses stay theirs
+        self._arrange(whole_tables=True)
+        for table in [guard for guard in self._guards if isinstance(guard, Table)]:
+            table.before = {key: table.before[key] for key in table.read if key in table.before}
+
+    def _arrange(self, whole_tables: bool) -> None:
+        """To walk through all of a table is quicker than to look up a part, unless the rest keeps changing."""
+        self._walked: list[Any] = []
         self._sized: list[Any] = []
         self._empty: list[Any] = []
-        self._suspect: Guard | None = None  # the one that last showed a change
+        self._slow: list[Guard] = []
         columns: dict[Any, list[list[Any]]] = defaultdict(lambda: [[], []])
         for guard in self._guards:
-            if isinstance(guard, Table):
-                guard.before = {key: guard.before[key] for key in guard.read if key in guard.before}
-                if guard.keys == [] and type(guard.table) is dict:
-                    self._empty.append(guard.table)
+            if isinstance(guard, Table) and guard.keys == [] and type(guard.table) is dict:
+                self._empty.append(guard.table)
+            elif isinstance(guard, Table):
+                if guard.keys is not None and guard.is_librarys:
+                    self._sized.append(guard.table)
+                    columns[_last_key][0].append(guard.table)
                 elif guard.keys is not None:
-                    are_names = all(type(key) is str for key in guard.keys)
-                    (self._keys if are_names else self._sized).append(guard.base.keys(guard.table))
-                tables, keys = columns[dict.get if isinstance(guard.table, dict) else MappingProxyType.get]
-                tables += [guard.table] * len(guard.read)
-                keys += guard.read
+                    self._walked.append(guard.base.keys(guard.table))
+                    if guard.style == "items":
+                        self._sized.append(self._walked[-1])
+                if whole_tables and guard.is_worth_walking():
+                    self._walked.append(guard.base.values(guard.table))
+                else:
+                    tables, keys = columns[dict.get]
+                    tables += [guard.table] * len(guard.read)
+                    keys += guard.read
             elif isinstance(guard, Items) and type(guard.items) is guard.base:
+                self._walked.append(guard.items)
                 self._sized.append(guard.items)
             elif isinstance(guard, Field) and guard.before is not MISSING:
                 columns[guard.get][0].append(guard.owner)
             else:
                 self._slow.append(guard)
         self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
-        self._seen: tuple[list[Any], list[int], list[Any]] | None = None
 
-    def _objects(self) -> Iterator[Any]:
-        return chain(*[map(*column) for column in self._columns], *self._sized)
-
-    def _names(self) -> list[Any]:
-        return [*chain(*self._keys)]
+    def _objects(self) -> tuple[Any, ...]:
+        return tuple(chain(*[map(*column) for column in self._columns], *self._walked))
 
     def change(self) -> Change | None:
         """The first that there is."""
         if self._suspect is not None and (found := next(self._suspect.changes(), None)):
             return found
-        self._suspect = None
-        try:
+        with contextlib.suppress(AttributeError, ValueError):  # a slot or cell has been emptied
             if self._seen is not None and not any(self._empty) and not any(any(x.changes()) for x in self._slow):
-                names, sizes, objects = self._seen
-                is_alike = self._names() == names and [*map(len, self._sized)] == sizes
-                if is_alike and all(map(operator.is_, self._objects(), objects)):
+                sizes, addresses, _ = self._seen
+                if [*map(len, self._sized)] == sizes and _addresses(self._objects()) == addresses:
                     return None
-        except (AttributeError, ValueError):  # a slot or cell has been emptied
-            pass
         if (found := next((change for guard in self._guards for change in guard.changes()), None)) is None:
-            self._seen = self._names(), [*map(len, self._sized)], [*self._objects()]
+            if self._seen is not None and self._suspect is None:
+                self._arrange(whole_tables=False)
+            self._seen = [*map(len, self._sized)], _addresses(objects := self._objects()), objects
         self._suspect = found and found.guard
         return found
+
+
+def _last_key(table: Any) -> Any:
+    return next(reversed(table))
+
+
+def _addresses(objects: tuple[Any, ...]) -> bytes:
+    """CPython stores them right after the tuple's header. Comparing these bytes is `is`, for all objects at once."""
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)

@@ -40,9 +40,12 @@ def _backend(device: Device) -> Backend:
 
 
 class Plan:
-    """`cells` hold the capture's states. A run may bring others: their values then move into the plan's Homes."""
+    """`cells` hold the capture's states, and had the `values` before the call.
 
-    def __init__(self, capture: Capture, cells: Sequence[Cell]) -> None:
+    A run may bring other cells. Their values then move into the plan's Homes.
+    """
+
+    def __init__(self, capture: Capture, cells: Sequence[Cell], values: Sequence[Value]) -> None:
         scheduled = schedule(capture, _backend)
         used = {buffer.memory for launch in scheduled.launches for buffer in (*launch.reads, *launch.writes)}
 
@@ -55,7 +58,8 @@ class Plan:
             if (buffer := scheduled.inputs[state.before]) in used:
                 home = cell.home  # other plans may use it too
                 if home is None or home in taken or home.meta != buffer.meta:
-                    home = Home(buffer.meta)
+                    home = cell.home = Home(buffer.meta)
+                home.house(values[i])  # now, so that the weights are never all there twice
                 taken.add(home)
                 (self._read if state.after is None else self._written).append((i, home))
                 self.homes[state.before], self._arrays[buffer] = home, home.array

@@ -211,8 +211,12 @@ class Reach:
         table = self._table(vars(cls), path, cls)
         if trust_in(str(cls.__module__)) in ("user", "foreign"):
             self.guards.append(Field(cls, _get("__bases__"), path))
+        is_ours = trust_in(str(cls.__module__)) in ("engine", "surface")
         for name, member in table.before.items():  # Python calls these without naming them
-            if name.startswith("__") and name not in _NOT_CALLED and (callable(member) or type(member) in _HOLDERS):
+            is_called = name.startswith("__") and name not in _NOT_CALLED
+            if is_ours and name in _NOT_COMPUTING and trust_in(str(getattr(member, "__module__", ""))) != "user":
+                continue
+            if is_called and (callable(member) or type(member) in _HOLDERS):
                 self.read(table, name, path.source)
         for other in (*cls.__bases__, type(cls)):
             self.reach(other, path)
@@ -323,6 +327,8 @@ class Reach:
 
 
 _NOT_CALLED = ("__init_subclass__", "__class_getitem__", "__annotate_func__", "__subclasshook__", "__reduce_ex__")
+#: In minigrad's own classes these have no part in a computation. Checking them would only slow every replay down.
+_NOT_COMPUTING = ("__init__", "__new__", "__repr__", "__dir__", "__reduce__", "__dlpack__", "__dlpack_device__")
 
 
 def _put_in_cell(cell: types.CellType, value: Any) -> None:

@@ -23,7 +23,7 @@ from minigrad.jit.reach import description
 from minigrad.jit.signature import Signature
 from minigrad.jit.watch import Watch
 
-_cell_of, _edge_of = operator.attrgetter("_cell"), operator.attrgetter("_edge")
+_cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _OTHER_TENSORS = "a tensor or .grad that it uses has another shape or type, or shares memory in another way"
 
 
@@ -50,8 +50,10 @@ class Replay:
         self._numbers = {x: i for i, x in enumerate(fixed)}
         self._pattern = _pattern(recipe.roots[:count])
         self._memory = dict(zip(recipe.roots[:count], self._pattern, strict=True))
-        self._sharing = self._sharing_of(recipe.passing, recipe.roots[count:])
-        self._described = recipe.descriptions[count:]
+        self._sharing = self._sharing_of(
+            [x for x in recipe.passing if x is not None], [*filter(None, recipe.roots[count:])]
+        )
+        self._described = recipe.descriptions[count + len(call.tensors) :]  # the key has those of the arguments
         # A view can fall behind its base, and an edge of a computed tensor would keep its tape alive.
         is_steady = [x._view is None and (x._edge is None or x._edge.node.op is None) for x in fixed]
         self._unsteady = [(i, x._view and x._view.steps) for i, x in enumerate(fixed) if not is_steady[i]]
@@ -66,9 +68,9 @@ class Replay:
         """A list or a config that is given may also be one that the function reaches by itself."""
         return [id(x) if id(x) in self._watched else 0 for x in call.containers]
 
-    def _sharing_of(self, passing: Sequence[Tensor | None], roots: Sequence[Cell | None]) -> list[Any]:
+    def _sharing_of(self, passing: Sequence[Tensor], roots: Sequence[Cell]) -> list[Any]:
         """For each passing tensor: which others are the same tensor, or have the same memory."""
-        fixed = [*map(self._numbers.get, passing), *map(self._memory.get, roots)]  # type: ignore[arg-type]
+        fixed = [*map(self._numbers.get, passing), *map(self._memory.get, roots)]
         return [*fixed, *_pattern([*map(id, passing)]), *_pattern(roots)]
 
     def tensors(self, call: Signature) -> list[Any]:
@@ -85,18 +87,18 @@ class Replay:
             # A flag may be switched back. An object that has been replaced should not be kept alive for that.
             self.is_obsolete = type(change.old) not in (*allowed.PLAIN, tuple) and not allowed.is_fixed(change.old)
             return change
-        if any(operand.fetch() is None for operand, _ in self.recipe.operands):
+        if self._fetched and any(operand.fetch() is None for operand, _ in self.recipe.operands):
             return "a number that it reads has another type"
-        passing = tensors[len(self.recipe.fixed) :]
-        given, others = len(call.tensors), passing[len(call.tensors) :]
-        if any(map(operator.is_not, others, self._described[given:])):  # or else all are None, and were so
+        passing, others = call.tensors, tensors[len(self.recipe.fixed) + len(call.tensors) :]
+        if any(map(operator.is_not, others, self._described)):  # or else all are None, and were so
             if not all(x is None or issubclass(type(x), Tensor) for x in others):
                 return _OTHER_TENSORS
-            if [x if x is None else description(x._now()) for x in others] != self._described[given:]:
+            if [x if x is None else description(x._now()) for x in others] != self._described:
                 return _OTHER_TENSORS
-        if any(x is not None and (x._hooks or vars(x)) for x in passing):
+            passing = passing + [x for x in others if x is not None]
+        if any(map(_hooks_of, passing)) or any(map(vars, passing)):
             return "it is given a tensor that has hooks or attributes of its own"
-        roots = [None if x is None else x._view.cell if x._view else x._cell for x in passing]
+        roots = [x._view.cell if x._view else x._cell for x in passing]
         return None if self._fixed_hold() and self._sharing_of(passing, roots) == self._sharing else _OTHER_TENSORS
 
     def _fixed_hold(self) -> bool:

@@ -139,10 +139,11 @@ class Run(Trace):
     def _entry_for(self, piece: Piece) -> Entry | None:
         if not piece.nodes and (self.paused or not piece.written):
             return None
+        has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
         try:
             with plan.lock, between_ops(**self._outer):
-                entry = self.cache.entry_for(piece, next(weights, None), self.has_earned)
+                entry = self.cache.entry_for(piece, next(weights, None), has_earned)
         except Exception:
             self._take_back()
             raise
@@ -177,7 +178,7 @@ class Run(Trace):
             piece.cells[var].value = self.cells.pop(piece.cells[var])
         # An old Value that is still alive is copied before its memory is overwritten, so the trace lets go of them.
         read = [(cell.value, cell) for var, cell in piece.cells.items() if var not in piece.written]
-        self.inputs, self._held, pending.inputs, pending.known = {}, set(), {}, {}
+        self.inputs, self._held, pending.inputs, pending.known, piece.values = {}, set(), {}, {}, []
         try:
             values, saved = entry.plan.run_saving([*piece.cells.values()], [*piece.feeds.values()])
         except BaseException:  # what does not depend on the failure can still be computed, if it is asked for

@@ -59,6 +59,7 @@ class Piece:
     nodes: list[Node]
     feeds: dict[Var, Value]  # arguments and gradients
     cells: dict[Var, Cell]  # the other inputs
+    values: list[Value]  # what those held at the start
     written: dict[Var, Var]  # those among them that get a new value, and that value
     results: list[Var]
     housed: bool  # see Capture
@@ -305,7 +306,8 @@ class Trace:
         in_place, alive = set(written.values()), dict.fromkeys(value.data for value in self.pending.alive())
         results = [var for var in alive if var.number >= self._first_var and var not in in_place]
         nodes = self.pending.nodes[self._first_node :]
-        return Piece(nodes, feeds, cells, written, results, housed, part, self.eager_launches)
+        values = [value for value, var in self.inputs.items() if var in cells]
+        return Piece(nodes, feeds, cells, values, written, results, housed, part, self.eager_launches)
 
 
 def cell_for(value: Value) -> Cell:

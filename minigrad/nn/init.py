@@ -154,7 +154,7 @@ def kaiming_normal_(
 
 @no_grad
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
-    """Orthonormal rows, or columns if those are fewer. The factorisation runs on the host, so it is eager only."""
+    """Orthonormal rows, or columns if those are fewer. The factorisation runs on the host."""
     require_floating("orthogonal_", tensor=tensor.meta)
     columns, _ = _calculate_fan_in_and_fan_out(tensor)
     if not (tensor.numel() and tensor.device.holds_data):
