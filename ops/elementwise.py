@@ -335,7 +335,8 @@ def _where_prepare(condition: Any, a: Any, b: Any) -> tuple[Any, ...]:
 def _where_meta(condition: Any, a: Any, b: Any) -> Meta:
     if not isinstance(condition, Meta) or condition.dtype is not dtypes.bool_:
         raise TypeError(f"where: the condition must be a bool tensor, got {condition}")
-    dtype = next((x.dtype for x in (a, b) if isinstance(x, Meta)), None) or dtypes.from_numpy(a.dtype)
+    given = [x.dtype for x in (a, b) if isinstance(x, Meta)] or [dtypes.from_numpy(a.dtype)]
+    dtype = next((dtype for dtype in given if dtype in dtypes.HALVES), given[0])  # a 0-d tensor beside a half is wider
     return broadcast_meta("where", condition, a, b).with_dtype(dtype)
 
 

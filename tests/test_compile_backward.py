@@ -101,7 +101,7 @@ def test_a_steady_loop_is_fused_and_copies_little(device, monkeypatch):
 
         monkeypatch.setattr(kind, name, counted)
     model(*data)[1].backward()
-    assert model.forward._counts["replayed"] == 3
+    assert model.forward._history.counts["replayed"] == 3
     large = {key: count for key, count in moved.items() if len(key[1]) == 2}
     if device.type == "cpu":  # new weights in, logits out
         assert large == {("assign", (11, 8)): 1, ("assign", (8, 8)): 1, ("copy", (6, 11)): 1}

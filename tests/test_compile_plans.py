@@ -1,5 +1,6 @@
 """Which calls get a plan, how many there are, and what `explain` says about it."""
 
+import functools
 import gc
 import random
 import re
@@ -32,13 +33,14 @@ def test_the_reference_step_replays(device, dropout):
     assert step.explain(ids, targets).mode == "replay"
     for _ in range(5):
         step(ids, targets)
-    assert (step._counts["replayed"], step.compilations) >= (3, 1) and step.compilations == 1
+    assert (step._history.counts["replayed"], step.compilations) >= (3, 1) and step.compilations == 1
 
 
 USES = {
     "product": lambda x, n: x * n,
     "halves": lambda x, n: (x.bfloat16() * n).float() + x.sum().half() / n,
     "comparison and where": lambda x, n: mg.where(x > n, x, -n),
+    "where of halves": lambda x, n: mg.where(x > 0.6, n, x.bfloat16()).mul(3).float(),
     "power": lambda x, n: x.abs() ** (n + 3.5),
     "full": lambda x, n: x + mg.full((4,), n) + x.masked_fill(x > 0, n),
     "tensor": lambda x, n: x * mg.tensor([n, 1, 2, n]),
@@ -71,8 +73,8 @@ def test_a_changing_number_compiles_once_more(device, use, backward):
         return mg.cat(found), step
 
     (got, step), (wanted, _) = run(mg.compile), run(lambda function: function)
-    assert_close(got, wanted, 2e-2 if use == "halves" else None)
-    assert step.compilations <= (3 if backward == "inside" else 6) and step._counts["ran op by op"] <= 2
+    assert_close(got, wanted, 2e-2 if "halves" in use else None)
+    assert step.compilations <= (3 if backward == "inside" else 6) and step._history.counts["ran op by op"] <= 2
 
 
 def test_a_changing_weight_decay_and_loss_weight_of_a_whole_step(device):
@@ -93,7 +95,7 @@ def test_a_changing_weight_decay_and_loss_weight_of_a_whole_step(device):
 
     (got, step), (wanted, _) = run(mg.compile), run(lambda function: function)
     assert_close(got, wanted, 1e-4)
-    assert step.compilations == 2 and step._counts["replayed"] > 15  # once only the loss weight changes
+    assert step.compilations == 2 and step._history.counts["replayed"] > 15  # once only the loss weight changes
 
 
 @ON_XPU
@@ -150,6 +152,18 @@ def test_a_replaced_model_is_freed_and_its_plan_serves_the_next(device):
 
 
 @ON_XPU
+def test_a_model_that_is_an_argument_is_not_kept_alive(device):
+    step, gone = mg.compile(lambda model, x: model(x).sum().backward()), []
+    for _ in range(5):
+        gone.append(weakref.ref((model := nn.Sequential(nn.Linear(2, 2)))[0].weight))
+        for _ in range(4):
+            model.zero_grad(), step(model, mg.ones(2))
+    del model
+    gc.collect()
+    assert [weight() for weight in gone] == [None] * 5 and step._history.counts["replayed"] >= 10
+
+
+@ON_XPU
 def test_the_stretches_between_pauses_are_fused(device):
     w = leaf([1.0, 2.0])
 
@@ -193,6 +207,10 @@ def test_explain_names_the_line_and_the_value(device):
     assert report.why == [f"{at[2]}: it reads a value that has changed: `settings['k']` from 1 to 2"]
     assert report.mode == "re-run" and "1 replayed" in str(report)
     assert reading.explain(mg.ones(5)).mode == "eager" and "float32[5]" in reading.explain(mg.ones(5)).why[0]
+    unused = mg.compile(lambda x, *, i: x * 2)
+    for i in range(5):
+        unused(x, i=i)
+    assert unused.explain(x, i=5).why == ["its argument `i` has changed from 3 to 4"]
 
 
 @ON_XPU
@@ -238,6 +256,21 @@ def test_reports_and_pictures_change_nothing(device):
     assert (state(), history["count"], optimizer.param_groups[0]["lr"]) == (before, 1, 1e-3)
     step(x, given)
     assert optimizer.state[model.weight]["step"].item() == 1
+
+
+def test_explain_leaves_modes_orders_and_kept_tensors_sound(device):
+    w, order = leaf([1.0, 2.0]), {"a": 1, "b": 2}
+    squares = functools.cache(lambda: w * w)
+
+    def step():
+        order["a"] = order.pop("a")
+        total = squares().sum()
+        mg.set_grad_enabled(False)
+        return total
+
+    mg.compile(step).explain()
+    squares().sum().backward()
+    assert (list(order), w.grad.tolist()) == (["a", "b"], [2, 4])
 
 
 @ON_XPU

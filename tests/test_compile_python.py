@@ -53,6 +53,55 @@ REPLAYED = {
         ---
         g.__kwdefaults__['b'] = 9""",
     "attribute of a function": "def g(x): return x * g.w\ng.w = 1\nf = lambda x: g(x)\n---\ng.w = 5",
+    "attributes of wrapped functions": """
+        g, h = wrap(lambda x: x * g.w), mg.no_grad()(lambda x: x + h.w)
+        p = functools.partial(abs)
+        g.w = h.w = p.w = 1
+        f = lambda x: h(g(x)) * p.w
+        ---
+        g.w = 2
+        ---
+        h.w = 3
+        ---
+        p.w = 4""",
+    "getattr of a call's result": "c = Scaled(w=1)\npart = lambda name: c\nf = lambda x: x * getattr(part('train'), 'w', 1)\n---\nc.w = 5",
+    "attribute of a module": """
+        config = types.ModuleType("config")
+        config.w = 1.0
+        f = lambda x: x * config.w / float(np.sqrt(x.shape[-1]))
+        ---
+        config.w = 5.0""",
+    "Function": """
+        class Scale(mg.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.round())
+            backward = staticmethod(lambda ctx, g: g * k)
+        k, w = 1, mg.ones(3, requires_grad=True)
+        f = lambda x: mg.autograd.grad(Scale.apply(x * w).sum(), w)
+        ---
+        k = 2""",
+    "containers with more to them": """
+        class Base: __slots__ = ("w",)
+        @dataclasses.dataclass
+        class Config(Base): a: int = 0
+        @dataclasses.dataclass
+        class Output(collections.OrderedDict): a: int = 0
+        ordered, config, output, default = collections.OrderedDict(), Config(), Output(), collections.defaultdict(int)
+        ordered.w = config.w = output["w"] = 1
+        arguments = lambda: (x, ordered, config, output)
+        f = lambda x, a, b, c: x * a.w + b.w + c["w"] * default.default_factory()
+        ---
+        ordered.w = 2
+        ---
+        config.w = 3
+        ---
+        output["w"], default.default_factory = 4, lambda: 7""",
+    "view of a tensor whose data is replaced": """
+        base = mg.zeros(3)
+        view = base[:2]
+        f = lambda x: base.add_(1)[:2] + view
+        ---
+        base.data = mg.ones(3)
+        seen.append(view.tolist() == [4, 4] or 1 / 0)""",
     "builtin shadowed": "f = lambda x: x * abs(-2)\n---\nabs = lambda n: n",
     "forward patched": """
         class M(nn.Module):
@@ -324,6 +373,20 @@ RERUN = {
         def after(loss):
             (loss + seen[-1][0]).backward()
             opt.step(), opt.zero_grad()""",
+    "gradient of what a hook records": """
+        model, maps = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), []
+        model[1].register_forward_hook(lambda module, args, y: maps.append(y))
+        f = lambda x: model(x).sum()
+        after = lambda score: seen.append(mg.autograd.grad(score, maps.pop()))""",
+    "retain_grad on an argument": """
+        w, given = mg.ones(3, requires_grad=True), []
+        def arguments():
+            given.append(h := w * x)
+            if len(given) < 5: h.retain_grad()
+            return (h,)
+        f = lambda h: h.retain_grad() or (h * h).sum()
+        after = lambda loss: loss.backward() or seen.append(given[-1].grad)
+        ---""",
     "new object as the result": "class Out:\n    def __init__(self, y): self.y = y\nf = lambda x: Out(x + 1)\nafter = lambda out: seen.append(out.y)",
     "mode left switched": "f = lambda x: mg.set_grad_enabled(False) and None\nafter = lambda: seen.append(mg.is_grad_enabled()) or mg.set_grad_enabled(True)",
     "tensor as alpha": "p, alpha = mg.ones(3), mg.tensor(2.0)\nf = lambda x: p.add(x, alpha=alpha * 2)\n---\nalpha -= 1.5",
@@ -381,7 +444,7 @@ def observe(program, wrap):
                 observed += flat(result := function(*names["arguments"]()))
                 names["after"](*(result if type(result) is tuple else [] if result is None else [result]))
         observed += flat(names["seen"])
-        counts = wrap is mg.compile and getattr(function, "forward", function)._counts
+        counts = wrap is mg.compile and getattr(function, "forward", function)._history.counts
         before = counts and counts["replayed"]
         for _ in range(20):
             result = function(*names["arguments"]())
@@ -398,7 +461,7 @@ def test_compiled_equals_plain(device, name, registries):
     wanted, _, _ = observe(program, lambda function: function)
     got, replays, function = observe(program, mg.compile)
     assert_same(got, wanted)
-    assert replays == (name in REPLAYED), getattr(function, "forward", function)._causes
+    assert replays == (name in REPLAYED), getattr(function, "forward", function)._history.causes
 
 
 def test_under_a_debugger_the_python_runs():

@@ -275,3 +275,20 @@ def attend(x, key=None, **options):
 def test_refusals(error, words, call):
     with pytest.raises(error, match=words):
         call(mg.ones(3, 2))
+
+
+def test_a_compiled_module_stands_for_its_original():
+    class Model(nn.Linear):
+        def _twice(self):
+            return 2 * self.k
+
+        def state_dict(self):
+            return {"extra": 1}
+
+    compiled = mg.compile(model := Model(1, 1, bias=False))
+    compiled.apply(lambda module: nn.init.ones_(module.weight))
+    compiled.k, inner = 2, compiled.forward
+    compiled.forward = lambda x: inner(x) * 3
+    assert (list(compiled.modules()), compiled._twice(), compiled.state_dict()) == ([model], 4, {"extra": 1})
+    del compiled.k
+    assert (compiled(mg.ones(1)).item(), hasattr(model, "k")) == (3, False)

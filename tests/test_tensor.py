@@ -205,3 +205,8 @@ def test_defaults_and_small_habits():
         mg.set_default_device("meta")
         assert mg.ones(1).device is mg.get_default_device() is mg.device("meta", 0)
     assert (mg.ones(1).device, mg.Tensor().shape, round(mg.tensor(2.567), 1)) == ("cpu", (0,), 2.6)
+
+
+def test_a_0d_tensor_before_a_half_in_where_acts_like_a_number():
+    chosen = mg.where(mg.tensor([True, False]), mg.tensor(0.5), mg.ones(2, dtype=mg.bfloat16))
+    assert (chosen.dtype, chosen.tolist()) == (mg.bfloat16, [0.5, 1])

@@ -388,7 +388,7 @@ def test_functions_that_pause():
     picture = graph(step, mg.ones(2))
     assert "= 1 |" in line_of(picture, "neg") and "grad = [-1, -1]" in line_of(picture.backward, "w")
     assert (w.tolist(), w.grad, kept[0].item()) == ([1, -2], None, 1)
-    with pytest.raises(RuntimeError, match="does not require grad"):
+    with pytest.raises(RuntimeError, match="already freed"):
         kept[0].backward()
     fusion, report = str(picture.fusion), mg.compile(step).explain(mg.ones(2))
     assert (

@@ -50,7 +50,9 @@ def current(x: tensors.Tensor) -> tensors.Tensor:
         if base._cell is view.cell:
             fresh = replay(base, view.steps)
             x._cell.value, x._edge, x._view = fresh._cell.value, fresh._edge, fresh._view
-        else:  # `base.data = ...` gave the base other memory
+        else:  # `base.data = ...` gave the base other memory. The view stays with the old, as that was last written.
+            if is_written:
+                x._cell.value = replay(tensors.Tensor._of(now, None), view.steps)._cell.value
             x._view = None
     return x
 

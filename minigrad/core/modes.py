@@ -44,6 +44,7 @@ class Dispatched(NamedTuple):
 class Tracer(Protocol):
     """What `mg.compile` puts in `modes.trace`, to note ops and run them later. jit/trace.py describes each call."""
 
+    has_run_hooks: bool
     lifts: Container[str]  # the names of the ops that `lift` wants to see
 
     def born(self, x: Any) -> None: ...

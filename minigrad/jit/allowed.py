@@ -66,7 +66,7 @@ _SAFE_DUNDERS = frozenset(
 )
 #: Attributes that lead from an allowed object to something that is not watched.
 _ESCAPES = frozenset(
-    "grad_fn xp free_bytes allocated synchronize tofile dump ctypes gi_frame tb_frame cr_frame mro".split()  # noqa: SIM905
+    "grad_fn xp free_bytes allocated synchronize tofile dump ctypes gi_frame tb_frame cr_frame mro compilations".split()  # noqa: SIM905
 )
 
 Trust = Literal["engine", "surface", "foreign", "user"]

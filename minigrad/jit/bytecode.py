@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 from collections import defaultdict
+from itertools import takewhile
 from types import CodeType
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,7 @@ class Use(NamedTuple):
     kind: Literal["global", "attribute", "cell", "import", "builtin", "any", "unknown"]
     name: str
     operator: int = -1  # if the value goes straight into one, as in `x * name`: that instruction's offset
+    attributes: tuple[str, ...] = ()  # those that are taken at once, each of the one before
 
 
 @functools.lru_cache(4096)
@@ -37,12 +39,11 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
             uses += Use("attribute", name), Use("builtin", each.argval)
         elif each.opname == "IMPORT_NAME" and instructions[i - 2].argval == 0:  # not a relative one
             uses += Use("import", each.argval), *(Use("attribute", part) for part in each.argval.split(".")[1:])
+        elif each.opname in _KINDS:
+            attributes = _attributes(instructions[i + 1 : i + 8]) if each.opname == "LOAD_GLOBAL" else ()
+            uses.append(Use(_KINDS[each.opname], each.argval, _operator(instructions, i), attributes))
         elif each.opcode in _HAS_NAME:
-            uses.append(
-                Use(_KINDS[each.opname], each.argval, _operator(instructions, i))
-                if each.opname in _KINDS
-                else Use("unknown", each.argval)
-            )
+            uses.append(Use("unknown", each.argval))
         elif each.opcode in _HAS_CELL and each.argval in code.co_freevars:
             uses.append(Use("cell", each.argval, _operator(instructions, i)))
         elif each.opname == "MATCH_CLASS":
@@ -81,7 +82,14 @@ def _constant_name(following: list[dis.Instruction]) -> str:
         return ""
     at = next(i for i, each in enumerate(following) if i and each.opname != "LOAD_ATTR")
     name, rest = following[at], following[at + 1 : at + 3]
-    if isinstance(following[0].argval, tuple) or name.opname != "LOAD_CONST" or not isinstance(name.argval, str):
-        return ""
+    if sum(map(_effect, following[:at])) != 1 or name.opname != "LOAD_CONST" or not isinstance(name.argval, str):
+        return ""  # the first argument is more than a variable and its attributes, or the second is no string
     has_default = rest[0].opname.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_SMALL_INT"))
-    return name.argval if rest[has_default].opname in ("PRECALL", "CALL") else ""
+    call = rest[has_default]
+    return name.argval if call.opname in ("PRECALL", "CALL") and call.arg == 2 + has_default else ""
+
+
+def _attributes(following: list[dis.Instruction]) -> tuple[str, ...]:
+    """The ("random", "rand") of `np.random.rand`, given what follows `np`."""
+    chain = takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not each.is_jump_target, following)
+    return tuple(each.argval for each in chain)

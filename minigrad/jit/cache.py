@@ -71,14 +71,18 @@ class Cache:
         self.builds += 1
         self.reasons.append(why)
 
-    def earns(self, kind: Hashable) -> bool:
-        """Count a call of this kind. Has it come often, and does it make up a fair share of the calls?"""
+    def would_earn(self, kind: Hashable) -> bool:
+        """With one more call, has this kind come often, and does it make up a fair share of the calls?"""
         first, count = self._counts.get(hash(kind), (self.calls, 0))
-        remember(self._counts, hash(kind), (first, count := count + 1), REMEMBERED)
-        needed = min(OFTEN << self._earned // 4, VERY_OFTEN)  # each plan makes the next dearer
-        if not self._every_shape and (count < needed or (count < VERY_OFTEN and 16 * count < self.calls - first)):
+        count, needed = count + 1, min(OFTEN << self._earned // 4, VERY_OFTEN)  # each plan makes the next dearer
+        return self._every_shape or count >= VERY_OFTEN or (count >= needed and 16 * count >= self.calls - first)
+
+    def earns(self, kind: Hashable) -> bool:
+        """Count a call of this kind, and tell whether it gets a plan."""
+        has_earned, (first, count) = self.would_earn(kind), self._counts.pop(hash(kind), (self.calls, 0))
+        if not has_earned:
+            remember(self._counts, hash(kind), (first, count + 1), REMEMBERED)
             return False
-        del self._counts[hash(kind)]
         if len(entries := self.entries) >= MAX_PLANS and min(entry.used for entry in entries) >= first:
             return False  # every plan has been used meanwhile, and one that made room would only be built again
         self._earned += 1

@@ -7,19 +7,18 @@ import os
 import threading
 import types
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minigrad.compiler.explain import Report
+from minigrad.compiler.explain import Outline, Report
 from minigrad.core.modes import Switch, modes, pause
 from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import plan
 from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry, remember
 from minigrad.jit.ending import Leftovers
-from minigrad.jit.naming import NamingTrace
-from minigrad.jit.proof import is_first_use, recipe_for
+from minigrad.jit.explaining import History, new_shapes, outline_of
+from minigrad.jit.proof import recipe_for
 from minigrad.jit.replay import Replay, words_for
 from minigrad.jit.run import Run
 from minigrad.jit.signature import Signature
@@ -35,8 +34,12 @@ os.register_at_fork(after_in_child=_locks.clear)
 
 
 class Compiled:
-    """A compiled function."""
+    """A compiled function. Its own state is in slots, so that its `__dict__` is the user's, as a function's is."""
 
+    __slots__ = (
+        *("__dict__", "__weakref__", "_admitted", "_cache", "_check", "_dynamic", "_fullgraph", "_history"),
+        *("_in_vain", "_obstacle", "_replays", "_unplanned", "_unwatched"),
+    )
     __wrapped__: Callable[..., Any]
 
     def __init__(
@@ -50,10 +53,8 @@ class Compiled:
         self._in_vain = 0  # how many calls have been watched since that last led to a replay
         self._unwatched = 0  # how many more are not
         self._unplanned = 0  # how many calls in a row have run mostly op by op
-        self._counts: Counter[str] = Counter()
-        self._causes: dict[str, str] = {}  # the latest for each way that a call can go
-        self._obstacle: Any = None  # to the last replay that was tried
-        self._refusal = ""  # of the last watch
+        self._obstacle = ""  # to the last replay that was tried
+        self._history = History()
 
     @property
     def compilations(self) -> int:
@@ -81,19 +82,24 @@ class Compiled:
     # Replaying
 
     def _replay_for(self, call: Signature) -> tuple[Replay, list[Any]] | None:
-        self._obstacle = None
+        self._obstacle = ""
         for replay in (replays := self._replays.get(call.key, [])):
             if (obstacle := replay.obstacle(call, tensors := replay.tensors(call))) is None:
                 return replay, tensors
             self._obstacle = self._obstacle or words_for(obstacle)
-        replays[:] = [replay for replay in replays if not replay.is_obsolete]
+        if any(replay.is_obsolete for replay in replays):  # as when a model is made anew. Others may hold the old one.
+            self._drop(lambda replay: replay.has_gone_stale())
         return None
+
+    def _drop(self, is_unwanted: Callable[[Replay], bool]) -> None:
+        kept = {key: [x for x in replays if not is_unwanted(x)] for key, replays in self._replays.items()}
+        self._replays = {key: replays for key, replays in kept.items() if replays}
 
     def _replay(self, replay: Replay, tensors: list[Any]) -> Any:
         if not replay.runs:
             self._in_vain = self._unwatched = 0
         replay.entry.used = self._cache.calls
-        self._counts["replayed"] += 1
+        self._history.counts["replayed"] += 1
         return replay.run(tensors)
 
     # Re-running
@@ -103,35 +109,26 @@ class Compiled:
         kind, sizes = call.without_sizes(), call.sizes()
         has_earned = kind in self._admitted and (kind, sizes) not in self._admitted
         if has_earned and not self._cache.earns((kind, sizes)):
-            self._note("ran op by op", _new_shapes(call))
+            self._history.note("ran op by op", new_shapes(call))
             return None
         if not has_earned and self._unplanned >= 2 * OFTEN and self._unplanned % OFTEN:  # try only now and then
             self._unplanned += 1
-            self._note("ran op by op", "")
+            self._history.note("ran op by op", "")
             return None
         for key in (kind, (kind, sizes)):
             remember(self._admitted, key, None, REMEMBERED)
         return has_earned
-
-    def _note(self, way: str, cause: str) -> None:
-        self._counts[way] += 1
-        self._causes[way] = cause or self._causes.get(way, "")
-
-    def _watch(self, call: Signature, thorough: bool = False) -> Watch:
-        function = self.__wrapped__
-        name = getattr(function, "__name__", type(function).__name__)
-        return Watch([(name, function), *((type(x).__name__, x) for x in call.objects)], thorough)
 
     def _rerun(self, call: Signature, args: Any, kwargs: Any, has_earned: bool) -> tuple[Any, Replay | None]:
         """The result, and the replay that the call has led to.
 
         Watching slows a call down. So the longer it has been in vain, the more rarely it is tried.
         """
-        watch, obstacle = None, self._obstacle
+        watch, history, obstacle, news = None, self._history, self._obstacle, self._history.news_in(call)
         if self._unwatched and not has_earned:
             self._unwatched -= 1
         elif not self._check:
-            watch, self._in_vain = self._watch(call), self._in_vain + 1
+            watch, self._in_vain = Watch.of_call(self.__wrapped__, call.objects), self._in_vain + 1
             self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
         run = Run(self._cache, watch, self._fullgraph, has_earned)
         run.arguments, run.keeps_tape, made = call.tensors, modes.region is not None, list[Replay]()
@@ -143,22 +140,18 @@ class Compiled:
                 run.keeps_tape = False
 
         result = run.call(lambda: self.__wrapped__(*args, **kwargs), ended)
-        self._refusal = watch.refusal if watch else self._refusal
+        history.refusal = watch.refusal if watch else history.refusal
         self._unplanned = self._unplanned + 1 if run.unplanned > run.planned else 0
         if run.unplanned > run.planned:
-            self._note("ran op by op", run.why_unplanned)
+            self._history.note("ran op by op", run.why_unplanned)
         elif run.paused:
-            self._note("paused", f"{run.paused} needs a tensor's data")
+            self._history.note("paused", run.paused)
         else:
-            self._note("re-ran", "check=True" if self._check else self._refusal or obstacle or _NEW_KIND)
+            self._history.note("re-ran", "check=True" if self._check else history.refusal or obstacle or news)
         return result, next(iter(made), None)
 
     def _keep(self, call: Signature, replay: Replay) -> None:
-        self._replays = {
-            key: kept
-            for key, replays in self._replays.items()
-            if (kept := [each for each in replays if each.entry.used >= 0])
-        }
+        self._drop(lambda each: each.is_obsolete or each.entry.used < 0)
         remember(self._replays, call.key, [replay, *self._replays.get(call.key, ())][:MAX_VARIANTS], MAX_REPLAYS)
 
     def _call_in_checkpoint(self, region: Region, args: Any, kwargs: Any) -> Any:
@@ -195,56 +188,23 @@ class Compiled:
 
         No plan is built or run. The function's Python does run, and what it does to tensors and variables is undone.
         """
-        call, watches = Signature(args, kwargs), []
-        try:
-            for _ in range(2):  # the first call may set something up, as an optimizer does its state
-                watches.append(watch := self._watch(call, thorough=True))
-                trace, could_repeat = self._dry_run(call, args, kwargs, watch)
-                if not (could_repeat and watch.refusal and (changes := watch.changes())):
-                    break
-                if not all(map(is_first_use, changes)):
-                    break
-        finally:
-            for watch in reversed(watches):
-                watch.undo("user", "library")
-        outline = trace.outline
-        outline.mode, outline.why = self._verdict(call, trace.pauses, watches[-1].refusal)
-        outline.plans = [*self._cache.reasons]
-        for way, count in self._counts.most_common():
-            outline.history.append(
-                f"{count:,} {way}" + (f". The last: {self._causes[way]}" if way != "replayed" else "")
-            )
+        outline = outline_of(self.__wrapped__, args, kwargs, self._cache.varying)
+        outline.plans, outline.history = [*self._cache.reasons], self._history.lines()
+        with self._lock(), plan.lock:
+            outline.mode, outline.why = self._verdict(Signature(args, kwargs), outline) or (outline.mode, outline.why)
         return Report(outline)
 
-    def _dry_run(self, call: Signature, args: Any, kwargs: Any, watch: Watch) -> tuple[NamingTrace, bool]:
-        """The trace, and whether all that the function did can be undone."""
-        trace, is_watched = NamingTrace(self._cache.varying, watch), []
-        trace.arguments = call.tensors
-        for container in call.containers:
-            watch.also_undo(container)
-
-        def ended(*end: Any) -> None:
-            is_watched.append(not watch.refusal)
-            recipe_for(trace, call, (args, kwargs), *end)
-
-        trace.call(lambda: self.__wrapped__(*args, **kwargs), ended)
-        return trace, any(is_watched)
-
-    def _verdict(self, call: Signature, pauses: list[str], refusal: str) -> tuple[str, list[str]]:
+    def _verdict(self, call: Signature, outline: Outline) -> tuple[str, list[str]] | None:
+        """What the earlier calls tell, beyond what a dry run can."""
         kind, sizes = call.without_sizes(), call.sizes()
-        if kind in self._admitted and (kind, sizes) not in self._admitted and self._dynamic is not False:
-            return "eager", [_new_shapes(call)]
+        if self._replay_for(call):
+            return "replay", []
+        if kind in self._admitted and (kind, sizes) not in self._admitted and not self._cache.would_earn((kind, sizes)):
+            return "eager", [new_shapes(call)]
         if self._unplanned > 1:
-            return "eager", [self._causes["ran op by op"]]
-        if pauses:
-            return "pause", [f"{why} ({count} times)" if count > 1 else why for why, count in Counter(pauses).items()]
-        last = self._obstacle
-        with plan.lock:
-            found = self._replay_for(call)
-        obstacle, self._obstacle = self._obstacle, last
-        if self._check or (refusal and not found):
-            return "re-run", [refusal or "check=True"]
-        return ("re-run", [obstacle]) if obstacle and not found else ("replay", [])
+            return "eager", [self._history.causes["ran op by op"]]
+        cause = "check=True" if self._check else self._obstacle or self._history.changing
+        return ("re-run", [cause]) if cause and outline.mode == "replay" else None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -253,14 +213,6 @@ class Compiled:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without plans, because they hold this one's addresses."""
         return Compiled, (self.__wrapped__, self._check, self._fullgraph, self._dynamic)
-
-
-_NEW_KIND = "it was the first call with such arguments"
-
-
-def _new_shapes(call: Signature) -> str:
-    shapes = ", ".join(str(x.meta) for x in call.tensors[:4])
-    return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"
 
 
 @dataclass

@@ -13,7 +13,7 @@ from minigrad.compiler.explain import Outline
 from minigrad.compiler.graph import Capture, Graph, Var
 from minigrad.compiler.schedule import collector_paused
 from minigrad.core import autograd
-from minigrad.core.modes import CompileError, Observer, Switch, user_line
+from minigrad.core.modes import CompileError, Observer, Switch, modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
@@ -45,7 +45,7 @@ class DryRun(Trace):
         ends: bool = True,
     ) -> None:
         """Fill in `outline`, if it `ends` as a compiled call would. `ended` is shown the call before it is undone."""
-        with collector_paused(), Switch(trace=self, observer=self.observer, region=None):
+        with collector_paused(), Switch(trace=self, observer=self.observer, region=None, **_switches()):
             try:
                 with self.watch or contextlib.nullcontext():
                     result = function()
@@ -61,7 +61,7 @@ class DryRun(Trace):
     def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
         settle_views(self)
         left = leftovers(self)
-        obstacle = why_not_fused(left, bool(self.pauses)) if left.carriers else ""
+        obstacle = why_not_fused(left, bool(self.pauses), self.has_run_hooks, result) if left.carriers else ""
         if obstacle:
             self.must_rerun(obstacle)
         elif left.carriers:
@@ -70,7 +70,10 @@ class DryRun(Trace):
         if ended is not None and not self.pauses:
             ended(result, piece, left)
         self.outline.captures.append(forward := capture_of(piece, piece.nodes, _same))
-        if (backward := differentiate(self, piece, forward, _same, self.observer)) and any(backward.gradients):
+        backward = differentiate(self, piece, forward, _same, self.observer)
+        if piece.tape is not None:  # a tensor that the function has kept gets its data and its gradient when asked
+            piece.tape.replace_saved(Var, self.pending.stand_in)
+        if backward is not None and any(backward.gradients):
             self.outline.backward = backward.capture(range(len(backward.seeds)), [True] * len(backward.gradients))[0]
             self.outline.saved = forward.results[len(piece.results) :]
         elif obstacle and self.walks_later and can_hide(left, result):
@@ -82,13 +85,14 @@ class DryRun(Trace):
         self.begin(self.pending)
         metas, captures = [edge.node.output_metas[edge.output] for edge in tape.roots], len(self.outline.captures)
         seeds = [Tensor._of(Value(None, meta), None) for meta in metas]
-        tape.cut_off()
+        ends = tape.cut_off()
         with contextlib.suppress(Exception), self.watch or contextlib.nullcontext():
             found = autograd.walk([*zip(tape.roots, seeds, strict=True)], None, True, False)
             self.before_cut()
             if len(self.outline.captures) == captures and found:
                 self.outline.backward = capture_of(piece := self.cut(), piece.nodes, _same)
                 self.outline.saved = [var for var in forward.results if var in piece.cells]
+        tape.redirect(dict(zip(ends, tape.sources, strict=True)))
         del self.outline.captures[captures:], self.outline.pauses[captures - 1 :], self.pauses[captures - 1 :]
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
@@ -152,10 +156,12 @@ class DryRun(Trace):
                 found.edge.node.hooks.clear()
                 found.edge.node.hooks.update(found.hooks)
                 x._hooks = found.edge.node.hooks if found.edge.node.op is None else None
-        for x in self.survivors():  # one that the function has kept gets its data when that is asked for
-            if x._edge is not None and x._edge.node.op is not None:
-                x._edge, x._view = None, None
         self._as_found, self._values = {}, {}
+
+
+def _switches() -> dict[str, Any]:
+    """The modes that a function can leave switched."""
+    return {name: getattr(modes, name) for name in ("grad", "inference", "autocast", "default_devices")}
 
 
 def _same(var: Var) -> Var:

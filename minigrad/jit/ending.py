@@ -54,12 +54,14 @@ def leftovers(trace: Trace) -> Leftovers:
     return Leftovers(carriers, Tape([*dict.fromkeys(x._edge for x in carriers if x._edge)], trace.is_own), spent)
 
 
-def why_not_fused(left: Leftovers, has_paused: bool) -> str:
+def why_not_fused(left: Leftovers, has_paused: bool, has_run_hooks: bool, result: Any) -> str:
     """Why the backward of a call cannot be traced together with its forward, if it cannot."""
     if has_paused:
         return "it pauses"
     if not left.tape.is_plain:
         return "its backward pass, which comes later, runs a hook, a Function, a checkpoint or an op of yours"
+    if has_run_hooks and not can_hide(left, result):  # whose gradient may be asked for, as Grad-CAM does
+        return "a hook keeps a tensor that requires grad"
     return "a part of its tape has been freed" if left.tape.is_freed else ""
 
 
@@ -68,6 +70,9 @@ def can_hide(left: Leftovers, result: Any) -> bool:
 
     Not if a tensor is kept elsewhere. It may belong to a Function or a hook, which expects to find its tape as it was.
     """
-    returned = pytree.flatten(result)[1]
+    try:
+        returned = pytree.flatten(result)[1]
+    except RecursionError:  # the result contains itself
+        return False
     visible = {*returned, *(x._view.base for x in returned if x._view)}
     return visible.issuperset(left.carriers) and not left.tape.is_freed

@@ -82,6 +82,7 @@ class Table(Guard):
         self.before = dict(self.base.items(table))
         self.keys = None if style == "globals" else [*self.before]
         self.read: dict[Any, Source] = {}
+        self.prefix = ""  # for the globals of a module that is reached by its name
         #: minigrad's own modules and classes have hundreds of names. A new one shows as their last, or in their number.
         owner = str(self.before.get("__module__" if cls else "__name__")) if style == "attributes" else ""
         self.is_librarys = owner.partition(".")[0] == "minigrad" and len(self.before) > 16
@@ -89,7 +90,7 @@ class Table(Guard):
     def path_to(self, key: Any, source: Source | None = None) -> Path:
         text = self.path.text
         if self.style == "globals":
-            text = key
+            text = self.prefix + key
         elif self.style == "attributes" or text.endswith("._members"):
             text = f"{text.removesuffix('._members')}.{key}"
         else:
@@ -115,6 +116,9 @@ class Table(Guard):
     def undo(self) -> None:
         for change in [*self.changes(everywhere=True)]:
             self.store(change.key, change.old)
+        if self.cls is None and self.keys is not None and not same((*self.base.keys(self.table),), (*self.keys,)):
+            for key in self.keys:  # their order counts too
+                self.store(key, self.base.pop(self.table, key))
 
     def store(self, key: Any, value: Any) -> None:
         if self.cls is not None:

@@ -29,7 +29,7 @@ def numbers_in(op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> list[A
     """Those of a call that can be lifted."""
     if op.kind in ("fill", "constant"):
         return [attrs["value" if op.kind == "fill" else "array"]]
-    if op.kind == "elementwise" or op.name == "clip":
+    if op.built_in and (op.kind == "elementwise" or op.name == "clip"):
         return [x for x in inputs if isinstance(x, (np.generic, int, float))]
     return [x for x in attrs.values() if isinstance(x, float)] if op.composite and op.built_in else []
 
@@ -80,4 +80,6 @@ class Lifter:
             array = np.array(x) if isinstance(x, np.generic) else np.array(dtypes.scalar(x, meta.dtype))
             return holding(array, meta.device)
 
-        return tuple(map(tensor, inputs)), None
+        lifted = tuple(map(tensor, inputs))
+        is_alike = op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in lifted], **attrs) == meta
+        return lifted if is_alike else inputs, None

@@ -57,6 +57,9 @@ class Pending:
         self._values.append(weakref.ref(value))
         return value
 
+    def stand_in(self, var: Var) -> Value:
+        return self.known.get(var) or self.value_of(var)
+
     def var(self, value: Value) -> Var:
         """A Value from elsewhere becomes an input."""
         if type(data := value.data) is Var:

@@ -162,6 +162,7 @@ class _Prover:
         self.off_limits = {root for x, root in zip(out.passing, out.roots[len(fixed) :], strict=True) if _is_view(x)}
         for x in [x for x in out.passing if x is not None]:
             _require(not (x._hooks or vars(x)), "it is given a tensor that has hooks or attributes of its own")
+        _require(not any(x and x[-1] for x in out.descriptions), "it uses a computed tensor that has hooks")
         for x, then in found.items():
             _require(x in self.numbers or then.cell in self.off_limits, "it uses a tensor that cannot be watched")
 
@@ -244,7 +245,7 @@ class _Prover:
         met.add(id(x))
         if kind in (tuple, list) or is_named_tuple(x):
             parts = x
-        elif kind in (dict, OrderedDict, defaultdict):
+        elif kind in (dict, defaultdict) or (kind is OrderedDict and not vars(x)):
             keys = (*x, getattr(x, "default_factory", None))
             _require(all(type(key) in (*allowed.PLAIN, type) for key in keys), "it returns a dict with objects as keys")
             parts = x.values()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from minigrad.core.dtypes import DType
@@ -43,9 +43,11 @@ def _visit(item: Any, tensors: dict[Tensor, int], whole: Container[int]) -> Tree
 
 def fields_of(item: Any) -> tuple[str, ...] | None:
     """The attributes of a dataclass that only carries data. A dtype is a dataclass too, but it is one of a kind."""
-    if not hasattr(type(item), "__dataclass_fields__") or callable(item) or type(item) is DType:
+    if not hasattr(type(item), "__dataclass_fields__") or callable(item) or isinstance(item, (DType, Collection)):
         return None
-    return tuple(getattr(item, "__dict__", None) or (x.name for x in dataclasses.fields(item) if hasattr(item, x.name)))
+    members = ((name, x) for base in type(item).__mro__ for name, x in vars(base).items())
+    slots = [name for name, x in members if type(x) is MemberDescriptorType and hasattr(item, name)]
+    return *getattr(item, "__dict__", ()), *slots
 
 
 def rebuild(tree: Tree, tensors: Sequence[Any]) -> Any:

@@ -6,6 +6,7 @@ running code has named it, on whichever object. So a guard is in place before th
 
 from __future__ import annotations
 
+import abc
 import functools
 import operator
 import types
@@ -41,7 +42,10 @@ def description(x: Tensor) -> tuple[Any, ...]:
     """All that Python code can learn of a tensor without an op."""
     edge = x._edge
     layout = (x._view or x._layout) and aliasing.layout_as_it_is(x).runs
-    return type(x), x._cell.value.meta, edge and edge.node.op is None, layout, x._view is None
+    is_leaf, has_hooks = (
+        (None, False) if edge is None else (edge.node.op is None, bool(edge.node.op and edge.node.hooks))
+    )
+    return type(x), x._cell.value.meta, is_leaf, layout, x._view is None, has_hooks
 
 
 class Reach:
@@ -140,10 +144,13 @@ class Reach:
         elif kind in _HOLDERS:
             for name in _HOLDERS[kind]:
                 self.reach(getattr(x, name), path)
+            if kind is functools.partial:
+                self._table(vars(x), path)
         elif issubclass(kind, type):
             self._class(x, path)
         elif kind is np.ndarray and x.nbytes <= MAX_ARRAY_BYTES and not x.dtype.hasobject:
             self.guards.append(Contents(x, path))
+            self._field("base", Field(x, _get("base"), path._replace(text=f"{path.text}.base")))
         elif allowed.is_transparent(kind):
             self._instance(x, path)
         elif kind is types.BuiltinFunctionType and type(x.__self__) not in (types.ModuleType, type(None)):
@@ -153,6 +160,8 @@ class Reach:
             self.refuse(f"it uses `{path.text}`, which is {what} and cannot be watched", path.source)
         elif getattr(x, "__name__", "") in allowed.READS_ANY_ATTRIBUTE:
             self.name_all(path.source)
+        elif getattr(x, "__module__", "") == "_abc":  # `isinstance` depends on what has been registered
+            self.guards.append(Field(abc.get_cache_token, operator.call, path))
 
     def _method_in_c(self, method: Any, path: Path) -> None:
         """Such as `losses.append` or `random.random`. It changes nothing but its object."""
@@ -173,6 +182,8 @@ class Reach:
         if trust_in(str(function.__globals__.get("__name__"))) in ("engine", "surface"):
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
                 self.reach_if_ours(Field(cell, _get("cell_contents"), path).before, path)
+            if trust_in(str(function.__module__)) == "user":  # it stands for the user's function
+                self._table(vars(function), path)
             return
         self._table(vars(function), path)
         self.functions[function.__code__].append((function, path))
@@ -187,7 +198,9 @@ class Reach:
             is_wanted = trust_in(x.__module__) in ("user", "surface")
         else:
             is_wanted = callable(x) or type(x) is dict or trust_in(type(x).__module__) == "surface"
-            is_wanted &= type(x) is functools.partial or trust_in(str(getattr(x, "__module__", ""))) != "foreign"
+            trust = trust_in(str(getattr(x, "__module__", "")))
+            is_cached = hasattr(type(x), "cache_info") and trust != "user"
+            is_wanted &= type(x) is functools.partial or (trust != "foreign" and not is_cached)
         if is_wanted:
             self.reach(x, path._replace(owner="library"))
 
@@ -210,7 +223,7 @@ class Reach:
         path = Path(cls.__name__, path.source, "foreign" if trust_in(str(cls.__module__)) == "foreign" else "user")
         table = self._table(vars(cls), path, cls)
         if trust_in(str(cls.__module__)) in ("user", "foreign"):
-            self.guards.append(Field(cls, _get("__bases__"), path))
+            self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__")]
         is_ours = trust_in(str(cls.__module__)) in ("engine", "surface")
         for name, member in table.before.items():  # Python calls these without naming them
             is_called = name.startswith("__") and name not in _NOT_CALLED
@@ -226,7 +239,11 @@ class Reach:
         if any(str(base.__module__).startswith("minigrad.") for base in kind.__mro__) and path.owner != "foreign":
             path = path._replace(owner="library")
         elif trusts == {"foreign"} and not issubclass(kind, (*allowed.CONTAINERS, types.ModuleType)):
-            path = path if kind.__name__.endswith("Namespace") else path._replace(owner="foreign")
+            path = (
+                path
+                if kind.__name__.endswith("Namespace") or kind.__module__ == "collections"
+                else path._replace(owner="foreign")
+            )
         self.reach(kind, path)
         if issubclass(kind, allowed.CONTAINERS):
             self._container(x, path)
@@ -234,14 +251,13 @@ class Reach:
             self._tensor(x, path)
         elif allowed.is_written_in_python(kind):
             self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
-            self._slots(x, path)
+            if not _is_compiled(x):  # whose plans and counts are nothing that a call computes with
+                self._slots(x, path)
         if kind.__dictoffset__:
             self._attributes_of(x, path)
 
     def _attributes_of(self, x: Any, path: Path) -> None:
         kind, attributes = type(x), _raw_attributes(x)
-        if kind.__module__ == "minigrad.jit.compiled":  # its plans and counts are nothing that a call computes with
-            return self.reach(attributes["__wrapped__"], path)
         if issubclass(kind, types.ModuleType):
             is_foreign = trust_in(name := str(attributes.get("__name__"))) == "foreign"
             table = self._table(attributes, path._replace(owner="foreign" if is_foreign else "user"), module=name)
@@ -251,6 +267,8 @@ class Reach:
             self.guards.append(Field(x, _raw_attributes, path))
         elif not issubclass(kind, (Tensor, types.ModuleType)):
             self.guards.append(Field(x, vars, path))
+        if _is_compiled(x):
+            self.read(table, "__wrapped__", path.source)
         for name in table.before if issubclass(kind, types.SimpleNamespace) else ():  # C code compares and prints it
             self.read(table, name, path.source)
             self.reach(table.before[name] if type(table.before[name]) in allowed.FLOATS else None, path)
@@ -275,7 +293,8 @@ class Reach:
                 return
         if base is dict:
             self.guards.append(table := Table(x, path, "items"))
-            self.reach(x.default_factory if isinstance(x, defaultdict) else None, path)
+            if isinstance(x, defaultdict):
+                self._guard(Field(x, _get("default_factory"), path), path.source)
             if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
                 self._reporting[id(x)] = table
             for key in table.before:
@@ -329,6 +348,10 @@ class Reach:
 _NOT_CALLED = ("__init_subclass__", "__class_getitem__", "__annotate_func__", "__subclasshook__", "__reduce_ex__")
 #: In minigrad's own classes these have no part in a computation. Checking them would only slow every replay down.
 _NOT_COMPUTING = ("__init__", "__new__", "__repr__", "__dir__", "__reduce__", "__dlpack__", "__dlpack_device__")
+
+
+def _is_compiled(x: Any) -> bool:
+    return type(x).__module__ == "minigrad.jit.compiled"
 
 
 def _put_in_cell(cell: types.CellType, value: Any) -> None:

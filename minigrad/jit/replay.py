@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from minigrad.core import aliasing, tape
@@ -16,7 +18,7 @@ from minigrad.core.value import Cell
 from minigrad.jit import allowed, pytree
 from minigrad.jit.cache import Entry
 from minigrad.jit.compiled_autograd import TapedPlan
-from minigrad.jit.guards import Change, Guards
+from minigrad.jit.guards import Change, Field, Guards
 from minigrad.jit.operands import value_for
 from minigrad.jit.proof import SPENT, Recipe
 from minigrad.jit.reach import description
@@ -42,8 +44,8 @@ class Replay:
         self.recipe, self.entry, self.runs, self.is_obsolete = recipe, entry, 0, False
         for table, key in recipe.slots:
             table.read.pop(key, None)
+        self._objects = self._hold_weakly(call.objects, watch)  # the key has their ids
         self._guards = Guards(watch.guards)
-        self._objects = [*call.objects]  # the key has their ids
         self._watched = {i for i, x in watch.seen.items() if not issubclass(type(x), Tensor)}
         self._containers = self._watched_among(call)
         fixed, count = recipe.fixed, len(recipe.fixed)
@@ -64,6 +66,27 @@ class Replay:
         self._fetched: list[Any] = [None] * len(recipe.operands)
         recipe.passing, recipe.roots = [], []
 
+    def _hold_weakly(self, objects: list[Any], watch: Watch) -> list[Any]:
+        """A model that is passed as an argument is not kept alive. When it dies, the replay lets go of all it holds."""
+        replay = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (this := replay()) is not None:
+                vars(this).update(is_obsolete=True, _guards=Guards([]), _last_seen=None, _cells=[], _leaves=[])
+                vars(this).update(recipe=Recipe([], []), _numbers={}, _memory={})
+
+        held = {id(x): weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in objects}
+        for guard in watch.guards:
+            if isinstance(guard, Field) and type(reference := held.get(id(guard.owner))) is weakref.ref:
+                guard.owner, guard.get = reference, functools.partial(_through, guard.get)
+        return [*held.values()]
+
+    def has_gone_stale(self) -> bool:
+        """Has an object that it holds been replaced? A flag or a number may yet be switched back."""
+        change = self._guards.change()
+        self.is_obsolete |= change is not None and type(change.old) is not tuple and not allowed.is_fixed(change.old)
+        return self.is_obsolete
+
     def _watched_among(self, call: Signature) -> list[int]:
         """A list or a config that is given may also be one that the function reaches by itself."""
         return [id(x) if id(x) in self._watched else 0 for x in call.containers]
@@ -81,11 +104,14 @@ class Replay:
 
     def obstacle(self, call: Signature, tensors: list[Any]) -> Change | str | None:
         """Why this call cannot be replayed, if it cannot."""
-        if not self.entry.applies() or (call.containers and self._watched_among(call) != self._containers):
+        if (
+            self.is_obsolete
+            or not self.entry.applies()
+            or (call.containers and self._watched_among(call) != self._containers)
+        ):
             return "its plan has been dropped, or it is given other lists or settings"
         if (change := self._guards.change()) is not None:
-            # A flag may be switched back. An object that has been replaced should not be kept alive for that.
-            self.is_obsolete = type(change.old) not in (*allowed.PLAIN, tuple) and not allowed.is_fixed(change.old)
+            self.has_gone_stale()
             return change
         if self._fetched and any(operand.fetch() is None for operand, _ in self.recipe.operands):
             return "a number that it reads has another type"
@@ -166,6 +192,10 @@ class Replay:
             table.store(key, tensors[i])
         assert recipe.result is not None
         return pytree.rebuild(recipe.result[0], [tensors[i] for i in recipe.result[1]])
+
+
+def _through(get: Callable[[Any], Any], reference: weakref.ref[Any]) -> Any:
+    return get(reference())
 
 
 def _pattern(items: Sequence[Any]) -> list[int]:

@@ -58,13 +58,13 @@ class Run(Trace):
             )
         self.must_rerun(f"{wanted_for} needs a tensor's data")
         if isinstance(value.data, Placeholder):
-            self._pause(wanted_for)
+            self._pause(f"{wanted_for} needs a tensor's data")
         return value.data
 
     def text_of(self, x: Tensor) -> str:
         self.must_rerun("it prints a tensor")
         if isinstance(x._cell.value.data, Placeholder):
-            self._pause("printing a tensor")
+            self._pause("it prints a tensor")
         with Switch(trace=None):
             return Tensor.__repr__(x)
 
@@ -72,7 +72,7 @@ class Run(Trace):
         if self.fullgraph:
             raise CompileError(f"{user_line()}: {why} makes the function pause, which fullgraph=True forbids")
         self.must_rerun(f"it calls {why}")
-        self._pause(why)
+        self._pause(f"it calls {why}")
 
     def stop(self, why: str) -> None:
         self.pause(why)
@@ -89,7 +89,7 @@ class Run(Trace):
     def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
         settle_views(self)
         left = leftovers(self)
-        obstacle = why_not_fused(left, bool(self.paused)) if left.carriers else ""
+        obstacle = why_not_fused(left, bool(self.paused), self.has_run_hooks, result) if left.carriers else ""
         tape = left.tape if left.carriers and not obstacle else None
         if obstacle:
             self.must_rerun(obstacle)
@@ -100,7 +100,7 @@ class Run(Trace):
             entry = self._entry_for(piece := self.cut(tape, housed=bool(obstacle)))
         finally:
             if tape is not None and entry is None:  # the tape stays as it is
-                tape.replace_saved(Var, lambda var: self.pending.known.get(var) or self.pending.value_of(var))
+                tape.replace_saved(Var, self.pending.stand_in)
         if entry is not None and ended is not None and not self.paused:
             ended(result, piece, entry, left)
         saved = self._compute(piece, entry)

@@ -35,7 +35,11 @@ class Signature:
         self.containers: list[Any] = []
         self.objects: list[Any] = []  # for a Watch: the rest, which count by their identity; classes; and floats
         self._numbers: dict[int, int] = {}
-        self.tree = len(args), *map(self._visit, args), *[(name, self._visit(x)) for name, x in kwargs.items()]
+        self.tree: tuple[Any, ...] = (
+            len(args),
+            *map(self._visit, args),
+            *[(name, self._visit(x)) for name, x in kwargs.items()],
+        )
         self.descriptions = tuple([description(x._now()) for x in self.tensors]) if describes else ()
         self.modes = current_modes()
         self.key: Hashable = self.tree, self.descriptions, self.modes
@@ -56,7 +60,7 @@ class Signature:
             return Tensor
         if kind is list or is_named_tuple(x):
             parts = x
-        elif kind is dict or kind is OrderedDict:
+        elif kind is dict or (kind is OrderedDict and not vars(x)):
             parts = (*x, *x.values())
         elif (names := fields_of(x)) is not None:
             parts = (*names, *(object.__getattribute__(x, name) for name in names))

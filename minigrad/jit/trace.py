@@ -79,6 +79,7 @@ class Trace:
         self.made: list[weakref.ref[Tensor]] = []
         self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
         self.touched: dict[Tensor, None] = {}  # all tensors from outside
+        self.has_run_hooks = False  # those of modules
         self._inside = 0  # how many calls are being opened
         self.lifts: Container[str] = {name for _, name in varying}  # inside a lifted composite, all of OPS
         self.begin(Pending())

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import builtins
 import sys
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from minigrad.core.device import DEVICES
@@ -42,6 +42,11 @@ class Watch(Reach):
         self._operators: dict[tuple[int, int | None], set[Place]] = {}  # on each line
         self._given: list[Guard] = []
 
+    @classmethod
+    def of_call(cls, function: Any, objects: list[Any], thorough: bool = False) -> Watch:
+        name = getattr(function, "__name__", type(function).__name__)
+        return cls([(name, function), *((type(x).__name__, x) for x in objects)], thorough)
+
     def __enter__(self) -> None:
         source = user_line()
         self._other = sys.gettrace()
@@ -62,7 +67,7 @@ class Watch(Reach):
         return [change for guard in self.guards for change in guard.changes(everywhere=True)]
 
     def also_undo(self, container: Any) -> None:
-        """A list, dict or dataclass among the arguments is not guarded, since it may be another at each call."""
+        """A container or a tensor among the arguments is not guarded, since it may be another at each call."""
         path = Path("an argument", user_line())
         if isinstance(container, list):
             self._given.append(Items(container, path))
@@ -127,13 +132,13 @@ class Watch(Reach):
             self._use(use, frame, _line_of(frame))
 
     def _use(self, use: Use, frame: FrameType, source: Source) -> None:
-        kind, name, _ = use
+        kind, name, _, attributes = use
         if kind == "attribute":
             self.uses_name(name, source)
         elif kind == "cell":
             self.name(name, source)
         elif kind in ("global", "builtin"):
-            self.read(table := self._table_of(frame.f_globals, source), name, source)
+            self._read_global(table := self._table_of(frame.f_globals, source), name, attributes, source)
             if name not in table.before:
                 table = self._table_of(frame.f_builtins, source)
                 self.read(table, name, source, kind == "global" or table.before[name] is not getattr(builtins, name))
@@ -144,6 +149,17 @@ class Watch(Reach):
             self.name_all(source)
         else:
             self.refuse(f"it defines or imports `{name}`", source)
+
+    def _read_global(self, table: Table, name: str, attributes: tuple[str, ...], source: Source) -> None:
+        """Of a module, as in `np.sqrt`, only that attribute comes within reach. `x.shape` is then no `np.shape`."""
+        value = table.before.get(name)
+        is_module = type(value) is ModuleType and bool(attributes) and attributes[0] in vars(value)
+        self.read(table, name, source, follow=not is_module)
+        if is_module:
+            inner = self._table_of(vars(value), source)
+            inner.prefix = inner.prefix or f"{table.path_to(name).text}."
+            self.operands.looked_at.add(("global", attributes[0]))
+            self._read_global(inner, attributes[0], attributes[1:], source)
 
     def _table_of(self, names: dict[str, Any], source: Source) -> Table:
         if id(names) not in self._globals:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from minigrad.core.tensor import Tensor
 from minigrad.jit.compiled import Compiled
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.module import Module
@@ -17,14 +18,11 @@ class CompiledModule(Module):
     def __init__(self, module: Module, compiled: Compiled) -> None:
         shared = {"_members": module._members, "_buffers": module._buffers}
         vars(self).update(shared, _hooks=(), _module=module, _compiled=compiled)
+        vars(self)["forward"] = compiled  # no method, so that it opens no Scope beside the wrapped module's
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The wrapper's own hooks run eagerly, around the compiled call."""
-        return call_with_hooks(self, args, kwargs) if self._hooks else self._compiled(*args, **kwargs)
-
-    @property
-    def forward(self) -> Compiled:  # no method, so that it opens no Scope beside the wrapped module's
-        return self._compiled
+        return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
 
     @property
     def _orig_mod(self) -> Module:
@@ -34,13 +32,32 @@ class CompiledModule(Module):
         self._module.train(mode)
         return self
 
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        self._module.apply(fn)
+        return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return self._module.named_modules(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return self._module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module.load_state_dict(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__") or "_module" not in vars(self):  # as while it is being copied
             raise AttributeError(name)
         return getattr(self._compiled if name in ("explain", "compilations") else self._module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._module, name, value)
+        if name == "forward":  # the new one may call the old, so it goes around the compiled call
+            vars(self)[name] = value
+        else:
+            setattr(self._module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._module, name)
 
 
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")

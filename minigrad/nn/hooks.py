@@ -32,6 +32,8 @@ class ModuleHook:
     always_call: bool = False
 
     def __call__(self, *args: Any) -> Any:
+        if modes.trace is not None:
+            modes.trace.has_run_hooks = True
         return self.function(*args)
 
 

@@ -239,8 +239,8 @@ class Recorder(NamingTrace):
         paths: dict[int, dict[int, str]] = {}
 
         def path_in(holder: Any, module: Any) -> str:
-            if id(holder) not in paths:  # a compiled module is called as the one it wraps
-                paths[id(holder)] = {id(vars(m).get("_module", m)): path for path, m in holder.named_modules()}
+            if id(holder) not in paths:
+                paths[id(holder)] = {id(m): path for path, m in holder.named_modules()}
             return paths[id(holder)].get(id(module), "")
 
         for scopes in {call.scope for call in self.recording.calls}:
@@ -276,7 +276,7 @@ def record(
     Without `arguments`, the subject is a tape's Replay, which is given the recorder.
     """
     call = Signature(*(arguments or ((), {})))
-    watch = arguments and Watch([(title, subject), *(("an argument", x) for x in call.objects + call.containers)], True)
+    watch = Watch.of_call(subject, call.objects + call.containers, thorough=True) if arguments else None
     recorder = Recorder(title, values, watch)
     recorder.arguments, recorder.seen, recorder.given = call.tensors, seen, [*names.items()]
     args, kwargs = arguments or ((recorder,), {})
