@@ -339,6 +339,15 @@ def test_no_thread_overwrites_what_another_is_reading(device):
         assert np.array_equal(w.device.to_numpy(array), wanted)
 
 
+def test_a_model_that_was_moved_after_it_was_made(device):
+    with mg.device("cpu"):
+        eager = nn.Linear(2, 1).double()
+    model, x = mg.compile(copy.deepcopy(eager).to(device, mg.float32)), mg.tensor([1.0, -2.0])
+    for calls in range(1, 4):
+        model(x).backward()
+        assert (model.weight.grad.dtype, model.weight.grad.tolist()) == (mg.float32, [[calls, -2 * calls]])
+
+
 def test_arguments_of_torch_compile():
     assert mg.compile(abs, disable=True) is mg.compile(disable=True)(abs) is abs
     for wrong in ({"mode": "fast"}, {"backend": "tvm"}, {"options": {"trace.enabled": True}}):

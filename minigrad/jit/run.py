@@ -114,9 +114,13 @@ class Run(Trace):
 
     def _sources(self, left: Leftovers) -> list[Tensor]:
         """A tensor for each edge at which the call's tape ends."""
+        metas = {
+            edge: meta for node in left.tape.nodes for edge, meta in zip(node.edges, node.input_metas, strict=False)
+        }
 
         def source(edge: Edge) -> Tensor:
-            x, meta = self.outside.get(edge), edge.node.output_metas[edge.output]
+            x, meta = self.outside.get(edge), metas[edge]
+            assert meta is not None
             return Tensor._of(x._cell.value if x is not None and x.meta == meta else Value(None, meta), edge)
 
         return [*map(source, left.tape.sources)]
