@@ -19,7 +19,7 @@ from minigrad.core.autograd import Context
 from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta, Shape
-from minigrad.core.modes import Switch
+from minigrad.core.modes import Switch, modes
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops.common import require_floating, where, wide
@@ -107,6 +107,8 @@ class Generator:
 
     def seed(self) -> int:
         """Restart from a seed that nobody can foresee, and return it."""
+        if modes.trace is not None:
+            modes.trace.must_rerun("it draws a seed")
         return self.manual_seed(secrets.randbits(63)).initial_seed()
 
     def initial_seed(self) -> int:

@@ -354,6 +354,8 @@ def test_containers_methods_and_nesting():
 def test_fullgraph_names_the_line_that_reads_data(function):
     with pytest.raises(mg.CompileError, match=f"test_compile.py:{function.__code__.co_firstlineno}: .* data"):
         mg.compile(fullgraph=True)(function)(mg.ones(2))
+    with pytest.raises(mg.CompileError, match="fullgraph"):
+        mg.compile(lambda x: function(x + 1), fullgraph=True).explain(mg.ones(2))
     assert_close(mg.tensor(mg.compile(function)(mg.ones(2))), mg.tensor(function(mg.ones(2))))
 
 
@@ -365,6 +367,13 @@ def test_nothing_is_silently_detached():
     for _ in range(3):
         backward(w * 3), backward(double())
     assert w.grad.item() == 3 * (15 + 10)
+
+
+def test_a_model_moves_after_a_compiled_call(device):
+    with mg.device("cpu"):
+        model, x = mg.compile(nn.Linear(2, 2)), mg.ones(2)
+        before = model(x)
+    assert_close(model.to(device)(x.to(device)), before)
 
 
 def test_two_threads(device):

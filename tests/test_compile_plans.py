@@ -33,7 +33,9 @@ def test_the_reference_step_replays(device, dropout):
     assert step.explain(ids, targets).mode == "replay"
     for _ in range(5):
         step(ids, targets)
-    assert (step._history.counts["replayed"], step.compilations) >= (3, 1) and step.compilations == 1
+    report = step.explain(ids, targets)
+    assert (report.mode, report.why, report.launches) == ("replay", [], launches(step, ids, targets))
+    assert step._history.counts["replayed"] >= 4 and step.compilations == 1
 
 
 USES = {
@@ -180,6 +182,7 @@ def test_the_stretches_between_pauses_are_fused(device):
         compiled(x)
     assert (report.mode, compiled.compilations, w.tolist() != [1, 2]) == ("pause", 2, True)
     assert re.fullmatch(r"test_compile_plans.py:\d+: item\(\) needs a tensor's data", report.why[0])
+    assert re.fullmatch(r"the ops after the pause at test_compile_plans.py:\d+", compiled.explain(x).plans[1])
     assert "is wanted after the pause at test_compile_plans.py" in str(report) and "pause at" in report.graph()
     with mg.profile() as profile:
         compiled(x)
@@ -204,8 +207,8 @@ def test_explain_names_the_line_and_the_value(device):
     assert (reading.explain(x).mode, reading.explain(x).why) == ("replay", [])
     settings["k"] = 2
     report = reading.explain(x)
-    assert report.why == [f"{at[2]}: it reads a value that has changed: `settings['k']` from 1 to 2"]
-    assert report.mode == "re-run" and "1 replayed" in str(report)
+    assert report.why[1:] == [f"{at[2]}: it reads a value that has changed: `settings['k']` from 1 to 2"]
+    assert report.mode == "eager" and "1 replayed" in str(report)
     assert reading.explain(mg.ones(5)).mode == "eager" and "float32[5]" in reading.explain(mg.ones(5)).why[0]
     unused = mg.compile(lambda x, *, i: x * 2)
     for i in range(5):

@@ -102,6 +102,33 @@ REPLAYED = {
         ---
         base.data = mg.ones(3)
         seen.append(view.tolist() == [4, 4] or 1 / 0)""",
+    "class and slots of a tensor": """
+        class T(nn.Parameter):
+            scale = 2
+        class S(nn.Parameter):
+            __slots__ = ("s",)
+        x, p = T(x, False), S(x, False)
+        p.s, f = 1, lambda x: x * x.scale + p.s
+        ---
+        T.scale = 5
+        ---
+        p.s = 3""",
+    "a module with a standard name, behind a decorator": """
+        statistics = types.ModuleType("statistics")
+        exec("w = 1; g = lambda x: x * w", vars(statistics))
+        f = mg.no_grad()(statistics.g)
+        ---
+        statistics.w = 5""",
+    "a group read in other ways": """
+        group = training()[1].param_groups[0]
+        saved = dict(group)
+        f = lambda x: x * (group == saved)
+        ---
+        group["lr"] = 0.5
+        ---
+        f.__code__ = (lambda x: x * dict.get(group, "lr")).__code__
+        ---
+        group["lr"] = 0.25""",
     "builtin shadowed": "f = lambda x: x * abs(-2)\n---\nabs = lambda n: n",
     "forward patched": """
         class M(nn.Module):
@@ -345,6 +372,9 @@ RERUN = {
     "global generators": "f = lambda x: x * random.random() + np.random.rand()",
     "iterator": "numbers = itertools.count()\nf = lambda x: x * next(numbers)",
     "generator": "numbers = (i for i in range(99))\nf = lambda x: x * next(numbers)",
+    "queue behind a decorator": "import queue\nq = queue.Queue()\n[*map(q.put, range(99))]\nget = mg.no_grad()(q.get)\nf = lambda x: x * get()",
+    "a seed that nobody can foresee": "f = lambda x: (x + 1, mg.Generator().seed() > -1)",
+    "rate popped and set": "g = training()[1].param_groups[0]\ndef f(x):\n    g['lr'] = g.pop('lr') / 2\n    return x * g['lr']",
     "hidden in C": "draw = collections.defaultdict(random.random)\nf = lambda x: x * draw[0] + draw.pop(0)",
     "file": "log = io.StringIO()\nf = lambda x: print('step', x * 2, file=log) or x\nafter = lambda y: seen.append(log.getvalue())",
     "large array": "a = np.ones(100_000, np.float32)\nf = lambda x: x * float(a[0])\n---\na[0] = 5",

@@ -38,6 +38,7 @@ class KernelReport:
     def __init__(self, number: int, launch: Launch, backend: Backend, reasons: Reasons) -> None:
         self._launch, self._backend, self._reasons = launch, backend, reasons
         self.number, self.name = number, describe(launch)
+        self.after_pause = ""  # where, if it is the first launch after one
         self._origins = reasons.origins(launch)
         self.ops = list(dict.fromkeys(origin.name for origin in sorted(self._origins)))
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
@@ -88,7 +89,8 @@ class KernelReport:
         facts = [f"{count} kernels in one launch"] * (count > 1)
         facts += [amount(self.bytes_moved), amount(self.flops, "FLOP"), f"bound by {self.bound}"]
         body = [*self.lines, *(f"why it ends: {reason}" for reason in self.reasons)]
-        return "\n     ".join([f"{self.number}. {self.name}: {', '.join(facts)}", *body])
+        pause = f"(after the pause at {self.after_pause})\n" if self.after_pause else ""
+        return "\n     ".join([f"{pause}{self.number}. {self.name}: {', '.join(facts)}", *body])
 
     __repr__ = __str__
 
@@ -123,6 +125,9 @@ class Report:
             self._parts.append((capture, scheduled, reasons := Reasons(scheduled, len(self.kernels) + 1, pause)))
             for number, launch in enumerate(scheduled.launches, reasons.first):
                 self.kernels.append(KernelReport(number, launch, self._backend(launch.writes[0].meta.device), reasons))
+        for (_, scheduled, reasons), pause in zip(self._parts[1:], outline.pauses, strict=False):
+            if scheduled.launches:
+                self.kernels[reasons.first - 1].after_pause = pause
         eager = [moved for capture in outline.captures for moved in capture.eager_launches.values()]
         self.eager_launches, self.eager_bytes_moved = len(eager), sum(eager)
         self.launches = len(self.kernels)

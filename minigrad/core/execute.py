@@ -42,7 +42,8 @@ def execute(
             break
     else:
         return [*map(Value, arrays, metas)]
-    homes = [x.home for x in inputs if type(x) is Value and x.home is not None]  # a result may be a view of one
+    # A result may be a view of one, unless it is on another device.
+    homes = [x.home for x in inputs if type(x) is Value and x.home is not None and x.meta.device is device]
     return [
         Value(array, meta, next((home for home in homes if device.shares_memory(array, home.array)), None))
         for array, meta in zip(arrays, metas, strict=True)

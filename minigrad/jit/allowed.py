@@ -62,7 +62,7 @@ READS_ANY_ATTRIBUTE = frozenset(
 _SAFE_DUNDERS = frozenset(
     f"__{name}__"
     for name in "class name qualname init post_init new call getattr getattribute setattr delattr dict getitem setitem "  # noqa: SIM905
-    "delitem contains len iter next enter exit eq hash get set missing doc module".split()
+    "delitem contains len iter next enter exit eq ne hash get set missing doc module".split()
 )
 #: Attributes that lead from an allowed object to something that is not watched.
 _ESCAPES = frozenset(

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.compiler.backend import Backend
-from minigrad.compiler.graph import Graph, Node, Var, fingerprint
+from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
@@ -45,6 +45,7 @@ def remember(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> No
 class Entry:
     plan: Plan
     nodes: list[Node]
+    outline: tuple[int, int]  # of its primitives, for `explain`
     settings: list[tuple[Backend, Hashable]]
     owner: Callable[[], Tensor | None]  # the first weight that it was run with, while that lives
     used: int  # at which call it last ran; -1 once it has been dropped
@@ -59,6 +60,7 @@ class Cache:
         self.varying: frozenset[numbers.Site] = frozenset()
         self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}
         self._every_shape, self._earned = every_shape, 0
+        self._lifted = ""  # the number that has begun to vary since the last plan was built
         self._entries: dict[Hashable, list[Entry]] = {}
         self._forms: dict[Hashable, list[Node]] = {}  # for each sequence of ops, the last piece that had no plan
         self._counts: dict[int, tuple[int, int]] = {}  # by a kind's hash: the first call that had it, and how many
@@ -113,13 +115,15 @@ class Cache:
         remember(self._forms, form, piece.nodes, 4 * MAX_PLANS)
         if last is not None and (sites := numbers.changed_sites(last, piece.nodes) - self.varying):
             self.varying |= sites
-            return f"a number at {place(min(sites)[0])} has changed; from now on it is an argument of its kernel"
+            self._lifted = f"a number in {min(sites)[1]} at {place(min(sites)[0])} changes"
+            return f"{self._lifted}; from now on it is an argument of its kernel"
         if has_earned or (last is None and len(self.entries) < AT_ONCE) or self.earns(key):
             return ""
         return f"this kind of call has not come often enough to earn a plan ({self._news(piece)})"
 
     def _build(self, piece: Piece, key: Hashable, for_other_weights: bool) -> Entry:
         why = "the same ops on other weights" if for_other_weights else self._news(piece)
+        why, self._lifted = f"{self._lifted}, and is now an argument of its kernel" if self._lifted else why, ""
         if len(entries := self.entries) >= MAX_PLANS:
             min(entries, key=lambda entry: entry.used).used = -1
             kept = {kind: [entry for entry in listed if entry.used >= 0] for kind, listed in self._entries.items()}
@@ -131,7 +135,7 @@ class Cache:
             plan = Plan(capture, cells, piece.values)
         variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
         backends = [device.backend() for device in {var.meta.device for var in variables}]
-        entry = Entry(plan, piece.nodes, [(x, x.settings()) for x in backends], _nobody, self.calls)
+        entry = Entry(plan, piece.nodes, _outline(capture), [(x, x.settings()) for x in backends], _nobody, self.calls)
         self._entries.setdefault(key, []).append(entry)
         self.built(why)
         return entry
@@ -140,7 +144,13 @@ class Cache:
         """How the piece differs from the plan that is most like it."""
         if not (entries := self.entries):
             return "the first call"
-        return max((_difference(entry.nodes, piece.nodes) for entry in entries), key=lambda found: found[0])[1]
+        shared, news = max((_difference(entry.nodes, piece.nodes) for entry in entries), key=lambda found: found[0])
+        return f"the ops after the pause at {piece.after}" if piece.after and not shared else news
+
+    def lacks_plan_for(self, capture: Capture) -> bool:
+        """Has it a plan with the ops of this dry run's capture, but only for other numbers or sizes?"""
+        (ops, exact), known = _outline(capture), [entry.outline for entry in self.entries]
+        return not self._every_shape and (ops, exact) not in known and any(ops == others for others, _ in known)
 
 
 class _Notes:
@@ -190,6 +200,16 @@ def _form(piece: Piece) -> Hashable:
     return inputs, ops, counts, backends, threading.get_ident(), modes.kernel_generation, modes.disabled
 
 
+def _outline(capture: Capture) -> tuple[int, int]:
+    """Hashes of its primitives, without and with their sizes and numbers."""
+    nodes = capture.graph.nodes
+    ops = hash(tuple((node.op.name, len(node.operands), node.outputs[0].meta.dtype) for node in nodes))
+    numbers = ([x for x in node.inputs if type(x) is not Var] for node in nodes)
+    return ops, hash(
+        (fingerprint([*numbers]), *((x.outputs[0].meta, attrs_key(x.attrs)) for x in nodes if x.op.built_in))
+    )
+
+
 def _difference(old: list[Node], new: list[Node]) -> tuple[int, str]:
     """How many nodes two lists have in common, and what comes then."""
     for i, (a, b) in enumerate(zip(old, new, strict=False)):
@@ -199,8 +219,6 @@ def _difference(old: list[Node], new: list[Node]) -> tuple[int, str]:
             return i, f"{at} calls {name}" + (
                 f" in place of {a.origin.name}" if a.origin.name != name else " otherwise"
             )
-        if len(a.operands) < len(b.operands) and len(a.inputs) == len(b.inputs):
-            return i, f"a number in {name} at {at} changes, and is now an argument of its kernel"
         if before != now and type(b) is not Block:
             return i, f"{name} at {at} gets {', '.join(now)} in place of {', '.join(before)}"
         if type(b) is not Block and fingerprint(a.attrs) != fingerprint(b.attrs):

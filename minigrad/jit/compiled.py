@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.compiler.explain import Outline, Report
-from minigrad.core.modes import Switch, modes, pause
+from minigrad.core.modes import CompileError, Switch, modes, pause
 from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import plan
 from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry, remember
@@ -189,6 +189,8 @@ class Compiled:
         No plan is built or run. The function's Python does run, and what it does to tensors and variables is undone.
         """
         outline = outline_of(self.__wrapped__, args, kwargs, self._cache.varying)
+        if self._fullgraph and (pauses := [why for why in outline.why if why.endswith("data")]) and outline.pauses:
+            raise CompileError(f"{pauses[0]}, so the function would have to pause, which fullgraph=True forbids")
         outline.plans, outline.history = [*self._cache.reasons], self._history.lines()
         with self._lock(), plan.lock:
             outline.mode, outline.why = self._verdict(Signature(args, kwargs), outline) or (outline.mode, outline.why)
@@ -203,8 +205,12 @@ class Compiled:
             return "eager", [new_shapes(call)]
         if self._unplanned > 1:
             return "eager", [self._history.causes["ran op by op"]]
+        if any(map(self._cache.lacks_plan_for, outline.captures)) and (kind, sizes) in self._admitted:
+            return "eager", ["its ops get other numbers or sizes than its plan has", *filter(None, [self._obstacle])]
         cause = "check=True" if self._check else self._obstacle or self._history.changing
-        return ("re-run", [cause]) if cause and outline.mode == "replay" else None
+        if outline.mode != "replay":
+            return None
+        return ("re-run", [cause]) if cause else ("replay", ["first it re-runs once or twice, to be watched"])
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)

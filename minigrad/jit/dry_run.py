@@ -21,7 +21,7 @@ from minigrad.core.value import Cell, Value
 from minigrad.jit.ending import Leftovers, can_hide, leftovers, settle_views, why_not_fused
 from minigrad.jit.numbers import Site
 from minigrad.jit.opening import capture_of, differentiate
-from minigrad.jit.pending import between_ops
+from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.tapes import Tape
 from minigrad.jit.trace import Found, Piece, Trace
 from minigrad.jit.watch import Watch
@@ -99,7 +99,7 @@ class DryRun(Trace):
         self.must_rerun(f"{wanted_for} needs a tensor's data")
         if type(var := value.data) is not Var or var.owner is not self.pending:
             return self.pending.known.get(self.pending.var(value), value).data
-        self._pause(var, wanted_for)
+        self._pause(var, f"{wanted_for} needs a tensor's data")
         with between_ops(profiles=()):
             self.pending.compute([var])
         if var not in self.pending.known:
@@ -112,7 +112,7 @@ class DryRun(Trace):
     def text_of(self, x: Tensor) -> None:
         self.must_rerun("it prints a tensor")
         if type(var := x._cell.value.data) is Var:
-            self._pause(var, "printing a tensor")
+            self._pause(var, "it prints a tensor")
 
     def _pause(self, var: Var, why: str) -> None:
         if var.number >= self._first_var:  # or else an earlier pause would have computed it
@@ -120,7 +120,7 @@ class DryRun(Trace):
             piece = self.cut(housed=True)
             self.outline.captures.append(capture_of(piece, piece.nodes, _same))
             self.outline.pauses.append(place(user_line()))
-            self.pauses.append(f"{place(user_line())}: {why} needs a tensor's data")
+            self.pauses.append(f"{place(user_line())}: {why}")
             self._keep_for_undo()
             self.begin(self.pending)
 
@@ -142,6 +142,12 @@ class DryRun(Trace):
         for node in () if (create if retain is None else retain) else part.nodes:
             node.release()
         return found
+
+    def let_go(self) -> None:
+        """A Value that stayed alive here would have to be copied when the next real step updates it."""
+        if not self.pending.alive():
+            self.pending.forget()
+        self.begin(Pending())
 
     def _keep_for_undo(self) -> None:
         self._as_found, self._values = self.found | self._as_found, self.cells | self._values

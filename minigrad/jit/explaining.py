@@ -59,18 +59,21 @@ def new_shapes(call: Signature) -> str:
 
 def outline_of(function: Callable[..., Any], args: Any, kwargs: Any, varying: frozenset[Site]) -> Outline:
     """Its `mode` is that of a call that comes again and again, in the same state."""
-    call, watches = Signature(args, kwargs), list[Watch]()
+    call, watches, traces = Signature(args, kwargs), list[Watch](), list[NamingTrace]()
     try:
         for _ in range(2):  # the first call may set something up, as an optimizer does its state
             watches.append(watch := Watch.of_call(function, call.objects, thorough=True))
             for given in (*call.containers, *call.tensors):
                 watch.also_undo(given)
-            trace, can_undo = _dry_run(NamingTrace(varying, watch), call, function, args, kwargs)
-            if not (can_undo and watch.refusal and (changes := watch.changes()) and all(map(is_first_use, changes))):
+            traces.append(trace := NamingTrace(varying, watch))
+            can_undo = _dry_run(trace, call, function, args, kwargs)
+            if not (can_undo and watch.refusal and {*map(is_first_use, watch.changes())} == {True}):
                 break
     finally:
         for watch in reversed(watches):
             watch.undo("user", "library")
+    for each in reversed(traces):
+        each.let_go()
     outline, refusal = trace.outline, watches[-1].refusal
     outline.mode, outline.why = ("re-run", [refusal]) if refusal else ("replay", [])
     if trace.pauses:
@@ -79,8 +82,8 @@ def outline_of(function: Callable[..., Any], args: Any, kwargs: Any, varying: fr
     return outline
 
 
-def _dry_run(trace: NamingTrace, call: Signature, function: Any, args: Any, kwargs: Any) -> tuple[NamingTrace, bool]:
-    """The trace, and whether the watch has seen all that the function did."""
+def _dry_run(trace: NamingTrace, call: Signature, function: Any, args: Any, kwargs: Any) -> bool:
+    """Has the watch seen all that the function did?"""
     trace.arguments, is_watched = call.tensors, []
 
     def ended(*end: Any) -> None:
@@ -88,4 +91,4 @@ def _dry_run(trace: NamingTrace, call: Signature, function: Any, args: Any, kwar
         recipe_for(trace, call, (args, kwargs), *end)
 
     trace.call(lambda: function(*args, **kwargs), ended)
-    return trace, any(is_watched)
+    return any(is_watched)

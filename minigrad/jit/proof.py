@@ -161,7 +161,10 @@ class _Prover:
         # The view that is passed next time may be of another part of its base. So the base must be left alone.
         self.off_limits = {root for x, root in zip(out.passing, out.roots[len(fixed) :], strict=True) if _is_view(x)}
         for x in [x for x in out.passing if x is not None]:
-            _require(not (x._hooks or vars(x)), "it is given a tensor that has hooks or attributes of its own")
+            has_slots = type(x).__basicsize__ > Tensor.__basicsize__
+            _require(
+                not (x._hooks or vars(x) or has_slots), "it is given a tensor that has hooks or attributes of its own"
+            )
         _require(not any(x and x[-1] for x in out.descriptions), "it uses a computed tensor that has hooks")
         for x, then in found.items():
             _require(x in self.numbers or then.cell in self.off_limits, "it uses a tensor that cannot be watched")

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import aliasing
+from minigrad.core.handle import Handle
 from minigrad.core.modes import Source
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place, printable
@@ -66,6 +67,7 @@ class Reach:
         self._modules: dict[Table, str] = {}
         self._fields: dict[str, list[Field]] = defaultdict(list)  # which wait for their name
         self._reporting: dict[int, Table] = {}
+        self._trusts_reports = True
         self._queue: deque[tuple[Any, Path]] = deque()
 
     def refuse(self, why: str, source: Source) -> None:
@@ -121,6 +123,13 @@ class Reach:
         if id(table) in self._reporting:
             self.read(self._reporting[id(table)], key, source)
 
+    def bypass_reports(self, source: Source) -> None:
+        """The code may read such a dict without its knowing, as `dict.get(group, "lr")` does."""
+        self._trusts_reports = False
+        for table in self._reporting.values():
+            for key in table.before:
+                self.read(table, key, source)
+
     def runs(self, code: types.CodeType) -> None:
         """This code is about to run, so what its functions carry is within reach."""
         if code not in self._running:
@@ -160,6 +169,8 @@ class Reach:
             self.refuse(f"it uses `{path.text}`, which is {what} and cannot be watched", path.source)
         elif getattr(x, "__name__", "") in allowed.READS_ANY_ATTRIBUTE:
             self.name_all(path.source)
+        elif getattr(x, "__objclass__", None) is dict:
+            self.bypass_reports(path.source)
         elif getattr(x, "__module__", "") == "_abc":  # `isinstance` depends on what has been registered
             self.guards.append(Field(abc.get_cache_token, operator.call, path))
 
@@ -181,11 +192,13 @@ class Reach:
     def _function(self, function: types.FunctionType, path: Path) -> None:
         if trust_in(str(function.__globals__.get("__name__"))) in ("engine", "surface"):
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
-                self.reach_if_ours(Field(cell, _get("cell_contents"), path).before, path)
+                held = Field(cell, _get("cell_contents"), path).before
+                self.reach(held, path) if callable(held) else self.reach_if_ours(held, path)
             if trust_in(str(function.__module__)) == "user":  # it stands for the user's function
                 self._table(vars(function), path)
             return
         self._table(vars(function), path)
+        self._field("__name__", Field(function, _get("__name__"), path))
         self.functions[function.__code__].append((function, path))
         if function.__code__ in self._running:
             self._open(function, path)
@@ -249,6 +262,7 @@ class Reach:
             self._container(x, path)
         if issubclass(kind, Tensor):
             self._tensor(x, path)
+            self._slots(x, path)
         elif allowed.is_written_in_python(kind):
             self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
             if not _is_compiled(x):  # whose plans and counts are nothing that a call computes with
@@ -260,6 +274,7 @@ class Reach:
         kind, attributes = type(x), _raw_attributes(x)
         if issubclass(kind, types.ModuleType):
             is_foreign = trust_in(name := str(attributes.get("__name__"))) == "foreign"
+            self.guards.append(Field(x, type, path))
             table = self._table(attributes, path._replace(owner="foreign" if is_foreign else "user"), module=name)
         else:
             table = self._table(attributes, path)
@@ -274,7 +289,7 @@ class Reach:
             self.reach(table.before[name] if type(table.before[name]) in allowed.FLOATS else None, path)
 
     def _slots(self, x: Any, path: Path) -> None:
-        for base in filter(allowed.is_written_in_python, type(x).__mro__):
+        for base in [base for base in type(x).__mro__ if allowed.is_written_in_python(base) and base is not Handle]:
             for name, slot in vars(base).items():
                 if type(slot) is types.MemberDescriptorType:
                     self._field(name, Field(x, slot.__get__, path._replace(text=f"{path.text}.{name}"), slot.__set__))
@@ -295,7 +310,11 @@ class Reach:
             self.guards.append(table := Table(x, path, "items"))
             if isinstance(x, defaultdict):
                 self._guard(Field(x, _get("default_factory"), path), path.source)
-            if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
+            if (
+                reported := vars(type(x)).get("reported", ())
+                if path.owner == "library" and self._trusts_reports
+                else ()
+            ):
                 self._reporting[id(x)] = table
             for key in table.before:
                 self.reach(key, path)

@@ -132,7 +132,7 @@ class Replay:
         for i, steps in self._unsteady:
             if description(x := fixed[i]._now()) != described[i] or (x._view and x._view.steps) != steps:
                 return False
-        now = [*map(_cell_of, fixed), *map(_edge_of, self._leaves)]
+        now = [*map(_cell_of, fixed), *map(type, fixed), *map(_edge_of, self._leaves)]
         if now == self._last_seen:
             return True
         # `p.data = ...` gives a tensor another cell. That is fine if all else stays as it was.

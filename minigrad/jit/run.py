@@ -26,7 +26,7 @@ class Run(Trace):
     def __init__(self, cache: Cache, watch: Watch | None, fullgraph: bool, has_earned: bool) -> None:
         super().__init__(cache.varying, watch)
         self.cache, self.blocks, self.fullgraph, self.has_earned = cache, cache.blocks, fullgraph, has_earned
-        self.paused = ""  # where it first did
+        self.paused = self._last_pause = ""  # where it first did, and why; where it last did
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
         self.why_unplanned = ""
         self.keeps_tape = False  # if not, the call becomes one node where it can
@@ -83,6 +83,7 @@ class Run(Trace):
         self._collector.close()  # the call may go on for long
         piece = self.cut(housed=True)
         self._compute(piece, self._entry_for(piece))
+        self._last_pause = place(user_line())
 
     # The end
 
@@ -143,6 +144,7 @@ class Run(Trace):
     def _entry_for(self, piece: Piece) -> Entry | None:
         if not piece.nodes and (self.paused or not piece.written):
             return None
+        piece.after = self._last_pause
         has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
         try:

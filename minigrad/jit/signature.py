@@ -57,6 +57,8 @@ class Signature:
         self._numbers[id(x)] = len(self._numbers)
         if issubclass(kind, Tensor):
             self.tensors.append(x)
+            if kind is not Tensor:
+                self.objects.append(kind)
             return Tensor
         if kind is list or is_named_tuple(x):
             parts = x

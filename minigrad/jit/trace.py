@@ -20,7 +20,7 @@ from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing, autograd, dispatch, tape
 from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Dispatched, Source, Switch, modes, user_line
+from minigrad.core.modes import Dispatched, Switch, modes, user_line
 from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
@@ -65,6 +65,7 @@ class Piece:
     housed: bool  # see Capture
     tape: Tape | None  # if the piece is to become one node on the caller's tape
     eager_launches: dict[int, int]
+    after: str = ""  # the pause that it follows
 
 
 class Trace:
@@ -94,9 +95,9 @@ class Trace:
         self.grads: dict[Tensor, bool] = {}  # whose `.grad` was touched, and was it read before it was set?
         self.eager_launches: dict[int, int] = {}
 
-    def must_rerun(self, why: str, source: Source | None = None) -> None:
+    def must_rerun(self, why: str) -> None:
         if self.watch is not None:
-            self.watch.refuse(why, source or user_line())
+            self.watch.refuse(why, user_line())
 
     # What core calls
 

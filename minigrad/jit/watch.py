@@ -152,10 +152,14 @@ class Watch(Reach):
 
     def _read_global(self, table: Table, name: str, attributes: tuple[str, ...], source: Source) -> None:
         """Of a module, as in `np.sqrt`, only that attribute comes within reach. `x.shape` is then no `np.shape`."""
-        value = table.before.get(name)
+        value: Any = table.before.get(name)
+        if name == "dict" and attributes:
+            self.bypass_reports(source)
         is_module = type(value) is ModuleType and bool(attributes) and attributes[0] in vars(value)
         self.read(table, name, source, follow=not is_module)
         if is_module:
+            if trust_in(str(value.__name__)) == "user" and not value.__name__.startswith("minigrad"):
+                self.guards.append(Field(value, type, table.path_to(name)))
             inner = self._table_of(vars(value), source)
             inner.prefix = inner.prefix or f"{table.path_to(name).text}."
             self.operands.looked_at.add(("global", attributes[0]))

@@ -38,7 +38,7 @@ class Group(dict[str, Any]):
             modes.trace.reads(self, name)
         if name == "lr":
             check_rate(value)
-            for parameter in self["params"] if modes.trace is not None and not self._tensors else ():
+            for parameter in self["params"] if modes.trace is not None and name in self and not self._tensors else ():
                 self.rate(parameter)  # made now, so that the first compiled step has the ops of the later ones
         for tensors in self._tensors.get(name, {}).values():
             for tensor, number in zip(tensors, _numbers(name, value), strict=True):
@@ -53,6 +53,7 @@ class Group(dict[str, Any]):
 
     # dict's own methods would pass by the two above.
     get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
+    __eq__, __ne__ = Mapping.__eq__, object.__ne__
     setdefault, update = MutableMapping.setdefault, MutableMapping.update
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]

@@ -149,6 +149,7 @@ class Fusion(View):
                 names[1:-1] = [*names[1 : -3 if names[-2] == "…" else -2], "…"]
             op = kernel._launch.node.op.name if isinstance(kernel._launch, LibraryCall) else names[0]
             ops = [Span(", ".join(names), "strong"), Span(op * (op != names[0]), "muted")]
+            ops += [Span("after a pause", "value")] if kernel.after_pause else []
             card.rows = [[Span(str(kernel.number), "muted")], ops, *self._costs([item])]
             card.rows.append([Span(kernel.bound.split()[0], "muted")])
             card.is_table_row = True
@@ -160,6 +161,8 @@ class Fusion(View):
         card.chips[12:] = [(f"and {len(primitives) - 12:,} more", "")] * (len(primitives) > 12)
         cost = f"{amount(kernel.bytes_moved)}, {amount(kernel.flops, 'FLOP')}"
         card.rows = [[Span(f"launch {kernel.number}", "strong"), Span(cost, "value"), Span(f"bound by {kernel.bound}")]]
+        if kernel.after_pause:
+            card.rows.append([Span(f"after the pause at {kernel.after_pause}", "value")])
         if len(before) > 1:
             card.rows.append([Span(f"in place of {plural(len(before), 'launch')} and {amount(sum(before))}")])
         card.rows += [[Span(line, "muted")] for why in kernel.reasons[:3] for line in textwrap.wrap(why, 70)]

@@ -290,6 +290,8 @@ def record(
         raise ValueError(f"graph: {title} calls no op and returns no tensor")
     recorder.recording.notes["fusion"] += [f"The call pauses at {why}." for why in dict.fromkeys(recorder.pauses)]
     _add_numbers(recorder)
+    recorder.known = {}
+    recorder.let_go()
     return recorder.recording
 
 
