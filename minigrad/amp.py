@@ -219,7 +219,7 @@ def _tensors_of(x: Any, seen: set[int]) -> list[Tensor]:
     if isinstance(x, Optimizer):
         x._make_state()
         x = vars(x)
-    return [found for item in (x.values() if isinstance(x, dict) else x) for found in _tensors_of(item, seen)]
+    return [found for item in (dict.values(x) if isinstance(x, dict) else x) for found in _tensors_of(item, seen)]
 
 
 if not TYPE_CHECKING:

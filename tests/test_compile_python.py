@@ -126,9 +126,41 @@ REPLAYED = {
         ---
         group["lr"] = 0.5
         ---
-        f.__code__ = (lambda x: x * dict.get(group, "lr")).__code__
+        f.__code__ = (lambda x: x * type({}).get(group, "lr")).__code__
         ---
         group["lr"] = 0.25""",
+    "data under a name with two underscores": """
+        class Config:
+            def __init__(self): self.__dict__["__data"] = {"w": 1}
+            def __getattr__(self, name): return self.__dict__["__data"][name]
+        c, f = Config(), lambda x: x * c.w
+        ---
+        vars(c)["__data"]["w"] = 5""",
+    "dataclass with a descriptor as the result": """
+        class Doubled:
+            def __get__(self, owner, kind): return owner._y
+            def __set__(self, owner, y): owner._y = y * 2
+        @dataclasses.dataclass
+        class Out: y: object
+        Out.y, f = Doubled(), lambda x: Out(x)
+        after = lambda out: seen.append(out.y)""",
+    "callable object and method compiled twice": """
+        class Scale:
+            w = 1
+            def __call__(self, x): return self.times(x)
+            times = wrap(wrap(lambda self, x: x * self.w))
+        g = wrap(Scale())
+        f = lambda x: g(x) + g.w
+        ---
+        g.w = 3""",
+    "scaler, with a schedule outside": """
+        (model, opt), scaler = training(), mg.amp.GradScaler(x.device, 4.0)
+        scheduler = mg.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+        def f(x):
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(opt), scaler.update(), opt.zero_grad()
+            return model.bias * 1
+        after = lambda y: scheduler.step()""",
     "builtin shadowed": "f = lambda x: x * abs(-2)\n---\nabs = lambda n: n",
     "forward patched": """
         class M(nn.Module):
@@ -375,6 +407,11 @@ RERUN = {
     "queue behind a decorator": "import queue\nq = queue.Queue()\n[*map(q.put, range(99))]\nget = mg.no_grad()(q.get)\nf = lambda x: x * get()",
     "a seed that nobody can foresee": "f = lambda x: (x + 1, mg.Generator().seed() > -1)",
     "rate popped and set": "g = training()[1].param_groups[0]\ndef f(x):\n    g['lr'] = g.pop('lr') / 2\n    return x * g['lr']",
+    "dict with attributes as the result": """
+        class Out(dict): __getattr__ = dict.__getitem__
+        w = mg.ones(3, requires_grad=True)
+        f = lambda x: Out(y=w * x * (x * 2).sum().item())
+        after = lambda out: seen.append([out.y, len(out)])""",
     "hidden in C": "draw = collections.defaultdict(random.random)\nf = lambda x: x * draw[0] + draw.pop(0)",
     "file": "log = io.StringIO()\nf = lambda x: print('step', x * 2, file=log) or x\nafter = lambda y: seen.append(log.getvalue())",
     "large array": "a = np.ones(100_000, np.float32)\nf = lambda x: x * float(a[0])\n---\na[0] = 5",

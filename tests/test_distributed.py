@@ -140,6 +140,7 @@ def test_gradients_travel_in_one_buffer_inside_the_compiled_step(device, group, 
         losses.append(mg.stack([step(ids, targets) for _ in range(4)]))
     assert_close(*losses, 1e-5)
     size = [sum(p.numel() for p in model.parameters())]
+    assert step.explain(ids, targets).why == []  # it replays
     assert calls == [f"NCCL's all_reduce(sum) of float32{size}" if device == "cuda" else f"MPI {size}"] * 4
 
 

@@ -21,8 +21,9 @@ from minigrad.core.device import Device
 from minigrad.core.dtypes import DType
 from minigrad.core.kernels import Kernel
 from minigrad.core.meta import Meta, Size
-from minigrad.core.modes import Source
+from minigrad.core.modes import Source, Switch
 from minigrad.core.registry import Op
+from minigrad.core.signature import OpFunction
 
 #: Values that are compared by what they hold.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])
@@ -30,18 +31,18 @@ FLOATS = (float, np.float64)
 CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque)
 #: Objects that never change.
 _FIXED = (
-    *(np.number, np.bool_, np.dtype, re.Pattern, types.CodeType, types.GenericAlias, types.UnionType),
+    *(np.dtype, re.Pattern, types.CodeType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, type(Meta.shape)),
     *(DType, Device, Kernel, Meta, Op, Source),
 )
 #: The C classes that an object, or a class that is called, may be built on.
 _CLASSES = frozenset([
-    *PLAIN, *CONTAINERS, collections.OrderedDict, collections.defaultdict, object, type, slice, super,
+    *PLAIN, *CONTAINERS, collections.OrderedDict, collections.defaultdict, object, type, slice,
     types.ModuleType, types.SimpleNamespace, typing.Generic,
 ])  # fmt: skip
 #: And those that may be called, though an instance from before the call has a state that cannot be seen.
 _CALLABLE_CLASSES = frozenset([
-    enumerate, filter, map, reversed, zip, functools.partial, property, staticmethod, classmethod, np.ndarray,
+    super, enumerate, filter, map, reversed, zip, functools.partial, property, staticmethod, classmethod, np.ndarray,
     types.FunctionType, types.MethodType, *(x for x in vars(itertools).values() if isinstance(x, type)),
 ])  # fmt: skip
 _PURE_MODULES = frozenset(["math", "cmath", "_operator", "_bisect", "_heapq", "_abc"])
@@ -61,13 +62,14 @@ READS_ANY_ATTRIBUTE = frozenset(
 )
 _SAFE_DUNDERS = frozenset(
     f"__{name}__"
-    for name in "class name qualname init post_init new call getattr getattribute setattr delattr dict getitem setitem "  # noqa: SIM905
-    "delitem contains len iter next enter exit eq ne hash get set missing doc module".split()
+    for name in "class name doc init post_init new call getattr getattribute setattr delattr dict getitem setitem "  # noqa: SIM905
+    "delitem contains len iter next enter exit eq ne hash get set missing".split()
 )
 #: Attributes that lead from an allowed object to something that is not watched.
-_ESCAPES = frozenset(
-    "grad_fn xp free_bytes allocated synchronize tofile dump ctypes gi_frame tb_frame cr_frame mro compilations".split()  # noqa: SIM905
-)
+_ESCAPES = frozenset([
+    "grad_fn", "xp", "free_bytes", "allocated", "synchronize", "compilations", "tofile", "dump", "ctypes", "flags",
+    "gi_frame", "tb_frame", "cr_frame", "mro",
+])  # fmt: skip
 
 Trust = Literal["engine", "surface", "foreign", "user"]
 _SURFACE = (
@@ -95,8 +97,15 @@ def trust_in(module: str) -> Trust:
     return "engine" if rest.partition(".")[0] in _ENGINE else "user"
 
 
+def is_numpy_number(x: Any) -> bool:
+    return issubclass(type(x), (np.number, np.bool_)) and type(x).__module__ == "numpy"
+
+
 def is_fixed(x: Any) -> bool:
-    return type(x) in PLAIN or type(x) is object or issubclass(type(x), _FIXED)
+    kind = type(x)
+    # A Switch puts back what it changes.
+    is_ours = issubclass(kind, (Switch, OpFunction)) and trust_in(kind.__module__) == "engine"
+    return kind in PLAIN or kind is object or issubclass(kind, _FIXED) or is_numpy_number(x) or is_ours
 
 
 def is_safe_name(name: str) -> bool:

@@ -94,9 +94,8 @@ class Cache:
         """The piece's plan, built if need be, or why it has none."""
         key = _key(piece)
         known = [entry for entry in self._entries.get(key, ()) if entry.applies()]
-        entry = next((x for x in known if x.owner() is owner), None) or next(
-            (x for x in known if x.owner() is None), None
-        )
+        usable = [entry for wanted in (owner, None) for entry in known if entry.owner() is wanted]
+        entry = usable[0] if usable else None
         if entry is None and known:  # other weights live in its memory, and would have to move out at each call
             has_room = len(self.entries) < MAX_PLANS
             if not (has_room and (len(self.entries) < AT_ONCE or self.earns((key, id(owner))))):

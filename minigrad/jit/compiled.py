@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.compiler.explain import Outline, Report
-from minigrad.core.modes import CompileError, Switch, modes, pause
+from minigrad.core.modes import CompileError, Switch, modes, pause, user_line
 from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import plan
 from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry, remember
@@ -34,7 +34,7 @@ os.register_at_fork(after_in_child=_locks.clear)
 
 
 class Compiled:
-    """A compiled function. Its own state is in slots, so that its `__dict__` is the user's, as a function's is."""
+    """A compiled function. It has the attributes of what it wraps. Its own state is in slots."""
 
     __slots__ = (
         *("__dict__", "__weakref__", "_admitted", "_cache", "_check", "_dynamic", "_fullgraph", "_history"),
@@ -61,7 +61,7 @@ class Compiled:
         """How many plans were built for it, forward and backward."""
         return self._cache.builds
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if modes.region is not None:
             return self._call_in_checkpoint(modes.region, args, kwargs)
         if modes.trace is not None or modes.observer is not None:  # an outer trace or an observer must see each op
@@ -82,11 +82,12 @@ class Compiled:
     # Replaying
 
     def _replay_for(self, call: Signature) -> tuple[Replay, list[Any]] | None:
-        self._obstacle = ""
+        obstacles = []
         for replay in (replays := self._replays.get(call.key, [])):
             if (obstacle := replay.obstacle(call, tensors := replay.tensors(call))) is None:
                 return replay, tensors
-            self._obstacle = self._obstacle or words_for(obstacle)
+            obstacles.append(obstacle)
+        self._obstacle = words_for(obstacles[0]) if obstacles else ""
         if any(replay.is_obsolete for replay in replays):  # as when a model is made anew. Others may hold the old one.
             self._drop(lambda replay: replay.has_gone_stale())
         return None
@@ -130,6 +131,8 @@ class Compiled:
         elif not self._check:
             watch, self._in_vain = Watch.of_call(self.__wrapped__, call.objects), self._in_vain + 1
             self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
+        if watch and any(map(vars, call.tensors)):
+            watch.refuse("it is given a tensor that has attributes of its own", user_line())
         run = Run(self._cache, watch, self._fullgraph, has_earned)
         run.arguments, run.keeps_tape, made = call.tensors, modes.region is not None, list[Replay]()
 
@@ -183,7 +186,7 @@ class Compiled:
 
     # Reports
 
-    def explain(self, *args: Any, **kwargs: Any) -> Report:
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """How a call with these arguments would go, what it would launch, and why.
 
         No plan is built or run. The function's Python does run, and what it does to tensors and variables is undone.
@@ -213,8 +216,25 @@ class Compiled:
         return ("re-run", [cause]) if cause else ("replay", ["first it re-runs once or twice, to be watched"])
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        """It is a method if what it wraps would be one."""
+        function = self.__wrapped__
+        if instance is None or type(function) is types.MethodType or not hasattr(type(function), "__get__"):
+            return self
+        is_method = getattr(function.__get__(instance, owner), "__self__", None) is instance
         return types.MethodType(self, instance) if is_method else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Attributes go to what it wraps, where the function's own code looks for them."""
+        is_own = name in Compiled.__slots__ or name.startswith("__")
+        if is_own or isinstance(self.__wrapped__, (types.MethodType, types.BuiltinFunctionType)):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without plans, because they hold this one's addresses."""

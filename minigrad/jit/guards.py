@@ -17,7 +17,7 @@ import numpy as np
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import Source
 from minigrad.core.text import printable
-from minigrad.jit.allowed import PLAIN
+from minigrad.jit.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()
 
@@ -54,7 +54,7 @@ def same(a: Any, b: Any) -> bool:
         return a is b
     if type(a) is tuple:
         return len(a) == len(b) and all(map(same, a, b))
-    return (type(a) in PLAIN or isinstance(a, np.number)) and fingerprint(a) == fingerprint(b)
+    return (type(a) in PLAIN or is_numpy_number(a)) and type(a) is not range and fingerprint(a) == fingerprint(b)
 
 
 class Guard:

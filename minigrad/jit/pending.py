@@ -7,6 +7,7 @@ is computed op by op.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -81,8 +82,18 @@ class Pending:
         kept = {*wanted, *(value.data for value in self.alive())}
         self.known.update([pair for pair in evaluate([*self.nodes], self.known, wanted) if pair[0] in kept])
 
+    def fill_all(self) -> None:
+        """Give each living Value its data, as far as the inputs have any."""
+        self.compute([value.data for value in self.alive()])
+        for value in self.alive():
+            if value.data in self.known:
+                value.become(self.known[value.data])
+
     def fill(self, value: Value) -> None:
+        """The others are filled too, since they share most of the work. An op that fails spoils only what needs it."""
         with plan.lock:
+            with contextlib.suppress(Exception):
+                self.fill_all()
             if type(var := value.data) is Var:
                 self.compute([var])
                 if var not in self.known:

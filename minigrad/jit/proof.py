@@ -246,17 +246,12 @@ class _Prover:
         is_shared = id(x) in met or any(x is given for given in self.call.containers)
         _require(kind is tuple or not is_shared, f"it returns a {kind.__name__} that is also held elsewhere")
         met.add(id(x))
-        if kind in (tuple, list) or is_named_tuple(x):
-            parts = x
-        elif kind in (dict, defaultdict) or (kind is OrderedDict and not vars(x)):
+        if kind in (dict, defaultdict) or (kind is OrderedDict and not vars(x)):
             keys = (*x, getattr(x, "default_factory", None))
             _require(all(type(key) in (*allowed.PLAIN, type) for key in keys), "it returns a dict with objects as keys")
-            parts = x.values()
-        else:
-            names = None if issubclass(kind, allowed.CONTAINERS) else pytree.fields_of(x)
-            _require(names is not None, f"it returns a new {kind.__name__}")
-            parts = [getattr(x, name) for name in names or ()]
-        for part in parts:
+        elif kind not in (tuple, list) and not is_named_tuple(x):
+            _require(pytree.fields_of(x) is not None, f"it returns a new {kind.__name__}")
+        for part in (pytree.parts_of(x) or {}).values():
             self._check_result(part, met)
 
 

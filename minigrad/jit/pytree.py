@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import contextlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Container, Sequence
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ class Tree(NamedTuple):
     """A structure with its tensors taken out."""
 
     kind: Any  # Tensor, a container's type, or None for any other value
-    label: Any  # the tensor's number, or the container's keys
+    label: Any  # the tensor's number, or the container's positions, keys or names
     children: tuple[Tree, ...] = ()
     value: Any = None
 
@@ -31,37 +32,65 @@ def _visit(item: Any, tensors: dict[Tensor, int], whole: Container[int]) -> Tree
         return Tree(Tensor, tensors.setdefault(item, len(tensors)))
     if id(item) in whole:
         return Tree(None, None, (), item)
-    if isinstance(item, (tuple, list)):
-        return Tree(type(item), None, tuple(_visit(child, tensors, whole) for child in item))
-    if isinstance(item, dict):
-        factory = getattr(item, "default_factory", None)
-        return Tree(type(item), tuple(item), tuple(_visit(child, tensors, whole) for child in item.values()), factory)
-    if (names := fields_of(item)) is not None:
-        return Tree(type(item), names, tuple(_visit(getattr(item, name), tensors, whole) for name in names))
-    return Tree(None, None, (), item)
+    # Nothing here or in `rebuild` calls a method that a subclass may have replaced.
+    kind, parts = type(item), parts_of(item)
+    if parts is None:
+        return Tree(None, None, (), item)
+    children = tuple(_visit(child, tensors, whole) for child in parts.values())
+    return Tree(kind, tuple(parts), children, item.default_factory if issubclass(kind, defaultdict) else None)
 
 
-def fields_of(item: Any) -> tuple[str, ...] | None:
+def parts_of(item: Any) -> dict[Any, Any] | None:
+    """By position, key or name."""
+    if issubclass(type(item), (tuple, list)):
+        return dict(enumerate(tuple.__iter__(item) if issubclass(type(item), tuple) else list.__iter__(item)))
+    if issubclass(type(item), dict):
+        return dict(_dict_base(type(item)).items(item))
+    return fields_of(item)
+
+
+def fields_of(item: Any) -> dict[str, Any] | None:
     """The attributes of a dataclass that only carries data. A dtype is a dataclass too, but it is one of a kind."""
-    if not hasattr(type(item), "__dataclass_fields__") or callable(item) or isinstance(item, (DType, Collection)):
+    kind = type(item)
+    if not any("__dataclass_fields__" in vars(base) for base in kind.__mro__):
         return None
-    members = ((name, x) for base in type(item).__mro__ for name, x in vars(base).items())
-    slots = [name for name, x in members if type(x) is MemberDescriptorType and hasattr(item, name)]
-    return *getattr(item, "__dict__", ()), *slots
+    if callable(item) or issubclass(kind, (DType, Collection, BaseException)):
+        return None
+    fields = {**vars(item)} if kind.__dictoffset__ else {}
+    for name, slot in _slots(kind).items():
+        with contextlib.suppress(AttributeError):  # it is empty
+            fields[name] = slot.__get__(item)
+    return fields
+
+
+def _slots(kind: type) -> dict[str, Any]:
+    return {name: x for base in kind.__mro__ for name, x in vars(base).items() if type(x) is MemberDescriptorType}
+
+
+def _dict_base(kind: type) -> Any:
+    return OrderedDict if issubclass(kind, OrderedDict) else dict
 
 
 def rebuild(tree: Tree, tensors: Sequence[Any]) -> Any:
-    if tree.kind is Tensor:
+    kind = tree.kind
+    if kind is Tensor:
         return tensors[tree.label]
-    if tree.kind is None:
+    if kind is None:
         return tree.value
     children = [rebuild(child, tensors) for child in tree.children]
-    if tree.label is None:
-        return getattr(tree.kind, "_make", tree.kind)(children)  # a named tuple has _make
-    container = tree.kind.__new__(tree.kind)
-    if isinstance(container, defaultdict):
-        container.default_factory = tree.value
-    store = tree.kind.__setitem__ if isinstance(container, dict) else object.__setattr__
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, children)
+    if issubclass(kind, list):
+        list.extend(container := list.__new__(kind), children)
+        return container
+    made = (_dict_base(kind) if issubclass(kind, dict) else object).__new__(kind)
+    if issubclass(kind, defaultdict):
+        made.default_factory = tree.value
     for name, child in zip(tree.label, children, strict=True):
-        store(container, name, child)
-    return container
+        if issubclass(kind, dict):
+            _dict_base(kind).__setitem__(made, name, child)
+        elif name in (slots := _slots(kind)):
+            slots[name].__set__(made, child)
+        else:
+            vars(made)[name] = child
+    return made

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import functools
 import operator
+import sys
 import types
 from collections import Counter, defaultdict, deque
 from typing import Any
@@ -67,7 +68,9 @@ class Reach:
         self._modules: dict[Table, str] = {}
         self._fields: dict[str, list[Field]] = defaultdict(list)  # which wait for their name
         self._reporting: dict[int, Table] = {}
-        self._trusts_reports = True
+        self._has_numpy = False
+        self.users_names: set[str] = set()
+        self.has_dict_class: Source | None = None
         self._queue: deque[tuple[Any, Path]] = deque()
 
     def refuse(self, why: str, source: Source) -> None:
@@ -83,12 +86,19 @@ class Reach:
             self.holders[id(x)].append(None)
         if type(x) in allowed.PLAIN:
             return
+        self.note_numpy(x, path)
         self._queue.append((x, path))
         if len(self._queue) == 1:  # or else a call further up is at work
             while self._queue:
                 if self.is_active:
                     self._visit(*self._queue[0])
                 self._queue.popleft()
+
+    def note_numpy(self, x: Any, path: Path) -> None:
+        """NumPy's arithmetic may warn or raise, as `np.seterr` says."""
+        if not self._has_numpy and (x if type(x) is type else type(x)).__module__ == "numpy":
+            self._has_numpy = True
+            self.guards.append(Field(np.geterr, _as_text, path))
 
     def name(self, name: str, source: Source) -> None:
         """The running code mentions this attribute."""
@@ -111,6 +121,7 @@ class Reach:
         if key not in table.read:
             table.read[key] = source
             if type(number := table.before.get(key)) in allowed.FLOATS:
+                self.note_numpy(number, table.path)
                 return self.holders[id(number)].append(None if table.style == "items" else (table, key))
         elif not follow or id(old := table.before.get(key)) in self.seen or type(old) in allowed.FLOATS:
             return
@@ -123,12 +134,12 @@ class Reach:
         if id(table) in self._reporting:
             self.read(self._reporting[id(table)], key, source)
 
-    def bypass_reports(self, source: Source) -> None:
-        """The code may read such a dict without its knowing, as `dict.get(group, "lr")` does."""
-        self._trusts_reports = False
+    def distrust_reports(self, source: Source) -> None:
+        """Code that has both such a dict and the class `dict` can read past its reports: `dict.get(group, "lr")`."""
         for table in self._reporting.values():
-            for key in table.before:
-                self.read(table, key, source)
+            if "param_groups" in self.users_names or self.any_name or ".param_groups[" not in table.path.text:
+                for key in table.before:
+                    self.read(table, key, source)
 
     def runs(self, code: types.CodeType) -> None:
         """This code is about to run, so what its functions carry is within reach."""
@@ -153,7 +164,7 @@ class Reach:
         elif kind in _HOLDERS:
             for name in _HOLDERS[kind]:
                 self.reach(getattr(x, name), path)
-            if kind is functools.partial:
+            if kind.__dictoffset__:
                 self._table(vars(x), path)
         elif issubclass(kind, type):
             self._class(x, path)
@@ -170,7 +181,7 @@ class Reach:
         elif getattr(x, "__name__", "") in allowed.READS_ANY_ATTRIBUTE:
             self.name_all(path.source)
         elif getattr(x, "__objclass__", None) is dict:
-            self.bypass_reports(path.source)
+            self.has_dict_class = path.source
         elif getattr(x, "__module__", "") == "_abc":  # `isinstance` depends on what has been registered
             self.guards.append(Field(abc.get_cache_token, operator.call, path))
 
@@ -186,6 +197,7 @@ class Reach:
         if not allowed.is_safe_name(name):
             self.refuse(f"it uses `{name}`, which leads to state that cannot be watched", source)
         self.name(name, source)
+        self.users_names.add(name)
         if name in allowed.READS_ANY_ATTRIBUTE:
             self.name_all(source)
 
@@ -198,7 +210,9 @@ class Reach:
                 self._table(vars(function), path)
             return
         self._table(vars(function), path)
-        self._field("__name__", Field(function, _get("__name__"), path))
+        self.guards.append(Field(function, vars, path))
+        for name in ("__name__", "__doc__"):
+            self._field(name, Field(function, _get(name), path))
         self.functions[function.__code__].append((function, path))
         if function.__code__ in self._running:
             self._open(function, path)
@@ -212,8 +226,9 @@ class Reach:
         else:
             is_wanted = callable(x) or type(x) is dict or trust_in(type(x).__module__) == "surface"
             trust = trust_in(str(getattr(x, "__module__", "")))
+            is_stand_in = callable(x) and allowed.is_transparent(type(x))  # such as a Mock
             is_cached = hasattr(type(x), "cache_info") and trust != "user"
-            is_wanted &= type(x) is functools.partial or (trust != "foreign" and not is_cached)
+            is_wanted &= type(x) is functools.partial or (trust != "foreign" and not is_cached) or is_stand_in
         if is_wanted:
             self.reach(x, path._replace(owner="library"))
 
@@ -236,13 +251,13 @@ class Reach:
         path = Path(cls.__name__, path.source, "foreign" if trust_in(str(cls.__module__)) == "foreign" else "user")
         table = self._table(vars(cls), path, cls)
         if trust_in(str(cls.__module__)) in ("user", "foreign"):
-            self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__")]
+            self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__class__")]
         is_ours = trust_in(str(cls.__module__)) in ("engine", "surface")
         for name, member in table.before.items():  # Python calls these without naming them
-            is_called = name.startswith("__") and name not in _NOT_CALLED
+            is_called = name.startswith("__") and name not in _INTERPRETERS
             if is_ours and name in _NOT_COMPUTING and trust_in(str(getattr(member, "__module__", ""))) != "user":
                 continue
-            if is_called and (callable(member) or type(member) in _HOLDERS):
+            if is_called and (callable(member) or hasattr(type(member), "__get__")):
                 self.read(table, name, path.source)
         for other in (*cls.__bases__, type(cls)):
             self.reach(other, path)
@@ -280,10 +295,13 @@ class Reach:
             table = self._table(attributes, path)
         if isinstance(kind.__getattribute__, types.FunctionType):
             self.guards.append(Field(x, _raw_attributes, path))
-        elif not issubclass(kind, (Tensor, types.ModuleType)):
+        elif not issubclass(kind, types.ModuleType) and (attributes or not issubclass(kind, Tensor)):
             self.guards.append(Field(x, vars, path))
-        if _is_compiled(x):
-            self.read(table, "__wrapped__", path.source)
+        if not issubclass(kind, types.ModuleType):  # C code looks for some of these
+            for name in [name for name in table.before if str(name).startswith("__") and name not in _INTERPRETERS]:
+                self.read(table, name, path.source)
+        if "__array_interface__" in table.before:
+            self.refuse(f"it uses `{path.text}`, whose memory cannot be watched", path.source)
         for name in table.before if issubclass(kind, types.SimpleNamespace) else ():  # C code compares and prints it
             self.read(table, name, path.source)
             self.reach(table.before[name] if type(table.before[name]) in allowed.FLOATS else None, path)
@@ -310,11 +328,7 @@ class Reach:
             self.guards.append(table := Table(x, path, "items"))
             if isinstance(x, defaultdict):
                 self._guard(Field(x, _get("default_factory"), path), path.source)
-            if (
-                reported := vars(type(x)).get("reported", ())
-                if path.owner == "library" and self._trusts_reports
-                else ()
-            ):
+            if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
                 self._reporting[id(x)] = table
             for key in table.before:
                 self.reach(key, path)
@@ -342,9 +356,10 @@ class Reach:
             self.read(table, name, self.names[name])
         if self.any_name is None:
             return
+        is_our_class = table.cls is not None and trust_in(str(table.cls.__module__)) in ("engine", "surface")
         is_ours = self._modules.get(table, "").partition(".")[0] == "minigrad"
         for name, value in table.before.items():
-            if type(name) is str and not name.startswith("__"):
+            if type(name) is str and name not in _INTERPRETERS and not (is_our_class and name in _NOT_COMPUTING):
                 # A computed name on `F` picks a function. It is not taken to lead on to the modules that `F` imports.
                 follow = not is_ours or isinstance(value, (types.FunctionType, type))
                 self.read(table, name, self.any_name, follow)
@@ -365,8 +380,17 @@ class Reach:
 
 
 _NOT_CALLED = ("__init_subclass__", "__class_getitem__", "__annotate_func__", "__subclasshook__", "__reduce_ex__")
+#: What Python and `dataclass` put into classes and modules for their own use.
+_INTERPRETERS = (
+    *("__dict__", "__weakref__", "__builtins__", "__loader__", "__spec__", "__orig_bases__", "__parameters__"),
+    *("__dataclass_fields__", "__dataclass_params__", "__annotations__", *_NOT_CALLED),
+)
 #: In minigrad's own classes these have no part in a computation. Checking them would only slow every replay down.
-_NOT_COMPUTING = ("__init__", "__new__", "__repr__", "__dir__", "__reduce__", "__dlpack__", "__dlpack_device__")
+_NOT_COMPUTING = ("__init__", "__new__", "__dir__", "__reduce__", "__dlpack__", "__dlpack_device__")
+
+
+def _as_text(get: Any) -> str:
+    return sys.intern(repr(get()))
 
 
 def _is_compiled(x: Any) -> bool:

@@ -165,9 +165,7 @@ class Run(Trace):
         try:
             with plan.lock, between_ops(**self._outer):
                 if entry is None:
-                    pending.compute([value.data for value in pending.alive()])
-                    for value in pending.alive():
-                        value.become(pending.known[value.data])
+                    pending.fill_all()
                 else:
                     saved = self._launch(piece, entry)
             pending.forget()

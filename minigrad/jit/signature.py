@@ -6,12 +6,10 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.jit.allowed import FLOATS, PLAIN
+from minigrad.jit.allowed import FLOATS, PLAIN, is_numpy_number
 from minigrad.jit.pytree import fields_of
 from minigrad.jit.reach import description
 
@@ -46,13 +44,14 @@ class Signature:
 
     def _visit(self, x: Any) -> Any:
         kind = type(x)
-        if kind in PLAIN or issubclass(kind, np.number):
+        if kind in PLAIN or is_numpy_number(x):
             if kind in FLOATS:
                 self.objects.append(x)
-            return fingerprint(x), kind
+            return fingerprint(repr(x) if kind is range else x), kind
         if id(x) in self._numbers:
             return self._numbers[id(x)]
         if kind is tuple or kind is slice:
+            self.containers.append(x)
             return kind, *map(self._visit, x if kind is tuple else (x.start, x.stop, x.step))
         self._numbers[id(x)] = len(self._numbers)
         if issubclass(kind, Tensor):
@@ -61,11 +60,11 @@ class Signature:
                 self.objects.append(kind)
             return Tensor
         if kind is list or is_named_tuple(x):
-            parts = x
+            parts = (*x,) if kind is list else (*tuple.__iter__(x),)
         elif kind is dict or (kind is OrderedDict and not vars(x)):
             parts = (*x, *x.values())
-        elif (names := fields_of(x)) is not None:
-            parts = (*names, *(object.__getattribute__(x, name) for name in names))
+        elif (fields := fields_of(x)) is not None:
+            parts = (*fields, *fields.values())
         else:
             self.objects.append(x)
             return object, id(x)

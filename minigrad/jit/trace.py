@@ -137,7 +137,7 @@ class Trace:
     def reads(self, table: dict[str, Any], key: str) -> None:
         """A dict that reports its reads was asked for this key."""
         if self.watch is not None:
-            self.watch.reported(table, key, user_line())
+            self.watch.reported_read(table, key)
 
     def lift(self, op: Op, given: Any, inputs: Any, attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The call's inputs, with tensors for the numbers that vary. Or else its result. `given` are not yet cast."""

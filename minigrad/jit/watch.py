@@ -8,6 +8,7 @@ then it would do just the same again for as long as the guards hold.
 from __future__ import annotations
 
 import builtins
+import operator
 import sys
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -25,7 +26,11 @@ from minigrad.jit.pytree import fields_of
 from minigrad.jit.reach import Reach
 
 #: The library's code that computes the names of attributes, but only such as its caller has named.
-_PASSES_NAMES_ON = ("minigrad.nn.tree", "minigrad.nn.compiled", "minigrad.amp", "minigrad.utils.checkpoint")
+_PASSES_NAMES_ON = [
+    f"minigrad.{part}"
+    for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.fused", "amp", "utils.checkpoint", "core.function")
+]
+_DEFAULTS = operator.attrgetter("__defaults__")
 
 
 class Watch(Reach):
@@ -57,10 +62,15 @@ class Watch(Reach):
         sys.settrace(self._called)
 
     def __exit__(self, *error: object) -> None:
+        if source := self.has_dict_class or self.any_name:
+            self.distrust_reports(source)
         if sys.gettrace() == self._called:
             sys.settrace(self._other)
         else:  # `breakpoint()` has taken over, or the listener has failed
             self.refuse("a debugger or a coverage tool is following the Python", user_line())
+
+    def reported_read(self, table: dict[str, Any], key: str) -> None:
+        self.reported(table, key, _line_of(sys._getframe(1)))
 
     def changes(self) -> list[Change]:
         """What the call has done to the state within its reach."""
@@ -153,8 +163,8 @@ class Watch(Reach):
     def _read_global(self, table: Table, name: str, attributes: tuple[str, ...], source: Source) -> None:
         """Of a module, as in `np.sqrt`, only that attribute comes within reach. `x.shape` is then no `np.shape`."""
         value: Any = table.before.get(name)
-        if name == "dict" and attributes:
-            self.bypass_reports(source)
+        if any((value if name in table.before else vars(builtins).get(name)) is x for x in (dict, type, super)):
+            self.has_dict_class = source
         is_module = type(value) is ModuleType and bool(attributes) and attributes[0] in vars(value)
         self.read(table, name, source, follow=not is_module)
         if is_module:
@@ -178,6 +188,10 @@ class Watch(Reach):
             return
         source, code = user_line(), frame.f_code
         passes_names_on = frame.f_globals["__name__"] in _PASSES_NAMES_ON or code.co_name in ("wrapper", "__init__")
+        owner, _, own_name = code.co_qualname.rpartition(".")
+        function = getattr(frame.f_globals.get(owner), own_name, None) if owner else frame.f_globals.get(own_name)
+        if getattr(function, "__defaults__", None):
+            self.guards.append(Field(function, _DEFAULTS, Path(f"{code.co_qualname}.__defaults__", source)))
         for kind, name in {use[:2]: None for uses in uses_by_line(code).values() for use in uses}:
             self.operands.looked_at.add((kind, name))
             if kind in ("attribute", "cell"):

@@ -20,7 +20,7 @@ class CompiledModule(Module):
         vars(self).update(shared, _hooks=(), _module=module, _compiled=compiled)
         vars(self)["forward"] = compiled  # no method, so that it opens no Scope beside the wrapped module's
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The wrapper's own hooks run eagerly, around the compiled call."""
         return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
 

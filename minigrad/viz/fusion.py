@@ -104,8 +104,9 @@ class Fusion(View):
             signature = kernel.name, kernel.bytes_moved, kernel.flops, tuple(call.source for call, _ in parts)
             item = self.items[launch] = Item(f"k{kernel.number}", launch, scope, signature)
             for buffer in sorted(kernel._launch.reads, key=lambda buffer: buffer.var.number if buffer.var else -1):
-                sources = writers[left.get(buffer.var, buffer) if buffer.is_input and buffer.var else buffer]
-                self.wires += [(source, item, buffer) for source in sources]
+                stored = left.get(buffer.var, buffer) if buffer.is_input and buffer.var else buffer
+                sources = writers[stored]
+                self.wires += [(source, item, stored) for source in sources]
                 item.feeds += [Feed(x) for x in sources if x.subject.phase == launch.phase]
             for buffer in dict.fromkeys(kernel._launch.writes):
                 writers[buffer].append(item)
@@ -214,7 +215,7 @@ class Fusion(View):
     def _add_arrows(self, scene: Scene) -> None:
         bundles: dict[tuple[str, str], list[str]] = defaultdict(list)
         for source, item, buffer in self.wires:
-            bundles[source.id, item.id].append(f"{item.subject.kernel._reasons.name(buffer)} {buffer.meta}")
+            bundles[source.id, item.id].append(f"{source.subject.kernel._reasons.name(buffer)} {buffer.meta}")
         scene.arrows = [Arrow(tail, head, listed(labels, 2)) for (tail, head), labels in bundles.items()]
         readers: dict[Var, list[int]] = defaultdict(list)
         for _, scheduled, reasons in self.report._parts:
