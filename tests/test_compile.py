@@ -1,6 +1,7 @@
 """mg.compile gives the eager answer: tensors as state, modes, aliasing and errors."""
 
 import dataclasses
+import functools
 import math
 import threading
 
@@ -374,6 +375,38 @@ def test_a_model_moves_after_a_compiled_call(device):
         model, x = mg.compile(nn.Linear(2, 2)), mg.ones(2)
         before = model(x)
     assert_close(model.to(device)(x.to(device)), before)
+
+
+def test_a_compiled_function_has_the_attributes_of_the_plain_one():
+    def scale(x, by=1):
+        return x * by * scale.k
+
+    scale.k, compiled, x = 2, mg.compile(scale), mg.ones(())
+    assert [compiled(x).item() for _ in range(3)] == [2] * 3
+    compiled.k, compiled.__defaults__, compiled._cache = 3, (5,), {}
+    assert (compiled(x).item(), scale._cache, compiled.__name__) == (15, {}, "scale")
+    del compiled.k
+    assert not hasattr(scale, "k")
+
+
+def test_a_method_under_another_decorator():
+    class Doubled:
+        def __init__(self, function):
+            self.function = function
+
+        def __call__(self, *args):
+            return self.function(*args) * 2
+
+        def __get__(self, instance, owner):
+            return functools.partial(self, instance)
+
+    class Model:
+        k, run = 3, mg.compile(Doubled(lambda self, x: x * self.k))
+
+    model = Model()
+    assert [model.run(mg.ones(())).item() for _ in range(3)] == [6] * 3
+    model.k = 4
+    assert model.run(mg.ones(())).item() == 8
 
 
 def test_two_threads(device):

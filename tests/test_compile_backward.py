@@ -101,7 +101,7 @@ def test_a_steady_loop_is_fused_and_copies_little(device, monkeypatch):
 
         monkeypatch.setattr(kind, name, counted)
     model(*data)[1].backward()
-    assert model.forward._history.counts["replayed"] == 3
+    assert model.forward._jit.history.counts["replayed"] == 3
     large = {key: count for key, count in moved.items() if len(key[1]) == 2}
     if device.type == "cpu":  # new weights in, logits out
         assert large == {("assign", (11, 8)): 1, ("assign", (8, 8)): 1, ("copy", (6, 11)): 1}
@@ -541,6 +541,17 @@ def test_checkpoint_of_a_compiled_function_that_is_given_its_own_weight(device):
     y.backward(mg.tensor(G))
     inner = np.cos(np.multiply(X, X[0])) * G
     assert_close(w.grad, inner * X[0] + [inner @ X, 0, 0])
+
+
+def test_checkpoint_keeps_the_attributes_of_a_container():
+    class Batch(dict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value), setattr(self, key, value)
+
+    batch, x = Batch(), leaf(X)
+    batch["x"] = x
+    checkpoint(lambda batch: batch.x.sin() * batch["x"], batch).sum().backward()
+    assert_close(x.grad, np.sin(X) + np.cos(X) * X)
 
 
 def test_checkpoint_refuses_a_function_that_changes():

@@ -35,7 +35,7 @@ def test_the_reference_step_replays(device, dropout):
         step(ids, targets)
     report = step.explain(ids, targets)
     assert (report.mode, report.why, report.launches) == ("replay", [], launches(step, ids, targets))
-    assert step._history.counts["replayed"] >= 4 and step.compilations == 1
+    assert step._jit.history.counts["replayed"] >= 4 and step.compilations == 1
 
 
 USES = {
@@ -76,7 +76,7 @@ def test_a_changing_number_compiles_once_more(device, use, backward):
 
     (got, step), (wanted, _) = run(mg.compile), run(lambda function: function)
     assert_close(got, wanted, 2e-2 if "halves" in use else None)
-    assert step.compilations <= (3 if backward == "inside" else 6) and step._history.counts["ran op by op"] <= 2
+    assert step.compilations <= (3 if backward == "inside" else 6) and step._jit.history.counts["ran op by op"] <= 2
 
 
 def test_a_changing_weight_decay_and_loss_weight_of_a_whole_step(device):
@@ -97,7 +97,7 @@ def test_a_changing_weight_decay_and_loss_weight_of_a_whole_step(device):
 
     (got, step), (wanted, _) = run(mg.compile), run(lambda function: function)
     assert_close(got, wanted, 1e-4)
-    assert step.compilations == 2 and step._history.counts["replayed"] > 15  # once only the loss weight changes
+    assert step.compilations == 2 and step._jit.history.counts["replayed"] > 15  # once only the loss weight changes
 
 
 @ON_XPU
@@ -129,7 +129,7 @@ def test_plans_are_bounded_and_not_built_again_and_again(device):
     for _ in range(3):
         for length in range(1, 41):
             assert double(mg.ones(length)).sum().item() == 2 * length
-            assert len(double._cache.entries) <= MAX_PLANS
+            assert len(double._jit.cache.entries) <= MAX_PLANS
     cycling = mg.compile(lambda x: x * 2)
     for _ in range(300):
         for length in range(1, 25):
@@ -137,7 +137,7 @@ def test_plans_are_bounded_and_not_built_again_and_again(device):
     assert cycling.compilations == MAX_PLANS
     for _ in range(300):  # the program moves on to another size
         cycling(mg.empty(99))
-    assert (cycling.compilations, len(cycling._cache.entries)) == (MAX_PLANS + 1, MAX_PLANS)
+    assert (cycling.compilations, len(cycling._jit.cache.entries)) == (MAX_PLANS + 1, MAX_PLANS)
 
 
 @ON_XPU
@@ -162,7 +162,7 @@ def test_a_model_that_is_an_argument_is_not_kept_alive(device):
             model.zero_grad(), step(model, mg.ones(2))
     del model
     gc.collect()
-    assert [weight() for weight in gone] == [None] * 5 and step._history.counts["replayed"] >= 10
+    assert [weight() for weight in gone] == [None] * 5 and step._jit.history.counts["replayed"] >= 10
 
 
 @ON_XPU

@@ -511,7 +511,7 @@ def observe(program, wrap):
                 observed += flat(result := function(*names["arguments"]()))
                 names["after"](*(result if type(result) is tuple else [] if result is None else [result]))
         observed += flat(names["seen"])
-        counts = wrap is mg.compile and getattr(function, "forward", function)._history.counts
+        counts = wrap is mg.compile and getattr(function, "forward", function)._jit.history.counts
         before = counts and counts["replayed"]
         for _ in range(20):
             result = function(*names["arguments"]())
@@ -528,7 +528,7 @@ def test_compiled_equals_plain(device, name, registries):
     wanted, _, _ = observe(program, lambda function: function)
     got, replays, function = observe(program, mg.compile)
     assert_same(got, wanted)
-    assert replays == (name in REPLAYED), getattr(function, "forward", function)._history.causes
+    assert replays == (name in REPLAYED), getattr(function, "forward", function)._jit.history.causes
 
 
 def test_under_a_debugger_the_python_runs():

@@ -129,5 +129,5 @@ def test_compiled_equals_plain(device, first):
         text = program(seed)
         (wanted, _), (got, function) = observe(text, lambda function: function), observe(text, mg.compile)
         assert_same(got, wanted, f"seed {seed}:\n{text}")
-        replayed += function._history.counts["replayed"]
+        replayed += function._jit.history.counts["replayed"]
     assert replayed > 20 or device != "xpu"

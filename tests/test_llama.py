@@ -40,7 +40,7 @@ def test_one_compiled_step_serves_every_position_and_updates_in_place(device, tm
     decoder = models.Decoder(models.load_llama(tmp_path, quantize=quantize), 4096)
     for count in (*range(5, 80), 3, 4):  # and then a new text
         assert_close(mg.tensor(decoder.logits(IDS[:count])), expected[count - 1], 2e-4, f"{count} tokens")
-    assert decoder.step.compilations == 1 and decoder.step._history.counts["re-ran"] == 1
+    assert decoder.step.compilations == 1 and decoder.step._jit.history.counts["re-ran"] == 1
     cached = [x for layer in decoder.cache.layers for x in layer]
     addresses = [device.backend().address(x._cell.value.data) for x in cached]
     with mg.profile() as counted:

@@ -1,6 +1,6 @@
 """`mg.compile`: deciding, call by call, how to get the plain call's outcome from a few fused kernels.
 
-A call goes one of these ways, and `compiled` chooses among them:
+A call goes one of these ways, and `calls` chooses among them:
 
 - It *re-runs*. The Python runs as always, but `trace` only notes its ops, in `pending`. At the end `run` looks them up
   in the `cache` and launches their `plan`. Where the Python needs data it *pauses*: the same happens early.

@@ -21,9 +21,8 @@ from minigrad.core.device import Device
 from minigrad.core.dtypes import DType
 from minigrad.core.kernels import Kernel
 from minigrad.core.meta import Meta, Size
-from minigrad.core.modes import Source, Switch
+from minigrad.core.modes import Source
 from minigrad.core.registry import Op
-from minigrad.core.signature import OpFunction
 
 #: Values that are compared by what they hold.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])
@@ -102,10 +101,9 @@ def is_numpy_number(x: Any) -> bool:
 
 
 def is_fixed(x: Any) -> bool:
-    kind = type(x)
-    # A Switch puts back what it changes.
-    is_ours = issubclass(kind, (Switch, OpFunction)) and trust_in(kind.__module__) == "engine"
-    return kind in PLAIN or kind is object or issubclass(kind, _FIXED) or is_numpy_number(x) or is_ours
+    if issubclass(type(x), np.dtype):
+        return x.names is None  # which can be assigned
+    return type(x) in PLAIN or type(x) is object or issubclass(type(x), _FIXED) or is_numpy_number(x)
 
 
 def is_safe_name(name: str) -> bool:

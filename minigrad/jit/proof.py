@@ -243,8 +243,10 @@ class _Prover:
         kind = type(x)
         if allowed.is_fixed(x) or issubclass(kind, Tensor) or id(x) in self.watch.seen:
             return
-        is_shared = id(x) in met or any(x is given for given in self.call.containers)
-        _require(kind is tuple or not is_shared, f"it returns a {kind.__name__} that is also held elsewhere")
+        is_shared = (id(x) in met and kind is not tuple) or any(x is given for given in self.call.containers)
+        _require(
+            not is_shared or (kind is tuple and not x), f"it returns a {kind.__name__} that is also held elsewhere"
+        )
         met.add(id(x))
         if kind in (dict, defaultdict) or (kind is OrderedDict and not vars(x)):
             keys = (*x, getattr(x, "default_factory", None))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Container, Sequence
+from collections import OrderedDict
+from collections.abc import Container, Sequence
 from types import MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from minigrad.core.dtypes import DType
 from minigrad.core.tensor import Tensor
+from minigrad.jit.allowed import is_written_in_python
 
 
 class Tree(NamedTuple):
@@ -19,6 +20,7 @@ class Tree(NamedTuple):
     label: Any  # the tensor's number, or the container's positions, keys or names
     children: tuple[Tree, ...] = ()
     value: Any = None
+    attributes: Tree | None = None  # of a container that has both
 
 
 def flatten(root: Any, whole: Container[int] = ()) -> tuple[Tree, list[Tensor]]:
@@ -37,7 +39,8 @@ def _visit(item: Any, tensors: dict[Tensor, int], whole: Container[int]) -> Tree
     if parts is None:
         return Tree(None, None, (), item)
     children = tuple(_visit(child, tensors, whole) for child in parts.values())
-    return Tree(kind, tuple(parts), children, item.default_factory if issubclass(kind, defaultdict) else None)
+    own = _attributes(item) if issubclass(kind, (tuple, list, dict)) and kind not in (tuple, list, dict) else None
+    return Tree(kind, tuple(parts), children, None, _visit(own, tensors, whole) if own else None)
 
 
 def parts_of(item: Any) -> dict[Any, Any] | None:
@@ -54,8 +57,15 @@ def fields_of(item: Any) -> dict[str, Any] | None:
     kind = type(item)
     if not any("__dataclass_fields__" in vars(base) for base in kind.__mro__):
         return None
-    if callable(item) or issubclass(kind, (DType, Collection, BaseException)):
-        return None
+    has_hidden_state = not all(base in (object, Generic) or is_written_in_python(base) for base in kind.__mro__)
+    return None if callable(item) or kind is DType or has_hidden_state else _attributes(item)
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and its slots, such as a defaultdict's `default_factory`."""
+    kind = type(item)
+    if kind.__dictoffset__ and vars(item) is item:  # a dict that is its own __dict__
+        return {"__dict__": None}
     fields = {**vars(item)} if kind.__dictoffset__ else {}
     for name, slot in _slots(kind).items():
         with contextlib.suppress(AttributeError):  # it is empty
@@ -78,19 +88,22 @@ def rebuild(tree: Tree, tensors: Sequence[Any]) -> Any:
     if kind is None:
         return tree.value
     children = [rebuild(child, tensors) for child in tree.children]
+    attributes = rebuild(tree.attributes, tensors) if tree.attributes else {}
     if issubclass(kind, tuple):
-        return tuple.__new__(kind, children)
-    if issubclass(kind, list):
-        list.extend(container := list.__new__(kind), children)
-        return container
-    made = (_dict_base(kind) if issubclass(kind, dict) else object).__new__(kind)
-    if issubclass(kind, defaultdict):
-        made.default_factory = tree.value
-    for name, child in zip(tree.label, children, strict=True):
-        if issubclass(kind, dict):
-            _dict_base(kind).__setitem__(made, name, child)
+        made = tuple.__new__(kind, children)
+    elif issubclass(kind, list):
+        list.extend(made := list.__new__(kind), children)
+    elif issubclass(kind, dict):
+        made = _dict_base(kind).__new__(kind)
+        for key, child in zip(tree.label, children, strict=True):
+            _dict_base(kind).__setitem__(made, key, child)
+    else:
+        made, attributes = object.__new__(kind), dict(zip(tree.label, children, strict=True))
+    for name, value in attributes.items():
+        if name == "__dict__":
+            object.__setattr__(made, name, made)
         elif name in (slots := _slots(kind)):
-            slots[name].__set__(made, child)
+            slots[name].__set__(made, value)
         else:
-            vars(made)[name] = child
+            vars(made)[name] = value
     return made

@@ -11,14 +11,15 @@ import functools
 import operator
 import sys
 import types
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
 
 from minigrad.core import aliasing
 from minigrad.core.handle import Handle
-from minigrad.core.modes import Source
+from minigrad.core.modes import Source, Switch
+from minigrad.core.signature import OpFunction
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place, printable
 from minigrad.jit import allowed
@@ -206,7 +207,7 @@ class Reach:
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
                 held = Field(cell, _get("cell_contents"), path).before
                 self.reach(held, path) if callable(held) else self.reach_if_ours(held, path)
-            if trust_in(str(function.__module__)) == "user":  # it stands for the user's function
+            if trust_in(str(function.__module__)) == "user" or vars(function).keys() - {"__wrapped__"}:
                 self._table(vars(function), path)
             return
         self._table(vars(function), path)
@@ -292,7 +293,9 @@ class Reach:
             self.guards.append(Field(x, type, path))
             table = self._table(attributes, path._replace(owner="foreign" if is_foreign else "user"), module=name)
         else:
-            table = self._table(attributes, path)
+            table = self._table(
+                attributes, path, without=_ENGINES_OWN if issubclass(kind, (Switch, OpFunction)) else ()
+            )
         if isinstance(kind.__getattribute__, types.FunctionType):
             self.guards.append(Field(x, _raw_attributes, path))
         elif not issubclass(kind, types.ModuleType) and (attributes or not issubclass(kind, Tensor)):
@@ -302,7 +305,9 @@ class Reach:
                 self.read(table, name, path.source)
         if "__array_interface__" in table.before:
             self.refuse(f"it uses `{path.text}`, whose memory cannot be watched", path.source)
-        for name in table.before if issubclass(kind, types.SimpleNamespace) else ():  # C code compares and prints it
+        for name in (
+            table.before if issubclass(kind, (types.SimpleNamespace, Switch)) else ()
+        ):  # C code, or the engine, reads all
             self.read(table, name, path.source)
             self.reach(table.before[name] if type(table.before[name]) in allowed.FLOATS else None, path)
 
@@ -330,6 +335,8 @@ class Reach:
                 self._guard(Field(x, _get("default_factory"), path), path.source)
             if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
                 self._reporting[id(x)] = table
+            elif issubclass(type(x), OrderedDict):  # whose == looks straight into the other dict
+                self.has_dict_class = path.source
             for key in table.before:
                 self.reach(key, path)
                 if not (type(key) is str and key in reported):
@@ -343,8 +350,12 @@ class Reach:
 
     # Guards that wait for a name
 
-    def _table(self, attributes: Any, path: Path, cls: type | None = None, module: str = "") -> Table:
+    def _table(
+        self, attributes: Any, path: Path, cls: type | None = None, module: str = "", without: Any = ()
+    ) -> Table:
         self.guards.append(table := Table(attributes, path, "attributes", cls))
+        for name in without:
+            table.before.pop(name, None)
         self._attributes.append(table)
         if module:
             self._modules[table] = module
@@ -380,6 +391,8 @@ class Reach:
 
 
 _NOT_CALLED = ("__init_subclass__", "__class_getitem__", "__annotate_func__", "__subclasshook__", "__reduce_ex__")
+#: A Switch puts back what it saves here, and an op's signature never changes.
+_ENGINES_OWN = ("_saved", "__signature__")
 #: What Python and `dataclass` put into classes and modules for their own use.
 _INTERPRETERS = (
     *("__dict__", "__weakref__", "__builtins__", "__loader__", "__spec__", "__orig_bases__", "__parameters__"),

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import operator
 import sys
+from collections import OrderedDict
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -163,7 +164,9 @@ class Watch(Reach):
     def _read_global(self, table: Table, name: str, attributes: tuple[str, ...], source: Source) -> None:
         """Of a module, as in `np.sqrt`, only that attribute comes within reach. `x.shape` is then no `np.shape`."""
         value: Any = table.before.get(name)
-        if any((value if name in table.before else vars(builtins).get(name)) is x for x in (dict, type, super)):
+        if any(
+            (value if name in table.before else vars(builtins).get(name)) is x for x in (dict, OrderedDict, type, super)
+        ):
             self.has_dict_class = source
         is_module = type(value) is ModuleType and bool(attributes) and attributes[0] in vars(value)
         self.read(table, name, source, follow=not is_module)

@@ -1,0 +1,212 @@
+"""The calls of a compiled function. Each is replayed, re-run, or left to the function as it is."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minigrad.compiler.explain import Outline, Report
+from minigrad.core.modes import CompileError, Switch, modes, pause, user_line
+from minigrad.core.tape import CustomNode, Node, Region
+from minigrad.jit import plan
+from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry, remember
+from minigrad.jit.ending import Leftovers
+from minigrad.jit.explaining import History, new_shapes, outline_of
+from minigrad.jit.proof import recipe_for
+from minigrad.jit.replay import Replay, words_for
+from minigrad.jit.run import Run
+from minigrad.jit.signature import Signature
+from minigrad.jit.trace import Piece
+from minigrad.jit.watch import Watch
+
+MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each
+LONGEST_UNWATCHED = 64  # calls in a row
+
+# The calls of one function take turns. A forked child starts with free locks.
+_locks: weakref.WeakKeyDictionary[Calls, Any] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_locks.clear)
+
+
+class Calls:
+    def __init__(self, function: Callable[..., Any], check: bool, fullgraph: bool, dynamic: bool | None) -> None:
+        self._function, self.options = function, (check, fullgraph, dynamic)
+        self._check, self._fullgraph = check, fullgraph
+        self.cache = Cache(every_shape=dynamic is False)
+        self._replays: dict[Hashable, list[Replay]] = {}
+        self._admitted: dict[Hashable, None] = {}  # the shapes of arguments that are traced, and their ranks
+        self._in_vain = 0  # how many calls have been watched since that last led to a replay
+        self._unwatched = 0  # how many more are not
+        self._unplanned = 0  # how many calls in a row have run mostly op by op
+        self._obstacle = ""  # to the last replay that was tried
+        self.history = History()
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        if modes.region is not None:
+            return self._call_in_checkpoint(modes.region, args, kwargs)
+        if modes.trace is not None or modes.observer is not None:  # an outer trace or an observer must see each op
+            return self._function(*args, **kwargs)
+        call = Signature(args, kwargs)
+        with self._lock():
+            self.cache.calls += 1
+            with plan.lock:
+                if found := self._replay_for(call):
+                    return self._replay(*found)
+            if (has_earned := self._admits(call)) is not None:
+                return self._rerun(call, args, kwargs, has_earned)[0]
+        return self._function(*args, **kwargs)
+
+    def _lock(self) -> Any:
+        return _locks.get(self) or _locks.setdefault(self, threading.RLock())
+
+    # Replaying
+
+    def _replay_for(self, call: Signature) -> tuple[Replay, list[Any]] | None:
+        obstacles = []
+        for replay in (replays := self._replays.get(call.key, [])):
+            if (obstacle := replay.obstacle(call, tensors := replay.tensors(call))) is None:
+                return replay, tensors
+            obstacles.append(obstacle)
+        self._obstacle = words_for(obstacles[0]) if obstacles else ""
+        if any(replay.is_obsolete for replay in replays):  # as when a model is made anew. Others may hold the old one.
+            self._drop(lambda replay: replay.has_gone_stale())
+        return None
+
+    def _drop(self, is_unwanted: Callable[[Replay], bool]) -> None:
+        kept = {key: [x for x in replays if not is_unwanted(x)] for key, replays in self._replays.items()}
+        self._replays = {key: replays for key, replays in kept.items() if replays}
+
+    def _replay(self, replay: Replay, tensors: list[Any]) -> Any:
+        if not replay.runs:
+            self._in_vain = self._unwatched = 0
+        replay.entry.used = self.cache.calls
+        self.history.counts["replayed"] += 1
+        return replay.run(tensors)
+
+    # Re-running
+
+    def _admits(self, call: Signature) -> bool | None:
+        """None if the call is not even worth tracing. Otherwise, whether its shapes have just earned a plan."""
+        kind, sizes = call.without_sizes(), call.sizes()
+        has_earned = kind in self._admitted and (kind, sizes) not in self._admitted
+        if has_earned and not self.cache.earns((kind, sizes)):
+            self.history.note("ran op by op", new_shapes(call))
+            return None
+        if not has_earned and self._unplanned >= 2 * OFTEN and self._unplanned % OFTEN:  # try only now and then
+            self._unplanned += 1
+            self.history.note("ran op by op", "")
+            return None
+        for key in (kind, (kind, sizes)):
+            remember(self._admitted, key, None, REMEMBERED)
+        return has_earned
+
+    def _rerun(self, call: Signature, args: Any, kwargs: Any, has_earned: bool) -> tuple[Any, Replay | None]:
+        """The result, and the replay that the call has led to.
+
+        Watching slows a call down. So the longer it has been in vain, the more rarely it is tried.
+        """
+        watch, history, obstacle, news = None, self.history, self._obstacle, self.history.news_in(call)
+        if self._unwatched and not has_earned:
+            self._unwatched -= 1
+        elif not self._check:
+            watch, self._in_vain = Watch.of_call(self._function, call.objects), self._in_vain + 1
+            self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
+        if watch and any(map(vars, call.tensors)):
+            watch.refuse("it is given a tensor that has attributes of its own", user_line())
+        run = Run(self.cache, watch, self._fullgraph, has_earned)
+        run.arguments, run.keeps_tape, made = call.tensors, modes.region is not None, list[Replay]()
+
+        def ended(result: Any, piece: Piece, entry: Entry, left: Leftovers) -> None:
+            if watch and (recipe := recipe_for(run, call, (args, kwargs), result, piece, left)):
+                made.append(Replay(recipe, entry, watch, call))
+                self._keep(call, made[0])
+                run.keeps_tape = False
+
+        result = run.call(lambda: self._function(*args, **kwargs), ended)
+        history.refusal = watch.refusal if watch else history.refusal
+        self._unplanned = self._unplanned + 1 if run.unplanned > run.planned else 0
+        if run.unplanned > run.planned:
+            self.history.note("ran op by op", run.why_unplanned)
+        elif run.paused:
+            self.history.note("paused", run.paused)
+        else:
+            self.history.note("re-ran", "check=True" if self._check else history.refusal or obstacle or news)
+        return result, next(iter(made), None)
+
+    def _keep(self, call: Signature, replay: Replay) -> None:
+        self._drop(lambda each: each.is_obsolete or each.entry.used < 0)
+        remember(self._replays, call.key, [replay, *self._replays.get(call.key, ())][:MAX_VARIANTS], MAX_REPLAYS)
+
+    def _call_in_checkpoint(self, region: Region, args: Any, kwargs: Any) -> Any:
+        """A checkpoint runs the call twice, and both runs must put the same nodes on the tape.
+
+        So both are the same replay, which makes one node, or else both leave a node for each op.
+        """
+        memo = region.memo()
+        if "replay" not in memo and modes.trace is None and modes.observer is None:
+            call, memo["replay"] = Signature(args, kwargs), None
+            with self._lock():
+                self.cache.calls += 1
+                with plan.lock:
+                    memo["replay"], _ = self._replay_for(call) or (None, None)
+                if memo["replay"] is None and (has_earned := self._admits(call)) is not None:
+                    with Switch(region=(inside := _Inside(region, held=[]))):
+                        result, memo["replay"] = self._rerun(call, args, kwargs, has_earned)
+                    for node in inside.held or ():
+                        if memo["replay"] is None or isinstance(node, CustomNode):
+                            region.takes(node)
+                    return result
+        if (replay := memo.setdefault("replay", None)) is None:
+            with Switch(region=_Inside(region, held=None)):
+                return self._function(*args, **kwargs)
+        pause("a compiled function whose checkpoint was made earlier")
+        with plan.lock, Switch(trace=None):
+            replay.find_cells()
+            return self._replay(replay, replay.tensors(Signature(args, kwargs)))
+
+    # Reports
+
+    def explain(self, args: Any, kwargs: Any) -> Report:
+        outline = outline_of(self._function, args, kwargs, self.cache.varying)
+        if self._fullgraph and (pauses := [why for why in outline.why if why.endswith("data")]) and outline.pauses:
+            raise CompileError(f"{pauses[0]}, so the function would have to pause, which fullgraph=True forbids")
+        outline.plans, outline.history = [*self.cache.reasons], self.history.lines()
+        with self._lock(), plan.lock:
+            outline.mode, outline.why = self._verdict(Signature(args, kwargs), outline) or (outline.mode, outline.why)
+        return Report(outline)
+
+    def _verdict(self, call: Signature, outline: Outline) -> tuple[str, list[str]] | None:
+        """What the earlier calls tell, beyond what a dry run can."""
+        kind, sizes = call.without_sizes(), call.sizes()
+        if self._replay_for(call):
+            return "replay", []
+        if kind in self._admitted and (kind, sizes) not in self._admitted and not self.cache.would_earn((kind, sizes)):
+            return "eager", [new_shapes(call)]
+        if self._unplanned > 1:
+            return "eager", [self.history.causes["ran op by op"]]
+        if any(map(self.cache.lacks_plan_for, outline.captures)) and (kind, sizes) in self._admitted:
+            return "eager", ["its ops get other numbers or sizes than its plan has", *filter(None, [self._obstacle])]
+        cause = "check=True" if self._check else self._obstacle or self.history.changing
+        if outline.mode != "replay":
+            return None
+        return ("re-run", [cause]) if cause else ("replay", ["first it re-runs once or twice, to be watched"])
+
+
+@dataclass
+class _Inside:
+    """A checkpoint, as the inside of a compiled call sees it. With a list, the nodes are `held` back there."""
+
+    region: Region
+    held: list[Node] | None
+
+    def memo(self) -> dict[str, Any]:
+        return {"replay": None}  # a trace takes in the compiled functions that it calls, so the second run must too
+
+    def uses(self, inputs: Sequence[Any]) -> None:
+        self.region.uses(inputs)
+
+    def takes(self, node: Node) -> None:
+        (self.region.takes if self.held is None else self.held.append)(node)
