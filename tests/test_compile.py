@@ -385,6 +385,8 @@ def test_a_compiled_function_has_the_attributes_of_the_plain_one():
     assert [compiled(x).item() for _ in range(3)] == [2] * 3
     compiled.k, compiled.__defaults__, compiled._cache = 3, (5,), {}
     assert (compiled(x).item(), scale._cache, compiled.__name__) == (15, {}, "scale")
+    compiled.__name__ = "other"
+    assert (compiled.__defaults__, compiled.__name__, scale.__name__) == ((5,), "other", "other")
     del compiled.k
     assert not hasattr(scale, "k")
 
@@ -406,7 +408,7 @@ def test_a_method_under_another_decorator():
     model = Model()
     assert [model.run(mg.ones(())).item() for _ in range(3)] == [6] * 3
     model.k = 4
-    assert model.run(mg.ones(())).item() == 8
+    assert (model.run(mg.ones(())).item(), model.run.function(model, 1)) == (8, 4)
 
 
 def test_two_threads(device):

@@ -48,29 +48,42 @@ class Compiled:
         if type(function) is types.FunctionType:
             return types.MethodType(self, instance)
         # Another decorator has its own way to bind.
-        self._jit_method = self._jit_method or Compiled(functools.partial(_call_bound, function), *self._jit.options)
+        self._jit_method = self._jit_method or Compiled(_Method(function), *self._jit.options)
         return types.MethodType(self._jit_method, instance)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name in ("__wrapped__", "__deepcopy__"):  # a copy is to be compiled too
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
-    def _holder_of(self, name: str) -> Any:
-        """Attributes go to what it wraps, where the function's own code looks for them."""
-        takes_none = isinstance(self.__wrapped__, (types.MethodType, types.BuiltinFunctionType))
-        return super() if name in Compiled.__slots__ or name in vars(self) or takes_none else self.__wrapped__
-
     def __setattr__(self, name: str, value: Any) -> None:
-        self._holder_of(name).__setattr__(name, value)
+        self._change(setattr, object.__setattr__, name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._holder_of(name).__delattr__(name)
+        self._change(delattr, object.__delattr__, name)
+
+    def _change(self, theirs: Callable[..., None], own: Callable[..., None], name: str, *value: Any) -> None:
+        """Attributes go to what it wraps, where the function's own code looks for them."""
+        is_own = name in (*Compiled.__slots__, "__wrapped__")
+        is_own = is_own or isinstance(self.__wrapped__, (types.MethodType, types.BuiltinFunctionType))
+        if is_own or name in vars(self):
+            own(self, name, *value)
+        if not is_own:
+            theirs(self.__wrapped__, name, *value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without plans, because they hold this one's addresses."""
         return Compiled, (self.__wrapped__, *self._jit.options)
 
 
-def _call_bound(function: Any, instance: object, /, *args: Any, **kwargs: Any) -> Any:
-    return function.__get__(instance, type(instance))(*args, **kwargs)
+class _Method:
+    """A decorated method, as a function that takes its object first."""
+
+    def __init__(self, decorated: Any) -> None:
+        self.__wrapped__ = decorated
+
+    def __call__(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__.__get__(instance, type(instance))(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)

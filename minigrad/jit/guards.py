@@ -182,10 +182,11 @@ class Contents(Guard):
 
     def __init__(self, array: np.ndarray, path: Path) -> None:
         self.array, self.path, self.before = array, path, array.copy()
+        self.was_writeable = array.flags.writeable
 
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
         now, then = ((x.shape, x.dtype, x.tobytes()) for x in (self.array, self.before))
-        if now != then:
+        if now != then or self.array.flags.writeable != self.was_writeable:
             yield Change(self, None, self.path, self.before, self.array)
 
     def undo(self) -> None:

@@ -11,6 +11,7 @@ import functools
 import operator
 import sys
 import types
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
@@ -96,10 +97,14 @@ class Reach:
                 self._queue.popleft()
 
     def note_numpy(self, x: Any, path: Path) -> None:
-        """NumPy's arithmetic may warn or raise, as `np.seterr` says."""
+        """NumPy's arithmetic may warn or raise, as `np.seterr` and the filters for warnings say."""
         if not self._has_numpy and (x if type(x) is type else type(x)).__module__ == "numpy":
             self._has_numpy = True
-            self.guards.append(Field(np.geterr, _as_text, path))
+            self.guards += (
+                Field(np.geterr, _as_text, path),
+                Items(warnings.filters, path),
+                Field(warnings, _get("filters"), path),
+            )
 
     def name(self, name: str, source: Source) -> None:
         """The running code mentions this attribute."""
@@ -252,7 +257,9 @@ class Reach:
         path = Path(cls.__name__, path.source, "foreign" if trust_in(str(cls.__module__)) == "foreign" else "user")
         table = self._table(vars(cls), path, cls)
         if trust_in(str(cls.__module__)) in ("user", "foreign"):
-            self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__class__")]
+            self.guards += [
+                Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__qualname__", "__class__")
+            ]
         is_ours = trust_in(str(cls.__module__)) in ("engine", "surface")
         for name, member in table.before.items():  # Python calls these without naming them
             is_called = name.startswith("__") and name not in _INTERPRETERS
