@@ -52,7 +52,7 @@ def _border(x: Tensor, dim: int, width: int, mode: str, value: float | None, *, 
 
 @derived
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """int64, with a new last axis. Without `num_classes` the shape depends on the data, so that makes a pause."""
+    """int64, with a new last axis. Without `num_classes` the data decides the shape, so a compiled call pauses."""
     require_ids("one_hot", tensor=tensor.meta)
     (count,) = integers("one_hot", [num_classes])
     if count == -1 and tensor.numel():
@@ -129,7 +129,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 
 @derived
 def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None) -> Tensor:
-    """Each element `repeats` times in a row. A tensor of counts decides the shape, so that makes a pause."""
+    """Each element `repeats` times in a row. A tensor of counts decides the shape, so a compiled call pauses."""
     x, dim = (input.flatten(), 0) if dim is None else (input, wrap_dim("repeat_interleave", dim, input.ndim))
     size = x.size(dim)
     if isinstance(repeats, Tensor):

@@ -12,7 +12,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
@@ -24,6 +23,7 @@ from minigrad.jit.compiled_autograd import TapedPlan
 from minigrad.jit.opening import opened
 from minigrad.jit.pending import Block, Closed
 from minigrad.jit.plan import Plan
+from minigrad.jit.recent import remember
 from minigrad.jit.tapes import attrs_key
 from minigrad.jit.trace import Piece
 
@@ -31,14 +31,6 @@ MAX_PLANS = 16
 AT_ONCE = 8  # how many new sequences of ops get a plan without earning it
 OFTEN, VERY_OFTEN = 8, 128
 REMEMBERED = 1024  # kinds that are being counted
-
-
-def remember(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> None:
-    """Put it last in the table, and drop the first if there are too many."""
-    table.pop(key, None)
-    table[key] = value
-    if len(table) > limit:
-        del table[next(iter(table))]
 
 
 @dataclass(eq=False)

@@ -13,10 +13,11 @@ from minigrad.compiler.explain import Outline, Report
 from minigrad.core.modes import CompileError, Switch, modes, pause, user_line
 from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import plan
-from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry, remember
+from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry
 from minigrad.jit.ending import Leftovers
 from minigrad.jit.explaining import History, new_shapes, outline_of
 from minigrad.jit.proof import recipe_for
+from minigrad.jit.recent import remember
 from minigrad.jit.replay import Replay, words_for
 from minigrad.jit.run import Run
 from minigrad.jit.signature import Signature
@@ -91,7 +92,7 @@ class Calls:
     def _admits(self, call: Signature) -> bool | None:
         """None if the call is not even worth tracing. Otherwise, whether its shapes have just earned a plan."""
         kind, sizes = call.without_sizes(), call.sizes()
-        has_earned = kind in self._admitted and (kind, sizes) not in self._admitted
+        has_earned = self._has_new_sizes(kind, sizes)
         if has_earned and not self.cache.earns((kind, sizes)):
             self.history.note("ran op by op", new_shapes(call))
             return None
@@ -102,6 +103,10 @@ class Calls:
         for key in (kind, (kind, sizes)):
             remember(self._admitted, key, None, REMEMBERED)
         return has_earned
+
+    def _has_new_sizes(self, kind: Hashable, sizes: Hashable) -> bool:
+        """Have calls of this kind been traced, but only with other sizes?"""
+        return kind in self._admitted and (kind, sizes) not in self._admitted
 
     def _rerun(self, call: Signature, args: Any, kwargs: Any, has_earned: bool) -> tuple[Any, Replay | None]:
         """The result, and the replay that the call has led to.
@@ -183,7 +188,7 @@ class Calls:
         kind, sizes = call.without_sizes(), call.sizes()
         if self._replay_for(call):
             return "replay", []
-        if kind in self._admitted and (kind, sizes) not in self._admitted and not self.cache.would_earn((kind, sizes)):
+        if self._has_new_sizes(kind, sizes) and not self.cache.would_earn((kind, sizes)):
             return "eager", [new_shapes(call)]
         if self._unplanned > 1:
             return "eager", [self.history.causes["ran op by op"]]

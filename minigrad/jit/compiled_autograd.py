@@ -26,6 +26,7 @@ from minigrad.jit import plan
 from minigrad.jit.backward import Backward
 from minigrad.jit.pending import between_ops
 from minigrad.jit.plan import Plan
+from minigrad.jit.recent import remember
 from minigrad.jit.tapes import Tape
 
 MAX_BACKWARD_PLANS = 16
@@ -70,15 +71,13 @@ class TapedPlan(Plan):
         given = tuple(sorted(sums))
         key, cells = (given, needs, threading.get_ident()), [*map(Cell, saved)]
         with plan.lock:
-            if (found := self._plans.pop(key, None)) is None:
+            if (found := self._plans.get(key)) is None:
                 for cell, home in zip(cells, self._saved_homes, strict=True):
                     cell.home = home
                 capture, reached = self.backward.capture(given, needs)
                 found = Plan(capture, cells, saved), reached
                 self._built("a backward pass" + " in which other tensors get a gradient" * bool(self._plans))
-            self._plans[key] = found
-            if len(self._plans) > MAX_BACKWARD_PLANS:
-                del self._plans[next(iter(self._plans))]
+            remember(self._plans, key, found, MAX_BACKWARD_PLANS)
             values = found[0].run(cells, [sums[result]._now()._cell.value for result in given])
         gradients: list[Any] = [None] * len(needs)
         for i, value in zip(found[1], values, strict=True):

@@ -83,8 +83,8 @@ class DryRun(Trace):
         """The backward that a `WalkedNode` would trace. If it pauses or fails, it is left out."""
         self._keep_for_undo()
         self.begin(self.pending)
-        metas, captures = [edge.node.output_metas[edge.output] for edge in tape.roots], len(self.outline.captures)
-        seeds = [Tensor._of(Value(None, meta), None) for meta in metas]
+        captures = len(self.outline.captures)
+        seeds = [Tensor._of(Value(None, meta), None) for meta in tape.root_metas]
         ends = tape.cut_off()
         with contextlib.suppress(Exception), self.watch or contextlib.nullcontext():
             found = autograd.walk([*zip(tape.roots, seeds, strict=True)], None, True, False)
@@ -92,7 +92,7 @@ class DryRun(Trace):
             if len(self.outline.captures) == captures and found:
                 self.outline.backward = capture_of(piece := self.cut(), piece.nodes, _same)
                 self.outline.saved = [var for var in forward.results if var in piece.cells]
-        tape.redirect(dict(zip(ends, tape.sources, strict=True)))
+        tape.rejoin(ends)
         del self.outline.captures[captures:], self.outline.pauses[captures - 1 :], self.pauses[captures - 1 :]
 
     def data_of(self, value: Value, wanted_for: str) -> Any:

@@ -63,7 +63,7 @@ def differentiate(
     if (tape := piece.tape) is None:
         return None
     nodes, first = trace.pending.nodes, len(trace.pending.nodes)
-    seeds = [trace.pending.new_var(edge.node.output_metas[edge.output]) for edge in tape.roots]
+    seeds = [trace.pending.new_var(meta) for meta in tape.root_metas]
     flow, saved = Flow(observer, [*range(len(seeds))]), [(x.saved_inputs, x.saved_outputs) for x in tape.nodes]
     tape.replace_saved(Var, lambda var: Value(new(var), var.meta))
     ends = tape.cut_off()
@@ -72,7 +72,7 @@ def differentiate(
             start = [(edge, Tensor._of(Value(x, x.meta), None)) for edge, x in zip(tape.roots, seeds, strict=True)]
             autograd.walk(start, set(ends), retain_graph=True, create_graph=False)
     finally:
-        tape.redirect(dict(zip(ends, tape.sources, strict=True)))
+        tape.rejoin(ends)
         for node, (inputs, outputs) in zip(tape.nodes, saved, strict=True):
             node.saved_inputs, node.saved_outputs = inputs, outputs
     launches = trace.eager_launches

@@ -136,7 +136,7 @@ class Run(Trace):
 
         sources, downstream = self._sources(left), tape.downstream()
         node = WalkedNode(downstream=downstream, roots=tape.roots, ends=tape.cut_off(), traced=traced)
-        node.stand_for(label("compiled", True), sources, tuple(x.node.output_metas[x.output] for x in tape.roots))
+        node.stand_for(label("compiled", True), sources, tape.root_metas)
         return node
 
     # Computing a piece

@@ -40,6 +40,10 @@ class Tape:
         self.sources, self.nodes = [*sources], sorted(nodes, key=operator.attrgetter("time"))
 
     @property
+    def root_metas(self) -> tuple[Meta, ...]:
+        return tuple(edge.node.output_metas[edge.output] for edge in self.roots)
+
+    @property
     def is_plain(self) -> bool:
         """Would its backward run nothing but the rules of built-in ops?"""
         return all(
@@ -81,10 +85,14 @@ class Tape:
     def cut_off(self) -> list[Edge]:
         """Let it end at new leaves in place of its sources, so that a walk goes no further. They are returned."""
         leaves = {edge: Edge(Node(time=edge.node.time), edge.output) for edge in self.sources}
-        self.redirect(leaves)
+        self._redirect(leaves)
         return [*leaves.values()]
 
-    def redirect(self, edges: dict[Edge, Edge]) -> None:
+    def rejoin(self, leaves: list[Edge]) -> None:
+        """Undo the `cut_off` that returned these leaves."""
+        self._redirect(dict(zip(leaves, self.sources, strict=True)))
+
+    def _redirect(self, edges: dict[Edge, Edge]) -> None:
         for node in self.nodes:
             node.edges = tuple([edge and edges.get(edge, edge) for edge in node.edges])
 

@@ -27,6 +27,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
+from minigrad.jit.recent import remember
 from minigrad.jit.tapes import Tape
 from minigrad.jit.watch import Watch
 
@@ -267,11 +268,10 @@ class Trace:
             found = autograd.walk(seeds, None, True, False)
             body = Graph([*read], pending.nodes[first:], [self.var(x._now()._cell.value) for x in found.values()])
             places = {edge: i for i, edge in enumerate(part.sources)}
-            known = self.blocks[key] = body, [places[edge] for edge in found]
+            known = body, [places[edge] for edge in found]
+            remember(self.blocks, key, known, MAX_BLOCKS)
             del pending.nodes[first:], found
             pending.count = count
-            if len(self.blocks) > MAX_BLOCKS:
-                del self.blocks[next(iter(self.blocks))]
         body, reached = known
         outputs = tuple([pending.new_var(var.meta) for var in body.outputs])
         if outputs:

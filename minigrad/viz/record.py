@@ -199,7 +199,7 @@ class Recorder(NamingTrace):
             autograd.walk(seeds, ends | {*own.values()}, retain_graph=True, create_graph=False)
         except Exception as error:  # a rule may be the user's, and the rest is still worth drawing
             notes.append(f"The backward pass stops early: {error}")
-        part.redirect({new: old for old, new in own.items()})
+        part.rejoin([*own.values()])
         self.not_launched(first)
 
     def _forget_passes(self) -> None:
