@@ -102,3 +102,9 @@ def oddly_named():
     inputs = [mg.ones(2, requires_grad=True) for _ in ODD_NAMES]
     y = model(mg.stack(inputs))
     return mg.viz.graph(y, names={"</script><b>": y} | dict(zip(ODD_NAMES, inputs, strict=True)))
+
+
+def schedule_of(report):
+    """Of a call that does not pause."""
+    ((_, schedule, _),) = report._parts
+    return schedule

@@ -6,6 +6,7 @@ import minigrad as mg
 
 PRELUDE = """
 import argparse, collections, contextlib, dataclasses, enum, functools, io, itertools, math, random, threading, types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import minigrad as mg
@@ -17,6 +18,8 @@ arguments = lambda: (x,)
 def training():
     model = nn.Linear(3, 2)
     return model, mg.optim.SGD(model.parameters(), lr=0.125, momentum=0.5)
+def user_op(forward, infer=lambda x: x):
+    return mg.register_op("mine", forward=forward, infer_meta=infer, backward=lambda ctx, g: g, replace=True)
 class Scaled(nn.Module):
     def __init__(self, **attributes):
         super().__init__()

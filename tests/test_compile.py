@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import math
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -409,6 +411,86 @@ def test_a_method_under_another_decorator():
     assert [model.run(mg.ones(())).item() for _ in range(3)] == [6] * 3
     model.k = 4
     assert (model.run(mg.ones(())).item(), model.run.function(model, 1)) == (8, 4)
+
+
+def test_a_class_method():
+    class OfClass:
+        def __init__(self, function):
+            self.function = function
+
+        def __call__(self, *args):
+            return self.function(*args)
+
+        def __get__(self, instance, owner):
+            return functools.partial(self, owner)
+
+    class Model:
+        k, run = 3, mg.compile(OfClass(lambda cls, x: x * cls.k))
+
+    class Other(Model):
+        k = 5
+
+    assert [each.run(mg.ones(())).item() for each in (Model, Other, Other()) * 3] == [3, 5, 5] * 3
+
+
+@pytest.mark.parametrize("waits_with", ["future", "lock"])
+def test_a_call_may_wait_for_another_threads_call(device, waits_with):
+    total, done = mg.zeros((), device=device), threading.Lock()
+
+    def inner(x):
+        try:
+            return step(x, False)
+        finally:
+            done.release()
+
+    @mg.compile
+    def step(x, outer):
+        total.add_(x)
+        if outer:
+            done.acquire()
+            future = pool.submit(inner, x * 2)
+            assert waits_with == "future" or done.acquire(timeout=60)
+            x = future.result(60)
+            done.locked() and done.release()
+        return total + x
+
+    with ThreadPoolExecutor(1) as pool:
+        assert [step(mg.ones((), device=device), True).item() for _ in range(3)] == [8, 14, 20]
+
+
+def test_threads_take_turns_although_the_python_runs():
+    total, calls = mg.zeros(()), []
+
+    @mg.compile
+    def step():
+        before = total + 1
+        calls.append(time.sleep(0))  # which lets another thread run
+        total.copy_(before)
+
+    with ThreadPoolExecutor(4) as pool:
+        [future.result() for future in [pool.submit(step) for _ in range(200)]]
+    assert total.item() == len(calls) == 200
+
+
+def test_explain_names_the_op_that_must_run_at_once(registries):
+    scale = [2]
+    op = mg.register_op("scaled", forward=lambda xp, x: x * scale[0], infer_meta=lambda x: x)
+    step = mg.compile(lambda x: op(x.exp() + 1).sin() * 2, fullgraph=True)
+    report = step.explain(mg.ones(3))
+    assert (report.mode, report.launches) == ("pause", 3) and "its op scaled uses `scale`" in report.why[0]
+    assert_close(step(mg.ones(3)), np.full(3, np.sin(2 * np.e + 2) * 2, np.float32))
+
+
+def test_explain_names_the_index_that_could_be_caught():
+    def lookup(table, ids):
+        try:
+            return nn.functional.embedding(ids, table * 2).exp()
+        except IndexError:
+            return None
+
+    report = mg.compile(lookup).explain(mg.ones(3, 2), mg.tensor([1]))
+    assert (report.mode, report.launches) == ("pause", 4)
+    assert report.why[0].endswith("it could catch an error of embedding, which must run at once (2 times)")
 
 
 def test_two_threads(device):

@@ -52,6 +52,34 @@ REPLAYED = {
         g.__defaults__ = ([4],)
         ---
         g.__kwdefaults__['b'] = 9""",
+    "vars of a compiled function": """
+        g = wrap(lambda x: x * g.w)
+        g.w = 1
+        f = functools.wraps(g)(lambda x: g(x) + f.w)
+        ---
+        vars(g)['w'] = 5
+        ---
+        g.__dict__ = {'w': 7}""",
+    "a tensor gets its first attributes": "t = mg.ones(3)\nf = lambda x: x * t * getattr(t, 'w', 1)\n---\nt.__dict__ = {'w': 5}",
+    "the standard library patched under a layer": """
+        import minigrad.nn.init
+        undo.append(lambda sqrt=math.sqrt: setattr(math, 'sqrt', sqrt))
+        w = mg.zeros(2, 3)
+        f = lambda x: nn.init.xavier_uniform_(w) @ x
+        ---
+        math.sqrt = abs""",
+    "an op that uses only its arguments": """
+        def helper(xp, a): return xp.maximum(a, math.pi) + np.float32(len(a))
+        op = user_op(lambda xp, a: helper(xp, a))
+        f = lambda x: op(x * 2) + op(x * 2)""",
+    "a bad index cannot be caught": """
+        table, ids = mg.randn(4, 3), mg.tensor([1, 2])
+        def f(x):
+            try:
+                with mg.no_grad():
+                    return F.embedding(ids, table) * x
+            finally:
+                x * 2""",
     "attribute of a function": "def g(x): return x * g.w\ng.w = 1\nf = lambda x: g(x)\n---\ng.w = 5",
     "attributes of wrapped functions": """
         g, h = wrap(lambda x: x * g.w), mg.no_grad()(lambda x: x + h.w)
@@ -360,6 +388,74 @@ RERUN = {
             i += 1
         ---
         ---""",
+    "a bad index is caught": """
+        table, ids, total = mg.randn(4, 3), mg.tensor([1, 2]), mg.zeros(3)
+        def lookup(): return F.embedding(ids + 1, table).sum(0)
+        def f(x):
+            total.add_(x)
+            try:
+                with mg.no_grad():
+                    row = lookup()
+                    row.cpu() if row.is_cuda else None
+                total.add_(row)
+            except (KeyError, IndexError):
+                seen.append('bad')
+            return total * 1
+        ---
+        ids += 5
+        ---
+        ids -= 5""",
+    "a bad index is suppressed, and its result unused": """
+        ids = mg.tensor([1, 2])
+        def f(x):
+            with contextlib.suppress(IndexError):
+                x[ids]
+                return x + 1
+            return x - 1
+        ---
+        ids += 5""",
+    "an op's error is caught": """
+        def checked(xp, a):
+            if a[0] > 1: raise ValueError
+            return a + 1
+        op = user_op(checked)
+        def f(x):
+            try: return op(x) * 2
+            except: return x
+        ---
+        x += 1""",
+    "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
+    "an op that is given a generator": """
+        op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)
+        f = lambda x: op(x, rng=rng) - op(x, rng=rng)""",
+    "an op that counts": "op = user_op(lambda xp, a: seen.append(0) or a + 1)\nf = lambda x: (op(x), seen.append(1), op(x))[0]",
+    "an op that reads what the call changes": """
+        k, w = 1, mg.ones(3, requires_grad=True)
+        op = user_op(lambda xp, a: a * k)
+        def f(x):
+            global k
+            k = 3
+            y = op(w.mul(x).exp())
+            k = 1
+            return y + op(x)
+        after = lambda y: y.sum().backward() or seen.append(w.grad.clone())""",
+    "a warning of the library's": """
+        catcher = warnings.catch_warnings(record=True)
+        caught = catcher.__enter__()
+        undo.append(catcher.__exit__), warnings.filterwarnings('always', 'softmax')
+        f = lambda x: F.softmax(x)
+        after = lambda y: seen.append(sum('no dim' in str(each.message) for each in caught))""",
+    "a class that has no hash": """
+        class Odd(type): __eq__ = lambda a, b: a is b
+        class Config(metaclass=Odd): w = 2
+        config = types.SimpleNamespace(w=1)
+        f = lambda x, given=config: (x * config.w * given.w, type(config)())
+        ---
+        config = Config()
+        ---
+        Config.w = 3
+        ---
+        arguments = lambda: (x, config)""",
     "a counter of its own": "n = 0\ndef f(x):\n    global n\n    n += 1\n    return x * (n % 4 == 0)\n---",
     "a schedule that starts flat": """
         i, f = 0, lambda x: x * max(1, i - 5)

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import random_graphs
+from helpers import schedule_of
 from op_records import RECORDS
 from test_custom_kernels import source
 from test_explain import awkwardly_named
@@ -38,7 +39,7 @@ def text_of(source):
 
 def assert_compiles(reports, architecture="sm_90"):
     """Compiles the entry points just as a GPU would be given them, batched ones included."""
-    launches = [launch for report in reports for launch in report.on("cuda")._schedule.launches]
+    launches = [launch for report in reports for launch in schedule_of(report.on("cuda")).launches]
     entries = dict.fromkeys(Entry.of(launch) for launch in launches if isinstance(launch, Batch))
     text = "\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries))
     assert f"kernel{len(entries) - 1}".encode() in nvrtc.compile_kernels(text, architecture).read_bytes()

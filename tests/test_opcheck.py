@@ -237,7 +237,7 @@ def test_bugs_that_need_a_large_input_or_threads_are_found_from_a_small_one():
     assert failure(mg.exp, (mg.zeros(6),)).check == "kernel"
 
 
-def test_what_is_wrong_only_in_a_compiled_gradient_or_a_replay():
+def test_what_is_wrong_only_in_a_compiled_gradient_or_a_replay(monkeypatch):
     twice = mg.register_op(
         "twice", infer_meta=lambda x: x, forward=lambda x: 2 * x, kind="elementwise", expression="{0}"
     )
@@ -251,6 +251,7 @@ def test_what_is_wrong_only_in_a_compiled_gradient_or_a_replay():
         return 2 * x + (seen[id(x.base)] > 2)
 
     kept = {}
+    monkeypatch.setattr("minigrad.jit.trace.why_at_once", lambda *call: "")  # as for C, whose state cannot be seen
     mg.register_kernel(op := mg.register_op("other", infer_meta=lambda x: x, forward=lambda x: 2 * x), "cpu", wears_out)
     assert "at the second compiled call" in str(failure(lambda x: op(x + 1), (mg.randn(3),)))
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import NOT_ON_XPU, array, assert_close, reference_step
+from helpers import NOT_ON_XPU, array, assert_close, reference_step, schedule_of
 
 import minigrad as mg
 from minigrad.compiler.backend import Batch
@@ -11,7 +11,7 @@ from minigrad.nn import functional as F
 
 
 def kernels_of(report):
-    return [kernel for launch in report._schedule.launches if isinstance(launch, Batch) for kernel in launch.kernels]
+    return [kernel for launch in schedule_of(report).launches if isinstance(launch, Batch) for kernel in launch.kernels]
 
 
 @NOT_ON_XPU
@@ -125,7 +125,7 @@ def test_half_copies_follow_every_write(device):
 def test_the_optimizer_writes_the_half_copies():
     step, model, ids, targets = reference_step("meta", half=True)
     report = mg.compile(step).explain(ids, targets).on("cuda")
-    assert len(report._schedule.copies) == sum(p.ndim == 2 for p in model.parameters())
+    assert len(schedule_of(report).copies) == sum(p.ndim == 2 for p in model.parameters())
     writers = [x for x in report.kernels if any(b.replaces and b.meta.dtype is mg.bfloat16 for b in x._launch.writes)]
     assert writers and all("AdamW" in x.ops for x in writers)
 
@@ -219,7 +219,7 @@ def test_large_products_of_odd_sizes(device):
 
 def test_odd_products_are_cut_into_an_aligned_part_and_a_sliver():
     step, _, ids, targets = reference_step("meta", "baby", vocabulary=1003, half=True, layers=1)
-    launches = mg.compile(step).explain(ids, targets).on("cuda")._schedule.launches
+    launches = schedule_of(mg.compile(step).explain(ids, targets).on("cuda")).launches
     cut = [
         matmul.pieces(*x.results, *x.inputs)
         for x in launches

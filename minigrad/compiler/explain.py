@@ -135,10 +135,6 @@ class Report:
         self.bytes_moved = sum(kernel.bytes_moved for kernel in self.kernels)
         self.flops = sum(kernel.flops for kernel in self.kernels)
 
-    @property
-    def _schedule(self) -> Schedule:
-        return self._parts[0][1]
-
     @functools.cached_property
     def arena_bytes(self) -> int:
         total = 0

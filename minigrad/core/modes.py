@@ -118,6 +118,13 @@ def pause(why: str) -> None:
         modes.trace.pause(why)
 
 
+def warn(message: str, stacklevel: int) -> None:
+    """`warnings.warn`, for what a compiled function may call: a replay would not give the warning again."""
+    if modes.trace is not None:
+        modes.trace.must_rerun(f"it gives a warning ({message})")
+    warnings.warn(message, stacklevel=stacklevel + 1)
+
+
 class Switch:
     """Sets some modes for a `with` block or a decorated function, then puts them back."""
 
@@ -241,7 +248,7 @@ class autocast(Switch):
         self._device, self._enabled = known_device(device_type).type, enabled
         self._dtype = dtype or get_autocast_dtype(self._device)
         if enabled and self._dtype is dtypes.float32:
-            warnings.warn("autocast: float32 is no half type, so autocast is off in this block", stacklevel=2)
+            warn("autocast: float32 is no half type, so autocast is off in this block", stacklevel=2)
             self._enabled = False
         elif enabled and self._dtype not in dtypes.HALVES:
             raise TypeError(f"autocast: dtype must be float16 or bfloat16, got {dtype!r}")

@@ -1,4 +1,4 @@
-"""What each line of a function can look up, read from its bytecode."""
+"""What each line of a function can look up or catch, read from its bytecode."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 from itertools import takewhile
 from types import CodeType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _KINDS: dict[str, Literal["global", "attribute"]] = {
@@ -17,6 +17,8 @@ _KINDS: dict[str, Literal["global", "attribute"]] = {
 }
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _COMPUTES = ("LOAD_ATTR", "LOAD_METHOD", "PRECALL", "CALL", "CALL_KW", "KW_NAMES", "BINARY_OP", "BINARY_SUBSCR")
+#: The first of these in a handler tells an `except` from a `with` and a `finally`.
+_DECIDES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "WITH_EXCEPT_START", "RERAISE")
 _HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
 
 
@@ -51,6 +53,21 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
         elif each.opname == "LOAD_BUILD_CLASS":
             uses.append(Use("unknown", "class"))
     return dict(found)
+
+
+@functools.lru_cache(4096)
+def may_catch(code: CodeType, offset: int) -> bool:
+    """Is this instruction inside a `try` that has an `except`, or in a `with` such as `suppress(IndexError)`?"""
+    bytecode: Any = dis.Bytecode(code)
+    while entry := next((x for x in bytecode.exception_entries if x.start <= offset < x.end), None):
+        offset = entry.target  # the handler, which lies inside the next `try` further out
+        first, *rest = (each.opname for each in bytecode if each.offset >= offset)
+        decides = next((x for x in rest if x.startswith(_DECIDES)), "")
+        if first == "PUSH_EXC_INFO" and (rest[0] == "POP_TOP" or decides.startswith("CHECK_E")):
+            return True
+        if decides == "WITH_EXCEPT_START" and any(x.__name__ in code.co_names for x in IndexError.__mro__[:-1]):
+            return True
+    return False
 
 
 def _operator(instructions: list[dis.Instruction], at: int) -> int:

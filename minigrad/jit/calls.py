@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minigrad.compiler.explain import Outline, Report
-from minigrad.core.modes import CompileError, Switch, modes, pause, user_line
+from minigrad.core.modes import Switch, modes, pause, user_line
 from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import plan
 from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry
@@ -22,19 +19,16 @@ from minigrad.jit.replay import Replay, words_for
 from minigrad.jit.run import Run
 from minigrad.jit.signature import Signature
 from minigrad.jit.trace import Piece
+from minigrad.jit.turns import Turns
 from minigrad.jit.watch import Watch
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each
 LONGEST_UNWATCHED = 64  # calls in a row
 
-# The calls of one function take turns. A forked child starts with free locks.
-_locks: weakref.WeakKeyDictionary[Calls, Any] = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_locks.clear)
-
 
 class Calls:
     def __init__(self, function: Callable[..., Any], check: bool, fullgraph: bool, dynamic: bool | None) -> None:
-        self._function, self.options = function, (check, fullgraph, dynamic)
+        self.function, self.options = function, (check, fullgraph, dynamic)
         self._check, self._fullgraph = check, fullgraph
         self.cache = Cache(every_shape=dynamic is False)
         self._replays: dict[Hashable, list[Replay]] = {}
@@ -43,25 +37,36 @@ class Calls:
         self._unwatched = 0  # how many more are not
         self._unplanned = 0  # how many calls in a row have run mostly op by op
         self._obstacle = ""  # to the last replay that was tried
-        self.history = History()
+        self.history, self._turns = History(), Turns()
 
     def call(self, args: Any, kwargs: Any) -> Any:
         if modes.region is not None:
             return self._call_in_checkpoint(modes.region, args, kwargs)
         if modes.trace is not None or modes.observer is not None:  # an outer trace or an observer must see each op
-            return self._function(*args, **kwargs)
-        call = Signature(args, kwargs)
-        with self._lock():
-            self.cache.calls += 1
-            with plan.lock:
-                if found := self._replay_for(call):
-                    return self._replay(*found)
-            if (has_earned := self._admits(call)) is not None:
-                return self._rerun(call, args, kwargs, has_earned)[0]
-        return self._function(*args, **kwargs)
+            return self.function(*args, **kwargs)
+        if call := self._begin(args, kwargs):
+            try:
+                with plan.lock:
+                    if found := self._replay_for(call):
+                        return self._replay(*found)
+                if (has_earned := self._admits(call)) is not None:
+                    return self._rerun(call, args, kwargs, has_earned)[0]
+            finally:
+                self._turns.give_back()
+        return self.function(*args, **kwargs)
 
-    def _lock(self) -> Any:
-        return _locks.get(self) or _locks.setdefault(self, threading.RLock())
+    def _begin(self, args: Any, kwargs: Any) -> Signature | None:
+        """Take the turn, unless the call is to be left to the function as it is."""
+        try:
+            call = Signature(args, kwargs)
+        except (TypeError, RecursionError):  # a class that has no hash, or lists nested without end
+            self.history.note("ran op by op", "its arguments cannot be taken apart")
+            return None
+        if not self._turns.take():
+            self.history.note("ran op by op", "another thread's call was waiting, perhaps for this one")
+            return None
+        self.cache.calls += 1
+        return call
 
     # Replaying
 
@@ -117,7 +122,7 @@ class Calls:
         if self._unwatched and not has_earned:
             self._unwatched -= 1
         elif not self._check:
-            watch, self._in_vain = Watch.of_call(self._function, call.objects), self._in_vain + 1
+            watch, self._in_vain = Watch.of_call(self.function, call.objects), self._in_vain + 1
             self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
         if watch and any(map(vars, call.tensors)):
             watch.refuse("it is given a tensor that has attributes of its own", user_line())
@@ -130,7 +135,7 @@ class Calls:
                 self._keep(call, made[0])
                 run.keeps_tape = False
 
-        result = run.call(lambda: self._function(*args, **kwargs), ended)
+        result = run.call(lambda: self.function(*args, **kwargs), ended)
         history.refusal = watch.refusal if watch else history.refusal
         self._unplanned = self._unplanned + 1 if run.unplanned > run.planned else 0
         if run.unplanned > run.planned:
@@ -151,10 +156,9 @@ class Calls:
         So both are the same replay, which makes one node, or else both leave a node for each op.
         """
         memo = region.memo()
-        if "replay" not in memo and modes.trace is None and modes.observer is None:
-            call, memo["replay"] = Signature(args, kwargs), None
-            with self._lock():
-                self.cache.calls += 1
+        is_first, memo["replay"] = "replay" not in memo, memo.get("replay")
+        if is_first and modes.trace is None and modes.observer is None and (call := self._begin(args, kwargs)):
+            try:
                 with plan.lock:
                     memo["replay"], _ = self._replay_for(call) or (None, None)
                 if memo["replay"] is None and (has_earned := self._admits(call)) is not None:
@@ -164,9 +168,11 @@ class Calls:
                         if memo["replay"] is None or isinstance(node, CustomNode):
                             region.takes(node)
                     return result
-        if (replay := memo.setdefault("replay", None)) is None:
+            finally:
+                self._turns.give_back()
+        if (replay := memo["replay"]) is None:
             with Switch(region=_Inside(region, held=None)):
-                return self._function(*args, **kwargs)
+                return self.function(*args, **kwargs)
         pause("a compiled function whose checkpoint was made earlier")
         with plan.lock, Switch(trace=None):
             replay.find_cells()
@@ -175,11 +181,9 @@ class Calls:
     # Reports
 
     def explain(self, args: Any, kwargs: Any) -> Report:
-        outline = outline_of(self._function, args, kwargs, self.cache.varying)
-        if self._fullgraph and (pauses := [why for why in outline.why if why.endswith("data")]) and outline.pauses:
-            raise CompileError(f"{pauses[0]}, so the function would have to pause, which fullgraph=True forbids")
+        outline = outline_of(self.function, args, kwargs, self.cache.varying, self._fullgraph)
         outline.plans, outline.history = [*self.cache.reasons], self.history.lines()
-        with self._lock(), plan.lock:
+        with plan.lock:
             outline.mode, outline.why = self._verdict(Signature(args, kwargs), outline) or (outline.mode, outline.why)
         return Report(outline)
 

@@ -5,25 +5,34 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from minigrad.compiler.explain import Report
 from minigrad.jit.calls import Calls
 
 
-class Compiled:
+class _Named:
+    """Its instances have a `__dict__`, for the function's name and docstring."""
+
+
+class Compiled(_Named):
     """A compiled function. It has the attributes of what it wraps."""
 
-    __slots__ = ("__dict__", "__weakref__", "_jit", "_jit_method")
+    __slots__ = ("_jit", "_jit_method")
     __wrapped__: Callable[..., Any]
 
     def __init__(
         self, function: Callable[..., Any], check: bool = False, fullgraph: bool = False, dynamic: bool | None = None
     ) -> None:
-        vars(self).update((x, getattr(function, x)) for x in functools.WRAPPER_ASSIGNMENTS if hasattr(function, x))
-        vars(self)["__wrapped__"] = function
         self._jit = Calls(function, check, fullgraph, dynamic)
         self._jit_method: Compiled | None = None
+        _own(self).update((x, getattr(function, x)) for x in functools.WRAPPER_ASSIGNMENTS if hasattr(function, x))
+        _own(self)["__wrapped__"] = function
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        function = self._jit.function
+        return vars(function) if type(function).__dictoffset__ and not isinstance(function, type) else _own(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._jit.call(args, kwargs)
@@ -42,19 +51,21 @@ class Compiled:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """It is a method if what it wraps would be one."""
-        function = self.__wrapped__
-        if instance is None or type(function) is types.MethodType or not hasattr(type(function), "__get__"):
+        function = self._jit.function
+        if type(function) is types.MethodType or not hasattr(type(function), "__get__"):
             return self
         if type(function) is types.FunctionType:
-            return types.MethodType(self, instance)
-        # Another decorator has its own way to bind.
+            return self if instance is None else types.MethodType(self, instance)
+        # Another decorator has its own way to bind, perhaps to the class.
+        if instance is None and function.__get__(None, owner) is function:
+            return self
         self._jit_method = self._jit_method or Compiled(_Method(function), *self._jit.options)
-        return types.MethodType(self._jit_method, instance)
+        return types.MethodType(self._jit_method, _Unbound(owner) if instance is None else instance)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__wrapped__", "__deepcopy__"):  # a copy is to be compiled too
+        if name in ("_jit", "__deepcopy__"):  # a copy is to be compiled too
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        return getattr(self._jit.function, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._change(setattr, object.__setattr__, name, value)
@@ -65,15 +76,24 @@ class Compiled:
     def _change(self, theirs: Callable[..., None], own: Callable[..., None], name: str, *value: Any) -> None:
         """Attributes go to what it wraps, where the function's own code looks for them."""
         is_own = name in (*Compiled.__slots__, "__wrapped__")
-        is_own = is_own or isinstance(self.__wrapped__, (types.MethodType, types.BuiltinFunctionType))
-        if is_own or name in vars(self):
+        is_own = is_own or isinstance(self._jit.function, (types.MethodType, types.BuiltinFunctionType))
+        if is_own or name in _own(self):
             own(self, name, *value)
         if not is_own:
-            theirs(self.__wrapped__, name, *value)
+            theirs(self._jit.function, name, *value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts without plans, because they hold this one's addresses."""
-        return Compiled, (self.__wrapped__, *self._jit.options)
+        return Compiled, (self._jit.function, *self._jit.options)
+
+
+_own = vars(_Named)["__dict__"].__get__
+
+
+class _Unbound(NamedTuple):
+    """Stands for the object of a method that was taken from its class."""
+
+    owner: type | None
 
 
 class _Method:
@@ -83,7 +103,8 @@ class _Method:
         self.__wrapped__ = decorated
 
     def __call__(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__.__get__(instance, type(instance))(*args, **kwargs)
+        binding = (None, instance.owner) if type(instance) is _Unbound else (instance, type(instance))
+        return self.__wrapped__.__get__(*binding)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)

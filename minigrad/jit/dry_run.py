@@ -18,7 +18,7 @@ from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Cell, Value
-from minigrad.jit.ending import Leftovers, can_hide, leftovers, settle_views, why_not_fused
+from minigrad.jit.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.numbers import Site
 from minigrad.jit.opening import capture_of, differentiate
 from minigrad.jit.pending import Pending, between_ops
@@ -45,6 +45,7 @@ class DryRun(Trace):
         ends: bool = True,
     ) -> None:
         """Fill in `outline`, if it `ends` as a compiled call would. `ended` is shown the call before it is undone."""
+        self.outermost = DryRun.call.__code__ if ends else None
         with collector_paused(), Switch(trace=self, observer=self.observer, region=None, **_switches()):
             try:
                 with self.watch or contextlib.nullcontext():
@@ -59,14 +60,8 @@ class DryRun(Trace):
         """The function has returned."""
 
     def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
-        settle_views(self)
-        left = leftovers(self)
-        obstacle = why_not_fused(left, bool(self.pauses), self.has_run_hooks, result) if left.carriers else ""
-        if obstacle:
-            self.must_rerun(obstacle)
-        elif left.carriers:
-            left.tape.replace_saved(Value, self.var)
-        piece = self.cut(left.tape if left.carriers and not obstacle else None, housed=bool(obstacle))
+        left, tape, obstacle = wind_up(self, bool(self.pauses), result)
+        piece = self.cut(tape, housed=bool(obstacle))
         if ended is not None and not self.pauses:
             ended(result, piece, left)
         self.outline.captures.append(forward := capture_of(piece, piece.nodes, _same))
@@ -96,10 +91,10 @@ class DryRun(Trace):
         del self.outline.captures[captures:], self.outline.pauses[captures - 1 :], self.pauses[captures - 1 :]
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
-        self.must_rerun(f"{wanted_for} needs a tensor's data")
+        why = self.needs_data(wanted_for)
         if type(var := value.data) is not Var or var.owner is not self.pending:
             return self.pending.known.get(self.pending.var(value), value).data
-        self._pause(var, f"{wanted_for} needs a tensor's data")
+        self._pause(var, why)
         with between_ops(profiles=()):
             self.pending.compute([var])
         if var not in self.pending.known:
@@ -116,13 +111,16 @@ class DryRun(Trace):
 
     def _pause(self, var: Var, why: str) -> None:
         if var.number >= self._first_var:  # or else an earlier pause would have computed it
-            self.before_cut()
-            piece = self.cut(housed=True)
-            self.outline.captures.append(capture_of(piece, piece.nodes, _same))
-            self.outline.pauses.append(place(user_line()))
-            self.pauses.append(f"{place(user_line())}: {why}")
-            self._keep_for_undo()
-            self.begin(self.pending)
+            self.flush(why)
+
+    def flush(self, why: str, planned: bool = True) -> None:
+        self.before_cut()
+        piece = self.cut(housed=True)
+        self.outline.captures.append(capture_of(piece, piece.nodes, _same))
+        self.outline.pauses.append(place(user_line()))
+        self.pauses.append(f"{place(user_line())}: {why}")
+        self._keep_for_undo()
+        self.begin(self.pending)
 
     def before_cut(self) -> None:
         """A listener must let go of the tensors that the function no longer holds."""

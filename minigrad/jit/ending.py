@@ -7,12 +7,33 @@ from typing import Any, NamedTuple
 
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
 from minigrad.jit import pytree
 from minigrad.jit.tapes import Tape
 from minigrad.jit.trace import Trace
 
 
-def settle_views(trace: Trace) -> None:
+class Leftovers(NamedTuple):
+    """The tensors that are still on the call's own tape."""
+
+    carriers: list[Tensor]  # a gradient can flow back from these
+    tape: Tape  # behind the carriers
+    spent: list[Tensor]  # a `backward()` in the call has freed what theirs would need
+
+
+def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Tape | None, str]:
+    """What is left; its tape, if the backward is to be traced together with the forward; or else why it is not."""
+    _settle_views(trace)
+    if not (left := _leftovers(trace)).carriers:
+        return left, None, ""
+    if obstacle := _why_not_fused(left, has_paused, trace.has_run_hooks, result):
+        trace.must_rerun(obstacle)
+        return left, None, obstacle
+    left.tape.replace_saved(Value, trace.var)
+    return left, left.tape, ""
+
+
+def _settle_views(trace: Trace) -> None:
     """A view whose base nothing else can see becomes a tensor of its own. Of `logits[:, -1]`, one row is computed."""
     for x in [x for x in trace.survivors() if x._view is not None]:
         if aliasing.current(x)._view is not None and x._view and x._view.base._maker is trace.token:
@@ -37,15 +58,7 @@ def _try_dropping_base(x: Tensor) -> None:
     x._view = aliasing.View(kept, steps, shared, shared.value, edge)
 
 
-class Leftovers(NamedTuple):
-    """The tensors that are still on the call's own tape."""
-
-    carriers: list[Tensor]  # a gradient can flow back from these
-    tape: Tape  # behind the carriers
-    spent: list[Tensor]  # a `backward()` in the call has freed what theirs would need
-
-
-def leftovers(trace: Trace) -> Leftovers:
+def _leftovers(trace: Trace) -> Leftovers:
     carriers, spent = list[Tensor](), list[Tensor]()
     for x in (*trace.survivors(), *trace.touched):
         if x._edge is not None and trace.is_own(x._edge.node):
@@ -54,7 +67,7 @@ def leftovers(trace: Trace) -> Leftovers:
     return Leftovers(carriers, Tape([*dict.fromkeys(x._edge for x in carriers if x._edge)], trace.is_own), spent)
 
 
-def why_not_fused(left: Leftovers, has_paused: bool, has_run_hooks: bool, result: Any) -> str:
+def _why_not_fused(left: Leftovers, has_paused: bool, has_run_hooks: bool, result: Any) -> str:
     """Why the backward of a call cannot be traced together with its forward, if it cannot."""
     if has_paused:
         return "it pauses"

@@ -57,7 +57,9 @@ def new_shapes(call: Signature) -> str:
     return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"
 
 
-def outline_of(function: Callable[..., Any], args: Any, kwargs: Any, varying: frozenset[Site]) -> Outline:
+def outline_of(
+    function: Callable[..., Any], args: Any, kwargs: Any, varying: frozenset[Site], fullgraph: bool
+) -> Outline:
     """Its `mode` is that of a call that comes again and again, in the same state."""
     call, watches, traces = Signature(args, kwargs), list[Watch](), list[NamingTrace]()
     try:
@@ -66,6 +68,7 @@ def outline_of(function: Callable[..., Any], args: Any, kwargs: Any, varying: fr
             for given in (*call.containers, *call.tensors):
                 watch.also_undo(given)
             traces.append(trace := NamingTrace(varying, watch))
+            trace.fullgraph = fullgraph
             can_undo = _dry_run(trace, call, function, args, kwargs)
             if not (can_undo and watch.refusal and {*map(is_first_use, watch.changes())} == {True}):
                 break

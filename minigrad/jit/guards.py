@@ -44,7 +44,7 @@ class Change(NamedTuple):
 
 
 def _shown(x: Any) -> str:
-    is_short = type(x) in PLAIN and not (type(x) is int and x.bit_length() > 128)
+    is_short = type(type(x)) is type and type(x) in PLAIN and not (type(x) is int and x.bit_length() > 128)
     return "nothing" if x is MISSING else f"{x!r:.40}" if is_short or isinstance(x, np.number) else ""
 
 

@@ -71,17 +71,15 @@ class Recipe:
 
 def recipe_for(trace: Trace, call: Signature, arguments: tuple[Any, Any], *end: Any) -> Recipe | None:
     """`end` is the call's result, piece and leftovers. Without a recipe, the watch has the reason."""
-    assert trace.watch is not None
-    try:
-        with Switch(trace=None):
-            return (
-                None
-                if trace.watch.refusal
-                else _Prover(trace, trace.watch, call, *end).recipe(Signature(*arguments, describes=False))
-            )
-    except NoReplay as refusal:
-        trace.watch.refuse(str(refusal), user_line())
-        return None
+    watch = trace.watch
+    assert watch is not None
+    if not watch.refusal:
+        with watch.refusing_errors(user_line()), Switch(trace=None):
+            try:
+                return _Prover(trace, watch, call, *end).recipe(Signature(*arguments, describes=False))
+            except NoReplay as refusal:
+                watch.refuse(str(refusal), user_line())
+    return None
 
 
 def is_first_use(change: Change) -> bool:

@@ -7,12 +7,14 @@ running code has named it, on whichever object. So a guard is in place before th
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import operator
 import sys
 import types
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -79,6 +81,14 @@ class Reach:
         """The call cannot be replayed. The first reason is kept."""
         self.refusal = self.refusal or f"{place(source)}: {printable(why)}"
 
+    @contextlib.contextmanager
+    def refusing_errors(self, source: Source) -> Iterator[None]:
+        """An object that is too odd to be looked at is no error of the function's."""
+        try:
+            yield
+        except Exception as error:
+            self.refuse(f"it uses something that cannot be watched ({error})", source)
+
     @property
     def is_active(self) -> bool:
         return self.thorough or not self.refusal
@@ -93,7 +103,8 @@ class Reach:
         if len(self._queue) == 1:  # or else a call further up is at work
             while self._queue:
                 if self.is_active:
-                    self._visit(*self._queue[0])
+                    with self.refusing_errors(self._queue[0][1].source):
+                        self._visit(*self._queue[0])
                 self._queue.popleft()
 
     def note_numpy(self, x: Any, path: Path) -> None:
@@ -288,7 +299,9 @@ class Reach:
             self._slots(x, path)
         elif allowed.is_written_in_python(kind):
             self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
-            if not _is_compiled(x):  # whose plans and counts are nothing that a call computes with
+            if _is_compiled(x):  # whose plans and counts are nothing that a call computes with
+                self.reach(x._jit.function, path)
+            else:
                 self._slots(x, path)
         if kind.__dictoffset__:
             self._attributes_of(x, path)
@@ -305,7 +318,7 @@ class Reach:
             )
         if isinstance(kind.__getattribute__, types.FunctionType):
             self.guards.append(Field(x, _raw_attributes, path))
-        elif not issubclass(kind, types.ModuleType) and (attributes or not issubclass(kind, Tensor)):
+        elif not issubclass(kind, types.ModuleType):
             self.guards.append(Field(x, vars, path))
         if not issubclass(kind, types.ModuleType):  # C code looks for some of these
             for name in [name for name in table.before if str(name).startswith("__") and name not in _INTERPRETERS]:

@@ -16,7 +16,7 @@ from minigrad.core.value import Placeholder, Value
 from minigrad.jit import plan
 from minigrad.jit.cache import Cache, Entry
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
-from minigrad.jit.ending import Leftovers, can_hide, leftovers, settle_views, why_not_fused
+from minigrad.jit.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.trace import Piece, Trace
 from minigrad.jit.watch import Watch
@@ -26,6 +26,7 @@ class Run(Trace):
     def __init__(self, cache: Cache, watch: Watch | None, fullgraph: bool, has_earned: bool) -> None:
         super().__init__(cache.varying, watch)
         self.cache, self.blocks, self.fullgraph, self.has_earned = cache, cache.blocks, fullgraph, has_earned
+        self.outermost = Run.call.__code__
         self.paused = self._last_pause = ""  # where it first did, and why; where it last did
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
         self.why_unplanned = ""
@@ -51,20 +52,15 @@ class Run(Trace):
     # Pauses
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
-        if self.fullgraph:
-            raise CompileError(
-                f"{user_line()}: {wanted_for} needs a tensor's data, so the function would have to pause, which "
-                "fullgraph=True forbids. Return the tensor and look at it outside, or select with mg.where."
-            )
-        self.must_rerun(f"{wanted_for} needs a tensor's data")
+        why = self.needs_data(wanted_for)
         if isinstance(value.data, Placeholder):
-            self._pause(f"{wanted_for} needs a tensor's data")
+            self.flush(why)
         return value.data
 
     def text_of(self, x: Tensor) -> str:
         self.must_rerun("it prints a tensor")
         if isinstance(x._cell.value.data, Placeholder):
-            self._pause("it prints a tensor")
+            self.flush("it prints a tensor")
         with Switch(trace=None):
             return Tensor.__repr__(x)
 
@@ -72,30 +68,23 @@ class Run(Trace):
         if self.fullgraph:
             raise CompileError(f"{user_line()}: {why} makes the function pause, which fullgraph=True forbids")
         self.must_rerun(f"it calls {why}")
-        self._pause(f"it calls {why}")
+        self.flush(f"it calls {why}")
 
     def stop(self, why: str) -> None:
         self.pause(why)
         modes.trace = None
 
-    def _pause(self, why: str) -> None:
+    def flush(self, why: str, planned: bool = True) -> None:
         self.paused = self.paused or f"{place(user_line())}: {why}"
         self._collector.close()  # the call may go on for long
         piece = self.cut(housed=True)
-        self._compute(piece, self._entry_for(piece))
+        self._compute(piece, self._entry_for(piece) if planned else None)
         self._last_pause = place(user_line())
 
     # The end
 
     def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
-        settle_views(self)
-        left = leftovers(self)
-        obstacle = why_not_fused(left, bool(self.paused), self.has_run_hooks, result) if left.carriers else ""
-        tape = left.tape if left.carriers and not obstacle else None
-        if obstacle:
-            self.must_rerun(obstacle)
-        if tape is not None:
-            tape.replace_saved(Value, self.var)
+        left, tape, obstacle = wind_up(self, bool(self.paused), result)
         entry = None
         try:
             entry = self._entry_for(piece := self.cut(tape, housed=bool(obstacle)))

@@ -12,6 +12,7 @@ import functools
 import weakref
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +21,12 @@ from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing, autograd, dispatch, tape
 from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Dispatched, Switch, modes, user_line
+from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
 from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.jit.at_once import why_at_once
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
 from minigrad.jit.recent import remember
@@ -72,6 +74,8 @@ class Piece:
 class Trace:
     #: Are calls opened into primitives at once? Mostly a plan is found without that, which is quicker.
     opens = False
+    fullgraph = False
+    outermost: CodeType | None = None  # the code that calls the user's function, wherever an op may have to run at once
 
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
         self.varying, self.watch, self.lifter = varying, watch, Lifter()
@@ -165,16 +169,27 @@ class Trace:
 
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """Note a call. `inputs` are Values, numbers and Nones."""
+        if self.outermost and (why := why_at_once(call, inputs, self.outermost)):
+            self.must_rerun(why)
+            self.flush(why)
+            values = self._record(call, inputs)
+            self.flush(why, planned=False)
+            return values
+        return self._record(call, inputs)
+
+    def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         op, attrs = call.op, call.attrs
         if not op.built_in:  # the user may change a list later
             call = call._replace(attrs={name: _frozen(x) for name, x in attrs.items()})
         elif not (self.opens or self._inside or modes.disabled is not self._disabled or "index" in attrs):
             return self._note(Closed, call, inputs)
-        self._inside += 1
+        outermost, self._inside = self.outermost, self._inside + 1
+        if op.built_in or call.kernel is not None:  # no part of it needs a pause of its own
+            self.outermost = None
         try:
             return self._open(call, inputs)
         finally:
-            self._inside -= 1
+            self.outermost, self._inside = outermost, self._inside - 1
 
     def _open(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """Note the kernel's call, what the compiler could fuse in its place, or both."""
@@ -226,6 +241,20 @@ class Trace:
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
         """The array of a Value, which the Python is waiting for."""
+        raise NotImplementedError
+
+    def needs_data(self, wanted_for: str) -> str:
+        """Why the call pauses, if it may."""
+        if self.fullgraph:
+            raise CompileError(
+                f"{user_line()}: {wanted_for} needs a tensor's data, so the function would have to pause, which "
+                "fullgraph=True forbids. Return the tensor and look at it outside, or select with mg.where."
+            )
+        self.must_rerun(why := f"{wanted_for} needs a tensor's data")
+        return why
+
+    def flush(self, why: str, planned: bool = True) -> None:
+        """End the piece here, and compute it: op by op, unless it is `planned`."""
         raise NotImplementedError
 
     def text_of(self, x: Tensor) -> str | None:

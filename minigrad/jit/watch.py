@@ -59,7 +59,8 @@ class Watch(Reach):
         if self._other is not None and not self.thorough:
             return self.refuse("a debugger or a coverage tool is following the Python", source)
         for name, root in self._roots:
-            self.reach(root, Path(name, source))
+            with self.refusing_errors(source):
+                self.reach(root, Path(name, source))
         sys.settrace(self._called)
 
     def __exit__(self, *error: object) -> None:
@@ -140,7 +141,8 @@ class Watch(Reach):
             elif use[:2] not in self.operands.names[place := (id(frame.f_code), use.operator)]:
                 self.operands.names[place].append(use[:2])
                 self._operators.setdefault((id(frame.f_code), line), set()).add(place)
-            self._use(use, frame, _line_of(frame))
+            with self.refusing_errors(source := _line_of(frame)):
+                self._use(use, frame, source)
 
     def _use(self, use: Use, frame: FrameType, source: Source) -> None:
         kind, name, _, attributes = use
@@ -195,7 +197,8 @@ class Watch(Reach):
         function = getattr(frame.f_globals.get(owner), own_name, None) if owner else frame.f_globals.get(own_name)
         if getattr(function, "__defaults__", None):
             self.guards.append(Field(function, _DEFAULTS, Path(f"{code.co_qualname}.__defaults__", source)))
-        for kind, name in {use[:2]: None for uses in uses_by_line(code).values() for use in uses}:
+        uses = ((use.kind, use.name, use.attributes) for line in uses_by_line(code).values() for use in line)
+        for kind, name, attributes in dict.fromkeys(uses):
             self.operands.looked_at.add((kind, name))
             if kind in ("attribute", "cell"):
                 self.name(name, source)
@@ -203,6 +206,8 @@ class Watch(Reach):
                 table, value = self._table_of(frame.f_globals, source), frame.f_globals[name]
                 if callable(value):  # which someone may replace
                     self.read(table, name, source, follow=False)
+                elif attributes and type(value) is ModuleType and trust_in(value.__name__) == "foreign":
+                    self.read(self._table_of(vars(value), source), attributes[0], source, follow=False)
                 self.reach_if_ours(value, Path(name, source))
             elif kind == "global" and name in allowed.READS_ANY_ATTRIBUTE and not passes_names_on:
                 self.name_all(source)

@@ -6,12 +6,10 @@ decides the gradient there. A branch that is not taken is kept finite, or its gr
 
 from __future__ import annotations
 
-import warnings
-
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import accepts_axis
-from minigrad.core.modes import scoped
+from minigrad.core.modes import scoped, warn
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, zeros
 from minigrad.nn import init
@@ -47,7 +45,7 @@ def _softmax_axis(op: str, input: Tensor, dim: int | None) -> int:
     require_tensor(op, input=input)
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
-        warnings.warn(f"{op}: no dim was given, so it is {dim}, as in PyTorch", stacklevel=4)
+        warn(f"{op}: no dim was given, so it is {dim}, as in PyTorch", stacklevel=4)
     return dim
 
 

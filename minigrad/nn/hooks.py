@@ -5,7 +5,6 @@ They are kept in one tuple, which each change replaces. So a hook may remove its
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any, Literal
 from minigrad.core.function import Function
 from minigrad.core.hooks import RemovableHandle
 from minigrad.core.meta import Meta
-from minigrad.core.modes import Source, modes, user_line
+from minigrad.core.modes import Source, modes, user_line, warn
 from minigrad.core.tensor import Tensor
 from minigrad.nn.tree import Tree
 from minigrad.ops.common import zeros
@@ -167,7 +166,7 @@ class _Backward:
         if isinstance(output, tuple):
             return getattr(type(output), "_make", tuple)(_tapped(output, self._at_outputs))
         if not isinstance(output, Tensor):
-            warnings.warn("backward hooks do not run: the output is neither a tensor nor a tuple", stacklevel=5)
+            warn("backward hooks do not run: the output is neither a tensor nor a tuple", stacklevel=5)
         return _tapped((output,), self._at_outputs)[0]
 
     def _at_outputs(self, gradients: Items) -> Items:

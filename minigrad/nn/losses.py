@@ -5,13 +5,12 @@ PyTorch's deprecated `size_average` and `reduce` are left out, so the arguments 
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import broadcast_shapes
-from minigrad.core.modes import scoped
+from minigrad.core.modes import scoped, warn
 from minigrad.core.tensor import Tensor
 from minigrad.nn.activations import log1p_exp
 from minigrad.nn.common import floats, precise_type, require_tensor
@@ -39,7 +38,7 @@ def _errors(op: str, input: Tensor, target: Tensor) -> tuple[Tensor, DType]:
     errors = wide(input) - wide(target)
     if input.shape != target.shape:
         message = f"{op}: input {input.shape} and target {target.shape} differ in shape, and broadcast"
-        warnings.warn(message, stacklevel=4)
+        warn(message, stacklevel=4)
     return errors, dtype
 
 
