@@ -10,6 +10,8 @@ import minigrad as mg
 from minigrad.compiler import dag, fuse, memory, schedule
 from minigrad.devices.cuda import streams
 
+pytestmark = pytest.mark.slow
+
 
 def lines_run(function, *modules):
     files, count = {module.__file__ for module in modules}, 0

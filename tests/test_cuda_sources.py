@@ -22,6 +22,8 @@ from minigrad.models import Transformer
 from minigrad.nn import functional as F
 from minigrad.training import recipe
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def needs_nvrtc():

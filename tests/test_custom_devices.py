@@ -80,6 +80,7 @@ def bytebox(tmp_path, monkeypatch):
     return "bytebox"
 
 
+@pytest.mark.slow
 def test_the_example_passes_the_conformance_check(bytebox, capsys):
     assert main(["devices", "--check", bytebox]) == 0
     verdict, *fallbacks = capsys.readouterr().out.splitlines()
@@ -187,6 +188,7 @@ def test_the_conformance_samples_reach_every_op():
 
 
 @pytest.mark.devices("cuda", "kl3")
+@pytest.mark.slow
 def test_built_in_devices_conform(device):
     with mg.strict():
         report = mg.check_device(device, [mg.bfloat16] if device == "xpu" else [mg.float32, mg.bool])

@@ -17,6 +17,8 @@ import minigrad.distributed as dist
 from minigrad import ranks
 from minigrad.training import recipe
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parent
 TRAIN = "train", "--data", "text.txt", *TINY, "--device", "cpu"
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import NOT_ON_XPU, required
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "finetune"]  # which needs a model
 LESSONS = sorted(ROOT.glob("examples/lessons/*.py"))
