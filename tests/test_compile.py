@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import pickle
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -477,7 +478,7 @@ def test_explain_names_the_op_that_must_run_at_once(registries):
     op = mg.register_op("scaled", forward=lambda xp, x: x * scale[0], infer_meta=lambda x: x)
     step = mg.compile(lambda x: op(x.exp() + 1).sin() * 2, fullgraph=True)
     report = step.explain(mg.ones(3))
-    assert (report.mode, report.launches) == ("pause", 3) and "its op scaled uses `scale`" in report.why[0]
+    assert (report.mode, report.launches) == ("pause", 3) and "its code for scaled uses `scale`" in report.why[0]
     assert_close(step(mg.ones(3)), np.full(3, np.sin(2 * np.e + 2) * 2, np.float32))
 
 
@@ -491,6 +492,49 @@ def test_explain_names_the_index_that_could_be_caught():
     report = mg.compile(lookup).explain(mg.ones(3, 2), mg.tensor([1]))
     assert (report.mode, report.launches) == ("pause", 4)
     assert report.why[0].endswith("it could catch an error of embedding, which must run at once (2 times)")
+
+
+def test_an_except_does_not_swallow_the_bad_index_of_an_earlier_line():
+    @mg.compile
+    def step(x, ids):
+        y = x[ids]
+        try:
+            return y.sum().item()
+        except IndexError:
+            return None
+
+    with pytest.raises(IndexError):
+        step(mg.ones(2), mg.tensor([5]))
+
+
+def test_another_thread_writes_while_the_plan_runs(registries, monkeypatch):
+    total, others = mg.zeros(()), []
+
+    def starts_a_write(x):
+        others.append(threading.Thread(target=total.add_, args=(100,)))
+        others[-1].start()
+        others[-1].join(0.05)
+        return x
+
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=starts_a_write)
+    monkeypatch.setattr("minigrad.jit.trace.why_at_once", lambda *call: "")
+    step = mg.compile(lambda x: (total.add_(1), op(x))[1], check=True)
+    for _ in range(3):
+        step(mg.ones(2)), others[-1].join()
+    assert total.item() == 303
+
+
+@mg.compile
+def doubled(x):
+    return x * 2
+
+
+def test_a_compiled_function_is_pickled_by_its_name():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+
+
+def test_a_call_without_ops_is_not_said_to_replay():
+    assert mg.compile(lambda x: x).explain(mg.ones(2)).mode == "re-run"
 
 
 def test_two_threads(device):

@@ -69,9 +69,14 @@ REPLAYED = {
         ---
         math.sqrt = abs""",
     "an op that uses only its arguments": """
-        def helper(xp, a): return xp.maximum(a, math.pi) + np.float32(len(a))
-        op = user_op(lambda xp, a: helper(xp, a))
-        f = lambda x: op(x * 2) + op(x * 2)""",
+        op = user_op(lambda xp, a, *, low: xp.maximum(a, math.pi + low[0]) + np.float32(len(a)), lambda x, *, low: x)
+        f = lambda x: op(x * 2, low=(1,)) + op(x * 2, low=(1,))""",
+    "another error is caught": """
+        ids = mg.tensor([1, 2])
+        def f(x):
+            try: return x[ids] * 2
+            except (KeyError, MemoryError): return x
+            except KeyboardInterrupt: return -x""",
     "a bad index cannot be caught": """
         table, ids = mg.randn(4, 3), mg.tensor([1, 2])
         def f(x):
@@ -424,6 +429,53 @@ RERUN = {
             except: return x
         ---
         x += 1""",
+    "an op's assertion": """
+        def checked(xp, a):
+            assert a[0] < 3
+            return a + 1
+        op, total = user_op(checked), mg.zeros(3)
+        def f(x):
+            with contextlib.suppress(AssertionError): op(total.add_(x))
+            return total * 1""",
+    "an op that keeps its input": """
+        op, total = user_op(lambda xp, a: kept.append(a) or a * 2), mg.zeros(3)
+        kept, f = [], lambda x: op(total.add_(x)) + op(total + 1)
+        after = lambda y: (op(total), seen.append([a.tolist() for a in kept]))""",
+    "an op that writes to its attribute": """
+        op = user_op(lambda xp, a, *, log: log.append(len(log)) or a * 2, lambda x, *, log: x)
+        f = lambda x: op(x, log=seen) + op(x, log=seen)""",
+    "an op with attributes on its function": """
+        def counted(xp, a):
+            counted.calls += 1
+            return a * counted.calls
+        counted.calls, op = 0, user_op(counted)
+        f = lambda x: op(x) + op(x)""",
+    "an op whose helper is switched": """
+        change, op = abs, user_op(lambda xp, a: change(a))
+        def f(x):
+            global change
+            change = lambda a: -a
+            y, change = op(x), abs
+            return y""",
+    "an op that waits for a compiled call": """
+        def waits(xp, a):
+            with ThreadPoolExecutor(1) as pool:
+                return a + pool.submit(lambda: inner(mg.ones((), device='cpu')).item()).result(60)
+        inner, op = wrap(lambda x: x * 2), user_op(waits)
+        f = lambda x: op(x + 1)""",
+    "a kernel with state for a built-in op": """
+        def shifted(a, b, **attrs):
+            seen.append(shift)
+            return a @ b + np.float32(shift)
+        mg.register_kernel('matmul', 'cpu', shifted)
+        shift, model = 0, nn.Linear(3, 3).cpu()
+        undo.append(lambda: mg.device('cpu').kernels['matmul'][0].remove())
+        def f(x):
+            global shift
+            shift = 1
+            y, shift = model(x.cpu()[None]), 0
+            return (y - model(x.cpu()[None]) * 2).sum()
+        after = lambda loss: loss.backward() or seen.append(model.weight.grad.clone())""",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

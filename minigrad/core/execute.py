@@ -32,19 +32,17 @@ def execute(
     device = metas[0].device
     if not device.holds_data:
         return [Value(None, meta) for meta in metas]
+    homes = [x.home for x in inputs if type(x) is Value and x.home is not None and x.meta.device is device]
+    if homes and (kernel.is_users_python if kernel else not op.built_in):  # it may keep an array, which must not change
+        inputs = [Value(device.copy(x.data), x.meta) if type(x) is Value and x.home in homes else x for x in inputs]
     try:
         arrays = (_profiled if modes.profiles else _compute)(op, kernel, inputs, attrs, metas)
     except MemoryError as error:
         error.add_note(LESS_MEMORY)
         raise
-    for x in inputs:
-        if type(x) is Value and x.home is not None:
-            break
-    else:
+    if not homes:
         return [*map(Value, arrays, metas)]
-    # A result may be a view of one, unless it is on another device.
-    homes = [x.home for x in inputs if type(x) is Value and x.home is not None and x.meta.device is device]
-    return [
+    return [  # a result may be a view of an input
         Value(array, meta, next((home for home in homes if device.shares_memory(array, home.array)), None))
         for array, meta in zip(arrays, metas, strict=True)
     ]

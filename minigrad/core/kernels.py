@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -10,7 +11,7 @@ from minigrad.core import dtypes as types
 from minigrad.core.device import DEVICES, Device, known_device
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Meta
-from minigrad.core.modes import Switch, modes
+from minigrad.core.modes import Switch, is_users, modes
 from minigrad.core.registry import Op, known_op, parameters_of
 from minigrad.core.signature import regrouped
 
@@ -36,6 +37,7 @@ class Kernel:
     dtypes: Container[DType] | None
     conditions: tuple[Callable[..., Any], ...]  # (*metas, **attrs) -> True, False, or the reason for declining
     in_compiled: InCompiled
+    is_users_python: bool  # and not minigrad's, a Template, or a part of a plug-in device
 
     def declines(self, metas: Sequence[Any], attrs: dict[str, Any]) -> str | None:
         """Why this kernel does not take the call, or None if it does."""
@@ -98,13 +100,15 @@ def register_kernel(
         dtypes = types.checked_list("register_kernel", dtypes)
     if name is None:
         name = run.name if isinstance(run, Template) else getattr(run, "__name__", "python") if run else "fallback"
+    is_added = is_users(sys._getframe(1)) and (not found.built_in or type(device).__module__.startswith("minigrad."))
+    is_users_python = is_added and run is not None and not isinstance(run, Template)
     conditions = [] if accepts is None else [regrouped(found, accepts)]
     if isinstance(run, Template):
         run, at_most = run.bind(found, device)
         conditions += [at_most] if at_most else []
     elif run is not None:
         run = regrouped(found, run)
-    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled)
+    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled, is_users_python)
     device.kernels[found.name] = [kernel, *device.kernels.get(found.name, ())]
     modes.kernels_changed()
     return kernel

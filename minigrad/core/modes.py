@@ -271,7 +271,7 @@ def get_autocast_dtype(device_type: str) -> dtypes.DType:
 
 _PARTS = (
     *("core", "ops", "compiler", "jit", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz"),
-    *("autograd", "utils", "amp", "linalg", "cuda"),
+    *("autograd", "utils", "amp", "linalg", "cuda", "serialization"),
 )
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
 

@@ -1,112 +1,124 @@
 """The calls that a trace may not put off, because the Python around them could tell. The trace pauses for these.
 
 A plan runs an op later than it was called, once for two equal calls, and not at all if its result is unused. That shows
-if the op raises an error that the function catches, or if its code depends on more than its arguments.
+if the op's code is Python that has state, or if it raises an error that the function catches.
 """
 
 from __future__ import annotations
 
 import builtins
+import dis
 import functools
 import gc
-import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
-from minigrad.core import autograd, dtypes
-from minigrad.core.modes import Dispatched
+from minigrad.core import dtypes
+from minigrad.core.device import DEVICES
+from minigrad.core.kernels import Kernel
+from minigrad.core.modes import Dispatched, modes
+from minigrad.core.registry import OPS
 from minigrad.core.value import Value
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
-from minigrad.jit.bytecode import may_catch, uses_by_line
-from minigrad.jit.guards import MISSING
+from minigrad.jit.bytecode import caught_at, uses_by_line
 
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
-#: The ways from those to some state.
+#: The ways from those modules to some state.
 _STATEFUL = frozenset("random load loadtxt fromfile genfromtxt memmap save savez savetxt seterr geterr".split())  # noqa: SIM905
 
 
 def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str:
     """`outermost` is the code that called the compiled function."""
-    op, kernel, attrs, _ = call
-    if op.built_in:  # a backward rule's indices are already checked
-        may_fail = op.name == "check_index" or (op.composite and any(map(_is_integer, inputs)))
-        may_fail = may_fail and not autograd.is_in_rule()
-    elif may_fail := (run := kernel and kernel.run) is not None or (op.kind == "opaque" and not op.composite):
-        given = (name for name, x in attrs.items() if not _is_data(x) and _state_in(x, set()))
-        if state := _state_in(run or op.forward, set()) or next(given, ""):
-            return f"its op {op.name} uses `{state}`, and so must run at once"
-    return f"it could catch an error of {op.name}, which must run at once" if may_fail and _catches(outermost) else ""
+    op, error = call.op, None
+    if (code := users_code(call)) is not None:
+        changeable = (name for name, x in call.attrs.items() if not (op.built_in or _is_fixed(x)))
+        if state := _state_in(code) or next(changeable, ""):
+            return f"its code for {op.name} uses `{state}`, and so must run at once"
+        error = Exception
+    elif op.name == "check_index" or (op.built_in and op.composite and any(map(_is_integer, inputs))):
+        rule = OPS.get((modes.within or "").rpartition("_backward")[0])
+        error = None if rule and rule.built_in else IndexError  # whose indices are already checked
+    return (
+        f"it could catch an error of {op.name}, which must run at once" if error and catches(error, outermost) else ""
+    )
+
+
+def users_code(call: Dispatched) -> Any:
+    """The Python of the user's that a plan would call for it, if any."""
+    op, kernel = call.op, call.kernel
+    if kernel is not None and kernel.run is not None:
+        is_called = kernel.in_compiled == "always" or (op.kind == "opaque" and not op.composite)
+        return kernel.run if kernel.is_users_python and is_called else None
+    return op.forward if op.kind == "opaque" and not (op.built_in or op.composite) else None
+
+
+@functools.lru_cache(1)
+def kernels_with_state(generation: int) -> frozenset[Kernel]:
+    """Those for built-in ops. They may be called from inside a composite, or from a backward rule."""
+    kernels = (x for device in DEVICES.values() for listed in device.kernels.values() for x in listed)
+    return frozenset(x for x in kernels if x.is_users_python and OPS[x.op].built_in and _state_in(x.run))
+
+
+def catches(error: type[Exception], outermost: CodeType) -> bool:
+    """Could the user's code on the stack catch some error of this class?"""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not outermost:
+        if trust_in(str(frame.f_globals.get("__name__"))) == "user":
+            for name in caught_at(frame.f_code, frame.f_lasti):
+                caught = frame.f_globals.get(name, getattr(builtins, name, None))
+                if not isinstance(caught, type) or issubclass(error, caught) or issubclass(caught, error):
+                    return True
+        frame = frame.f_back
+    return False
 
 
 def _is_integer(x: Any) -> bool:
     return type(x) is Value and x.meta.dtype.category == dtypes.INTEGER
 
 
-def _catches(outermost: CodeType) -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not outermost:
-        if trust_in(str(frame.f_globals.get("__name__"))) == "user" and may_catch(frame.f_code, frame.f_lasti):
-            return True
-        frame = frame.f_back
-    return False
+def _is_fixed(x: Any) -> bool:
+    return all(map(_is_fixed, x)) if type(x) is tuple else allowed.is_fixed(x) or allowed.is_pure(x)
 
 
-def _is_data(attribute: Any) -> bool:
-    """The trace notes these as they are at the call."""
-    if type(attribute) in (tuple, list, set, dict):
-        return all(map(_is_data, attribute.items() if type(attribute) is dict else attribute))
-    return allowed.is_fixed(attribute) or type(attribute) in (np.ndarray, slice)
+def _state_in(function: Any) -> str:
+    """The name of something that the function uses, other than its arguments, Python's built-ins, NumPy and `math`.
 
-
-def _state_in(function: Any, met: set[Any]) -> str:
-    """The name of something that the function uses, other than its arguments and code that has no state."""
-    if type(function) is functools.partial and all(
-        map(allowed.is_fixed, (*function.args, *function.keywords.values()))
-    ):
-        return _state_in(function.func, met)
-    if type(function) is not FunctionType or trust_in(str(function.__module__)) == "engine":
-        return "" if _is_stateless(function) else getattr(function, "__name__", type(function).__name__)
-    if trust_in(str(function.__globals__.get("__name__"))) == "engine":  # minigrad has wrapped it
-        return _state_in(inspect.unwrap(function), met) if hasattr(function, "__wrapped__") else function.__name__
-    if function in met or _is_stateless(function):
-        return ""
-    met.add(function)
-    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    if not all(allowed.is_fixed(x) or _is_stateless(x) for x in defaults):
+    Even a number or a helper function counts, since the variable that holds it may change before a plan runs.
+    """
+    if type(function) is functools.partial and _is_fixed((*function.args, *function.keywords.values())):
+        return _state_in(function.func)
+    if type(function) is not FunctionType:
+        return "" if allowed.is_pure(function) else getattr(function, "__name__", type(function).__name__)
+    if function.__globals__.get("__name__") == "minigrad.core.signature":  # it regroups an op's lists
+        return _state_in(vars(function)["__wrapped__"])
+    if not _is_fixed((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
         return f"{function.__name__}.__defaults__"
-    for name, value in _used_by(function):
-        if state := _state_in(value, met):
-            return state if type(value) is FunctionType else name
-    return ""
+    return next((name for name, value in _used_by(function) if not _is_stateless(name, value)), "")
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The variables from outside that its code names. MISSING stands for what cannot be told from the code."""
+    """The variables from outside that its code names. None stands for what cannot be told from the code."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     for code in (codes := [function.__code__]):  # which grows
         codes += [x for x in code.co_consts if type(x) is CodeType]
+        if dis.opmap["RAISE_VARARGS"] in code.co_code[::2]:  # the error must come at the line of the call
+            yield "raise", None
         for kind, name, *_ in (use for uses in uses_by_line(code).values() for use in uses):
             if kind in ("global", "builtin"):
-                yield name, function.__globals__.get(name, getattr(builtins, name, MISSING))
+                yield name, function.__globals__.get(name, getattr(builtins, name, None))
             elif kind == "import":
-                yield name, sys.modules.get(name, MISSING)
+                yield name, sys.modules.get(name)
             elif kind == "cell" and name in cells:
-                yield name, next(iter(gc.get_referents(cells[name])), MISSING)  # it may be empty
+                yield name, next(iter(gc.get_referents(cells[name])), None)  # it may be empty
             elif kind != "cell" and (kind != "attribute" or name in _STATEFUL or not allowed.is_safe_name(name)):
-                yield name, MISSING
+                yield name, None
 
 
-def _is_stateless(x: Any) -> bool:
-    """A number is not, since the variable that holds it may change before a plan runs."""
-    module = str(x.__name__ if type(x) is ModuleType else getattr(x, "__module__", ""))
-    is_code = type(x) is ModuleType or callable(x)
-    if is_code and module.partition(".")[0] in _NUMERICAL and not hasattr(x, "pyfunc"):  # as np.vectorize has
-        return _STATEFUL.isdisjoint([*module.split("."), getattr(x, "__name__", "random")])
-    if isinstance(x, type) and not allowed.is_written_in_python(x):
-        return allowed.may_call(x)
-    return allowed.is_pure(x) or (callable(x) and trust_in(module) == "engine")
+def _is_stateless(name: str, x: Any) -> bool:
+    if type(x) is ModuleType:
+        return x.__name__.partition(".")[0] in _NUMERICAL and _STATEFUL.isdisjoint(x.__name__.split("."))
+    is_built_in = x is not None and x is getattr(builtins, name, None) and name not in allowed.READS_ANY_ATTRIBUTE
+    return is_built_in and (allowed.may_call(x) if isinstance(x, type) else allowed.is_pure(x))

@@ -19,6 +19,7 @@ _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DER
 _COMPUTES = ("LOAD_ATTR", "LOAD_METHOD", "PRECALL", "CALL", "CALL_KW", "KW_NAMES", "BINARY_OP", "BINARY_SUBSCR")
 #: The first of these in a handler tells an `except` from a `with` and a `finally`.
 _DECIDES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "WITH_EXCEPT_START", "RERAISE")
+_CATCHERS = {"suppress", "raises"}  # of the context managers
 _HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
 
 
@@ -56,18 +57,26 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
 
 
 @functools.lru_cache(4096)
-def may_catch(code: CodeType, offset: int) -> bool:
-    """Is this instruction inside a `try` that has an `except`, or in a `with` such as `suppress(IndexError)`?"""
+def caught_at(code: CodeType, offset: int) -> list[str]:
+    """The globals that name what the `except` clauses around an instruction catch. "" stands for any other way."""
     bytecode: Any = dis.Bytecode(code)
+    instructions, names = [each for each in bytecode if each.opname != "EXTENDED_ARG"], list[str]()
+
+    def clauses(start: int) -> None:
+        first, *_ = rest = [each for each in instructions if each.offset >= start]
+        end = next(i for i, each in enumerate(rest) if each.opname.startswith(_DECIDES) or each is rest[-1])
+        if rest[end].opname.startswith("CHECK_E"):
+            loads = (each for each in rest[:end] if each.opname != "BUILD_TUPLE")
+            names.extend(each.argval if each.opname == "LOAD_GLOBAL" else "" for each in loads)
+            clauses(next(each.argval for each in rest[end:] if "JUMP" in each.opname))
+        elif first.opname == "POP_TOP" or (first.opname == "WITH_EXCEPT_START" and _CATCHERS & {*code.co_names}):
+            names.append("")
+
     while entry := next((x for x in bytecode.exception_entries if x.start <= offset < x.end), None):
         offset = entry.target  # the handler, which lies inside the next `try` further out
-        first, *rest = (each.opname for each in bytecode if each.offset >= offset)
-        decides = next((x for x in rest if x.startswith(_DECIDES)), "")
-        if first == "PUSH_EXC_INFO" and (rest[0] == "POP_TOP" or decides.startswith("CHECK_E")):
-            return True
-        if decides == "WITH_EXCEPT_START" and any(x.__name__ in code.co_names for x in IndexError.__mro__[:-1]):
-            return True
-    return False
+        if code.co_code[offset] == dis.opmap["PUSH_EXC_INFO"]:
+            clauses(offset + 1)
+    return names
 
 
 def _operator(instructions: list[dis.Instruction], at: int) -> int:

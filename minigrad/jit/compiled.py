@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,6 +49,7 @@ class Compiled(_Named):
         """How a call with these arguments would go, what it would launch, and why.
 
         No plan is built or run. The function's Python does run, and what it does to tensors and variables is undone.
+        For a method, the arguments begin with its object.
         """
         return self._jit.explain(args, kwargs)
 
@@ -82,8 +86,11 @@ class Compiled(_Named):
         if not is_own:
             theirs(self._jit.function, name, *value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts without plans, because they hold this one's addresses."""
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """It is pickled by name if it has one, as a function is. A copy has no plans, since they hold addresses."""
+        with contextlib.suppress(KeyError, AttributeError):
+            if operator.attrgetter(self.__qualname__)(sys.modules[self.__module__]) is self:
+                return self.__qualname__
         return Compiled, (self._jit.function, *self._jit.options)
 
 

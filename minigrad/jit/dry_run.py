@@ -113,7 +113,7 @@ class DryRun(Trace):
         if var.number >= self._first_var:  # or else an earlier pause would have computed it
             self.flush(why)
 
-    def flush(self, why: str, planned: bool = True) -> None:
+    def flush(self, why: str) -> None:
         self.before_cut()
         piece = self.cut(housed=True)
         self.outline.captures.append(capture_of(piece, piece.nodes, _same))

@@ -26,7 +26,7 @@ def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Tap
     _settle_views(trace)
     if not (left := _leftovers(trace)).carriers:
         return left, None, ""
-    if obstacle := _why_not_fused(left, has_paused, trace.has_run_hooks, result):
+    if obstacle := _why_not_fused(trace, left, has_paused, result):
         trace.must_rerun(obstacle)
         return left, None, obstacle
     left.tape.replace_saved(Value, trace.var)
@@ -67,13 +67,15 @@ def _leftovers(trace: Trace) -> Leftovers:
     return Leftovers(carriers, Tape([*dict.fromkeys(x._edge for x in carriers if x._edge)], trace.is_own), spent)
 
 
-def _why_not_fused(left: Leftovers, has_paused: bool, has_run_hooks: bool, result: Any) -> str:
+def _why_not_fused(trace: Trace, left: Leftovers, has_paused: bool, result: Any) -> str:
     """Why the backward of a call cannot be traced together with its forward, if it cannot."""
     if has_paused:
         return "it pauses"
     if not left.tape.is_plain:
         return "its backward pass, which comes later, runs a hook, a Function, a checkpoint or an op of yours"
-    if has_run_hooks and not can_hide(left, result):  # whose gradient may be asked for, as Grad-CAM does
+    if trace.stateful:
+        return "its backward pass, which comes later, may run a kernel of yours that has state"
+    if trace.has_run_hooks and not can_hide(left, result):  # whose gradient may be asked for, as Grad-CAM does
         return "a hook keeps a tensor that requires grad"
     return "a part of its tape has been freed" if left.tape.is_freed else ""
 

@@ -102,6 +102,7 @@ class _Prover:
 
     def recipe(self, after: Signature) -> Recipe:
         call = self.call
+        _require(self.piece.nodes or self.piece.written, "it calls no op, so there is no plan to replay")
         _require(after.modes == call.modes, "it leaves a mode switched, such as that of set_grad_enabled")
         is_same = after.tree == call.tree and all(map(operator.is_, after.tensors, call.tensors))
         is_same = is_same and all(map(operator.is_, after.containers, call.containers))

@@ -8,12 +8,14 @@ from typing import Any
 
 from minigrad.compiler.graph import Var
 from minigrad.compiler.schedule import collector_paused
-from minigrad.core.modes import CompileError, Switch, modes, user_line
+from minigrad.core.execute import execute
+from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Edge, label
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
-from minigrad.core.value import Placeholder, Value
+from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import plan
+from minigrad.jit.at_once import catches, users_code
 from minigrad.jit.cache import Cache, Entry
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
@@ -30,6 +32,7 @@ class Run(Trace):
         self.paused = self._last_pause = ""  # where it first did, and why; where it last did
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
         self.why_unplanned = ""
+        self._uncaught: IndexError | None = None
         self.keeps_tape = False  # if not, the call becomes one node where it can
         self._collector = contextlib.ExitStack()
         self._outer = {"profiles": modes.profiles, "disabled": modes.disabled}
@@ -45,6 +48,9 @@ class Run(Trace):
             except Exception:  # what it has done so far stands, as in a plain call
                 self._compute(self.cut(), None)
                 raise
+            if self._uncaught is not None:
+                self._compute(self.cut(), None)
+                raise self._uncaught
             if modes.trace is self:
                 self._end(result, ended)
         return result
@@ -74,12 +80,29 @@ class Run(Trace):
         self.pause(why)
         modes.trace = None
 
-    def flush(self, why: str, planned: bool = True) -> None:
+    def flush(self, why: str) -> None:
         self.paused = self.paused or f"{place(user_line())}: {why}"
         self._collector.close()  # the call may go on for long
         piece = self.cut(housed=True)
-        self._compute(piece, self._entry_for(piece) if planned else None)
+        try:
+            self._compute(piece, self._entry_for(piece))
+        except IndexError as error:  # of an earlier line, so the `except` around this one is not meant for it
+            self._uncaught = error if catches(IndexError, Run.call.__code__) else None
+            raise
         self._last_pause = place(user_line())
+
+    def at_once(self, call: Dispatched, inputs: list[Any], why: str) -> list[Value]:
+        if users_code(call) is not None:
+            with between_ops():
+                inputs = [x.computed() if type(x) is Value else x for x in inputs]
+                return execute(call.op, call.kernel, inputs, call.attrs, call.metas)
+        uncaught = self._uncaught
+        try:
+            values = super().at_once(call, inputs, why)
+        finally:
+            self._uncaught = uncaught
+        call.metas[0].device.synchronize()  # a GPU reports a bad index only now
+        return values
 
     # The end
 
@@ -166,23 +189,31 @@ class Run(Trace):
         return saved
 
     def _launch(self, piece: Piece, entry: Entry) -> list[Value]:
-        pending = self.pending
-        for var in piece.written:
-            piece.cells[var].value = self.cells.pop(piece.cells[var])
+        """The plan works on cells of its own, since another thread may be using the tensors meanwhile."""
+        pending, cells = self.pending, dict(zip(piece.cells, map(Cell, piece.values), strict=True))
+        for var, cell in cells.items():
+            cell.home = piece.cells[var].home
         # An old Value that is still alive is copied before its memory is overwritten, so the trace lets go of them.
-        read = [(cell.value, cell) for var, cell in piece.cells.items() if var not in piece.written]
+        for var in piece.written:
+            del self.cells[piece.cells[var]]
+        read = [(cell.value, cell) for var, cell in cells.items() if var not in piece.written]
         self.inputs, self._held, pending.inputs, pending.known, piece.values = {}, set(), {}, {}, []
         try:
-            values, saved = entry.plan.run_saving([*piece.cells.values()], [*piece.feeds.values()])
+            values, saved = entry.plan.run_saving([*cells.values()], [*piece.feeds.values()])
         except BaseException:  # what does not depend on the failure can still be computed, if it is asked for
-            pending.known = {var: cell.value for var, cell in piece.cells.items()} | piece.feeds
+            pending.known = {var: cell.value for var, cell in cells.items()} | piece.feeds
+            for var in piece.written:
+                piece.cells[var].value = cells[var].value
             raise
         for value, cell in read:
-            if cell.value is not value:  # it has moved into a Home. The tape may hold the old Value, so that stays.
+            if cell.value is not value:  # it has moved into a Home
                 value.become(cell.value)
-                cell.value = value
+        for var, cell in piece.cells.items():
+            cell.home = cells[var].home
+            if var in piece.written and cell.value.data is piece.written[var]:
+                cell.value = cells[var].value
         computed = dict(zip(piece.results, values, strict=False))
-        computed.update((new, piece.cells[old].value) for old, new in piece.written.items())
+        computed.update((new, cells[old].value) for old, new in piece.written.items())
         for value in pending.alive():
             value.become(computed[value.data])
         return saved

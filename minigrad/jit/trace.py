@@ -26,7 +26,7 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.at_once import why_at_once
+from minigrad.jit.at_once import kernels_with_state, why_at_once
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
 from minigrad.jit.recent import remember
@@ -81,6 +81,7 @@ class Trace:
         self.varying, self.watch, self.lifter = varying, watch, Lifter()
         self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}  # backward passes, which a function remembers
         self.arguments: list[Tensor] = []
+        self.stateful = kernels_with_state(modes.kernel_generation)
         self.token, self._began, self._disabled = object(), next(tape.clock), modes.disabled
         self.made: list[weakref.ref[Tensor]] = []
         self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
@@ -172,19 +173,24 @@ class Trace:
         if self.outermost and (why := why_at_once(call, inputs, self.outermost)):
             self.must_rerun(why)
             self.flush(why)
-            values = self._record(call, inputs)
-            self.flush(why, planned=False)
-            return values
+            return self.at_once(call, inputs, why)
         return self._record(call, inputs)
 
+    def at_once(self, call: Dispatched, inputs: list[Any], why: str) -> list[Value]:
+        """The call is a piece of its own."""
+        values = self._record(call, inputs)
+        self.flush(why)
+        return values
+
     def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
-        op, attrs = call.op, call.attrs
-        if not op.built_in:  # the user may change a list later
-            call = call._replace(attrs={name: _frozen(x) for name, x in attrs.items()})
-        elif not (self.opens or self._inside or modes.disabled is not self._disabled or "index" in attrs):
+        op, kernel, attrs, _ = call
+        may_hide_code = not op.built_in or (self.stateful and op.composite)
+        if not (
+            may_hide_code or self.opens or self._inside or modes.disabled is not self._disabled or "index" in attrs
+        ):
             return self._note(Closed, call, inputs)
         outermost, self._inside = self.outermost, self._inside + 1
-        if op.built_in or call.kernel is not None:  # no part of it needs a pause of its own
+        if kernel is not None or not may_hide_code:  # no part of it needs a pause of its own
             self.outermost = None
         try:
             return self._open(call, inputs)
@@ -206,11 +212,15 @@ class Trace:
             return self._primitive(call._replace(op=op.as_opaque), inputs)
         first, parts = len(self.pending.nodes), fusible()
         self.not_launched(first)
+        if self.stateful and any(node.kernel in self.stateful for node in self.pending.nodes[first:]):
+            return self._primitive(call._replace(op=op.as_opaque), inputs)  # as in eager mode, which does not call it
         values, nodes = self._primitive(call._replace(op=op.as_opaque), inputs), self.pending.nodes
         nodes[-1] = nodes[-1]._replace(decomposed=tuple(map(self.var, parts)))
         return parts if kernel.in_compiled == "never" else values
 
     def _primitive(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        if not call.op.built_in:  # the user may change a list later
+            call = call._replace(attrs={name: _frozen(x) for name, x in call.attrs.items()})
         values = self._note(Node, call, inputs, checks_index(call.op.expression or ""))
         if call.op.kind != "view":
             node = self.pending.nodes[-1]
@@ -253,8 +263,8 @@ class Trace:
         self.must_rerun(why := f"{wanted_for} needs a tensor's data")
         return why
 
-    def flush(self, why: str, planned: bool = True) -> None:
-        """End the piece here, and compute it: op by op, unless it is `planned`."""
+    def flush(self, why: str) -> None:
+        """End the piece here, and compute it."""
         raise NotImplementedError
 
     def text_of(self, x: Tensor) -> str | None:
@@ -280,7 +290,7 @@ class Trace:
         part = Tape([edge for edge, _ in seeds], self.is_own)
         if any(edge.node.op is not None for edge in part.sources):
             self.must_rerun("its backward pass goes on into a tape from outside")
-        elif not (self.opens or self._inside or targets or create or part.is_freed) and part.is_plain:
+        elif not (self.opens or self._inside or targets or create or part.is_freed or self.stateful) and part.is_plain:
             return self._walk_as_block(part, seeds, bool(retain))
         return autograd.walk(seeds, targets, retain, create)
 
@@ -349,4 +359,6 @@ def cell_for(value: Value) -> Cell:
 
 
 def _frozen(attr: Any) -> Any:
+    if type(attr) is tuple:
+        return tuple(map(_frozen, attr))
     return copy.deepcopy(attr) if isinstance(attr, (list, dict, set, np.ndarray)) else attr
