@@ -46,12 +46,16 @@ def _exponential(meta: Meta, generator: Generator | None) -> Tensor:
     return -(-fine.minimum(1 - 2**-24)).log1p()
 
 
+class BadValue(ValueError, IndexError):
+    """It is also what a plan raises, so that one `except` serves a compiled call however that goes."""
+
+
 def require_all(holds: Tensor, result: Tensor, message: str) -> Tensor:
     """`result`, if `holds` is true everywhere. A compiled step can only fail with a bad index, so it does that."""
     if modes.trace is not None:
         return result + checked_ids(holds.all().long() - 1, 1).to(result.dtype)
     if holds.device.holds_data and not holds.all():
-        raise ValueError(message)
+        raise BadValue(message)
     return result
 
 

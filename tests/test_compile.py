@@ -1,5 +1,6 @@
 """mg.compile gives the eager answer: tensors as state, modes, aliasing and errors."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -497,7 +498,7 @@ def test_explain_names_the_index_that_could_be_caught():
 def test_an_except_does_not_swallow_the_bad_index_of_an_earlier_line():
     @mg.compile
     def step(x, ids):
-        y = x[ids]
+        y = x[ids.exp().long()]
         try:
             return y.sum().item()
         except IndexError:
@@ -505,6 +506,64 @@ def test_an_except_does_not_swallow_the_bad_index_of_an_earlier_line():
 
     with pytest.raises(IndexError):
         step(mg.ones(2), mg.tensor([5]))
+
+
+@pytest.mark.devices("cpu", "kl3")
+@pytest.mark.parametrize("logs", [False, True])
+@pytest.mark.parametrize("bad_calls", [(0,), (4, 5)])
+@pytest.mark.parametrize("where", ["ids", "targets"])
+def test_a_bad_batch_has_the_effects_that_it_has_in_the_plain_call(device, logs, bad_calls, where):
+    def run(wrap):
+        mg.manual_seed(0)
+        table, state, losses = nn.Embedding(4, 4), {"total": mg.zeros(()), "count": mg.zeros(())}, []
+
+        @wrap
+        def step(ids, targets):
+            state["count"] += 1
+            loss = nn.functional.cross_entropy(nn.functional.dropout(table(ids[:, 1:]))[0], targets.view(-1) - 1)
+            state["total"] = state["total"] + loss.detach()
+            if logs:
+                losses.append(loss.detach())
+
+        for i in range(8):
+            batch = {"ids": mg.tensor([[7, 1, 2]]), "targets": mg.tensor([[1, 4]])}
+            batch[where] += 3 * (i in bad_calls)
+            with pytest.raises(IndexError) if i in bad_calls else contextlib.nullcontext():
+                step(**batch)
+        return mg.stack([*state.values(), *losses])
+
+    assert_close(run(mg.compile), run(lambda function: function))
+
+
+def test_explain_when_a_written_tensor_is_used_after_a_pause(device):
+    w = mg.zeros(2)
+    first = w[:1]
+
+    @mg.compile
+    def step(x):
+        w.add_(1)
+        y = x * 2
+        return y * y.sum().item() + w + first
+
+    assert (step.explain(mg.ones(2)).mode, w.tolist(), first.tolist()) == ("pause", [0, 0], [0])
+    assert step(mg.ones(2)).tolist() == [10, 10]
+
+
+def test_a_call_that_polls_gives_way_in_the_end(monkeypatch):
+    monkeypatch.setattr("minigrad.jit.turns.MOST_LOOKS", 2)
+    flag = mg.zeros(())
+
+    @mg.compile
+    def step(waits):
+        if not waits:
+            return flag.add_(1)
+        future, end = pool.submit(step, False), time.monotonic() + 60
+        while not (flag > 0).item() and time.monotonic() < end:
+            pass
+        return future.result(0.1 + end - time.monotonic())
+
+    with ThreadPoolExecutor(1) as pool:
+        assert step(True).item() == 1
 
 
 def test_another_thread_writes_while_the_plan_runs(registries, monkeypatch):

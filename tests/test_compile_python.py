@@ -71,6 +71,14 @@ REPLAYED = {
     "an op that uses only its arguments": """
         op = user_op(lambda xp, a, *, low: xp.maximum(a, math.pi + low[0]) + np.float32(len(a)), lambda x, *, low: x)
         f = lambda x: op(x * 2, low=(1,)) + op(x * 2, low=(1,))""",
+    "a kernel without state, and backward inside try": """
+        undo.append(mg.register_kernel('matmul', 'cpu', lambda a, b, **attrs: a @ b).remove)
+        model = nn.Linear(3, 3).cpu()
+        def f(x):
+            loss = model(x.cpu()[None]).square().sum()
+            try: loss.backward()
+            except RuntimeError: return None
+            return model.weight.grad * 1""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):
@@ -476,6 +484,32 @@ RERUN = {
             y, shift = model(x.cpu()[None]), 0
             return (y - model(x.cpu()[None]) * 2).sum()
         after = lambda loss: loss.backward() or seen.append(model.weight.grad.clone())""",
+    "a kernel that accepts by a global": """
+        on, model = True, nn.Linear(3, 3).cpu()
+        undo.append(mg.register_kernel('matmul', 'cpu', lambda a, b, **attrs: a @ b * 2, accepts=lambda *a, **k: on).remove)
+        f = lambda x: model(x.cpu()[None])
+        ---
+        on = False""",
+    "a kernel that comes and goes inside": """
+        model = nn.Linear(3, 3).cpu()
+        def f(x):
+            before = model(x.cpu()[None])
+            kernel = mg.register_kernel('matmul', 'cpu', lambda a, b, **attrs: a @ b * 2)
+            during = model(x.cpu()[None])
+            kernel.remove()
+            return before, during""",
+    "an op that is given state": """
+        def forward(xp, a): return a + 1
+        op = user_op(forward)
+        f = lambda x: op(x) + op(x)
+        ---
+        forward.__code__ = (lambda xp, a: seen.append(0) or a + len(seen)).__code__""",
+    "autograd inside an op": """
+        def forward(xp, a):
+            (t := mg.tensor(a.tolist(), requires_grad=True, device='cpu')).square().sum().backward()
+            return xp.asarray(t.grad.numpy())
+        op = user_op(forward)
+        f = lambda x: op(x + 1)""",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

@@ -11,7 +11,7 @@ from minigrad.core import dtypes as types
 from minigrad.core.device import DEVICES, Device, known_device
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Meta
-from minigrad.core.modes import Switch, is_users, modes
+from minigrad.core.modes import Switch, changing_kernels, is_users, modes
 from minigrad.core.registry import Op, known_op, parameters_of
 from minigrad.core.signature import regrouped
 
@@ -37,7 +37,9 @@ class Kernel:
     dtypes: Container[DType] | None
     conditions: tuple[Callable[..., Any], ...]  # (*metas, **attrs) -> True, False, or the reason for declining
     in_compiled: InCompiled
-    is_users_python: bool  # and not minigrad's, a Template, or a part of a plug-in device
+    users_python: tuple[
+        Callable[..., Any], ...
+    ]  # its `run` and `accepts`, unless they are part of minigrad or a device
 
     def declines(self, metas: Sequence[Any], attrs: dict[str, Any]) -> str | None:
         """Why this kernel does not take the call, or None if it does."""
@@ -53,6 +55,7 @@ class Kernel:
         return None
 
     def remove(self) -> None:
+        changing_kernels("Kernel.remove")
         self.device.kernels[self.op] = [other for other in self.device.kernels.get(self.op, ()) if other is not self]
         modes.kernels_changed()
 
@@ -101,14 +104,17 @@ def register_kernel(
     if name is None:
         name = run.name if isinstance(run, Template) else getattr(run, "__name__", "python") if run else "fallback"
     is_added = is_users(sys._getframe(1)) and (not found.built_in or type(device).__module__.startswith("minigrad."))
-    is_users_python = is_added and run is not None and not isinstance(run, Template)
+    is_python = run is not None and not isinstance(run, Template)
     conditions = [] if accepts is None else [regrouped(found, accepts)]
     if isinstance(run, Template):
         run, at_most = run.bind(found, device)
         conditions += [at_most] if at_most else []
     elif run is not None:
         run = regrouped(found, run)
-    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled, is_users_python)
+    users_python = (*[run] * is_python, *conditions[: accepts is not None]) if is_added else ()
+    if is_added:
+        changing_kernels("register_kernel")
+    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled, users_python)  # type: ignore[arg-type]
     device.kernels[found.name] = [kernel, *device.kernels.get(found.name, ())]
     modes.kernels_changed()
     return kernel

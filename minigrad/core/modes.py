@@ -118,6 +118,12 @@ def pause(why: str) -> None:
         modes.trace.pause(why)
 
 
+def changing_kernels(why: str) -> None:
+    """Call this first. A compiled function runs the ops it owes with the old kernels, and goes on op by op."""
+    if modes.trace is not None:
+        modes.trace.stop(why)
+
+
 def warn(message: str, stacklevel: int) -> None:
     """`warnings.warn`, for what a compiled function may call: a replay would not give the warning again."""
     if modes.trace is not None:

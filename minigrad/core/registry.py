@@ -26,7 +26,7 @@ from minigrad.core import dtypes as types
 from minigrad.core.device import DEVICES
 from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta
-from minigrad.core.modes import modes
+from minigrad.core.modes import changing_kernels, modes
 from minigrad.core.signature import OpFunction, regrouped, regrouped_backward
 
 Kind = Literal["elementwise", "reduction", "view", "concat", "fill", "index", "constant", "transfer", "opaque"]
@@ -98,6 +98,7 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+BUILT_IN_NAMES: set[str] = set()  # even where a user has replaced the op
 
 
 def register_op(
@@ -121,6 +122,10 @@ def register_op(
         raise TypeError(f"register_op: got an unexpected keyword argument {unknown.pop()!r}")
     op = _checked(Op(name, infer_meta, forward, backward, **traits))
     function = OpFunction(op)
+    if op.built_in:
+        BUILT_IN_NAMES.add(name)
+    elif name in OPS:
+        changing_kernels("register_op")
     OPS[name] = dataclasses.replace(
         op,
         infer_meta=regrouped(op, infer_meta),

@@ -19,31 +19,40 @@ from minigrad.core import dtypes
 from minigrad.core.device import DEVICES
 from minigrad.core.kernels import Kernel
 from minigrad.core.modes import Dispatched, modes
-from minigrad.core.registry import OPS
+from minigrad.core.registry import BUILT_IN_NAMES, OPS, Op
 from minigrad.core.value import Value
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
 from minigrad.jit.bytecode import caught_at, uses_by_line
 
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
-#: The ways from those modules to some state.
-_STATEFUL = frozenset("random load loadtxt fromfile genfromtxt memmap save savez savetxt seterr geterr".split())  # noqa: SIM905
+#: How the names begin that lead from those modules to some state.
+_STATEFUL = ("random", "load", "fromfile", "genfromtxt", "memmap", "save", "seterr", "geterr", "set_", "testing")
 
 
 def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str:
     """`outermost` is the code that called the compiled function."""
-    op, error = call.op, None
+    op = call.op
     if (code := users_code(call)) is not None:
         changeable = (name for name, x in call.attrs.items() if not (op.built_in or _is_fixed(x)))
         if state := _state_in(code) or next(changeable, ""):
             return f"its code for {op.name} uses `{state}`, and so must run at once"
-        error = Exception
-    elif op.name == "check_index" or (op.built_in and op.composite and any(map(_is_integer, inputs))):
-        rule = OPS.get((modes.within or "").rpartition("_backward")[0])
-        error = None if rule and rule.built_in else IndexError  # whose indices are already checked
-    return (
-        f"it could catch an error of {op.name}, which must run at once" if error and catches(error, outermost) else ""
-    )
+        is_caught = not _is_in_built_in_rule() and catches(Exception, outermost)
+    else:
+        is_caught = takes_indices(call, inputs) and catches(IndexError, outermost)
+    return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
+
+
+def takes_indices(call: Dispatched, inputs: list[Any]) -> bool:
+    """That may be out of range. Those of a built-in backward rule were checked on the way forward."""
+    op = call.op
+    may_have = op.name == "check_index" or (op.composite and op.built_in and any(map(_is_integer, inputs)))
+    return may_have and not _is_in_built_in_rule()
+
+
+def _is_in_built_in_rule() -> bool:
+    rule = OPS.get((modes.within or "").rpartition("_backward")[0])
+    return rule is not None and rule.built_in
 
 
 def users_code(call: Dispatched) -> Any:
@@ -51,15 +60,22 @@ def users_code(call: Dispatched) -> Any:
     op, kernel = call.op, call.kernel
     if kernel is not None and kernel.run is not None:
         is_called = kernel.in_compiled == "always" or (op.kind == "opaque" and not op.composite)
-        return kernel.run if kernel.is_users_python and is_called else None
+        return kernel.run if kernel.run in kernel.users_python and is_called else None
     return op.forward if op.kind == "opaque" and not (op.built_in or op.composite) else None
 
 
-@functools.lru_cache(1)
-def kernels_with_state(generation: int) -> frozenset[Kernel]:
-    """Those for built-in ops. They may be called from inside a composite, or from a backward rule."""
-    kernels = (x for device in DEVICES.values() for listed in device.kernels.values() for x in listed)
-    return frozenset(x for x in kernels if x.is_users_python and OPS[x.op].built_in and _state_in(x.run))
+def plug_ins() -> Iterator[tuple[Kernel | Op, Any]]:
+    """The Python of the user's that a plan may call, or that chooses its kernels, with what it belongs to."""
+    yield from ((op, op.forward) for op in OPS.values() if not (op.built_in or op.composite) and op.kind == "opaque")
+    for device in DEVICES.values():
+        for kernel in (x for listed in device.kernels.values() for x in listed if x.users_python):
+            yield from ((kernel, code) for code in kernel.users_python)
+
+
+def hidden_state() -> frozenset[Kernel | Op]:
+    """The plug-ins with state that a built-in composite or backward rule may call."""
+    inside = ((x, code) for x, code in plug_ins() if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES)
+    return frozenset(x for x, code in inside if _state_in(code))
 
 
 def catches(error: type[Exception], outermost: CodeType) -> bool:
@@ -113,12 +129,14 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
                 yield name, sys.modules.get(name)
             elif kind == "cell" and name in cells:
                 yield name, next(iter(gc.get_referents(cells[name])), None)  # it may be empty
-            elif kind != "cell" and (kind != "attribute" or name in _STATEFUL or not allowed.is_safe_name(name)):
+            elif kind != "cell" and (
+                kind != "attribute" or name.startswith(_STATEFUL) or not allowed.is_safe_name(name)
+            ):
                 yield name, None
 
 
 def _is_stateless(name: str, x: Any) -> bool:
     if type(x) is ModuleType:
-        return x.__name__.partition(".")[0] in _NUMERICAL and _STATEFUL.isdisjoint(x.__name__.split("."))
+        return x.__name__.partition(".")[0] in _NUMERICAL and not any(part in x.__name__ for part in _STATEFUL)
     is_built_in = x is not None and x is getattr(builtins, name, None) and name not in allowed.READS_ANY_ATTRIBUTE
     return is_built_in and (allowed.may_call(x) if isinstance(x, type) else allowed.is_pure(x))

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
+from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
@@ -40,6 +41,7 @@ class Entry:
     outline: tuple[int, int]  # of its primitives, for `explain`
     settings: list[tuple[Backend, Hashable]]
     owner: Callable[[], Tensor | None]  # the first weight that it was run with, while that lives
+    devices: set[Device]
     used: int  # at which call it last ran; -1 once it has been dropped
 
     def applies(self) -> bool:
@@ -125,8 +127,9 @@ class Cache:
         else:
             plan = Plan(capture, cells, piece.values)
         variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
-        backends = [device.backend() for device in {var.meta.device for var in variables}]
-        entry = Entry(plan, piece.nodes, _outline(capture), [(x, x.settings()) for x in backends], _nobody, self.calls)
+        devices = {var.meta.device for var in variables}
+        settings = [(device.backend(), device.backend().settings()) for device in devices]
+        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, devices, self.calls)
         self._entries.setdefault(key, []).append(entry)
         self.built(why)
         return entry

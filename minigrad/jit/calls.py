@@ -48,8 +48,11 @@ class Calls:
             try:
                 with plan.lock:
                     if found := self._replay_for(call):
-                        return self._replay(*found)
-                if (has_earned := self._admits(call)) is not None:
+                        try:
+                            return self._replay(*found)
+                        except found[0].harmless_errors:
+                            pass  # the plain call will fail at the right line, with the right effects
+                if not found and (has_earned := self._admits(call)) is not None:
                     return self._rerun(call, args, kwargs, has_earned)[0]
             finally:
                 self._turns.give_back()

@@ -119,8 +119,8 @@ class NamingTrace(DryRun):
         value = tensor._cell.value
         return value.data if type(value.data) is Var else self.pending.inputs.get(value)
 
-    def offer(self, var: Var, name: str, rank: int) -> None:
-        if self.ranks.get(var, 0) < rank:
+    def offer(self, var: Var | None, name: str, rank: int) -> None:
+        if var is not None and self.ranks.get(var, 0) < rank:
             var.name, self.ranks[var] = name, rank
 
     def finish(self, result: Any) -> None:

@@ -73,18 +73,19 @@ class Pending:
                 self.known[var] = value
         return var
 
-    def alive(self) -> list[Value]:
-        """The Values that something still holds, and that have no data yet."""
-        return [value for each in [*self._values] if (value := each()) is not None and type(value.data) is Var]
+    def alive(self) -> dict[Value, Var]:
+        """The Values that something still holds, and that have no data yet. Another thread may fill them."""
+        values = (each() for each in [*self._values])
+        return {value: var for value in values if value is not None and type(var := value.data) is Var}
 
     def compute(self, wanted: Collection[Var]) -> None:
         """Add these to `known`, op by op. Living Values on the way are added too, so they are not computed twice."""
-        kept = {*wanted, *(value.data for value in self.alive())}
+        kept = {*wanted, *self.alive().values()}
         self.known.update([pair for pair in evaluate([*self.nodes], self.known, wanted) if pair[0] in kept])
 
     def fill_all(self) -> None:
         """Give each living Value its data, as far as the inputs have any."""
-        self.compute([value.data for value in self.alive()])
+        self.compute(self.alive().values())
         for value in self.alive():
             if value.data in self.known:
                 value.become(self.known[value.data])
@@ -113,7 +114,7 @@ def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]
             needed.update(operands := node.operands)
             steps.append((node, operands))
     uses = Counter(var for _, operands in steps for var in operands)
-    live = {var: value for var, value in known.items() if var in needed}
+    live = {var: value for var in needed if (value := known.get(var)) is not None}
     yield from list(live.items())
     for node, operands in reversed(steps):
         results = {}

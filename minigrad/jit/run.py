@@ -15,10 +15,11 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import plan
-from minigrad.jit.at_once import catches, users_code
+from minigrad.jit.at_once import catches, takes_indices, users_code
 from minigrad.jit.cache import Cache, Entry
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
+from minigrad.jit.indices import Indices
 from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.trace import Piece, Trace
 from minigrad.jit.watch import Watch
@@ -54,6 +55,15 @@ class Run(Trace):
             if modes.trace is self:
                 self._end(result, ended)
         return result
+
+    def begin(self, pending: Pending) -> None:
+        super().begin(pending)
+        self._indices = Indices(pending)
+
+    def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        if self.outermost and takes_indices(call, inputs) and not self.stateful:
+            self._indices.check(call, inputs)
+        return super()._record(call, inputs)
 
     # Pauses
 
@@ -93,7 +103,7 @@ class Run(Trace):
 
     def at_once(self, call: Dispatched, inputs: list[Any], why: str) -> list[Value]:
         if users_code(call) is not None:
-            with between_ops():
+            with Switch(trace=None):
                 inputs = [x.computed() if type(x) is Value else x for x in inputs]
                 return execute(call.op, call.kernel, inputs, call.attrs, call.metas)
         uncaught = self._uncaught

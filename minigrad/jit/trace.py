@@ -26,7 +26,7 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.at_once import kernels_with_state, why_at_once
+from minigrad.jit.at_once import hidden_state, why_at_once
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
 from minigrad.jit.recent import remember
@@ -81,7 +81,7 @@ class Trace:
         self.varying, self.watch, self.lifter = varying, watch, Lifter()
         self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}  # backward passes, which a function remembers
         self.arguments: list[Tensor] = []
-        self.stateful = kernels_with_state(modes.kernel_generation)
+        self.stateful = hidden_state()
         self.token, self._began, self._disabled = object(), next(tape.clock), modes.disabled
         self.made: list[weakref.ref[Tensor]] = []
         self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
@@ -117,7 +117,9 @@ class Trace:
             return
         if (view := x._view) is not None:
             self.touch(view.base)
-        is_unsettled = view is not None or isinstance(x._cell.value.data, Placeholder)
+        data = (view.cell if view else x._cell).value.data
+        is_own = type(data) is Var and data.owner is self.pending  # from before a pause of a dry run
+        is_unsettled = (view is not None or isinstance(data, Placeholder)) and not is_own
         if is_unsettled and x._cell not in self.cells and not (view and self.is_written(view.cell)):
             with Switch(trace=None, observer=None):  # a view catches up with its base, which is no work of this call
                 aliasing.current(x)
@@ -212,7 +214,7 @@ class Trace:
             return self._primitive(call._replace(op=op.as_opaque), inputs)
         first, parts = len(self.pending.nodes), fusible()
         self.not_launched(first)
-        if self.stateful and any(node.kernel in self.stateful for node in self.pending.nodes[first:]):
+        if self.stateful and any(self.stateful & {x.kernel, x.op} for x in self.pending.nodes[first:]):
             return self._primitive(call._replace(op=op.as_opaque), inputs)  # as in eager mode, which does not call it
         values, nodes = self._primitive(call._replace(op=op.as_opaque), inputs), self.pending.nodes
         nodes[-1] = nodes[-1]._replace(decomposed=tuple(map(self.var, parts)))
@@ -344,7 +346,7 @@ class Trace:
                 feeds[var] = value
             else:
                 cells[var] = cell or cell_for(value)
-        in_place, alive = set(written.values()), dict.fromkeys(value.data for value in self.pending.alive())
+        in_place, alive = set(written.values()), dict.fromkeys(self.pending.alive().values())
         results = [var for var in alive if var.number >= self._first_var and var not in in_place]
         nodes = self.pending.nodes[self._first_node :]
         values = [value for value, var in self.inputs.items() if var in cells]

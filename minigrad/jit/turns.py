@@ -8,9 +8,11 @@ import threading
 import weakref
 from types import FrameType
 
+from minigrad.jit import plan
 from minigrad.jit.allowed import trust_in
 
 GLANCE, PATIENCE = 0.05, 3  # seconds between two looks at the thread that has the turn, and how many must agree
+MOST_LOOKS = 100  # at one call, which may be waiting in a loop
 
 _all: weakref.WeakSet[Turns] = weakref.WeakSet()
 
@@ -21,16 +23,19 @@ class Turns:
         _all.add(self)
 
     def reset(self) -> None:
-        self._lock, self._thread = threading.RLock(), 0
+        self._lock, self._holder = threading.RLock(), [0]
 
     def take(self) -> bool:
         """Wait for the turn. Give up if the Python of the call that has it stands still: it may be waiting for us."""
-        looks: list[object] = []
+        looks, holder = list[object](), self._holder
         while not self._lock.acquire(timeout=GLANCE):
-            looks = [_place_of(self._thread), *looks][:PATIENCE]
-            if looks[0] is not None and looks.count(looks[0]) == PATIENCE:
-                return False
-        self._thread = threading.get_ident()
+            looks, holder = looks if holder is self._holder else [], self._holder
+            if plan.lock.acquire(timeout=GLANCE):  # or else a plan is being built, or takes long
+                plan.lock.release()
+                looks.append(place := _place_of(holder[0]))
+                if (place is not None and looks[-PATIENCE:] == [place] * PATIENCE) or len(looks) > MOST_LOOKS:
+                    return False
+        self._holder = [threading.get_ident()]  # another list at each turn
         return True
 
     def give_back(self) -> None:

@@ -11,7 +11,7 @@ import builtins
 import operator
 import sys
 from collections import OrderedDict
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from minigrad.core.device import DEVICES
@@ -20,6 +20,7 @@ from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
+from minigrad.jit.at_once import plug_ins
 from minigrad.jit.bytecode import Use, uses_by_line
 from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Path, Table
 from minigrad.jit.operands import Operands, Place
@@ -31,7 +32,7 @@ _PASSES_NAMES_ON = [
     f"minigrad.{part}"
     for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.fused", "amp", "utils.checkpoint", "core.function")
 ]
-_DEFAULTS = operator.attrgetter("__defaults__")
+_DEFAULTS, _CODE = map(operator.attrgetter, ("__defaults__", "__code__"))
 
 
 class Watch(Reach):
@@ -61,6 +62,12 @@ class Watch(Reach):
         for name, root in self._roots:
             with self.refusing_errors(source):
                 self.reach(root, Path(name, source))
+        for owner, code in plug_ins():  # a plan calls these, on the strength of what they name
+            if type(code) is FunctionType:
+                self.guards.append(Field(code, _CODE, Path(owner.name, source)))
+                table = self._table_of(code.__globals__, source)
+                for name in [name for name in code.__code__.co_names if type(table.before.get(name)) is ModuleType]:
+                    self.read(table, name, source, follow=False)
         sys.settrace(self._called)
 
     def __exit__(self, *error: object) -> None:
