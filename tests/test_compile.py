@@ -498,7 +498,7 @@ def test_explain_names_the_index_that_could_be_caught():
 def test_an_except_does_not_swallow_the_bad_index_of_an_earlier_line():
     @mg.compile
     def step(x, ids):
-        y = x[ids.exp().long()]
+        y = x[(x @ x).long() + ids]
         try:
             return y.sum().item()
         except IndexError:
@@ -520,7 +520,8 @@ def test_a_bad_batch_has_the_effects_that_it_has_in_the_plain_call(device, logs,
         @wrap
         def step(ids, targets):
             state["count"] += 1
-            loss = nn.functional.cross_entropy(nn.functional.dropout(table(ids[:, 1:]))[0], targets.view(-1) - 1)
+            ids = ids[:, 1:].masked_fill(mg.rand(1, 2) < 0, 0)
+            loss = nn.functional.cross_entropy(nn.functional.dropout(table(ids))[0], targets.view(-1) - 1)
             state["total"] = state["total"] + loss.detach()
             if logs:
                 losses.append(loss.detach())

@@ -79,6 +79,7 @@ REPLAYED = {
             try: loss.backward()
             except RuntimeError: return None
             return model.weight.grad * 1""",
+    "ids picked by a tensor": "data, n = mg.arange(8), mg.tensor(0)\nf = lambda x: data[n] + data[x.argmax()]\n---\nn += 3",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):
@@ -510,6 +511,16 @@ RERUN = {
             return xp.asarray(t.grad.numpy())
         op = user_op(forward)
         f = lambda x: op(x + 1)""",
+    "a kernel that takes more indices": """
+        undo.append(mg.register_kernel('gather', 'cpu', lambda x, index, dim: np.take_along_axis(x, index, dim)).remove)
+        f = lambda x: (x.cpu() * 2).gather(0, mg.tensor([0, -1], device='cpu')) + 1""",
+    "a bad pick is caught": """
+        n = mg.tensor(1)
+        def f(x):
+            try: return x[n].cpu()
+            except IndexError: return None
+        ---
+        n += 5""",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

@@ -1,5 +1,6 @@
 """Data-parallel training: real ranks under mpiexec, and one rank in this process."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -144,6 +145,22 @@ def test_gradients_travel_in_one_buffer_inside_the_compiled_step(device, group, 
     size = [sum(p.numel() for p in model.parameters())]
     assert step.explain(ids, targets).why == []  # it replays
     assert calls == [f"NCCL's all_reduce(sum) of float32{size}" if device == "cuda" else f"MPI {size}"] * 4
+
+
+@pytest.mark.devices("cpu")
+def test_a_call_with_a_bad_index_meets_the_other_ranks_once(device, group, monkeypatch):
+    calls = []
+    monkeypatch.setattr(ranks.world, "all_reduce", lambda x, op: calls.append(op) or x.copy())
+
+    @mg.compile
+    def step(count, ids):
+        dist.all_reduce(count)
+        return mg.ones(4)[ids + count.long()]
+
+    for i in range(6):
+        with pytest.raises(IndexError) if i == 4 else contextlib.nullcontext():
+            step(mg.ones(1), mg.tensor([9 if i == 4 else 0]))
+    assert len(calls) == 6
 
 
 def test_one_rank_keeps_its_values(device, group, mode):

@@ -261,7 +261,7 @@ def test_a_bad_id_ends_a_compiled_step(way):
         count.add_(1)
         total.add_(mg.rope(mg.ones(1, 1, 1, 2), position_ids=ids))
 
-    with pytest.raises(IndexError, match=r"rope at .*test_rope.py" if count.is_cuda else "index -1 is out of range"):
+    with pytest.raises(IndexError, match=r"rope at .*test_rope.py" if count.is_cuda else "is out of range"):
         step(mg.tensor([-1]))
         count.item()
     step(mg.tensor([0]))

@@ -46,7 +46,8 @@ def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str
 def takes_indices(call: Dispatched, inputs: list[Any]) -> bool:
     """That may be out of range. Those of a built-in backward rule were checked on the way forward."""
     op = call.op
-    may_have = op.name == "check_index" or (op.composite and op.built_in and any(map(_is_integer, inputs)))
+    is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
+    may_have = op.name == "check_index" or (is_closed and any(map(_is_integer, inputs)))
     return may_have and not _is_in_built_in_rule()
 
 

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
-from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.jit import numbers
 from minigrad.jit.compiled_autograd import TapedPlan
+from minigrad.jit.indices import has_queue
 from minigrad.jit.opening import opened
 from minigrad.jit.pending import Block, Closed
 from minigrad.jit.plan import Plan
@@ -41,7 +41,7 @@ class Entry:
     outline: tuple[int, int]  # of its primitives, for `explain`
     settings: list[tuple[Backend, Hashable]]
     owner: Callable[[], Tensor | None]  # the first weight that it was run with, while that lives
-    devices: set[Device]
+    fails_cleanly: bool  # does an error come at once, and before the plan has changed anything?
     used: int  # at which call it last ran; -1 once it has been dropped
 
     def applies(self) -> bool:
@@ -129,7 +129,8 @@ class Cache:
         variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
-        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, devices, self.calls)
+        is_clean = not any(map(has_queue, devices)) and all(x.op.name != "all_reduce" for x in capture.graph.nodes)
+        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, is_clean, self.calls)
         self._entries.setdefault(key, []).append(entry)
         self.built(why)
         return entry

@@ -50,8 +50,9 @@ class Calls:
                     if found := self._replay_for(call):
                         try:
                             return self._replay(*found)
-                        except found[0].harmless_errors:
-                            pass  # the plain call will fail at the right line, with the right effects
+                        except (IndexError, ValueError, ArithmeticError):  # the plain call fails at the right line
+                            if not found[0].entry.fails_cleanly:
+                                raise
                 if not found and (has_earned := self._admits(call)) is not None:
                     return self._rerun(call, args, kwargs, has_earned)[0]
             finally:

@@ -129,7 +129,8 @@ class DryRun(Trace):
         raise CompileError(f"{user_line()}: a report or a picture changes nothing, so it cannot call {why}")
 
     def stop(self, why: str) -> None:
-        self.must_rerun(f"it calls {why}, and goes on op by op from there")
+        self.must_rerun(why := f"it calls {why}, and goes on op by op from there")
+        self.flush(why)
 
     def walk(self, seeds: list[tuple[Edge, Tensor]], targets: Any, retain: Any, create: bool) -> dict[Edge, Tensor]:
         """A tape from outside must not be freed."""

@@ -1,18 +1,19 @@
-"""Checking indices when an op is noted, so that a bad one raises at its line, before the Python goes on.
+"""Looking at indices when an op is noted, so that a bad one can raise at its line, before the Python goes on.
 
-Ids and targets mostly come from outside, or from a few ops on integers. Those ops are cheap, so they run on the side.
-An index that is computed from floats is left to the plan. So is one on a GPU, where a look would wait for the queue.
+Ids and targets mostly come from outside, or from a few cheap ops, which then run on the side. An index that comes out
+of a layer is left to the plan. So is one on a GPU, where a look would wait for the queue.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
 from typing import Any
 
 from minigrad.compiler.graph import Graph, Node, Var
 from minigrad.core import dispatch, dtypes
 from minigrad.core.device import Device
-from minigrad.core.modes import Dispatched
+from minigrad.core.modes import Dispatched, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.dry_run import graph_of
@@ -21,6 +22,7 @@ from minigrad.jit.recent import remember
 from minigrad.jit.tapes import attrs_key
 
 MAX_CHECKS = 256
+MAX_OPS, MAX_ELEMENTS = 64, 1 << 20  # of what runs on the side
 _checks: dict[Any, Graph] = {}
 
 
@@ -29,30 +31,47 @@ def has_queue(device: Device) -> bool:
     return type(device).synchronize is not Device.synchronize
 
 
-class Indices:
-    """Those of one piece."""
-
-    def __init__(self, pending: Pending) -> None:
-        self._pending, self._nodes, self._looked_at = pending, list[Node](), 0
-
-    def check(self, call: Dispatched, inputs: list[Any]) -> None:
-        pending, device = self._pending, call.metas[0].device
-        if has_queue(device) or not device.holds_data or not (checks := _checks_in(call, inputs)).outputs:
-            return
-        self._nodes += filter(_is_on_integers, pending.nodes[self._looked_at :])
-        self._looked_at = len(pending.nodes)
-        values = (x for x in inputs if type(x) is Value)
-        given = {own: pending.var(x) for own, x in zip(checks.inputs, values, strict=True) if _is_integer(own)}
+def looks_bad(pending: Pending, call: Dispatched, inputs: list[Any]) -> bool:
+    """Is an index out of range for the op's primitives? A user's kernel may still take it."""
+    device = call.metas[0].device
+    if has_queue(device) or not device.holds_data or not (checks := _checks_in(call, inputs)).outputs:
+        return False
+    pairs = zip(checks.inputs, (x for x in inputs if type(x) is Value), strict=True)
+    given = {own: pending.var(x) for own, x in pairs if own.meta.dtype.category <= dtypes.INTEGER}
+    try:
         with between_ops(profiles=()):
-            pending.known.update([*evaluate(self._nodes, pending.known, given.values())])
+            for var in given.values():
+                pending.known.update([*evaluate(_cheap_way_to(var, pending), pending.known, [var])])
             known = {own: pending.known[var] for own, var in given.items() if var in pending.known}
             [*evaluate(checks.nodes, known, checks.outputs)]
+    except IndexError:
+        return True
+    return False
+
+
+def _cheap_way_to(wanted: Var, pending: Pending) -> list[Node]:
+    """The nodes that compute it from what is known, or none."""
+    found: dict[int, Node] = {}
+    for var in (needed := [wanted]):  # which grows
+        if var not in pending.known:
+            at = bisect.bisect(pending.nodes, var.number, key=lambda node: node.outputs[0].number) - 1
+            if at < 0 or len(found) > MAX_OPS or not _is_cheap(node := pending.nodes[at]):
+                return []
+            needed += () if at in found else node.operands
+            found[at] = node
+    return [found[at] for at in sorted(found)]
 
 
 def _checks_in(call: Dispatched, inputs: list[Any]) -> Graph:
-    """The call's primitives on integers. The outputs are those of its checks."""
+    """The call's cheap primitives. The outputs are those of its checks."""
     op, _, attrs, metas = call
-    key = op, attrs_key(attrs), *[x.meta if type(x) is Value else x for x in inputs]
+    key = (
+        op,
+        attrs_key(attrs),
+        modes.kernel_generation,
+        modes.disabled,
+        *[x.meta if type(x) is Value else x for x in inputs],
+    )
     if (found := _checks.get(key)) is None:
         blank = as_tensors([Value(None, x.meta) if type(x) is Value else x for x in inputs])
 
@@ -63,17 +82,16 @@ def _checks_in(call: Dispatched, inputs: list[Any]) -> Graph:
 
         with between_ops():
             graph = graph_of(parts, [x for x in blank if isinstance(x, Tensor)]).graph
-        nodes = [*filter(_is_on_integers, graph.nodes)]
+        nodes = [*filter(_is_cheap, graph.nodes)]
         found = Graph(graph.inputs, nodes, [node.outputs[0] for node in nodes if node.origin.checks])
         remember(_checks, key, found, MAX_CHECKS)
     return found
 
 
-def _is_integer(var: Var) -> bool:
-    return var.meta.dtype.category <= dtypes.INTEGER
-
-
-def _is_on_integers(node: Node) -> bool:
-    if type(node) is Block or not (node.op.built_in and _is_integer(node.outputs[0])):
+def _is_cheap(node: Node) -> bool:
+    """And can it run twice?"""
+    op, metas = node.op, [var.meta for var in (*node.outputs, *node.operands)]
+    if type(node) is Block or not op.built_in or op.name == "all_reduce" or (node.kernel and node.kernel.users_python):
         return False
-    return node.op.name != "all_reduce" and all(map(_is_integer, (*node.outputs, *node.operands)))
+    is_on_integers = all(meta.dtype.category <= dtypes.INTEGER for meta in metas)
+    return metas[0].numel <= MAX_ELEMENTS and (is_on_integers or op.kind not in ("opaque", "reduction", "transfer"))

@@ -19,7 +19,6 @@ from minigrad.jit import allowed, pytree
 from minigrad.jit.cache import Entry
 from minigrad.jit.compiled_autograd import TapedPlan
 from minigrad.jit.guards import Change, Field, Guards
-from minigrad.jit.indices import has_queue
 from minigrad.jit.operands import value_for
 from minigrad.jit.proof import SPENT, Recipe
 from minigrad.jit.reach import description
@@ -43,8 +42,6 @@ _SPENT = Op("compiled", _refuse, _refuse, _refuse, saves="nothing")
 class Replay:
     def __init__(self, recipe: Recipe, entry: Entry, watch: Watch, call: Signature) -> None:
         self.recipe, self.entry, self.runs, self.is_obsolete = recipe, entry, 0, False
-        #: A plan checks indices and calls Python before it writes any state. A GPU's error may be an earlier call's.
-        self.harmless_errors = () if any(map(has_queue, entry.devices)) else (IndexError, ValueError, ArithmeticError)
         for table, key in recipe.slots:
             table.read.pop(key, None)
         self._objects = self._hold_weakly(call.objects, watch)  # the key has their ids

@@ -19,7 +19,7 @@ from minigrad.jit.at_once import catches, takes_indices, users_code
 from minigrad.jit.cache import Cache, Entry
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
-from minigrad.jit.indices import Indices
+from minigrad.jit.indices import looks_bad
 from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.trace import Piece, Trace
 from minigrad.jit.watch import Watch
@@ -56,14 +56,15 @@ class Run(Trace):
                 self._end(result, ended)
         return result
 
-    def begin(self, pending: Pending) -> None:
-        super().begin(pending)
-        self._indices = Indices(pending)
-
     def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
-        if self.outermost and takes_indices(call, inputs) and not self.stateful:
-            self._indices.check(call, inputs)
-        return super()._record(call, inputs)
+        if not (self.outermost and takes_indices(call, inputs) and looks_bad(self.pending, call, inputs)):
+            return super()._record(call, inputs)
+        self.must_rerun(why := f"{call.op.name} gets an index that looks out of range")
+        self.paused = self.paused or f"{place(user_line())}: {why}"
+        self._compute(self.cut(), None)  # what came before it stands
+        values = super()._record(call, inputs)
+        self._compute(self.cut(), None)
+        return values
 
     # Pauses
 

@@ -186,13 +186,11 @@ class Trace:
 
     def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         op, kernel, attrs, _ = call
-        may_hide_code = not op.built_in or (self.stateful and op.composite)
-        if not (
-            may_hide_code or self.opens or self._inside or modes.disabled is not self._disabled or "index" in attrs
-        ):
+        may_hide_something = not op.built_in or "index" in attrs or (self.stateful and op.composite)
+        if not (may_hide_something or self.opens or self._inside or modes.disabled is not self._disabled):
             return self._note(Closed, call, inputs)
         outermost, self._inside = self.outermost, self._inside + 1
-        if kernel is not None or not may_hide_code:  # no part of it needs a pause of its own
+        if kernel is not None or not may_hide_something:  # no part of it needs a pause of its own
             self.outermost = None
         try:
             return self._open(call, inputs)
