@@ -493,6 +493,9 @@ def test_explain_names_the_index_that_could_be_caught():
     report = mg.compile(lookup).explain(mg.ones(3, 2), mg.tensor([1]))
     assert (report.mode, report.launches) == ("pause", 4)
     assert report.why[0].endswith("it could catch an error of embedding, which must run at once (2 times)")
+    assert "fused exp" in str(report) and "fused exp" not in str(
+        mg.compile(lookup).explain(mg.ones(3, 2), mg.tensor([3]))
+    )
 
 
 def test_an_except_does_not_swallow_the_bad_index_of_an_earlier_line():
@@ -534,6 +537,19 @@ def test_a_bad_batch_has_the_effects_that_it_has_in_the_plain_call(device, logs,
         return mg.stack([*state.values(), *losses])
 
     assert_close(run(mg.compile), run(lambda function: function))
+
+
+def test_a_bad_id_from_a_large_corpus_raises_at_its_line():
+    corpus, table, done = mg.arange(2_000_000) % 4, mg.ones(3, 2), []
+
+    @mg.compile
+    def step(starts):
+        ids = mg.stack([corpus[start + mg.arange(2)] for start in starts])
+        done.append(nn.functional.embedding(ids, table))
+
+    with pytest.raises(IndexError, match="index 3 is out of range"):
+        step(mg.arange(32))
+    assert not done
 
 
 def test_explain_when_a_written_tensor_is_used_after_a_pause(device):

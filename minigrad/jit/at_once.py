@@ -34,13 +34,18 @@ def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str
     """`outermost` is the code that called the compiled function."""
     op = call.op
     if (code := users_code(call)) is not None:
-        changeable = (name for name, x in call.attrs.items() if not (op.built_in or _is_fixed(x)))
-        if state := _state_in(code) or next(changeable, ""):
+        if state := state_of(call, code):
             return f"its code for {op.name} uses `{state}`, and so must run at once"
         is_caught = not _is_in_built_in_rule() and catches(Exception, outermost)
     else:
         is_caught = takes_indices(call, inputs) and catches(IndexError, outermost)
     return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
+
+
+def state_of(call: Dispatched, code: Any) -> str:
+    """The name of a variable or an attribute through which the user's code for the call may have state."""
+    changeable = (name for name, x in call.attrs.items() if not (call.op.built_in or _is_fixed(x)))
+    return _state_in(code) or next(changeable, "")
 
 
 def takes_indices(call: Dispatched, inputs: list[Any]) -> bool:

@@ -13,11 +13,12 @@ from minigrad.compiler.explain import Outline
 from minigrad.compiler.graph import Capture, Graph, Var
 from minigrad.compiler.schedule import collector_paused
 from minigrad.core import autograd
-from minigrad.core.modes import CompileError, Observer, Switch, modes, user_line
+from minigrad.core.modes import CompileError, Dispatched, Observer, Switch, modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Cell, Value
+from minigrad.jit.at_once import state_of, users_code
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.numbers import Site
 from minigrad.jit.opening import capture_of, differentiate
@@ -121,6 +122,15 @@ class DryRun(Trace):
         self.pauses.append(f"{place(user_line())}: {why}")
         self._keep_for_undo()
         self.begin(self.pending)
+
+    def at_once(self, call: Dispatched, inputs: list[Any], why: str) -> list[Value]:
+        """If it has no state, it runs on the side, so that the function catches the error that it would catch."""
+        values = super().at_once(call, inputs, why)
+        if (code := users_code(call)) is None or not state_of(call, code):
+            with between_ops(profiles=()):
+                self.pending.compute([self.pending.var(value) for value in values])
+                call.metas[0].device.synchronize()
+        return values
 
     def before_cut(self) -> None:
         """A listener must let go of the tensors that the function no longer holds."""

@@ -1,6 +1,6 @@
 """Looking at indices when an op is noted, so that a bad one can raise at its line, before the Python goes on.
 
-Ids and targets mostly come from outside, or from a few cheap ops, which then run on the side. An index that comes out
+Ids and targets mostly come from outside, or from cheap ops, which then run on the side. An index that comes out
 of a layer is left to the plan. So is one on a GPU, where a look would wait for the queue.
 """
 
@@ -22,7 +22,7 @@ from minigrad.jit.recent import remember
 from minigrad.jit.tapes import attrs_key
 
 MAX_CHECKS = 256
-MAX_OPS, MAX_ELEMENTS = 64, 1 << 20  # of what runs on the side
+MAX_FLOATS = 1 << 20  # that an op may compute on the side
 _checks: dict[Any, Graph] = {}
 
 
@@ -55,7 +55,8 @@ def _cheap_way_to(wanted: Var, pending: Pending) -> list[Node]:
     for var in (needed := [wanted]):  # which grows
         if var not in pending.known:
             at = bisect.bisect(pending.nodes, var.number, key=lambda node: node.outputs[0].number) - 1
-            if at < 0 or len(found) > MAX_OPS or not _is_cheap(node := pending.nodes[at]):
+            if at < 0 or var in pending.costly or not _is_cheap(node := pending.nodes[at]):
+                pending.costly.add(wanted)
                 return []
             needed += () if at in found else node.operands
             found[at] = node
@@ -93,5 +94,6 @@ def _is_cheap(node: Node) -> bool:
     op, metas = node.op, [var.meta for var in (*node.outputs, *node.operands)]
     if type(node) is Block or not op.built_in or op.name == "all_reduce" or (node.kernel and node.kernel.users_python):
         return False
-    is_on_integers = all(meta.dtype.category <= dtypes.INTEGER for meta in metas)
-    return metas[0].numel <= MAX_ELEMENTS and (is_on_integers or op.kind not in ("opaque", "reduction", "transfer"))
+    if op.kind == "view" or all(meta.dtype.category <= dtypes.INTEGER for meta in metas):
+        return True
+    return metas[0].numel <= MAX_FLOATS and op.kind not in ("opaque", "reduction")

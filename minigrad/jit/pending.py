@@ -46,6 +46,7 @@ class Pending:
         self.nodes: list[Node] = []
         self.inputs: dict[Value, Var] = {}
         self.known: dict[Var, Value] = {}  # the inputs, and whatever has been computed early
+        self.costly: set[Var] = set()  # indices that are not worth computing early
         self.count = 0  # of the Vars
         self._values: list[weakref.ref[Value]] = []
 
@@ -103,7 +104,7 @@ class Pending:
 
     def forget(self) -> None:
         """Every Value has its data. Vars that are kept, as in a plan, should not keep the rest alive."""
-        self.nodes, self.inputs, self.known, self._values = [], {}, {}, []
+        self.nodes, self.inputs, self.known, self.costly, self._values = [], {}, {}, set(), []
 
 
 def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:
