@@ -37,9 +37,8 @@ class Kernel:
     dtypes: Container[DType] | None
     conditions: tuple[Callable[..., Any], ...]  # (*metas, **attrs) -> True, False, or the reason for declining
     in_compiled: InCompiled
-    users_python: tuple[
-        Callable[..., Any], ...
-    ]  # its `run` and `accepts`, unless they are part of minigrad or a device
+    #: Its `run` and `accepts`, where these are Python functions that are no part of minigrad or of a device.
+    users_python: tuple[Any, ...]
 
     def declines(self, metas: Sequence[Any], attrs: dict[str, Any]) -> str | None:
         """Why this kernel does not take the call, or None if it does."""
@@ -103,18 +102,18 @@ def register_kernel(
         dtypes = types.checked_list("register_kernel", dtypes)
     if name is None:
         name = run.name if isinstance(run, Template) else getattr(run, "__name__", "python") if run else "fallback"
-    is_added = is_users(sys._getframe(1)) and (not found.built_in or type(device).__module__.startswith("minigrad."))
-    is_python = run is not None and not isinstance(run, Template)
+    is_python = callable(run) and not isinstance(run, Template)
     conditions = [] if accepts is None else [regrouped(found, accepts)]
     if isinstance(run, Template):
         run, at_most = run.bind(found, device)
         conditions += [at_most] if at_most else []
     elif run is not None:
         run = regrouped(found, run)
-    users_python = (*[run] * is_python, *conditions[: accepts is not None]) if is_added else ()
-    if is_added:
+    users_python: tuple[Any, ...] = ()
+    if is_users(sys._getframe(1)) and (not found.built_in or type(device).__module__.startswith("minigrad.")):
+        users_python = (*([run] if is_python else []), *(conditions[:1] if accepts else []))
         changing_kernels("register_kernel")
-    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled, users_python)  # type: ignore[arg-type]
+    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled, users_python)
     device.kernels[found.name] = [kernel, *device.kernels.get(found.name, ())]
     modes.kernels_changed()
     return kernel

@@ -16,6 +16,7 @@ from minigrad.core.device import Device
 from minigrad.core.modes import Dispatched, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.jit import plan
 from minigrad.jit.dry_run import graph_of
 from minigrad.jit.pending import Block, Pending, as_tensors, between_ops, evaluate
 from minigrad.jit.recent import remember
@@ -66,13 +67,8 @@ def _cheap_way_to(wanted: Var, pending: Pending) -> list[Node]:
 def _checks_in(call: Dispatched, inputs: list[Any]) -> Graph:
     """The call's cheap primitives. The outputs are those of its checks."""
     op, _, attrs, metas = call
-    key = (
-        op,
-        attrs_key(attrs),
-        modes.kernel_generation,
-        modes.disabled,
-        *[x.meta if type(x) is Value else x for x in inputs],
-    )
+    given = [x.meta if type(x) is Value else x for x in inputs]
+    key = op, attrs_key(attrs), modes.kernel_generation, modes.disabled, *given
     if (found := _checks.get(key)) is None:
         blank = as_tensors([Value(None, x.meta) if type(x) is Value else x for x in inputs])
 
@@ -85,7 +81,8 @@ def _checks_in(call: Dispatched, inputs: list[Any]) -> Graph:
             graph = graph_of(parts, [x for x in blank if isinstance(x, Tensor)]).graph
         nodes = [*filter(_is_cheap, graph.nodes)]
         found = Graph(graph.inputs, nodes, [node.outputs[0] for node in nodes if node.origin.checks])
-        remember(_checks, key, found, MAX_CHECKS)
+        with plan.lock:
+            remember(_checks, key, found, MAX_CHECKS)
     return found
 
 
