@@ -47,13 +47,17 @@ def _exponential(meta: Meta, generator: Generator | None) -> Tensor:
 
 
 class BadValue(ValueError, IndexError):
-    """It is also what a plan raises, so that one `except` serves a compiled call however that goes."""
+    """A plan can raise only an IndexError, so `except IndexError` serves a compiled call however that goes."""
 
 
 def require_all(holds: Tensor, result: Tensor, message: str) -> Tensor:
     """`result`, if `holds` is true everywhere. A compiled step can only fail with a bad index, so it does that."""
     if modes.trace is not None:
-        return result + checked_ids(holds.all().long() - 1, 1).to(result.dtype)
+        flag = holds.all().long() - 1
+        try:
+            return result + checked_ids(flag, 1).to(result.dtype)
+        except IndexError:  # the trace could tell at once
+            raise BadValue(message) from None
     if holds.device.holds_data and not holds.all():
         raise BadValue(message)
     return result

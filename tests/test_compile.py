@@ -492,7 +492,7 @@ def test_explain_names_the_index_that_could_be_caught():
 
     report = mg.compile(lookup).explain(mg.ones(3, 2), mg.tensor([1]))
     assert (report.mode, report.launches) == ("pause", 4)
-    assert report.why[0].endswith("it could catch an error of embedding, which must run at once (2 times)")
+    assert report.why[0].endswith("it could catch an error of embedding, which must run at once")
     assert "fused exp" in str(report) and "fused exp" not in str(
         mg.compile(lookup).explain(mg.ones(3, 2), mg.tensor([3]))
     )

@@ -80,6 +80,11 @@ REPLAYED = {
             except RuntimeError: return None
             return model.weight.grad * 1""",
     "ids picked by a tensor": "data, n = mg.arange(8), mg.tensor(0)\nf = lambda x: data[n] + data[x.argmax()]\n---\nn += 3",
+    "a method patched under a composite": """
+        undo.append(lambda log=mg.Tensor.log: setattr(mg.Tensor, 'log', log))
+        f = lambda x: F.log_softmax(x.cpu(), 0)
+        ---
+        mg.Tensor.log = lambda self: self * 0""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):
@@ -521,6 +526,12 @@ RERUN = {
             except IndexError: return None
         ---
         n += 5""",
+    "tensors and arrays as settings": """
+        p, eps, w = mg.tensor(0.5), np.array(0.5), mg.ones(3, requires_grad=True)
+        def f(x):
+            y = F.layer_norm(F.dropout(x * w, p), (3,), eps=eps) + F.rms_norm(x * w, (3,), eps=p)
+            p.mul_(0.5), np.multiply(eps, 0.5, out=eps)
+            return y, mg.autograd.grad(y[0], w)""",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

@@ -25,6 +25,9 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     for x in inputs:
         if not isinstance(x, (Tensor, _PLAIN)):
             raise TypeError(f"{name}: expected a tensor, got {type_name(x)}; {_advice(x)}")
+    for key, x in attrs.items():  # a setting such as `eps` counts as it is now, also in backward and in a plan
+        if isinstance(x, (Tensor, np.ndarray)) and not x.shape and op.built_in and key not in ("index", "array"):
+            attrs[key] = x.item()
     if modes.region is not None:
         modes.region.uses(inputs)
     given = inputs

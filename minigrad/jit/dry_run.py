@@ -119,13 +119,13 @@ class DryRun(Trace):
         piece = self.cut(housed=True)
         self.outline.captures.append(capture_of(piece, piece.nodes, _same))
         self.outline.pauses.append(place(user_line()))
-        self.pauses.append(f"{place(user_line())}: {why}")
+        self.pauses.append(why and f"{place(user_line())}: {why}")
         self._keep_for_undo()
         self.begin(self.pending)
 
-    def at_once(self, call: Dispatched, inputs: list[Any], why: str) -> list[Value]:
+    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """If it has no state, it runs on the side, so that the function catches the error that it would catch."""
-        values = super().at_once(call, inputs, why)
+        values = super().at_once(call, inputs)
         if (code := users_code(call)) is None or not state_of(call, code):
             with between_ops(profiles=()):
                 self.pending.compute([self.pending.var(value) for value in values])

@@ -81,7 +81,8 @@ def outline_of(
     outline.mode, outline.why = ("re-run", [refusal]) if refusal else ("replay", [])
     if trace.pauses:
         outline.mode = "pause"
-        outline.why = [f"{why} ({count} times)" if count > 1 else why for why, count in Counter(trace.pauses).items()]
+        counts = Counter(filter(None, trace.pauses))
+        outline.why = [f"{why} ({count} times)" if count > 1 else why for why, count in counts.items()]
     return outline
 
 

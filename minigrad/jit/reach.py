@@ -278,6 +278,8 @@ class Reach:
                 continue
             if is_called and (callable(member) or hasattr(type(member), "__get__")):
                 self.read(table, name, path.source)
+        for name in table.before if cls is Tensor else ():  # the engine calls these, and is not watched
+            self.read(table, name, path.source, follow=False)
         for other in (*cls.__bases__, type(cls)):
             self.reach(other, path)
 

@@ -102,14 +102,14 @@ class Run(Trace):
             raise
         self._last_pause = place(user_line())
 
-    def at_once(self, call: Dispatched, inputs: list[Any], why: str) -> list[Value]:
+    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         if users_code(call) is not None:
             with Switch(trace=None):
                 inputs = [x.computed() if type(x) is Value else x for x in inputs]
                 return execute(call.op, call.kernel, inputs, call.attrs, call.metas)
         uncaught = self._uncaught
         try:
-            values = super().at_once(call, inputs, why)
+            values = super().at_once(call, inputs)
         finally:
             self._uncaught = uncaught
         call.metas[0].device.synchronize()  # a GPU reports a bad index only now

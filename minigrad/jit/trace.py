@@ -175,13 +175,13 @@ class Trace:
         if self.outermost and (why := why_at_once(call, inputs, self.outermost)):
             self.must_rerun(why)
             self.flush(why)
-            return self.at_once(call, inputs, why)
+            return self.at_once(call, inputs)
         return self._record(call, inputs)
 
-    def at_once(self, call: Dispatched, inputs: list[Any], why: str) -> list[Value]:
+    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """The call is a piece of its own."""
         values = self._record(call, inputs)
-        self.flush(why)
+        self.flush("")  # one reason stands for both pauses
         return values
 
     def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:

@@ -288,7 +288,7 @@ def record(
             watch.undo("library")
     if not recorder.recording.wires:
         raise ValueError(f"graph: {title} calls no op and returns no tensor")
-    recorder.recording.notes["fusion"] += [f"The call pauses at {why}." for why in dict.fromkeys(recorder.pauses)]
+    recorder.recording.notes["fusion"] += [f"The call pauses at {x}." for x in dict.fromkeys(recorder.pauses) if x]
     _add_numbers(recorder)
     recorder.known = {}
     recorder.let_go()
