@@ -532,6 +532,14 @@ RERUN = {
             y = F.layer_norm(F.dropout(x * w, p), (3,), eps=eps) + F.rms_norm(x * w, (3,), eps=p)
             p.mul_(0.5), np.multiply(eps, 0.5, out=eps)
             return y, mg.autograd.grad(y[0], w)""",
+    "bad probabilities are caught": """
+        def f(x):
+            try: return mg.multinomial((x * 1e9).softmax(0), 1)
+            except ValueError: return None
+        ---
+        x *= math.nan
+        ---
+        x = mg.tensor([1.0, 0.0, 0.0])""",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

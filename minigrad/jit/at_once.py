@@ -38,7 +38,9 @@ def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str
             return f"its code for {op.name} uses `{state}`, and so must run at once"
         is_caught = not _is_in_built_in_rule() and catches(Exception, outermost)
     else:
-        is_caught = takes_indices(call, inputs) and catches(IndexError, outermost)
+        # `require_all` checks values, such as probabilities, as an index into one element.
+        errors = (IndexError, ValueError) if op.name == "check_index" and call.attrs["high"] == 1 else (IndexError,)
+        is_caught = takes_indices(call, inputs) and any(catches(error, outermost) for error in errors)
     return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
 
 
