@@ -552,6 +552,12 @@ def test_a_bad_id_from_a_large_corpus_raises_at_its_line():
     assert not done
 
 
+def test_a_setting_that_wants_a_gradient_is_refused(mode):
+    q = mg.randn(1, 2, 4)
+    with pytest.raises(TypeError, match="scale must be one number, and gets no gradient"):
+        mode(lambda: nn.functional.scaled_dot_product_attention(q, q, q, scale=leaf(0.3)))()
+
+
 def test_explain_when_a_written_tensor_is_used_after_a_pause(device):
     w = mg.zeros(2)
     first = w[:1]

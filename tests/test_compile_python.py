@@ -80,11 +80,18 @@ REPLAYED = {
             except RuntimeError: return None
             return model.weight.grad * 1""",
     "ids picked by a tensor": "data, n = mg.arange(8), mg.tensor(0)\nf = lambda x: data[n] + data[x.argmax()]\n---\nn += 3",
-    "a method patched under a composite": """
-        undo.append(lambda log=mg.Tensor.log: setattr(mg.Tensor, 'log', log))
-        f = lambda x: F.log_softmax(x.cpu(), 0)
+    "NumPy's print options": """
+        undo.append(lambda: np.set_printoptions(legacy=False))
+        a, f = np.float32(1.5), lambda x: x * len(repr(a))
         ---
-        mg.Tensor.log = lambda self: self * 0""",
+        np.set_printoptions(legacy='1.13')""",
+    "keys that only C asks for": """
+        class Row:
+            def __getitem__(self, key): return 1
+        row, names = Row(), {'a': 0}
+        row.keys, f = names.keys, lambda x: x * len(dict(row))
+        ---
+        names['b'] = 0""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):
@@ -527,7 +534,7 @@ RERUN = {
         ---
         n += 5""",
     "tensors and arrays as settings": """
-        p, eps, w = mg.tensor(0.5), np.array(0.5), mg.ones(3, requires_grad=True)
+        p, eps, w = mg.tensor([0.5]), np.array(0.5), mg.ones(3, requires_grad=True)
         def f(x):
             y = F.layer_norm(F.dropout(x * w, p), (3,), eps=eps) + F.rms_norm(x * w, (3,), eps=p)
             p.mul_(0.5), np.multiply(eps, 0.5, out=eps)
@@ -540,6 +547,18 @@ RERUN = {
         x *= math.nan
         ---
         x = mg.tensor([1.0, 0.0, 0.0])""",
+    "a method patched under a composite": """
+        undo.append(lambda log=mg.Tensor.log: setattr(mg.Tensor, 'log', log))
+        f = lambda x: F.log_softmax(x.cpu(), 0)
+        ---
+        k, mg.Tensor.log = 2, lambda self: seen.append(k) or self * k
+        ---
+        k = 3""",
+    "a method patched for a moment": """
+        def f(x):
+            log, mg.Tensor.log = mg.Tensor.log, lambda self: seen.append(0) or self * 2
+            try: return F.log_softmax(x.cpu(), 0)
+            finally: mg.Tensor.log = log""",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

@@ -25,9 +25,9 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     for x in inputs:
         if not isinstance(x, (Tensor, _PLAIN)):
             raise TypeError(f"{name}: expected a tensor, got {type_name(x)}; {_advice(x)}")
-    for key, x in attrs.items():  # a setting such as `eps` counts as it is now, also in backward and in a plan
-        if isinstance(x, (Tensor, np.ndarray)) and not x.shape and op.built_in and key not in ("index", "array"):
-            attrs[key] = x.item()
+    for key, x in attrs.items():
+        if isinstance(x, (Tensor, np.ndarray)) and op.built_in and key not in ("index", "array"):
+            attrs[key] = _setting(name, key, x)
     if modes.region is not None:
         modes.region.uses(inputs)
     given = inputs
@@ -72,6 +72,15 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     if single:
         return Tensor._of(results[0], out_edges[0])
     return tuple(map(Tensor._of, results, out_edges))
+
+
+def _setting(name: str, key: str, x: Any) -> Any:
+    """A setting such as `eps` counts as it is at the call, also in backward and in a plan."""
+    if isinstance(x, np.ndarray):
+        return x.item() if x.size == 1 and (not x.ndim or x.dtype.kind == "f") else x.copy()
+    if x.requires_grad or x.numel() != 1:
+        raise TypeError(f"{name}: {key} must be one number, and gets no gradient")
+    return x.item()
 
 
 def _advice(x: object) -> str:

@@ -13,7 +13,6 @@ from minigrad.jit import plan
 from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry
 from minigrad.jit.ending import Leftovers
 from minigrad.jit.explaining import History, new_shapes, outline_of
-from minigrad.jit.opening import notice_new_methods
 from minigrad.jit.proof import recipe_for
 from minigrad.jit.recent import remember
 from minigrad.jit.replay import Replay, words_for
@@ -123,7 +122,6 @@ class Calls:
 
         Watching slows a call down. So the longer it has been in vain, the more rarely it is tried.
         """
-        notice_new_methods()
         watch, history, obstacle, news = None, self.history, self._obstacle, self.history.news_in(call)
         if self._unwatched and not has_earned:
             self._unwatched -= 1

@@ -74,7 +74,7 @@ def _why_not_fused(trace: Trace, left: Leftovers, has_paused: bool, result: Any)
     if not left.tape.is_plain:
         return "its backward pass, which comes later, runs a hook, a Function, a checkpoint or an op of yours"
     if trace.stateful:
-        return "its backward pass, which comes later, may run a kernel or an op of yours that has state"
+        return "its backward pass, which comes later, may run a kernel, an op or a Tensor method of yours"
     if trace.has_run_hooks and not can_hide(left, result):  # whose gradient may be asked for, as Grad-CAM does
         return "a hook keeps a tensor that requires grad"
     return "a part of its tape has been freed" if left.tape.is_freed else ""

@@ -17,6 +17,7 @@ from minigrad.core.modes import Dispatched, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit import plan
+from minigrad.jit.at_once import has_replaced_methods
 from minigrad.jit.dry_run import graph_of
 from minigrad.jit.pending import Block, Pending, as_tensors, between_ops, evaluate
 from minigrad.jit.recent import remember
@@ -35,7 +36,9 @@ def has_queue(device: Device) -> bool:
 def looks_bad(pending: Pending, call: Dispatched, inputs: list[Any]) -> bool:
     """Is an index out of range for the op's primitives? A user's kernel may still take it."""
     device = call.metas[0].device
-    if has_queue(device) or not device.holds_data or not (checks := _checks_in(call, inputs)).outputs:
+    if has_queue(device) or not device.holds_data or has_replaced_methods():
+        return False
+    if not (checks := _checks_in(call, inputs)).outputs:
         return False
     pairs = zip(checks.inputs, (x for x in inputs if type(x) is Value), strict=True)
     given = {own: pending.var(x) for own, x in pairs if own.meta.dtype.category <= dtypes.INTEGER}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from minigrad.compiler.graph import Capture, Graph, Node, State, Var
 from minigrad.core import autograd
@@ -13,17 +12,6 @@ from minigrad.core.value import Value
 from minigrad.jit.backward import Backward, Flow
 from minigrad.jit.pending import Block, Closed, between_ops
 from minigrad.jit.trace import Piece, Trace
-
-_methods: dict[str, Any] = {}  # of Tensor, as the plans so far found them
-
-
-def notice_new_methods() -> None:
-    """Composites and backward rules call Tensor's methods. If one has been replaced, all plans are out of date."""
-    now = vars(Tensor)
-    if not _methods or any(now.get(name) is not method for name, method in _methods.items()):
-        if _methods:
-            modes.kernels_changed()
-        _methods.update({name: now.get(name) for name in (*_methods, *now)})
 
 
 def opened(piece: Piece) -> tuple[Capture, Backward | None]:

@@ -108,11 +108,12 @@ class Reach:
                 self._queue.popleft()
 
     def note_numpy(self, x: Any, path: Path) -> None:
-        """NumPy's arithmetic may warn or raise, as `np.seterr` and the filters for warnings say."""
+        """NumPy's arithmetic and text depend on its settings, and on the filters for warnings."""
         if not self._has_numpy and (x if type(x) is type else type(x)).__module__ == "numpy":
             self._has_numpy = True
             self.guards += (
                 Field(np.geterr, _as_text, path),
+                Field(np.get_printoptions, _as_text, path),
                 Items(warnings.filters, path),
                 Field(warnings, _get("filters"), path),
             )
@@ -325,6 +326,8 @@ class Reach:
         if not issubclass(kind, types.ModuleType):  # C code looks for some of these
             for name in [name for name in table.before if str(name).startswith("__") and name not in _INTERPRETERS]:
                 self.read(table, name, path.source)
+            if callable(table.before.get("keys")):  # for `dict(x)` and `**x`
+                self.read(table, "keys", path.source)
         if "__array_interface__" in table.before:
             self.refuse(f"it uses `{path.text}`, whose memory cannot be watched", path.source)
         for name in (

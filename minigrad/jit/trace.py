@@ -26,7 +26,7 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.at_once import hidden_state, why_at_once
+from minigrad.jit.at_once import has_replaced_methods, hidden_state, why_at_once
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
 from minigrad.jit.recent import remember
@@ -81,7 +81,7 @@ class Trace:
         self.varying, self.watch, self.lifter = varying, watch, Lifter()
         self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}  # backward passes, which a function remembers
         self.arguments: list[Tensor] = []
-        self.stateful = hidden_state()
+        self._stateful = hidden_state()
         self.token, self._began, self._disabled = object(), next(tape.clock), modes.disabled
         self.made: list[weakref.ref[Tensor]] = []
         self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
@@ -100,6 +100,11 @@ class Trace:
         self._held: set[Value] = set()
         self.grads: dict[Tensor, bool] = {}  # whose `.grad` was touched, and was it read before it was set?
         self.eager_launches: dict[int, int] = {}
+
+    @property
+    def stateful(self) -> frozenset[Any]:
+        """What the user has put under the built-in ops. Composites and backward rules then run as they are called."""
+        return self._stateful | {Tensor} if has_replaced_methods() else self._stateful
 
     def must_rerun(self, why: str) -> None:
         if self.watch is not None:
@@ -186,7 +191,7 @@ class Trace:
 
     def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         op, kernel, attrs, _ = call
-        may_hide_something = not op.built_in or "index" in attrs or (self.stateful and op.composite)
+        may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.stateful)
         if not (may_hide_something or self.opens or self._inside or modes.disabled is not self._disabled):
             return self._note(Closed, call, inputs)
         outermost, self._inside = self.outermost, self._inside + 1
@@ -208,11 +213,11 @@ class Trace:
 
         if kernel is None or (not op.composite and (op.kind == "opaque" or kernel.in_compiled == "never")):
             return fusible()
-        if kernel.in_compiled == "always":
+        if kernel.in_compiled == "always" or (op.composite and Tensor in self.stateful):
             return self._primitive(call._replace(op=op.as_opaque), inputs)
         first, parts = len(self.pending.nodes), fusible()
         self.not_launched(first)
-        if self.stateful and any(self.stateful & {x.kernel, x.op} for x in self.pending.nodes[first:]):
+        if self._stateful and any(self._stateful & {x.kernel, x.op} for x in self.pending.nodes[first:]):
             return self._primitive(call._replace(op=op.as_opaque), inputs)  # as in eager mode, which does not call it
         values, nodes = self._primitive(call._replace(op=op.as_opaque), inputs), self.pending.nodes
         nodes[-1] = nodes[-1]._replace(decomposed=tuple(map(self.var, parts)))
