@@ -558,6 +558,13 @@ def test_a_setting_that_wants_a_gradient_is_refused(mode):
         mode(lambda: nn.functional.scaled_dot_product_attention(q, q, q, scale=leaf(0.3)))()
 
 
+def test_a_method_replaced_before_the_fused_backward_is_refused(monkeypatch):
+    loss = mg.compile(lambda w: w.tanh().sum())(leaf([1.0]))
+    monkeypatch.setattr(mg.Tensor, "__mul__", lambda a, b: a)
+    with pytest.raises(mg.CompileError, match=r"Tensor\.__mul__ was replaced"):
+        loss.backward()
+
+
 def test_explain_when_a_written_tensor_is_used_after_a_pause(device):
     w = mg.zeros(2)
     first = w[:1]

@@ -92,6 +92,11 @@ REPLAYED = {
         row.keys, f = names.keys, lambda x: x * len(dict(row))
         ---
         names['b'] = 0""",
+    "a stand-in for cuda": """
+        undo.append(lambda cuda=mg.Tensor.cuda: setattr(mg.Tensor, 'cuda', cuda))
+        mg.Tensor.cuda, model = lambda self: self, nn.Linear(3, 2)
+        f = lambda x: F.gelu(model(x.cuda())).sum()
+        after = lambda loss: loss.backward() or seen.append(model.bias.grad.clone())""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):
@@ -559,6 +564,12 @@ RERUN = {
             log, mg.Tensor.log = mg.Tensor.log, lambda self: seen.append(0) or self * 2
             try: return F.log_softmax(x.cpu(), 0)
             finally: mg.Tensor.log = log""",
+    "a method patched after its use": """
+        def f(x):
+            y = F.log_softmax(x.cpu(), 0)
+            mg.Tensor.log = lambda self: self * 2
+            return y
+        undo.append(after := lambda *y, log=mg.Tensor.log: setattr(mg.Tensor, 'log', log))""",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

@@ -20,13 +20,11 @@ from minigrad.core.device import DEVICES
 from minigrad.core.kernels import Kernel
 from minigrad.core.modes import Dispatched, modes
 from minigrad.core.registry import BUILT_IN_NAMES, OPS, Op
-from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
 from minigrad.jit.bytecode import caught_at, uses_by_line
 
-_METHODS = (*vars(Tensor).values(),)
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
 #: How the names begin that lead from those modules to some state.
 _STATEFUL = ("random", "load", "fromfile", "genfromtxt", "memmap", "save", "seterr", "geterr", "set_", "testing")
@@ -86,11 +84,6 @@ def hidden_state() -> frozenset[Kernel | Op]:
     """The plug-ins with state that a built-in composite or backward rule may call."""
     inside = ((x, code) for x, code in plug_ins() if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES)
     return frozenset(x for x, code in inside if _state_in(code))
-
-
-def has_replaced_methods() -> bool:
-    """Of Tensor's own, which composites and backward rules call. New ones come last, and do not count."""
-    return (*vars(Tensor).values(),)[: len(_METHODS)] != _METHODS
 
 
 def catches(error: type[Exception], outermost: CodeType) -> bool:

@@ -24,6 +24,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.jit import plan
 from minigrad.jit.backward import Backward
+from minigrad.jit.methods import replaced_methods
 from minigrad.jit.pending import between_ops
 from minigrad.jit.plan import Plan
 from minigrad.jit.recent import remember
@@ -111,6 +112,11 @@ class _PlannedNode(_CompiledNode):
 
     def gradients(self, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
         self.check_first_order()
+        if replaced := replaced_methods():
+            raise CompileError(
+                f"{self.source}: Tensor.{min(replaced)} was replaced after this compiled call, whose backward is "
+                "already fused. Replace it before the call."
+            )
         if modes.trace is None:
             return self.plan.gradients(self.saved_outputs, sums, needs)
         for x in sums.values():

@@ -20,6 +20,7 @@ from minigrad.jit.cache import Cache, Entry
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.indices import looks_bad
+from minigrad.jit.methods import original_methods
 from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.trace import Piece, Trace
 from minigrad.jit.watch import Watch
@@ -171,7 +172,7 @@ class Run(Trace):
         has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
         try:
-            with plan.lock, between_ops(**self._outer):
+            with plan.lock, between_ops(**self._outer), original_methods():
                 entry = self.cache.entry_for(piece, next(weights, None), has_earned)
         except Exception:
             self._take_back()
@@ -186,7 +187,7 @@ class Run(Trace):
         """Give each living Value its data, and begin the next piece. Returns what the plan saved for backward."""
         pending, saved = self.pending, []
         try:
-            with plan.lock, between_ops(**self._outer):
+            with plan.lock, between_ops(**self._outer), original_methods():
                 if entry is None:
                     pending.fill_all()
                 else:

@@ -26,7 +26,8 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.at_once import has_replaced_methods, hidden_state, why_at_once
+from minigrad.jit.at_once import hidden_state, why_at_once
+from minigrad.jit.methods import replaced_methods
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
 from minigrad.jit.recent import remember
@@ -104,7 +105,7 @@ class Trace:
     @property
     def stateful(self) -> frozenset[Any]:
         """What the user has put under the built-in ops. Composites and backward rules then run as they are called."""
-        return self._stateful | {Tensor} if has_replaced_methods() else self._stateful
+        return self._stateful | {Tensor} if replaced_methods() else self._stateful
 
     def must_rerun(self, why: str) -> None:
         if self.watch is not None:

@@ -1,0 +1,47 @@
+"""Composites and backward rules call Tensor's methods, and a user may replace one, as in `Tensor.exp = ...`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from minigrad.core.tensor import Tensor
+
+_OWN = (*vars(Tensor).values(),)
+_ORIGINALS = {name: x for base in reversed(Tensor.__mro__[:-1]) for name, x in vars(base).items()}
+
+
+def replaced_methods() -> dict[str, Any]:
+    """Those that an op could call. A stand-in for `cuda` or `__repr__` is none of them."""
+    if (*vars(Tensor).values(),) == _OWN:
+        return {}
+    changed = {name: x for name, x in vars(Tensor).items() if _ORIGINALS.get(name, x) is not x}
+    return {name: x for name, x in changed.items() if name in _named_by_ops()}
+
+
+@contextlib.contextmanager
+def original_methods() -> Iterator[None]:
+    """For the ops that were put off. Had a method been replaced by then, they would have been opened."""
+    replaced = replaced_methods()
+    try:
+        for name in replaced:
+            setattr(Tensor, name, _ORIGINALS[name])
+        yield
+    finally:
+        for name, method in replaced.items():
+            setattr(Tensor, name, method)
+
+
+@functools.cache
+def _named_by_ops() -> frozenset[str]:
+    modules: list[Any] = [x for name, x in [*sys.modules.items()] if name.startswith(("minigrad.ops", "minigrad.core"))]
+    names = {name for name in _ORIGINALS if name.startswith("__")} - {"__repr__", "__str__", "__format__"}
+    for code in (codes := [module.__loader__.get_code(module.__name__) for module in modules]):  # which grows
+        codes += [x for x in code.co_consts if type(x) is CodeType]
+        if code.co_flags & 1:  # CO_OPTIMIZED: a function, and not the class that defines the method
+            names.update(code.co_names)
+    return frozenset(names)
