@@ -565,6 +565,15 @@ def test_a_method_replaced_before_the_fused_backward_is_refused(monkeypatch):
         loss.backward()
 
 
+def test_a_replaced_method_stays_in_place_for_other_threads(monkeypatch, registries):
+    seen, exp = [], lambda self: self
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: seen.append(mg.Tensor.exp) or x)
+    monkeypatch.setattr("minigrad.jit.trace.why_at_once", lambda *call: "")  # so that it looks while the plan runs
+    monkeypatch.setattr(mg.Tensor, "exp", exp)
+    mg.compile(lambda x: op(x.softmax(0)))(mg.ones(2))
+    assert seen == [exp]
+
+
 def test_explain_when_a_written_tensor_is_used_after_a_pause(device):
     w = mg.zeros(2)
     first = w[:1]

@@ -97,6 +97,19 @@ REPLAYED = {
         mg.Tensor.cuda, model = lambda self: self, nn.Linear(3, 2)
         f = lambda x: F.gelu(model(x.cuda())).sum()
         after = lambda loss: loss.backward() or seen.append(model.bias.grad.clone())""",
+    "a call that fails before it starts": """
+        def g(x, scale): return x * scale
+        def f(x):
+            try: return g(x)
+            except TypeError: return x * len(repr(g).split()[1])
+        ---
+        g.__qualname__ = 'longer'
+        ---
+        g.__defaults__ = (3,)
+        ---
+        g.__defaults__ = None
+        ---
+        g.__code__ = (lambda x: x * 2).__code__""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):

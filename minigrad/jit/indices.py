@@ -18,7 +18,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit import plan
 from minigrad.jit.dry_run import graph_of
-from minigrad.jit.methods import original_methods
+from minigrad.jit.methods import replaced_methods
 from minigrad.jit.pending import Block, Pending, as_tensors, between_ops, evaluate
 from minigrad.jit.recent import remember
 from minigrad.jit.tapes import attrs_key
@@ -36,6 +36,8 @@ def has_queue(device: Device) -> bool:
 def looks_bad(pending: Pending, call: Dispatched, inputs: list[Any]) -> bool:
     """Is an index out of range for the op's primitives? A user's kernel may still take it."""
     device = call.metas[0].device
+    if call.op.composite and replaced_methods():  # it is opened, and its own check is looked at
+        return False
     if has_queue(device) or not device.holds_data or not (checks := _checks_in(call, inputs)).outputs:
         return False
     pairs = zip(checks.inputs, (x for x in inputs if type(x) is Value), strict=True)
@@ -78,7 +80,7 @@ def _checks_in(call: Dispatched, inputs: list[Any]) -> Graph:
                 return dispatch.decompose(op, blank, attrs, metas, False)
             return [dispatch.apply(op.name, *blank, **attrs)]
 
-        with between_ops(), original_methods():
+        with between_ops():
             graph = graph_of(parts, [x for x in blank if isinstance(x, Tensor)]).graph
         nodes = [*filter(_is_cheap, graph.nodes)]
         found = Graph(graph.inputs, nodes, [node.outputs[0] for node in nodes if node.origin.checks])

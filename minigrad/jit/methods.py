@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from minigrad.compiler.graph import Node
 from minigrad.core.tensor import Tensor
+from minigrad.jit.pending import Block, Closed
 
 _OWN = (*vars(Tensor).values(),)
 _ORIGINALS = {name: x for base in reversed(Tensor.__mro__[:-1]) for name, x in vars(base).items()}
@@ -24,9 +26,11 @@ def replaced_methods() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def original_methods() -> Iterator[None]:
-    """For the ops that were put off. Had a method been replaced by then, they would have been opened."""
+def original_methods(nodes: list[Node]) -> Iterator[None]:
+    """For opening these. A composite is put off only while no method is replaced, but one may have been since."""
     replaced = replaced_methods()
+    if replaced and not any(type(x) is Block or (type(x) is Closed and x.op.composite) for x in nodes):
+        replaced = {}
     try:
         for name in replaced:
             setattr(Tensor, name, _ORIGINALS[name])
@@ -39,9 +43,9 @@ def original_methods() -> Iterator[None]:
 @functools.cache
 def _named_by_ops() -> frozenset[str]:
     modules: list[Any] = [x for name, x in [*sys.modules.items()] if name.startswith(("minigrad.ops", "minigrad.core"))]
-    names = {name for name in _ORIGINALS if name.startswith("__")} - {"__repr__", "__str__", "__format__"}
+    names = {name for name in _ORIGINALS if name.startswith("__")}
     for code in (codes := [module.__loader__.get_code(module.__name__) for module in modules]):  # which grows
         codes += [x for x in code.co_consts if type(x) is CodeType]
         if code.co_flags & 1:  # CO_OPTIMIZED: a function, and not the class that defines the method
             names.update(code.co_names)
-    return frozenset(names)
+    return frozenset(names - {"__repr__", "__str__", "__format__", "backward", "item", "tolist", "numpy"})

@@ -229,6 +229,8 @@ class Reach:
             return
         self._table(vars(function), path)
         self.guards.append(Field(function, vars, path))
+        for name in ("__code__", "__defaults__", "__kwdefaults__", "__qualname__"):  # a call may fail before it starts
+            self.guards.append(Field(function, _get(name), path))
         for name in ("__name__", "__doc__"):
             self._field(name, Field(function, _get(name), path))
         self.functions[function.__code__].append((function, path))
@@ -251,7 +253,6 @@ class Reach:
             self.reach(x, path._replace(owner="library"))
 
     def _open(self, function: types.FunctionType, path: Path) -> None:
-        self.guards.append(Field(function, _get("__code__"), path))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name) is not None:
                 self._guard(Field(function, _get(name), path._replace(text=f"{function.__name__}.{name}")), path.source)
@@ -270,7 +271,8 @@ class Reach:
         table = self._table(vars(cls), path, cls)
         if trust_in(str(cls.__module__)) in ("user", "foreign"):
             self.guards += [
-                Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__qualname__", "__class__")
+                Field(cls, _get(name), path)
+                for name in ("__bases__", "__name__", "__qualname__", "__module__", "__class__")
             ]
         is_ours = trust_in(str(cls.__module__)) in ("engine", "surface")
         for name, member in table.before.items():  # Python calls these without naming them

@@ -172,7 +172,7 @@ class Run(Trace):
         has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
         try:
-            with plan.lock, between_ops(**self._outer), original_methods():
+            with plan.lock, between_ops(**self._outer), original_methods(piece.nodes):
                 entry = self.cache.entry_for(piece, next(weights, None), has_earned)
         except Exception:
             self._take_back()
@@ -187,7 +187,7 @@ class Run(Trace):
         """Give each living Value its data, and begin the next piece. Returns what the plan saved for backward."""
         pending, saved = self.pending, []
         try:
-            with plan.lock, between_ops(**self._outer), original_methods():
+            with plan.lock, between_ops(**self._outer), original_methods(piece.nodes):
                 if entry is None:
                     pending.fill_all()
                 else:
