@@ -574,6 +574,23 @@ def test_a_replaced_method_stays_in_place_for_other_threads(monkeypatch, registr
     assert seen == [exp]
 
 
+def test_a_bare_raise_sees_the_error_that_the_caller_handles():
+    @mg.compile
+    def scale(x):
+        try:
+            raise
+        except KeyError:
+            return x * 2
+        except RuntimeError:
+            return x * 3
+
+    assert [scale(mg.ones(())).item() for _ in range(4)] == [3] * 4
+    try:
+        raise KeyError
+    except KeyError:
+        assert scale(mg.ones(())).item() == 2
+
+
 def test_explain_when_a_written_tensor_is_used_after_a_pause(device):
     w = mg.zeros(2)
     first = w[:1]

@@ -110,6 +110,13 @@ REPLAYED = {
         g.__defaults__ = None
         ---
         g.__code__ = (lambda x: x * 2).__code__""",
+    "a keyword default that was missing": """
+        def g(x, *, a, b=1): return x * a
+        def f(x):
+            try: return g(x)
+            except TypeError: return x + 0
+        ---
+        g.__kwdefaults__['a'] = 3""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):

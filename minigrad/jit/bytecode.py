@@ -51,6 +51,8 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
             uses.append(Use("cell", each.argval, _operator(instructions, i)))
         elif each.opname == "MATCH_CLASS":
             uses.append(Use("any", "match"))
+        elif each.opname == "RAISE_VARARGS" and not each.arg:  # the error may be one that the caller is handling
+            uses.append(Use("unknown", "raise"))
         elif each.opname == "LOAD_BUILD_CLASS":
             uses.append(Use("unknown", "class"))
     return dict(found)

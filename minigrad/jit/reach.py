@@ -231,6 +231,8 @@ class Reach:
         self.guards.append(Field(function, vars, path))
         for name in ("__code__", "__defaults__", "__kwdefaults__", "__qualname__"):  # a call may fail before it starts
             self.guards.append(Field(function, _get(name), path))
+        if function.__kwdefaults__ is not None:
+            self.guards.append(Table(function.__kwdefaults__, path, "items"))
         for name in ("__name__", "__doc__"):
             self._field(name, Field(function, _get(name), path))
         self.functions[function.__code__].append((function, path))

@@ -168,7 +168,7 @@ class Watch(Reach):
         elif kind == "any":
             self.name_all(source)
         else:
-            self.refuse(f"it defines or imports `{name}`", source)
+            self.refuse(f"what it does with `{name}` cannot be watched", source)
 
     def _read_global(self, table: Table, name: str, attributes: tuple[str, ...], source: Source) -> None:
         """Of a module, as in `np.sqrt`, only that attribute comes within reach. `x.shape` is then no `np.shape`."""
