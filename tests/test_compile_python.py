@@ -117,6 +117,11 @@ REPLAYED = {
             except TypeError: return x + 0
         ---
         g.__kwdefaults__['a'] = 3""",
+    "defaults of a decorated library function": """
+        inner, f = F.leaky_relu.__wrapped__, lambda x: F.leaky_relu(x)
+        undo.append(lambda old=inner.__defaults__: setattr(inner, '__defaults__', old))
+        ---
+        inner.__defaults__ = 0.5, *inner.__defaults__[1:]""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):
@@ -590,6 +595,8 @@ RERUN = {
             mg.Tensor.log = lambda self: self * 2
             return y
         undo.append(after := lambda *y, log=mg.Tensor.log: setattr(mg.Tensor, 'log', log))""",
+    "a pool of free slots": "free = {0, 1, 2}\ndef f(x):\n    free.add(slot := free.pop())\n    return x[slot] * 2",
+    "NumPy prints its errors": "undo.append(lambda old=np.seterr(all='print'): np.seterr(**old))\na = np.ones(1)\nf = lambda x: x * float((a / a)[0])",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """
         op, rng = user_op(lambda xp, a, *, rng: a + rng.uniform(0, 1), lambda x, *, rng: x), random.Random(0)

@@ -111,6 +111,8 @@ class Reach:
         """NumPy's arithmetic and text depend on its settings, and on the filters for warnings."""
         if not self._has_numpy and (x if type(x) is type else type(x)).__module__ == "numpy":
             self._has_numpy = True
+            if {"print", "log"} & {*np.geterr().values()}:
+                self.refuse("NumPy is set to print or log its errors", path.source)
             self.guards += (
                 Field(np.geterr, _as_text, path),
                 Field(np.get_printoptions, _as_text, path),
