@@ -122,6 +122,15 @@ REPLAYED = {
         undo.append(lambda old=inner.__defaults__: setattr(inner, '__defaults__', old))
         ---
         inner.__defaults__ = 0.5, *inner.__defaults__[1:]""",
+    "a list is popped beside a set": "skip = {1}\nf = lambda x: [x, x * 2].pop() * len(skip)",
+    "a NumPy integer as an argument": """
+        undo.append(lambda old=np.seterr(all='ignore'): np.seterr(**old))
+        arguments = lambda: (x, np.int64(0))
+        def f(x, n):
+            try: return x * float(min(1 / n, 3))
+            except FloatingPointError: return x + 0
+        ---
+        np.seterr(all='raise')""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):
@@ -595,7 +604,7 @@ RERUN = {
             mg.Tensor.log = lambda self: self * 2
             return y
         undo.append(after := lambda *y, log=mg.Tensor.log: setattr(mg.Tensor, 'log', log))""",
-    "a pool of free slots": "free = {0, 1, 2}\ndef f(x):\n    free.add(slot := free.pop())\n    return x[slot] * 2",
+    "a pool of free slots": "m = Scaled(_free={0, 1, 2})\ndef f(x):\n    m._free.add(slot := m._free.pop())\n    return x[slot] * 2",
     "NumPy prints its errors": "undo.append(lambda old=np.seterr(all='print'): np.seterr(**old))\na = np.ones(1)\nf = lambda x: x * float((a / a)[0])",
     "an op that draws": "op = user_op(lambda xp, a: a + np.float32(np.random.rand()))\nf = lambda x: op(x) - op(x)",
     "an op that is given a generator": """

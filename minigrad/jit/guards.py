@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -256,6 +257,12 @@ class Guards:
             self._seen = [*map(len, self._sized)], _addresses(objects := self._objects()), objects
         self._suspect = found and found.guard
         return found
+
+
+def next_to_pop(items: set[Any]) -> str:
+    """Where `pop` goes on looking, which CPython keeps in a set's sixth field. As text, it keeps its address."""
+    field = id(items) + object.__basicsize__ + 5 * ctypes.sizeof(ctypes.c_ssize_t)
+    return sys.intern(str(ctypes.c_ssize_t.from_address(field).value))
 
 
 def _last_key(table: Any) -> Any:

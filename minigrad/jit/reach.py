@@ -27,7 +27,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.text import place, printable
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
-from minigrad.jit.guards import MISSING, Contents, Field, Guard, Items, Path, Table
+from minigrad.jit.guards import MISSING, Contents, Field, Guard, Items, Path, Table, next_to_pop
 
 MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
 MAX_ARRAY_BYTES = 1 << 16
@@ -111,8 +111,8 @@ class Reach:
         """NumPy's arithmetic and text depend on its settings, and on the filters for warnings."""
         if not self._has_numpy and (x if type(x) is type else type(x)).__module__ == "numpy":
             self._has_numpy = True
-            if {"print", "log"} & {*np.geterr().values()}:
-                self.refuse("NumPy is set to print or log its errors", path.source)
+            if {"print", "log", "call"} & {*np.geterr().values()}:
+                self.refuse("NumPy is set to report its errors", path.source)
             self.guards += (
                 Field(np.geterr, _as_text, path),
                 Field(np.get_printoptions, _as_text, path),
@@ -375,6 +375,8 @@ class Reach:
             return
         if base not in (tuple, frozenset):
             self.guards.append(Items(x, path))
+        if base is set:
+            self.guards.append(Field(x, next_to_pop, path))
         for i, item in enumerate([*base.__iter__(x)]):
             if type(item) is float or type(item) not in allowed.PLAIN:
                 self.reach(item, path._replace(text=f"{path.text}[{i}]"))

@@ -47,6 +47,8 @@ class Signature:
         if kind in PLAIN or is_numpy_number(x):
             if kind in FLOATS:
                 self.objects.append(x)
+            elif kind not in PLAIN:  # NumPy's settings count
+                self.objects.append(kind)
             return fingerprint(repr(x) if kind is range else x), kind
         if id(x) in self._numbers:
             return self._numbers[id(x)]

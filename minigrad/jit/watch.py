@@ -8,7 +8,6 @@ then it would do just the same again for as long as the guards hold.
 from __future__ import annotations
 
 import builtins
-import inspect
 import operator
 import sys
 from collections import OrderedDict
@@ -74,9 +73,6 @@ class Watch(Reach):
     def __exit__(self, *error: object) -> None:
         if source := self.has_dict_class or self.any_name:
             self.distrust_reports(source)
-        for guard in self.guards if "pop" in self.users_names else ():
-            if isinstance(guard, Items) and guard.base is set and guard.path.owner == "user":
-                self.refuse(f"it may pop from `{guard.path.text}`, which hides what comes next", self.names["pop"])
         if sys.gettrace() == self._called:
             sys.settrace(self._other)
         else:  # `breakpoint()` has taken over, or the listener has failed
@@ -206,8 +202,9 @@ class Watch(Reach):
         passes_names_on = frame.f_globals["__name__"] in _PASSES_NAMES_ON or code.co_name in ("wrapper", "__init__")
         owner, _, own_name = code.co_qualname.rpartition(".")
         function = getattr(frame.f_globals.get(owner), own_name, None) if owner else frame.f_globals.get(own_name)
-        function = inspect.unwrap(function) if callable(function) else None
-        if getattr(function, "__defaults__", None):
+        while type(function) is FunctionType and function.__code__ is not code:  # a decorator's
+            function = vars(function).get("__wrapped__")
+        if type(function) is FunctionType and function.__defaults__:
             self.guards.append(Field(function, _DEFAULTS, Path(f"{code.co_qualname}.__defaults__", source)))
         uses = ((use.kind, use.name, use.attributes) for line in uses_by_line(code).values() for use in line)
         for kind, name, attributes in dict.fromkeys(uses):
