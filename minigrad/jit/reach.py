@@ -226,6 +226,8 @@ class Reach:
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
                 held = Field(cell, _get("cell_contents"), path).before
                 self.reach(held, path) if callable(held) else self.reach_if_ours(held, path)
+            if function.__defaults__:
+                self.guards.append(Field(function, _get("__defaults__"), path))
             if trust_in(str(function.__module__)) == "user" or vars(function).keys() - {"__wrapped__"}:
                 self._table(vars(function), path)
             return
