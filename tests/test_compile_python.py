@@ -131,6 +131,14 @@ REPLAYED = {
             except FloatingPointError: return x + 0
         ---
         np.seterr(all='raise')""",
+    "a library function changed in place": """
+        undo.append(lambda old=F.gelu.__code__: setattr(F.gelu, '__code__', old))
+        undo.append(lambda: mg.Tensor.add.__kwdefaults__.update(alpha=1))
+        f = lambda x: F.gelu(x).add(x)
+        ---
+        mg.Tensor.add.__kwdefaults__['alpha'] = 3
+        ---
+        F.gelu.__code__ = (lambda input, approximate='none': input * 2).__code__""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):

@@ -68,6 +68,7 @@ class Reach:
         self.any_name: Source | None = None  # the line that computes the name of an attribute
         self.functions: dict[types.CodeType, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
         self._running: set[types.CodeType] = set()
+        self._library_functions: set[types.FunctionType] = set()
         self._attributes: list[Table] = []
         self._modules: dict[Table, str] = {}
         self._fields: dict[str, list[Field]] = defaultdict(list)  # which wait for their name
@@ -226,8 +227,7 @@ class Reach:
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
                 held = Field(cell, _get("cell_contents"), path).before
                 self.reach(held, path) if callable(held) else self.reach_if_ours(held, path)
-            if function.__defaults__:
-                self.guards.append(Field(function, _get("__defaults__"), path))
+            self.guard_library_function(function, path)
             if trust_in(str(function.__module__)) == "user" or vars(function).keys() - {"__wrapped__"}:
                 self._table(vars(function), path)
             return
@@ -242,6 +242,16 @@ class Reach:
         self.functions[function.__code__].append((function, path))
         if function.__code__ in self._running:
             self._open(function, path)
+
+    def guard_library_function(self, function: types.FunctionType, path: Path) -> None:
+        """Its code and defaults can be changed in place, as reloading in a notebook does."""
+        if function not in self._library_functions:
+            self._library_functions.add(function)
+            names = (name for name in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, name))
+            self.guards += [Field(function, _get(name), path) for name in names]
+            if function.__kwdefaults__:
+                self.guards.append(table := Table(function.__kwdefaults__, path, "items"))
+                table.read = dict.fromkeys(table.before, path.source)
 
     def reach_if_ours(self, x: Any, path: Path) -> None:
         """Of what the library's own code holds, the standard library's part is trusted."""

@@ -32,7 +32,7 @@ _PASSES_NAMES_ON = [
     f"minigrad.{part}"
     for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.fused", "amp", "utils.checkpoint", "core.function")
 ]
-_DEFAULTS, _CODE = map(operator.attrgetter, ("__defaults__", "__code__"))
+_CODE = operator.attrgetter("__code__")
 
 
 class Watch(Reach):
@@ -204,8 +204,8 @@ class Watch(Reach):
         function = getattr(frame.f_globals.get(owner), own_name, None) if owner else frame.f_globals.get(own_name)
         while type(function) is FunctionType and function.__code__ is not code:  # a decorator's
             function = vars(function).get("__wrapped__")
-        if type(function) is FunctionType and function.__defaults__:
-            self.guards.append(Field(function, _DEFAULTS, Path(f"{code.co_qualname}.__defaults__", source)))
+        if type(function) is FunctionType:
+            self.guard_library_function(function, Path(code.co_qualname, source))
         uses = ((use.kind, use.name, use.attributes) for line in uses_by_line(code).values() for use in line)
         for kind, name, attributes in dict.fromkeys(uses):
             self.operands.looked_at.add((kind, name))
