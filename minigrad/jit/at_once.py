@@ -26,12 +26,12 @@ from minigrad.jit.allowed import trust_in
 from minigrad.jit.bytecode import caught_at, uses_by_line
 
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
-#: How the names begin that lead from those modules to some state.
+#: Names in those modules that begin like this have state, as `np.random` does.
 _STATEFUL = ("random", "load", "fromfile", "genfromtxt", "memmap", "save", "seterr", "geterr", "set_", "testing")
 
 
 def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str:
-    """`outermost` is the code that called the compiled function."""
+    """Why the call may not be put off, or "" if it may. `outermost` is the code that called the user's function."""
     op = call.op
     if (code := users_code(call)) is not None:
         if state := state_of(call, code):
@@ -51,7 +51,7 @@ def state_of(call: Dispatched, code: Any) -> str:
 
 
 def takes_indices(call: Dispatched, inputs: list[Any]) -> bool:
-    """That may be out of range. Those of a built-in backward rule were checked on the way forward."""
+    """Could it get an index that is out of range? Not in a built-in backward rule: the forward has checked those."""
     op = call.op
     is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
     may_have = op.name == "check_index" or (is_closed and any(map(_is_integer, inputs)))

@@ -260,7 +260,10 @@ class Guards:
 
 
 def next_to_pop(items: set[Any]) -> str:
-    """Where `pop` goes on looking, which CPython keeps in a set's sixth field. As text, it keeps its address."""
+    """The position at which the set's next `pop` starts, which CPython keeps in its sixth field.
+
+    Guards compare addresses, so it is given as an interned string: equal ones are the same object.
+    """
     field = id(items) + object.__basicsize__ + 5 * ctypes.sizeof(ctypes.c_ssize_t)
     return sys.intern(str(ctypes.c_ssize_t.from_address(field).value))
 

@@ -90,7 +90,7 @@ def _checks_in(call: Dispatched, inputs: list[Any]) -> Graph:
 
 
 def _is_cheap(node: Node) -> bool:
-    """And can it run twice?"""
+    """Is it quick to run on the side, and harmless if the plan then runs it again?"""
     op, metas = node.op, [var.meta for var in (*node.outputs, *node.operands)]
     if type(node) is Block or not op.built_in or op.name == "all_reduce" or (node.kernel and node.kernel.users_python):
         return False

@@ -18,7 +18,7 @@ _ORIGINALS = {name: x for base in reversed(Tensor.__mro__[:-1]) for name, x in v
 
 
 def replaced_methods() -> dict[str, Any]:
-    """Those that an op could call. A stand-in for `cuda` or `__repr__` is none of them."""
+    """The user's replacements for methods that an op could call. No op calls `cuda` or `__repr__`, for example."""
     if (*vars(Tensor).values(),) == _OWN:
         return {}
     changed = {name: x for name, x in vars(Tensor).items() if _ORIGINALS.get(name, x) is not x}
@@ -27,7 +27,7 @@ def replaced_methods() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def original_methods(nodes: list[Node]) -> Iterator[None]:
-    """For opening these. A composite is put off only while no method is replaced, but one may have been since."""
+    """Put the original methods back for a block, if these nodes were noted before the user replaced one."""
     replaced = replaced_methods()
     if replaced and not any(type(x) is Block or (type(x) is Closed and x.op.composite) for x in nodes):
         replaced = {}

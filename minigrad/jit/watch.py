@@ -62,7 +62,7 @@ class Watch(Reach):
         for name, root in self._roots:
             with self.refusing_errors(source):
                 self.reach(root, Path(name, source))
-        for owner, code in plug_ins():  # a plan calls these, on the strength of what they name
+        for owner, code in plug_ins():  # they were put off because their code has no state, and that must stay so
             if type(code) is FunctionType:
                 self.guards.append(Field(code, _CODE, Path(owner.name, source)))
                 table = self._table_of(code.__globals__, source)
