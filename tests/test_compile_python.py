@@ -139,6 +139,27 @@ REPLAYED = {
         mg.Tensor.add.__kwdefaults__['alpha'] = 3
         ---
         F.gelu.__code__ = (lambda input, approximate='none': input * 2).__code__""",
+    "an operator of Tensor changed in place": """
+        undo.append(lambda old=mg.Tensor.__len__.__code__: setattr(mg.Tensor.__len__, '__code__', old))
+        f = lambda x: x * len(x)
+        ---
+        mg.Tensor.__len__.__code__ = (lambda self: 7).__code__""",
+    "attributes of a library function": """
+        undo.append(lambda old=F.relu.__doc__: (vars(F.relu).pop('gain'), setattr(F.relu, '__doc__', old)))
+        g = mg.no_grad()(lambda x: x + 1)
+        f = lambda x: g(x) * getattr(F.relu, 'gain', 1) + len(F.relu.__doc__ or '') + len(g.__name__)
+        ---
+        F.relu.gain = 3
+        ---
+        F.relu.__doc__ = 'other'
+        ---
+        g.__name__ = 'g'""",
+    "a library class renamed": """
+        undo.append(lambda: setattr(nn.Tanh, '__name__', 'Tanh'))
+        layer = nn.Tanh()
+        f = lambda x: layer(x) * len(type(layer).__name__)
+        ---
+        nn.Tanh.__name__ = 'Squash'""",
     "another error is caught": """
         ids = mg.tensor([1, 2])
         def f(x):

@@ -153,7 +153,7 @@ class Items(Guard):
 
 @dataclass(eq=False)
 class Field(Guard):
-    """What `get` gives for an object: a variable of a closure, a slot, a function's code, an object's class."""
+    """What `get` gives for an object: a variable of a closure, a slot, an object's class."""
 
     owner: Any
     get: Callable[[Any], Any]
@@ -176,6 +176,34 @@ class Field(Guard):
     def undo(self) -> None:
         if self.put is not None and self.before is not MISSING:
             self.put(self.owner, self.before)
+
+
+class Definition(Guard):
+    """A function's code, defaults and names. They can be changed in place, as reloading in a notebook does."""
+
+    _PARTS = (
+        "__code__",
+        "__defaults__",
+        "__kwdefaults__",
+        "__dict__",
+        "__name__",
+        "__qualname__",
+        "__module__",
+        "__doc__",
+    )
+
+    def __init__(self, function: FunctionType, path: Path) -> None:
+        self.function, self.path = function, path
+        self.before = {name: getattr(function, name) for name in self._PARTS}
+
+    def changes(self, everywhere: bool = False) -> Iterator[Change]:
+        for name, old in self.before.items():
+            if not same(old, new := getattr(self.function, name)):
+                yield Change(self, name, self.path._replace(text=f"{self.path.text}.{name}"), old, new)
+
+    def undo(self) -> None:
+        for name, old in self.before.items():
+            setattr(self.function, name, old)
 
 
 class Contents(Guard):
@@ -211,6 +239,7 @@ class Guards:
         self._walked: list[Any] = []
         self._sized: list[Any] = []
         self._empty: list[Any] = []
+        self._opened: list[Any] = []  # functions and dicts, whose parts the collector lists in one call
         self._slow: list[Guard] = []
         columns: dict[Any, list[list[Any]]] = defaultdict(lambda: [[], []])
         for guard in self._guards:
@@ -225,7 +254,7 @@ class Guards:
                     if guard.style == "items":
                         self._sized.append(self._walked[-1])
                 if whole_tables and guard.is_worth_walking():
-                    self._walked.append(guard.base.values(guard.table))
+                    self._opened.append(guard.table)
                 else:
                     tables, keys = columns[dict.get]
                     tables += [guard.table] * len(guard.read)
@@ -233,6 +262,8 @@ class Guards:
             elif isinstance(guard, Items) and type(guard.items) is guard.base:
                 self._walked.append(guard.items)
                 self._sized.append(guard.items)
+            elif isinstance(guard, Definition):
+                self._opened.append(guard.function)
             elif isinstance(guard, Field) and guard.before is not MISSING:
                 columns[guard.get][0].append(guard.owner)
             else:
@@ -240,7 +271,11 @@ class Guards:
         self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
 
     def _objects(self) -> tuple[Any, ...]:
-        return tuple(chain(*[map(*column) for column in self._columns], *self._walked))
+        parts = gc.get_referents(*self._opened)
+        for column in self._columns:
+            parts += map(*column)
+        parts += chain.from_iterable(self._walked)
+        return tuple(parts)
 
     def change(self) -> Change | None:
         """The first that there is."""

@@ -27,7 +27,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.text import place, printable
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
-from minigrad.jit.guards import MISSING, Contents, Field, Guard, Items, Path, Table, next_to_pop
+from minigrad.jit.guards import MISSING, Contents, Definition, Field, Guard, Items, Path, Table, next_to_pop
 
 MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
 MAX_ARRAY_BYTES = 1 << 16
@@ -68,7 +68,8 @@ class Reach:
         self.any_name: Source | None = None  # the line that computes the name of an attribute
         self.functions: dict[types.CodeType, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
         self._running: set[types.CodeType] = set()
-        self._library_functions: set[types.FunctionType] = set()
+        #: By the id of their code: the special methods of the library's classes. Only those that run need guards.
+        self.idle: dict[int, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
         self._attributes: list[Table] = []
         self._modules: dict[Table, str] = {}
         self._fields: dict[str, list[Field]] = defaultdict(list)  # which wait for their name
@@ -223,35 +224,19 @@ class Reach:
             self.name_all(source)
 
     def _function(self, function: types.FunctionType, path: Path) -> None:
-        if trust_in(str(function.__globals__.get("__name__"))) in ("engine", "surface"):
+        self._table(vars(function), path)
+        self.guards.append(Definition(function, path))
+        if function.__kwdefaults__ is not None:
+            self.guards.append(table := Table(function.__kwdefaults__, path, "items"))
+            table.read = dict.fromkeys(table.before, path.source)
+        if _is_librarys(function):
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
                 held = Field(cell, _get("cell_contents"), path).before
                 self.reach(held, path) if callable(held) else self.reach_if_ours(held, path)
-            self.guard_library_function(function, path)
-            if trust_in(str(function.__module__)) == "user" or vars(function).keys() - {"__wrapped__"}:
-                self._table(vars(function), path)
-            return
-        self._table(vars(function), path)
-        self.guards.append(Field(function, vars, path))
-        for name in ("__code__", "__defaults__", "__kwdefaults__", "__qualname__"):  # a call may fail before it starts
-            self.guards.append(Field(function, _get(name), path))
-        if function.__kwdefaults__ is not None:
-            self.guards.append(Table(function.__kwdefaults__, path, "items"))
-        for name in ("__name__", "__doc__"):
-            self._field(name, Field(function, _get(name), path))
-        self.functions[function.__code__].append((function, path))
-        if function.__code__ in self._running:
-            self._open(function, path)
-
-    def guard_library_function(self, function: types.FunctionType, path: Path) -> None:
-        """Its code and defaults can be changed in place, as reloading in a notebook does."""
-        if function not in self._library_functions:
-            self._library_functions.add(function)
-            names = (name for name in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, name))
-            self.guards += [Field(function, _get(name), path) for name in names]
-            if function.__kwdefaults__:
-                self.guards.append(table := Table(function.__kwdefaults__, path, "items"))
-                table.read = dict.fromkeys(table.before, path.source)
+        else:
+            self.functions[function.__code__].append((function, path))
+            if function.__code__ in self._running:
+                self._open(function, path)
 
     def reach_if_ours(self, x: Any, path: Path) -> None:
         """Of what the library's own code holds, the standard library's part is trusted."""
@@ -270,8 +255,7 @@ class Reach:
 
     def _open(self, function: types.FunctionType, path: Path) -> None:
         for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name) is not None:
-                self._guard(Field(function, _get(name), path._replace(text=f"{function.__name__}.{name}")), path.source)
+            self.reach(getattr(function, name), path._replace(text=f"{function.__name__}.{name}"))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self.seen:
                 self.seen[id(cell)] = cell
@@ -285,20 +269,19 @@ class Reach:
             return
         path = Path(cls.__name__, path.source, "foreign" if trust_in(str(cls.__module__)) == "foreign" else "user")
         table = self._table(vars(cls), path, cls)
-        if trust_in(str(cls.__module__)) in ("user", "foreign"):
-            self.guards += [
-                Field(cls, _get(name), path)
-                for name in ("__bases__", "__name__", "__qualname__", "__module__", "__class__")
-            ]
-        is_ours = trust_in(str(cls.__module__)) in ("engine", "surface")
-        for name, member in table.before.items():  # Python calls these without naming them
-            is_called = name.startswith("__") and name not in _INTERPRETERS
-            if is_ours and name in _NOT_COMPUTING and trust_in(str(getattr(member, "__module__", ""))) != "user":
-                continue
-            if is_called and (callable(member) or hasattr(type(member), "__get__")):
+        self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__qualname__")]
+        self.guards += [Field(cls, type, path)] * (type(cls) is not type)
+        self.read(table, "__module__", path.source)
+        for name, member in table.before.items():
+            is_special = name.startswith("__") and name not in _INTERPRETERS  # Python calls these without naming them
+            if is_special and _is_librarys(member):
+                self.read(table, name, path.source, follow=False)
+                if name not in _NOT_COMPUTING:
+                    self.idle[id(member.__code__)].append((member, table.path_to(name)))
+            elif is_special and (callable(member) or hasattr(type(member), "__get__")):
                 self.read(table, name, path.source)
-        for name in table.before if cls is Tensor else ():  # the engine calls these, and is not watched
-            self.read(table, name, path.source, follow=False)
+            elif cls is Tensor:  # the engine calls these, and is not watched
+                self.read(table, name, path.source, follow=False)
         for other in (*cls.__bases__, type(cls)):
             self.reach(other, path)
 
@@ -340,7 +323,7 @@ class Reach:
         if isinstance(kind.__getattribute__, types.FunctionType):
             self.guards.append(Field(x, _raw_attributes, path))
         elif not issubclass(kind, types.ModuleType):
-            self.guards.append(Field(x, vars, path))
+            self.guards.append(Field(x, _get("__dict__"), path))
         if not issubclass(kind, types.ModuleType):  # C code looks for some of these
             for name in [name for name in table.before if str(name).startswith("__") and name not in _INTERPRETERS]:
                 self.read(table, name, path.source)
@@ -449,6 +432,10 @@ _NOT_COMPUTING = ("__init__", "__new__", "__dir__", "__reduce__", "__dlpack__", 
 
 def _as_text(get: Any) -> str:
     return sys.intern(repr(get()))
+
+
+def _is_librarys(x: Any) -> bool:
+    return type(x) is types.FunctionType and trust_in(str(x.__globals__.get("__name__"))) in ("engine", "surface")
 
 
 def _is_compiled(x: Any) -> bool:

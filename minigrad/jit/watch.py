@@ -8,7 +8,6 @@ then it would do just the same again for as long as the guards hold.
 from __future__ import annotations
 
 import builtins
-import operator
 import sys
 from collections import OrderedDict
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -22,7 +21,7 @@ from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
 from minigrad.jit.at_once import plug_ins
 from minigrad.jit.bytecode import Use, uses_by_line
-from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Path, Table
+from minigrad.jit.guards import MISSING, Change, Definition, Field, Guard, Items, Path, Table
 from minigrad.jit.operands import Operands, Place
 from minigrad.jit.pytree import fields_of
 from minigrad.jit.reach import Reach
@@ -32,7 +31,6 @@ _PASSES_NAMES_ON = [
     f"minigrad.{part}"
     for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.fused", "amp", "utils.checkpoint", "core.function")
 ]
-_CODE = operator.attrgetter("__code__")
 
 
 class Watch(Reach):
@@ -64,7 +62,7 @@ class Watch(Reach):
                 self.reach(root, Path(name, source))
         for owner, code in plug_ins():  # they were put off because their code has no state, and that must stay so
             if type(code) is FunctionType:
-                self.guards.append(Field(code, _CODE, Path(owner.name, source)))
+                self.guards.append(Definition(code, Path(owner.name, source)))
                 table = self._table_of(code.__globals__, source)
                 for name in [name for name in code.__code__.co_names if type(table.before.get(name)) is ModuleType]:
                     self.read(table, name, source, follow=False)
@@ -106,10 +104,11 @@ class Watch(Reach):
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Python calls this as each function starts, and then calls what it returns before each of its lines."""
-        trust = trust_in(str(frame.f_globals.get("__name__")))
+        trust, code = trust_in(str(frame.f_globals.get("__name__"))), frame.f_code
+        for method, path in self.idle.pop(id(code), ()):
+            self.reach(method, path)
         if trust == "engine" or not self.is_active:
             return None
-        code = frame.f_code
         if trust == "surface":
             return self._surface(frame)
         if code not in self.functions and code not in self._nested:
@@ -205,7 +204,7 @@ class Watch(Reach):
         while type(function) is FunctionType and function.__code__ is not code:  # a decorator's
             function = vars(function).get("__wrapped__")
         if type(function) is FunctionType:
-            self.guard_library_function(function, Path(code.co_qualname, source))
+            self.reach(function, Path(code.co_qualname, source, "library"))
         uses = ((use.kind, use.name, use.attributes) for line in uses_by_line(code).values() for use in line)
         for kind, name, attributes in dict.fromkeys(uses):
             self.operands.looked_at.add((kind, name))
