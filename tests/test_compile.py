@@ -539,6 +539,54 @@ def test_a_bad_batch_has_the_effects_that_it_has_in_the_plain_call(device, logs,
     assert_close(run(mg.compile), run(lambda function: function))
 
 
+COMPUTED = {
+    "index": lambda h: mg.ones(4)[h.abs().long()].sum(),
+    "target": lambda h: nn.functional.cross_entropy(h, h.abs().amax(1).long()),
+    "position": lambda h: mg.ones(2)[h.abs().argmax(1)].sum(),
+    "top positions": lambda h: mg.ones(2, 2).gather(1, h.abs().topk(1).indices).sum(),
+    "probability": lambda h: nn.functional.binary_cross_entropy(h.abs(), mg.ones(2, 3)),
+    "weights": lambda h: mg.multinomial(1 - h.abs(), 1).sum().float(),
+}
+
+
+@pytest.mark.devices("cpu", "kl3")
+@pytest.mark.parametrize("logs", [False, True])
+@pytest.mark.parametrize("name", COMPUTED)
+def test_a_bad_value_out_of_a_layer_raises_at_its_line(device, name, logs):
+    """The bad calls are watched and not, and come before and after the plans are built."""
+
+    def run(wrap):
+        mg.manual_seed(0)
+        state, log, errors = {"total": mg.zeros(())}, [], []
+
+        @wrap
+        def step(x):
+            loss = COMPUTED[name](x @ mg.eye(3))
+            state["total"] = state["total"] + loss
+            if logs:
+                log.append(loss)
+
+        for i in range(24):
+            try:
+                step(mg.tensor([[0.5, 0.25, 0.125], [0.25, 0.5, 9 if i in (0, 3, 11, 12, 13, 14, 20) else 0.125]]))
+            except (IndexError, ValueError) as error:
+                errors.append((i, type(error)))
+        return mg.stack([state["total"], *log]), errors
+
+    (got, raised), (wanted, errors) = run(mg.compile), run(lambda function: function)
+    assert raised == errors and len(errors) == 7
+    assert_close(got, wanted)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("index", "pause"), ("top positions", "re-run"), ("position", "re-run")])
+def test_only_an_index_without_a_bound_makes_a_rerun_pause(name, mode):
+    step, x = mg.compile(lambda x: COMPUTED[name](x @ mg.eye(2)), check=True), mg.full((2, 2), 0.5)
+    report = step.explain(x)
+    step(x)
+    assert (report.mode, step.compilations) == (mode, 2 if mode == "pause" else 1)
+    assert mg.compile(lambda x: COMPUTED[name](x @ mg.eye(2))).explain(x).mode == "replay"
+
+
 def test_a_bad_id_from_a_large_corpus_raises_at_its_line():
     corpus, table, done = mg.arange(2_000_000) % 4, mg.ones(3, 2), []
 
@@ -568,7 +616,7 @@ def test_a_method_replaced_before_the_fused_backward_is_refused(monkeypatch):
 def test_a_replaced_method_stays_in_place_for_other_threads(monkeypatch, registries):
     seen, exp = [], lambda self: self
     op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: seen.append(mg.Tensor.exp) or x)
-    monkeypatch.setattr("minigrad.jit.trace.why_at_once", lambda *call: "")  # so that it looks while the plan runs
+    monkeypatch.setattr("minigrad.jit.call_trace.why_at_once", lambda *call: "")  # so that it looks while the plan runs
     monkeypatch.setattr(mg.Tensor, "exp", exp)
     mg.compile(lambda x: op(x.softmax(0)))(mg.ones(2))
     assert seen == [exp]
@@ -632,7 +680,7 @@ def test_another_thread_writes_while_the_plan_runs(registries, monkeypatch):
         return x
 
     op = mg.register_op("op", infer_meta=lambda x: x, forward=starts_a_write)
-    monkeypatch.setattr("minigrad.jit.trace.why_at_once", lambda *call: "")
+    monkeypatch.setattr("minigrad.jit.call_trace.why_at_once", lambda *call: "")
     step = mg.compile(lambda x: (total.add_(1), op(x))[1], check=True)
     for _ in range(3):
         step(mg.ones(2)), others[-1].join()

@@ -3,8 +3,8 @@
 A call goes one of these ways, and `calls` chooses among them:
 
 - It *re-runs*. The Python runs as always, but `trace` only notes its ops, in `pending`. At the end `run` looks them up
-  in the `cache` and launches their `plan`. Where the Python needs data, or an op must run `at_once`, it *pauses*: the
-  same happens early.
+  in the `cache` and launches their `plan`. Where the Python needs data, or `call_trace` finds that an op must run
+  `at_once` or have its `indices` checked, it *pauses*: the same happens early.
 - It *replays*. An earlier call was followed by `watch`, which listed in `guards` all that its Python could read.
   While none of that changes, `replay` launches the plan and skips the Python.
 - It runs op by op, because a plan would not pay yet.

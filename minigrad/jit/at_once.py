@@ -30,7 +30,7 @@ _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
 _STATEFUL = ("random", "load", "fromfile", "genfromtxt", "memmap", "save", "seterr", "geterr", "set_", "testing")
 
 
-def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str:
+def why_at_once(call: Dispatched, has_indices: bool, outermost: CodeType) -> str:
     """Why the call may not be put off, or "" if it may. `outermost` is the code that called the user's function."""
     op = call.op
     if (code := users_code(call)) is not None:
@@ -40,7 +40,7 @@ def why_at_once(call: Dispatched, inputs: list[Any], outermost: CodeType) -> str
     else:
         # `require_all` checks values, such as probabilities, as an index into one element.
         errors = (IndexError, ValueError) if op.name == "check_index" and call.attrs["high"] == 1 else (IndexError,)
-        is_caught = takes_indices(call, inputs) and any(catches(error, outermost) for error in errors)
+        is_caught = has_indices and any(catches(error, outermost) for error in errors)
     return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
 
 

@@ -185,7 +185,9 @@ class Calls:
     # Reports
 
     def explain(self, args: Any, kwargs: Any) -> Report:
-        outline = outline_of(self.function, args, kwargs, self.cache.varying, self._fullgraph)
+        with plan.lock:
+            will_rerun = bool(self._check or self._unwatched) and not self._replay_for(Signature(args, kwargs))
+        outline = outline_of(self.function, args, kwargs, self.cache.varying, self._fullgraph, will_rerun)
         outline.plans, outline.history = [*self.cache.reasons], self.history.lines()
         with plan.lock:
             outline.mode, outline.why = self._verdict(Signature(args, kwargs), outline) or (outline.mode, outline.why)

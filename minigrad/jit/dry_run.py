@@ -19,16 +19,17 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Cell, Value
 from minigrad.jit.at_once import state_of, users_code
+from minigrad.jit.call_trace import CallTrace
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.numbers import Site
 from minigrad.jit.opening import capture_of, differentiate
 from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.tapes import Tape
-from minigrad.jit.trace import Found, Piece, Trace
+from minigrad.jit.trace import Found, Piece
 from minigrad.jit.watch import Watch
 
 
-class DryRun(Trace):
+class DryRun(CallTrace):
     opens = True
     observer: Observer | None = None
     walks_later = True  # does it also describe a backward that is traced only when it comes?

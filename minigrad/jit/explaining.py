@@ -58,7 +58,7 @@ def new_shapes(call: Signature) -> str:
 
 
 def outline_of(
-    function: Callable[..., Any], args: Any, kwargs: Any, varying: frozenset[Site], fullgraph: bool
+    function: Callable[..., Any], args: Any, kwargs: Any, varying: frozenset[Site], fullgraph: bool, will_rerun: bool
 ) -> Outline:
     """Its `mode` is that of a call that comes again and again, in the same state."""
     call, watches, traces = Signature(args, kwargs), list[Watch](), list[NamingTrace]()
@@ -68,7 +68,7 @@ def outline_of(
             for given in (*call.containers, *call.tensors):
                 watch.also_undo(given)
             traces.append(trace := NamingTrace(varying, watch))
-            trace.fullgraph = fullgraph
+            trace.fullgraph, trace.will_rerun = fullgraph, will_rerun
             can_undo = _dry_run(trace, call, function, args, kwargs)
             if not (can_undo and watch.refusal and {*map(is_first_use, watch.changes())} == {True}):
                 break

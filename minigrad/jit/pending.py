@@ -46,7 +46,6 @@ class Pending:
         self.nodes: list[Node] = []
         self.inputs: dict[Value, Var] = {}
         self.known: dict[Var, Value] = {}  # the inputs, and whatever has been computed early
-        self.costly: set[Var] = set()  # indices that are not worth computing early
         self.count = 0  # of the Vars
         self._values: list[weakref.ref[Value]] = []
 
@@ -104,7 +103,7 @@ class Pending:
 
     def forget(self) -> None:
         """Every Value has its data. Vars that are kept, as in a plan, should not keep the rest alive."""
-        self.nodes, self.inputs, self.known, self.costly, self._values = [], {}, {}, set(), []
+        self.nodes, self.inputs, self.known, self._values = [], {}, {}, []
 
 
 def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:

@@ -15,22 +15,22 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import plan
-from minigrad.jit.at_once import catches, takes_indices, users_code
+from minigrad.jit.at_once import catches, users_code
 from minigrad.jit.cache import Cache, Entry
+from minigrad.jit.call_trace import CallTrace
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
-from minigrad.jit.indices import looks_bad
 from minigrad.jit.methods import original_methods
 from minigrad.jit.pending import Pending, between_ops
-from minigrad.jit.trace import Piece, Trace
+from minigrad.jit.trace import Piece
 from minigrad.jit.watch import Watch
 
 
-class Run(Trace):
+class Run(CallTrace):
     def __init__(self, cache: Cache, watch: Watch | None, fullgraph: bool, has_earned: bool) -> None:
         super().__init__(cache.varying, watch)
         self.cache, self.blocks, self.fullgraph, self.has_earned = cache, cache.blocks, fullgraph, has_earned
-        self.outermost = Run.call.__code__
+        self.outermost, self.will_rerun = Run.call.__code__, watch is None
         self.paused = self._last_pause = ""  # where it first did, and why; where it last did
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
         self.why_unplanned = ""
@@ -57,13 +57,14 @@ class Run(Trace):
                 self._end(result, ended)
         return result
 
-    def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
-        if not (self.outermost and takes_indices(call, inputs) and looks_bad(self.pending, call, inputs)):
-            return super()._record(call, inputs)
+    def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        """A bad batch builds no plan: all up to the op, and the op itself, run one by one."""
+        if not self.indices.look_bad(call, inputs):
+            return super().checked(call, inputs)
         self.must_rerun(why := f"{call.op.name} gets an index that looks out of range")
         self.paused = self.paused or f"{place(user_line())}: {why}"
         self._compute(self.cut(), None)  # what came before it stands
-        values = super()._record(call, inputs)
+        values = super().checked(call, inputs)
         self._compute(self.cut(), None)
         return values
 

@@ -21,12 +21,12 @@ from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing, autograd, dispatch, tape
 from minigrad.core.execute import as_tuple
-from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
+from minigrad.core.modes import Dispatched, Switch, modes, user_line
 from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.at_once import hidden_state, why_at_once
+from minigrad.jit.at_once import hidden_state
 from minigrad.jit.methods import replaced_methods
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
@@ -75,7 +75,6 @@ class Piece:
 class Trace:
     #: Are calls opened into primitives at once? Mostly a plan is found without that, which is quicker.
     opens = False
-    fullgraph = False
     outermost: CodeType | None = None  # the code that calls the user's function, wherever an op may have to run at once
 
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
@@ -178,19 +177,6 @@ class Trace:
 
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """Note a call. `inputs` are Values, numbers and Nones."""
-        if self.outermost and (why := why_at_once(call, inputs, self.outermost)):
-            self.must_rerun(why)
-            self.flush(why)
-            return self.at_once(call, inputs)
-        return self._record(call, inputs)
-
-    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
-        """The call is a piece of its own."""
-        values = self._record(call, inputs)
-        self.flush("")  # one reason stands for both pauses
-        return values
-
-    def _record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         op, kernel, attrs, _ = call
         may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.stateful)
         if not (may_hide_something or self.opens or self._inside or modes.disabled is not self._disabled):
@@ -257,20 +243,6 @@ class Trace:
 
     def data_of(self, value: Value, wanted_for: str) -> Any:
         """The array of a Value, which the Python is waiting for."""
-        raise NotImplementedError
-
-    def needs_data(self, wanted_for: str) -> str:
-        """Why the call pauses, if it may."""
-        if self.fullgraph:
-            raise CompileError(
-                f"{user_line()}: {wanted_for} needs a tensor's data, so the function would have to pause, which "
-                "fullgraph=True forbids. Return the tensor and look at it outside, or select with mg.where."
-            )
-        self.must_rerun(why := f"{wanted_for} needs a tensor's data")
-        return why
-
-    def flush(self, why: str) -> None:
-        """End the piece here, and compute it."""
         raise NotImplementedError
 
     def text_of(self, x: Tensor) -> str | None:

@@ -1,0 +1,65 @@
+"""The trace of a user's call. It pauses wherever the Python could tell that an op was put off."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from minigrad.core.modes import CompileError, Dispatched, user_line
+from minigrad.core.value import Value
+from minigrad.jit.at_once import takes_indices, why_at_once
+from minigrad.jit.indices import FINDS_POSITIONS, Indices
+from minigrad.jit.pending import Pending
+from minigrad.jit.trace import Trace
+
+
+class CallTrace(Trace):
+    fullgraph = False
+    will_rerun = False  # is it known beforehand that this call leads to no replay?
+
+    def begin(self, pending: Pending) -> None:
+        super().begin(pending)
+        self.indices = Indices(pending)
+
+    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        if self.outermost is None:
+            return super().record(call, inputs)
+        has_indices = takes_indices(call, inputs)
+        if why := why_at_once(call, has_indices, self.outermost):
+            self.must_rerun(why)
+            self.flush(why)
+            return self.at_once(call, inputs)
+        # A pause rules a replay out. So a call that may yet earn one computes a costly index on the side.
+        if (
+            has_indices
+            and (self.will_rerun or (self.watch and self.watch.refusal))
+            and self.indices.costly(call, inputs)
+        ):
+            self.flush(f"it re-runs, and {call.op.name} must check computed values before the Python goes on")
+        values = self.checked(call, inputs) if has_indices else super().record(call, inputs)
+        if call.op.name in FINDS_POSITIONS or (self.opens and call.op.composite):
+            self.indices.note(call, inputs, values)
+        return values
+
+    def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        """Note a call that takes indices."""
+        return super().record(call, inputs)
+
+    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+        """The call is a piece of its own."""
+        values = super().record(call, inputs)
+        self.flush("")  # one reason stands for both pauses
+        return values
+
+    def needs_data(self, wanted_for: str) -> str:
+        """Why the call pauses, if it may."""
+        if self.fullgraph:
+            raise CompileError(
+                f"{user_line()}: {wanted_for} needs a tensor's data, so the function would have to pause, which "
+                "fullgraph=True forbids. Return the tensor and look at it outside, or select with mg.where."
+            )
+        self.must_rerun(why := f"{wanted_for} needs a tensor's data")
+        return why
+
+    def flush(self, why: str) -> None:
+        """End the piece here, and compute it."""
+        raise NotImplementedError
