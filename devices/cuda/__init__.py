@@ -42,6 +42,10 @@ class CudaDevice(Device):
         driver.fault_flag().check()
         return array.get(order="C").reshape(array.shape)
 
+    def copy(self, array: Any) -> Any:
+        self.assign(copy := self.xp.empty(array.shape, array.dtype), array)  # quicker for the host than `array.copy()`
+        return copy
+
     def assign(self, target: Any, source: Any) -> None:
         if source.flags.c_contiguous and target.flags.c_contiguous and source.size:  # half the host's time
             target.data.copy_from_device_async(source.data, target.nbytes)

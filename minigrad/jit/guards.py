@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
 import sys
@@ -21,6 +20,7 @@ from minigrad.core.text import printable
 from minigrad.jit.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()
+_WORD = ctypes.sizeof(ctypes.c_size_t)
 
 
 class Path(NamedTuple):
@@ -224,7 +224,7 @@ class Contents(Guard):
 
 
 class Guards:
-    """All the guards of a replay. Mostly nothing has changed, and one flat tuple of objects shows that quickly."""
+    """All the guards of a replay. Mostly nothing has changed, and one flat list of objects shows that quickly."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self._guards = [*guards]
@@ -270,22 +270,27 @@ class Guards:
                 self._slow.append(guard)
         self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
 
-    def _objects(self) -> tuple[Any, ...]:
+    def _objects(self) -> list[Any]:
         parts = gc.get_referents(*self._opened)
         for column in self._columns:
             parts += map(*column)
         parts += chain.from_iterable(self._walked)
-        return tuple(parts)
+        return parts
+
+    def _looks_the_same(self, sizes: list[int], addresses: bytes) -> bool:
+        if any(self._empty) or (self._slow and any(any(guard.changes()) for guard in self._slow)):
+            return False
+        try:
+            return [*map(len, self._sized)] == sizes and _addresses(self._objects()) == addresses
+        except (AttributeError, ValueError):  # a slot or cell has been emptied
+            return False
 
     def change(self) -> Change | None:
         """The first that there is."""
         if self._suspect is not None and (found := next(self._suspect.changes(), None)):
             return found
-        with contextlib.suppress(AttributeError, ValueError):  # a slot or cell has been emptied
-            if self._seen is not None and not any(self._empty) and not any(any(x.changes()) for x in self._slow):
-                sizes, addresses, _ = self._seen
-                if [*map(len, self._sized)] == sizes and _addresses(self._objects()) == addresses:
-                    return None
+        if self._seen is not None and self._looks_the_same(*self._seen[:2]):
+            return None
         if (found := next((change for guard in self._guards for change in guard.changes()), None)) is None:
             if self._seen is not None and self._suspect is None:
                 self._arrange(whole_tables=False)
@@ -299,14 +304,19 @@ def next_to_pop(items: set[Any]) -> str:
 
     Guards compare addresses, so it is given as an interned string: equal ones are the same object.
     """
-    field = id(items) + object.__basicsize__ + 5 * ctypes.sizeof(ctypes.c_ssize_t)
-    return sys.intern(str(ctypes.c_ssize_t.from_address(field).value))
+    return sys.intern(str(ctypes.c_ssize_t.from_address(_field(items, 5)).value))
 
 
 def _last_key(table: Any) -> Any:
     return next(reversed(table))
 
 
-def _addresses(objects: tuple[Any, ...]) -> bytes:
-    """CPython stores them right after the tuple's header. Comparing these bytes is `is`, for all objects at once."""
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, len(objects) * tuple.__itemsize__)
+def _addresses(objects: list[Any]) -> bytes:
+    """The array to which a list's second field points. Comparing these bytes is `is`, for all objects at once."""
+    start = ctypes.c_size_t.from_address(_field(objects, 1)).value
+    return ctypes.string_at(start, len(objects) * _WORD)
+
+
+def _field(x: Any, number: int) -> int:
+    """The address of a field of CPython's struct for `x`."""
+    return id(x) + object.__basicsize__ + number * _WORD

@@ -68,8 +68,9 @@ class Reach:
         self.any_name: Source | None = None  # the line that computes the name of an attribute
         self.functions: dict[types.CodeType, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
         self._running: set[types.CodeType] = set()
-        #: By the id of their code: the special methods of the library's classes. Only those that run need guards.
-        self.idle: dict[int, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
+        #: By the id of their code: the library's functions that only the library names. Few run, and only those count.
+        self._idle: dict[int, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
+        self._woken: set[int] = set()
         self._attributes: list[Table] = []
         self._modules: dict[Table, str] = {}
         self._fields: dict[str, list[Field]] = defaultdict(list)  # which wait for their name
@@ -122,10 +123,10 @@ class Reach:
                 Field(warnings, _get("filters"), path),
             )
 
-    def name(self, name: str, source: Source) -> None:
+    def name(self, name: str, source: Source, again: bool = False) -> None:
         """The running code mentions this attribute."""
-        if name not in self.names:
-            self.names[name] = source
+        if name not in self.names or again:
+            self.names.setdefault(name, source)
             for table in [table for table in self._attributes if name in table.before]:
                 self.read(table, name, source)
             for field in self._fields.pop(name, ()):
@@ -149,8 +150,21 @@ class Reach:
             return
         if follow and type(value := table.before.get(key)) not in allowed.PLAIN:
             path = table.path_to(key)
+            if table.cls and key not in self.users_names and not self.any_name and _is_librarys(value):
+                return None if key in _NOT_COMPUTING else self._reach_if_it_runs(value, path)
             is_users = table.style == "attributes" and "_members" in table.before and not key.startswith("_")
             self.reach(value, path._replace(owner="user") if is_users and path.owner == "library" else path)
+
+    def _reach_if_it_runs(self, function: types.FunctionType, path: Path) -> None:
+        self._idle[id(function.__code__)].append((function, path))
+        if id(function.__code__) in self._woken:
+            self.wake(function.__code__)
+
+    def wake(self, code: types.CodeType) -> None:
+        """This code of the library's is about to run."""
+        self._woken.add(id(code))
+        for function, path in self._idle.pop(id(code), ()):
+            self.reach(function, path)
 
     def reported(self, table: dict[str, Any], key: str, source: Source) -> None:
         if id(table) in self._reporting:
@@ -218,8 +232,9 @@ class Reach:
         """`name`, in code that is not trusted."""
         if not allowed.is_safe_name(name):
             self.refuse(f"it uses `{name}`, which leads to state that cannot be watched", source)
-        self.name(name, source)
+        is_new = name not in self.users_names
         self.users_names.add(name)
+        self.name(name, source, again=is_new)
         if name in allowed.READS_ANY_ATTRIBUTE:
             self.name_all(source)
 
@@ -240,6 +255,8 @@ class Reach:
 
     def reach_if_ours(self, x: Any, path: Path) -> None:
         """Of what the library's own code holds, the standard library's part is trusted."""
+        if _is_librarys(x):
+            return self._reach_if_it_runs(x, path._replace(owner="library"))
         if isinstance(x, types.ModuleType):
             is_wanted = trust_in(x.__name__) == "surface"
         elif isinstance(x, type):
@@ -274,11 +291,7 @@ class Reach:
         self.read(table, "__module__", path.source)
         for name, member in table.before.items():
             is_special = name.startswith("__") and name not in _INTERPRETERS  # Python calls these without naming them
-            if is_special and _is_librarys(member):
-                self.read(table, name, path.source, follow=False)
-                if name not in _NOT_COMPUTING:
-                    self.idle[id(member.__code__)].append((member, table.path_to(name)))
-            elif is_special and (callable(member) or hasattr(type(member), "__get__")):
+            if is_special and (callable(member) or hasattr(type(member), "__get__")):
                 self.read(table, name, path.source)
             elif cls is Tensor:  # the engine calls these, and is not watched
                 self.read(table, name, path.source, follow=False)

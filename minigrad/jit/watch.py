@@ -105,8 +105,8 @@ class Watch(Reach):
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Python calls this as each function starts, and then calls what it returns before each of its lines."""
         trust, code = trust_in(str(frame.f_globals.get("__name__"))), frame.f_code
-        for method, path in self.idle.pop(id(code), ()):
-            self.reach(method, path)
+        if trust in ("engine", "surface"):
+            self.wake(code)
         if trust == "engine" or not self.is_active:
             return None
         if trust == "surface":
