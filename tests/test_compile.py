@@ -544,6 +544,7 @@ COMPUTED = {
     "target": lambda h: nn.functional.cross_entropy(h, h.abs().amax(1).long()),
     "position": lambda h: mg.ones(2)[h.abs().argmax(1)].sum(),
     "top positions": lambda h: mg.ones(2, 2).gather(1, h.abs().topk(1).indices).sum(),
+    "ignored": lambda h: nn.functional.cross_entropy(h[:, :2], mg.cat([h, 0 * h[:, :1]], 1).argmax(1), ignore_index=3),
     "probability": lambda h: nn.functional.binary_cross_entropy(h.abs(), mg.ones(2, 3)),
     "weights": lambda h: mg.multinomial(1 - h.abs(), 1).sum().float(),
 }
@@ -585,6 +586,12 @@ def test_only_an_index_without_a_bound_makes_a_rerun_pause(name, mode):
     step(x)
     assert (report.mode, step.compilations) == (mode, 2 if mode == "pause" else 1)
     assert mg.compile(lambda x: COMPUTED[name](x @ mg.eye(2))).explain(x).mode == "replay"
+
+
+def test_good_positions_replay_though_the_table_is_smaller_than_their_bound():
+    step = mg.compile(lambda x: mg.arange(2)[(x @ mg.eye(3)).argmax(1)])
+    assert [step(mg.tensor([[1.0, 2, 0]])).item() for _ in range(4)] == [1] * 4
+    assert step._jit.history.counts["replayed"] == 3
 
 
 def test_a_bad_id_from_a_large_corpus_raises_at_its_line():

@@ -139,6 +139,13 @@ REPLAYED = {
         mg.Tensor.add.__kwdefaults__['alpha'] = 3
         ---
         F.gelu.__code__ = (lambda input, approximate='none': input * 2).__code__""",
+    "an index out of an op of the user's": """
+        op = user_op(lambda x: np.abs(x) - 1)
+        f = lambda x: x[op(x).long()]""",
+    "argmax replaced": """
+        mg.register_op('argmax', infer_meta=mg.core.registry.OPS['argmax'].infer_meta, replace=True,
+                       forward=lambda x, *, dims: np.argmin(x, dims[0], keepdims=True))
+        f = lambda x: x[x.argmax(0, True)]""",
     "an operator of Tensor changed in place": """
         undo.append(lambda old=mg.Tensor.__len__.__code__: setattr(mg.Tensor.__len__, '__code__', old))
         f = lambda x: x * len(x)
@@ -470,6 +477,12 @@ REPLAYED = {
 }
 # These must run their Python.
 RERUN = {
+    "an op that borrows a built-in infer_meta": """
+        w = 2
+        op = user_op(lambda x: x * w, mg.core.registry.OPS['exp'].infer_meta)
+        f = lambda x: op(x)
+        ---
+        w = 3""",
     "a step every fourth call": """
         (model, opt), i = training(), 0
         def f(x):

@@ -88,7 +88,9 @@ def test_every_op_has_a_record():
 @every_op
 def test_record_reaches_its_op_with_empty_inputs_and_errors(name, monkeypatch):
     op, calls = OPS[name], []
-    spy = dataclasses.replace(op, infer_meta=lambda *a, **k: calls.append(name) or op.infer_meta(*a, **k))
+    spy = dataclasses.replace(
+        op, built_in=False, infer_meta=lambda *a, **k: calls.append(name) or op.infer_meta(*a, **k)
+    )
     sizes = []
     for case, inputs, _, note in samples(name, RECORDS[name].dtypes[:1]):
         with monkeypatch.context() as patch:

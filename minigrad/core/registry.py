@@ -18,6 +18,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -69,6 +70,8 @@ class Op:
     #: `flops(*metas, **attrs)` counts a call's floating-point operations, for reports. Without it, an elementwise op
     #: or a reduction has one for each element, and any other op has none.
     flops: Callable[..., int] | None = None
+    #: Did minigrad register it? Then its code has no state, and its checks may be remembered.
+    built_in: bool = False
 
     def count_bytes(self, read: Sequence[int], written: int) -> int:
         """Given each operand's bytes. An op that only moves elements reads no more of the first than it writes."""
@@ -79,12 +82,6 @@ class Op:
             return int(self.flops(*inputs, **attrs))
         meta = inputs[0] if self.kind == "reduction" else outputs[0]
         return meta.numel if self.expression not in (None, "{0}") and meta.dtype.is_floating_point else 0
-
-    @functools.cached_property
-    def built_in(self) -> bool:
-        """Is it one of minigrad's own ops, whose checks may be remembered?"""
-        module = getattr(getattr(self.infer_meta, "func", self.infer_meta), "__module__", None) or ""
-        return module.startswith("minigrad.ops.")
 
     @functools.cached_property
     def takes_xp(self) -> bool:
@@ -118,9 +115,10 @@ def register_op(
         raise ValueError(f"register_op: the name must be an ASCII identifier, got {name!r}")
     if name in OPS and not replace:
         raise ValueError(f"register_op: there already is an op named {name!r}; replace=True takes its place")
-    if unknown := traits.keys() - {field.name for field in dataclasses.fields(Op)}:
+    if unknown := traits.keys() - {field.name for field in dataclasses.fields(Op) if field.name != "built_in"}:
         raise TypeError(f"register_op: got an unexpected keyword argument {unknown.pop()!r}")
-    op = _checked(Op(name, infer_meta, forward, backward, **traits))
+    built_in = sys._getframe(1).f_globals.get("__name__", "").startswith("minigrad.ops.")
+    op = _checked(Op(name, infer_meta, forward, backward, built_in=built_in, **traits))
     function = OpFunction(op)
     if op.built_in:
         BUILT_IN_NAMES.add(name)

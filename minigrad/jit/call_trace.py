@@ -7,7 +7,7 @@ from typing import Any
 from minigrad.core.modes import CompileError, Dispatched, user_line
 from minigrad.core.value import Value
 from minigrad.jit.at_once import takes_indices, why_at_once
-from minigrad.jit.indices import FINDS_POSITIONS, Indices
+from minigrad.jit.indices import TELLING, Indices
 from minigrad.jit.pending import Pending
 from minigrad.jit.trace import Trace
 
@@ -28,17 +28,16 @@ class CallTrace(Trace):
             self.must_rerun(why)
             self.flush(why)
             return self.at_once(call, inputs)
-        # A pause rules a replay out. So a call that may yet earn one computes a costly index on the side.
-        if (
-            has_indices
-            and (self.will_rerun or (self.watch and self.watch.refusal))
-            and self.indices.costly(call, inputs)
-        ):
-            self.flush(f"it re-runs, and {call.op.name} must check computed values before the Python goes on")
+        if has_indices and self._pauses_to_check() and self.indices.are_costly(call, inputs):
+            self.flush(f"{call.op.name} checks a computed value, which a call that is not replayed must wait for")
         values = self.checked(call, inputs) if has_indices else super().record(call, inputs)
-        if call.op.name in FINDS_POSITIONS or (self.opens and call.op.composite):
+        if call.op.name in TELLING or (self.opens and call.op.composite):
             self.indices.note(call, inputs, values)
         return values
+
+    def _pauses_to_check(self) -> bool:
+        """A pause rules a replay out. So a call that may yet earn one computes a costly index on the side."""
+        return self.will_rerun or self.indices.has_collective or bool(self.watch and self.watch.refusal)
 
     def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """Note a call that takes indices."""

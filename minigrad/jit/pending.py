@@ -78,10 +78,10 @@ class Pending:
         values = (each() for each in [*self._values])
         return {value: var for value in values if value is not None and type(var := value.data) is Var}
 
-    def compute(self, wanted: Collection[Var]) -> None:
+    def compute(self, wanted: Collection[Var], way: list[Node] | None = None) -> None:
         """Add these to `known`, op by op. Living Values on the way are added too, so they are not computed twice."""
         kept = {*wanted, *self.alive().values()}
-        self.known.update([pair for pair in evaluate([*self.nodes], self.known, wanted) if pair[0] in kept])
+        self.known.update([pair for pair in evaluate(way or [*self.nodes], self.known, wanted) if pair[0] in kept])
 
     def fill_all(self) -> None:
         """Give each living Value its data, as far as the inputs have any."""

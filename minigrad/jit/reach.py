@@ -15,7 +15,7 @@ import types
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -447,7 +447,7 @@ def _as_text(get: Any) -> str:
     return sys.intern(repr(get()))
 
 
-def _is_librarys(x: Any) -> bool:
+def _is_librarys(x: Any) -> TypeGuard[types.FunctionType]:
     return type(x) is types.FunctionType and trust_in(str(x.__globals__.get("__name__"))) in ("engine", "surface")
 
 

@@ -59,7 +59,9 @@ class Run(CallTrace):
 
     def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """A bad batch builds no plan: all up to the op, and the op itself, run one by one."""
-        if not self.indices.look_bad(call, inputs):
+        with self.watch.looking_away() if self.watch else contextlib.nullcontext():
+            looks_bad = self.indices.look_bad(call, inputs)
+        if not looks_bad:
             return super().checked(call, inputs)
         self.must_rerun(why := f"{call.op.name} gets an index that looks out of range")
         self.paused = self.paused or f"{place(user_line())}: {why}"

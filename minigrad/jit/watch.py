@@ -8,8 +8,10 @@ then it would do just the same again for as long as the guards hold.
 from __future__ import annotations
 
 import builtins
+import contextlib
 import sys
 from collections import OrderedDict
+from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -43,6 +45,7 @@ class Watch(Reach):
         self._nested: set[CodeType] = set()  # the functions that the call may make for itself
         self._done: set[tuple[int, int, int | None]] = set()
         self._has_plug_ins = False
+        self._looks_away = False
         self.operands = Operands()
         self._operators: dict[tuple[int, int | None], set[Place]] = {}  # on each line
         self._given: list[Guard] = []
@@ -76,6 +79,15 @@ class Watch(Reach):
         else:  # `breakpoint()` has taken over, or the listener has failed
             self.refuse("a debugger or a coverage tool is following the Python", user_line())
 
+    @contextlib.contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """For ops that run on the side, which is no part of the call."""
+        self._looks_away = True
+        try:
+            yield
+        finally:
+            self._looks_away = False
+
     def reported_read(self, table: dict[str, Any], key: str) -> None:
         self.reported(table, key, _line_of(sys._getframe(1)))
 
@@ -104,6 +116,8 @@ class Watch(Reach):
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Python calls this as each function starts, and then calls what it returns before each of its lines."""
+        if self._looks_away:
+            return None
         trust, code = trust_in(str(frame.f_globals.get("__name__"))), frame.f_code
         if trust in ("engine", "surface"):
             self.wake(code)
