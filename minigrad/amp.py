@@ -10,7 +10,6 @@ optimizer it always computes the step, and then selects the old or the new value
 from __future__ import annotations
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from types import MethodType
@@ -20,7 +19,7 @@ from minigrad.core import dtypes
 from minigrad.core.device import Device, known_device
 from minigrad.core.dispatch import apply
 from minigrad.core.missing import missing_in
-from minigrad.core.modes import Switch, autocast, modes
+from minigrad.core.modes import Switch, autocast, modes, warn
 from minigrad.core.tensor import Tensor
 from minigrad.functions import full
 from minigrad.ops.common import where, wide
@@ -44,7 +43,7 @@ class GradScaler:
         enabled: bool = True,
     ) -> None:
         if enabled and (reason := known_device(device).why_unavailable()):
-            warnings.warn(f"GradScaler is disabled, because {device} is not available: {reason}", stacklevel=2)
+            warn(f"GradScaler is disabled, because {device} is not available: {reason}", stacklevel=2)
             enabled = False
         self._enabled = bool(enabled)
         self._settings: dict[str, Any] = {}

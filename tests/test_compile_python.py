@@ -142,6 +142,59 @@ REPLAYED = {
     "an index out of an op of the user's": """
         op = user_op(lambda x: np.abs(x) - 1)
         f = lambda x: x[op(x).long()]""",
+    "an attribute moves to the next object": """
+        a, b = types.SimpleNamespace(lr=1), types.SimpleNamespace(boost=3, wd=0)
+        f = lambda x: x * getattr(a, 'boost', 1) + b.wd
+        ---
+        a.boost = b.boost
+        del b.boost""",
+    "attributes set again in another order": """
+        class Config: pass
+        first, c = Config(), Config()
+        first.a = first.b = 0
+        c.b, c.a = False, True
+        f = lambda x: x * (2 if c.a else 3) + c.b
+        ---
+        vars(c).clear(), vars(c).update(b=True, a=False)""",
+    "a submodule by its path": """
+        class Net(nn.Module):
+            act = nn.ReLU()
+        net = Net()
+        f = lambda x: net.get_submodule('act')(x)
+        ---
+        Net.act = nn.Tanh()""",
+    "a device of the user's": "class Shelf(mg.Device): pass\nd = Shelf('shelf')\nd.w = 2\nf = lambda x: x * d.w\n---\nd.w = 3",
+    "annotations": "class K: a: int\nf = lambda x: x * sum(map(len, map(list, filter(lambda v: type(v) is dict, vars(K).values()))))\n---\nK.__annotations__['b'] = int",
+    "a group compared with a defaultdict": """
+        model, opt = training()
+        old = collections.defaultdict(int, opt.param_groups[0])
+        f = lambda x: x * (1 if old == opt.param_groups[0] else 2)
+        ---
+        opt.param_groups[0]['lr'] = 0.5""",
+    "a special method that was None": """
+        class K: __len__ = None
+        k = K()
+        def f(x):
+            try: return x * len(k)
+            except TypeError: return x * 2
+        ---
+        K.__len__ = lambda self: 5""",
+    "what no_grad wraps": """
+        g = mg.no_grad()(lambda x: x + 1)
+        f = lambda x: g(x)
+        ---
+        next(cell for cell in g.__closure__ if cell.cell_contents is g.__wrapped__).cell_contents = lambda x: x * 7""",
+    "a class registered as a sequence": """
+        class K:
+            def __len__(self): return 0
+        k = K()
+        def f(x):
+            match k:
+                case []: return x * 2
+            return x * 3
+        ---
+        collections.abc.Sequence.register(K)""",
+    "a partial set again": "g = functools.partial(max, 2)\nf = lambda x: x * g(1)\n---\ng.__setstate__((max, (5,), {}, None))",
     "argmax replaced": """
         mg.register_op('argmax', infer_meta=mg.core.registry.OPS['argmax'].infer_meta, replace=True,
                        forward=lambda x, *, dims: np.argmin(x, dims[0], keepdims=True))
@@ -477,6 +530,23 @@ REPLAYED = {
 }
 # These must run their Python.
 RERUN = {
+    "a computed name that leads to the globals": "w, name, g = 2, '__globals__', lambda: 0\nf = lambda x: x * getattr(g, name)['w']\n---\nw = 5",
+    "NumPy's clock": "f = lambda x: x * int(np.datetime64('now') > np.datetime64('2000'))",
+    "a warning of the optimizer": """
+        warnings.simplefilter('ignore')
+        p = nn.Parameter(mg.ones(1))
+        def f(x):
+            try: mg.optim.SGD([p, p], lr=1)
+            except UserWarning: return x * 2
+            return x * 3
+        ---
+        warnings.simplefilter('error')""",
+    "NumPy patched under an op": """
+        undo.append(lambda old=np.cbrt: setattr(np, 'cbrt', old))
+        op = user_op(lambda a: np.cbrt(a))
+        f = lambda x: op(x) + op(x)
+        ---
+        np.cbrt = lambda a: seen.append(1) or a + 1""",
     "an op that borrows a built-in infer_meta": """
         w = 2
         op = user_op(lambda x: x * w, mg.core.registry.OPS['exp'].infer_meta)

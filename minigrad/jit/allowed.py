@@ -69,6 +69,7 @@ _ESCAPES = frozenset([
     "grad_fn", "xp", "free_bytes", "allocated", "synchronize", "compilations", "tofile", "dump", "ctypes", "flags",
     "gi_frame", "tb_frame", "cr_frame", "mro",
 ])  # fmt: skip
+_NAMES = re.compile(r"\w+")
 
 Trust = Literal["engine", "surface", "foreign", "user"]
 _SURFACE = (
@@ -103,11 +104,19 @@ def is_numpy_number(x: Any) -> bool:
 def is_fixed(x: Any) -> bool:
     if issubclass(type(x), np.dtype):
         return x.names is None  # which can be assigned
-    return type(x) in PLAIN or type(x) is object or issubclass(type(x), _FIXED) or is_numpy_number(x)
+    if issubclass(type(x), _FIXED):
+        return type(x) in _FIXED or trust_in(str(type(x).__module__)) == "engine"
+    return type(x) in PLAIN or type(x) is object or is_numpy_number(x)
 
 
 def is_safe_name(name: str) -> bool:
     return name in _SAFE_DUNDERS if name.startswith("__") and name.endswith("__") else name not in _ESCAPES
+
+
+def unsafe_name_in(text: str) -> str:
+    """One that the text holds, or leaves room for, as "__{}__" does."""
+    names = _NAMES.findall(text) if "__" in text or "." in text else [text]
+    return next((name for name in names if not is_safe_name(name) and name != "__main__"), "")
 
 
 def is_pure(function: Any) -> bool:

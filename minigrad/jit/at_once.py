@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from minigrad.core import dtypes
 from minigrad.core.device import DEVICES
 from minigrad.core.kernels import Kernel
@@ -23,7 +25,7 @@ from minigrad.core.registry import BUILT_IN_NAMES, OPS, Op
 from minigrad.core.value import Value
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
-from minigrad.jit.bytecode import caught_at, uses_by_line
+from minigrad.jit.bytecode import caught_at, codes_in, names_in, uses_by_line
 
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
 #: Names in those modules that begin like this have state, as `np.random` does.
@@ -120,14 +122,31 @@ def _state_in(function: Any) -> str:
         return _state_in(vars(function)["__wrapped__"])
     if not _is_fixed((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
         return f"{function.__name__}.__defaults__"
-    return next((name for name, value in _used_by(function) if not _is_stateless(name, value)), "")
+    patched = (
+        name for x in modules_of(function) for name in names_in(function.__code__) if _is_users(vars(x).get(name))
+    )
+    return next((name for name, value in _used_by(function) if not _is_stateless(name, value)), next(patched, ""))
+
+
+def modules_of(function: FunctionType) -> list[ModuleType]:
+    """NumPy, which it may get as `xp`, and the modules that it names, with those inside them that it names."""
+    names = names_in(function.__code__)
+    modules = [*dict.fromkeys([np, *(x for x in map(function.__globals__.get, names) if type(x) is ModuleType)])]
+    for module in modules:  # which grows
+        modules += {x for x in map(vars(module).get, names) if type(x) is ModuleType and x not in modules}
+    return modules
+
+
+def _is_users(x: Any) -> bool:
+    """Has the user put it into a numerical module?"""
+    module = x.__globals__.get("__name__") if type(x) is FunctionType else type(x).__module__
+    return str(module).partition(".")[0] not in (*_NUMERICAL, "builtins", "cupy_backends", "cupyx")
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """The variables from outside that its code names. None stands for what cannot be told from the code."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    for code in (codes := [function.__code__]):  # which grows
-        codes += [x for x in code.co_consts if type(x) is CodeType]
+    for code in codes_in(function.__code__):
         if dis.opmap["RAISE_VARARGS"] in code.co_code[::2]:  # the error must come at the line of the call
             yield "raise", None
         for kind, name, *_ in (use for uses in uses_by_line(code).values() for use in uses):

@@ -24,9 +24,12 @@ _HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
 
 
 class Use(NamedTuple):
-    """A "cell" is a variable of an enclosing function. "any" is an attribute whose name is computed."""
+    """A "cell" is a variable of an enclosing function. "any" is an attribute whose name is computed.
 
-    kind: Literal["global", "attribute", "cell", "import", "builtin", "any", "unknown"]
+    "registered" stands for the classes that count as sequences or mappings.
+    """
+
+    kind: Literal["global", "attribute", "cell", "import", "builtin", "any", "registered", "unknown"]
     name: str
     operator: int = -1  # if the value goes straight into one, as in `x * name`: that instruction's offset
     attributes: tuple[str, ...] = ()  # those that are taken at once, each of the one before
@@ -51,11 +54,29 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
             uses.append(Use("cell", each.argval, _operator(instructions, i)))
         elif each.opname == "MATCH_CLASS":
             uses.append(Use("any", "match"))
+        elif each.opname in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
+            uses.append(Use("registered", "match"))
         elif each.opname == "RAISE_VARARGS" and not each.arg:  # the error may be one that the caller is handling
             uses.append(Use("unknown", "raise"))
         elif each.opname == "LOAD_BUILD_CLASS":
             uses.append(Use("unknown", "class"))
     return dict(found)
+
+
+def codes_in(code: CodeType) -> list[CodeType]:
+    """It and all the code inside it."""
+    return [code, *(inner for x in code.co_consts if type(x) is CodeType for inner in codes_in(x))]
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that it names, in all the code inside it too."""
+    return [name for each in codes_in(code) for name in each.co_names]
+
+
+@functools.lru_cache(4096)
+def constants_of(code: CodeType) -> list[int]:
+    """The positions in `co_consts` of those that the code loads, which leaves its docstring out."""
+    return [each.arg or 0 for each in dis.get_instructions(code) if each.opcode in dis.hasconst]
 
 
 @functools.lru_cache(4096)

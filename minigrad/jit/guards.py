@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
+import functools
 import gc
-import sys
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, repeat
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +18,14 @@ from minigrad.core.text import printable
 from minigrad.jit.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()
-_WORD = ctypes.sizeof(ctypes.c_size_t)
+_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
+PARTS: dict[type, tuple[str, ...]] = {
+    FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__dict__", *_NAMES),
+    functools.partial: ("func", "args", "keywords", "__dict__"),
+    property: ("fget", "fset", "fdel", "__doc__"),
+    staticmethod: ("__func__", "__dict__"),
+    classmethod: ("__func__", "__dict__"),
+}
 
 
 class Path(NamedTuple):
@@ -84,9 +89,6 @@ class Table(Guard):
         self.keys = None if style == "globals" else [*self.before]
         self.read: dict[Any, Source] = {}
         self.prefix = ""  # for the globals of a module that is reached by its name
-        #: minigrad's own modules and classes have hundreds of names. A new one shows as their last, or in their number.
-        owner = str(self.before.get("__module__" if cls else "__name__")) if style == "attributes" else ""
-        self.is_librarys = owner.partition(".")[0] == "minigrad" and len(self.before) > 16
 
     def path_to(self, key: Any, source: Source | None = None) -> Path:
         text = self.path.text
@@ -178,32 +180,21 @@ class Field(Guard):
             self.put(self.owner, self.before)
 
 
-class Definition(Guard):
-    """A function's code, defaults and names. They can be changed in place, as reloading in a notebook does."""
+class Parts(Guard):
+    """What a function, a `partial` or a `property` is made of. Reloading in a notebook changes that in place."""
 
-    _PARTS = (
-        "__code__",
-        "__defaults__",
-        "__kwdefaults__",
-        "__dict__",
-        "__name__",
-        "__qualname__",
-        "__module__",
-        "__doc__",
-    )
-
-    def __init__(self, function: FunctionType, path: Path) -> None:
-        self.function, self.path = function, path
-        self.before = {name: getattr(function, name) for name in self._PARTS}
+    def __init__(self, owner: Any, path: Path) -> None:
+        self.owner, self.path = owner, path
+        self.before = {name: getattr(owner, name) for name in PARTS[type(owner)]}
 
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
         for name, old in self.before.items():
-            if not same(old, new := getattr(self.function, name)):
+            if not same(old, new := getattr(self.owner, name)):
                 yield Change(self, name, self.path._replace(text=f"{self.path.text}.{name}"), old, new)
 
     def undo(self) -> None:
-        for name, old in self.before.items():
-            setattr(self.function, name, old)
+        for change in [*self.changes()] if type(self.owner) is FunctionType else ():
+            setattr(self.owner, change.key, change.old)
 
 
 class Contents(Guard):
@@ -211,112 +202,13 @@ class Contents(Guard):
 
     def __init__(self, array: np.ndarray, path: Path) -> None:
         self.array, self.path, self.before = array, path, array.copy()
-        self.was_writeable = array.flags.writeable
+        self.layout = array.strides, array.flags.writeable
 
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
         now, then = ((x.shape, x.dtype, x.tobytes()) for x in (self.array, self.before))
-        if now != then or self.array.flags.writeable != self.was_writeable:
+        if now != then or (self.array.strides, self.array.flags.writeable) != self.layout:
             yield Change(self, None, self.path, self.before, self.array)
 
     def undo(self) -> None:
         if self.array.shape == self.before.shape:
             self.array[...] = self.before
-
-
-class Guards:
-    """All the guards of a replay. Mostly nothing has changed, and one flat list of objects shows that quickly."""
-
-    def __init__(self, guards: Iterable[Guard]) -> None:
-        self._guards = [*guards]
-        self._suspect: Guard | None = None  # the one that last showed a change
-        self._seen: tuple[Any, ...] | None = None  # it keeps the objects alive, so that their addresses stay theirs
-        self._arrange(whole_tables=True)
-        for table in [guard for guard in self._guards if isinstance(guard, Table)]:
-            table.before = {key: table.before[key] for key in table.read if key in table.before}
-
-    def _arrange(self, whole_tables: bool) -> None:
-        """To walk through all of a table is quicker than to look up a part, unless the rest keeps changing."""
-        self._walked: list[Any] = []
-        self._sized: list[Any] = []
-        self._empty: list[Any] = []
-        self._opened: list[Any] = []  # functions and dicts, whose parts the collector lists in one call
-        self._slow: list[Guard] = []
-        columns: dict[Any, list[list[Any]]] = defaultdict(lambda: [[], []])
-        for guard in self._guards:
-            if isinstance(guard, Table) and guard.keys == [] and type(guard.table) is dict:
-                self._empty.append(guard.table)
-            elif isinstance(guard, Table):
-                if guard.keys is not None and guard.is_librarys:
-                    self._sized.append(guard.table)
-                    columns[_last_key][0].append(guard.table)
-                elif guard.keys is not None:
-                    self._walked.append(guard.base.keys(guard.table))
-                    if guard.style == "items":
-                        self._sized.append(self._walked[-1])
-                if whole_tables and guard.is_worth_walking():
-                    self._opened.append(guard.table)
-                else:
-                    tables, keys = columns[dict.get]
-                    tables += [guard.table] * len(guard.read)
-                    keys += guard.read
-            elif isinstance(guard, Items) and type(guard.items) is guard.base:
-                self._walked.append(guard.items)
-                self._sized.append(guard.items)
-            elif isinstance(guard, Definition):
-                self._opened.append(guard.function)
-            elif isinstance(guard, Field) and guard.before is not MISSING:
-                columns[guard.get][0].append(guard.owner)
-            else:
-                self._slow.append(guard)
-        self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
-
-    def _objects(self) -> list[Any]:
-        parts = gc.get_referents(*self._opened)
-        for column in self._columns:
-            parts += map(*column)
-        parts += chain.from_iterable(self._walked)
-        return parts
-
-    def _looks_the_same(self, sizes: list[int], addresses: bytes) -> bool:
-        if any(self._empty) or (self._slow and any(any(guard.changes()) for guard in self._slow)):
-            return False
-        try:
-            return [*map(len, self._sized)] == sizes and _addresses(self._objects()) == addresses
-        except (AttributeError, ValueError):  # a slot or cell has been emptied
-            return False
-
-    def change(self) -> Change | None:
-        """The first that there is."""
-        if self._suspect is not None and (found := next(self._suspect.changes(), None)):
-            return found
-        if self._seen is not None and self._looks_the_same(*self._seen[:2]):
-            return None
-        if (found := next((change for guard in self._guards for change in guard.changes()), None)) is None:
-            if self._seen is not None and self._suspect is None:
-                self._arrange(whole_tables=False)
-            self._seen = [*map(len, self._sized)], _addresses(objects := self._objects()), objects
-        self._suspect = found and found.guard
-        return found
-
-
-def next_to_pop(items: set[Any]) -> str:
-    """The position at which the set's next `pop` starts, which CPython keeps in its sixth field.
-
-    Guards compare addresses, so it is given as an interned string: equal ones are the same object.
-    """
-    return sys.intern(str(ctypes.c_ssize_t.from_address(_field(items, 5)).value))
-
-
-def _last_key(table: Any) -> Any:
-    return next(reversed(table))
-
-
-def _addresses(objects: list[Any]) -> bytes:
-    """The array to which a list's second field points. Comparing these bytes is `is`, for all objects at once."""
-    start = ctypes.c_size_t.from_address(_field(objects, 1)).value
-    return ctypes.string_at(start, len(objects) * _WORD)
-
-
-def _field(x: Any, number: int) -> int:
-    """The address of a field of CPython's struct for `x`."""
-    return id(x) + object.__basicsize__ + number * _WORD

@@ -6,11 +6,11 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
 from minigrad.compiler.graph import Node
 from minigrad.core.tensor import Tensor
+from minigrad.jit.bytecode import codes_in
 from minigrad.jit.pending import Block, Closed
 
 _OWN = (*vars(Tensor).values(),)
@@ -44,8 +44,7 @@ def original_methods(nodes: list[Node]) -> Iterator[None]:
 def _named_by_ops() -> frozenset[str]:
     modules: list[Any] = [x for name, x in [*sys.modules.items()] if name.startswith(("minigrad.ops", "minigrad.core"))]
     names = {name for name in _ORIGINALS if name.startswith("__")}
-    for code in (codes := [module.__loader__.get_code(module.__name__) for module in modules]):  # which grows
-        codes += [x for x in code.co_consts if type(x) is CodeType]
+    for code in (x for module in modules for x in codes_in(module.__loader__.get_code(module.__name__))):
         if code.co_flags & 1:  # CO_OPTIMIZED: a function, and not the class that defines the method
             names.update(code.co_names)
     return frozenset(names - {"__repr__", "__str__", "__format__", "backward", "item", "tolist", "numpy"})

@@ -147,6 +147,10 @@ class _Prover:
             out.grads.append(holders[x])
             out.passing.append(grad := found[x].grad)
             _require(grad is None or grad not in found or self._is_as_found(grad), "it changes how a .grad is stored")
+            _require(
+                grad is None or type(grad) is Tensor or id(type(grad)) in self.watch.seen,
+                "a .grad has a class of its own",
+            )
             out.descriptions.append(None if grad is None else description(grad))
         everything: list[Any] = [*fixed, *out.passing]
         for i, x in enumerate(everything):

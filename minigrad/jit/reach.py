@@ -13,7 +13,7 @@ import operator
 import sys
 import types
 import warnings
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
@@ -27,21 +27,13 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.text import place, printable
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
-from minigrad.jit.guards import MISSING, Contents, Definition, Field, Guard, Items, Path, Table, next_to_pop
+from minigrad.jit.cpython import next_to_pop
+from minigrad.jit.guards import MISSING, PARTS, Contents, Field, Guard, Items, Parts, Path, Table
 
 MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
 MAX_ARRAY_BYTES = 1 << 16
 
 _get = functools.cache(operator.attrgetter)
-#: C objects that only hold others, which cannot be replaced.
-_HOLDERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget", "fset", "fdel"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
 
 
 def description(x: Tensor) -> tuple[Any, ...]:
@@ -76,6 +68,8 @@ class Reach:
         self._fields: dict[str, list[Field]] = defaultdict(list)  # which wait for their name
         self._reporting: dict[int, Table] = {}
         self._has_numpy = False
+        self._unsafe_name: tuple[str, Source] | None = None  # in a string, from which `getattr` could take it
+        self._clock: Source | None = None  # of a string such as the one in `np.datetime64("now")`
         self.users_names: set[str] = set()
         self.has_dict_class: Source | None = None
         self._queue: deque[tuple[Any, Path]] = deque()
@@ -99,6 +93,8 @@ class Reach:
     def reach(self, x: Any, path: Path) -> None:
         if type(x) in allowed.FLOATS:
             self.holders[id(x)].append(None)
+        if type(x) is str:
+            self._note_text(x, path.source)
         if type(x) in allowed.PLAIN:
             return
         self.note_numpy(x, path)
@@ -110,9 +106,27 @@ class Reach:
                         self._visit(*self._queue[0])
                 self._queue.popleft()
 
+    def _note_text(self, text: str, source: Source) -> None:
+        if found := allowed.unsafe_name_in(text):
+            self._unsafe_name = self._unsafe_name or (found, source)
+        if len(text) < 6 and text.lower() in ("now", "today"):
+            self._clock = source
+
+    def finish(self) -> None:
+        """The call has ended. Refuse it for what is harmless alone, but not together with something else."""
+        if source := self.has_dict_class or self.any_name:
+            self._distrust_reports(source)
+        if self._unsafe_name and self.any_name:
+            self.uses_name(*self._unsafe_name)
+        if self._clock and self._has_numpy:
+            self.refuse("NumPy could read the clock", self._clock)
+
     def note_numpy(self, x: Any, path: Path) -> None:
         """NumPy's arithmetic and text depend on its settings, and on the filters for warnings."""
-        if not self._has_numpy and (x if type(x) is type else type(x)).__module__ == "numpy":
+        if (
+            not self._has_numpy
+            and (x if type(x) in (type, types.BuiltinFunctionType) else type(x)).__module__ == "numpy"
+        ):
             self._has_numpy = True
             if {"print", "log", "call"} & {*np.geterr().values()}:
                 self.refuse("NumPy is set to report its errors", path.source)
@@ -148,7 +162,9 @@ class Reach:
                 return self.holders[id(number)].append(None if table.style == "items" else (table, key))
         elif not follow or id(old := table.before.get(key)) in self.seen or type(old) in allowed.FLOATS:
             return
-        if follow and type(value := table.before.get(key)) not in allowed.PLAIN:
+        if follow and type(value := table.before.get(key)) is str and key not in ("__doc__", "__module__"):
+            self._note_text(value, source)
+        elif follow and type(value) not in allowed.PLAIN:
             path = table.path_to(key)
             if table.cls and key not in self.users_names and not self.any_name and _is_librarys(value):
                 return None if key in _NOT_COMPUTING else self._reach_if_it_runs(value, path)
@@ -170,7 +186,7 @@ class Reach:
         if id(table) in self._reporting:
             self.read(self._reporting[id(table)], key, source)
 
-    def distrust_reports(self, source: Source) -> None:
+    def _distrust_reports(self, source: Source) -> None:
         """Code that has both such a dict and the class `dict` can read past its reports: `dict.get(group, "lr")`."""
         for table in self._reporting.values():
             if "param_groups" in self.users_names or self.any_name or ".param_groups[" not in table.path.text:
@@ -190,6 +206,9 @@ class Reach:
         kind = type(x)
         if issubclass(kind, Tensor):
             self.ways_to[x] += 1
+        cls = x if issubclass(kind, type) else kind
+        if issubclass(cls, dict) and cls is not dict and path.owner != "library" and not _is_our_class(cls):
+            self.has_dict_class = path.source  # its == looks straight into the other dict
         if id(x) in self.seen:
             return
         self.seen[id(x)] = x
@@ -197,11 +216,13 @@ class Reach:
             return
         if kind is types.FunctionType:
             self._function(x, path)
-        elif kind in _HOLDERS:
-            for name in _HOLDERS[kind]:
-                self.reach(getattr(x, name), path)
-            if kind.__dictoffset__:
-                self._table(vars(x), path)
+        elif kind in (types.MethodType, slice):
+            for part in (x.start, x.stop, x.step) if kind is slice else (x.__self__, x.__func__):
+                self.reach(part, path)
+        elif kind in PARTS:
+            self.guards.append(parts := Parts(x, path))
+            for name, part in parts.before.items():
+                self._table(part, path) if name == "__dict__" else self.reach(part, path)
         elif issubclass(kind, type):
             self._class(x, path)
         elif kind is np.ndarray and x.nbytes <= MAX_ARRAY_BYTES and not x.dtype.hasobject:
@@ -237,17 +258,22 @@ class Reach:
         self.name(name, source, again=is_new)
         if name in allowed.READS_ANY_ATTRIBUTE:
             self.name_all(source)
+        elif name == "__class__":
+            self.has_dict_class = source
 
     def _function(self, function: types.FunctionType, path: Path) -> None:
         self._table(vars(function), path)
-        self.guards.append(Definition(function, path))
+        self.guards.append(Parts(function, path))
         if function.__kwdefaults__ is not None:
             self.guards.append(table := Table(function.__kwdefaults__, path, "items"))
             table.read = dict.fromkeys(table.before, path.source)
         if _is_librarys(function):
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
-                held = Field(cell, _get("cell_contents"), path).before
-                self.reach(held, path) if callable(held) else self.reach_if_ours(held, path)
+                held = (field := Field(cell, _get("cell_contents"), path)).before
+                if callable(held):
+                    self.reach(held, path) if _is_librarys(held) else self._guard(field, path.source)
+                else:
+                    self.reach_if_ours(held, path)
         else:
             self.functions[function.__code__].append((function, path))
             if function.__code__ in self._running:
@@ -288,11 +314,10 @@ class Reach:
         table = self._table(vars(cls), path, cls)
         self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__qualname__")]
         self.guards += [Field(cls, type, path)] * (type(cls) is not type)
-        self.read(table, "__module__", path.source)
         for name, member in table.before.items():
-            is_special = name.startswith("__") and name not in _INTERPRETERS  # Python calls these without naming them
-            if is_special and (callable(member) or hasattr(type(member), "__get__")):
-                self.read(table, name, path.source)
+            if name.startswith("__") and name != "__doc__":  # Python uses these without naming them
+                is_called = callable(member) or hasattr(type(member), "__get__")
+                self.read(table, name, path.source, follow=is_called and name not in _INTERPRETERS)
             elif cls is Tensor:  # the engine calls these, and is not watched
                 self.read(table, name, path.source, follow=False)
         for other in (*cls.__bases__, type(cls)):
@@ -361,6 +386,7 @@ class Reach:
         self._guard(Field(x, _get("_hooks"), path._replace(text=f"the hooks on {path.text}")), path.source)
         if x._view is not None:
             self.reach(x._view.base, path)
+        self.reach(x.meta.device, path._replace(text=f"{path.text}.device"))  # which may be the user's own
 
     def _container(self, x: Any, path: Path) -> None:
         base: Any = next(base for base in allowed.CONTAINERS if issubclass(type(x), base))
@@ -374,8 +400,6 @@ class Reach:
                 self._guard(Field(x, _get("default_factory"), path), path.source)
             if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
                 self._reporting[id(x)] = table
-            elif issubclass(type(x), OrderedDict):  # whose == looks straight into the other dict
-                self.has_dict_class = path.source
             for key in table.before:
                 self.reach(key, path)
                 if not (type(key) is str and key in reported):
@@ -386,7 +410,7 @@ class Reach:
         if base is set:
             self.guards.append(Field(x, next_to_pop, path))
         for i, item in enumerate([*base.__iter__(x)]):
-            if type(item) is float or type(item) not in allowed.PLAIN:
+            if type(item) in (float, str) or type(item) not in allowed.PLAIN:
                 self.reach(item, path._replace(text=f"{path.text}[{i}]"))
 
     # Guards that wait for a name
@@ -408,7 +432,11 @@ class Reach:
             self.read(table, name, self.names[name])
         if self.any_name is None:
             return
-        is_our_class = table.cls is not None and trust_in(str(table.cls.__module__)) in ("engine", "surface")
+        is_our_class = table.cls is not None and _is_our_class(table.cls)
+        if type(annotations := table.before.get("__annotations__")) is dict and id(annotations) not in self.seen:
+            self.seen[id(annotations)] = annotations  # what they name is not followed, since that is mostly `typing`
+            self.guards.append(names := Table(annotations, table.path_to("__annotations__"), "items"))
+            names.read = dict.fromkeys(annotations, self.any_name)
         is_ours = self._modules.get(table, "").partition(".")[0] == "minigrad"
         for name, value in table.before.items():
             if type(name) is str and name not in _INTERPRETERS and not (is_our_class and name in _NOT_COMPUTING):
@@ -437,7 +465,7 @@ _ENGINES_OWN = ("_saved", "__signature__")
 #: What Python and `dataclass` put into classes and modules for their own use.
 _INTERPRETERS = (
     *("__dict__", "__weakref__", "__builtins__", "__loader__", "__spec__", "__orig_bases__", "__parameters__"),
-    *("__dataclass_fields__", "__dataclass_params__", "__annotations__", *_NOT_CALLED),
+    *("__slots__", "__dataclass_fields__", "__dataclass_params__", "__annotations__", *_NOT_CALLED),
 )
 #: In minigrad's own classes these have no part in a computation. Checking them would only slow every replay down.
 _NOT_COMPUTING = ("__init__", "__new__", "__dir__", "__reduce__", "__dlpack__", "__dlpack_device__")
@@ -449,6 +477,10 @@ def _as_text(get: Any) -> str:
 
 def _is_librarys(x: Any) -> TypeGuard[types.FunctionType]:
     return type(x) is types.FunctionType and trust_in(str(x.__globals__.get("__name__"))) in ("engine", "surface")
+
+
+def _is_our_class(cls: type) -> bool:
+    return trust_in(str(cls.__module__)) in ("engine", "surface")
 
 
 def _is_compiled(x: Any) -> bool:

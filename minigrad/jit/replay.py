@@ -17,8 +17,9 @@ from minigrad.core.text import place
 from minigrad.core.value import Cell
 from minigrad.jit import allowed, pytree
 from minigrad.jit.cache import Entry
+from minigrad.jit.checking import Guards
 from minigrad.jit.compiled_autograd import TapedPlan
-from minigrad.jit.guards import Change, Field, Guards
+from minigrad.jit.guards import Change, Field
 from minigrad.jit.operands import value_for
 from minigrad.jit.proof import SPENT, Recipe
 from minigrad.jit.reach import description

@@ -31,7 +31,9 @@ class Signature:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = True) -> None:
         self.tensors: list[Tensor] = []
         self.containers: list[Any] = []
-        self.objects: list[Any] = []  # for a Watch: the rest, which count by their identity; classes; and floats
+        self.objects: list[
+            Any
+        ] = []  # for a Watch: the rest, which count by their identity; classes, floats and strings
         self._numbers: dict[int, int] = {}
         self.tree: tuple[Any, ...] = (
             len(args),
@@ -45,7 +47,7 @@ class Signature:
     def _visit(self, x: Any) -> Any:
         kind = type(x)
         if kind in PLAIN or is_numpy_number(x):
-            if kind in FLOATS:
+            if kind in FLOATS or kind is str:
                 self.objects.append(x)
             elif kind not in PLAIN:  # NumPy's settings count
                 self.objects.append(kind)

@@ -7,10 +7,10 @@ then it would do just the same again for as long as the guards hold.
 
 from __future__ import annotations
 
+import abc
 import builtins
 import contextlib
 import sys
-from collections import OrderedDict
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -21,9 +21,9 @@ from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
-from minigrad.jit.at_once import plug_ins
-from minigrad.jit.bytecode import Use, uses_by_line
-from minigrad.jit.guards import MISSING, Change, Definition, Field, Guard, Items, Path, Table
+from minigrad.jit.at_once import modules_of, plug_ins
+from minigrad.jit.bytecode import Use, constants_of, names_in, uses_by_line
+from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Parts, Path, Table
 from minigrad.jit.operands import Operands, Place
 from minigrad.jit.pytree import fields_of
 from minigrad.jit.reach import Reach
@@ -63,17 +63,13 @@ class Watch(Reach):
         for name, root in self._roots:
             with self.refusing_errors(source):
                 self.reach(root, Path(name, source))
-        for owner, code in plug_ins():  # they were put off because their code has no state, and that must stay so
+        for owner, code in plug_ins():
             if type(code) is FunctionType:
-                self.guards.append(Definition(code, Path(owner.name, source)))
-                table = self._table_of(code.__globals__, source)
-                for name in [name for name in code.__code__.co_names if type(table.before.get(name)) is ModuleType]:
-                    self.read(table, name, source, follow=False)
+                self._keep_stateless(code, Path(owner.name, source))
         sys.settrace(self._called)
 
     def __exit__(self, *error: object) -> None:
-        if source := self.has_dict_class or self.any_name:
-            self.distrust_reports(source)
+        self.finish()
         if sys.gettrace() == self._called:
             sys.settrace(self._other)
         else:  # `breakpoint()` has taken over, or the listener has failed
@@ -136,7 +132,10 @@ class Watch(Reach):
         self.runs(code)
         if self._is_new(frame, None):
             self._nested.update(x for x in code.co_consts if type(x) is CodeType)
-            self.reach(tuple(x for x in code.co_consts if type(x) in (float, tuple)), Path("", _line_of(frame)))
+            constants = (code.co_consts[i] for i in constants_of(code))
+            self.reach(
+                tuple(x for x in constants if type(x) in (float, str, tuple, frozenset)), Path("", _line_of(frame))
+            )
             self._look(frame, None)
         if self._is_new(frame, frame.f_lineno):  # a generator goes on in the middle of a line
             self._look(frame, frame.f_lineno)
@@ -180,15 +179,15 @@ class Watch(Reach):
                 self.read(self._table_of(sys.modules, source), module, source)
         elif kind == "any":
             self.name_all(source)
+        elif kind == "registered":
+            self.reach(abc.get_cache_token, Path(name, source))
         else:
             self.refuse(f"what it does with `{name}` cannot be watched", source)
 
     def _read_global(self, table: Table, name: str, attributes: tuple[str, ...], source: Source) -> None:
         """Of a module, as in `np.sqrt`, only that attribute comes within reach. `x.shape` is then no `np.shape`."""
         value: Any = table.before.get(name)
-        if any(
-            (value if name in table.before else vars(builtins).get(name)) is x for x in (dict, OrderedDict, type, super)
-        ):
+        if any((value if name in table.before else vars(builtins).get(name)) is x for x in (dict, type, super)):
             self.has_dict_class = source
         is_module = type(value) is ModuleType and bool(attributes) and attributes[0] in vars(value)
         self.read(table, name, source, follow=not is_module)
@@ -213,6 +212,7 @@ class Watch(Reach):
             return
         source, code = user_line(), frame.f_code
         passes_names_on = frame.f_globals["__name__"] in _PASSES_NAMES_ON or code.co_name in ("wrapper", "__init__")
+        passes_names_on &= not code.co_name.startswith("get_")  # `get_submodule` takes its names from a string
         owner, _, own_name = code.co_qualname.rpartition(".")
         function = getattr(frame.f_globals.get(owner), own_name, None) if owner else frame.f_globals.get(own_name)
         while type(function) is FunctionType and function.__code__ is not code:  # a decorator's
@@ -226,13 +226,21 @@ class Watch(Reach):
                 self.name(name, source)
             elif kind == "global" and name in frame.f_globals:
                 table, value = self._table_of(frame.f_globals, source), frame.f_globals[name]
-                if callable(value):  # which someone may replace
-                    self.read(table, name, source, follow=False)
-                elif attributes and type(value) is ModuleType and trust_in(value.__name__) == "foreign":
+                self.read(table, name, source, follow=False)
+                if attributes and type(value) is ModuleType and trust_in(value.__name__) == "foreign":
                     self.read(self._table_of(vars(value), source), attributes[0], source, follow=False)
                 self.reach_if_ours(value, Path(name, source))
             elif kind == "global" and name in allowed.READS_ANY_ATTRIBUTE and not passes_names_on:
                 self.name_all(source)
+
+    def _keep_stateless(self, function: FunctionType, path: Path) -> None:
+        """A plug-in was put off because its code has no state, and that must stay so."""
+        self.guards.append(Parts(function, path))
+        own = self._table_of(function.__globals__, path.source)
+        for table in (own, *(self._table_of(vars(module), path.source) for module in modules_of(function))):
+            for name in names_in(function.__code__):
+                if table is not own or name not in own.before or type(own.before[name]) is ModuleType:
+                    self.read(table, name, path.source, follow=False)
 
     def _reach_plug_ins(self) -> None:
         """The engine finds a user's op or kernel in its tables."""

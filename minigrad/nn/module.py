@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
@@ -13,7 +12,7 @@ from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.hooks import RemovableHandle
 from minigrad.core.missing import type_name
-from minigrad.core.modes import Scope, modes, no_grad
+from minigrad.core.modes import Scope, modes, no_grad, warn
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, zeros_like
 from minigrad.nn.hooks import Hooked, call_with_hooks
@@ -155,7 +154,7 @@ class Module(Hooked):
                 own[name].data, own[name].grad = value, None
             return keys
         if any(value.device.holds_data and not own[name].device.holds_data for name, value in given.items()):
-            warnings.warn("load_state_dict: the meta device keeps no values; pass assign=True", stacklevel=3)
+            warn("load_state_dict: the meta device keeps no values; pass assign=True", stacklevel=3)
         for name, value in [(name, value.to(own[name]).clone()) for name, value in given.items()]:
             own[name].copy_(value)
         return keys

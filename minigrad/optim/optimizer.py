@@ -5,13 +5,12 @@ An update is plain Tensor code for one parameter. The compiler fuses it and batc
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from minigrad.core import dtypes
-from minigrad.core.modes import Scope, Switch, enable_grad, modes
+from minigrad.core.modes import Scope, Switch, enable_grad, modes, warn
 from minigrad.core.tensor import Tensor
 from minigrad.functions import zeros
 from minigrad.nn.module import clear_gradients
@@ -66,7 +65,7 @@ class Optimizer:
         if len(named | {"param_names" in group for group in self.param_groups if group["params"]}) > 1:
             raise ValueError(f"{name}: either all parameters have names, or none")
         if len(names) < len(pairs):
-            warnings.warn(f"{name}: a parameter is listed more than once; it is stepped once", stacklevel=3)
+            warn(f"{name}: a parameter is listed more than once; it is stepped once", stacklevel=3)
         group = Group({**self.defaults, **param_group, "params": list(names)})
         if True in named:
             group["param_names"] = list(names.values())

@@ -1,0 +1,102 @@
+"""Checking all the guards of a replay. Mostly nothing has changed, and one flat list of objects shows that quickly."""
+
+from __future__ import annotations
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain, repeat
+from typing import Any
+
+from minigrad.jit.cpython import addresses, version_of
+from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Parts, Table
+
+
+class Guards:
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._guards = [*guards]
+        self._suspect: Guard | None = None  # the one that last showed a change
+        self._seen: tuple[Any, ...] | None = None  # the last `_look`
+        self._alive: list[Any] = []  # its objects, so that their addresses stay theirs
+        self._arrange(whole_tables=True)
+        for table in [guard for guard in self._guards if isinstance(guard, Table)]:
+            table.before = {key: table.before[key] for key in table.read if key in table.before}
+
+    def change(self) -> Change | None:
+        """The first that there is."""
+        if self._suspect is not None and (found := next(self._suspect.changes(), None)):
+            return found
+        if self._seen is not None and self._looks_the_same():
+            return None
+        if (found := next((change for guard in self._guards for change in guard.changes()), None)) is None:
+            if (self._seen is not None and self._suspect is None) or not all(self._versions):
+                self._arrange(whole_tables=False)
+            self._alive = self._objects()
+            self._seen = self._look(self._alive)
+        self._suspect = found and found.guard
+        return found
+
+    def _looks_the_same(self) -> bool:
+        if any(self._empty) or (self._slow and any(any(guard.changes()) for guard in self._slow)):
+            return False
+        try:
+            return self._look(self._objects()) == self._seen
+        except (AttributeError, ValueError):  # a slot or cell has been emptied
+            return False
+
+    def _look(self, objects: list[Any]) -> tuple[Any, ...]:
+        return addresses(objects), [*map(len, self._sized)], b"".join(self._versions)
+
+    def _objects(self) -> list[Any]:
+        objects = gc.get_referents(*self._opened)
+        for get, *arguments in self._columns:
+            objects += map(get, *arguments)
+        objects += chain.from_iterable(self._walked)
+        return objects
+
+    def _arrange(self, whole_tables: bool) -> None:
+        """To check all of a table is quicker than to look up a part, unless the rest keeps changing."""
+        self._empty: list[Any] = []  # dicts that must stay so
+        self._versions: list[Any] = []  # of classes
+        self._opened: list[Any] = []  # the collector lists the parts of all these in one call
+        self._walked: list[Any] = []
+        self._sized: list[Any] = []
+        self._slow: list[Guard] = []
+        columns: dict[Any, list[list[Any]]] = defaultdict(lambda: [[], []])
+        for guard in self._guards:
+            if isinstance(guard, Table):
+                if not self._add_table(guard, whole_tables):
+                    tables, keys = columns[dict.get]
+                    tables += [guard.table] * len(guard.read)
+                    keys += guard.read
+            elif isinstance(guard, Items) and type(guard.items) is guard.base:
+                self._walked.append(guard.items)
+                self._sized.append(guard.items)
+            elif isinstance(guard, Parts):
+                self._opened.append(guard.owner)
+            elif isinstance(guard, Field) and guard.before is not MISSING:
+                columns[guard.get][0].append(guard.owner)
+            else:
+                self._slow.append(guard)
+        self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
+
+    def _add_table(self, guard: Table, whole: bool) -> bool:
+        """Are its values seen to as well as its keys?"""
+        table = guard.table
+        if guard.keys == [] and type(table) is dict:
+            self._empty.append(table)
+            return True
+        if whole and guard.cls is not None:
+            self._versions.append(version_of(guard.cls))
+            return True
+        if guard.keys is not None:
+            self._walked.append(keys := guard.base.keys(table))
+            self._sized.append(keys)
+        if not (whole and guard.is_worth_walking()):
+            return False
+        # An object's attributes may be stored in another order than they were set in.
+        if addresses(gc.get_referents(table)) == addresses([*table.values()]):
+            self._opened.append(table)
+        else:
+            self._walked.append(table.values())
+        return True
