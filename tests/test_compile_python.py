@@ -195,6 +195,14 @@ REPLAYED = {
         ---
         collections.abc.Sequence.register(K)""",
     "a partial set again": "g = functools.partial(max, 2)\nf = lambda x: x * g(1)\n---\ng.__setstate__((max, (5,), {}, None))",
+    "the fields of a dataclass": """
+        K = dataclasses.make_dataclass('K', [('a', int, 2)])
+        f = lambda x: x * dataclasses.fields(K)[0].default
+        ---
+        dataclasses.fields(K)[0].default = 5""",
+    "a deque's limit": "d = collections.deque([1], 2)\nf = lambda x: x * d.maxlen\n---\nd.__init__([1], 5)",
+    "a dtype that NumPy looks up": "class K: dtype = np.dtype('i4')\nk = K()\nf = lambda x: x * np.zeros(1, k).itemsize\n---\nK.dtype = np.dtype('i2')",
+    "a module's __getattr__": "m, d = types.ModuleType('m'), {'w': 1}\nm.__getattr__ = d.get\nf = lambda x: x * m.w\n---\nd['w'] = 3",
     "argmax replaced": """
         mg.register_op('argmax', infer_meta=mg.core.registry.OPS['argmax'].infer_meta, replace=True,
                        forward=lambda x, *, dims: np.argmin(x, dims[0], keepdims=True))
@@ -530,6 +538,12 @@ REPLAYED = {
 }
 # These must run their Python.
 RERUN = {
+    "a layer put into the library, by a computed name": """
+        F.mine, name = nn.LeakyReLU(0.1), 'mine'
+        undo.append(lambda: delattr(F, 'mine'))
+        f = lambda x: getattr(F, name)(x)
+        ---
+        F.mine.negative_slope = 0.5""",
     "a computed name that leads to the globals": "w, name, g = 2, '__globals__', lambda: 0\nf = lambda x: x * getattr(g, name)['w']\n---\nw = 5",
     "NumPy's clock": "f = lambda x: x * int(np.datetime64('now') > np.datetime64('2000'))",
     "a warning of the optimizer": """

@@ -7,6 +7,7 @@ import functools
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -44,7 +45,10 @@ def _compile(command: tuple[str, ...], source: str) -> bytes:
 
 def _run(command: list[str], source: str = "") -> str:
     """In a group of its own, so that a Ctrl-C which the program handles does not kill the compiler."""
-    done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", process_group=0)
+    program = shutil.which(command[0])  # subprocess's own search makes Python forget which warnings it has shown
+    done = subprocess.run(
+        command, executable=program, input=source, capture_output=True, text=True, errors="replace", process_group=0
+    )
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout

@@ -62,14 +62,15 @@ READS_ANY_ATTRIBUTE = frozenset(
 _SAFE_DUNDERS = frozenset(
     f"__{name}__"
     for name in "class name doc init post_init new call getattr getattribute setattr delattr dict getitem setitem "  # noqa: SIM905
-    "delitem contains len iter next enter exit eq ne hash get set missing".split()
+    "delitem contains len iter next enter exit eq ne hash get set missing dataclass_fields".split()
 )
 #: Attributes that lead from an allowed object to something that is not watched.
 _ESCAPES = frozenset([
     "grad_fn", "xp", "free_bytes", "allocated", "synchronize", "compilations", "tofile", "dump", "ctypes", "flags",
     "gi_frame", "tb_frame", "cr_frame", "mro",
 ])  # fmt: skip
-_NAMES = re.compile(r"\w+")
+_NAME = re.compile(r"_*[^\W_]\w*")
+_LEADS_AWAY = ("globals", "builtins", "closure", "subclasses", "defaults", "kwdefaults", "annotations")
 
 Trust = Literal["engine", "surface", "foreign", "user"]
 _SURFACE = (
@@ -103,7 +104,7 @@ def is_numpy_number(x: Any) -> bool:
 
 def is_fixed(x: Any) -> bool:
     if issubclass(type(x), np.dtype):
-        return x.names is None  # which can be assigned
+        return x.names is None and x.metadata is None  # which can change
     if issubclass(type(x), _FIXED):
         return type(x) in _FIXED or trust_in(str(type(x).__module__)) == "engine"
     return type(x) in PLAIN or type(x) is object or is_numpy_number(x)
@@ -113,10 +114,10 @@ def is_safe_name(name: str) -> bool:
     return name in _SAFE_DUNDERS if name.startswith("__") and name.endswith("__") else name not in _ESCAPES
 
 
-def unsafe_name_in(text: str) -> str:
-    """One that the text holds, or leaves room for, as "__{}__" does."""
-    names = _NAMES.findall(text) if "__" in text or "." in text else [text]
-    return next((name for name in names if not is_safe_name(name) and name != "__main__"), "")
+def names_in_text(text: str) -> list[str]:
+    """The attributes that `getattr` or `format` could be asked for with it, or with it between underscores."""
+    names = _NAME.findall(text) if "{" in text or text.replace(".", "").isidentifier() else []
+    return [f"__{x.strip('_')}__" if x.strip("_") in _LEADS_AWAY else x for x in names if x != "__main__"]
 
 
 def is_pure(function: Any) -> bool:

@@ -140,7 +140,8 @@ def modules_of(function: FunctionType) -> list[ModuleType]:
 def _is_users(x: Any) -> bool:
     """Has the user put it into a numerical module?"""
     module = x.__globals__.get("__name__") if type(x) is FunctionType else type(x).__module__
-    return str(module).partition(".")[0] not in (*_NUMERICAL, "builtins", "cupy_backends", "cupyx")
+    is_theirs = str(module).partition(".")[0] in (*_NUMERICAL, "builtins", "cupy_backends", "cupyx")
+    return not is_theirs or type(x) in (list, dict, set)
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:

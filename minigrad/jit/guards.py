@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import gc
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +23,7 @@ PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__dict__", *_NAMES),
     functools.partial: ("func", "args", "keywords", "__dict__"),
     property: ("fget", "fset", "fdel", "__doc__"),
+    dataclasses.Field: ("name", "type", "default", "default_factory", "repr", "init", "compare", "metadata"),
     staticmethod: ("__func__", "__dict__"),
     classmethod: ("__func__", "__dict__"),
 }
@@ -153,7 +154,7 @@ class Items(Guard):
         (set.update if self.base is set else self.base.extend)(self.items, self.before)
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Field(Guard):
     """What `get` gives for an object: a variable of a closure, a slot, an object's class."""
 

@@ -19,8 +19,8 @@ from minigrad.core.value import Cell
 from minigrad.jit import allowed, pytree
 from minigrad.jit.ending import Leftovers
 from minigrad.jit.guards import MISSING, Change, Table
+from minigrad.jit.objects import description
 from minigrad.jit.operands import Operand
-from minigrad.jit.reach import description
 from minigrad.jit.signature import Signature, is_named_tuple
 from minigrad.jit.trace import Piece, Trace, hooks_of
 from minigrad.jit.watch import Watch

@@ -20,9 +20,9 @@ from minigrad.jit.cache import Entry
 from minigrad.jit.checking import Guards
 from minigrad.jit.compiled_autograd import TapedPlan
 from minigrad.jit.guards import Change, Field
+from minigrad.jit.objects import description
 from minigrad.jit.operands import value_for
 from minigrad.jit.proof import SPENT, Recipe
-from minigrad.jit.reach import description
 from minigrad.jit.signature import Signature
 from minigrad.jit.watch import Watch
 

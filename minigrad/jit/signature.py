@@ -10,8 +10,8 @@ from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit.allowed import FLOATS, PLAIN, is_numpy_number
+from minigrad.jit.objects import description
 from minigrad.jit.pytree import fields_of
-from minigrad.jit.reach import description
 
 
 def current_modes() -> tuple[Any, ...]:

@@ -10,9 +10,11 @@ from __future__ import annotations
 import abc
 import builtins
 import contextlib
+import operator
 import sys
+import warnings
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from minigrad.core.device import DEVICES
@@ -24,9 +26,10 @@ from minigrad.jit.allowed import trust_in
 from minigrad.jit.at_once import modules_of, plug_ins
 from minigrad.jit.bytecode import Use, constants_of, names_in, uses_by_line
 from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Parts, Path, Table
+from minigrad.jit.objects import Objects
 from minigrad.jit.operands import Operands, Place
 from minigrad.jit.pytree import fields_of
-from minigrad.jit.reach import Reach
+from minigrad.jit.reach import as_text
 
 #: The library's code that computes the names of attributes, but only such as its caller has named.
 _PASSES_NAMES_ON = [
@@ -35,7 +38,7 @@ _PASSES_NAMES_ON = [
 ]
 
 
-class Watch(Reach):
+class Watch(Objects):
     """A context manager, for around the call. `roots` are the function and its arguments, by name."""
 
     def __init__(self, roots: list[tuple[str, Any]], thorough: bool = False) -> None:
@@ -63,6 +66,9 @@ class Watch(Reach):
         for name, root in self._roots:
             with self.refusing_errors(source):
                 self.reach(root, Path(name, source))
+        settings = Path("Python's settings", source, "foreign")
+        self.guards += Items(warnings.filters, settings), Field(warnings, operator.attrgetter("filters"), settings)
+        self.guards.append(Field(sys.get_int_max_str_digits, as_text, settings))
         for owner, code in plug_ins():
             if type(code) is FunctionType:
                 self._keep_stateless(code, Path(owner.name, source))
@@ -175,6 +181,8 @@ class Watch(Reach):
                 table = self._table_of(frame.f_builtins, source)
                 self.read(table, name, source, kind == "global" or table.before[name] is not getattr(builtins, name))
         elif kind == "import" and name in sys.modules:
+            table = self._table_of(frame.f_builtins, source)
+            self.read(table, "__import__", source, follow=type(table.before["__import__"]) is not BuiltinFunctionType)
             for module in (name, name.partition(".")[0]):
                 self.read(self._table_of(sys.modules, source), module, source)
         elif kind == "any":
@@ -208,11 +216,13 @@ class Watch(Reach):
 
     def _surface(self, frame: FrameType) -> None:
         """The library's layers and optimizers are not followed line by line. All that a function names is watched."""
+        if frame.f_code.co_qualname.startswith("Tree.get_"):  # such as `get_submodule`, whose names are in a string
+            for name in str(frame.f_locals["target"]).split("."):
+                self.name(name, user_line())
         if not self._is_new(frame, None):
             return
         source, code = user_line(), frame.f_code
         passes_names_on = frame.f_globals["__name__"] in _PASSES_NAMES_ON or code.co_name in ("wrapper", "__init__")
-        passes_names_on &= not code.co_name.startswith("get_")  # `get_submodule` takes its names from a string
         owner, _, own_name = code.co_qualname.rpartition(".")
         function = getattr(frame.f_globals.get(owner), own_name, None) if owner else frame.f_globals.get(own_name)
         while type(function) is FunctionType and function.__code__ is not code:  # a decorator's
