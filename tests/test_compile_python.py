@@ -203,6 +203,17 @@ REPLAYED = {
     "a deque's limit": "d = collections.deque([1], 2)\nf = lambda x: x * d.maxlen\n---\nd.__init__([1], 5)",
     "a dtype that NumPy looks up": "class K: dtype = np.dtype('i4')\nk = K()\nf = lambda x: x * np.zeros(1, k).itemsize\n---\nK.dtype = np.dtype('i2')",
     "a module's __getattr__": "m, d = types.ModuleType('m'), {'w': 1}\nm.__getattr__ = d.get\nf = lambda x: x * m.w\n---\nd['w'] = 3",
+    "a submodule that is only in sys.modules": """
+        import sys
+        config = types.ModuleType('stub.config')
+        sys.modules.update({'stub': types.ModuleType('stub'), 'stub.config': config})
+        undo.append(lambda: (sys.modules.pop('stub'), sys.modules.pop('stub.config')))
+        config.w = 1
+        def f(x):
+            from stub import config
+            return x * config.w
+        ---
+        config.w = 5""",
     "argmax replaced": """
         mg.register_op('argmax', infer_meta=mg.core.registry.OPS['argmax'].infer_meta, replace=True,
                        forward=lambda x, *, dims: np.argmin(x, dims[0], keepdims=True))
@@ -538,6 +549,14 @@ REPLAYED = {
 }
 # These must run their Python.
 RERUN = {
+    "a finalizer in a cycle": """
+        import gc
+        class Scope:
+            def __init__(self): self.itself = self
+            def __del__(self): seen.append(1)
+        f = lambda x: (Scope(), x * 2)[1]
+        ---
+        after = lambda *results: gc.collect(1)""",
     "a layer put into the library, by a computed name": """
         F.mine, name = nn.LeakyReLU(0.1), 'mine'
         undo.append(lambda: delattr(F, 'mine'))

@@ -32,7 +32,7 @@ class Use(NamedTuple):
     kind: Literal["global", "attribute", "cell", "import", "builtin", "any", "registered", "unknown"]
     name: str
     operator: int = -1  # if the value goes straight into one, as in `x * name`: that instruction's offset
-    attributes: tuple[str, ...] = ()  # those that are taken at once, each of the one before
+    attributes: tuple[str, ...] = ()  # those that are taken at once, each of the one before; or what is imported
 
 
 @functools.lru_cache(4096)
@@ -44,7 +44,8 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
         if each.opname == "LOAD_GLOBAL" and each.argval in BY_NAME and (name := _constant_name(instructions[i + 1 :])):
             uses += Use("attribute", name), Use("builtin", each.argval)
         elif each.opname == "IMPORT_NAME" and instructions[i - 2].argval == 0:  # not a relative one
-            uses += Use("import", each.argval), *(Use("attribute", part) for part in each.argval.split(".")[1:])
+            uses.append(Use("import", each.argval, attributes=instructions[i - 1].argval or ()))
+            uses += [Use("attribute", part) for part in each.argval.split(".")[1:]]
         elif each.opname in _KINDS:
             attributes = _attributes(instructions[i + 1 : i + 8]) if each.opname == "LOAD_GLOBAL" else ()
             uses.append(Use(_KINDS[each.opname], each.argval, _operator(instructions, i), attributes))

@@ -108,7 +108,9 @@ class Cache:
         remember(self._forms, form, piece.nodes, 4 * MAX_PLANS)
         if last is not None and (sites := numbers.changed_sites(last, piece.nodes) - self.varying):
             self.varying |= sites
-            self._lifted = f"a number in {min(sites)[1]} at {place(min(sites)[0])} changes"
+            source, op = min(sites)
+            what = "that is made a tensor" if op in ("full", "constant") else f"in {op}"
+            self._lifted = f"a number {what} at {place(source)} changes"
             return f"{self._lifted}; from now on it is an argument of its kernel"
         if has_earned or (last is None and len(self.entries) < AT_ONCE) or self.earns(key):
             return ""

@@ -42,7 +42,7 @@ class History:
         return "it was the first call with such arguments"
 
     def lines(self) -> list[str]:
-        causes = {way: f". The last: {cause}" for way, cause in self.causes.items()}
+        causes = {way: f". For example: {cause}" for way, cause in self.causes.items()}
         return [f"{count:,} {way}{causes.get(way, '')}" for way, count in self.counts.most_common()]
 
 

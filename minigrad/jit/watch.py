@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 import builtins
 import contextlib
+import gc
 import operator
 import sys
 import warnings
@@ -18,7 +19,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 
 from minigrad.core.device import DEVICES
-from minigrad.core.modes import Source, user_line
+from minigrad.core.modes import Source, is_users, user_line
 from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.jit import allowed
@@ -75,6 +76,8 @@ class Watch(Objects):
         sys.settrace(self._called)
 
     def __exit__(self, *error: object) -> None:
+        if self.is_active:
+            gc.collect(0)  # the call's garbage may have finalizers, and what they do is an effect of the call
         self.finish()
         if sys.gettrace() == self._called:
             sys.settrace(self._other)
@@ -183,7 +186,8 @@ class Watch(Objects):
         elif kind == "import" and name in sys.modules:
             table = self._table_of(frame.f_builtins, source)
             self.read(table, "__import__", source, follow=type(table.before["__import__"]) is not BuiltinFunctionType)
-            for module in (name, name.partition(".")[0]):
+            inside = (module for part in attributes if (module := f"{name}.{part}") in sys.modules)
+            for module in (name, name.partition(".")[0], *inside):
                 self.read(self._table_of(sys.modules, source), module, source)
         elif kind == "any":
             self.name_all(source)
@@ -274,6 +278,6 @@ def _is_state(x: Any) -> bool:
 
 def _line_of(frame: FrameType) -> Source:
     """The user's line: this one, or the one that led into the standard library or minigrad."""
-    while frame.f_back is not None and trust_in(str(frame.f_globals.get("__name__"))) != "user":
+    while frame.f_back and not (is_users(frame) and trust_in(str(frame.f_globals.get("__name__"))) == "user"):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
