@@ -203,17 +203,14 @@ REPLAYED = {
     "a deque's limit": "d = collections.deque([1], 2)\nf = lambda x: x * d.maxlen\n---\nd.__init__([1], 5)",
     "a dtype that NumPy looks up": "class K: dtype = np.dtype('i4')\nk = K()\nf = lambda x: x * np.zeros(1, k).itemsize\n---\nK.dtype = np.dtype('i2')",
     "a module's __getattr__": "m, d = types.ModuleType('m'), {'w': 1}\nm.__getattr__ = d.get\nf = lambda x: x * m.w\n---\nd['w'] = 3",
-    "a submodule that is only in sys.modules": """
-        import sys
-        config = types.ModuleType('stub.config')
-        sys.modules.update({'stub': types.ModuleType('stub'), 'stub.config': config})
-        undo.append(lambda: (sys.modules.pop('stub'), sys.modules.pop('stub.config')))
-        config.w = 1
-        def f(x):
-            from stub import config
-            return x * config.w
-        ---
-        config.w = 5""",
+    "a listener to the collector, and the caller's garbage": """
+        import gc
+        gc.callbacks.append(listener := lambda *event: None)
+        undo.append(lambda: gc.callbacks.remove(listener))
+        class Scope:
+            def __init__(self): self.itself = self
+            def __del__(self): pass
+        f, arguments = lambda x: x * 2, lambda: (Scope(), x)[1:]""",
     "argmax replaced": """
         mg.register_op('argmax', infer_meta=mg.core.registry.OPS['argmax'].infer_meta, replace=True,
                        forward=lambda x, *, dims: np.argmin(x, dims[0], keepdims=True))
@@ -549,6 +546,23 @@ REPLAYED = {
 }
 # These must run their Python.
 RERUN = {
+    "a submodule that is only in sys.modules": """
+        import sys
+        config = types.ModuleType('stub.config')
+        sys.modules.update({'stub': types.ModuleType('stub'), 'stub.config': config})
+        undo.append(lambda: (sys.modules.pop('stub'), sys.modules.pop('stub.config')))
+        config.w = 1
+        def f(x):
+            from stub import config
+            return x * config.w
+        ---
+        config.w = 5""",
+    "a layer patched by exec in its own module": """
+        undo.append(lambda old=nn.Linear.forward: setattr(nn.Linear, 'forward', old))
+        names = {**vars(__import__('sys').modules[nn.Linear.__module__]), 'seen': seen}
+        exec('def forward(self, x): return seen.append(1) or x * 2', names)
+        nn.Linear.forward, layer = names['forward'], nn.Linear(3, 3)
+        f = lambda x: layer(x)""",
     "a finalizer in a cycle": """
         import gc
         class Scope:

@@ -43,7 +43,10 @@ class CudaDevice(Device):
         return array.get(order="C").reshape(array.shape)
 
     def copy(self, array: Any) -> Any:
-        self.assign(copy := self.xp.empty(array.shape, array.dtype), array)  # quicker for the host than `array.copy()`
+        if not (array.flags.c_contiguous and array.size):
+            return array.copy()
+        copy = type(array)(array.shape, array.dtype)  # with a plain memcpy, the host is done sooner
+        copy.data.copy_from_device_async(array.data, array.nbytes)
         return copy
 
     def assign(self, target: Any, source: Any) -> None:

@@ -98,6 +98,14 @@ def trust_in(module: str) -> Trust:
     return "engine" if rest.partition(".")[0] in _ENGINE else "user"
 
 
+def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
+    """For code that has these globals. What `exec` has defined in a module of minigrad's is the user's."""
+    trust = trust_in(str(names.get("__name__")))
+    if trust in ("engine", "surface") and code.co_filename != names.get("__file__"):
+        return trust if code.co_qualname.startswith("__create_fn__") else "user"  # a dataclass makes those
+    return trust
+
+
 def is_numpy_number(x: Any) -> bool:
     return issubclass(type(x), (np.number, np.bool_)) and type(x).__module__ == "numpy"
 

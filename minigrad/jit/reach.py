@@ -134,6 +134,8 @@ class Reach:
             self.reach(value, path._replace(owner="user") if is_users and path.owner == "library" else path)
 
     def _reach_if_it_runs(self, function: types.FunctionType, path: Path) -> None:
+        if function.__name__[:1] == "_" != function.__name__[-1] and not function.__closure__:
+            return  # private code is taken as fixed
         self._idle[id(function.__code__)].append((function, path))
         if id(function.__code__) in self._woken:
             self.wake(function.__code__)
@@ -236,7 +238,7 @@ def as_text(get: Any) -> str:
 
 
 def is_librarys(x: Any) -> TypeGuard[types.FunctionType]:
-    return type(x) is types.FunctionType and trust_in(str(x.__globals__.get("__name__"))) in ("engine", "surface")
+    return type(x) is types.FunctionType and allowed.trust_of(x.__code__, x.__globals__) in ("engine", "surface")
 
 
 def is_our_class(cls: type) -> bool:

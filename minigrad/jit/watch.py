@@ -73,11 +73,12 @@ class Watch(Objects):
         for owner, code in plug_ins():
             if type(code) is FunctionType:
                 self._keep_stateless(code, Path(owner.name, source))
+        _collect_young()  # the caller's garbage is none of the call's
         sys.settrace(self._called)
 
     def __exit__(self, *error: object) -> None:
         if self.is_active:
-            gc.collect(0)  # the call's garbage may have finalizers, and what they do is an effect of the call
+            _collect_young()  # the call's garbage may have finalizers, and what they do is an effect of the call
         self.finish()
         if sys.gettrace() == self._called:
             sys.settrace(self._other)
@@ -123,7 +124,7 @@ class Watch(Objects):
         """Python calls this as each function starts, and then calls what it returns before each of its lines."""
         if self._looks_away:
             return None
-        trust, code = trust_in(str(frame.f_globals.get("__name__"))), frame.f_code
+        trust = allowed.trust_of(code := frame.f_code, frame.f_globals)
         if trust in ("engine", "surface"):
             self.wake(code)
         if trust == "engine" or not self.is_active:
@@ -186,8 +187,9 @@ class Watch(Objects):
         elif kind == "import" and name in sys.modules:
             table = self._table_of(frame.f_builtins, source)
             self.read(table, "__import__", source, follow=type(table.before["__import__"]) is not BuiltinFunctionType)
-            inside = (module for part in attributes if (module := f"{name}.{part}") in sys.modules)
-            for module in (name, name.partition(".")[0], *inside):
+            for part in [part for part in attributes if part not in vars(sys.modules[name])]:
+                self.refuse(f"it imports `{part}`, which is no attribute of `{name}`", source)
+            for module in (name, name.partition(".")[0]):
                 self.read(self._table_of(sys.modules, source), module, source)
         elif kind == "any":
             self.name_all(source)
@@ -232,7 +234,7 @@ class Watch(Objects):
         while type(function) is FunctionType and function.__code__ is not code:  # a decorator's
             function = vars(function).get("__wrapped__")
         if type(function) is FunctionType:
-            self.reach(function, Path(code.co_qualname, source, "library"))
+            self._reach_if_it_runs(function, Path(code.co_qualname, source, "library"))
         uses = ((use.kind, use.name, use.attributes) for line in uses_by_line(code).values() for use in line)
         for kind, name, attributes in dict.fromkeys(uses):
             self.operands.looked_at.add((kind, name))
@@ -267,6 +269,15 @@ class Watch(Objects):
                 for accepts in kernel.conditions:
                     if not str(getattr(accepts, "__module__", "")).startswith("minigrad."):
                         self.reach(accepts, Path(kernel.name, source))
+
+
+def _collect_young() -> None:
+    """Free the cycles that were made since the last collection. Those who listen to the collector are not told."""
+    listeners, gc.callbacks[:] = [*gc.callbacks], []
+    try:
+        gc.collect(0)
+    finally:
+        gc.callbacks[:0] = listeners
 
 
 def _is_state(x: Any) -> bool:
