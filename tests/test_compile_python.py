@@ -560,7 +560,7 @@ RERUN = {
     "a layer patched by exec in its own module": """
         undo.append(lambda old=nn.Linear.forward: setattr(nn.Linear, 'forward', old))
         names = {**vars(__import__('sys').modules[nn.Linear.__module__]), 'seen': seen}
-        exec('def forward(self, x): return seen.append(1) or x * 2', names)
+        exec(compile('def forward(self, x): return seen.append(1) or x * 2', names['__file__'], 'exec'), names)
         nn.Linear.forward, layer = names['forward'], nn.Linear(3, 3)
         f = lambda x: layer(x)""",
     "a finalizer in a cycle": """

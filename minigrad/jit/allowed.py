@@ -23,6 +23,7 @@ from minigrad.core.kernels import Kernel
 from minigrad.core.meta import Meta, Size
 from minigrad.core.modes import Source
 from minigrad.core.registry import Op
+from minigrad.jit.bytecode import code_of
 
 #: Values that are compared by what they hold.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])
@@ -71,6 +72,7 @@ _ESCAPES = frozenset([
 ])  # fmt: skip
 _NAME = re.compile(r"_*[^\W_]\w*")
 _LEADS_AWAY = ("globals", "builtins", "closure", "subclasses", "defaults", "kwdefaults", "annotations")
+_own_code: dict[int, types.CodeType] = {}  # by id, since comparing code is slow
 
 Trust = Literal["engine", "surface", "foreign", "user"]
 _SURFACE = (
@@ -99,10 +101,12 @@ def trust_in(module: str) -> Trust:
 
 
 def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
-    """For code that has these globals. What `exec` has defined in a module of minigrad's is the user's."""
-    trust = trust_in(str(names.get("__name__")))
-    if trust in ("engine", "surface") and code.co_filename != names.get("__file__"):
-        return trust if code.co_qualname.startswith("__create_fn__") else "user"  # a dataclass makes those
+    """For code that has these globals. What is not in a module's source, such as a patch by `exec`, is the user's."""
+    trust = trust_in(module := str(names.get("__name__")))
+    if trust in ("engine", "surface") and id(code) not in _own_code:
+        if code not in code_of(module) and not code.co_qualname.startswith("__create_fn__"):  # a dataclass's
+            return "user"
+        _own_code[id(code)] = code
     return trust
 
 

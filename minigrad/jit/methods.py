@@ -10,7 +10,7 @@ from typing import Any
 
 from minigrad.compiler.graph import Node
 from minigrad.core.tensor import Tensor
-from minigrad.jit.bytecode import codes_in
+from minigrad.jit.bytecode import code_of
 from minigrad.jit.pending import Block, Closed
 
 _OWN = (*vars(Tensor).values(),)
@@ -42,9 +42,9 @@ def original_methods(nodes: list[Node]) -> Iterator[None]:
 
 @functools.cache
 def _named_by_ops() -> frozenset[str]:
-    modules: list[Any] = [x for name, x in [*sys.modules.items()] if name.startswith(("minigrad.ops", "minigrad.core"))]
+    modules = [name for name in [*sys.modules] if name.startswith(("minigrad.ops", "minigrad.core"))]
     names = {name for name in _ORIGINALS if name.startswith("__")}
-    for code in (x for module in modules for x in codes_in(module.__loader__.get_code(module.__name__))):
+    for code in (x for module in modules for x in code_of(module)):
         if code.co_flags & 1:  # CO_OPTIMIZED: a function, and not the class that defines the method
             names.update(code.co_names)
     return frozenset(names - {"__repr__", "__str__", "__format__", "backward", "item", "tolist", "numpy"})
