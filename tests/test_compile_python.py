@@ -5,8 +5,11 @@ each further part runs, with three more calls after it. What `f` returns and `se
 """
 # ruff: noqa: E501
 
+import shutil
+import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from scripts import PRELUDE, assert_same, flat
@@ -546,6 +549,7 @@ REPLAYED = {
 }
 # These must run their Python.
 RERUN = {
+    "a new sentinel": "f = lambda x: (x * 2, object())\nafter = lambda y, token: seen.extend([token, len({*seen, token})])",
     "a submodule that is only in sys.modules": """
         import sys
         config = types.ModuleType('stub.config')
@@ -966,6 +970,23 @@ def test_compiled_equals_plain(device, name, registries):
     got, replays, function = observe(program, mg.compile)
     assert_same(got, wanted)
     assert replays == (name in REPLAYED), getattr(function, "forward", function)._jit.history.causes
+
+
+@pytest.mark.slow
+def test_a_step_replays_after_the_library_has_changed_on_disk(tmp_path):
+    shutil.copytree(Path(mg.__file__).parent, tmp_path / "minigrad")
+    for part in (mg.ops, mg.devices):
+        shutil.copytree(part.__path__[0], tmp_path / part.__name__.replace(".", "/"), dirs_exist_ok=True)
+    script = """if True:
+        import os, pathlib, minigrad as mg
+        assert mg.__file__.startswith(os.getcwd())
+        layer = mg.nn.Linear(2, 2)
+        os.remove("minigrad/nn/layers.py")
+        pathlib.Path("minigrad/core/tensor.py").write_text("(")
+        step = mg.compile(lambda x: layer(x).sum())
+        [step(mg.ones(2)) for _ in range(4)]
+        assert step._jit.history.counts["replayed"] == 3"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_under_a_debugger_the_python_runs():

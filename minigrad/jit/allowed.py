@@ -9,8 +9,10 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import os
 import re
 import sys
+import time
 import types
 import typing
 from typing import Any, Literal
@@ -72,6 +74,7 @@ _ESCAPES = frozenset([
 ])  # fmt: skip
 _NAME = re.compile(r"_*[^\W_]\w*")
 _LEADS_AWAY = ("globals", "builtins", "closure", "subclasses", "defaults", "kwdefaults", "annotations")
+_IMPORTED = time.time()
 _own_code: dict[int, types.CodeType] = {}  # by id, since comparing code is slow
 
 Trust = Literal["engine", "surface", "foreign", "user"]
@@ -104,10 +107,16 @@ def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
     """For code that has these globals. What is not in a module's source, such as a patch by `exec`, is the user's."""
     trust = trust_in(module := str(names.get("__name__")))
     if trust in ("engine", "surface") and id(code) not in _own_code:
-        if code not in code_of(module) and not code.co_qualname.startswith("__create_fn__"):  # a dataclass's
+        is_own = code.co_filename == names.get("__file__") and (_is_edited(code.co_filename) or code in code_of(module))
+        if not (is_own or code.co_qualname.startswith("__create_fn__.<locals>.__")):  # as a dataclass's methods do
             return "user"
         _own_code[id(code)] = code
     return trust
+
+
+def _is_edited(file: str) -> bool:
+    """Since minigrad was imported, as by an upgrade under an open notebook. Then the file tells nothing."""
+    return not os.path.exists(file) or os.path.getmtime(file) > _IMPORTED
 
 
 def is_numpy_number(x: Any) -> bool:

@@ -244,7 +244,7 @@ class _Prover:
     def _check_result(self, x: Any, met: set[int]) -> None:
         """A replay builds the result again, so it must consist of what `pytree` can build."""
         kind = type(x)
-        if allowed.is_fixed(x) or issubclass(kind, Tensor) or id(x) in self.watch.seen:
+        if (allowed.is_fixed(x) and kind is not object) or issubclass(kind, Tensor) or id(x) in self.watch.seen:
             return
         is_shared = (id(x) in met and kind is not tuple) or any(x is given for given in self.call.containers)
         _require(
