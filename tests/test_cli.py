@@ -43,6 +43,7 @@ def test_train_then_generate(run, device):
     assert hot[0] == hot[1] != hot[2]
 
 
+@pytest.mark.slow
 def test_default_text_and_folder_eager_and_seed(run):
     for options in ([], ["--eager"], ["--seed", 1]):
         assert "language reference" in run("train", *TINY, "--steps", 3, "--dropout", 0.1, "--device", "cpu", *options)

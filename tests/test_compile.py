@@ -553,6 +553,7 @@ COMPUTED = {
 @pytest.mark.devices("cpu", "kl3")
 @pytest.mark.parametrize("logs", [False, True])
 @pytest.mark.parametrize("name", COMPUTED)
+@pytest.mark.slow
 def test_a_bad_value_out_of_a_layer_raises_at_its_line(device, name, logs):
     """The bad calls are watched and not, and come before and after the plans are built."""
 

@@ -259,6 +259,7 @@ def test_recompiling_is_bounded():
 
 
 @NOT_ON_XPU
+@pytest.mark.slow
 def test_memory_is_flat_over_two_thousand_steps(device):
     model = Transformer(TransformerConfig(vocabulary=5, layers=1, width=8, heads=2, hidden=8, context=4, dropout=0.1))
     optimizer, ids = recipe.make_optimizer(model, 1e-3), mg.randint(5, (2, 4))

@@ -82,6 +82,7 @@ def test_a_cubin_that_vanishes_before_it_is_loaded_is_rebuilt(monkeypatch):
     assert nvrtc.load("source", cubin).path == str(cubin) and cubin.exists()
 
 
+@pytest.mark.slow
 def test_processes_that_trim_side_by_side(folder, tmp_path):
     code = """
 import os, random

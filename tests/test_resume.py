@@ -83,6 +83,7 @@ def test_signals_lose_nothing(run, at_step, options):
     assert bits("out") == bits("unbroken")
 
 
+@pytest.mark.slow
 def test_a_killed_process_loses_only_the_steps_since_its_last_save(run):
     options = *TRAIN, "--steps", 600, "--validate-every", 200, "--save-every", 7
     run(*options, "--out", "unbroken")

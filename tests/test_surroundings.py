@@ -70,6 +70,7 @@ def test_cache_is_shared_reused_and_repaired(tmp_path):
     assert all(path.stat().st_size > 5000 for path in filled)
 
 
+@pytest.mark.slow
 def test_cache_from_another_processor(tmp_path):
     """The command is the same, and what it takes the processor to be is not."""
     (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -D$PROCESSOR\n')

@@ -461,6 +461,7 @@ def test_an_engine_that_does_not_load(monkeypatch, tmp_path):
         graph(leaf(1.0).exp()).save(tmp_path / "a.svg")
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_folded_and_cut(tmp_path):
     required("pygraphviz")
     y = leaf(0.0)
@@ -493,6 +494,7 @@ def test_what_does_not_repeat_is_cut_with_a_note():
     assert len(graph(mg.stack([x, *many]))._scene().cards()) <= 32
 
 
+@pytest.mark.slow
 def test_the_small_model(tmp_path):
     """It fits a screen with text of at least 11 pixels, and its page is small."""
     required("pygraphviz")
