@@ -108,14 +108,14 @@ def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
     trust = trust_in(module := str(names.get("__name__")))
     if trust in ("engine", "surface") and id(code) not in _own_code:
         is_own = code.co_filename == names.get("__file__") and (_is_edited(code.co_filename) or code in code_of(module))
-        if not (is_own or code.co_qualname.startswith("__create_fn__.<locals>.__")):  # as a dataclass's methods do
+        if not (is_own or code.co_qualname.startswith("__create_fn__.<locals>.__")):  # or a dataclass's method
             return "user"
         _own_code[id(code)] = code
     return trust
 
 
 def _is_edited(file: str) -> bool:
-    """Since minigrad was imported, as by an upgrade under an open notebook. Then the file tells nothing."""
+    """Has it changed since minigrad was imported? Then it no longer holds the code that is running."""
     return not os.path.exists(file) or os.path.getmtime(file) > _IMPORTED
 
 
@@ -136,7 +136,7 @@ def is_safe_name(name: str) -> bool:
 
 
 def names_in_text(text: str) -> list[str]:
-    """The attributes that `getattr` or `format` could be asked for with it, or with it between underscores."""
+    """The attributes that this string could name for `getattr` or `format`. "globals" counts as `__globals__`."""
     names = _NAME.findall(text) if "{" in text or text.replace(".", "").isidentifier() else []
     return [f"__{x.strip('_')}__" if x.strip("_") in _LEADS_AWAY else x for x in names if x != "__main__"]
 

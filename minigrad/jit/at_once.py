@@ -129,7 +129,7 @@ def _state_in(function: Any) -> str:
 
 
 def modules_of(function: FunctionType) -> list[ModuleType]:
-    """NumPy, which it may get as `xp`, and the modules that it names, with those inside them that it names."""
+    """The modules and submodules that it names, and NumPy, which it may be given as `xp`."""
     names = names_in(function.__code__)
     modules = [*dict.fromkeys([np, *(x for x in map(function.__globals__.get, names) if type(x) is ModuleType)])]
     for module in modules:  # which grows

@@ -77,6 +77,7 @@ def code_of(module: str) -> frozenset[CodeType]:
     return frozenset(codes_in(loader.get_code(module)) if loader else ())
 
 
+@functools.lru_cache(4096)
 def names_in(code: CodeType) -> list[str]:
     """The globals and attributes that it names, in all the code inside it too."""
     return [name for each in codes_in(code) for name in each.co_names]

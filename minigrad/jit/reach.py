@@ -32,7 +32,7 @@ class Reach:
         self.holders: dict[int, list[tuple[Table | Field, str] | None]] = defaultdict(list)
         self.names: dict[str, Source] = {}
         self.any_name: Source | None = None  # the line that computes the name of an attribute
-        #: By the id of their code: the library's functions that only the library names. Few run, and only those count.
+        #: Library functions that the user's code has not named, by the id of their code. Each is guarded if it runs.
         self._idle: dict[int, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
         self._woken: set[int] = set()
         self._attributes: list[Table] = []
@@ -41,7 +41,7 @@ class Reach:
         self._reporting: dict[int, Table] = {}
         self._has_numpy = False
         self._texts: dict[str, Source] = {}  # the strings within reach, of which a computed name may be made
-        self._unfollowed: set[str] = set()  # the names in minigrad's modules that a computed name is not taken to be
+        self._unfollowed: set[str] = set()  # entries of minigrad's modules whose contents have no guards
         self.users_names: set[str] = set()
         self.has_dict_class: Source | None = None
         self._queue: deque[tuple[Any, Path]] = deque()
@@ -124,7 +124,7 @@ class Reach:
         elif not follow or id(old := table.before.get(key)) in self.seen or type(old) in allowed.FLOATS:
             return
         if follow and type(value := table.before.get(key)) is str:
-            if table.style != "attributes" or not key.startswith("__"):  # a module's `__name__` is full of names
+            if table.style != "attributes" or not key.startswith("__"):  # `__name__` and its kin are not the user's
                 self._texts.setdefault(value, source)
         elif follow and type(value) not in allowed.PLAIN:
             path = table.path_to(key)
@@ -134,7 +134,8 @@ class Reach:
             self.reach(value, path._replace(owner="user") if is_users and path.owner == "library" else path)
 
     def _reach_if_it_runs(self, function: types.FunctionType, path: Path) -> None:
-        if function.__name__[:1] == "_" != function.__name__[-1] and not function.__closure__:
+        is_private = function.__name__.startswith("_") and not function.__name__.endswith("_")
+        if is_private and not function.__closure__:
             return  # private code is taken as fixed
         self._idle[id(function.__code__)].append((function, path))
         if id(function.__code__) in self._woken:
