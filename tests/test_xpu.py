@@ -376,6 +376,15 @@ def test_library_calls_return_a_status():
     assert elementwise.clip(doubles, 0.0, 1.0, doubles) == 4
 
 
+def test_a_status_that_nobody_checks_leaves_no_words_for_the_next_error(registries):
+    floats, longer = (machine().empty((n,), "f4") for n in (4, 9000))
+    mg.register_kernel("exp", "xpu", mg.xpu.CoreProgram(lambda cores, x, y: Status.NOT_IMPLEMENTED))
+    x = mg.ones(3)
+    assert moves.copy(floats, longer) is Status.INVALID_PARAMETER
+    with pytest.raises(mg.xpu.Error, match=r"\(not implemented\)$"):
+        x.exp()
+
+
 def whole(cores, x):
     return next(iter(cores.tiles(x.shape, x.size)))
 

@@ -144,7 +144,7 @@ def _as_status(returned: Any) -> Status:
     if returned is None:
         return Status.SUCCESS
     if isinstance(returned, int) and 0 <= returned < len(Status):
-        return Status(returned)
+        return status_of(Fault(Status(returned)))  # in place of the words of a fault that nobody checked
     raise Fault(Status.RUNTIME_ERROR, "a core program stores its results, and returns nothing or a status")
 
 
