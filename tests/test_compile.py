@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import pickle
 import threading
@@ -511,11 +512,13 @@ def test_an_except_does_not_swallow_the_bad_index_of_an_earlier_line():
         step(mg.ones(2), mg.tensor([5]))
 
 
-@pytest.mark.devices("cpu", "kl3")
 @pytest.mark.parametrize("logs", [False, True])
 @pytest.mark.parametrize("bad_calls", [(0,), (4, 5)])
 @pytest.mark.parametrize("where", ["ids", "targets"])
 def test_a_bad_batch_has_the_effects_that_it_has_in_the_plain_call(device, logs, bad_calls, where):
+    if device == "cuda" and not logs and bad_calls[0]:
+        pytest.skip("a replay on a GPU reports a bad index at the next read")
+
     def run(wrap):
         mg.manual_seed(0)
         table, state, losses = nn.Embedding(4, 4), {"total": mg.zeros(()), "count": mg.zeros(())}, []
@@ -550,12 +553,13 @@ COMPUTED = {
 }
 
 
-@pytest.mark.devices("cpu", "kl3")
 @pytest.mark.parametrize("logs", [False, True])
 @pytest.mark.parametrize("name", COMPUTED)
 @pytest.mark.slow
 def test_a_bad_value_out_of_a_layer_raises_at_its_line(device, name, logs):
     """The bad calls are watched and not, and come before and after the plans are built."""
+    if device == "cuda" and not logs:
+        pytest.skip("a replay on a GPU reports a bad value at the next read")
 
     def run(wrap):
         mg.manual_seed(0)
@@ -578,6 +582,68 @@ def test_a_bad_value_out_of_a_layer_raises_at_its_line(device, name, logs):
     (got, raised), (wanted, errors) = run(mg.compile), run(lambda function: function)
     assert raised == errors and len(errors) == 7
     assert_close(got, wanted)
+
+
+def fails_above_8(xp, x):
+    return xp.exp(x) * {False: 1}[bool(x.max() > 8)]
+
+
+@pytest.mark.parametrize("logs", [False, True])
+@pytest.mark.parametrize("where", ["op", "backward", "kernel in a composite", "kernel in a backward"])
+def test_an_error_in_code_of_the_users_raises_at_its_line(device, registries, where, logs):
+    """The code has no state, so the step replays unless it logs. The bad calls are watched and not."""
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=fails_above_8)
+    late = mg.register_op(
+        "late", infer_meta=lambda x: x, forward=lambda xp, x: x, backward=lambda s, g: op(s.inputs[0])
+    )
+    if "kernel" in where:
+        if device == "xpu":
+            pytest.skip("the XPU has no Python kernels")
+        mg.register_kernel("cos" if "backward" in where else "erf", device, lambda x: x * {False: 1}[bool(x.max() > 8)])
+    compute = {
+        "op": lambda h: op(h.detach()) * h,
+        "backward": late,
+        "kernel in a composite": lambda h: F.gelu(h.detach() * 2) * h,
+        "kernel in a backward": mg.sin,
+    }[where]
+
+    def run(wrap):
+        w, state, log, errors = leaf([1.0, 1.0]), {"count": mg.zeros(()), "total": mg.zeros(2)}, [], []
+
+        @wrap
+        def step(x):
+            state["count"] += 1
+            compute(x * w).sum().backward()
+            state["total"], w.grad = state["total"] + w.grad, None
+            if logs:
+                log.append(state["total"])
+
+        for i in range(16):
+            try:
+                step(mg.tensor([1.0, 9 if i in (0, 8, 9, 14) else 2]))
+            except KeyError:
+                errors.append(i)
+        return mg.stack([state["count"] + mg.zeros(2), state["total"], *log]), errors, step
+
+    (got, raised, step), (wanted, errors, _) = run(mg.compile), run(lambda function: function)
+    assert raised == errors == [0, 8, 9, 14]
+    assert_close(got, wanted)
+    assert bool(step._jit.history.counts["replayed"]) != logs
+
+
+@pytest.mark.devices("kl3")
+def test_a_core_program_may_have_state(device, registries):
+    counter = itertools.count(1)
+
+    def counts(cores, x, out):
+        for tile in cores.tiles(x.shape, x.size):
+            tile.store(out, tile.load(x) * next(counter))
+
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: x)
+    mg.register_kernel(op, "xpu", mg.xpu.CoreProgram(counts))
+    step, x = mg.compile(lambda x: 10 * op(x) + op(x)), mg.ones(1)
+    assert "its code for op uses `counter`" in step.explain(x).why[0]
+    assert [step(x).item() for _ in range(4)] == [12, 34, 56, 78]
 
 
 @pytest.mark.parametrize(("name", "mode"), [("index", "pause"), ("top positions", "re-run"), ("position", "re-run")])
@@ -624,7 +690,8 @@ def test_a_method_replaced_before_the_fused_backward_is_refused(monkeypatch):
 def test_a_replaced_method_stays_in_place_for_other_threads(monkeypatch, registries):
     seen, exp = [], lambda self: self
     op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: seen.append(mg.Tensor.exp) or x)
-    monkeypatch.setattr("minigrad.jit.call_trace.why_at_once", lambda *call: "")  # so that it looks while the plan runs
+    for module in ("at_once", "call_trace"):  # so that it looks while the plan runs
+        monkeypatch.setattr(f"minigrad.jit.{module}.users_code", lambda call: None)
     monkeypatch.setattr(mg.Tensor, "exp", exp)
     mg.compile(lambda x: op(x.softmax(0)))(mg.ones(2))
     assert seen == [exp]

@@ -18,6 +18,9 @@ import minigrad as mg
 
 # These are replayed in the end.
 REPLAYED = {
+    "a kernel that takes more indices": """
+        undo.append(mg.register_kernel('gather', 'cpu', lambda x, index, dim: np.take_along_axis(x, index, dim)).remove)
+        f = lambda x: (x.cpu() * 2).gather(0, mg.tensor([0, -1], device='cpu')) + 1""",
     "model and optimizer made anew": """
         model, opt = training()
         def f(x):
@@ -725,9 +728,6 @@ RERUN = {
             return xp.asarray(t.grad.numpy())
         op = user_op(forward)
         f = lambda x: op(x + 1)""",
-    "a kernel that takes more indices": """
-        undo.append(mg.register_kernel('gather', 'cpu', lambda x, index, dim: np.take_along_axis(x, index, dim)).remove)
-        f = lambda x: (x.cpu() * 2).gather(0, mg.tensor([0, -1], device='cpu')) + 1""",
     "a bad pick is caught": """
         n = mg.tensor(1)
         def f(x):

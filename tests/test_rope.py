@@ -261,8 +261,9 @@ def test_a_bad_id_ends_a_compiled_step(way):
         count.add_(1)
         total.add_(mg.rope(mg.ones(1, 1, 1, 2), position_ids=ids))
 
+    step(mg.tensor([0]))
     with pytest.raises(IndexError, match=r"rope at .*test_rope.py" if count.is_cuda else "is out of range"):
         step(mg.tensor([-1]))
         count.item()
     step(mg.tensor([0]))
-    assert (count.item(), total.flatten().tolist()) == (1 if count.is_cuda else 2, [1, 1])
+    assert (count.item(), total.flatten().tolist()) == (2 if count.is_cuda else 3, [2, 2])

@@ -38,6 +38,8 @@ class Filling:
 class CoreProgram(Template):
     """A kernel for the XPU: `program(cores, *inputs, *outputs, **attrs)` fills the outputs, tile by tile."""
 
+    is_python = True
+
     def __init__(self, program: Callable[..., Any]) -> None:
         if not callable(program):
             raise TypeError(f"CoreProgram: expected a function, got {program!r:.60}")
@@ -46,7 +48,8 @@ class CoreProgram(Template):
     def bind(self, op: Op, device: Device) -> tuple[Filling, None]:
         if device.array_type is not Buffer:
             raise ValueError(f"register_kernel: a CoreProgram runs on the xpu device, not on {device}")
-        return Filling(op, device, Call(self.name, regrouped(op, self._program, skip=1)).checked), None
+        run = Filling(op, device, Call(self.name, regrouped(op, self._program, skip=1)).checked)
+        return functools.update_wrapper(run, self._program, updated=()), None
 
 
 class Listed:

@@ -33,7 +33,8 @@ def execute(
     if not device.holds_data:
         return [Value(None, meta) for meta in metas]
     homes = [x.home for x in inputs if type(x) is Value and x.home is not None and x.meta.device is device]
-    if homes and (kernel.run in kernel.users_python if kernel else not op.built_in):  # it may keep what it is given
+    may_keep_them = homes and device.xp and (kernel.run in kernel.users_python if kernel else not op.built_in)
+    if may_keep_them:
         inputs = [Value(device.copy(x.data), x.meta) if type(x) is Value and x.home in homes else x for x in inputs]
     try:
         arrays = (_profiled if modes.profiles else _compute)(op, kernel, inputs, attrs, metas)

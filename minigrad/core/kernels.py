@@ -22,6 +22,7 @@ class Template:
     """Source text or a core program, which becomes a kernel's `run` once the op and the device are known."""
 
     name: str
+    is_python = False
 
     def bind(self, op: Op, device: Device) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
         """`run`, and what it `accepts` at most."""
@@ -102,7 +103,7 @@ def register_kernel(
         dtypes = types.checked_list("register_kernel", dtypes)
     if name is None:
         name = run.name if isinstance(run, Template) else getattr(run, "__name__", "python") if run else "fallback"
-    is_python = callable(run) and not isinstance(run, Template)
+    is_python = run.is_python if isinstance(run, Template) else callable(run)
     conditions = [] if accepts is None else [regrouped(found, accepts)]
     if isinstance(run, Template):
         run, at_most = run.bind(found, device)

@@ -76,16 +76,20 @@ def users_code(call: Dispatched) -> Any:
 
 def plug_ins() -> Iterator[tuple[Kernel | Op, Any]]:
     """The Python of the user's that a plan may call, or that chooses its kernels, with what it belongs to."""
-    yield from ((op, op.forward) for op in OPS.values() if not (op.built_in or op.composite) and op.kind == "opaque")
+    ops = (op for op in OPS.values() if not (op.built_in or op.composite) and op.kind == "opaque")
+    yield from ((op, _unwrapped(op.forward)) for op in ops)
     for device in DEVICES.values():
         for kernel in (x for listed in device.kernels.values() for x in listed if x.users_python):
-            yield from ((kernel, code) for code in kernel.users_python)
+            yield from ((kernel, _unwrapped(code)) for code in kernel.users_python)
 
 
-def hidden_state() -> frozenset[Kernel | Op]:
-    """The plug-ins with state that a built-in composite or backward rule may call."""
-    inside = ((x, code) for x, code in plug_ins() if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES)
-    return frozenset(x for x, code in inside if _state_in(code))
+def hidden_plug_ins() -> dict[Kernel | Op, bool]:
+    """The plug-ins that a built-in composite or backward rule may call, and whether each may have state."""
+    found: dict[Kernel | Op, bool] = {}
+    for x, code in plug_ins():
+        if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES:
+            found[x] = found.get(x) or bool(_state_in(code))
+    return found
 
 
 def catches(error: type[Exception], outermost: CodeType) -> bool:
@@ -109,22 +113,26 @@ def _is_fixed(x: Any) -> bool:
     return all(map(_is_fixed, x)) if type(x) is tuple else allowed.is_fixed(x) or allowed.is_pure(x)
 
 
+def _unwrapped(code: Any) -> Any:
+    """The function inside a `partial` with fixed arguments, or inside one of the engine's wrappers."""
+    if type(code) is functools.partial and _is_fixed((*code.args, *code.keywords.values())):
+        return _unwrapped(code.func)
+    module = code.__globals__.get("__name__") if type(code) is FunctionType else type(code).__module__
+    is_wrapper = trust_in(str(module)) == "engine" and hasattr(code, "__wrapped__")
+    return _unwrapped(code.__wrapped__) if is_wrapper else code
+
+
 def _state_in(function: Any) -> str:
     """The name of something that the function uses, other than its arguments, Python's built-ins, NumPy and `math`.
 
     Even a number or a helper function counts, since the variable that holds it may change before a plan runs.
     """
-    if type(function) is functools.partial and _is_fixed((*function.args, *function.keywords.values())):
-        return _state_in(function.func)
-    if type(function) is not FunctionType:
+    if type(function := _unwrapped(function)) is not FunctionType:
         return "" if allowed.is_pure(function) else getattr(function, "__name__", type(function).__name__)
-    if function.__globals__.get("__name__") == "minigrad.core.signature":  # it regroups an op's lists
-        return _state_in(vars(function)["__wrapped__"])
     if not _is_fixed((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
         return f"{function.__name__}.__defaults__"
-    patched = (
-        name for x in modules_of(function) for name in names_in(function.__code__) if _is_users(vars(x).get(name))
-    )
+    numerical = (vars(x) for x in modules_of(function) if x.__name__ != "minigrad")
+    patched = (name for x in numerical for name in names_in(function.__code__) if _is_users(x.get(name)))
     return next((name for name, value in _used_by(function) if not _is_stateless(name, value)), next(patched, ""))
 
 
@@ -150,7 +158,11 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for code in codes_in(function.__code__):
         if dis.opmap["RAISE_VARARGS"] in code.co_code[::2]:  # the error must come at the line of the call
             yield "raise", None
-        for kind, name, *_ in (use for uses in uses_by_line(code).values() for use in uses):
+        for kind, name, _, attributes in (use for uses in uses_by_line(code).values() for use in uses):
+            if kind == "global" and _is_dtype(function.__globals__.get(name), attributes):
+                continue
+            if kind == "attribute" and name == "load" and function.__code__.co_varnames[:1] == ("cores",):
+                continue  # a core program loads tiles, not files
             if kind in ("global", "builtin"):
                 yield name, function.__globals__.get(name, getattr(builtins, name, None))
             elif kind == "import":
@@ -161,6 +173,11 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
                 kind != "attribute" or name.startswith(_STATEFUL) or not allowed.is_safe_name(name)
             ):
                 yield name, None
+
+
+def _is_dtype(x: Any, attributes: tuple[str, ...]) -> bool:
+    """As in `mg.float32`."""
+    return x is sys.modules["minigrad"] and bool(attributes) and type(vars(x).get(attributes[0])) is dtypes.DType
 
 
 def _is_stateless(name: str, x: Any) -> bool:

@@ -15,15 +15,15 @@ from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
+from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.jit import numbers
 from minigrad.jit.compiled_autograd import TapedPlan
-from minigrad.jit.indices import has_queue
 from minigrad.jit.opening import opened
 from minigrad.jit.pending import Block, Closed
-from minigrad.jit.plan import Plan
+from minigrad.jit.plan import Plan, is_from_host_call
 from minigrad.jit.recent import remember
 from minigrad.jit.tapes import attrs_key
 from minigrad.jit.trace import Piece
@@ -41,11 +41,20 @@ class Entry:
     outline: tuple[int, int]  # of its primitives, for `explain`
     settings: list[tuple[Backend, Hashable]]
     owner: Callable[[], Tensor | None]  # the first weight that it was run with, while that lives
-    fails_cleanly: bool  # does an error come at once, and before the plan has changed anything?
+    devices: set[Device]
+    has_collective: bool
     used: int  # at which call it last ran; -1 once it has been dropped
 
     def applies(self) -> bool:
         return self.used >= 0 and all(backend.settings() == then for backend, then in self.settings)
+
+    def failed_cleanly(self, error: Exception) -> bool:
+        """Is it this run's own error, from before the plan had changed anything or met the other ranks?"""
+        if self.has_collective:
+            return False
+        if isinstance(error, IndexError):  # a device with a queue may be reporting an earlier run
+            return all(type(device).synchronize is Device.synchronize for device in self.devices)
+        return is_from_host_call(error)
 
 
 class Cache:
@@ -131,8 +140,8 @@ class Cache:
         variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
-        is_clean = not any(map(has_queue, devices)) and all(x.op.name != "all_reduce" for x in capture.graph.nodes)
-        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, is_clean, self.calls)
+        has_collective = any(node.op.name == "all_reduce" for node in capture.graph.nodes)
+        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, devices, has_collective, self.calls)
         self._entries.setdefault(key, []).append(entry)
         self.built(why)
         return entry

@@ -6,7 +6,7 @@ from typing import Any
 
 from minigrad.core.modes import CompileError, Dispatched, user_line
 from minigrad.core.value import Value
-from minigrad.jit.at_once import takes_indices, why_at_once
+from minigrad.jit.at_once import takes_indices, users_code, why_at_once
 from minigrad.jit.indices import TELLING, Indices
 from minigrad.jit.pending import Pending
 from minigrad.jit.trace import Trace
@@ -23,24 +23,27 @@ class CallTrace(Trace):
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         if self.outermost is None:
             return super().record(call, inputs)
-        has_indices = takes_indices(call, inputs)
-        if why := why_at_once(call, has_indices, self.outermost):
+        has_indices, is_users = takes_indices(call, inputs), users_code(call) is not None
+        why = why_at_once(call, has_indices, self.outermost)
+        if is_users and not why and self._pauses_to_check():
+            why = f"its code for {call.op.name} could raise, which a call that is not replayed must wait for"
+        if why:
             self.must_rerun(why)
             self.flush(why)
             return self.at_once(call, inputs)
         if has_indices and self._pauses_to_check() and self.indices.are_costly(call, inputs):
             self.flush(f"{call.op.name} checks a computed value, which a call that is not replayed must wait for")
-        values = self.checked(call, inputs) if has_indices else super().record(call, inputs)
+        values = self.checked(call, inputs) if has_indices or is_users else super().record(call, inputs)
         if call.op.name in TELLING or (self.opens and call.op.composite):
             self.indices.note(call, inputs, values)
         return values
 
     def _pauses_to_check(self) -> bool:
-        """A pause rules a replay out. So a call that may yet earn one computes a costly index on the side."""
+        """A pause rules a replay out. So a call that may yet earn one makes its checks on the side."""
         return self.will_rerun or self.indices.has_collective or bool(self.watch and self.watch.refusal)
 
     def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
-        """Note a call that takes indices."""
+        """Note a call that could raise: it takes indices, or runs the user's code."""
         return super().record(call, inputs)
 
     def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:

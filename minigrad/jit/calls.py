@@ -50,8 +50,8 @@ class Calls:
                     if found := self._replay_for(call):
                         try:
                             return self._replay(*found)
-                        except (IndexError, ValueError, ArithmeticError):  # the plain call fails at the right line
-                            if not found[0].entry.fails_cleanly:
+                        except Exception as error:  # the plain call fails at the right line
+                            if not found[0].entry.failed_cleanly(error):
                                 raise
                 if not found and (has_earned := self._admits(call)) is not None:
                     return self._rerun(call, args, kwargs, has_earned)[0]

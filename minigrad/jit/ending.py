@@ -9,7 +9,6 @@ from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit import pytree
-from minigrad.jit.methods import replaced_methods
 from minigrad.jit.tapes import Tape
 from minigrad.jit.trace import Trace
 
@@ -74,8 +73,7 @@ def _why_not_fused(trace: Trace, left: Leftovers, has_paused: bool, result: Any)
         return "it pauses"
     if not left.tape.is_plain:
         return "its backward pass, which comes later, runs a hook, a Function, a checkpoint or an op of yours"
-    if trace.stateful:
-        names = [f"Tensor.{name}" for name in replaced_methods()] or sorted(x.name for x in trace.stateful)
+    if names := trace.stateful:
         return f"its backward pass, which comes later, may run your `{names[0]}`"
     if trace.has_run_hooks and not can_hide(left, result):  # whose gradient may be asked for, as Grad-CAM does
         return "a hook keeps a tensor that requires grad"

@@ -1,19 +1,17 @@
 """Looking at indices when an op is noted, so that a bad one raises at its line, before the Python goes on.
 
 Most indices come from outside or from cheap ops, which then run on the side. Those from `topk` or `argmax` have a known
-bound. The rest are *costly*. A GPU is not asked, because a look would wait for its queue.
+bound. The rest are *costly*. On a GPU a look waits for the queue, as it does in eager mode.
 """
 
 from __future__ import annotations
 
 import bisect
-import functools
 import math
 from typing import Any, NamedTuple
 
 from minigrad.compiler.graph import Node, Var
 from minigrad.core import dtypes
-from minigrad.core.device import Device
 from minigrad.core.meta import Meta
 from minigrad.core.modes import Dispatched, modes
 from minigrad.core.registry import Op
@@ -40,11 +38,6 @@ class Checks(NamedTuple):
 
 
 _checks: dict[Any, Checks] = {}
-
-
-@functools.cache
-def has_queue(device: Device) -> bool:
-    return type(device).synchronize is not Device.synchronize
 
 
 class Indices:
@@ -88,8 +81,7 @@ class Indices:
 
     def _doubtful(self, call: Dispatched, inputs: list[Any]) -> tuple[Checks, dict[Var, Var]]:
         """The call's checks, and the trace's Var for each of their inputs that could fail them."""
-        device = call.metas[0].device
-        if has_queue(device) or not device.holds_data or (call.op.composite and replaced_methods()):
+        if not call.metas[0].device.holds_data or (call.op.composite and replaced_methods()):
             return Checks([], [], [], 0), {}  # such a composite is opened, and its own checks are looked at
         checks, values = _checks_in(call, inputs), [x for x in inputs if type(x) is Value]
         given = {own: self._pending.var(values[own.number]) for own in checks.inputs}

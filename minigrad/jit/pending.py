@@ -83,6 +83,9 @@ class Pending:
         kept = {*wanted, *self.alive().values()}
         self.known.update([pair for pair in evaluate(way or [*self.nodes], self.known, wanted) if pair[0] in kept])
 
+    def drop_early_values(self) -> None:
+        self.known = {var: value for value, var in self.inputs.items() if var in self.known}
+
     def fill_all(self) -> None:
         """Give each living Value its data, as far as the inputs have any."""
         self.compute(self.alive().values())

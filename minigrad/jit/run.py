@@ -60,15 +60,27 @@ class Run(CallTrace):
     def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """A bad batch builds no plan: all up to the op, and the op itself, run one by one."""
         with self.watch.looking_away() if self.watch else contextlib.nullcontext():
-            looks_bad = self.indices.look_bad(call, inputs)
+            looks_bad = (self.indices.look_bad if users_code(call) is None else self._raises)(call, inputs)
         if not looks_bad:
             return super().checked(call, inputs)
-        self.must_rerun(why := f"{call.op.name} gets an index that looks out of range")
+        self.must_rerun(why := f"{call.op.name} gets a value that looks bad")
         self.paused = self.paused or f"{place(user_line())}: {why}"
         self._compute(self.cut(), None)  # what came before it stands
         values = super().checked(call, inputs)
         self._compute(self.cut(), None)
         return values
+
+    def _raises(self, call: Dispatched, inputs: list[Any]) -> bool:
+        """Run the user's code on the side. It has no state, so nobody can tell."""
+        given, known = [self.pending.var(x) if type(x) is Value else x for x in inputs], self.pending.known
+        with between_ops(profiles=()):
+            self.pending.compute([x for x in given if type(x) is Var])
+            call.metas[0].device.synchronize()  # a GPU may have an error of an earlier call to report
+            try:
+                execute(call.op, call.kernel, [known[x] if type(x) is Var else x for x in given], *call[2:])
+            except Exception:
+                return True
+        return False
 
     # Pauses
 
@@ -176,6 +188,7 @@ class Run(CallTrace):
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
         try:
             with plan.lock, between_ops(**self._outer), original_methods(piece.nodes):
+                self.pending.drop_early_values()  # a new plan needs their memory
                 entry = self.cache.entry_for(piece, next(weights, None), has_earned)
         except Exception:
             self._take_back()

@@ -26,7 +26,7 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.at_once import hidden_state
+from minigrad.jit.at_once import hidden_plug_ins
 from minigrad.jit.methods import replaced_methods
 from minigrad.jit.numbers import Lifter, Site, numbers_in
 from minigrad.jit.pending import Block, Closed, Pending, as_tensors
@@ -81,7 +81,8 @@ class Trace:
         self.varying, self.watch, self.lifter = varying, watch, Lifter()
         self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}  # backward passes, which a function remembers
         self.arguments: list[Tensor] = []
-        self._stateful = hidden_state()
+        self._plug_ins = hidden_plug_ins()
+        self._stateful = frozenset(x for x, has_state in self._plug_ins.items() if has_state)
         self.token, self._began, self._disabled = object(), next(tape.clock), modes.disabled
         self.made: list[weakref.ref[Tensor]] = []
         self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
@@ -102,9 +103,14 @@ class Trace:
         self.eager_launches: dict[int, int] = {}
 
     @property
-    def stateful(self) -> frozenset[Any]:
-        """What the user has put under the built-in ops. Composites and backward rules then run as they are called."""
-        return self._stateful | {Tensor} if replaced_methods() else self._stateful
+    def is_patched(self) -> bool:
+        """Has the user put Python under the built-in ops? Composites and backward rules then run as they are called."""
+        return bool(self._plug_ins or replaced_methods())
+
+    @property
+    def stateful(self) -> list[str]:
+        """The names of those parts of it that may have state."""
+        return [f"Tensor.{name}" for name in replaced_methods()] or sorted(x.name for x in self._stateful)
 
     def must_rerun(self, why: str) -> None:
         if self.watch is not None:
@@ -178,7 +184,7 @@ class Trace:
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """Note a call. `inputs` are Values, numbers and Nones."""
         op, kernel, attrs, _ = call
-        may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.stateful)
+        may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.is_patched)
         if not (may_hide_something or self.opens or self._inside or modes.disabled is not self._disabled):
             return self._note(Closed, call, inputs)
         outermost, self._inside = self.outermost, self._inside + 1
@@ -200,7 +206,7 @@ class Trace:
 
         if kernel is None or (not op.composite and (op.kind == "opaque" or kernel.in_compiled == "never")):
             return fusible()
-        if kernel.in_compiled == "always" or (op.composite and Tensor in self.stateful):
+        if kernel.in_compiled == "always" or (op.composite and replaced_methods()):
             return self._primitive(call._replace(op=op.as_opaque), inputs)
         first, parts = len(self.pending.nodes), fusible()
         self.not_launched(first)
@@ -268,7 +274,9 @@ class Trace:
         part = Tape([edge for edge, _ in seeds], self.is_own)
         if any(edge.node.op is not None for edge in part.sources):
             self.must_rerun("its backward pass goes on into a tape from outside")
-        elif not (self.opens or self._inside or targets or create or part.is_freed or self.stateful) and part.is_plain:
+        elif part.is_plain and not (
+            self.opens or self._inside or targets or create or part.is_freed or self.is_patched
+        ):
             return self._walk_as_block(part, seeds, bool(retain))
         return autograd.walk(seeds, targets, retain, create)
 
