@@ -11,6 +11,7 @@ from minigrad.devices.common.routine import Routine
 
 
 class MetaDevice(Device):
+    __slots__ = ()
     holds_data = False
 
     def describe(self) -> str:

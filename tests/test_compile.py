@@ -253,7 +253,7 @@ def test_steady_step_copies_no_state(device, monkeypatch):
     copied = []
     for name in ("copy", "assign"):
         original = getattr(device, name)
-        monkeypatch.setitem(vars(device), name, lambda *arrays, f=original: copied.append(arrays[0].size) or f(*arrays))
+        monkeypatch.setattr(type(device), name, lambda _, *x, f=original: copied.append(x[0].size) or f(*x))
     for _ in range(3):
         step(), evaluate()
     assert copied == [1] * 3  # evaluate's result
@@ -672,6 +672,12 @@ def test_a_bad_id_from_a_large_corpus_raises_at_its_line():
     with pytest.raises(IndexError, match="index 3 is out of range"):
         step(mg.arange(32))
     assert not done
+
+
+def test_a_dtype_and_a_device_take_no_attributes_that_a_replay_would_miss(device):
+    for fixed in (mg.float32, device):
+        with pytest.raises(AttributeError):
+            object.__setattr__(fixed, "scale", 2)
 
 
 def test_a_setting_that_wants_a_gradient_is_refused(mode):

@@ -380,6 +380,47 @@ REPLAYED = {
         f[0].forward = lambda x: x * 3
         ---
         f.append(nn.ReLU())""",
+    "classes that the engine hands out, patched": """
+        Picked, Cpu = type(x.topk(1)), type(x.cpu().device)
+        for cls, name in (mg.Size, 'numel'), (Picked, 'values'), (type(x.dtype), 'itemsize'), (Cpu, 'describe'):
+            undo.append(functools.partial(setattr, cls, name, vars(cls)[name]))
+        Cpu.describe = lambda self: 1
+        f = lambda x: x.topk(2).values * x.shape.numel() * x.meta.dtype.itemsize * x.cpu().device.describe()
+        ---
+        mg.Size.numel = lambda self: 9
+        ---
+        Picked.values = property(lambda self: self[1])
+        ---
+        type(x.dtype).itemsize = 7
+        ---
+        Cpu.describe = lambda self: 2""",
+    "a library function edited in place": """
+        layer, cell, items = nn.Sequential(nn.Tanh()), nn.Tanh.forward.__closure__[0], nn.Sequential._items
+        undo.append(functools.partial(setattr, cell, 'cell_contents', cell.cell_contents))
+        undo.append(functools.partial(setattr, items, '__code__', items.__code__))
+        f = lambda x: layer(x)
+        ---
+        cell.cell_contents = nn.Sigmoid.forward.__wrapped__
+        ---
+        items.__code__ = (lambda self: {}).__code__""",
+    "the class of the package": """
+        undo.append(lambda: setattr(mg, '__class__', types.ModuleType))
+        f = lambda x: mg.exp(x)
+        ---
+        class Patched(types.ModuleType): exp = property(lambda self: mg.sin)
+        mg.__class__ = Patched""",
+    "the order underneath an OrderedDict": """
+        table = collections.OrderedDict(a=1, b=2)
+        f = lambda x: x * [*dict.values(table)][0]
+        ---
+        del table['a']; table['a'] = 1; table.move_to_end('b')""",
+    "an import from a package": """
+        undo.append(functools.partial(setattr, nn, 'Tanh', nn.Tanh))
+        def f(x):
+            from minigrad.nn import Tanh
+            return Tanh()(x)
+        ---
+        nn.Tanh = nn.Sigmoid""",
     "library patched": """
         layer, old = nn.Tanh(), nn.Tanh.forward
         f = lambda x: layer(x).my_method()

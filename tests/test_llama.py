@@ -151,7 +151,7 @@ def test_damaged_folders(tmp_path):
 
 def test_a_model_that_cannot_fit_is_refused(tmp_path, monkeypatch):
     size = 4 * sum(x.size for x in tiny_llama.write(tmp_path, **UNTIED)[1].values())
-    monkeypatch.setitem(vars(mg.device("cpu")), "free_bytes", lambda: size - 1)
+    monkeypatch.setattr(type(mg.device("cpu")), "free_bytes", lambda _: size - 1)
     with pytest.raises(MemoryError, match=f"needs at least {size / 1024:,.1f} KiB on cpu"):
         models.load_llama(tmp_path)
     assert models.load_llama(tmp_path, dtype=mg.bfloat16).model.norm.weight.dtype is mg.bfloat16

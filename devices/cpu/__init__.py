@@ -17,6 +17,7 @@ FUSED_ELEMENTS = 1 << 15  # a smaller eager call does not wait for the C compile
 
 
 class CpuDevice(Device):
+    __slots__ = ()
     xp: Any = np
     steady = True
     _backend = CpuBackend()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,11 @@ from minigrad.devices.cuda.dialect import CudaPrinter
 
 
 class CudaDevice(Device):
+    __slots__ = ()
     steady = True
     _backend = CudaBackend()
 
-    @functools.cached_property
+    @property
     def xp(self) -> Any:
         return driver.cupy()
 

@@ -19,6 +19,7 @@ from minigrad.devices.xpu.machine import machine as _machine
 
 
 class XpuDevice(Device):
+    __slots__ = ()
     array_type = Buffer
     counts_itself = True
     _backend = XpuBackend()

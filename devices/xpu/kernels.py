@@ -49,7 +49,8 @@ class CoreProgram(Template):
         if device.array_type is not Buffer:
             raise ValueError(f"register_kernel: a CoreProgram runs on the xpu device, not on {device}")
         run = Filling(op, device, Call(self.name, regrouped(op, self._program, skip=1)).checked)
-        return functools.update_wrapper(run, self._program, updated=()), None
+        functools.update_wrapper(run, self._program, updated=())  # so that a compiled step can see if it has state
+        return run, None
 
 
 class Listed:

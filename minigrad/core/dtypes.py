@@ -14,7 +14,7 @@ Number = bool | int | float | complex
 BOOL, INTEGER, FLOATING, COMPLEX = range(4)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class DType:
     """An element type. There is one object for each, so `is` compares them."""
 

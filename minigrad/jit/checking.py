@@ -6,9 +6,10 @@ import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, repeat
+from types import FunctionType
 from typing import Any
 
-from minigrad.jit.cpython import addresses, version_of
+from minigrad.jit.cpython import addresses, parts_of, version_of
 from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Parts, Table
 
 
@@ -33,6 +34,7 @@ class Guards:
                 self._arrange(whole_tables=False)
             self._alive = self._objects()
             self._seen = self._look(self._alive)
+            self._alive += gc.get_referents(*self._functions)
         self._suspect = found and found.guard
         return found
 
@@ -45,7 +47,7 @@ class Guards:
             return False
 
     def _look(self, objects: list[Any]) -> tuple[Any, ...]:
-        return addresses(objects), [*map(len, self._sized)], b"".join(self._versions)
+        return addresses(objects), [*map(len, self._sized)], b"".join(self._views)
 
     def _objects(self) -> list[Any]:
         objects = gc.get_referents(*self._opened)
@@ -58,6 +60,7 @@ class Guards:
         """To check all of a table is quicker than to look up a part, unless the rest keeps changing."""
         self._empty: list[Any] = []  # dicts that must stay so
         self._versions: list[Any] = []  # of classes
+        self._functions: list[FunctionType] = []
         self._opened: list[Any] = []  # the collector lists the parts of all these in one call
         self._walked: list[Any] = []
         self._sized: list[Any] = []
@@ -73,11 +76,12 @@ class Guards:
                 self._walked.append(guard.items)
                 self._sized.append(guard.items)
             elif isinstance(guard, Parts):
-                self._opened.append(guard.owner)
+                (self._functions if type(guard.owner) is FunctionType else self._opened).append(guard.owner)
             elif isinstance(guard, Field) and guard.before is not MISSING:
                 columns[guard.get][0].append(guard.owner)
             else:
                 self._slow.append(guard)
+        self._views = [*map(memoryview, self._versions), *map(parts_of, self._functions)]
         self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
 
     def _add_table(self, guard: Table, whole: bool) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from types import FunctionType
 from typing import Any
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
@@ -23,6 +24,12 @@ def version_of(cls: type) -> ctypes.c_uint:
     """A live view of its `tp_version_tag`. Setting an attribute makes that 0, until a look-up renews it."""
     type.__getattribute__(cls, "__reduce_ex__")
     return ctypes.c_uint.from_address(_word(cls, 46))
+
+
+def parts_of(function: FunctionType) -> memoryview:
+    """A live view of the addresses of its parts. The last word, a version that calls may change, is left out."""
+    size = FunctionType.__basicsize__ - object.__basicsize__ - _WORD
+    return memoryview((ctypes.c_char * size).from_address(_word(function, 0)))
 
 
 def _word(x: Any, number: int) -> int:

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 import types
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ MAX_ITEMS = 10_000  # in one container; checking more would cost about as much a
 MAX_ARRAY_BYTES = 1 << 16
 
 _get = functools.cache(operator.attrgetter)
+_one_of_equals = functools.lru_cache(64)(lambda x: x)  # guards are quickest if they see the same object again
 #: C code looks for these on any object: `dict(x)` and `**x` for the first, and NumPy for the others.
 _READ_IN_C = ("keys", "dtype", "__array_interface__")
 #: A Switch puts back what it saves here, and an op's signature never changes.
@@ -69,7 +70,7 @@ class Objects(Reach):
             return
         self.seen[id(x)] = x
         if allowed.is_fixed(x):
-            return
+            return self.handed_out(x, path)
         if kind is types.FunctionType:
             self._function(x, path)
         elif kind in (types.MethodType, slice):
@@ -101,6 +102,14 @@ class Objects(Reach):
         elif getattr(x, "__module__", "") == "_abc":  # `isinstance` depends on what has been registered
             self.guards.append(Field(abc.get_cache_token, operator.call, path))
 
+    def handed_out(self, x: Any, path: Path) -> None:
+        """The user's code gets this from the library, and the library's classes can be patched too."""
+        if is_our_class(type(x)):
+            self.reach(type(x), path)
+        if issubclass(type(x), tuple) and allowed.is_transparent(type(x)):
+            for part in tuple.__iter__(x):
+                self.handed_out(part, path)
+
     def _method_in_c(self, method: Any, path: Path) -> None:
         """Such as `losses.append` or `random.random`. It changes nothing but its object."""
         if not allowed.is_transparent(type(method.__self__)) and type(method.__self__) is not np.ndarray:
@@ -120,7 +129,7 @@ class Objects(Reach):
             for cell in function.__closure__ or ():  # such as what `no_grad` wraps
                 held = (field := Field(cell, _get("cell_contents"), path)).before
                 if callable(held):
-                    self.reach(held, path) if is_librarys(held) else self._guard(field, path.source)
+                    self._guard(field, path.source)
                 else:
                     self.reach_if_ours(held, path)
         else:
@@ -237,7 +246,8 @@ class Objects(Reach):
         self._guard(Field(x, _get("_hooks"), path._replace(text=f"the hooks on {path.text}")), path.source)
         if x._view is not None:
             self.reach(x._view.base, path)
-        self.reach(x.meta.device, path._replace(text=f"{path.text}.device"))  # which may be the user's own
+        if not allowed.is_fixed(x.meta.device):  # it is the user's own
+            self.reach(x.meta.device, path._replace(text=f"{path.text}.device"))
 
     def _container(self, x: Any, path: Path) -> None:
         base: Any = next(base for base in allowed.CONTAINERS if issubclass(type(x), base))
@@ -247,6 +257,8 @@ class Objects(Reach):
                 return
         if base is dict:
             self.guards.append(table := Table(x, path, "items"))
+            if isinstance(x, OrderedDict):  # which has a second order, that the methods of `dict` show
+                self.guards.append(Field(x, _order_in_dict, path))
             if isinstance(x, defaultdict):
                 self._guard(Field(x, _get("default_factory"), path), path.source)
             if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
@@ -267,6 +279,10 @@ class Objects(Reach):
 
 def _is_compiled(x: Any) -> bool:
     return type(x).__module__ == "minigrad.jit.compiled"
+
+
+def _order_in_dict(x: dict[Any, Any]) -> tuple[int, ...]:
+    return _one_of_equals(tuple(map(id, dict.keys(x))))
 
 
 def _put_in_cell(cell: types.CellType, value: Any) -> None:

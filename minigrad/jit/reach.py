@@ -15,6 +15,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from minigrad.core.device import Device
 from minigrad.core.modes import Source
 from minigrad.core.text import place, printable
 from minigrad.jit import allowed
@@ -48,6 +49,8 @@ class Reach:
 
     def refuse(self, why: str, source: Source) -> None:
         """The call cannot be replayed. The first reason is kept."""
+        if source is self.any_name and why.startswith("it uses"):
+            why = f"it computes the name of an attribute, and so could use{why.removeprefix('it uses')}"
         self.refusal = self.refusal or f"{place(source)}: {printable(why)}"
 
     @contextlib.contextmanager
@@ -134,9 +137,6 @@ class Reach:
             self.reach(value, path._replace(owner="user") if is_users and path.owner == "library" else path)
 
     def _reach_if_it_runs(self, function: types.FunctionType, path: Path) -> None:
-        is_private = function.__name__.startswith("_") and not function.__name__.endswith("_")
-        if is_private and not function.__closure__:
-            return  # private code is taken as fixed
         self._idle[id(function.__code__)].append((function, path))
         if id(function.__code__) in self._woken:
             self.wake(function.__code__)
@@ -201,10 +201,11 @@ class Reach:
         if "__dataclass_fields__" in table.before and not in_our_class:
             self.read(table, "__dataclass_fields__", self.any_name)
         is_ours = self._modules.get(table, "").partition(".")[0] == "minigrad"
+        is_ours |= in_our_class and issubclass(table.cls, Device)
         for name, value in table.before.items():
             if type(name) is str and name not in INTERPRETERS and not (in_our_class and name in _NOT_COMPUTING):
                 # A computed name on `F` picks a function. It is not taken to lead on to the modules that `F` imports.
-                follow = not is_ours or isinstance(value, (types.FunctionType, type))
+                follow = not is_ours or isinstance(value, (types.FunctionType, type, property))
                 self.read(table, name, self.any_name, follow)
                 self._unfollowed.update(() if follow or allowed.is_fixed(value) else [name])
 

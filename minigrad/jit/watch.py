@@ -19,6 +19,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 
 from minigrad.core.device import DEVICES
+from minigrad.core.meta import Size
 from minigrad.core.modes import Source, is_users, user_line
 from minigrad.core.registry import OPS
 from minigrad.core.tensor import Tensor
@@ -44,7 +45,7 @@ class Watch(Objects):
 
     def __init__(self, roots: list[tuple[str, Any]], thorough: bool = False) -> None:
         super().__init__(thorough)
-        self._roots = [*roots, ("Tensor", Tensor)]
+        self._roots = [*roots, ("Tensor", Tensor), ("Size", Size)]
         self._globals: dict[int, Table] = {}
         self._nested: set[CodeType] = set()  # the functions that the call may make for itself
         self._done: set[tuple[int, int, int | None]] = set()
@@ -125,12 +126,16 @@ class Watch(Objects):
         if self._looks_away:
             return None
         trust = allowed.trust_of(code := frame.f_code, frame.f_globals)
+        if not self.is_active:
+            return None
         if trust in ("engine", "surface"):
             self.wake(code)
-        if trust == "engine" or not self.is_active:
+            if trust == "surface":
+                self._surface(frame)
+            frame.f_trace_lines = False
+            return self._returned if frame.f_back and frame.f_back.f_trace == self._line else None
+        if code.co_name == "_handle_fromlist" and trust == "foreign":  # `_use` has seen to what it imports
             return None
-        if trust == "surface":
-            return self._surface(frame)
         if code not in self.functions and code not in self._nested:
             if trust == "foreign" and frame.f_back is not None and frame.f_back.f_trace != self._line:
                 return None
@@ -157,6 +162,10 @@ class Watch(Objects):
                 self._look(frame, line)
             self.operands.reached.update(self._operators.get((id(frame.f_code), line), ()))
         return self._line
+
+    def _returned(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "return" and type(result) is not Tensor:
+            self.handed_out(result, Path("", _line_of(frame)))
 
     def _is_new(self, frame: FrameType, line: int | None) -> bool:
         key = id(frame.f_code), id(frame.f_globals), line
@@ -206,10 +215,9 @@ class Watch(Objects):
         is_module = type(value) is ModuleType and bool(attributes) and attributes[0] in vars(value)
         self.read(table, name, source, follow=not is_module)
         if is_module:
-            if trust_in(str(value.__name__)) == "user" and not value.__name__.startswith("minigrad"):
+            if not (inner := self._table_of(vars(value), source)).prefix:
+                inner.prefix = f"{table.path_to(name).text}."
                 self.guards.append(Field(value, type, table.path_to(name)))
-            inner = self._table_of(vars(value), source)
-            inner.prefix = inner.prefix or f"{table.path_to(name).text}."
             self.operands.looked_at.add(("global", attributes[0]))
             self._read_global(inner, attributes[0], attributes[1:], source)
 
