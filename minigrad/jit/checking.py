@@ -81,7 +81,7 @@ class Guards:
                 columns[guard.get][0].append(guard.owner)
             else:
                 self._slow.append(guard)
-        self._views = [*map(memoryview, self._versions), *map(parts_of, self._functions)]
+        self._views = [memoryview(x) for x in self._versions] + [*map(parts_of, self._functions)]
         self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
 
     def _add_table(self, guard: Table, whole: bool) -> bool:
