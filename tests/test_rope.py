@@ -261,9 +261,10 @@ def test_a_bad_id_ends_a_compiled_step(way):
         count.add_(1)
         total.add_(mg.rope(mg.ones(1, 1, 1, 2), position_ids=ids))
 
-    step(mg.tensor([0]))
+    for _ in range(2):  # so that the bad call is a replay
+        step(mg.tensor([0]))
     with pytest.raises(IndexError, match=r"rope at .*test_rope.py" if count.is_cuda else "is out of range"):
         step(mg.tensor([-1]))
         count.item()
     step(mg.tensor([0]))
-    assert (count.item(), total.flatten().tolist()) == (2 if count.is_cuda else 3, [2, 2])
+    assert (count.item(), total.flatten().tolist()) == (3 if count.is_cuda else 4, [3, 3])
