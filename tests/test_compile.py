@@ -674,10 +674,53 @@ def test_a_bad_id_from_a_large_corpus_raises_at_its_line():
     assert not done
 
 
+@pytest.mark.devices("kl3")
+@pytest.mark.parametrize("error", [KeyError, mg.xpu.Error])
+def test_the_writes_before_a_failing_core_program_stand_in_a_replay(device, registries, error):
+    def looks_up(cores, x, out):
+        for tile in cores.tiles(x.shape, x.size):
+            tile.store(out, values := tile.load(x))
+        return {0: 0, 1: 1}[int(values.max())]  # a status
+
+    op, count = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: x), mg.zeros(())
+    mg.register_kernel(op, "xpu", mg.xpu.CoreProgram(looks_up))
+    step = mg.compile(lambda x: count.add_(1) * op(x))
+    for _ in range(3):
+        step(mg.zeros(1))
+    with pytest.raises(error):
+        step(mg.full((1,), 2.0 if error is KeyError else 1.0))
+    assert (count.item(), step._jit.history.counts["replayed"]) == (4, 3)
+
+
+def test_an_error_after_a_write_is_not_mended_by_calling_again(monkeypatch):
+    count, turning = mg.zeros(()), mg.zeros(2, dtype=mg.complex64)
+    step = mg.compile(lambda: (count.add_(1), turning.add_(1), None)[-1])
+    step(), step()
+    run = mg.jit.plan.Plan.run
+    monkeypatch.setattr("minigrad.jit.plan.Plan.run", lambda *given: (run(*given), {}[0]))
+    with pytest.raises(KeyError):
+        step()
+    assert count.item() == 3
+
+
+def test_a_python_kernel_that_a_step_does_not_use_leaves_its_trace_short(registries):
+    w, x = leaf([1.0, 2.0]), mg.ones(2)
+
+    def nodes():
+        step = mg.compile(lambda: F.gelu(x * w).sum().backward() or setattr(w, "grad", None), check=True)
+        step()
+        return [len(entry.nodes) for entry in step._jit.cache.entries]
+
+    before = nodes()
+    mg.register_kernel("cos", "cpu", lambda x: np.cos(x))
+    assert nodes() == before
+
+
 def test_a_dtype_and_a_device_take_no_attributes_that_a_replay_would_miss(device):
     for fixed in (mg.float32, device):
         with pytest.raises(AttributeError):
-            object.__setattr__(fixed, "scale", 2)
+            fixed.scale = 2
+        assert not hasattr(fixed, "__dict__")
 
 
 def test_a_setting_that_wants_a_gradient_is_refused(mode):

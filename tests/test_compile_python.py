@@ -382,23 +382,24 @@ REPLAYED = {
         f.append(nn.ReLU())""",
     "classes that the engine hands out, patched": """
         Picked, Cpu = type(x.topk(1)), type(x.cpu().device)
-        for cls, name in (mg.Size, 'numel'), (Picked, 'values'), (type(x.dtype), 'itemsize'), (Cpu, 'describe'):
+        for cls, name in (mg.Size, 'numel'), (Picked, 'values'), (Cpu, 'describe'):
             undo.append(functools.partial(setattr, cls, name, vars(cls)[name]))
-        Cpu.describe = lambda self: 1
-        f = lambda x: x.topk(2).values * x.shape.numel() * x.meta.dtype.itemsize * x.cpu().device.describe()
+        undo.append(lambda: delattr(type(x.dtype), 'scale'))
+        Cpu.describe, type(x.dtype).scale = lambda self: 1, 3
+        f = lambda x: x.topk(2).values * x.shape.numel() * x.meta.dtype.scale * x.cpu().device.describe()
         ---
         mg.Size.numel = lambda self: 9
         ---
         Picked.values = property(lambda self: self[1])
         ---
-        type(x.dtype).itemsize = 7
+        type(x.dtype).scale = 7
         ---
         Cpu.describe = lambda self: 2""",
     "a library function edited in place": """
         layer, cell, items = nn.Sequential(nn.Tanh()), nn.Tanh.forward.__closure__[0], nn.Sequential._items
         undo.append(functools.partial(setattr, cell, 'cell_contents', cell.cell_contents))
         undo.append(functools.partial(setattr, items, '__code__', items.__code__))
-        f = lambda x: layer(x)
+        f = lambda x: layer(x) * 2
         ---
         cell.cell_contents = nn.Sigmoid.forward.__wrapped__
         ---

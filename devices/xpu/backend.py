@@ -23,13 +23,14 @@ from minigrad.devices.xpu.fused import Interpreter
 from minigrad.devices.xpu.kernels import Filling, contiguous_copy
 from minigrad.devices.xpu.library.call import Call as LibraryCall
 from minigrad.devices.xpu.machine import machine
-from minigrad.devices.xpu.status import Fault, IndexOutOfRange, Status, reported
+from minigrad.devices.xpu.status import Error, Fault, IndexOutOfRange, Status, reported
 
 _INTERPRETED = {OPS[name] for name in (*spec.ELEMENTWISE, *spec.REDUCTIONS)}
 
 
 class XpuBackend(Backend):
     fixes_addresses = False
+    refusals = (*Backend.refusals, Error)
     limits = Limits("the XPU", spec.BYTES_A_SECOND["global"], math.inf, spec.LAUNCH_SECONDS)
 
     def settings(self) -> tuple[str, int]:

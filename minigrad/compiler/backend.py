@@ -110,6 +110,8 @@ class Backend:
     overwrites = False
     #: For how many later launches one may still be running, if they do not need its results.
     overlap = 0
+    #: A run that raises one of these has met a bad value, and has changed no state.
+    refusals: tuple[type[Exception], ...] = (IndexError, ValueError, ArithmeticError)
     limits: Limits
 
     def usable(self) -> bool:

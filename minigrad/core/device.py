@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Device:
     """Subclass this and pass an instance to `register_device`. `with device:` makes it the default."""
 
-    __slots__ = ("kernels", "type")  # as in PyTorch, a built-in device takes no other attributes
+    __slots__ = ("__weakref__", "kernels", "type")  # as in PyTorch, a built-in device takes no other attributes
 
     #: False for a device that follows shapes only.
     holds_data = True

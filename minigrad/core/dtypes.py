@@ -14,10 +14,11 @@ Number = bool | int | float | complex
 BOOL, INTEGER, FLOATING, COMPLEX = range(4)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class DType:
     """An element type. There is one object for each, so `is` compares them."""
 
+    __slots__ = ("__weakref__", "category", "name", "numpy")
     name: str
     numpy: np.dtype[Any]
     category: int

@@ -11,6 +11,7 @@ import dis
 import functools
 import gc
 import sys
+import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -90,6 +91,13 @@ def hidden_plug_ins() -> dict[Kernel | Op, bool]:
         if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES:
             found[x] = found.get(x) or bool(_state_in(code))
     return found
+
+
+def is_from_plug_in(error: Exception) -> bool:
+    """A plan calls those before it writes any state. The innermost code counts, since it may be a signal's handler."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    users = [frame.f_code for frame in frames if trust_in(str(frame.f_globals.get("__name__"))) == "user"]
+    return any(last in codes_in(x.__code__) for last in users[-1:] for _, x in plug_ins() if type(x) is FunctionType)
 
 
 def catches(error: type[Exception], outermost: CodeType) -> bool:

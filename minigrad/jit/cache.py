@@ -15,15 +15,15 @@ from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
-from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.jit import numbers
+from minigrad.jit.at_once import is_from_plug_in
 from minigrad.jit.compiled_autograd import TapedPlan
 from minigrad.jit.opening import opened
 from minigrad.jit.pending import Block, Closed
-from minigrad.jit.plan import Plan, is_from_host_call
+from minigrad.jit.plan import Plan
 from minigrad.jit.recent import remember
 from minigrad.jit.tapes import attrs_key
 from minigrad.jit.trace import Piece
@@ -41,7 +41,6 @@ class Entry:
     outline: tuple[int, int]  # of its primitives, for `explain`
     settings: list[tuple[Backend, Hashable]]
     owner: Callable[[], Tensor | None]  # the first weight that it was run with, while that lives
-    devices: set[Device]
     has_collective: bool
     used: int  # at which call it last ran; -1 once it has been dropped
 
@@ -50,18 +49,16 @@ class Entry:
 
     def failed_cleanly(self, error: Exception) -> bool:
         """Is it this run's own error, from before the plan had changed anything or met the other ranks?"""
-        if self.has_collective:
+        if self.has_collective or isinstance(error, MemoryError):
             return False
-        if isinstance(error, IndexError):  # a device with a queue may be reporting an earlier run
-            return all(type(device).synchronize is Device.synchronize for device in self.devices)
-        return is_from_host_call(error)
+        return is_from_plug_in(error) or all(isinstance(error, backend.refusals) for backend, _ in self.settings)
 
 
 class Cache:
     def __init__(self, every_shape: bool) -> None:
         self.calls, self.builds, self.reasons = 0, 0, deque[str](maxlen=4 * MAX_PLANS)
         self.varying: frozenset[numbers.Site] = frozenset()
-        self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}
+        self.blocks: dict[Hashable, tuple[Graph, list[int] | None]] = {}
         self._every_shape, self._earned = every_shape, 0
         self._lifted = ""  # the number that has begun to vary since the last plan was built
         self._entries: dict[Hashable, list[Entry]] = {}
@@ -141,7 +138,7 @@ class Cache:
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
         has_collective = any(node.op.name == "all_reduce" for node in capture.graph.nodes)
-        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, devices, has_collective, self.calls)
+        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, has_collective, self.calls)
         self._entries.setdefault(key, []).append(entry)
         self.built(why)
         return entry

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from minigrad.compiler.graph import Node
 from minigrad.core.modes import CompileError, Dispatched, user_line
 from minigrad.core.value import Value
 from minigrad.jit.at_once import takes_indices, users_code, why_at_once
-from minigrad.jit.indices import TELLING, Indices
-from minigrad.jit.pending import Pending
+from minigrad.jit.indices import TELLING, Indices, checks_in
+from minigrad.jit.pending import Pending, call_of
 from minigrad.jit.trace import Trace
 
 
@@ -23,16 +24,16 @@ class CallTrace(Trace):
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         if self.outermost is None:
             return super().record(call, inputs)
-        has_indices, is_users = takes_indices(call, inputs), users_code(call) is not None
+        has_indices, is_users = takes_indices(call, inputs), self.runs_users_code(call, inputs)
         why = why_at_once(call, has_indices, self.outermost)
         if is_users and not why and self._pauses_to_check():
-            why = f"its code for {call.op.name} could raise, which a call that is not replayed must wait for"
+            why = f"its code for {call.op.name} could raise, which {self._who_waits()} must wait for"
         if why:
             self.must_rerun(why)
             self.flush(why)
             return self.at_once(call, inputs)
         if has_indices and self._pauses_to_check() and self.indices.are_costly(call, inputs):
-            self.flush(f"{call.op.name} checks a computed value, which a call that is not replayed must wait for")
+            self.flush(f"{call.op.name} checks a computed value, which {self._who_waits()} must wait for")
         values = self.checked(call, inputs) if has_indices or is_users else super().record(call, inputs)
         if call.op.name in TELLING or (self.opens and call.op.composite):
             self.indices.note(call, inputs, values)
@@ -41,6 +42,18 @@ class CallTrace(Trace):
     def _pauses_to_check(self) -> bool:
         """A pause rules a replay out. So a call that may yet earn one makes its checks on the side."""
         return self.will_rerun or self.indices.has_collective or bool(self.watch and self.watch.refusal)
+
+    def _who_waits(self) -> str:
+        return "a call that has met the other ranks" if self.indices.has_collective else "a call that is not replayed"
+
+    def runs_users_code(self, call: Dispatched, inputs: Any) -> bool:
+        """Itself, or in a built-in composite that stays closed."""
+        if not (self._plug_ins and call.op.composite and call.op.built_in and call.kernel is None) or self.stateful:
+            return users_code(call) is not None
+        return checks_in(call, inputs).has_users_code
+
+    def calls_plug_in(self, nodes: list[Node]) -> bool:
+        return bool(self._plug_ins) and any(self.runs_users_code(call_of(node), node.inputs) for node in nodes)
 
     def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """Note a call that could raise: it takes indices, or runs the user's code."""

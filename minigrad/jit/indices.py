@@ -17,8 +17,9 @@ from minigrad.core.modes import Dispatched, modes
 from minigrad.core.registry import Op
 from minigrad.core.value import Value
 from minigrad.jit import plan
+from minigrad.jit.at_once import users_code
 from minigrad.jit.methods import replaced_methods
-from minigrad.jit.pending import Block, Pending, between_ops, evaluate
+from minigrad.jit.pending import Block, Pending, between_ops, call_of, evaluate
 from minigrad.jit.recent import remember
 from minigrad.jit.tapes import attrs_key
 from minigrad.jit.trace import Trace
@@ -35,6 +36,7 @@ class Checks(NamedTuple):
     nodes: list[Node]
     outputs: list[Var]
     limit: int  # any index from 0 and below this passes
+    has_users_code: bool = False  # in any of the primitives
 
 
 _checks: dict[Any, Checks] = {}
@@ -67,23 +69,26 @@ class Indices:
     def look_bad(self, call: Dispatched, inputs: list[Any]) -> bool:
         """Is one out of range for the op's primitives? A user's kernel may still take it."""
         (checks, given), known = self._doubtful(call, inputs), self._pending.known
-        try:
-            with between_ops(profiles=()):
-                for var in given.values():
-                    if (way := self._way_to(var, cheaply=True)) is not None:
-                        known.update([*evaluate(way, known, [var])])
-                    else:
-                        self._pending.compute([var], self._way_to(var, cheaply=False))
+        if not given:
+            return False
+        with between_ops(profiles=()):
+            for var in given.values():
+                if (way := self._way_to(var, cheaply=True)) is not None:
+                    known.update([*evaluate(way, known, [var])])
+                else:
+                    self._pending.compute([var], self._way_to(var, cheaply=False))
+            call.metas[0].device.synchronize()  # a GPU may have an error of an earlier call to report
+            try:
                 [*evaluate(checks.nodes, {own: known[x] for own, x in given.items() if x in known}, checks.outputs)]
-        except IndexError:
-            return True
+            except IndexError:
+                return True
         return False
 
     def _doubtful(self, call: Dispatched, inputs: list[Any]) -> tuple[Checks, dict[Var, Var]]:
         """The call's checks, and the trace's Var for each of their inputs that could fail them."""
         if not call.metas[0].device.holds_data or (call.op.composite and replaced_methods()):
             return Checks([], [], [], 0), {}  # such a composite is opened, and its own checks are looked at
-        checks, values = _checks_in(call, inputs), [x for x in inputs if type(x) is Value]
+        checks, values = checks_in(call, inputs), [x for x in inputs if type(x) is Value]
         given = {own: self._pending.var(values[own.number]) for own in checks.inputs}
         return checks, {own: var for own, var in given.items() if self._bound(var) > checks.limit}
 
@@ -116,8 +121,8 @@ class Indices:
         return [found[at] for at in sorted(found)]
 
 
-def _checks_in(call: Dispatched, inputs: list[Any]) -> Checks:
-    given = [x.meta if type(x) is Value else x for x in inputs]
+def checks_in(call: Dispatched, inputs: list[Any]) -> Checks:
+    given = [x.meta if type(x) in (Value, Var) else x for x in inputs]
     key = call.op, attrs_key(call.attrs), modes.kernel_generation, modes.disabled, *given
     if (found := _checks.get(key)) is None:
         trace = Trace()
@@ -134,7 +139,8 @@ def _checks_in(call: Dispatched, inputs: list[Any]) -> Checks:
                 way.insert(0, node)
         highs = [node.attrs["high"] for node in way if node.op.name == "check_index"]
         limit = min(highs, default=0) if all(map(_keeps_values, way)) else 0
-        found = Checks([x.data for x in blank if type(x) is Value and x.data in needed], way, outputs, limit)
+        own = [x.data for x in blank if type(x) is Value and x.data in needed]
+        found = Checks(own, way, outputs, limit, any(users_code(call_of(node)) for node in trace.pending.nodes))
         with plan.lock:
             remember(_checks, key, found, MAX_CHECKS)
     return found

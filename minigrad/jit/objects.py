@@ -179,7 +179,7 @@ class Objects(Reach):
                 is_called = name.startswith("__") and (callable(member) or hasattr(type(member), "__get__"))
                 is_hook = name == "__class_getitem__" and path.owner == "user"
                 self.read(table, name, path.source, follow=is_hook or (is_called and name not in INTERPRETERS))
-        for other in (*cls.__bases__, type(cls)):
+        for other in (*cls.__mro__[1:], type(cls)):
             self.reach(other, path)
 
     def _instance(self, x: Any, path: Path) -> None:
@@ -281,8 +281,10 @@ def _is_compiled(x: Any) -> bool:
     return type(x).__module__ == "minigrad.jit.compiled"
 
 
-def _order_in_dict(x: dict[Any, Any]) -> tuple[int, ...]:
-    return _one_of_equals(tuple(map(id, dict.keys(x))))
+def _order_in_dict(x: Any) -> tuple[int, ...] | None:
+    """None while it is the OrderedDict's own."""
+    order = tuple(map(id, dict.keys(x)))
+    return None if order == tuple(map(id, OrderedDict.keys(x))) else _one_of_equals(order)
 
 
 def _put_in_cell(cell: types.CellType, value: Any) -> None:

@@ -17,7 +17,7 @@ from minigrad.compiler.graph import Graph, Node, Var
 from minigrad.core import dispatch
 from minigrad.core.execute import execute
 from minigrad.core.meta import Meta
-from minigrad.core.modes import CompileError, Switch, modes, user_line
+from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit import plan
@@ -138,15 +138,23 @@ def _run(node: Node, inputs: list[Any]) -> list[Value]:
         found, wanted = dict(zip(body.inputs, inputs, strict=True)), set(body.outputs)
         found = {var: value for var, value in evaluate(body.nodes, found, wanted) if var in wanted}
         return [found[var] for var in body.outputs]
-    metas = tuple([var.meta for var in node.outputs])
     before = modes.trace, modes.observer, modes.region, modes.source
     try:  # a Switch would do the same more slowly
         modes.trace, modes.observer, modes.region, modes.source = None, None, None, node.origin.source
-        if node.op.composite and node.kernel is None:
-            return [x._cell.value for x in dispatch.decompose(node.op, as_tensors(inputs), node.attrs, metas, False)]
-        return execute(node.op, node.kernel, inputs, node.attrs, metas)
+        return run_now(call_of(node), inputs)
     finally:
         modes.trace, modes.observer, modes.region, modes.source = before
+
+
+def run_now(call: Dispatched, inputs: list[Any]) -> list[Value]:
+    op, kernel, attrs, metas = call
+    if op.composite and kernel is None:
+        return [x._cell.value for x in dispatch.decompose(op, as_tensors(inputs), attrs, metas, False)]
+    return execute(op, kernel, inputs, attrs, metas)
+
+
+def call_of(node: Node) -> Dispatched:
+    return Dispatched(node.op, node.kernel, node.attrs, tuple([var.meta for var in node.outputs]))
 
 
 def as_tensors(inputs: list[Any]) -> tuple[Any, ...]:

@@ -12,7 +12,6 @@ import itertools
 import os
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -209,11 +208,6 @@ def _run_on_host(call: Call, arrays: Arrays) -> None:
         results = execute(node.op, node.kernel, inputs, node.attrs, tuple(buffer.meta for buffer in call.writes))
     for buffer, result in zip(call.writes, results, strict=True):
         buffer.meta.device.assign(arrays[buffer.memory], result.data)
-
-
-def is_from_host_call(error: Exception) -> bool:
-    """The schedule puts all of those before its first write to a state."""
-    return any(frame.f_code is _run_on_host.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _labels(launches: list[Launch]) -> list[tuple[str, int, int]]:

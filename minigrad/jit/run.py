@@ -8,20 +8,19 @@ from typing import Any
 
 from minigrad.compiler.graph import Var
 from minigrad.compiler.schedule import collector_paused
-from minigrad.core.execute import execute
 from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Edge, label
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import plan
-from minigrad.jit.at_once import catches, users_code
+from minigrad.jit.at_once import catches
 from minigrad.jit.cache import Cache, Entry
 from minigrad.jit.call_trace import CallTrace
 from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.methods import original_methods
-from minigrad.jit.pending import Pending, between_ops
+from minigrad.jit.pending import Pending, between_ops, run_now
 from minigrad.jit.trace import Piece
 from minigrad.jit.watch import Watch
 
@@ -60,9 +59,12 @@ class Run(CallTrace):
     def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """A bad batch builds no plan: all up to the op, and the op itself, run one by one."""
         with self.watch.looking_away() if self.watch else contextlib.nullcontext():
-            looks_bad = (self.indices.look_bad if users_code(call) is None else self._raises)(call, inputs)
+            results = self._on_the_side(call, inputs) if self.runs_users_code(call, inputs) else []
+            looks_bad = results is None or (not results and self.indices.look_bad(call, inputs))
         if not looks_bad:
-            return super().checked(call, inputs)
+            values = super().checked(call, inputs)
+            self.pending.known.update(zip(map(self.var, values), results or (), strict=False))
+            return values
         self.must_rerun(why := f"{call.op.name} gets a value that looks bad")
         self.paused = self.paused or f"{place(user_line())}: {why}"
         self._compute(self.cut(), None)  # what came before it stands
@@ -70,17 +72,15 @@ class Run(CallTrace):
         self._compute(self.cut(), None)
         return values
 
-    def _raises(self, call: Dispatched, inputs: list[Any]) -> bool:
-        """Run the user's code on the side. It has no state, so nobody can tell."""
+    def _on_the_side(self, call: Dispatched, inputs: list[Any]) -> list[Value] | None:
+        """The results of the user's code, or None if it raises. It has no state, so it may run twice."""
         given, known = [self.pending.var(x) if type(x) is Value else x for x in inputs], self.pending.known
         with between_ops(profiles=()):
             self.pending.compute([x for x in given if type(x) is Var])
             call.metas[0].device.synchronize()  # a GPU may have an error of an earlier call to report
-            try:
-                execute(call.op, call.kernel, [known[x] if type(x) is Var else x for x in given], *call[2:])
-            except Exception:
-                return True
-        return False
+            with contextlib.suppress(Exception):
+                return run_now(call, [known[x] if type(x) is Var else x for x in given])
+        return None
 
     # Pauses
 
@@ -119,10 +119,9 @@ class Run(CallTrace):
         self._last_pause = place(user_line())
 
     def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
-        if users_code(call) is not None:
+        if self.runs_users_code(call, inputs):
             with Switch(trace=None):
-                inputs = [x.computed() if type(x) is Value else x for x in inputs]
-                return execute(call.op, call.kernel, inputs, call.attrs, call.metas)
+                return run_now(call, [x.computed() if type(x) is Value else x for x in inputs])
         uncaught = self._uncaught
         try:
             values = super().at_once(call, inputs)

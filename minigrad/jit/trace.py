@@ -79,7 +79,7 @@ class Trace:
 
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
         self.varying, self.watch, self.lifter = varying, watch, Lifter()
-        self.blocks: dict[Hashable, tuple[Graph, list[int]]] = {}  # backward passes, which a function remembers
+        self.blocks: dict[Hashable, tuple[Graph, list[int] | None]] = {}  # backward passes, which a function remembers
         self.arguments: list[Tensor] = []
         self._plug_ins = hidden_plug_ins()
         self._stateful = frozenset(x for x, has_state in self._plug_ins.items() if has_state)
@@ -103,14 +103,13 @@ class Trace:
         self.eager_launches: dict[int, int] = {}
 
     @property
-    def is_patched(self) -> bool:
-        """Has the user put Python under the built-in ops? Composites and backward rules then run as they are called."""
-        return bool(self._plug_ins or replaced_methods())
-
-    @property
     def stateful(self) -> list[str]:
-        """The names of those parts of it that may have state."""
+        """What the user has put under the built-in ops. Composites and backward rules then run as they are called."""
         return [f"Tensor.{name}" for name in replaced_methods()] or sorted(x.name for x in self._stateful)
+
+    def calls_plug_in(self, nodes: list[Node]) -> bool:
+        """Would one of these run Python of the user's, whose errors the Python around it must see?"""
+        return False
 
     def must_rerun(self, why: str) -> None:
         if self.watch is not None:
@@ -184,7 +183,7 @@ class Trace:
     def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """Note a call. `inputs` are Values, numbers and Nones."""
         op, kernel, attrs, _ = call
-        may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.is_patched)
+        may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.stateful)
         if not (may_hide_something or self.opens or self._inside or modes.disabled is not self._disabled):
             return self._note(Closed, call, inputs)
         outermost, self._inside = self.outermost, self._inside + 1
@@ -272,15 +271,15 @@ class Trace:
         kind of tape are remembered, and noted as one Block.
         """
         part = Tape([edge for edge, _ in seeds], self.is_own)
+        found = None
         if any(edge.node.op is not None for edge in part.sources):
             self.must_rerun("its backward pass goes on into a tape from outside")
-        elif part.is_plain and not (
-            self.opens or self._inside or targets or create or part.is_freed or self.is_patched
-        ):
-            return self._walk_as_block(part, seeds, bool(retain))
-        return autograd.walk(seeds, targets, retain, create)
+        elif not (self.opens or self._inside or targets or create or part.is_freed or self.stateful) and part.is_plain:
+            found = self._walk_as_block(part, seeds, bool(retain))
+        return autograd.walk(seeds, targets, retain, create) if found is None else found
 
-    def _walk_as_block(self, part: Tape, seeds: list[tuple[Edge, Tensor]], retain: bool) -> dict[Edge, Tensor]:
+    def _walk_as_block(self, part: Tape, seeds: list[tuple[Edge, Tensor]], retain: bool) -> dict[Edge, Tensor] | None:
+        """None if the user's Python would run in it."""
         read: dict[Var, int] = {}
 
         def number(value: Value) -> int:
@@ -290,14 +289,20 @@ class Trace:
         key, pending = (starts, part.key(number), modes.kernel_generation, modes.disabled), self.pending
         if (known := self.blocks.get(key)) is None:
             first, count = len(pending.nodes), pending.count
-            found = autograd.walk(seeds, None, True, False)
+            outermost, self.outermost = self.outermost, None  # a Block has no pauses
+            try:
+                found = autograd.walk(seeds, None, True, False)
+            finally:
+                self.outermost = outermost
             body = Graph([*read], pending.nodes[first:], [self.var(x._now()._cell.value) for x in found.values()])
             places = {edge: i for i, edge in enumerate(part.sources)}
-            known = body, [places[edge] for edge in found]
+            known = body, None if self.calls_plug_in(body.nodes) else [places[edge] for edge in found]
             remember(self.blocks, key, known, MAX_BLOCKS)
             del pending.nodes[first:], found
             pending.count = count
         body, reached = known
+        if reached is None:
+            return None
         outputs = tuple([pending.new_var(var.meta) for var in body.outputs])
         if outputs:
             origin = Origin(len(pending.nodes), "backward", user_line())
