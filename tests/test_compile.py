@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import pickle
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -629,6 +630,36 @@ def test_an_error_in_code_of_the_users_raises_at_its_line(device, registries, wh
     assert raised == errors == [0, 8, 9, 14]
     assert_close(got, wanted)
     assert bool(step._jit.history.counts["replayed"]) != logs
+
+
+def test_an_op_of_the_users_raises_though_only_its_gradient_is_used(device, registries):
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=fails_above_8, backward=lambda ctx, g: g)
+    w = leaf([1.0])
+    optimizer = mg.optim.SGD([w], lr=1)
+
+    @mg.compile
+    def step(x):
+        op(w + x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(4):
+        step(mg.ones(1))
+    with pytest.raises(KeyError):
+        step(mg.full((1,), 20.0))
+    assert w.item() == -3 and step._jit.history.counts["replayed"] >= 3
+
+
+def test_a_debugger_that_starts_late_sees_the_python_run():
+    step, x, called = mg.compile(function := lambda x: x * 2), mg.ones(1), []
+    step(x), step(x), step(x)
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *event: called.append(frame.f_code))
+    try:
+        step(x)
+    finally:
+        sys.settrace(before)
+    assert function.__code__ in called
 
 
 @pytest.mark.devices("kl3")

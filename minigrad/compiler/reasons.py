@@ -66,7 +66,7 @@ class Reasons:
         sentences = []
         for (origin, why), buffers in groups.items():
             sentence = why.replace("{}", self._phrase(buffers[0].memory))
-            if origin is not None:
+            if origin is not None and origin.position >= 0:  # a copy that the compiler added has no line
                 file = "" if files <= {origin.source.file} else f" of {os.path.basename(origin.source.file)}"
                 sentence = f"line {origin.source.line}{printable(file)}: {sentence}"
             sentences.append(sentence + f" (and {len(buffers) - 1} more)" * (len(buffers) > 1))

@@ -1,7 +1,7 @@
 """The calls that a trace may not put off, because the Python around them could tell. The trace pauses for these.
 
-A plan runs an op later than it was called, once for two equal calls, and not at all if its result is unused. That shows
-if the op's code is Python that has state, or if it raises an error that the function catches.
+A plan runs an op later than it was called, and once for two equal calls. That shows if the op's code is Python that has
+state, or if it raises an error that the function catches.
 """
 
 from __future__ import annotations

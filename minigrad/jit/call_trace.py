@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad.compiler.graph import Node
+from minigrad.compiler.graph import Node, Var
 from minigrad.core.modes import CompileError, Dispatched, user_line
 from minigrad.core.value import Value
 from minigrad.jit.at_once import takes_indices, users_code, why_at_once
@@ -35,6 +35,8 @@ class CallTrace(Trace):
         if has_indices and self._pauses_to_check() and self.indices.are_costly(call, inputs):
             self.flush(f"{call.op.name} checks a computed value, which {self._who_waits()} must wait for")
         values = self.checked(call, inputs) if has_indices or is_users else super().record(call, inputs)
+        if is_users and type(var := values[0].data) is Var:
+            self.must_run.append(var)
         if call.op.name in TELLING or (self.opens and call.op.composite):
             self.indices.note(call, inputs, values)
         return values

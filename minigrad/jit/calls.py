@@ -207,7 +207,10 @@ class Calls:
         cause = "check=True" if self._check else self._obstacle or self.history.changing
         if outline.mode != "replay":
             return None
-        return ("re-run", [cause]) if cause else ("replay", ["first it re-runs once or twice, to be watched"])
+        if not cause:
+            return "replay", ["first it re-runs once or twice, to be watched"]
+        waits = [f"after so many re-runs, a replay is not tried again before call {self._unwatched + 1} from now"]
+        return "re-run", [cause, *waits] if self._unwatched and not self._check else [cause]
 
 
 @dataclass

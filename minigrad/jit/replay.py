@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -24,7 +25,7 @@ from minigrad.jit.objects import description
 from minigrad.jit.operands import value_for
 from minigrad.jit.proof import SPENT, Recipe
 from minigrad.jit.signature import Signature
-from minigrad.jit.watch import Watch
+from minigrad.jit.watch import FOLLOWED, Watch
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _OTHER_TENSORS = "a tensor or .grad that it uses has another shape or type, or shares memory in another way"
@@ -111,6 +112,8 @@ class Replay:
             or (call.containers and self._watched_among(call) != self._containers)
         ):
             return "its plan has been dropped, or it is given other lists or settings"
+        if sys.gettrace() is not None:
+            return FOLLOWED
         if (change := self._guards.change()) is not None:
             self.has_gone_stale()
             return change

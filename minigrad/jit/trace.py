@@ -19,6 +19,7 @@ import numpy as np
 
 from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.simplify import remove_dead_code
 from minigrad.core import aliasing, autograd, dispatch, tape
 from minigrad.core.execute import as_tuple
 from minigrad.core.modes import Dispatched, Switch, modes, user_line
@@ -101,6 +102,7 @@ class Trace:
         self._held: set[Value] = set()
         self.grads: dict[Tensor, bool] = {}  # whose `.grad` was touched, and was it read before it was set?
         self.eager_launches: dict[int, int] = {}
+        self.must_run: list[Var] = []  # results of the user's code, which could raise even if nothing reads them
 
     @property
     def stateful(self) -> list[str]:
@@ -338,6 +340,10 @@ class Trace:
         in_place, alive = set(written.values()), dict.fromkeys(self.pending.alive().values())
         results = [var for var in alive if var.number >= self._first_var and var not in in_place]
         nodes = self.pending.nodes[self._first_node :]
+        if self.must_run:
+            used = remove_dead_code(Graph([], nodes, [*results, *in_place])).nodes
+            made = {var for node in used for var in node.outputs}
+            results += [var for var in self.must_run if var not in made]
         values = [value for value, var in self.inputs.items() if var in cells]
         return Piece(nodes, feeds, cells, values, written, results, housed, part, self.eager_launches)
 

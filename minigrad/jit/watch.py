@@ -33,6 +33,7 @@ from minigrad.jit.operands import Operands, Place
 from minigrad.jit.pytree import fields_of
 from minigrad.jit.reach import as_text
 
+FOLLOWED = "a debugger or a coverage tool is following the Python"
 #: The library's code that computes the names of attributes, but only such as its caller has named.
 _PASSES_NAMES_ON = [
     f"minigrad.{part}"
@@ -64,7 +65,7 @@ class Watch(Objects):
         source = user_line()
         self._other = sys.gettrace()
         if self._other is not None and not self.thorough:
-            return self.refuse("a debugger or a coverage tool is following the Python", source)
+            return self.refuse(FOLLOWED, source)
         for name, root in self._roots:
             with self.refusing_errors(source):
                 self.reach(root, Path(name, source))
@@ -84,7 +85,7 @@ class Watch(Objects):
         if sys.gettrace() == self._called:
             sys.settrace(self._other)
         else:  # `breakpoint()` has taken over, or the listener has failed
-            self.refuse("a debugger or a coverage tool is following the Python", user_line())
+            self.refuse(FOLLOWED, user_line())
 
     @contextlib.contextmanager
     def looking_away(self) -> Iterator[None]:
