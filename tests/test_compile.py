@@ -632,22 +632,39 @@ def test_an_error_in_code_of_the_users_raises_at_its_line(device, registries, wh
     assert bool(step._jit.history.counts["replayed"]) != logs
 
 
-def test_an_op_of_the_users_raises_though_only_its_gradient_is_used(device, registries):
+@pytest.mark.parametrize("where", ["loss", "input of a layer whose bias alone trains"])
+def test_an_op_of_the_users_raises_though_only_a_gradient_is_used(device, registries, where):
     op = mg.register_op("op", infer_meta=lambda x: x, forward=fails_above_8, backward=lambda ctx, g: g)
-    w = leaf([1.0])
+    w = leaf([1.0, 1.0])
     optimizer = mg.optim.SGD([w], lr=1)
 
     @mg.compile
     def step(x):
-        op(w + x).sum().backward()
+        (op(w + x) if where == "loss" else F.layer_norm(op(x), (2,), None, w)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     for _ in range(4):
-        step(mg.ones(1))
+        step(mg.ones(2))
     with pytest.raises(KeyError):
-        step(mg.full((1,), 20.0))
-    assert w.item() == -3 and step._jit.history.counts["replayed"] >= 3
+        step(mg.full((2,), 20.0))
+    assert w.tolist() == [-3, -3] and step._jit.history.counts["replayed"] >= 3
+
+
+def test_the_writes_before_an_op_that_breaks_its_promise_stand_in_a_replay(device, registries):
+    op, count = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: x[x > 0]), mg.zeros(())
+    step = mg.compile(lambda x: count.add_(1) * op(x))
+    for _ in range(3):
+        step(mg.ones(2))
+    with pytest.raises(RuntimeError, match="infer_meta promised"):
+        step(mg.tensor([1.0, -1.0]))
+    assert (count.item(), step._jit.history.counts["replayed"]) == (4, 3)
+
+
+def test_explain_when_a_later_backward_calls_a_python_kernel(registries):
+    mg.register_kernel("cos", "cpu", lambda x: np.cos(x))
+    report = mg.compile(lambda w: w.sin().sum(), check=True).explain(leaf([1.0]))
+    assert (report.mode, report.backward.host_calls) == ("re-run", 1)
 
 
 def test_a_debugger_that_starts_late_sees_the_python_run():
@@ -715,21 +732,26 @@ def test_the_writes_before_a_failing_core_program_stand_in_a_replay(device, regi
 
     op, count = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: x), mg.zeros(())
     mg.register_kernel(op, "xpu", mg.xpu.CoreProgram(looks_up))
-    step = mg.compile(lambda x: count.add_(1) * op(x))
+    step = mg.compile(lambda x: count.add_(1) * op(x.to("xpu")))
     for _ in range(3):
-        step(mg.zeros(1))
+        step(mg.zeros(1, device="cpu"))
     with pytest.raises(error):
-        step(mg.full((1,), 2.0 if error is KeyError else 1.0))
+        step(mg.full((1,), 2.0 if error is KeyError else 1.0, device="cpu"))
     assert (count.item(), step._jit.history.counts["replayed"]) == (4, 3)
 
 
 def test_an_error_after_a_write_is_not_mended_by_calling_again(monkeypatch):
-    count, turning = mg.zeros(()), mg.zeros(2, dtype=mg.complex64)
-    step = mg.compile(lambda: (count.add_(1), turning.add_(1), None)[-1])
+    """As a signal's handler may raise one."""
+
+    def run_and_fail(*given, run=mg.jit.plan.Plan.run):
+        run(*given)
+        raise ValueError("timed out")
+
+    count = mg.zeros(())
+    step = mg.compile(lambda: count.add_(1))
     step(), step()
-    run = mg.jit.plan.Plan.run
-    monkeypatch.setattr("minigrad.jit.plan.Plan.run", lambda *given: (run(*given), {}[0]))
-    with pytest.raises(KeyError):
+    monkeypatch.setattr("minigrad.jit.plan.Plan.run", run_and_fail)
+    with pytest.raises(ValueError, match="timed out"):
         step()
     assert count.item() == 3
 

@@ -33,7 +33,7 @@ class CudaBackend(NativeBackend):
     device = "cuda"
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
     overlap = 4
-    refusals = ()  # an error may be that of an earlier run
+    reports_late = True
 
     def settings(self) -> Hashable:
         return cudnn.is_wanted()

@@ -15,6 +15,7 @@ from minigrad.core.registry import OPS, Op
 if TYPE_CHECKING:
     from minigrad.core.device import Device
     from minigrad.core.dtypes import DType
+from minigrad.core.execute import MetaError
 
 
 @dataclass(eq=False)
@@ -110,8 +111,10 @@ class Backend:
     overwrites = False
     #: For how many later launches one may still be running, if they do not need its results.
     overlap = 0
-    #: A run that raises one of these has met a bad value, and has changed no state.
-    refusals: tuple[type[Exception], ...] = (IndexError, ValueError, ArithmeticError)
+    #: What its kernels and host calls raise for a bad value, besides IndexError. They do so before any state changes.
+    refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError)
+    #: May an IndexError be that of an earlier run?
+    reports_late = False
     limits: Limits
 
     def usable(self) -> bool:

@@ -93,11 +93,14 @@ def hidden_plug_ins() -> dict[Kernel | Op, bool]:
     return found
 
 
-def is_from_plug_in(error: Exception) -> bool:
-    """A plan calls those before it writes any state. The innermost code counts, since it may be a signal's handler."""
+def users_code_behind(error: Exception) -> CodeType | None:
+    """The innermost that was running when it was raised."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    users = [frame.f_code for frame in frames if trust_in(str(frame.f_globals.get("__name__"))) == "user"]
-    return any(last in codes_in(x.__code__) for last in users[-1:] for _, x in plug_ins() if type(x) is FunctionType)
+    return next((x.f_code for x in frames[::-1] if trust_in(str(x.f_globals.get("__name__"))) == "user"), None)
+
+
+def is_in_plug_in(code: CodeType) -> bool:
+    return any(code in codes_in(x.__code__) for _, x in plug_ins() if type(x) is FunctionType)
 
 
 def catches(error: type[Exception], outermost: CodeType) -> bool:

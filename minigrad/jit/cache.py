@@ -19,7 +19,7 @@ from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.text import place
 from minigrad.jit import numbers
-from minigrad.jit.at_once import is_from_plug_in
+from minigrad.jit.at_once import is_in_plug_in, users_code_behind
 from minigrad.jit.compiled_autograd import TapedPlan
 from minigrad.jit.opening import opened
 from minigrad.jit.pending import Block, Closed
@@ -49,9 +49,14 @@ class Entry:
 
     def failed_cleanly(self, error: Exception) -> bool:
         """Is it this run's own error, from before the plan had changed anything or met the other ranks?"""
-        if self.has_collective or isinstance(error, MemoryError):
+        if self.has_collective:
             return False
-        return is_from_plug_in(error) or all(isinstance(error, backend.refusals) for backend, _ in self.settings)
+        if (code := users_code_behind(error)) is not None:  # or else a signal's handler, which can come at any time
+            return is_in_plug_in(code)
+        backends = [backend for backend, _ in self.settings]
+        if isinstance(error, IndexError):
+            return not any(backend.reports_late for backend in backends)
+        return any(isinstance(error, x.refusals) for x in backends) and not isinstance(error, MemoryError)
 
 
 class Cache:

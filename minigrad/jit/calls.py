@@ -209,7 +209,7 @@ class Calls:
             return None
         if not cause:
             return "replay", ["first it re-runs once or twice, to be watched"]
-        waits = [f"after so many re-runs, a replay is not tried again before call {self._unwatched + 1} from now"]
+        waits = [f"after so many re-runs, it is next watched at call {self._unwatched + 1} from now"]
         return "re-run", [cause, *waits] if self._unwatched and not self._check else [cause]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from minigrad.compiler.graph import Capture, Graph, Node, State, Var
+from minigrad.compiler.simplify import remove_dead_code
 from minigrad.core import autograd
 from minigrad.core.modes import Dispatched, Observer, Switch, modes
 from minigrad.core.tensor import Tensor
@@ -53,6 +54,9 @@ def capture_of(piece: Piece, nodes: list[Node], new: Callable[[Var], Var]) -> Ca
     states = [State(new(var), new(piece.written[var]) if var in piece.written else None) for var in piece.cells]
     inputs = sorted([*feeds, *(state.before for state in states)], key=lambda var: var.number)
     graph = Graph(inputs, nodes, [*results, *(state.after for state in states if state.after)])
+    if piece.must_run:
+        made = {var for node in remove_dead_code(graph).nodes for var in node.outputs}
+        graph.outputs.extend(var for var in map(new, piece.must_run) if var not in made)
     return Capture(graph, feeds, states, results, results[:] if piece.housed else [], piece.eager_launches)
 
 

@@ -19,7 +19,6 @@ import numpy as np
 
 from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.compiler.simplify import remove_dead_code
 from minigrad.core import aliasing, autograd, dispatch, tape
 from minigrad.core.execute import as_tuple
 from minigrad.core.modes import Dispatched, Switch, modes, user_line
@@ -70,6 +69,7 @@ class Piece:
     housed: bool  # see Capture
     tape: Tape | None  # if the piece is to become one node on the caller's tape
     eager_launches: dict[int, int]
+    must_run: list[Var]  # results of the user's code, which could raise even if nothing reads them
     after: str = ""  # the pause that it follows
 
 
@@ -102,7 +102,7 @@ class Trace:
         self._held: set[Value] = set()
         self.grads: dict[Tensor, bool] = {}  # whose `.grad` was touched, and was it read before it was set?
         self.eager_launches: dict[int, int] = {}
-        self.must_run: list[Var] = []  # results of the user's code, which could raise even if nothing reads them
+        self.must_run: list[Var] = []
 
     @property
     def stateful(self) -> list[str]:
@@ -340,12 +340,8 @@ class Trace:
         in_place, alive = set(written.values()), dict.fromkeys(self.pending.alive().values())
         results = [var for var in alive if var.number >= self._first_var and var not in in_place]
         nodes = self.pending.nodes[self._first_node :]
-        if self.must_run:
-            used = remove_dead_code(Graph([], nodes, [*results, *in_place])).nodes
-            made = {var for node in used for var in node.outputs}
-            results += [var for var in self.must_run if var not in made]
         values = [value for value, var in self.inputs.items() if var in cells]
-        return Piece(nodes, feeds, cells, values, written, results, housed, part, self.eager_launches)
+        return Piece(nodes, feeds, cells, values, written, results, housed, part, self.eager_launches, self.must_run)
 
 
 def cell_for(value: Value) -> Cell:
