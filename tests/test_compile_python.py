@@ -637,6 +637,14 @@ RERUN = {
             return x * 3
         ---
         warnings.simplefilter('error')""",
+    "a kernel with state, for an op that is alone": """
+        scale = [1]
+        undo.append(mg.register_kernel('tanh', 'cpu', lambda a: np.tanh(a) * scale[0], in_compiled='alone').remove)
+        def f(x):
+            scale[0] = 2
+            y = x.cpu().tanh()
+            scale[0] = 1
+            return y""",
     "NumPy patched under an op": """
         undo.append(lambda old=np.cbrt: setattr(np, 'cbrt', old))
         op = user_op(lambda a: np.cbrt(a))

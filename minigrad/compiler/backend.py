@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Node, Origin
 from minigrad.compiler.kernel import Kernel, Program
+from minigrad.core.execute import MetaError
 from minigrad.core.meta import Meta, Shape, contiguous_strides
 from minigrad.core.registry import OPS, Op
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
     from minigrad.core.dtypes import DType
-from minigrad.core.execute import MetaError
 
 
 @dataclass(eq=False)
@@ -112,7 +112,7 @@ class Backend:
     #: For how many later launches one may still be running, if they do not need its results.
     overlap = 0
     #: What its kernels and host calls raise for a bad value, besides IndexError. They do so before any state changes.
-    refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError)
+    refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError, Warning)
     #: May an IndexError be that of an earlier run?
     reports_late = False
     limits: Limits

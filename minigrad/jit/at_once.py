@@ -67,10 +67,10 @@ def _is_in_built_in_rule() -> bool:
 
 
 def users_code(call: Dispatched) -> Any:
-    """The Python of the user's that a plan would call for it, if any."""
+    """The Python of the user's that a plan may call for it, if any."""
     op, kernel = call.op, call.kernel
     if kernel is not None and kernel.run is not None:
-        is_called = kernel.in_compiled == "always" or (op.kind == "opaque" and not op.composite)
+        is_called = kernel.in_compiled != "never" or (op.kind == "opaque" and not op.composite)
         return kernel.run if kernel.run in kernel.users_python and is_called else None
     return op.forward if op.kind == "opaque" and not (op.built_in or op.composite) else None
 
@@ -100,7 +100,9 @@ def users_code_behind(error: Exception) -> CodeType | None:
 
 
 def is_in_plug_in(code: CodeType) -> bool:
-    return any(code in codes_in(x.__code__) for _, x in plug_ins() if type(x) is FunctionType)
+    """Or in the `forward` of an op with an expression, which not every device fuses."""
+    functions = [*(x for _, x in plug_ins()), *(_unwrapped(op.forward) for op in OPS.values() if op.expression)]
+    return any(code in codes_in(x.__code__) for x in functions if type(x) is FunctionType)
 
 
 def catches(error: type[Exception], outermost: CodeType) -> bool:
