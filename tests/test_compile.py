@@ -769,6 +769,21 @@ def test_a_python_kernel_that_a_step_does_not_use_leaves_its_trace_short(registr
     assert nodes() == before
 
 
+def test_a_kernel_without_state_for_an_op_alone_leaves_a_rerun_fused(registries):
+    mg.register_kernel("tanh", "cpu", lambda x: np.tanh(x), in_compiled="alone")
+    report = mg.compile(lambda x: (x + 1).tanh() * 2, check=True).explain(mg.ones(2))
+    assert (report.mode, report.launches, report.host_calls) == ("re-run", 1, 0)
+
+
+@pytest.mark.devices("kl3")
+@pytest.mark.filterwarnings("error")
+def test_a_fallback_warning_that_is_an_error_is_raised(device, registries, mode, monkeypatch):
+    monkeypatch.setattr("minigrad.core.fallback._warned", set())
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: x * 2)
+    with pytest.raises(UserWarning, match="using the CPU"):
+        mode(op)(mg.ones(2))
+
+
 def test_a_dtype_and_a_device_take_no_attributes_that_a_replay_would_miss(device):
     for fixed in (mg.float32, device):
         with pytest.raises(AttributeError):

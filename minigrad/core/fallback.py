@@ -34,6 +34,6 @@ def announce(op: str, device: Device, metas: Sequence[Any], attrs: dict[str, Any
         problem, source = f"{op}: the {device} device has no kernel for this call{why}", user_line()
         if modes.strict:
             raise FallbackError(f"{source}: {problem}, and strict mode forbids falling back to the CPU")
-        _warned.add((op, device.type))
         warnings.warn_explicit(f"{problem}; using the CPU", UserWarning, *source)
+        _warned.add((op, device.type))  # only now, so that a warning that is made an error comes each time
     count(op, Row(fallbacks=1))

@@ -67,11 +67,13 @@ def _is_in_built_in_rule() -> bool:
 
 
 def users_code(call: Dispatched) -> Any:
-    """The Python of the user's that a plan may call for it, if any."""
+    """The Python of the user's that must run for it, if any. Generated code may stand in for a kernel without state."""
     op, kernel = call.op, call.kernel
     if kernel is not None and kernel.run is not None:
-        is_called = kernel.in_compiled != "never" or (op.kind == "opaque" and not op.composite)
-        return kernel.run if kernel.run in kernel.users_python and is_called else None
+        if kernel.run not in kernel.users_python:
+            return None
+        is_called = kernel.in_compiled == "always" or (op.kind == "opaque" and not op.composite)
+        return kernel.run if is_called or (kernel.in_compiled == "alone" and _state_in(kernel.run)) else None
     return op.forward if op.kind == "opaque" and not (op.built_in or op.composite) else None
 
 
