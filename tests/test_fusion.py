@@ -151,6 +151,7 @@ def test_matmul_layouts(device, dtype):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.slow
 def test_reference_step_is_one_segment_and_layers_share_kernels(target):
     def report(layers):
         with mg.device("meta"):

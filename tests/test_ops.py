@@ -183,6 +183,7 @@ def test_listed_dtypes(name):
 
 @differentiable_ops
 @NOT_ON_KL2
+@pytest.mark.slow
 def test_compiled_gradients(name, device):
     dtypes = [d for d in RECORDS[name].dtypes if d in (mg.float32, mg.bfloat16, mg.complex64)]
     drawn, first = list(samples(name, dtypes)), RECORDS[name].cases[0]
@@ -214,6 +215,7 @@ def stored_once(x):
 
 @every_op
 @NOT_ON_KL2
+@pytest.mark.slow
 def test_strided_inputs_and_gradients(name, device, mode):
     record, jobs = RECORDS[name], []
     for case, inputs, _, note in samples(name, [mg.float32 if mg.float32 in record.dtypes else record.dtypes[0]]):

@@ -56,6 +56,7 @@ class Call:
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @NOT_ON_KL2
+@pytest.mark.slow
 def test_random_calls(way, dtype):
     random = np.random.default_rng(dtype.itemsize + len(dtype.name))
     kinds = [(pairing, entries, tidy) for pairing in ("adjacent", "half") for entries in (0, 1, 2) for tidy in (0, 1)]
