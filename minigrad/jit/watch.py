@@ -166,7 +166,8 @@ class Watch(Objects):
 
     def _returned(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "return" and type(result) is not Tensor:
-            self.handed_out(result, Path("", _line_of(frame)))
+            with self.refusing_errors(source := _line_of(frame)):
+                self.handed_out(result, Path("", source))
 
     def _is_new(self, frame: FrameType, line: int | None) -> bool:
         key = id(frame.f_code), id(frame.f_globals), line
