@@ -645,6 +645,10 @@ RERUN = {
             y = x.cpu().tanh()
             scale[0] = 1
             return y""",
+    "an object of a class without a module, out of the library": """
+        from minigrad.utils.checkpoint import checkpoint
+        exec("Odd = type('Odd', (), {'w': 2})", names := {})
+        f = lambda x: x * checkpoint(lambda: names['Odd']()).w""",
     "NumPy patched under an op": """
         undo.append(lambda old=np.cbrt: setattr(np, 'cbrt', old))
         op = user_op(lambda a: np.cbrt(a))
