@@ -96,13 +96,13 @@ def hidden_plug_ins() -> dict[Kernel | Op, bool]:
 
 
 def users_code_behind(error: Exception) -> CodeType | None:
-    """The innermost that was running when it was raised."""
+    """The innermost function of the user's that was running when the error was raised, if any."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next((x.f_code for x in frames[::-1] if trust_in(str(x.f_globals.get("__name__"))) == "user"), None)
 
 
 def is_in_plug_in(code: CodeType) -> bool:
-    """Or in the `forward` of an op with an expression, which not every device fuses."""
+    """Is it part of an op or a kernel? An op with an expression counts, since not every device fuses it."""
     functions = [*(x for _, x in plug_ins()), *(_unwrapped(op.forward) for op in OPS.values() if op.expression)]
     return any(code in codes_in(x.__code__) for x in functions if type(x) is FunctionType)
 
@@ -128,12 +128,16 @@ def _is_fixed(x: Any) -> bool:
     return all(map(_is_fixed, x)) if type(x) is tuple else allowed.is_fixed(x) or allowed.is_pure(x)
 
 
+def _module_of(x: Any) -> str:
+    """Where a function, or the class of another object, was written. `functools.wraps` does not change that."""
+    return str(x.__globals__.get("__name__") if type(x) is FunctionType else type(x).__module__)
+
+
 def _unwrapped(code: Any) -> Any:
     """The function inside a `partial` with fixed arguments, or inside one of the engine's wrappers."""
     if type(code) is functools.partial and _is_fixed((*code.args, *code.keywords.values())):
         return _unwrapped(code.func)
-    module = code.__globals__.get("__name__") if type(code) is FunctionType else type(code).__module__
-    is_wrapper = trust_in(str(module)) == "engine" and hasattr(code, "__wrapped__")
+    is_wrapper = trust_in(_module_of(code)) == "engine" and hasattr(code, "__wrapped__")
     return _unwrapped(code.__wrapped__) if is_wrapper else code
 
 
@@ -162,8 +166,7 @@ def modules_of(function: FunctionType) -> list[ModuleType]:
 
 def _is_users(x: Any) -> bool:
     """Has the user put it into a numerical module?"""
-    module = x.__globals__.get("__name__") if type(x) is FunctionType else type(x).__module__
-    is_theirs = str(module).partition(".")[0] in (*_NUMERICAL, "builtins", "cupy_backends", "cupyx")
+    is_theirs = _module_of(x).partition(".")[0] in (*_NUMERICAL, "builtins", "cupy_backends", "cupyx")
     return not is_theirs or type(x) in (list, dict, set)
 
 

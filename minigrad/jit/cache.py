@@ -51,8 +51,8 @@ class Entry:
         """Is it this run's own error, from before the plan had changed anything or met the other ranks?"""
         if self.has_collective:
             return False
-        if (code := users_code_behind(error)) is not None:  # or else a signal's handler, which can come at any time
-            return is_in_plug_in(code)
+        if (code := users_code_behind(error)) is not None:
+            return is_in_plug_in(code)  # other code of the user's is a signal's handler, which can come after a write
         backends = [backend for backend, _ in self.settings]
         if isinstance(error, IndexError):
             return not any(backend.reports_late for backend in backends)

@@ -49,7 +49,7 @@ class CallTrace(Trace):
         return "a call that has met the other ranks" if self.indices.has_collective else "a call that is not replayed"
 
     def runs_users_code(self, call: Dispatched, inputs: Any) -> bool:
-        """Itself, or in a built-in composite that stays closed."""
+        """Does the call run array code of the user's? That may also be a kernel for a part of a built-in composite."""
         if not (self._plug_ins and call.op.composite and call.op.built_in and call.kernel is None) or self.stateful:
             return users_code(call) is not None
         return checks_in(call, inputs).has_users_code

@@ -67,9 +67,8 @@ class DryRun(CallTrace):
         if ended is not None and not self.pauses:
             ended(result, piece, left)
         self.outline.captures.append(forward := capture_of(piece, piece.nodes, _same))
-        outermost, self.outermost = self.outermost, None  # a backward plan has no pauses
-        backward = differentiate(self, piece, forward, _same, self.observer)
-        self.outermost = outermost
+        with self.without_pauses():
+            backward = differentiate(self, piece, forward, _same, self.observer)
         if piece.tape is not None:  # a tensor that the function has kept gets its data and its gradient when asked
             piece.tape.replace_saved(Var, self.pending.stand_in)
         if backward is not None and any(backward.gradients):

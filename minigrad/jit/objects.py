@@ -282,7 +282,7 @@ def _is_compiled(x: Any) -> bool:
 
 
 def _order_in_dict(x: Any) -> tuple[int, ...] | None:
-    """None while it is the OrderedDict's own."""
+    """The ids of an OrderedDict's keys as `dict.keys` lists them, or None if that is also its own order."""
     order = tuple(map(id, dict.keys(x)))
     return None if order == tuple(map(id, OrderedDict.keys(x))) else _one_of_equals(order)
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from minigrad.compiler.graph import Capture, Graph, Node, State, Var
 from minigrad.compiler.simplify import remove_dead_code
 from minigrad.core import autograd
-from minigrad.core.modes import Dispatched, Observer, Switch, modes
+from minigrad.core.modes import Observer, Switch, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.backward import Backward, Flow
-from minigrad.jit.pending import Block, Closed, between_ops
+from minigrad.jit.pending import Block, Closed, between_ops, call_of
 from minigrad.jit.trace import Piece, Trace
 
 
@@ -40,8 +40,8 @@ def _call_again(trace: Trace, nodes: list[Node], new: dict[Var, Var]) -> None:
             outputs = [inner[var] for var in body.outputs]
         elif type(node) is Closed:
             modes.source, modes.within = node.origin.source, node.origin.name
-            call = Dispatched(node.op, node.kernel, node.attrs, tuple(var.meta for var in node.outputs))
-            outputs = [x.data for x in trace.record(call, [Value(x, x.meta) if type(x) is Var else x for x in inputs])]
+            given = [Value(x, x.meta) if type(x) is Var else x for x in inputs]
+            outputs = [x.data for x in trace.record(call_of(node), given)]
         else:
             outputs = [pending.new_var(var.meta) for var in node.outputs]
             origin, parts = node.origin._replace(position=len(pending.nodes)), tuple(new[x] for x in node.decomposed)

@@ -84,6 +84,7 @@ class Pending:
         self.known.update([pair for pair in evaluate(way or [*self.nodes], self.known, wanted) if pair[0] in kept])
 
     def drop_early_values(self) -> None:
+        """Forget what was computed on the side. Only the inputs stay known."""
         self.known = {var: value for value, var in self.inputs.items() if var in self.known}
 
     def fill_all(self) -> None:

@@ -58,12 +58,16 @@ class Run(CallTrace):
 
     def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         """A bad batch builds no plan: all up to the op, and the op itself, run one by one."""
+        results = None
         with self.watch.looking_away() if self.watch else contextlib.nullcontext():
-            results = self._on_the_side(call, inputs) if self.runs_users_code(call, inputs) else []
-            looks_bad = results is None or (not results and self.indices.look_bad(call, inputs))
+            if self.runs_users_code(call, inputs):
+                looks_bad = (results := self._on_the_side(call, inputs)) is None
+            else:
+                looks_bad = self.indices.look_bad(call, inputs)
         if not looks_bad:
             values = super().checked(call, inputs)
-            self.pending.known.update(zip(map(self.var, values), results or (), strict=False))
+            if results is not None:  # the next op that runs on the side may need them
+                self.pending.known.update(zip(map(self.var, values), results, strict=True))
             return values
         self.must_rerun(why := f"{call.op.name} gets a value that looks bad")
         self.paused = self.paused or f"{place(user_line())}: {why}"

@@ -31,9 +31,8 @@ class Signature:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = True) -> None:
         self.tensors: list[Tensor] = []
         self.containers: list[Any] = []
-        self.objects: list[
-            Any
-        ] = []  # for a Watch: the rest, which count by their identity; classes, floats and strings
+        #: For a Watch: the other arguments, which count by their identity, and also classes, floats and strings.
+        self.objects: list[Any] = []
         self._numbers: dict[int, int] = {}
         self.tree: tuple[Any, ...] = (
             len(args),

@@ -7,10 +7,11 @@ still alive is an output, wherever it was put. `run.Run` then computes the piece
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -112,6 +113,15 @@ class Trace:
     def calls_plug_in(self, nodes: list[Node]) -> bool:
         """Would one of these run Python of the user's, whose errors the Python around it must see?"""
         return False
+
+    @contextlib.contextmanager
+    def without_pauses(self) -> Iterator[None]:
+        """For noting a backward pass that must stay in one piece."""
+        outermost, self.outermost = self.outermost, None
+        try:
+            yield
+        finally:
+            self.outermost = outermost
 
     def must_rerun(self, why: str) -> None:
         if self.watch is not None:
@@ -281,7 +291,7 @@ class Trace:
         return autograd.walk(seeds, targets, retain, create) if found is None else found
 
     def _walk_as_block(self, part: Tape, seeds: list[tuple[Edge, Tensor]], retain: bool) -> dict[Edge, Tensor] | None:
-        """None if the user's Python would run in it."""
+        """None if a kernel of the user's would run in the Block, where the trace could not wait for its errors."""
         read: dict[Var, int] = {}
 
         def number(value: Value) -> int:
@@ -291,11 +301,8 @@ class Trace:
         key, pending = (starts, part.key(number), modes.kernel_generation, modes.disabled), self.pending
         if (known := self.blocks.get(key)) is None:
             first, count = len(pending.nodes), pending.count
-            outermost, self.outermost = self.outermost, None  # a Block has no pauses
-            try:
+            with self.without_pauses():
                 found = autograd.walk(seeds, None, True, False)
-            finally:
-                self.outermost = outermost
             body = Graph([*read], pending.nodes[first:], [self.var(x._now()._cell.value) for x in found.values()])
             places = {edge: i for i, edge in enumerate(part.sources)}
             known = body, None if self.calls_plug_in(body.nodes) else [places[edge] for edge in found]

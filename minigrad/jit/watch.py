@@ -124,11 +124,9 @@ class Watch(Objects):
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Python calls this as each function starts, and then calls what it returns before each of its lines."""
-        if self._looks_away:
+        if self._looks_away or not self.is_active:
             return None
         trust = allowed.trust_of(code := frame.f_code, frame.f_globals)
-        if not self.is_active:
-            return None
         if trust in ("engine", "surface"):
             self.wake(code)
             if trust == "surface":
