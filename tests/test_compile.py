@@ -651,6 +651,14 @@ def test_an_op_of_the_users_raises_though_only_a_gradient_is_used(device, regist
     assert w.tolist() == [-3, -3] and step._jit.history.counts["replayed"] >= 3
 
 
+def test_an_op_of_the_users_raises_though_only_an_empty_slice_is_read(registries):
+    op = mg.register_op("op", infer_meta=lambda x: x, forward=fails_above_8)
+    step = mg.compile(lambda x: op(x)[:0].sum())
+    assert [step(mg.ones(2)).item() for _ in range(3)] == [0] * 3
+    with pytest.raises(KeyError):
+        step(mg.full((2,), 9.0))
+
+
 def test_the_writes_before_an_op_that_breaks_its_promise_stand_in_a_replay(device, registries):
     op, count = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: x[x > 0]), mg.zeros(())
     step = mg.compile(lambda x: count.add_(1) * op(x))

@@ -55,7 +55,8 @@ def capture_of(piece: Piece, nodes: list[Node], new: Callable[[Var], Var]) -> Ca
     inputs = sorted([*feeds, *(state.before for state in states)], key=lambda var: var.number)
     graph = Graph(inputs, nodes, [*results, *(state.after for state in states if state.after)])
     if piece.must_run:
-        made = {var for node in remove_dead_code(graph).nodes for var in node.outputs}
+        reading = [node for node in nodes if any(var.meta.numel for var in node.outputs)]  # empty ones read nothing
+        made = {var for node in remove_dead_code(graph._replace(nodes=reading)).nodes for var in node.outputs}
         graph.outputs.extend(var for var in map(new, piece.must_run) if var not in made)
     return Capture(graph, feeds, states, results, results[:] if piece.housed else [], piece.eager_launches)
 
