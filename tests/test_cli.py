@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-import safetensors
 import safetensors.numpy
 from helpers import NOT_ON_XPU, TEXT, TINY, array, metrics
 
@@ -14,9 +13,8 @@ import minigrad as mg
 from minigrad.cli import main
 from minigrad.models import Transformer, TransformerConfig
 from minigrad.training import checkpoint, loop, memory, recipe
-from minigrad.training.trainer import Trainer
 
-VERSION_1 = Path(__file__).parent / "data" / "character-model-v1.safetensors"
+VERSION_1 = Path(__file__).parent / "data" / "run-v1.safetensors"
 
 
 @NOT_ON_XPU
@@ -30,7 +28,7 @@ def test_train_then_generate(run, device):
     assert len(ElementTree.parse("a run/loss.svg").findall("{*}circle")) == sum("val_loss" in line for line in lines)
 
     # The last line's loss is over every character of the last tenth.
-    model, alphabet = checkpoint.load_model(Path("a run"), device)[0], sorted(set(TEXT))
+    model, alphabet = checkpoint.load_model(Path("a run/model.safetensors"))[1].to(device), sorted(set(TEXT))
     ids, total = np.array([*map(alphabet.index, TEXT[len(TEXT) * 9 // 10 :])]), 0.0
     for start in range(0, len(ids) - 1, 16):
         window = ids[start : start + 17]
@@ -74,16 +72,6 @@ def test_the_loop_trains_like_a_plain_one(device, run, monkeypatch, bunch_second
     assert [line["loss"] for line in metrics("out")] == pytest.approx(expected, abs=1e-4 if device == "cpu" else 3e-2)
 
 
-def test_best_validation_is_reported(run, monkeypatch):
-    losses = iter([(2.0, True), (1.25, False), (1.5, True)])
-    monkeypatch.setattr(Trainer, "validation_loss", lambda *args: next(losses))
-    out = run(
-        "train", "--data", "text.txt", *TINY, "--steps", 5, "--validate-every", 2, "--device", "cpu", "--out", "o"
-    )
-    assert [line["step"] for line in metrics("o") if "val_loss" in line] == [2, 4, 5]
-    assert all(words in out for words in ("Best validation loss 1.2500, at step 4 after", "a sample", "loss 1.5000."))
-
-
 def test_progress_bar_on_a_terminal(run, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -102,8 +90,8 @@ def test_progress_bar_on_a_terminal(run, monkeypatch):
         (b"brief", ["--tokenizer", "bpe"], "too short: it has 5 tokens"),
         (bytes(range(256)) * 9, [], "given is binary"),
         (TEXT.encode(), ["--vocabulary", 300], "is for --tokenizer bpe"),
-        (TEXT.encode(), ["--layers", 10**12], "TiB on cpu"),
-        (TEXT.encode(), ["--batch", 10**12], "needs at least"),
+        (TEXT.encode(), ["--width", 2**20], "TiB on cpu"),
+        (TEXT.encode(), ["--batch", 2**20, "--layers", 500], "needs at least"),
         (TEXT.encode(), ["--resume"], "takes the run's folder as --out"),
         (TEXT.encode(), ["--resume", "--out", "runs"], "no checkpoint in runs"),
         (TEXT.encode(), ["--heads", 5], "multiple of heads"),
@@ -148,12 +136,10 @@ def test_version_1_checkpoint_loads(run):
 
 
 def test_bad_generation_input(run):
-    with safetensors.safe_open(VERSION_1, "numpy") as file:
-        metadata = file.metadata()
-    weights = safetensors.numpy.load_file(VERSION_1)
-    safetensors.numpy.save_file(weights, "foreign")
-    safetensors.numpy.save_file(weights, "newer", metadata | {"version": "2"})
-    safetensors.numpy.save_file(weights | {"norm.weight": np.ones(3, np.float32)}, "misshapen", metadata)
+    good = mg.load(VERSION_1, "cpu")
+    safetensors.numpy.save_file({name: x.numpy() for name, x in good["model"].items()}, "foreign")
+    mg.save(good | {"version": checkpoint.VERSION + 1}, "newer")
+    mg.save(good | {"model": good["model"] | {"norm.weight": mg.ones(3)}}, "misshapen")
     Path("cut").write_bytes(VERSION_1.read_bytes()[:-10])
     cases = [
         ("absent", "a", "no model"),

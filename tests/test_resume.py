@@ -13,49 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import TEXT, TINY, metrics, required, room_for
+from runs import DATA, ENVIRONMENT, RESUME, TRAIN, at_step, interrupt, no_sample, saved, saved_step  # noqa: F401
 
 import minigrad as mg
 from minigrad import files
 from minigrad.training import checkpoint, loop, recipe
-from minigrad.training.trainer import Trainer
+from minigrad.training.folder import RUN_FILES
 
-DATA = Path(__file__).parent / "data"
-TRAIN = "train", "--data", "text.txt", *TINY, "--device", "cpu", "--dropout", 0.1, "--steps", 24, "--validate-every", 10
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(DATA.parents[1])}
-RESUME = "train", "--out", "out", "--resume"
-
-
-@pytest.fixture(autouse=True)
-def no_sample(monkeypatch):
-    monkeypatch.setattr("minigrad.cli.training.SAMPLE_TOKENS", 0)
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """Arranges for something to happen, once, while that step runs."""
-    monkeypatch.setattr(loop, "BUNCH_SECONDS", 0)
-    events, start = {}, Trainer.start
-
-    def eventful(self, steps):
-        start(self, steps)
-        events.pop(steps[0], lambda trainer: None)(self)
-
-    monkeypatch.setattr(Trainer, "start", eventful)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
-    yield events.__setitem__
-    signal.signal(signal.SIGINT, before)
-
-
-def interrupt(trainer):
-    signal.raise_signal(signal.SIGINT)
-
-
-def saved(folder="out"):
-    return mg.load(Path(folder, checkpoint.FILE_NAME), "cpu")
-
-
-def saved_step(folder="out"):
-    return len(saved(folder)["history"]["losses"])
+# ruff: noqa: F811
 
 
 def bits(folder):
@@ -98,7 +63,7 @@ def test_a_killed_process_loses_only_the_steps_since_its_last_save(run):
     log.write_text(log.read_text() + '{"step": 9')
     run(*RESUME, "--save-every", 1000)
     assert bits("out") == bits("unbroken")
-    assert sorted(os.listdir("out")) == ["loss.svg", "metrics.jsonl", "model.safetensors"]
+    assert sorted(os.listdir("out")) == sorted(RUN_FILES)
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(run, at_step, monkeypatch):
@@ -108,7 +73,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(run, at_step, monkeypatch):
         at_step(12, lambda trainer: patch.setattr(checkpoint, "save", save))
         errors = run(*TRAIN, "--out", "out", "--save-every", 5, status=1)
     assert errors.startswith("minigrad: out/model.safetensors: File too large. The checkpoint of step 10 is intact")
-    assert (saved_step(), len(os.listdir("out"))) == (10, 3)
+    assert (saved_step(), sorted(os.listdir("out"))) == (10, sorted(RUN_FILES))
     run(*RESUME)
     assert bits("out") == bits("unbroken")
 
@@ -189,11 +154,11 @@ def test_an_earlier_run_is_kept(run, at_step):
         assert "another process" in run(*RESUME, status=1)
         assert "another process" in run(*TRAIN, "--out", "out", "--overwrite", status=1)
     assert bits("out") == before
-    at_step(1, interrupt)
+    at_step(2, interrupt)
     assert "out/overwritten-run" in run(*TRAIN, "--out", "out", "--overwrite", "--steps", 2, status=130)
     assert bits("out/overwritten-run") == before
     run(*RESUME)
-    assert (len(metrics("out")), saved_step(), len(os.listdir("out"))) == (2, 2, 3)
+    assert (len(metrics("out")), saved_step(), len(os.listdir("out"))) == (2, 2, len(RUN_FILES))
 
 
 def test_what_may_change_on_resuming(run):
@@ -221,7 +186,7 @@ def test_a_bad_checkpoint_is_named_and_left_alone(run):
     run(*TRAIN, "--out", "out", "--steps", 2)
     good, path = saved(), Path("out", checkpoint.FILE_NAME)
     spoiled = {
-        "newer minigrad": {"version": 2},
+        "newer minigrad": {"version": checkpoint.VERSION + 1},
         "did not write": {"format": "another"},
         "'norm.weight' must be": {"model": good["model"] | {"norm.weight": mg.ones(3)}},
         "damaged": {"random": {}},
@@ -233,8 +198,6 @@ def test_a_bad_checkpoint_is_named_and_left_alone(run):
     os.truncate(path, 9000)
     assert "truncated" in run(*RESUME, status=1)
     assert (path.stat().st_size, len(metrics("out"))) == (9000, 2)
-    shutil.copy(DATA / "character-model-v1.safetensors", path)
-    assert "holds only weights" in run(*RESUME, status=1)
 
 
 @pytest.mark.devices("cuda", "kl3")

@@ -1,7 +1,10 @@
 """Text as people have it, and the tokenizers of `minigrad train`."""
 
 import codecs
+import json
+import os
 import random
+import re
 import sys
 import tracemalloc
 from pathlib import Path
@@ -11,8 +14,9 @@ import pytest
 from helpers import TEXT, TINY, metrics, required
 
 import minigrad as mg
-from minigrad.training import text, tokens
+from minigrad.training import source, text, tokens
 from minigrad.training.corpus import VALIDATION_TOKENS, Corpus
+from minigrad.training.folder import RUN_FILES
 
 CLEAN = "Déjà vu, naïve café.\n吾輩は猫である。\n\n👩‍👩‍👧 🎉 ok\n" * 9
 WESTERN = "“Déjà vu” – 5 €, naïve café and so on.\n" * 9
@@ -22,8 +26,8 @@ WESTERN = "“Déjà vu” – 5 €, naïve café and so on.\n" * 9
 def read(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "CHUNK", 7)  # so that chunks end inside characters, and between \r and \n
 
-    def read(content, encoding=None):
-        (path := tmp_path / "file").write_bytes(content)
+    def read(content, encoding=None, name="file"):
+        (path := tmp_path / name).write_bytes(content)
         return text.read([path], encoding).content.decode()
 
     return read
@@ -39,27 +43,39 @@ def test_encodings_and_line_ends(read, line_end):
         assert read(marked) == read(marked, "cp1251") == read(given.encode(encoding), encoding) == CLEAN
 
 
-def test_windows_1252_gets_a_notice_and_encoding_decides(read, recwarn):
-    assert read(WESTERN.encode("cp1252")) == WESTERN
-    assert "Windows-1252" in str(recwarn.pop().message)
-    assert read(WESTERN.encode("cp1252"), "cp1252") == WESTERN
-    assert read("é".encode(), "latin-1") == "Ã©"
-    assert not recwarn
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        (WESTERN, "cp1252"),
+        ("Zażółć gęślą jaźń, and more words.\n", "iso8859-2"),
+        ("Příliš žluťoučký kůň, and more words.\n", "cp1250"),
+        ("The Russian for frost is мороз.\n", "koi8-r"),
+        ("The Chinese for a cat is 猫咪.\n", "gbk"),
+    ],
+    ids=lambda value: value if value.isascii() else "",
+)
+def test_no_encoding_is_guessed(read, words, encoding):
+    content = f"Title\r\n\r\n{words}".encode(encoding)
+    with pytest.raises(
+        ValueError, match=r"^\S*file is not valid UTF-8 in line 3; give its encoding with --encoding.*$"
+    ):
+        read(content)
+    assert read(content, encoding) == f"Title\n\n{words}"
 
 
 @pytest.mark.parametrize(
     ("content", "encoding", "words"),
     [
-        (CLEAN.encode() + b"\xff!", None, f"see byte {len(CLEAN.encode())}.*most of it is"),
-        (CLEAN.encode() + b"\xe7\x8c", None, f"see byte {len(CLEAN.encode())}"),
-        ("Мороз и солнце; день чудесный!".encode("cp1251"), None, "name its encoding"),
-        (WESTERN.encode("cp1252"), "utf-8", "not valid utf-8 .see byte 0"),
+        (CLEAN.encode() + b"\xff!", None, "not valid UTF-8 in line 37"),
+        (CLEAN.encode() + b"\xe7\x8c", None, "not valid UTF-8 in line 37"),
+        (WESTERN.encode("cp1252"), "utf-8", "not valid utf-8 in line 1"),
+        (codecs.BOM_UTF8 + WESTERN.encode("cp1252"), "cp1252", "byte-order mark names that encoding"),
         (WESTERN.encode("utf-16-le"), None, "--encoding utf-16-le"),
-        (WESTERN.encode("utf-16-be"), None, "--encoding utf-16-be"),
+        (WESTERN.encode("utf-16-be"), None, "--encoding .* utf-16-be"),
         (WESTERN.encode("utf-16-le"), "utf-16", "not valid utf-16"),
         (codecs.BOM_UTF16_LE + b"a\0b", None, "not valid utf-16"),
-        (random.Random(0).randbytes(9999).replace(b"\0", b""), None, "binary, not text$"),
-        (b"a" * text.SNIFFED + b"\0", None, "binary, not text$"),
+        (b"a" * 99 + b"\0", None, "is binary"),
+        (b"version https://git-lfs.github.com/spec/v1\r\noid sha256:4d7a\r\nsize 12345\r\n", None, "git lfs pull"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -68,17 +84,56 @@ def test_what_cannot_be_read(read, content, encoding, words):
         read(content, encoding)
 
 
-def test_folders(tmp_path):
-    files = {"b.txt": b"two", "a/z.md": "one\r\n".encode("utf-16"), "c.png": b"\x89PNG\0", "d": b"", "e": b"three\n"}
-    for name, content in (files | {".git/config": b"hidden", "run/metrics.jsonl": b"{}"}).items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    (tmp_path / "loop").symlink_to(tmp_path)
-    with pytest.warns(UserWarning, match=r"passed over 2 of 6 files.*c\.png is binary"):
-        found = text.read([tmp_path, tmp_path / "b.txt"], ignored=["metrics.jsonl"])
-    assert found.content == b"one\ntwo\nthree\ntwo"
+@pytest.mark.parametrize("name", ["a.jsonl", "A.JSONL", "a.ndjson", "a.json"])
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n \r\n")])
+def test_json_lines_give_their_texts(read, name, encoding, line_end):
+    texts = ["Привет 🎉", "two\r\nlines\n", "", 'a "quote"\u2028\\n']
+    for escaped in (True, False):
+        content = line_end.join(json.dumps({"id": 1, "text": each}, ensure_ascii=escaped) for each in texts)
+        assert read(content.encode(encoding), name=name) == 'Привет 🎉\ntwo\nlines\na "quote"\u2028\\n'
+    assert read(b'{"text": "a"}\n', name="a.txt") == '{"text": "a"}\n'
+    assert read(b'{"name": "a"}\n', name="a.json") == '{"name": "a"}\n'
+
+
+@pytest.mark.parametrize(
+    "line",
+    ['{"text": "cut', '{"body": "b"}', '{"text": null}', '{"text": ["b"]}', '"b"', r'{"text": "\ud83d"}', "[" * 9999],
+    ids=range(7),
+)
+def test_a_bad_record_is_named(read, line):
+    with pytest.raises(ValueError, match=r"line 3 of .*a\.jsonl is not a JSON object"):
+        read(f'{{"text": "a"}}\n\n{line}\n{{"text": "c"}}'.encode(), name="a.jsonl")
+    with pytest.raises(ValueError, match=r'a\.jsonl is JSON Lines with no "text"'):
+        read(line.encode(), name="a.jsonl")
+
+
+def test_all_in_a_folder_is_read_or_named(run, recwarn):
+    run("train", "--data", "text.txt", *TINY, "--steps", 1, "--device", "cpu", "--eager", "--out", "data/run")
+    read = {
+        "data/a/z.md": "one\r\n".encode("utf-16"),
+        "data/b.txt": b"two",
+        "elsewhere/x.txt": b"three",
+        "data/metrics.jsonl": b'{"text": "four"}',
+        "data/run/notes.txt": b"five",
+    }
+    skipped = {"c.png": b"\x89PNG\0", "c2.png": b"\0", "d": b"", ".git/config": b"x", "e/metrics.jsonl": b'{"loss": 1}'}
+    for name, content in (read | {f"data/{name}": content for name, content in skipped.items()}).items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(content)
+    for name, target in {"linked": "../elsewhere", "broken": "absent", "loop": ".", "up": "..", "self": "self"}.items():
+        Path("data", name).symlink_to(target)
+    os.mkfifo("data/pipe")
+    assert source.read([Path("data"), Path("data/b.txt")], None).content == b"one\ntwo\nthree\nfour\nfive\ntwo"
+    named = {name for notice in recwarn for name in re.findall(r"data/([^\s,:]+)", str(notice.message))}
+    assert named == {
+        *("c.png", "c2.png", "d", ".git", "e/metrics.jsonl", "broken", "loop", "up", "self", "pipe"),
+        *(f"run/{name}" for name in RUN_FILES),
+    }
     with pytest.raises(ValueError, match="holds no text file"):
-        text.read([tmp_path / "run"], ignored=["metrics.jsonl"])
+        source.read([Path("data/e")], None)
+    Path("data/f.txt").write_bytes(WESTERN.encode("cp1252"))
+    with pytest.raises(ValueError, match=r"f\.txt is not valid UTF-8"):
+        source.read([Path("data")], None)
 
 
 @pytest.mark.parametrize("kind", tokens.KINDS)

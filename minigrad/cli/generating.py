@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 import warnings
 from pathlib import Path
@@ -15,13 +16,18 @@ from minigrad.models import hub, pretrained
 from minigrad.training import checkpoint, tokens
 
 SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 300, 0.8
+SHORTEST_WINDOW = 1024
 
 
 def continue_text(
     model: models.Transformer, tokenizer: tokens.Tokenizer, prompt: str, count: int, **options: Any
 ) -> None:
     prompt = prompt.replace("\r\n", "\n")  # as in the training text
-    following = models.generate(model.eval(), tokenizer.encode(prompt.encode()).tolist(), count, **options)
+    ids = tokenizer.encode(prompt.encode()).tolist()
+    # Each token costs a whole window, padding included. One that the text never fills gives the same logits.
+    window = max(SHORTEST_WINDOW, 1 << (len(ids) + count).bit_length())
+    model.config = dataclasses.replace(model.config, context=min(model.config.context, window))
+    following = models.generate(model.eval(), ids, count, **options)
     for piece in itertools.chain([prompt], tokenizer.decode(following), "\n"):
         say(piece, end="")
 
@@ -34,14 +40,15 @@ def generate(args: argparse.Namespace) -> None:
         raise ValueError("the prompt is not valid Unicode: it holds bytes that are not text in this locale") from None
     device = choose_device(args.device)
     options = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed", "eager")}
-    if hub.is_hub_name(args.model) or (Path(args.model) / "config.json").exists():
+    path = Path(args.model)
+    if hub.is_hub_name(args.model) or ((path / "config.json").exists() and not checkpoint.holds_run(path)):
         return _continue_pretrained(args, device, options)
-    if Path(args.model).name == "config.json":
-        raise ValueError(f"--model takes a pretrained model's folder, such as {Path(args.model).parent}")
-    model, tokenizer = checkpoint.load_model(Path(args.model), device)
+    if path.name == "config.json":
+        raise ValueError(f"--model takes a pretrained model's folder, such as {path.parent}")
+    run, model = checkpoint.load_model(path)
     if flag := next((name for name in ("chat", "quantize", "dtype") if getattr(args, name)), None):
         raise ValueError(f"--{flag} is for pretrained models, and {args.model} is a run of `minigrad train`")
-    continue_text(model, tokenizer, args.prompt, args.max_new_tokens, **options)
+    continue_text(model.to(device), run.tokenizer, args.prompt, args.max_new_tokens, **options)
 
 
 def _continue_pretrained(args: argparse.Namespace, device: mg.Device, options: dict[str, Any]) -> None:

@@ -88,7 +88,7 @@ def parser() -> argparse.ArgumentParser:
         "--encoding",
         type=_encoding,
         metavar="NAME",
-        help="of files without a byte-order mark (default: UTF-8, else Windows-1252)",
+        help="of files without a byte-order mark (default: UTF-8)",
     )
     option("--tokenizer", choices=tokens.KINDS, help="default: char")
     option(
@@ -98,7 +98,13 @@ def parser() -> argparse.ArgumentParser:
         help=f"tokens that bpe may learn (default: {tokens.BPE_VOCABULARY})",
     )
     option("--out", type=_path, metavar="DIR", help="folder for the results (default: a new one under runs/)")
-    option("--resume", action="store_true", help="go on with the run in --out, with its text and its options")
+    option(
+        "--resume",
+        nargs="?",
+        const="newest",
+        choices=("newest", "best"),
+        help="go on with the run in --out, with its text and its options, from that checkpoint (default: the newest)",
+    )
     option("--overwrite", action="store_true", help="replace an earlier run in --out")
     option("--save-every", type=_at_least(1), metavar="N", help="steps (default: a save each minute)")
     option("--preset", choices=PRESETS, help="model and batch size (default: nano)")
@@ -121,7 +127,8 @@ def parser() -> argparse.ArgumentParser:
         type=_name,
         required=True,
         metavar="NAME",
-        help="the --out folder of a training run, or a Llama model: its folder, or its hub name (owner/model)",
+        help="the --out folder of a training run, for its best weights, or its model.safetensors, for the newest; "
+        "or a Llama model: its folder, or its hub name (owner/model)",
     )
     option("--prompt", required=True, metavar="TEXT", help="the text to continue")
     option("--max-new-tokens", type=_at_least(0), default=SAMPLE_TOKENS, metavar="N", help="default: %(default)s")

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import warnings
 
 import minigrad as mg
 from minigrad import models, routes
 from minigrad.cli.terminal import choose_device, say
 from minigrad.core.device import device_names, known_device
-from minigrad.training import recipe
+from minigrad.training import memory, recipe
 from minigrad.training.recipe import PRESETS
 
-RUN_ACTIVATIONS = 1 << 20  # `graph` runs a step only if its layers hold no more elements than this
+# `graph` runs a step only up to so many elements in its layers, attention scores, and bytes in all.
+RUN_ACTIVATIONS, RUN_SCORES, RUN_BYTES = 1 << 20, 1 << 26, 1 << 29
+LARGEST_VOCABULARY = 1 << 24
+QUICK_LAYERS = 48  # with more, `graph` says that it is at work
 
 
 def graph(args: argparse.Namespace) -> None:
@@ -21,11 +25,20 @@ def graph(args: argparse.Namespace) -> None:
     preset = dataclasses.replace(PRESETS[args.preset], **given)
     device = choose_device(None) if args.device is None else known_device(args.device)
     vocabulary = args.vocabulary or recipe.VOCABULARIES[args.preset]
-    elements = preset.batch * preset.context * preset.width * preset.layers
-    runs = elements <= RUN_ACTIVATIONS and device.why_unavailable() is None
+    if vocabulary > LARGEST_VOCABULARY:
+        raise ValueError(f"--vocabulary can be at most {LARGEST_VOCABULARY:,}, got {vocabulary:,}")
+    config, rows = preset.config(vocabulary), preset.batch * preset.context * preset.layers
+    runs = (
+        rows * preset.width <= RUN_ACTIVATIONS
+        and rows * preset.heads * preset.context <= RUN_SCORES
+        and memory.needed_bytes(config, preset.batch, device) <= RUN_BYTES
+        and device.why_unavailable() is None
+    )
+    if preset.layers > QUICK_LAYERS:
+        warnings.warn(f"tracing {preset.layers} layers, which takes a while", stacklevel=1)
     mg.manual_seed(0)
     with device if runs else mg.device("meta"):
-        model = models.Transformer(preset.config(vocabulary))
+        model = models.Transformer(config)
         ids, targets = (mg.randint(vocabulary, (preset.batch, preset.context)) for _ in range(2))
     step = recipe.make_step(model, recipe.make_optimizer(model, preset.lr), half=device.type == "cuda")
     step.__name__ = f"{args.preset} step"

@@ -6,12 +6,12 @@ import argparse
 import collections
 import contextlib
 import errno
-import os
 import shlex
 import signal
 import sys
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import minigrad as mg
 from minigrad import ranks
@@ -20,8 +20,8 @@ from minigrad.cli.terminal import choose_device, discard_output, say
 from minigrad.core.device import DEVICES
 from minigrad.distributed.group import join
 from minigrad.training import checkpoint, memory, prepare, settings, text
-from minigrad.training.checkpoint import Run
-from minigrad.training.folder import OVERWRITTEN, RUN_FILES, Folder, check_unused, make_numbered
+from minigrad.training.checkpoint import BEST_NAME, FILE_NAME, Run
+from minigrad.training.folder import METRICS_NAME, PLOT_NAME, Folder, check_unused, make_numbered, waiting_runs
 from minigrad.training.loop import Diverged, Loop
 from minigrad.training.progress import show_progress
 from minigrad.training.stopping import Stop
@@ -30,32 +30,45 @@ from minigrad.training.trainer import Trainer
 PROMPT_TOKENS = 12
 
 
+class Prepared(NamedTuple):
+    run: Run
+    stored: Run  # the same, without what the options beside --resume have changed
+    trainer: Trainer
+    folder: Folder | None  # only rank 0 has one
+
+
 def train(args: argparse.Namespace) -> int:
     """Train a transformer on a text."""
     join()  # first, so that the ranks can agree on who reports a mistake
     with contextlib.ExitStack() as stack:
-        run, trainer, folder = _resume(args, stack) if args.resume else _begin(args, stack)
-        stop = Stop()
+        run, stored, trainer, folder = _resume(args, stack) if args.resume else _begin(args, stack)
+        stop, finished = Stop(), False
         try:
             with stop.on_signals(announce=folder is not None):
                 if folder and not args.resume:
                     folder.begin(run, trainer.state())
-                _train(run, trainer, folder, stop)
+                _train(run, trainer, Loop(run, stored, trainer, folder, stop), stop)
                 ranks.world.meet("the last save")
+                if (finished := run.settings.steps in run.history.validations) and folder:
+                    folder.finish()
+        except KeyboardInterrupt:
+            stop.signal = stop.signal or signal.SIGINT
         except Exception as error:
             if folder and not args.resume and not run.history.steps:
                 folder.abandon()
             if folder and folder.saved is not None:
                 smaller = f" --lr {min(run.settings.lr / 3, 1e-3):.1g}" * isinstance(error, Diverged)
-                error.add_note(f"The checkpoint of step {folder.saved:,} is intact. {_way_on(folder, smaller)}")
+                error.add_note(f"The checkpoint of step {folder.saved:,} is intact. {_way_on(run, folder, smaller)}")
             raise
-    finished = run.settings.steps in run.history.validations
-    if folder and finished:
-        folder.finish()
-        _conclude(run, trainer, folder, sample=not stop.signal)
-    elif folder:
-        with contextlib.suppress(OSError):  # the Ctrl-C has also ended a reader such as tee, and maybe the terminal
-            say(f"Stopped and saved at step {run.history.steps:,}. {_way_on(folder)}", file=sys.stderr)
+        if folder and finished:
+            _conclude(run, folder)
+            path = folder.path
+        elif folder and folder.saved is not None:
+            stopped = "Stopped and saved" if folder.saved == run.history.steps else "Stopped. The last save was"
+            with contextlib.suppress(OSError):  # the Ctrl-C has also ended a reader such as tee, and maybe the terminal
+                say(f"{stopped} at step {folder.saved:,}. {_way_on(run, folder)}", file=sys.stderr)
+    if folder and finished and not stop.signal:
+        _sample(run, trainer, path)
     return 0 if finished else 128 + stop.signal
 
 
@@ -63,36 +76,44 @@ def _given(args: argparse.Namespace) -> dict[str, object]:
     return {name: value for name in settings.NAMES if (value := getattr(args, name)) is not None}
 
 
-def _begin(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Run, Trainer, Folder | None]:
+def _begin(args: argparse.Namespace, stack: contextlib.ExitStack) -> Prepared:
     chosen, writes = settings.Settings.new(_given(args)), ranks.world.rank == 0
     if writes and args.out:
         check_unused(args.out, args.overwrite)
     run, trainer = prepare.new(chosen, args.data, _set_up(chosen, stack))
     if not writes:
-        return run, trainer, None
+        return Prepared(run, run, trainer, None)
     made = not (args.out and args.out.exists())
     (path := args.out or make_numbered(Path("runs"), chosen.preset)).mkdir(parents=True, exist_ok=True)
     folder = Folder(path, stack, made)
     check_unused(path, args.overwrite)  # again, now that nobody else can start there
-    return run, trainer, folder
+    return Prepared(run, run, trainer, folder)
 
 
-def _resume(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Run, Trainer, Folder | None]:
+def _resume(args: argparse.Namespace, stack: contextlib.ExitStack) -> Prepared:
     if args.overwrite or args.out is None:
         raise ValueError("--resume takes the run's folder as --out, and no --overwrite")
-    if not (path := args.out / checkpoint.FILE_NAME).is_file():
+    newest, best = args.out / FILE_NAME, args.out / BEST_NAME
+    if not (path := best if args.resume == "best" else newest).is_file():
+        if best.is_file() or newest.is_file():
+            other = "--resume best" if best.is_file() else "--resume alone"
+            raise ValueError(f"there is no {path}; {other} goes on from the checkpoint that is there")
         raise ValueError(f"there is no checkpoint in {args.out}; leave out --resume to start a run")
     folder = Folder(args.out, stack) if ranks.world.rank == 0 else None
-    run, given = checkpoint.load_run(path), _given(args)
-    before = run.settings.device
+    stored, given = checkpoint.load_run(path), _given(args)
+    if path == newest and best.exists():
+        checkpoint.check_best(best, checkpoint.load_run(best), stored)
+    before = stored.settings.device
     if before and not args.device and (before not in DEVICES or DEVICES[before].why_unavailable()):
         warnings.warn(f"the run was on {before}; without --device, it goes on on the default device", stacklevel=1)
         given["device"] = None
-    prepare.change_settings(run, given)
-    trainer = prepare.resumed(run, args.data, args.out, _set_up(run.settings, stack))
+    run = prepare.with_settings(stored, given)
+    trainer = prepare.resumed(run, args.data, path, _set_up(run.settings, stack))
+    if folder and path == best:
+        folder.go_back(run, trainer.state())
     if folder:
         folder.resume(run)
-    return run, trainer, folder
+    return Prepared(run, stored, trainer, folder)
 
 
 def _set_up(chosen: settings.Settings, stack: contextlib.ExitStack) -> mg.Device:
@@ -104,8 +125,8 @@ def _set_up(chosen: settings.Settings, stack: contextlib.ExitStack) -> mg.Device
     return device
 
 
-def _train(run: Run, trainer: Trainer, folder: Folder | None, stop: Stop) -> None:
-    chosen, lines = run.settings, Loop(run, trainer, folder, stop).lines()
+def _train(run: Run, trainer: Trainer, loop: Loop, stop: Stop) -> None:
+    chosen, lines = run.settings, loop.lines()
     try:
         _describe(run, trainer)
         if chosen.steps in run.history.validations:
@@ -114,14 +135,15 @@ def _train(run: Run, trainer: Trainer, folder: Folder | None, stop: Stop) -> Non
             show_progress(lines, run.history.steps, chosen.steps, chosen.batch * chosen.context * run.ranks)
     except OSError as error:  # if it is the terminal or the pipe that has gone, the run can still be saved
         stop.signal = stop.signal or signal.SIGPIPE
-        collections.deque(lines, maxlen=0)
+        with contextlib.suppress(KeyboardInterrupt):  # that is how it stops before its first step
+            collections.deque(lines, maxlen=0)
         if error.filename or error.errno not in (errno.EPIPE, errno.EIO):
             raise
         discard_output()
 
 
 def _describe(run: Run, trainer: Trainer) -> None:
-    chosen, files = run.settings, [Path(os.path.basename(name)) for name in run.text["files"]]
+    chosen, files = run.settings, run.text["names"]
     name = text.listed(files) if files else "Python's language reference"
     length = len(trainer.corpus.train) + len(trainer.corpus.validation)
     say(f"Text:  {name}, {length:,} {run.tokenizer.unit}s, a vocabulary of {len(run.tokenizer.pieces):,}")
@@ -133,29 +155,39 @@ def _describe(run: Run, trainer: Trainer) -> None:
         say(f"Resumed at step {run.history.steps:,} of {chosen.steps:,}")
 
 
-def _conclude(run: Run, trainer: Trainer, folder: Folder, sample: bool) -> None:
-    best, last = min(run.history.validations.values()), run.history.validations[run.settings.steps]
+def _conclude(run: Run, folder: Folder) -> None:
+    last, kept = run.history.validations[run.settings.steps], (folder.path / BEST_NAME).exists()
+    best = run.history.best if kept and run.history.best else last
     say(
         f"Trained for {last.seconds:.1f} s. Best validation loss {best.loss:.4f}, at step {best.step:,} after "
         f"{best.seconds:.1f} s, over {'the whole' if best.whole else 'a sample of the'} split"
     )
-    say(f"Validation loss {last.loss:.4f}. Saved {', '.join(RUN_FILES)} in {folder.path}")
+    names = [FILE_NAME, BEST_NAME, METRICS_NAME, PLOT_NAME] if kept else [FILE_NAME, METRICS_NAME, PLOT_NAME]
+    say(f"Validation loss {last.loss:.4f}. Saved {', '.join(names)} in {folder.path}")
     say(f"For more text: minigrad generate --model {shlex.quote(str(folder.path))} --prompt TEXT")
-    if sample:
-        say("\nSample:")
-        start = trainer.corpus.train[: min(PROMPT_TOKENS, run.settings.context)]
-        prompt = "".join(run.tokenizer.decode(start))
-        options = {"temperature": SAMPLE_TEMPERATURE, "seed": run.settings.seed, "eager": run.settings.eager}
-        continue_text(
-            trainer.model,
-            run.tokenizer,
-            prompt[:-1] if prompt[1:].endswith("\ufffd") else prompt,
-            SAMPLE_TOKENS,
-            **options,
-        )
 
 
-def _way_on(folder: Folder, options: str = "") -> str:
-    launcher, earlier = f"mpiexec -n {ranks.world.size} " * (ranks.world.size > 1), folder.path / OVERWRITTEN
-    kept = f"The earlier run stays in {earlier} until this one finishes. " * earlier.exists()
-    return f"{kept}To go on: {launcher}minigrad train --out {shlex.quote(str(folder.path))} --resume{options}"
+def _sample(run: Run, trainer: Trainer, folder: Path) -> None:
+    """From the weights that `minigrad generate` would use."""
+    if run.history.best and run.history.best.step != run.history.steps and (folder / BEST_NAME).exists():
+        trainer.model.load_state_dict(checkpoint.load_model(folder / BEST_NAME)[1].state_dict())
+    say("\nSample:")
+    start = trainer.corpus.train[: min(PROMPT_TOKENS, run.settings.context)]
+    prompt = "".join(run.tokenizer.decode(start))
+    prompt = prompt[:-1] if prompt[1:].endswith("\ufffd") else prompt
+    options = {"temperature": SAMPLE_TEMPERATURE, "seed": run.settings.seed, "eager": run.settings.eager}
+    continue_text(trainer.model, run.tokenizer, prompt, SAMPLE_TOKENS, **options)
+
+
+def _way_on(run: Run, folder: Folder, options: str = "") -> str:
+    """What is kept, and the command that resumes the run."""
+    try:
+        path = folder.path
+    except ValueError as error:
+        return str(error)
+    launcher, kept = f"mpiexec -n {ranks.world.size} " * (ranks.world.size > 1), ""
+    if earlier := waiting_runs(path):
+        kept += f"What it overwrites stays in {', '.join(map(str, earlier))} until it finishes. "
+    if (best := run.history.best) and best.step != folder.saved:
+        kept += f"The best weights are those of step {best.step:,}, which --resume best goes back to. "
+    return f"{kept}To go on: {launcher}minigrad train --out {shlex.quote(str(path))} --resume{options}"

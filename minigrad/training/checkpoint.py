@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
-from collections.abc import Container, Iterator
+import os
+import warnings
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,10 @@ from minigrad import serialization, tensorfile
 from minigrad.models import Transformer, TransformerConfig
 from minigrad.training import tokens
 from minigrad.training.history import History, Validation
-from minigrad.training.settings import Settings
+from minigrad.training.settings import FIXED, Settings
 
-FILE_NAME = "model.safetensors"
-FORMAT, VERSION = "minigrad-run", 1
-WEIGHTS_ONLY = "minigrad-character-model"  # plain safetensors, with the configuration and alphabet as metadata
+FILE_NAME, BEST_NAME = "model.safetensors", "best.safetensors"  # the newest checkpoint, and the best
+FORMAT, VERSION = "minigrad-run", 2
 STATE = ("model", "optimizer", "random")
 
 
@@ -33,6 +33,8 @@ class Run:
     text: dict[str, Any]  # see source.py
     ranks: int
     history: History = dataclasses.field(default_factory=History)
+    paths: list[str] = dataclasses.field(default_factory=list)  # of the text's files; they are not saved
+    folder: str = ""  # where a checkpoint of version 1 says that it was
 
     @property
     def config(self) -> TransformerConfig:
@@ -44,6 +46,7 @@ def save(run: Run, state: dict[str, Any], path: Path) -> None:
         "losses": np.array(run.history.losses),
         "validations": [validation._asdict() for validation in run.history.validations.values()],
         "seconds": run.history.seconds,
+        "best": run.history.best and run.history.best._asdict(),
     }
     described = {"settings": vars(run.settings), "tokenizer": run.tokenizer.state(), "text": run.text}
     mg.save({"format": FORMAT, "version": VERSION, **described, "ranks": run.ranks, "history": history, **state}, path)
@@ -72,26 +75,51 @@ def load_state(path: Path) -> dict[str, Any]:
         return {name: tree[name] for name in STATE}
 
 
-def load_model(path: Path, device: mg.Device) -> tuple[Transformer, tokens.Tokenizer]:
-    """From a run's folder, or the file itself."""
-    given, path = path, path / FILE_NAME if path.is_dir() else path
+def is_run(path: Path) -> bool:
+    """Did `minigrad train` write this file, in whatever version?"""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with tensorfile.reading(path) as file:
+                return bool(_any_tree(file, skip=(*STATE, "text", "history")))
+    return False
+
+
+def holds_run(folder: Path) -> bool:
+    return is_run(folder / FILE_NAME) or is_run(folder / BEST_NAME)
+
+
+def check_best(path: Path, best: Run, newest: Run) -> None:
+    """Files get copied from one folder to another."""
+    one, other = (
+        (run.text["sha256"], run.tokenizer.pieces, [getattr(run.settings, name) for name in FIXED])
+        for run in (best, newest)
+    )
+    if one != other:
+        raise ValueError(f"{path} is from another run than the {FILE_NAME} beside it; move one of them away")
+
+
+def load_model(path: Path) -> tuple[Run, Transformer]:
+    """On the CPU. `path` is a checkpoint, or a run's folder, which stands for its best weights."""
+    given = path
+    if path.is_dir():
+        path = given / (BEST_NAME if os.path.lexists(given / BEST_NAME) else FILE_NAME)
     if not path.is_file():
         raise ValueError(
             f"there is no model at {given}; give the --out folder of `minigrad train`, a folder with a config.json, "
             "or a hub name"
         )
     with blamed(path), tensorfile.reading(path) as file:
-        if file.metadata.get("format") == WEIGHTS_ONLY:
-            serialization.check_version(int(file.metadata["version"]), 1)
-            config, weights = TransformerConfig(**json.loads(file.metadata["config"])), serialization.unpack(file)
-            tokenizer = tokens.restore({"kind": "char", "alphabet": json.loads(file.metadata["alphabet"])})
-        else:
-            run = _run(tree := _tree(file, skip=("optimizer",)))
-            config, tokenizer, weights = run.config, run.tokenizer, tree["model"]
-        if len(tokenizer.pieces) != config.vocabulary:
-            raise ValueError("its alphabet does not fit its weights")
-        model = with_weights(config, weights)
-    return model.to(device).eval(), tokenizer
+        run = _run(tree := _tree(file, skip=("optimizer",)))
+        model = with_weights(run.config, tree["model"])
+    if path == given / BEST_NAME and is_run(other := given / FILE_NAME):
+        check_best(path, run, newest := load_run(other))
+        if newest.history.steps != run.history.steps:
+            warnings.warn(
+                f"using the best weights, of step {run.history.steps:,}; "
+                f"those of step {newest.history.steps:,} are in {other}",
+                stacklevel=1,
+            )
+    return run, model.eval()
 
 
 def with_weights(config: TransformerConfig, weights: dict[str, mg.Tensor]) -> Transformer:
@@ -103,25 +131,43 @@ def with_weights(config: TransformerConfig, weights: dict[str, mg.Tensor]) -> Tr
     return model
 
 
-def _tree(file: tensorfile.Reader, skip: Container[str]) -> dict[str, Any]:
-    if file.metadata.get("format") == WEIGHTS_ONLY:
-        raise ValueError("it holds only weights, which `minigrad generate` can use, but training cannot go on from")
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The paths from the deepest folder that holds them all, so that they do not tell where that is."""
+    paths = [*map(os.path.abspath, paths)]
+    top = os.path.commonpath([*map(os.path.dirname, paths)]) if paths else os.sep
+    return [os.path.basename(path) if top == os.sep else os.path.relpath(path, top) for path in paths]
+
+
+def _any_tree(file: tensorfile.Reader, skip: Container[str]) -> dict[str, Any]:
     tree = serialization.unpack(file, skip=skip) if file.metadata.get("format") == serialization.FORMAT else None
     if not isinstance(tree, dict) or not isinstance(kind := tree.get("format"), str) or kind != FORMAT:
         raise ValueError("`minigrad train` did not write it; for a pretrained model, give a folder with a config.json")
-    serialization.check_version(tree["version"], VERSION)
+    return tree
+
+
+def _tree(file: tensorfile.Reader, skip: Container[str]) -> dict[str, Any]:
+    serialization.check_version((tree := _any_tree(file, skip))["version"], VERSION)
     return tree
 
 
 def _run(tree: dict[str, Any]) -> Run:
-    past, text = tree["history"], tree["text"]
-    validations = [
-        Validation(float(found["loss"]), int(found["step"]), float(found["seconds"]), bool(found["whole"]))
-        for found in past["validations"]
-    ]
-    history = History(past["losses"].astype(np.float32).tobytes(), validations, float(past["seconds"]))
-    if not all(isinstance(name, str) for name in (text["sha256"], text["folder"], *text["files"])):
+    past, text, folder, paths = tree["history"], tree["text"], "", list[str]()
+    if tree["version"] == 1:  # it held the paths, and its text was read by other rules
+        folder, *paths = map(os.fspath, (text.pop("folder"), *text.pop("files")))
+        text |= {"names": short_names(paths), "version_1": True}
+    history = History(
+        past["losses"].astype(np.float32).tobytes(), map(_validation, past["validations"]), float(past["seconds"])
+    )
+    history.best = _validation(past["best"]) if past.get("best") else None
+    if not all(isinstance(name, str) for name in (text["sha256"], *text["names"])):
         raise TypeError("the text's names must be strings")
-    if not (text["files"] or isinstance(text["content"], np.ndarray)):
+    if not (text["names"] or isinstance(text["content"], np.ndarray)):
         raise TypeError("the text must be an array")
-    return Run(Settings(**tree["settings"]), tokens.restore(tree["tokenizer"]), text, int(tree["ranks"]), history)
+    settings, ranks = Settings(**tree["settings"]), int(tree["ranks"])
+    if ranks < 1 or history.steps > settings.steps:
+        raise ValueError(f"it is damaged: it has {ranks} ranks, and {history.steps:,} of {settings.steps:,} steps")
+    return Run(settings, tokens.restore(tree["tokenizer"]), text, ranks, history, paths, folder)
+
+
+def _validation(found: dict[str, Any]) -> Validation:
+    return Validation(float(found["loss"]), int(found["step"]), float(found["seconds"]), bool(found["whole"]))

@@ -1,39 +1,63 @@
 """A run's folder. One process at a time writes there.
 
-The checkpoint is the truth. The metrics and the plot are made from it, so no kill between two files can do harm.
+The checkpoints are the truth. The other files are made from them, so no kill between two files can do harm.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from minigrad import files
 from minigrad.training import checkpoint
+from minigrad.training.checkpoint import BEST_NAME, FILE_NAME, Run
 from minigrad.training.history import History
 from minigrad.training.plot import loss_plot
 
-METRICS_NAME, PLOT_NAME = "metrics.jsonl", "loss.svg"
-RUN_FILES = (checkpoint.FILE_NAME, METRICS_NAME, PLOT_NAME)
-OVERWRITTEN = "overwritten-run"  # where an earlier run waits until the one that replaces it has finished
+METRICS_NAME, PLOT_NAME, PATHS_NAME = "metrics.jsonl", "loss.svg", "minigrad-paths.json"
+# They are moved and removed in this order, so that what a kill leaves behind is still known as a run.
+RUN_FILES = (PLOT_NAME, METRICS_NAME, FILE_NAME, PATHS_NAME, BEST_NAME)
+# Each overwritten run waits in a subfolder of its own until a later one has finished. The mark lets it be removed.
+OVERWRITTEN, WAITING_MARK = "overwritten-run", ".minigrad-overwritten"
+_WEIGHTS = ("*.safetensors", "*.bin", "*.gguf", "*.pt", "*.pth")
 
 
 def check_unused(path: Path, overwrite: bool) -> None:
+    """Only what `minigrad train` wrote is ever replaced, and only with --overwrite."""
     if os.path.lexists(path) and not path.is_dir():
         raise ValueError(f"--out must be a folder, but {path} is a file")
-    if not overwrite and _holds_run(path):
-        resume = "--resume to go on with it, or " * (path / checkpoint.FILE_NAME).exists()
-        raise ValueError(f"{path} holds an earlier run; pass {resume}--overwrite to replace it")
+    is_run = checkpoint.holds_run(path)
+    if not is_run and (path / "config.json").exists() and any(any(path.glob(pattern)) for pattern in _WEIGHTS):
+        raise ValueError(f"{path} is not a run of `minigrad train`: it holds a pretrained model; choose another --out")
+    for name in (FILE_NAME, BEST_NAME) if is_run else (FILE_NAME, BEST_NAME, METRICS_NAME, PLOT_NAME):
+        if os.path.lexists(path / name) and not checkpoint.is_run(path / name):
+            raise ValueError(
+                f"{path / name} is not from a run of `minigrad train`, or is damaged, so it will not be replaced; "
+                "choose another --out"
+            )
+    if is_run and not overwrite:
+        resume = "--resume" if (path / FILE_NAME).exists() else "--resume best"
+        raise ValueError(f"{path} holds an earlier run; pass {resume} to go on with it, or --overwrite to replace it")
+    if not overwrite and (earlier := waiting_runs(path)):
+        raise ValueError(f"{earlier[0]} holds an earlier run; move it away, or pass --overwrite to replace it")
 
 
-def make_numbered(parent: Path, name: str) -> Path:
+def waiting_runs(path: Path) -> list[Path]:
+    marks = path.glob(f"{OVERWRITTEN}*/{WAITING_MARK}")
+    found = [mark.parent for mark in marks if mark.parent.name.removeprefix(OVERWRITTEN).lstrip("-0123456789") == ""]
+    return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+
+
+def make_numbered(parent: Path, name: str, first: str = "-1") -> Path:
     parent.mkdir(exist_ok=True)
-    for number in itertools.count(1):
+    for ending in itertools.chain([first], (f"-{number}" for number in itertools.count(2))):
         with contextlib.suppress(FileExistsError):
-            (path := parent / f"{name}-{number}").mkdir()
+            (path := parent / f"{name}{ending}").mkdir()
             break
     return path
 
@@ -45,86 +69,107 @@ class Folder:
         self._descriptor = stack.enter_context(files.opened(path))
         if not files.claim(path, self._descriptor):
             raise ValueError(f"another process is training in {path}; wait for it, or choose another --out")
-        self.path, self._made, self._logged, self._overwrites = path, made, 0, False
+        self._path, self._made, self._logged = path, made, 0
+        self._set_aside_in: str | None = None
+        self._paths_written: list[str] = []
         self.saved: int | None = None  # the step of this run's checkpoint
 
-    def begin(self, run: checkpoint.Run, state: dict[str, Any]) -> None:
+    @property
+    def path(self) -> Path:
+        """The user may have renamed the folder, and another run may have taken its name."""
+        for find in (lambda: self._path, Path(f"/proc/self/fd/{self._descriptor}").readlink):
+            with contextlib.suppress(OSError):
+                if os.path.samestat((path := find()).stat(), os.fstat(self._descriptor)):
+                    self._path = path
+                    return path
+        self.saved = None
+        raise ValueError(f"the run's folder {self._path} is gone")
+
+    def begin(self, run: Run, state: dict[str, Any]) -> None:
         """Save a new run before its first step, so that there is never a doubt which one to resume."""
-        if _holds_run(self.path):
-            (self.path / OVERWRITTEN).mkdir(exist_ok=True)
-            _move_run(self.path, self.path / OVERWRITTEN)
-            self._overwrites = True
+        if checkpoint.holds_run(self.path):
+            self._set_aside(RUN_FILES)
         self.save(run, state)
 
-    def resume(self, run: checkpoint.Run) -> None:
+    def resume(self, run: Run) -> None:
+        (self.path / WAITING_MARK).unlink(missing_ok=True)  # an overwritten run that is trained again is wanted
         self.saved = run.history.steps
+        self._write_paths(run)
         self._write_metrics(run.history)
         self._write_plot(run)
 
+    def go_back(self, run: Run, state: dict[str, Any]) -> None:
+        """Make the best checkpoint the newest too. The one that it replaces waits, as an overwritten run does."""
+        if os.path.lexists(self.path / FILE_NAME):
+            self._set_aside((PLOT_NAME, METRICS_NAME, FILE_NAME, PATHS_NAME))
+        self.save(run, state)
+
     def abandon(self) -> None:
-        """Undo `begin` for a run that could not take one step, so that the mended command is not refused."""
-        with contextlib.suppress(OSError):
+        """Undo `begin` for a run that took no step, so that the mended command is not refused."""
+        with contextlib.suppress(OSError, ValueError):
             if self.saved == 0:
                 self.saved = None
                 _remove_run(self.path)
-            if self._overwrites:
-                _move_run(self.path / OVERWRITTEN, self.path)
-                (self.path / OVERWRITTEN).rmdir()
+            if self._set_aside_in:
+                _move(reversed(RUN_FILES), earlier := self.path / self._set_aside_in, self.path)
+                _remove_waiting(earlier)
             if self._made:
                 self.path.rmdir()
 
     def finish(self) -> None:
-        with contextlib.suppress(OSError):
-            _remove_run(self.path / OVERWRITTEN)
-            (self.path / OVERWRITTEN).rmdir()
+        for earlier in waiting_runs(self.path):
+            with contextlib.suppress(OSError), files.opened(earlier) as descriptor:
+                if not earlier.is_symlink() and files.claim(earlier, descriptor):
+                    _remove_waiting(earlier)
 
-    def save(self, run: checkpoint.Run, state: dict[str, Any]) -> None:
-        self._follow()
-        run.text["folder"] = os.path.realpath(self.path)
-        checkpoint.save(run, state, self.path / checkpoint.FILE_NAME)
+    def save(self, run: Run, state: dict[str, Any]) -> None:
+        checkpoint.save(run, state, self.path / FILE_NAME)
         self.saved = run.history.steps
-        if self._logged == run.history.steps:  # the last line may have gained its validation
+        self._write_paths(run)
+        if self._logged in (0, run.history.steps):  # the last line may have gained its validation
             self._write_metrics(run.history)
         self.log(run.history)
         self._write_plot(run)
 
     def log(self, history: History) -> None:
         if self._logged < history.steps:
-            self._follow()
+            path = self.path / METRICS_NAME
             try:
-                with (self.path / METRICS_NAME).open("a", encoding="utf-8") as log:
+                with path.open("a", encoding="utf-8") as log:
                     log.writelines(history.text(range(self._logged + 1, history.steps + 1)))
             except OSError as error:  # one from writing names no file
-                raise OSError(error.errno, error.strerror, os.fspath(self.path / METRICS_NAME)) from None
+                raise OSError(error.errno, error.strerror, os.fspath(path)) from None
             self._logged = history.steps
 
-    def _follow(self) -> None:
-        """The user may have renamed the folder, and another run may have taken its name."""
-        for find in (lambda: self.path, Path(f"/proc/self/fd/{self._descriptor}").readlink):
-            with contextlib.suppress(OSError):
-                if os.path.samestat((path := find()).stat(), os.fstat(self._descriptor)):
-                    self.path = path
-                    return
-        self.saved = None
-        raise ValueError(f"the run's folder {self.path} is gone")
+    def _set_aside(self, names: Iterable[str]) -> None:
+        place = make_numbered(self.path, OVERWRITTEN, first="")
+        self._set_aside_in = place.name
+        (place / WAITING_MARK).touch()
+        _move(names, self.path, place)
+
+    def _write_paths(self, run: Run) -> None:
+        """The home folder is written as ~, which keeps the user's name out of the file."""
+        home = os.path.join(os.path.realpath(os.path.expanduser("~")), "")
+        paths = [os.path.realpath(self.path), *run.paths]
+        if run.text["names"] and paths != self._paths_written:
+            folder, *names = (f"~/{path[len(home) :]}" if path.startswith(home) else path for path in paths)
+            with files.replacing(self.path / PATHS_NAME) as partial:
+                partial.write_text(json.dumps({"folder": folder, "files": names}, indent=1) + "\n", encoding="utf-8")
+            self._paths_written = paths
 
     def _write_metrics(self, history: History) -> None:
         with files.replacing(self.path / METRICS_NAME) as partial, partial.open("w", encoding="utf-8") as log:
             log.writelines(history.text(range(1, history.steps + 1)))
         self._logged = history.steps
 
-    def _write_plot(self, run: checkpoint.Run) -> None:
+    def _write_plot(self, run: Run) -> None:
         if run.history.steps:
             with files.replacing(self.path / PLOT_NAME) as partial:
                 partial.write_text(loss_plot(run.history, run.tokenizer.unit), encoding="utf-8")
 
 
-def _holds_run(path: Path) -> bool:
-    return any(os.path.lexists(path / name) for name in RUN_FILES)
-
-
-def _move_run(source: Path, target: Path) -> None:
-    for name in reversed(RUN_FILES):  # the checkpoint last
+def _move(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
         with contextlib.suppress(FileNotFoundError):
             (source / name).replace(target / name)
 
@@ -132,3 +177,10 @@ def _move_run(source: Path, target: Path) -> None:
 def _remove_run(path: Path) -> None:
     for name in RUN_FILES:
         (path / name).unlink(missing_ok=True)
+
+
+def _remove_waiting(path: Path) -> None:
+    """The user's own files there stay."""
+    _remove_run(path)
+    (path / WAITING_MARK).unlink(missing_ok=True)
+    path.rmdir()

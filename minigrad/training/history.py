@@ -21,6 +21,7 @@ class History:
     def __init__(self, losses: bytes = b"", validations: Iterable[Validation] = (), seconds: float = 0.0) -> None:
         self.losses, self.seconds = array.array("f", losses), seconds
         self.validations = {validation.step: validation for validation in validations}
+        self.best: Validation | None = None  # of the best weights, as they were last measured
 
     @property
     def steps(self) -> int:

@@ -5,14 +5,16 @@ Clocks and signals differ between ranks, so after each bunch they agree on all t
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from minigrad import ranks
+from minigrad.training.best import Best
 from minigrad.training.checkpoint import Run
 from minigrad.training.folder import Folder
 from minigrad.training.history import Validation
@@ -23,6 +25,7 @@ BUNCH_SECONDS = 0.1  # reading losses waits for the GPU, so steps run in bunches
 SAVE_SECONDS = 60.0  # without --save-every
 # A validation before the last reads this share of the tokens trained on since the one before, or at least so many.
 SAMPLED_SHARE, SAMPLED_TOKENS = 1 / 16, 8192
+STOPPING_SECONDS = 5.0  # that a run which has been stopped and saved may spend to see if its weights are the best
 # A run can be beyond saving some steps before its loss is infinite. Its weights must not replace good ones either.
 LARGEST_LOSS, LARGEST_WEIGHT = 1e3, 1e4
 
@@ -34,17 +37,22 @@ class Diverged(ValueError):
 
 
 class Loop:
-    def __init__(self, run: Run, trainer: Trainer, folder: Folder | None, stop: Stop) -> None:
-        """Only rank 0 has a folder."""
-        self._run, self._trainer, self._folder, self._stop = run, trainer, folder, stop
-        self._history, self._settings = run.history, run.settings
+    def __init__(self, run: Run, stored: Run, trainer: Trainer, folder: Folder | None, stop: Stop) -> None:
+        """`stored` is the run with the options that its checkpoint has. Only rank 0 has a folder."""
+        self._run, self._stored, self._trainer, self._folder, self._stop = run, stored, trainer, folder, stop
+        self._history, self._settings, self._best = run.history, run.settings, Best(trainer, folder)
         self._began, self._saved_at = time.perf_counter() - run.history.seconds, time.perf_counter()
         self._size, self._overdue, self._stopping = 1, False, False
+        self._compared = run.history.steps  # the last step whose weights were compared with the best
+        trained = run.settings.validation_interval * run.settings.batch * run.settings.context * ranks.world.size
+        self._sample = max(SAMPLED_SHARE * trained, SAMPLED_TOKENS)
 
     def lines(self) -> Iterator[dict[str, Any]]:
         """Train until the end or a signal, and save. Yields the newest line of metrics a few times a second."""
         history, settings = self._history, self._settings
-        unreported = False
+        first, unreported = history.steps, False
+        with self._stop.at_once():
+            self._prepare()
         if self._validate():  # a signal cut it short before the run was saved
             self._save()
             yield history.line(history.steps)
@@ -52,7 +60,8 @@ class Loop:
             intervals = settings.validation_interval, settings.save_every or settings.steps
             last = min(history.steps + self._size, settings.steps, *((history.steps // n + 1) * n for n in intervals))
             started = time.perf_counter()
-            self._trainer.start(range(history.steps + 1, last + 1))
+            with self._stop.at_once() if history.steps == first else contextlib.nullcontext():
+                self._trainer.start(range(history.steps + 1, last + 1))
             if unreported:  # while the device works
                 yield self._report()
             self._finish_bunch(started)
@@ -60,8 +69,37 @@ class Loop:
             due = last % settings.save_every == 0 if settings.save_every else self._overdue
             if due or self._stopping or last == settings.steps:
                 self._save()
+                self._compare_saved()
             if not (unreported := self._size > 1 and last < settings.steps and not self._stopping):
                 yield self._report()
+
+    def _prepare(self) -> None:
+        """The weights that a run resumes from may be its best, and the next save will replace them."""
+        history = self._history
+        if history.steps and not (self._best.exists() and history.best and history.steps in history.validations):
+            self._compare(self._stored, bool)
+        elif not self._settings.eager:  # compile now what a save will need, when a launcher may leave it little time
+            self._trainer.validation_loss(tokens=1)
+
+    def _compare_saved(self) -> None:
+        """Between validations, so that `generate` does not prefer weights that the run has left far behind."""
+        step, deadline = self._history.steps, time.perf_counter() + STOPPING_SECONDS
+        if step > self._compared and (self._stopping or step >= 2 * self._compared) and self._best.exists():
+            self._compare(self._run, lambda: time.perf_counter() > deadline if self._stopping else self._signalled())
+
+    def _compare(self, run: Run, halted: Callable[[], bool]) -> None:
+        if (found := self._measure(self._sample, halted)) and found.loss < LARGEST_LOSS:
+            self._best.offer(run, found, self._sample)
+
+    def _measure(self, tokens: float, halted: Callable[[], bool]) -> Validation | None:
+        """The weights' loss, once that of the best is known for the same tokens. None if `halted` came true."""
+        if not self._best.measure(tokens, halted) or (found := self._trainer.validation_loss(tokens, halted)) is None:
+            return None
+        self._compared, self._history.seconds = self._history.steps, time.perf_counter() - self._began
+        return Validation(found[0], self._history.steps, self._history.seconds, found[1])
+
+    def _signalled(self) -> bool:
+        return bool(self._stop.signal)
 
     def _report(self) -> dict[str, Any]:
         if self._folder:
@@ -90,15 +128,14 @@ class Loop:
         history, settings, step = self._history, self._settings, self._history.steps
         if not step or step in history.validations or (step % settings.validation_interval and step < settings.steps):
             return False
-        trained = settings.validation_interval * settings.batch * settings.context * ranks.world.size
-        tokens = None if step == settings.steps else max(SAMPLED_SHARE * trained, SAMPLED_TOKENS)
-        if (found := self._trainer.validation_loss(tokens, lambda: bool(self._stop.signal))) is None:
+        tokens = math.inf if step == settings.steps else self._sample
+        if (found := self._measure(tokens, self._signalled)) is None:
             self._stop.signal, self._stopping = max(ranks.world.gather(self._stop.signal)), True
             return False
-        if not found[0] < LARGEST_LOSS:
-            raise Diverged("the validation loss", found[0], f"after step {step:,}")
-        history.seconds = time.perf_counter() - self._began
-        history.validations[step] = Validation(found[0], step, history.seconds, found[1])
+        if not found.loss < LARGEST_LOSS:
+            raise Diverged("the validation loss", found.loss, f"after step {step:,}")
+        history.validations[step] = found
+        self._best.offer(self._run, found, tokens)
         return True
 
     def _save(self) -> None:

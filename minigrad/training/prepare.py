@@ -13,7 +13,6 @@ from minigrad import ranks
 from minigrad.training import checkpoint, memory, source, text, tokens
 from minigrad.training.checkpoint import Run
 from minigrad.training.corpus import Corpus
-from minigrad.training.folder import RUN_FILES
 from minigrad.training.settings import FIXED, Settings
 from minigrad.training.trainer import Trainer
 
@@ -23,21 +22,21 @@ def new(settings: Settings, data: Sequence[Path] | None, device: mg.Device) -> t
         raise ValueError(f"--vocabulary is for --tokenizer bpe; with {settings.tokenizer}, the text decides")
     if settings.encoding and not data:
         raise ValueError("--encoding is for the files of --data, and none were given")
-    settings.sizes.config(vocabulary=1)  # a mistake in the sizes need not wait for the text
-    found = _read(data, settings.encoding) if data else text.language_reference()
+    found = source.read(data, settings.encoding) if data else text.language_reference()
     recorded, world = source.record(found), ranks.world
     learned = tokens.learn(settings.tokenizer, found.content, settings.vocabulary).state() if world.rank == 0 else None
     heard = world.gather((learned, recorded["sha256"]))
     if len({digest for _, digest in heard}) > 1:
         raise ValueError("the ranks have read different texts; give --data files that all of them see alike")
-    run = Run(settings, tokens.restore(heard[0][0]), recorded, world.size)
+    run = Run(settings, tokens.restore(heard[0][0]), recorded, world.size, paths=source.paths(found))
     return run, Trainer(run, _corpus(run, found, device), device, None)
 
 
-def resumed(run: Run, data: Sequence[Path] | None, folder: Path, device: mg.Device) -> Trainer:
-    encoding, path = run.settings.encoding, folder / checkpoint.FILE_NAME
-    found = _read(data, encoding) if data else source.find(run.text, folder, encoding)
-    run.text = source.record_again(run.text, found)
+def resumed(run: Run, data: Sequence[Path] | None, path: Path, device: mg.Device) -> Trainer:
+    """`path` is the checkpoint that `run` is from."""
+    found = source.find(run, path.parent, data)
+    run.text.update(source.record(found))
+    run.paths = source.paths(found)
     corpus, state = _corpus(run, found, device), checkpoint.load_state(path)
     with checkpoint.blamed(path):
         model = checkpoint.with_weights(run.config, state.pop("model"))
@@ -47,8 +46,8 @@ def resumed(run: Run, data: Sequence[Path] | None, folder: Path, device: mg.Devi
     return trainer
 
 
-def change_settings(run: Run, given: Mapping[str, Any]) -> None:
-    """To those given beside --resume. If the number of ranks is another, their batches still add up to the same."""
+def with_settings(run: Run, given: Mapping[str, Any]) -> Run:
+    """Those given beside --resume. If the number of ranks is another, their batches still add up to the same."""
     old, size = run.settings, ranks.world.size
     if size != run.ranks and "batch" not in given:
         if (total := old.batch * run.ranks) % size:
@@ -60,18 +59,11 @@ def change_settings(run: Run, given: Mapping[str, Any]) -> None:
         raise ValueError(f"--{name} cannot change when a run is resumed, and this one has {had}")
     if changed.get("steps", old.steps) < run.history.steps:
         raise ValueError(f"the run is at step {run.history.steps:,} already, which is past --steps {given['steps']}")
-    run.settings, run.ranks = dataclasses.replace(old, **changed), size
+    changed_run = dataclasses.replace(run, settings=dataclasses.replace(old, **changed), ranks=size)
     for name in ("steps", "lr", "dropout", "batch"):
         if name in changed:
             warnings.warn(f"--{name} was {getattr(old, name)}, and is now {changed[name]}", stacklevel=1)
-
-
-def _read(data: Sequence[Path], encoding: str | None) -> text.Text:
-    if ranks.world.size > 1 and (
-        pipes := [path for path in data if path.exists() and not (path.is_file() or path.is_dir())]
-    ):
-        raise ValueError(f"{pipes[0]} is not a file, so several ranks cannot each read it; save the text first")
-    return text.read(data, encoding, RUN_FILES)
+    return changed_run
 
 
 def _corpus(run: Run, found: text.Text, device: mg.Device) -> Corpus:

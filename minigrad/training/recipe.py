@@ -11,6 +11,9 @@ from minigrad.models import Transformer, TransformerConfig
 from minigrad.nn import functional as F
 
 WARMUP_STEPS = 100
+# The largest sizes that the commands take. Tracing and compiling take time for each layer, and attention for each pair
+# of tokens, however little memory a narrow model needs.
+LIMITS = {"layers": 512, "context": 1 << 18} | dict.fromkeys(("width", "heads", "hidden", "batch"), 1 << 20)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Preset:
     batch: int
     lr: float = 1e-3
     dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, limit in LIMITS.items():
+            if getattr(self, name) > limit:
+                raise ValueError(f"--{name} can be at most {limit:,}, got {getattr(self, name):,}")
 
     def config(self, vocabulary: int) -> TransformerConfig:
         shape = {name: value for name, value in vars(self).items() if name not in ("batch", "lr")}

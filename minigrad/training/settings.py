@@ -44,6 +44,7 @@ class Settings:
             value, lowest = getattr(self, name), 0 if name in ("seed", "lr", "dropout") else 1
             if not isinstance(value, kind) or (type(value) in (int, float) and not lowest <= value < math.inf):
                 raise ValueError(f"the setting {name} cannot be {value!r:.40}")
+        self.sizes.config(vocabulary=1)  # it checks the sizes
 
     @classmethod
     def new(cls, given: Mapping[str, Any]) -> Settings:

@@ -16,7 +16,18 @@ ECHO_SECONDS = 0.2  # a launcher may pass on a Ctrl-C that its child has had alr
 
 class Stop:
     def __init__(self) -> None:
-        self.signal, self._since = 0, 0.0
+        self.signal, self._since, self._at_once = 0, 0.0, False
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Nothing is unsaved in this block, and compiling may take minutes, so a signal does not wait for its end."""
+        self._at_once = True
+        try:
+            if self.signal:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._at_once = False
 
     @contextlib.contextmanager
     def on_signals(self, announce: bool) -> Iterator[None]:
@@ -25,6 +36,8 @@ class Stop:
         def handle(number: int, frame: Any) -> None:
             if not self.signal:
                 self.signal, self._since = number, time.monotonic()
+                if self._at_once:
+                    raise KeyboardInterrupt
                 if announce and os.isatty(2):
                     with contextlib.suppress(OSError):  # not print, which this may have interrupted
                         os.write(2, b"\r\x1b[KStopping after this step. Ctrl-C again stops at once, without saving.\n")

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import os
+import re
 import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
-import numpy as np
+from minigrad.models.memory import require_memory
 
-CHUNK = 1 << 20  # bytes decoded at a time; a str can take four times its UTF-8
-SNIFFED = 1 << 16  # bytes that decide whether a file is binary
-WESTERN_SHARE = 0.3  # of its bytes, no text in Windows-1252 has more outside ASCII
+CHUNK = 1 << 20  # decoded at a time; a str can take four times its UTF-8
+CHECKED_BYTES = 1 << 26  # the free memory is looked at each time that the text has grown by this much
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -23,7 +24,7 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_CONTROLS = bytes([*range(7), *range(14, 26), *range(28, 32)])  # those that no terminal's or printer's text has
+Reader = Callable[[Path, str | None], bytearray]
 
 
 class Text(NamedTuple):
@@ -32,124 +33,153 @@ class Text(NamedTuple):
 
 
 class NotText(ValueError):
-    """An empty or binary file. In a folder, it is passed over."""
+    """A file with nothing to train on. In a folder it is passed over, and named."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path} is {reason}")
+        self.path, self.reason = path, reason
+
+
+class WrongEncoding(ValueError):
+    """A file's bytes are not valid in the encoding that it was read in."""
 
 
 def language_reference() -> Text:
     return Text("\n".join(topics.values()).encode(), [])
 
 
-def read(paths: Sequence[Path], encoding: str | None = None, ignored: Container[str] = ()) -> Text:
-    """The files in the order given, each starting a line. In folders, files with `ignored` names do not count."""
-    content, files, skipped, western = bytearray(), list[Path](), list[str](), list[Path]()
+def read(
+    paths: Sequence[Path],
+    encoding: str | None = None,
+    run_files: Callable[[Path], Container[str]] = lambda folder: (),
+    reader: Reader | None = None,
+) -> Text:
+    """The files in the order given, each starting a line. `run_files` names a training run's files in a folder."""
+    content, files, skipped = bytearray(), list[Path](), dict[str, list[str]]()
+
+    def skip(path: Path, reason: str) -> None:
+        skipped.setdefault(reason, []).append(str(path))
+
+    require_memory("the text", sum(path.stat().st_size for path in paths if path.is_file()))
     for path in paths:
         before = len(files)
-        for file in _files_in(path, ignored) if path.is_dir() else [path]:
+        for file in _files_in(path, run_files, skip, set()) if path.is_dir() else [path]:
             try:
-                clean, guessed = _read_file(file, encoding)
+                clean = (reader or read_file)(file, encoding)
             except NotText as error:
                 if file is path:
                     raise
-                skipped.append(str(error))
+                skip(file, error.reason)
                 continue
             if content:
-                content += b"" if content.endswith(b"\n") else b"\n"
-                content += clean
+                _append(content, clean)
             else:
                 content = clean
             files.append(file)
-            western += [file] * guessed
+        for reason, names in skipped.items():
+            warnings.warn(f"passed over {', '.join(names)}: {reason}", stacklevel=1)
+        skipped.clear()
         if len(files) == before:
             raise ValueError(f"the folder {path} holds no text file")
-    if skipped:
-        warnings.warn(
-            f"passed over {len(skipped):,} of {len(skipped) + len(files):,} files. The first: {skipped[0]}",
-            stacklevel=1,
-        )
-    if western:
-        warnings.warn(f"not UTF-8, so read as Windows-1252: {listed(western)}; --encoding decides", stacklevel=1)
     return Text(content, files)
 
 
-def listed(files: Sequence[Path]) -> str:
-    return f"{files[0]}" + (f" and {len(files) - 1:,} more" if files[1:] else "")
-
-
-def decoded(content: bytes | bytearray, encoding: str = "utf-8", errors: str = "strict") -> Iterator[str]:
-    """The text in chunks. An error's `start` counts from the start of `content`."""
-    decoder = codecs.getincrementaldecoder(encoding)(errors)
-    for start in range(0, len(content), CHUNK):
-        end = min(start + CHUNK, len(content))
-        try:
-            yield decoder.decode(bytes(memoryview(content)[start:end]), final=end == len(content))
-        except UnicodeDecodeError as error:
-            error.start += end - len(error.object)
-            raise
-
-
-def _files_in(folder: Path, ignored: Container[str]) -> Iterator[Path]:
-    """By name, so that every machine reads the same text. Links to folders are not followed."""
-    for entry in sorted(folder.iterdir(), key=os.fsencode):
-        if entry.name.startswith(".") or entry.name in ignored:
-            continue
-        if entry.is_file():
-            yield entry
-        elif entry.is_dir() and not entry.is_symlink():
-            yield from _files_in(entry, ignored)
-
-
-def _read_file(path: Path, encoding: str | None) -> tuple[bytearray, bool]:
-    """Its clean text, and whether Windows-1252 was guessed."""
-    with path.open("rb") as file:
-        raw = bytearray(file.read(SNIFFED))
-        named = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), encoding)
-        _refuse_binary(path, raw, named)
-        while chunk := file.read(CHUNK):
-            raw += chunk
-    try:
-        return _cleaned(path, raw, named or "utf-8"), False
-    except UnicodeError as error:
-        problem = f"{path} is not valid {named or 'UTF-8'} (" + (
-            f"see byte {error.start:,})" if isinstance(error, UnicodeDecodeError) else f"{error})"
-        )
-    if named is None:
-        if _is_mostly_utf8(raw):
-            raise ValueError(f"{problem}, though most of it is; mend it, or give --encoding")
-        if np.count_nonzero(np.frombuffer(raw, np.int8) < 0) <= WESTERN_SHARE * len(raw):
-            try:
-                return _cleaned(path, raw, "cp1252"), True
-            except UnicodeDecodeError:  # five bytes mean nothing there
-                pass
-    raise ValueError(f"{problem}; name its encoding with --encoding, such as cp1251, gbk or shift_jis")
-
-
-def _refuse_binary(path: Path, start: bytearray, encoding: str | None) -> None:
-    """Before the rest is read: there may be gigabytes of it."""
-    try:
-        seen = start if encoding is None else start.decode(encoding, "replace").encode(errors="replace")
-    except UnicodeError:  # the codec has a complaint, which decoding will report
-        return
-    if b"\0" in seen or len(seen.translate(None, _CONTROLS)) < 0.95 * len(seen):
-        even, odd = seen[::2].count(0), seen[1::2].count(0)
-        wide = encoding is None and max(even, odd) > 20 * min(even, odd) + len(seen) // 8
-        hint = f"; if it is UTF-16 without a byte-order mark, give --encoding utf-16-{'le' if odd > even else 'be'}"
-        raise NotText(f"{path} is binary, not text{hint * wide}")
-
-
-def _cleaned(path: Path, raw: bytearray, encoding: str) -> bytearray:
-    clean, line_ends = bytearray(), io.IncrementalNewlineDecoder(None, translate=True)
-    for chunk in decoded(raw, encoding):
-        clean += line_ends.decode(chunk if clean else chunk.removeprefix("\ufeff")).encode()
-    clean += line_ends.decode("", final=True).encode()
-    if not clean or b"\0" in clean:
-        raise NotText(f"{path} is {'binary, not text' if clean else 'empty'}")
+def read_file(path: Path, encoding: str | None) -> bytearray:
+    """A file's text. That of JSON Lines is the `text` of each record."""
+    clean, suffix = read_plain(path, encoding), path.suffix.lower()
+    if clean.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise ValueError(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file itself")
+    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and _record_text(clean.partition(b"\n")[0]) is not None):
+        return _texts_of_records(path, clean)
     return clean
 
 
-def _is_mostly_utf8(raw: bytearray) -> bool:
-    """Other encodings seldom hit on a valid sequence. Read as Windows-1252, such a file would turn to gibberish."""
-    valid = invalid = 0
-    for chunk in decoded(raw, errors="replace"):
-        invalid += (found := chunk.count("\ufffd"))
-        valid += len(chunk) - len(chunk.encode("ascii", "ignore")) - found
-    return valid > invalid
+def read_plain(path: Path, encoding: str | None) -> bytearray:
+    """All of a file, in the encoding that its byte-order mark names, or else in `encoding`, or else in UTF-8."""
+    clean = bytearray()
+    with path.open("rb") as file:
+        marked = next((name for mark, name in _MARKS.items() if file.peek(4).startswith(mark)), None)
+        name, where = marked or encoding or "UTF-8", ""
+        try:
+            # A bad byte comes through as a surrogate, which `encode` then finds, so that its line can be named.
+            with io.TextIOWrapper(file, name, "surrogateescape") as stream:
+                while chunk := stream.read(CHUNK):
+                    if "\0" in chunk:
+                        raise NotText(path, "binary, or UTF-16 that needs --encoding utf-16-le or utf-16-be")
+                    _extend(clean, (chunk if clean else chunk.removeprefix("\ufeff")).encode())
+        except UnicodeError as error:
+            if isinstance(error, UnicodeEncodeError):
+                line = clean.count(b"\n") + error.object.count("\n", 0, error.start) + 1
+                where = f" in line {line:,}"
+            advice = "give its encoding with --encoding, such as cp1252, cp1251 or gbk, or save it as UTF-8"
+            if marked:
+                advice = "its byte-order mark names that encoding, which --encoding cannot change, so mend the file"
+            raise WrongEncoding(f"{path} is not valid {name}{where}; {advice}") from None
+    if not clean:
+        raise NotText(path, "empty")
+    return clean
+
+
+def listed(files: Sequence[Path | str]) -> str:
+    return f"{files[0]}" + (f" and {len(files) - 1:,} more" if files[1:] else "")
+
+
+def decoded(content: bytes | bytearray) -> Iterator[str]:
+    """Clean text, in chunks."""
+    return codecs.iterdecode((bytes(content[at : at + CHUNK]) for at in range(0, len(content), CHUNK)), "utf-8")
+
+
+def _append(content: bytearray, more: bytes | bytearray) -> None:
+    if content and not content.endswith(b"\n"):
+        content += b"\n"
+    _extend(content, more)
+
+
+def _extend(content: bytearray, more: bytes | bytearray) -> None:
+    """A pipe or a folder may have no end that fits. The tokens will take about as much again as the text."""
+    content += more
+    if len(content) // CHECKED_BYTES > (len(content) - len(more)) // CHECKED_BYTES:
+        require_memory("the rest of the text, with its tokens,", len(content))
+
+
+def _files_in(
+    folder: Path, run_files: Callable[[Path], Container[str]], skip: Callable[[Path, str], None], seen: set[Path]
+) -> Iterator[Path]:
+    """By name, so that every machine reads the same text. A link is followed, unless it leads back."""
+    seen.add(real := folder.resolve())
+    ignored = run_files(folder)
+    for entry in sorted(folder.iterdir(), key=os.fsencode):
+        if entry.name.startswith("."):
+            skip(entry, "hidden")
+        elif entry.name in ignored:
+            skip(entry, "part of a training run")
+        elif entry.is_file():
+            yield entry
+        elif not entry.is_dir():
+            skip(entry, "not a regular file" if entry.exists() else "a broken link")
+        elif entry.resolve() in seen or entry.resolve() in real.parents:
+            skip(entry, "a folder that has been read already, or that holds this one")
+        else:
+            yield from _files_in(entry, run_files, skip, seen)
+
+
+def _record_text(line: bytes | bytearray) -> bytes | None:
+    """None unless the line is a JSON object whose `text` is a valid string."""
+    try:
+        return json.loads(line.decode(), strict=False)["text"].replace("\r\n", "\n").replace("\r", "\n").encode()
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _texts_of_records(path: Path, clean: bytearray) -> bytearray:
+    texts, first_bad = bytearray(), None
+    for line in re.finditer(rb"\S.*", clean):
+        if (found := _record_text(line[0])) is not None:
+            _append(texts, found)
+        elif first_bad is None:
+            first_bad = clean.count(b"\n", 0, line.start()) + 1
+    if not texts:
+        raise NotText(path, 'JSON Lines with no "text" in any record (as a .txt file, it would be read as it is)')
+    if first_bad is not None:
+        raise ValueError(f'line {first_bad:,} of {path} is not a JSON object with a valid string as its "text"')
+    return texts

@@ -77,7 +77,7 @@ class BytePairs(Tokenizer):
     def __init__(self, definition: str) -> None:
         library = optional("tokenizers")
         try:
-            self._library = library.Tokenizer.from_str(definition)
+            self._library = _around(library.Tokenizer.from_str(definition).model)
         except Exception as error:  # the library has no class of its own
             raise ValueError(f"its tokenizer is damaged ({error})") from None
         # The library writes a visible byte as its Latin-1 character, and the others in order from U+0100 on.
@@ -139,20 +139,26 @@ def _words(content: Content) -> Iterator[list[str]]:
     yield last
 
 
-def _learn_pairs(content: Content, vocabulary: int) -> str:
+def _around(model: Any) -> Any:
+    """The library's tokenizer for a model. The other steps are always these, so a file cannot ask for slower ones."""
     library = optional("tokenizers")
-    steps = library.pre_tokenizers
-    tokenizer = library.Tokenizer(library.models.BPE())
+    steps, tokenizer = library.pre_tokenizers, library.Tokenizer(model)
     split = steps.Split(library.Regex(WORD.pattern), "isolated")
     tokenizer.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
     tokenizer.decoder = library.decoders.ByteLevel()
+    return tokenizer
+
+
+def _learn_pairs(content: Content, vocabulary: int) -> str:
+    library = optional("tokenizers")
+    tokenizer = _around(library.models.BPE())
     sampled = min(max(vocabulary * SAMPLED_A_TOKEN, SAMPLED_BYTES[0]), SAMPLED_BYTES[1])
     size = sampled // SAMPLED_PIECES
     starts = range(0, len(content), max(size, len(content) // SAMPLED_PIECES))
     trainer = library.trainers.BpeTrainer(
         vocab_size=min(vocabulary, 256 + min(len(content), sampled)),  # it reserves room for as many
         min_frequency=2,
-        initial_alphabet=steps.ByteLevel.alphabet(),
+        initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator((content[at : at + size].decode(errors="ignore") for at in starts), trainer)

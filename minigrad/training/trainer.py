@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,17 @@ class Trainer:
         self._random.bit_generator.state = state["random"]["batches"]
         self._dropout.fill_(state["random"]["dropout"] + ranks.world.rank * RANK_DRAWS)
 
+    @contextlib.contextmanager
+    def using(self, weights: dict[str, mg.Tensor] | None) -> Iterator[None]:
+        """In this block the model has other weights, which only rank 0 gives."""
+        own = {name: x.numpy().copy() for name, x in self.model.state_dict().items()}
+        self._load({name: ranks.world.broadcast(weights[name].numpy() if weights else x, 0) for name, x in own.items()})
+        yield
+        self._load(own)
+
+    def _load(self, arrays: dict[str, np.ndarray]) -> None:
+        self.model.load_state_dict({name: mg.tensor(x, device="cpu") for name, x in arrays.items()})
+
     def start(self, steps: range) -> None:
         """The ranks draw one large batch alike, and each takes its share."""
         world, settings = ranks.world, self.settings
@@ -52,15 +65,15 @@ class Trainer:
         rates = [recipe.learning_rate(step, settings.steps, settings.lr) for step in steps]
         self.stepper.start(self.corpus.windows(starts[:, world.rank]), rates)
 
-    def validation_loss(self, tokens: float | None, halted: Callable[[], bool] = bool) -> tuple[float, bool] | None:
-        """The loss over about so many tokens of the split, or over all of it, and whether that was all of it.
+    def validation_loss(self, tokens: float, halted: Callable[[], bool] = bool) -> tuple[float, bool] | None:
+        """The loss over about so many tokens of the split, which may be infinity, and whether that was all of it.
 
         None if `halted` came true on any rank.
         """
         world, context = ranks.world, self.settings.context
         enlarged = min(VALIDATION_BATCH_TOKENS, len(self.corpus.validation)) // context
         size = world.size * max(self.settings.batch, -(-enlarged // world.size))
-        at_most = None if tokens is None else max(round(tokens / (size * context)), 1)
+        at_most = None if tokens == math.inf else max(round(tokens / (size * context)), 1)
         ids, targets = self.corpus.validation_batches(size, at_most)
         own = zip(ids[:, world.rank :: world.size], targets[:, world.rank :: world.size], strict=True)
         on_device = [[mg.tensor(x, device=self.device) for x in batch] for batch in own]
