@@ -20,7 +20,6 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 from timing import take_turns
@@ -29,7 +28,7 @@ from workloads import Workload
 import minigrad as mg
 from minigrad import cli
 from minigrad.training import recipe, settings, text
-from minigrad.training.trainer import Trainer
+from minigrad.training.loop import Loop
 
 
 @contextlib.contextmanager
@@ -55,22 +54,20 @@ def on_a_terminal() -> Iterator[bytearray]:
 
 
 def time_the_command(options: list[str], interval: int) -> tuple[float, float]:
-    """Seconds a step, without validations and with them."""
+    """Seconds a step, without validations and with them. Saving the best weights is part of a validation."""
     spans: list[tuple[float, float]] = []
-    validate = Trainer.validation_loss
+    validate = Loop._validate
 
-    def timed(*args: Any, **options: Any) -> Any:
-        if options:  # the check before a save, which counts as training
-            return validate(*args, **options)
+    def timed(loop: Loop) -> bool:
         start = time.perf_counter()  # the losses have just been read, so the device is idle
-        result = validate(*args)
-        spans.append((start, time.perf_counter()))
-        return result
+        if validated := validate(loop):
+            spans.append((start, time.perf_counter()))
+        return validated
 
     with (
         tempfile.TemporaryDirectory() as folder,
         on_a_terminal() as shown,
-        mock.patch.object(Trainer, "validation_loss", timed),
+        mock.patch.object(Loop, "_validate", timed),
         mock.patch("minigrad.cli.training.continue_text"),  # the closing sample is no part of training
     ):
         status = cli.main(["train", *options, "--validate-every", str(interval), "--out", folder])

@@ -314,3 +314,13 @@ def test_version_1_on_a_guessed_encoding_resumes_and_is_as_safe(run, options):
         assert weights("out") == good != weights("out/model.safetensors")
     assert run("generate", "--model", "out", "--prompt", "d", "--max-new-tokens", 6, "--top-k", 1) == "déjà vu\n"
     assert not any(b"/project" in content for content in contents("out").values())
+
+
+@pytest.mark.devices("cuda", "kl3")
+def test_a_bad_resume_on_another_device(run, device):
+    with mg.device("cpu"):
+        run(*OUT, "--steps", 10)
+        good = weights("out")
+        run(*RUIN, 12, "--device", device)
+        assert weights("out") == good != weights("out/model.safetensors")
+        assert saved()["history"]["best"]["loss"] == pytest.approx(whole_loss("out/best.safetensors"), abs=2e-2)

@@ -91,6 +91,9 @@ def test_json_lines_give_their_texts(read, name, encoding, line_end):
     for escaped in (True, False):
         content = line_end.join(json.dumps({"id": 1, "text": each}, ensure_ascii=escaped) for each in texts)
         assert read(content.encode(encoding), name=name) == 'Привет 🎉\ntwo\nlines\na "quote"\u2028\\n'
+    array = json.dumps([{"text": each} for each in texts[:2]], indent=2).replace("\n", line_end)
+    assert read(array.encode(encoding), name=name) == "Привет 🎉\ntwo\nlines\n"
+    assert read(b'[{"text": "a"}, 1]', name="a.json") == '[{"text": "a"}, 1]'
     assert read(b'{"text": "a"}\n', name="a.txt") == '{"text": "a"}\n'
     assert read(b'{"name": "a"}\n', name="a.json") == '{"name": "a"}\n'
 

@@ -42,7 +42,7 @@ def train(args: argparse.Namespace) -> int:
     join()  # first, so that the ranks can agree on who reports a mistake
     with contextlib.ExitStack() as stack:
         run, stored, trainer, folder = _resume(args, stack) if args.resume else _begin(args, stack)
-        stop, finished = Stop(), False
+        stop = Stop()
         try:
             with stop.on_signals(announce=folder is not None):
                 if folder and not args.resume:
@@ -51,8 +51,11 @@ def train(args: argparse.Namespace) -> int:
                 ranks.world.meet("the last save")
                 if (finished := run.settings.steps in run.history.validations) and folder:
                     folder.finish()
-        except KeyboardInterrupt:
-            stop.signal = stop.signal or signal.SIGINT
+        except KeyboardInterrupt:  # a signal that did not wait for a save
+            _say_stopped(run, folder)
+            if stop.signal in (0, signal.SIGINT):
+                raise
+            return 128 + stop.signal
         except Exception as error:
             if folder and not args.resume and not run.history.steps:
                 folder.abandon()
@@ -60,16 +63,15 @@ def train(args: argparse.Namespace) -> int:
                 smaller = f" --lr {min(run.settings.lr / 3, 1e-3):.1g}" * isinstance(error, Diverged)
                 error.add_note(f"The checkpoint of step {folder.saved:,} is intact. {_way_on(run, folder, smaller)}")
             raise
-        if folder and finished:
-            _conclude(run, folder)
-            path = folder.path
-        elif folder and folder.saved is not None:
-            stopped = "Stopped and saved" if folder.saved == run.history.steps else "Stopped. The last save was"
-            with contextlib.suppress(OSError):  # the Ctrl-C has also ended a reader such as tee, and maybe the terminal
-                say(f"{stopped} at step {folder.saved:,}. {_way_on(run, folder)}", file=sys.stderr)
-    if folder and finished and not stop.signal:
-        _sample(run, trainer, path)
-    return 0 if finished else 128 + stop.signal
+        if not finished:
+            _say_stopped(run, folder)
+            return 128 + stop.signal
+        path = folder.path if folder else None
+    if path:
+        _conclude(run, path)
+        if not stop.signal:
+            _sample(run, trainer, path)
+    return 0
 
 
 def _given(args: argparse.Namespace) -> dict[str, object]:
@@ -155,16 +157,23 @@ def _describe(run: Run, trainer: Trainer) -> None:
         say(f"Resumed at step {run.history.steps:,} of {chosen.steps:,}")
 
 
-def _conclude(run: Run, folder: Folder) -> None:
-    last, kept = run.history.validations[run.settings.steps], (folder.path / BEST_NAME).exists()
+def _say_stopped(run: Run, folder: Folder | None) -> None:
+    if folder and folder.saved is not None:
+        stopped = "Stopped and saved" if folder.saved == run.history.steps else "Stopped. The last save was"
+        with contextlib.suppress(OSError):  # the Ctrl-C has also ended a reader such as tee, and maybe the terminal
+            say(f"{stopped} at step {folder.saved:,}. {_way_on(run, folder)}", file=sys.stderr)
+
+
+def _conclude(run: Run, folder: Path) -> None:
+    last, kept = run.history.validations[run.settings.steps], (folder / BEST_NAME).exists()
     best = run.history.best if kept and run.history.best else last
     say(
         f"Trained for {last.seconds:.1f} s. Best validation loss {best.loss:.4f}, at step {best.step:,} after "
         f"{best.seconds:.1f} s, over {'the whole' if best.whole else 'a sample of the'} split"
     )
     names = [FILE_NAME, BEST_NAME, METRICS_NAME, PLOT_NAME] if kept else [FILE_NAME, METRICS_NAME, PLOT_NAME]
-    say(f"Validation loss {last.loss:.4f}. Saved {', '.join(names)} in {folder.path}")
-    say(f"For more text: minigrad generate --model {shlex.quote(str(folder.path))} --prompt TEXT")
+    say(f"Validation loss {last.loss:.4f}. Saved {', '.join(names)} in {folder}")
+    say(f"For more text: minigrad generate --model {shlex.quote(str(folder))} --prompt TEXT")
 
 
 def _sample(run: Run, trainer: Trainer, folder: Path) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,9 @@ from minigrad.training.trainer import Trainer
 
 BUNCH_SECONDS = 0.1  # reading losses waits for the GPU, so steps run in bunches of about this long
 SAVE_SECONDS = 60.0  # without --save-every
+# Open MPI's mpiexec kills its ranks a quarter of a second after Ctrl-C, which is seldom enough to finish a step and
+# save. So there a run saves this often, if that takes no more than this share of its time.
+OPEN_MPI_SECONDS, OPEN_MPI_SHARE = 5.0, 1 / 20
 # A validation before the last reads this share of the tokens trained on since the one before, or at least so many.
 SAMPLED_SHARE, SAMPLED_TOKENS = 1 / 16, 8192
 STOPPING_SECONDS = 5.0  # that a run which has been stopped and saved may spend to see if its weights are the best
@@ -43,6 +47,7 @@ class Loop:
         self._history, self._settings, self._best = run.history, run.settings, Best(trainer, folder)
         self._began, self._saved_at = time.perf_counter() - run.history.seconds, time.perf_counter()
         self._size, self._overdue, self._stopping = 1, False, False
+        self._save_took = 0.0
         self._compared = run.history.steps  # the last step whose weights were compared with the best
         trained = run.settings.validation_interval * run.settings.batch * run.settings.context * ranks.world.size
         self._sample = max(SAMPLED_SHARE * trained, SAMPLED_TOKENS)
@@ -109,7 +114,7 @@ class Loop:
     def _finish_bunch(self, started: float) -> None:
         own, now = self._trainer.stepper.losses(), time.perf_counter()
         size = min(int(BUNCH_SECONDS * len(own) / (now - started)) + 1, self._trainer.stepper.rows)
-        heard = ranks.world.gather((own, size, self._stop.signal, now - self._saved_at > SAVE_SECONDS))
+        heard = ranks.world.gather((own, size, self._stop.signal, now - self._saved_at > self._between_saves()))
         each, sizes, signals, overdue = zip(*heard, strict=True)
         self._size, self._overdue, self._stopping = min(sizes), overdue[0], any(signals)
         self._stop.signal = max(self._stop.signal, *signals)
@@ -122,6 +127,11 @@ class Loop:
             if self._folder:
                 self._folder.log(self._history)
             raise Diverged("the loss", losses[good], f"at step {self._history.steps + 1:,}")
+
+    def _between_saves(self) -> float:
+        if "OMPI_COMM_WORLD_RANK" not in os.environ:
+            return SAVE_SECONDS
+        return min(max(OPEN_MPI_SECONDS, self._save_took / OPEN_MPI_SHARE), SAVE_SECONDS)
 
     def _validate(self) -> bool:
         """If one is due at this step, and no signal comes between."""
@@ -140,6 +150,7 @@ class Loop:
 
     def _save(self) -> None:
         """A step's loss says nothing of the weights that it leaves. They must prove good before they replace others."""
+        started = time.perf_counter()
         if self._history.steps not in self._history.validations:
             probe = self._trainer.validation_loss(tokens=1)
             if probe and not probe[0] < LARGEST_LOSS:
@@ -150,3 +161,4 @@ class Loop:
                 raise Diverged("a weight", largest, f"at step {self._history.steps:,}")
             self._folder.save(self._run, state)
         self._saved_at = time.perf_counter()
+        self._save_took = self._saved_at - started

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import json
 import os
@@ -85,13 +86,16 @@ def read(
 
 
 def read_file(path: Path, encoding: str | None) -> bytearray:
-    """A file's text. That of JSON Lines is the `text` of each record."""
+    """A file's text. That of JSON Lines, or of a JSON array of records, is the `text` of each record."""
     clean, suffix = read_plain(path, encoding), path.suffix.lower()
     if clean.startswith(b"version https://git-lfs.github.com/spec/"):
         raise ValueError(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file itself")
-    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and _record_text(clean.partition(b"\n")[0]) is not None):
-        return _texts_of_records(path, clean)
-    return clean
+    if suffix not in (".jsonl", ".ndjson", ".json"):
+        return clean
+    lines = _array_as_lines(clean) or clean
+    if suffix == ".json" and _record_text(lines.partition(b"\n")[0]) is None:
+        return clean
+    return _texts_of_records(path, lines)
 
 
 def read_plain(path: Path, encoding: str | None) -> bytearray:
@@ -169,6 +173,15 @@ def _record_text(line: bytes | bytearray) -> bytes | None:
         return json.loads(line.decode(), strict=False)["text"].replace("\r\n", "\n").replace("\r", "\n").encode()
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
+
+
+def _array_as_lines(clean: bytearray) -> bytearray | None:
+    """None unless it is a JSON array in which each item has a text."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        if re.match(rb"\s*\[", clean):
+            lines = [json.dumps({"text": record["text"]}).encode() for record in json.loads(clean)]
+            return None if None in map(_record_text, lines) else bytearray(b"\n").join(lines)
+    return None
 
 
 def _texts_of_records(path: Path, clean: bytearray) -> bytearray:
