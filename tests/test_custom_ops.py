@@ -217,6 +217,29 @@ def test_a_broken_promise_is_caught(mode, words, options):
         mode(wrong)(mg.ones(3))
 
 
+@pytest.mark.parametrize(
+    "backward", [lambda ctx, g: g, lambda ctx, g: [g], lambda ctx, g: None, lambda ctx, g: (g, g, g)]
+)
+def test_a_backward_must_give_a_gradient_for_each_input(mode, backward):
+    op = mg.register_op("plus", infer_meta=lambda x, y: x, forward=lambda x, y: x + y, backward=backward)
+    x, y = leaf(1.0), leaf(2.0)
+    with pytest.raises(RuntimeError, match="plus: backward must give a gradient or None for each of its 2 inputs"):
+        mode(op)(x, y).backward()
+    assert x.grad is None and y.grad is None
+
+
+def test_a_backward_must_not_forget_the_input_after_a_list():
+    parts = {"infer_meta": lambda xs, y: y, "forward": lambda xs, y: sum(xs) + y, "backward": lambda ctx, g: ([g, g],)}
+    with pytest.raises(RuntimeError, match="total: backward must give a gradient or None for each"):
+        mg.register_op("total", lists=["xs"], **parts)([leaf(1.0), leaf(2.0)], leaf(3.0)).backward()
+
+
+def test_a_backward_may_leave_out_an_integer_input_at_the_end():
+    parts = {"infer_meta": lambda x, n: x, "forward": lambda x, n: x * n.astype(x.dtype)}
+    times = mg.register_op("times", backward=lambda ctx, g: g * ctx.inputs[1], **parts)
+    assert mg.autograd.grad(times(x := leaf(1.0), mg.tensor(3)), x)[0].item() == 3
+
+
 def test_a_backward_must_give_tensors():
     op = mg.register_op("op", infer_meta=same, forward=np.negative, backward=lambda ctx, g: -g.numpy())
     with pytest.raises(TypeError, match="op: backward must give tensors"):

@@ -204,6 +204,8 @@ def _apply_rule(node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...]) ->
         gradients = node.gradients(sums, needs)
     else:
         gradients = _by_op(node, op, sums, needs)
+        if len(gradients) != len(needs) and not op.built_in:
+            _check_count(op.name, gradients, node.input_metas)
     sent = []
     for gradient, needed, edge, meta in zip(gradients, needs, node.edges, node.input_metas, strict=False):
         if needed and edge and meta and gradient is not None:
@@ -250,6 +252,15 @@ def _by_op(node: Node, op: Any, sums: dict[int, Tensor], needs: tuple[bool, ...]
         if op.saves in ("nothing", "inputs", "outputs"):
             error.add_note(f"This is in the backward of {op.name}, whose ctx holds only what saves={op.saves!r} keeps.")
         raise
+
+
+def _check_count(name: str, gradients: Sequence[Any], metas: tuple[Meta | None, ...]) -> None:
+    """At the end, a rule may leave out inputs that never have a gradient, such as indices, or add Nones."""
+    too_few = any(meta and meta.dtype.category >= dtypes.FLOATING for meta in metas[len(gradients) :])
+    if too_few or any(extra is not None for extra in gradients[len(metas) :]):
+        raise RuntimeError(
+            f"{name}: backward must give a gradient or None for each of its {len(metas)} inputs, got {len(gradients)}"
+        )
 
 
 def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
