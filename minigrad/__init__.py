@@ -1,5 +1,8 @@
 """minigrad: tensors, a tape, and a fusing compiler, small enough to read. Use it as `import minigrad as mg`."""
 
+from minigrad import interrupts as _interrupts  # noqa: F401  # first, so that it covers the other imports
+
+# isort: split
 import importlib as _importlib
 import sys as _sys
 import typing as _typing

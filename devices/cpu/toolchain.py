@@ -7,12 +7,9 @@ import functools
 import os
 import platform
 import shlex
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
+from minigrad.devices.building import run_program, scratch_folder
 from minigrad.devices.cache import cached_file, load_or_rebuild
 
 NO_COMPILER = "no working C compiler was found; install gcc or clang, or name one in CC"
@@ -37,21 +34,9 @@ class Compiler(NamedTuple):
 
 
 def _compile(command: tuple[str, ...], source: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="minigrad-") as folder:
-        output = Path(folder) / "kernels.so"
-        _run([*command, "-x", "c", "-", "-o", str(output), "-lm"], source)
-        return output.read_bytes()
-
-
-def _run(command: list[str], source: str = "") -> str:
-    """In a group of its own, so that a Ctrl-C which the program handles does not kill the compiler."""
-    program = shutil.which(command[0])  # subprocess's own search makes Python forget which warnings it has shown
-    done = subprocess.run(
-        command, executable=program, input=source, capture_output=True, text=True, errors="replace", process_group=0
-    )
-    if done.returncode:
-        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout
+    with scratch_folder() as folder:
+        run_program([*command, "-x", "c", "-", "-o", str(folder / "kernels.so"), "-lm"], source, folder)
+        return (folder / "kernels.so").read_bytes()
 
 
 def _works(compiler: Compiler, source: str) -> bool:
@@ -70,10 +55,12 @@ def find() -> Compiler | None:
     native = ("-march=native", "-mprefer-vector-width=512") if on_x86 else ("-mcpu=native",)
     for command in ((*name, *_FLAGS, *tuning) for name in names for tuning in (native, ())):
         try:
-            macros = "\n".join(sorted(_run([*command, "-dM", "-E", "-x", "c", "-"]).splitlines()))
-            version = _run([*command, "--version"]).partition("\n")[0]
+            with scratch_folder() as folder:
+                listed = run_program([*command, "-dM", "-E", "-x", "c", "-"], "", folder)
+                version = run_program([*command, "--version"], "", folder).partition("\n")[0]
         except (OSError, RuntimeError):
             continue
+        macros = "\n".join(sorted(listed.splitlines()))
         for flags, probe in ((("-fopenmp",), _OPENMP_PROBE), (("-fopenmp-simd",), _PROBE), ((), _PROBE)):
             if _works(compiler := Compiler((*command, *flags), version, "-fopenmp" in flags, macros), probe):
                 return compiler

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import signal
 from pathlib import Path
 from typing import Any
 
+from minigrad.devices.building import call_library
 from minigrad.devices.cache import cached_file, load_or_rebuild, read_source
 from minigrad.devices.cuda import driver
 
@@ -27,8 +30,20 @@ def _call(name: str, *args: object) -> None:
         raise RuntimeError(f"{name}: {_library().nvrtcGetErrorString(status).decode()}")
 
 
+def _start() -> None:
+    """For some 25 ms of its first compile, NVRTC makes these signals end the process, with status 4. Get that over
+    with while there is nothing to save. It then puts the handlers back, but so that they no longer interrupt a wait.
+    """
+    with contextlib.suppress(RuntimeError):  # a real compile will say what is wrong
+        _compile("", ())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.siginterrupt(number, True)
+
+
 @functools.cache
 def version() -> str:
+    """Every kernel's name in the cache has this, so it is asked before any kernel runs."""
+    _start()
     major, minor = ctypes.c_int(), ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
     return f"{major.value}.{minor.value}"
@@ -38,7 +53,8 @@ def compile_kernels(source: str, architecture: str) -> Path:
     """The cubin for `source`, with the preludes put before it."""
     whole = "\n".join([read_source("cuda/prelude.cuh"), read_source("scalar.h"), source])
     options = (f"--gpu-architecture={architecture}", *_OPTIONS)
-    return cached_file((whole, version(), *options), ".cubin", lambda: _compile(whole, options))
+    build = functools.partial(call_library, lambda: _compile(whole, options))
+    return cached_file((whole, version(), *options), ".cubin", build)
 
 
 def load(source: str, cubin: Path | None = None) -> Any:

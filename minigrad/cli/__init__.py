@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 import minigrad as mg
-from minigrad import ranks
+from minigrad import interrupts, ranks
 from minigrad.cli import options
 from minigrad.cli.terminal import discard_output, say
 from minigrad.core.execute import LESS_MEMORY
@@ -48,6 +48,8 @@ def _run(args: argparse.Namespace) -> tuple[int, str | None]:
             warnings.showwarning = lambda message, *where, **more: say(f"minigrad: {message}", file=sys.stderr)
             return args.run(args) or 0, None
     except KeyboardInterrupt:
+        if interrupts.IS_COMMAND:  # an orderly exit would wait for NVRTC, and for the other ranks
+            os._exit(130)
         return 130, None
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         discard_output()
