@@ -1,8 +1,11 @@
 """The kernel cache on disk, for C and CUDA alike.
 
 A file's name is a hash of all that decides its bytes: source, flags, compiler and processor. A file appears
-by renaming, so processes can fill the cache side by side. It ends with a hash of itself, so a damaged one is
-rebuilt and not loaded. If the cache cannot be written, a temporary folder serves for this process.
+by renaming, so processes can fill the cache side by side. It ends with a hash of its name and its content, so one that
+is damaged, or was made for another name, is rebuilt and not loaded.
+
+The files are programs, and anyone can compute those hashes. So the cache is used only if no other user can change it.
+Otherwise, or if it cannot be written, a temporary folder serves for this process.
 
 The kernels stay within LIMIT_BYTES: those used longest ago are removed first. This needs no lock, because a process
 that misses a file builds it again. Tuning choices are never removed, since a new race could change the results.
@@ -13,16 +16,21 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import grp
 import hashlib
 import os
+import pwd
 import re
 import shutil
+import stat
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+
+from minigrad.devices.building import in_threads
 
 FORMAT = "v1"
 LIMIT_BYTES = 256 * 10**6
@@ -54,16 +62,77 @@ def _temporary_folder(process: int) -> Path:
 def cached_file(recipe: Sequence[str], suffix: str, build: Callable[[], bytes]) -> Path:
     """The path of what `build` makes from `recipe`. It is built only if no sound copy is there."""
     name = hashlib.sha256("\0".join(recipe).encode()).hexdigest()[:40] + suffix
-    with contextlib.suppress(OSError):
-        stored = (cache_folder() / name).read_bytes()
-        if hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]:
-            return _mark_used(cache_folder() / name)
+    folder = _private_folder() or _temporary_folder(os.getpid())
+    if _is_sound(folder / name):
+        return _mark_used(folder / name)
     binary = build()
-    binary += hashlib.sha256(binary).digest()
+    binary += _seal(name, binary)
+    with contextlib.suppress(OSError):
+        if private := _private_folder():  # again, since it may have been deleted during the build
+            return _publish(private / name, binary)
+    return _publish(_temporary_folder(os.getpid()) / name, binary)
+
+
+def _seal(name: str, binary: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + binary).digest()
+
+
+def _is_sound(path: Path) -> bool:
+    """The folder may once have been open to others, so the file too must be the user's alone."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((status := path.lstat()).st_mode) and _is_own(status):
+            stored = path.read_bytes()
+            return _seal(path.name, stored[:-_DIGEST_BYTES]) == stored[-_DIGEST_BYTES:]
+    return False
+
+
+def _private_folder() -> Path | None:
+    """The cache's folder, which is made if need be. None if it cannot be, or if another user could change it."""
+    folder = Path(os.path.realpath(cache_folder()))  # a link could be turned elsewhere later
     try:
-        return _publish(cache_folder() / name, binary)
+        for each in [*reversed(folder.parents), folder]:
+            if not each.exists():
+                each.mkdir(mode=0o700, exist_ok=True)
+            status = each.lstat()
+            if not (_is_own(status) or (each != folder and _guards_its_entries(status))):
+                _warn_once(
+                    f"the kernel cache is not used, because another user could change {each}. "
+                    "Take that right away, or set MINIGRAD_CACHE to a folder of your own"
+                )
+                return None
     except OSError:
-        return _publish(_temporary_folder(os.getpid()) / name, binary)
+        return None
+    return folder
+
+
+def _is_own(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not _others_may_write(status)
+
+
+def _guards_its_entries(status: os.stat_result) -> bool:
+    """Of a folder above the cache. In a sticky one, such as /tmp, nobody can replace another user's entry."""
+    is_sticky = bool(status.st_mode & stat.S_ISVTX)
+    return status.st_uid in (0, os.geteuid()) and (is_sticky or not _others_may_write(status))
+
+
+def _others_may_write(status: os.stat_result) -> bool:
+    return bool(status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid != _own_group()))
+
+
+@functools.cache
+def _own_group() -> int | None:
+    """Many systems give each user a group of the same name with nobody else in it, and let it write new folders."""
+    with contextlib.suppress(KeyError):
+        user = pwd.getpwuid(os.geteuid())
+        group = grp.getgrgid(user.pw_gid)
+        if {group.gr_name, *group.gr_mem} == {user.pw_name}:
+            return user.pw_gid
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 def load_or_rebuild(load: Callable[[str], Item], path: Path, rebuild: Callable[[], Path]) -> Item:
@@ -99,13 +168,13 @@ def _trim(folder: Path, wanted: int) -> None:
 
 
 def _publish(path: Path, content: bytes) -> Path:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     _room[path.parent] = _room.get(path.parent, 0) - len(content)
     if _room[path.parent] < 0:
         _room[path.parent] = SPARE_BYTES
         _trim(path.parent, len(content) + SPARE_BYTES)
     with tempfile.TemporaryDirectory(dir=path.parent) as staging:
         (Path(staging) / path.name).write_bytes(content)
+        (Path(staging) / path.name).chmod(0o600)  # whatever the umask
         os.replace(Path(staging) / path.name, path)
     return _mark_used(path)
 
@@ -120,8 +189,7 @@ def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 
 
 def in_parallel(build: Callable[[Any], Item], sources: Sequence[Any]) -> list[Item]:
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        return list(pool.map(build, sources))
+    return in_threads(build, sources, usable_cores())
 
 
 def dealt(texts: Sequence[str], at_least: int) -> list[list[int]]:

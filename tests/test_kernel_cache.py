@@ -96,3 +96,88 @@ for number in random.Random(int(os.environ["SEED"])).choices(range(250), k=500):
     for process in [start(code, tmp_path, SEED=str(seed)) for seed in range(3)]:
         finish(process)
     assert 50_000 < sum(path.stat().st_size for path in folder.iterdir()) <= 100_000 + 3 * 6000
+
+
+def test_an_entry_is_tied_to_its_name():
+    compiler = toolchain.find()
+    sources = [f"int answer(void) {{ return {number}; }}" for number in (1, 2)]
+    recipes = [(source, compiler.identity, *compiler.command) for source in sources]
+    other = cache.cached_file(recipes[1], ".so", lambda: toolchain._compile(compiler.command, sources[1]))
+    os.replace(other, cache.cached_file(recipes[0], ".so", bytes))
+    assert compiler.load(sources[0]).answer() == 1
+
+
+def give_away(path, user=-1, group=-1):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    os.chown(path, user, group)
+
+
+def share_with_a_group(path):
+    give_away(path, group=4321)
+    path.chmod(0o770)
+
+
+OPENINGS = {
+    "anyone may write it": lambda path: path.chmod(0o707),
+    "a group may write it": share_with_a_group,
+    "another user's": lambda path: give_away(path, user=4321),
+}
+
+
+def planted(tmp_path, monkeypatch):
+    """An entry with the right hashes, as anyone could make it."""
+    monkeypatch.setenv("MINIGRAD_CACHE", str(tmp_path / "above" / "cache"))
+    return cache.cached_file(["key"], ".so", lambda: b"theirs")
+
+
+def fetched():
+    return cache.cached_file(["key"], ".so", lambda: b"ours").read_bytes()[:-32]
+
+
+@pytest.mark.parametrize("level", range(3), ids=["v1", "the cache", "a folder above"])
+@pytest.mark.parametrize("opening", OPENINGS)
+def test_a_cache_that_another_user_could_change_is_not_used(tmp_path, monkeypatch, opening, level):
+    entry = planted(tmp_path, monkeypatch)
+    OPENINGS[opening](entry.parents[level])
+    with pytest.warns(UserWarning, match=f"another user could change {entry.parents[level]}\\. ") as caught:
+        assert [fetched(), fetched()] == [b"ours"] * 2
+    assert len(caught) == 1
+    assert [*entry.parent.iterdir()] == [entry] and entry.read_bytes().startswith(b"theirs")
+
+
+def test_a_link_does_not_hide_an_open_cache(tmp_path, monkeypatch):
+    entry = planted(tmp_path, monkeypatch)
+    (tmp_path / "v1").symlink_to(entry.parent)
+    monkeypatch.setenv("MINIGRAD_CACHE", str(tmp_path))
+    assert fetched() == b"theirs"
+    entry.parent.chmod(0o1777)
+    with pytest.warns(UserWarning, match="another user"):
+        assert fetched() == b"ours"
+
+
+@pytest.mark.parametrize("opening", OPENINGS)
+def test_an_entry_that_another_user_could_change_is_rebuilt(tmp_path, monkeypatch, opening):
+    OPENINGS[opening](entry := planted(tmp_path, monkeypatch))
+    assert fetched() == b"ours" == entry.read_bytes()[:-32]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_is_private_under_any_umask_and_may_lie_in_a_sticky_folder(tmp_path, monkeypatch):
+    tmp_path.chmod(0o1777)
+    before = os.umask(0)
+    try:
+        entry = planted(tmp_path, monkeypatch)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in (entry, *entry.parents[:3])] == [0o600, 0o700, 0o700, 0o700]
+    assert fetched() == b"theirs"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_group_of_one_may_write_the_cache(tmp_path, monkeypatch):
+    entry = planted(tmp_path, monkeypatch)
+    if cache._own_group() != entry.stat().st_gid:
+        pytest.skip("the user has no group of their own")
+    entry.parents[1].chmod(0o775)
+    assert fetched() == b"theirs"
