@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib
 import os
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from minigrad.launcher import launched as launched
+from minigrad.launcher import start_mpi
 
 OPERATIONS = {"sum": "SUM", "product": "PROD", "min": "MIN", "max": "MAX"}
 ENDED, FAILED = "has ended", "has failed"
@@ -24,21 +25,10 @@ FAILING_SECONDS = 10.0  # that a failed rank waits for the others, before it has
 _SPINNING_SECONDS = 0.005
 _PIECE = 1 << 27  # elements in a call; before MPI 4 a count is a C int
 _WORDS = 120  # bytes in what a rank says
-_LAUNCHERS = (("PMI_RANK", "PMI_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
 
 class RankError(RuntimeError):
     """Another rank has failed or ended, makes another call, or does not answer."""
-
-
-def launched() -> tuple[int, int] | None:
-    """This process's rank and the number of ranks, if mpiexec started it."""
-    if (descriptor := os.environ.get("PMI_FD", "")).isdigit() and not Path("/dev/fd", descriptor).is_socket():
-        return None  # a rank's child, which has its environment but not its line to mpiexec
-    for names in _LAUNCHERS:
-        with contextlib.suppress(KeyError, ValueError):
-            return int(os.environ[names[0]]), int(os.environ[names[1]])
-    return None
 
 
 class Alone:
@@ -67,15 +57,12 @@ class Alone:
 
 
 class Job(Alone):
-    def __init__(self, size: int) -> None:
-        try:
-            self._mpi = importlib.import_module("mpi4py.MPI")
-        except (ImportError, RuntimeError) as error:  # the second is how mpi4py says that it found no MPI
-            cause = str(error).partition("\n")[0]
-            raise RuntimeError(f"MPI does not load ({cause}); install the mpi extra: pip install '.[mpi]'") from None
-        if (found := self._mpi.COMM_WORLD.size) != size:
+    def __init__(self, least_size: int) -> None:
+        self._mpi = start_mpi()
+        if (size := self._mpi.COMM_WORLD.size) < least_size:
             raise RuntimeError(
-                f"mpiexec started {size} ranks, but MPI sees {found}; use the mpiexec of the MPI that mpi4py loads"
+                f"the launcher started {least_size} ranks or more, but MPI sees {size}; use the mpiexec of the MPI "
+                "that mpi4py loads, or srun with an --mpi option that fits it"
             )
         self._all = self._mpi.COMM_WORLD.Dup()  # the user's own MPI calls cannot mix with ours
         self._local = self._all.Split_type(self._mpi.COMM_TYPE_SHARED)

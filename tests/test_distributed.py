@@ -2,16 +2,13 @@
 
 import contextlib
 import os
-import shutil
 import signal
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
-from helpers import TINY, assert_close, metrics, reference_step, required
+from helpers import TINY, assert_close, metrics, reference_step
+from launchers import MPIS, TESTS, finish, on_ranks
 
 import minigrad as mg
 import minigrad.distributed as dist
@@ -20,33 +17,16 @@ from minigrad.training import recipe
 
 pytestmark = pytest.mark.slow
 
-TESTS = Path(__file__).parent
 TRAIN = "train", "--data", "text.txt", *TINY, "--device", "cpu"
 
 
-@pytest.fixture
-def start(run):
+@pytest.fixture(params=MPIS)
+def start(request, run):
     """Starts Python on two ranks."""
-    required("mpi4py")
-    launcher = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), *sys.path])
     jobs = []
-
-    def start(*words):
-        command = [launcher, "-n", "2", sys.executable, *map(str, words)]
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        jobs.append(subprocess.Popen(command, env=environment, text=True, **pipes))
-        return jobs[-1]
-
-    yield start
+    yield lambda *words: jobs.append(on_ranks(request.param, *words)) or jobs[-1]
     for job in jobs:
-        job.kill()
-
-
-def finish(job):
-    out, errors = job.communicate(timeout=100)
-    return job.returncode, out, errors
+        job.terminate()
 
 
 def assert_same_run(first, second):
@@ -69,14 +49,29 @@ def test_two_ranks_match_one_process_with_the_doubled_batch(run, start):
     assert_same_run("two", "one")
 
 
-def test_a_signal_to_the_launcher_saves_the_run(start):
-    job, log = start("-m", "minigrad", *TRAIN, "--steps", 10**6, "--out", "out"), Path("out/metrics.jsonl")
+def assert_a_signal_saves_the_run(job, receiver):
+    log = Path("out/metrics.jsonl")
     while job.poll() is None and not (log.exists() and log.stat().st_size):
         time.sleep(0.01)
-    job.send_signal(signal.SIGTERM)
+    os.kill(receiver(), signal.SIGTERM)
     errors, steps = finish(job)[2], len(mg.load("out/model.safetensors")["history"]["losses"])
     assert steps == len(metrics("out")) > 0
-    assert f"saved at step {steps:,}. To go on: mpiexec -n 2 minigrad train --out out --resume" in errors
+    assert f"saved at step {steps:,}. " in errors
+    assert "To go on: mpiexec -n 2 minigrad train --out out --resume" in errors
+
+
+@pytest.mark.parametrize("start", ["MPICH"], indirect=True)  # Open MPI's kills its ranks before they can save
+def test_a_signal_to_the_launcher_saves_the_run(start):
+    job = start("-m", "minigrad", *TRAIN, "--steps", 10**6, "--out", "out")
+    assert_a_signal_saves_the_run(job, lambda: job.pid)
+
+
+def test_a_signal_to_one_rank_saves_the_run(start):
+    code = (
+        "import os, sys, minigrad.cli as c; open(os.environ['RANK'], 'w').write(str(os.getpid())); sys.exit(c.main())"
+    )
+    job = start("-c", code, *TRAIN, "--steps", 10**6, "--out", "out")
+    assert_a_signal_saves_the_run(job, lambda: int(Path("1").read_text()))
 
 
 def test_a_mistake_is_reported_once(start):
@@ -101,19 +96,9 @@ def test_a_rank_that_fails_ends_the_job(start, failure, words):
 
 
 def test_a_rank_that_fails_before_it_joins_ends_the_job(start):
-    code = (
-        "import os, minigrad.distributed as d\nassert os.environ['PMI_RANK'] == '0', 'no data'\nd.init_process_group()"
-    )
+    code = "import os, minigrad.distributed as d\nassert os.environ['RANK'] == '0', 'no data'\nd.init_process_group()"
     status, _, errors = finish(start("-c", code))
     assert (status != 0, "no data" in errors) == (True, True)
-
-
-def test_the_child_of_a_rank_is_no_rank(monkeypatch):
-    monkeypatch.setenv("PMI_RANK", "1"), monkeypatch.setenv("PMI_SIZE", "2")
-    with socket.socket(socket.AF_UNIX) as line:
-        monkeypatch.setenv("PMI_FD", str(line.fileno()))
-        assert ranks.launched() == (1, 2)
-    assert ranks.launched() is None
 
 
 @pytest.mark.devices("cpu", "cuda")
@@ -142,7 +127,7 @@ def test_gradients_travel_in_one_buffer_inside_the_compiled_step(device, group, 
         step = mg.compile(recipe.make_step(model, recipe.make_optimizer(model, 1e-2), False, parallel))
         losses.append(mg.stack([step(ids, targets) for _ in range(4)]))
     assert_close(*losses, 1e-5)
-    size = [sum(p.numel() for p in model.parameters())]
+    size = [sum(p.numel() + 1 for p in model.parameters())]  # with a count of the ranks that used each
     assert step.explain(ids, targets).why == []  # it replays
     assert calls == [f"NCCL's all_reduce(sum) of float32{size}" if device == "cuda" else f"MPI {size}"] * 4
 
@@ -163,6 +148,22 @@ def test_a_call_with_a_bad_index_meets_the_other_ranks_once(device, group, monke
     assert len(calls) == 6
 
 
+def test_a_layer_that_no_rank_uses_keeps_its_weights(device, group, mode):
+    used, unused = mg.ones(2, requires_grad=True), mg.ones(2, requires_grad=True)
+    optimizer = mg.optim.AdamW([used, unused], weight_decay=1.0)
+
+    @mode
+    def step():
+        optimizer.zero_grad()
+        used.sum().backward()
+        dist.average_gradients([used, unused])
+        optimizer.step()
+
+    for _ in range(5):
+        step()
+    assert (unused.tolist(), unused.grad, used.max().item() < 1) == ([1, 1], None, True)
+
+
 def test_one_rank_keeps_its_values(device, group, mode):
     for dtype in (mg.float32, mg.bfloat16, mg.int32, mg.int64):
         mode(dist.all_reduce)(x := mg.arange(6).to(dtype).view(2, 3).T.contiguous())
@@ -170,8 +171,12 @@ def test_one_rank_keeps_its_values(device, group, mode):
 
 
 def test_bad_calls():
-    with pytest.raises(ValueError, match="'mpi', 'nccl' or None"):
-        dist.init_process_group("gloo")
+    with pytest.raises(ValueError, match="'mpi', 'gloo', 'nccl' or None"):
+        dist.init_process_group("ucc")
+    with pytest.raises(ValueError, match="was started as rank 0 of 1"):
+        dist.init_process_group("gloo", rank=0, world_size=2)
+    with pytest.raises(ValueError, match="init_method must be"):
+        dist.init_process_group("gloo", "file://store")
     with pytest.raises(TypeError, match="parameters"):
         dist.average_gradients(mg.nn.Linear(1, 1))
     with pytest.raises(TypeError, match="floating-point"):

@@ -42,7 +42,9 @@ def train(model, inputs, parallel, mode):
         optimizer.zero_grad()
         return loss.detach()
 
-    return mg.stack([step(x) for x in inputs])
+    losses = mg.stack([step(x) for x in inputs])
+    assert mode is not mg.compile or step.explain(inputs[0]).why == []  # it replays
+    return losses
 
 
 def make(seed):
@@ -57,6 +59,22 @@ for mode in (lambda step: step), mg.compile:
     dist.broadcast_parameters(model := make(rank))
     assert_close(train(model, batches[:, rank::2], True, mode), wanted, 1e-5)
     assert_close(model[0].weight, alone[0].weight, 1e-5)
+
+for mode in (lambda step: step), mg.compile:
+    everywhere, on_one, nowhere = weights = [mg.ones(2, device=device, requires_grad=True) for _ in range(3)]
+    optimizer = mg.optim.AdamW(weights, weight_decay=1.0)
+
+    @mode
+    def step(weights, optimizer):
+        optimizer.zero_grad()
+        sum(weights[: rank + 1]).sum().backward()
+        dist.average_gradients(weights)
+        optimizer.step()
+
+    for _ in range(20):
+        step(weights, optimizer)
+    assert (everywhere.grad.tolist(), on_one.grad.tolist(), nowhere.grad) == ([1, 1], [0.5, 0.5], None)
+    assert nowhere.tolist() == [1, 1]
 
 assert [*mg.utils.data.DistributedSampler(range(5), shuffle=False)] == [[0, 2, 4], [1, 3, 0]][rank]
 dist.barrier()

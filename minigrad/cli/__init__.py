@@ -24,13 +24,14 @@ _SMALLER = {"generate": "--quantize, or a smaller model", "train": "a smaller --
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    argv, launch = sys.argv[1:] if argv is None else argv, ranks.launched()
     with contextlib.ExitStack() as stack:
-        if (ranks.launched() or (0, 1))[0]:  # the other ranks speak only of a failure that is theirs alone
+        if launch and launch.rank and "train" in argv[:1]:  # these ranks speak only of a failure that is theirs alone
             nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8", errors="replace"))
             stack.enter_context(contextlib.redirect_stdout(nowhere))
             stack.enter_context(contextlib.redirect_stderr(nowhere))
         parser = options.parser()
-        if not (argv := sys.argv[1:] if argv is None else argv):
+        if not argv:
             parser.print_help()
             return 2
         status, cause = _run(parser.parse_args(argv))

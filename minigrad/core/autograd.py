@@ -56,19 +56,26 @@ def backward(
             raise RuntimeError("backward: inputs cannot be empty; None means every leaf")
         for x in inputs:
             x.retain_grad()
-    found = _walker()(_seeds(tensors, grad_tensors), targets, retain_graph, create_graph)
-    with Switch(grad=create_graph, autocast=()):
-        for edge, gradient in found.items():
-            if edge.node.edges:
-                continue
-            if waiting := edge.node.hooks and hooks.on(edge):
-                gradient = _through_hooks(waiting, gradient)
-            leaf = edge.node.leaf() if edge.node.leaf else None
-            if leaf is not None and leaf.requires_grad:
-                hooks.accumulate(leaf, gradient)
-                for hook in waiting or ():
-                    if hook.kind == "accumulated" and hooks.call(hook, leaf) is not None:
-                        raise RuntimeError(f"the hook from {hook.source} must return None; it may change the tensor")
+    with hooks.backward_pass as at_the_end:
+        found = _walker()(_seeds(tensors, grad_tensors), targets, retain_graph, create_graph)
+        with Switch(grad=create_graph, autocast=()):
+            for edge, gradient in found.items():
+                if not edge.node.edges:
+                    _deliver(edge, gradient, at_the_end)
+
+
+def _deliver(edge: Edge, gradient: Tensor, at_the_end: list[hooks.Hook]) -> None:
+    """Add to a leaf's `.grad`, between its hooks."""
+    if waiting := edge.node.hooks and hooks.on(edge):
+        gradient = _through_hooks(waiting, gradient)
+    leaf = edge.node.leaf() if edge.node.leaf else None
+    if leaf is not None and leaf.requires_grad:
+        hooks.accumulate(leaf, gradient)
+        for hook in waiting or ():
+            if hook.kind == "accumulated" and hooks.call(hook, leaf) is not None:
+                raise RuntimeError(f"the hook from {hook.source} must return None; it may change the tensor")
+            if hook.kind == "finished":
+                at_the_end.append(hook)
 
 
 @scoped

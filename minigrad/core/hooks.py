@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import os
 import threading
 import weakref
@@ -24,8 +25,9 @@ _ids = itertools.count()
 # Two threads may add to the same `.grad`. A forked child starts with a free lock.
 _adding = threading.RLock()
 os.register_at_fork(after_in_child=lambda: globals().update(_adding=threading.RLock()))
-#: In the order they run: may replace the gradient; keeps it in `.grad`; sees a leaf after its `.grad` has grown.
-Kind = Literal["gradient", "retain", "accumulated"]
+#: In the order they run: may replace the gradient; keeps it in `.grad`; sees a leaf after its `.grad` has grown;
+#: runs without arguments at the end of the backward pass, once however many leaves have it.
+Kind = Literal["gradient", "retain", "accumulated", "finished"]
 
 
 class RemovableHandle:
@@ -51,6 +53,7 @@ class Hook(NamedTuple):
     output: int  # of the Node
     function: Callable[..., Any]
     source: Source  # where it was registered
+    number: int
 
 
 def register(x: Tensor, kind: Kind, function: Callable[..., Any], caller: str) -> RemovableHandle:
@@ -63,7 +66,8 @@ def register(x: Tensor, kind: Kind, function: Callable[..., Any], caller: str) -
         node.hooks = {}
     if node.op is None:
         x._hooks = node.hooks
-    node.hooks[key := next(_ids)] = Hook(kind, output, function, user_line())
+    key = next(_ids)
+    node.hooks[key] = Hook(kind, output, function, user_line(), key)
     return RemovableHandle(functools.partial(node.hooks.pop, key, None))
 
 
@@ -102,6 +106,30 @@ def accumulate(x: Tensor, gradient: Tensor) -> None:
             x.grad = before + gradient
         else:
             before.add_(gradient)
+
+
+class _Passes(threading.local):
+    """The `with` block is one backward pass. One that runs inside another leaves its "finished" hooks to the outer."""
+
+    depth = 0
+
+    def __init__(self) -> None:
+        self.waiting: list[Hook] = []
+
+    def __enter__(self) -> list[Hook]:
+        self.depth += 1
+        return self.waiting
+
+    def __exit__(self, error: object, *details: object) -> None:
+        self.depth -= 1
+        if self.waiting and not self.depth:
+            # In the order of their registration, which unlike that of the walk is the same on every rank.
+            waiting, self.waiting = sorted(self.waiting, key=operator.attrgetter("number")), []
+            for function in dict.fromkeys(hook.function for hook in waiting if error is None):
+                function()
+
+
+backward_pass = _Passes()
 
 
 class Retainer:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
+from typing import Any
 
 from minigrad.core import dtypes
+from minigrad.core.device import Device
 from minigrad.core.missing import type_name
 from minigrad.core.modes import no_grad, pause
 from minigrad.core.tensor import Tensor
-from minigrad.distributed.group import current, is_initialized
-from minigrad.functions import cat, from_numpy, zeros_like
-from minigrad.nn.module import Module
+from minigrad.distributed.group import current, is_initialized, place
+from minigrad.functions import as_tensor, cat, from_numpy, full_like, zeros_like
 from minigrad.ops.collective import reduced
 from minigrad.ops.common import wide
 
@@ -29,7 +30,7 @@ def _tensor(caller: str, x: object) -> Tensor:
 
 def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
     """Replace each element by its sum, or other combination, over the ranks. It works in a compiled function."""
-    size, x = current("all_reduce").size, _tensor("all_reduce", tensor)
+    size, x = place("all_reduce").size, _tensor("all_reduce", tensor)
     if not isinstance(op, ReduceOp):
         raise TypeError(f"all_reduce: op must be a ReduceOp, got {op!r}")
     if op is ReduceOp.AVG and not x.dtype.is_floating_point:
@@ -41,19 +42,28 @@ def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
 def average_gradients(parameters: Iterable[Tensor]) -> None:
     """Call it after `backward`. The gradients travel in one flat buffer, in one all_reduce.
 
-    A parameter that has none on this rank counts as zeros, since other ranks may have used it.
+    A parameter without a gradient counts as zeros if another rank has one for it. If no rank has, it keeps None.
     """
-    size = current("average_gradients").size
-    if isinstance(parameters, Module):
+    size = place("average_gradients").size
+    if callable(parameters):
         raise TypeError("average_gradients: give the model's parameters()")
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not all(_tensor("average_gradients", p).dtype.category < dtypes.COMPLEX for p in given):
         raise TypeError("average_gradients: parameters must be real")
     if not (is_initialized() and (wanted := [p for p in dict.fromkeys(given) if p.requires_grad])):
         return
-    flat = reduced(cat([wide(zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in wanted]))
-    for p, total in zip(wanted, flat.split([p.numel() for p in wanted]), strict=True):
-        p.grad = (total.view(p.shape) / size).to(p.dtype)
+    parts = [wide(zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in wanted]
+    used = [p.grad is not None for p in wanted]
+    # The buffer ends with a count for each parameter: how many ranks have used it.
+    flat = reduced(cat([*parts, as_tensor(used, parts[0].dtype, parts[0].device)]))
+    *totals, users = flat.split([*(p.numel() for p in wanted), len(wanted)])
+    if size > 1 and not all(used):  # a compiled step pauses to read the counts, so they are read only if they matter
+        used = users.tolist()
+    for p, total, is_used in zip(wanted, totals, used, strict=True):
+        if p.grad is not None:
+            p.grad.copy_(total.view(p.shape) / size)
+        elif is_used:
+            p.grad = (total.view(p.shape) / size).to(p.dtype)
 
 
 def broadcast(tensor: Tensor, src: int = 0) -> None:
@@ -66,9 +76,25 @@ def broadcast(tensor: Tensor, src: int = 0) -> None:
         x.copy_(from_numpy(world.broadcast(x.numpy(), src)).to(x.device))
 
 
-def broadcast_parameters(module: Module, src: int = 0) -> None:
-    """Give every rank the parameters and buffers that rank `src` has."""
-    if not isinstance(module, Module):
+def broadcast_together(tensors: list[Tensor]) -> None:
+    """`broadcast` from rank 0, in a way that needs no pause: the other ranks add -0.0, which changes no number."""
+    is_source = place("broadcast").rank == 0
+    groups: dict[tuple[dtypes.DType, Device], list[Tensor]] = {}
+    for x in tensors:
+        if x.dtype.is_complex:
+            broadcast(x)
+        else:
+            groups.setdefault((x.dtype, x.device), []).append(x.detach())
+    for (dtype, _), group in groups.items():
+        flat = cat([x.reshape(-1) for x in group]).to(dtypes.uint8 if dtype is dtypes.bool_ else dtype)
+        flat = reduced(flat if is_source else full_like(flat, -0.0 if dtype.is_floating_point else 0))
+        for x, part in zip(group, flat.split([x.numel() for x in group]), strict=True):
+            x.copy_(part.view(x.shape))
+
+
+def broadcast_parameters(module: Any, src: int = 0) -> None:
+    """Give every rank the parameters and buffers that rank `src` has of a Module."""
+    if not hasattr(module, "named_buffers"):
         raise TypeError(f"broadcast_parameters: expected a Module, got {type_name(module)}")
     for x in (*module.parameters(), *module.buffers()):
         broadcast(x, src)

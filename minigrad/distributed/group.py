@@ -5,37 +5,63 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
-import faulthandler
 import importlib
 import os
 import signal
 import sys
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
-from minigrad import ranks
+from minigrad import launcher, ranks
 from minigrad.core.kernels import register_kernel
 from minigrad.devices.cache import usable_cores
 from minigrad.devices.cuda import driver, nccl
+from minigrad.launcher import TIMEOUT
 
-TIMEOUT = datetime.timedelta(minutes=30)
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+
+
+_MPIEXEC = "start minigrad's ranks with mpiexec -n N"
 _backend: str | None = None
+_place = Place(0, 1)
 _undo = contextlib.ExitStack()
 
+launcher.announce()
+_has_peers = launcher.expected_size() > 1
 
-def init_process_group(backend: str | None = None, *, timeout: datetime.timedelta = TIMEOUT) -> None:
-    """With "nccl", CUDA tensors are reduced on the GPUs; with "mpi", on the host. The default is NCCL where it works.
 
-    `timeout` is how long a call waits for the other ranks.
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: datetime.timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    *,
+    device_id: object = None,  # a hint: the rank's GPU follows from its place on the machine
+) -> None:
+    """With "nccl", CUDA tensors are reduced on the GPUs; with "mpi" or "gloo", on the host, by MPI. The default is NCCL
+    where it works. `timeout` is how long a call waits for the other ranks.
+
+    The launcher decides on `world_size` and `rank`, so these are only checked.
     """
-    global _backend
+    global _backend, _place
     if _backend is not None:
         raise RuntimeError("init_process_group: it has been called already")
-    if backend not in (None, "mpi", "nccl"):
-        raise ValueError(f"init_process_group: backend must be 'mpi', 'nccl' or None, got {backend!r}")
-    if not isinstance(timeout, datetime.timedelta):
+    if backend not in (None, "mpi", "gloo", "nccl"):
+        raise ValueError(f"init_process_group: backend must be 'mpi', 'gloo', 'nccl' or None, got {backend!r}")
+    if init_method not in (None, "env://"):
+        raise ValueError(f"init_process_group: init_method must be None or 'env://', got {init_method!r}; {_MPIEXEC}")
+    if not isinstance(timeout, datetime.timedelta | None):
         raise TypeError(f"init_process_group: timeout must be a datetime.timedelta, got {timeout!r}")
-    world = join(timeout)
+    backend, world = "mpi" if backend == "gloo" else backend, join(TIMEOUT if timeout is None else timeout)
+    if world_size not in (-1, world.size) or rank not in (-1, world.rank):
+        raise ValueError(
+            f"init_process_group: got rank={rank} and world_size={world_size}, but this process was started as "
+            f"rank {world.rank} of {world.size}; {_MPIEXEC}"
+        )
     world.meet(f"init_process_group({backend})")
     if has_gpu := driver.why_unavailable() is None:
         nccl.choose_gpu(world)
@@ -48,29 +74,24 @@ def init_process_group(backend: str | None = None, *, timeout: datetime.timedelt
         raise RuntimeError(f"init_process_group: cannot use NCCL: {reason}")
     elif backend is None and has_gpu and world.size > 1 and world.rank == 0:
         warnings.warn(f"the ranks' CUDA tensors will travel through the host: {reason}", stacklevel=2)
-    _backend = "mpi" if reason else "nccl"
+    _backend, _place = "mpi" if reason else "nccl", Place(world.rank, world.size)
 
 
 def join(timeout: datetime.timedelta = TIMEOUT) -> ranks.Alone:
     """A process joins its job once, and stays in it until it ends."""
-    size = _launched_size()
-    if size == 1 and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
-        raise RuntimeError("minigrad's ranks are started by mpiexec, not by torchrun")
-    if size > 1 and not isinstance(ranks.world, ranks.Job):
-        # Starting MPI waits for every rank, and runs no Python meanwhile. This timer needs none.
-        faulthandler.dump_traceback_later(min(max(timeout.total_seconds(), 10), 1e6), exit=True, file=2)
-        try:
+    size, launch = launcher.expected_size(), launcher.launched()
+    if size > 1 and (launch is None or launch.size == 1):
+        cure = "not with torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else "or unset it to train alone"
+        raise RuntimeError(f"WORLD_SIZE is {size}, but the processes cannot reach each other; {_MPIEXEC}, {cure}")
+    if launch and launch.size != 1 and not isinstance(ranks.world, ranks.Job):
+        with launcher.exiting_after(timeout.total_seconds()):
             ranks.world = ranks.Job(size)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
         _leave_at_exit(ranks.world)
         _share_cores(ranks.world)
+    if launch:
+        launcher.export(LOCAL_RANK=ranks.world.local_rank, LOCAL_WORLD_SIZE=ranks.world.local_size)
     ranks.world.timeout = timeout.total_seconds()
     return ranks.world
-
-
-def _launched_size() -> int:
-    return (ranks.launched() or (0, 1))[1]
 
 
 def _leave_at_exit(world: ranks.Alone) -> None:
@@ -89,7 +110,7 @@ def _leave_at_exit(world: ranks.Alone) -> None:
 def _end_a_job_never_joined(process: int = os.getpid()) -> None:
     """After an exception. MPICH lets the others wait for a rank that exits before it joins, unless it is killed."""
     failed = hasattr(sys, "last_value") and os.getpid() == process
-    if failed and not isinstance(ranks.world, ranks.Job) and _launched_size() > 1:
+    if failed and not isinstance(ranks.world, ranks.Job) and launcher.launched() and _has_peers:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
         os.kill(process, signal.SIGKILL)
@@ -118,9 +139,15 @@ def destroy_process_group() -> None:
     _undo.close()
 
 
-def current(caller: str) -> ranks.Alone:
-    if _backend is None and _launched_size() > 1:
+def place(caller: str) -> Place:
+    """A compiled step that asks for this can be replayed. With `current`, it could get at MPI's objects."""
+    if _backend is None and _has_peers:
         raise RuntimeError(f"{caller}: call mg.distributed.init_process_group() first")
+    return _place
+
+
+def current(caller: str) -> ranks.Alone:
+    place(caller)
     return ranks.world
 
 
@@ -140,8 +167,8 @@ def get_backend() -> str:
 
 
 def get_rank() -> int:
-    return current("get_rank").rank
+    return place("get_rank").rank
 
 
 def get_world_size() -> int:
-    return current("get_world_size").size
+    return place("get_world_size").size

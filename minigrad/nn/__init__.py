@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from minigrad.core.missing import missing_in
-from minigrad.nn import attention, functional, init, parameter, utils
+from minigrad.nn import attention, functional, init, parallel, parameter, utils
 from minigrad.nn.activations import (
     ELU,
     GELU,
@@ -59,7 +59,7 @@ __all__ = [
     "ModuleDict", "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "Parameter", "ParameterDict", "ParameterList",
     "RMSNorm", "ReLU", "ReLU6", "SELU", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Tanh",
     "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
-    "Unflatten", "WeightOnlyLinear", "attention", "functional", "init", "parameter", "utils",
+    "Unflatten", "WeightOnlyLinear", "attention", "functional", "init", "parallel", "parameter", "utils",
 ]
 # fmt: on
 
