@@ -20,7 +20,8 @@ def saved(folder):
 @pytest.fixture(scope="module")
 def by_pytorch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pytorch")
-    status, _, errors = finish(launch([*torchrun(2), TESTS / "ddp_cases.py", "torch", "cpu", folder]))
+    command = [*torchrun(2), TESTS / "ddp_cases.py", "torch", "cpu", folder]
+    status, _, errors = finish(launch(command, GLOO_SOCKET_IFNAME="lo"))
     assert status == 0, errors
     return saved(folder)
 

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from helpers import TEXT, TINY
 
 import minigrad as mg
 from minigrad.devices.cuda import nvrtc
@@ -116,6 +117,16 @@ def test_the_command_while_it_imports(start, way, module):
 def test_the_command_while_it_compiles(start):
     process = start("-m", "minigrad", "devices", "--check", "cpu", CC=write("cc", ENDLESS_COMPILER))
     assert interrupt(process, "compilers") == (-signal.SIGINT, "")
+    assert_nothing_is_left()
+
+
+def test_train_while_it_compiles_its_first_step(start):
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+    options = "--data", "text.txt", *map(str, TINY), "--device", "cpu"
+    status, errors = interrupt(
+        start("-m", "minigrad", "train", *options, CC=write("cc", ENDLESS_COMPILER)), "compilers"
+    )
+    assert (status in BY_CTRL_C, "Traceback" in errors) == (True, False)
     assert_nothing_is_left()
 
 
