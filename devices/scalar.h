@@ -1,7 +1,7 @@
 // Scalar helpers that generated C and generated CUDA share. A device's prelude comes first and defines
 // MG_INLINE and the integer types.
 
-// Division that rounds down, as in Python. Dividing an integer by zero gives 0, as in NumPy.
+// Division that rounds down, as in Python. A step that divides by zero fails its check, but must not trap.
 MG_INLINE int64_t mg_floor_divide_int(int64_t a, int64_t b) {
   if (b == 0 || b == -1) return (uint64_t)a * b;
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
@@ -22,7 +22,8 @@ MG_INLINE int64_t mg_remainder_int(int64_t a, int64_t b) {
   MG_INLINE T mg_floor_divide##F(T a, T b) {                              \
     if (b == 0) return a / b;                                             \
     const T r = fmod##F(a, b);                                            \
-    return rint##F((a - r) / b) - (r != 0 && (r < 0) != (b < 0));         \
+    const T q = rint##F((a - r) / b) - (r != 0 && (r < 0) != (b < 0));    \
+    return q == 0 ? copysign##F(q, a / b) : q;                            \
   }
 MG_FLOAT_DIVISION(float, f)
 MG_FLOAT_DIVISION(double, )

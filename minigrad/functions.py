@@ -22,7 +22,7 @@ from minigrad.core.tensor import Tensor, from_data
 from minigrad.ops import distributions, views
 from minigrad.ops.arrange import one_hot as one_hot
 from minigrad.ops.arrange import pad as pad
-from minigrad.ops.common import positions
+from minigrad.ops.common import flat_in, positions, require_all
 from minigrad.ops.random import Generator
 
 Where = str | int | Device | None
@@ -131,23 +131,34 @@ def eye(n: int, m: int | None = None, *, dtype: DType | None = None, device: Whe
 def arange(
     start: Any = 0, end: Any = None, step: Any = 1, *, dtype: DType | None = None, device: Where = None
 ) -> Tensor:
+    """From `start` up to `end`, which is left out. With an integer dtype, the arguments first lose their fractions."""
     start, end, step = map(_number, (0, start, step) if end is None else (start, end, step))
     if step == 0 or not math.isfinite(end - start) or (end - start) * step < 0:
         raise ValueError(f"arange: cannot go from {start} to {end} in steps of {step}")
     whole = all(isinstance(number, int) for number in (start, end, step))
+    dtype = dtypes.checked("arange", dtype or (dtypes.int64 if whole else dtypes.float32))
     count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+    if dtype.category == dtypes.INTEGER and not whole:
+        if not int(step):
+            raise ValueError(f"arange: a step of {step} is 0 in {dtype}")
+        start, step, whole = int(start), int(step), True
+        if dtype is dtypes.int64:  # the only type for which PyTorch also counts in integers
+            count = -((start - int(end)) // step)
     steps = apply("iota", meta=_meta("arange", [count], dtypes.int64, device))
-    values = (steps if whole else steps.double()) * step + start
-    return values.to(dtype or (dtypes.int64 if whole else dtypes.float32))
+    return ((steps if whole else steps.double()) * step + start).to(dtype)
 
 
 @_constructor
 def linspace(start: Any, end: Any, steps: int, *, dtype: DType | None = None, device: Where = None) -> Tensor:
-    """Computed on the host in float64, and rounded once."""
+    """Computed on the host in float64, and rounded once. With an integer dtype, the ends first lose their fractions."""
     (count,), dtype, device = _meta("linspace", [steps], dtype, device)
     if count < 0:
         raise ValueError(f"linspace: steps must not be negative, got {steps}")
-    return from_data(np.linspace(_number(start), _number(end), count), dtype, device)
+    start, end = (int(x) if dtype.category == dtypes.INTEGER else x for x in map(_number, (start, end)))
+    # Each half counts from its own end, as in PyTorch. That decides whether an integer is 3 or 2.999... cut to 2.
+    at, step = np.arange(count), (end - start) / max(count - 1, 1)
+    values = np.where(at < max(count // 2, 1), start + step * at, end - step * (count - 1 - at))
+    return from_data(values, dtype, device)
 
 
 # Random numbers
@@ -192,11 +203,9 @@ def normal(
         )
     if not given:
         return zeros(size, **like).normal_(mean, std, generator=generator)
-    nothing = sum(x.where(x.new_zeros(dtype=dtypes.bool_), 0) for x in given)  # on the tape, with the result's Meta
-    assert isinstance(nothing, Tensor)
-    mean, std = (x.detach() if isinstance(x, Tensor) else nothing.new_full((), x) for x in (mean, std))
-    drawn = distributions.require_all(std >= 0, nothing, "normal: std must not be negative")
-    return drawn + randn_like(nothing, generator=generator) * std + mean
+    mean, std = (x.detach() if isinstance(x, Tensor) else given[0].new_full((), x) for x in (mean, std))
+    std = require_all(std >= 0, std, "normal: std must not be negative")
+    return flat_in(randn_like(mean + std, generator=generator) * std + mean, *given)
 
 
 @_constructor

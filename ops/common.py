@@ -9,6 +9,7 @@ from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta, Shape
+from minigrad.core.modes import modes
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 
@@ -50,6 +51,13 @@ def require_same_dtype(op: str, *operands: Meta | None) -> None:
         raise TypeError(f"{op}: dtypes must match, got {' and '.join(map(str, given))}")
 
 
+def require_whole(op: str, dtype: dtypes.DType, **factors: Any) -> None:
+    """PyTorch drops the fraction of a factor for integers, so that 0.5 means 0."""
+    for name, factor in factors.items():
+        if dtype.category < dtypes.FLOATING and isinstance(factor, float) and not factor.is_integer():
+            raise TypeError(f"{op}: {name} must be a whole number for {dtype} tensors, got {factor}")
+
+
 def register_gradient(op: str, forward: Callable[..., Tensor]) -> None:
     """Register `forward(g, x)`, where `g` and the result are like `x`. It differentiates op by op."""
 
@@ -77,6 +85,11 @@ def floating(x: Tensor) -> Tensor:
     return x.float() if x.dtype.category < dtypes.FLOATING else x
 
 
+def accumulator(x: Tensor) -> Tensor:
+    """In the type to add up in: integers and bools as int64, and halves as float32."""
+    return x.long() if x.dtype.category < dtypes.FLOATING else wide(x)
+
+
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
     """`x.reshape(shape)` for a rule or a composite, whose values nobody writes: it keeps no track of aliasing."""
     return x if x.shape == shape else apply("reshape", x, shape=shape)
@@ -91,6 +104,15 @@ def zeros(meta: Meta) -> Tensor:
     return apply("full", value=0, meta=meta.with_shape(())).expand(meta.shape)
 
 
+def flat_in(result: Tensor, *inputs: Any) -> Tensor:
+    """`result`, whose gradient in each of the inputs is exactly 0, even where one of them is infinite."""
+    result = result.detach()
+    for x in inputs:
+        if isinstance(x, Tensor) and x.requires_grad and modes.grad:
+            result = where(result.new_zeros(dtype=dtypes.bool_), x.to(result), result)
+    return result
+
+
 def positions(shape: Shape, dim: int, device: Device, dtype: dtypes.DType = dtypes.int64) -> Tensor:
     """0, 1, 2, ... along axis `dim` of `shape`, ready to broadcast against it."""
     line = tuple(size if d == dim else 1 for d, size in enumerate(shape))
@@ -100,3 +122,20 @@ def positions(shape: Shape, dim: int, device: Device, dtype: dtypes.DType = dtyp
 def checked_ids(ids: Tensor, count: int) -> Tensor:
     """`ids` as int64. Any outside [0, count) is an IndexError."""
     return apply("check_index", ids.long(), low=0, high=count)
+
+
+class BadValue(ValueError, IndexError):
+    """A plan can raise only an IndexError, so `except IndexError` serves a compiled call however that goes."""
+
+
+def require_all(holds: Tensor, result: Tensor, message: str) -> Tensor:
+    """`result`, if `holds` is true everywhere. A compiled step can only fail with a bad index, so it does that."""
+    if modes.trace is not None:
+        flag = holds.all().long() - 1
+        try:
+            return result + checked_ids(flag, 1).to(result.dtype)
+        except IndexError:  # the trace could tell at once
+            raise BadValue(message) from None
+    if holds.device.holds_data and not holds.all():
+        raise BadValue(message)
+    return result

@@ -7,10 +7,9 @@ from typing import Any
 
 from minigrad.core import dtypes
 from minigrad.core.meta import Meta, integers
-from minigrad.core.modes import modes
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import checked_ids, require_floating, where, wide, zeros
+from minigrad.ops.common import flat_in, require_all, require_floating, where, wide, zeros
 from minigrad.ops.random import Generator, next_key, uniform
 
 
@@ -44,23 +43,6 @@ def _exponential(meta: Meta, generator: Generator | None) -> Tensor:
     """float32, never 0 or infinite. Small values decide a race among many, so they get more than 24 bits."""
     fine = (bits(meta, generator).float() + 0.5) * 2**-48
     return -(-fine.minimum(1 - 2**-24)).log1p()
-
-
-class BadValue(ValueError, IndexError):
-    """A plan can raise only an IndexError, so `except IndexError` serves a compiled call however that goes."""
-
-
-def require_all(holds: Tensor, result: Tensor, message: str) -> Tensor:
-    """`result`, if `holds` is true everywhere. A compiled step can only fail with a bad index, so it does that."""
-    if modes.trace is not None:
-        flag = holds.all().long() - 1
-        try:
-            return result + checked_ids(flag, 1).to(result.dtype)
-        except IndexError:  # the trace could tell at once
-            raise BadValue(message) from None
-    if holds.device.holds_data and not holds.all():
-        raise BadValue(message)
-    return result
 
 
 @derived
@@ -99,7 +81,8 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
         return (unit(input.meta, generator) < chance).to(input.dtype)
     require_floating("bernoulli", p=chance.meta)
     chance = chance.to(input.device).expand(input.shape)
-    return require_all((chance >= 0) & (chance <= 1), (unit(input.meta, generator) < chance).to(input.dtype), message)
+    drawn = require_all((chance >= 0) & (chance <= 1), (unit(input.meta, generator) < chance).to(input.dtype), message)
+    return flat_in(drawn, input) if p is None else drawn
 
 
 @derived

@@ -18,7 +18,7 @@ from minigrad.core.dtypes import BOOL, COMPLEX, FLOATING, INTEGER, DType
 from minigrad.core.meta import Meta, broadcast_shapes
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import other_factor, require_floating, where, wide, zeros
+from minigrad.ops.common import BadValue, other_factor, require_all, require_floating, where, wide, zeros
 
 EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)
 
@@ -76,10 +76,10 @@ def elementwise(
             raise TypeError(f"{name}: {meta.dtype} tensors are not supported")
         return meta.with_dtype(dtypes.bool_) if compares else meta
 
+    traits.setdefault("prepare", functools.partial(promote, to_float=takes == (FLOATING,), round_numbers=compares))
     register_op(
         name,
         kind="elementwise",
-        prepare=functools.partial(promote, to_float=takes == (FLOATING,), round_numbers=compares),
         infer_meta=infer_meta,
         forward=forward,
         backward=backward,
@@ -90,6 +90,27 @@ def elementwise(
 
 
 # Arithmetic. Integers go through uint64_t, because signed overflow is undefined in C and must wrap here.
+
+
+def _sub_prepare(a: Any, b: Any) -> tuple[Any, ...]:
+    """As an index, `1 - mask` would pick rows 0 and 1, and not the rows that the mask leaves out."""
+    operands = promote(a, b)
+    for given, cast in ((a, operands[0]), (b, operands[1])):
+        if (
+            cast is not given
+            and isinstance(given, Tensor)
+            and (given.dtype.category, cast.dtype.category) == (BOOL, INTEGER)
+        ):
+            raise TypeError("sub: a bool tensor and an integer do not subtract; invert a mask with ~, or use long()")
+    return operands
+
+
+def _division_prepare(op: str, a: Any, b: Any) -> tuple[Any, ...]:
+    """No integer can stand for the result of a division by zero."""
+    (a, b), message = promote(a, b), f"{op}: integer division by zero"
+    if isinstance(b, np.integer) and not b:
+        raise BadValue(message)
+    return a, (require_all(b != 0, b, message) if isinstance(b, Tensor) and b.dtype.category == INTEGER else b)
 
 
 def _mul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
@@ -107,7 +128,8 @@ def _div_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
 
 
 def _pow_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
-    a, b = (x if isinstance(x, Tensor) else zeros(g.meta.with_shape(())) + x for x in ctx.inputs)
+    g = wide(g)
+    a, b = (wide(x) if isinstance(x, Tensor) else zeros(g.meta.with_shape(())) + x for x in ctx.inputs)
     da = where(b == 0, 0, g * b * a ** (b - 1)) if ctx.needs[0] else None
     db = where((a == 0) & (b >= 0), 0, g * ctx.outputs[0] * a.log()) if ctx.needs[1] else None
     return da, db
@@ -142,6 +164,7 @@ elementwise(
     "{0} - {1}",
     lambda ctx, g: (g, -g if ctx.needs[1] else None),
     integer_expression="(uint64_t){0} - {1}",
+    prepare=_sub_prepare,
     takes=(*NUMERIC, COMPLEX),
     saves="nothing",
 )
@@ -176,6 +199,7 @@ elementwise(
     "mg_floor_divide{f}({0}, {1})",
     lambda ctx, g: (zeros(g.meta), zeros(g.meta)),
     integer_expression="mg_floor_divide_int({0}, {1})",
+    prepare=functools.partial(_division_prepare, "floor_divide"),
     takes=NUMERIC,
     saves="nothing",
 )
@@ -185,6 +209,7 @@ elementwise(
     "mg_remainder{f}({0}, {1})",
     lambda ctx, g: (g, -g * apply("floor_divide", *ctx.inputs) if ctx.needs[1] else None),
     integer_expression="mg_remainder_int({0}, {1})",
+    prepare=functools.partial(_division_prepare, "remainder"),
     takes=NUMERIC,
 )
 elementwise(

@@ -19,6 +19,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
 
 _FLAT_ELEMENTS = 1 << 22  # beyond this, a position for each element takes too much memory
+_SUMMED = (dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)
 
 
 def _check_index_meta(ids: Meta, *, low: int, high: int) -> Meta:
@@ -67,8 +68,8 @@ take_rows = register_op(
 
 def _add_meta(rows: Meta, ids: Meta, *, count: int) -> Meta:
     require_ids("add_rows", ids=ids)
-    if rows.dtype.category < dtypes.FLOATING:
-        raise TypeError(f"add_rows: rows must be floating-point or complex, got {rows}")
+    if rows.dtype not in _SUMMED:
+        raise TypeError(f"add_rows: rows must be int64, floating-point or complex, got {rows}")
     if rows.shape[: ids.ndim] != ids.shape:
         raise ValueError(f"add_rows: rows of shape {rows.shape} do not start with the ids' shape {ids.shape}")
     return rows.with_shape((count, *rows.shape[ids.ndim :]))
@@ -77,6 +78,8 @@ def _add_meta(rows: Meta, ids: Meta, *, count: int) -> Meta:
 def _add(xp: Any, rows: Any, ids: Any, *, count: int) -> Any:
     if rows.dtype.kind == "c":  # CuPy adds only real numbers at indices
         return (_add(xp, rows.real, ids, count=count) + 1j * _add(xp, rows.imag, ids, count=count)).astype(rows.dtype)
+    if rows.dtype == np.int64:  # nor signed ones of 64 bits; unsigned ones wrap to the same sum
+        return _add(xp, rows.astype(np.uint64), ids, count=count).view(np.int64)
     table = xp.zeros((count, *rows.shape[ids.ndim :]), rows.dtype)
     if xp is np and 0 < rows.size <= _FLAT_ELEMENTS:  # NumPy adds at flat positions several times as fast
         width = rows.size // ids.size
@@ -92,7 +95,7 @@ add_rows: Callable[..., Tensor] = register_op(
     infer_meta=_add_meta,
     forward=_add,
     flops=lambda rows, ids, *, count: rows.numel,
-    dtypes=dtypes.FLOATS + dtypes.COMPLEXES,
+    dtypes=_SUMMED,
     backward=lambda ctx, g: take_rows(g, ctx.inputs[1]),
     saves=lambda needs: (1,),
 )

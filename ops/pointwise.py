@@ -11,17 +11,27 @@ from minigrad.core import dtypes
 from minigrad.core.dispatch import apply
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import floating, metas_of, require_floating, require_same_dtype, require_tensors, where, wide
+from minigrad.ops.common import (
+    flat_in,
+    floating,
+    metas_of,
+    require_floating,
+    require_same_dtype,
+    require_tensors,
+    require_whole,
+    where,
+    wide,
+)
 from minigrad.ops.views import cat
 
-# Steps. Each goes through `floor`, whose gradient is zero.
+# Steps, whose gradient is zero
 
 
 @derived
 def sign(input: Tensor) -> Tensor:
     if input.dtype in (dtypes.bool_, dtypes.uint8):
         return input.bool().to(input.dtype)
-    return where(input > 0, 1, where(input < 0, -1, where(input == 0, input.floor(), 0)))
+    return where(input > 0, 1, where(input < 0, -1, flat_in(input.new_zeros(), input)))
 
 
 @derived
@@ -45,7 +55,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     if not input.dtype.is_floating_point:
         return below
     rest = wide(input) - below
-    return where((rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), below + 1, below)
+    return where((rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), ceil(input), below)
 
 
 @derived
@@ -54,9 +64,8 @@ def divide_and_round(input: Tensor, other: Any, rounding_mode: str) -> Tensor:
         return input // other
     if rounding_mode != "trunc":
         raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
-    rest = input % other
-    if rest.dtype.is_floating_point:
-        return trunc(input / other)
+    if (rest := input % other).dtype.is_floating_point:
+        return flat_in(trunc(input / other), input, other)
     return input // other + ((rest != 0) & ((input < 0) != (other < 0)))
 
 
@@ -101,7 +110,8 @@ def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 def _added(op: str, combine: str, x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
     require_tensors(op, **metas_of(tensor1=a, tensor2=b))
-    return (wide(x) + apply(combine, wide(a) * value, wide(b))).to(dtypes.result_type(x, a, b))
+    require_whole(op, dtype := dtypes.result_type(x, a, b), value=value)
+    return (wide(x) + apply(combine, wide(a) * value, wide(b))).to(dtype)
 
 
 @derived

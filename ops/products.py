@@ -13,7 +13,7 @@ from minigrad.core.modes import modes, scoped
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
 from minigrad.ops.arrange import diagonal_of
-from minigrad.ops.common import metas_of, require_tensors, where, wide, zeros
+from minigrad.ops.common import metas_of, require_tensors, require_whole, where, wide, zeros
 from minigrad.ops.views import tensor_list
 
 
@@ -48,8 +48,9 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return input @ mat2
 
 
-def _scaled_sum(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
+def _scaled_sum(op: str, x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     """With beta = 0, not even a NaN in `x` counts."""
+    require_whole(op, product.dtype, beta=beta, alpha=alpha)
     x = wide(x).expand(product.shape)
     x = x if beta == 1 else x * beta if beta else where(zeros(x.meta).bool(), x, False)
     return x.add(wide(product), alpha=alpha).to(product.dtype)
@@ -57,12 +58,12 @@ def _scaled_sum(x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor
 
 @derived
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
+    return _scaled_sum("addmm", input, mm(mat1, mat2), beta, alpha)
 
 
 @derived
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)
+    return _scaled_sum("baddbmm", input, bmm(batch1, batch2), beta, alpha)
 
 
 Label = str | int  # a letter, or the place of an axis within "...", counted from its end

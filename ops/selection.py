@@ -11,15 +11,24 @@ from minigrad.core.meta import Shape, broadcast_shapes, replaced, wrap_dim
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor, ValuesIndices
 from minigrad.ops.arrange import pad
-from minigrad.ops.common import checked_ids, metas_of, positions, require_ids, require_same_dtype, wide, zeros
+from minigrad.ops.common import (
+    accumulator,
+    checked_ids,
+    metas_of,
+    positions,
+    require_ids,
+    require_same_dtype,
+    require_whole,
+    where,
+    wide,
+    zeros,
+)
 from minigrad.ops.indexing import add_rows, flat_ids, put_rows, take_rows
 
 
 def _added(table: Tensor, ids: Tensor, rows: Tensor, alpha: float = 1) -> Tensor:
-    """`table`, with each of `rows` added at its id. `add_rows` takes no integers, but float64 holds them."""
-    whole = table.dtype.category < dtypes.FLOATING
-    sums = add_rows(rows.double() if whole else wide(rows), ids, count=len(table))
-    return wide(table).add(sums.long() if whole else sums, alpha=alpha).to(table.dtype)
+    """`table`, with each of `rows` added at its id."""
+    return wide(table).add(add_rows(accumulator(rows), ids, count=len(table)), alpha=alpha).to(table.dtype)
 
 
 # Whole slices along an axis. The axis moves to the front, where its slices are rows.
@@ -50,6 +59,8 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @derived
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    require_whole("index_add", input.dtype, alpha=alpha)
+    alpha = int(alpha) if input.dtype.category < dtypes.FLOATING else alpha
     return _added(*_as_rows("index_add", input, dim, index, source), alpha).movedim(0, dim)
 
 
@@ -60,10 +71,11 @@ def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor
 
 @derived
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    ids = _vector_of_ids("index_fill", input, index)
-    table = input.movedim(dim, 0)
-    rows = input._filler("index_fill", value).expand(len(ids), *table.shape[1:])
-    return put_rows(table, row_numbers(ids, len(table)), rows).movedim(0, dim)
+    """Through a mask, so that an index that repeats counts once in the gradient of `value`."""
+    ids, size = _vector_of_ids("index_fill", input, index), input.size(dim)
+    chosen = put_rows(ids.new_zeros(size).bool(), row_numbers(ids, size), ids.new_ones(len(ids)).bool())
+    mask = chosen.reshape(replaced((1,) * input.ndim, wrap_dim("index_fill", dim, input.ndim), size))
+    return where(mask, input._filler("index_fill", value), input)
 
 
 # Single elements. The tensor is flattened, and its elements are rows.
@@ -164,16 +176,20 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
             f"bincount: expected a vector, weights like it, and a minlength of 0 or more, got {input.meta}"
         )
     count = max(int(input.amax()) + 1 if len(input) else 0, minlength)
-    if weights is None:  # float32, which every device adds, counts exactly up to 2^24
-        ones = input.new_ones(input.shape, dtype=dtypes.float32 if len(input) <= 2**24 else dtypes.float64)
-        return add_rows(ones, checked_ids(input, count), count=count).long()
-    weights = weights if weights.dtype is dtypes.float32 else weights.double()
+    if weights is None:
+        weights = input.new_ones(input.shape, dtype=dtypes.int64)
+    elif weights.dtype is not dtypes.float32:
+        weights = weights.double()
     return add_rows(weights, checked_ids(input, count), count=count)
 
 
 @derived
-def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+def unique(
+    input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: None = None
+) -> Any:
     """The distinct elements, in order. Their number decides the shape, so a compiled function pauses here."""
+    if dim is not None:
+        raise TypeError("unique: dim is not supported")
     values, order = sort(input.detach().flatten())
     is_new = pad(values[1:] != values[:-1], (min(len(values), 1), 0), value=True)
     group = is_new.cumsum(0) - 1

@@ -13,7 +13,7 @@ from minigrad.core.modes import modes
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
 from minigrad.ops.arrange import pad
-from minigrad.ops.common import floating, require_floating, where, wide
+from minigrad.ops.common import accumulator, floating, require_floating, where, wide
 from minigrad.ops.views import cat
 
 
@@ -22,10 +22,6 @@ def _rounded(result: Tensor, x: Tensor, dtype: DType | None = None) -> Tensor:
     if dtype is None and x.dtype in dtypes.HALVES and x.device.type not in dict(modes.autocast):
         dtype = x.dtype
     return result.to(dtype)
-
-
-def _accumulator(x: Tensor) -> Tensor:
-    return x.long() if x.dtype.category < dtypes.FLOATING else wide(x)
 
 
 def _scan(op: str, x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -39,18 +35,18 @@ def _scan(op: str, x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tens
 
 @derived
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    return _rounded(_scan("cumsum", _accumulator(input.to(dtype)), dim, Tensor.add), input, dtype)
+    return _rounded(_scan("cumsum", accumulator(input.to(dtype)), dim, Tensor.add), input, dtype)
 
 
 @derived
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
-    return _rounded(_scan("cumprod", _accumulator(input.to(dtype)), dim, Tensor.mul), input, dtype)
+    return _rounded(_scan("cumprod", accumulator(input.to(dtype)), dim, Tensor.mul), input, dtype)
 
 
 @derived
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """One half times the other, until one element is left. Nothing divides, so the gradient is right at zeros."""
-    x, dims = _accumulator(input.to(dtype)), wrap_dims("prod", dim, input.ndim)
+    x, dims = accumulator(input.to(dtype)), wrap_dims("prod", dim, input.ndim)
     x = x.flatten() if dim is None or not x.ndim else x.movedim(dim, -1)
     while (size := x.shape[-1]) != 1:
         x = pad(x, (0, size % 2 if size else 2), value=1)

@@ -312,7 +312,7 @@ record(
     "add_rows",
     [Case(partial(apply, "add_rows", count=3), added, X(*at.shape, 2), at) for at in (IDS, NO_IDS)],
     [(ValueError, "do not start with", lambda: apply("add_rows", ones(3, 2), ids(0), count=3))],
-    FLOATS + COMPLEX,
+    (mg.int64, *FLOATS, *COMPLEX),
 )
 record(
     "put_rows",

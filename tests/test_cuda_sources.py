@@ -52,7 +52,7 @@ def test_the_source_in_a_report_compiles():
 
 
 def test_hand_written_kernels():
-    assert b"add_rows_float32" in nvrtc.compile_kernels(read_source("cuda/rows.cu"), "sm_90").read_bytes()
+    assert b"add_rows_int64" in nvrtc.compile_kernels(read_source("cuda/rows.cu"), "sm_90").read_bytes()
 
 
 @pytest.mark.parametrize(("architecture", "dtypes"), [("sm_90", slice(1, 5, 2)), ("sm_75", slice(1))])

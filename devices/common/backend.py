@@ -18,7 +18,7 @@ from minigrad.devices.common.routine import Routine, Window
 _LIBRARY = {
     OPS[name] for name in ("matmul", "take_rows", "put_rows", "add_rows")
 }  # what a backend has code of its own for
-_SUMMED = (dtypes.float32, dtypes.float64)  # by add_rows
+_SUMMED = (dtypes.int64, dtypes.float32, dtypes.float64)  # by add_rows
 
 
 class NativeBackend(Backend):

@@ -132,5 +132,6 @@ int mg_put_rows(const int64_t* args, int thread, int threads) {
         for (int64_t j = 0; j < width; j++) table[ids[i] * width + j] += rows[i * width + j];             \
     return 0;                                                                                             \
   }
+MG_ADD_ROWS(mg_add_rows_int64, uint64_t)
 MG_ADD_ROWS(mg_add_rows_float32, float)
 MG_ADD_ROWS(mg_add_rows_float64, double)

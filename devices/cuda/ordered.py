@@ -21,6 +21,8 @@ def row_kernels() -> Any:
 
 
 def accepts(rows: Meta, ids: Meta, *, count: int) -> bool | str:
+    if rows.dtype is dtypes.int64:
+        return "integers have the same sum in any order"
     return are_deterministic_algorithms_enabled() or "deterministic algorithms are off"
 
 

@@ -27,6 +27,7 @@ MG_MOVE_ROWS(16, uint4)
     const int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;                                          \
     if (i < total) atomicAdd(table + ids[i / width] * width + i % width, rows[i]);                             \
   }
+MG_ADD_ROWS(int64, uint64_t)
 MG_ADD_ROWS(float32, float)
 MG_ADD_ROWS(float64, double)
 

@@ -46,6 +46,11 @@ def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
     return dispatch.apply("constant", array=array, meta=Meta(array.shape, dtype, device))
 
 
+def _no_axes(dim: Dims) -> bool:
+    """As in PyTorch, `dim=()` means no axis to `any`, `all` and `squeeze`, and every axis to the other reductions."""
+    return isinstance(dim, (tuple, list)) and not dim
+
+
 def _op(name: str) -> Any:
     """A method that passes its tensor straight to an op."""
 
@@ -108,10 +113,12 @@ class Tensor(Spellings):
                 return dispatch.apply("integer_power", self, exponent=int(exponent))
             if exponent in (0.5, -0.5):
                 return self.sqrt() if exponent > 0 else self.rsqrt()
+        if isinstance(exponent, (int, np.integer)) and exponent < 0 and self.dtype.category < dtypes.FLOATING:
+            raise ValueError(f"pow: integers have no negative powers, got {exponent}; float() converts them")
         return dispatch.apply("pow", self, exponent)
 
     def square(self) -> Tensor:
-        return self * self
+        return self.long() if self.dtype is dtypes.bool_ else self * self
 
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
         return dispatch.apply("clip", self, min, max)
@@ -256,11 +263,13 @@ class Tensor(Spellings):
 
     @accepts_axis
     def any(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        return self.bool().sum(dim, keepdim) > 0
+        found = self.bool().clone() if _no_axes(dim) else self.bool().sum(dim, keepdim) > 0
+        return found.byte() if self.dtype is dtypes.uint8 else found
 
     @accepts_axis
     def all(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        return ~(~self.bool()).any(dim, keepdim)
+        found = ~(~self.bool()).any(dim, keepdim)
+        return found.byte() if self.dtype is dtypes.uint8 else found
 
     @accepts_axis
     def max(self, dim: Any = None, keepdim: bool = False) -> Any:
@@ -338,7 +347,7 @@ class Tensor(Spellings):
 
     @accepts_axis
     def squeeze(self, dim: Dims = None) -> Tensor:
-        dims = wrap_dims("squeeze", dim, self.ndim)
+        dims = () if _no_axes(dim) else wrap_dims("squeeze", dim, self.ndim)
         return self.reshape([size for d, size in enumerate(self.shape) if size != 1 or d not in dims])
 
     def permute(self, *given: Any, dims: Sequence[int] = ()) -> Tensor:

@@ -205,13 +205,13 @@ class MultiheadAttention(Module):
             )
         if self.add_zero_attn:
             k, v = _with_zeros(k, 2, 1), _with_zeros(v, 2, 1)
-        added_keys = k.shape[2] - keys  # every query may look at these
+        added_keys = k.shape[2] - keys
 
         masks = []
         if key_padding_mask is not None:
             _check_mask("key_padding_mask", key_padding_mask, (batch, keys) if batched else (keys,))
             masks.append(key_padding_mask.reshape(batch, 1, 1, keys))
-        by_flag = is_causal and not (masks or need_weights or added_keys)
+        by_flag = is_causal and not (masks or need_weights)  # as in PyTorch, it then hides the added keys too
         if attn_mask is not None:
             _check_mask("attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
             masks.append(attn_mask if attn_mask.ndim == 2 else attn_mask.reshape(batch, heads, queries, keys))

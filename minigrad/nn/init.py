@@ -7,6 +7,7 @@ a layer; Kaiming's keeps one of the two exactly level, allowing for what the act
 from __future__ import annotations
 
 import math
+import statistics
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -74,6 +75,13 @@ def _inverse_erf(y: Tensor) -> Tensor:
     return x - (x.erf() - y) * (x * x).exp() * (math.sqrt(math.pi) / 2)
 
 
+def _in_tail(tensor: Tensor, near: float, far: float, generator: Generator | None) -> Tensor:
+    """A standard normal between two positive bounds. float32 cannot hold its chances, so the host inverts them."""
+    most, least = (math.erfc(bound / math.sqrt(2)) / 2 for bound in (near, far))
+    chances = most - functions.rand(tensor.shape, device="cpu", generator=generator).double().numpy() * (most - least)
+    return functions.tensor(-np.vectorize(statistics.NormalDist().inv_cdf, [float])(chances), device="cpu")
+
+
 @no_grad
 def trunc_normal_(
     tensor: Tensor,
@@ -87,6 +95,12 @@ def trunc_normal_(
     require_floating("trunc_normal_", tensor=tensor.meta)
     if not (std > 0 and a <= b):
         raise ValueError(f"trunc_normal_: need std > 0 and a <= b, got std={std}, a={a} and b={b}")
+    near, far = sorted(abs(bound - mean) / std for bound in (a, b))
+    if near > 2 and not a < mean < b and tensor.device.holds_data:
+        if near > 37:  # where the chances leave float64
+            raise ValueError(f"trunc_normal_: [{a}, {b}] lies more than 37 deviations of {std} from the mean, {mean}")
+        values = _in_tail(tensor, near, far, generator) * (std if a > mean else -std) + mean
+        return tensor.copy_(values.clip(a, b))
     scale, limit = std * math.sqrt(2), 1 - 2**-24  # the last float32 below 1, where the inverse is still finite
     low, high = (math.erf((bound - mean) / scale) for bound in (a, b))
     shares = functions.rand(tensor.shape, device=tensor.device, generator=generator) * (high - low) + low

@@ -15,8 +15,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.nn.activations import log1p_exp
 from minigrad.nn.common import floats, precise_type, require_tensor
 from minigrad.nn.module import Module
-from minigrad.ops.common import require_ids, where, wide
-from minigrad.ops.distributions import require_all
+from minigrad.ops.common import require_all, require_ids, where, wide
 
 
 def _reduce(op: str, losses: Tensor, reduction: str, dtype: DType | None = None, count: Any = None) -> Tensor:
@@ -186,6 +185,8 @@ def cross_entropy(
         return -(logits.log_softmax(-1) * probabilities * (1 if weight is None else weight)).sum(-1)
 
     if target.dtype.is_floating_point and target.shape == input.shape:
+        if ignore_index >= 0:
+            raise ValueError(f"cross_entropy: ignore_index={ignore_index} needs class numbers, not probabilities")
         losses = spread_loss(target.permute(order) * (1 - label_smoothing) + label_smoothing / classes)
         return _reduce("cross_entropy", losses, reduction)
     if target.shape != shape:

@@ -81,6 +81,8 @@ def batch_norm(
     """Training uses the batch's statistics, and moves the running ones towards them in place."""
     x = floats("batch_norm", input)
     _check_channels("batch_norm", x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    if eps < 0:
+        raise ValueError(f"batch_norm: eps must not be negative, got {eps}")
     if training:
         dims, count = (0, *range(2, x.ndim)), len(x) * math.prod(x.shape[2:])
         if count == 1:

@@ -12,10 +12,11 @@ from collections.abc import Callable
 
 from minigrad.core.device import get_device
 from minigrad.core.dtypes import DType
+from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where
 from minigrad.nn import init
-from minigrad.nn.activations import gelu, relu
+from minigrad.nn.activations import GELU, ReLU, gelu, relu
 from minigrad.nn.attention import MultiheadAttention, future
 from minigrad.nn.containers import ModuleList
 from minigrad.nn.layers import Dropout, Linear
@@ -129,6 +130,21 @@ class _Stack(Module):
         self.num_layers, self.norm = num_layers, norm
 
 
+def _is_standard(layer: Module) -> bool:
+    """Is it one of the layers that PyTorch's shortcut serves?"""
+    if not isinstance(layer, TransformerEncoderLayer) or layer.norm_first:
+        return False
+    attention, activation = layer.self_attn, layer.activation
+    return (
+        isinstance(attention, MultiheadAttention)
+        and attention.batch_first
+        and attention.in_proj_bias is not None
+        and attention.num_heads % 2 == 0
+        and (activation in (relu, gelu) or isinstance(activation, (ReLU, GELU)))
+        and getattr(layer.norm1, "eps", None) == getattr(layer.norm2, "eps", None)
+    )
+
+
 class TransformerEncoder(_Stack):
     def __init__(
         self,
@@ -138,8 +154,10 @@ class TransformerEncoder(_Stack):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        """The last two are hints for a shortcut of PyTorch's. Here padded positions are computed like any other."""
+        """The last two decide, as in PyTorch, whether inference gives zeros at padded positions."""
         super().__init__(encoder_layer, num_layers, norm)
+        self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
+        self.use_nested_tensor = enable_nested_tensor and num_layers > 0 and _is_standard(encoder_layer)
 
     def forward(
         self,
@@ -148,10 +166,23 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        x = src
+        x, padding, dropped = src, src_key_padding_mask, None
+        if mask is None and isinstance(padding, Tensor) and padding.ndim == 2 and self._drops_padding(src):
+            dropped = padding.bool().cumsum(1) > 0  # a sequence ends at its first padded position
+            if self.mask_check:  # nothing is dropped if any sequence goes on after that
+                dropped = dropped & (dropped == padding.bool()).all()
+            padding = padding.masked_fill(dropped, -math.inf if padding.is_floating_point() else True)
         for layer in self.layers:
-            x = layer(x, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+            x = layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=bool(is_causal))
+        if dropped is not None:
+            x = where(dropped.unsqueeze(-1), 0, x)
         return x if self.norm is None else self.norm(x)
+
+    def _drops_padding(self, src: Tensor) -> bool:
+        """Would PyTorch take its shortcut for inference, which leaves the padding out and puts zeros in its place?"""
+        if not self.use_nested_tensor or self.layers[0].training or "cuda" in dict(modes.autocast):
+            return False
+        return not (modes.grad and any(x.requires_grad for x in (src, *self.layers[0].parameters())))
 
 
 class TransformerDecoder(_Stack):
