@@ -313,7 +313,9 @@ def as_function(method: Callable[..., Any], *, number_first: bool = False) -> Ca
             other = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
             if not (number_first and isinstance(number := _number(input), dtypes.Number) and other is not None):
                 raise TypeError(f"{method.__name__}: expected a tensor, got {type_name(input)}; mg.tensor() makes one")
-            input = other.new_tensor(number, dtype=dtypes.result_type(other, number))
+            dtype = dtypes.result_type(other, number)
+            result = method(other.new_tensor(number, dtype=dtypes.widened(dtype)), *args, **kwargs)
+            return result.to(dtype) if dtype in dtypes.HALVES else result  # the number is not rounded to a half
         return method(input, *args, **kwargs)
 
     return function

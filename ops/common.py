@@ -51,11 +51,13 @@ def require_same_dtype(op: str, *operands: Meta | None) -> None:
         raise TypeError(f"{op}: dtypes must match, got {' and '.join(map(str, given))}")
 
 
-def require_whole(op: str, dtype: dtypes.DType, **factors: Any) -> None:
-    """PyTorch drops the fraction of a factor for integers, so that 0.5 means 0."""
-    for name, factor in factors.items():
-        if dtype.category < dtypes.FLOATING and isinstance(factor, float) and not factor.is_integer():
-            raise TypeError(f"{op}: {name} must be a whole number for {dtype} tensors, got {factor}")
+def factor_for(op: str, dtype: dtypes.DType, factor: Any) -> Any:
+    """An `alpha` or its like. For integers it must be whole: PyTorch would drop its fraction, so that 0.5 meant 0."""
+    if dtype.category >= dtypes.FLOATING or not isinstance(factor, float):
+        return factor
+    if not factor.is_integer():
+        raise TypeError(f"{op}: a factor must be a whole number for {dtype} tensors, got {factor}")
+    return int(factor)
 
 
 def register_gradient(op: str, forward: Callable[..., Tensor]) -> None:

@@ -12,13 +12,13 @@ from minigrad.core.dispatch import apply
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import (
+    factor_for,
     flat_in,
     floating,
     metas_of,
     require_floating,
     require_same_dtype,
     require_tensors,
-    require_whole,
     where,
     wide,
 )
@@ -64,9 +64,9 @@ def divide_and_round(input: Tensor, other: Any, rounding_mode: str) -> Tensor:
         return input // other
     if rounding_mode != "trunc":
         raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
-    if (rest := input % other).dtype.is_floating_point:
+    if (below := input // other).dtype.is_floating_point:
         return flat_in(trunc(input / other), input, other)
-    return input // other + ((rest != 0) & ((input < 0) != (other < 0)))
+    return below + ((below < 0) & (input % other != 0))
 
 
 # Arithmetic
@@ -100,7 +100,7 @@ def log10(input: Tensor) -> Tensor:
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
     """It starts from the nearer end, so that weights 0 and 1 give the ends exactly."""
     require_floating("lerp", **metas_of(input=input, end=end))
-    a, b, w = wide(input), wide(end), wide(weight) if isinstance(weight, Tensor) else weight
+    a, b, w = wide(input), wide(end), wide(floating(weight)) if isinstance(weight, Tensor) else weight
     if isinstance(w, Tensor):
         result = where((w < 0.5).to(a.device), a + w * (b - a), b - (1 - w) * (b - a))
     else:
@@ -110,8 +110,8 @@ def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 def _added(op: str, combine: str, x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
     require_tensors(op, **metas_of(tensor1=a, tensor2=b))
-    require_whole(op, dtype := dtypes.result_type(x, a, b), value=value)
-    return (wide(x) + apply(combine, wide(a) * value, wide(b))).to(dtype)
+    value = factor_for(op, dtype := dtypes.result_type(x, a, b), value)
+    return (wide(x) + apply(combine, a.to(dtypes.widened(dtype)) * value, wide(b))).to(dtype)
 
 
 @derived

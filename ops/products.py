@@ -13,7 +13,7 @@ from minigrad.core.modes import modes, scoped
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
 from minigrad.ops.arrange import diagonal_of
-from minigrad.ops.common import metas_of, require_tensors, require_whole, where, wide, zeros
+from minigrad.ops.common import factor_for, metas_of, require_tensors, where, wide, zeros
 from minigrad.ops.views import tensor_list
 
 
@@ -50,7 +50,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 def _scaled_sum(op: str, x: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     """With beta = 0, not even a NaN in `x` counts."""
-    require_whole(op, product.dtype, beta=beta, alpha=alpha)
+    beta, alpha = (factor_for(op, product.dtype, factor) for factor in (beta, alpha))
     x = wide(x).expand(product.shape)
     x = x if beta == 1 else x * beta if beta else where(zeros(x.meta).bool(), x, False)
     return x.add(wide(product), alpha=alpha).to(product.dtype)

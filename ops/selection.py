@@ -14,11 +14,11 @@ from minigrad.ops.arrange import pad
 from minigrad.ops.common import (
     accumulator,
     checked_ids,
+    factor_for,
     metas_of,
     positions,
     require_ids,
     require_same_dtype,
-    require_whole,
     where,
     wide,
     zeros,
@@ -59,8 +59,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @derived
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    require_whole("index_add", input.dtype, alpha=alpha)
-    alpha = int(alpha) if input.dtype.category < dtypes.FLOATING else alpha
+    alpha = factor_for("index_add", input.dtype, alpha)
     return _added(*_as_rows("index_add", input, dim, index, source), alpha).movedim(0, dim)
 
 

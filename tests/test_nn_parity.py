@@ -217,6 +217,11 @@ ATTENTION = {
         {"attn_mask": (normal(4, 3, 4) > 0.5) & (np.arange(4) > 0)},
     ),
     "added keys": ({"add_bias_kv": True, "add_zero_attn": True}, (X, MEMORY, MEMORY), {"key_padding_mask": PADDING}),
+    "added keys, causal": (
+        {"add_bias_kv": True, "add_zero_attn": True},
+        (X,) * 3,
+        {"attn_mask": CAUSAL, "is_causal": True},
+    ),
     "unbatched": ({}, (UNBATCHED,) * 3, {"key_padding_mask": PADDING[1, :3], "attn_mask": normal(2, 3, 3)}),
     "unbatched, batch first": ({"batch_first": True}, (UNBATCHED,) * 3, {"average_attn_weights": False}),
 }
@@ -273,6 +278,44 @@ def test_encoder(device, build, options):
     compare(*twins(build), X, tolerance=1e-4, **options)
 
 
+AT_THE_END, INSIDE = np.array([[0, 0, 0, 1], [0, 0, 1, 1]], bool), PADDING
+INFERENCE = {  # the layer's settings, the encoder's, the call's, and whether PyTorch gives zeros at the padding
+    "plain": ({}, {}, {}, True),
+    "gelu": ({"activation": "gelu"}, {}, {}, True),
+    "a float mask": ({}, {}, {"src_key_padding_mask": AT_THE_END * np.float32(-2)}, True),
+    "padding inside": ({}, {}, {"src_key_padding_mask": INSIDE}, False),
+    "padding inside, unchecked": ({}, {"mask_check": False}, {"src_key_padding_mask": INSIDE}, True),
+    "not nested": ({}, {"enable_nested_tensor": False}, {}, False),
+    "two masks": ({}, {}, {"mask": np.triu(np.ones((4, 4), bool), 1)}, False),
+    "norm first": ({"norm_first": True}, {}, {}, False),
+    "no bias": ({"bias": False}, {}, {}, False),
+    "odd heads": ({"nhead": 1}, {}, {}, False),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", INFERENCE)
+def test_encoder_at_padded_positions(device, mode, name):
+    """A mean over the positions, as classifiers take it, sees what they hold."""
+    of_layer, of_encoder, of_call, zeros = INFERENCE[name]
+    masks = {"src_key_padding_mask": AT_THE_END} | of_call
+
+    def build(lib):
+        one = lib.nn.TransformerEncoderLayer(4, **{"nhead": 2} | of_layer, dim_feedforward=6, batch_first=True)
+        return lib.nn.TransformerEncoder(one, 1, **of_encoder).eval()
+
+    def outputs(lib, module, grad):
+        with lib.set_grad_enabled(grad):
+            return module(lib.tensor(normal(2, 4, 4)), **{key: lib.tensor(x) for key, x in masks.items()}).detach()
+
+    ours, theirs = twins(build)
+    for grad in (False, True):
+        expected = outputs(torch, theirs, grad).numpy()
+        assert expected[0, 3].any() != (zeros and not grad)
+        assert_close(outputs(mg, mode(ours), grad), expected, 1e-4)
+
+
 @NOT_ON_XPU
 def test_encoder_compiled(device):
     compare(*twins(encoder(1)), X, mode=mg.compile, tolerance=1e-4, src_key_padding_mask=PADDING[:, :3])
@@ -303,6 +346,8 @@ def test_transformer(device, norm_first):
         ("trunc_normal_", (0.5, 2.0, -1.0, 1.5)),
         ("trunc_normal_", (0.0, 0.02)),
         ("trunc_normal_", (0.0, 1.0, 2.0, 4.0)),
+        ("trunc_normal_", (0.0, 1.0, 5.0, 6.0)),
+        ("trunc_normal_", (1.0, 0.5, -9.1, -9.0)),
         ("xavier_uniform_", (2.0,)),
         ("xavier_normal_", ()),
         ("kaiming_uniform_", (math.sqrt(5),)),
@@ -314,6 +359,11 @@ def test_initial_distributions(name, args):
     torch.manual_seed(0)
     ours, theirs = (getattr(lib.nn.init, name)(lib.empty(50, 200, 2), *args).numpy().ravel() for lib in (mg, torch))
     assert np.abs(np.searchsorted(np.sort(ours), np.sort(theirs)) - np.arange(ours.size)).max() < 0.02 * ours.size
+
+
+def test_trunc_normal_refuses_a_range_with_no_chance():
+    with pytest.raises(ValueError, match="more than 37 deviations"):
+        nn.init.trunc_normal_(mg.empty(3), 0.0, 0.02, 1.0, 2.0)
 
 
 def test_layers_start_with_pytorchs_spread():

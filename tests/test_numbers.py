@@ -1,6 +1,8 @@
 """Numerical edges: halves, infinities, NaN, bad indices and huge tensors."""
 
+import functools
 import math
+import operator
 
 import formulas
 import numpy as np
@@ -145,6 +147,95 @@ def test_integer_arithmetic(device, mode):
     results = mode(compute)(mg.tensor([-7, 7, -1]), mg.tensor([2, -2, -3]), mg.tensor([-1.7, 1.7, 0.0]))
     expected = [-4, -4, 0], [1, -1, -1], [2**62, -(2**62), -(2**62)], [49, 0, -1], [-1, 1, 0], [1, 1, 0], [243, 1, 249]
     assert tuple(y.tolist() for y in results) == expected
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [
+        operator.floordiv,
+        pytest.param(operator.mod, marks=pytest.mark.slow),
+        pytest.param(lambda a, b: 7 // b + a, marks=pytest.mark.slow),
+        pytest.param(functools.partial(mg.div, rounding_mode="floor"), marks=pytest.mark.slow),
+        pytest.param(functools.partial(mg.div, rounding_mode="trunc"), marks=pytest.mark.slow),
+    ],
+)
+def test_integer_division_by_zero_is_an_error_and_changes_nothing(device, mode, divide):
+    total, a = mg.zeros(2, dtype=mg.int64), mg.tensor([7, 9])
+    step = mode(lambda b: total.add_(divide(a, b)))
+    for _ in range(4):  # until it replays
+        step(mg.tensor([2, 4]))
+    before = total.tolist()
+    with pytest.raises(IndexError if device.type == "cuda" else ValueError):
+        step(mg.tensor([2, 0])).tolist()
+    assert total.tolist() == before != step(mg.tensor([2, 4])).tolist()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda x: x // 0, ValueError, "floor_divide: integer division by zero"),
+        (lambda x: x % 0, ValueError, "remainder: integer division by zero"),
+        (lambda x: x.div_(0, rounding_mode="trunc"), ValueError, "division by zero"),
+        (lambda x: x**-1, ValueError, "no negative powers"),
+        (lambda x: x.byte().pow_(np.int64(-2)), ValueError, "no negative powers"),
+        (lambda x: x[1 - (x > 1)], TypeError, "invert a mask with ~"),
+        (lambda x: (x > 1) - x, TypeError, "invert a mask with ~"),
+        (lambda x: x.addcmul(x, x, value=0.5), TypeError, "whole number"),
+        (lambda x: x.index_add(0, x - 1, x, alpha=0.5), TypeError, "whole number"),
+        (lambda x: x[:1].addmm(x[None], x[:, None], beta=0.5), TypeError, "whole number"),
+        (lambda x: mg.arange(0, 2, 0.5, dtype=mg.int32), ValueError, "is 0 in int32"),
+        (lambda x: F.cross_entropy(x / 3, x / 3, ignore_index=0), ValueError, "needs class numbers"),
+    ],
+)
+def test_what_would_be_a_wrong_number_is_an_error(mode, call, error, words):
+    with pytest.raises(error, match=words):
+        mode(call)(mg.tensor([1, 2]))
+
+
+@pytest.mark.slow
+def test_integer_sums_at_indices_are_exact(device, mode):
+    def sums(table, ids, rows):
+        return table.index_add(0, ids, rows), table.scatter_add(0, ids, rows), table.index_put((ids,), rows, True)
+
+    with mg.strict():
+        results = mode(sums)(mg.tensor([1, 1]), mg.tensor([0, 1, 0, 1]), mg.tensor([2**60 + 1, -(2**62), 2, -3]))
+    assert [y.tolist() for y in results] == [[2**60 + 4, -(2**62) - 2]] * 3
+
+
+def slope(function, x):
+    x = leaf(x)
+    return mg.autograd.grad(function(x).sum(), x)[0]
+
+
+CORNERS = [  # each with PyTorch's result
+    (lambda: mg.arange(3.1, dtype=mg.int64), [0, 1, 2], mg.int64),
+    (lambda: mg.arange(-0.9, 2.1, 2.0, dtype=mg.int32), [0, 2], mg.int32),
+    (lambda: mg.linspace(0.9, 2.9, 4, dtype=mg.int64), [0, 0, 1, 2], mg.int64),
+    (lambda: mg.tensor([True]).square(), [1], mg.int64),
+    (lambda: mg.tensor([[0, 3], [4, 5]]).byte().all(1), [0, 1], mg.uint8),
+    (lambda: mg.tensor([[0, 3], [0, 0]]).byte().any(1), [1, 0], mg.uint8),
+    (lambda: mg.tensor([[0, 3]]).any(()), [[False, True]], mg.bool),
+    (lambda: mg.tensor([[0, 3]]).all(()), [[False, True]], mg.bool),
+    (lambda: mg.tensor([[0, 3]]).squeeze(()), [[0, 3]], mg.int64),
+    (lambda: 1 / mg.tensor([-0.3, -0.5, 0.3]).round(), [-inf, -inf, inf], mg.float32),
+    (lambda: 1 / mg.tensor([-0.0, 0.0]).sign(), [inf, inf], mg.float32),
+    (lambda: 1 / (mg.tensor([-1.0, 1.0]) // -3), [inf, -1], mg.float32),
+    (lambda: 1.0 - mg.tensor([True, False]), [0, 1], mg.float32),
+    (lambda: mg.tensor([1]).byte().div(-1, rounding_mode="trunc"), [0], mg.uint8),
+    (lambda: mg.zeros(1).add_(mg.full((1,), 2**-10).half(), alpha=2**-20), [2**-30], mg.float32),
+    (lambda: mg.zeros(1).addcmul(mg.tensor([200]).byte(), mg.ones(1), value=2), [400], mg.float32),
+    (lambda: mg.mul(2.0**17, mg.tensor([0.25]).half()), [2**15], mg.float16),
+    (lambda: slope(lambda v: mg.zeros(3).index_fill(0, mg.tensor([1, 1]), v), 5.0), 1, mg.float32),
+    (lambda: slope(lambda x: mg.div(x, 0.0, rounding_mode="trunc"), 1.0), 0, mg.float32),
+    (lambda: slope(lambda x: mg.div(1.0, x, rounding_mode="trunc"), 0.0), 0, mg.float32),
+    (lambda: slope(mg.bernoulli, [0.5]), [0], mg.float32),
+]
+
+
+@pytest.mark.slow
+def test_corners(device, mode):
+    results = mode(lambda: [call() for call, _, _ in CORNERS])()
+    assert [(y.tolist(), y.dtype) for y in results] == [(values, dtype) for _, values, dtype in CORNERS]
 
 
 @pytest.mark.parametrize("bad", [-1, 5, 2**40])

@@ -99,10 +99,16 @@ class Tensor(Spellings):
     # Arithmetic
 
     def add(self, other: Any, *, alpha: float = 1) -> Tensor:
-        return dispatch.apply("add", self, other if alpha == 1 else other * alpha)
+        return dispatch.apply("add", self, other if alpha == 1 else self._scaled(other, alpha))
 
     def sub(self, other: Any, *, alpha: float = 1) -> Tensor:
-        return dispatch.apply("sub", self, other if alpha == 1 else other * alpha)
+        return dispatch.apply("sub", self, other if alpha == 1 else self._scaled(other, alpha))
+
+    def _scaled(self, other: Any, alpha: float) -> Any:
+        """Promoted first, or a small `alpha` could make 0 of a half that is added to a float32."""
+        if isinstance(other, Tensor) and other.dtype is not self.dtype:
+            other = other.to(dtypes.promote_types(other.dtype, dtypes.result_type(self, other)))
+        return other * alpha
 
     def div(self, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         return self / other if rounding_mode is None else self._divide_and_round(other, rounding_mode)
