@@ -354,6 +354,7 @@ def test_transformer(device, norm_first):
         ("kaiming_normal_", (0, "fan_out", "tanh")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:mean is more than 2 std")
 def test_initial_distributions(name, args):
     """The largest gap between the two samples' distribution functions is that of chance."""
     torch.manual_seed(0)

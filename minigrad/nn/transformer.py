@@ -22,7 +22,7 @@ from minigrad.nn.containers import ModuleList
 from minigrad.nn.layers import Dropout, Linear
 from minigrad.nn.module import Module
 from minigrad.nn.norms import LayerNorm
-from minigrad.ops.common import where
+from minigrad.ops.common import positions, where
 
 Branch = Callable[[Tensor], Tensor]
 
@@ -167,20 +167,25 @@ class TransformerEncoder(_Stack):
         is_causal: bool | None = None,
     ) -> Tensor:
         x, padding, dropped = src, src_key_padding_mask, None
-        if mask is None and isinstance(padding, Tensor) and padding.ndim == 2 and self._drops_padding(src):
-            dropped = padding.bool().cumsum(1) > 0  # a sequence ends at its first padded position
-            if self.mask_check:  # nothing is dropped if any sequence goes on after that
-                dropped = dropped & (dropped == padding.bool()).all()
-            padding = padding.masked_fill(dropped, -math.inf if padding.is_floating_point() else True)
+        if mask is None and padding is not None and self._drops_padding(src, padding):
+            lengths = (padding == 0).sum(1, True)
+            dropped = positions(padding.shape, 1, padding.device) >= lengths
+            hidden = where(dropped, -math.inf, 0.0).to(padding.dtype)
+            if self.mask_check:  # nothing is dropped unless all the padding is at the ends
+                at_ends = (dropped == padding.bool()).all()
+                dropped, hidden = dropped & at_ends, where(at_ends, hidden, padding)
+            padding = hidden
         for layer in self.layers:
             x = layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=bool(is_causal))
         if dropped is not None:
             x = where(dropped.unsqueeze(-1), 0, x)
         return x if self.norm is None else self.norm(x)
 
-    def _drops_padding(self, src: Tensor) -> bool:
+    def _drops_padding(self, src: Tensor, padding: Tensor) -> bool:
         """Would PyTorch take its shortcut for inference, which leaves the padding out and puts zeros in its place?"""
         if not self.use_nested_tensor or self.layers[0].training or "cuda" in dict(modes.autocast):
+            return False
+        if not isinstance(padding, Tensor) or src.ndim != 3 or padding.shape != src.shape[:2]:
             return False
         return not (modes.grad and any(x.requires_grad for x in (src, *self.layers[0].parameters())))
 
