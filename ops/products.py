@@ -8,8 +8,9 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from minigrad.core import aliasing
+from minigrad.core.dtypes import promote_types
 from minigrad.core.meta import broadcast_shapes
-from minigrad.core.modes import modes, scoped
+from minigrad.core.modes import Switch, modes, scoped
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
 from minigrad.ops.arrange import diagonal_of
@@ -32,8 +33,12 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 @derived
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """As in PyTorch, autocast does not lower it, but brings both vectors to the wider type."""
     _require_rank("dot", 1, input, tensor)
-    return input @ tensor
+    if input.device.type in dict(modes.autocast):
+        input, tensor = (x.to(promote_types(input.dtype, tensor.dtype)) for x in (input, tensor))
+    with Switch(autocast=()):
+        return input @ tensor
 
 
 @derived
