@@ -6,13 +6,16 @@ because a kernel can stop at the position: the shapes stay the same from token t
 
 from __future__ import annotations
 
+import math
+
 from minigrad.core import dtypes
 from minigrad.core.dispatch import apply
 from minigrad.core.meta import Meta
 from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions as counted
-from minigrad.ops.common import require_floating, require_ids, require_same_dtype
+from minigrad.ops.common import require_floating, require_ids, require_same_dtype, where
+from minigrad.ops.matmul import matmul
 
 
 def _infer_meta(q: Meta, k: Meta, v: Meta, positions: Meta, *, scale: float) -> Meta:
@@ -29,9 +32,16 @@ def _infer_meta(q: Meta, k: Meta, v: Meta, positions: Meta, *, scale: float) -> 
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, *, scale: float) -> Tensor:
-    seen = counted(k.shape[1:2], 0, q.device) <= positions[:, None, :, None]
-    heads = (x.transpose(1, 2) for x in (q, k, v))
-    return apply("attention", *heads, seen, None, causal=False, scale=scale, dropout=0.0)[0].transpose(1, 2)
+    seen = counted(k.shape[1:2], 0, q.device) <= positions[:, :, None]  # [B, T, S]
+    # A hidden row has the weight 0, but 0 times NaN is NaN. So attend with zeros for whatever is not finite, and then
+    # put NaN in the results of just those queries that see it.
+    good_keys, good_values = k.isfinite().all(-1, True), v.isfinite()
+    heads = (x.transpose(1, 2) for x in (q, where(good_keys, k, 0), where(good_values, v, 0)))
+    mixed = apply("attention", *heads, seen.unsqueeze(1), None, causal=False, scale=scale, dropout=0.0)[0]
+    spoiled = matmul(seen.to(q.dtype), (~(good_keys & good_values)).to(q.dtype).flatten(2)) > 0
+    (batch, count, _, size), groups = q.shape, k.shape[2]
+    grouped = mixed.transpose(1, 2).reshape(batch, count, groups, q.shape[2] // groups, size)
+    return where(spoiled.reshape(batch, count, groups, 1, size), math.nan, grouped).reshape(q.shape)
 
 
 register_op("cached_attention", composite=True, infer_meta=_infer_meta, forward=_forward, dtypes=dtypes.FLOATS)
