@@ -6,10 +6,12 @@ docs/checkpoints.md specifies the format. A file can name only the kinds of valu
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -29,6 +31,7 @@ from minigrad.nn.parameter import Parameter
 FORMAT, VERSION = "minigrad", 1
 File = str | os.PathLike[str] | BinaryIO
 Location = str | Device | Mapping[Any, Any] | Callable[[Tensor, str], Tensor | None] | None
+_SPARE_FRAMES = 1000  # Python's usual recursion limit
 _WIDER = {"int16": dtypes.int32, "uint16": dtypes.int32, "uint32": dtypes.int64}  # minigrad lacks these
 
 
@@ -39,7 +42,10 @@ def save(obj: Any, f: File) -> None:
     """
     _check_call("save", f, "write")
     packer = _Packer()
-    metadata = {"format": FORMAT, "version": str(VERSION), "tree": json.dumps(packer.pack(obj, ()))}
+    try:
+        metadata = {"format": FORMAT, "version": str(VERSION), "tree": json.dumps(packer.pack(obj, ()))}
+    except RecursionError:
+        raise ValueError("save: obj is nested too deeply for Python's recursion limit") from None
     if isinstance(f, (str, os.PathLike)) and (os.path.isfile(f) or not os.path.exists(f)):
         with files.replacing(f) as partial:
             return tensorfile.write(partial, packer.arrays, metadata)
@@ -86,6 +92,7 @@ class _Packer:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._names: dict[object, str] = {}  # by what tied tensors share
+        self._seen: dict[int, tuple[np.ndarray, str]] = {}  # by id; holding an array keeps its id from being reused
         self._open: set[int] = set()  # the containers around the present value
 
     def pack(self, x: Any, path: tuple[Any, ...]) -> Any:
@@ -100,7 +107,7 @@ class _Packer:
         if isinstance(x, dtypes.DType):
             return {"dtype": x.name}
         if isinstance(x, np.ndarray) and (x.dtype.kind in "biufc" or x.dtype == dtypes.bfloat16.numpy):
-            return {"array": self._store(x, path), **_flags(pairs=x.dtype.kind == "c")}
+            return self._array(x, path)
         if isinstance(x, Tensor):
             return self._tensor(x, path)
         if not isinstance(x, (Mapping, list, tuple)):
@@ -115,6 +122,13 @@ class _Packer:
             packed = [self.pack(item, (*path, i)) for i, item in enumerate(x)]
         self._open.remove(id(x))
         return {"tuple": packed} if isinstance(x, tuple) else packed
+
+    def _array(self, x: np.ndarray, path: tuple[Any, ...]) -> dict[str, Any]:
+        if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):  # np.ma is imported on first use
+            raise TypeError(f"save: {_place(path)} is a masked array; save its data and its mask as two arrays")
+        if id(x) not in self._seen:
+            self._seen[id(x)] = x, self._store(x, path)
+        return {"array": self._seen[id(x)][1], **_flags(pairs=x.dtype.kind == "c")}
 
     def _tensor(self, x: Tensor, path: tuple[Any, ...]) -> dict[str, Any]:
         if not x.device.holds_data:
@@ -166,7 +180,10 @@ def _placer(map_location: Location) -> Callable[[Tensor, str], Tensor]:
 def unpack(
     file: tensorfile.Reader, place: Callable[[Tensor, str], Tensor] = lambda x, saved: x, skip: Container[str] = ()
 ) -> Any:
-    """An open file's contents. A dict's entry whose key is in `skip` is not read."""
+    """An open file's contents. A dict's entry whose key is in `skip` is not read.
+
+    What the tree names many times is read once, so a file cannot ask for much more memory than its size.
+    """
     loaded: dict[str, Tensor] = {}
 
     def array(name: str, pairs: bool) -> np.ndarray:
@@ -183,6 +200,7 @@ def unpack(
     if file.metadata.get("format") != FORMAT:
         return {name: tensor(name) for name in file.names}
     handles: dict[tuple[str, bool, bool], Tensor] = {}
+    shared_array = functools.cache(lambda name, pairs: np.array(array(name, pairs)))
 
     def value(node: Any) -> Any:
         match node:
@@ -201,7 +219,7 @@ def unpack(
             case {"dtype": str(name)}:
                 return {dtype.name: dtype for dtype in dtypes.ALL}[name]
             case {"array": str(name)}:
-                return np.array(array(name, "pairs" in node))
+                return shared_array(name, "pairs" in node)
             case {"tensor": str(name), "device": str(device)}:
                 if (key := (name, "parameter" in node, "requires_grad" in node)) not in handles:
                     x = tensor(name, device, "pairs" in node).detach()
@@ -209,11 +227,17 @@ def unpack(
                 return handles[key]
         raise ValueError(f"it is damaged: its tree holds {node!r:.60}")
 
+    # However deep the caller's stack is, there must be room for any tree that `save` had room for.
+    sys.setrecursionlimit(sys.getrecursionlimit() + _SPARE_FRAMES)
     try:
         check_version(int(file.metadata["version"]), VERSION)
         return value(json.loads(file.metadata["tree"]))
-    except (KeyError, TypeError, RecursionError, json.JSONDecodeError) as error:
+    except RecursionError:
+        raise ValueError("its tree is nested too deeply for Python's recursion limit") from None
+    except (KeyError, TypeError, OverflowError, json.JSONDecodeError) as error:
         raise ValueError(f"it is damaged: its metadata cannot be read ({error!r:.80})") from None
+    finally:
+        sys.setrecursionlimit(sys.getrecursionlimit() - _SPARE_FRAMES)
 
 
 def check_version(found: int, newest: int) -> None:

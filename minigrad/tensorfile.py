@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,13 +15,18 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from minigrad.core.device import DEVICES
+
 MAX_HEADER_BYTES = 100_000_000  # the library reads no more
-_READABLE = ("BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "U64", "I64", "F16", "BF16", "F32", "F64", "C64")
+LFS_START, LFS_POINTER = "version https://git-lfs", "is a Git LFS pointer; `git lfs pull` fetches the file itself"
+_ITEM_BYTES = {"BOOL": 1, "U8": 1, "I8": 1, "U16": 2, "I16": 2, "F16": 2, "BF16": 2, "U32": 4, "I32": 4, "F32": 4}
+_ITEM_BYTES |= {"U64": 8, "I64": 8, "F64": 8, "C64": 8}
+_CHECK_EVERY = 16 * 2**20  # bytes read; asking the system for each small array would take longer than reading it
 _PICKLE = "is {}, as torch.save writes. Reading that would run code; save it with safetensors.torch.save_file"
 _SIGNATURES = {
     b"PK\3\4": _PICKLE.format("a zip archive"),
     **{bytes([0x80, protocol]): _PICKLE.format("a pickle") for protocol in range(2, 6)},
-    b"version https://git-lfs": "is a Git LFS pointer; `git lfs pull` fetches the file itself",
+    LFS_START.encode(): LFS_POINTER,
 }
 
 
@@ -42,22 +48,40 @@ class Reader:
 
     def __init__(self, file: Any) -> None:
         self._file, self.names, self.metadata = file, dict.fromkeys(file.keys()), file.metadata() or {}
+        self._unchecked = 0
 
-    def array(self, name: str) -> np.ndarray:
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """An array's type, such as "F32", and its shape."""
         if name not in self.names:
             raise ValueError(f"it is damaged: the tensor {name!r} is missing")
-        if (kind := self._file.get_slice(name).get_dtype()) not in _READABLE:
+        found = self._file.get_slice(name)
+        return found.get_dtype(), tuple(found.get_shape())
+
+    def array(self, name: str) -> np.ndarray:
+        """A new array. If memory ran out, the library would panic or the system would kill us, so ask first."""
+        kind, shape = self.describe(name)
+        if kind not in _ITEM_BYTES:
             raise ValueError(f"its tensor {name!r} has the type {kind}, which is not supported")
+        self._unchecked += (size := math.prod(shape) * _ITEM_BYTES[kind])
+        if self._unchecked >= _CHECK_EVERY:
+            self._unchecked, needed = 0, 2 * max(size, _CHECK_EVERY)  # the caller makes a copy
+            if (free := DEVICES["cpu"].free_bytes()) is not None and needed > free:
+                raise MemoryError(
+                    f"reading the tensor {name!r} needs {needed:,} bytes of memory, and {free:,} are free"
+                )
         return self._file.get_tensor(name)
 
 
 @contextlib.contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[Reader]:
+def reading(path: str | os.PathLike[str], subject: str = "it") -> Iterator[Reader]:
+    """`subject` is what an error calls the file."""
     with open(path, "rb") as raw:  # so that a missing file gets Python's usual error
         try:
             file = safetensors.safe_open(path, "numpy")
         except safetensors.SafetensorError as error:
-            raise ValueError(f"it {_diagnosis(raw, error)}") from None
+            raise ValueError(f"{subject} {_diagnosis(raw, error)}") from None
+        except MemoryError:
+            raise MemoryError(f"{path} has {os.path.getsize(path):,} bytes, too many to map into memory") from None
     with file:
         yield Reader(file)
 

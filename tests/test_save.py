@@ -1,5 +1,6 @@
 """mg.save and mg.load, and the files that they exchange with the safetensors library and PyTorch."""
 
+import functools
 import io
 import json
 import math
@@ -160,6 +161,8 @@ def rewrite(path, **changes):
         (lambda path: rewrite(path, tree="{"), "damaged"),
         (lambda path: rewrite(path, tree='{"call": "os.system"}'), "damaged"),
         (lambda path: rewrite(path, tree='{"array": "absent"}'), "'absent' is missing"),
+        (lambda path: rewrite(path, tree="[" * 10**6 + "]" * 10**6), "nested too deeply"),
+        (lambda path: rewrite(path, tree=json.dumps({"complex": [10**400, 0]})), "damaged"),
         (lambda path: os.truncate(path, 0), "empty"),
         (lambda path: os.truncate(path, 30), "truncated.*inside its header"),
         (lambda path: os.truncate(path, path.stat().st_size - 1), r"truncated: it has \d+ of \d+ bytes"),
@@ -173,6 +176,32 @@ def test_bad_files(spoil, words, path):
     spoil(path)
     with pytest.raises(ValueError, match=f"cannot load .*{path.name}.*{words}"):
         mg.load(path)
+
+
+def test_an_array_that_is_named_twice_is_stored_once_and_read_once(path):
+    shared = np.arange(1000.0)
+    found = again([shared, shared, shared.copy(), np.arange(3) * 1j, np.arange(3) * 2j], path)
+    assert found[0] is found[1] is not found[2] and np.array_equal(found[1], shared)
+    assert path.stat().st_size < 2.5 * shared.nbytes and found[4].tolist() == [0, 2j, 4j]
+
+
+def nested(wrap, depth):
+    return functools.reduce(lambda inner, _: wrap(inner), range(depth), 1)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "depth"), [("[", "]", 499), ('{"tuple": [', "]}", 499), ('{"dict": [[0, ', "]]}", 333)]
+)
+def test_the_deepest_tree_that_save_can_write_opens_from_deep_in_a_program(path, start, end, depth):
+    def load(calls):
+        return load(calls - 1) if calls else mg.load(path)
+
+    mg.save(1, path)
+    rewrite(path, tree=start * depth + "7" + end * depth)
+    limit, found = sys.getrecursionlimit(), load(500)
+    for _ in range(depth):
+        found = found[0]
+    assert (found, sys.getrecursionlimit()) == (7, limit)
 
 
 def test_a_mismatch_leaves_the_model_untouched(path):
@@ -192,6 +221,8 @@ def test_a_save_that_fails_leaves_the_old_file(path):
     for bad, words in (
         ({"m": mg.nn.ReLU()}, r"obj\['m'\].*state_dict"),
         (cycle, "itself"),
+        (nested(lambda x: [x], 2000), "nested too deeply"),
+        (np.ma.array([1, 2], mask=[0, 1]), "masked array"),
         (mg.ones(1, device="meta"), "no data"),
     ):
         with pytest.raises((TypeError, ValueError), match=words):
