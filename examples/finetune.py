@@ -13,9 +13,10 @@ import minigrad as mg
 from minigrad import models, nn
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("text", type=Path, help="a UTF-8 file")
+parser.add_argument("text", type=Path, help="a text file")
 parser.add_argument("out", type=Path, help="a new folder")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+parser.add_argument("--encoding", default="utf-8-sig", help="that of the text, if it is not UTF-8")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--batch", type=int, default=2)
 parser.add_argument("--context", type=int, default=128)
@@ -28,13 +29,18 @@ if min(args.steps, args.batch, args.context) < 1 or not args.lr > 0:
 
 device = "cuda" if mg.cuda.is_available() else "cpu"
 try:
-    text = args.text.read_text(encoding="utf-8")
+    text = args.text.read_text(encoding=args.encoding)
     tokenizer, model = models.Tokenizer(args.model), models.load_llama(args.model, device=device)
-except UnicodeDecodeError:
-    parser.error(f"{args.text} is not UTF-8 text")
-except (ValueError, RuntimeError) as error:  # no such model, or no hub extra
+    tokens = mg.tensor(tokenizer.encode(text), mg.int64, device)
+except UnicodeError:
+    parser.error(f"{args.text} is not in the expected encoding; name its own with --encoding, such as utf-16 or cp1252")
+except (
+    ValueError,
+    LookupError,
+    RuntimeError,
+    MemoryError,
+) as error:  # no such model or encoding, no hub extra, no room
     parser.error(str(error))
-tokens = mg.tensor(tokenizer.encode(text), mg.int64, device)
 if len(tokens) <= 2 * (window := args.context + 1):
     parser.error(f"the text has {len(tokens)} tokens, and needs more than {2 * window}; try a smaller --context")
 held_out, training = tokens[-window:].unsqueeze(0), tokens[:-window]

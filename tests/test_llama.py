@@ -8,10 +8,11 @@ import pytest
 import safetensors.numpy
 import tiny_llama
 from formulas import quantized, softmax
-from helpers import NOT_ON_XPU, assert_close, required
+from helpers import EVERY_DEVICE, NOT_ON_XPU, assert_close, required
 
 import minigrad as mg
 from minigrad import models
+from minigrad.core.dispatch import apply
 from minigrad.models.sampling import Sampler
 
 IDS = np.random.default_rng(1).integers(0, 260, 80).tolist()
@@ -73,6 +74,38 @@ def test_each_sequence_of_a_batch_has_its_own_positions(device, tmp_path):
             model(mg.tensor([[1], [1]]), mg.tensor([position]), cache).tolist()
 
 
+@pytest.mark.parametrize("dtype", [mg.float32, mg.float64], ids=str)
+@mg.no_grad
+def test_nan_in_the_cache_beyond_the_position_has_no_effect(device, tmp_path, dtype):
+    config, weights = tiny_llama.write(tmp_path, num_hidden_layers=1)
+    model = models.load_llama(tmp_path, dtype=dtype)
+    cache = models.KVCache(model, 8)
+    for stored in cache.layers[0]:
+        stored.fill_(np.nan)
+    model(mg.tensor([IDS[:3]]), cache=cache)
+    found = model(mg.tensor([IDS[3:5]]), mg.tensor([3, 4]), cache)
+    assert_close(found[0], tiny_llama.logits(config, weights, IDS[:5])[3:], 1e-4)
+
+
+@EVERY_DEVICE
+@pytest.mark.parametrize("dtype", [mg.float32, mg.float64], ids=str)
+def test_nan_in_the_cache_reaches_just_the_queries_that_see_it(device, mode, dtype):
+    q, k, v = mg.randn(1, 3, 4, 4, dtype=dtype), *(mg.randn(1, 5, 2, 4, dtype=dtype) for _ in "kv")
+    attend = mode(lambda q, k, v, at: apply("cached_attention", q, k, v, at, scale=0.5))
+    expected = attend(q, k, v, at := mg.tensor([[0, 1, 2]])).numpy().copy()
+    v[0, 1, 0, 3], k[0, 2, 1, 0], k[0, 3], v[0, 4] = np.nan, np.nan, np.inf, -np.inf
+    expected[0, 1:, :2, 3] = expected[0, 2, 2:] = np.nan
+    np.testing.assert_allclose(attend(q, k, v, at).numpy(), expected, rtol=1e-5)
+
+
+def test_scaled_rope_is_exact_far_into_a_huge_context(device, tmp_path):
+    """Only the distance between two positions counts, so a text gives the same logits wherever it stands."""
+    tiny_llama.write(tmp_path, num_hidden_layers=1, rope_scaling=LLAMA3, max_position_embeddings=10**15)
+    model, ids = models.load_llama(tmp_path), mg.tensor([IDS[:6]])
+    with mg.no_grad():
+        assert_close(model(ids, mg.arange(6) + 3 * 10**7), model(ids).numpy(), 1e-4)
+
+
 def test_generate_is_greedy_stops_and_ends_with_the_context(tmp_path):
     config, weights = tiny_llama.write(tmp_path, max_position_embeddings=12)
     model, expected = models.load_llama(tmp_path), IDS[:4]
@@ -110,10 +143,16 @@ def test_sampling_frequencies(top_k, top_p, kept):
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor"),
         ({"rope_parameters": {"rope_theta": 9, "beta": 1}}, "rope_parameters.beta"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
+        ({"rope_scaling": {"type": "linear", "factor": 1e-320}}, "rope_scaling.factor must be at least 1"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 5}}, "high_freq_factor must not be below"),
+        ({"rope_scaling": LLAMA3, "rope_parameters": {"rope_theta": 9}}, "rope_scaling hides the rope_theta"),
+        ({"rope_scaling": LLAMA3, "head_dim": 2**40}, "q_proj.weight has shape (64, 64)"),
+        ({"is_causal": False}, "is_causal = False"),
+        ({"vocab_size": 10**30}, "embed_tokens.weight has shape (260, 64)"),
         ({"rope_theta": 10**400}, "rope_theta must be a number"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be a whole number"),
-        ({"num_hidden_layers": 10**9}, "too few"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1,000,000,000, and the limit is 1,000"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"intermediate_size": 2**40}, "gate_proj.weight has shape (96, 64)"),
         ({"num_hidden_layers": 1}, "no place for the tensor model.layers.1."),
@@ -138,7 +177,9 @@ def test_damaged_folders(tmp_path):
     refused("tie_word_embeddings is true, but lm_head.weight differs")
     shard, index = tmp_path / "model-00002-of-00002.safetensors", tmp_path / "model.safetensors.index.json"
     shard.write_bytes(shard.read_bytes()[:-100])
-    refused(f"{shard.name} is damaged")
+    refused(f"{shard.name} is truncated")
+    shard.write_bytes((tmp_path / "model-00001-of-00002.safetensors").read_bytes())
+    refused(f"is in {shard.name} and in another shard")
     shard.unlink()
     refused(f"{shard.name} is missing")
     index.write_text(json.dumps({"weight_map": {"x": "../elsewhere.safetensors"}}))
@@ -169,6 +210,15 @@ def test_saving(tmp_path):
     with pytest.raises(ValueError, match="quantized"):
         models.save_llama(model.quantize_(8), tmp_path / "c")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_head_that_was_tied_or_untied_later_is_saved_as_it_is(tmp_path, tied):
+    tiny_llama.write(tmp_path / "a", tie_word_embeddings=not tied)
+    model = models.load_llama(tmp_path / "a")
+    model.lm_head.weight = model.model.embed_tokens.weight if tied else mg.nn.Parameter(mg.ones(260, 64))
+    models.save_llama(model, tmp_path / "b")
+    assert models.load_llama(tmp_path / "b").lm_head.weight.equal(model.lm_head.weight)
 
 
 def test_transformers_agrees_on_scaled_rope_and_reads_what_we_write(tmp_path):

@@ -91,7 +91,8 @@ def test_a_sentencepiece_tokenizer_with_byte_fallback(tmp_path):
     template = (
         "{%- generation %}{{ messages[0].content }}{% endgeneration -%} </s>{{ 'k'|tojson(sort_keys=true)|first }}"
     )
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"legacy": False, "chat_template": template}))
+    settings = {"tokenizer_class": "LlamaTokenizer", "chat_template": template}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert models.Tokenizer(tmp_path).chat([{"role": "user", "content": "o k"}]) == [1, 2, 1, 3, 0, 4 + ord('"')]
 
 
@@ -131,12 +132,31 @@ def test_the_example_learns_a_text_and_saves_a_model_that_loads(run, tiny, monke
     )
 
 
+def test_the_example_names_the_option_for_another_encoding(run, tiny, monkeypatch, capsys):
+    def error(*options):
+        monkeypatch.setattr(sys, "argv", ["finetune.py", "text.txt", "tuned", "--model", str(tiny.folder), *options])
+        with pytest.raises(SystemExit):
+            runpy.run_path(str(Path(__file__).parents[1] / "examples" / "finetune.py"), run_name="__main__")
+        return capsys.readouterr().err.splitlines()[-1]
+
+    Path("text.txt").write_text("né", encoding="utf-16")
+    assert "--encoding" in error() and "the text has 4 tokens" in error("--encoding", "utf-16")
+    Path("text.txt").write_text("né", encoding="utf-8-sig")
+    assert "the text has 4 tokens" in error()
+
+
 @needs_the_hub
 def test_the_real_model(run):
     prompt, continuation = "The capital of France is", " Paris. Paris is the largest city in France and the capital"
     tokenizer, model = models.Tokenizer(REAL), models.load_llama(REAL)
     ids = tokenizer.encode(prompt)
     assert ids == [504, 3575, 282, 4649, 314]
+    theirs, text = required("transformers").AutoTokenizer.from_pretrained(REAL), "In  1999,\n\n2 犬<|im_end|> ate."
+    assert tokenizer.encode(text) == theirs.encode(text)
+    messages = [{"role": "user", "content": text}]
+    assert tokenizer.chat(messages) == theirs.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
     with mg.no_grad():
         values, indices = model(mg.tensor([ids]))[0, -1].topk(3)
     assert indices.tolist() == [7042, 260, 3807]

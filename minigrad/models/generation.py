@@ -40,7 +40,7 @@ class Decoder:
         else:  # a prompt is read once, so compiling for its length would not pay
             features = self.model.model(tensor([tokens], device=self._device), cache=self.cache)
             found = self.model.lm_head(features[:, -1]).float()
-        logits, self._seen = found.numpy().ravel(), tokens
+        logits, self._seen = found.numpy().flatten(), tokens
         return logits
 
 
@@ -87,7 +87,7 @@ def generate(
         raise ValueError(f"max_new_tokens must not be negative, got {max_new_tokens}")
     draw, history = Sampler(temperature, top_k, top_p, seed), [*map(int, prompt)]
     if isinstance(model, Llama):
-        model = Decoder(model, min(len(prompt) + max_new_tokens, model.config.max_position_embeddings), eager=eager)
+        model = Decoder(model, min(len(prompt) + max_new_tokens, model.config.context), eager=eager)
     elif isinstance(model, Decoder) and eager:
         raise ValueError("for a Decoder, eager=True is given when it is made")
     if isinstance(model, Decoder):

@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from minigrad.tensorfile import LFS_POINTER, LFS_START
+
 Name = str | os.PathLike[str]
+MAX_CONFIG_BYTES, MAX_TOKENIZER_BYTES = 10_000_000, 100_000_000
 
 
 def optional(package: str) -> Any:
@@ -52,15 +55,32 @@ def folder_with(name: Name, patterns: Sequence[str]) -> Path:
         ) from error
 
 
-def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
+    """A file of a model's folder, in any of the encodings that JSON may have."""
     if not path.is_file():
-        if required:
-            raise ValueError(f"there is no {path.name} in {path.parent}")
-        return {}
+        broken = f"{path} is not a file, or is a link to one that is missing"
+        raise ValueError(broken if os.path.lexists(path) else f"there is no {path.name} in {path.parent}")
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
+    content = path.read_bytes()
     try:
-        content = json.loads(path.read_bytes())
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text at byte {error.start:,}; save it as UTF-8") from None
+    if text.startswith(LFS_START):
+        raise ValueError(f"{path} {LFS_POINTER}")
+    return text
+
+
+def read_json(path: Path, *, required: bool = True, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    """The fields of a JSON file. One that is not `required` may be absent, but not unreadable."""
+    if not (required or os.path.lexists(path)):
+        return {}
+    text = read_text(path, limit)
+    try:
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise ValueError(f"{path} is not valid JSON: {error if text else 'it is empty'}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content

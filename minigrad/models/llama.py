@@ -13,10 +13,11 @@ from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.functions import arange, tensor, zeros
 from minigrad.models.llama_config import LlamaConfig
+from minigrad.models.memory import require_memory
 from minigrad.nn import functional as F
 from minigrad.nn.quantized import WeightOnlyLinear
 from minigrad.ops.common import checked_ids
-from minigrad.ops.rope import rope
+from minigrad.ops.rope import POSITION_LIMIT, rope
 
 INT4_GROUP = 32  # inputs that share a scale
 
@@ -29,13 +30,15 @@ class KVCache:
 
     def __init__(self, model: Llama, length: int, batch: int = 1) -> None:
         config, like = model.config, model.model.norm.weight
-        if not (1 <= length <= config.max_position_embeddings and batch >= 1):
+        if not (1 <= length <= config.context and batch >= 1):
             raise ValueError(
-                f"KVCache: length must be from 1 to the model's {config.max_position_embeddings} positions, and batch "
+                f"KVCache: length must be from 1 to the model's {config.context} positions, and batch "
                 f"at least 1, got {length} and {batch}"
             )
         self.length, self.batch = length, batch
         shape = length, batch, config.key_heads, config.head_size
+        size = 2 * len(model.model.layers) * math.prod(shape) * like.dtype.itemsize
+        require_memory(f"a cache for {length * batch:,} tokens", size, like.device)
         self.layers = [
             tuple(zeros(shape, dtype=like.dtype, device=like.device) for _ in "kv") for _ in model.model.layers
         ]
@@ -45,6 +48,7 @@ class Places(NamedTuple):
     """Where the tokens of one call stand. All layers share it."""
 
     rotation: dict[str, Any]  # rope's arguments
+    positions: Tensor | None  # [batch, tokens], or None for 0, 1, 2, ...
     rows: Tensor | None  # [batch, tokens]: theirs in a cache whose first two axes are one
 
 
@@ -63,13 +67,13 @@ class Attention(nn.Module):
         q, k = rope(q, k, pairing="half", **places.rotation)
         for stored, new in zip(cache or (), (k, v), strict=False):
             stored.flatten(0, 1)[places.rows] = new.to(stored.dtype)
-        if cache is None or (positions := places.rotation["position_ids"]) is None:
+        if cache is None or places.positions is None:
             q, k, v = (part.transpose(1, 2) for part in (q, k, v))
             dropout = self.dropout if self.dropout and self.training else 0.0
             mixed = F.scaled_dot_product_attention(q, k, v, None, dropout, True, enable_gqa=True).transpose(1, 2)
         else:
             k, v = (stored.transpose(0, 1) for stored in cache)
-            mixed = apply("cached_attention", q.to(k.dtype), k, v, positions, scale=1 / math.sqrt(self.size))
+            mixed = apply("cached_attention", q.to(k.dtype), k, v, places.positions, scale=1 / math.sqrt(self.size))
         return self.o_proj(mixed.flatten(2))
 
 
@@ -106,15 +110,17 @@ class Body(nn.Module):
         self.embed_tokens: nn.Module = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
         self.norm: Any = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.make_tables()
 
-    def make_tables(self) -> None:
-        """Scaled frequencies need tables. Otherwise rope finds its angles itself."""
-        speeds = self.config.scaled_frequencies()
-        angles = None if speeds is None else np.outer(np.arange(self.config.max_position_embeddings), speeds)
-        for name, function in (("sin", np.sin), ("cos", np.cos)):
-            table = None if angles is None else tensor(function(angles), dtypes.float32, self.norm.weight.device)
-            self.register_buffer(name, table, persistent=False)
+    def _rotation(self, count: int, positions: Tensor | None) -> dict[str, Any]:
+        """rope's arguments. It finds plain angles itself. Scaled ones come as tables, with a row for each token."""
+        if (speeds := self.config.scaled_frequencies()) is None:
+            return {"position_ids": positions, "base": self.config.rope_theta}
+        like = self.norm.weight
+        positions = arange(count, device=like.device) if positions is None else checked_ids(positions, POSITION_LIMIT)
+        # As in rope, an angle is counted in 2^-64 of a turn, so that its product with any position is exact.
+        steps = tensor((speeds / math.tau * 2**64).astype(np.int64), device=like.device)
+        angles = (positions.reshape(-1, count, 1, 1) * steps).to(dtypes.widened(like.dtype)) * (math.tau / 2**64)
+        return {"sin": angles.sin(), "cos": angles.cos()}
 
     def _places(self, ids: Tensor, position_ids: Tensor | None, cache: KVCache | None) -> Places:
         if ids.ndim != 2 or not ids.numel():
@@ -123,13 +129,13 @@ class Body(nn.Module):
         if position_ids is not None and position_ids.shape not in (ids.shape, (1, count), (count,)):
             raise ValueError(f"Llama: position_ids of shape {position_ids.shape} do not fit ids of shape {ids.shape}")
         positions = None if position_ids is None else position_ids.expand(ids.shape)
-        rotation = {"sin": self.sin, "cos": self.cos, "position_ids": positions, "base": self.config.rope_theta}
+        rotation = self._rotation(count, positions)
         if cache is None:
-            return Places(rotation, None)
+            return Places(rotation, positions, None)
         if batch != cache.batch or count > cache.length or len(cache.layers) != len(self.layers):
             raise ValueError(f"Llama: a cache for {cache.batch} x {cache.length} tokens does not fit ids {ids.shape}")
-        positions = arange(count, device=ids.device) if positions is None else checked_ids(positions, cache.length)
-        return Places(rotation, positions * batch + arange(batch, device=ids.device).unsqueeze(1))
+        slots = arange(count, device=ids.device) if positions is None else checked_ids(positions, cache.length)
+        return Places(rotation, positions, slots * batch + arange(batch, device=ids.device).unsqueeze(1))
 
     def forward(self, ids: Tensor, position_ids: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
         places, embedding = self._places(ids, position_ids, cache), self.embed_tokens

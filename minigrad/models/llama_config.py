@@ -9,11 +9,13 @@ import dataclasses
 import math
 import sys
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 _FIXED = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_act": "silu"}
+_ASSUMED = {"partial_rotary_factor": 1, "is_causal": True}  # fixed too, but not written
 _ALSO = {"architectures": ["LLaMAForCausalLM"], "hidden_act": "swish"}  # other spellings of those
 # These describe training, tools or tokens, and leave the logits alone.
 _HARMLESS = {
@@ -61,8 +63,8 @@ class LlamaConfig:
             raise ValueError(f"num_key_value_heads {self.key_heads} must divide {self.num_attention_heads} heads")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"head_dim must be even and positive, got {self.head_size}")
-        if not self.rope_theta or self.attention_dropout >= 1:
-            raise ValueError("rope_theta must be above 0, and attention_dropout below 1")
+        if self.rope_theta < 1 or self.attention_dropout >= 1:
+            raise ValueError("rope_theta must be at least 1, and attention_dropout below 1")
         if self.rope_scaling is not None:
             _check_scaling("rope_scaling", self.rope_scaling)
 
@@ -73,6 +75,13 @@ class LlamaConfig:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def context(self) -> int:
+        """How many positions a text may take. Linear scaling fits `factor` of them into each one of the original."""
+        if self.rope_scaling is None or _kind(self.rope_scaling) != "linear":
+            return self.max_position_embeddings
+        return int(self.max_position_embeddings * Fraction(self.rope_scaling["factor"]))
 
     def scaled_frequencies(self) -> np.ndarray | None:
         """Radians for each position, for each pair of features. None if they are rope's own."""
@@ -88,14 +97,11 @@ class LlamaConfig:
 
     @staticmethod
     def from_hub(fields: dict[str, Any]) -> LlamaConfig:
-        fields, own = dict(fields), {field.name: field for field in dataclasses.fields(LlamaConfig)}
-        if (rope := fields.pop("rope_parameters", None)) is not None:  # the newer spelling of these two
-            if isinstance(rope, dict):
-                rope = dict(rope)
-                fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-            _check_scaling("rope_parameters", rope)
-            fields["rope_scaling"] = fields.get("rope_scaling") or (None if _kind(rope) == "default" else rope)
-        for name, wanted in (_FIXED | {"partial_rotary_factor": 1}).items():
+        """From the fields of a config.json."""
+        fields, own = _with_one_rope(fields), {field.name: field for field in dataclasses.fields(LlamaConfig)}
+        if not fields.get("is_causal", True):  # null means false here
+            fields["is_causal"] = False
+        for name, wanted in (_FIXED | _ASSUMED).items():
             if (value := fields.pop(name, None)) not in (None, wanted, _ALSO.get(name)):
                 raise ValueError(f"{name} = {value!r:.80} is not supported; it must be {wanted!r}")
         for name, value in fields.items():
@@ -108,7 +114,24 @@ class LlamaConfig:
         return LlamaConfig(**given)
 
     def to_hub(self) -> dict[str, Any]:
+        """The fields of a config.json."""
         return _FIXED | {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+
+
+def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
+    """`rope_parameters` is the newer spelling of `rope_scaling` and `rope_theta`. Turn it into those two."""
+    fields = dict(fields)
+    newer, older = fields.pop("rope_parameters", None), fields.pop("rope_scaling", None)
+    field, rope = ("rope_scaling", older) if older else ("rope_parameters", newer or {})
+    if isinstance(rope, dict):
+        rope = dict(rope)
+        fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    _check_scaling(field, rope)
+    # transformers drops all of rope_parameters beside a rope_scaling. Whoever added that did not mean to lose the base.
+    theta = fields.get("rope_theta", LlamaConfig.rope_theta)
+    if isinstance(newer, dict) and newer.get("rope_theta", theta) != theta:
+        raise ValueError("rope_scaling hides the rope_theta in rope_parameters; move the scaling into rope_parameters")
+    return fields | {"rope_scaling": None if _kind(rope) == "default" else rope}
 
 
 def _is_number(value: Any) -> bool:
@@ -128,3 +151,7 @@ def _check_scaling(field: str, scaling: Any) -> None:
     for name in needed:
         if not (_is_number(scaling.get(name)) and scaling[name]):
             raise ValueError(f"{field}.{name} must be a number above 0, got {scaling.get(name)!r}")
+    if scaling.get("factor", 1) < 1:
+        raise ValueError(f"{field}.factor must be at least 1, got {scaling['factor']}")
+    if scaling.get("high_freq_factor", 0) < scaling.get("low_freq_factor", 0):
+        raise ValueError(f"{field}.high_freq_factor must not be below low_freq_factor")

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import glob
 import json
-import shutil
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from minigrad import tensorfile
 from minigrad.core import dtypes
@@ -29,12 +28,15 @@ from minigrad.nn.module import Module
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 QUANTIZED_BITS = {"int8": 8, "int4": 4}
+MAX_LAYERS = 1000  # the largest Llama has 126
 
 
 def load_config(name: hub.Name) -> LlamaConfig:
     fields = hub.read_json(hub.folder_with(name, ["config.json"]) / "config.json")
     try:
-        return LlamaConfig.from_hub(fields)
+        if (config := LlamaConfig.from_hub(fields)).num_hidden_layers > MAX_LAYERS:
+            raise ValueError(f"num_hidden_layers is {config.num_hidden_layers:,}, and the limit is {MAX_LAYERS:,}")
+        return config
     except ValueError as error:
         raise ValueError(f"cannot load {name}: in config.json, {error}") from None
 
@@ -53,8 +55,6 @@ def load_llama(
     device, config = get_device(device), load_config(name)
     try:
         with _opened(name) as files:
-            if config.num_hidden_layers > len(files):
-                raise ValueError(f"it has {len(files)} tensors, too few for {config.num_hidden_layers} layers")
             with get_device("meta"):  # shapes are checked before anything is allocated for them
                 model = Llama(config)
             sources = _sources(model, files)
@@ -64,60 +64,58 @@ def load_llama(
             def fill(module: Module) -> None:
                 for parameter in module.parameters():
                     if (key := sources.pop(parameter, None)) is not None:
-                        parameter.data = tensor(files[key].get_tensor(key), dtype, device)
+                        parameter.data = tensor(files[key].array(key), dtype, device)
 
             for layer in model.model.layers:
                 fill(layer)
                 if quantize:
                     quantize_layer(layer, QUANTIZED_BITS[quantize])
             fill(model)
-    except (safetensors.SafetensorError, ValueError) as error:
+    except ValueError as error:
         raise ValueError(f"cannot load {name}: {error}") from None
-    model.model.make_tables()
     return (model.quantize_(QUANTIZED_BITS[quantize]) if quantize else model).eval()
 
 
 @contextlib.contextmanager
-def _opened(name: hub.Name) -> Iterator[dict[str, Any]]:
+def _opened(name: hub.Name) -> Iterator[dict[str, tensorfile.Reader]]:
     """For each tensor's name, the open file that holds it."""
     folder, shards = hub.folder_with(name, [WEIGHTS, INDEX]), [WEIGHTS]
-    if not (folder / WEIGHTS).is_file():
-        if not (folder / INDEX).is_file():
+    if not os.path.lexists(folder / WEIGHTS):
+        if not os.path.lexists(folder / INDEX):
             raise ValueError(f"it has no {WEIGHTS} and no {INDEX}; pickled weights are not read, since they run code")
         listed = hub.read_json(folder / INDEX).get("weight_map")
         if not (isinstance(listed, dict) and all(isinstance(x, str) and Path(x).name == x for x in listed.values())):
             raise ValueError(f"the weight_map in {INDEX} must name files beside it")
         shards = sorted(set(listed.values()))
         folder = hub.folder_with(name, [*map(glob.escape, shards)])
-    files = {}
+    files: dict[str, tensorfile.Reader] = {}
     with contextlib.ExitStack() as stack:
         for shard in shards:
             if not (folder / shard).is_file():
-                raise ValueError(f"its shard {shard} is missing")
-            try:
-                file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"{shard} is damaged or incomplete ({error})") from None
-            files.update(dict.fromkeys(file.keys(), file))
+                raise ValueError(f"{shard} is missing, or is a link to a file that is")
+            file = stack.enter_context(tensorfile.reading(folder / shard, shard))
+            if twice := files.keys() & file.names:
+                raise ValueError(f"the tensor {min(twice)} is in {shard} and in another shard")
+            files.update(dict.fromkeys(file.names, file))
         yield files
 
 
-def _sources(model: Llama, files: dict[str, Any]) -> dict[Any, str]:
+def _sources(model: Llama, files: dict[str, tensorfile.Reader]) -> dict[Any, str]:
     """For each parameter, the stored tensor that fits it. Old checkpoints also hold rope's frequencies."""
     stored, sources = {key: key for key in files if not key.endswith("rotary_emb.inv_freq")}, {}
     if model.config.tie_word_embeddings and HEAD in stored:
-        if EMBEDDING in stored and not np.array_equal(*(files[key].get_tensor(key) for key in (EMBEDDING, HEAD))):
+        if EMBEDDING in stored and not np.array_equal(files[EMBEDDING].array(EMBEDDING), files[HEAD].array(HEAD)):
             raise ValueError(f"tie_word_embeddings is true, but {HEAD} differs from {EMBEDDING}")
         stored[EMBEDDING] = stored.pop(HEAD)
     for name, parameter in model.named_parameters():
         if name not in stored:
             raise ValueError(f"the tensor {name} is missing")
         key = sources[parameter] = stored.pop(name)
-        found = files[key].get_slice(key)
-        if tuple(found.get_shape()) != parameter.shape:
-            raise ValueError(f"{key} has shape {tuple(found.get_shape())}, but config.json implies {parameter.shape}")
-        if found.get_dtype() not in ("BF16", "F16", "F32", "F64"):
-            raise ValueError(f"{key} has the type {found.get_dtype()}, which is not supported")
+        kind, shape = files[key].describe(key)
+        if shape != parameter.shape:
+            raise ValueError(f"{key} has shape {shape}, but config.json implies {parameter.shape}")
+        if kind not in ("BF16", "F16", "F32", "F64"):
+            raise ValueError(f"{key} has the type {kind}, which is not supported")
     if stored:
         raise ValueError(f"config.json has no place for the tensor {next(iter(stored))}")
     return sources
@@ -134,9 +132,10 @@ def save_llama(model: Llama, folder: hub.Name, tokenizer: Tokenizer | None = Non
     with replacing(folder) as partial:
         partial.mkdir()
         fields = model.config.to_hub() | {"torch_dtype": weights[EMBEDDING].dtype.name}
+        fields["tie_word_embeddings"] = HEAD not in weights  # they may have been tied or untied since it was made
         if tokenizer is not None:
-            fields["eos_token_id"] = list(tokenizer.stop_ids) or None
-            for path in tokenizer.files:
-                shutil.copyfile(path, partial / path.name)
+            fields |= tokenizer.config_fields
+            for path in tokenizer.files:  # transformers reads only plain UTF-8
+                (partial / path.name).write_bytes(hub.read_text(path, hub.MAX_TOKENIZER_BYTES).encode())
         (partial / "config.json").write_text(json.dumps(fields, indent=2))
         tensorfile.write(partial / WEIGHTS, {key: x.numpy() for key, x in weights.items()}, {"format": "pt"})
