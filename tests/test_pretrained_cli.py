@@ -103,14 +103,14 @@ def test_mistakes_get_one_line(run, tiny, monkeypatch):
 
     assert "from 1 to 96 tokens, and has 101" in error(prompt="a" * 100)
     assert "not valid Unicode" in error(prompt="\udcff")
-    assert "is for pretrained models" in error(
-        "--chat", model=Path(__file__).parent / "data/character-model-v1.safetensors"
-    )
+    assert "is for pretrained models" in error("--chat", model=Path(__file__).parent / "data/run-v1.safetensors")
     assert "there is no model at tiny/typo" in error(model="tiny/typo")
     (tiny.folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     assert "chat template failed" in error("--chat")
     (tiny.folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     assert "from 1 to 96 tokens, and has 0" in error("--chat", prompt="")
+    (tiny.folder / "chat_template.jinja").write_text("")
+    assert "no chat template" in error("--chat")
     (tiny.folder / "chat_template.jinja").unlink()
     (tiny.folder / "tokenizer_config.json").unlink()
     assert "no chat template" in error("--chat")

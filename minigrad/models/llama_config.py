@@ -17,6 +17,7 @@ import numpy as np
 _FIXED = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_act": "silu"}
 _ASSUMED = {"partial_rotary_factor": 1, "is_causal": True}  # fixed too, but not written
 _ALSO = {"architectures": ["LLaMAForCausalLM"], "hidden_act": "swish"}  # other spellings of those
+_NEVER_NULL = ("max_position_embeddings", "rms_norm_eps", "rope_theta")  # the weights could not show a wrong default
 # These describe training, tools or tokens, and leave the logits alone.
 _HARMLESS = {
     *("dtype", "torch_dtype", "initializer_range", "pretraining_tp", "use_cache", "gradient_checkpointing"),
@@ -108,7 +109,7 @@ class LlamaConfig:
             harmless = name in _HARMLESS or name.startswith("_") or name.endswith(("_token_id", "_version"))
             if not (name in own or harmless or value is None or value is False):
                 raise ValueError(f"the field {name} = {value!r:.80} is not supported")
-        given = {name: value for name, value in fields.items() if name in own and value is not None}
+        given = {name: x for name, x in fields.items() if name in own and (x is not None or name in _NEVER_NULL)}
         if missing := [name for name, x in own.items() if x.default is dataclasses.MISSING and name not in given]:
             raise ValueError(f"the field {missing[0]} is missing")
         return LlamaConfig(**given)

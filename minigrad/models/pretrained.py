@@ -55,6 +55,8 @@ def load_llama(
     device, config = get_device(device), load_config(name)
     try:
         with _opened(name) as files:
+            if config.num_hidden_layers > len(files):
+                raise ValueError(f"it has {len(files)} tensors, too few for {config.num_hidden_layers} layers")
             with get_device("meta"):  # shapes are checked before anything is allocated for them
                 model = Llama(config)
             sources = _sources(model, files)

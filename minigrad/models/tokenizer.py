@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from minigrad.models import chat_template, hub, tokenizer_config
 from minigrad.models.memory import require_memory
@@ -28,7 +29,7 @@ class Tokenizer:
         kind = self._settings.get("tokenizer_class") or config.get("tokenizer_class")
         self._tokens, self._named = tokenizer_config.build(folder, kind, self._settings)
 
-        given: object = next((x["eos_token_id"] for x in (generation, config) if x.get("eos_token_id") is not None), [])
+        given: Any = next((x["eos_token_id"] for x in (generation, config) if x.get("eos_token_id") is not None), [])
         stops = given if isinstance(given, list) else [given]
         if not all(type(x) is int for x in stops):
             raise ValueError(
@@ -85,10 +86,11 @@ class Tokenizer:
 
     def _template(self) -> str:
         if (path := self._folder / "chat_template.jinja") in self.files:
-            return hub.read_text(path)
-        found = self._settings.get("chat_template")
+            found: Any = hub.read_text(path)
+        else:
+            found = self._settings.get("chat_template")
         if isinstance(found, list):
             found = next((x.get("template") for x in found if isinstance(x, dict) and x.get("name") == "default"), None)
-        if not isinstance(found, str):
+        if not (isinstance(found, str) and found):
             raise ValueError("this model has no chat template; give it a text to continue instead")
         return found
