@@ -35,7 +35,7 @@ def mpiexec(mpi):
         return [path], variables
     # Shared memory only, under its names in versions 4 and 5. Otherwise it looks at the network, and may complain.
     variables |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
-    return [path, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--quiet"], variables
+    return [path, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"], variables
 
 
 def torchrun(ranks):

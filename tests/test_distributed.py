@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -76,7 +77,8 @@ def test_a_signal_to_one_rank_saves_the_run(start):
 
 def test_a_mistake_is_reported_once(start):
     status, _, errors = finish(start("-m", "minigrad", "train", "--device", "cpu", "--data", "/dev/stdin"))
-    assert (status, errors.count("\n"), "several ranks cannot each read it" in errors) == (1, 1, True)
+    ours = re.sub(r"(?ms)^-+\n.*^-+\n", "", errors)  # Open MPI adds its own words, between lines
+    assert (status, ours.count("\n"), "several ranks cannot each read it" in ours) == (1, 1, True), errors
 
 
 @pytest.mark.parametrize(

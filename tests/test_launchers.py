@@ -72,11 +72,10 @@ def test_the_script_on_one_rank_with_nccl_on_cuda(gpu, mpi):
 
 
 @slow
-def test_torchrun_works_with_one_process_and_refuses_more(run, weights):
+def test_torchrun_works_with_one_process_and_refuses_more(weights):
     assert lines_of(launch([*torchrun(1), SCRIPT, "gloo"])) == [pytest.approx([0, 1, *weights], abs=1e-6)]
-    for words in ([SCRIPT, "gloo"], TRAIN):
-        status, out, errors = finish(launch([*torchrun(2), *words]))
-        assert (status, out, "with mpiexec -n N, not with torchrun" in errors) == (1, "", True)
+    status, out, errors = finish(launch([*torchrun(2), SCRIPT, "gloo"]))
+    assert (status, out, "with mpiexec -n N, not with torchrun" in errors) == (1, "", True)
 
 
 @slow
@@ -84,10 +83,11 @@ def test_torchrun_works_with_one_process_and_refuses_more(run, weights):
     ("variables", "words"),
     [
         ({"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}, "WORLD_SIZE is 2, but"),
+        ({"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}, "not with torchrun"),
         ({**SRUN, "SLURM_PROCID": "0"}, "started 4 ranks or more, but MPI sees 1"),
         ({"PMI_RANK": "0", "PMI_SIZE": "2", "PMI_FD": "200"}, "has not passed on its line"),
     ],
-    ids=["variables set by hand", "srun without MPI", "a wrapper that closes files"],
+    ids=["variables set by hand", "torchrun", "srun without MPI", "a wrapper that closes files"],
 )
 def test_ranks_that_cannot_meet_are_refused(run, variables, words):
     variables = variables | mpiexec("MPICH")[1]
