@@ -55,7 +55,7 @@ def _continue_pretrained(args: argparse.Namespace, device: mg.Device, options: d
     """What can be refused is refused before the weights are fetched."""
     config, tokenizer = pretrained.load_config(args.model), models.Tokenizer(args.model)
     prompt = tokenizer.chat([{"role": "user", "content": args.prompt}]) if args.chat else tokenizer.encode(args.prompt)
-    context = config.max_position_embeddings
+    context = config.context
     if not 0 < len(prompt) <= context:
         raise ValueError(f"the prompt must have from 1 to {context:,} tokens, and has {len(prompt):,}")
     if max(prompt) >= config.vocab_size:
