@@ -58,7 +58,7 @@ def test_built_in_functions_pass(device):
     [
         (1, lambda ctx, g: (g * ctx.inputs[1] ** 2, g * ctx.inputs[0] * ctx.inputs[1])),  # no factor 2
         (0, lambda ctx, g: (mg.ones_like(g) * ctx.inputs[1] ** 2, None)),  # right only if g is all ones
-        (1, lambda ctx, g: g * ctx.inputs[1] ** 2),  # one is missing
+        (1, lambda ctx, g: (g * ctx.inputs[1] ** 2, None)),  # one is missing
     ],
 )
 def test_a_wrong_backward(device, culprit, backward):
