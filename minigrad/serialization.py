@@ -14,6 +14,7 @@ import shutil
 import sys
 import tempfile
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -118,6 +119,8 @@ class _Packer:
         self._open.add(id(x))
         if isinstance(x, Mapping):
             packed: Any = {"dict": [[self.pack(key, path), self.pack(item, (*path, key))] for key, item in x.items()]}
+            if isinstance(x, OrderedDict) and hasattr(x, "_metadata"):  # the versions of a state dict's modules
+                packed["metadata"] = self.pack(x._metadata, path)
         else:
             packed = [self.pack(item, (*path, i)) for i, item in enumerate(x)]
         self._open.remove(id(x))
@@ -210,6 +213,9 @@ def unpack(
                 return [*map(value, node)]
             case {"tuple": list(items)}:
                 return tuple(map(value, items))
+            case {"dict": list(entries), "metadata": metadata}:
+                vars(state := OrderedDict(value({"dict": entries})))["_metadata"] = value(metadata)
+                return state
             case {"dict": list(entries)}:
                 return {value(key): value(item) for key, item in entries if key not in skip}
             case {"float": str(text)}:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from minigrad.core.tensor import Tensor
 from minigrad.jit.compiled import Compiled
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.module import Module
@@ -16,7 +15,7 @@ class CompiledModule(Module):
     """Has the members, attributes and `state_dict` keys of the module that it wraps."""
 
     def __init__(self, module: Module, compiled: Compiled) -> None:
-        shared = {"_members": module._members, "_buffers": module._buffers}
+        shared = {"_members": module._members, "_persistent": module._persistent}
         vars(self).update(shared, _hooks=(), _module=module, _compiled=compiled)
         vars(self)["forward"] = compiled  # no method, so that it opens no Scope beside the wrapped module's
 
@@ -39,11 +38,15 @@ class CompiledModule(Module):
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
         return self._module.named_modules(*args, **kwargs)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self._module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._module.load_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self._module._apply(*args, **kwargs)
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_module" not in vars(self):  # as while it is being copied

@@ -28,7 +28,7 @@ class _Container(Module):
 
     def _items(self) -> dict[str, Any]:
         members, kind = self._members.items(), self._holds
-        return {name: x for name, x in members if isinstance(x, kind) or (x is None and name not in self._buffers)}
+        return {name: x for name, x in members if isinstance(x, kind) or (x is None and name not in self._persistent)}
 
     def __len__(self) -> int:
         return len(self._items())

@@ -5,29 +5,28 @@ All three kinds of member live in one dict, which attribute access falls back on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, Literal
 
 from minigrad.core.missing import not_supported
 from minigrad.core.tensor import Tensor
 from minigrad.nn.parameter import Buffer, Parameter
 
 # Any other name that a module lacks is the user's own.
-# fmt: off
-_ONLY_IN_PYTORCH = {
-    "_apply", "_load_from_state_dict", "_modules", "_parameters", "compile", "get_extra_state", "ipu", "mtia",
-    "register_backward_hook", "register_load_state_dict_post_hook", "register_state_dict_post_hook",
-    "register_state_dict_pre_hook", "set_extra_state", "share_memory", "xpu",
-}
-# fmt: on
+_ONLY_IN_PYTORCH = {"compile", "ipu", "mtia", "register_backward_hook", "share_memory", "xpu"}
 
 
 class Tree:
     _members: dict[str, Any]  # parameters, buffers and submodules, in the order they were assigned
-    _buffers: dict[str, bool]  # is each persistent?
+    _persistent: dict[str, bool]  # the buffers, and whether each is saved
 
     def __init__(self) -> None:
-        vars(self).update(_members={}, _buffers={})
+        vars(self).update(_members={}, _persistent={})
+
+    # PyTorch has a dict for each kind of member, and subclasses use them.
+    _parameters = property(lambda self: _OneKind(self, "parameter"))
+    _buffers = property(lambda self: _OneKind(self, "buffer"))
+    _modules = property(lambda self: _OneKind(self, "module"))
 
     # Attributes
 
@@ -48,20 +47,20 @@ class Tree:
             return  # the end of `self.total += x`
         if joins:
             vars(self).pop(name, None)
-            self._buffers.pop(name, None)
+            self._persistent.pop(name, None)
             if isinstance(value, Buffer):
-                self._buffers[name] = value.persistent
+                self._persistent[name] = value.persistent
         elif name not in self._members:
             return object.__setattr__(self, name, value)
-        elif not (value is None or (name in self._buffers and isinstance(value, Tensor))):
-            kind = "a buffer" if name in self._buffers else "a parameter or a submodule"
+        elif not (value is None or (name in self._persistent and isinstance(value, Tensor))):
+            kind = "a buffer" if name in self._persistent else "a parameter or a submodule"
             raise TypeError(f"{name!r} is {kind}, and cannot become a {type(value).__name__}; copy_() writes a tensor")
         self._put_member(name, value)
 
     def __delattr__(self, name: str) -> None:
         if name not in self._members and name not in vars(self):
             raise AttributeError(name)
-        for table in (self._members, self._buffers, vars(self)):
+        for table in (self._members, self._persistent, vars(self)):
             table.pop(name, None)
 
     def __dir__(self) -> list[str]:
@@ -75,7 +74,7 @@ class Tree:
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that moves and saves with the module, but is not trained."""
         self._add("register_buffer", name, tensor, Tensor)
-        self._buffers[name] = persistent
+        self._persistent[name] = persistent
 
     def add_module(self, name: str, module: Any) -> None:
         self._add("add_module", name, module, Tree)
@@ -89,7 +88,7 @@ class Tree:
             raise TypeError(f"{op}: the name must be a string, got {name!r}")
         if name in self._members:  # it may replace one of its own kind
             old = self._members[name]
-            taken = (name in self._buffers) != (kind is Tensor) or not (old is None or isinstance(old, kind))
+            taken = (name in self._persistent) != (kind is Tensor) or not (old is None or isinstance(old, kind))
         else:
             taken = hasattr(self, name)
         if not name or "." in name or taken:
@@ -138,7 +137,7 @@ class Tree:
 
     def get_buffer(self, target: str) -> Tensor:
         path, _, name = target.rpartition(".")
-        if name not in (owner := self.get_submodule(path))._buffers:
+        if name not in (owner := self.get_submodule(path))._persistent:
             raise AttributeError(f"{target!r} is not a buffer")
         return getattr(owner, name)
 
@@ -158,7 +157,7 @@ class Tree:
                 yield from member.named_modules(memo, _joined(prefix, name), remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
-        return _distinct((name, member) for name, member in self._members.items() if isinstance(member, Tree))
+        return _distinct(iter(self._own_modules()))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -182,14 +181,19 @@ class Tree:
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
+    def _own_modules(self) -> list[tuple[str, Any]]:
+        return [(name, member) for name, member in self._members.items() if isinstance(member, Tree)]
+
     def _own_parameters(self) -> list[tuple[str, Tensor]]:
-        return [(name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name not in self._buffers]
+        return [
+            (name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name not in self._persistent
+        ]
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
-        return [(name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name in self._buffers]
+        return [(name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name in self._persistent]
 
     def _own_state(self) -> list[tuple[str, Tensor]]:
-        return [*self._own_parameters(), *((name, x) for name, x in self._own_buffers() if self._buffers[name])]
+        return [*self._own_parameters(), *((name, x) for name, x in self._own_buffers() if self._persistent[name])]
 
     def _tensors(
         self, own: Callable[[Tree], list[tuple[str, Tensor]]], prefix: str, recurse: bool, remove_duplicate: bool
@@ -197,6 +201,42 @@ class Tree:
         modules = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
         found = ((_joined(path, name), x) for path, module in modules for name, x in own(module))
         return _distinct(found) if remove_duplicate else found
+
+
+class _OneKind(MutableMapping[str, Any]):
+    """A module's parameters, buffers or submodules. A None that keeps a place counts as a buffer or a parameter."""
+
+    def __init__(self, tree: Tree, kind: Literal["parameter", "buffer", "module"]) -> None:
+        self._tree, self._kind = tree, kind
+
+    def _has(self, name: str) -> bool:
+        if name in self._tree._persistent:
+            return self._kind == "buffer"
+        return self._kind == ("module" if isinstance(self._tree._members[name], Tree) else "parameter")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*filter(self._has, self._tree._members)])
+
+    def __len__(self) -> int:
+        return len([*iter(self)])
+
+    def __getitem__(self, name: str) -> Any:
+        if not self._has(name):
+            raise KeyError(name)
+        return self._tree._members[name]
+
+    def __setitem__(self, name: str, member: Any) -> None:
+        if self._kind == "buffer":
+            self._tree._persistent.setdefault(name, True)
+        else:
+            self._tree._persistent.pop(name, None)
+        self._tree._put_member(name, member)
+
+    def __delitem__(self, name: str) -> None:
+        if not self._has(name):
+            raise KeyError(name)
+        del self._tree._members[name]
+        self._tree._persistent.pop(name, None)
 
 
 def _joined(path: str, name: str) -> str:

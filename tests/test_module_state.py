@@ -1,0 +1,160 @@
+"""How a subclass of Module can step into saving, loading and moving. The scripts run in PyTorch too."""
+
+import io
+
+import pytest
+from helpers import required
+
+import minigrad as mg
+from minigrad import nn
+
+
+def plain(state):
+    return {key: x.tolist() if hasattr(x, "tolist") else x for key, x in state.items()}
+
+
+def nested(lib, child):
+    return lib.nn.Sequential(lib.nn.Identity(), lib.nn.Sequential(child))
+
+
+def extra_state(lib, wrap):
+    class Counting(lib.nn.Module):
+        calls = 0
+
+        def get_extra_state(self):
+            return {"calls": self.calls}
+
+        def set_extra_state(self, state):
+            self.calls = state["calls"]
+
+    old, new = Counting(), Counting()
+    old.calls = 7
+    nested(lib, wrap(new)).load_state_dict(state := nested(lib, wrap(old)).state_dict())
+    lacking = nested(lib, new).load_state_dict({"1.0.other": 1}, strict=False)
+    return plain(state), new.calls, tuple(lacking)
+
+
+def own_entries(lib, wrap):
+    class Packed(lib.nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.scale, self.w = scale, lib.nn.Parameter(lib.full((1,), scale))
+
+        def state_dict(self, *args, **kwargs):
+            state = super().state_dict(*args, **kwargs)
+            state[kwargs["prefix"] + "note"] = "packed"
+            return state
+
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[prefix + "scale"] = lib.tensor(self.scale)
+
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.scale, self.note = state.pop(prefix + "scale").item(), state.pop(prefix + "note")
+            super()._load_from_state_dict(state, prefix, *rest)
+            self.twice = 2 * self.w.item()
+
+    nested(lib, wrap(new := Packed(1.0))).load_state_dict(state := nested(lib, wrap(Packed(3.0))).state_dict())
+    return plain(state), new.scale, new.note, new.twice
+
+
+def versions(lib, wrap):
+    seen = []
+
+    class Old(lib.nn.Module):
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            seen.append(metadata.get("version"))
+
+    class New(Old):
+        _version = 2
+
+    for kind in (Old, New):
+        lib.save(nested(lib, wrap(kind())).state_dict(), file := io.BytesIO())
+        nested(lib, wrap(New())).load_state_dict(lib.load(io.BytesIO(file.getvalue())))
+    return seen
+
+
+def hooks(lib, wrap):
+    calls, child = [], lib.nn.BatchNorm1d(1, affine=False)
+    model = nested(lib, wrap(child))
+    model.register_buffer("top", lib.zeros(()))
+    for name, module in (("model", model), ("child", child)):
+        module.register_state_dict_pre_hook(lambda m, prefix, keep: calls.append(("save", prefix)))
+        module.register_load_state_dict_pre_hook(lambda m, state, *rest: calls.append(("load", len(state))))
+        module.register_load_state_dict_post_hook(lambda m, keys, name=name: calls.append(("loaded", name)))
+    child.register_state_dict_post_hook(lambda m, state, prefix, metadata: state.__delitem__(prefix + "running_var"))
+    with model.register_load_state_dict_post_hook(lambda m, keys: keys.missing_keys.clear()):
+        model.load_state_dict(model.state_dict())
+    return calls, model.load_state_dict(model.state_dict(), strict=False).missing_keys
+
+
+def moving(lib, wrap):
+    class Cached(lib.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = lib.ones(1)
+            self.register_buffer("exact", lib.ones(1))
+            self.register_buffer("mask", mask)
+
+        def _apply(self, fn):
+            exact = self._buffers["exact"]
+            super()._apply(fn)
+            self.table, self._buffers["exact"] = fn(self.table), exact
+            return self
+
+    mask = lib.ones(1)
+    nested(lib, wrap(child := Cached())).double()
+    return [x.dtype == lib.float64 for x in (child.table, child.exact, child.mask, mask)]
+
+
+def tables(lib, wrap):
+    layer = lib.nn.Linear(1, 1, bias=False)
+    model = lib.nn.Sequential(layer)
+    layer._buffers["seen"] = lib.ones(1)
+    model._modules["last"] = lib.nn.ReLU()
+    layer._parameters["gain"] = layer._parameters.pop("weight")
+    return [*model._modules], sorted(layer._parameters), [*model.state_dict()], "gain" in layer._buffers
+
+
+EXPECTED = {
+    extra_state: ({"1.0._extra_state": {"calls": 7}}, 7, (["1.0._extra_state"], ["1.0.other"])),
+    own_entries: ({"1.0.w": [3], "1.0.scale": 3, "1.0.note": "packed"}, 3, "packed", 6),
+    versions: [1, 2],
+    hooks: (
+        [("save", ""), ("save", "1.0."), ("load", 3), ("load", 2), ("loaded", "child"), ("loaded", "model")] * 2,
+        ["1.0.running_var"],
+    ),
+    moving: [True, False, True, False],
+    tables: (["0", "last"], ["bias", "gain"], ["0.gain", "0.seen"], False),
+}
+
+
+@pytest.mark.parametrize("script", EXPECTED)
+def test_as_in_pytorch(script, mode):
+    assert script(mg, mode) == EXPECTED[script]
+    assert script(required("torch"), lambda module: module) == EXPECTED[script]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_failed_load_puts_every_tensor_back(assign):
+    class Broken(nn.Linear):
+        def _load_from_state_dict(self, *args):
+            super()._load_from_state_dict(*args)
+            raise KeyError("scale")
+
+    model = nn.Sequential(nn.Linear(2, 2), Broken(2, 2))
+    model(mg.ones(2)).sum().backward()
+    state, before = model.state_dict(), plain(model.state_dict())
+    with pytest.raises(KeyError, match="scale"):
+        model.load_state_dict({key: x + 1 for key, x in state.items()}, assign=assign)
+    assert plain(model.state_dict()) == before and model[0].weight.grad is not None
+    model[0].bias.data.zero_()
+    assert state["0.bias"].tolist() == [0, 0]
+
+
+def test_a_shared_buffer_stays_shared_when_it_is_converted():
+    model, count = nn.Sequential(nn.Identity(), nn.Identity()), mg.zeros(())
+    for layer in model:
+        layer.register_buffer("count", count)
+    model.double()[0].count.add_(1)
+    assert (model[1].count.item(), count.item()) == (1, 0)
