@@ -103,6 +103,7 @@ from minigrad.functions import as_function as _function
 from minigrad.functions import typed_tensor as _typed_tensor
 from minigrad.nn.compiled import compile
 from minigrad.ops.arrange import diag, meshgrid, repeat_interleave, roll, tile, tril, triu
+from minigrad.ops.complex import view_as_complex, view_as_real
 from minigrad.ops.distributions import bernoulli, multinomial
 from minigrad.ops.partial_concat import partial_concat
 from minigrad.ops.pointwise import (
@@ -127,8 +128,6 @@ from minigrad.ops.pointwise import (
     round,
     sign,
     trunc,
-    view_as_complex,
-    view_as_real,
 )
 from minigrad.ops.products import addmm, baddbmm, bmm, dot, einsum, mm, outer
 from minigrad.ops.random import Generator, default_generator, manual_seed

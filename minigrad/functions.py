@@ -24,6 +24,7 @@ from minigrad.ops.arrange import one_hot as one_hot
 from minigrad.ops.arrange import pad as pad
 from minigrad.ops.common import flat_in, positions, require_all
 from minigrad.ops.random import Generator
+from minigrad.sharing import tensor_over
 
 Where = str | int | Device | None
 
@@ -70,15 +71,18 @@ def _holds_tensors(data: Any) -> bool:
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Tensor:
-    """A tensor stays itself if it can, and stays on the tape. Anything else is copied."""
+    """A tensor stays itself if it can, and a NumPy array is shared if it can. Anything else is copied."""
+    is_array = isinstance(data, np.ndarray) and get_device(device).type == "cpu"
+    if is_array and (dtype is None or data.dtype == dtypes.checked("as_tensor", dtype).numpy):
+        return from_numpy(data)
     return data.to(dtype, device) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """A copy on the CPU."""
+    """A tensor on the CPU that shares the array's memory."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
-    return tensor(array, device="cpu")
+    return tensor_over(array, get_device("cpu"))
 
 
 class _TypedTensor(type):

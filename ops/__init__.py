@@ -10,6 +10,7 @@ from minigrad.ops import (  # noqa: F401
     attention,
     cache,
     collective,
+    complex,
     creation,
     distributions,
     elementwise,

@@ -410,19 +410,3 @@ register_op(
     expression="{0}",
     saves="nothing",
 )
-
-
-def _complex_op(name: str, forward: Callable[..., Any], backward: Callable[..., Any], *, real_result: bool) -> None:
-    def infer_meta(x: Meta) -> Meta:
-        if not x.dtype.is_complex:
-            raise TypeError(f"{name}: expected a complex tensor, got {x}")
-        return x.with_dtype(dtypes.float32 if x.dtype is dtypes.complex64 else dtypes.float64) if real_result else x
-
-    register_op(
-        name, infer_meta=infer_meta, forward=forward, backward=backward, saves="nothing", dtypes=dtypes.COMPLEXES
-    )
-
-
-_complex_op("real", lambda xp, x: x.real.copy(), lambda ctx, g: g, real_result=True)
-_complex_op("imag", lambda xp, x: x.imag.copy(), lambda ctx, g: g * 1j, real_result=True)
-_complex_op("conj", lambda xp, x: xp.conj(x), lambda ctx, g: g.conj(), real_result=False)

@@ -22,7 +22,6 @@ from minigrad.ops.common import (
     where,
     wide,
 )
-from minigrad.ops.views import cat
 
 # Steps, whose gradient is zero
 
@@ -195,7 +194,7 @@ def equal(input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and bool((input == other).all())
 
 
-# Complex numbers, as far as rotary embeddings are written with them. These are copies, where PyTorch has views.
+# Complex numbers, as far as rotary embeddings are written with them.
 
 
 def _complex(op: str, real: Tensor, imag: Tensor) -> Tensor:
@@ -214,17 +213,3 @@ def complex(real: Tensor, imag: Tensor) -> Tensor:
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     require_floating("polar", **metas_of(abs=abs, angle=angle))
     return _complex("polar", abs * angle.cos(), abs * angle.sin())
-
-
-@derived
-def view_as_complex(input: Tensor) -> Tensor:
-    if input.shape[-1:] != (2,):
-        raise ValueError(f"view_as_complex: the last axis must have size 2, got shape {input.shape}")
-    return _complex("view_as_complex", *input.unbind(-1))
-
-
-@derived
-def view_as_real(input: Tensor) -> Tensor:
-    if not input.dtype.is_complex:
-        raise TypeError(f"view_as_real: expected a complex tensor, got {input.meta}")
-    return cat([input.real.unsqueeze(-1), input.imag.unsqueeze(-1)], -1)

@@ -13,7 +13,6 @@ from minigrad.core.meta import broadcast_shapes
 from minigrad.core.modes import Switch, modes, scoped
 from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
-from minigrad.ops.arrange import diagonal_of
 from minigrad.ops.common import factor_for, metas_of, require_tensors, where, wide, zeros
 from minigrad.ops.views import tensor_list
 
@@ -107,7 +106,8 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     while rest:
         other = rest.pop(0)
         result = _contracted(result, other, {*output, *(label for term in rest for label in term.labels)})
-    return aliasing.snapshot(result.summed(but=output).grouped(*([label] for label in output)), modes.grad)
+    arranged = result.summed(but=output).grouped(*([label] for label in output))
+    return arranged if len(xs) == 1 else aliasing.snapshot(arranged, modes.grad)  # of one operand, it may be a view
 
 
 def _parsed(equation: str, xs: list[Tensor]) -> tuple[list[_Term], list[Label]]:
@@ -142,7 +142,9 @@ def _tidied(term: _Term, sizes: dict[Label, int]) -> _Term:
         twice = [d for d, label in enumerate(labels) if label == repeated[0]][:2]
         if x.shape[twice[0]] != x.shape[twice[1]]:
             raise ValueError(f"einsum: label {repeated[0]!r} names axes of unequal size in shape {term.x.shape}")
-        x = diagonal_of(x.movedim(twice, (-2, -1)))
+        x, size = x.movedim(twice, (-2, -1)), x.shape[twice[0]]
+        x = aliasing.make_view(x, "reshape", shape=(*x.shape[:-2], size * size))  # a view even where `reshape` copies
+        x = aliasing.make_view(x, "slice", dim=x.ndim - 1, start=0, length=size, step=size + 1)
         labels = [*(label for d, label in enumerate(labels) if d not in twice), repeated[0]]
     kept = [label for label, size in zip(labels, x.shape, strict=True) if size == sizes[label]]
     return _Term(x.reshape([sizes[label] for label in kept]), kept)

@@ -151,6 +151,20 @@ record(
     EVERY,
     result=mg.complex128,
 )
+record(
+    "view_as_real",
+    [Case(mg.view_as_real, lambda x: np.stack([x.real, x.imag], -1), X(*shape)) for shape in [(2, 3), (), (0,)]],
+    [(TypeError, "complex tensor", lambda: mg.view_as_real(ones(2)))],
+    COMPLEX,
+    result={mg.complex64: mg.float32, mg.complex128: mg.float64}.get,
+)
+record(
+    "view_as_complex",
+    [Case(mg.view_as_complex, lambda x: x[..., 0] + 1j * x[..., 1], X(*shape)) for shape in [(3, 2), (2,), (0, 2)]],
+    [(ValueError, "size 2", lambda: mg.view_as_complex(ones(3)))],
+    (mg.float32, mg.float64),
+    result={mg.float32: mg.complex64, mg.float64: mg.complex128}.get,
+)
 for name in ("real", "imag", "conj"):
     record(
         name,

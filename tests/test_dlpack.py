@@ -1,4 +1,4 @@
-"""Exchanging arrays with NumPy, CuPy and PyTorch. Neither side may see the other's later writes."""
+"""Exchanging arrays with NumPy, CuPy and PyTorch. Each side sees the other's later writes."""
 
 import gc
 
@@ -22,8 +22,11 @@ def test_the_devices_array_module(device):
         assert (theirs.dtype, theirs.tolist()) == (dtype.numpy, expected[:, ::-1].T.tolist())
         source = device.xp.array(expected)
         back = mg.from_dlpack(source[:, ::2])
-        source[...] = 1
         assert (back.dtype, back.device, back.tolist()) == (dtype, device, expected[:, ::2].tolist())
+        copied, source[...] = mg.from_dlpack(source, copy=True), 1
+        back[0] = 0
+        assert (back.tolist(), source.tolist()) == ([[0, 0], [1, 1]], [[0, 1, 0], [1, 1, 1]])
+        assert copied.tolist() == expected.tolist()
     for shape in [(), (0, 2)]:
         assert mg.from_dlpack(device.xp.from_dlpack(mg.ones(shape))).shape == shape
 
@@ -38,15 +41,14 @@ def test_pytorch(device):
         for theirs in (torch.from_dlpack(ours), torch.from_dlpack(to_dlpack(ours))):
             assert (theirs.dtype, theirs.device) == (expected.dtype, expected.device)
             assert torch.equal(theirs, expected)
-            theirs.zero_()
         back = [mg.from_dlpack(expected.T), mg.from_dlpack(torch.utils.dlpack.to_dlpack(expected.T))]
-        expected.zero_()
         assert [(x.meta, x.tolist()) for x in back] == [(ours.T.meta, ours.T.tolist())] * 2
-        assert ours.any()
+        theirs.zero_(), expected.zero_()
+        assert not any(x.bool().any() for x in (ours, *back))
 
 
 @NOT_ON_XPU
-def test_an_export_outlives_compiled_writes_and_its_tensor(device):
+def test_an_export_follows_compiled_writes_and_outlives_its_tensor(device):
     w = mg.ones(3)
     step = mg.compile(lambda: w.add_(1).sum())
     step()
@@ -54,7 +56,7 @@ def test_an_export_outlives_compiled_writes_and_its_tensor(device):
     step()
     w.data, step = mg.zeros(3), None
     gc.collect()
-    assert exported.tolist() == [2, 2, 2]
+    assert exported.tolist() == [3, 3, 3]
 
 
 @NOT_ON_XPU
@@ -66,23 +68,23 @@ def test_to_the_host_and_to_ourselves(device):
     assert mg.from_dlpack(DATA, device=device).device is device
 
 
-def test_numpy_arrays_are_copied():
-    array = np.arange(3.0)
-    with mg.device("meta"):
-        x = mg.from_numpy(array)
-    array[0] = x.numpy()[1] = np.asarray(x)[2] = 9
-    assert (x.tolist(), np.exp(x)[0]) == ([0, 1, 2], 1)
+@NOT_ON_XPU
+def test_a_tensor_that_requires_grad_is_exported_as_a_copy(device):
+    w = mg.ones(2, requires_grad=True)
+    exported = device.xp.from_dlpack(w)
+    w.data += 1
+    assert exported.tolist() == [1, 1]
 
 
 def test_refusals():
     x, used = mg.ones(2), to_dlpack(mg.ones(2))
     mg.from_dlpack(used)
     for error, words, call in [
-        (BufferError, "without a copy", lambda: x.__dlpack__(copy=False)),
+        (BufferError, "without a copy", lambda: mg.nn.Parameter(x).__dlpack__(copy=False)),
         (BufferError, "no streams", lambda: x.__dlpack__(stream=1)),
         (BufferError, "move it first", lambda: x.__dlpack__(dl_device=(2, 0))),
         (BufferError, r"\.cpu\(\)", lambda: np.from_dlpack(x.to("xpu"))),
-        (ValueError, "copy=False", lambda: mg.from_dlpack(DATA, copy=False)),
+        (ValueError, "needs a copy", lambda: mg.from_dlpack(DATA, device="xpu", copy=False)),
         (TypeError, "unused capsule", lambda: mg.from_dlpack(used)),
         (TypeError, "__dlpack__", lambda: mg.from_dlpack([1])),
         (TypeError, "no uint16", lambda: mg.from_dlpack(DATA.astype(np.uint16))),

@@ -147,8 +147,11 @@ def test_first_and_second_gradients(name, device):
         assert mg.gradcheck(gradient_of_square, leaves, atol=1e-4), note
 
 
+IN_FLOAT32 = [name for name, r in RECORDS.items() if r.differentiable and mg.float32 in r.dtypes]
+
+
 @ON_KL2
-@pytest.mark.parametrize("name", [name for name, r in RECORDS.items() if r.differentiable and mg.float32 in r.dtypes])
+@pytest.mark.parametrize("name", [name for name in IN_FLOAT32 if name != "view_as_complex"])  # which falls back
 def test_strict_float32_gradients_equal_the_cpus_float64(name, device, mode):
     """First and second ones. The test above checks the CPU's by finite differences."""
 

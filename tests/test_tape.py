@@ -234,15 +234,6 @@ def test_float32_is_not_widened(device, mode):
     assert_close(mg.stack(results), [[0.5, 0.25], [2**0.5] * 2, [2**0.5] * 2])
 
 
-def test_numpy_arrays_are_not_shared(device):
-    source = np.ones(3, np.float32)
-    x = mg.tensor(source)
-    source[0] = 5
-    x.numpy()[1] = 5
-    np.asarray(x)[2] = 5
-    assert x.tolist() == [1, 1, 1]
-
-
 def test_grad_touches_no_dot_grad_and_skips_what_is_not_wanted():
     a, b, unused = (mg.ones(4, 4, requires_grad=True) for _ in range(3))
     hidden = a @ b

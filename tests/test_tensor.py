@@ -177,7 +177,7 @@ def test_bad_calls_change_nothing(error):
 
 def test_derived_results_are_not_views():
     x = mg.ones(1, 1)
-    for y in (x.repeat(1, 1), x.repeat_interleave(1), x.cumsum(0), x.prod(0), x.diag(), mg.einsum("ij->ji", x)):
+    for y in (x.repeat(1, 1), x.repeat_interleave(1), x.cumsum(0), x.prod(0), x.diag(), mg.einsum("ij->i", x)):
         y += 1
     x.to(copy=True).zero_()
     y = x.repeat(3, 1)

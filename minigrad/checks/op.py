@@ -67,7 +67,8 @@ def opcheck(
 def case_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Case:
     tree, tensors = pytree.flatten((tuple(args), dict(kwargs or {})))
     floats = [i for i, x in enumerate(tensors) if x.dtype.is_floating_point]
-    return Case(function, tree, [x.numpy() for x in tensors], [i for i in floats if tensors[i].requires_grad] or floats)
+    arrays = [x.numpy().copy() for x in tensors]
+    return Case(function, tree, arrays, [i for i in floats if tensors[i].requires_grad] or floats)
 
 
 def run_check(name: str, check: str, run: Callable[[Case], str], case: Case) -> str:

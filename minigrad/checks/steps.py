@@ -36,7 +36,7 @@ def _as_reference() -> Iterator[Device]:
 
 
 def _arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    return [x.numpy() for x in tensors]
+    return [x.numpy().copy() for x in tensors]
 
 
 def _gradients(case: Case, inputs: list[Tensor], layout: str = "contiguous") -> list[Tensor]:

@@ -63,7 +63,7 @@ class Node(NamedTuple):
     @property
     def only_reshapes(self) -> bool:
         """Is this a view that leaves every element where it is?"""
-        if self.op.relayout is None:
+        if self.op.kind != "view" or self.op.relayout is None:
             return False
         meta = self.inputs[0].meta
         whole = Layout.contiguous(meta.numel)

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from minigrad.core import dispatch
+from minigrad.core import dispatch, hooks, ties
 from minigrad.core import tensor as tensors
 from minigrad.core.layout import Layout, NotStridedError
 from minigrad.core.meta import Shape
 from minigrad.core.modes import Switch, modes
 from minigrad.core.registry import OPS
 from minigrad.core.tape import Edge
-from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.core.value import Backing, Cell, Placeholder, Value
 
 
 class Step(NamedTuple):
@@ -32,29 +32,46 @@ class View(NamedTuple):
     cell: Cell
     value: Value
     edge: Edge | None
+    layout: Layout | None
 
 
-def current(x: tensors.Tensor) -> tensors.Tensor:
-    """`x`, with an up-to-date value. All code calls this before it reads or changes a tensor."""
+def current(x: tensors.Tensor, reads: bool = True) -> tensors.Tensor:
+    """`x`, with an up-to-date value. All code calls this before it reads or changes a tensor.
+
+    A caller that wants only the tensor's edge, base or layout passes `reads=False`.
+    """
     if modes.trace is not None:
         modes.trace.touch(x)
     elif isinstance(data := x._cell.value.data, Placeholder):
         data.fill(x._cell.value)
-    view = x._view
-    if view is None:
-        return x
-    base, now = view.base, view.cell.value
-    is_written = now is not view.value and not now.is_moved(view.value)
-    if is_written or base._edge is not view.edge or base._cell is not view.cell:
-        base = base._view.base if base._view else base  # after `base.unsqueeze_()`, it is a view of its old self
-        if base._cell is view.cell:
-            fresh = replay(base, view.steps)
-            x._cell.value, x._edge, x._view = fresh._cell.value, fresh._edge, fresh._view
-        else:  # `base.data = ...` gave the base other memory. The view stays with the old, as that was last written.
-            if is_written:
-                x._cell.value = replay(tensors.Tensor._of(now, None), view.steps)._cell.value
-            x._view = None
+    if (view := x._view) is not None:
+        if view.cell.backing is not None:
+            view.cell.backing.serve(x, is_new=False)
+        base, now = view.base, view.cell.value
+        is_written = now is not view.value and not now.is_moved(view.value)
+        if is_written or base._edge is not view.edge or base._cell is not view.cell:
+            _catch_up(x, view)
+    if x._cell.backing is not None:
+        x._cell.backing.update(x._cell, reads)
     return x
+
+
+def _catch_up(x: tensors.Tensor, view: View) -> None:
+    base = view.base._view.base if view.base._view else view.base  # after `unsqueeze_()`, it is a view of its old self
+    if base._cell is view.cell:
+        fresh = replay(base, view.steps)
+        x._cell.value, x._cell.backing = fresh._cell.value, fresh._cell.backing
+        x._view = fresh._view
+        hooks.move(x, fresh._edge)
+    else:  # `base.data = ...` gave the base other memory. The view stays with the old.
+        old = tensors.Tensor._of(None, None)
+        old._cell, old._layout, old._maker = view.cell, view.layout, view.base._maker
+        ties.tie(x, replay(old, view.steps))
+
+
+def parts(x: tensors.Tensor) -> tuple[tensors.Tensor, tuple[Step, ...]]:
+    """Its base and the steps from there. A tensor that is no view is its own base."""
+    return (x._view.base, x._view.steps) if x._view else (x, ())
 
 
 def replay(base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
@@ -62,32 +79,46 @@ def replay(base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
     with Switch(grad=True):
         for step in steps:
             result = dispatch.apply(step.op, result, **step.attrs)
-    return link(result, base, steps)
+    return _served(link(result, base, steps))
 
 
 def make_view(x: tensors.Tensor, op: str, **attrs: Any) -> tensors.Tensor:
-    return as_view(dispatch.apply(op, x, **attrs), x, op, attrs)
+    backing = backing_of(x)
+    result = None if backing is None else backing.view_of(x, op, attrs)
+    return as_view(dispatch.apply(op, x, **attrs) if result is None else result, x, op, attrs)
+
+
+def backing_of(x: tensors.Tensor) -> Backing | None:
+    is_backed = (x._view.cell if x._view else x._cell).backing is not None
+    return current(x, reads=False)._cell.backing if is_backed else None
 
 
 def as_view(result: tensors.Tensor, x: tensors.Tensor, op: str, attrs: dict[str, Any]) -> tensors.Tensor:
     """`result` holds what this view op gives for `x`. From now on it follows `x`."""
-    x = current(x)
-    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    x = current(x, reads=False)
+    base, steps = parts(x)
     if base._edge is not None and not modes.grad:
         base = detach(base)
-    return link(result, base, (*steps, Step(op, attrs, x.shape)))
+    return _served(link(result, base, (*steps, Step(op, attrs, x.shape))))
+
+
+def _served(view: Any) -> tensors.Tensor:
+    if (backing := view._view.cell.backing) is not None:
+        backing.serve(view, is_new=True)
+    return view
 
 
 def link(view: tensors.Tensor, base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
-    view._view = View(base, steps, base._cell, base._cell.value, base._edge)
+    view._view = View(base, steps, base._cell, base._cell.value, base._edge, base._layout)
     return view
 
 
 def detach(x: tensors.Tensor) -> tensors.Tensor:
     """A handle to the same cell that is not on the tape."""
-    x = current(x)
+    x = current(x, reads=False)
     alias = tensors.Tensor._of(x._cell.value, None)
     if x._view is not None:
+        alias._cell.backing = x._cell.backing
         return link(alias, detach(x._view.base), x._view.steps)
     alias._cell, alias._layout = x._cell, x._layout
     return alias
@@ -102,15 +133,18 @@ def snapshot(x: tensors.Tensor, taped: bool) -> tensors.Tensor:
 def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
     """Point `x` at the value of `new`, which has the same Meta."""
     x = current(x)
-    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    base, steps = parts(x)
     if modes.grad and base._edge is not None and base._edge.node.op is None:
         raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
     if steps:
         new = _written_back(base, steps, new)
     new = current(new)
-    base._cell.value = new._cell.value
     if modes.grad:
-        base._edge = new._edge
+        hooks.move(base, new._edge)
+    if (backing := base._cell.backing) is None:
+        base._cell.value = new._cell.value
+    else:
+        backing.store(base._cell, new._cell.value)
 
 
 def _written_back(base: tensors.Tensor, steps: tuple[Step, ...], new: tensors.Tensor) -> tensors.Tensor:
@@ -126,13 +160,13 @@ def _written_back(base: tensors.Tensor, steps: tuple[Step, ...], new: tensors.Te
 
 def layout(x: tensors.Tensor) -> Layout:
     """Where PyTorch would keep the elements of `x`. It decides whether `reshape` and `contiguous` alias."""
-    return layout_as_it_is(current(x))
+    return layout_as_it_is(current(x, reads=False))
 
 
 def layout_as_it_is(x: tensors.Tensor) -> Layout:
     if 0 in x.shape:
         return Layout.contiguous(0)
-    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    base, steps = parts(x)
     result = base._layout or Layout.contiguous(base.numel())
     for step in steps:
         relayout = OPS[step.op].relayout

@@ -17,6 +17,7 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge, Node
 
 _PLAIN = (type(None), dtypes.Number, np.generic)  # the inputs that are not tensors
+_TABLES = {"take_rows": 0, "gather": 0, "embedding": 1}  # the input of which each of these reads only a few elements
 
 
 def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -28,6 +29,10 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     for key, x in attrs.items():
         if isinstance(x, (Tensor, np.ndarray)) and op.built_in and key not in ("index", "array"):
             attrs[key] = _setting(name, key, x)
+    if (table := _TABLES.get(name)) is not None and op.built_in and isinstance(inputs[table], Tensor):
+        backing = aliasing.backing_of(inputs[table])
+        if backing is not None and (picked := backing.pick(name, inputs, attrs, table)) is not None:
+            return picked
     if modes.region is not None:
         modes.region.uses(inputs)
     given = inputs
@@ -63,7 +68,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         node = Node.of_call(op, attrs, tuple(edges), values, results, metas)
         for i, edge in enumerate(edges):
             if (edge is None or edge.node.op is None) and isinstance(inputs[i], Tensor):
-                node.note_outside(i, aliasing.current(inputs[i]))
+                node.note_outside(i, aliasing.current(inputs[i], reads=False))
         for i, meta in enumerate(metas):
             if meta.dtype.category >= dtypes.FLOATING:
                 out_edges[i] = Edge(node, i)

@@ -122,7 +122,7 @@ def _decomposed(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[An
 
     with Switch(grad=False, autocast=(), profiles=(), default_devices=(), observer=None):
         parts = op.forward(*(Tensor._of(x, None) if type(x) is Value else x for x in inputs), **attrs)
-        return [part.numpy() for part in as_tuple(parts)]
+        return [part._host("a fallback") for part in as_tuple(parts)]
 
 
 def _conform(

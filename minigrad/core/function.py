@@ -178,7 +178,9 @@ def _recorded(
     if modes.observer is not None and values:
         modes.observer.called(Dispatched(op, None, {}, metas), inputs, values, node)
     for position, output in outputs.items():
-        if id(results[position]) in dirty:
+        if node is None and id(results[position]) not in dirty:  # off the tape, it may go on sharing its memory
+            outputs[position] = results[position].detach()
+        elif id(results[position]) in dirty:
             aliasing.write(results[position], output)
             outputs[position] = results[position]
     return [outputs.get(position, x) for position, x in enumerate(results)]

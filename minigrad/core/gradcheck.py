@@ -47,7 +47,7 @@ def gradcheck(
         return np.concatenate([np.zeros(0), *(y.numpy().ravel() for y in evaluate(i, point)[1])])
 
     for i in checked:
-        point = inputs[i].numpy()
+        point = inputs[i]._host("gradcheck")
         analytic = _jacobian(*evaluate(i, point))
         for column, position in enumerate(np.ndindex(point.shape)):
             step = np.zeros_like(point)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from minigrad.core import aliasing, autograd, dtypes, hooks
+from minigrad.core import aliasing, autograd, dtypes, hooks, ties
 from minigrad.core.device import Device
 from minigrad.core.layout import Layout
 from minigrad.core.meta import Meta, Shape
@@ -31,7 +31,7 @@ class Handle:
     _view: aliasing.View | None
     _grad: Tensor | None
     _hooks: dict[int, hooks.Hook] | None  # a leaf keeps them while it is frozen
-    _layout: Layout | None  # of a view whose base a compiled function has dropped
+    _layout: Layout | None  # if it is no view, and yet PyTorch would not store it row by row
     _maker: object  # marks the trace, if any, in which it was made
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -46,8 +46,8 @@ class Handle:
             modes.trace.born(handle)
         return handle
 
-    def _now(self: Any) -> Tensor:
-        return aliasing.current(self)
+    def _now(self: Any, reads: bool = True) -> Tensor:
+        return aliasing.current(self, reads)
 
     @property
     def meta(self) -> Meta:
@@ -76,15 +76,17 @@ class Handle:
 
     @property
     def requires_grad(self) -> bool:
-        return self._now()._edge is not None
+        return self._now(reads=False)._edge is not None
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        x = self._now()
+        x = self._now(reads=False)
         if wanted and x._edge is None:
             if x.dtype.category < dtypes.FLOATING:
                 raise TypeError(f"only floating-point and complex tensors can require grad, got {x.dtype}")
-            x._edge, x._view = Edge(Node(leaf=weakref.ref(x), output_metas=(x.meta,), hooks=x._hooks)), None
+            if x._view is not None:
+                ties.tie(x, x)
+            x._edge = Edge(Node(leaf=weakref.ref(x), output_metas=(x.meta,), hooks=x._hooks))
         elif not wanted:
             if not x.is_leaf:
                 raise RuntimeError("requires_grad can only be switched off on a leaf; use detach()")
@@ -96,7 +98,7 @@ class Handle:
 
     @property
     def grad_fn(self) -> Node | None:
-        edge = self._now()._edge
+        edge = self._now(reads=False)._edge
         return edge.node if edge is not None and edge.node.op is not None else None
 
     @property
@@ -105,7 +107,7 @@ class Handle:
 
     @property
     def grad(self) -> Any:
-        x = self._now()
+        x = self._now(reads=False)
         if modes.trace is not None:
             modes.trace.touch_grad(x, reading=True)
         return x._grad
@@ -162,13 +164,15 @@ class Handle:
     def data(self, other: Tensor) -> None:
         if not isinstance(other, Handle):
             raise TypeError(f"data must be a tensor, got {type(other).__name__}")
-        x, other = self._now(), other._now()
+        x, other = self._now(reads=False), other._now(reads=False)
         if x._edge is not None and other.dtype.category < dtypes.FLOATING:
             raise TypeError(f"the data of a tensor that requires grad must be floating-point, got {other.dtype}")
         if x._view and other._view and x._view.cell is other._view.cell and x._view.steps is other._view.steps:
             return  # the end of `view.data -= ...`
-        x._cell = Cell(other._cell.value) if other._view else other._cell
-        x._view, x._layout = None, other._layout
+        if other._view is not None:
+            ties.tie(x, other)
+        else:
+            x._cell, x._view, x._layout = other._cell, None, other._layout
 
     # Reading the data
 
@@ -184,20 +188,11 @@ class Handle:
             raise ValueError(f"{wanted_for} needs a tensor of one element, got shape {self.shape}")
         return _printable(self._host(wanted_for)).item()
 
-    def numpy(self) -> np.ndarray:
-        """A copy on the host, from any device."""
-        return self._host("numpy()")
-
     def tolist(self) -> Any:
         return _printable(self._host("tolist()")).tolist()
 
     def item(self) -> Any:
         return self._number("item()")
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("a tensor's memory cannot be shared with NumPy without a copy")
-        return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
         return bool(self._number("a branch on a tensor"))
@@ -221,7 +216,7 @@ class Handle:
             return text
         if modes.trace is not None or not self.device.holds_data:
             return f"tensor(<{self.meta}>, device='{self.device}')"
-        parts = [np.array2string(_printable(self.numpy()), precision=4, separator=", ", prefix="tensor(")]
+        parts = [np.array2string(_printable(self._host("repr")), precision=4, separator=", ", prefix="tensor(")]
         if self.device.type != "cpu":
             parts.append(f"device='{self.device}'")
         if self.dtype not in dtypes.DEFAULTS:
@@ -231,14 +226,26 @@ class Handle:
         return f"tensor({', '.join(parts)})"
 
     def __copy__(self) -> Any:
-        if not self.is_leaf:
-            raise RuntimeError("only leaves can be copied; use clone(), or detach the tensor first")
-        return type(self)._of(self._now()._cell.value, None).requires_grad_(self.requires_grad)
+        """Another leaf with the same memory."""
+        return self._leaf_over(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        result = self.__copy__()
+        """Tensors that share memory and are copied together still share it."""
+        base, steps = aliasing.parts(self._now())
+        if id(base._cell) not in memo:
+            whole = aliasing.snapshot(base, taped=False)
+            whole._layout, memo[id(base._cell)] = base._layout, (whole, base._cell)  # the Cell keeps its id taken
+        whole = memo[id(base._cell)][0]
+        result = self._leaf_over(aliasing.replay(whole, steps) if steps else whole)
         result.grad = None if self.grad is None else self.grad.detach().clone()
         return result
+
+    def _leaf_over(self, data: Any) -> Any:
+        if not self.is_leaf:
+            raise RuntimeError("only leaves can be copied; use clone(), or detach the tensor first")
+        result = type(self)._of(self._now()._cell.value, None)
+        result.data = data
+        return result.requires_grad_(self.requires_grad)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("tensors do not pickle; store the arrays from .numpy(), for instance with safetensors")

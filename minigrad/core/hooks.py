@@ -71,6 +71,15 @@ def register(x: Tensor, kind: Kind, function: Callable[..., Any], caller: str) -
     return RemovableHandle(functools.partial(node.hooks.pop, key, None))
 
 
+def move(x: Tensor, edge: Edge | None) -> None:
+    """A write gives `x` a new edge. Its hooks stay with the old value, but `retain_grad` goes along."""
+    old, x._edge = x._edge, edge
+    for key, hook in [*old.node.hooks.items()] if old and old.node.hooks and edge and edge != old else ():
+        if isinstance(hook.function, Retainer) and hook.function.tensor() is x:
+            del old.node.hooks[key]  # type: ignore[union-attr]
+            register(x, "retain", hook.function, "retain_grad")
+
+
 def on(edge: Edge | None) -> list[Hook]:
     """A new list, since a hook may remove itself."""
     return [hook for hook in edge.node.hooks.values() if hook.output == edge.output] if edge and edge.node.hooks else []

@@ -48,6 +48,24 @@ class Layout(NamedTuple):
         """How many different elements it visits."""
         return math.prod(size for size, stride in self.runs if stride)
 
+    @property
+    def end(self) -> int:
+        """The position after its last element."""
+        return self.offset + sum((size - 1) * stride for size, stride in self.runs) + 1
+
+    def is_one_to_one(self) -> bool:
+        """Does it surely step forwards, and visit no element twice?"""
+        reach = 0
+        for size, stride in sorted(self.runs, key=operator.itemgetter(1)):
+            if stride <= reach:
+                return False
+            reach += (size - 1) * stride
+        return True
+
+    def unless_plain(self, numel: int) -> Layout | None:
+        """What a tensor that is not a view remembers. None stands for row-major."""
+        return self._replace(offset=0) if self.runs != Layout.contiguous(numel).runs and self.is_one_to_one() else None
+
     def cuts(self) -> set[int]:
         """The element counts after which one of the loops starts over."""
         return set(itertools.accumulate([size for size, _ in reversed(self.runs)], operator.mul))
@@ -94,6 +112,9 @@ class Layout(NamedTuple):
         axes = self.split(shape)
         (size, stride), *inner = axes[dim] or [(1, 0)]
         block = shape[dim] // size
+        if len(inner) == 1 and (start, length, step, block) == (0, size, size + 1, size):  # a diagonal
+            axes[dim] = [(size, stride + inner[0][1])]
+            return Layout.of((run for axis in axes for run in axis), self.offset)
         if inner and (step != 1 or start % block or length % block):
             raise NotStridedError
         axes[dim] = [(length // block, stride * step), *inner]

@@ -45,6 +45,7 @@ class Tracer(Protocol):
     """What `mg.compile` puts in `modes.trace`, to note ops and run them later. jit/trace.py describes each call."""
 
     has_run_hooks: bool
+    is_real: bool
     lifts: Container[str]  # the names of the ops that `lift` wants to see
 
     def born(self, x: Any) -> None: ...
@@ -56,7 +57,10 @@ class Tracer(Protocol):
     def walk(self, *arguments: Any) -> dict[Edge, Tensor]: ...
     def data_of(self, value: Value, wanted_for: str) -> Any: ...
     def text_of(self, x: Tensor) -> str | None: ...
+    def renewed(self, cell: Any) -> None: ...
     def must_rerun(self, why: str) -> None: ...
+    def cannot_replay(self) -> bool: ...
+    def catch_up(self, why: str) -> bool: ...
     def pause(self, why: str) -> None: ...
     def stop(self, why: str) -> None: ...
 
@@ -276,7 +280,21 @@ def get_autocast_dtype(device_type: str) -> dtypes.DType:
 
 
 _PARTS = (
-    *("core", "ops", "compiler", "jit", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz"),
+    *(
+        "core",
+        "ops",
+        "compiler",
+        "jit",
+        "devices",
+        "nn",
+        "optim",
+        "functions",
+        "sharing",
+        "routes",
+        "checks",
+        "anomaly",
+        "viz",
+    ),
     *("autograd", "utils", "amp", "linalg", "cuda", "serialization"),
 )
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)

@@ -14,6 +14,8 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import numpy as np
+
 from minigrad.core import aliasing, dispatch, dtypes, missing
 from minigrad.core import tensor as tensors
 from minigrad.core.device import get_device
@@ -22,8 +24,6 @@ from minigrad.core.meta import MemoryFormat, Meta, Size, accepts_axis, check_for
 from minigrad.core.modes import Switch, modes, scoped
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from minigrad.core.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -240,9 +240,11 @@ class Spellings(Handle):
 
     def new(self, *data_or_sizes: Any) -> Tensor:
         """Integers or a `Size` are sizes, and anything else is data. So too in `mg.Tensor()` and `mg.LongTensor()`."""
-        if len(data_or_sizes) == 1 and not isinstance(data_or_sizes[0], (numbers.Number, Size)):
-            return self.new_tensor(data_or_sizes[0])
-        return self.new_zeros(*data_or_sizes or [0])
+        if len(data_or_sizes) != 1 or isinstance(data := data_or_sizes[0], (numbers.Number, Size)):
+            return self.new_zeros(*data_or_sizes or [0])
+        if isinstance(data, np.ndarray) and self.is_cpu and data.dtype == self.dtype.numpy:
+            return DERIVED["tensor_over"](data, self.device)
+        return data.detach().to(self) if isinstance(data, tensors.Tensor) else self.new_tensor(data)
 
     # Python's protocols
 
@@ -319,8 +321,22 @@ class Spellings(Handle):
         return result.contiguous() if memory_format is MemoryFormat.contiguous_format else result
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        """A copy on the host, from any device and of any tensor: what PyTorch gives with `force`."""
-        return super().numpy()
+        """An array that shares this tensor's memory.
+
+        For a tensor that requires grad or is not on the CPU, it is a read-only copy. `force` means `detach().cpu()`.
+        """
+        if self.is_cpu and (force or not (modes.grad and self.requires_grad)):
+            return DERIVED["array_over"](self)
+        array = self._host("numpy()")
+        array.flags.writeable = force
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if modes.grad and self.requires_grad:
+            raise RuntimeError("NumPy cannot pass on the gradient of a tensor that requires grad; detach() it first")
+        if copy is False and not self.is_cpu:
+            raise ValueError(f"NumPy cannot share the memory of a tensor on {self.device}")
+        return np.asarray(self._host("numpy()") if copy else self.numpy(), dtype, copy=None if copy else copy)
 
     def pin_memory(self: Any) -> Tensor:
         """Only a hint."""

@@ -13,7 +13,7 @@ from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import Dims, Meta, accepts_axis, check_format, integers, replaced, wrap_dim, wrap_dims
 from minigrad.core.missing import type_name
-from minigrad.core.modes import modes
+from minigrad.core.modes import Switch, modes
 from minigrad.core.spellings import Spellings, in_place
 
 
@@ -24,7 +24,8 @@ class ValuesIndices(NamedTuple):
 
 def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
     """A tensor with a copy of `data`. Python floats become float32; NumPy arrays keep their type."""
-    array = np.array(data)
+    with Switch(grad=False):  # it may hold tensors
+        array = np.array(data)
     if array.dtype.kind in "OUS":
         raise TypeError(f"tensor: expected numbers of at most 64 bits, got {type(data).__name__} {data!r:.60}")
     if dtype is None:
@@ -76,7 +77,9 @@ class Tensor(Spellings):
     __hash__ = object.__hash__
 
     def __init__(self, *data_or_sizes: Any) -> None:
-        self._cell, self._edge = from_data(0, dtypes.float32, get_device()).new(*data_or_sizes)._cell, None
+        blank = from_data(0, dtypes.float32, get_device())
+        self._cell, self._edge = blank._cell, None
+        self.data = blank.new(*data_or_sizes)
 
     def dim(self) -> int:
         return self.ndim
@@ -193,14 +196,14 @@ class Tensor(Spellings):
 
     @property
     def real(self) -> Tensor:
-        return dispatch.apply("real", self) if self.dtype.is_complex else self
+        return aliasing.make_view(self, "real") if self.dtype.is_complex else self
 
     @property
     def imag(self) -> Tensor:
-        return dispatch.apply("imag", self)
+        return aliasing.make_view(self, "imag")
 
     def conj(self) -> Tensor:
-        return dispatch.apply("conj", self) if self.dtype.is_complex else self
+        return aliasing.make_view(self, "conj") if self.dtype.is_complex else self
 
     # Writes
 

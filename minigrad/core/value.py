@@ -60,11 +60,36 @@ class Value:
 class Cell:
     """What a tensor shares with its `detach()` and `.data`."""
 
-    __slots__ = ("__weakref__", "home", "value")
+    __slots__ = ("__weakref__", "backing", "home", "value")
 
     def __init__(self, value: Value) -> None:
         self.value = value
         self.home: Home | None = None
+        self.backing: Backing | None = None
+
+
+class Backing:
+    """Says that a Cell's data really lives elsewhere: in another tensor (ties.py), or in an array (sharing.py)."""
+
+    is_foreign = False  # can the data change with no write to any tensor?
+
+    def update(self, cell: Cell, reads: bool) -> None:
+        """Bring `cell.value` up to date. That may wait unless the caller `reads` the data."""
+        raise NotImplementedError
+
+    def store(self, cell: Cell, value: Value) -> None:
+        """Write the data where it lives."""
+        raise NotImplementedError
+
+    def serve(self, view: Any, is_new: bool) -> None:
+        """Let a view of the Cell see its present data."""
+        self.update(view._view.cell, reads=True)
+
+    def view_of(self, x: Any, op: str, attrs: dict[str, Any]) -> Any:
+        """The result of a view op on `x`, if that can be had without an update. Otherwise None."""
+
+    def pick(self, op: str, inputs: tuple[Any, ...], attrs: dict[str, Any], table: int) -> Any:
+        """The same for an op that picks a few elements from the input at position `table`."""
 
 
 class Home:

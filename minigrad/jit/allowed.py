@@ -82,7 +82,7 @@ _SURFACE = (
     *("nn", "optim", "amp", "functions", "linalg", "autograd", "utils.checkpoint"),
     *("core.function", "ops.random", "ops.collective"),
 )
-_ENGINE = ("core", "ops", "compiler", "jit", "devices")
+_ENGINE = ("core", "ops", "compiler", "jit", "devices", "sharing")
 _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backends", "cuda"}
 
 

@@ -43,7 +43,16 @@ class CallTrace(Trace):
 
     def _pauses_to_check(self) -> bool:
         """A pause rules a replay out. So a call that may yet earn one makes its checks on the side."""
-        return self.will_rerun or self.indices.has_collective or bool(self.watch and self.watch.refusal)
+        return self.cannot_replay() or self.indices.has_collective
+
+    def cannot_replay(self) -> bool:
+        return self.will_rerun or bool(self.watch and self.watch.refusal)
+
+    def catch_up(self, why: str) -> bool:
+        self.must_rerun(why)
+        if self.pending.nodes:
+            self.flush(why)
+        return self.is_real
 
     def _who_waits(self) -> str:
         return "a call that has met the other ranks" if self.indices.has_collective else "a call that is not replayed"

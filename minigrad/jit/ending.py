@@ -35,8 +35,10 @@ def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Tap
 
 def _settle_views(trace: Trace) -> None:
     """A view whose base nothing else can see becomes a tensor of its own. Of `logits[:, -1]`, one row is computed."""
+    for x in [x for x in (*trace.survivors(), *trace.found) if x._cell.backing and x._cell not in trace.cells]:
+        aliasing.current(x, reads=False)  # so does a tie, or a Window that nothing else looks through
     for x in [x for x in trace.survivors() if x._view is not None]:
-        if aliasing.current(x)._view is not None and x._view and x._view.base._maker is trace.token:
+        if aliasing.current(x, reads=False)._view is not None and x._view and x._view.base._maker is trace.token:
             _try_dropping_base(x)
     for x, found in trace.found.items():  # an older view can catch up later, if it is ever read
         if x._view and found.view and x._view.steps is found.view.steps and x._edge is None is found.edge:
@@ -55,7 +57,7 @@ def _try_dropping_base(x: Tensor) -> None:
     if (kept := base()) is None:
         kept = Tensor._of(shared.value, edge)
         kept._cell, kept._layout = shared, base_layout
-    x._view = aliasing.View(kept, steps, shared, shared.value, edge)
+    x._view = aliasing.View(kept, steps, shared, shared.value, edge, base_layout)
 
 
 def _leftovers(trace: Trace) -> Leftovers:

@@ -17,6 +17,7 @@ from minigrad.core.handle import Handle
 from minigrad.core.modes import Switch
 from minigrad.core.signature import OpFunction
 from minigrad.core.tensor import Tensor
+from minigrad.core.ties import Tie
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
 from minigrad.jit.cpython import next_to_pop
@@ -41,7 +42,8 @@ def description(x: Tensor) -> tuple[Any, ...]:
     is_leaf, has_hooks = (
         (None, False) if edge is None else (edge.node.op is None, bool(edge.node.op and edge.node.hooks))
     )
-    return type(x), x._cell.value.meta, is_leaf, layout, x._view is None, has_hooks
+    tie = backing if isinstance(backing := x._cell.backing, Tie) else None
+    return type(x), x._cell.value.meta, is_leaf, layout, x._view is None, tie, has_hooks
 
 
 class Objects(Reach):
@@ -246,6 +248,8 @@ class Objects(Reach):
         self._guard(Field(x, _get("_hooks"), path._replace(text=f"the hooks on {path.text}")), path.source)
         if x._view is not None:
             self.reach(x._view.base, path)
+        if isinstance(x._cell.backing, Tie):
+            self.reach(x._cell.backing.view, path)
         if not allowed.is_fixed(x.meta.device):  # it is the user's own
             self.reach(x.meta.device, path._replace(text=f"{path.text}.device"))
 

@@ -63,6 +63,7 @@ class Plan:
                 taken.add(home)
                 (self._read if state.after is None else self._written).append((i, home))
                 self.homes[state.before], self._arrays[buffer] = home, home.array
+        self.updated = [i for i, _ in self._written]
         numbers = {state: i for i, state in enumerate(capture.states)}
         self._copies = [_Rounded(numbers[copy.state], scheduled.inputs[copy.before]) for copy in scheduled.copies]
         self._arrays.update((copy.buffer, copy.array) for copy in self._copies)

@@ -210,10 +210,15 @@ class _Prover:
             _require(x._view is then.view, "it changes a view from outside")
             if x._cell is not then.cell:
                 self._found_cell(then.cell)
+                self._check_backing(x)
                 out.new_data.append((self.numbers[x], self._cell(x._cell), x._layout))
             if x in trace.grads and not (trace.grads[x] and x._grad is then.grad):
                 _require(x in self.numbers, "it sets the .grad of a tensor that cannot be watched")
                 out.new_grads.append((self.numbers[x], None if x._grad is None else self._tensor(x._grad)))
+
+    def _check_backing(self, x: Tensor) -> None:
+        is_new = x._view is None and x._cell not in self.trace.cells
+        _require(not (is_new and x._cell.backing), "it hands on a tensor that is tied to another, or to an array")
 
     def _cell(self, cell: Cell) -> int:
         if cell in self.trace.cells or self.cells.get(cell, -1) >= 0:
@@ -230,6 +235,7 @@ class _Prover:
         is_plain = type(x) is Tensor and x._grad is None and not vars(x)
         is_plain = is_plain and (x._edge is None or x in self.spent or x._edge in self.roots) and not hooks_of(x._edge)
         _require(is_plain, "it makes a tensor that requires grad, or has attributes or hooks of its own")
+        self._check_backing(x)
         view = None
         if x._view is not None:
             self._cell(x._view.cell)

@@ -28,6 +28,7 @@ from minigrad.jit.signature import Signature
 from minigrad.jit.watch import FOLLOWED, Watch
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
+_backing_of = operator.attrgetter("_cell.backing")
 _OTHER_TENSORS = "a tensor or .grad that it uses has another shape or type, or shares memory in another way"
 
 
@@ -58,8 +59,8 @@ class Replay:
             [x for x in recipe.passing if x is not None], [*filter(None, recipe.roots[count:])]
         )
         self._described = recipe.descriptions[count + len(call.tensors) :]  # the key has those of the arguments
-        # A view can fall behind its base, and an edge of a computed tensor would keep its tape alive.
-        is_steady = [x._view is None and (x._edge is None or x._edge.node.op is None) for x in fixed]
+        # A view or a tie can fall behind its base, and an edge of a computed tensor would keep its tape alive.
+        is_steady = [not (x._view or x._cell.backing or (x._edge and x._edge.node.op)) for x in fixed]
         self._unsteady = [(i, x._view and x._view.steps) for i, x in enumerate(fixed) if not is_steady[i]]
         self._leaves = [*itertools.compress(fixed, is_steady)]
         self._last_seen: list[Any] | None = None
@@ -123,18 +124,33 @@ class Replay:
         if any(map(operator.is_not, others, self._described)):  # or else all are None, and were so
             if not all(x is None or issubclass(type(x), Tensor) for x in others):
                 return _OTHER_TENSORS
-            if [x if x is None else description(x._now()) for x in others] != self._described:
+            if [x if x is None else description(x._now(reads=False)) for x in others] != self._described:
                 return _OTHER_TENSORS
             passing = passing + [x for x in others if x is not None]
         if any(map(_hooks_of, passing)) or any(map(vars, passing)):
             return "it is given a tensor that has hooks or attributes of its own"
         roots = [x._view.cell if x._view else x._cell for x in passing]
-        return None if self._fixed_hold() and self._sharing_of(passing, roots) == self._sharing else _OTHER_TENSORS
+        if not self._fixed_hold() or self._sharing_of(passing, roots) != self._sharing:
+            return _OTHER_TENSORS
+        if any(map(_backing_of, self.recipe.fixed)) or any(map(_backing_of, passing)):
+            return self._read_arrays(tensors)
+        return None
+
+    def _read_arrays(self, tensors: list[Any]) -> str | None:
+        """Bring the inputs that share memory with arrays up to date. A plan cannot write to an array."""
+        recipe, plan = self.recipe, self.entry.plan
+        for i in (*recipe.feeds, *recipe.states):
+            if isinstance(i, int) and tensors[i]._cell.backing is not None:
+                tensors[i]._now()
+        for i in (*(recipe.states[i] for i in plan.updated), *(i for i, _ in recipe.writes)):
+            if isinstance(i, int) and (backing := tensors[i]._now(reads=False)._cell.backing) and backing.is_foreign:
+                return "it writes a tensor that shares memory with an array"
+        return None
 
     def _fixed_hold(self) -> bool:
         fixed, described = self.recipe.fixed, self.recipe.descriptions
         for i, steps in self._unsteady:
-            if description(x := fixed[i]._now()) != described[i] or (x._view and x._view.steps) != steps:
+            if description(x := fixed[i]._now(reads=False)) != described[i] or (x._view and x._view.steps) != steps:
                 return False
         now = [*map(_cell_of, fixed), *map(type, fixed), *map(_edge_of, self._leaves)]
         if now == self._last_seen:

@@ -26,6 +26,8 @@ from minigrad.jit.watch import Watch
 
 
 class Run(CallTrace):
+    is_real = True
+
     def __init__(self, cache: Cache, watch: Watch | None, fullgraph: bool, has_earned: bool) -> None:
         super().__init__(cache.varying, watch)
         self.cache, self.blocks, self.fullgraph, self.has_earned = cache, cache.blocks, fullgraph, has_earned

@@ -39,7 +39,7 @@ class Signature:
             *map(self._visit, args),
             *[(name, self._visit(x)) for name, x in kwargs.items()],
         )
-        self.descriptions = tuple([description(x._now()) for x in self.tensors]) if describes else ()
+        self.descriptions = tuple([description(x._now(reads=False)) for x in self.tensors]) if describes else ()
         self.modes = current_modes()
         self.key: Hashable = self.tree, self.descriptions, self.modes
 

@@ -77,6 +77,7 @@ class Piece:
 class Trace:
     #: Are calls opened into primitives at once? Mostly a plan is found without that, which is quicker.
     opens = False
+    is_real = False  # does the call happen, or is it only described?
     outermost: CodeType | None = None  # the code that calls the user's function, wherever an op may have to run at once
 
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
@@ -129,6 +130,19 @@ class Trace:
 
     # What core calls
 
+    def cannot_replay(self) -> bool:
+        """Is it settled already that this call leads to no replay?"""
+        return False
+
+    def catch_up(self, why: str) -> bool:
+        """Compute all that is pending, although the Python asks for no data. Returns whether it was really computed."""
+        return False
+
+    def renewed(self, cell: Cell) -> None:
+        """The cell has a new Value, and not because of a write: the array that it shares has changed."""
+        if cell in self.cells:
+            self.cells[cell] = cell.value
+
     def born(self, x: Any) -> None:
         x._maker = self.token
         self.made.append(weakref.ref(x))
@@ -144,7 +158,7 @@ class Trace:
         is_unsettled = (view is not None or isinstance(data, Placeholder)) and not is_own
         if is_unsettled and x._cell not in self.cells and not (view and self.is_written(view.cell)):
             with Switch(trace=None, observer=None):  # a view catches up with its base, which is no work of this call
-                aliasing.current(x)
+                aliasing.current(x, reads=False)
         self.found[x] = Found(x._cell, x._edge, x._view, x._grad, x._layout, hooks_of(x._edge))
         if x._edge is not None and x not in self.touched:
             self.outside[x._edge] = x

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from minigrad.core import aliasing
 from minigrad.core.missing import missing_in, type_name
 from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell
 from minigrad.functions import zeros
 
 __all__ = ["Buffer", "Parameter"]
@@ -15,7 +17,7 @@ def _share(new: Tensor, data: Tensor | None) -> None:
     data = zeros(0) if data is None else data
     if not isinstance(data, Tensor):
         raise TypeError(f"{type(new).__name__}: expected a tensor, got {type_name(data)}")
-    new._cell, new._edge = data._now()._cell, None
+    new._cell, new._edge = Cell(data._cell.value), None
     new.data = data
 
 
@@ -27,8 +29,8 @@ class Parameter(Tensor):
         self.requires_grad = requires_grad
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A copy of a model starts without gradients."""
-        return self.__copy__()
+        """A copy of a model starts without gradients, and with memory of its own."""
+        return self._leaf_over(aliasing.snapshot(self, taped=False))
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

@@ -98,6 +98,8 @@ class _FirstRun:
                 if modes.trace is not None:
                     modes.trace.touch(x)
                 cell = x._view.cell if x._view else x._cell
+                if cell.backing is not None and cell not in self._found:
+                    cell.backing.update(cell, reads=True)
                 self._found.setdefault(cell, cell.value)
         if self._outer is not None:
             self._outer.uses(inputs)
@@ -113,16 +115,16 @@ class _FirstRun:
 
     def again(self) -> dict[int, Saved]:
         second = _SecondRun(self._memos)
-        now = {cell: cell.value for cell in self._found}
+        now = {cell: (cell.value, cell.backing) for cell in self._found}
         try:
             for cell in now:
-                cell.value = self._found[cell]
+                cell.value, cell.backing = self._found[cell], None
             args, kwargs = pytree.rebuild(self._tree, self._arguments.stand_ins())
             with Switch(region=second, grad=True, within=None, source=None, **self._modes):
                 self._function(*args, **kwargs)
         finally:
-            for cell, value in now.items():
-                cell.value = value
+            for cell, (value, backing) in now.items():
+                cell.value, cell.backing = value, backing
         if second.calls[: len(self._calls)] != self._calls:
             raise CheckpointError(
                 f"{self._source}: the checkpointed function called other ops, or on other shapes, when backward ran "
@@ -158,8 +160,8 @@ class _Arguments:
     """Tensors as they are now. A view is kept as its base, since another argument may see the same memory."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        views = [(x._view.base, x._view.steps) if x._view else (x, ()) for x in map(aliasing.current, tensors)]
-        bases = {id(base): base for base, _ in views}
+        views = [aliasing.parts(x._now()) for x in tensors]
+        bases = {id(base): base._now() for base, _ in views}
         self._views = [(id(base), steps) for base, steps in views]
         # A weight stands for itself, since the function may also reach it on its own.
         self._weights = {key: x for key, x in bases.items() if isinstance(x, Parameter) and x.requires_grad}

@@ -1,8 +1,7 @@
 """DLPack: passing arrays to and from NumPy, CuPy, PyTorch and others, on the CPU or the GPU.
 
-Both directions copy, on the device where the data is. A minigrad value never changes, and the other library would be
-free to change memory that it shared. NumPy and CuPy speak the protocol for us, but not every version knows bfloat16.
-So that type passes through them as uint16, and its label in the capsule is changed on the way.
+Both directions share memory, as sharing.py describes. NumPy and CuPy speak the protocol for us, but not every version
+knows bfloat16. So that type passes through them as uint16, and its label in the capsule is changed on the way.
 """
 
 from __future__ import annotations
@@ -14,11 +13,11 @@ import numpy as np
 
 from minigrad.core import dtypes
 from minigrad.core.device import Device, get_device
-from minigrad.core.meta import Meta
 from minigrad.core.missing import missing_in
+from minigrad.core.modes import modes
 from minigrad.core.spellings import derived
-from minigrad.core.tensor import Tensor, from_data
-from minigrad.core.value import Value
+from minigrad.core.tensor import Tensor
+from minigrad.sharing import array_over, tensor_over
 
 __all__ = ["from_dlpack", "to_dlpack"]
 
@@ -80,30 +79,27 @@ def export_device(x: Tensor) -> tuple[int, int]:
 
 @derived
 def export(x: Tensor, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
-    """`Tensor.__dlpack__`: a capsule with a copy, which the consumer owns."""
-    if copy is False:
-        raise BufferError("a tensor's memory cannot be shared with another library without a copy")
+    """`Tensor.__dlpack__`: a capsule with the tensor's memory, or with a copy that the consumer owns."""
     place = export_device(x) if dl_device is None else tuple(dl_device)
     if place != (CPU, 0) and place != export_device(x):
         raise BufferError(f"a tensor on {x.device} cannot be exported to DLPack device {place}; move it first")
     if place == (CPU, 0) and stream is not None:
         raise BufferError(f"the CPU has no streams, got stream={stream}")
-    data = x._array("DLPack")
+    is_copy = copy or place != export_device(x) or (modes.grad and x.requires_grad)
+    if is_copy and copy is False:
+        raise BufferError("a tensor that requires grad, or that must move, cannot be exported without a copy")
+    if is_copy:
+        array = x._host("DLPack") if place == (CPU, 0) else x._array("DLPack").copy(order="C")
+    else:
+        array = array_over(x, "DLPack")
     x.device.synchronize()  # which reports a bad index, as any other read does
-    array = x.numpy() if place == (CPU, 0) else data.copy(order="C")
     array = array.view(np.uint16) if x.dtype is dtypes.bfloat16 else array
-    capsule = array.__dlpack__(stream=stream, **_version(max_version, array))
+    capsule = array.__dlpack__(stream=stream, max_version=max_version)
     if x.dtype is dtypes.bfloat16:
         _array_in(capsule).kind = BFLOAT
-    if (header := _header(capsule)) is not None:
+    if is_copy and (header := _header(capsule)) is not None:
         header.flags |= IS_COPY
     return capsule
-
-
-def _version(max_version: Any, array: Any) -> dict[str, Any]:
-    """NumPy 2.0 makes only the old kind of capsule, which every consumer must accept."""
-    is_old = isinstance(array, np.ndarray) and np.__version__.startswith("2.0.")
-    return {} if max_version is None or is_old else {"max_version": max_version}
 
 
 def to_dlpack(tensor: Tensor) -> Any:
@@ -129,9 +125,7 @@ class _Relabelled:
 
 
 def from_dlpack(ext_tensor: Any, *, device: str | Device | None = None, copy: bool | None = None) -> Tensor:
-    """A copy of another library's array, or of a capsule's. It stays on its device unless `device` says otherwise."""
-    if copy is False:
-        raise ValueError("from_dlpack: a tensor cannot share another library's memory, so copy=False is refused")
+    """A tensor with the memory of another library's array, or of a capsule. With `copy` or another `device`, a copy."""
     source = _Relabelled(ext_tensor)
     memory, number = source.__dlpack_device__()
     if memory not in (CPU, PINNED, CUDA, MANAGED):
@@ -139,11 +133,12 @@ def from_dlpack(ext_tensor: Any, *, device: str | Device | None = None, copy: bo
     home = get_device("cpu" if memory in (CPU, PINNED) else f"cuda:{number}")
     array = home.xp.from_dlpack(source)
     dtype = dtypes.bfloat16 if source.is_bfloat16 else dtypes.from_numpy(array.dtype)
-    if home.type == "cpu":
-        return from_data(array.view(dtype.numpy), dtype, home).to(device)
-    data = array.copy(order="C").view(dtype.numpy)
-    home.synchronize()  # after this the owner may write again, on any stream
-    return Tensor._of(Value(data, Meta(data.shape, dtype, home)), None).to(device)
+    shared = tensor_over(array.view(dtype.numpy), home)
+    if (moved := shared.to(device, copy=bool(copy))) is not shared:
+        if copy is False:
+            raise ValueError(f"from_dlpack: moving the data from {home} to {moved.device} needs a copy")
+        home.synchronize()  # after this the owner may write again, on any stream
+    return moved
 
 
 if not TYPE_CHECKING:

@@ -61,13 +61,13 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
 
 @no_grad
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
-    """Copy the pieces of `vec` into the parameters."""
+    """Make the pieces of `vec` the parameters' data. They share its memory."""
     parameters = list(parameters)
     sizes = [p.numel() for p in parameters]
     if vec.shape != (sum(sizes),):
         raise ValueError(f"vector_to_parameters: expected a vector of {sum(sizes)} numbers, got shape {vec.shape}")
     for p, piece in zip(parameters, vec.split(sizes), strict=True):
-        p.copy_(piece.reshape(p.shape))
+        p.data = piece.reshape(p.shape).to(p)
 
 
 if not TYPE_CHECKING:

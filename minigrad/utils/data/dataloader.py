@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad.core import dtypes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import stack, tensor
+from minigrad.functions import as_tensor, stack, tensor
 from minigrad.ops.random import Generator
 from minigrad.utils.data.dataset import IterableDataset, Sample, is_table
 from minigrad.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
@@ -38,7 +38,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 def _convert(sample: Any) -> Any:
     """Without batching, only NumPy's numbers become tensors."""
     if isinstance(sample, (np.ndarray, np.generic)) and sample.dtype.kind not in "OUS":
-        return tensor(sample)
+        return as_tensor(sample)
     if isinstance(sample, dict):
         return {key: _convert(item) for key, item in sample.items()}
     return _like(sample, map(_convert, sample)) if isinstance(sample, (list, tuple)) else sample

@@ -1,0 +1,117 @@
+"""The views of complex tensors: their parts, their conjugate, and their numbers as pairs of floats.
+
+They alias as in PyTorch, though their data is a copy. A layout counts elements, and a complex element is two floats.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from minigrad.core import aliasing, dtypes
+from minigrad.core.dispatch import apply
+from minigrad.core.layout import Layout, NotStridedError
+from minigrad.core.meta import Meta, Shape
+from minigrad.core.registry import register_op
+from minigrad.core.tensor import Tensor
+from minigrad.ops.common import require_tensors
+from minigrad.ops.pointwise import complex
+from minigrad.ops.views import cat
+
+
+def _part_meta(op: str, x: Meta) -> Meta:
+    require_tensors(op, x=x)
+    if not x.dtype.is_complex:
+        raise TypeError(f"{op}: expected a complex tensor, got {x}")
+    return x.with_dtype(dtypes.float32 if x.dtype is dtypes.complex64 else dtypes.float64)
+
+
+def _in_floats(layout: Layout, offset: int = 0, pairs: int = 1) -> Layout:
+    return Layout.of([*((size, 2 * stride) for size, stride in layout.runs), (pairs, 1)], 2 * layout.offset + offset)
+
+
+def _register(name: str, infer_meta: Callable[[Meta], Meta], **traits: Any) -> None:
+    register_op(name, infer_meta=infer_meta, **{"saves": "nothing", "dtypes": dtypes.COMPLEXES, **traits})
+
+
+_register(
+    "real",
+    lambda x: _part_meta("real", x),
+    forward=lambda xp, x: x.real.copy(),
+    backward=lambda ctx, g: g,
+    relayout=lambda layout, shape: _in_floats(layout),
+    write_back=lambda base, new: complex(new, base.imag),
+)
+
+_register(
+    "imag",
+    lambda x: _part_meta("imag", x),
+    forward=lambda xp, x: x.imag.copy(),
+    backward=lambda ctx, g: g * 1j,
+    relayout=lambda layout, shape: _in_floats(layout, offset=1),
+    write_back=lambda base, new: complex(base.real, new),
+)
+
+_register(
+    "conj",
+    lambda x: _part_meta("conj", x).with_dtype(x.dtype),
+    forward=lambda xp, x: xp.conj(x),
+    backward=lambda ctx, g: g.conj(),
+    relayout=lambda layout, shape: layout,
+    write_back=lambda base, new: new.conj(),
+)
+
+_register(
+    "view_as_real",
+    lambda x: _part_meta("view_as_real", x).with_shape((*x.shape, 2)),
+    composite=True,
+    forward=lambda x: cat([x.real.unsqueeze(-1), x.imag.unsqueeze(-1)], -1),
+    relayout=lambda layout, shape: _in_floats(layout, pairs=2),
+    write_back=lambda base, new: apply("view_as_complex", new),
+)
+
+
+def _pairs_meta(x: Meta) -> Meta:
+    require_tensors("view_as_complex", x=x)
+    if x.shape[-1:] != (2,):
+        raise ValueError(f"view_as_complex: the last axis must have size 2, got shape {x.shape}")
+    if x.dtype not in (dtypes.float32, dtypes.float64):
+        raise TypeError(f"view_as_complex: the parts must both be float32 or both float64, got {x.dtype}")
+    return Meta(x.shape[:-1], dtypes.complex64 if x.dtype is dtypes.float32 else dtypes.complex128, x.device)
+
+
+def _in_pairs(layout: Layout, shape: Shape) -> Layout:
+    if 0 in shape:
+        return layout
+    *outer, pair = layout.split(shape)
+    runs = [run for axis in outer for run in axis]
+    if pair != [(2, 1)] or layout.offset % 2 or any(stride % 2 for _, stride in runs):
+        raise NotStridedError
+    return Layout.of([(size, stride // 2) for size, stride in runs], layout.offset // 2)
+
+
+_register(
+    "view_as_complex",
+    _pairs_meta,
+    composite=True,
+    forward=lambda x: complex(*x.unbind(-1)),
+    dtypes=(dtypes.float32, dtypes.float64),
+    relayout=_in_pairs,
+    write_back=lambda base, new: apply("view_as_real", new),
+)
+
+
+def view_as_real(input: Tensor) -> Tensor:
+    """A view with one more axis, which holds the real and the imaginary part."""
+    result = apply("view_as_real", input)
+    return aliasing.as_view(result, input, "view_as_real", {})
+
+
+def view_as_complex(input: Tensor) -> Tensor:
+    """A view whose numbers are the pairs along the last axis. It is a copy if those do not lie side by side."""
+    result = apply("view_as_complex", input)
+    try:
+        _in_pairs(aliasing.layout(input), input.shape)
+    except NotStridedError:  # which PyTorch refuses
+        return result
+    return aliasing.as_view(result, input, "view_as_complex", {})

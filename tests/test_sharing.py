@@ -1,0 +1,280 @@
+"""Where PyTorch shares memory, a write reaches the other side or raises. What the tape saved never changes."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import NOT_ON_XPU, assert_close, leaf, required
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.nn import functional as F
+from minigrad.utils.checkpoint import checkpoint
+
+# Each script runs in both libraries. It ends in what is compared, and the comment has the right value.
+WITH_ARRAYS = [
+    "w = nn.Parameter(lib.zeros(3)); w.data.numpy()[1] = 7; w  # [0, 7, 0]",
+    "x = lib.arange(6); np.random.RandomState(0).shuffle(x.numpy()); x  # [5, 2, 1, 3, 0, 4]",
+    "x = lib.from_numpy(a); y = x * 1; a[:] = 3; x + y  # [3, 4, 5, 6]",
+    "lib.from_numpy(a).mul_(3); a  # [0, 3, 6, 9]",
+    "x = lib.zeros(2); seen = x.numpy(); x += 1; x[0] = 5; seen  # [5, 1]",
+    "x = lib.zeros(2, 2); row = x[1]; x.t()[0].numpy()[:] = 4; row  # [4, 0]",
+    "x = lib.zeros(3); np.asarray(x)[0] = 1; x.numpy().copy()[1] = 2; np.asarray(x, np.float64)[2] = 3; x  # [1, 0, 0]",
+    "xs = [lib.as_tensor(a), lib.Tensor(a), lib.FloatTensor(a), lib.from_dlpack(a)]; a += 1; sum(xs)  # [4, 8, 12, 16]",
+    "xs = [lib.tensor(a), lib.as_tensor(a, lib.float64), lib.from_numpy(a).clone()]; a += 1; sum(xs)[:2]  # [0, 3]",
+    "x, y = lib.from_numpy(a[:3]), lib.from_numpy(a[1:]); del a; x.fill_(7); y  # [7, 7, 3]",
+    "x = lib.from_numpy(a.reshape(2, 2).T); x.contiguous().zero_(); x.reshape(-1).zero_(); x[0] = 9; a  # [9, 1, 9, 3]",
+    "x = lib.from_numpy(a); kept = [x.flip(0), x[[1, 2]], x.cumsum(0)]; a[:] = 0; lib.cat(kept).sum()  # 19",
+    "x = lib.arange(4.0); x[lib.tensor(2)].numpy()[...] = 9; x  # [0, 1, 9, 3]",
+    "x = lib.ones(2, requires_grad=True); x.numpy(force=True)[0] = 3; x  # [3, 1]",
+    "z = lib.zeros(2, dtype=lib.complex64); z.imag.numpy()[1] = 2; lib.view_as_real(z)  # [[0, 0], [0, 2]]",
+    "p = nn.Parameter(lib.from_numpy(a)); p.sum().backward(); lib.optim.SGD([p], lr=1).step(); a  # [-1, 0, 1, 2]",
+    "p = lib.ones(2, requires_grad=True); p.sum().backward(); g = p.grad.numpy(); p.sum().backward(); g  # [2, 2]",
+    "x = lib.zeros(4); p = nn.Parameter(x[2:]); p.detach().numpy()[0] = 1; x  # [0, 0, 1, 0]",
+    "(x,) = lib.utils.data.DataLoader([a], batch_size=None); x.zero_(); a  # [0, 0, 0, 0]",
+]
+BETWEEN_TENSORS = [
+    "w = nn.Parameter(lib.zeros(1, 2)); tied = nn.Parameter(w.t()); w.data += 1; tied.data[0] = 5; w  # [[5, 1]]",
+    "flat, p = lib.zeros(3), nn.Parameter(lib.ones(2)); p.data = flat[:2]; flat += 1; p.data *= 4; flat  # [4, 4, 1]",
+    "x = lib.zeros(3); v = x[1:].requires_grad_(); x += 2; (v * v).sum().backward(); v.grad  # [4, 4]",
+    "x = lib.zeros(3); p, q = nn.Parameter(x[:2]), nn.Parameter(x[1:]); del x; p.data += 1; q  # [1, 0]",
+    "x = lib.zeros(2); old, v = x.detach(), x[1:]; x.data = lib.ones(2); v += 3; old + x  # [1, 4]",
+    "v, p = lib.zeros(2), nn.Parameter(lib.ones(1, 2)); nn.utils.vector_to_parameters(v, [p]); v += 3; p  # [[3, 3]]",
+    "p = nn.Parameter(lib.zeros(2, 3).t()); p.stride(), p.is_contiguous()  # ((1, 3), False)",
+    "x = lib.zeros(2, 2); lib.einsum('ii->i', x).add_(1); lib.einsum('ij->ji', x)[0] += 2; x  # [[3, 0], [2, 1]]",
+    "x = lib.zeros(2, 2, 2); lib.einsum('iji->ij', x).add_(1); x  # [[[1, 0], [1, 0]], [[0, 1], [0, 1]]]",
+    "x = lib.ones(2, 2); d = lib.einsum('ii->i', x.t()); x *= 2; d.tolist(), d.stride()  # ([2, 2], (3,))",
+    "x = lib.ones(2, 2); lib.einsum('ij->i', x).zero_(); lib.einsum('ij,ij->ij', x, x).zero_(); x.sum()  # 4",
+    "z = lib.tensor([1 + 2j]); z.real.mul_(3); z.imag[0] = 5; c = z.conj(); c += 1j; z  # [3 + 4j]",
+    "x = lib.ones(1, 2); z = lib.view_as_complex(x); z *= 1j; lib.view_as_real(z)[0, 1] = 7; x  # [[-1, 7]]",
+    "x = lib.zeros(2); y, z = copy.copy(x), lib.Tensor(x) if x.is_cpu else x; y += 1; z += 1; x  # [2, 2]",
+    "x = lib.zeros(2); y, v = copy.deepcopy([x, x[1:]]); v += 1; lib.cat([x, y])  # [0, 0, 0, 1]",
+    "x = lib.zeros(2); Same.apply(x).add_(1); x  # [1, 1]",
+    "h = nn.Parameter(lib.tensor([-1.0, 2])) * 1; h.retain_grad(); h.relu_().sum().backward(); h.grad  # [1, 1]",
+]
+
+
+def outcome(lib, script, wrap=lambda function: function):
+    class Same(lib.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+
+    *statements, last = script.partition("  # ")[0].split("; ")
+    lines = ["a = np.arange(4, dtype=np.float32)", *statements, f"return {last}"]
+    names = {"lib": lib, "nn": lib.nn, "np": np, "copy": copy, "Same": Same}
+    exec("def script():\n " + "\n ".join(lines), names)
+    function = wrap(names["script"])
+    results = [function() for _ in range(4)]
+    return [x.tolist() if hasattr(x, "tolist") else x for x in results]
+
+
+def expected(script):
+    return [eval(script.partition("  # ")[2])] * 4
+
+
+@pytest.mark.parametrize("script", WITH_ARRAYS + BETWEEN_TENSORS)
+def test_the_right_values_are_pytorchs(script):
+    assert outcome(required("torch"), script) == expected(script)
+
+
+@pytest.mark.parametrize("script", WITH_ARRAYS)
+def test_with_arrays(script):
+    assert outcome(mg, script) == expected(script)
+
+
+@pytest.mark.parametrize("script", BETWEEN_TENSORS)
+def test_between_tensors(script, device):
+    assert outcome(mg, script) == expected(script)
+
+
+@pytest.mark.slow
+def test_inside_a_compiled_function(device):
+    for script in WITH_ARRAYS * (device == "cpu") + BETWEEN_TENSORS:
+        assert outcome(mg, script, mg.compile) == expected(script), script
+
+
+def test_where_pytorch_refuses_the_array_is_a_read_only_copy(device):
+    w = leaf([1.0, 2.0])
+    for x in [w] if device == "cpu" else [w, w.detach()]:
+        with pytest.raises(ValueError, match="read-only"):
+            x.numpy()[0] = 5
+    before = w.numpy()
+    w.data += 1
+    assert before.tolist() == [1, 2]
+    for call in (np.exp, np.asarray, lambda x: np.array([x, x])):
+        with pytest.raises(RuntimeError, match=r"detach\(\)"):
+            call(w)
+    np.array(w.detach())[0] = 5
+    assert w.new_tensor([w[0], w[1]]).tolist() == np.asarray(w.detach()).tolist() == [2, 3]
+
+
+def test_arrays_that_no_tensor_can_lie_in_are_copied():
+    a, record = np.arange(4.0), np.zeros(2, [("flag", "u1"), ("x", "f8")])
+    overlapping = np.lib.stride_tricks.as_strided(a, (2, 3), (8, 8))
+    for array in (a[::-1], a.astype(">f8"), record["x"], overlapping, np.broadcast_to(a, (2, 4)), a[:0]):
+        before = array.tolist()
+        assert mg.from_numpy(array).add_(1).sub(1).tolist() == before == array.tolist()
+
+
+def test_a_read_only_array_is_followed_until_the_tensor_is_written():
+    a = np.zeros(2)
+    locked = a.view()
+    locked.flags.writeable = False
+    x = mg.from_numpy(locked)
+    first = x[:1]
+    a += 1
+    x += 1
+    a += 10
+    assert (x.tolist(), first.tolist(), a.tolist()) == ([2, 2], [2], [11, 11])
+
+
+@pytest.mark.parametrize("dtype", [mg.bool, mg.bfloat16, mg.float16, mg.int64, mg.complex128])
+def test_every_width_of_element(dtype):
+    x = mg.zeros(2, 2, dtype=dtype)
+    array = x.T.numpy()
+    array[0, 1] = 1
+    x[0, 0] = 1
+    assert x.tolist() == array.T.tolist() == [[1, 0], [1, 0]]
+
+
+def test_a_changed_sign_of_zero_is_seen():
+    x = mg.from_numpy(a := np.zeros(1))
+    assert (1 / x).item() == np.inf
+    a *= -1
+    assert (1 / x).item() == -np.inf
+
+
+class Scale(mg.autograd.Function):
+    @staticmethod
+    def forward(ctx, w, x):
+        ctx.save_for_backward(x)
+        return w * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize("product", [mg.mul, mg.compile(mg.mul), Scale.apply, lambda w, x: checkpoint(mg.mul, w, x)])
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[None][0], lambda x: x[mg.arange(2)]])
+def test_the_tape_keeps_what_the_forward_saw(product, part):
+    w, x = leaf([1.0, 1.0]), mg.from_numpy(buffer := np.zeros(2, np.float32))
+    total = 0
+    for i in range(1, 5):
+        buffer[:] = i
+        total = total + product(w, part(x)).sum()
+    buffer[:] = 100
+    total.backward()
+    assert w.grad.tolist() == [10, 10]
+
+
+def test_looking_at_a_tensor_keeps_the_hooks_of_its_views():
+    h, seen = leaf([1.0, 2.0]) * 2, []
+    view = h[1:]
+    view.register_hook(seen.append)
+    array = h.detach().numpy()
+    (view * 3).sum().backward()
+    assert [x.tolist() for x in seen] == [[3]] and array.tolist() == [2, 4]
+
+
+def test_a_checkpoint_updates_a_shared_running_mean_once():
+    norm = nn.BatchNorm1d(1, momentum=0.5)
+    mean = norm.running_mean.numpy()
+    checkpoint(norm, mg.tensor([[1.0], [3.0]])).sum().backward()
+    assert mean.tolist() == norm.running_mean.tolist() == [1]
+
+
+def autoencoder(lib, wrap):
+    rng = np.random.default_rng(0)
+    encoder, decoder = lib.nn.Linear(4, 2, bias=False), lib.nn.Linear(2, 4, bias=False)
+    encoder.weight.data.copy_(lib.tensor(rng.normal(size=(2, 4))))
+    decoder.weight = lib.nn.Parameter(encoder.weight.t())
+    optimizer = lib.optim.SGD([encoder.weight, decoder.weight], lr=0.05, momentum=0.5)
+
+    @wrap
+    def step(x):
+        (decoder(encoder(x).tanh()) - x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(8):
+        step(x := lib.tensor(rng.normal(size=(3, 4)), dtype=lib.float32))
+    return [encoder.weight.tolist(), decoder.weight.t().tolist()], step, x
+
+
+def test_weights_tied_through_a_view_train_as_in_pytorch(device, mode):
+    weights, step, x = autoencoder(mg, mode)
+    assert weights[0] == weights[1]
+    assert mode is not mg.compile or step.explain(x).mode == "replay"
+    assert_close(mg.tensor(weights), autoencoder(required("torch"), lambda step: step)[0])
+
+
+def test_a_step_replays_on_a_buffer_that_is_refilled():
+    buffer, table = np.zeros((4, 2), np.float32), np.ones(2, np.float32)
+    x, scale = mg.from_numpy(buffer), mg.from_numpy(table)
+    step = mg.compile(lambda x: (x.view(-1, 2) * scale).sum())
+    for i in range(8):
+        buffer[:], table[:] = i, i + 1
+        assert step(x[i % 3 : i % 3 + 2]).item() == 4 * i * (i + 1)
+    assert step._jit.history.counts["replayed"] >= 6
+
+
+def test_a_step_pauses_only_while_an_array_shares_its_weight():
+    w = mg.zeros(2)
+    step = mg.compile(lambda: w.add_(1).sum(), fullgraph=True)
+    step(), step(), step()
+    array = w.numpy()
+    step(), step()
+    report = step.explain()
+    assert (array.tolist(), w.tolist(), report.mode) == ([5, 5], [5, 5], "pause")
+    assert "shares memory with an array" in report.why[0]
+    del array
+    assert (step().item(), step.explain().mode) == (12, "replay")
+
+
+def allocated(function):
+    """The most bytes that were in use at once, beyond those at the start."""
+    function()
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_batch_of_a_large_array_costs_only_the_batch(mode):
+    array = np.ones((50_000, 10, 10), np.float32)
+    data, ids = mg.from_numpy(array), mg.arange(8)
+    table = data.view(-1, 100)
+
+    @mode
+    def batches():
+        parts = [data[ids], data[8:16], data[ids[3]], data.index_select(0, ids), F.embedding(ids, table), table[3]]
+        return sum(x.sum() for x in parts)
+
+    for _ in range(4):
+        batches()
+    assert min(allocated(batches) for _ in range(3)) < array.nbytes / 40
+    array[3] = 0
+    assert batches().item() == 100 * (7 + 8 + 0 + 7 + 7 + 0)
+
+
+def test_an_array_that_nothing_else_holds_is_not_copied():
+    assert allocated(lambda: mg.from_numpy(np.ones(1_000_000, np.uint8)).amax()) < 1_500_000
+
+
+def test_the_tape_keeps_one_copy_of_an_array_that_stays_the_same():
+    w, x = leaf([1.0] * 500), mg.from_numpy(array := np.ones((500, 500), np.float32))
+    assert allocated(lambda: [x @ w for _ in range(20)]) < array.nbytes
+
+
+@NOT_ON_XPU
+def test_parts_of_a_vector_that_is_gone_are_written_by_themselves(device):
+    parameters = [nn.Parameter(mg.zeros(1000)) for _ in range(20)]
+    nn.utils.vector_to_parameters(mg.ones(20_000), parameters)
+    with mg.profile() as profile, mg.no_grad():
+        for p in parameters:
+            p += 1
+    assert profile.bytes_moved <= 3 * 80_000
+    assert nn.utils.parameters_to_vector(parameters).unique().tolist() == [2]
