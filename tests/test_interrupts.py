@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from helpers import TEXT, TINY
+from launchers import finish, on_ranks
 
 import minigrad as mg
 from minigrad.devices.cuda import nvrtc
@@ -128,6 +129,18 @@ def test_train_while_it_compiles_its_first_step(start):
     )
     assert (status in BY_CTRL_C, "Traceback" in errors) == (True, False)
     assert_nothing_is_left()
+
+
+def test_train_on_two_ranks_while_they_compile(start):
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+    places = {"MINIGRAD_CACHE": os.path.abspath("cache"), "TMPDIR": os.path.abspath("temporary")}
+    options = "--data", "text.txt", *TINY, "--device", "cpu"
+    job = on_ranks("MPICH", "-m", "minigrad", "train", *options, CC=write("cc", ENDLESS_COMPILER), **places)
+    wait_until(lambda: job.poll() is not None or (compilers() and [*Path().glob("runs/*/model.safetensors")]))
+    job.send_signal(signal.SIGINT)
+    assert "Traceback" not in finish(job)[2]
+    wait_until(lambda: compilers() and not any(map(is_running, compilers())))
+    assert [*Path("temporary").glob("minigrad-*")] == []
 
 
 @pytest.mark.parametrize("code", [EAGER, COMPILED], ids=["eager", "compiled"])

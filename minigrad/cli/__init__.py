@@ -49,8 +49,9 @@ def _run(args: argparse.Namespace) -> tuple[int, str | None]:
             warnings.showwarning = lambda message, *where, **more: say(f"minigrad: {message}", file=sys.stderr)
             return args.run(args) or 0, None
     except KeyboardInterrupt:
-        if interrupts.IS_COMMAND:  # an orderly exit would wait for NVRTC, and for the other ranks
-            os._exit(130)
+        if interrupts.IS_COMMAND:
+            ranks.world.leave(failed=True)  # let the others stop their compilers, before mpiexec kills them
+            os._exit(130)  # an orderly exit would wait for NVRTC
         return 130, None
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         discard_output()
