@@ -113,7 +113,7 @@ def load_model(path: Path) -> tuple[Run, Transformer]:
         model = with_weights(run.config, tree["model"])
     if path == given / BEST_NAME and is_run(other := given / FILE_NAME):
         check_best(path, run, newest := load_run(other))
-        if newest.history.steps != run.history.steps:
+        if newest.history.losses != run.history.losses:
             warnings.warn(
                 f"using the best weights, of step {run.history.steps:,}; "
                 f"those of step {newest.history.steps:,} are in {other}",

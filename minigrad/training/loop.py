@@ -100,7 +100,7 @@ class Loop:
         """The weights' loss, once that of the best is known for the same tokens. None if `halted` came true."""
         if not self._best.measure(tokens, halted) or (found := self._trainer.validation_loss(tokens, halted)) is None:
             return None
-        self._compared, self._history.seconds = self._history.steps, time.perf_counter() - self._began
+        self._compared = self._history.steps
         return Validation(found[0], self._history.steps, self._history.seconds, found[1])
 
     def _signalled(self) -> bool:
@@ -144,7 +144,8 @@ class Loop:
             return False
         if not found.loss < LARGEST_LOSS:
             raise Diverged("the validation loss", found.loss, f"after step {step:,}")
-        history.validations[step] = found
+        history.seconds = time.perf_counter() - self._began
+        history.validations[step] = found = found._replace(seconds=history.seconds)
         self._best.offer(self._run, found, tokens)
         return True
 
