@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import time
 import warnings
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from helpers import TEXT, TINY, metrics, room_for
+from launchers import MPIS, finish, on_ranks
 from runs import DATA, RESUME, TRAIN, at_step, interrupt, no_sample, saved, saved_step  # noqa: F401
 
 import minigrad as mg
@@ -324,3 +326,30 @@ def test_a_bad_resume_on_another_device(run, device):
         run(*RUIN, 12, "--device", device)
         assert weights("out") == good != weights("out/model.safetensors")
         assert saved()["history"]["best"]["loss"] == pytest.approx(whole_loss("out/best.safetensors"), abs=2e-2)
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_a_bad_resume_on_two_ranks(run, mpi):
+    run(*OUT, "--steps", 10, "--dropout", 0)
+    good = weights("out")
+    shutil.copytree("out", "alone")
+    job = on_ranks(mpi, "-m", "minigrad", *RUIN, 12)
+    run(*RUIN, 12, "--out", "alone")
+    assert finish(job)[0] == 0
+    assert weights("out") == good
+    assert saved()["history"]["best"]["loss"] == pytest.approx(whole_loss("out/best.safetensors"), abs=1e-5)
+    assert metrics("out")[-1] == pytest.approx(metrics("alone")[-1], rel=1e-2)
+
+
+def test_ctrl_c_under_open_mpi_loses_only_seconds(run):
+    """Its ranks are killed before they can save. The usual minute is made endless here, so it cannot be what saves."""
+    code = "from minigrad.training import loop; loop.SAVE_SECONDS = 1e9; import minigrad.__main__"
+    job = on_ranks("OpenMPI", "-c", code, *OUT, "--steps", 10**8, "--validate-every", 10**8)
+    deadline = time.monotonic() + 150
+    while job.poll() is None and not Path("out/loss.svg").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    job.send_signal(signal.SIGTERM)  # it treats Ctrl-C alike, which a job in the background would ignore
+    finish(job)
+    assert time.monotonic() < deadline
+    run(*RESUME, "--steps", (steps := saved_step()) + 1)
+    assert len(metrics("out")) == steps + 1 > 1
