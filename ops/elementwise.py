@@ -395,6 +395,29 @@ register_op(
 # Casts and complex parts
 
 
+def _complex_meta(real: Meta, imag: Meta) -> Meta:
+    require_floating("complex", real=real, imag=imag)
+    if real.dtype in dtypes.HALVES or imag.dtype is not real.dtype:
+        raise TypeError(f"complex: the parts must both be float32 or both float64, got {real.dtype} and {imag.dtype}")
+    return broadcast_meta("complex", real, imag).with_dtype(dtypes.promote_types(real.dtype, dtypes.complex64))
+
+
+def _complex(xp: Any, real: Any, imag: Any) -> Any:
+    """No arithmetic: `real + imag * 1j` has a NaN real part where `imag` is infinite."""
+    pairs = xp.ascontiguousarray(xp.stack(xp.broadcast_arrays(real, imag), -1))
+    return pairs.view(np.promote_types(pairs.dtype, np.complex64))[..., 0]
+
+
+register_op(
+    "complex",
+    infer_meta=_complex_meta,
+    forward=_complex,
+    backward=lambda ctx, g: (g.real, g.imag),
+    saves="nothing",
+    dtypes=(dtypes.float32, dtypes.float64),
+)
+
+
 def _cast(xp: Any, x: Any, *, dtype: DType) -> Any:
     if x.dtype.kind == "c" and dtype.category in NUMERIC:
         x = x.real

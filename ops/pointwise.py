@@ -197,19 +197,12 @@ def equal(input: Tensor, other: Tensor) -> bool:
 # Complex numbers, as far as rotary embeddings are written with them.
 
 
-def _complex(op: str, real: Tensor, imag: Tensor) -> Tensor:
-    if real.dtype not in (dtypes.float32, dtypes.float64) or imag.dtype is not real.dtype:
-        raise TypeError(f"{op}: the parts must both be float32 or both float64, got {real.dtype} and {imag.dtype}")
-    return real + imag * 1j
-
-
 @derived
 def complex(real: Tensor, imag: Tensor) -> Tensor:
-    require_tensors("complex", **metas_of(imag=imag))
-    return _complex("complex", real, imag)
+    return apply("complex", real, imag)
 
 
 @derived
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     require_floating("polar", **metas_of(abs=abs, angle=angle))
-    return _complex("polar", abs * angle.cos(), abs * angle.sin())
+    return apply("complex", abs * angle.cos(), abs * angle.sin())

@@ -165,6 +165,13 @@ record(
     (mg.float32, mg.float64),
     result={mg.float32: mg.complex64, mg.float64: mg.complex128}.get,
 )
+record(
+    "complex",
+    [Case(mg.complex, lambda a, b: a + b * 1j, X(*a), X(*b)) for a, b in [((2, 1), (3,)), ((), ()), ((0, 2), (2,))]],
+    [(TypeError, "both be float32", lambda: apply("complex", ones(2), ones(2).double()))],
+    (mg.float32, mg.float64),
+    result={mg.float32: mg.complex64, mg.float64: mg.complex128}.get,
+)
 for name in ("real", "imag", "conj"):
     record(
         name,

@@ -151,7 +151,7 @@ IN_FLOAT32 = [name for name, r in RECORDS.items() if r.differentiable and mg.flo
 
 
 @ON_KL2
-@pytest.mark.parametrize("name", [name for name in IN_FLOAT32 if name != "view_as_complex"])  # which falls back
+@pytest.mark.parametrize("name", [name for name in IN_FLOAT32 if "complex" not in name])  # which fall back
 def test_strict_float32_gradients_equal_the_cpus_float64(name, device, mode):
     """First and second ones. The test above checks the CPU's by finite differences."""
 
