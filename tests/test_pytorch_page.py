@@ -65,5 +65,5 @@ def test_a_missing_name_says_so(path):
     ["from minigrad.jit import script", "from minigrad import vmap", "from minigrad.nn.parallel import DataParallel"],
 )
 def test_a_missing_import_says_so(line):
-    with pytest.raises(ImportError, match=r"minigrad\.(jit\.script|vmap|nn\.parallel) is not supported"):
+    with pytest.raises(ImportError, match=r"minigrad\.(jit\.script|vmap|nn\.parallel\.DataParallel) is not supported"):
         exec(line)
