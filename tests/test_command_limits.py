@@ -13,7 +13,7 @@ import pytest
 from helpers import TINY, required
 
 import minigrad as mg
-from minigrad.training import checkpoint
+from minigrad.training import checkpoint, recipe
 
 pytestmark = pytest.mark.slow
 
@@ -72,12 +72,21 @@ def test_sizes_in_a_checkpoint(run):
     run(*TRAIN)
     generate = "generate", "--prompt", "the", "--max-new-tokens", 9, "--seed", 0, "--device", "cpu", "--model"
     good, wanted = mg.load("out/model.safetensors"), run(*generate, "out")
-    for name, size in {"context": 10**9, "layers": 10**6, "batch": 10**9}.items():
-        mg.save(good | {"settings": good["settings"] | {name: size}}, "out/model.safetensors")
-        for command in ((*generate, "out/model.safetensors"), ("train", "--out", "out", "--resume")):
-            assert f"out/model.safetensors: --{name} can be at most" in finish(start(*command), 1)
-    mg.save(good | {"settings": good["settings"] | {"context": 1 << 18}}, "long")
-    assert finish(start(*generate, "long"), 0) == wanted
+    os.remove("out/best.safetensors")
+    refusals = {"context": "the text is too short", "layers": "too few for", "batch": "needs at least"}
+    for name, words in refusals.items():
+        mg.save(good | {"settings": good["settings"] | {name: 10**9}}, "out/model.safetensors")
+        assert words in finish(start("train", "--out", "out", "--resume"), 1)
+        said = finish(start(*generate, "out/model.safetensors"), int(name == "layers"))
+        assert words in said if name == "layers" else said == wanted
+
+
+def test_a_run_that_is_past_a_limit_still_opens(run, monkeypatch):
+    run(*TRAIN, "--steps", 2)
+    monkeypatch.setitem(recipe.LIMITS, "context", 1)
+    assert "can be at most 1," in run(*TRAIN, "--overwrite", status=1)
+    run(*TRAIN, "--steps", 4, "--resume")
+    assert run("generate", "--prompt", "the", "--model", "out").startswith("the")
 
 
 def test_a_tokenizer_in_a_checkpoint_cannot_ask_for_padding(run):

@@ -22,6 +22,7 @@ QUICK_LAYERS = 48  # with more, `graph` says that it is at work
 def graph(args: argparse.Namespace) -> None:
     """Draw a preset's training step: forward, backward and fusion."""
     given = {name: value for name in vars(PRESETS[args.preset]) if (value := getattr(args, name, None)) is not None}
+    recipe.check_limits(given)
     preset = dataclasses.replace(PRESETS[args.preset], **given)
     device = choose_device(None) if args.device is None else known_device(args.device)
     vocabulary = args.vocabulary or recipe.VOCABULARIES[args.preset]

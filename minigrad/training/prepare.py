@@ -13,6 +13,7 @@ from minigrad import ranks
 from minigrad.training import checkpoint, memory, source, text, tokens
 from minigrad.training.checkpoint import Run
 from minigrad.training.corpus import Corpus
+from minigrad.training.recipe import check_limits
 from minigrad.training.settings import FIXED, Settings
 from minigrad.training.trainer import Trainer
 
@@ -54,6 +55,7 @@ def with_settings(run: Run, given: Mapping[str, Any]) -> Run:
             raise ValueError(f"the run's batch of {total} cannot be shared among {size} ranks; give --batch")
         given = {**given, "batch": total // size}
     changed = {name: value for name, value in given.items() if value != getattr(old, name)}
+    check_limits(changed)
     if name := next((name for name in FIXED if name in changed), None):
         had = f"no --{name}" if getattr(old, name) is None else f"--{name} {getattr(old, name)}"
         raise ValueError(f"--{name} cannot change when a run is resumed, and this one has {had}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import minigrad as mg
 from minigrad.models import Transformer, TransformerConfig
@@ -27,14 +28,16 @@ class Preset:
     lr: float = 1e-3
     dropout: float = 0.0
 
-    def __post_init__(self) -> None:
-        for name, limit in LIMITS.items():
-            if getattr(self, name) > limit:
-                raise ValueError(f"--{name} can be at most {limit:,}, got {getattr(self, name):,}")
-
     def config(self, vocabulary: int) -> TransformerConfig:
         shape = {name: value for name, value in vars(self).items() if name not in ("batch", "lr")}
         return TransformerConfig(vocabulary=vocabulary, **shape)
+
+
+def check_limits(given: Mapping[str, Any]) -> None:
+    """For the options of a command. A stored run keeps its sizes, which its weights and its text bound."""
+    for name, limit in LIMITS.items():
+        if (given.get(name) or 0) > limit:
+            raise ValueError(f"--{name} can be at most {limit:,}, got {given[name]:,}")
 
 
 PRESETS = {

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from minigrad.training.recipe import PRESETS, Preset
+from minigrad.training.recipe import PRESETS, Preset, check_limits
 
 VALIDATIONS = 10
 # A resumed run keeps these, since they shaped its weights and its vocabulary.
@@ -48,6 +48,7 @@ class Settings:
 
     @classmethod
     def new(cls, given: Mapping[str, Any]) -> Settings:
+        check_limits(given)
         preset = given.get("preset", "nano")
         return cls(**{"preset": preset, **vars(PRESETS[preset]), **given})
 
