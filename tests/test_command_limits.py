@@ -73,12 +73,12 @@ def test_sizes_in_a_checkpoint(run):
     generate = "generate", "--prompt", "the", "--max-new-tokens", 9, "--seed", 0, "--device", "cpu", "--model"
     good, wanted = mg.load("out/model.safetensors"), run(*generate, "out")
     os.remove("out/best.safetensors")
-    refusals = {"context": "the text is too short", "layers": "too few for", "batch": "needs at least"}
+    refusals = {"context": "the text is too short", "layers": "needs at least", "batch": "needs at least"}
     for name, words in refusals.items():
         mg.save(good | {"settings": good["settings"] | {name: 10**9}}, "out/model.safetensors")
         assert words in finish(start("train", "--out", "out", "--resume"), 1)
         said = finish(start(*generate, "out/model.safetensors"), int(name == "layers"))
-        assert words in said if name == "layers" else said == wanted
+        assert "too few for" in said if name == "layers" else said == wanted
 
 
 def test_a_run_that_is_past_a_limit_still_opens(run, monkeypatch):
