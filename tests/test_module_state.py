@@ -71,6 +71,7 @@ def versions(lib, wrap):
     for kind in (Old, New):
         lib.save(nested(lib, wrap(kind())).state_dict(), file := io.BytesIO())
         nested(lib, wrap(New())).load_state_dict(lib.load(io.BytesIO(file.getvalue())))
+    nested(lib, wrap(New())).load_state_dict({})
     return seen
 
 
@@ -102,8 +103,11 @@ def moving(lib, wrap):
             self.table, self._buffers["exact"] = fn(self.table), exact
             return self
 
+        def to(self, device):
+            raise NotImplementedError
+
     mask = lib.ones(1)
-    nested(lib, wrap(child := Cached())).double()
+    nested(lib, wrap(child := Cached().float())).double()
     return [x.dtype == lib.float64 for x in (child.table, child.exact, child.mask, mask)]
 
 
@@ -119,7 +123,7 @@ def tables(lib, wrap):
 EXPECTED = {
     extra_state: ({"1.0._extra_state": {"calls": 7}}, 7, (["1.0._extra_state"], ["1.0.other"])),
     own_entries: ({"1.0.w": [3], "1.0.scale": 3, "1.0.note": "packed"}, 3, "packed", 6),
-    versions: [1, 2],
+    versions: [1, 2, None],
     hooks: (
         [("save", ""), ("save", "1.0."), ("load", 3), ("load", 2), ("loaded", "child"), ("loaded", "model")] * 2,
         ["1.0.running_var"],
@@ -140,6 +144,7 @@ def test_a_failed_load_puts_every_tensor_back(assign):
     class Broken(nn.Linear):
         def _load_from_state_dict(self, *args):
             super()._load_from_state_dict(*args)
+            self.bias.data = self.bias * 2
             raise KeyError("scale")
 
     model = nn.Sequential(nn.Linear(2, 2), Broken(2, 2))

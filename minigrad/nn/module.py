@@ -107,7 +107,9 @@ class Module(Stateful):
             child._apply(fn)
         for parameter in self.parameters(recurse=False):
             with no_grad():
-                parameter.data, parameter.grad = fn(parameter), None if parameter.grad is None else fn(parameter.grad)
+                parameter.data = fn(parameter)
+                if parameter.grad is not None:
+                    parameter.grad.data = fn(parameter.grad)
         for name, buffer in self._own_buffers():
             self._members[name] = fn(buffer)  # whoever else holds the old one keeps it as it is
         return self
@@ -136,25 +138,25 @@ class Module(Stateful):
         return _convert(self, lambda tensor: tensor.to(dst_type))
 
     def cpu(self) -> Self:
-        return self.to("cpu")
+        return Module.to(self, "cpu")
 
     def cuda(self, device: int | str | Device | None = None) -> Self:
         name = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
         if not name.startswith("cuda"):
             raise ValueError(f"Module.cuda: expected a CUDA device, got {name!r}")
-        return self.to(name)
+        return Module.to(self, name)
 
     def half(self) -> Self:
-        return self.to(dtypes.float16)
+        return Module.to(self, dtypes.float16)
 
     def bfloat16(self) -> Self:
-        return self.to(dtypes.bfloat16)
+        return Module.to(self, dtypes.bfloat16)
 
     def double(self) -> Self:
-        return self.to(dtypes.float64)
+        return Module.to(self, dtypes.float64)
 
     def float(self) -> Self:
-        return self.to(dtypes.float32)
+        return Module.to(self, dtypes.float32)
 
 
 def _convert(module: M, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> M:

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from minigrad.core import aliasing, dtypes
+from minigrad.core import aliasing, dtypes, ties
 from minigrad.core.hooks import RemovableHandle
 from minigrad.core.missing import type_name
 from minigrad.core.modes import no_grad, warn
@@ -46,10 +46,7 @@ class Stateful(Hooked):
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         """Parameters, buffers and extra state. The tensors follow later writes; `clone()` them for a snapshot."""
         if destination is None:
-            destination = {}
-            if any(module._version != 1 for module in self.modules()):
-                destination = OrderedDict()
-                vars(destination)["_metadata"] = {}
+            vars(destination := OrderedDict())["_metadata"] = {}
         metadata = getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
         _run_hooks(self, "before saving", prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
@@ -70,7 +67,6 @@ class Stateful(Hooked):
 
     # Loading
 
-    @no_grad
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
@@ -80,11 +76,10 @@ class Stateful(Hooked):
         keys, problems = IncompatibleKeys([], []), list[str]()
         tensors = [*self.parameters(), *self.buffers()]
         before = [(x, x.detach(), aliasing.snapshot(x, taped=False), x.grad) for x in tensors]
-        # An entry may be another of this module's tensors, which is about to be written.
-        entries = {
-            key: aliasing.snapshot(x, taped=False) if isinstance(x, Tensor) and not assign else x
-            for key, x in state_dict.items()
-        }
+        entries, own = dict(state_dict), {ties.origin(x)[0]._cell for x in tensors}
+        for key, x in () if assign else state_dict.items():
+            if isinstance(x, Tensor) and ties.origin(x)[0]._cell in own:  # it may be written before it is read
+                entries[key] = aliasing.snapshot(x, taped=False)
         try:
             _load(self, entries, "", getattr(state_dict, "_metadata", {}), assign, keys, problems)
             labelled = zip(("missing", "unexpected"), keys, strict=True)
@@ -94,8 +89,7 @@ class Stateful(Hooked):
             for x, memory, value, gradient in before:
                 if aliasing.current(memory)._cell.value is not value._cell.value:
                     memory.copy_(value)
-                if assign:
-                    x.data, x.grad = memory, gradient
+                x.data, x.grad = memory, gradient
             raise
         return keys
 
@@ -162,7 +156,7 @@ class Stateful(Hooked):
 def _load(
     module: Any, entries: dict[str, Any], prefix: str, saved: Any, assign: bool, keys: IncompatibleKeys, problems: Any
 ) -> None:
-    metadata = {"version": 1, **saved.get(prefix[:-1], {}), "assign_to_params_buffers": assign}
+    metadata = {**saved.get(prefix[:-1], {}), "assign_to_params_buffers": assign}
     module._load_from_state_dict(entries, prefix, metadata, True, *keys, problems)
     parts: dict[str, dict[str, Any]] = {}  # by the name of the child that they belong to
     for key, x in entries.items():
