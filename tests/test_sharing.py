@@ -1,14 +1,18 @@
 """Where PyTorch shares memory, a write reaches the other side or raises. What the tape saved never changes."""
 
 import copy
+import functools
+import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from helpers import NOT_ON_XPU, assert_close, leaf, required
 
 import minigrad as mg
-from minigrad import nn
+from minigrad import nn, sharing
+from minigrad.core import ties
 from minigrad.nn import functional as F
 from minigrad.utils.checkpoint import checkpoint
 
@@ -22,7 +26,7 @@ WITH_ARRAYS = [
     "x = lib.zeros(2, 2); row = x[1]; x.t()[0].numpy()[:] = 4; row  # [4, 0]",
     "x = lib.zeros(3); np.asarray(x)[0] = 1; x.numpy().copy()[1] = 2; np.asarray(x, np.float64)[2] = 3; x  # [1, 0, 0]",
     "xs = [lib.as_tensor(a), lib.Tensor(a), lib.FloatTensor(a), lib.from_dlpack(a)]; a += 1; sum(xs)  # [4, 8, 12, 16]",
-    "xs = [lib.tensor(a), lib.as_tensor(a, lib.float64), lib.from_numpy(a).clone()]; a += 1; sum(xs)[:2]  # [0, 3]",
+    "xs = [lib.tensor(a), lib.as_tensor(a, dtype=lib.int64), lib.from_numpy(a).clone()]; a += 1; sum(xs)[1]  # 3",
     "x, y = lib.from_numpy(a[:3]), lib.from_numpy(a[1:]); del a; x.fill_(7); y  # [7, 7, 3]",
     "x = lib.from_numpy(a.reshape(2, 2).T); x.contiguous().zero_(); x.reshape(-1).zero_(); x[0] = 9; a  # [9, 1, 9, 3]",
     "x = lib.from_numpy(a); kept = [x.flip(0), x[[1, 2]], x.cumsum(0)]; a[:] = 0; lib.cat(kept).sum()  # 19",
@@ -32,6 +36,9 @@ WITH_ARRAYS = [
     "p = nn.Parameter(lib.from_numpy(a)); p.sum().backward(); lib.optim.SGD([p], lr=1).step(); a  # [-1, 0, 1, 2]",
     "p = lib.ones(2, requires_grad=True); p.sum().backward(); g = p.grad.numpy(); p.sum().backward(); g  # [2, 2]",
     "x = lib.zeros(4); p = nn.Parameter(x[2:]); p.detach().numpy()[0] = 1; x  # [0, 0, 1, 0]",
+    "x = lib.from_numpy(windows(a, 3)); y = x.contiguous(); a += 1; x - y  # [[1] * 3] * 2",
+    "w = nn.Parameter(lib.ones(2)); v = w[:1]; v.register_hook(lambda g: g * 9); w.data.numpy()[1] = 0; "
+    "lib.autograd.grad(v.sum(), w)[0]  # [9, 0]",
     "(x,) = lib.utils.data.DataLoader([a], batch_size=None); x.zero_(); a  # [0, 0, 0, 0]",
 ]
 BETWEEN_TENSORS = [
@@ -50,6 +57,9 @@ BETWEEN_TENSORS = [
     "x = lib.ones(1, 2); z = lib.view_as_complex(x); z *= 1j; lib.view_as_real(z)[0, 1] = 7; x  # [[-1, 7]]",
     "x = lib.zeros(2); y, z = copy.copy(x), lib.Tensor(x) if x.is_cpu else x; y += 1; z += 1; x  # [2, 2]",
     "x = lib.zeros(2); y, v = copy.deepcopy([x, x[1:]]); v += 1; lib.cat([x, y])  # [0, 0, 0, 1]",
+    "x = lib.zeros(2); y, v = copy.deepcopy([x, x[1:].requires_grad_()]); y += 1; v  # [1]",
+    "z = lib.zeros(1, dtype=lib.complex64); z.real = 2; z.imag += 1; z  # [2 + 1j]",
+    "p = nn.Linear(1, 1); p.bias.sum().backward(); g = p.bias.grad; p.double().bias.sum().backward(); g  # [2]",
     "x = lib.zeros(2); Same.apply(x).add_(1); x  # [1, 1]",
     "h = nn.Parameter(lib.tensor([-1.0, 2])) * 1; h.retain_grad(); h.relu_().sum().backward(); h.grad  # [1, 1]",
 ]
@@ -62,6 +72,7 @@ def outcome(lib, script, wrap=lambda function: function):
     *statements, last = script.partition("  # ")[0].split("; ")
     lines = ["a = np.arange(4, dtype=np.float32)", *statements, f"return {last}"]
     names = {"lib": lib, "nn": lib.nn, "np": np, "copy": copy, "Same": Same}
+    names["windows"] = np.lib.stride_tricks.sliding_window_view
     exec("def script():\n " + "\n ".join(lines), names)
     function = wrap(names["script"])
     results = [function() for _ in range(4)]
@@ -72,6 +83,7 @@ def expected(script):
     return [eval(script.partition("  # ")[2])] * 4
 
 
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("script", WITH_ARRAYS + BETWEEN_TENSORS)
 def test_the_right_values_are_pytorchs(script):
     assert outcome(required("torch"), script) == expected(script)
@@ -111,7 +123,7 @@ def test_where_pytorch_refuses_the_array_is_a_read_only_copy(device):
 def test_arrays_that_no_tensor_can_lie_in_are_copied():
     a, record = np.arange(4.0), np.zeros(2, [("flag", "u1"), ("x", "f8")])
     overlapping = np.lib.stride_tricks.as_strided(a, (2, 3), (8, 8))
-    for array in (a[::-1], a.astype(">f8"), record["x"], overlapping, np.broadcast_to(a, (2, 4)), a[:0]):
+    for array in (a[::-1], a.astype(">f8"), record["x"], overlapping, a[:0]):
         before = array.tolist()
         assert mg.from_numpy(array).add_(1).sub(1).tolist() == before == array.tolist()
 
@@ -182,6 +194,69 @@ def test_a_checkpoint_updates_a_shared_running_mean_once():
     mean = norm.running_mean.numpy()
     checkpoint(norm, mg.tensor([[1.0], [3.0]])).sum().backward()
     assert mean.tolist() == norm.running_mean.tolist() == [1]
+
+
+def test_a_checkpoint_sees_a_view_that_it_closes_over_as_it_was():
+    x, w = mg.from_numpy(array := np.ones(4, np.float32)), leaf([1.0, 1.0])
+    view = x[:2]
+    loss = checkpoint(lambda w: (w * w * view).sum(), w)
+    x += 1
+    loss.backward()
+    assert (w.grad.tolist(), view.tolist(), array.tolist()) == ([2, 2], [2, 2], [2] * 4)
+
+
+@pytest.mark.parametrize("key", [0, [0]])
+def test_a_write_leaves_the_rest_of_a_mapped_file_alone(key, tmp_path, monkeypatch):
+    x = mg.from_numpy(np.memmap(tmp_path / "table", np.float32, "w+", shape=(2,)))
+    store, other = sharing.Window.store, np.memmap(tmp_path / "table", np.float32)
+
+    def store_after_another_process(*args):
+        other[1] = 7
+        store(*args)
+
+    monkeypatch.setattr(sharing.Window, "store", store_after_another_process)
+    x[key] = 1
+    assert other.tolist() == x.tolist() == [1, 7]
+
+
+@pytest.mark.parametrize("key", [lambda i: i, lambda i: [i]])
+@pytest.mark.parametrize("make", [mg.tensor, mg.from_numpy])
+def test_threads_write_rows_of_their_own(make, key, request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+    x = make(array := np.zeros((3, 2)))
+
+    def count(i):
+        for _ in range(30):
+            x[key(i)] += 1
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(count, range(3)))
+    assert x.tolist() == [[30, 30]] * 3 and array.max() == 30 * (make is mg.from_numpy)
+
+
+@pytest.mark.parametrize("again", [lambda x: x.view(2, 3), lambda x: x.t(), lambda x: x.flatten()[:6]])
+def test_tying_again_and_again_builds_no_chain(again):
+    p = nn.Parameter(mg.ones(2, 3))
+    first = p.detach()
+    for _ in range(20):
+        p.data = again(p.data)
+    first += 1
+    assert len(ties.origin(p)[1]) <= 1 and p.sum().item() == 12
+
+
+def test_a_step_replays_on_a_slice_that_requires_grad():
+    data, w = mg.arange(8.0), leaf([2.0])
+
+    @mg.compile
+    def step(x):
+        w.data.add_(1)
+        return mg.autograd.grad((w * x * x).sum(), x)[0]
+
+    assert [step(data[i : i + 1].requires_grad_()).item() for i in range(6)] == [2 * (3 + i) * i for i in range(6)]
+    assert step._jit.history.counts["replayed"] >= 4
+    assert step(w.data[:1][None][0].requires_grad_()).item() == 2 * 9 * 9
+    assert step(w.data.expand(2)[:1].requires_grad_()).item() == 2 * 10 * 10
 
 
 def autoencoder(lib, wrap):
@@ -260,6 +335,11 @@ def test_a_batch_of_a_large_array_costs_only_the_batch(mode):
     assert batches().item() == 100 * (7 + 8 + 0 + 7 + 7 + 0)
 
 
+def test_one_row_as_an_array_costs_only_the_row():
+    data = mg.ones(10_000, 100)
+    assert allocated(lambda: [data[i].numpy().sum() for i in range(3)]) < data.nbytes / 40
+
+
 def test_an_array_that_nothing_else_holds_is_not_copied():
     assert allocated(lambda: mg.from_numpy(np.ones(1_000_000, np.uint8)).amax()) < 1_500_000
 
@@ -270,11 +350,15 @@ def test_the_tape_keeps_one_copy_of_an_array_that_stays_the_same():
 
 
 @NOT_ON_XPU
-def test_parts_of_a_vector_that_is_gone_are_written_by_themselves(device):
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_parts_of_a_vector_are_written_by_themselves(device, is_kept):
     parameters = [nn.Parameter(mg.zeros(1000)) for _ in range(20)]
-    nn.utils.vector_to_parameters(mg.ones(20_000), parameters)
+    nn.utils.vector_to_parameters(vector := mg.ones(20_000), parameters)
+    vector = vector if is_kept else None
     with mg.profile() as profile, mg.no_grad():
         for p in parameters:
             p += 1
     assert profile.bytes_moved <= 3 * 80_000
-    assert nn.utils.parameters_to_vector(parameters).unique().tolist() == [2]
+    assert (vector if is_kept else nn.utils.parameters_to_vector(parameters)).unique().tolist() == [2]
+    del vector
+    assert not any(p._now()._cell.backing for p in parameters)

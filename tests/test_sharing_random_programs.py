@@ -8,6 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import sharing
+from minigrad.core import ties
 
 TENSORS, ARRAYS = [f"t{i}" for i in range(5)], ["a0", "a1"]
 VIEWS = ["{}[1:]", "{}[:, :-1]", "{}.T", "{}[::2]", "{}.reshape(1, -1)", "{}[:, 1:]", "{}[ZERO][None]"]
@@ -126,4 +127,5 @@ def test_eager(device):
 def test_compiled(device, first, monkeypatch):
     for seed in range(first, first + (60 if device == "cpu" else 10)):
         monkeypatch.setattr(sharing, "LARGE", 1 if seed % 3 == 0 else 1 << 22)
+        monkeypatch.setattr(ties, "MANY", 1 if seed % 5 == 0 else 8)
         check(seed, device == "cpu" and seed % 4 > 0, mg.compile)

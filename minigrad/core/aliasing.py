@@ -46,10 +46,11 @@ def current(x: tensors.Tensor, reads: bool = True) -> tensors.Tensor:
         data.fill(x._cell.value)
     if (view := x._view) is not None:
         if view.cell.backing is not None:
-            view.cell.backing.serve(x, is_new=False)
+            view.cell.backing.serve(x, reads)
         base, now = view.base, view.cell.value
         is_written = now is not view.value and not now.is_moved(view.value)
-        if is_written or base._edge is not view.edge or base._cell is not view.cell:
+        has_left_array = x._cell.backing is not None and view.cell.backing is None
+        if is_written or has_left_array or base._edge is not view.edge or base._cell is not view.cell:
             _catch_up(x, view)
     if x._cell.backing is not None:
         x._cell.backing.update(x._cell, reads)
@@ -62,7 +63,8 @@ def _catch_up(x: tensors.Tensor, view: View) -> None:
         fresh = replay(base, view.steps)
         x._cell.value, x._cell.backing = fresh._cell.value, fresh._cell.backing
         x._view = fresh._view
-        hooks.move(x, fresh._edge)
+        if not (base._edge is view.edge and hooks.on(x._edge)):  # else its old edge still leads to the right place
+            hooks.move(x, fresh._edge)
     else:  # `base.data = ...` gave the base other memory. The view stays with the old.
         old = tensors.Tensor._of(None, None)
         old._cell, old._layout, old._maker = view.cell, view.layout, view.base._maker
@@ -104,7 +106,7 @@ def as_view(result: tensors.Tensor, x: tensors.Tensor, op: str, attrs: dict[str,
 
 def _served(view: Any) -> tensors.Tensor:
     if (backing := view._view.cell.backing) is not None:
-        backing.serve(view, is_new=True)
+        backing.serve(view, reads=False, is_new=True)
     return view
 
 
@@ -136,15 +138,21 @@ def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
     base, steps = parts(x)
     if modes.grad and base._edge is not None and base._edge.node.op is None:
         raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
-    if steps:
-        new = _written_back(base, steps, new)
-    new = current(new)
-    if modes.grad:
-        hooks.move(base, new._edge)
-    if (backing := base._cell.backing) is None:
-        base._cell.value = new._cell.value
+    new, part = current(new), x._cell.backing if steps else None
+    if part is not None and part.can_store_part() and not (modes.grad and (base._edge or new._edge)):
+        return part.store(x._cell, new._cell.value)
+    whole = new
+    while steps:
+        before = current(base)._cell.value
+        whole = current(_written_back(base, steps, new))
+        if base._cell.value is before or modes.trace is not None:
+            break  # or else another thread has written another part meanwhile
+    if base._cell.backing is None:
+        base._cell.value = whole._cell.value
     else:
-        backing.store(base._cell, new._cell.value)
+        base._cell.backing.store(base._cell, whole._cell.value)
+    if modes.grad and base._edge is not whole._edge:
+        hooks.move(current(base, reads=False), whole._edge)
 
 
 def _written_back(base: tensors.Tensor, steps: tuple[Step, ...], new: tensors.Tensor) -> tensors.Tensor:

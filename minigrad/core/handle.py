@@ -231,10 +231,11 @@ class Handle:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Tensors that share memory and are copied together still share it."""
-        base, steps = aliasing.parts(self._now())
+        base, steps = ties.origin(self._now())
         if id(base._cell) not in memo:
             whole = aliasing.snapshot(base, taped=False)
-            whole._layout, memo[id(base._cell)] = base._layout, (whole, base._cell)  # the Cell keeps its id taken
+            whole._layout = base._layout
+            memo[id(base._cell)] = whole, base._cell  # holding the Cell keeps its id from being used again
         whole = memo[id(base._cell)][0]
         result = self._leaf_over(aliasing.replay(whole, steps) if steps else whole)
         result.grad = None if self.grad is None else self.grad.detach().clone()

@@ -6,8 +6,11 @@ front and flatten into one, the indices fold into one row number, and `take_rows
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
+import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,10 @@ from minigrad.core import aliasing, dispatch, dtypes
 from minigrad.core import tensor as tensors
 from minigrad.core.meta import Shape, broadcast_shapes
 from minigrad.core.modes import modes
+
+# Writing some rows makes a new table, so two threads must take turns. A forked child starts with a free lock.
+_writing = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_writing=threading.RLock()))
 
 
 def get(x: tensors.Tensor, key: Any) -> tensors.Tensor:
@@ -38,10 +45,15 @@ def put(x: tensors.Tensor, key: Any, value: Any) -> None:
     if not indices:
         view.copy_(_without_leading_ones(value, view.ndim))
         return
+    with _writing if modes.trace is None else contextlib.nullcontext():
+        _put_rows(view, indices, value)
+
+
+def _put_rows(view: tensors.Tensor, indices: dict[int, tensors.Tensor], value: tensors.Tensor) -> None:
     table, rows, order = _as_rows(view, indices)
     result_order = _result_order(indices, rows.ndim, len(order))
     shape = rows.shape + table.shape[1:]
-    value = _without_leading_ones(value, len(shape)).to(x).expand([shape[d] for d in result_order])
+    value = _without_leading_ones(value, len(shape)).to(view).expand([shape[d] for d in result_order])
     table = dispatch.apply("put_rows", table, rows, value.permute(inverse(result_order)))
     view.copy_(table.reshape([view.shape[d] for d in order]).permute(inverse(order)))
 

@@ -64,7 +64,7 @@ class Layout(NamedTuple):
 
     def unless_plain(self, numel: int) -> Layout | None:
         """What a tensor that is not a view remembers. None stands for row-major."""
-        return self._replace(offset=0) if self.runs != Layout.contiguous(numel).runs and self.is_one_to_one() else None
+        return self._replace(offset=0) if self.runs != Layout.contiguous(numel).runs else None
 
     def cuts(self) -> set[int]:
         """The element counts after which one of the loops starts over."""

@@ -198,9 +198,17 @@ class Tensor(Spellings):
     def real(self) -> Tensor:
         return aliasing.make_view(self, "real") if self.dtype.is_complex else self
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
     @property
     def imag(self) -> Tensor:
         return aliasing.make_view(self, "imag")
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
 
     def conj(self) -> Tensor:
         return aliasing.make_view(self, "conj") if self.dtype.is_complex else self

@@ -6,20 +6,27 @@ their data is still a part of that tensor's. So their Cell has a Tie, which read
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from sys import getrefcount
+from typing import Any
 
-from minigrad.core import aliasing
+from minigrad.core import aliasing, spellings
 from minigrad.core import tensor as tensors
-from minigrad.core.modes import Switch
-from minigrad.core.value import Backing, Cell, Value
+from minigrad.core.layout import Layout, NotStridedError
+from minigrad.core.modes import Switch, modes
+from minigrad.core.registry import OPS
+from minigrad.core.value import Backing, Cell, Placeholder, Value
+
+MANY = 8  # ties to one base. With so many, a write to one of them must not copy all the others.
 
 
 class _Ties(weakref.WeakSet["Tie"]):
     """All the ties to one Cell."""
 
     overlap: bool | None = None  # not known yet
+    array: Any = None  # while this is held, the base lies in memory that can be written a part at a time
 
 
 _TIES: weakref.WeakKeyDictionary[Cell, _Ties] = weakref.WeakKeyDictionary()
@@ -28,28 +35,48 @@ _TIES: weakref.WeakKeyDictionary[Cell, _Ties] = weakref.WeakKeyDictionary()
 class Tie(Backing):
     def __init__(self, view: tensors.Tensor) -> None:
         self.view = aliasing.detach(view)
-        assert self.view._view is not None
-        self._all = _TIES.setdefault(self.view._view.cell, _Ties())
+        self._all = _TIES.setdefault(self.root, _Ties())
         self._all.add(self)
         self._all.overlap = None
 
+    @property
+    def root(self) -> Cell:
+        return self.view._view.cell if self.view._view else self.view._cell
+
     def update(self, cell: Cell, reads: bool) -> None:
+        trace = modes.trace
+        if trace is not None and trace.has_left_alone(self.root, self.view._cell):  # so it need not know of the base
+            with Switch(trace=None, observer=None):
+                self.update(cell, reads)
+            return trace.renewed(cell)
+        is_only_tied = self._is_only_tied()
+        if is_only_tied:
+            self._all.array = None
+            aliasing.parts(self.view)[0]._now()
         value = aliasing.current(self.view)._cell.value
         if cell.value is not value and not cell.value.is_moved(value):
             cell.value = value
-        if self._is_needless():
+        if is_only_tied and self.root.backing is None:
             cell.backing = None
 
     def store(self, cell: Cell, value: Value) -> None:
+        base = aliasing.parts(self.view)[0]
+        can_move = self.root.backing is None and not isinstance(self.root.value.data, Placeholder)
+        can_move = can_move and base.device.type in ("cpu", "cuda") and (modes.trace is None or modes.trace.is_real)
+        if len(self._all) >= MANY and can_move:
+            with Switch(trace=None):
+                self._all.array = spellings.DERIVED["array_over"](base)
         with Switch(grad=False):
             aliasing.write(self.view, tensors.Tensor._of(value, None))
 
-    def _is_needless(self) -> bool:
-        """Could nothing else see a write? That is so for `Parameter(randn(3, 4).t())`, and saves copying the base."""
-        if (view := self.view._view) is None:
-            return self.view._cell.backing is None
+    def _is_only_tied(self) -> bool:
+        """Could no other tensor see a write? That is so for `Parameter(randn(3, 4).t())`, which then needs no tie."""
+        if self.view._view is None:
+            return True
         # Each tie holds the Cell twice, in its view and in that view's base. The call's argument is one more.
-        if view.cell.backing is not None or getrefcount(view.cell) > 2 * len(self._all) + 1:
+        if getrefcount(self.view._view.cell) > 2 * len(self._all) + 1:
+            return False
+        if self.root.backing is not None and self._all.array is None and not self.root.backing.is_private():
             return False
         if len(self._all) > 1 and self._all.overlap is None:
             spans = sorted(tie._span() for tie in self._all)
@@ -58,15 +85,49 @@ class Tie(Backing):
 
     def _span(self) -> tuple[float, float]:
         """Its first byte in the base, and the one after its last."""
-        if self.view._view is None or any(step.op == "pick" for step in self.view._view.steps):
-            return 0, float("inf")
-        layout, size = aliasing.layout_as_it_is(self.view), self.view.dtype.itemsize
-        return layout.offset * size, layout.end * size
+        with contextlib.suppress(NotStridedError):
+            if self.view._view is not None and all(step.op != "pick" for step in self.view._view.steps):
+                layout, size = aliasing.layout_as_it_is(self.view), self.view.dtype.itemsize
+                return layout.offset * size, layout.end * size
+        return 0, float("inf")
+
+
+def origin(x: tensors.Tensor) -> tuple[tensors.Tensor, tuple[aliasing.Step, ...]]:
+    """The tensor whose memory `x` really lies in, behind any views and ties, and the steps from there."""
+    base, steps = aliasing.parts(x)
+    while isinstance(tie := base._cell.backing, Tie):
+        base, first_steps = aliasing.parts(tie.view)
+        steps = first_steps + steps
+    return base, steps
 
 
 def tie(x: tensors.Tensor, view: tensors.Tensor) -> None:
     """Let `x` have the data of this view from now on. `x` may be the view itself."""
     view = aliasing.current(view)
-    cell, layout = Cell(view._cell.value), aliasing.layout_as_it_is(view)
+    layout, (base, steps) = aliasing.layout_as_it_is(view), origin(view)
+    with contextlib.suppress(NotStridedError):  # so that `p.data = p.data.t()` in a loop does not build a chain
+        if not (steps := _without_detours(steps, base)):
+            x._cell, x._view, x._layout = base._cell, None, base._layout
+            return
+        if base is not aliasing.parts(view)[0] or len(steps) < len(aliasing.parts(view)[1]):
+            view = aliasing.replay(aliasing.detach(base), steps)
+    cell = Cell(aliasing.current(view)._cell.value)
     cell.backing = Tie(view)
-    x._cell, x._view, x._layout = cell, None, layout.unless_plain(view.numel())
+    x._cell, x._view, x._layout = cell, None, layout.unless_plain(view.numel()) if layout.is_one_to_one() else None
+
+
+def _without_detours(steps: tuple[aliasing.Step, ...], base: tensors.Tensor) -> tuple[aliasing.Step, ...]:
+    """Leave out each run of steps that ends where it began."""
+    layout, shape = base._layout or Layout.contiguous(base.numel()), tuple(base.shape)
+    kept, places = list[aliasing.Step](), [(layout, shape)]
+    for step in steps:
+        if step.op not in ("reshape", "permute", "slice", "expand") or 0 in step.input_shape:
+            return steps
+        op = OPS[step.op]
+        layout = op.relayout(layout, shape, **step.attrs)  # type: ignore[misc]
+        shape = op.infer_meta(base.meta.with_shape(shape), **step.attrs).shape
+        kept.append(step)
+        places.append((layout, shape))
+        first = places.index(places[-1])
+        del kept[first:], places[first + 1 :]
+    return tuple(kept)

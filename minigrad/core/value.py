@@ -81,7 +81,15 @@ class Backing:
         """Write the data where it lives."""
         raise NotImplementedError
 
-    def serve(self, view: Any, is_new: bool) -> None:
+    def is_private(self) -> bool:
+        """Has all else let go of the place where the data lives?"""
+        return False
+
+    def can_store_part(self) -> bool:
+        """Of a view's backing: does `store` reach the base, so that the rest of the base need not be copied?"""
+        return False
+
+    def serve(self, view: Any, reads: bool, is_new: bool = False) -> None:
         """Let a view of the Cell see its present data."""
         self.update(view._view.cell, reads=True)
 

@@ -36,7 +36,7 @@ def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Tap
 def _settle_views(trace: Trace) -> None:
     """A view whose base nothing else can see becomes a tensor of its own. Of `logits[:, -1]`, one row is computed."""
     for x in [x for x in (*trace.survivors(), *trace.found) if x._cell.backing and x._cell not in trace.cells]:
-        aliasing.current(x, reads=False)  # so does a tie, or a Window that nothing else looks through
+        aliasing.current(x, reads=False)  # which ends its sharing, if what it shared with was a temporary
     for x in [x for x in trace.survivors() if x._view is not None]:
         if aliasing.current(x, reads=False)._view is not None and x._view and x._view.base._maker is trace.token:
             _try_dropping_base(x)
@@ -48,7 +48,7 @@ def _settle_views(trace: Trace) -> None:
 def _try_dropping_base(x: Tensor) -> None:
     assert x._view is not None
     base, cell, steps, edge = weakref.ref(x._view.base), weakref.ref(x._view.cell), x._view.steps, x._view.edge
-    if any(step.op == "expand" for step in steps):  # whose elements share memory with each other
+    if x._cell.backing or any(step.op == "expand" for step in steps):  # whose elements share memory with others
         return
     layout, base_layout, x._view = aliasing.layout(x), x._view.base._layout, None
     if (shared := cell()) is None:

@@ -35,14 +35,14 @@ _READ_IN_C = ("keys", "dtype", "__array_interface__")
 _ENGINES_OWN = ("_saved", "__signature__")
 
 
-def description(x: Tensor) -> tuple[Any, ...]:
+def description(x: Tensor, with_tie: bool = True) -> tuple[Any, ...]:
     """All that Python code can learn of a tensor without an op."""
     edge = x._edge
     layout = (x._view or x._layout) and aliasing.layout_as_it_is(x).runs
     is_leaf, has_hooks = (
         (None, False) if edge is None else (edge.node.op is None, bool(edge.node.op and edge.node.hooks))
     )
-    tie = backing if isinstance(backing := x._cell.backing, Tie) else None
+    tie = backing if with_tie and isinstance(backing := x._cell.backing, Tie) else None
     return type(x), x._cell.value.meta, is_leaf, layout, x._view is None, tie, has_hooks
 
 

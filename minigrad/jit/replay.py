@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from minigrad.core import aliasing, tape
+from minigrad.core import aliasing, tape, ties
 from minigrad.core.modes import modes
 from minigrad.core.registry import Op
 from minigrad.core.tensor import Tensor
@@ -132,19 +132,23 @@ class Replay:
         roots = [x._view.cell if x._view else x._cell for x in passing]
         if not self._fixed_hold() or self._sharing_of(passing, roots) != self._sharing:
             return _OTHER_TENSORS
-        if any(map(_backing_of, self.recipe.fixed)) or any(map(_backing_of, passing)):
-            return self._read_arrays(tensors)
+        if any(map(_backing_of, self.recipe.fixed)) or any(root.backing for root in roots):
+            return self._follow_backings(tensors, passing, roots)
         return None
 
-    def _read_arrays(self, tensors: list[Any]) -> str | None:
-        """Bring the inputs that share memory with arrays up to date. A plan cannot write to an array."""
-        recipe, plan = self.recipe, self.entry.plan
+    def _follow_backings(self, tensors: list[Any], passing: list[Tensor], roots: list[Cell]) -> str | None:
+        """Bring the inputs that share memory up to date. A plan knows only the ties of its fixed tensors."""
+        recipe = self.recipe
         for i in (*recipe.feeds, *recipe.states):
             if isinstance(i, int) and tensors[i]._cell.backing is not None:
                 tensors[i]._now()
-        for i in (*(recipe.states[i] for i in plan.updated), *(i for i, _ in recipe.writes)):
-            if isinstance(i, int) and (backing := tensors[i]._now(reads=False)._cell.backing) and backing.is_foreign:
-                return "it writes a tensor that shares memory with an array"
+        for i in (*(recipe.states[i] for i in self.entry.plan.updated), *(i for i, _ in recipe.writes)):
+            backing = tensors[i]._now()._cell.backing if isinstance(i, int) else None
+            if backing is not None and (backing.is_foreign or i >= len(recipe.fixed)):
+                return "it writes a tensor that shares memory with an array, or with a tensor that it is not given"
+        for x, root in zip(passing, roots, strict=True):
+            if (base := ties.origin(x)[0]._cell) is not root and (base in roots or base in self._memory):
+                return _OTHER_TENSORS
         return None
 
     def _fixed_hold(self) -> bool:

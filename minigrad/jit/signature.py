@@ -39,7 +39,8 @@ class Signature:
             *map(self._visit, args),
             *[(name, self._visit(x)) for name, x in kwargs.items()],
         )
-        self.descriptions = tuple([description(x._now(reads=False)) for x in self.tensors]) if describes else ()
+        described = self.tensors if describes else ()
+        self.descriptions = tuple([description(x._now(reads=False), with_tie=False) for x in described])
         self.modes = current_modes()
         self.key: Hashable = self.tree, self.descriptions, self.modes
 

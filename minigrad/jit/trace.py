@@ -138,8 +138,13 @@ class Trace:
         """Compute all that is pending, although the Python asks for no data. Returns whether it was really computed."""
         return False
 
+    def has_left_alone(self, *cells: Cell) -> bool:
+        """Has this piece neither used these cells, nor made their values?"""
+        is_used = any(cell in self.cells or isinstance(cell.value.data, Placeholder) for cell in cells)
+        return not is_used and all(cell.backing is None or cell.backing.is_foreign for cell in cells)
+
     def renewed(self, cell: Cell) -> None:
-        """The cell has a new Value, and not because of a write: the array that it shares has changed."""
+        """The cell has caught up with the memory that it shares. That is no write of this call."""
         if cell in self.cells:
             self.cells[cell] = cell.value
 
