@@ -52,7 +52,7 @@ class Memory:
     def array(self, meta: Meta, layout: Layout) -> Any:
         """The elements that lie here in this way. It holds this object."""
         size, xp = meta.dtype.itemsize, meta.device.xp
-        strides = [stride * size for stride in layout.strides(meta.shape)]
+        strides = [stride * size for stride in layout.full_strides(meta.shape)]
         if xp is np:
             return np.ndarray(meta.shape, meta.dtype.numpy, np.asarray(self), layout.offset * size, strides)
         start = xp.cuda.MemoryPointer(xp.cuda.UnownedMemory(self.address, self.nbytes, self), layout.offset * size)

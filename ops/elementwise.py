@@ -113,6 +113,22 @@ def _division_prepare(op: str, a: Any, b: Any) -> tuple[Any, ...]:
     return a, (require_all(b != 0, b, message) if isinstance(b, Tensor) and b.dtype.category == INTEGER else b)
 
 
+def _remainder(xp: Any, a: Any, b: Any) -> Any:
+    """For floats CuPy starts from floor(a / b), which rounds. This and `_floor_divide` follow devices/scalar.h."""
+    if xp is np or a.dtype.kind != "f":
+        return xp.remainder(a, b)
+    rest = xp.fmod(a, b)
+    return xp.where(rest == 0, xp.copysign(rest, b), xp.where((rest < 0) != (b < 0), rest + b, rest))
+
+
+def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
+    if xp is np or a.dtype.kind != "f":
+        return xp.floor_divide(a, b)
+    rest, quotient = xp.fmod(a, b), xp.divide(a, b)
+    whole = xp.rint(xp.subtract(a, rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    return xp.where(xp.equal(b, 0), quotient, xp.where(whole == 0, xp.copysign(whole, quotient), whole))
+
+
 def _mul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
     a, b = ctx.inputs
     return (g * _conj(b) if ctx.needs[0] else None), (g * _conj(a) if ctx.needs[1] else None)
@@ -195,7 +211,7 @@ elementwise(
 )
 elementwise(
     "floor_divide",
-    lambda xp, a, b: xp.floor_divide(a, b),
+    _floor_divide,
     "mg_floor_divide{f}({0}, {1})",
     lambda ctx, g: (zeros(g.meta), zeros(g.meta)),
     integer_expression="mg_floor_divide_int({0}, {1})",
@@ -205,7 +221,7 @@ elementwise(
 )
 elementwise(
     "remainder",
-    lambda xp, a, b: xp.remainder(a, b),
+    _remainder,
     "mg_remainder{f}({0}, {1})",
     lambda ctx, g: (g, -g * apply("floor_divide", *ctx.inputs) if ctx.needs[1] else None),
     integer_expression="mg_remainder_int({0}, {1})",

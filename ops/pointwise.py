@@ -40,7 +40,7 @@ def ceil(input: Tensor) -> Tensor:
 
 @derived
 def trunc(input: Tensor) -> Tensor:
-    return where(input < 0, ceil(input), input.floor())
+    return where((below := input.floor()) < 0, ceil(input), below)
 
 
 @derived

@@ -9,6 +9,7 @@ Each rank saves its gradients and its final state. minigrad also runs each case 
 import contextlib
 import copy
 import importlib
+import inspect
 import os
 import sys
 
@@ -244,7 +245,9 @@ def subclasses(cls):
 
 found = {("two models", "eager"): two_models(), ("nested", "eager"): nested()}
 for way in ("eager", "DDP(compile)", "compile(DDP)", "whole step") if library == "minigrad" else ("eager",):
-    found |= {(case.__name__, way): train(case(), way) for case in subclasses(Case)}
+    for case in subclasses(Case):
+        if case.options.keys() <= inspect.signature(DDP).parameters.keys():  # an older PyTorch has fewer
+            found[case.__name__, way] = train(case(), way)
 arrays = {"|".join([*key, name]): x for key, results in found.items() for name, x in results.items()}
 np.savez(os.path.join(folder, f"{rank}.npz"), **arrays)
 dist.barrier()

@@ -23,6 +23,9 @@ DIFFERENCES = {
     "a 0-norm has a gradient of zeros, not None": r"norm: gradients.0. is .* for None \| .*(\], 0\b|grad, 0\b|ord: 0)",
     "polar has its true derivative at a radius that is not positive": r"polar: gradients.0. holds .*, from (-|0.0 )",
     "the gradient at a NaN, on which PyTorch's kernels disagree": r"(elu6?|hardtanh): gradients.0. holds .*, from nan ",
+    "a float past an integer's range has no defined result": r"(byte|int|long): .* from \(?-?(inf|nan|\S+e\+(19|20))",
+    "a GPU's attention kernel differentiates from its rounded result": r"attention: gradients.[01]. holds -?0.0\d+ for "
+    r"-?0.0\d+, .* \| \(bfloat16",
     "there is no int16 or complex32": r"is (int32|complex64)\[.*\]\S* for (int16|complex32)",
     "complex arithmetic that overflows is NumPy's": r"(add|sub|mul|square): \S+ holds \(.*(inf|nan).*\) for .*complex",
 }

@@ -40,7 +40,8 @@ def test_two_ranks_get_pytorchs_numbers(mpi, device, by_pytorch, tmp_path):
                     assert str(got) == str(wanted), f"{name}, {way}"
                 else:
                     np.testing.assert_allclose(got, wanted, 1e-4, 1e-5, equal_nan=False, err_msg=f"{name}, {way}")
-        assert {name for name in ours if "|eager|" in name} == theirs.keys()
+        unmatched = {name for name in ours if "|eager|" in name} - theirs.keys()
+        assert all(name.startswith("BuffersSentOnce") for name in unmatched)  # which older versions of PyTorch lack
 
 
 def test_alone_it_needs_no_group():

@@ -13,6 +13,7 @@ import numpy as np
 
 from minigrad import ranks
 from minigrad.core import dtypes
+from minigrad.core.kernels import register_kernel
 from minigrad.devices.cuda import driver
 
 LOWEST_VERSION = 21801  # 2.18.1, the lowest that CuPy 14's wheels ask for
@@ -48,10 +49,13 @@ def _why_not_installed() -> str | None:
 
 
 class Communicator:
+    """While it is open, it is the CUDA kernel of `all_reduce`."""
+
     def __init__(self, world: ranks.Alone) -> None:
         self._world, self._nccl = world, importlib.import_module("cupy.cuda.nccl")
         identity = world.gather(self._nccl.get_unique_id() if world.rank == 0 else None)[0]
         self._handle = self._nccl.NcclCommunicator(world.size, identity, world.rank)
+        self._kernel = register_kernel("all_reduce", "cuda", self.all_reduce, name="NCCL")
 
     def all_reduce(self, x: Any, turn: Any, *, op: str) -> tuple[Any, Any]:
         """Halves are combined in float32, as on the host."""
@@ -67,5 +71,6 @@ class Communicator:
 
     def close(self) -> None:
         """Every rank has queued the same calls, so they all finish."""
+        self._kernel.remove()
         driver.cupy().cuda.get_current_stream().synchronize()
         self._handle.destroy()

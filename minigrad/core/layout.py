@@ -96,6 +96,16 @@ class Layout(NamedTuple):
         return tuple(axis[0][1] if axis else 0 for axis in axes)
 
     @_remembered
+    def full_strides(self, shape: Shape) -> Shape:
+        """The same as PyTorch and NumPy show them. Where any stride would do, it is the row-major one."""
+        strides, after = [0] * len(shape) if 0 in shape else [*self.strides(shape)], 1
+        for d in reversed(range(len(shape))):
+            if shape[d] == 1 or 0 in shape:
+                strides[d] = after
+            after = strides[d] * max(shape[d], 1)
+        return tuple(strides)
+
+    @_remembered
     def permute(self, shape: Shape, /, dims: Shape) -> Layout:
         axes = self.split(shape)
         return Layout.of((run for dim in dims for run in axes[dim]), self.offset)

@@ -304,12 +304,8 @@ class Spellings(Handle):
 
     def stride(self: Any, dim: int | None = None) -> Any:
         """In elements, as PyTorch would lay this tensor out."""
-        strides, after = [*aliasing.layout(self).strides(self.shape)] if self.numel() else [0] * self.ndim, 1
-        for d in reversed(range(self.ndim)):
-            if self.shape[d] == 1 or not self.numel():  # any stride would do
-                strides[d] = after
-            after = strides[d] * max(self.shape[d], 1)
-        return tuple(strides) if dim is None else strides[wrap_dim("stride", dim, self.ndim)]
+        strides = aliasing.layout(self).full_strides(self.shape)
+        return strides if dim is None else strides[wrap_dim("stride", dim, self.ndim)]
 
     def _converted(
         self, result: Tensor, non_blocking: bool = False, copy: bool = False, memory_format: Any = None

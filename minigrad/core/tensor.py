@@ -463,6 +463,8 @@ class Tensor(Spellings):
                 dtype = target
         result, now = self, self.meta
         if dtype is not None and dtype is not now.dtype:
+            if dtype is dtypes.uint8 and now.dtype.category >= dtypes.FLOATING:  # so that -1.0 is 255 on a GPU too
+                result = result.int()
             result = dispatch.apply("cast", result, dtype=dtypes.checked("to", dtype))
         if device is not None and device is not now.device and known_device(device) is not now.device:
             result = dispatch.apply("transfer", result, device=get_device(device))

@@ -13,7 +13,6 @@ import warnings
 from typing import Any, NamedTuple
 
 from minigrad import launcher, ranks
-from minigrad.core.kernels import register_kernel
 from minigrad.devices.cache import usable_cores
 from minigrad.devices.cuda import driver, nccl
 from minigrad.launcher import TIMEOUT
@@ -67,9 +66,7 @@ def init_process_group(
         nccl.choose_gpu(world)
     reason = "not wanted" if backend == "mpi" else nccl.why_unavailable(world)
     if reason is None:
-        communicator = nccl.Communicator(world)
-        _undo.callback(communicator.close)
-        _undo.callback(register_kernel("all_reduce", "cuda", communicator.all_reduce, name="NCCL").remove)
+        _undo.callback(nccl.Communicator(world).close)
     elif backend == "nccl":
         raise RuntimeError(f"init_process_group: cannot use NCCL: {reason}")
     elif backend is None and has_gpu and world.size > 1 and world.rank == 0:
