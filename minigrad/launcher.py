@@ -13,6 +13,7 @@ import datetime
 import faulthandler
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,10 +87,19 @@ def start_mpi() -> Any:
             "let mpiexec start Python itself, or use mpiexec -pmi-port"
         )
     try:
+        if "mpi4py.MPI" not in sys.modules:  # look at the library before it starts, which it may not survive
+            importlib.import_module("mpi4py").rc(initialize=False, finalize=True)
         mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:  # the second is how mpi4py says that it found no MPI
         cause = str(error).partition("\n")[0]
         raise RuntimeError(f"MPI does not load ({cause}); install the mpi extra: pip install '.[mpi]'") from None
+    if not mpi.Is_initialized():
+        if "OMPI_COMM_WORLD_RANK" in os.environ and (vendor := mpi.get_vendor()[0]) == "MPICH":
+            raise RuntimeError(
+                f"Open MPI's mpiexec started this, but mpi4py has loaded {vendor}; "
+                "use that MPI's mpiexec, or name Open MPI's library in MPI4PY_LIBMPI"
+            )
+        mpi.Init_thread()
     os.environ[_TAKEN] = str(os.getpid())
     return mpi
 

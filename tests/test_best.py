@@ -101,12 +101,13 @@ def test_a_bad_resume_keeps_the_good_weights_and_can_be_undone(run, at_step, sto
     assert sorted(os.listdir("out")) == sorted(RUN_FILES)
 
 
-def test_weights_that_were_saved_but_never_validated_survive(run, at_step):
+@pytest.mark.parametrize("which", [[], ["best"]])
+def test_weights_that_were_saved_but_never_validated_survive(run, at_step, which):
     at_step(18, lambda trainer: bytes(1 << 62))
     run(*OUT, "--save-every", 8, status=1)
     good = weights("out/model.safetensors")
     assert (saved_step(), best_step()) == (16, 10)
-    run(*RUIN, 30)
+    run(*RUIN, 30, "--resume", *which)
     assert weights("out") == good
 
 

@@ -134,6 +134,14 @@ def compare_tokenizers(folder, form, settings, files=()):
     assert models.Tokenizer(folder).chat(MESSAGES) == expected, (form, files)
 
 
+def test_a_template_that_transformers_would_prefer_is_not_passed_over(tmp_path):
+    compare_tokenizers(folder := tmp_path / "model", "bytes", {})
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/default.jinja").write_text("other")
+    with pytest.raises(ValueError, match=r"default\.jinja is not supported"):
+        models.Tokenizer(folder).chat(MESSAGES)
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_each_tokenizer_setting_alone(tmp_path, name):
     kinds = [("normalizer", "LlamaTokenizer"), ("bytes", "GPT2Tokenizer"), ("normalizer", "PreTrainedTokenizerFast")]

@@ -105,6 +105,14 @@ def test_the_launcher_of_another_mpi_is_refused(way):
 
 
 @slow
+def test_open_mpis_launcher_with_mpich_names_the_cure():
+    status, _, errors = finish(
+        launch([*mpiexec("OpenMPI")[0], "-n", 2, sys.executable, SCRIPT, "gloo"], **mpiexec("MPICH")[1])
+    )
+    assert status != 0 and "MPI4PY_LIBMPI" in errors
+
+
+@slow
 def test_a_wrapper_without_a_group_is_refused():
     code = "from minigrad import nn; nn.parallel.DistributedDataParallel(nn.Linear(1, 1))"
     assert "call mg.distributed.init_process_group() first" in finish(launch([sys.executable, "-c", code], **SRUN))[2]

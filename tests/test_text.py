@@ -93,9 +93,17 @@ def test_json_lines_give_their_texts(read, name, encoding, line_end):
         assert read(content.encode(encoding), name=name) == 'Привет 🎉\ntwo\nlines\na "quote"\u2028\\n'
     array = json.dumps([{"text": each} for each in texts[:2]], indent=2).replace("\n", line_end)
     assert read(array.encode(encoding), name=name) == "Привет 🎉\ntwo\nlines\n"
-    assert read(b'[{"text": "a"}, 1]', name="a.json") == '[{"text": "a"}, 1]'
+    assert read(b'{"text": "a"}\n\xef\xbb\xbf{"text": "b"}', name=name) == "a\nb"
     assert read(b'{"text": "a"}\n', name="a.txt") == '{"text": "a"}\n'
     assert read(b'{"name": "a"}\n', name="a.json") == '{"name": "a"}\n'
+
+
+@pytest.mark.parametrize(
+    "content", ['[{"text": "a"}, {"text": null}]', '[{"text": "a"},]', '{"data": [{"text": "a"}]}', '{}\n{"text": "a"}']
+)
+def test_json_with_texts_in_another_form_is_not_read_as_it_is(read, content):
+    with pytest.raises(ValueError, match="not a list of records"):
+        read(content.encode(), name="a.json")
 
 
 @pytest.mark.parametrize(

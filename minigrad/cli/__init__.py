@@ -18,7 +18,10 @@ from minigrad.core.execute import LESS_MEMORY
 
 __all__ = ["main"]
 
-_SMALLER = {"generate": "--quantize, or a smaller model", "train": "a smaller --batch, --context, --preset or text"}
+_SMALLER = {
+    "generate": "--quantize, a smaller model, or fewer --max-new-tokens",
+    "train": "a smaller --batch, --context, --preset or text",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

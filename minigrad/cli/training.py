@@ -6,6 +6,7 @@ import argparse
 import collections
 import contextlib
 import errno
+import math
 import shlex
 import signal
 import sys
@@ -111,11 +112,31 @@ def _resume(args: argparse.Namespace, stack: contextlib.ExitStack) -> Prepared:
         given["device"] = None
     run = prepare.with_settings(stored, given)
     trainer = prepare.resumed(run, args.data, path, _set_up(run.settings, stack))
+    if path == best and _has_overtaken(newest, stored, trainer):
+        warnings.warn(f"the newest weights are better than those in {best}, so it goes on from them", stacklevel=1)
+        stored = checkpoint.load_run(path := newest)
+        run = prepare.with_settings(stored, given)
+        trainer = prepare.resumed(run, args.data, path, trainer.device)
     if folder and path == best:
         folder.go_back(run, trainer.state())
     if folder:
         folder.resume(run)
     return Prepared(run, stored, trainer, folder)
+
+
+def _has_overtaken(newest: Path, best: Run, trainer: Trainer) -> bool:
+    """After a kill, the newest weights may never have been compared with the best, which the trainer has."""
+    try:
+        run, model = checkpoint.load_model(newest)
+        checkpoint.check_best(newest, best, run)
+    except ValueError:  # a file that is missing or damaged is one reason to go back
+        return False
+    if run.history.steps in run.history.validations or run.history.steps == best.history.steps:
+        return False
+    with trainer.using(model.state_dict()):
+        found = trainer.validation_loss(math.inf)
+    to_beat = trainer.validation_loss(math.inf)
+    return found is not None and to_beat is not None and found[0] < to_beat[0]
 
 
 def _set_up(chosen: settings.Settings, stack: contextlib.ExitStack) -> mg.Device:

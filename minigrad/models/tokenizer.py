@@ -13,6 +13,7 @@ FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "generation_config.json"),
 )
+_OTHER_DEFAULT = "additional_chat_templates/default.jinja"
 _WORKING_BYTES = 200  # what the tokenizers library needs for each byte of a text; it aborts if it cannot have them
 
 
@@ -20,7 +21,7 @@ class Tokenizer:
     """Read from a folder, or by the model's hub name. The work is done by the tokenizers library."""
 
     def __init__(self, name: hub.Name) -> None:
-        self._folder = folder = hub.folder_with(name, [*FILES, "config.json"])
+        self._folder = folder = hub.folder_with(name, [*FILES, "config.json", _OTHER_DEFAULT])
         self.files = [folder / file for file in FILES if os.path.lexists(folder / file)]
         config, self._settings, generation = (
             hub.read_json(folder / file, required=False)
@@ -85,6 +86,8 @@ class Tokenizer:
         return self.encode(text, special=False)
 
     def _template(self) -> str:
+        if os.path.lexists(other := self._folder / _OTHER_DEFAULT):  # which transformers would prefer
+            raise ValueError(f"{other} is not supported; move it to {self._folder / 'chat_template.jinja'}")
         if (path := self._folder / "chat_template.jinja") in self.files:
             found: Any = hub.read_text(path)
         else:

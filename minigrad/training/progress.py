@@ -9,11 +9,14 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from minigrad.launcher import launched
+
 WINDOW_SECONDS = 15  # the speed is an average over this long
 
 
 def show_progress(lines: Iterable[dict[str, Any]], done: int, steps: int, tokens_a_step: int) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    # Open MPI gives its ranks a terminal, wherever its own output goes.
+    console = Console(markup=False, highlight=False, emoji=False, force_terminal=False if launched() else None)
     recent: list[tuple[float, int]] = []  # (time, step); it starts after the first step, which compiles
     validation = ""
     columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)

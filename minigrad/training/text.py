@@ -18,6 +18,8 @@ from minigrad.models.memory import require_memory
 
 CHUNK = 1 << 20  # decoded at a time; a str can take four times its UTF-8
 CHECKED_BYTES = 1 << 26  # the free memory is looked at each time that the text has grown by this much
+JSON_BYTES = 8  # about what the objects of a parsed file take, for each of its bytes
+_AS_TXT = "(as a .txt file, it would be read as it is)"
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -92,9 +94,11 @@ def read_file(path: Path, encoding: str | None) -> bytearray:
         raise ValueError(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file itself")
     if suffix not in (".jsonl", ".ndjson", ".json"):
         return clean
-    lines = _array_as_lines(clean) or clean
-    if suffix == ".json" and _record_text(lines.partition(b"\n")[0]) is None:
+    if suffix == ".json" and not re.search(rb'"text"\s*:', clean):  # it is no collection of texts
         return clean
+    lines = _array_as_lines(path, clean) or clean
+    if suffix == ".json" and _record_text(lines.partition(b"\n")[0]) is None:
+        raise NotText(path, f'JSON that is not a list of records that each have a "text" {_AS_TXT}')
     return _texts_of_records(path, lines)
 
 
@@ -170,15 +174,17 @@ def _files_in(
 def _record_text(line: bytes | bytearray) -> bytes | None:
     """None unless the line is a JSON object whose `text` is a valid string."""
     try:
-        return json.loads(line.decode(), strict=False)["text"].replace("\r\n", "\n").replace("\r", "\n").encode()
+        text = json.loads(line.decode("utf-8-sig"), strict=False)["text"]  # joined files keep their marks
+        return text.replace("\r\n", "\n").replace("\r", "\n").encode()
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 
-def _array_as_lines(clean: bytearray) -> bytearray | None:
+def _array_as_lines(path: Path, clean: bytearray) -> bytearray | None:
     """None unless it is a JSON array in which each item has a text."""
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         if re.match(rb"\s*\[", clean):
+            require_memory(f"reading {path} as JSON", JSON_BYTES * len(clean))
             lines = [json.dumps({"text": record["text"]}).encode() for record in json.loads(clean)]
             return None if None in map(_record_text, lines) else bytearray(b"\n").join(lines)
     return None
@@ -192,7 +198,7 @@ def _texts_of_records(path: Path, clean: bytearray) -> bytearray:
         elif first_bad is None:
             first_bad = clean.count(b"\n", 0, line.start()) + 1
     if not texts:
-        raise NotText(path, 'JSON Lines with no "text" in any record (as a .txt file, it would be read as it is)')
+        raise NotText(path, f'JSON Lines with no "text" in any record {_AS_TXT}')
     if first_bad is not None:
         raise ValueError(f'line {first_bad:,} of {path} is not a JSON object with a valid string as its "text"')
     return texts
