@@ -144,7 +144,7 @@ def test_a_failed_load_puts_every_tensor_back(assign):
     class Broken(nn.Linear):
         def _load_from_state_dict(self, *args):
             super()._load_from_state_dict(*args)
-            self.bias.data = self.bias * 2
+            self.bias.data, self.weight = self.bias * 2, nn.Parameter(self.weight * 2)
             raise KeyError("scale")
 
     model = nn.Sequential(nn.Linear(2, 2), Broken(2, 2))
@@ -155,6 +155,37 @@ def test_a_failed_load_puts_every_tensor_back(assign):
     assert plain(model.state_dict()) == before and model[0].weight.grad is not None
     model[0].bias.data.zero_()
     assert state["0.bias"].tolist() == [0, 0]
+
+
+def test_a_compiled_module_loads_the_names_that_pytorch_gives_it():
+    inner = nn.Linear(1, 1, bias=False)
+    mg.compile(inner).load_state_dict({"_orig_mod.weight": mg.ones(1, 1)})
+    assert inner.weight.item() == 1
+    nn.Sequential(mg.compile(inner)).load_state_dict({"0._orig_mod.weight": mg.zeros(1, 1)})
+    assert inner.weight.item() == 0
+
+
+def test_a_step_replays_on_a_new_state_dict():
+    model, total = nn.Linear(1, 1), mg.zeros(1)
+    step = mg.compile(lambda state: total.add_(state["bias"]))
+    for i in range(5):
+        nn.init.constant_(model.bias, i)
+        step(model.state_dict())
+    assert (total.item(), step._jit.history.counts["replayed"]) == (10, 4)
+
+
+def test_an_optimizer_can_bring_an_older_state_up_to_date():
+    def loaded(lib):
+        class Mine(lib.optim.Optimizer):
+            def __setstate__(self, state):
+                super().__setstate__(state)
+                self.param_groups[0].setdefault("decay", 0.5)
+
+        weights = [lib.ones(1, requires_grad=True)]
+        (new := Mine(weights, {"lr": 1, "decay": 0})).load_state_dict(Mine(weights, {"lr": 2}).state_dict())
+        return new.param_groups[0]["lr"], new.param_groups[0]["decay"]
+
+    assert loaded(mg) == (2, 0.5) == loaded(required("torch"))
 
 
 def test_a_shared_buffer_stays_shared_when_it_is_converted():

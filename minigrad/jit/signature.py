@@ -67,6 +67,8 @@ class Signature:
             parts = (*x,) if kind is list else (*tuple.__iter__(x),)
         elif kind is dict or (kind is OrderedDict and not vars(x)):
             parts = (*x, *x.values())
+        elif kind is OrderedDict and vars(x).keys() == {"_metadata"}:  # a module's state
+            parts = (*x, *x.values(), repr(x._metadata))
         elif (fields := fields_of(x)) is not None:
             parts = (*fields, *fields.values())
         else:

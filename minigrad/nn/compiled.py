@@ -9,6 +9,7 @@ from typing import Any, Self
 from minigrad.jit.compiled import Compiled
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.module import Module
+from minigrad.nn.state import without_wrapper
 
 
 class CompiledModule(Module):
@@ -41,8 +42,8 @@ class CompiledModule(Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self._module.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._module.load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._module.load_state_dict(without_wrapper(state_dict), *args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self._module._apply(*args, **kwargs)

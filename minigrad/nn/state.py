@@ -76,16 +76,19 @@ class Stateful(Hooked):
         keys, problems = IncompatibleKeys([], []), list[str]()
         tensors = [*self.parameters(), *self.buffers()]
         before = [(x, x.detach(), aliasing.snapshot(x, taped=False), x.grad) for x in tensors]
+        members = [(module._members, {**module._members}) for module in self.modules()]
         entries, own = dict(state_dict), {ties.origin(x)[0]._cell for x in tensors}
         for key, x in () if assign else state_dict.items():
             if isinstance(x, Tensor) and ties.origin(x)[0]._cell in own:  # it may be written before it is read
                 entries[key] = aliasing.snapshot(x, taped=False)
         try:
-            _load(self, entries, "", getattr(state_dict, "_metadata", {}), assign, keys, problems)
+            _load(self, entries, "", getattr(state_dict, "_metadata", None) or {}, assign, keys, problems)
             labelled = zip(("missing", "unexpected"), keys, strict=True)
             if problems := [*(f"{label} {names}" for label, names in labelled if strict and names), *problems]:
                 raise RuntimeError(f"load_state_dict: {'; '.join(problems)}")
         except BaseException:
+            for table, as_it_was in members:  # an override may have replaced some
+                table.update(as_it_was)
             for x, memory, value, gradient in before:
                 if aliasing.current(memory)._cell.value is not value._cell.value:
                     memory.copy_(value)
@@ -163,7 +166,9 @@ def _load(
         if isinstance(key, str) and key.startswith(prefix) and "." in key[len(prefix) :]:
             parts.setdefault(key[len(prefix) :].partition(".")[0], {})[key] = x
     for name, child in module._own_modules():
-        _load(_uncompiled(child), parts.get(name, {}), f"{prefix}{name}.", saved, assign, keys, problems)
+        own, path = parts.get(name, {}), f"{prefix}{name}."
+        inner = _uncompiled(child)
+        _load(inner, own if inner is child else without_wrapper(own, path), path, saved, assign, keys, problems)
     _run_hooks(module, "after loading", keys)
 
 
@@ -188,6 +193,14 @@ def _load_tensor(x: Tensor, value: Any, assign: bool) -> str:
     with no_grad():
         x.copy_(value.to(x).clone())
     return ""
+
+
+def without_wrapper(state: Mapping[str, Any], prefix: str = "") -> Any:
+    """PyTorch puts "_orig_mod." before the names in a compiled module. Such a module takes them here too."""
+    old = f"{prefix}_orig_mod."
+    if not (isinstance(state, Mapping) and any(str(key).startswith(old) for key in state)):
+        return state
+    return {prefix + key.removeprefix(old) if key.startswith(old) else key: x for key, x in state.items()}
 
 
 def _uncompiled(module: Any) -> Any:

@@ -159,7 +159,8 @@ class Optimizer:
         named = {key: x for key, x in state_dict["state"].items() if isinstance(key, str)}  # of no one parameter
         state = _map_tensors(_snapshot, named)
         for own, saved in zip(self.param_groups, saved_groups, strict=True):
-            if missing := self.defaults.keys() - saved.keys():
+            is_mended = type(self).__setstate__ is not Optimizer.__setstate__
+            if not is_mended and (missing := self.defaults.keys() - saved.keys()):
                 raise ValueError(f"load_state_dict: the state is another optimizer's; it lacks {sorted(missing)}")
             groups.append(group := Group({**saved, "params": own["params"]}))
             self._check_group(group)
@@ -168,8 +169,14 @@ class Optimizer:
                     state[parameter] = self._loaded(entries, parameter, number, group)
         self._convert_groups()
         for own, group in zip(self.param_groups, groups, strict=True):
+            for name in self.defaults.keys() - group.keys():  # which are left to `__setstate__`
+                own.pop(name, None)
             own.load(group)
-        self.state = defaultdict(dict, state)
+        self.__setstate__({"state": defaultdict(dict, state), "param_groups": self.param_groups})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Loading ends here, so that a subclass can bring an older state up to date."""
+        vars(self).update(state)
 
     def _loaded(self, entries: Mapping[str, Any], parameter: Tensor, number: int, group: Group) -> dict[str, Any]:
         """A copy of one parameter's saved state, on its device."""
