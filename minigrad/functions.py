@@ -12,10 +12,11 @@ import ml_dtypes
 import numpy as np
 
 from minigrad.core import dtypes
+from minigrad.core.aliasing import laid_out_like
 from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
-from minigrad.core.meta import Meta, accepts_axis, check_format, integers
+from minigrad.core.meta import MemoryFormat, Meta, accepts_axis, check_format, integers
 from minigrad.core.missing import type_name
 from minigrad.core.modes import modes, scoped
 from minigrad.core.tensor import Tensor, from_data
@@ -249,9 +250,10 @@ def _like(name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def like(input: Tensor, *args: Any, dtype: DType | None = None, device: Where = None, **options: Any) -> Tensor:
         if not isinstance(input, Tensor):
             raise TypeError(f"{name}_like: expected a tensor, got {type_name(input)}")
-        check_format(f"{name}_like", options.pop("memory_format", None))
+        check_format(f"{name}_like", memory_format := options.pop("memory_format", None))
         options |= {"dtype": dtype or input.dtype, "device": input.device if device is None else device}
-        return make(*args, size=input.shape, **options) if make is randint else make(input.shape, *args, **options)
+        made = make(*args, size=input.shape, **options) if make is randint else make(input.shape, *args, **options)
+        return laid_out_like(made, () if memory_format is MemoryFormat.contiguous_format else (input,))
 
     like.__name__, like.__doc__ = f"{name}_like", f"`{name}` with the shape, dtype and device of `input`."
     return like

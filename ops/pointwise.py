@@ -9,7 +9,7 @@ import ml_dtypes
 
 from minigrad.core import dtypes
 from minigrad.core.dispatch import apply
-from minigrad.core.spellings import derived
+from minigrad.core.spellings import derived_pointwise
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import (
     factor_for,
@@ -26,24 +26,24 @@ from minigrad.ops.common import (
 # Steps, whose gradient is zero
 
 
-@derived
+@derived_pointwise
 def sign(input: Tensor) -> Tensor:
     if input.dtype in (dtypes.bool_, dtypes.uint8):
         return input.bool().to(input.dtype)
     return where(input > 0, 1, where(input < 0, -1, flat_in(input.new_zeros(), input)))
 
 
-@derived
+@derived_pointwise
 def ceil(input: Tensor) -> Tensor:
     return -(-input).floor()
 
 
-@derived
+@derived_pointwise
 def trunc(input: Tensor) -> Tensor:
     return where((below := input.floor()) < 0, ceil(input), below)
 
 
-@derived
+@derived_pointwise
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """A half goes to the even neighbour."""
     if decimals:
@@ -57,7 +57,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     return where((rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), ceil(input), below)
 
 
-@derived
+@derived_pointwise
 def divide_and_round(input: Tensor, other: Any, rounding_mode: str) -> Tensor:
     if rounding_mode == "floor":
         return input // other
@@ -71,7 +71,7 @@ def divide_and_round(input: Tensor, other: Any, rounding_mode: str) -> Tensor:
 # Arithmetic
 
 
-@derived
+@derived_pointwise
 def reciprocal(input: Tensor) -> Tensor:
     return 1 / input
 
@@ -85,17 +85,17 @@ def _logarithm(x: Tensor, base: int) -> Tensor:
     return (y + where(is_power, whole - y.detach(), 0)).to(floating(x).dtype)
 
 
-@derived
+@derived_pointwise
 def log2(input: Tensor) -> Tensor:
     return _logarithm(input, 2)
 
 
-@derived
+@derived_pointwise
 def log10(input: Tensor) -> Tensor:
     return _logarithm(input, 10)
 
 
-@derived
+@derived_pointwise
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
     """It starts from the nearer end, so that weights 0 and 1 give the ends exactly."""
     require_floating("lerp", **metas_of(input=input, end=end))
@@ -113,12 +113,12 @@ def _added(op: str, combine: str, x: Tensor, a: Tensor, b: Tensor, value: Any) -
     return (wide(x) + apply(combine, a.to(dtypes.widened(dtype)) * value, wide(b))).to(dtype)
 
 
-@derived
+@derived_pointwise
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
     return _added("addcmul", "mul", input, tensor1, tensor2, value)
 
 
-@derived
+@derived_pointwise
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
     require_floating("addcdiv", **metas_of(tensor1=tensor1))
     return _added("addcdiv", "div", input, tensor1, tensor2, value)
@@ -127,34 +127,34 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) 
 # Logic, infinities and closeness
 
 
-@derived
+@derived_pointwise
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
     return input.bool() & (other != 0)
 
 
-@derived
+@derived_pointwise
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
     return input.bool() | (other != 0)
 
 
-@derived
+@derived_pointwise
 def logical_xor(input: Tensor, other: Tensor) -> Tensor:
     return input.bool() ^ (other != 0)
 
 
-@derived
+@derived_pointwise
 def logical_not(input: Tensor) -> Tensor:
     return ~input.bool()
 
 
-@derived
+@derived_pointwise
 def isinf(input: Tensor) -> Tensor:
     if input.dtype.is_complex:
         return isinf(input.real) | isinf(input.imag)
     return input.abs() == math.inf if input.dtype.is_floating_point else input != input
 
 
-@derived
+@derived_pointwise
 def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     """Infinities become the dtype's largest and lowest numbers, unless others are given."""
     if input.dtype.category < dtypes.FLOATING:
@@ -170,7 +170,7 @@ def _magnitude(x: Tensor) -> Tensor:
     return (x.real.square() + x.imag.square()).sqrt() if x.dtype.is_complex else x.abs()
 
 
-@derived
+@derived_pointwise
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """|input - other| <= atol + rtol |other|. An infinity is close only to itself."""
     require_tensors("isclose", **metas_of(other=other))
@@ -183,12 +183,12 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     return close | (a.isnan() & b.isnan()) if equal_nan else close
 
 
-@derived
+@derived_pointwise
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     return bool(isclose(input, other, rtol, atol, equal_nan).all())
 
 
-@derived
+@derived_pointwise
 def equal(input: Tensor, other: Tensor) -> bool:
     require_tensors("equal", **metas_of(other=other))
     return input.shape == other.shape and bool((input == other).all())
@@ -197,12 +197,12 @@ def equal(input: Tensor, other: Tensor) -> bool:
 # Complex numbers, as far as rotary embeddings are written with them.
 
 
-@derived
+@derived_pointwise
 def complex(real: Tensor, imag: Tensor) -> Tensor:
     return apply("complex", real, imag)
 
 
-@derived
+@derived_pointwise
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     require_floating("polar", **metas_of(abs=abs, angle=angle))
     return apply("complex", abs * angle.cos(), abs * angle.sin())

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from minigrad.core import dtypes
+from minigrad.core.aliasing import snapshot
 from minigrad.core.autograd import Context
 from minigrad.core.dispatch import apply
 from minigrad.core.indexing import inverse
@@ -137,6 +138,7 @@ def _split_meta(x: Meta, *, dim: int, sizes: Shape) -> tuple[Meta, ...]:
 
 def _split(x: Tensor, *, dim: int, sizes: Shape) -> list[Tensor]:
     windows = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    x = snapshot(x, taped=False)  # or each piece would compare all of an array that x shares
     return [apply("slice", x, dim=dim, start=start, length=size, step=1) for start, size in windows]
 
 

@@ -60,6 +60,9 @@ BETWEEN_TENSORS = [
     "x = lib.zeros(2); y, v = copy.deepcopy([x, x[1:].requires_grad_()]); y += 1; v  # [1]",
     "z = lib.zeros(1, dtype=lib.complex64); z.real = 2; z.imag += 1; z  # [2 + 1j]",
     "p = nn.Linear(1, 1); p.bias.sum().backward(); g = p.bias.grad; p.double().bias.sum().backward(); g  # [2]",
+    "y = lib.ones(2, 3, 4).transpose(1, 2).relu(); y.transpose(1, 2).flatten(1)[:, 0] = 0; y.sum()  # 22",
+    "y = lib.zeros(2, 3).t().clone(); y.contiguous().add_(1); y.reshape(-1).add_(1); y.sum()  # 0",
+    "w = nn.Parameter(lib.ones(2, 3).t()); w.sum().backward(); w.grad.flatten().zero_(); w.grad.sum()  # 6",
     "x = lib.zeros(2); Same.apply(x).add_(1); x  # [1, 1]",
     "h = nn.Parameter(lib.tensor([-1.0, 2])) * 1; h.retain_grad(); h.relu_().sum().backward(); h.grad  # [1, 1]",
 ]
@@ -103,6 +106,29 @@ def test_between_tensors(script, device):
 def test_inside_a_compiled_function(device):
     for script in WITH_ARRAYS * (device == "cpu") + BETWEEN_TENSORS:
         assert outcome(mg, script, mg.compile) == expected(script), script
+
+
+LAID_OUT = """x * 2; 2 - x; x + y; y + x; x + y[0]; y[0, 0] * x; x > y; x.clone(); x.double(); x.abs().log2(); x.round()
+x**2; x.clamp(0, 1); F.gelu(x); F.silu(x); F.leaky_relu(x); F.dropout(x); lib.where(x > 0, x, y); x.lerp(y, 0.5)
+lib.zeros_like(x); x.clone(memory_format=lib.contiguous_format); x.contiguous(); x.masked_fill(x > 0, 1); x.softmax(1)
+x.cumsum(0); x.sum(0); x.tril(); x @ y.mT; F.layer_norm(x, x.shape[-1:]); F.normalize(x); x[:, ::2] * 2
+copy.deepcopy(nn.Parameter(x))"""
+
+
+@pytest.mark.parametrize("order", [(2, 0, 1), (0, 2, 1), (1, 0, 2)])
+def test_results_have_pytorchs_strides(order):
+    def strides(lib):
+        x = lib.ones(3, 4, 5).permute(order)
+        names = {"x": x, "y": lib.ones(x.shape), "lib": lib, "nn": lib.nn, "F": lib.nn.functional, "copy": copy}
+        return {code: eval(code, names).stride() for code in LAID_OUT.replace("\n", "; ").split("; ")}
+
+    assert strides(mg) == strides(required("torch"))
+
+
+def test_a_computed_tensor_can_be_viewed_although_pytorch_refuses():
+    y = mg.arange(6).view(2, 3).t() * 1
+    y.view(-1)[1] = 9
+    assert y.tolist() == [[0, 9], [1, 4], [2, 5]]
 
 
 def test_where_pytorch_refuses_the_array_is_a_read_only_copy(device):
@@ -333,6 +359,14 @@ def test_a_batch_of_a_large_array_costs_only_the_batch(mode):
     assert min(allocated(batches) for _ in range(3)) < array.nbytes / 40
     array[3] = 0
     assert batches().item() == 100 * (7 + 8 + 0 + 7 + 7 + 0)
+
+
+def test_the_pieces_of_an_array_do_not_each_compare_all_of_it(monkeypatch):
+    compared, bits = [], sharing._bits
+    monkeypatch.setattr(sharing, "_bits", lambda a, b: compared.append(a.size) or bits(a, b))
+    rows = mg.from_numpy(array := np.ones((50, 4))).unbind()
+    assert sum(x.sum() for x in rows).item() == 200
+    assert sum(compared) <= 10 * array.size
 
 
 def test_one_row_as_an_array_costs_only_the_row():

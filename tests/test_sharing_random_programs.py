@@ -28,13 +28,13 @@ class Model:
         return Model(self.array[key].copy(order="C") if isinstance(key, np.ndarray) else self.array[key])
 
     def __mul__(self, number):
-        return Model(np.multiply(self.array, number, order="C"))
+        return Model(self.array * number)
 
     def reshape(self, *shape):
         return Model(self.array.reshape(shape))
 
     def contiguous(self):
-        return self if self.array.flags.c_contiguous else self * 1
+        return self if self.array.flags.c_contiguous else Model(self.array.copy(order="C"))
 
     def add_(self, other):
         self.array += getattr(other, "array", other)

@@ -115,7 +115,9 @@ def test_everything_but_float64_and_complex_arithmetic_is_native(device):
     moving = {"reshape", "permute", "expand", "flip", "slice", "cat", "take_rows", "partial_concat", "topk_grad"}
     for name, record in RECORDS.items():
         dtypes = [dtype for dtype in record.dtypes if name in moving or dtype in spec.ARITHMETIC]
-        for case, inputs, _, note in samples(name, dtypes if name not in (*NATIVE, "cast", "view_as_complex") else []):
+        for case, inputs, _, note in samples(
+            name, dtypes if name not in (*NATIVE, "cast") and "complex" not in name else []
+        ):
             assert measured(case.call, *inputs)[1].fallbacks == 0, (name, note)
     x = mg.tensor([-1.7, 0.0, 2.5])
     with mg.strict():

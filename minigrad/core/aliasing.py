@@ -6,7 +6,9 @@ has been written since. Writing a view runs them backwards to compute a new base
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minigrad.core import dispatch, hooks, ties
@@ -181,6 +183,29 @@ def layout_as_it_is(x: tensors.Tensor) -> Layout:
         assert relayout is not None
         result = relayout(result, step.input_shape, **step.attrs)
     return result
+
+
+def laid_out_like(result: tensors.Tensor, inputs: Sequence[Any]) -> tensors.Tensor:
+    """In PyTorch, an elementwise result has its axes in the order of its first input that is not broadcast.
+
+    No data moves here. It only decides whether a later `reshape` or `contiguous` aliases.
+    """
+    result._layout, shape = None, result._cell.value.meta.shape
+    for x in inputs if len(shape) > 1 and 0 not in shape else ():
+        if isinstance(x, tensors.Tensor) and x._cell.value.meta.shape == shape:
+            if x._view is None and x._layout is None:
+                break
+            with contextlib.suppress(NotStridedError):
+                if 0 not in (strides := layout_as_it_is(x).full_strides(shape)):
+                    result._layout = Layout.ordered_as(strides, shape)
+                    break
+    return result
+
+
+def forget_layout(x: tensors.Tensor) -> None:
+    """Let the base of `x` count as row-major from now on, unless its memory is really laid out in another way."""
+    if (base := parts(current(x, reads=False))[0])._cell.backing is None:
+        base._layout = None
 
 
 def can_view(x: tensors.Tensor, shape: Shape) -> bool:

@@ -17,6 +17,7 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge, Node
 
 _PLAIN = (type(None), dtypes.Number, np.generic)  # the inputs that are not tensors
+_POINTWISE = {"relu", "silu", "gelu", "integer_power", "bitwise_not", "dropout", "clip", "transfer"}  # but not by kind
 _TABLES = {"take_rows": 0, "gather": 0, "embedding": 1}  # the input of which each of these reads only a few elements
 
 
@@ -43,7 +44,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     if (trace := modes.trace) is not None and name in trace.lifts:
         inputs, result = trace.lift(op, given, inputs, attrs)
         if result is not None:
-            return result
+            return aliasing.laid_out_like(result, given) if name in _POINTWISE else result
 
     values, in_metas, edges = _look_up(name, inputs)
     metas, single, differentiable, kernel = check(op, in_metas, attrs)
@@ -75,7 +76,9 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     if modes.observer is not None and not tape_inside:
         modes.observer.called(Dispatched(op, kernel, attrs, metas), values, results, node)
     if single:
-        return Tensor._of(results[0], out_edges[0])
+        result = Tensor._of(results[0], out_edges[0])
+        is_pointwise = modes.within is None and (op.kind == "elementwise" or name in _POINTWISE)
+        return aliasing.laid_out_like(result, inputs) if is_pointwise else result
     return tuple(map(Tensor._of, results, out_edges))
 
 

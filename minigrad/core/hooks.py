@@ -110,7 +110,7 @@ def accumulate(x: Tensor, gradient: Tensor) -> None:
     """Add to `x.grad`. Grad mode is on only under `create_graph`."""
     with _adding:
         if (before := x.grad) is None:
-            x.grad = aliasing.snapshot(gradient, modes.grad).to(x)
+            x.grad = aliasing.laid_out_like(aliasing.snapshot(gradient, modes.grad).to(x), (x,))
         elif modes.grad:
             x.grad = before + gradient
         else:

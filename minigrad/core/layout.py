@@ -43,6 +43,14 @@ class Layout(NamedTuple):
     def contiguous(numel: int) -> Layout:
         return Layout.of([(numel, 1)])
 
+    @staticmethod
+    @_remembered
+    def ordered_as(strides: Shape, shape: Shape) -> Layout | None:
+        """With no gaps, and the axes in the order of these strides. None stands for row-major."""
+        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        packed = {dim: math.prod(shape[inner] for inner in order[i + 1 :]) for i, dim in enumerate(order)}
+        return Layout.of((size, packed[dim]) for dim, size in enumerate(shape)).unless_plain(math.prod(shape))
+
     @property
     def distinct(self) -> int:
         """How many different elements it visits."""

@@ -30,7 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 DERIVED: dict[str, Callable[..., Any]] = {}
 
 
-def derived(function: Function) -> Function:
+def derived(function: Function, is_pointwise: bool = False) -> Function:
     """Register a function whose first argument is a tensor. Its result never aliases an input."""
     name, run = function.__name__, scoped(accepts_axis(function))
 
@@ -41,10 +41,16 @@ def derived(function: Function) -> Function:
         result: Any = run(*args, **kwargs)
         if not isinstance(result, tensors.Tensor):
             return result
-        return result.clone() if result.is_leaf and result.requires_grad else aliasing.snapshot(result, modes.grad)
+        result = result.clone() if result.is_leaf and result.requires_grad else aliasing.snapshot(result, modes.grad)
+        return aliasing.laid_out_like(result, args if is_pointwise else ())
 
     DERIVED[name] = wrapper
     return cast(Function, wrapper)
+
+
+def derived_pointwise(function: Function) -> Function:
+    """The same for a function of single elements, whose result is laid out like its input."""
+    return derived(function, is_pointwise=True)
 
 
 def _derived(name: str) -> Any:
@@ -313,7 +319,7 @@ class Spellings(Handle):
         """The options of `to`."""
         check_format("to", memory_format)
         if copy and result is self:
-            return result.clone()
+            result = result.clone()
         return result.contiguous() if memory_format is MemoryFormat.contiguous_format else result
 
     def numpy(self, *, force: bool = False) -> np.ndarray:

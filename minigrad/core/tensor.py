@@ -11,7 +11,17 @@ import numpy as np
 from minigrad.core import aliasing, dispatch, dtypes, indexing
 from minigrad.core.device import Device, get_device, known_device
 from minigrad.core.dtypes import DType
-from minigrad.core.meta import Dims, Meta, accepts_axis, check_format, integers, replaced, wrap_dim, wrap_dims
+from minigrad.core.meta import (
+    Dims,
+    MemoryFormat,
+    Meta,
+    accepts_axis,
+    check_format,
+    integers,
+    replaced,
+    wrap_dim,
+    wrap_dims,
+)
 from minigrad.core.missing import type_name
 from minigrad.core.modes import Switch, modes
 from minigrad.core.spellings import Spellings, in_place
@@ -65,6 +75,16 @@ def _op(name: str) -> Any:
 def _binary(name: str, *, reflected: bool = False) -> Any:
     def method(self: Tensor, other: Any) -> Tensor:
         return dispatch.apply(name, other, self) if reflected else dispatch.apply(name, self, other)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _mirrored(name: str, op: str) -> Any:
+    """`a > b` is `b < a`."""
+
+    def method(self: Tensor, other: Any) -> Tensor:
+        return aliasing.laid_out_like(dispatch.apply(op, other, self), (self, other))
 
     method.__name__ = method.__qualname__ = name
     return method
@@ -136,7 +156,7 @@ class Tensor(Spellings):
         return dispatch.apply("where", condition, self, other)
 
     def masked_fill(self, mask: Tensor, value: Any) -> Tensor:
-        return dispatch.apply("where", mask, self._filler("masked_fill", value), self)
+        return aliasing.laid_out_like(dispatch.apply("where", mask, self._filler("masked_fill", value), self), ())
 
     def _filler(self, op: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -174,7 +194,7 @@ class Tensor(Spellings):
     __xor__ = __rxor__ = bitwise_xor = _binary("bitwise_xor")
     __invert__ = bitwise_not = _op("bitwise_not")
     __lt__, __le__ = lt, le = _binary("lt"), _binary("le")
-    __gt__, __ge__ = gt, ge = _binary("lt", reflected=True), _binary("le", reflected=True)
+    __gt__, __ge__ = gt, ge = _mirrored("gt", "lt"), _mirrored("ge", "le")
     eq, ne, maximum, minimum = _binary("eq"), _binary("ne"), _binary("maximum"), _binary("minimum")
     exp, expm1, log, log1p = _op("exp"), _op("expm1"), _op("log"), _op("log1p")
     sqrt, rsqrt, sin, cos = _op("sqrt"), _op("rsqrt"), _op("sin"), _op("cos")
@@ -347,6 +367,9 @@ class Tensor(Spellings):
         if given and type(given[0]) is DType:
             raise NotImplementedError("view: reading the bits as another dtype is not supported; to() converts")
         result = self.reshape(*given, shape=size)
+        if result._view is None and aliasing.parts(self)[0]._layout is not None:  # where PyTorch would refuse
+            aliasing.forget_layout(self)
+            result = self.reshape(*given, shape=size)
         if result._view is None:
             raise ValueError(f"view: this tensor's strides do not allow shape {result.shape}; use reshape()")
         return result
@@ -440,11 +463,12 @@ class Tensor(Spellings):
 
     def contiguous(self, *, memory_format: Any = None) -> Tensor:
         check_format("contiguous", memory_format)
-        return self if self.is_contiguous() else self.clone()
+        return self if self.is_contiguous() else self.clone(memory_format=MemoryFormat.contiguous_format)
 
     def clone(self, *, memory_format: Any = None) -> Tensor:
         check_format("clone", memory_format)
-        return dispatch.apply("cast", self, dtype=self.dtype)
+        copy = dispatch.apply("cast", self, dtype=self.dtype)
+        return aliasing.laid_out_like(copy, ()) if memory_format is MemoryFormat.contiguous_format else copy
 
     # Conversions. They come last because their names hide Python's types in the rest of the class.
 

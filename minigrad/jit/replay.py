@@ -143,8 +143,9 @@ class Replay:
             if isinstance(i, int) and tensors[i]._cell.backing is not None:
                 tensors[i]._now()
         for i in (*(recipe.states[i] for i in self.entry.plan.updated), *(i for i, _ in recipe.writes)):
-            backing = tensors[i]._now()._cell.backing if isinstance(i, int) else None
-            if backing is not None and (backing.is_foreign or i >= len(recipe.fixed)):
+            if not isinstance(i, int) or (backing := tensors[i]._now()._cell.backing) is None:
+                continue
+            if backing.is_foreign or i >= len(recipe.fixed):
                 return "it writes a tensor that shares memory with an array, or with a tensor that it is not given"
         for x, root in zip(passing, roots, strict=True):
             if (base := ties.origin(x)[0]._cell) is not root and (base in roots or base in self._memory):

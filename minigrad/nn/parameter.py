@@ -30,7 +30,7 @@ class Parameter(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of a model starts without gradients, and with memory of its own."""
-        return self._leaf_over(aliasing.snapshot(self, taped=False))
+        return self._leaf_over(aliasing.laid_out_like(aliasing.snapshot(self, taped=False), (self,)))
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
