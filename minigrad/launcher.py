@@ -99,7 +99,7 @@ def start_mpi() -> Any:
                 f"Open MPI's mpiexec started this, but mpi4py has loaded {vendor}; "
                 "use that MPI's mpiexec, or name Open MPI's library in MPI4PY_LIBMPI"
             )
-        mpi.Init_thread()
+        mpi.Init_thread(getattr(mpi, f"THREAD_{sys.modules['mpi4py'].rc.thread_level.upper()}"))
     os.environ[_TAKEN] = str(os.getpid())
     return mpi
 

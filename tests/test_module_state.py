@@ -185,6 +185,18 @@ def test_an_optimizer_can_bring_an_older_state_up_to_date():
         (new := Mine(weights, {"lr": 1, "decay": 0})).load_state_dict(Mine(weights, {"lr": 2}).state_dict())
         return new.param_groups[0]["lr"], new.param_groups[0]["decay"]
 
+    class Adam(mg.optim.Adam):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.param_groups[0].setdefault("eps", 0.5)
+
+    state = (adam := Adam([weight := mg.ones(1, requires_grad=True)])).state_dict()
+    with pytest.raises(ValueError, match="another optimizer's"):
+        adam.load_state_dict(mg.optim.SGD([weight], lr=7).state_dict())
+    assert adam.state_dict() == state
+    del state["param_groups"][0]["eps"]
+    adam.load_state_dict(state)
+    assert adam.param_groups[0]["eps"] == 0.5
     assert loaded(mg) == (2, 0.5) == loaded(required("torch"))
 
 

@@ -93,7 +93,7 @@ def test_json_lines_give_their_texts(read, name, encoding, line_end):
         assert read(content.encode(encoding), name=name) == 'Привет 🎉\ntwo\nlines\na "quote"\u2028\\n'
     array = json.dumps([{"text": each} for each in texts[:2]], indent=2).replace("\n", line_end)
     assert read(array.encode(encoding), name=name) == "Привет 🎉\ntwo\nlines\n"
-    assert read(b'{"text": "a"}\n\xef\xbb\xbf{"text": "b"}', name=name) == "a\nb"
+    assert read(b'\n{"text": "a"}\n\xef\xbb\xbf{"text": "b"}', name=name) == "a\nb"
     assert read(b'{"text": "a"}\n', name="a.txt") == '{"text": "a"}\n'
     assert read(b'{"name": "a"}\n', name="a.json") == '{"name": "a"}\n'
 

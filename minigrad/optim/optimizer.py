@@ -159,20 +159,31 @@ class Optimizer:
         named = {key: x for key, x in state_dict["state"].items() if isinstance(key, str)}  # of no one parameter
         state = _map_tensors(_snapshot, named)
         for own, saved in zip(self.param_groups, saved_groups, strict=True):
-            is_mended = type(self).__setstate__ is not Optimizer.__setstate__
-            if not is_mended and (missing := self.defaults.keys() - saved.keys()):
-                raise ValueError(f"load_state_dict: the state is another optimizer's; it lacks {sorted(missing)}")
-            groups.append(group := Group({**saved, "params": own["params"]}))
-            self._check_group(group)
+            if type(self).__setstate__ is Optimizer.__setstate__:  # or else that may still add them
+                self._require_settings(saved)
+            groups.append(Group({**saved, "params": own["params"]}))
+            self._check_group(group := Group({**self.defaults, **groups[-1]}))
             for parameter, number in zip(own["params"], saved["params"], strict=True):
                 if entries := state_dict["state"].get(number):
                     state[parameter] = self._loaded(entries, parameter, number, group)
         self._convert_groups()
+        before = self.state, self.param_groups
+        try:
+            self.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
+            groups = self.param_groups
+            for group in groups:
+                self._require_settings(group)
+        except BaseException:
+            self.state = before[0]
+            raise
+        finally:
+            self.param_groups = before[1]  # a compiled step and a scheduler hold these very groups
         for own, group in zip(self.param_groups, groups, strict=True):
-            for name in self.defaults.keys() - group.keys():  # which are left to `__setstate__`
-                own.pop(name, None)
             own.load(group)
-        self.__setstate__({"state": defaultdict(dict, state), "param_groups": self.param_groups})
+
+    def _require_settings(self, group: Mapping[str, Any]) -> None:
+        if missing := self.defaults.keys() - group.keys():
+            raise ValueError(f"load_state_dict: the state is another optimizer's; it lacks {sorted(missing)}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Loading ends here, so that a subclass can bring an older state up to date."""

@@ -20,6 +20,7 @@ CHUNK = 1 << 20  # decoded at a time; a str can take four times its UTF-8
 CHECKED_BYTES = 1 << 26  # the free memory is looked at each time that the text has grown by this much
 JSON_BYTES = 8  # about what the objects of a parsed file take, for each of its bytes
 _AS_TXT = "(as a .txt file, it would be read as it is)"
+_LINE = re.compile(rb"\S.*")  # that is not blank
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -97,7 +98,7 @@ def read_file(path: Path, encoding: str | None) -> bytearray:
     if suffix == ".json" and not re.search(rb'"text"\s*:', clean):  # it is no collection of texts
         return clean
     lines = _array_as_lines(path, clean) or clean
-    if suffix == ".json" and _record_text(lines.partition(b"\n")[0]) is None:
+    if suffix == ".json" and _record_text(next(_LINE.finditer(lines))[0]) is None:
         raise NotText(path, f'JSON that is not a list of records that each have a "text" {_AS_TXT}')
     return _texts_of_records(path, lines)
 
@@ -192,7 +193,7 @@ def _array_as_lines(path: Path, clean: bytearray) -> bytearray | None:
 
 def _texts_of_records(path: Path, clean: bytearray) -> bytearray:
     texts, first_bad = bytearray(), None
-    for line in re.finditer(rb"\S.*", clean):
+    for line in _LINE.finditer(clean):
         if (found := _record_text(line[0])) is not None:
             _append(texts, found)
         elif first_bad is None:
