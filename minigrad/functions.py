@@ -210,7 +210,7 @@ def normal(
         return zeros(size, **like).normal_(mean, std, generator=generator)
     mean, std = (x.detach() if isinstance(x, Tensor) else given[0].new_full((), x) for x in (mean, std))
     std = require_all(std >= 0, std, "normal: std must not be negative")
-    return flat_in(randn_like(mean + std, generator=generator) * std + mean, *given)
+    return laid_out_like(flat_in(randn_like(mean + std, generator=generator) * std + mean, *given), ())
 
 
 @_constructor

@@ -3,6 +3,7 @@
 The tests are made from minigrad's names, so a new function gets its samples with no change here.
 """
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -21,6 +22,7 @@ from opinfo import (
     is_tensor,
     mapped,
     pytorch,
+    run,
     their_dtypes,
 )
 
@@ -148,6 +150,28 @@ def test_eager(device, name):
 @pytest.mark.parametrize("name", MAIN_NAMES)
 def test_compiled(device, name):
     assert_agree_compiled(samples_of(name, shuffled=True), 4)
+
+
+def test_a_result_is_row_major_or_lies_as_pytorchs():
+    """For inputs that are stored with their last two axes swapped. The order decides whether `reshape` aliases."""
+
+    def swapped(x):
+        return x.detach().mT.contiguous().mT if is_tensor(x) and x.ndim > 1 else x
+
+    def strides(x):
+        return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+    wrong, kept = set(), set()
+    for name in MAIN_NAMES:
+        for sample in samples_of(name, shuffled=True, most=40, among=(pytorch().float32,)):
+            if not sample.fault():
+                given = {mg: sample.our_arguments(), pytorch(): sample.arguments}
+                runs = (run(library, sample.call, mapped(swapped, x), False).results for library, x in given.items())
+                with contextlib.suppress(ValueError, RuntimeError):  # `view` and its like refuse such inputs
+                    for ours, theirs in zip(*runs, strict=True):
+                        if is_tensor(ours) and ours.numel() and not ours.is_contiguous():
+                            (kept if strides(ours) == strides(theirs) else wrong).add(name)
+    assert not wrong and len(kept) > 80, (sorted(wrong), len(kept))
 
 
 def test_autocast_is_never_less_precise():

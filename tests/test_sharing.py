@@ -63,6 +63,7 @@ BETWEEN_TENSORS = [
     "y = lib.ones(2, 3, 4).transpose(1, 2).relu(); y.transpose(1, 2).flatten(1)[:, 0] = 0; y.sum()  # 22",
     "y = lib.zeros(2, 3).t().clone(); y.contiguous().add_(1); y.reshape(-1).add_(1); y.sum()  # 0",
     "w = nn.Parameter(lib.ones(2, 3).t()); w.sum().backward(); w.grad.flatten().zero_(); w.grad.sum()  # 6",
+    "y = lib.ones(3, 2) + lib.ones(4, 2, 3).mT; y.flatten(1)[:, 0] = 0; y.sum()  # 40",
     "x = lib.zeros(2); Same.apply(x).add_(1); x  # [1, 1]",
     "h = nn.Parameter(lib.tensor([-1.0, 2])) * 1; h.retain_grad(); h.relu_().sum().backward(); h.grad  # [1, 1]",
 ]
@@ -108,11 +109,11 @@ def test_inside_a_compiled_function(device):
         assert outcome(mg, script, mg.compile) == expected(script), script
 
 
-LAID_OUT = """x * 2; 2 - x; x + y; y + x; x + y[0]; y[0, 0] * x; x > y; x.clone(); x.double(); x.abs().log2(); x.round()
-x**2; x.clamp(0, 1); F.gelu(x); F.silu(x); F.leaky_relu(x); F.dropout(x); lib.where(x > 0, x, y); x.lerp(y, 0.5)
+LAID_OUT = """x * 2; 2 - x; x + y; y + x; x + y[0]; y[0] * x; x > y; x.clone(); x.double(); x.abs().log2(); x.round()
+x**2; 2**x; x.clamp(0, 1); F.gelu(x); F.silu(x); F.leaky_relu(x); F.dropout(x); lib.where(x > 0, x, y); x.lerp(y, 0.5)
 lib.zeros_like(x); x.clone(memory_format=lib.contiguous_format); x.contiguous(); x.masked_fill(x > 0, 1); x.softmax(1)
 x.cumsum(0); x.sum(0); x.tril(); x @ y.mT; F.layer_norm(x, x.shape[-1:]); F.normalize(x); x[:, ::2] * 2
-copy.deepcopy(nn.Parameter(x))"""
+copy.deepcopy(nn.Parameter(x)); F.logsigmoid(x)"""
 
 
 @pytest.mark.parametrize("order", [(2, 0, 1), (0, 2, 1), (1, 0, 2)])
@@ -125,10 +126,15 @@ def test_results_have_pytorchs_strides(order):
     assert strides(mg) == strides(required("torch"))
 
 
-def test_a_computed_tensor_can_be_viewed_although_pytorch_refuses():
-    y = mg.arange(6).view(2, 3).t() * 1
-    y.view(-1)[1] = 9
-    assert y.tolist() == [[0, 9], [1, 4], [2, 5]]
+def test_a_computed_tensor_can_be_viewed_although_pytorch_refuses(mode):
+    write = mode(lambda y: y.view(-1)[1:3].add_(10).sum())
+    for _ in range(3):
+        y = mg.arange(6).view(2, 3).t() * 1
+        flat = y.t().reshape(-1)
+        write(y)
+        flat[0] = 7
+        y.reshape(-1).zero_()
+        assert (y.tolist(), flat.tolist()) == ([[7, 13], [11, 4], [2, 5]], [7, 11, 2, 13, 4, 5])
 
 
 def test_where_pytorch_refuses_the_array_is_a_read_only_copy(device):

@@ -6,7 +6,6 @@ has been written since. Writing a view runs them backwards to compute a new base
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -174,44 +173,54 @@ def layout(x: tensors.Tensor) -> Layout:
 
 
 def layout_as_it_is(x: tensors.Tensor) -> Layout:
+    try:
+        return layout_from(parts(x)[0]._layout, x)
+    except NotStridedError:  # a view that PyTorch would have refused; see `Tensor.view`
+        return Layout.contiguous(x.numel())
+
+
+def layout_from(start: Layout | None, x: tensors.Tensor) -> Layout:
+    """The layout of `x` if its base has this one. None stands for row-major."""
     if 0 in x.shape:
         return Layout.contiguous(0)
     base, steps = parts(x)
-    result = base._layout or Layout.contiguous(base.numel())
+    result = start or Layout.contiguous(base.numel())
     for step in steps:
         relayout = OPS[step.op].relayout
         assert relayout is not None
         result = relayout(result, step.input_shape, **step.attrs)
+    if start is not None:
+        result.strides(x.shape)  # which raises if there are none
     return result
 
 
 def laid_out_like(result: tensors.Tensor, inputs: Sequence[Any]) -> tensors.Tensor:
-    """In PyTorch, an elementwise result has its axes in the order of its first input that is not broadcast.
+    """In PyTorch, an elementwise result has its axes in the order of its inputs'.
 
     No data moves here. It only decides whether a later `reshape` or `contiguous` aliases.
     """
     result._layout, shape = None, result._cell.value.meta.shape
     for x in inputs if len(shape) > 1 and 0 not in shape else ():
-        if isinstance(x, tensors.Tensor) and x._cell.value.meta.shape == shape:
-            if x._view is None and x._layout is None:
-                break
-            with contextlib.suppress(NotStridedError):
-                if 0 not in (strides := layout_as_it_is(x).full_strides(shape)):
-                    result._layout = Layout.ordered_as(strides, shape)
-                    break
+        if isinstance(x, tensors.Tensor) and (x._view or x._layout):
+            operands = [_strides_among(len(shape), y) for y in inputs if isinstance(y, tensors.Tensor)]
+            result._layout = Layout.ordered_as(tuple(operands), shape)
+            break
     return result
 
 
-def forget_layout(x: tensors.Tensor) -> None:
-    """Let the base of `x` count as row-major from now on, unless its memory is really laid out in another way."""
-    if (base := parts(current(x, reads=False))[0])._cell.backing is None:
-        base._layout = None
+def _strides_among(ndim: int, x: tensors.Tensor) -> Shape:
+    """Its strides when it is broadcast to so many axes."""
+    try:
+        strides = layout_as_it_is(x).strides(x._cell.value.meta.shape)
+    except NotStridedError:
+        strides = ()
+    return (0,) * (ndim - len(strides)) + strides
 
 
-def can_view(x: tensors.Tensor, shape: Shape) -> bool:
+def can_view(x: tensors.Tensor, shape: Shape, if_row_major: bool = False) -> bool:
     try:
         if (x._view or x._layout) and 0 < x.numel() == math.prod(shape):
-            layout(x).strides(shape)
+            (layout_from(None, x) if if_row_major else layout(x)).strides(shape)
     except NotStridedError:
         return False
     return True

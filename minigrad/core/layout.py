@@ -45,9 +45,20 @@ class Layout(NamedTuple):
 
     @staticmethod
     @_remembered
-    def ordered_as(strides: Shape, shape: Shape) -> Layout | None:
-        """With no gaps, and the axes in the order of these strides. None stands for row-major."""
-        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    def ordered_as(operands: tuple[Shape, ...], shape: Shape) -> Layout | None:
+        """With no gaps, and the axes in the order of the operands' strides. None stands for row-major.
+
+        Of two axes, the first operand that is broadcast along neither says which is the inner one.
+        """
+        order = [*range(len(shape))]
+        for moving in reversed(range(len(shape))):  # an insertion sort, from the innermost axis outwards
+            for other in range(moving + 1, len(shape)):
+                a, b = order[moving], order[other]
+                gap = next((strides[a] - strides[b] for strides in operands if strides[a] and strides[b]), 0)
+                if gap > 0:
+                    break
+                if gap < 0:
+                    order[moving], order[other], moving = b, a, other
         packed = {dim: math.prod(shape[inner] for inner in order[i + 1 :]) for i, dim in enumerate(order)}
         return Layout.of((size, packed[dim]) for dim, size in enumerate(shape)).unless_plain(math.prod(shape))
 

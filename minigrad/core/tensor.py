@@ -146,6 +146,9 @@ class Tensor(Spellings):
             raise ValueError(f"pow: integers have no negative powers, got {exponent}; float() converts them")
         return dispatch.apply("pow", self, exponent)
 
+    def __rpow__(self, base: Any) -> Tensor:
+        return aliasing.laid_out_like(dispatch.apply("pow", base, self), ())
+
     def square(self) -> Tensor:
         return self.long() if self.dtype is dtypes.bool_ else self * self
 
@@ -179,7 +182,7 @@ class Tensor(Spellings):
 
     __add__, __radd__ = add, _binary("add", reflected=True)
     __sub__, __rsub__ = sub, _binary("sub", reflected=True)
-    __pow__, __rpow__ = pow, _binary("pow", reflected=True)
+    __pow__ = pow
     __matmul__, clamp = matmul, clip
     __mul__ = mul = _binary("mul")
     __truediv__ = _binary("div")
@@ -367,12 +370,11 @@ class Tensor(Spellings):
         if given and type(given[0]) is DType:
             raise NotImplementedError("view: reading the bits as another dtype is not supported; to() converts")
         result = self.reshape(*given, shape=size)
-        if result._view is None and aliasing.parts(self)[0]._layout is not None:  # where PyTorch would refuse
-            aliasing.forget_layout(self)
-            result = self.reshape(*given, shape=size)
-        if result._view is None:
-            raise ValueError(f"view: this tensor's strides do not allow shape {result.shape}; use reshape()")
-        return result
+        if result._view is not None:
+            return result
+        if aliasing.can_view(self, result.shape, if_row_major=True):  # PyTorch refuses, but the user asks for a view
+            return aliasing.as_view(result, self, "reshape", {"shape": tuple(result.shape)})
+        raise ValueError(f"view: this tensor's strides do not allow shape {result.shape}; use reshape()")
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         start, end = wrap_dim("flatten", start_dim, self.ndim), wrap_dim("flatten", end_dim, self.ndim) + 1

@@ -87,7 +87,7 @@ class Tie(Backing):
         """Its first byte in the base, and the one after its last."""
         with contextlib.suppress(NotStridedError):
             if self.view._view is not None and all(step.op != "pick" for step in self.view._view.steps):
-                layout, size = aliasing.layout_as_it_is(self.view), self.view.dtype.itemsize
+                layout, size = aliasing.layout_from(self.view._view.layout, self.view), self.view.dtype.itemsize
                 return layout.offset * size, layout.end * size
         return 0, float("inf")
 

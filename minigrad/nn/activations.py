@@ -13,7 +13,7 @@ from minigrad.core.modes import scoped, warn
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, zeros
 from minigrad.nn import init
-from minigrad.nn.common import by_channel, floats, precise_type, require_tensor, returned
+from minigrad.nn.common import by_channel, floats, precise_type, require_tensor, returned, row_major
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import where
@@ -103,7 +103,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 @scoped
 def logsigmoid(input: Tensor) -> Tensor:
-    return returned(input, -log1p_exp(-floats("logsigmoid", input)))
+    return row_major(returned(input, -log1p_exp(-floats("logsigmoid", input))))
 
 
 @scoped

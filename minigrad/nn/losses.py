@@ -13,7 +13,7 @@ from minigrad.core.meta import broadcast_shapes
 from minigrad.core.modes import scoped, warn
 from minigrad.core.tensor import Tensor
 from minigrad.nn.activations import log1p_exp
-from minigrad.nn.common import floats, precise_type, require_tensor
+from minigrad.nn.common import floats, precise_type, require_tensor, row_major
 from minigrad.nn.module import Module
 from minigrad.ops.common import require_all, require_ids, where, wide
 
@@ -156,7 +156,7 @@ def nll_loss(
     if weight is not None:
         share = where(counts, weight[classes], 0)
         losses = losses * share
-    return _reduce("nll_loss", losses, reduction, precise_type(input), wide(share).sum())
+    return _reduce("nll_loss", row_major(losses), reduction, precise_type(input), wide(share).sum())
 
 
 @scoped

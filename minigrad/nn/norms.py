@@ -15,7 +15,7 @@ from minigrad.core.modes import no_grad, scoped
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, ones, zeros
 from minigrad.nn import init
-from minigrad.nn.common import by_channel, floats, precise_type, returned
+from minigrad.nn.common import by_channel, floats, precise_type, returned, row_major
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import wide
@@ -98,7 +98,7 @@ def batch_norm(
         raise ValueError("batch_norm: running_mean and running_var are needed unless training=True")
     else:
         centred, variance = x - by_channel(running_mean, x), by_channel(wide(running_var), x)
-    return returned(input, _affine(centred * (variance + eps).rsqrt(), weight, bias))
+    return row_major(returned(input, _affine(centred * (variance + eps).rsqrt(), weight, bias)))
 
 
 @scoped
