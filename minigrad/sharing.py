@@ -1,8 +1,8 @@
 """Sharing memory with NumPy and other libraries, although Values never change.
 
 After `from_numpy(array)` or `x.numpy()`, the tensor's Cell has a Window on memory that the other library may write at
-any time. An op never reads that memory. It reads the Cell's Value, which is a copy, and the Window renews the copy
-first if the two differ. A write to the tensor goes into the memory. So the tape still saves Values that never change.
+any time. An op reads the Cell's Value, which is a copy of that memory, and the Window first renews the copy if the two
+differ. A write to the tensor goes into the memory. So the tape still saves Values that never change.
 
 Comparing takes time in proportion to the tensor. Three things keep that from growing past the work itself:
 
@@ -168,7 +168,7 @@ class Window(Backing):
     def _may_skip_copy(self, x: Tensor) -> bool:
         """May an op read the memory itself? Gradients, pictures and checkpoints keep the op's input, so not there.
 
-        In a trace that rules a replay out, which pays only for a large tensor.
+        A compiled call that does so cannot be replayed. That price is worth paying only for a large tensor.
         """
         if (x._edge is not None and modes.grad) or modes.observer is not None or modes.region is not None:
             return False
