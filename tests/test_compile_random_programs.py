@@ -122,6 +122,7 @@ COUNT = int(os.environ.get("MINIGRAD_RANDOM_PROGRAMS", "120"))
 
 
 @pytest.mark.parametrize("first", range(0, COUNT, 20))
+@pytest.mark.slow
 def test_compiled_equals_plain(device, first):
     """The XPU needs no C compiler, so it takes most of the programs."""
     replayed = 0

@@ -120,6 +120,7 @@ def test_forward_and_meta(name, device):
 
 @every_op
 @NOT_ON_KL2
+@pytest.mark.slow
 def test_compiled_forward(name, device):
     cases, dtypes = RECORDS[name].cases, RECORDS[name].dtypes
     drawn = list(samples(name, dtypes))
@@ -152,6 +153,7 @@ IN_FLOAT32 = [name for name, r in RECORDS.items() if r.differentiable and mg.flo
 
 @ON_KL2
 @pytest.mark.parametrize("name", [name for name in IN_FLOAT32 if "complex" not in name])  # which fall back
+@pytest.mark.slow
 def test_strict_float32_gradients_equal_the_cpus_float64(name, device, mode):
     """First and second ones. The test above checks the CPU's by finite differences."""
 

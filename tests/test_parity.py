@@ -25,6 +25,7 @@ TRAINED = {"micro": WORKLOADS["micro"], "nano": WORKLOADS["nano"], "gpt2": TINY_
 
 @pytest.mark.parametrize("name", TRAINED)
 @NOT_ON_XPU
+@pytest.mark.slow
 def test_ten_training_steps(device, mode, name):
     workload = TRAINED[name]
     step = mode(workload.step(device.type, half=False))
