@@ -200,6 +200,23 @@ def test_an_optimizer_can_bring_an_older_state_up_to_date():
     assert loaded(mg) == (2, 0.5) == loaded(required("torch"))
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_tie_through_a_view_survives_a_file_and_assign(is_tied, tmp_path):
+    def autoencoder(is_tied):
+        model = nn.Sequential(nn.Linear(3, 2, bias=False), nn.Linear(2, 3, bias=False))
+        if is_tied:
+            model[1].weight = nn.Parameter(model[0].weight.t())
+        return model
+
+    mg.save((saved := autoencoder(is_tied)).state_dict(), tmp_path / "weights")
+    with mg.device("meta"):
+        model = autoencoder(True)
+    model.load_state_dict(mg.load(tmp_path / "weights"), assign=True)
+    for each in (saved, model):
+        each[0].weight.data += 1
+    assert plain(model.state_dict()) == plain(saved.state_dict())
+
+
 def test_a_shared_buffer_stays_shared_when_it_is_converted():
     model, count = nn.Sequential(nn.Identity(), nn.Identity()), mg.zeros(())
     for layer in model:

@@ -77,7 +77,11 @@ class Stateful(Hooked):
         tensors = [*self.parameters(), *self.buffers()]
         before = [(x, x.detach(), aliasing.snapshot(x, taped=False), x.grad) for x in tensors]
         members = [(module._members, {**module._members}) for module in self.modules()]
-        entries, own = dict(state_dict), {ties.origin(x)[0]._cell for x in tensors}
+        origins, owners = {x: ties.origin(x) for x in tensors}, {x._cell: x for x in tensors}
+        tied = [
+            (x, owners[base._cell], steps) for x, (base, steps) in origins.items() if steps and base._cell in owners
+        ]
+        entries, own = dict(state_dict), {base._cell for base, _ in origins.values()}
         for key, x in () if assign else state_dict.items():
             if isinstance(x, Tensor) and ties.origin(x)[0]._cell in own:  # it may be written before it is read
                 entries[key] = aliasing.snapshot(x, taped=False)
@@ -94,6 +98,10 @@ class Stateful(Hooked):
                     memory.copy_(value)
                 x.data, x.grad = memory, gradient
             raise
+        for x, base, steps in tied if assign else ():  # a file has a view as a copy, which would end the tie
+            view = aliasing.replay(base.data, steps)
+            if view.meta == x.meta and x.device.holds_data and view.equal(x):
+                x.data = view
         return keys
 
     def _load_from_state_dict(
