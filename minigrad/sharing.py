@@ -192,10 +192,7 @@ def tensor_over(array: Any, device: Device) -> Tensor:
     size = meta.dtype.itemsize
     layout = Layout.of((count, stride // size) for count, stride in zip(array.shape, array.strides, strict=True))
     is_aligned = not any(number % size for number in (_address(array), *array.strides))
-    is_writeable = not isinstance(array, np.ndarray) or array.flags.writeable
-    # Elements may overlap only if nothing will be written through them, as in NumPy's sliding windows.
-    fits = layout.is_one_to_one() or (not is_writeable and min(array.strides) >= 0)
-    can_share = meta.numel and is_aligned and array.dtype.isnative and fits
+    can_share = meta.numel and is_aligned and array.dtype.isnative and all(stride >= 0 for _, stride in layout.runs)
     if device.type == "cpu" and (modes.trace is not None or not can_share):
         x = dispatch.apply("constant", array=np.array(array, meta.dtype.numpy, order="C"), meta=meta)
     else:
@@ -203,6 +200,8 @@ def tensor_over(array: Any, device: Device) -> Tensor:
     if can_share:
         is_numpy = isinstance(array, np.ndarray)
         owner = array.base if is_numpy and isinstance(array.base, np.ndarray) else array
+        # If elements overlap, as in sliding windows, a write has no one meaning. So such an array counts as read-only.
+        is_writeable = layout.is_one_to_one() and (not is_numpy or array.flags.writeable)
         flags = is_writeable, is_numpy and owner.flags.owndata
         x._cell.backing = window = Window(Memory(owner, _address(array), layout.end * size, *flags), meta, layout)
         x._layout = layout.unless_plain(meta.numel)

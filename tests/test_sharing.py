@@ -36,6 +36,7 @@ WITH_ARRAYS = [
     "p = nn.Parameter(lib.from_numpy(a)); p.sum().backward(); lib.optim.SGD([p], lr=1).step(); a  # [-1, 0, 1, 2]",
     "p = lib.ones(2, requires_grad=True); p.sum().backward(); g = p.grad.numpy(); p.sum().backward(); g  # [2, 2]",
     "x = lib.zeros(4); p = nn.Parameter(x[2:]); p.detach().numpy()[0] = 1; x  # [0, 0, 1, 0]",
+    "x = lib.from_numpy(windows(a, 3, writeable=True)); a += 1; x[1]  # [2, 3, 4]",
     "x = lib.from_numpy(windows(a, 3)); y = x.contiguous(); a += 1; x - y  # [[1] * 3] * 2",
     "w = nn.Parameter(lib.ones(2)); v = w[:1]; v.register_hook(lambda g: g * 9); w.data.numpy()[1] = 0; "
     "lib.autograd.grad(v.sum(), w)[0]  # [9, 0]",
