@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from minigrad.core import dtypes
-from minigrad.core.aliasing import laid_out_like
+from minigrad.core.aliasing import laid_out_like, row_major
 from minigrad.core.device import Device, get_device
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
@@ -210,7 +210,7 @@ def normal(
         return zeros(size, **like).normal_(mean, std, generator=generator)
     mean, std = (x.detach() if isinstance(x, Tensor) else given[0].new_full((), x) for x in (mean, std))
     std = require_all(std >= 0, std, "normal: std must not be negative")
-    return laid_out_like(flat_in(randn_like(mean + std, generator=generator) * std + mean, *given), ())
+    return row_major(flat_in(randn_like(mean + std, generator=generator) * std + mean, *given))
 
 
 @_constructor

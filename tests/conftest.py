@@ -12,6 +12,7 @@ from minigrad.cli import main
 from minigrad.core.device import DEVICES, known_device
 from minigrad.core.modes import modes
 from minigrad.core.registry import OPS
+from minigrad.devices.cuda import nvrtc
 
 
 def pytest_addoption(parser):
@@ -42,6 +43,16 @@ def gpu(request):
     if request.config.getoption("--no-gpu-pool"):
         mg.device("cuda").xp.cuda.set_allocator(None)
     return "cuda"
+
+
+@pytest.fixture
+def has_nvrtc():
+    try:
+        nvrtc.version()
+    except RuntimeError as error:
+        if os.environ.get("MINIGRAD_REQUIRE_PEERS"):
+            raise
+        pytest.skip(str(error))
 
 
 def pytest_generate_tests(metafunc):

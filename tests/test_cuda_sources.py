@@ -1,7 +1,6 @@
 """Every kind of CUDA kernel compiles with NVRTC. This needs no GPU."""
 
 import dataclasses
-import os
 
 import pytest
 import random_graphs
@@ -22,17 +21,7 @@ from minigrad.models import Transformer
 from minigrad.nn import functional as F
 from minigrad.training import recipe
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def needs_nvrtc():
-    try:
-        nvrtc.version()
-    except RuntimeError as error:
-        if os.environ.get("MINIGRAD_REQUIRE_PEERS"):
-            raise
-        pytest.skip(str(error))
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("has_nvrtc")]
 
 
 def text_of(source):

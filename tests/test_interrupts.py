@@ -15,7 +15,6 @@ from helpers import TEXT, TINY
 from launchers import finish, on_ranks
 
 import minigrad as mg
-from minigrad.devices.cuda import nvrtc
 
 pytestmark = pytest.mark.slow
 
@@ -54,16 +53,6 @@ def start(tmp_path, monkeypatch):
         process.kill()
     for pid in filter(is_running, compilers()):
         os.kill(pid, signal.SIGKILL)
-
-
-@pytest.fixture
-def has_nvrtc():
-    try:
-        nvrtc.version()
-    except RuntimeError as error:
-        if os.environ.get("MINIGRAD_REQUIRE_PEERS"):
-            raise
-        pytest.skip(str(error))
 
 
 def write(name, text):

@@ -59,7 +59,7 @@ def current(x: tensors.Tensor, reads: bool = True) -> tensors.Tensor:
 
 
 def _catch_up(x: tensors.Tensor, view: View) -> None:
-    base = view.base._view.base if view.base._view else view.base  # after `unsqueeze_()`, it is a view of its old self
+    base = parts(view.base)[0]  # after `unsqueeze_()`, it is a view of its old self
     if base._cell is view.cell:
         fresh = replay(base, view.steps)
         x._cell.value, x._cell.backing = fresh._cell.value, fresh._cell.backing
@@ -77,6 +77,11 @@ def parts(x: tensors.Tensor) -> tuple[tensors.Tensor, tuple[Step, ...]]:
     return (x._view.base, x._view.steps) if x._view else (x, ())
 
 
+def root_cell(x: tensors.Tensor) -> Cell:
+    """The Cell that holds its data. For a view, that is its base's."""
+    return x._view.cell if x._view else x._cell
+
+
 def replay(base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
     result = base
     with Switch(grad=True):
@@ -92,8 +97,7 @@ def make_view(x: tensors.Tensor, op: str, **attrs: Any) -> tensors.Tensor:
 
 
 def backing_of(x: tensors.Tensor) -> Backing | None:
-    is_backed = (x._view.cell if x._view else x._cell).backing is not None
-    return current(x, reads=False)._cell.backing if is_backed else None
+    return None if root_cell(x).backing is None else current(x, reads=False)._cell.backing
 
 
 def as_view(result: tensors.Tensor, x: tensors.Tensor, op: str, attrs: dict[str, Any]) -> tensors.Tensor:
@@ -139,7 +143,7 @@ def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
     base, steps = parts(x)
     if modes.grad and base._edge is not None and base._edge.node.op is None:
         raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
-    new, part = current(new), x._cell.backing if steps else None
+    new, part = current(new), x._cell.backing if steps else None  # a view of an array can be written by itself
     if part is not None and part.can_store_part() and not (modes.grad and (base._edge or new._edge)):
         return part.store(x._cell, new._cell.value)
     whole = new
@@ -195,7 +199,7 @@ def layout_from(start: Layout | None, x: tensors.Tensor) -> Layout:
 
 
 def laid_out_like(result: tensors.Tensor, inputs: Sequence[Any]) -> tensors.Tensor:
-    """In PyTorch, an elementwise result has its axes in the order of its inputs'.
+    """In PyTorch, an elementwise result keeps the order of its inputs' axes.
 
     No data moves here. It only decides whether a later `reshape` or `contiguous` aliases.
     """
@@ -206,6 +210,11 @@ def laid_out_like(result: tensors.Tensor, inputs: Sequence[Any]) -> tensors.Tens
             result._layout = Layout.ordered_as(tuple(operands), shape)
             break
     return result
+
+
+def row_major(result: tensors.Tensor) -> tensors.Tensor:
+    """For a result that PyTorch stores row by row, however its inputs lie."""
+    return snapshot(result, modes.grad)
 
 
 def _strides_among(ndim: int, x: tensors.Tensor) -> Shape:

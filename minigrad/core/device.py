@@ -146,7 +146,7 @@ def known_device(device: str | int | Device) -> Device:
         discovery.load(name, DEVICES)
     if name not in DEVICES:
         raise ValueError(f"unknown device {device!r}; the devices are {', '.join(device_names())}")
-    if number not in ("", "0", os.environ.get("LOCAL_RANK")):  # scripts for PyTorch number a rank's GPU so
+    if number not in ("", "0", os.environ.get("LOCAL_RANK")):  # scripts say f"cuda:{local_rank}"
         hint = "; CUDA_VISIBLE_DEVICES picks the GPU" * (name == "cuda")
         raise ValueError(f"a process uses one {name} device, got {device!r}{hint}")
     return DEVICES[name]

@@ -17,7 +17,8 @@ from minigrad.core.registry import OPS, Op
 from minigrad.core.tape import Edge, Node
 
 _PLAIN = (type(None), dtypes.Number, np.generic)  # the inputs that are not tensors
-_POINTWISE = {"relu", "silu", "gelu", "integer_power", "bitwise_not", "dropout", "clip", "transfer"}  # but not by kind
+# These also work element by element, although their kind is not "elementwise".
+_POINTWISE = {"relu", "silu", "gelu", "integer_power", "bitwise_not", "dropout", "clip", "transfer"}
 _TABLES = {"take_rows": 0, "gather": 0, "embedding": 1}  # the input of which each of these reads only a few elements
 
 

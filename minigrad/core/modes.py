@@ -281,22 +281,8 @@ def get_autocast_dtype(device_type: str) -> dtypes.DType:
 
 
 _PARTS = (
-    *(
-        "core",
-        "ops",
-        "compiler",
-        "jit",
-        "devices",
-        "nn",
-        "optim",
-        "functions",
-        "sharing",
-        "routes",
-        "checks",
-        "anomaly",
-        "viz",
-    ),
-    *("autograd", "utils", "amp", "linalg", "cuda", "serialization"),
+    *("core", "ops", "compiler", "jit", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz"),
+    *("autograd", "utils", "amp", "linalg", "cuda", "serialization", "sharing"),
 )
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
 

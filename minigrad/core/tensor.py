@@ -147,7 +147,7 @@ class Tensor(Spellings):
         return dispatch.apply("pow", self, exponent)
 
     def __rpow__(self, base: Any) -> Tensor:
-        return aliasing.laid_out_like(dispatch.apply("pow", base, self), ())
+        return aliasing.row_major(dispatch.apply("pow", base, self))
 
     def square(self) -> Tensor:
         return self.long() if self.dtype is dtypes.bool_ else self * self
@@ -159,7 +159,7 @@ class Tensor(Spellings):
         return dispatch.apply("where", condition, self, other)
 
     def masked_fill(self, mask: Tensor, value: Any) -> Tensor:
-        return aliasing.laid_out_like(dispatch.apply("where", mask, self._filler("masked_fill", value), self), ())
+        return aliasing.row_major(dispatch.apply("where", mask, self._filler("masked_fill", value), self))
 
     def _filler(self, op: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -470,7 +470,7 @@ class Tensor(Spellings):
     def clone(self, *, memory_format: Any = None) -> Tensor:
         check_format("clone", memory_format)
         copy = dispatch.apply("cast", self, dtype=self.dtype)
-        return aliasing.laid_out_like(copy, ()) if memory_format is MemoryFormat.contiguous_format else copy
+        return aliasing.row_major(copy) if memory_format is MemoryFormat.contiguous_format else copy
 
     # Conversions. They come last because their names hide Python's types in the rest of the class.
 

@@ -41,7 +41,7 @@ class Tie(Backing):
 
     @property
     def root(self) -> Cell:
-        return self.view._view.cell if self.view._view else self.view._cell
+        return aliasing.root_cell(self.view)
 
     def update(self, cell: Cell, reads: bool) -> None:
         trace = modes.trace

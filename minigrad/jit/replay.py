@@ -129,7 +129,7 @@ class Replay:
             passing = passing + [x for x in others if x is not None]
         if any(map(_hooks_of, passing)) or any(map(vars, passing)):
             return "it is given a tensor that has hooks or attributes of its own"
-        roots = [x._view.cell if x._view else x._cell for x in passing]
+        roots = [*map(aliasing.root_cell, passing)]
         if not self._fixed_hold() or self._sharing_of(passing, roots) != self._sharing:
             return _OTHER_TENSORS
         if any(map(_backing_of, self.recipe.fixed)) or any(root.backing for root in roots):
@@ -161,7 +161,7 @@ class Replay:
         if now == self._last_seen:
             return True
         # `p.data = ...` gives a tensor another cell. That is fine if all else stays as it was.
-        self._last_seen, roots = None, [x._view.cell if x._view else x._cell for x in fixed]
+        self._last_seen, roots = None, [*map(aliasing.root_cell, fixed)]
         if [*map(description, fixed)] != described[: len(fixed)] or _pattern(roots) != self._pattern:
             return False
         self._memory, self._last_seen = dict(zip(roots, self._pattern, strict=True)), now

@@ -6,6 +6,7 @@ decides the gradient there. A branch that is not taken is kept finite, or its gr
 
 from __future__ import annotations
 
+from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import accepts_axis
@@ -13,7 +14,7 @@ from minigrad.core.modes import scoped, warn
 from minigrad.core.tensor import Tensor
 from minigrad.functions import Where, zeros
 from minigrad.nn import init
-from minigrad.nn.common import by_channel, floats, precise_type, require_tensor, returned, row_major
+from minigrad.nn.common import by_channel, floats, precise_type, require_tensor, returned
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import where

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from minigrad.core import dtypes
-from minigrad.core.aliasing import snapshot
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, wide
@@ -31,11 +30,6 @@ def precise_type(*inputs: Tensor) -> dtypes.DType:
 def returned(input: Tensor, result: Tensor, inplace: bool = False) -> Tensor:
     """`result` in the type of `input`, or written into it."""
     return input.copy_(result) if inplace else result if result.dtype is input.dtype else result.to(input.dtype)
-
-
-def row_major(result: Tensor) -> Tensor:
-    """For a result that PyTorch stores row by row, however its inputs lie. No data moves."""
-    return snapshot(result, modes.grad)
 
 
 def by_channel(values: Tensor, x: Tensor) -> Tensor:

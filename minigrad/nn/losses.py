@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
 from minigrad.core.dtypes import DType
 from minigrad.core.meta import broadcast_shapes
 from minigrad.core.modes import scoped, warn
 from minigrad.core.tensor import Tensor
 from minigrad.nn.activations import log1p_exp
-from minigrad.nn.common import floats, precise_type, require_tensor, row_major
+from minigrad.nn.common import floats, precise_type, require_tensor
 from minigrad.nn.module import Module
 from minigrad.ops.common import require_all, require_ids, where, wide
 

@@ -6,8 +6,9 @@ Both walk the tree one module at a time, so that a subclass can step in where Py
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from minigrad.core import aliasing, dtypes, ties
@@ -75,30 +76,17 @@ class Stateful(Hooked):
             raise TypeError(f"load_state_dict: expected a dict of tensors, got {type(state_dict).__name__}")
         keys, problems = IncompatibleKeys([], []), list[str]()
         tensors = [*self.parameters(), *self.buffers()]
-        before = [(x, x.detach(), aliasing.snapshot(x, taped=False), x.grad) for x in tensors]
-        members = [(module._members, {**module._members}) for module in self.modules()]
-        origins, owners = {x: ties.origin(x) for x in tensors}, {x._cell: x for x in tensors}
-        tied = [
-            (x, owners[base._cell], steps) for x, (base, steps) in origins.items() if steps and base._cell in owners
-        ]
-        entries, own = dict(state_dict), {base._cell for base, _ in origins.values()}
+        tied = _tied_through_views(tensors) if assign else []
+        entries, own = dict(state_dict), {ties.origin(x)[0]._cell for x in tensors}
         for key, x in () if assign else state_dict.items():
             if isinstance(x, Tensor) and ties.origin(x)[0]._cell in own:  # it may be written before it is read
                 entries[key] = aliasing.snapshot(x, taped=False)
-        try:
+        with _undone_on_failure(self, tensors):
             _load(self, entries, "", getattr(state_dict, "_metadata", None) or {}, assign, keys, problems)
             labelled = zip(("missing", "unexpected"), keys, strict=True)
             if problems := [*(f"{label} {names}" for label, names in labelled if strict and names), *problems]:
                 raise RuntimeError(f"load_state_dict: {'; '.join(problems)}")
-        except BaseException:
-            for table, as_it_was in members:  # an override may have replaced some
-                table.update(as_it_was)
-            for x, memory, value, gradient in before:
-                if aliasing.current(memory)._cell.value is not value._cell.value:
-                    memory.copy_(value)
-                x.data, x.grad = memory, gradient
-            raise
-        for x, base, steps in tied if assign else ():  # a file has a view as a copy, which would end the tie
+        for x, base, steps in tied:  # a file has a view as a copy, which would end the tie
             view = aliasing.replay(base.data, steps)
             if view.meta == x.meta and x.device.holds_data and view.equal(x):
                 x.data = view
@@ -184,6 +172,28 @@ def _run_hooks(module: Stateful, when: When, *args: Any) -> None:
     for hook in module._state_hooks:
         if hook.when == when:
             hook.function(*((module, *args) if hook.takes_module else args))
+
+
+def _tied_through_views(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor, tuple[aliasing.Step, ...]]]:
+    """Each of them that is a part of another, with that other and the steps from there."""
+    owners, origins = {x._cell: x for x in tensors}, [(x, *ties.origin(x)) for x in tensors]
+    return [(x, owners[base._cell], steps) for x, base, steps in origins if steps and base._cell in owners]
+
+
+@contextlib.contextmanager
+def _undone_on_failure(root: Stateful, tensors: list[Tensor]) -> Iterator[None]:
+    before = [(x, x.detach(), aliasing.snapshot(x, taped=False), x.grad) for x in tensors]
+    members = [(module._members, {**module._members}) for module in root.modules()]
+    try:
+        yield
+    except BaseException:
+        for table, as_it_was in members:  # an override may have replaced some
+            table.update(as_it_was)
+        for x, memory, value, gradient in before:
+            if aliasing.current(memory)._cell.value is not value._cell.value:
+                memory.copy_(value)
+            x.data, x.grad = memory, gradient
+        raise
 
 
 def _load_tensor(x: Tensor, value: Any, assign: bool) -> str:

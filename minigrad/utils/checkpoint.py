@@ -97,7 +97,7 @@ class _FirstRun:
             if isinstance(x, Tensor):
                 if modes.trace is not None:
                     modes.trace.touch(x)
-                cell = x._view.cell if x._view else x._cell
+                cell = aliasing.root_cell(x)
                 if cell.backing is not None and cell not in self._found:
                     cell.backing.update(cell, reads=True)
                 self._found.setdefault(cell, cell.value)
