@@ -1018,6 +1018,7 @@ def observe(program, wrap):
 
 
 @pytest.mark.parametrize("name", REPLAYED | RERUN)
+@pytest.mark.slow
 def test_compiled_equals_plain(device, name, registries):
     program = (REPLAYED | RERUN)[name]
     wanted, _, _ = observe(program, lambda function: function)

@@ -13,6 +13,7 @@ COUNT = int(os.environ.get("MINIGRAD_RANDOM_GRAPHS", "36"))
 
 @NOT_ON_XPU
 @pytest.mark.parametrize("number", range(COUNT))
+@pytest.mark.slow
 def test_compiled_equals_eager(device, number):
     dtype, tolerance = (mg.float32, 5e-4) if number % 3 == 0 else (mg.float64, 1e-9)
 
