@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import minigrad as mg
-from minigrad.core.kernels import InCompiled
+from minigrad.core.kernel import InCompiled
 from minigrad.core.modes import modes
 
 OPS = ("rope", "clip", "partial_concat", "topk")  # how their names and their gradients' begin

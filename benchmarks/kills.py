@@ -28,7 +28,7 @@ import time
 from pathlib import Path
 
 import minigrad as mg
-from minigrad import files
+from minigrad.base import files
 from minigrad.nn import functional as F
 from minigrad.training import checkpoint, text
 from minigrad.training.folder import RUN_FILES

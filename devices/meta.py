@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from minigrad.core.device import Device, known_device, register_device
-from minigrad.core.kernels import Kernel
+from minigrad.core.device import Device
+from minigrad.core.kernel import Kernel
 from minigrad.devices.common.routine import Routine
+from minigrad.plugins.devices import known_device, register_device
 
 
 class MetaDevice(Device):

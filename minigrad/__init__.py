@@ -1,6 +1,6 @@
 """minigrad: tensors, a tape, and a fusing compiler, small enough to read. Use it as `import minigrad as mg`."""
 
-from minigrad import interrupts as _interrupts  # noqa: F401  # first, so that it covers the other imports
+from minigrad.base import interrupts as _interrupts  # noqa: F401  # first, so that it covers the other imports
 
 # isort: split
 import importlib as _importlib
@@ -9,15 +9,24 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from minigrad import core as core  # isort: skip
+from minigrad import methods as _methods  # isort: skip  # noqa: F401
 from minigrad import ops as ops  # isort: skip  (registers the ops, which the devices then claim)
 from minigrad import amp, autograd, backends, cuda, distributed, linalg, nn, optim, utils, xpu
 from minigrad import devices as devices
 from minigrad.amp import GradScaler
+from minigrad.autograd.autocast import autocast, get_autocast_dtype, is_autocast_enabled
+from minigrad.autograd.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from minigrad.autograd.gradcheck import gradcheck
 from minigrad.backends import get_float32_matmul_precision, set_float32_matmul_precision
-from minigrad.checks import OpcheckError, check_device, opcheck
-from minigrad.core.device import Device, register_device
-from minigrad.core.dtypes import DType as dtype
-from minigrad.core.dtypes import (
+from minigrad.base.dtypes import DType as dtype
+from minigrad.base.dtypes import (
     bfloat16,
     complex64,
     complex128,
@@ -30,35 +39,25 @@ from minigrad.core.dtypes import (
     promote_types,
     uint8,
 )
-from minigrad.core.dtypes import bool_ as bool
-from minigrad.core.fallback import FallbackError, strict
-from minigrad.core.gradcheck import gradcheck
-from minigrad.core.kernels import disable_kernels, register_kernel
-from minigrad.core.meta import MemoryFormat as _MemoryFormat
-from minigrad.core.meta import Meta, Size
-from minigrad.core.missing import MissingImports as _MissingImports
-from minigrad.core.missing import refuse as _refuse
-from minigrad.core.modes import (
-    CompileError,
-    autocast,
-    enable_grad,
-    get_autocast_dtype,
-    inference_mode,
-    is_autocast_enabled,
-    is_grad_enabled,
-    is_inference_mode_enabled,
-    no_grad,
-    set_grad_enabled,
-)
-from minigrad.core.profile import Profile as profile
-from minigrad.core.registry import register_op
+from minigrad.base.dtypes import bool_ as bool
+from minigrad.base.meta import MemoryFormat as _MemoryFormat
+from minigrad.base.meta import Meta, Size
+from minigrad.base.missing import MissingImports as _MissingImports
+from minigrad.base.missing import refuse as _refuse
+from minigrad.checks import OpcheckError, check_device, opcheck
+from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor
 from minigrad.cuda import accelerator
 from minigrad.devices.cpu.runtime import thread_count as get_num_threads
 from minigrad.devices.cpu.source import CSource
 from minigrad.devices.cuda.source import CudaSource
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled, use_deterministic_algorithms
-from minigrad.functions import (
+from minigrad.explain.which_kernel import which_kernel
+from minigrad.nn.compiled import compile
+from minigrad.ops.arrange import diag, meshgrid, repeat_interleave, roll, tile, tril, triu
+from minigrad.ops.complex import view_as_complex, view_as_real
+from minigrad.ops.distributions import bernoulli, multinomial
+from minigrad.ops.functions import (
     arange,
     as_tensor,
     cat,
@@ -99,12 +98,8 @@ from minigrad.functions import (
     zeros,
     zeros_like,
 )
-from minigrad.functions import as_function as _function
-from minigrad.functions import typed_tensor as _typed_tensor
-from minigrad.nn.compiled import compile
-from minigrad.ops.arrange import diag, meshgrid, repeat_interleave, roll, tile, tril, triu
-from minigrad.ops.complex import view_as_complex, view_as_real
-from minigrad.ops.distributions import bernoulli, multinomial
+from minigrad.ops.functions import as_function as _function
+from minigrad.ops.functions import typed_tensor as _typed_tensor
 from minigrad.ops.partial_concat import partial_concat
 from minigrad.ops.pointwise import (
     addcdiv,
@@ -148,9 +143,14 @@ from minigrad.ops.selection import (
     unique,
 )
 from minigrad.ops.statistics import count_nonzero, cumprod, cumsum, logsumexp, norm, prod, std, var, var_mean
-from minigrad.routes import which_kernel
-from minigrad.serialization import load, save
+from minigrad.plugins.devices import register_device
+from minigrad.plugins.fallback import FallbackError, strict
+from minigrad.plugins.kernels import disable_kernels, register_kernel
+from minigrad.plugins.ops import register_op
+from minigrad.plugins.profile import Profile as profile
+from minigrad.plugins.tracing import CompileError
 from minigrad.utils.dlpack import from_dlpack
+from minigrad.utils.serialization import load, save
 
 if _typing.TYPE_CHECKING:
     from minigrad import models, viz

@@ -15,15 +15,18 @@ from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core import dtypes
-from minigrad.core.device import Device, known_device
+from minigrad.autograd.autocast import autocast
+from minigrad.base import dtypes
+from minigrad.base.missing import missing_in
+from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
-from minigrad.core.missing import missing_in
-from minigrad.core.modes import Switch, autocast, modes, warn
+from minigrad.core.modes import Switch, modes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import full
 from minigrad.ops.common import where, wide
+from minigrad.ops.functions import full
 from minigrad.optim.optimizer import Optimizer
+from minigrad.plugins.devices import known_device
+from minigrad.plugins.tracing import warn
 
 __all__ = ["GradScaler", "autocast"]
 

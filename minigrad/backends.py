@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from minigrad.core.missing import missing_in, refuse
+from minigrad.base.missing import missing_in, refuse
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled, use_deterministic_algorithms
 
 __all__ = ["cuda", "cudnn", "mps"]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 from minigrad.ops.statistics import linalg_norm as norm
 from minigrad.ops.statistics import vector_norm
 

@@ -7,12 +7,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core.device import get_device
-from minigrad.core.modes import pause
 from minigrad.devices.xpu.kernels import CoreProgram
 from minigrad.devices.xpu.machine import Machine, machine
 from minigrad.devices.xpu.spec import Spec
 from minigrad.devices.xpu.status import Error, Status
+from minigrad.plugins.devices import get_device
+from minigrad.plugins.tracing import pause
 
 __all__ = ["CoreProgram", "Error", "Status", "configure", "memory_allocated", "settings"]
 

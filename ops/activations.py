@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core.autograd import Context
+from minigrad.base.dtypes import FLOATS, REALS
+from minigrad.base.meta import Meta
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import FLOATS, REALS
-from minigrad.core.meta import Meta
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import register_gradient, require_floating, require_real, where, wide
+from minigrad.plugins.ops import register_op
 
 
 def _relu_meta(x: Meta) -> Meta:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Dims, integers, replaced, wrap_dim
-from minigrad.core.spellings import derived
-from minigrad.core.tensor import Tensor, from_data
+from minigrad.base import dtypes
+from minigrad.base.meta import Dims, integers, replaced, wrap_dim
+from minigrad.core.tensor import Tensor
+from minigrad.memory.copying import from_data
+from minigrad.methods.torch_methods import derived
 from minigrad.ops.common import checked_ids, positions, require_ids, where
 from minigrad.ops.views import cat, tensor_list
 

@@ -10,14 +10,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
-from minigrad.core.meta import Meta, broadcast_shapes
-from minigrad.core.registry import register_op
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, broadcast_shapes
+from minigrad.core.backward import Context
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions, require_floating, require_same_dtype, require_tensors, where, wide, zeros
 from minigrad.ops.matmul import matmul
 from minigrad.ops.random import check_probability, drop
+from minigrad.plugins.ops import register_op
 
 
 def _infer_meta(

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions as counted
 from minigrad.ops.common import require_floating, require_ids, require_same_dtype, where
 from minigrad.ops.matmul import matmul
+from minigrad.plugins.ops import register_op
 
 
 def _infer_meta(q: Meta, k: Meta, v: Meta, positions: Meta, *, scale: float) -> Meta:

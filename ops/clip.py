@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_real, where
 from minigrad.ops.elementwise import broadcast_meta
+from minigrad.plugins.ops import register_op
 
 
 def clip_grad(g: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import ranks
-from minigrad.core import dtypes
+from minigrad.base import dtypes, ranks
+from minigrad.base.meta import Meta
 from minigrad.core.device import DEVICES, Device
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta
 from minigrad.core.modes import Switch
-from minigrad.core.registry import register_op
-from minigrad.core.tensor import Tensor, from_data
+from minigrad.core.tensor import Tensor
+from minigrad.memory.copying import from_data
+from minigrad.plugins.ops import register_op
 
 DTYPES = (*dtypes.FLOATS, *dtypes.INTEGERS)
 _turns: dict[Device, Tensor] = {}

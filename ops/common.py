@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta, Shape
 from minigrad.core.modes import modes
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
+from minigrad.plugins.ops import register_op
 
 
 def require_tensors(op: str, **operands: Any) -> None:

@@ -8,15 +8,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import aliasing, dtypes
+from minigrad.base import dtypes
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Meta, Shape
+from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
-from minigrad.core.layout import Layout, NotStridedError
-from minigrad.core.meta import Meta, Shape
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_tensors
 from minigrad.ops.pointwise import complex
 from minigrad.ops.views import cat
+from minigrad.plugins.ops import register_op
 
 
 def _part_meta(op: str, x: Meta) -> Meta:

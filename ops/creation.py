@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.core.device import Device
-from minigrad.core.meta import Meta
-from minigrad.core.registry import register_op
+from minigrad.plugins.ops import register_op
 
 
 def _given_meta(*, meta: Meta, **attrs: Any) -> Meta:

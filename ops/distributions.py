@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta, integers
-from minigrad.core.spellings import derived
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, integers
 from minigrad.core.tensor import Tensor
+from minigrad.methods.torch_methods import derived
 from minigrad.ops.common import flat_in, require_all, require_floating, where, wide, zeros
 from minigrad.ops.random import Generator, next_key, uniform
 

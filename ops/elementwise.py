@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.dtypes import BOOL, COMPLEX, FLOATING, INTEGER, DType
+from minigrad.base.meta import Meta, broadcast_shapes
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import BOOL, COMPLEX, FLOATING, INTEGER, DType
-from minigrad.core.meta import Meta, broadcast_shapes
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import BadValue, other_factor, require_all, require_floating, where, wide, zeros
+from minigrad.plugins.ops import register_op
 
 EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)
 

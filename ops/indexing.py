@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
-from minigrad.core.indexing import inverse
-from minigrad.core.meta import Meta, Shape, replaced
-from minigrad.core.registry import register_op
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape, replaced
+from minigrad.core.backward import Context
 from minigrad.core.tensor import Tensor
+from minigrad.methods.indexing import inverse
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
+from minigrad.plugins.ops import register_op
 
 _FLAT_ELEMENTS = 1 << 22  # beyond this, a position for each element takes too much memory
 _SUMMED = (dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)

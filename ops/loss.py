@@ -6,13 +6,13 @@ softmax into one kernel.
 
 from __future__ import annotations
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, where, wide
+from minigrad.plugins.ops import register_op
 
 
 def _infer_meta(logits: Meta, target: Meta, *, ignore_index: int) -> Meta:

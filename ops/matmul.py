@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, broadcast_shapes
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta, broadcast_shapes
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import other_factor, require_floating, require_real, require_same_dtype, reshaped
+from minigrad.plugins.ops import register_op
 
 
 def _matmul_meta(a: Meta, b: Meta, *, wide: bool = False) -> Meta:

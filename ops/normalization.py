@@ -10,13 +10,13 @@ import functools
 import itertools
 from typing import Any
 
-from minigrad.core.autograd import Context
+from minigrad.base.dtypes import FLOATS, promote_types, widened
+from minigrad.base.meta import Meta, Shape
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import FLOATS, promote_types, widened
-from minigrad.core.meta import Meta, Shape
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, wide
+from minigrad.plugins.ops import register_op
 
 
 def _softmax_meta(op: str, x: Meta, *, dim: int) -> Meta:

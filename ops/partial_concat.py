@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape, integers
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta, Shape, integers
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_tensors, zeros
 from minigrad.ops.views import cat, place, tensor_list
+from minigrad.plugins.ops import register_op
 
 DTYPES = (dtypes.int32, dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import ml_dtypes
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.dispatch import apply
-from minigrad.core.spellings import derived_pointwise
 from minigrad.core.tensor import Tensor
+from minigrad.methods.torch_methods import derived_pointwise
 from minigrad.ops.common import (
     factor_for,
     flat_in,

@@ -7,12 +7,12 @@ import re
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
+from minigrad.base.dtypes import promote_types
+from minigrad.base.meta import broadcast_shapes
 from minigrad.core import aliasing
-from minigrad.core.dtypes import promote_types
-from minigrad.core.meta import broadcast_shapes
 from minigrad.core.modes import Switch, modes, scoped
-from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
+from minigrad.methods.torch_methods import derived
 from minigrad.ops.common import factor_for, metas_of, require_tensors, where, wide, zeros
 from minigrad.ops.views import tensor_list
 

@@ -11,14 +11,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, require_same_dtype, require_tensors, where, wide, zeros
 from minigrad.ops.views import cat
+from minigrad.plugins.ops import register_op
 
 BITS = {dtypes.int8: 8, dtypes.uint8: 4}  # by the dtype of qweight
 

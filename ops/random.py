@@ -14,16 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
-from minigrad.core.device import Device, get_device
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape
+from minigrad.core.backward import Context
+from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta, Shape
 from minigrad.core.modes import Switch, modes
-from minigrad.core.registry import register_op
-from minigrad.core.tensor import Tensor, from_data
+from minigrad.core.tensor import Tensor
+from minigrad.memory.copying import from_data
 from minigrad.ops.common import require_floating, where, wide
 from minigrad.ops.elementwise import broadcast_meta
+from minigrad.plugins.devices import get_device
+from minigrad.plugins.ops import register_op
 
 
 def _scramble(x: Any) -> Any:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Meta, Shape
-from minigrad.core.registry import register_op
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Meta, Shape
+from minigrad.core.backward import Context
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions, require_floating, where, wide
 from minigrad.ops.elementwise import MAXIMUM, MINIMUM
+from minigrad.plugins.ops import register_op
 
 
 def _reduced(x: Meta, *, dims: Shape) -> Meta:

@@ -20,15 +20,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, integers
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta, integers
-from minigrad.core.registry import register_op
-from minigrad.core.tensor import Tensor, from_data
+from minigrad.core.tensor import Tensor
+from minigrad.memory.copying import from_data
 from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, wide
 from minigrad.ops.indexing import add_rows, take_rows
 from minigrad.ops.views import cat
+from minigrad.plugins.ops import register_op
 
 POSITION_LIMIT = 2**62  # without tables
 

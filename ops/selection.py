@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.indexing import row_numbers
-from minigrad.core.meta import Shape, broadcast_shapes, replaced, wrap_dim
-from minigrad.core.spellings import derived
-from minigrad.core.tensor import Tensor, ValuesIndices
+from minigrad.base import dtypes
+from minigrad.base.meta import Shape, broadcast_shapes, replaced, wrap_dim
+from minigrad.core.tensor import Tensor
+from minigrad.methods.basic import ValuesIndices
+from minigrad.methods.indexing import row_numbers
+from minigrad.methods.torch_methods import derived
 from minigrad.ops.arrange import pad
 from minigrad.ops.common import (
     accumulator,

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Dims, integers, wrap_dim, wrap_dims
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Dims, integers, wrap_dim, wrap_dims
 from minigrad.core.modes import modes
-from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
+from minigrad.methods.torch_methods import derived
 from minigrad.ops.arrange import pad
 from minigrad.ops.common import accumulator, floating, require_floating, where, wide
 from minigrad.ops.views import cat

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.autograd import Context
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape, integers, replaced, wrap_dim
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.meta import Meta, Shape, integers, replaced, wrap_dim
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_ids, require_real, zeros
 from minigrad.ops.indexing import flat_ids, put_rows
+from minigrad.plugins.ops import register_op
 
 
 def topk_grad(g: Tensor, indices: Tensor, shape: Sequence[int], dim: int = -1) -> Tensor:

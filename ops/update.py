@@ -8,12 +8,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta
-from minigrad.core.registry import register_op
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, require_same_dtype, require_tensors, reshaped, wide
 from minigrad.ops.views import cat
+from minigrad.plugins.ops import register_op
 
 # total_norm: the norm of all the tensors' elements, taken as one vector
 

@@ -6,16 +6,16 @@ import itertools
 import math
 from typing import Any
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Meta, Shape, replaced, wrap_dim
 from minigrad.core.aliasing import snapshot
-from minigrad.core.autograd import Context
+from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
-from minigrad.core.indexing import inverse
-from minigrad.core.layout import Layout
-from minigrad.core.meta import Meta, Shape, replaced, wrap_dim
-from minigrad.core.registry import register_op
 from minigrad.core.tensor import Tensor
+from minigrad.methods.indexing import inverse
 from minigrad.ops.common import require_tensors, reshaped, where, zeros
+from minigrad.plugins.ops import register_op
 
 
 def _reshape_meta(x: Meta, *, shape: Shape) -> Meta:

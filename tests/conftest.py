@@ -9,10 +9,11 @@ from kernel_choice import kernels_of
 
 import minigrad as mg
 from minigrad.cli import main
-from minigrad.core.device import DEVICES, known_device
+from minigrad.core.device import DEVICES
 from minigrad.core.modes import modes
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.devices.cuda import nvrtc
+from minigrad.plugins.devices import known_device
 
 
 def pytest_addoption(parser):

@@ -14,7 +14,7 @@ import numpy as np
 from helpers import required
 
 import minigrad as mg
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 
 # Each entry is searched for in a line such as "sort: results[1] holds 0 for 5, from True | (bool[8000],) {}".
 DIFFERENCES = {

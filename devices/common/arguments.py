@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Shape, replaced
 from minigrad.compiler.printer import memory_type, value_type
-from minigrad.core import dtypes
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Shape, replaced
 from minigrad.devices.common.routine import MAX_AXES, Job, Source, Window
 from minigrad.ops import partial_concat, rope
 

@@ -7,8 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.core.layout import Layout, NotStridedError
-from minigrad.core.meta import Meta
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Meta
 from minigrad.devices.common.arguments import Fields
 from minigrad.devices.common.routine import Job, Window
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Shape
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.expr import Operand
 from minigrad.compiler.graph import Node, fingerprint
-from minigrad.core import dtypes
-from minigrad.core.device import known_device
-from minigrad.core.kernels import Kernel
-from minigrad.core.meta import Shape
-from minigrad.core.registry import OPS
+from minigrad.core.kernel import Kernel
+from minigrad.core.op import OPS
 from minigrad.devices.common.routine import Routine, Window
+from minigrad.plugins.devices import known_device
 
 _LIBRARY = {
     OPS[name] for name in ("matmul", "take_rows", "put_rows", "add_rows")

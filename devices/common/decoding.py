@@ -6,8 +6,8 @@ import math
 import struct
 from collections.abc import Sequence
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.devices.common import arguments
 from minigrad.devices.common.arguments import Fields
 from minigrad.devices.common.routine import Job, Source, Window

@@ -15,22 +15,22 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape
 from minigrad.compiler.backend import Batch
 from minigrad.compiler.expr import Buffer
 from minigrad.compiler.kernel import Instruction, Kernel, Program
 from minigrad.compiler.schedule import schedule
-from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.execute import as_tuple
-from minigrad.core.kernels import register_kernel
-from minigrad.core.meta import Meta, Shape
 from minigrad.core.modes import Switch, modes
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.devices.common.routine import Job, Routine, Window
 from minigrad.jit.dry_run import graph_of
+from minigrad.plugins.kernels import register_kernel
 
 ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
 

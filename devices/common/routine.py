@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.compiler.backend import Address
 from minigrad.compiler.expr import Call, Operand
-from minigrad.core import dtypes
 from minigrad.core.device import Device
-from minigrad.core.kernels import InCompiled, register_kernel
-from minigrad.core.layout import Layout
-from minigrad.core.meta import Meta, Shape, contiguous_strides
-from minigrad.core.registry import OPS
+from minigrad.core.kernel import InCompiled
+from minigrad.core.op import OPS
 from minigrad.devices.cache import read_source
+from minigrad.plugins.kernels import register_kernel
 
 MAX_AXES = 8  # as in axes.h; axes of size 1 do not count
 ALIGNMENT = 32  # no kernel moves more bytes than this at once

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.base.dtypes import HALVES, DType
+from minigrad.base.meta import Meta
 from minigrad.compiler.printer import memory_type
 from minigrad.core.device import Device
-from minigrad.core.dtypes import HALVES, DType
-from minigrad.core.kernels import Template
-from minigrad.core.meta import Meta
-from minigrad.core.registry import Op
-from minigrad.core.signature import regrouped
+from minigrad.core.op import Op
 from minigrad.devices.common.routine import Job, Launch, Routine, Window
+from minigrad.plugins.kernels import Template
+from minigrad.plugins.signature import regrouped
 
 ENTRY = "mg_entry"
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Device, register_device
+from minigrad.core.device import Device
 from minigrad.devices.common import fused
 from minigrad.devices.cpu import memory, routines, toolchain
 from minigrad.devices.cpu.backend import CpuBackend
 from minigrad.devices.cpu.dialect import CpuPrinter
 from minigrad.devices.cpu.runtime import thread_count
+from minigrad.plugins.devices import register_device
 
 FUSED_ELEMENTS = 1 << 15  # a smaller eager call does not wait for the C compiler
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.devices.cache import read_source
 from minigrad.devices.common import attention
 from minigrad.devices.common.routine import Job, Launch, Source

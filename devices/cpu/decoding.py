@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad.core.meta import Meta
+from minigrad.base.meta import Meta
 from minigrad.devices.cache import read_source
 from minigrad.devices.common.decoding import CachedAttention, WeightOnly
 from minigrad.devices.common.routine import Job, Launch

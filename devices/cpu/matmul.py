@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.compiler.printer import value_type
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta
 from minigrad.devices.cache import read_source
 from minigrad.devices.common.routine import Job, Launch, Source
 

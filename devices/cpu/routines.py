@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from minigrad.base.meta import Meta
 from minigrad.core.device import Device
-from minigrad.core.meta import Meta
 from minigrad.devices.common import arguments
 from minigrad.devices.common.attention import can_read
 from minigrad.devices.common.decoding import CachedAttention, WeightOnly

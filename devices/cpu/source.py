@@ -8,7 +8,7 @@ from typing import Any
 
 from minigrad.compiler.printer import block
 from minigrad.core.device import Device
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.devices.common.routine import Job, Launch, Routine, Source
 from minigrad.devices.common.source import ENTRY, Entry, UserSource
 from minigrad.devices.cpu.routines import CpuRoutine

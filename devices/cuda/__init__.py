@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Device, register_device
-from minigrad.core.dtypes import FLOATS
-from minigrad.core.kernels import register_kernel
+from minigrad.base.dtypes import FLOATS
+from minigrad.core.device import Device
 from minigrad.devices.common import fused
 from minigrad.devices.cuda import cublas, driver, ordered, routines
 from minigrad.devices.cuda.backend import CudaBackend
 from minigrad.devices.cuda.dialect import CudaPrinter
+from minigrad.plugins.devices import register_device
+from minigrad.plugins.kernels import register_kernel
 
 
 class CudaDevice(Device):

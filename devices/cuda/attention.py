@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Any
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.devices.common import arguments, attention
 from minigrad.devices.common.routine import Job, Launch
 from minigrad.devices.cuda import driver

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape
 from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index
 from minigrad.compiler.expr import Buffer, Call, Operand, pitched
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta, Shape
 from minigrad.devices.cache import dealt, in_parallel, read_source
 from minigrad.devices.common.backend import NativeBackend
 from minigrad.devices.cuda import cudnn, driver, matmul, nvrtc, routines

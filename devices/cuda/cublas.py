@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.layout import Layout, NotStridedError
-from minigrad.core.meta import Shape
+from minigrad.base import dtypes
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Shape
 from minigrad.devices.cuda import driver
 
 WORKSPACE_BYTES = 32 << 20  # the most that an algorithm may ask for; NVIDIA's advice for Hopper

@@ -13,10 +13,10 @@ import os
 import warnings
 from typing import Any
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Shape
 from minigrad.compiler.backend import Address
 from minigrad.compiler.expr import Call, Operand
-from minigrad.core import dtypes
-from minigrad.core.meta import Shape
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.tuning import Work
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from minigrad.core.meta import Meta
+from minigrad.base.meta import Meta
 from minigrad.devices.common.decoding import CachedAttention, WeightOnly
 from minigrad.devices.common.routine import Job, Launch
 from minigrad.devices.cuda.dialect import THREADS

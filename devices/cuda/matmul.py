@@ -12,11 +12,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, replaced
 from minigrad.compiler.backend import Address
 from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta, replaced
 from minigrad.devices.cuda import cublas
 from minigrad.devices.cuda.tuning import Work, fastest
 

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import ranks
-from minigrad.core import dtypes
-from minigrad.core.kernels import register_kernel
+from minigrad.base import dtypes, ranks
 from minigrad.devices.cuda import driver
+from minigrad.plugins.kernels import register_kernel
 
 LOWEST_VERSION = 21801  # 2.18.1, the lowest that CuPy 14's wheels ask for
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.devices.cache import read_source
 from minigrad.devices.cuda import driver, nvrtc
 from minigrad.devices.cuda.dialect import THREADS

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.base.meta import Shape
 from minigrad.core.device import Device
-from minigrad.core.meta import Shape
 from minigrad.devices.common import arguments
 from minigrad.devices.common.arguments import Fields
 from minigrad.devices.common.routine import Job, Launch, Routine, Source, Window, Words, is_contiguous

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.base.meta import Shape, integers
 from minigrad.compiler.printer import block
-from minigrad.core.meta import Shape, integers
 from minigrad.devices.common.routine import Job, Launch, Source
 from minigrad.devices.common.source import ENTRY, Entry, UserSource
 from minigrad.devices.cuda.routines import CudaRoutine

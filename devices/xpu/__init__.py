@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.core.device import Device, register_device
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Shape
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Shape
+from minigrad.core.device import Device
 from minigrad.devices.xpu import kernels
 from minigrad.devices.xpu.backend import XpuBackend
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.library import moves
 from minigrad.devices.xpu.machine import machine as _machine
+from minigrad.plugins.devices import register_device
 
 
 class XpuDevice(Device):

@@ -7,15 +7,13 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from minigrad.base.dtypes import DType
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index, describe, flops
 from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
 from minigrad.compiler.kernel import Program
-from minigrad.core.device import known_device
-from minigrad.core.dtypes import DType
 from minigrad.core.modes import Switch, modes
-from minigrad.core.profile import count_flops
-from minigrad.core.registry import OPS, Op
+from minigrad.core.op import OPS, Op
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores
@@ -24,6 +22,8 @@ from minigrad.devices.xpu.kernels import Filling, contiguous_copy
 from minigrad.devices.xpu.library.call import Call as LibraryCall
 from minigrad.devices.xpu.machine import machine
 from minigrad.devices.xpu.status import Error, Fault, IndexOutOfRange, Status, reported
+from minigrad.plugins.devices import known_device
+from minigrad.plugins.profile import count_flops
 
 _INTERPRETED = {OPS[name] for name in (*spec.ELEMENTWISE, *spec.REDUCTIONS)}
 

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.core.layout import Layout, NotStridedError
-from minigrad.core.meta import Shape, contiguous_strides, integers, wrap_dim
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Shape, contiguous_strides, integers, wrap_dim
 from minigrad.devices.xpu.memory import Block
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Shape, integers
+from minigrad.base import dtypes
+from minigrad.base.meta import Shape, integers
 from minigrad.devices.xpu import tiling
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.dma import Dma

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Shape
 from minigrad.compiler.kernel import Instruction, Program
 from minigrad.compiler.printer import Printer
-from minigrad.core import dtypes
-from minigrad.core.meta import Shape
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores, Tile
 from minigrad.devices.xpu.library.elementwise import COMBINE, INSTRUCTIONS

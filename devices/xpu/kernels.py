@@ -6,18 +6,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape
 from minigrad.core.device import Device
 from minigrad.core.execute import as_tuple
-from minigrad.core.kernels import InCompiled, Template, register_kernel
-from minigrad.core.meta import Meta, Shape
-from minigrad.core.registry import OPS, Op
-from minigrad.core.signature import regrouped
+from minigrad.core.kernel import InCompiled
+from minigrad.core.op import OPS, Op
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.library import elementwise, layers, matmul, moves, rope, topk
 from minigrad.devices.xpu.library.call import Call
 from minigrad.devices.xpu.machine import machine
+from minigrad.plugins.kernels import Template, register_kernel
+from minigrad.plugins.signature import regrouped
 
 
 class Filling:

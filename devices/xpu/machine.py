@@ -17,15 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.meta import integers
+from minigrad.base.meta import integers
 from minigrad.core.modes import modes
-from minigrad.core.profile import Row, count, count_memory
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores, Scratch, numpy_dtype
 from minigrad.devices.xpu.dma import Dma
 from minigrad.devices.xpu.memory import Block, Heap, Memory, aligned
 from minigrad.devices.xpu.spec import BYTES_A_SECOND, LAUNCH_SECONDS, Spec
 from minigrad.devices.xpu.status import Fault, Status, reported, status_of
+from minigrad.plugins.profile import Row, count, count_memory
 
 # There is one machine, and it does one thing at a time. A fork waits until it is idle.
 _lock = threading.RLock()

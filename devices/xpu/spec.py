@@ -7,8 +7,8 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.dtypes import DType, bfloat16, float16, float32, int32, int64
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType, bfloat16, float16, float32, int32, int64
 
 CLUSTERS, CORES_IN_A_CLUSTER = {"kl2": 8, "kl3": 12}, 64
 

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.anomaly import AnomalyError, detect_anomaly, set_detect_anomaly
 from minigrad.autograd import function
-from minigrad.core.autograd import backward, grad
-from minigrad.core.function import Function
-from minigrad.core.gradcheck import GradcheckError, gradcheck
-from minigrad.core.missing import missing_in
-from minigrad.core.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
+from minigrad.autograd.anomaly import AnomalyError, detect_anomaly, set_detect_anomaly
+from minigrad.autograd.function import Function
+from minigrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from minigrad.autograd.gradcheck import GradcheckError, gradcheck
+from minigrad.base.missing import missing_in
+from minigrad.core.backward import backward, grad
 
 __all__ = [
     "AnomalyError",

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.device import Device
-from minigrad.core.tensor import Tensor, from_data
+from minigrad.core.tensor import Tensor
 from minigrad.jit import pytree
+from minigrad.memory.copying import from_data
 
 LONG_AXIS, MOST_ELEMENTS = 4099, 1 << 20
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 import numpy as np
 
+from minigrad.base import dtypes
 from minigrad.checks.case import Case, is_float, readable
-from minigrad.core import dtypes
 
 Arrays = Sequence[np.ndarray]
 Compute = Callable[[Case], Arrays]

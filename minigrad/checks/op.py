@@ -12,12 +12,13 @@ from minigrad.checks.case import MOST_ELEMENTS, Case
 from minigrad.checks.compare import Mismatch
 from minigrad.checks.steps import Checks
 from minigrad.checks.steps import reference as reference_of
-from minigrad.core.device import Device, get_device, known_device
+from minigrad.core.device import Device
 from minigrad.core.modes import Switch
-from minigrad.core.signature import OpFunction
 from minigrad.core.tensor import Tensor
+from minigrad.explain.which_kernel import as_function, watching
 from minigrad.jit import pytree
-from minigrad.routes import as_function, watching
+from minigrad.plugins.devices import get_device, known_device
+from minigrad.plugins.signature import OpFunction
 
 CHECKS = ("meta", "forward", "gradients", "kernel", "compiled")
 SHRINKING_TRIES = 200

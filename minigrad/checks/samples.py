@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad import functions
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.nn import functional as F
+from minigrad.ops import functions
 from minigrad.ops.collective import reduced
 from minigrad.ops.partial_concat import partial_concat
 from minigrad.ops.random import uniform

@@ -13,16 +13,18 @@ import numpy as np
 
 from minigrad.checks.case import LAYOUTS, Case, Stored, is_float, readable
 from minigrad.checks.compare import Arrays, Compute, Mismatch, check_gradient, first_difference, upstream
-from minigrad.core import autograd
-from minigrad.core.device import Device, known_device
+from minigrad.core import backward as autograd
+from minigrad.core.device import Device
 from minigrad.core.execute import MetaError, as_tuple
-from minigrad.core.kernels import disable_kernels
 from minigrad.core.modes import Switch
-from minigrad.core.registry import OPS
-from minigrad.core.tensor import Tensor, from_data
+from minigrad.core.op import OPS
+from minigrad.core.tensor import Tensor
+from minigrad.explain.which_kernel import watching
 from minigrad.jit import pytree
 from minigrad.jit.compiled import Compiled
-from minigrad.routes import watching
+from minigrad.memory.copying import from_data
+from minigrad.plugins.devices import known_device
+from minigrad.plugins.kernels import disable_kernels
 
 
 class NotRepeatable(Mismatch):

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 import minigrad as mg
-from minigrad import interrupts, ranks
+from minigrad.base import interrupts, ranks
 from minigrad.cli import options
 from minigrad.cli.terminal import discard_output, say
 from minigrad.core.execute import LESS_MEMORY

@@ -7,9 +7,10 @@ import dataclasses
 import warnings
 
 import minigrad as mg
-from minigrad import models, routes
+from minigrad import models
 from minigrad.cli.terminal import choose_device, say
-from minigrad.core.device import device_names, known_device
+from minigrad.explain import which_kernel as routes
+from minigrad.plugins.devices import device_names, known_device
 from minigrad.training import memory, recipe
 from minigrad.training.recipe import PRESETS
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import minigrad as mg
-from minigrad import ranks
+from minigrad.base import ranks
 from minigrad.cli.generating import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, continue_text
 from minigrad.cli.terminal import choose_device, discard_output, say
 from minigrad.core.device import DEVICES

@@ -6,16 +6,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Node, Origin
 from minigrad.compiler.kernel import Kernel, Program
 from minigrad.core.execute import MetaError
-from minigrad.core.meta import Meta, Shape, contiguous_strides
-from minigrad.core.registry import OPS, Op
+from minigrad.core.op import OPS, Op
 
 if TYPE_CHECKING:
+    from minigrad.base.dtypes import DType
     from minigrad.core.device import Device
-    from minigrad.core.dtypes import DType
 
 
 @dataclass(eq=False)

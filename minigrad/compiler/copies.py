@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from minigrad.base import dtypes
 from minigrad.compiler.graph import Capture, Graph, State, Var
-from minigrad.core import dtypes
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 
 
 class Copy(NamedTuple):

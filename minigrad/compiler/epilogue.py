@@ -11,10 +11,10 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from minigrad.base import dtypes
 from minigrad.compiler.backend import Backends
 from minigrad.compiler.expr import Buffer, Operand
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.core import dtypes
 
 
 class Epilogue(NamedTuple):

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from minigrad.base import dtypes
+from minigrad.base.text import amount, code_at, place, plural
 from minigrad.compiler.backend import Backend, Batch, Launch, bytes_moved, describe, flops
 from minigrad.compiler.expr import Call
 from minigrad.compiler.graph import Capture, Origin, Var
@@ -18,10 +20,9 @@ from minigrad.compiler.listing import Listing
 from minigrad.compiler.memory import plan_arenas
 from minigrad.compiler.reasons import Reasons
 from minigrad.compiler.schedule import Schedule, schedule
-from minigrad.core import dtypes
-from minigrad.core.device import Device, known_device
-from minigrad.core.registry import OPS, Op
-from minigrad.core.text import amount, code_at, place, plural
+from minigrad.core.device import Device
+from minigrad.core.op import OPS, Op
+from minigrad.plugins.devices import known_device
 
 Bound = Literal["memory", "arithmetic", "launch cost"]
 _MODES = {

@@ -16,11 +16,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.compiler.graph import Node, Origin, Var
-from minigrad.core import dtypes
-from minigrad.core.dtypes import DType
-from minigrad.core.layout import Layout
-from minigrad.core.meta import Meta, Shape, contiguous_strides
 
 SELECT = "{0} ? {1} : {2}"
 Numbers = tuple[tuple[str, Any], ...]  # a constant's value, or an op's attributes

@@ -15,9 +15,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from minigrad.base.layout import Layout
 from minigrad.compiler.dag import Dag
 from minigrad.compiler.expr import Buffer, Call, Loop, nests, repeated
-from minigrad.core.layout import Layout
 
 NEARBY_CALLS = 6  # joining loops further apart than this would hold their results in memory for long
 KERNEL_COST = 1500  # keeps the C compiler quick

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Meta
 from minigrad.core.device import Device
-from minigrad.core.kernels import Kernel
-from minigrad.core.layout import Layout
-from minigrad.core.meta import Meta
+from minigrad.core.kernel import Kernel
 from minigrad.core.modes import Source
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.core.value import Placeholder, Value
 
 

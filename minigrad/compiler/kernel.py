@@ -16,12 +16,12 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from minigrad.base.dtypes import DType
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Shape
 from minigrad.compiler.expr import Buffer, Expr, Loop, Numbers, checks_index, repeated
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin
-from minigrad.core.dtypes import DType
-from minigrad.core.layout import Layout
-from minigrad.core.meta import Shape
 
 
 class Instruction(NamedTuple):

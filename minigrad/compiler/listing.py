@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from minigrad.base.text import printable
 from minigrad.compiler.backend import describe
 from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand
 from minigrad.compiler.graph import Capture
 from minigrad.compiler.reasons import Reasons
 from minigrad.compiler.schedule import Schedule
-from minigrad.core.text import printable
 
 PASSES = ("trace", "simplify", "lower", "fuse", "schedule")
 

@@ -17,16 +17,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Meta, Shape
 from minigrad.compiler import expr as exprs
 from minigrad.compiler.backend import Backend, Backends
 from minigrad.compiler.epilogue import Epilogue, find_epilogues
 from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand, load, nests, pitched
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.core import dtypes
-from minigrad.core.layout import Layout, NotStridedError
-from minigrad.core.meta import Meta, Shape
-from minigrad.core.modes import CompileError, user_line
-from minigrad.core.registry import OPS
+from minigrad.core.modes import user_line
+from minigrad.core.op import OPS
+from minigrad.plugins.tracing import CompileError
 
 # The highest cost, in simple operations, at which an expression is...
 RECOMPUTE_COST = 16  # computed again by each consumer, provided it reads at most one full-size tensor

@@ -12,10 +12,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
 from minigrad.compiler.expr import SELECT
 from minigrad.compiler.kernel import Instruction, Program
-from minigrad.core import dtypes
-from minigrad.core.dtypes import DType
 
 MAX_COPIES = 6  # of a loop body, made to get rid of masks
 _FLOATS = {dtypes.float32: "float", dtypes.float64: "double"}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 
+from minigrad.base.text import printable
 from minigrad.compiler.backend import Launch
 from minigrad.compiler.expr import Buffer, Call
 from minigrad.compiler.graph import Node, Origin, Var
 from minigrad.compiler.lower import RESULT
 from minigrad.compiler.schedule import Schedule
-from minigrad.core.text import printable
 
 
 class Reasons:

@@ -10,12 +10,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Shape
 from minigrad.core import dispatch, hooks, ties
 from minigrad.core import tensor as tensors
-from minigrad.core.layout import Layout, NotStridedError
-from minigrad.core.meta import Shape
 from minigrad.core.modes import Switch, modes
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.core.tape import Edge
 from minigrad.core.value import Backing, Cell, Placeholder, Value
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.core import tensor as tensors
 from minigrad.core.execute import MetaError
-from minigrad.core.kernels import Kernel
-from minigrad.core.meta import Meta
+from minigrad.core.kernel import Kernel
 from minigrad.core.modes import modes
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 
 
 class Checked(NamedTuple):

@@ -6,19 +6,17 @@ The base class serves any device that has a NumPy-like array module. A device wi
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minigrad.core import discovery
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Shape
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Shape
 from minigrad.core.modes import modes
 
 if TYPE_CHECKING:
-    from minigrad.core.kernels import Kernel
+    from minigrad.core.kernel import Kernel
 
 
 class Device:
@@ -109,6 +107,8 @@ class Device:
         return hash(self.type)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from minigrad.plugins.devices import get_device
+
         return get_device, (self.type,)
 
     def __repr__(self) -> str:
@@ -116,47 +116,3 @@ class Device:
 
 
 DEVICES: dict[str, Device] = {}
-
-
-def register_device(device: Device) -> None:
-    if not isinstance(device, Device) or not hasattr(device, "kernels"):
-        raise TypeError(f"register_device: expected an initialised instance of mg.Device, got a {type(device)}")
-    if not (isinstance(device.type, str) and device.type.isascii() and device.type.isidentifier()):
-        raise ValueError(f"register_device: the name must be an ASCII identifier, got {device.type!r}")
-    if device.type in DEVICES:
-        raise ValueError(f"register_device: there already is a device named {device.type!r}")
-    if device.holds_data and type(device).xp is Device.xp:
-        for method in ("from_numpy", "to_numpy"):
-            if getattr(type(device), method) is getattr(Device, method):
-                raise TypeError(f"register_device: a device without an array module `xp` must define {method}")
-    DEVICES[device.type] = device
-
-
-def device_names() -> list[str]:
-    """The registered devices, then those that installed packages offer."""
-    return [*DEVICES, *sorted(discovery.offered().keys() - DEVICES.keys())]
-
-
-def known_device(device: str | int | Device) -> Device:
-    """The registered device of that name, usable here or not. A bare number means a GPU."""
-    if isinstance(device, Device):
-        return device
-    name, _, number = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
-    if name not in DEVICES:
-        discovery.load(name, DEVICES)
-    if name not in DEVICES:
-        raise ValueError(f"unknown device {device!r}; the devices are {', '.join(device_names())}")
-    if number not in ("", "0", os.environ.get("LOCAL_RANK")):  # scripts say f"cuda:{local_rank}"
-        hint = "; CUDA_VISIBLE_DEVICES picks the GPU" * (name == "cuda")
-        raise ValueError(f"a process uses one {name} device, got {device!r}{hint}")
-    return DEVICES[name]
-
-
-def get_device(device: str | int | Device | None = None) -> Device:
-    """A device that is ready to use. None is the default device."""
-    if device is None:
-        return modes.default_devices[-1] if modes.default_devices else DEVICES["cpu"]
-    found = known_device(device)
-    if reason := found.why_unavailable():
-        raise RuntimeError(f"the {found} device is not available: {reason}")
-    return found

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import aliasing, dtypes
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
+from minigrad.base.missing import type_name
+from minigrad.core import aliasing
 from minigrad.core import tensor as tensors
 from minigrad.core.check import check
 from minigrad.core.execute import as_tuple, broken_promise, execute
-from minigrad.core.meta import Meta
-from minigrad.core.missing import type_name
 from minigrad.core.modes import Dispatched, Scope, modes, user_line
-from minigrad.core.registry import OPS, Op
+from minigrad.core.op import OPS, Op
 from minigrad.core.tape import Edge, Node
 
 _PLAIN = (type(None), dtypes.Number, np.generic)  # the inputs that are not tensors

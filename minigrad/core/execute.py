@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes, fallback
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.core.device import DEVICES, Device
-from minigrad.core.kernels import Kernel
-from minigrad.core.meta import Meta
+from minigrad.core.kernel import Kernel
 from minigrad.core.modes import Switch, modes
-from minigrad.core.profile import Row, count, count_flops
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.core.value import Value
+from minigrad.plugins import fallback
+from minigrad.plugins.profile import Row, count, count_flops
 
 LESS_MEMORY = "Use a smaller batch or model, drop tensors that are not needed, or try no_grad or checkpoint."
 
@@ -74,7 +75,8 @@ def _compute(
 ) -> Sequence[Any]:
     device = metas[0].device
     if kernel is not None and kernel.run is not None:
-        results = as_tuple(kernel.run(*[x.data if type(x) is Value else x for x in inputs], **attrs))
+        run = kernel.prepare([x.meta if type(x) is Value else x for x in inputs], attrs)
+        results = as_tuple(run(*[x.data if type(x) is Value else x for x in inputs]))
         return _conform(op, device, results, metas, kernel)
     if op.kind == "view" and op.built_in and kernel is None and device.xp is not None:  # nothing can go wrong
         return [op.forward(device.xp, inputs[0].data, **attrs)]

@@ -6,30 +6,25 @@ import functools
 import inspect
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Container, Generator
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 
 if TYPE_CHECKING:
+    from minigrad.base.meta import Meta
     from minigrad.core.device import Device
-    from minigrad.core.kernels import Kernel
-    from minigrad.core.meta import Meta
-    from minigrad.core.profile import Profile
-    from minigrad.core.registry import Op
+    from minigrad.core.kernel import Kernel
+    from minigrad.core.op import Op
     from minigrad.core.tape import Edge, Node, Region
     from minigrad.core.tensor import Tensor
     from minigrad.core.value import Value
+    from minigrad.plugins.profile import Profile
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class CompileError(RuntimeError):
-    """`mg.compile` cannot do what was asked of it, such as run a function that needs data with `fullgraph=True`."""
 
 
 class Dispatched(NamedTuple):
@@ -117,25 +112,6 @@ class Modes(threading.local):
 modes = Modes()
 
 
-def pause(why: str) -> None:
-    """Call this before acting on the world, as by writing a file. A compiled function first runs the ops it owes."""
-    if modes.trace is not None:
-        modes.trace.pause(why)
-
-
-def changing_kernels(why: str) -> None:
-    """Call this first. A compiled function runs the ops it owes with the old kernels, and goes on op by op."""
-    if modes.trace is not None:
-        modes.trace.stop(why)
-
-
-def warn(message: str, stacklevel: int) -> None:
-    """`warnings.warn`, for what a compiled function may call: a replay would not give the warning again."""
-    if modes.trace is not None:
-        modes.trace.must_rerun(f"it gives a warning ({message})")
-    warnings.warn(message, stacklevel=stacklevel + 1)
-
-
 class Switch:
     """Sets some modes for a `with` block or a decorated function, then puts them back."""
 
@@ -194,95 +170,9 @@ def scoped(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def no_grad(function: Callable[..., Any] | None = None) -> Any:
-    """Record nothing on the tape, in this thread. A context manager or a decorator."""
-    return Switch(grad=False) if function is None else Switch(grad=False)(function)
-
-
-def enable_grad(function: Callable[..., Any] | None = None) -> Any:
-    """Record again inside `no_grad`."""
-    return Switch(grad=True) if function is None else Switch(grad=True)(function)
-
-
-class set_grad_enabled(Switch):
-    """Switch the tape on or off: from here on, for a `with` block, or for a decorated function."""
-
-    def __init__(self, mode: bool) -> None:
-        if not isinstance(mode, bool):
-            raise TypeError(f"set_grad_enabled: mode must be True or False, got {type(mode).__name__}")
-        super().__init__(grad=mode)
-        self._before: bool | None = modes.grad
-        modes.grad = mode
-
-    def _take_back(self) -> None:
-        """It was not a plain call after all."""
-        if self._before is not None:
-            modes.grad, self._before = self._before, None
-
-    def __enter__(self) -> None:
-        self._take_back()
-        super().__enter__()
-
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        self._take_back()
-        return super().__call__(function)
-
-
-def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
-    """`no_grad` under another name. Its results are ordinary tensors. `mode=False` switches the tape on again."""
-    if callable(mode):
-        return inference_mode()(mode)
-    return Switch(grad=not mode, inference=bool(mode))
-
-
-def is_grad_enabled() -> bool:
-    return modes.grad
-
-
-def is_inference_mode_enabled() -> bool:
-    return modes.inference
-
-
-class autocast(Switch):
-    """Run matmuls and attention on one device in a half type, and norms and losses in float32."""
-
-    def __init__(
-        self,
-        device_type: str | Device,
-        dtype: dtypes.DType | None = None,
-        enabled: bool = True,
-        cache_enabled: bool | None = None,  # only a hint
-    ) -> None:
-        from minigrad.core.device import known_device  # devices read the modes
-
-        super().__init__()
-        self._device, self._enabled = known_device(device_type).type, enabled
-        self._dtype = dtype or get_autocast_dtype(self._device)
-        if enabled and self._dtype is dtypes.float32:
-            warn("autocast: float32 is no half type, so autocast is off in this block", stacklevel=2)
-            self._enabled = False
-        elif enabled and self._dtype not in dtypes.HALVES:
-            raise TypeError(f"autocast: dtype must be float16 or bfloat16, got {dtype!r}")
-
-    def _wanted(self) -> dict[str, Any]:
-        others = tuple(entry for entry in modes.autocast if entry[0] != self._device)
-        return {"autocast": (*others, (self._device, self._dtype)) if self._enabled else others}
-
-
-def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    from minigrad.core.device import known_device
-
-    return known_device(device_type).type in dict(modes.autocast)
-
-
-def get_autocast_dtype(device_type: str) -> dtypes.DType:
-    """The half type of the enclosing `autocast`, or else the one that it would choose."""
-    return dict(modes.autocast).get(device_type, dtypes.float16 if device_type == "cuda" else dtypes.bfloat16)
-
-
 _PARTS = (
-    *("core", "ops", "compiler", "jit", "devices", "nn", "optim", "functions", "routes", "checks", "anomaly", "viz"),
-    *("autograd", "utils", "amp", "linalg", "cuda", "serialization", "sharing"),
+    *("base", "core", "plugins", "memory", "methods", "ops", "compiler", "jit", "devices", "explain", "nn", "optim"),
+    *("checks", "viz", "autograd", "utils", "amp", "linalg", "cuda"),
 )
 _LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
 

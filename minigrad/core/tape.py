@@ -13,9 +13,9 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
-from minigrad.core.meta import Meta
+from minigrad.base.meta import Meta
 from minigrad.core.modes import Scope, Source, modes, user_line
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.core.value import Value
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ import weakref
 from sys import getrefcount
 from typing import Any
 
-from minigrad.core import aliasing, spellings
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.core import aliasing
 from minigrad.core import tensor as tensors
-from minigrad.core.layout import Layout, NotStridedError
 from minigrad.core.modes import Switch, modes
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.core.value import Backing, Cell, Placeholder, Value
 
 MANY = 8  # ties to one base. With so many, a write to one of them must not copy all the others.
@@ -65,7 +65,9 @@ class Tie(Backing):
         can_move = can_move and base.device.type in ("cpu", "cuda") and (modes.trace is None or modes.trace.is_real)
         if len(self._all) >= MANY and can_move:
             with Switch(trace=None):
-                self._all.array = spellings.DERIVED["array_over"](base)
+                from minigrad.memory.sharing import array_over
+
+                self._all.array = array_over(base)
         with Switch(grad=False):
             aliasing.write(self.view, tensors.Tensor._of(value, None))
 

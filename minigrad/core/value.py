@@ -14,7 +14,7 @@ from sys import getrefcount
 from typing import Any
 from weakref import getweakrefcount
 
-from minigrad.core.meta import Meta
+from minigrad.base.meta import Meta
 
 
 class Placeholder:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.device import Device, get_device, known_device
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
+from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.cuda import amp
 from minigrad.devices.cuda import driver
 from minigrad.ops.random import Generator, default_generator
+from minigrad.plugins.devices import get_device, known_device
 
 # fmt: off
 __all__ = [

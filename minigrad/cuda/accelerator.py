@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.device import Device, get_device
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
+from minigrad.core.device import Device
 from minigrad.cuda import device_count, is_available, synchronize
+from minigrad.plugins.devices import get_device
 
 __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from minigrad import amp
-from minigrad.core import dtypes
-from minigrad.core.missing import missing_in
+from minigrad.base import dtypes
+from minigrad.base.missing import missing_in
 
 __all__ = ["GradScaler", "autocast"]
 

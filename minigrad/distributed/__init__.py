@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
+from minigrad.base.ranks import RankError
 from minigrad.distributed.calls import ReduceOp, all_reduce, average_gradients, barrier, broadcast, broadcast_parameters
 from minigrad.distributed.group import (
     destroy_process_group,
@@ -13,7 +14,6 @@ from minigrad.distributed.group import (
     is_available,
     is_initialized,
 )
-from minigrad.ranks import RankError
 
 # fmt: off
 __all__ = [

@@ -6,15 +6,16 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
-from minigrad.core import dtypes
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base import dtypes
+from minigrad.base.missing import type_name
 from minigrad.core.device import Device
-from minigrad.core.missing import type_name
-from minigrad.core.modes import no_grad, pause
 from minigrad.core.tensor import Tensor
 from minigrad.distributed.group import current, is_initialized, place
-from minigrad.functions import as_tensor, cat, from_numpy, full_like, zeros_like
 from minigrad.ops.collective import reduced
 from minigrad.ops.common import wide
+from minigrad.ops.functions import as_tensor, cat, from_numpy, full_like, zeros_like
+from minigrad.plugins.tracing import pause
 
 
 class ReduceOp(enum.Enum):

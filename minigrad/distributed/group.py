@@ -12,10 +12,10 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
-from minigrad import launcher, ranks
+from minigrad.base import launcher, ranks
+from minigrad.base.launcher import TIMEOUT
 from minigrad.devices.cache import usable_cores
 from minigrad.devices.cuda import driver, nccl
-from minigrad.launcher import TIMEOUT
 
 
 class Place(NamedTuple):

@@ -17,7 +17,7 @@ Nothing here is public, and none of it is `torch.jit`.
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 
 if not TYPE_CHECKING:
     __getattr__ = missing_in(__name__)

@@ -19,12 +19,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Meta, Size
 from minigrad.core.device import Device
-from minigrad.core.dtypes import DType
-from minigrad.core.kernels import Kernel
-from minigrad.core.meta import Meta, Size
+from minigrad.core.kernel import Kernel
 from minigrad.core.modes import Source
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.jit.bytecode import code_of
 
 #: Values that are compared by what they hold.
@@ -79,10 +79,12 @@ _own_code: dict[int, types.CodeType] = {}  # by id, since comparing code is slow
 
 Trust = Literal["engine", "surface", "foreign", "user"]
 _SURFACE = (
-    *("nn", "optim", "amp", "functions", "linalg", "autograd", "utils.checkpoint"),
-    *("core.function", "ops.random", "ops.collective"),
+    *("nn", "optim", "amp", "linalg", "autograd.function", "utils.checkpoint"),
+    *("ops.functions", "ops.random", "ops.collective"),
 )
-_ENGINE = ("core", "ops", "compiler", "jit", "devices", "sharing")
+_ENGINE = ("base", "core", "plugins", "memory", "methods", "autograd", "ops", "compiler", "jit", "devices")
+#: The parts of those that have state, or act on the world.
+_WATCHED = ("base.files", "base.interrupts", "base.launcher", "base.ranks", "autograd.anomaly")
 _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backends", "cuda"}
 
 
@@ -96,7 +98,7 @@ def trust_in(module: str) -> Trust:
     package, _, rest = module.partition(".")
     if package != "minigrad":
         return "foreign" if package in _FOREIGN or package.startswith("namedtuple_") else "user"
-    if "scheduler" in rest:
+    if "scheduler" in rest or rest in _WATCHED:
         return "user"
     if f"{rest}.".startswith(tuple(f"{part}." for part in _SURFACE)):
         return "surface"

@@ -18,15 +18,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.device import DEVICES
-from minigrad.core.kernels import Kernel
+from minigrad.core.kernel import Kernel
 from minigrad.core.modes import Dispatched, modes
-from minigrad.core.registry import BUILT_IN_NAMES, OPS, Op
+from minigrad.core.op import OPS, Op
 from minigrad.core.value import Value
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
 from minigrad.jit.bytecode import caught_at, codes_in, names_in, uses_by_line
+from minigrad.plugins.ops import BUILT_IN_NAMES
 
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
 #: Names in those modules that begin like this have state, as `np.random` does.

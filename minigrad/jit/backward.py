@@ -19,7 +19,7 @@ from minigrad.compiler.graph import Capture, Graph, Node, Origin, State, Var
 from minigrad.compiler.simplify import share_subexpressions
 from minigrad.core import tape
 from minigrad.core.modes import Dispatched, Observer, user_line
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.core.value import Value
 
 _CHEAP = ("elementwise", "view", "fill", "index", "constant")

@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from minigrad.base.text import place
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.core.text import place
 from minigrad.jit import numbers
 from minigrad.jit.at_once import is_in_plug_in, users_code_behind
 from minigrad.jit.compiled_autograd import TapedPlan

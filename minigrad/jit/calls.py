@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.compiler.explain import Outline, Report
-from minigrad.core.modes import Switch, modes, pause, user_line
+from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import plan
 from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry
@@ -21,6 +21,7 @@ from minigrad.jit.signature import Signature
 from minigrad.jit.trace import Piece
 from minigrad.jit.turns import Turns
 from minigrad.jit.watch import Watch
+from minigrad.plugins.tracing import pause
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each
 LONGEST_UNWATCHED = 64  # calls in a row

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.compiler.graph import Capture
-from minigrad.core import autograd
-from minigrad.core.modes import CompileError, modes
+from minigrad.core import backward as autograd
+from minigrad.core.modes import modes
 from minigrad.core.tape import CustomNode, Edge, label
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
@@ -29,6 +29,7 @@ from minigrad.jit.pending import between_ops
 from minigrad.jit.plan import Plan
 from minigrad.jit.recent import remember
 from minigrad.jit.tapes import Tape
+from minigrad.plugins.tracing import CompileError
 
 MAX_BACKWARD_PLANS = 16
 

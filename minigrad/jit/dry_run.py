@@ -9,14 +9,14 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from minigrad.base.text import place
 from minigrad.compiler.explain import Outline
 from minigrad.compiler.graph import Capture, Graph, Var
 from minigrad.compiler.schedule import collector_paused
-from minigrad.core import autograd
-from minigrad.core.modes import CompileError, Dispatched, Observer, Switch, modes, user_line
+from minigrad.core import backward as autograd
+from minigrad.core.modes import Dispatched, Observer, Switch, modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
-from minigrad.core.text import place
 from minigrad.core.value import Cell, Value
 from minigrad.jit.at_once import state_of, users_code
 from minigrad.jit.call_trace import CallTrace
@@ -27,6 +27,7 @@ from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.tapes import Tape
 from minigrad.jit.trace import Found, Piece
 from minigrad.jit.watch import Watch
+from minigrad.plugins.tracing import CompileError
 
 
 class DryRun(CallTrace):

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.base.text import printable
 from minigrad.compiler.explain import Outline
-from minigrad.core.text import printable
 from minigrad.jit.naming import NamingTrace
 from minigrad.jit.numbers import Site
 from minigrad.jit.proof import is_first_use, recipe_for

@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from minigrad.base.text import printable
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import Source
-from minigrad.core.text import printable
 from minigrad.jit.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()

@@ -10,11 +10,11 @@ import bisect
 import math
 from typing import Any, NamedTuple
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Node, Var
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta
 from minigrad.core.modes import Dispatched, modes
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.core.value import Value
 from minigrad.jit import plan
 from minigrad.jit.at_once import users_code

@@ -42,7 +42,9 @@ def original_methods(nodes: list[Node]) -> Iterator[None]:
 
 @functools.cache
 def _named_by_ops() -> frozenset[str]:
-    modules = [name for name in [*sys.modules] if name.startswith(("minigrad.ops", "minigrad.core"))]
+    modules = [
+        name for name in [*sys.modules] if name.startswith(("minigrad.ops", "minigrad.core", "minigrad.methods"))
+    ]
     names = {name for name in _ORIGINALS if name.startswith("__")}
     for code in (x for module in modules for x in code_of(module)):
         if code.co_flags & 1:  # CO_OPTIMIZED: a function, and not the class that defines the method

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Node, fingerprint
-from minigrad.core import dispatch, dtypes
+from minigrad.core import dispatch
 from minigrad.core.device import Device
-from minigrad.core.meta import Meta
 from minigrad.core.modes import Source
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.pending import Block

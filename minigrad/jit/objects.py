@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.core import aliasing
-from minigrad.core.handle import Handle
 from minigrad.core.modes import Switch
-from minigrad.core.signature import OpFunction
 from minigrad.core.tensor import Tensor
 from minigrad.core.ties import Tie
 from minigrad.jit import allowed
@@ -23,6 +21,7 @@ from minigrad.jit.allowed import trust_in
 from minigrad.jit.cpython import next_to_pop
 from minigrad.jit.guards import PARTS, Contents, Field, Items, Parts, Path, Table
 from minigrad.jit.reach import INTERPRETERS, Reach, is_librarys, is_our_class
+from minigrad.plugins.signature import OpFunction
 
 MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
 MAX_ARRAY_BYTES = 1 << 16
@@ -238,7 +237,7 @@ class Objects(Reach):
         self.read(table, name, table.path.source)
 
     def _slots(self, x: Any, path: Path) -> None:
-        for base in [base for base in type(x).__mro__ if allowed.is_written_in_python(base) and base is not Handle]:
+        for base in [base for base in type(x).__mro__ if allowed.is_written_in_python(base) and base is not Tensor]:
             for name, slot in vars(base).items():
                 if type(slot) is types.MemberDescriptorType:
                     self._field(name, Field(x, slot.__get__, path._replace(text=f"{path.text}.{name}"), slot.__set__))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from minigrad.compiler.graph import Capture, Graph, Node, State, Var
 from minigrad.compiler.simplify import remove_dead_code
-from minigrad.core import autograd
+from minigrad.core import backward as autograd
 from minigrad.core.modes import Observer, Switch, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value

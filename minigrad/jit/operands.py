@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.value import Value
 from minigrad.jit.allowed import FLOATS, trust_in
 from minigrad.jit.guards import Field, Table

@@ -13,14 +13,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Graph, Node, Var
 from minigrad.core import dispatch
 from minigrad.core.execute import execute
-from minigrad.core.meta import Meta
-from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
+from minigrad.core.modes import Dispatched, Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit import plan
+from minigrad.plugins.tracing import CompileError
 
 
 class Closed(Node):

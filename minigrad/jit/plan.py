@@ -16,18 +16,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from minigrad.base import dtypes
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
 from minigrad.compiler.expr import Buffer, Call, Operand
 from minigrad.compiler.graph import Capture, Var
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.compiler.schedule import schedule
-from minigrad.core import dtypes
 from minigrad.core.device import Device
 from minigrad.core.execute import LESS_MEMORY, execute
 from minigrad.core.modes import Switch, modes
-from minigrad.core.profile import Row, count
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.core.value import Cell, Home, Value
+from minigrad.plugins.profile import Row, count
 
 # Plans share state and scratch memory, so one runs at a time. A forked child starts with a free lock.
 lock = threading.RLock()

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from types import MemberDescriptorType
 from typing import Any, Generic, NamedTuple
 
-from minigrad.core.dtypes import DType
+from minigrad.base.dtypes import DType
 from minigrad.core.tensor import Tensor
 from minigrad.jit.allowed import is_written_in_python
 

@@ -15,9 +15,9 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from minigrad.base.text import place, printable
 from minigrad.core.device import Device
 from minigrad.core.modes import Source
-from minigrad.core.text import place, printable
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in
 from minigrad.jit.guards import MISSING, Field, Guard, Path, Table

@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from minigrad.base.text import place
 from minigrad.core import aliasing, tape, ties
 from minigrad.core.modes import modes
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
-from minigrad.core.text import place
 from minigrad.core.value import Cell
 from minigrad.jit import allowed, pytree
 from minigrad.jit.cache import Entry

@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.base.text import place
 from minigrad.compiler.graph import Var
 from minigrad.compiler.schedule import collector_paused
-from minigrad.core.modes import CompileError, Dispatched, Switch, modes, user_line
+from minigrad.core.modes import Dispatched, Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Edge, label
 from minigrad.core.tensor import Tensor
-from minigrad.core.text import place
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import plan
 from minigrad.jit.at_once import catches
@@ -23,6 +23,7 @@ from minigrad.jit.methods import original_methods
 from minigrad.jit.pending import Pending, between_ops, run_now
 from minigrad.jit.trace import Piece
 from minigrad.jit.watch import Watch
+from minigrad.plugins.tracing import CompileError
 
 
 class Run(CallTrace):

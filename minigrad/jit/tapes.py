@@ -9,10 +9,10 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Var, fingerprint
 from minigrad.core.device import Device
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Meta
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Value
 

@@ -20,10 +20,11 @@ import numpy as np
 
 from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.core import aliasing, autograd, dispatch, tape
+from minigrad.core import aliasing, dispatch, tape
+from minigrad.core import backward as autograd
 from minigrad.core.execute import as_tuple
 from minigrad.core.modes import Dispatched, Switch, modes, user_line
-from minigrad.core.registry import OPS, Op
+from minigrad.core.op import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value

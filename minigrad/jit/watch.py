@@ -18,10 +18,10 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from minigrad.base.meta import Size
 from minigrad.core.device import DEVICES
-from minigrad.core.meta import Size
 from minigrad.core.modes import Source, is_users, user_line
-from minigrad.core.registry import OPS
+from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.jit import allowed
 from minigrad.jit.allowed import trust_in

@@ -6,13 +6,13 @@ from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 
-from minigrad.core.modes import no_grad
+from minigrad.autograd.grad_mode import no_grad
 from minigrad.core.tensor import Tensor
-from minigrad.functions import tensor
 from minigrad.models.llama import KVCache, Llama
 from minigrad.models.sampling import Sampler
 from minigrad.models.transformer import Transformer
 from minigrad.nn.compiled import compile
+from minigrad.ops.functions import tensor
 
 
 class Decoder:

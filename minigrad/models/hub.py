@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minigrad.tensorfile import LFS_POINTER, LFS_START
+from minigrad.utils.tensorfile import LFS_POINTER, LFS_START
 
 Name = str | os.PathLike[str]
 MAX_CONFIG_BYTES, MAX_TOKENIZER_BYTES = 10_000_000, 100_000_000

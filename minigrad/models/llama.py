@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from minigrad import nn
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
-from minigrad.functions import arange, tensor, zeros
 from minigrad.models.llama_config import LlamaConfig
 from minigrad.models.memory import require_memory
 from minigrad.nn import functional as F
 from minigrad.nn.quantized import WeightOnlyLinear
 from minigrad.ops.common import checked_ids
+from minigrad.ops.functions import arange, tensor, zeros
 from minigrad.ops.rope import POSITION_LIMIT, rope
 
 INT4_GROUP = 32  # inputs that share a scale

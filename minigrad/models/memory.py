@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from minigrad.core.device import Device, get_device
+from minigrad.core.device import Device
+from minigrad.plugins.devices import get_device
 
 
 def require_memory(what: str, size: int, device: Device | str = "cpu") -> None:

@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import tensorfile
-from minigrad.core import dtypes
-from minigrad.core.device import get_device
-from minigrad.core.dtypes import DType
-from minigrad.files import replacing
-from minigrad.functions import Where, tensor
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.files import replacing
 from minigrad.models import hub
 from minigrad.models.llama import Llama, quantize_layer
 from minigrad.models.llama_config import LlamaConfig
 from minigrad.models.memory import require_memory
 from minigrad.models.tokenizer import Tokenizer
 from minigrad.nn.module import Module
+from minigrad.ops.functions import Where, tensor
+from minigrad.plugins.devices import get_device
+from minigrad.utils import tensorfile
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 from minigrad.nn import attention, functional, init, parallel, parameter, utils
 from minigrad.nn.activations import (
     ELU,

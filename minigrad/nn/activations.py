@@ -6,18 +6,19 @@ decides the gradient there. A branch that is not taken is kept finite, or its gr
 
 from __future__ import annotations
 
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import accepts_axis
 from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import accepts_axis
-from minigrad.core.modes import scoped, warn
+from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
-from minigrad.functions import Where, zeros
 from minigrad.nn import init
 from minigrad.nn.common import by_channel, floats, precise_type, require_tensor, returned
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import where
+from minigrad.ops.functions import Where, zeros
+from minigrad.plugins.tracing import warn
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:

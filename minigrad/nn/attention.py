@@ -12,13 +12,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Shape, broadcast_shapes
+from minigrad.base.missing import missing_in
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Shape, broadcast_shapes
-from minigrad.core.missing import missing_in
 from minigrad.core.tensor import Tensor
-from minigrad.functions import Where, cat, zeros
 from minigrad.nn import init
 from minigrad.nn.common import require_tensor
 from minigrad.nn.layers import Linear, dropout, linear
@@ -26,6 +25,7 @@ from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops import random
 from minigrad.ops.common import positions, where
+from minigrad.ops.functions import Where, cat, zeros
 from minigrad.ops.rope import rope
 
 __all__ = ["SDPBackend", "sdpa_kernel"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, wide

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
-from minigrad.functions import one_hot, pad
+from minigrad.base.missing import missing_in
 from minigrad.nn.activations import (
     elu,
     gelu,
@@ -40,6 +39,7 @@ from minigrad.nn.losses import (
     smooth_l1_loss,
 )
 from minigrad.nn.norms import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
+from minigrad.ops.functions import one_hot, pad
 
 # fmt: off
 __all__ = [

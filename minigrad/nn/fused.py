@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from minigrad.core import dtypes
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base import dtypes
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import no_grad
 from minigrad.core.tensor import Tensor
 from minigrad.ops.quantize import BITS
 

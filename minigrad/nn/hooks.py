@@ -10,13 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from minigrad.core.function import Function
+from minigrad.autograd.function import Function
+from minigrad.base.meta import Meta
 from minigrad.core.hooks import RemovableHandle
-from minigrad.core.meta import Meta
-from minigrad.core.modes import Source, modes, user_line, warn
+from minigrad.core.modes import Source, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.nn.tree import Tree
 from minigrad.ops.common import zeros
+from minigrad.plugins.tracing import warn
 
 Kind = Literal["forward_pre", "forward", "backward_pre", "backward"]
 Items = tuple[Any, ...]

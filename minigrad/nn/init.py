@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minigrad import functions
-from minigrad.core.missing import missing_in
-from minigrad.core.modes import no_grad
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base.missing import missing_in
 from minigrad.core.tensor import Tensor
+from minigrad.ops import functions
 from minigrad.ops.common import require_floating, where
 from minigrad.ops.random import Generator
 

@@ -6,17 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import integers
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import integers
-from minigrad.core.modes import no_grad
 from minigrad.core.tensor import Tensor
-from minigrad.functions import Where, zeros
 from minigrad.nn import init
 from minigrad.nn.common import require_tensor
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops import random
+from minigrad.ops.functions import Where, zeros
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import broadcast_shapes
 from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import broadcast_shapes
-from minigrad.core.modes import scoped, warn
+from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.nn.activations import log1p_exp
 from minigrad.nn.common import floats, precise_type, require_tensor
 from minigrad.nn.module import Module
 from minigrad.ops.common import require_all, require_ids, where, wide
+from minigrad.plugins.tracing import warn
 
 
 def _reduce(op: str, losses: Tensor, reduction: str, dtype: DType | None = None, count: Any = None) -> Tensor:

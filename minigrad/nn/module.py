@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from minigrad.core import dtypes
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base import dtypes
 from minigrad.core.device import Device
-from minigrad.core.modes import Scope, modes, no_grad
+from minigrad.core.modes import Scope, modes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import Where, zeros_like
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.state import Stateful
+from minigrad.ops.functions import Where, zeros_like
 
 M = TypeVar("M", bound="Module")
 

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minigrad.core import dtypes
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Dims, Shape, broadcast_shapes, integers
 from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
-from minigrad.core.dtypes import DType
-from minigrad.core.meta import Dims, Shape, broadcast_shapes, integers
-from minigrad.core.modes import no_grad, scoped
+from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
-from minigrad.functions import Where, ones, zeros
 from minigrad.nn import init
 from minigrad.nn.common import by_channel, floats, precise_type, returned
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import wide
+from minigrad.ops.functions import Where, ones, zeros
 
 
 def rms_norm(

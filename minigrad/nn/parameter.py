@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from minigrad.base.missing import missing_in, type_name
 from minigrad.core import aliasing
-from minigrad.core.missing import missing_in, type_name
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell
-from minigrad.functions import zeros
+from minigrad.ops.functions import zeros
 
 __all__ = ["Buffer", "Parameter"]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minigrad.core.dtypes import DType
+from minigrad.base.dtypes import DType
 from minigrad.core.tensor import Tensor
 from minigrad.nn.fused import weight_only_linear, weight_quantize
 from minigrad.nn.module import Module

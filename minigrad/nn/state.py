@@ -11,12 +11,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from minigrad.core import aliasing, dtypes, ties
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base import dtypes
+from minigrad.base.missing import type_name
+from minigrad.core import aliasing, ties
 from minigrad.core.hooks import RemovableHandle
-from minigrad.core.missing import type_name
-from minigrad.core.modes import no_grad, warn
 from minigrad.core.tensor import Tensor
 from minigrad.nn.hooks import Hooked
+from minigrad.plugins.tracing import warn
 
 EXTRA_STATE = "_extra_state"
 When = Literal["before saving", "after saving", "before loading", "after loading"]

@@ -10,11 +10,9 @@ import copy
 import math
 from collections.abc import Callable
 
-from minigrad.core.device import get_device
-from minigrad.core.dtypes import DType
+from minigrad.base.dtypes import DType
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import Where
 from minigrad.nn import init
 from minigrad.nn.activations import GELU, ReLU, gelu, relu
 from minigrad.nn.attention import MultiheadAttention, future
@@ -23,6 +21,8 @@ from minigrad.nn.layers import Dropout, Linear
 from minigrad.nn.module import Module
 from minigrad.nn.norms import LayerNorm
 from minigrad.ops.common import positions, where
+from minigrad.ops.functions import Where
+from minigrad.plugins.devices import get_device
 
 Branch = Callable[[Tensor], Tensor]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Literal
 
-from minigrad.core.missing import not_supported
+from minigrad.base.missing import not_supported
 from minigrad.core.tensor import Tensor
 from minigrad.nn.parameter import Buffer, Parameter
 

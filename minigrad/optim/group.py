@@ -11,11 +11,11 @@ import math
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.device import Device
 from minigrad.core.modes import Switch, modes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import full
+from minigrad.ops.functions import full
 
 
 class Group(dict[str, Any]):

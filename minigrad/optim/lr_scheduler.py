@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.scheduler import ChainedScheduler, LRScheduler, SequentialLR
 

@@ -9,13 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.modes import Scope, Switch, enable_grad, modes, warn
+from minigrad.autograd.grad_mode import enable_grad
+from minigrad.base import dtypes
+from minigrad.core.modes import Scope, Switch, modes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import zeros
 from minigrad.nn.module import clear_gradients
 from minigrad.ops.common import where, wide
+from minigrad.ops.functions import zeros
 from minigrad.optim.group import Group, check_rate
+from minigrad.plugins.tracing import warn
 
 STATE_VERSION = 1
 

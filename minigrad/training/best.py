@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from minigrad import ranks
+from minigrad.base import ranks
 from minigrad.training import checkpoint
 from minigrad.training.checkpoint import BEST_NAME, Run
 from minigrad.training.folder import Folder

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import serialization, tensorfile
 from minigrad.models import Transformer, TransformerConfig
 from minigrad.training import tokens
 from minigrad.training.history import History, Validation
 from minigrad.training.settings import FIXED, Settings
+from minigrad.utils import serialization, tensorfile
 
 FILE_NAME, BEST_NAME = "model.safetensors", "best.safetensors"  # the newest checkpoint, and the best
 FORMAT, VERSION = "minigrad-run", 2

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from minigrad import files
+from minigrad.base import files
 from minigrad.training import checkpoint
 from minigrad.training.checkpoint import BEST_NAME, FILE_NAME, Run
 from minigrad.training.history import History

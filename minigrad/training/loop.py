@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import ranks
+from minigrad.base import ranks
 from minigrad.training.best import Best
 from minigrad.training.checkpoint import Run
 from minigrad.training.folder import Folder

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import minigrad as mg
-from minigrad import ranks
+from minigrad.base import ranks
 from minigrad.models import TransformerConfig
 from minigrad.models.memory import require_memory
 

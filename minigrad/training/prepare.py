@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import minigrad as mg
-from minigrad import ranks
+from minigrad.base import ranks
 from minigrad.training import checkpoint, memory, source, text, tokens
 from minigrad.training.checkpoint import Run
 from minigrad.training.corpus import Corpus

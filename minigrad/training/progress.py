@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from minigrad.launcher import launched
+from minigrad.base.launcher import launched
 
 WINDOW_SECONDS = 15  # the speed is an average over this long
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import ranks
+from minigrad.base import ranks
 from minigrad.training import checkpoint, text
 from minigrad.training.checkpoint import Run
 from minigrad.training.folder import PATHS_NAME, RUN_FILES

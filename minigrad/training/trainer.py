@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import ranks
+from minigrad.base import ranks
 from minigrad.models import Transformer
 from minigrad.training import checkpoint, recipe
 from minigrad.training.corpus import IGNORED, Corpus

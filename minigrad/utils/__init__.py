@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 from minigrad.utils import checkpoint, data, dlpack
 
 __all__ = ["checkpoint", "data", "dlpack"]

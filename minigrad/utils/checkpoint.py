@@ -12,8 +12,9 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core import aliasing, dtypes
-from minigrad.core.missing import missing_in
+from minigrad.base import dtypes
+from minigrad.base.missing import missing_in
+from minigrad.core import aliasing
 from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import Node, Saved, dead_end
 from minigrad.core.tensor import Tensor

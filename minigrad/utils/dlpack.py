@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.device import Device, get_device
-from minigrad.core.missing import missing_in
+from minigrad.base import dtypes
+from minigrad.base.missing import missing_in
+from minigrad.core.device import Device
 from minigrad.core.modes import modes
-from minigrad.core.spellings import derived
 from minigrad.core.tensor import Tensor
-from minigrad.sharing import array_over, tensor_over
+from minigrad.memory.sharing import array_over, tensor_over
+from minigrad.methods.torch_methods import derived
+from minigrad.plugins.devices import get_device
 
 __all__ = ["from_dlpack", "to_dlpack"]
 

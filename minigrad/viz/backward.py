@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from minigrad.core.text import amount, plural
+from minigrad.base.text import amount, plural
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, Link
 from minigrad.viz.model import Call, Summary, Wire

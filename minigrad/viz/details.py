@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.base.meta import Meta
+from minigrad.base.text import amount, code_at, place, plural, printable
 from minigrad.compiler.expr import Call as LibraryCall
 from minigrad.compiler.graph import Var
-from minigrad.core.meta import Meta
 from minigrad.core.modes import Source
-from minigrad.core.registry import Op
-from minigrad.core.text import amount, code_at, place, plural, printable
+from minigrad.core.op import Op
 from minigrad.viz.backward import Backward, describe_value
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, anomaly_text

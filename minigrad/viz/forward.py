@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from minigrad.base.text import code_at, place, plural
 from minigrad.compiler.graph import fingerprint
-from minigrad.core.registry import OPS
-from minigrad.core.text import code_at, place, plural
+from minigrad.core.op import OPS
 from minigrad.viz.fold import Box, Feed, Item, Tree
 from minigrad.viz.model import Call, Recording, Wire
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, card_of, listed, shortened

@@ -10,12 +10,12 @@ import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from minigrad.base.text import amount, plural
 from minigrad.compiler.explain import KernelReport
 from minigrad.compiler.expr import Buffer
 from minigrad.compiler.expr import Call as LibraryCall
 from minigrad.compiler.graph import Var
 from minigrad.core.modes import Scope
-from minigrad.core.text import amount, plural
 from minigrad.viz.fold import Box, Feed, Item, Tree
 from minigrad.viz.forward import is_passage
 from minigrad.viz.model import Call, Recording

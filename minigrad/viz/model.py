@@ -6,12 +6,12 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from minigrad.base.meta import Meta
 from minigrad.compiler.explain import Outline, Report
 from minigrad.compiler.graph import Node, Var
 from minigrad.core.device import Device
-from minigrad.core.meta import Meta
 from minigrad.core.modes import Scope, Source
-from minigrad.core.registry import Op
+from minigrad.core.op import Op
 
 
 class Summary(NamedTuple):

@@ -10,12 +10,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from minigrad.core.device import Device, known_device
-from minigrad.core.modes import CompileError, modes
+from minigrad.core.device import Device
+from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit import pytree
 from minigrad.jit.naming import variables
 from minigrad.nn import Module
+from minigrad.plugins.devices import known_device
+from minigrad.plugins.tracing import CompileError
 from minigrad.viz import dot, page
 from minigrad.viz.backward import Backward
 from minigrad.viz.files import format_of, write

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from minigrad.compiler.graph import Var
-from minigrad.core import autograd, dispatch, tape
-from minigrad.core.modes import CompileError, Dispatched, Scope, Switch, modes, user_line
+from minigrad.core import backward as autograd
+from minigrad.core import dispatch, tape
+from minigrad.core.modes import Dispatched, Scope, Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit import pytree
@@ -20,6 +21,7 @@ from minigrad.jit.signature import Signature
 from minigrad.jit.tapes import Tape
 from minigrad.jit.watch import Watch
 from minigrad.nn import Module, Parameter
+from minigrad.plugins.tracing import CompileError
 from minigrad.viz.model import Call, Recording, Sent, Step, Wire
 from minigrad.viz.values import fill_in, summarize
 

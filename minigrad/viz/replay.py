@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.autograd.function import Function
+from minigrad.base.meta import Meta
 from minigrad.core import dispatch
 from minigrad.core.execute import as_tuple
-from minigrad.core.function import Function
-from minigrad.core.meta import Meta
 from minigrad.core.modes import Switch, modes
 from minigrad.core.tape import CustomNode, Edge, Node
 from minigrad.core.tensor import Tensor

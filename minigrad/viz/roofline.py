@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minigrad.core import dtypes
-from minigrad.core.device import get_device
+from minigrad.base import dtypes
+from minigrad.base.text import amount, plural
 from minigrad.core.modes import Switch
-from minigrad.core.profile import Profile, Row
 from minigrad.core.tensor import Tensor
-from minigrad.core.text import amount, plural
-from minigrad.functions import arange, ones
 from minigrad.jit.compiled import Compiled
+from minigrad.ops.functions import arange, ones
+from minigrad.plugins.devices import get_device
+from minigrad.plugins.profile import Profile, Row
 from minigrad.viz.files import format_of, write
 from minigrad.viz.palette import CARDS, TEXT
 from minigrad.viz.scene import shortened

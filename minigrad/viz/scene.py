@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minigrad.core.text import printable
+from minigrad.base.text import printable
 from minigrad.viz.fold import Box, Item, Tree, boxes_around
 
 MAX_CHARACTERS = 110  # of one span

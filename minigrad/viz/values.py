@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.anomaly import anomaly, array_of, non_finite, writes_infinity
+from minigrad.autograd.anomaly import anomaly, array_of, non_finite, writes_infinity
 from minigrad.compiler.graph import Var
 from minigrad.core.value import Value
 from minigrad.jit.pending import between_ops, evaluate

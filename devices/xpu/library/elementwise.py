@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.meta import Shape
-from minigrad.core.registry import OPS
+from minigrad.base.meta import Shape
+from minigrad.core.op import OPS
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores, in_registers
 from minigrad.devices.xpu.library.call import Call, call, check_ids

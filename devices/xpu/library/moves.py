@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core import dtypes
-from minigrad.core.meta import Meta, Shape
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores, in_registers
 from minigrad.devices.xpu.library.call import call, check_ids

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 from minigrad.nn.parallel.distributed import DistributedDataParallel
 
 __all__ = ["DistributedDataParallel"]

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from minigrad.base.missing import type_name
 from minigrad.core import hooks
 from minigrad.core.device import Device
-from minigrad.core.missing import type_name
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.distributed.calls import average_gradients, broadcast, broadcast_together
 from minigrad.distributed.group import current
-from minigrad.functions import zeros, zeros_like
 from minigrad.nn.module import Module
+from minigrad.ops.functions import zeros, zeros_like
 
 _NAME = "DistributedDataParallel"
 

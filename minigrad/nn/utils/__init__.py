@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from minigrad.autograd.grad_mode import no_grad
+from minigrad.base.missing import missing_in
 from minigrad.core.dispatch import apply
-from minigrad.core.missing import missing_in
-from minigrad.core.modes import no_grad, scoped
+from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
-from minigrad.functions import cat, zeros
 from minigrad.nn.utils import rnn
 from minigrad.ops.common import wide
+from minigrad.ops.functions import cat, zeros
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_", "parameters_to_vector", "rnn", "vector_to_parameters"]
 

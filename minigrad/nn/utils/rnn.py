@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 from minigrad.core.tensor import Tensor
-from minigrad.functions import pad, stack
+from minigrad.ops.functions import pad, stack
 
 __all__ = ["pad_sequence"]
 

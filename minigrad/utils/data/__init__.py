@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from minigrad.core.missing import missing_in
+from minigrad.base.missing import missing_in
 from minigrad.utils.data.dataloader import DataLoader, default_collate, get_worker_info
 from minigrad.utils.data.dataset import Dataset, IterableDataset, Subset, TensorDataset, random_split
 from minigrad.utils.data.sampler import BatchSampler, DistributedSampler, RandomSampler, Sampler, SequentialSampler

@@ -7,9 +7,9 @@ from typing import Any, Generic
 
 import numpy as np
 
-from minigrad.core import dtypes
+from minigrad.base import dtypes
 from minigrad.core.tensor import Tensor
-from minigrad.functions import as_tensor, stack, tensor
+from minigrad.ops.functions import as_tensor, stack, tensor
 from minigrad.ops.random import Generator
 from minigrad.utils.data.dataset import IterableDataset, Sample, is_table
 from minigrad.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from minigrad.core.tensor import Tensor
-from minigrad.functions import randperm
+from minigrad.ops.functions import randperm
 from minigrad.ops.random import Generator
 
 Sample = TypeVar("Sample", covariant=True)

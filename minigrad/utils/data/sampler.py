@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from minigrad.distributed import get_rank, get_world_size
-from minigrad.functions import randint, randperm
+from minigrad.ops.functions import randint, randperm
 from minigrad.ops.random import Generator
 
 Index = TypeVar("Index", covariant=True)

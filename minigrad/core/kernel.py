@@ -1,0 +1,66 @@
+"""A kernel computes one op on one device, for the calls that it accepts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from minigrad.base import dtypes as types
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Meta
+from minigrad.core.device import Device
+from minigrad.core.modes import modes
+from minigrad.plugins.tracing import changing_kernels
+
+InCompiled = Literal["always", "alone", "never"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    op: str
+    device: Device
+    name: str
+    run: Callable[..., Any] | None  # (*arrays, **attrs) -> an array or a tuple of them. None falls back to the CPU.
+    dtypes: Container[DType] | None
+    conditions: tuple[Callable[..., Any], ...]  # (*metas, **attrs) -> True, False, or the reason for declining
+    in_compiled: InCompiled
+    #: Its `run` and `accepts`, where these are Python functions that are no part of minigrad or of a device.
+    users_python: tuple[Any, ...]
+
+    def declines(self, metas: Sequence[Any], attrs: dict[str, Any]) -> str | None:
+        """Why this kernel does not take the call, or None if it does."""
+        if self in modes.disabled:
+            return "it is switched off"
+        if self.dtypes is not None:
+            for dtype in ruling_dtypes(metas, attrs):
+                if dtype not in self.dtypes:
+                    return f"it takes {', '.join(d.name for d in types.ALL if d in self.dtypes)}, not {dtype}"
+        for accepts in self.conditions:
+            if type(verdict := accepts(*metas, **attrs)) is str or not verdict:
+                return verdict or "its `accepts` said no"
+        return None
+
+    def prepare(self, inputs: Sequence[Any], attrs: dict[str, Any]) -> Callable[..., Any]:
+        """The function on arrays for one kind of call. `inputs` are Metas, numbers and Nones.
+
+        Dispatch keeps it for all calls of that kind. Their numbers may differ, and so may their arrays' strides.
+        """
+        assert self.run is not None
+        return functools.partial(self.run, **attrs)
+
+    def remove(self) -> None:
+        changing_kernels("Kernel.remove")
+        self.device.kernels[self.op] = [other for other in self.device.kernels.get(self.op, ()) if other is not self]
+        modes.kernels_changed()
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name!r} of {self.op} on {self.device}>"
+
+
+def ruling_dtypes(metas: Sequence[Any], attrs: dict[str, Any]) -> list[DType]:
+    """Those of the tensor inputs in the highest category, so masks and ids beside floats do not count."""
+    found = [x.dtype for x in metas if type(x) is Meta] or [x.dtype for x in attrs.values() if type(x) is Meta]
+    highest = max([dtype.category for dtype in found], default=0)
+    return [dtype for dtype in found if dtype.category == highest]

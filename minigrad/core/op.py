@@ -1,0 +1,100 @@
+"""The op registry. An op is a triple:
+
+`infer_meta(*metas, **attrs)` checks a call and gives the Meta of its output (or a tuple of them) without
+touching data, so a bad call gets the same error on every device, eager or traced.
+
+`forward` is the reference. A primitive's is array code, `forward(xp, *arrays, **attrs)`, where `xp` is
+NumPy or CuPy; without a first parameter called `xp` it is NumPy code, and runs on the host. A composite's is
+Tensor code, `forward(*tensors, **attrs)`.
+
+`backward(ctx, *grads)` gives a gradient (or None) for each input. It is Tensor code, so one rule serves
+every device, fuses, and differentiates again. A composite without one is taped op by op.
+
+Inputs are positional: tensors, numbers or None. Everything else is a keyword attribute.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from minigrad.base import dtypes as types
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Meta
+
+Kind = Literal["elementwise", "reduction", "view", "concat", "fill", "index", "constant", "transfer", "opaque"]
+Saves = Literal["nothing", "inputs", "outputs", "both"] | Callable[[tuple[bool, ...]], Container[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    infer_meta: Callable[..., Any]
+    forward: Callable[..., Any]
+    backward: Callable[..., Any] | None = None
+    composite: bool = False
+    #: All that the compiler knows about a primitive. It calls opaque ops and fuses the others.
+    kind: Kind = "opaque"
+    #: What backward reads. A function is told which inputs need a gradient, and names the inputs to keep.
+    saves: Saves = "inputs"
+    #: Under autocast: cast the inputs to the half type, to float32, or to the widest among them.
+    autocast: Literal["lower", "float32", "promote"] | None = None
+    #: Rewrites the inputs before `infer_meta`; this is where type promotion inserts its casts.
+    prepare: Callable[..., tuple[Any, ...]] | None = None
+    #: Elementwise and reduction: scalar C over `{0}`, `{1}` and attributes. `{f}` is "f" in float32.
+    expression: str | None = None
+    #: The same for integer and bool operands, where it differs.
+    integer_expression: str | None = None
+    #: Reduction: its result over no elements, for a given dtype.
+    identity: Callable[..., Any] | None = None
+    #: View: `relayout(layout, input_shape, **attrs)` gives the output's layout.
+    relayout: Callable[..., Layout] | None = None
+    #: View: `write_back(base, new, **attrs)` gives `base` with the viewed elements replaced.
+    write_back: Callable[..., Any] | None = None
+    #: The parameters of `infer_meta` that are lists of tensors.
+    lists: tuple[str, ...] = ()
+    #: The dtypes that it computes in, for `minigrad devices --ops`. It is `infer_meta` that refuses the others.
+    dtypes: tuple[types.DType, ...] = types.ALL
+    #: Array code that only moves elements gets halves as they are. Any other gets them as float32.
+    only_moves: bool = False
+    #: Does backward take None, instead of zeros, for an output that nobody used?
+    skips_unused: bool = False
+    #: `flops(*metas, **attrs)` counts a call's floating-point operations, for reports. Without it, an elementwise op
+    #: or a reduction has one for each element, and any other op has none.
+    flops: Callable[..., int] | None = None
+    #: Did minigrad register it? Then its code has no state, and its checks may be remembered.
+    built_in: bool = False
+
+    def count_bytes(self, read: Sequence[int], written: int) -> int:
+        """Given each operand's bytes. An op that only moves elements reads no more of the first than it writes."""
+        return sum(read) + written - (max(0, read[0] - written) if self.only_moves and read else 0)
+
+    def count_flops(self, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Meta]) -> int:
+        if self.flops is not None:
+            return int(self.flops(*inputs, **attrs))
+        meta = inputs[0] if self.kind == "reduction" else outputs[0]
+        return meta.numel if self.expression not in (None, "{0}") and meta.dtype.is_floating_point else 0
+
+    @functools.cached_property
+    def takes_xp(self) -> bool:
+        return next(iter(parameters_of(self.forward)), None) == "xp"
+
+    @functools.cached_property
+    def as_opaque(self) -> Op:
+        """The op as the compiler sees it where a kernel must be called."""
+        hidden: dict[str, Any] = {"kind": "opaque", "expression": None, "relayout": None}
+        return self if self.kind == "opaque" else dataclasses.replace(self, **hidden)
+
+
+OPS: dict[str, Op] = {}
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # written in C
+        return {}

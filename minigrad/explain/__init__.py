@@ -1,0 +1,1 @@
+"""Reports: which kernel takes a call, and what the compiler made of a function."""

@@ -1,0 +1,149 @@
+"""Which way a call goes: `mg.which_kernel` for one call, and a table of them all."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minigrad.base import dtypes
+from minigrad.base.text import printable
+from minigrad.core.device import Device
+from minigrad.core.execute import runs_forward
+from minigrad.core.kernel import Kernel
+from minigrad.core.modes import Dispatched, Switch, modes
+from minigrad.core.op import OPS, Op
+from minigrad.jit.dry_run import DryRun
+from minigrad.plugins.ops import known_op
+from minigrad.plugins.signature import OpFunction
+
+__all__ = ["Choice", "which_kernel"]
+
+Route = Literal["kernel", "array code", "decomposition", "copy", "fallback"]
+_MEANINGS = {
+    "array code": "runs the op's array code",
+    "decomposition": "decomposes into other ops",
+    "copy": "is a copy through the host",
+    "fallback": "falls back to the CPU",
+}
+
+
+@dataclass(repr=False)
+class Choice:
+    """Print it. `declined` has each kernel that was asked first, with its reason."""
+
+    op: str
+    device: Device
+    inputs: list[Any]  # Metas, numbers and Nones
+    attrs: dict[str, Any]
+    route: Route
+    kernel: Kernel | None
+    declined: list[tuple[Kernel, str]]
+    parts: list[Choice] = field(default_factory=list)  # of a decomposition, without its views
+
+    def __str__(self) -> str:
+        way = f"takes the kernel {self.kernel.name!r}" if self.kernel else _MEANINGS[self.route]
+        shown = [*map(str, self.inputs), *(f"{name}={x!r:.200}" for name, x in self.attrs.items() if name[0] != "_")]
+        lines = [f"{self.op}({printable(', '.join(shown))}) on {self.device} {way}"]
+        lines += [f"  {kernel.name!r} declined: {printable(reason)}" for kernel, reason in self.declined]
+        return "\n".join(lines + [f"  {part}".replace("\n", "\n  ") for part in self.parts])
+
+    __repr__ = __str__
+
+
+def route(op: Op, device: Device, kernel: Kernel | None) -> Route:
+    """It mirrors dispatch, once the kernels have been asked."""
+    if kernel is not None:
+        return "kernel" if kernel.run is not None else "fallback"
+    if op.composite:
+        return "decomposition"
+    if op.kind in ("constant", "transfer"):
+        return "copy"
+    if device.why_unavailable():  # its array module may not load
+        return "array code" if op.takes_xp and type(device).xp is not Device.xp else "fallback"
+    return "array code" if runs_forward(op, device) or not device.holds_data else "fallback"
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[tuple[Choice, bool]]]:
+    """Collects the choice for each call in the block, and whether it was made inside another op."""
+    seen: list[tuple[Choice, bool]] = []
+
+    def watch(call: Dispatched, inputs: list[Any]) -> None:
+        device, declined = call.metas[0].device, []
+        for kernel in device.kernels.get(call.op.name, ()):
+            if kernel is call.kernel:
+                break
+            taped = "the op has no backward rule, so the tape needs its decomposition"
+            declined += [(kernel, kernel.declines(inputs, call.attrs) or taped)] * (kernel.run is not None)
+        way = route(call.op, device, call.kernel)
+        taken = call.kernel if way == "kernel" else None
+        choice = Choice(call.op.name, device, inputs, call.attrs, way, taken, declined)
+        seen.append((choice, modes.within is not None))
+
+    with Switch(watch=watch, within=None):
+        yield seen
+
+
+def as_function(caller: str, op: str | Callable[..., Any]) -> Callable[..., Any]:
+    return op if callable(op) else OpFunction(known_op(caller, op))
+
+
+def which_kernel(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
+    """How eager mode would compute `op(*args, **kwargs)`, and why. Nothing runs.
+
+    Of a function that calls several ops, it tells about the last that is no view.
+    """
+    function = as_function("which_kernel", op)
+    with watching() as seen:
+        DryRun().call(lambda: function(*args, **kwargs), ends=False)
+    outermost: list[Choice] = []
+    for choice, inside in seen:
+        if not inside:
+            outermost.append(choice)
+        elif outermost and outermost[-1].route == "decomposition" and OPS[choice.op].kind != "view":
+            outermost[-1].parts.append(choice)
+    if not outermost:
+        raise ValueError("which_kernel: the function calls no op")
+    return next((choice for choice in reversed(outermost) if OPS[choice.op].kind != "view"), outermost[-1])
+
+
+_LETTERS = {"kernel": "K", "array code": "a", "decomposition": "d", "copy": "c", "fallback": "F"}
+_HEADS = ("bool", "u8", "i8", "i32", "i64", "f16", "bf16", "f32", "f64", "c64", "c128")
+_LEGEND = """\
+K  a kernel                    a  the op's array code, on NumPy or CuPy
+d  decomposes into other ops   F  falls back to the CPU
+c  a copy through the host     .  the op does not compute in this dtype
+Two letters: the first for the calls that the kernel accepts, else the second.
+mg.which_kernel tells about one call."""
+
+
+def _cell(op: Op, device: Device, dtype: dtypes.DType) -> str:
+    """A letter for each way that such a call can go, in the order in which they are tried."""
+    if dtype not in op.dtypes:
+        return "."
+    letters = ""
+    for kernel in device.kernels.get(op.name, ()):
+        if kernel not in modes.disabled and (kernel.dtypes is None or dtype in kernel.dtypes):
+            letters += _LETTERS[route(op, device, kernel)]
+            if not kernel.conditions:
+                break
+    else:
+        letters += _LETTERS[route(op, device, None)]
+    return "".join(dict.fromkeys(letters))
+
+
+def table(devices: Sequence[Device]) -> str:
+    """Op by device by dtype."""
+    ops, names = max(map(len, OPS)), max(len("device"), *(len(device.type) for device in devices))
+
+    def line(op: str, device: str, cells: Sequence[str]) -> str:
+        return f"{op:{ops}} {device:{names}}" + "".join(f"{cell:>5}" for cell in cells)
+
+    rows = [
+        line(name, device.type, [_cell(OPS[name], device, dtype) for dtype in dtypes.ALL])
+        for name in sorted(OPS)
+        for device in devices
+    ]
+    return "\n".join([line("op", "device", _HEADS), *rows, "", _LEGEND])

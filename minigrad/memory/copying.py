@@ -1,0 +1,40 @@
+"""A tensor with a copy of Python or NumPy data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.meta import Meta
+from minigrad.core import dispatch
+from minigrad.core.device import Device
+from minigrad.core.modes import Switch
+from minigrad.core.tensor import Tensor
+
+
+def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
+    """A tensor with a copy of `data`. Python floats become float32; NumPy arrays keep their type."""
+    with Switch(grad=False):  # it may hold tensors
+        array = np.array(data)
+    if array.dtype.kind in "OUS":
+        raise TypeError(f"tensor: expected numbers of at most 64 bits, got {type(data).__name__} {data!r:.60}")
+    if dtype is None:
+        dtype, first = (
+            dtypes.from_numpy(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype),
+            data,
+        )
+        while isinstance(first, (list, tuple)) and first:
+            first = first[0]
+        if not hasattr(first, "dtype") and dtype in (dtypes.float64, dtypes.complex128):
+            dtype = dtypes.DEFAULTS[dtype.category]
+    elif array.size and not dtypes.checked("tensor", dtype).is_complex:
+        for extreme in (
+            (array.min(), array.max()) if dtype.category == dtypes.INTEGER or array.dtype.kind == "c" else ()
+        ):
+            dtypes.check_fits("tensor", extreme.item(), dtype)
+    with np.errstate(all="ignore"):
+        array = array.astype(dtypes.checked("tensor", dtype).numpy, order="C", copy=False)
+    return dispatch.apply("constant", array=array, meta=Meta(array.shape, dtype, device))

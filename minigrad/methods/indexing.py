@@ -1,0 +1,153 @@
+"""`x[key]` and `x[key] = value`.
+
+Integers, 0-d tensors, slices, None and `...` make a view. Other tensors then pick rows: their axes move to the
+front and flatten into one, the indices fold into one row number, and `take_rows` does the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+import threading
+from typing import Any
+
+import numpy as np
+
+from minigrad.base import dtypes
+from minigrad.base.meta import Shape, broadcast_shapes
+from minigrad.core import aliasing, dispatch
+from minigrad.core.modes import modes
+from minigrad.core.tensor import Tensor
+from minigrad.memory.copying import from_data
+
+# Writing some rows makes a new table, so two threads must take turns. A forked child starts with a free lock.
+_writing = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_writing=threading.RLock()))
+
+
+def get(x: Tensor, key: Any) -> Tensor:
+    view, indices = _basic(x, _parts(x, key))
+    if not indices:
+        return view
+    table, rows, order = _as_rows(view, indices)
+    picked = dispatch.apply("take_rows", table, rows)
+    return aliasing.snapshot(picked.permute(_result_order(indices, rows.ndim, len(order))), modes.grad)
+
+
+def put(x: Tensor, key: Any, value: Any) -> None:
+    parts = _parts(x, key)
+    value = value if isinstance(value, Tensor) else from_data(value, x.dtype, x.device)
+    if len(parts) == 1 and _is_mask(parts[0]) and value.numel() == 1:  # needs no data-dependent shape
+        mask = _checked_mask(parts[0], x, 0)
+        x.copy_(x.masked_fill(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value.reshape(())))
+        return
+    view, indices = _basic(x, parts)
+    if not indices:
+        view.copy_(_without_leading_ones(value, view.ndim))
+        return
+    with _writing if modes.trace is None else contextlib.nullcontext():
+        _put_rows(view, indices, value)
+
+
+def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
+    table, rows, order = _as_rows(view, indices)
+    result_order = _result_order(indices, rows.ndim, len(order))
+    shape = rows.shape + table.shape[1:]
+    value = _without_leading_ones(value, len(shape)).to(view).expand([shape[d] for d in result_order])
+    table = dispatch.apply("put_rows", table, rows, value.permute(inverse(result_order)))
+    view.copy_(table.reshape([view.shape[d] for d in order]).permute(inverse(order)))
+
+
+def inverse(order: Shape) -> Shape:
+    return tuple(map(order.index, range(len(order))))
+
+
+def _parts(x: Tensor, key: Any) -> list[Any]:
+    parts = []
+    for part in key if isinstance(key, tuple) else (key,):
+        if isinstance(part, (list, tuple, range, np.ndarray)):
+            part = from_data(part, None if np.size(part) else dtypes.int64, x.device)
+        if isinstance(part, Tensor):
+            if part.dtype is dtypes.uint8:  # PyTorch reads it as a mask, and NumPy as positions
+                raise IndexError("index: a uint8 index is ambiguous; convert it with .bool() or .long()")
+            if part.dtype.category > dtypes.INTEGER or (_is_mask(part) and not part.ndim):
+                raise IndexError(f"index: a tensor index must hold integers or be a mask with axes, got {part.meta}")
+            part = part.to(x.device)
+        elif isinstance(part, bool) or not (part is None or part is ... or isinstance(part, (slice, int, np.integer))):
+            raise IndexError(f"index: expected integers, slices, None, ... or tensors, got {part!r}")
+        parts.append(part)
+    return parts
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype is dtypes.bool_
+
+
+def _checked_mask(mask: Tensor, x: Tensor, dim: int) -> Tensor:
+    if mask.shape != x.shape[dim : dim + mask.ndim]:
+        raise IndexError(f"index: a mask of shape {mask.shape} does not match {x.shape} at axis {dim}")
+    return mask
+
+
+def _basic(x: Tensor, parts: list[Any]) -> tuple[Tensor, dict[int, Tensor]]:
+    """The view that the key's basic parts select, and the tensor index of each remaining indexed axis."""
+    used = sum(part.ndim if _is_mask(part) else part is not None and part is not ... for part in parts)
+    if used > x.ndim or sum(part is ... for part in parts) > 1:
+        raise IndexError(f"index: too many indices for a tensor of shape {x.shape}")
+    view, dim, indices = x, 0, {}
+    for part in parts:
+        if part is ...:
+            dim += x.ndim - used
+        elif part is None:
+            view, dim = view.unsqueeze(dim), dim + 1
+        elif isinstance(part, slice):
+            span = range(*part.indices(view.shape[dim]))
+            if span.step < 0:
+                raise ValueError("index: a slice's step must be positive; flip() reverses an axis")
+            if len(span) != view.shape[dim]:
+                view = aliasing.make_view(view, "slice", dim=dim, start=span.start, length=len(span), step=span.step)
+            dim += 1
+        elif isinstance(part, Tensor) and not part.ndim:
+            view = aliasing.make_view(view, "pick", dim=dim, index=row_numbers(part, view.shape[dim]))
+        elif isinstance(part, Tensor):
+            for index in _checked_mask(part, view, dim).nonzero(as_tuple=True) if _is_mask(part) else (part,):
+                indices[dim], dim = index, dim + 1
+        else:
+            view = view.select(dim, operator.index(part))
+    return (view.view(x.shape) if view is x else view), indices
+
+
+def row_numbers(index: Tensor, size: int) -> Tensor:
+    """Checked, and counted from the front."""
+    index = dispatch.apply("check_index", index.long(), low=-size, high=size)
+    return index.where(index >= 0, index + size)
+
+
+def _as_rows(x: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Tensor, Shape]:
+    """`x` as a table, the row numbers to pick, and the order of axes that made the table."""
+    try:
+        broadcast_shapes("index", *(index.shape for index in indices.values()))
+    except ValueError as error:
+        raise IndexError(*error.args) from None
+    rows: Any = None
+    for dim, index in indices.items():
+        index = row_numbers(index, x.shape[dim])
+        rows = index if rows is None else rows * x.shape[dim] + index
+    rest = [dim for dim in range(x.ndim) if dim not in indices]
+    shape = (math.prod(x.shape[dim] for dim in indices), *(x.shape[dim] for dim in rest))
+    return x.permute(*indices, *rest).reshape(shape), rows, (*indices, *rest)
+
+
+def _result_order(indices: dict[int, Tensor], index_ndim: int, ndim: int) -> Shape:
+    """Adjacent indexed axes leave their result in place; otherwise it comes first."""
+    first = min(indices) if max(indices) - min(indices) + 1 == len(indices) else 0
+    rest = range(index_ndim, index_ndim + ndim - len(indices))
+    return (*rest[:first], *range(index_ndim), *rest[first:])
+
+
+def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
+    while value.ndim > ndim and value.shape[0] == 1:
+        value = value.squeeze(0)
+    return value
