@@ -12,15 +12,19 @@ import argparse
 import contextlib
 import functools
 import statistics
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import op_cases
-from kernel_choice import kernels_of
 from timing import take_turns
 from workloads import step_and_batch
 
 import minigrad as mg
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+from kernel_choice import kernels_of
 
 
 def launch_seconds(function: Callable[[], Any]) -> float:

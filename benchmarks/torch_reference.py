@@ -1,4 +1,4 @@
-"""Both benchmark models and their step in PyTorch, also for the parity tests. Parameter names match minigrad's."""
+"""Both benchmark models and their step in PyTorch. Parameter names match minigrad's."""
 
 from __future__ import annotations
 

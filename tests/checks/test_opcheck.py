@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from helpers import NOT_ON_XPU
-from test_custom_kernels import source
+from user_kernels import source
 
 import minigrad as mg
 

@@ -4,11 +4,10 @@ import dataclasses
 
 import pytest
 import random_graphs
-from helpers import schedule_of
+from helpers import awkwardly_named, schedule_of
 from op_records import RECORDS
-from test_custom_kernels import source
-from test_explain import awkwardly_named
-from test_ops import samples
+from op_samples import samples
+from user_kernels import source
 
 import minigrad as mg
 from minigrad.compiler.backend import Batch

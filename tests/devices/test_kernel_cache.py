@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from test_surroundings import finish, start
+from processes import finish, start
 
 from minigrad.devices import cache
 from minigrad.devices.cpu import toolchain

@@ -1,11 +1,7 @@
 """Missing tools, a damaged cache, forks: each in a process of its own."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from processes import finish, start
 
 import minigrad as mg
 from minigrad.devices.cache import usable_cores
@@ -26,22 +22,6 @@ assert mg.compile(lambda x: x.T + 1)(x).tolist() == [[1.125] * 300] * 2
 """
 
 SMALL_STEP = "import minigrad as mg; assert mg.compile(lambda x: x * x + 1)(mg.full((2,), 3.0)).tolist() == [10, 10]"
-
-
-def start(code, cache, **variables):
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(Path(mg.__file__).parents[1]),
-        "MINIGRAD_CACHE": str(cache),
-        **variables,
-    }
-    return subprocess.Popen([sys.executable, "-c", code], env=environment, stderr=subprocess.PIPE, text=True)
-
-
-def finish(process):
-    _, errors = process.communicate(timeout=120)
-    assert process.returncode == 0, errors
-    return errors
 
 
 def test_no_compiler(tmp_path):

@@ -1,6 +1,5 @@
 """The XPU as a machine: what it counts, what it refuses, and what its sizes change. The op suites run on it too."""
 
-import functools
 import gc
 import sys
 import threading
@@ -10,9 +9,10 @@ import formulas
 import numpy as np
 import pytest
 from helpers import ON_XPU, array, as_list, assert_close, leaf
+from micro_training import cpu_losses, measured, micro
 from op_records import RECORDS
+from op_samples import check, expected_of, samples
 from operands import assert_same, launched
-from test_ops import check, expected_of, samples
 
 import minigrad as mg
 from minigrad.devices.xpu import spec
@@ -20,40 +20,14 @@ from minigrad.devices.xpu.library import elementwise, moves
 from minigrad.devices.xpu.machine import machine
 from minigrad.devices.xpu.memory import Heap
 from minigrad.devices.xpu.status import Fault
-from minigrad.models import Transformer
 from minigrad.plugins import fallback
-from minigrad.training import recipe
 
 pytestmark = [pytest.mark.devices("kl3"), pytest.mark.usefixtures("device")]
 Status = mg.xpu.Status
 
 
-def measured(function, *args):
-    with mg.profile() as p:
-        result = function(*args)
-    return result, p
-
-
 def counts(p):
     return p.launches, dict(p.bytes_by_level), p.spills, p.fallbacks, p.modelled_seconds
-
-
-def micro(device, mode, steps):
-    """The losses, and the profile of the last step."""
-    mg.manual_seed(0)
-    with mg.device("cpu"):
-        model = Transformer(recipe.PRESETS["micro"].config(65)).to(device)
-    step = mode(recipe.make_step(model, recipe.make_optimizer(model, 1e-3), half=False))
-    losses = []
-    for ids in np.random.default_rng(0).integers(20, size=(steps, 8, 33)):
-        loss, p = measured(step, mg.tensor(ids[:, :-1], device=device), mg.tensor(ids[:, 1:], device=device))
-        losses.append(loss.item())
-    return losses, p
-
-
-@functools.cache
-def cpu_losses():
-    return micro("cpu", lambda step: step, 10)[0]
 
 
 # Training, fusion and the op list

@@ -1,11 +1,12 @@
 """DistributedDataParallel: PyTorch's numbers on two ranks, and its surface on one."""
 
 import collections
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import assert_close
-from launchers import MPIS, TESTS, finish, launch, on_ranks, torchrun
+from launchers import MPIS, finish, launch, on_ranks, torchrun
 
 import minigrad as mg
 import minigrad.distributed as dist
@@ -21,7 +22,7 @@ def saved(folder):
 @pytest.fixture(scope="module")
 def by_pytorch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pytorch")
-    command = [*torchrun(2), TESTS / "ddp_cases.py", "torch", "cpu", folder]
+    command = [*torchrun(2), Path(__file__).with_name("ddp_cases.py"), "torch", "cpu", folder]
     status, _, errors = finish(launch(command, GLOO_SOCKET_IFNAME="lo"))
     assert status == 0, errors
     return saved(folder)
@@ -31,7 +32,7 @@ def by_pytorch(tmp_path_factory):
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("mpi", MPIS)
 def test_two_ranks_get_pytorchs_numbers(mpi, device, by_pytorch, tmp_path):
-    status, _, errors = finish(on_ranks(mpi, TESTS / "ddp_cases.py", "minigrad", device, tmp_path))
+    status, _, errors = finish(on_ranks(mpi, Path(__file__).with_name("ddp_cases.py"), "minigrad", device, tmp_path))
     assert status == 0, errors
     for ours, theirs in zip(saved(tmp_path), by_pytorch, strict=True):
         for way in ("eager", "DDP(compile)", "compile(DDP)", "whole step"):

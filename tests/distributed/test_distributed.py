@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import TINY, assert_close, metrics, reference_step
-from launchers import MPIS, TESTS, finish, on_ranks
+from launchers import MPIS, finish, on_ranks
 
 import minigrad as mg
 import minigrad.distributed as dist
@@ -105,7 +105,7 @@ def test_a_rank_that_fails_before_it_joins_ends_the_job(start):
 
 @pytest.mark.devices("cpu", "cuda")
 def test_a_loop_of_ones_own(start, device):
-    status, out, errors = finish(start(TESTS / "two_ranks.py", device))
+    status, out, errors = finish(start(Path(__file__).with_name("two_ranks.py"), device))
     assert sorted(out.splitlines()[:2]) == ["rank 0 agrees", "rank 1 agrees"], errors
     assert status != 0
     assert "of float32[2], but rank 1 calls all_reduce(sum) of float32[3]" in errors

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 from helpers import TINY
-from launchers import MPIS, TESTS, finish, launch, mpiexec, on_ranks, torchrun
+from launchers import MPIS, finish, launch, mpiexec, on_ranks, torchrun
 
 from minigrad.base import launcher
 
 slow = pytest.mark.slow
-SCRIPT = TESTS / "nano_script.py"
+SCRIPT = Path(__file__).with_name("nano_script.py")
 TRAIN = "-m", "minigrad", "train", "--data", "text.txt", *TINY, "--device", "cpu", "--steps", 2, "--eager"
 SRUN = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "0", "SLURM_NTASKS": "4"}
 #: Leaves a rank of Open MPI's with the variables that `srun --mpi=pmix` gives it.

@@ -6,7 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from helpers import NOT_ON_XPU, ON_XPU, reference_step
+from helpers import NOT_ON_XPU, ON_XPU, awkwardly_named, reference_step
 
 import minigrad as mg
 from minigrad.devices.cpu import runtime
@@ -86,20 +86,6 @@ def test_the_graph_after_each_pass():
     assert texts[4].splitlines() == ["1. sum@1 = fused exp, add, sum of x@0", "2. matmul@2 = matmul of sum@1, x@0"]
     with pytest.raises(ValueError, match="trace, simplify, lower, fuse, schedule"):
         report.graph(after="fusion")
-
-
-def awkwardly_named():
-    """Variables named as in C, as in the printer, or not in ASCII; and a line that ends in a backslash."""
-
-    def function(int, größe, _):
-        partial = (int * größe).sum(1, True)
-        pack = int / partial
-        # fmt: off
-        return pack.exp() + \
-            _
-        # fmt: on
-
-    return mg.compile(function).explain(*(mg.ones(8, 64) for _ in range(3)))
 
 
 def test_kernel_values_carry_the_users_names():

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-import zlib
 
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, ON_KL2, TOLERANCE, array, as_list, assert_close
+from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, ON_KL2, array, as_list, assert_close
 from op_records import RECORDS, X
+from op_samples import check, expected_of, samples
 
 import minigrad as mg
 from minigrad.base import dtypes as every_dtype
@@ -22,39 +22,10 @@ every_op = pytest.mark.parametrize("name", RECORDS)
 differentiable_ops = pytest.mark.parametrize("name", [name for name, r in RECORDS.items() if r.differentiable])
 
 
-def draw(spec, dtype, random):
-    if not isinstance(spec, X):
-        return mg.tensor(spec)
-    values = random.uniform(spec.low, spec.high, spec.shape)
-    if dtype.is_complex:
-        values = values + 1j * random.uniform(spec.low, spec.high, spec.shape)
-    elif not dtype.is_floating_point:
-        values = values > 0 if dtype is mg.bool else np.rint(2 * np.abs(values) + 1) * np.sign(values)
-        values = np.abs(values) if dtype is mg.uint8 else values
-    return mg.tensor(np.asarray(values), dtype)
-
-
-def samples(name, dtypes):
-    random = np.random.default_rng(zlib.crc32(name.encode()))
-    for dtype in dtypes:
-        for number, case in enumerate(RECORDS[name].cases):
-            yield case, [draw(spec, dtype, random) for spec in case.inputs], dtype, f"case {number}, {dtype}"
-
-
 def is_generated(name):
     """Has the op no hand-written kernel?"""
     hand_written = ("rope", "partial_concat", "clip", "topk", "attention", "cached_attention", "weight_only_linear")
     return (OPS[name].composite or OPS[name].kind == "elementwise") and not name.startswith(hand_written)
-
-
-def expected_of(case, inputs):
-    with np.errstate(all="ignore"):
-        return as_list(case.reference(*map(array, inputs)))
-
-
-def check(name, results, expected, note):
-    for result, wanted in zip(as_list(results), as_list(expected), strict=True):
-        assert_close(result, wanted, TOLERANCE.get(result.dtype, RECORDS[name].floor) * RECORDS[name].slack, note)
 
 
 def real_form(case, inputs):

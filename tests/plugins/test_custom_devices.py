@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_xpu import cpu_losses, micro
+from micro_training import cpu_losses, micro
 
 import minigrad as mg
 from minigrad.base import dtypes

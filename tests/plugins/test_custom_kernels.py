@@ -6,21 +6,12 @@ import numpy as np
 import pytest
 from helpers import NOT_ON_XPU, array, assert_close
 from operands import LAYOUTS, Operand, launched
+from user_kernels import source
 
 import minigrad as mg
 from minigrad.devices.cache import cache_folder
 
 pytestmark = pytest.mark.usefixtures("registries")
-
-
-def source(device, parameters, statement, arguments, **options):
-    """A kernel that runs `statement` for each i below n. The first parameter is n."""
-    if device == "cpu":
-        code = f"void step(int n, {parameters}) {{ for (int i = 0; i < n; i++) {{ {statement} }} }}"
-        return mg.CSource(code, "step", arguments, **options)  # the C library has a `step` too
-    body = f"int i = blockIdx.x * blockDim.x + threadIdx.x; if (i < n) {{ {statement} }}"
-    code = f'extern "C" __global__ void __launch_bounds__(256) step(int n, {parameters}) {{ {body} }}'
-    return mg.CudaSource(code, "step", arguments, **options)
 
 
 def plus_100(device):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import required
 
-TESTS = Path(__file__).parent
+ROOT = Path(__file__).parents[2]
 MPIS = "MPICH", "OpenMPI"
 
 
@@ -45,7 +45,7 @@ def torchrun(ranks):
 
 def launch(command, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    environment |= {"PYTHONPATH": os.pathsep.join([str(TESTS.parent), *sys.path]), **variables}
+    environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **variables}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([*map(str, command)], env=environment, text=True, **pipes)
 

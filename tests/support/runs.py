@@ -11,7 +11,7 @@ import minigrad as mg
 from minigrad.training import checkpoint, loop
 from minigrad.training.trainer import Trainer
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 TRAIN = "train", "--data", "text.txt", *TINY, "--device", "cpu", "--dropout", 0.1, "--steps", 24, "--validate-every", 10
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(DATA.parents[1])}
 RESUME = "train", "--out", "out", "--resume"

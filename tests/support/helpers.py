@@ -108,3 +108,17 @@ def schedule_of(report):
     """Of a call that does not pause."""
     ((_, schedule, _),) = report._parts
     return schedule
+
+
+def awkwardly_named():
+    """Variables named as in C, as in the printer, or not in ASCII; and a line that ends in a backslash."""
+
+    def function(int, größe, _):
+        partial = (int * größe).sum(1, True)
+        pack = int / partial
+        # fmt: off
+        return pack.exp() + \
+            _
+        # fmt: on
+
+    return mg.compile(function).explain(*(mg.ones(8, 64) for _ in range(3)))

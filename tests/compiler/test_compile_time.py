@@ -4,7 +4,7 @@ import random
 import sys
 
 import pytest
-from compile_time import clipped_step, optimizer_step, training_step
+from helpers import reference_step
 
 import minigrad as mg
 from minigrad.compiler import dag, fuse, memory, schedule
@@ -28,6 +28,29 @@ def lines_run(function, *modules):
     finally:
         sys.settrace(outer)
     return count
+
+
+def training_step(layers):
+    step, _, ids, targets = reference_step("meta", layers=layers)
+    return lambda: step(ids, targets)
+
+
+def optimizer_step(count, clip=False):
+    parameters = [mg.ones(16, requires_grad=True) for _ in range(count)]
+    optimizer = mg.optim.AdamW(parameters)
+    for parameter in parameters:
+        parameter.grad = mg.ones(16)
+
+    def step():
+        if clip:
+            mg.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+
+    return step
+
+
+def clipped_step(count):
+    return optimizer_step(count, clip=True)
 
 
 def scaled_as_one_vector(count):

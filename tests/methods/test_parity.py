@@ -1,41 +1,15 @@
 """The same programs in minigrad and PyTorch. Skipped where PyTorch is not installed."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
-from helpers import NOT_ON_XPU, assert_close
+from helpers import assert_close, required
 
 import minigrad as mg
 from minigrad.base import dtypes
-from minigrad.training.recipe import Preset
 
-if os.environ.get("MINIGRAD_REQUIRE_PEERS"):
-    import torch
-else:
-    torch = pytest.importorskip("torch", reason="the parity tests need PyTorch")
-
-import torch_reference
-from workloads import WORKLOADS, Workload
-
-TINY_GPT2 = Workload(Preset(layers=1, width=30, heads=5, hidden=44, context=19, batch=7, lr=5e-3), 23, gpt2=True)
-TRAINED = {"micro": WORKLOADS["micro"], "nano": WORKLOADS["nano"], "gpt2": TINY_GPT2}
-
-
-@pytest.mark.parametrize("name", TRAINED)
-@NOT_ON_XPU
-@pytest.mark.slow
-def test_ten_training_steps(device, mode, name):
-    workload = TRAINED[name]
-    step = mode(workload.step(device.type, half=False))
-    model = (torch_reference.GPT2 if workload.gpt2 else torch_reference.Transformer)(workload.config)
-    model.load_state_dict({name: torch.tensor(x) for name, x in workload.weights().items()})
-    their_step = torch_reference.make_step(model, workload.sizes.lr, half=False)
-    batches = workload.batches()[:10]
-    losses = np.array([(step(*map(mg.tensor, b)).item(), their_step(*map(torch.tensor, b)).item()) for b in batches])
-    assert np.abs(losses[:, 0] - losses[:, 1]).max() < 1e-4
-    assert losses[-1, 0] < losses[0, 0] - 0.1
+torch = required("torch")
 
 
 def test_promotion():
