@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.base import dtypes
+from minigrad.base import dtypes, pytree
 from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor
-from minigrad.jit import pytree
 from minigrad.memory.copying import from_data
 
 LONG_AXIS, MOST_ELEMENTS = 4099, 1 << 20
@@ -28,13 +27,13 @@ LAYOUTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], Callable[[Tensor], 
 
 class Case(NamedTuple):
     function: Callable[..., Any]
-    tree: pytree.Tree
+    tree: pytree.TreeDef
     arrays: list[np.ndarray]  # for the tensors among the arguments
     varying: list[int]  # which of them get a gradient
 
     def call(self, tensors: list[Tensor]) -> list[Tensor]:
-        args, kwargs = pytree.rebuild(self.tree, tensors)
-        return pytree.flatten(self.function(*args, **kwargs))[1]
+        args, kwargs = pytree.unflatten(self.tree, tensors)
+        return pytree.flatten(self.function(*args, **kwargs), Tensor)[1]
 
     def on(self, device: Device, layout: str = "contiguous") -> Stored:
         """Integers are not broadcast, because indices may have to differ."""
@@ -90,7 +89,7 @@ class Case(NamedTuple):
             values = np.array2string(readable(a), separator=", ", threshold=40, precision=5, max_line_width=10**6)
             return _Shown(f"{a.dtype}{list(a.shape)} {' '.join(values.split())}")
 
-        args, kwargs = pytree.rebuild(self.tree, [*map(shown, self.arrays)])
+        args, kwargs = pytree.unflatten(self.tree, [*map(shown, self.arrays)])
         named = [*((f"argument {i}", x) for i, x in enumerate(args)), *kwargs.items()]
         return "\n".join(f"  {name} = {value!r}" for name, value in named)
 

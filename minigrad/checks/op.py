@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from minigrad.base import pytree
 from minigrad.checks.case import MOST_ELEMENTS, Case
 from minigrad.checks.compare import Mismatch
 from minigrad.checks.steps import Checks
@@ -16,7 +17,6 @@ from minigrad.core.device import Device
 from minigrad.core.modes import Switch
 from minigrad.core.tensor import Tensor
 from minigrad.explain.which_kernel import as_function, watching
-from minigrad.jit import pytree
 from minigrad.plugins.devices import get_device, known_device
 from minigrad.plugins.signature import OpFunction
 
@@ -50,7 +50,7 @@ def opcheck(
         raise TypeError(f"opcheck: args must be a tuple of the op's arguments, got a {type(args).__name__}")
     name = op if isinstance(op, str) else getattr(op, "__name__", "the function")
     case = case_of(function, (args,) if isinstance(args, Tensor) else args, kwargs)
-    given = pytree.flatten((args, kwargs))[1]
+    given = pytree.flatten((args, kwargs), Tensor)[1]
     chosen = get_device(given[0].device if device is None and given else device)
     if not chosen.holds_data:
         raise ValueError(f"opcheck: the {chosen} device holds no data to check")
@@ -66,7 +66,7 @@ def opcheck(
 
 
 def case_of(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Case:
-    tree, tensors = pytree.flatten((tuple(args), dict(kwargs or {})))
+    tree, tensors = pytree.flatten((tuple(args), dict(kwargs or {})), Tensor)
     floats = [i for i, x in enumerate(tensors) if x.dtype.is_floating_point]
     arrays = [x.numpy().copy() for x in tensors]
     return Case(function, tree, arrays, [i for i in floats if tensors[i].requires_grad] or floats)
@@ -98,7 +98,7 @@ def _failure(name: str, check: str, run: Callable[[Case], str], case: Case, erro
         case, error = found
     problem = str(error) if isinstance(error, Mismatch) else f"it raised {type(error).__name__}: {error}"
     message = f"opcheck: {name} fails the {check} check: {problem}\nfor\n{case}".removesuffix("\nfor\n")
-    return OpcheckError(message, check, pytree.rebuild(case.tree, case.on(known_device("cpu")).tensors))
+    return OpcheckError(message, check, pytree.unflatten(case.tree, case.on(known_device("cpu")).tensors))
 
 
 def _refuse_a_bad_call(case: Case) -> None:

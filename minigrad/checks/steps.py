@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.base import pytree
 from minigrad.checks.case import LAYOUTS, Case, Stored, is_float, readable
 from minigrad.checks.compare import Arrays, Compute, Mismatch, check_gradient, first_difference, upstream
 from minigrad.core import backward as autograd
@@ -20,9 +21,8 @@ from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.explain.which_kernel import watching
-from minigrad.jit import pytree
-from minigrad.jit.compiled import Compiled
 from minigrad.memory.copying import from_data
+from minigrad.nn.compiled_function import Compiled
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.kernels import disable_kernels
 
@@ -129,7 +129,7 @@ class Checks(NamedTuple):
                 self._compare(case, _run(case, cpu, layout), first, (f"for {layout} inputs", "for contiguous ones"))
         if self.formula is None:
             return "it repeats, leaves its inputs alone and reads any layout; no reference= was given"
-        args, kwargs = pytree.rebuild(case.tree, [a.copy() for a in case.widened(np.float64).arrays])
+        args, kwargs = pytree.unflatten(case.tree, [a.copy() for a in case.widened(np.float64).arrays])
         expected = [*map(np.asarray, as_tuple(self.formula(*args, **kwargs)))]
         self._compare(case, first, expected, ("by forward", "by the reference"))
         return "it equals the reference, in any layout"

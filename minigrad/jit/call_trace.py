@@ -7,10 +7,10 @@ from typing import Any
 from minigrad.compiler.graph import Node, Var
 from minigrad.core.modes import Dispatched, user_line
 from minigrad.core.value import Value
-from minigrad.jit.at_once import takes_indices, users_code, why_at_once
 from minigrad.jit.indices import TELLING, Indices, checks_in
 from minigrad.jit.pending import Pending, call_of
 from minigrad.jit.trace import Trace
+from minigrad.jit.tracing.at_once import takes_indices, users_code, why_at_once
 from minigrad.plugins.tracing import CompileError
 
 

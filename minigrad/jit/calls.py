@@ -6,21 +6,21 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minigrad.compiler.explain import Outline, Report
+from minigrad.compiler.explain import Outline
 from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Node, Region
-from minigrad.jit import plan
-from minigrad.jit.cache import OFTEN, REMEMBERED, Cache, Entry
-from minigrad.jit.ending import Leftovers
-from minigrad.jit.explaining import History, new_shapes, outline_of
-from minigrad.jit.proof import recipe_for
+from minigrad.jit import threads
+from minigrad.jit.arguments import Arguments
+from minigrad.jit.history import History, new_shapes
+from minigrad.jit.plans.cache import OFTEN, REMEMBERED, Cache, CachedPlan
+from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember
+from minigrad.jit.recipe import recipe_for
 from minigrad.jit.replay import Replay, words_for
 from minigrad.jit.run import Run
-from minigrad.jit.signature import Signature
+from minigrad.jit.threads import Turns
 from minigrad.jit.trace import Piece
-from minigrad.jit.turns import Turns
-from minigrad.jit.watch import Watch
+from minigrad.jit.tracing.ending import Leftovers
 from minigrad.plugins.tracing import pause
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each
@@ -30,7 +30,7 @@ LONGEST_UNWATCHED = 64  # calls in a row
 class Calls:
     def __init__(self, function: Callable[..., Any], check: bool, fullgraph: bool, dynamic: bool | None) -> None:
         self.function, self.options = function, (check, fullgraph, dynamic)
-        self._check, self._fullgraph = check, fullgraph
+        self._check, self.fullgraph = check, fullgraph
         self.cache = Cache(every_shape=dynamic is False)
         self._replays: dict[Hashable, list[Replay]] = {}
         self._admitted: dict[Hashable, None] = {}  # the shapes of arguments that are traced, and their ranks
@@ -47,7 +47,7 @@ class Calls:
             return self.function(*args, **kwargs)
         if call := self._begin(args, kwargs):
             try:
-                with plan.lock:
+                with threads.plan_lock:
                     if found := self._replay_for(call):
                         try:
                             return self._replay(*found)
@@ -60,10 +60,10 @@ class Calls:
                 self._turns.give_back()
         return self.function(*args, **kwargs)
 
-    def _begin(self, args: Any, kwargs: Any) -> Signature | None:
+    def _begin(self, args: Any, kwargs: Any) -> Arguments | None:
         """Take the turn, unless the call is to be left to the function as it is."""
         try:
-            call = Signature(args, kwargs)
+            call = Arguments(args, kwargs)
         except (TypeError, RecursionError):  # a class that has no hash, or lists nested without end
             self.history.note("ran op by op", "its arguments cannot be taken apart")
             return None
@@ -75,7 +75,7 @@ class Calls:
 
     # Replaying
 
-    def _replay_for(self, call: Signature) -> tuple[Replay, list[Any]] | None:
+    def _replay_for(self, call: Arguments) -> tuple[Replay, list[Any]] | None:
         obstacles = []
         for replay in (replays := self._replays.get(call.key, [])):
             if (obstacle := replay.obstacle(call, tensors := replay.tensors(call))) is None:
@@ -99,7 +99,7 @@ class Calls:
 
     # Re-running
 
-    def _admits(self, call: Signature) -> bool | None:
+    def _admits(self, call: Arguments) -> bool | None:
         """None if the call is not even worth tracing. Otherwise, whether its shapes have just earned a plan."""
         kind, sizes = call.without_sizes(), call.sizes()
         has_earned = self._has_new_sizes(kind, sizes)
@@ -118,7 +118,7 @@ class Calls:
         """Have calls of this kind been traced, but only with other sizes?"""
         return kind in self._admitted and (kind, sizes) not in self._admitted
 
-    def _rerun(self, call: Signature, args: Any, kwargs: Any, has_earned: bool) -> tuple[Any, Replay | None]:
+    def _rerun(self, call: Arguments, args: Any, kwargs: Any, has_earned: bool) -> tuple[Any, Replay | None]:
         """The result, and the replay that the call has led to.
 
         Watching slows a call down. So the longer it has been in vain, the more rarely it is tried.
@@ -131,10 +131,10 @@ class Calls:
             self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
         if watch and any(map(vars, call.tensors)):
             watch.refuse("it is given a tensor that has attributes of its own", user_line())
-        run = Run(self.cache, watch, self._fullgraph, has_earned)
+        run = Run(self.cache, watch, self.fullgraph, has_earned)
         run.arguments, run.keeps_tape, made = call.tensors, modes.region is not None, list[Replay]()
 
-        def ended(result: Any, piece: Piece, entry: Entry, left: Leftovers) -> None:
+        def ended(result: Any, piece: Piece, entry: CachedPlan, left: Leftovers) -> None:
             if watch and (recipe := recipe_for(run, call, (args, kwargs), result, piece, left)):
                 made.append(Replay(recipe, entry, watch, call))
                 self._keep(call, made[0])
@@ -151,7 +151,7 @@ class Calls:
             self.history.note("re-ran", "check=True" if self._check else history.refusal or obstacle or news)
         return result, next(iter(made), None)
 
-    def _keep(self, call: Signature, replay: Replay) -> None:
+    def _keep(self, call: Arguments, replay: Replay) -> None:
         self._drop(lambda each: each.is_obsolete or each.entry.used < 0)
         remember(self._replays, call.key, [replay, *self._replays.get(call.key, ())][:MAX_VARIANTS], MAX_REPLAYS)
 
@@ -164,7 +164,7 @@ class Calls:
         is_first, memo["replay"] = "replay" not in memo, memo.get("replay")
         if is_first and modes.trace is None and modes.observer is None and (call := self._begin(args, kwargs)):
             try:
-                with plan.lock:
+                with threads.plan_lock:
                     memo["replay"], _ = self._replay_for(call) or (None, None)
                 if memo["replay"] is None and (has_earned := self._admits(call)) is not None:
                     with Switch(region=(inside := _Inside(region, held=[]))):
@@ -179,22 +179,16 @@ class Calls:
             with Switch(region=_Inside(region, held=None)):
                 return self.function(*args, **kwargs)
         pause("a compiled function whose checkpoint was made earlier")
-        with plan.lock, Switch(trace=None):
+        with threads.plan_lock, Switch(trace=None):
             replay.find_cells()
-            return self._replay(replay, replay.tensors(Signature(args, kwargs)))
+            return self._replay(replay, replay.tensors(Arguments(args, kwargs)))
 
     # Reports
 
-    def explain(self, args: Any, kwargs: Any) -> Report:
-        with plan.lock:
-            will_rerun = bool(self._check or self._unwatched) and not self._replay_for(Signature(args, kwargs))
-        outline = outline_of(self.function, args, kwargs, self.cache.varying, self._fullgraph, will_rerun)
-        outline.plans, outline.history = [*self.cache.reasons], self.history.lines()
-        with plan.lock:
-            outline.mode, outline.why = self._verdict(Signature(args, kwargs), outline) or (outline.mode, outline.why)
-        return Report(outline)
+    def will_rerun(self, call: Arguments) -> bool:
+        return bool(self._check or self._unwatched) and not self._replay_for(call)
 
-    def _verdict(self, call: Signature, outline: Outline) -> tuple[str, list[str]] | None:
+    def verdict(self, call: Arguments, outline: Outline) -> tuple[str, list[str]] | None:
         """What the earlier calls tell, beyond what a dry run can."""
         kind, sizes = call.without_sizes(), call.sizes()
         if self._replay_for(call):

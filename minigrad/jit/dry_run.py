@@ -18,15 +18,15 @@ from minigrad.core.modes import Dispatched, Observer, Switch, modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
-from minigrad.jit.at_once import state_of, users_code
 from minigrad.jit.call_trace import CallTrace
-from minigrad.jit.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.numbers import Site
 from minigrad.jit.opening import capture_of, differentiate
 from minigrad.jit.pending import Pending, between_ops
-from minigrad.jit.tapes import Tape
+from minigrad.jit.proof.watch import Watch
 from minigrad.jit.trace import Found, Piece
-from minigrad.jit.watch import Watch
+from minigrad.jit.tracing.at_once import state_of, users_code
+from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
+from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.tracing import CompileError
 
 
@@ -78,7 +78,7 @@ class DryRun(CallTrace):
         elif obstacle and self.walks_later and can_hide(left, result):
             self._walk_later(left.tape, forward)
 
-    def _walk_later(self, tape: Tape, forward: Capture) -> None:
+    def _walk_later(self, tape: Subtape, forward: Capture) -> None:
         """The backward that a `WalkedNode` would trace. If it pauses or fails, it is left out."""
         self._keep_for_undo()
         self.begin(self.pending)
@@ -147,7 +147,7 @@ class DryRun(CallTrace):
 
     def walk(self, seeds: list[tuple[Edge, Tensor]], targets: Any, retain: Any, create: bool) -> dict[Edge, Tensor]:
         """A tape from outside must not be freed."""
-        part = Tape([edge for edge, _ in seeds], self.is_own)
+        part = Subtape([edge for edge, _ in seeds], self.is_own)
         if not any(edge.node.op is not None for edge in part.sources):
             return autograd.walk(seeds, targets, retain, create)
         found = super().walk(seeds, targets, True, create)

@@ -16,13 +16,13 @@ from minigrad.compiler.graph import Node, Var
 from minigrad.core.modes import Dispatched, modes
 from minigrad.core.op import Op
 from minigrad.core.value import Value
-from minigrad.jit import plan
-from minigrad.jit.at_once import users_code
-from minigrad.jit.methods import replaced_methods
-from minigrad.jit.pending import Block, Pending, between_ops, call_of, evaluate
+from minigrad.jit import threads
+from minigrad.jit.pending import Pending, Subgraph, between_ops, call_of, evaluate
 from minigrad.jit.recent import remember
-from minigrad.jit.tapes import attrs_key
 from minigrad.jit.trace import Trace
+from minigrad.jit.tracing.at_once import users_code
+from minigrad.jit.tracing.methods import replaced_methods
+from minigrad.jit.tracing.tapes import attrs_key
 
 MAX_CHECKS = 256
 MAX_FLOATS = 1 << 20  # that a cheap op may compute
@@ -141,7 +141,7 @@ def checks_in(call: Dispatched, inputs: list[Any]) -> Checks:
         limit = min(highs, default=0) if all(map(_keeps_values, way)) else 0
         own = [x.data for x in blank if type(x) is Value and x.data in needed]
         found = Checks(own, way, outputs, limit, any(users_code(call_of(node)) for node in trace.pending.nodes))
-        with plan.lock:
+        with threads.plan_lock:
             remember(_checks, key, found, MAX_CHECKS)
     return found
 
@@ -160,5 +160,5 @@ def _is_cheap(op: Op, metas: list[Meta]) -> bool:
 
 
 def _is_cheap_and_harmless(node: Node) -> bool:
-    is_harmless = type(node) is not Block and not (node.kernel and node.kernel.users_python)  # if it runs twice
+    is_harmless = type(node) is not Subgraph and not (node.kernel and node.kernel.users_python)  # if it runs twice
     return is_harmless and _is_cheap(node.op, [var.meta for var in (*node.outputs, *node.operands)])

@@ -21,7 +21,7 @@ from minigrad.core.modes import Source
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit.pending import Block
+from minigrad.jit.pending import Subgraph
 
 Site = tuple[Source, str]
 
@@ -41,7 +41,7 @@ def changed_sites(old: list[Node], new: list[Node]) -> set[Site]:
     for a, b in zip(old, new, strict=True):
         if [x.meta for x in a.outputs] != [x.meta for x in b.outputs]:
             return set()  # a number such as 1 / length changes with the shapes, which need another plan anyway
-        if type(b) is not Block and len({fingerprint(numbers_in(x.op, x.inputs, x.attrs)) for x in (a, b)}) > 1:
+        if type(b) is not Subgraph and len({fingerprint(numbers_in(x.op, x.inputs, x.attrs)) for x in (a, b)}) > 1:
             sites.add((b.origin.source, b.op.name))
     return sites
 

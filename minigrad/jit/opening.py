@@ -11,7 +11,7 @@ from minigrad.core.modes import Observer, Switch, modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.backward import Backward, Flow
-from minigrad.jit.pending import Block, Closed, between_ops, call_of
+from minigrad.jit.pending import Closed, Subgraph, between_ops, call_of
 from minigrad.jit.trace import Piece, Trace
 
 
@@ -34,7 +34,7 @@ def _call_again(trace: Trace, nodes: list[Node], new: dict[Var, Var]) -> None:
     pending = trace.pending
     for node in nodes:
         inputs = [new[x] if type(x) is Var else x for x in node.inputs]
-        if type(node) is Block:
+        if type(node) is Subgraph:
             body: Graph = node.attrs["body"]
             _call_again(trace, body.nodes, inner := dict(zip(body.inputs, inputs, strict=True)))
             outputs = [inner[var] for var in body.outputs]

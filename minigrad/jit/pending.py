@@ -20,7 +20,7 @@ from minigrad.core.execute import execute
 from minigrad.core.modes import Dispatched, Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit import plan
+from minigrad.jit import threads
 from minigrad.plugins.tracing import CompileError
 
 
@@ -30,7 +30,7 @@ class Closed(Node):
     __slots__ = ()
 
 
-class Block(Node):
+class Subgraph(Node):
     """Stands for a whole graph, `attrs["body"]`, which was recorded in an earlier call."""
 
     __slots__ = ()
@@ -97,7 +97,7 @@ class Pending:
 
     def fill(self, value: Value) -> None:
         """The others are filled too, since they share most of the work. An op that fails spoils only what needs it."""
-        with plan.lock:
+        with threads.plan_lock:
             with contextlib.suppress(Exception):
                 self.fill_all()
             if type(var := value.data) is Var:
@@ -135,7 +135,7 @@ def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]
 
 
 def _run(node: Node, inputs: list[Any]) -> list[Value]:
-    if type(node) is Block:
+    if type(node) is Subgraph:
         body: Graph = node.attrs["body"]
         found, wanted = dict(zip(body.inputs, inputs, strict=True)), set(body.outputs)
         found = {var: value for var, value in evaluate(body.nodes, found, wanted) if var in wanted}

@@ -10,22 +10,23 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from minigrad.base import pytree
 from minigrad.base.text import place
 from minigrad.core import aliasing, tape, ties
 from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell
-from minigrad.jit import allowed, pytree
-from minigrad.jit.cache import Entry
-from minigrad.jit.checking import Guards
-from minigrad.jit.compiled_autograd import TapedPlan
-from minigrad.jit.guards import Change, Field
-from minigrad.jit.objects import description
-from minigrad.jit.operands import value_for
-from minigrad.jit.proof import SPENT, Recipe
-from minigrad.jit.signature import Signature
-from minigrad.jit.watch import FOLLOWED, Watch
+from minigrad.jit.arguments import Arguments
+from minigrad.jit.plans.cache import CachedPlan
+from minigrad.jit.plans.compiled_autograd import TapedPlan
+from minigrad.jit.proof import allowed
+from minigrad.jit.proof.checking import Guards
+from minigrad.jit.proof.guards import Change, Field
+from minigrad.jit.proof.objects import description
+from minigrad.jit.proof.operands import value_for
+from minigrad.jit.proof.watch import FOLLOWED, Watch
+from minigrad.jit.recipe import SPENT, Recipe
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _backing_of = operator.attrgetter("_cell.backing")
@@ -43,7 +44,7 @@ _SPENT = Op("compiled", _refuse, _refuse, _refuse, saves="nothing")
 
 
 class Replay:
-    def __init__(self, recipe: Recipe, entry: Entry, watch: Watch, call: Signature) -> None:
+    def __init__(self, recipe: Recipe, entry: CachedPlan, watch: Watch, call: Arguments) -> None:
         self.recipe, self.entry, self.runs, self.is_obsolete = recipe, entry, 0, False
         for table, key in recipe.slots:
             table.read.pop(key, None)
@@ -90,7 +91,7 @@ class Replay:
         self.is_obsolete |= change is not None and type(change.old) is not tuple and not allowed.is_fixed(change.old)
         return self.is_obsolete
 
-    def _watched_among(self, call: Signature) -> list[int]:
+    def _watched_among(self, call: Arguments) -> list[int]:
         """A list or a config that is given may also be one that the function reaches by itself."""
         return [id(x) if id(x) in self._watched else 0 for x in call.containers]
 
@@ -99,13 +100,13 @@ class Replay:
         fixed = [*map(self._numbers.get, passing), *map(self._memory.get, roots)]
         return [*fixed, *_pattern([*map(id, passing)]), *_pattern(roots)]
 
-    def tensors(self, call: Signature) -> list[Any]:
+    def tensors(self, call: Arguments) -> list[Any]:
         """The fixed and the passing ones."""
         recipe = self.recipe
         tensors: list[Any] = [*recipe.fixed, *call.tensors, *[x.base.get(x.table, key) for x, key in recipe.slots]]
         return tensors + [getattr(tensors[i], "_grad", None) for i in recipe.grads]
 
-    def obstacle(self, call: Signature, tensors: list[Any]) -> Change | str | None:
+    def obstacle(self, call: Arguments, tensors: list[Any]) -> Change | str | None:
         """Why this call cannot be replayed, if it cannot."""
         if (
             self.is_obsolete
@@ -216,7 +217,7 @@ class Replay:
         for (table, key), i in zip(recipe.slots, recipe.new_in_slots, strict=True):
             table.store(key, tensors[i])
         assert recipe.result is not None
-        return pytree.rebuild(recipe.result[0], [tensors[i] for i in recipe.result[1]])
+        return pytree.unflatten(recipe.result[0], [tensors[i] for i in recipe.result[1]])
 
 
 def _through(get: Callable[[Any], Any], reference: weakref.ref[Any]) -> Any:

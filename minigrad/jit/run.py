@@ -13,16 +13,16 @@ from minigrad.core.modes import Dispatched, Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Edge, label
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit import plan
-from minigrad.jit.at_once import catches
-from minigrad.jit.cache import Cache, Entry
+from minigrad.jit import threads
 from minigrad.jit.call_trace import CallTrace
-from minigrad.jit.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
-from minigrad.jit.ending import Leftovers, can_hide, wind_up
-from minigrad.jit.methods import original_methods
 from minigrad.jit.pending import Pending, between_ops, run_now
+from minigrad.jit.plans.cache import Cache, CachedPlan
+from minigrad.jit.plans.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
+from minigrad.jit.proof.watch import Watch
 from minigrad.jit.trace import Piece
-from minigrad.jit.watch import Watch
+from minigrad.jit.tracing.at_once import catches
+from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
+from minigrad.jit.tracing.methods import original_methods
 from minigrad.plugins.tracing import CompileError
 
 
@@ -31,7 +31,7 @@ class Run(CallTrace):
 
     def __init__(self, cache: Cache, watch: Watch | None, fullgraph: bool, has_earned: bool) -> None:
         super().__init__(cache.varying, watch)
-        self.cache, self.blocks, self.fullgraph, self.has_earned = cache, cache.blocks, fullgraph, has_earned
+        self.cache, self.subgraphs, self.fullgraph, self.has_earned = cache, cache.subgraphs, fullgraph, has_earned
         self.outermost, self.will_rerun = Run.call.__code__, watch is None
         self.paused = self._last_pause = ""  # where it first did, and why; where it last did
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
@@ -41,7 +41,9 @@ class Run(CallTrace):
         self._collector = contextlib.ExitStack()
         self._outer = {"profiles": modes.profiles, "disabled": modes.disabled}
 
-    def call(self, function: Callable[[], Any], ended: Callable[[Any, Piece, Entry, Leftovers], None] | None) -> Any:
+    def call(
+        self, function: Callable[[], Any], ended: Callable[[Any, Piece, CachedPlan, Leftovers], None] | None
+    ) -> Any:
         """`ended` is shown a call that a single plan can repeat, just before that plan runs."""
         with self._collector, Switch(trace=self):
             # What is alive at the end is computed, and that must not depend on when the collector happens to run.
@@ -154,9 +156,9 @@ class Run(CallTrace):
             return
         with Switch(trace=None):
             if entry is not None and isinstance(entry.plan, TapedPlan):
-                put_on_tape(entry.plan.node(saved, self._sources(left)), left.tape, left.carriers)
+                put_on_tape(entry.plan.node(saved, self._sources(left)), left.tape, left.differentiable)
             elif obstacle and self.planned > self.unplanned and can_hide(left, result):
-                put_on_tape(self._walked_node(left), left.tape, left.carriers)
+                put_on_tape(self._walked_node(left), left.tape, left.differentiable)
 
     def _sources(self, left: Leftovers) -> list[Tensor]:
         """A tensor for each edge at which the call's tape ends."""
@@ -186,14 +188,14 @@ class Run(CallTrace):
 
     # Computing a piece
 
-    def _entry_for(self, piece: Piece) -> Entry | None:
+    def _entry_for(self, piece: Piece) -> CachedPlan | None:
         if not piece.nodes and (self.paused or not piece.written):
             return None
         piece.after = self._last_pause
         has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
         try:
-            with plan.lock, between_ops(**self._outer), original_methods(piece.nodes):
+            with threads.plan_lock, between_ops(**self._outer), original_methods(piece.nodes):
                 self.pending.drop_early_values()  # a new plan needs their memory
                 entry = self.cache.entry_for(piece, next(weights, None), has_earned)
         except Exception:
@@ -205,11 +207,11 @@ class Run(CallTrace):
         self.planned += len(piece.nodes)
         return entry
 
-    def _compute(self, piece: Piece, entry: Entry | None) -> list[Value]:
+    def _compute(self, piece: Piece, entry: CachedPlan | None) -> list[Value]:
         """Give each living Value its data, and begin the next piece. Returns what the plan saved for backward."""
         pending, saved = self.pending, []
         try:
-            with plan.lock, between_ops(**self._outer), original_methods(piece.nodes):
+            with threads.plan_lock, between_ops(**self._outer), original_methods(piece.nodes):
                 if entry is None:
                     pending.fill_all()
                 else:
@@ -222,7 +224,7 @@ class Run(CallTrace):
             self.begin(Pending())
         return saved
 
-    def _launch(self, piece: Piece, entry: Entry) -> list[Value]:
+    def _launch(self, piece: Piece, entry: CachedPlan) -> list[Value]:
         """The plan works on cells of its own, since another thread may be using the tensors meanwhile."""
         pending, cells = self.pending, dict(zip(piece.cells, map(Cell, piece.values), strict=True))
         for var, cell in cells.items():

@@ -28,15 +28,15 @@ from minigrad.core.op import OPS, Op
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.at_once import hidden_plug_ins
-from minigrad.jit.methods import replaced_methods
 from minigrad.jit.numbers import Lifter, Site, numbers_in
-from minigrad.jit.pending import Block, Closed, Pending, as_tensors
+from minigrad.jit.pending import Closed, Pending, Subgraph, as_tensors
+from minigrad.jit.proof.plug_ins import hidden_plug_ins
+from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember
-from minigrad.jit.tapes import Tape
-from minigrad.jit.watch import Watch
+from minigrad.jit.tracing.methods import replaced_methods
+from minigrad.jit.tracing.tapes import Subtape
 
-MAX_BLOCKS = 16
+MAX_SUBGRAPHS = 16
 _BACKWARD = tape.label("backward", False)
 
 
@@ -69,7 +69,7 @@ class Piece:
     written: dict[Var, Var]  # those among them that get a new value, and that value
     results: list[Var]
     housed: bool  # see Capture
-    tape: Tape | None  # if the piece is to become one node on the caller's tape
+    tape: Subtape | None  # if the piece is to become one node on the caller's tape
     eager_launches: dict[int, int]
     must_run: list[Var]  # results of the user's code, which could raise even if nothing reads them
     after: str = ""  # the pause that it follows
@@ -83,7 +83,9 @@ class Trace:
 
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
         self.varying, self.watch, self.lifter = varying, watch, Lifter()
-        self.blocks: dict[Hashable, tuple[Graph, list[int] | None]] = {}  # backward passes, which a function remembers
+        self.subgraphs: dict[
+            Hashable, tuple[Graph, list[int] | None]
+        ] = {}  # backward passes, which a function remembers
         self.arguments: list[Tensor] = []
         self._plug_ins = hidden_plug_ins()
         self._stateful = frozenset(x for x, has_state in self._plug_ins.items() if has_state)
@@ -300,18 +302,20 @@ class Trace:
 
     def walk(self, seeds: list[tuple[Edge, Tensor]], targets: Any, retain: Any, create: bool) -> dict[Edge, Tensor]:
         """`autograd.walk`. Most of a training step's ops are here, and they follow from the tape. So the ops for each
-        kind of tape are remembered, and noted as one Block.
+        kind of tape are remembered, and noted as one Subgraph.
         """
-        part = Tape([edge for edge, _ in seeds], self.is_own)
+        part = Subtape([edge for edge, _ in seeds], self.is_own)
         found = None
         if any(edge.node.op is not None for edge in part.sources):
             self.must_rerun("its backward pass goes on into a tape from outside")
         elif not (self.opens or self._inside or targets or create or part.is_freed or self.stateful) and part.is_plain:
-            found = self._walk_as_block(part, seeds, bool(retain))
+            found = self._walk_as_subgraph(part, seeds, bool(retain))
         return autograd.walk(seeds, targets, retain, create) if found is None else found
 
-    def _walk_as_block(self, part: Tape, seeds: list[tuple[Edge, Tensor]], retain: bool) -> dict[Edge, Tensor] | None:
-        """None if a kernel of the user's would run in the Block, where the trace could not wait for its errors."""
+    def _walk_as_subgraph(
+        self, part: Subtape, seeds: list[tuple[Edge, Tensor]], retain: bool
+    ) -> dict[Edge, Tensor] | None:
+        """None if a kernel of the user's would run in the Subgraph, where the trace could not wait for its errors."""
         read: dict[Var, int] = {}
 
         def number(value: Value) -> int:
@@ -319,14 +323,14 @@ class Trace:
 
         starts = tuple((number(x._now()._cell.value), x.meta) for _, x in seeds)
         key, pending = (starts, part.key(number), modes.kernel_generation, modes.disabled), self.pending
-        if (known := self.blocks.get(key)) is None:
+        if (known := self.subgraphs.get(key)) is None:
             first, count = len(pending.nodes), pending.count
             with self.without_pauses():
                 found = autograd.walk(seeds, None, True, False)
             body = Graph([*read], pending.nodes[first:], [self.var(x._now()._cell.value) for x in found.values()])
             places = {edge: i for i, edge in enumerate(part.sources)}
             known = body, None if self.calls_plug_in(body.nodes) else [places[edge] for edge in found]
-            remember(self.blocks, key, known, MAX_BLOCKS)
+            remember(self.subgraphs, key, known, MAX_SUBGRAPHS)
             del pending.nodes[first:], found
             pending.count = count
         body, reached = known
@@ -335,7 +339,7 @@ class Trace:
         outputs = tuple([pending.new_var(var.meta) for var in body.outputs])
         if outputs:
             origin = Origin(len(pending.nodes), "backward", user_line())
-            pending.nodes.append(Block(_BACKWARD, (*read,), {"body": body}, outputs, origin))
+            pending.nodes.append(Subgraph(_BACKWARD, (*read,), {"body": body}, outputs, origin))
         for node in () if retain else part.nodes:
             node.release()
         pairs = zip(reached, outputs, strict=True)
@@ -353,7 +357,7 @@ class Trace:
         grads = (self.found[x].grad for x in self.grads)
         return {self.found[x].cell for x in (*self.arguments, *grads) if x is not None and x in self.found}
 
-    def cut(self, part: Tape | None = None, housed: bool = False) -> Piece:
+    def cut(self, part: Subtape | None = None, housed: bool = False) -> Piece:
         passing = self.passing()
         owners = {value: cell for cell, value in self.cells.items()}
         changed = [(first, cell) for first, cell in owners.items() if cell not in passing and self.is_written(cell)]

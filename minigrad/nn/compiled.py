@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from minigrad.jit.compiled import Compiled
+from minigrad.nn.compiled_function import Compiled
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.module import Module
 from minigrad.nn.state import without_wrapper

@@ -12,14 +12,13 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.base import dtypes
+from minigrad.base import dtypes, pytree
 from minigrad.base.missing import missing_in
 from minigrad.core import aliasing
 from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import Node, Saved, dead_end
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
-from minigrad.jit import pytree
 from minigrad.nn import Parameter
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
@@ -83,7 +82,7 @@ class _FirstRun:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._function, self._source = function, user_line()
-        self._tree, tensors = pytree.flatten((args, kwargs))
+        self._tree, tensors = pytree.flatten((args, kwargs), Tensor)
         self._arguments, self._outer = _Arguments(tensors), modes.region
         self._modes = {name: getattr(modes, name) for name in ("autocast", "default_devices", "scope")}
         self._modes["observer"] = modes.observer and _Unobserved()
@@ -120,7 +119,7 @@ class _FirstRun:
         try:
             for cell in now:
                 cell.value, cell.backing = self._found[cell], None
-            args, kwargs = pytree.rebuild(self._tree, self._arguments.stand_ins())
+            args, kwargs = pytree.unflatten(self._tree, self._arguments.stand_ins())
             with Switch(region=second, grad=True, within=None, source=None, **self._modes):
                 self._function(*args, **kwargs)
         finally:

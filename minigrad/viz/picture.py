@@ -10,11 +10,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from minigrad.base import pytree
 from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.jit import pytree
-from minigrad.jit.naming import variables
+from minigrad.explain.naming import variables
 from minigrad.nn import Module
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.tracing import CompileError
@@ -127,7 +127,7 @@ def graph(
         title = getattr(own, "__name__", type(own).__name__).strip("<>")
         recording = record(title, subject, (args, kwargs), seen, names, values)
     else:
-        roots = pytree.flatten(subject)[1]
+        roots = pytree.flatten(subject, Tensor)[1]
         if not roots:
             raise TypeError(f"graph: expected a tensor, a function or a module, got {type(subject).__name__}")
         if args or kwargs:

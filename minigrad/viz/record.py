@@ -9,17 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from minigrad.base import pytree
 from minigrad.compiler.graph import Var
 from minigrad.core import backward as autograd
 from minigrad.core import dispatch, tape
 from minigrad.core.modes import Dispatched, Scope, Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit import pytree
-from minigrad.jit.naming import GIVEN, MEMBERS, USERS, NamingTrace
-from minigrad.jit.signature import Signature
-from minigrad.jit.tapes import Tape
-from minigrad.jit.watch import Watch
+from minigrad.explain.naming import GIVEN, MEMBERS, USERS, NamingTrace
+from minigrad.jit.arguments import Arguments
+from minigrad.jit.proof.watch import Watch
+from minigrad.jit.tracing.tapes import Subtape
 from minigrad.nn import Module, Parameter
 from minigrad.plugins.tracing import CompileError
 from minigrad.viz.model import Call, Recording, Sent, Step, Wire
@@ -175,7 +175,7 @@ class Recorder(NamingTrace):
 
     def _mark_results(self, result: Any) -> None:
         """Differentiate them too, if the function has not."""
-        tensors = [x._now() for x in pytree.flatten(result)[1]]
+        tensors = [x._now() for x in pytree.flatten(result, Tensor)[1]]
         for x in tensors:
             self._wire(self.pending.var(x._cell.value), x._edge).is_result = True
         roots = [x for x in tensors if x._edge is not None and not x._edge.node.released]
@@ -192,7 +192,7 @@ class Recorder(NamingTrace):
         with Switch(observer=None):
             seeds: list[Any] = [(x._edge, dispatch.apply("full", value=1, meta=x.meta)) for x in roots]
         # The walk ends where the function's own tape does. The hooks of tensors from outside stay out of it.
-        part = Tape([edge for edge, _ in seeds], self.is_own)
+        part = Subtape([edge for edge, _ in seeds], self.is_own)
         own = dict(zip(part.sources, part.cut_off(), strict=True))
         self._wires.update((new, self._wires[old]) for old, new in own.items() if old in self._wires)
         seeds = [(own.get(edge, edge), seed) for edge, seed in seeds]
@@ -277,7 +277,7 @@ def record(
 
     Without `arguments`, the subject is a tape's Replay, which is given the recorder.
     """
-    call = Signature(*(arguments or ((), {})))
+    call = Arguments(*(arguments or ((), {})))
     watch = Watch.of_call(subject, call.objects + call.containers, thorough=True) if arguments else None
     recorder = Recorder(title, values, watch)
     recorder.arguments, recorder.seen, recorder.given = call.tensors, seen, [*names.items()]

@@ -14,7 +14,7 @@ from minigrad.base import dtypes
 from minigrad.base.text import amount, plural
 from minigrad.core.modes import Switch
 from minigrad.core.tensor import Tensor
-from minigrad.jit.compiled import Compiled
+from minigrad.nn.compiled_function import Compiled
 from minigrad.ops.functions import arange, ones
 from minigrad.plugins.devices import get_device
 from minigrad.plugins.profile import Profile, Row

@@ -214,7 +214,7 @@ def test_an_interrupt_loses_nothing(device, where, monkeypatch):
     add = mg.compile(lambda: w.data.add_(1))
     add(), add(), add()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("minigrad.jit.plan.schedule", interrupt)
+        patch.setattr("minigrad.jit.plans.plan.schedule", interrupt)
         mg.compile(step)()
     add()
     kept[0].backward()
@@ -751,14 +751,14 @@ def test_the_writes_before_a_failing_core_program_stand_in_a_replay(device, regi
 def test_an_error_after_a_write_is_not_mended_by_calling_again(monkeypatch):
     """As a signal's handler may raise one."""
 
-    def run_and_fail(*given, run=mg.jit.plan.Plan.run):
+    def run_and_fail(*given, run=mg.jit.plans.plan.Plan.run):
         run(*given)
         raise ValueError("timed out")
 
     count = mg.zeros(())
     step = mg.compile(lambda: count.add_(1))
     step(), step()
-    monkeypatch.setattr("minigrad.jit.plan.Plan.run", run_and_fail)
+    monkeypatch.setattr("minigrad.jit.plans.plan.Plan.run", run_and_fail)
     with pytest.raises(ValueError, match="timed out"):
         step()
     assert count.item() == 3
@@ -815,7 +815,7 @@ def test_a_method_replaced_before_the_fused_backward_is_refused(monkeypatch):
 def test_a_replaced_method_stays_in_place_for_other_threads(monkeypatch, registries):
     seen, exp = [], lambda self: self
     op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: seen.append(mg.Tensor.exp) or x)
-    for module in ("at_once", "call_trace"):  # so that it looks while the plan runs
+    for module in ("tracing.at_once", "call_trace"):  # so that it looks while the plan runs
         monkeypatch.setattr(f"minigrad.jit.{module}.users_code", lambda call: None)
     monkeypatch.setattr(mg.Tensor, "exp", exp)
     mg.compile(lambda x: op(x.softmax(0)))(mg.ones(2))
@@ -854,7 +854,7 @@ def test_explain_when_a_written_tensor_is_used_after_a_pause(device):
 
 
 def test_a_call_that_polls_gives_way_in_the_end(monkeypatch):
-    monkeypatch.setattr("minigrad.jit.turns.MOST_LOOKS", 2)
+    monkeypatch.setattr("minigrad.jit.threads.MOST_LOOKS", 2)
     flag = mg.zeros(())
 
     @mg.compile

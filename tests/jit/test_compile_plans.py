@@ -13,7 +13,7 @@ from helpers import assert_close, leaf, reference_step, required
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.jit.cache import MAX_PLANS, OFTEN
+from minigrad.jit.plans.cache import MAX_PLANS, OFTEN
 from minigrad.nn import functional as F
 from minigrad.utils.checkpoint import checkpoint
 

@@ -5,6 +5,7 @@ each further part runs, with three more calls after it. What `f` returns and `se
 """
 # ruff: noqa: E501
 
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import pytest
 from scripts import PRELUDE, assert_same, flat
 
 import minigrad as mg
+from minigrad.jit.proof.allowed import TRUST
+from minigrad.jit.proof.watch import PASSES_NAMES_ON
 
 # These are replayed in the end.
 REPLAYED = {
@@ -1042,6 +1045,12 @@ def test_a_step_replays_after_the_library_has_changed_on_disk(tmp_path):
         [step(mg.ones(2)) for _ in range(4)]
         assert step._jit.history.counts["replayed"] == 3"""
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("module", [*(f"minigrad.{name}" for name in TRUST), *PASSES_NAMES_ON])
+def test_the_modules_that_a_watch_knows_by_name_exist(module):
+    """One that has moved would be trusted like its package, in silence."""
+    assert importlib.util.find_spec(module) is not None
 
 
 def test_under_a_debugger_the_python_runs():

@@ -1,8 +1,4 @@
-"""The calls that a trace may not put off, because the Python around them could tell. The trace pauses for these.
-
-A plan runs an op later than it was called, and once for two equal calls. That shows if the op's code is Python that has
-state, or if it raises an error that the function catches.
-"""
+"""Does the Python of a user's op or kernel have state?"""
 
 from __future__ import annotations
 
@@ -13,7 +9,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,61 +17,15 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.core.device import DEVICES
 from minigrad.core.kernel import Kernel
-from minigrad.core.modes import Dispatched, modes
 from minigrad.core.op import OPS, Op
-from minigrad.core.value import Value
-from minigrad.jit import allowed
-from minigrad.jit.allowed import trust_in
-from minigrad.jit.bytecode import caught_at, codes_in, names_in, uses_by_line
+from minigrad.jit.proof import allowed
+from minigrad.jit.proof.allowed import trust_in
+from minigrad.jit.proof.bytecode import codes_in, names_in, uses_by_line
 from minigrad.plugins.ops import BUILT_IN_NAMES
 
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
 #: Names in those modules that begin like this have state, as `np.random` does.
 _STATEFUL = ("random", "load", "fromfile", "genfromtxt", "memmap", "save", "seterr", "geterr", "set_", "testing")
-
-
-def why_at_once(call: Dispatched, has_indices: bool, outermost: CodeType) -> str:
-    """Why the call may not be put off, or "" if it may. `outermost` is the code that called the user's function."""
-    op = call.op
-    if (code := users_code(call)) is not None:
-        if state := state_of(call, code):
-            return f"its code for {op.name} uses `{state}`, and so must run at once"
-        is_caught = not _is_in_built_in_rule() and catches(Exception, outermost)
-    else:
-        # `require_all` checks values, such as probabilities, as an index into one element.
-        errors = (IndexError, ValueError) if op.name == "check_index" and call.attrs["high"] == 1 else (IndexError,)
-        is_caught = has_indices and any(catches(error, outermost) for error in errors)
-    return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
-
-
-def state_of(call: Dispatched, code: Any) -> str:
-    """The name of a variable or an attribute through which the user's code for the call may have state."""
-    changeable = (name for name, x in call.attrs.items() if not (call.op.built_in or _is_fixed(x)))
-    return _state_in(code) or next(changeable, "")
-
-
-def takes_indices(call: Dispatched, inputs: list[Any]) -> bool:
-    """Could it get an index that is out of range? Not in a built-in backward rule: the forward has checked those."""
-    op = call.op
-    is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
-    may_have = op.name == "check_index" or (is_closed and any(map(_is_integer, inputs)))
-    return may_have and not _is_in_built_in_rule()
-
-
-def _is_in_built_in_rule() -> bool:
-    rule = OPS.get((modes.within or "").rpartition("_backward")[0])
-    return rule is not None and rule.built_in
-
-
-def users_code(call: Dispatched) -> Any:
-    """The Python of the user's that must run for it, if any. Generated code may stand in for a kernel without state."""
-    op, kernel = call.op, call.kernel
-    if kernel is not None and kernel.run is not None:
-        if kernel.run not in kernel.users_python:
-            return None
-        is_called = kernel.in_compiled == "always" or (op.kind == "opaque" and not op.composite)
-        return kernel.run if is_called or (kernel.in_compiled == "alone" and _state_in(kernel.run)) else None
-    return op.forward if op.kind == "opaque" and not (op.built_in or op.composite) else None
 
 
 def plug_ins() -> Iterator[tuple[Kernel | Op, Any]]:
@@ -92,7 +42,7 @@ def hidden_plug_ins() -> dict[Kernel | Op, bool]:
     found: dict[Kernel | Op, bool] = {}
     for x, code in plug_ins():
         if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES:
-            found[x] = found.get(x) or bool(_state_in(code))
+            found[x] = found.get(x) or bool(state_in(code))
     return found
 
 
@@ -108,25 +58,8 @@ def is_in_plug_in(code: CodeType) -> bool:
     return any(code in codes_in(x.__code__) for x in functions if type(x) is FunctionType)
 
 
-def catches(error: type[Exception], outermost: CodeType) -> bool:
-    """Could the user's code on the stack catch some error of this class?"""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not outermost:
-        if trust_in(str(frame.f_globals.get("__name__"))) == "user":
-            for name in caught_at(frame.f_code, frame.f_lasti):
-                caught = frame.f_globals.get(name, getattr(builtins, name, None))
-                if not isinstance(caught, type) or issubclass(error, caught) or issubclass(caught, error):
-                    return True
-        frame = frame.f_back
-    return False
-
-
-def _is_integer(x: Any) -> bool:
-    return type(x) is Value and x.meta.dtype.category == dtypes.INTEGER
-
-
-def _is_fixed(x: Any) -> bool:
-    return all(map(_is_fixed, x)) if type(x) is tuple else allowed.is_fixed(x) or allowed.is_pure(x)
+def is_constant(x: Any) -> bool:
+    return all(map(is_constant, x)) if type(x) is tuple else allowed.is_fixed(x) or allowed.is_pure(x)
 
 
 def _module_of(x: Any) -> str:
@@ -136,20 +69,20 @@ def _module_of(x: Any) -> str:
 
 def _unwrapped(code: Any) -> Any:
     """The function inside a `partial` with fixed arguments, or inside one of the engine's wrappers."""
-    if type(code) is functools.partial and _is_fixed((*code.args, *code.keywords.values())):
+    if type(code) is functools.partial and is_constant((*code.args, *code.keywords.values())):
         return _unwrapped(code.func)
     is_wrapper = trust_in(_module_of(code)) == "engine" and hasattr(code, "__wrapped__")
     return _unwrapped(code.__wrapped__) if is_wrapper else code
 
 
-def _state_in(function: Any) -> str:
+def state_in(function: Any) -> str:
     """The name of something that the function uses, other than its arguments, Python's built-ins, NumPy and `math`.
 
     Even a number or a helper function counts, since the variable that holds it may change before a plan runs.
     """
     if type(function := _unwrapped(function)) is not FunctionType:
         return "" if allowed.is_pure(function) else getattr(function, "__name__", type(function).__name__)
-    if not _is_fixed((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
+    if not is_constant((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
         return f"{function.__name__}.__defaults__"
     numerical = (vars(x) for x in modules_of(function) if x.__name__ != "minigrad")
     patched = (name for x in numerical for name in names_in(function.__code__) if _is_users(x.get(name)))

@@ -11,19 +11,20 @@ from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from minigrad.base import pytree
 from minigrad.compiler.graph import Var
 from minigrad.core.aliasing import Step
 from minigrad.core.modes import Switch, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell
-from minigrad.jit import allowed, pytree
-from minigrad.jit.ending import Leftovers
-from minigrad.jit.guards import MISSING, Change, Table
-from minigrad.jit.objects import description
-from minigrad.jit.operands import Operand
-from minigrad.jit.signature import Signature, is_named_tuple
+from minigrad.jit.arguments import Arguments, is_named_tuple
+from minigrad.jit.proof import allowed
+from minigrad.jit.proof.guards import MISSING, Change, Table
+from minigrad.jit.proof.objects import description
+from minigrad.jit.proof.operands import Operand
+from minigrad.jit.proof.watch import Watch
 from minigrad.jit.trace import Piece, Trace, hooks_of
-from minigrad.jit.watch import Watch
+from minigrad.jit.tracing.ending import Leftovers
 
 
 class NoReplay(Exception):
@@ -66,17 +67,17 @@ class Recipe:
     new_data: list[tuple[int, int, Any]] = field(default_factory=list)  # a tensor, a cell and a layout
     new_grads: list[tuple[int, int | None]] = field(default_factory=list)
     new_in_slots: list[int] = field(default_factory=list)
-    result: tuple[pytree.Tree, list[int]] | None = None
+    result: tuple[pytree.TreeDef, list[int]] | None = None
 
 
-def recipe_for(trace: Trace, call: Signature, arguments: tuple[Any, Any], *end: Any) -> Recipe | None:
+def recipe_for(trace: Trace, call: Arguments, arguments: tuple[Any, Any], *end: Any) -> Recipe | None:
     """`end` is the call's result, piece and leftovers. Without a recipe, the watch has the reason."""
     watch = trace.watch
     assert watch is not None
     if not watch.refusal:
         with watch.refusing_errors(user_line()), Switch(trace=None):
             try:
-                return _Prover(trace, watch, call, *end).recipe(Signature(*arguments, describes=False))
+                return _Prover(trace, watch, call, *end).recipe(Arguments(*arguments, describes=False))
             except NoReplay as refusal:
                 watch.refuse(str(refusal), user_line())
     return None
@@ -93,14 +94,14 @@ def _require(condition: object, otherwise: str) -> None:
 
 
 class _Prover:
-    def __init__(self, trace: Trace, watch: Watch, call: Signature, result: Any, piece: Piece, left: Leftovers) -> None:
+    def __init__(self, trace: Trace, watch: Watch, call: Arguments, result: Any, piece: Piece, left: Leftovers) -> None:
         self.trace, self.watch, self.call, self.result, self.piece, self.left = trace, watch, call, result, piece, left
         self.numbers: dict[Tensor, int] = {}
         self.cells: dict[Cell, int] = {}
         self.results = {var: i for i, var in enumerate(piece.results)}
         self.spent, self.roots = set(left.spent), {edge: i for i, edge in enumerate(left.tape.roots)}
 
-    def recipe(self, after: Signature) -> Recipe:
+    def recipe(self, after: Arguments) -> Recipe:
         call = self.call
         _require(self.piece.nodes or self.piece.written, "it calls no op, so there is no plan to replay")
         _require(after.modes == call.modes, "it leaves a mode switched, such as that of set_grad_enabled")
@@ -113,7 +114,7 @@ class _Prover:
         self._effects()
         self.out.new_in_slots = [self._tensor(change.new) for change in slots]
         self._check_result(self.result, set())
-        tree, returned = pytree.flatten(self.result, whole=self.watch.seen)
+        tree, returned = pytree.flatten(self.result, Tensor, whole=self.watch.seen)
         self.out.result = tree, [*map(self._tensor, returned)]
         constants = {cell.value: cell for cell in self.out.states if isinstance(cell, Cell)}
         for operand in self.watch.operands.release(self.watch):

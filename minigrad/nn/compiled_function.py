@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from minigrad.compiler.explain import Report
+from minigrad.explain.compiled_call import explain
 from minigrad.jit.calls import Calls
 
 
@@ -51,7 +52,7 @@ class Compiled(_Named):
         No plan is built or run. The function's Python does run, and what it does to tensors and variables is undone.
         For a method, the arguments begin with its object.
         """
-        return self._jit.explain(args, kwargs)
+        return explain(self._jit, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """It is a method if what it wraps would be one."""

@@ -19,14 +19,14 @@ from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit import numbers
-from minigrad.jit.at_once import is_in_plug_in, users_code_behind
-from minigrad.jit.compiled_autograd import TapedPlan
 from minigrad.jit.opening import opened
-from minigrad.jit.pending import Block, Closed
-from minigrad.jit.plan import Plan
+from minigrad.jit.pending import Closed, Subgraph
+from minigrad.jit.plans.compiled_autograd import TapedPlan
+from minigrad.jit.plans.plan import Plan
+from minigrad.jit.proof.plug_ins import is_in_plug_in, users_code_behind
 from minigrad.jit.recent import remember
-from minigrad.jit.tapes import attrs_key
 from minigrad.jit.trace import Piece
+from minigrad.jit.tracing.tapes import attrs_key
 
 MAX_PLANS = 16
 AT_ONCE = 8  # how many new sequences of ops get a plan without earning it
@@ -35,7 +35,7 @@ REMEMBERED = 1024  # kinds that are being counted
 
 
 @dataclass(eq=False)
-class Entry:
+class CachedPlan:
     plan: Plan
     nodes: list[Node]
     outline: tuple[int, int]  # of its primitives, for `explain`
@@ -63,15 +63,15 @@ class Cache:
     def __init__(self, every_shape: bool) -> None:
         self.calls, self.builds, self.reasons = 0, 0, deque[str](maxlen=4 * MAX_PLANS)
         self.varying: frozenset[numbers.Site] = frozenset()
-        self.blocks: dict[Hashable, tuple[Graph, list[int] | None]] = {}
+        self.subgraphs: dict[Hashable, tuple[Graph, list[int] | None]] = {}
         self._every_shape, self._earned = every_shape, 0
         self._lifted = ""  # the number that has begun to vary since the last plan was built
-        self._entries: dict[Hashable, list[Entry]] = {}
+        self._entries: dict[Hashable, list[CachedPlan]] = {}
         self._forms: dict[Hashable, list[Node]] = {}  # for each sequence of ops, the last piece that had no plan
         self._counts: dict[int, tuple[int, int]] = {}  # by a kind's hash: the first call that had it, and how many
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CachedPlan]:
         return [entry for entries in self._entries.values() for entry in entries]
 
     def built(self, why: str) -> None:
@@ -95,7 +95,7 @@ class Cache:
         self._earned += 1
         return True
 
-    def entry_for(self, piece: Piece, owner: Tensor | None, has_earned: bool) -> Entry | str:
+    def entry_for(self, piece: Piece, owner: Tensor | None, has_earned: bool) -> CachedPlan | str:
         """The piece's plan, built if need be, or why it has none."""
         key = _key(piece)
         known = [entry for entry in self._entries.get(key, ()) if entry.applies()]
@@ -127,7 +127,7 @@ class Cache:
             return ""
         return f"this kind of call has not come often enough to earn a plan ({self._news(piece)})"
 
-    def _build(self, piece: Piece, key: Hashable, for_other_weights: bool) -> Entry:
+    def _build(self, piece: Piece, key: Hashable, for_other_weights: bool) -> CachedPlan:
         why = "the same ops on other weights" if for_other_weights else self._news(piece)
         why, self._lifted = f"{self._lifted}, and is now an argument of its kernel" if self._lifted else why, ""
         if len(entries := self.entries) >= MAX_PLANS:
@@ -143,7 +143,7 @@ class Cache:
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
         has_collective = any(node.op.name == "all_reduce" for node in capture.graph.nodes)
-        entry = Entry(plan, piece.nodes, _outline(capture), settings, _nobody, has_collective, self.calls)
+        entry = CachedPlan(plan, piece.nodes, _outline(capture), settings, _nobody, has_collective, self.calls)
         self._entries.setdefault(key, []).append(entry)
         self.built(why)
         return entry
@@ -180,7 +180,7 @@ def _node_key(node: Node) -> Hashable:
     inputs = [x.number if type(x) is Var else x if x is None else fingerprint(x) for x in node.inputs]
     if type(node) is Closed:
         return node.op, node.kernel, *inputs, *attrs_key(node.attrs)
-    if type(node) is Block:
+    if type(node) is Subgraph:
         return id(node.attrs["body"]), *inputs  # the plan's nodes keep the body, and so its id, alive
     return node.op, node.kernel, *inputs, fingerprint(node.attrs), *[x.meta for x in node.outputs]
 
@@ -227,9 +227,9 @@ def _difference(old: list[Node], new: list[Node]) -> tuple[int, str]:
             return i, f"{at} calls {name}" + (
                 f" in place of {a.origin.name}" if a.origin.name != name else " otherwise"
             )
-        if before != now and type(b) is not Block:
+        if before != now and type(b) is not Subgraph:
             return i, f"{name} at {at} gets {', '.join(now)} in place of {', '.join(before)}"
-        if type(b) is not Block and fingerprint(a.attrs) != fingerprint(b.attrs):
+        if type(b) is not Subgraph and fingerprint(a.attrs) != fingerprint(b.attrs):
             key = next((key for key, x in b.attrs.items() if fingerprint(a.attrs.get(key)) != fingerprint(x)), "")
             return i, f"{name} at {at} has another {key or 'setting'}"
     if len(old) < len(new):

@@ -24,7 +24,7 @@ def attrs_key(attrs: dict[str, Any]) -> tuple[Any, ...]:
     return *attrs, *[x if type(x) in _EXACT else fingerprint(x) for x in attrs.values()]
 
 
-class Tape:
+class Subtape:
     """The `nodes` behind some edges, its `roots`, as far back as they are the call's own. It ends at `sources`."""
 
     def __init__(self, roots: Sequence[Edge], is_own: Callable[[Node], bool]) -> None:

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -28,10 +26,6 @@ from minigrad.core.modes import Switch, modes
 from minigrad.core.op import OPS
 from minigrad.core.value import Cell, Home, Value
 from minigrad.plugins.profile import Row, count
-
-# Plans share state and scratch memory, so one runs at a time. A forked child starts with a free lock.
-lock = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(lock=threading.RLock()))
 
 
 def _backend(device: Device) -> Backend:
@@ -134,7 +128,7 @@ class Plan:
         return stages
 
     def run(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> list[Value]:
-        """Update the states, and give the results. The caller holds the lock."""
+        """Update the states, and give the results. The caller holds `plan_lock`."""
         for i, array in self._feeds:
             feeds[i].meta.device.assign(array, feeds[i].data)
         for copy in self._copies:

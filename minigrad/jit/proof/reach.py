@@ -18,9 +18,9 @@ import numpy as np
 from minigrad.base.text import place, printable
 from minigrad.core.device import Device
 from minigrad.core.modes import Source
-from minigrad.jit import allowed
-from minigrad.jit.allowed import trust_in
-from minigrad.jit.guards import MISSING, Field, Guard, Path, Table
+from minigrad.jit.proof import allowed
+from minigrad.jit.proof.allowed import trust_in
+from minigrad.jit.proof.guards import MISSING, Field, Guard, Path, Table
 
 
 class Reach:

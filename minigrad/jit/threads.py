@@ -8,12 +8,13 @@ import threading
 import weakref
 from types import FrameType
 
-from minigrad.jit import plan
-from minigrad.jit.allowed import trust_in
+from minigrad.jit.proof.allowed import trust_in
 
 GLANCE, PATIENCE = 0.05, 3  # seconds between two looks at the thread that has the turn, and how many must agree
 MOST_LOOKS = 100  # at one call, which may be waiting in a loop
 
+# Plans share state and scratch memory, so one runs at a time.
+plan_lock = threading.RLock()
 _all: weakref.WeakSet[Turns] = weakref.WeakSet()
 
 
@@ -30,8 +31,8 @@ class Turns:
         looks, holder = list[object](), self._holder
         while not self._lock.acquire(timeout=GLANCE):
             looks, holder = looks if holder is self._holder else [], self._holder
-            if plan.lock.acquire(timeout=GLANCE):  # or else a plan is being built, or takes long
-                plan.lock.release()
+            if plan_lock.acquire(timeout=GLANCE):  # or else a plan is being built, or takes long
+                plan_lock.release()
                 looks.append(place := _place_of(holder[0]))
                 if (place is not None and looks[-PATIENCE:] == [place] * PATIENCE) or len(looks) > MOST_LOOKS:
                     return False
@@ -51,6 +52,9 @@ def _place_of(thread: int) -> object:
 
 
 def _free_all() -> None:
+    """A forked child has none of the threads that may hold a lock."""
+    global plan_lock
+    plan_lock = threading.RLock()
     for turns in _all:
         turns.reset()
 

@@ -21,11 +21,12 @@ import numpy as np
 
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Meta, Size
+from minigrad.base.pytree import is_written_in_python
 from minigrad.core.device import Device
 from minigrad.core.kernel import Kernel
 from minigrad.core.modes import Source
 from minigrad.core.op import Op
-from minigrad.jit.bytecode import code_of
+from minigrad.jit.proof.bytecode import code_of
 
 #: Values that are compared by what they hold.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])
@@ -78,13 +79,16 @@ _IMPORTED = time.time()
 _own_code: dict[int, types.CodeType] = {}  # by id, since comparing code is slow
 
 Trust = Literal["engine", "surface", "foreign", "user"]
-_SURFACE = (
-    *("nn", "optim", "amp", "linalg", "autograd.function", "utils.checkpoint"),
-    *("ops.functions", "ops.random", "ops.collective"),
-)
-_ENGINE = ("base", "core", "plugins", "memory", "methods", "autograd", "ops", "compiler", "jit", "devices")
-#: The parts of those that have state, or act on the world.
-_WATCHED = ("base.files", "base.interrupts", "base.launcher", "base.ranks", "autograd.anomaly")
+#: For minigrad's own packages and modules. The longest name that fits decides, and the rest counts as the user's.
+TRUST: dict[str, Trust] = {
+    **dict.fromkeys(("base", "core", "plugins", "memory", "methods", "autograd", "ops", "devices"), "engine"),
+    **dict.fromkeys(("compiler", "jit", "explain", "nn.compiled_function"), "engine"),
+    **dict.fromkeys(("nn", "optim", "amp", "linalg", "autograd.function", "utils.checkpoint"), "surface"),
+    **dict.fromkeys(("ops.functions", "ops.random", "ops.collective"), "surface"),
+    # These have state, or act on the world.
+    **dict.fromkeys(("base.files", "base.interrupts", "base.launcher", "base.ranks", "autograd.anomaly"), "user"),
+    **dict.fromkeys(("explain.which_kernel", "optim.scheduler", "optim.lr_scheduler"), "user"),
+}
 _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backends", "cuda"}
 
 
@@ -98,11 +102,9 @@ def trust_in(module: str) -> Trust:
     package, _, rest = module.partition(".")
     if package != "minigrad":
         return "foreign" if package in _FOREIGN or package.startswith("namedtuple_") else "user"
-    if "scheduler" in rest or rest in _WATCHED:
-        return "user"
-    if f"{rest}.".startswith(tuple(f"{part}." for part in _SURFACE)):
-        return "surface"
-    return "engine" if rest.partition(".")[0] in _ENGINE else "user"
+    while rest and rest not in TRUST:
+        rest = rest.rpartition(".")[0]
+    return TRUST.get(rest, "user")
 
 
 def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
@@ -154,15 +156,6 @@ def is_pure(function: Any) -> bool:
     if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType):
         return function.__objclass__ in _CLASSES and is_safe_name(function.__name__)
     return any(function is each for each in PURE_NUMPY)
-
-
-def is_written_in_python(cls: type) -> bool:
-    if cls.__flags__ & 1 << 8:  # Py_TPFLAGS_IMMUTABLETYPE
-        return False
-    members = vars(cls).values()
-    in_c = (types.MethodDescriptorType, types.WrapperDescriptorType)
-    has_c_method = any(type(x) in in_c and x.__objclass__ is cls for x in members)
-    return not has_c_method and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType
 
 
 def is_transparent(cls: type) -> bool:

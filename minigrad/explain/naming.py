@@ -18,7 +18,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.dry_run import DryRun
 from minigrad.jit.numbers import Site
-from minigrad.jit.watch import Watch
+from minigrad.jit.proof.watch import Watch
 
 _DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having
 OPS, LAYERS, USERS, MEMBERS, GIVEN = range(1, 6)  # whose name it is; a later one here replaces an earlier one

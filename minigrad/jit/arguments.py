@@ -6,12 +6,12 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
+from minigrad.base.pytree import fields_of
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.jit.allowed import FLOATS, PLAIN, is_numpy_number
-from minigrad.jit.objects import description
-from minigrad.jit.pytree import fields_of
+from minigrad.jit.proof.allowed import FLOATS, PLAIN, is_numpy_number
+from minigrad.jit.proof.objects import description
 
 
 def current_modes() -> tuple[Any, ...]:
@@ -23,7 +23,7 @@ def is_named_tuple(x: Any) -> bool:
     return issubclass(type(x), tuple) and hasattr(type(x), "_fields") and not type(x).__dictoffset__
 
 
-class Signature:
+class Arguments:
     """Calls with equal `key`s differ only in which tensors, lists, dicts and dataclasses hold their arguments."""
 
     __slots__ = ("_numbers", "containers", "descriptions", "key", "modes", "objects", "tensors", "tree")

@@ -22,13 +22,13 @@ from minigrad.core.modes import modes
 from minigrad.core.tape import CustomNode, Edge, label
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
-from minigrad.jit import plan
+from minigrad.jit import threads
 from minigrad.jit.backward import Backward
-from minigrad.jit.methods import replaced_methods
 from minigrad.jit.pending import between_ops
-from minigrad.jit.plan import Plan
+from minigrad.jit.plans.plan import Plan
 from minigrad.jit.recent import remember
-from minigrad.jit.tapes import Tape
+from minigrad.jit.tracing.methods import replaced_methods
+from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.tracing import CompileError
 
 MAX_BACKWARD_PLANS = 16
@@ -43,7 +43,7 @@ class TapedPlan(Plan):
         cells: Sequence[Cell],
         values: Sequence[Value],
         backward: Backward,
-        tape: Tape,
+        tape: Subtape,
         built: Callable[[str], None],
     ) -> None:
         super().__init__(capture, cells, values)
@@ -72,7 +72,7 @@ class TapedPlan(Plan):
     def gradients(self, saved: Sequence[Value], sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
         given = tuple(sorted(sums))
         key, cells = (given, needs, threading.get_ident()), [*map(Cell, saved)]
-        with plan.lock:
+        with threads.plan_lock:
             if (found := self._plans.get(key)) is None:
                 for cell, home in zip(cells, self._saved_homes, strict=True):
                     cell.home = home
@@ -145,10 +145,10 @@ class WalkedNode(_CompiledNode):
         self.roots, self.released = (), True
 
 
-def put_on_tape(node: CustomNode, tape: Tape, carriers: list[Tensor]) -> None:
-    """Let the carriers' gradients go to `node`, which stands for `tape`."""
+def put_on_tape(node: CustomNode, tape: Subtape, differentiable: list[Tensor]) -> None:
+    """Let the differentiable' gradients go to `node`, which stands for `tape`."""
     edges = {old: Edge(node, i) for i, old in enumerate(tape.roots)}
-    for x in carriers:
+    for x in differentiable:
         if x._view is not None and x._view.edge in edges:
             x._view = x._view._replace(edge=edges[x._view.edge])
         x._edge = x._edge and edges[x._edge]

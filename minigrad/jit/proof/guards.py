@@ -15,7 +15,7 @@ import numpy as np
 from minigrad.base.text import printable
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import Source
-from minigrad.jit.allowed import PLAIN, is_numpy_number
+from minigrad.jit.proof.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")

@@ -9,8 +9,8 @@ from itertools import chain, repeat
 from types import FunctionType
 from typing import Any
 
-from minigrad.jit.cpython import addresses, parts_of, version_of
-from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Parts, Table
+from minigrad.jit.proof.cpython import addresses, parts_of, version_of
+from minigrad.jit.proof.guards import MISSING, Change, Field, Guard, Items, Parts, Table
 
 
 class Guards:

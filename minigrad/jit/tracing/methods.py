@@ -10,8 +10,8 @@ from typing import Any
 
 from minigrad.compiler.graph import Node
 from minigrad.core.tensor import Tensor
-from minigrad.jit.bytecode import code_of
-from minigrad.jit.pending import Block, Closed
+from minigrad.jit.pending import Closed, Subgraph
+from minigrad.jit.proof.bytecode import code_of
 
 _OWN = (*vars(Tensor).values(),)
 _ORIGINALS = {name: x for base in reversed(Tensor.__mro__[:-1]) for name, x in vars(base).items()}
@@ -29,7 +29,7 @@ def replaced_methods() -> dict[str, Any]:
 def original_methods(nodes: list[Node]) -> Iterator[None]:
     """Put the original methods back for a block, if these nodes were noted before the user replaced one."""
     replaced = replaced_methods()
-    if replaced and not any(type(x) is Block or (type(x) is Closed and x.op.composite) for x in nodes):
+    if replaced and not any(type(x) is Subgraph or (type(x) is Closed and x.op.composite) for x in nodes):
         replaced = {}
     try:
         for name in replaced:

@@ -18,9 +18,9 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.core.value import Value
-from minigrad.jit.allowed import FLOATS, trust_in
-from minigrad.jit.guards import Field, Table
-from minigrad.jit.reach import Reach
+from minigrad.jit.proof.allowed import FLOATS, trust_in
+from minigrad.jit.proof.guards import Field, Table
+from minigrad.jit.proof.reach import Reach
 
 OPERATORS = ("add", "sub", "mul", "div")
 Place = tuple[int, int]  # the id of some code, and an instruction's offset

@@ -19,25 +19,25 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 
 from minigrad.base.meta import Size
+from minigrad.base.pytree import fields_of
 from minigrad.core.device import DEVICES
 from minigrad.core.modes import Source, is_users, user_line
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
-from minigrad.jit import allowed
-from minigrad.jit.allowed import trust_in
-from minigrad.jit.at_once import modules_of, plug_ins
-from minigrad.jit.bytecode import Use, constants_of, names_in, uses_by_line
-from minigrad.jit.guards import MISSING, Change, Field, Guard, Items, Parts, Path, Table
-from minigrad.jit.objects import Objects
-from minigrad.jit.operands import Operands, Place
-from minigrad.jit.pytree import fields_of
-from minigrad.jit.reach import as_text
+from minigrad.jit.proof import allowed
+from minigrad.jit.proof.allowed import trust_in
+from minigrad.jit.proof.bytecode import Use, constants_of, names_in, uses_by_line
+from minigrad.jit.proof.guards import MISSING, Change, Field, Guard, Items, Parts, Path, Table
+from minigrad.jit.proof.objects import Objects
+from minigrad.jit.proof.operands import Operands, Place
+from minigrad.jit.proof.plug_ins import modules_of, plug_ins
+from minigrad.jit.proof.reach import as_text
 
 FOLLOWED = "a debugger or a coverage tool is following the Python"
 #: The library's code that computes the names of attributes, but only such as its caller has named.
-_PASSES_NAMES_ON = [
+PASSES_NAMES_ON = [
     f"minigrad.{part}"
-    for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.fused", "amp", "utils.checkpoint", "core.function")
+    for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.fused", "amp", "utils.checkpoint", "autograd.function")
 ]
 
 
@@ -236,7 +236,7 @@ class Watch(Objects):
         if not self._is_new(frame, None):
             return
         source, code = user_line(), frame.f_code
-        passes_names_on = frame.f_globals["__name__"] in _PASSES_NAMES_ON or code.co_name in ("wrapper", "__init__")
+        passes_names_on = frame.f_globals["__name__"] in PASSES_NAMES_ON or code.co_name in ("wrapper", "__init__")
         owner, _, own_name = code.co_qualname.rpartition(".")
         function = getattr(frame.f_globals.get(owner), own_name, None) if owner else frame.f_globals.get(own_name)
         while type(function) is FunctionType and function.__code__ is not code:  # a decorator's

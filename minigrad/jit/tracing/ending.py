@@ -5,26 +5,26 @@ from __future__ import annotations
 import weakref
 from typing import Any, NamedTuple
 
+from minigrad.base import pytree
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit import pytree
-from minigrad.jit.tapes import Tape
 from minigrad.jit.trace import Trace
+from minigrad.jit.tracing.tapes import Subtape
 
 
 class Leftovers(NamedTuple):
     """The tensors that are still on the call's own tape."""
 
-    carriers: list[Tensor]  # a gradient can flow back from these
-    tape: Tape  # behind the carriers
+    differentiable: list[Tensor]  # a gradient can flow back from these
+    tape: Subtape  # behind the differentiable
     spent: list[Tensor]  # a `backward()` in the call has freed what theirs would need
 
 
-def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Tape | None, str]:
+def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Subtape | None, str]:
     """What is left; its tape, if the backward is to be traced together with the forward; or else why it is not."""
     _settle_views(trace)
-    if not (left := _leftovers(trace)).carriers:
+    if not (left := _leftovers(trace)).differentiable:
         return left, None, ""
     if obstacle := _why_not_fused(trace, left, has_paused, result):
         trace.must_rerun(obstacle)
@@ -61,12 +61,14 @@ def _try_dropping_base(x: Tensor) -> None:
 
 
 def _leftovers(trace: Trace) -> Leftovers:
-    carriers, spent = list[Tensor](), list[Tensor]()
+    differentiable, spent = list[Tensor](), list[Tensor]()
     for x in (*trace.survivors(), *trace.touched):
         if x._edge is not None and trace.is_own(x._edge.node):
-            is_spent = x._edge.node.released and Tape([x._edge], trace.is_own).is_freed
-            (spent if is_spent else carriers).append(x)
-    return Leftovers(carriers, Tape([*dict.fromkeys(x._edge for x in carriers if x._edge)], trace.is_own), spent)
+            is_spent = x._edge.node.released and Subtape([x._edge], trace.is_own).is_freed
+            (spent if is_spent else differentiable).append(x)
+    return Leftovers(
+        differentiable, Subtape([*dict.fromkeys(x._edge for x in differentiable if x._edge)], trace.is_own), spent
+    )
 
 
 def _why_not_fused(trace: Trace, left: Leftovers, has_paused: bool, result: Any) -> str:
@@ -88,8 +90,8 @@ def can_hide(left: Leftovers, result: Any) -> bool:
     Not if a tensor is kept elsewhere. It may belong to a Function or a hook, which expects to find its tape as it was.
     """
     try:
-        returned = pytree.flatten(result)[1]
+        returned = pytree.flatten(result, Tensor)[1]
     except RecursionError:  # the result contains itself
         return False
     visible = {*returned, *(x._view.base for x in returned if x._view)}
-    return visible.issuperset(left.carriers) and not left.tape.is_freed
+    return visible.issuperset(left.differentiable) and not left.tape.is_freed

@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.base.pytree import is_written_in_python
 from minigrad.core import aliasing
 from minigrad.core.modes import Switch
 from minigrad.core.tensor import Tensor
 from minigrad.core.ties import Tie
-from minigrad.jit import allowed
-from minigrad.jit.allowed import trust_in
-from minigrad.jit.cpython import next_to_pop
-from minigrad.jit.guards import PARTS, Contents, Field, Items, Parts, Path, Table
-from minigrad.jit.reach import INTERPRETERS, Reach, is_librarys, is_our_class
+from minigrad.jit.proof import allowed
+from minigrad.jit.proof.allowed import trust_in
+from minigrad.jit.proof.cpython import next_to_pop
+from minigrad.jit.proof.guards import PARTS, Contents, Field, Items, Parts, Path, Table
+from minigrad.jit.proof.reach import INTERPRETERS, Reach, is_librarys, is_our_class
 from minigrad.plugins.signature import OpFunction
 
 MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
@@ -167,7 +168,7 @@ class Objects(Reach):
     def _class(self, cls: type, path: Path) -> None:
         if not allowed.may_call(cls):
             self.refuse(f"it uses `{path.text}`, which is written in C and cannot be watched", path.source)
-        if not allowed.is_written_in_python(cls):
+        if not is_written_in_python(cls):
             return
         path = Path(cls.__name__, path.source, "foreign" if trust_in(str(cls.__module__)) == "foreign" else "user")
         table = self._table(vars(cls), path, cls)
@@ -199,7 +200,7 @@ class Objects(Reach):
         if issubclass(kind, Tensor):
             self._tensor(x, path)
             self._slots(x, path)
-        elif allowed.is_written_in_python(kind):
+        elif is_written_in_python(kind):
             self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
             if _is_compiled(x):  # whose plans and counts are nothing that a call computes with
                 self.reach(x._jit.function, path)
@@ -237,7 +238,7 @@ class Objects(Reach):
         self.read(table, name, table.path.source)
 
     def _slots(self, x: Any, path: Path) -> None:
-        for base in [base for base in type(x).__mro__ if allowed.is_written_in_python(base) and base is not Tensor]:
+        for base in [base for base in type(x).__mro__ if is_written_in_python(base) and base is not Tensor]:
             for name, slot in vars(base).items():
                 if type(slot) is types.MemberDescriptorType:
                     self._field(name, Field(x, slot.__get__, path._replace(text=f"{path.text}.{name}"), slot.__set__))
@@ -281,7 +282,7 @@ class Objects(Reach):
 
 
 def _is_compiled(x: Any) -> bool:
-    return type(x).__module__ == "minigrad.jit.compiled"
+    return type(x).__module__ == "minigrad.nn.compiled_function"
 
 
 def _order_in_dict(x: Any) -> tuple[int, ...] | None:

@@ -1,0 +1,51 @@
+"""How the calls of a compiled function have gone, and why. `explain` prints this."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from minigrad.base.text import printable
+from minigrad.jit.arguments import Arguments
+
+
+class History:
+    """How a function's calls have gone."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.causes: dict[str, str] = {}  # the latest for each way that a call can go
+        self.refusal = ""  # of the last watch
+        self.changing = ""  # the argument that was another in each of the last calls that were traced
+        self._last: tuple[Any, ...] = ()
+
+    def note(self, way: str, cause: str) -> None:
+        self.counts[way] += 1
+        self.causes[way] = cause or self.causes.get(way, "")
+
+    def news_in(self, call: Arguments) -> str:
+        """Which argument sets this call apart from the one that was last traced?"""
+        last, self._last, self.changing = self._last, call.tree, ""
+        for i, (old, new) in enumerate(zip(last[1:], call.tree[1:], strict=False)):
+            if old != new and last[0] == call.tree[0]:
+                name, old, new = (i + 1, old, new) if i < call.tree[0] else (f"`{new[0]}`", old[1], new[1])
+                shown = [_plain_value(x) for x in (old, new)]
+                how = f" from {shown[0]} to {shown[1]}" if all(shown) else ""
+                self.changing = printable(f"its argument {name} has changed{how}")
+                return self.changing
+        return "it was the first call with such arguments"
+
+    def lines(self) -> list[str]:
+        causes = {way: f". For example: {cause}" for way, cause in self.causes.items()}
+        return [f"{count:,} {way}{causes.get(way, '')}" for way, count in self.counts.most_common()]
+
+
+def _plain_value(part: Any) -> str:
+    """Of a number or a string in a Arguments's tree."""
+    is_plain = type(part) is tuple and len(part) == 2 and part[1] in (bool, int, float, str)
+    return f"{part[0][1]!s:.40}" if is_plain else ""
+
+
+def new_shapes(call: Arguments) -> str:
+    shapes = ", ".join(str(x.meta) for x in call.tensors[:4])
+    return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"
