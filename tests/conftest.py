@@ -58,8 +58,9 @@ def has_nvrtc():
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        marker = metafunc.definition.get_closest_marker("devices")
-        metafunc.parametrize("device", marker.args if marker else ("cpu", "cuda", "kl3"), indirect=True)
+        marker = metafunc.definition.get_closest_marker("devices") or pytest.mark.devices("cpu", "cuda", "kl3")
+        slow = [pytest.param(name, marks=pytest.mark.slow) for name in marker.kwargs.get("slow", ())]
+        metafunc.parametrize("device", [*marker.args, *slow], indirect=True)
 
 
 @pytest.fixture

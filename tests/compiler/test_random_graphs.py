@@ -8,7 +8,7 @@ from helpers import NOT_ON_XPU, assert_close
 
 import minigrad as mg
 
-COUNT = int(os.environ.get("MINIGRAD_RANDOM_GRAPHS", "36"))
+COUNT = int(os.environ.get("MINIGRAD_RANDOM_GRAPHS", "60"))
 
 
 @NOT_ON_XPU
@@ -27,6 +27,7 @@ def test_compiled_equals_eager(device, number):
 
 
 @pytest.mark.parametrize("number", range(COUNT // 2))
+@pytest.mark.slow
 def test_the_xpu_equals_the_cpu_in_any_local_memory(number):
     def history(wrap, device):
         with mg.device(device):

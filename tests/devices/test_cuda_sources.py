@@ -43,9 +43,9 @@ def test_hand_written_kernels():
     assert b"add_rows_int64" in nvrtc.compile_kernels(read_source("cuda/rows.cu"), "sm_90").read_bytes()
 
 
-@pytest.mark.parametrize(("architecture", "dtypes"), [("sm_90", slice(1, 5, 2)), ("sm_75", slice(1))])
+@pytest.mark.parametrize(("architecture", "dtypes"), [("sm_90", slice(None)), ("sm_75", slice(1))])
 def test_routines(architecture, dtypes, monkeypatch):
-    """Plans each record's calls as a GPU would, and compiles what they would launch. A GPU runs the other dtypes."""
+    """Plans each record's calls as a GPU would, and compiles what they would launch."""
     launches, cpu = [], mg.device("cpu")
 
     class Planned(routines.CudaRoutine):
@@ -112,7 +112,7 @@ def test_an_error_carries_the_log():
 
 @pytest.mark.parametrize(
     ("preset", "dropout", "architecture"),
-    [("nano", 0.0, "sm_90"), ("small", 0.0, "sm_90"), ("micro", 0.1, "sm_75")],
+    [*((preset, 0.0, "sm_90") for preset in recipe.PRESETS), ("micro", 0.1, "sm_75")],
 )
 def test_reference_step(preset, dropout, architecture):
     sizes = dataclasses.replace(recipe.PRESETS[preset], dropout=dropout)

@@ -34,7 +34,9 @@ def counts(p):
 
 
 @pytest.mark.parametrize(
-    ("generation", "mode"), [("kl2", "compiled"), ("kl3", "compiled"), ("kl3", "eager")], indirect=["mode"]
+    ("generation", "mode"),
+    [("kl2", "compiled"), ("kl3", "compiled"), ("kl3", "eager"), pytest.param("kl2", "eager", marks=pytest.mark.slow)],
+    indirect=["mode"],
 )
 def test_micro_trains_in_strict_mode_like_the_cpu(device, generation, mode):
     with mg.xpu.configure(generation=generation), mg.strict(), mg.profile() as whole:

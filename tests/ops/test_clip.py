@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_XPU, array, gradients, leaf
-from operands import FLOATS, INTEGERS, Operand, assert_exact, assert_same, draw, is_costly, launched, pick
+from helpers import EVERY_DEVICE, NOT_ON_XPU, SLOW_ON_XPU, array, gradients, leaf
+from operands import FLOATS, INTEGERS, Operand, assert_exact, assert_same, draw, launched, pick
 
 import minigrad as mg
 
@@ -48,9 +48,10 @@ class Call:
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+@SLOW_ON_XPU
 def test_random_calls(way, dtype):
     random = np.random.default_rng(dtype.itemsize + len(dtype.name))
-    layouts = [None] if is_costly(way) else [None] * 8 + ["contiguous"] * 3 + ["padded"]
+    layouts = [None] if way is mg.compile else [None] * 8 + ["contiguous"] * 3 + ["padded"]
     calls = [Call(random, dtype, shape, layout) for shape in SHAPES for layout in layouts]
     assert_exact(calls, way, dtype)
 

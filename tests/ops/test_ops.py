@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, ON_KL2, array, as_list, assert_close
+from helpers import EVERY_DEVICE, NOT_ON_XPU, ON_XPU, array, as_list, assert_close
 from op_records import RECORDS, X
 from op_samples import check, expected_of, samples
 
@@ -20,12 +20,6 @@ pytestmark = EVERY_DEVICE
 BUILT_IN = set(OPS)  # before any test registers one
 every_op = pytest.mark.parametrize("name", RECORDS)
 differentiable_ops = pytest.mark.parametrize("name", [name for name, r in RECORDS.items() if r.differentiable])
-
-
-def is_generated(name):
-    """Has the op no hand-written kernel?"""
-    hand_written = ("rope", "partial_concat", "clip", "topk", "attention", "cached_attention", "weight_only_linear")
-    return (OPS[name].composite or OPS[name].kind == "elementwise") and not name.startswith(hand_written)
 
 
 def real_form(case, inputs):
@@ -90,14 +84,9 @@ def test_forward_and_meta(name, device):
 
 
 @every_op
-@NOT_ON_KL2
 @pytest.mark.slow
 def test_compiled_forward(name, device):
-    cases, dtypes = RECORDS[name].cases, RECORDS[name].dtypes
-    drawn = list(samples(name, dtypes))
-    if device.type == "cpu":  # gcc is slow: the first case in every dtype, and each other in float32 and one more
-        more = {id(case): dtypes[(i + len(name)) % len(dtypes)] for i, case in enumerate(cases)}
-        drawn = [x for x in drawn if x[0] is cases[0] or x[2] in (mg.float32, more[id(x[0])])]
+    drawn = list(samples(name, RECORDS[name].dtypes))
     results = mg.compile(lambda: [case.call(*inputs) for case, inputs, _, _ in drawn])()
     for result, (case, inputs, _, note) in zip(results, drawn, strict=True):
         eager = as_list(case.call(*inputs))
@@ -122,7 +111,7 @@ def test_first_and_second_gradients(name, device):
 IN_FLOAT32 = [name for name, r in RECORDS.items() if r.differentiable and mg.float32 in r.dtypes]
 
 
-@ON_KL2
+@ON_XPU
 @pytest.mark.parametrize("name", [name for name in IN_FLOAT32 if "complex" not in name])  # which fall back
 @pytest.mark.slow
 def test_strict_float32_gradients_equal_the_cpus_float64(name, device, mode):
@@ -158,14 +147,10 @@ def test_listed_dtypes(name):
 
 
 @differentiable_ops
-@NOT_ON_KL2
 @pytest.mark.slow
 def test_compiled_gradients(name, device):
     dtypes = [d for d in RECORDS[name].dtypes if d in (mg.float32, mg.bfloat16, mg.complex64)]
-    drawn, first = list(samples(name, dtypes)), RECORDS[name].cases[0]
-    if device.type == "cpu" and is_generated(name):  # gcc is slow: bfloat16 takes only the first case
-        drawn = [x for x in drawn if x[0] is first or x[2] is not mg.bfloat16]
-    forms = [(*real_form(case, inputs), note) for case, inputs, _, note in drawn]
+    forms = [(*real_form(case, inputs), note) for case, inputs, _, note in samples(name, dtypes)]
 
     def all_gradients():
         return [input_gradients(function(*leaves), leaves) for function, leaves, _ in forms]
@@ -190,7 +175,6 @@ def stored_once(x):
 
 
 @every_op
-@NOT_ON_KL2
 @pytest.mark.slow
 def test_strided_inputs_and_gradients(name, device, mode):
     record, jobs = RECORDS[name], []
@@ -200,9 +184,6 @@ def test_strided_inputs_and_gradients(name, device, mode):
             chosen = [layout if isinstance(spec, X) or keeps_values else stored_transposed for spec in case.inputs]
             stored = [store(x) for store, x in zip(chosen, inputs, strict=True)]
             jobs.append((case, stored, layout, f"{note}, {layout.__name__}"))
-    if is_generated(name) and (device.type == "xpu" or (device.type == "cpu" and mode is mg.compile)):
-        # These runs are slow, and such ops share the code that loads and stores, so the layouts take turns.
-        jobs = [job for i, job in enumerate(jobs) if i % 3 == (i // 3 + len(name)) % 3]
 
     def run(case, stored, layout, arrange):
         inputs = [arrange(restore(x)).detach() for x, restore in stored]

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, array, gradients, leaf
-from operands import FLOATS, Operand, assert_exact, assert_same, is_costly, pick
+from helpers import EVERY_DEVICE, NOT_ON_XPU, SLOW_ON_XPU, array, gradients, leaf
+from operands import FLOATS, Operand, assert_exact, assert_same, pick
 
 import minigrad as mg
 
@@ -39,10 +39,10 @@ class Call:
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@NOT_ON_KL2
+@SLOW_ON_XPU
 def test_random_calls(way, dtype):
     random = np.random.default_rng(dtype.itemsize + len(dtype.name))
-    calls = [Call(random, dtype, grain) for grain in (1, 1, 2, 8) * (1 if is_costly(way) else 10)]
+    calls = [Call(random, dtype, grain) for grain in (1, 1, 2, 8) * (1 if way is mg.compile else 10)]
     assert_exact(calls, way, dtype)
 
 
@@ -71,7 +71,7 @@ def test_unwanted_gradients_are_not_written(device):
 
 
 @pytest.mark.parametrize(("count", "length"), [(17, 8), (130, 8), (500, 16), (1100, 16)])
-@NOT_ON_KL2
+@SLOW_ON_XPU
 def test_many_inputs(device, mode, count, length):
     """A compiled CPU step fuses the narrow windows, and calls the kernel for the wide ones."""
     data = np.random.default_rng(count).normal(size=(count, 70, 4 + length)).astype(np.float32)

@@ -3,8 +3,8 @@
 import formulas
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, TOLERANCE, array, as_list, assert_close, gradients, leaf
-from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, is_costly, launched, pick
+from helpers import EVERY_DEVICE, NOT_ON_XPU, SLOW_ON_XPU, TOLERANCE, array, as_list, assert_close, gradients, leaf
+from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, launched, pick
 
 import minigrad as mg
 from minigrad.nn import functional as F
@@ -55,12 +55,11 @@ class Call:
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@NOT_ON_KL2
 @pytest.mark.slow
 def test_random_calls(way, dtype):
     random = np.random.default_rng(dtype.itemsize + len(dtype.name))
     kinds = [(pairing, entries, tidy) for pairing in ("adjacent", "half") for entries in (0, 1, 2) for tidy in (0, 1)]
-    calls = [Call(random, dtype, *kind) for kind in kinds * (1 if is_costly(way) else 6)]
+    calls = [Call(random, dtype, *kind) for kind in kinds * (1 if way is mg.compile else 6)]
 
     def both_ways():
         return [[call.run(function) for function in (mg.rope, mg.ops.rope_grad)] for call in calls]
@@ -83,7 +82,7 @@ def test_random_calls(way, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@NOT_ON_KL2
+@SLOW_ON_XPU
 def test_table_gradients(way, dtype):
     """The result is linear in the tables, so <gradient, direction> is <g, rope with the direction as its table>."""
     random = np.random.default_rng(dtype.itemsize)

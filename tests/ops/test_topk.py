@@ -5,8 +5,8 @@ import math
 import formulas
 import numpy as np
 import pytest
-from helpers import EVERY_DEVICE, NOT_ON_KL2, NOT_ON_XPU, ON_XPU, gradients, leaf
-from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, draw, is_costly, launched, pick
+from helpers import EVERY_DEVICE, NOT_ON_XPU, ON_XPU, SLOW_ON_XPU, gradients, leaf
+from operands import FLOATS, INTEGERS, Operand, assert_same, by_reference, draw, launched, pick
 
 import minigrad as mg
 
@@ -78,12 +78,13 @@ def test_every_order_through_the_xpus_merges(device, k):
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
 @pytest.mark.parametrize("sizes", [SHORT, BETWEEN, LONG, LARGE_K], ids=["short", "between", "long", "large k"])
-@NOT_ON_KL2
+@SLOW_ON_XPU
 def test_random_calls(device, mode, dtype, sizes):
     random, calls = np.random.default_rng(dtype.itemsize + len(dtype.name)), []
-    for shape, k in [pick(random, sizes)] if device == "xpu" and sizes in (LONG, LARGE_K) else sizes:
+    for shape, k in sizes:
         kinds = list(orders(random, shape, dtype))
-        for name, data in [pick(random, kinds)] if is_costly(mode) else kinds:
+        is_costly = mode is mg.compile or (device == "xpu" and sizes in (LONG, LARGE_K))
+        for name, data in [pick(random, kinds)] if is_costly else kinds:
             calls.append(Call(random, dtype, name, data, k, pick(random, ("contiguous", None))))
     results = mode(lambda: [call.run() for call in calls])()
     for call, found in zip(calls, results, strict=True):
@@ -106,12 +107,12 @@ def test_enough_for_several_threads(device, dtype, shape, k):
 
 
 @pytest.mark.parametrize("dtype", (*FLOATS, mg.int32, mg.int64), ids=str)
-@NOT_ON_KL2
+@SLOW_ON_XPU
 def test_random_gradients(way, dtype):
     random, calls = np.random.default_rng(dtype.itemsize), []
     shapes = [((5,), 0, 5), ((301, 64), 1, 8), ((3, 40_001), 1, 50), ((2, 9001), 1, 9000), ((70, 3, 301), 0, 9)]
     for shape, dim, k in [*shapes, ((3, 7, 5), 1, 2), ((2, 5001, 3), 1, 4), ((3, 9000), 0, 2)] * (
-        1 if is_costly(way) else 3
+        1 if way is mg.compile else 3
     ):
         at = random.random(shape).argsort(dim).take(range(k), dim)
         layout = pick(random, ("contiguous", "transposed", "gaps", "flipped"))

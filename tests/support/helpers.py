@@ -16,9 +16,7 @@ from minigrad.training import recipe
 EVERY_DEVICE = pytest.mark.devices("cpu", "cuda", "kl2", "kl3")
 NOT_ON_XPU = pytest.mark.devices("cpu", "cuda")
 ON_XPU = pytest.mark.devices("kl2", "kl3")
-# The XPU's generations differ in their cores and in clip's dtypes, so most of the slowest tests take only one.
-ON_KL2 = pytest.mark.devices("kl2")
-NOT_ON_KL2 = pytest.mark.devices("cpu", "cuda", "kl3")
+SLOW_ON_XPU = pytest.mark.devices("cpu", "cuda", slow=("kl2", "kl3"))  # emulating many calls takes time
 TEXT = "the quick brown fox [/bold] jumps über \x1b the lazy 犬.\n" * 40
 TINY = ["--preset", "micro", "--layers", "1", "--width", "32", "--hidden", "48", "--context", "16", "--lr", "0.01"]
 TOLERANCE = {mg.float16: 2e-3, mg.bfloat16: 1.6e-2, mg.float32: 2e-5, mg.complex64: 2e-5}

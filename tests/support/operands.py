@@ -14,11 +14,6 @@ def pick(random, choices):
     return choices[random.integers(len(choices))]
 
 
-def is_costly(way):
-    """Compiling takes time, and so does emulating. Such tests draw fewer calls."""
-    return way is mg.compile or mg.device() == "xpu"
-
-
 def draw(random, shape, dtype):
     if dtype.is_complex:
         return random.normal(size=shape) + 1j * random.normal(size=shape)
