@@ -103,6 +103,7 @@ register_op(
     flops=_flops,
     dtypes=dtypes.FLOATS,
     autocast="lower",
+    multiplies_matrices=True,
 )
 
 
@@ -149,5 +150,6 @@ attention_grad = register_op(
     infer_meta=_grad_meta,
     forward=_grad,
     flops=lambda *inputs, **attrs: _flops(*inputs[4:], **attrs) * 5 // 2,  # five products
+    multiplies_matrices=True,
     dtypes=dtypes.FLOATS,
 )

@@ -171,6 +171,7 @@ elementwise(
     "{0} + {1}",
     lambda ctx, g: (g, g),
     integer_expression="(uint64_t){0} + {1}",
+    is_add=True,
     takes=EVERY,
     saves="nothing",
 )
@@ -395,6 +396,7 @@ register_op(
     forward=lambda xp, condition, a, b: xp.where(condition, a, b),
     backward=_where_backward,
     expression="{0} ? {1} : {2}",
+    is_select=True,
     saves=lambda needs: (0,),
 )
 
@@ -447,5 +449,6 @@ register_op(
     forward=_cast,
     backward=lambda ctx, g: g,  # the tape casts every gradient to its input's dtype
     expression="{0}",
+    is_cast=True,
     saves="nothing",
 )

@@ -44,6 +44,7 @@ register_op(
     forward=_check_index,
     dtypes=dtypes.INTEGERS,
     expression="mg_check_index({0}, {low}, {high}, fault)",
+    checks_indices=True,
 )
 
 

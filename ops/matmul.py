@@ -38,6 +38,7 @@ matmul = register_op(
     flops=lambda a, b, *, wide=False: 2 * _matmul_meta(a, b).numel * a.shape[-1],
     saves=other_factor,
     autocast="lower",
+    multiplies_matrices=True,
 )
 
 
@@ -79,4 +80,5 @@ register_op(
     backward=_linear_backward,
     saves=other_factor,
     autocast="lower",
+    multiplies_matrices=True,
 )

@@ -8,8 +8,8 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.base.meta import Shape
 from minigrad.compiler.backend import Backend
-from minigrad.compiler.expr import Operand
 from minigrad.compiler.graph import Node, fingerprint
+from minigrad.compiler.loops import Operand
 from minigrad.core.kernel import Kernel
 from minigrad.core.op import OPS
 from minigrad.devices.common.routine import Routine, Window
@@ -74,7 +74,7 @@ class NativeBackend(Backend):
             return super().result_strides(node, inputs)
         return routine.result_strides(inputs, [var.meta for var in node.outputs])
 
-    def rows_to_fold(self, rows: int, columns: int) -> int:
+    def rows_to_combine(self, rows: int, columns: int) -> int:
         return 16 if rows >= 128 and columns >= 16 else 1
 
     def can_multiply(self, node: Node, operand: Operand) -> bool:

@@ -18,8 +18,8 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta, Shape
 from minigrad.compiler.backend import Batch
-from minigrad.compiler.expr import Buffer
-from minigrad.compiler.kernel import Instruction, Kernel, Program
+from minigrad.compiler.expr import GraphBuffer
+from minigrad.compiler.program import FusedKernel, Instruction, Program
 from minigrad.compiler.schedule import schedule
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
@@ -123,15 +123,15 @@ class Checking(Fused):
 class _Memory:
     """Where the kernels' pointers point: into an input or a result, one piece of scratch, or a table of numbers."""
 
-    def __init__(self, job: Job, given: list[Buffer]) -> None:
+    def __init__(self, job: Job, given: list[GraphBuffer]) -> None:
         self.job, self.scratch_bytes, self.numbers = job, 0, bytearray()
-        self.places: dict[Buffer, tuple[int | str, int]] = {buffer: (slot, 0) for slot, buffer in enumerate(given)}
+        self.places: dict[GraphBuffer, tuple[int | str, int]] = {buffer: (slot, 0) for slot, buffer in enumerate(given)}
         self.pointers: dict[tuple[int | str, int], int] = {}  # a number for each place and offset in bytes
 
     def _pointer(self, meta: Meta, place: int | str, offset: int) -> Window:
         return Window.of(self.pointers.setdefault((place, offset), len(self.pointers)), meta, None, offset)
 
-    def arguments(self, kernel: Kernel) -> tuple[Program, list[Window]]:
+    def arguments(self, kernel: FusedKernel) -> tuple[Program, list[Window]]:
         """The kernel's program, with its floating-point constants turned into loads, and the pointers for it."""
         pointers = []
         for buffer, start in zip(kernel.buffers, kernel.starts, strict=True):
@@ -144,7 +144,7 @@ class _Memory:
             pointers.append(self._pointer(buffer.meta, place, offset + start * buffer.meta.dtype.itemsize))
         instructions, everywhere = [*kernel.program.instructions], (0,) * len(kernel.program.axes)
         for i, each in enumerate(instructions):
-            value: Any = each.numbers[0][1] if each.kind == "constant" else 0
+            value: Any = each.value if each.kind == "constant" else 0
             if each.dtype in (dtypes.float32, dtypes.float64) and np.isfinite(value) and value not in (0, 1):
                 instructions[i] = Instruction("load", each.dtype, (), "number", slot=len(pointers), strides=everywhere)
                 pointers.append(self._pointer(Meta((), each.dtype, self.job.device), "numbers", len(self.numbers)))

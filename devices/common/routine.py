@@ -19,7 +19,7 @@ from minigrad.base import dtypes
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.compiler.backend import Address
-from minigrad.compiler.expr import Call, Operand
+from minigrad.compiler.loops import ExternCall, Operand
 from minigrad.core.device import Device
 from minigrad.core.kernel import InCompiled
 from minigrad.core.op import OPS
@@ -236,7 +236,7 @@ class Routine:
         start = self.load(self._planned(job, attrs))
         return job, allocators + job.extras, start
 
-    def bind(self, call: Call, address: Address) -> tuple[Job, list[int]]:
+    def bind(self, call: ExternCall, address: Address) -> tuple[Job, list[int]]:
         """For a compiled step: the job and its addresses. The job holds its scratch memory, so keep it."""
         job = Job(self.device)
         job.inputs = [job.window(x.meta, x.strides, address(x)) if isinstance(x, Operand) else x for x in call.inputs]

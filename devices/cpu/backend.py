@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index, bytes_moved
-from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
-from minigrad.compiler.kernel import Program
+from minigrad.compiler.loops import ExternCall, Operand
+from minigrad.compiler.program import Program
 from minigrad.devices.cache import dealt, in_parallel
 from minigrad.devices.common import routine as routines
 from minigrad.devices.common.backend import NativeBackend
@@ -67,7 +67,7 @@ class CpuBackend(NativeBackend):
 
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CpuSegment]:
         launches = list(itertools.chain(*segments))
-        calls = {call: self._bind(call, address) for call in launches if isinstance(call, Call)}
+        calls = {call: self._bind(call, address) for call in launches if isinstance(call, ExternCall)}
         kernels = (kernel for batch in launches if isinstance(batch, Batch) for kernel in batch.kernels)
         programs = list(dict.fromkeys(kernel.program for kernel in kernels))
         texts = [self.source(program, f"kernel{i}") for i, program in enumerate(programs)]
@@ -91,14 +91,14 @@ class CpuBackend(NativeBackend):
 
         return [CpuSegment(segment, [*map(phases, segment)]) for segment in segments]
 
-    def _bind(self, call: Call, address: Address) -> Bound:
+    def _bind(self, call: ExternCall, address: Address) -> Bound:
         if (routine := self.routine(call.node)) is None:
             return Bound([_library_launch(call, address)], [])
         job, addresses = routine.bind(call, address)
         return Bound(job.launches, addresses, job)
 
 
-def _library_launch(call: Call, address: Address) -> routines.Launch:
+def _library_launch(call: ExternCall, address: Address) -> routines.Launch:
     """The arguments are those that the function's comment in the C file lists."""
     (a, b, *third), (out,) = call.inputs, call.writes
     if call.node.op.name == "matmul":

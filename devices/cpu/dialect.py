@@ -1,6 +1,6 @@
 """How a fused kernel maps onto a CPU: threads share the rows, and the innermost loop is vectorised.
 
-A C compiler may not reorder a sum, so a reduction keeps one accumulator for each vector lane and folds them
+A C compiler may not reorder a sum, so a reduction keeps one accumulator for each vector lane and adds them
 at the end. The order of additions is thereby fixed, whatever the compiler and the number of threads.
 """
 
@@ -10,8 +10,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from minigrad.compiler.kernel import Program
 from minigrad.compiler.printer import MAX_COPIES, Printer, block, can_take_any_size, unravel
+from minigrad.compiler.program import Program
 from minigrad.devices.common.routine import Launch, Source, Window
 
 LANES = 16
@@ -44,8 +44,8 @@ class CpuPrinter(Printer):
             lines += self._chunks(self.row_rank - 1, ROWS_AT_ONCE, self._across_rows())
         elif self.in_chunks:
             lines += self._chunks(self.last, TASK_ELEMENTS, self.row())
-        elif self.folds:
-            lines += self._tasks(self.count(0, self.row_rank, self.program.folded_rows), self._folding())
+        elif self.column_reduces:
+            lines += self._tasks(self.count(0, self.row_rank, self.program.combined_rows), self._combining_rows())
         else:
             lines += self._tasks(self.count(0, self.row_rank) if self.row_rank else "1", self._row_at("task"))
         lines.append(f"return {'flag' if self.program.can_fault else 0};")
@@ -62,7 +62,7 @@ class CpuPrinter(Printer):
         """A task is one position of the axes before `axis`, and `width` steps from `first` along it."""
         length, chunks = self.count(axis, axis + 1), self.count(axis, axis + 1, chunk)
         *coordinates, which = unravel("task", [*self.axes[:axis], -(-self.axes[axis] // chunk)])
-        is_even = length.isdigit() and int(length) % chunk == 0
+        is_even = (axis or not self.any_size) and self.axes[axis] % chunk == 0
         width = chunk if is_even else f"first + {chunk} <= {length} ? {chunk} : {length} - first"
         lines = [
             *self.define_axes(0, coordinates),
@@ -70,18 +70,26 @@ class CpuPrinter(Printer):
         ]
         return self._tasks(f"(int64_t){self.count(0, axis)} * {chunks}" if axis else chunks, lines + body)
 
-    def _folding(self) -> list[str]:
-        """A task is the rows that fold into one."""
-        starts = [f"{self.pointer_of(i)}[task * {self.columns} + column] = {self.start(i)[1]};" for i in self.folds]
-        first, end = (f"{task} * {self.program.folded_rows}" for task in ("task", "(task + 1)"))
+    def _combining_rows(self) -> list[str]:
+        """A task is the rows that a column reduction combines."""
+        starts = [
+            f"{self.pointer_of(i)}[task * {self.columns} + column] = {self.start(i)[1]};" for i in self.column_reduces
+        ]
+        first, end = (f"{task} * {self.program.combined_rows}" for task in ("task", "(task + 1)"))
         return self._loop("column", 0, self.columns, starts) + self._loop("row", first, end, self._row_at("row"))
 
     def _loop(self, variable: str, start: object, end: object, body: list[str], *, vector: bool = False) -> list[str]:
         head = f"for ({self.index_type} {variable} = {start}; {variable} < {end}; {variable}++)"
-        return ["#pragma omp simd"] * (vector and not any(", fault)" in line for line in body)) + block(head, body)
+        return ["#pragma omp simd", *block(head, body)] if vector else block(head, body)
 
-    def _lanes(self, axis: int, first: object, count: object, body: list[str]) -> list[str]:
-        return self._loop("lane", 0, count, self.define_axes(axis, [f"{first} + lane"]) + body, vector=True)
+    def _can_vectorize(self, body: list[int]) -> bool:
+        """Not if an index is checked, since all the lanes would write to the one fault flag."""
+        return not any(self.instructions[i].checks_indices for i in body)
+
+    def _lanes(self, axis: int, first: object, count: object, body: list[int], extra: Sequence[str] = ()) -> list[str]:
+        """Each lane runs the instructions `body`, and then the `extra` lines."""
+        lines = [*self.define_axes(axis, [f"{first} + lane"]), *map(self.statement, body), *extra]
+        return self._loop("lane", 0, count, lines, vector=self._can_vectorize(body))
 
     def _nest(self, end: int, body: list[str]) -> list[str]:
         """Plain loops over the column axes before `end`."""
@@ -96,40 +104,39 @@ class CpuPrinter(Printer):
         )
 
     def store_loop(self, body: list[int]) -> list[str]:
-        lines = [*map(self.statement, body)]
         if self.in_chunks:
-            return self._lanes(self.last, "first", "width", lines)
-        copies = 1
+            return self._lanes(self.last, "first", "width", body)
+        lines, copies = [*map(self.statement, body)], 1
         for axis in reversed(range(self.row_rank, len(self.axes))):
             edges = self.seams(axis)
             if (copies := copies * (len(edges) - 1)) > MAX_COPIES:
                 edges = [0, self.axes[axis]]
-            loops = (
-                self._loop(f"i{axis}", *span, lines, vector=axis == self.last) for span in itertools.pairwise(edges)
-            )
+            vector = axis == self.last and self._can_vectorize(body)
+            loops = (self._loop(f"i{axis}", *span, lines, vector=vector) for span in itertools.pairwise(edges))
             lines = list(itertools.chain(*loops))
         return lines
 
     def reduce_loop(self, reduces: list[int], body: list[int]) -> list[str]:
         size = self.axes[-1]
         lanes = min(LANES, 1 << (size.bit_length() - 1))
-        step = [*map(self.statement, body), *(self.combine(i, f"partial_{i}[lane]") for i in reduces)]
+        step = [self.combine(i, f"partial_{i}[lane]") for i in reduces]
         head = f"for ({self.index_type} column = 0; column < {size - size % lanes}; column += {lanes})"
-        sweep = block(head, self._lanes(self.last, "column", lanes, step))
+        sweep = block(head, self._lanes(self.last, "column", lanes, body, step))
         if size % lanes:
-            sweep += self._lanes(self.last, size - size % lanes, size % lanes, step)
+            sweep += self._lanes(self.last, size - size % lanes, size % lanes, body, step)
         lines = self._accumulators(reduces, lanes) + self._nest(self.last, sweep)
         while lanes := lanes // 2:
-            folds = [self.combine(i, f"partial_{i}[lane]", f"partial_{i}[lane + {lanes}]") for i in reduces]
-            lines += self._loop("lane", 0, lanes, folds, vector=True)
+            pairs = [self.combine(i, f"partial_{i}[lane]", f"partial_{i}[lane + {lanes}]") for i in reduces]
+            lines += self._loop("lane", 0, lanes, pairs, vector=True)
         return lines + [self.define(i, f"partial_{i}[0]") for i in reduces]
 
     def _across_rows(self) -> list[str]:
         """Each lane reduces a row of its own, so that loads are contiguous."""
         axis, inputs = self.row_rank - 1, [self.instructions[i].args[0] for i in self.reduces]
-        body = [*map(self.statement, self.needed(inputs, set()))]
-        body += [self.combine(i, f"partial_{i}[lane]") for i in self.reduces]
-        finish = [self.define(i, f"partial_{i}[lane]") for i in self.reduces]
-        finish += map(self.statement, self.needed(self.stores, set(self.reduces)))
-        sweep = self._nest(len(self.axes), self._lanes(axis, "first", "width", body))
-        return self._accumulators(self.reduces, ROWS_AT_ONCE) + sweep + self._lanes(axis, "first", "width", finish)
+        step = [self.combine(i, f"partial_{i}[lane]") for i in self.reduces]
+        sweep = self._nest(len(self.axes), self._lanes(axis, "first", "width", self.needed(inputs, set()), step))
+        totals = [self.define(i, f"partial_{i}[lane]") for i in self.reduces]
+        rest = self.needed(self.stores, set(self.reduces))
+        finish = [*self.define_axes(axis, ["first + lane"]), *totals, *map(self.statement, rest)]
+        sweep += self._loop("lane", 0, "width", finish, vector=self._can_vectorize(rest))
+        return self._accumulators(self.reduces, ROWS_AT_ONCE) + sweep

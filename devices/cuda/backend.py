@@ -13,9 +13,10 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta, Shape
 from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index
-from minigrad.compiler.expr import Buffer, Call, Operand, pitched
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Node
-from minigrad.compiler.kernel import Program
+from minigrad.compiler.loops import ExternCall, Operand, pitched
+from minigrad.compiler.program import Program
 from minigrad.devices.cache import dealt, in_parallel, read_source
 from minigrad.devices.common.backend import NativeBackend
 from minigrad.devices.cuda import cudnn, driver, matmul, nvrtc, routines
@@ -25,7 +26,7 @@ from minigrad.devices.cuda.ordered import row_kernels
 from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
 from minigrad.devices.cuda.tuning import Work, fastest
 
-FOLDING_WARPS = 2048  # that a kernel keeps, when it gives each several rows
+COMBINING_WARPS = 2048  # that a kernel keeps, when it gives each several rows
 _DEVICE_TO_DEVICE = 3  # cudaMemcpyKind
 
 
@@ -62,8 +63,8 @@ class CudaBackend(NativeBackend):
         is_aligned = all(meta.shape[1] % matmul.UNIT == 0 for meta in node.metas)
         return self._calls_cublas(node) and is_aligned and addend.meta.dtype is not dtypes.float64
 
-    def rows_to_fold(self, rows: int, columns: int) -> int:
-        return min(64, max(1, rows * max(1, columns // 1024) // FOLDING_WARPS)) if 64 <= columns <= 8192 else 1
+    def rows_to_combine(self, rows: int, columns: int) -> int:
+        return min(64, max(1, rows * max(1, columns // 1024) // COMBINING_WARPS)) if 64 <= columns <= 8192 else 1
 
     def source(self, program: Program, name: str) -> str:
         return Entry((program,), from_table=False, writes_state=False).source(name)
@@ -71,7 +72,7 @@ class CudaBackend(NativeBackend):
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CudaSegment]:
         launches = list(itertools.chain(*segments))
         entry_of = {x: Entry.of(x) for x in launches if isinstance(x, Batch)}
-        called = {x: routine for x in launches if isinstance(x, Call) and (routine := self.routine(x.node))}
+        called = {x: routine for x in launches if isinstance(x, ExternCall) and (routine := self.routine(x.node))}
         jobs = {call: routine.bind(call, address) for call, routine in called.items()}
 
         # Everything compiles side by side, the largest sources first.
@@ -81,7 +82,7 @@ class CudaBackend(NativeBackend):
         compiled = functools.partial(nvrtc.compile_kernels, architecture=architecture)
         sources = dict.fromkeys(launch.source for job, _ in jobs.values() for launch in job.launches)
         chores = [functools.partial(source.built, compiled, *routines.files_of(source)) for source in sources]
-        if any(isinstance(x, Call) and x not in called and x.node.op.name != "matmul" for x in launches):
+        if any(isinstance(x, ExternCall) and x not in called and x.node.op.name != "matmul" for x in launches):
             chores.append(functools.partial(compiled, read_source("cuda/rows.cu")))
         generated = ["\n\n".join(texts[i] for i in file) for file in files]
         chores += [functools.partial(compiled, text) for text in generated]
@@ -111,7 +112,7 @@ def _plain(start: Callable[[], None]) -> Work:
     return Work(lambda workspace: start())
 
 
-def _row_call(call: Call, address: Address) -> Callable[[], None]:
+def _row_call(call: ExternCall, address: Address) -> Callable[[], None]:
     (a, ids, *rows), (out,), cuda = call.inputs, call.writes, driver.cupy().cuda
     source, first, target = rows[0] if rows else a, address(a), address(out)
 
@@ -145,7 +146,7 @@ def _row_call(call: Call, address: Address) -> Callable[[], None]:
 def footprint(launch: Launch, address: Address) -> Footprint:
     """The fault flag counts as memory, at address 0: a kernel looks at it before it overwrites state."""
 
-    def span(buffer: Buffer) -> Span:
+    def span(buffer: GraphBuffer) -> Span:
         return address(buffer), address(buffer) + buffer.meta.nbytes
 
     looks = any(buffer.memory.is_input for buffer in launch.writes)

@@ -16,7 +16,7 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.base.meta import Shape
 from minigrad.compiler.backend import Address
-from minigrad.compiler.expr import Call, Operand
+from minigrad.compiler.loops import ExternCall, Operand
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.tuning import Work
 
@@ -43,7 +43,7 @@ def _library() -> tuple[Any, Any] | None:
         return None
 
 
-def takes(call: Call) -> bool:
+def takes(call: ExternCall) -> bool:
     """The built-in kernels have taken it, so it has halves, aligned rows and no mask."""
     if call.node.op.name not in ("attention", "attention_grad") or call.node.attrs["dropout"]:
         return False
@@ -54,11 +54,11 @@ def takes(call: Call) -> bool:
     return call.results[0].meta.ndim == 4 and not (wants_log_total or is_expanded) and is_wanted()
 
 
-def _operands(call: Call) -> list[Operand]:
+def _operands(call: ExternCall) -> list[Operand]:
     return [*(x for x in call.inputs if x is not None), *call.results]
 
 
-def problem(call: Call) -> tuple[Any, ...]:
+def problem(call: ExternCall) -> tuple[Any, ...]:
     windows = []
     for x in _operands(call):
         shape, strides = (*x.meta.shape, 1)[:4], (*x.strides, 1)[:4]  # log_total has a last axis too
@@ -67,7 +67,7 @@ def problem(call: Call) -> tuple[Any, ...]:
     return bool(call.node.attrs["causal"]), float(call.node.attrs["scale"]), *windows
 
 
-def prepare(call: Call, address: Address) -> Work | None:
+def prepare(call: ExternCall, address: Address) -> Work | None:
     if (library := _library()) is None:
         return None
     cudnn, handle = library

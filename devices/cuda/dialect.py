@@ -2,8 +2,8 @@
 
 A row belongs to `lanes` threads: one, part of a warp, or a whole block. Each takes `vector` neighbouring
 columns at a time, and moves them with 16-byte accesses where they are contiguous and aligned. Lanes combine
-their reductions by exchanging registers, in a fixed order. Rows that fold into one belong to the same threads, which
-keep the running results in registers. Without reductions, the grid is one long row.
+their reductions by exchanging registers, in a fixed order. The rows that a column reduction combines belong to the same
+threads, which keep the running results in registers. Without reductions, the grid is one long row.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from minigrad.compiler.kernel import Program
 from minigrad.compiler.printer import MAX_COPIES, Printer, block, can_take_any_size, memory_type, unravel
+from minigrad.compiler.program import Program
 from minigrad.devices.common.routine import Launch, Source, Window
 from minigrad.devices.cuda import driver
 
@@ -31,7 +31,7 @@ class CudaPrinter(Printer):
         across = self.runs_across_rows
         self.vector, self.has_tail = (1, False) if across else self._choose_vector()
         self.group_axes = [*self.axes[self.row_rank : -1], -(-self.axes[-1] // self.vector)]
-        self.groups, self.tasks = math.prod(self.group_axes), self.rows // program.folded_rows
+        self.groups, self.tasks = math.prod(self.group_axes), self.rows // program.combined_rows
         if not self.reduces:
             self.lanes = self.groups
         else:
@@ -52,7 +52,7 @@ class CudaPrinter(Printer):
         if self.any_size and not self.last:
             return wanted, True
         padded = streams and all(n % wanted == 0 for x in streams for n in (*x.strides[:-1], x.offset))
-        if padded and self.axes[-1] % wanted and self.axes[-1] > 32 * wanted and not self.folds:
+        if padded and self.axes[-1] % wanted and self.axes[-1] > 32 * wanted and not self.column_reduces:
             return wanted, True
         return math.gcd(self.axes[-1], wanted), False
 
@@ -72,11 +72,11 @@ class CudaPrinter(Printer):
         index = self.index_type if self.blocks * self.threads < 2**31 else "int64_t"
         lines = [f"const {index} thread = ({index})block * {self.threads} + threadIdx.x;"]
         if self.by_rows:
-            task = "task" if self.folds else "row"
+            task = "task" if self.column_reduces else "row"
             lines += [f"const {self.index_type} {task} = thread / {self.lanes}, lane = thread % {self.lanes};"]
-            lines += [f"if ({task} >= {self.count(0, self.row_rank, self.program.folded_rows)}) return;"]
+            lines += [f"if ({task} >= {self.count(0, self.row_rank, self.program.combined_rows)}) return;"]
             row = self.define_axes(0, unravel("row", self.axes[: self.row_rank])) + self.row()
-            lines += self._folding(row) if self.folds else row
+            lines += self._combining_rows(row) if self.column_reduces else row
         else:
             groups = (
                 self.count(0, 1, self.vector)
@@ -88,9 +88,9 @@ class CudaPrinter(Printer):
         parameters = ["unsigned block", "int* fault", *pointers, *[f"{self.index_type} size"] * self.any_size]
         return "\n".join(block(f"MG_INLINE void {name}({', '.join(parameters)})", lines))
 
-    def _folding(self, row: list[str]) -> list[str]:
-        count, lines = self.program.folded_rows, []
-        for i in self.folds:
+    def _combining_rows(self, row: list[str]) -> list[str]:
+        count, lines = self.program.combined_rows, []
+        for i in self.column_reduces:
             start = ", ".join([self.start(i)[1]] * self.vector)
             lines += [f"{self._pack_type(i)} running_{i}[{self.turns}];"]
             lines += self._turns([f"running_{i}[turn] = {{{start}}};"])
@@ -98,11 +98,13 @@ class CudaPrinter(Printer):
         lines += ["#pragma unroll 1" if self.reduces else "#pragma unroll 4"]
         lines += block(head, row + ["__syncthreads();"] * (bool(self.reduces) and self.lanes > WARP))
         place = f"task * {self.groups} + group"
-        stores = [f"(({self._pack_type(i)}*){self.pointer_of(i)})[{place}] = running_{i}[turn];" for i in self.folds]
+        stores = [
+            f"(({self._pack_type(i)}*){self.pointer_of(i)})[{place}] = running_{i}[turn];" for i in self.column_reduces
+        ]
         return lines + self._turns(stores)
 
-    def running(self, fold: int) -> str:
-        return f"running_{fold}[turn].at[{'v' if self.vector > 1 else 0}]"
+    def running(self, i: int) -> str:
+        return f"running_{i}[turn].at[{'v' if self.vector > 1 else 0}]"
 
     def _is_wide(self, i: int) -> bool:
         """Can this load or store move a thread's columns at once? Buffers start on 16-byte boundaries."""
@@ -116,10 +118,10 @@ class CudaPrinter(Printer):
     def _moves_with_vector(self, i: int) -> bool:
         """Can this mask differ among a thread's columns? Not if it is a cat's, and the seams fall between vectors."""
         each = self.instructions[i]
-        if each.name == "inside":
+        if each.kind == "in_range":
             position, *bounds = (self.instructions[arg] for arg in each.args)
-            if position.kind == "index" and position.strides[-1] == 1 and all(x.text.isdigit() for x in bounds):
-                numbers = (*position.strides[:-1], position.offset, *(int(bound.text) for bound in bounds))
+            if position.kind == "index" and position.strides[-1] == 1:
+                numbers = (*position.strides[:-1], position.offset, *(int(bound.value) for bound in bounds))
                 return any(n % self.vector for n in numbers)
         return any(self.instructions[j].strides[self.last :] not in ((), (0,)) for j in self.needed([i], set()))
 
@@ -146,7 +148,7 @@ class CudaPrinter(Printer):
                 *self.define_axes(self.last, ["first"]),
             ]
             work = self._with_tail(body, extra) if self.has_tail else self._whole_vector(body, extra)
-        lines += self._by_stretch(work) if any(self.instructions[i].name == "inside" for i in body) else work
+        lines += self._by_stretch(work) if any(self.instructions[i].kind == "in_range" for i in body) else work
         return self._turns(lines) if self.by_rows else lines
 
     def _by_stretch(self, work: list[str]) -> list[str]:

@@ -15,8 +15,8 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta, replaced
 from minigrad.compiler.backend import Address
-from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
+from minigrad.compiler.loops import ExternCall, Operand
 from minigrad.devices.cuda import cublas
 from minigrad.devices.cuda.tuning import Work, fastest
 
@@ -80,7 +80,7 @@ class Products:
     def __init__(self, address: Address) -> None:
         self._address, self._launchers = address, functools.cache(_launchers)
 
-    def work(self, call: Call) -> Work:
+    def work(self, call: ExternCall) -> Work:
         works = [self._piece(*piece) for piece in pieces(*call.results, *call.inputs)]
 
         def start(workspace: int) -> None:

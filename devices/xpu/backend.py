@@ -9,9 +9,9 @@ from typing import Any
 
 from minigrad.base.dtypes import DType
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index, describe, flops
-from minigrad.compiler.expr import Call, Operand
 from minigrad.compiler.graph import Node
-from minigrad.compiler.kernel import Program
+from minigrad.compiler.loops import ExternCall, Operand
+from minigrad.compiler.program import Program
 from minigrad.core.modes import Switch, modes
 from minigrad.core.op import OPS, Op
 from minigrad.devices.xpu import spec
@@ -67,7 +67,7 @@ class XpuBackend(Backend):
         interpreter = functools.cache(lambda program: Interpreter(program, machine().spec.local_bytes))
 
         def start(launch: Launch) -> Callable[[], None]:
-            if isinstance(launch, Call):
+            if isinstance(launch, ExternCall):
                 return functools.partial(_call, launch, arrays)
             interpreters = [interpreter(kernel.program) for kernel in launch.kernels]
             with reported(describe(launch)):  # now, and not when the step has half run
@@ -85,7 +85,7 @@ def _fused(cores: Cores, batch: Batch, interpreters: list[Interpreter], arrays: 
         interpreter(cores, [whole._window([whole.size - start], [1], start) for whole, start in wholes])
 
 
-def _call(call: Call, arrays: Arrays) -> None:
+def _call(call: ExternCall, arrays: Arrays) -> None:
     def window(x: Any) -> Any:
         return arrays[x.buffer.memory]._window(x.meta.shape, x.strides, x.offset) if isinstance(x, Operand) else x
 

@@ -15,15 +15,15 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Shape
-from minigrad.compiler.kernel import Instruction, Program
 from minigrad.compiler.printer import Printer
+from minigrad.compiler.program import Instruction, Program
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores, Tile
 from minigrad.devices.xpu.library.elementwise import COMBINE, INSTRUCTIONS
 from minigrad.devices.xpu.tiling import fit
 
 # The two that lowering makes for a concatenation.
-_JOINS: dict[str, Any] = {"inside": lambda at, start, end: (at >= start) & (at < end), "cat": np.where}
+_JOINS: dict[str, Any] = {"in_range": lambda at, start, end: (at >= start) & (at < end), "select": np.where}
 Values = dict[int, Any]  # by instruction
 
 
@@ -42,7 +42,7 @@ class Interpreter:
         order = Printer(program, self._row_rank)
         self._pointer = order.pointer
         self._constants = {
-            i: _rounded(x.numbers[0][1], x.dtype) for i, x in enumerate(self._instructions) if x.kind == "constant"
+            i: _rounded(x.value, x.dtype) for i, x in enumerate(self._instructions) if x.kind == "constant"
         }
         self._passes: list[Pass] = []
         self._row_stores = [i for i in order.stores if not order.per_element[i]]
@@ -104,8 +104,10 @@ class Interpreter:
             each = self._instructions[i]
             args = [values[arg] for arg in each.args]
             if each.kind == "apply":
-                function = _JOINS.get(each.name) or INSTRUCTIONS[each.name]
-                values[i] = _rounded(function(*args, **dict(each.numbers)), each.dtype)
+                attrs = {number.name: number.value for number in each.numbers}
+                values[i] = _rounded(INSTRUCTIONS[each.name](*args, **attrs), each.dtype)
+            elif each.kind in _JOINS:
+                values[i] = _rounded(_JOINS[each.kind](*args), each.dtype)
             elif each.kind == "index":
                 values[i] = _rounded(_position(tile, each), each.dtype)
             elif each.kind == "store":

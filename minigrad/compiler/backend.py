@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from minigrad.base.meta import Meta, Shape, contiguous_strides
-from minigrad.compiler.expr import Buffer, Call, Operand
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Node, Origin
-from minigrad.compiler.kernel import Kernel, Program
+from minigrad.compiler.loops import ExternCall, Operand
+from minigrad.compiler.program import FusedKernel, Program
 from minigrad.core.execute import MetaError
 from minigrad.core.op import OPS, Op
 
@@ -22,14 +23,14 @@ if TYPE_CHECKING:
 class Batch:
     """Fused kernels that do not depend on each other, in one launch."""
 
-    kernels: list[Kernel]
+    kernels: list[FusedKernel]
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> set[GraphBuffer]:
         return {buffer for kernel in self.kernels for buffer in kernel.buffers}
 
     @property
-    def writes(self) -> list[Buffer]:
+    def writes(self) -> list[GraphBuffer]:
         return [buffer for kernel in self.kernels for buffer in kernel.writes]
 
     @property
@@ -41,15 +42,15 @@ class Batch:
         return any(kernel.program.can_fault for kernel in self.kernels)
 
 
-Launch = Batch | Call
-Address = Callable[[Buffer | Operand], int]
-Arrays = Mapping[Buffer, Any]  # by `buffer.memory`
+Launch = Batch | ExternCall
+Address = Callable[[GraphBuffer | Operand], int]
+Arrays = Mapping[GraphBuffer, Any]  # by `buffer.memory`
 
 
 def describe(launch: Launch) -> str:
     """A launch's name in profiles and reports."""
     names = list(dict.fromkeys(origin.name for origin in sorted(launch.origins))) or ["copy"]
-    if isinstance(launch, Call):
+    if isinstance(launch, ExternCall):
         within = launch.node.origin.name
         return launch.node.op.name + ("" if within == launch.node.op.name else f" in {within}")
     return "fused " + ", ".join(names if len(names) <= 6 else [*names[:5], f"and {len(names) - 5} more"])
@@ -165,7 +166,7 @@ class Backend:
         """How many elements apart the routine likes the rows of an operand to start, if it is stored for its sake."""
         return meta.shape[-1]
 
-    def rows_to_fold(self, rows: int, columns: int) -> int:
+    def rows_to_combine(self, rows: int, columns: int) -> int:
         """In a sum over the rows: about how many a kernel that walks them anyway should combine. 1 is none."""
         return 1
 

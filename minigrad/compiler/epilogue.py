@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from minigrad.base import dtypes
 from minigrad.compiler.backend import Backends
-from minigrad.compiler.expr import Buffer, Operand
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.loops import Operand
 
 
 class Epilogue(NamedTuple):
@@ -30,7 +31,12 @@ def find_epilogues(graph: Graph, backends: Backends) -> dict[Var, Epilogue]:
     """By their results."""
     flow = _Flow(graph)
     for node in graph.nodes:
-        if node.op.name == "matmul" and node.outputs[0].meta.ndim == 2 and (epilogue := flow.epilogue_of(node)):
+        if (
+            node.op.multiplies_matrices
+            and not node.op.composite
+            and node.outputs[0].meta.ndim == 2
+            and (epilogue := flow.epilogue_of(node))
+        ):
             backend, metas = backends(epilogue.result.meta.device), node.metas
             native = all(x.numel and backend.computes_in(x.dtype) for x in metas) and backend.has_routine(node)
             if native and backend.adds(node, epilogue.window):
@@ -63,7 +69,7 @@ class _Flow:
         inner, dtype = [matmul.outputs[0]], matmul.metas[0].dtype
         while (add := self.only_reader(inner[-1])) and add.only_reshapes:
             inner.append(add.outputs[0])
-        if add is None or (add.op.name, add.op.kind) != ("add", "elementwise") or len(add.operands) != 2:
+        if add is None or not add.op.is_add or len(add.operands) != 2:
             return None
         (addend,), last = [var for var in add.operands if var is not inner[-1]], add
         if dtype in dtypes.HALVES:
@@ -77,10 +83,10 @@ class _Flow:
         adjacent = self.calls_until[result] == self.calls_until[inner[0]]  # or the matmul would have to be put off
         if not (fits and adjacent and addend.meta.dtype is dtype and result.meta.numel == product.numel):
             return None
-        window = Operand(Buffer(addend.meta), product, (0 if is_bias else product.shape[1], 1), 0)
+        window = Operand(GraphBuffer(addend.meta), product, (0 if is_bias else product.shape[1], 1), 0)
         node = matmul._replace(outputs=(replace(inner[0], meta=product),))
         return Epilogue(node, addend, window, result, [*inner, add.outputs[0]], frozenset([add.origin, last.origin]))
 
 
 def _is_cast(node: Node, to: dtypes.DType) -> bool:
-    return node.op.expression == "{0}" and node.outputs[0].meta.dtype is to
+    return node.op.is_cast and node.outputs[0].meta.dtype is to

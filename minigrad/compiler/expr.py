@@ -6,10 +6,8 @@ Layout. So a view of an expression is the same tree with new layouts, and costs 
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -19,15 +17,13 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.layout import Layout
-from minigrad.base.meta import Meta, Shape, contiguous_strides
-from minigrad.compiler.graph import Node, Origin, Var
-
-SELECT = "{0} ? {1} : {2}"
-Numbers = tuple[tuple[str, Any], ...]  # a constant's value, or an op's attributes
+from minigrad.base.meta import Meta
+from minigrad.compiler.graph import Var
+from minigrad.core.op import Op
 
 
 @dataclass(eq=False)
-class Buffer:
+class GraphBuffer:
     """Contiguous memory for one value."""
 
     meta: Meta
@@ -35,31 +31,48 @@ class Buffer:
     constant: np.ndarray | None = None
     is_input: bool = False
     #: Set when this is the new value of some state, written over the old one.
-    replaces: Buffer | None = None
+    replaces: GraphBuffer | None = None
     #: Set when this is written over a temporary that its kernel is the last to read.
-    reuses: Buffer | None = None
+    reuses: GraphBuffer | None = None
     # For reports:
     var: Var | None = None
-    apart: tuple[Loop, str] | None = None  # a reader that could not join its writer's kernel, and the obstacle
 
     @property
-    def memory(self) -> Buffer:
+    def memory(self) -> GraphBuffer:
         return self.replaces or self
 
 
+class Number(NamedTuple):
+    """A constant's value, or an attribute of an op."""
+
+    name: str
+    value: Any
+    spelling: str  # tells apart what Python finds equal: 0.0 and -0.0, or 1 and 1.0
+
+    @staticmethod
+    def of(name: str, value: Any) -> Number:
+        """Every NaN becomes `math.nan`, so that two of them are equal inside a tuple."""
+        return Number(name, value if value == value else math.nan, str(value))
+
+
 class Expr(NamedTuple):
-    kind: Literal["load", "index", "constant", "apply", "reduce", "fold"]
+    kind: Literal["load", "index", "constant", "apply", "in_range", "select", "reduce", "column_reduce"]
     dtype: DType
     #: The operands. A load's are masks: where one is false, the load does not happen and gives 0.
     #: A reduce or a fold has what it reduces, then its identity.
     args: tuple[Expr, ...] = ()
     name: str = ""
-    text: str = ""  # C: a constant's literal, or an expression over {0}, {1}, ...
-    buffer: Buffer | None = None
+    op: Op | None = None
+    numbers: tuple[Number, ...] = ()
+    buffer: GraphBuffer | None = None
     layout: Layout | None = None
     cost: int = 0  # of one element, in simple operations; shared parts count each time, so it bounds the tree
-    numbers: Numbers = ()  # what is written into the text, for a device that interprets instead of compiling it
     label: str = ""  # the name of the Var that it computes
+
+    @property
+    def checks_indices(self) -> bool:
+        """Is its last step a check that can fail?"""
+        return self.op is not None and self.op.checks_indices
 
     def leaves(self) -> list[Expr]:
         """The loads and indices. Hashing a tree walks all of it, so this makes no set of trees."""
@@ -70,7 +83,7 @@ class Expr(NamedTuple):
                 found.append(part)
         return found
 
-    def loads(self) -> set[tuple[Buffer, Layout]]:
+    def loads(self) -> set[tuple[GraphBuffer, Layout]]:
         return {(leaf.buffer, leaf.layout) for leaf in self.leaves() if leaf.buffer and leaf.layout}
 
     def cuts(self) -> set[int]:
@@ -86,7 +99,7 @@ class Expr(NamedTuple):
         return self._replace(args=tuple(arg.masked(mask) for arg in self.args))
 
 
-def load(buffer: Buffer) -> Expr:
+def load(buffer: GraphBuffer) -> Expr:
     return Expr("load", buffer.meta.dtype, name="x", buffer=buffer, layout=Layout.contiguous(buffer.meta.numel))
 
 
@@ -95,120 +108,31 @@ def index(layout: Layout, dtype: DType) -> Expr:
 
 
 def constant(number: Any, dtype: DType) -> Expr:
+    """The number, rounded to `dtype`. A 16-bit float is held as a float32."""
     carrier = dtypes.widened(dtype)
     value = dtypes.scalar(dtypes.scalar(dtypes.scalar(number, carrier), dtype), carrier)
-    if not dtype.is_floating_point:
-        text = f"{int(value)}" if abs(int(value)) < 2**31 else f"(int64_t){int(value) % 2**64}ULL"
-    elif np.isfinite(value):
-        text = str(value) + ("f" if carrier is dtypes.float32 else "")
-    else:
-        text = "MG_NAN" if np.isnan(value) else "MG_INFINITY" if value > 0 else "-MG_INFINITY"
-        text = f"(double){text}" if carrier is dtypes.float64 else text  # CUDA's math functions are overloaded
-    numbers = (("value", value if value == value else math.nan),)  # this one NaN equals itself in a tuple
-    return Expr("constant", dtype, text=f"({text})" if text[0] in "-(" else text, numbers=numbers)
+    return Expr("constant", dtype, numbers=(Number.of("value", value),))
 
 
-def apply(name: str, text: str, dtype: DType, *args: Expr, numbers: Numbers = ()) -> Expr:
-    own = 4 if re.search(r"\w\(|/", text) else 1  # a function call or a division
-    return Expr("apply", dtype, args, name, text, cost=own + sum(arg.cost for arg in args), numbers=numbers)
+def apply(op: Op, attrs: dict[str, Any], dtype: DType, args: tuple[Expr, ...]) -> Expr:
+    """An elementwise op, with a result of `dtype`."""
+    cost = op.cost(widest(dtype, args)) + sum(arg.cost for arg in args)
+    return Expr("apply", dtype, args, op.name, op, numbers_in(attrs), cost=cost)
 
 
-def checks_index(text: str) -> bool:
-    """Does this C take the `fault` flag, through which a kernel reports a bad index?"""
-    return text.endswith(", fault)")
+def numbers_in(attrs: dict[str, Any]) -> tuple[Number, ...]:
+    """The attributes that an op's formula can use."""
+    plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in attrs.items()}
+    return tuple(Number.of(name, x) for name, x in plain.items() if isinstance(x, (int, float)))
+
+
+def widest(dtype: DType, args: Iterable[Any]) -> DType:
+    """The dtype in which an op computes a result of `dtype` from these operands."""
+    for arg in args:
+        dtype = dtypes.promote_types(dtype, arg.dtype)
+    return dtype
 
 
 def nests(cuts: Iterable[int]) -> bool:
     """Can one nest of loops start over at all these counts? Only if each divides the next."""
     return all(outer % inner == 0 for inner, outer in itertools.pairwise(sorted(cuts)))
-
-
-@dataclass(eq=False)
-class Loop:
-    """For each of `numel` elements: target[store] = expr.
-
-    With `columns`, the elements form rows of that length, and `expr` is a reduce that gives one value a row, or a
-    fold, which combines each run of neighbouring rows into one row.
-    """
-
-    expr: Expr
-    numel: int
-    columns: int | None
-    target: Buffer
-    store: Layout
-    origins: frozenset[Origin]
-
-    @functools.cached_property
-    def loads(self) -> set[tuple[Buffer, Layout]]:
-        return self.expr.loads()
-
-    @property
-    def reads(self) -> set[Buffer]:
-        return {buffer for buffer, _ in self.loads}
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [self.target]
-
-    @property
-    def can_fault(self) -> bool:
-        return checks_index(self.expr.text)
-
-
-class Operand(NamedTuple):
-    """A strided window on a buffer, in elements."""
-
-    buffer: Buffer
-    meta: Meta
-    strides: Shape
-    offset: int
-
-    @property
-    def layout(self) -> Layout:
-        return Layout.of(zip(self.meta.shape, self.strides, strict=True), self.offset)
-
-    @property
-    def is_contiguous(self) -> bool:
-        return not self.meta.numel or self.layout.runs == Layout.contiguous(self.meta.numel).runs
-
-
-@dataclass(eq=False)
-class Call:
-    """An op that is not fused. A native one is a routine of the backend; any other runs as in eager mode."""
-
-    node: Node
-    inputs: list[Any]  # Operands, numbers and Nones
-    results: list[Operand]
-    native: bool
-    absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's epilogue, whose addend is a third input
-    updates: bool = False  # see Backend
-
-    @property
-    def writes(self) -> list[Buffer]:
-        return [x.buffer for x in self.results]
-
-    @property
-    def reads(self) -> set[Buffer]:
-        return {x.buffer for x in self.inputs if isinstance(x, Operand)}
-
-    @property
-    def origins(self) -> frozenset[Origin]:
-        return self.absorbed | {self.node.origin}
-
-    @property
-    def is_in_place(self) -> bool:
-        return self.updates and self.writes[0].replaces is not None
-
-    @property
-    def can_fault(self) -> bool:
-        return not self.native or self.node.origin.checks
-
-
-def repeated(layout: Layout, times: int) -> Layout:
-    """A layout over rows, as one over rows of `times` columns."""
-    return layout if times == 1 else Layout.of([*layout.runs, (times, 0)], layout.offset)
-
-
-def pitched(shape: Shape, pitch: int) -> Shape:
-    """Row-major strides, with rows that start `pitch` elements apart."""
-    return contiguous_strides((*shape[:-1], pitch))

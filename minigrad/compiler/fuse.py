@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 
 from minigrad.base.layout import Layout
 from minigrad.compiler.dag import Dag
-from minigrad.compiler.expr import Buffer, Call, Loop, nests, repeated
+from minigrad.compiler.expr import GraphBuffer, nests
+from minigrad.compiler.loops import ExternCall, Loop, repeated
 
 NEARBY_CALLS = 6  # joining loops further apart than this would hold their results in memory for long
 KERNEL_COST = 1500  # keeps the C compiler quick
@@ -27,7 +28,7 @@ KERNEL_COST = 1500  # keeps the C compiler quick
 class Group:
     """One call, or loops that run as one kernel. A barrier has neither."""
 
-    work: list[Loop | Call]
+    work: list[Loop | ExternCall]
     position: int  # of its last member in program order
     numel: int = 0
     columns: int | None = None
@@ -40,20 +41,24 @@ class Group:
 
 
 class Fusion:
-    def __init__(self, work: list[Loop | Call]) -> None:
-        self.group_of: dict[Loop | Call, Group] = {}
+    def __init__(self, work: list[Loop | ExternCall]) -> None:
+        self.group_of: dict[Loop | ExternCall, Group] = {}
         self.groups: dict[Group, None] = {}  # an ordered set
         self.dag: Dag[Group] = Dag()
+        #: For reports: a reader that could not join the kernel that writes a buffer, and the obstacle.
+        self.apart: dict[GraphBuffer, tuple[Loop, str]] = {}
         self._position = {item: position for position, item in enumerate(work)}
-        self._writers: dict[Buffer, list[Loop | Call]] = defaultdict(list)
-        self._last_reader: dict[tuple[Buffer, Layout], Loop] = {}
-        self._all_pieces: dict[Buffer, Group] = {}  # for a buffer that is stored piece by piece, a barrier after them
+        self._writers: dict[GraphBuffer, list[Loop | ExternCall]] = defaultdict(list)
+        self._last_reader: dict[tuple[GraphBuffer, Layout], Loop] = {}
+        self._all_pieces: dict[
+            GraphBuffer, Group
+        ] = {}  # for a buffer that is stored piece by piece, a barrier after them
         self._barrier_positions = itertools.count(-1, -1)
         self._calls_before: list[int] = []
         self._pairs: list[tuple[Loop, Loop]] = []  # a loop, and an earlier one that it shares data with
         calls = 0
         for position, item in enumerate(work):
-            calls += isinstance(item, Call)
+            calls += isinstance(item, ExternCall)
             self._calls_before.append(calls)
             self._add(item, position)
         self._join_pairs()
@@ -67,10 +72,10 @@ class Fusion:
         self.dag.add(group, earlier)
         return group
 
-    def _add(self, item: Loop | Call, position: int) -> None:
+    def _add(self, item: Loop | ExternCall, position: int) -> None:
         group = self.group_of[item] = single(item, position)
         self.groups[group] = None
-        producers: set[Loop | Call] = set()
+        producers: set[Loop | ExternCall] = set()
         for buffer in item.reads:
             writers = self._writers[buffer]
             producers.update(writers[-1:] if buffer in self._all_pieces else writers)  # the barrier covers the rest
@@ -113,7 +118,7 @@ class Fusion:
         other, group = sorted((self.group_of[loop], self.group_of[newest]), key=lambda each: each.position)
         if obstacle := self._obstacle(group, other):
             if loop.target in newest.reads:
-                loop.target.apart = loop.target.apart or (newest, obstacle)
+                self.apart.setdefault(loop.target, (newest, obstacle))
             return False
         group.numel, group.columns, group.cuts = _joint_shape(group, other)
         group.work = sorted(other.work + group.work, key=self._position.__getitem__)
@@ -156,7 +161,7 @@ class Fusion:
         )
 
 
-def single(item: Loop | Call, position: int) -> Group:
+def single(item: Loop | ExternCall, position: int) -> Group:
     group = Group([item], position)
     if isinstance(item, Loop):
         group.numel, group.columns, group.cost = item.numel, item.columns, item.expr.cost + 1

@@ -23,11 +23,11 @@ from minigrad.base.meta import Meta, Shape
 from minigrad.compiler import expr as exprs
 from minigrad.compiler.backend import Backend, Backends
 from minigrad.compiler.epilogue import Epilogue, find_epilogues
-from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand, load, nests, pitched
+from minigrad.compiler.expr import Expr, GraphBuffer, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.loops import ExternCall, Loop, Operand, pitched, repeated
 from minigrad.core.modes import user_line
 from minigrad.core.op import OPS
-from minigrad.plugins.tracing import CompileError
 
 # The highest cost, in simple operations, at which an expression is...
 RECOMPUTE_COST = 16  # computed again by each consumer, provided it reads at most one full-size tensor
@@ -50,8 +50,8 @@ class Lowering:
 
     def __init__(self, graph: Graph, backends: Backends) -> None:
         self.backends = backends
-        self.work: list[Loop | Call] = []
-        self.inputs = {var: Buffer(var.meta, is_input=True, var=var) for var in graph.inputs}
+        self.work: list[Loop | ExternCall] = []
+        self.inputs = {var: GraphBuffer(var.meta, is_input=True, var=var) for var in graph.inputs}
         self._values = {var: Lazy(load(buffer)) for var, buffer in self.inputs.items()}
         self._views: dict[Var, Node] = {}
         self._checks: set[Hashable] = {None}  # one that repeats an earlier one cannot be the first to fail
@@ -78,7 +78,7 @@ class Lowering:
         out, kind = node.outputs[0], node.op.kind
         if kind == "constant" or not any(var.meta.numel for var in node.outputs):
             for var in node.outputs:
-                self._values[var] = Lazy(load(Buffer(var.meta, constant=node.attrs.get("array"), var=var)))
+                self._values[var] = Lazy(load(GraphBuffer(var.meta, constant=node.attrs.get("array"), var=var)))
         elif kind in ("opaque", "transfer") or not self._fuses(node):
             self._call(node)
         elif kind == "view":
@@ -94,7 +94,7 @@ class Lowering:
     def _reason_to_store(self, var: Var, expr: Expr) -> str | None:
         if var in self._results:
             return RESULT
-        if exprs.checks_index(expr.text):
+        if expr.checks_indices:
             return "{} holds indices, which are checked before they are used"
         if expr.cost > TREE_COST:
             return "the expression for {} grew too long"
@@ -139,27 +139,27 @@ class Lowering:
         lazy = self._lazy(var)
         buffer = lazy.expr.buffer
         if buffer is None or lazy.expr != load(buffer) or buffer.meta.numel != var.meta.numel:
-            buffer = Buffer(var.meta, why, var=var)
+            buffer = GraphBuffer(var.meta, why, var=var)
             self.work.append(Loop(lazy.expr, var.meta.numel, None, buffer, _whole(var.meta), lazy.origins))
         self._values[var] = Lazy(load(buffer))
         return self._values[var]
 
-    def _own_buffer(self, var: Var) -> Buffer:
+    def _own_buffer(self, var: Var) -> GraphBuffer:
         """An output never stays in an input's memory, which the step may overwrite."""
         buffer = self._store(var, RESULT).expr.buffer
         assert buffer is not None
         if buffer.is_input:
-            source, buffer = buffer, Buffer(var.meta, RESULT, var=var)
+            source, buffer = buffer, GraphBuffer(var.meta, RESULT, var=var)
             self.work.append(self.copy(source, buffer))
         return buffer
 
-    def copy(self, source: Buffer, target: Buffer) -> Loop | Call:
+    def copy(self, source: GraphBuffer, target: GraphBuffer) -> Loop | ExternCall:
         meta, origin = target.meta, Origin(-1, "copy", user_line())
         if meta.numel and self._fusible(meta):
             return Loop(load(source), meta.numel, None, target, _whole(meta), frozenset([origin]))
         attrs = {"dtype": meta.dtype}
         node = Node(OPS["cast"], (), attrs, (), origin, meta.device.find_kernel("cast", [meta], attrs))
-        return Call(node, [_operand(load(source), meta)], [_operand(load(target), meta)], native=False)
+        return ExternCall(node, [_operand(load(source), meta)], [_operand(load(target), meta)], native=False)
 
     # One method for each kind of op
 
@@ -183,10 +183,8 @@ class Lowering:
             for var in node.operands:
                 self._store(var, "{} is combined with a value whose views walk memory another way")
             parts = [operand(x) for x in node.inputs]
-        args = [part.expr for part in parts]
-        widest = functools.reduce(dtypes.promote_types, (meta.dtype, *(arg.dtype for arg in args)))
-        text, numbers = _c_text(node, widest, len(args)), tuple(_numbers(node).items())
-        return _from(node, exprs.apply(node.op.name, text, meta.dtype, *args, numbers=numbers), *parts)
+        args = tuple(part.expr for part in parts)
+        return _from(node, exprs.apply(node.op, node.attrs, meta.dtype, args), *parts)
 
     def _concat(self, node: Node, meta: Meta) -> Lazy:
         dim, pieces, start = node.attrs["dim"], [], 0
@@ -198,7 +196,7 @@ class Lowering:
             with contextlib.suppress(NotStridedError):
                 expr = _joined([(lazy.expr, piece.shape, start) for lazy, piece, start in pieces], dim, meta.shape)
                 return _from(node, expr, *(lazy for lazy, _, _ in pieces))
-        buffer = Buffer(meta, "the pieces of {} are stored one by one", var=node.outputs[0])
+        buffer = GraphBuffer(meta, "the pieces of {} are stored one by one", var=node.outputs[0])
         for lazy, piece, start in pieces:
             window = _whole(meta).slice(meta.shape, dim, start, piece.shape[dim])
             self.work.append(Loop(lazy.expr, piece.numel, None, buffer, window, lazy.origins | {node.origin}))
@@ -215,9 +213,9 @@ class Lowering:
         across = max(dim for dim, size in enumerate(shape) if size > 1) not in dims  # neighbouring rows are adjacent
 
         def reduce(body: Expr, result: Meta, length: int, why: str) -> Expr:
-            text, label = _c_text(node, meta.dtype, 2), node.outputs[0].name
-            expr = Expr("reduce", result.dtype, (body, identity), node.op.name, text, label=label)
-            buffer, store = Buffer(result, why, var=node.outputs[0]), exprs.repeated(_whole(result), length)
+            numbers, label = exprs.numbers_in(node.attrs), node.outputs[0].name
+            expr = Expr("reduce", result.dtype, (body, identity), node.op.name, node.op, numbers, label=label)
+            buffer, store = GraphBuffer(result, why, var=node.outputs[0]), repeated(_whole(result), length)
             self.work.append(Loop(expr, result.numel * length, length, buffer, store, lazy.origins | {node.origin}))
             return load(buffer)
 
@@ -237,19 +235,21 @@ class Lowering:
             columns = parts
         return Lazy(reduce(lazy.expr, meta, columns, "{} is a reduction, complete only at the end of its row"))
 
-    def _folded(self, node: Node, identity: Expr) -> Buffer | None:
+    def _folded(self, node: Node, identity: Expr) -> GraphBuffer | None:
         """The first stage of a reduction over the leading axes, in a loop that can join the kernel of its operand."""
         (var,), (out,), dims = node.operands, node.outputs, node.attrs["dims"]
         lazy, width, rows = self._lazy(var), out.meta.numel, var.meta.numel // out.meta.numel
         if math.prod(var.meta.shape[: max(dims) + 1]) != rows or not out.meta.dtype.is_floating_point:
             return None
-        ideal, cuts = self.backends(out.meta.device).rows_to_fold(rows, width), lazy.expr.cuts() | {width}
+        ideal, cuts = self.backends(out.meta.device).rows_to_combine(rows, width), lazy.expr.cuts() | {width}
         choices = [n for n in range(max(2, ideal // 2), 2 * ideal) if rows % n == 0 and nests(cuts | {n * width})]
         if not (run := min(choices, key=lambda n: abs(math.log(n / ideal)), default=0)) or run == rows:
             return None
         partial = Meta((rows // run * width,), dtypes.widened(out.meta.dtype), out.meta.device)
-        buffer = Buffer(partial, "{} combines many rows, which it does in stages", var=out)
-        expr = Expr("fold", partial.dtype, (lazy.expr, identity), node.op.name, _c_text(node, out.meta.dtype, 2))
+        buffer = GraphBuffer(partial, "{} combines many rows, which it does in stages", var=out)
+        expr = Expr(
+            "column_reduce", partial.dtype, (lazy.expr, identity), node.op.name, node.op, exprs.numbers_in(node.attrs)
+        )
         store = Layout.of([(rows // run, width), (run, 0), (width, 1)])
         self.work.append(Loop(expr, var.meta.numel, width, buffer, store, lazy.origins | {node.origin}))
         return buffer
@@ -262,7 +262,7 @@ class Lowering:
         call.absorbed, call.writes[0].var = epilogue.origins, epilogue.result
         self._values[epilogue.result] = self._values[epilogue.matmul.outputs[0]]
 
-    def _call(self, node: Node) -> Call:
+    def _call(self, node: Node) -> ExternCall:
         metas = [var.meta for var in (*node.operands, *node.outputs)]
         backend = self.backends(metas[-1].device)
         native = self._fusible(*metas) and all(meta.numel for meta in metas) and backend.has_routine(node)
@@ -277,7 +277,7 @@ class Lowering:
         pitch = functools.partial(runner.row_pitch, node)
         inputs = [self._operand(x, fits, pitch) if type(x) is Var else x for x in node.inputs]
         results = [*map(_new_window, node.outputs, runner.result_strides(node, inputs))]
-        self.work.append(call := Call(node, inputs, results, native, updates=native and backend.updates(node)))
+        self.work.append(call := ExternCall(node, inputs, results, native, updates=native and backend.updates(node)))
         self._values.update((var, Lazy(_load(x))) for var, x in zip(node.outputs, results, strict=True))
         return call
 
@@ -297,7 +297,7 @@ class Lowering:
 
         if found := window(self._values[chain[0]].expr, 0):
             return found
-        at = next(at for at, link in enumerate(chain) if link is var or window(load(Buffer(link.meta)), at))
+        at = next(at for at, link in enumerate(chain) if link is var or window(load(GraphBuffer(link.meta)), at))
         stored, why = chain[at], "a call reads {} from memory"
         if stored.meta.ndim > 1 and pitch(stored.meta) != stored.meta.shape[-1]:
             lazy, padded = self._lazy(stored), _new_window(stored, pitched(stored.meta.shape, pitch(stored.meta)), why)
@@ -322,7 +322,7 @@ def _count_uses(graph: Graph) -> Counter[Var]:
     return uses + Counter(called)
 
 
-def _without_dead_work(work: list[Loop | Call], live: set[Buffer]) -> list[Loop | Call]:
+def _without_dead_work(work: list[Loop | ExternCall], live: set[GraphBuffer]) -> list[Loop | ExternCall]:
     """An empty result reads nothing, which can leave its operands unread."""
     kept = []
     for item in reversed(work):
@@ -369,27 +369,7 @@ def _new_window(var: Var, strides: Shape, why: str = "") -> Operand:
     """A buffer for `var`. It is longer than the value if the strides leave gaps."""
     room = max((size * stride for size, stride in zip(var.meta.shape, strides, strict=True)), default=1)
     meta = var.meta if room == var.meta.numel or not var.meta.numel else var.meta.with_shape((room,))
-    return Operand(Buffer(meta, why, var=var), var.meta, strides, 0)
-
-
-def _c_text(node: Node, dtype: dtypes.DType, arity: int) -> str:
-    """The op's C for operands of `dtype`, with only the operands left to fill in."""
-    text = (None if dtype.is_floating_point else node.op.integer_expression) or node.op.expression
-    assert text is not None
-    wide = dtypes.float64 if dtype is dtypes.float64 else dtypes.float32
-    numbers = {
-        name: exprs.constant(value, wide if isinstance(value, float) else dtypes.int64).text
-        for name, value in _numbers(node).items()
-    }
-    try:
-        return text.format(*(f"{{{i}}}" for i in range(arity)), f="" if wide is dtypes.float64 else "f", **numbers)
-    except (LookupError, ValueError) as error:
-        raise CompileError(f"{node.op.name}: no input or number fits {error} in the expression {text!r}") from None
-
-
-def _numbers(node: Node) -> dict[str, Any]:
-    plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in node.attrs.items()}
-    return {name: x for name, x in plain.items() if isinstance(x, (int, float))}
+    return Operand(GraphBuffer(meta, why, var=var), var.meta, strides, 0)
 
 
 def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Expr:
@@ -399,13 +379,13 @@ def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Ex
     result = None
     for expr, piece, start in sorted(pieces, key=lambda piece: piece[0].kind != "constant"):
         bounds = (exprs.constant(bound, position.dtype) for bound in (start, start + piece[dim]))
-        inside = exprs.apply("inside", "({0} >= {1}) & ({0} < {2})", dtypes.bool_, position, *bounds)
+        inside = Expr("in_range", dtypes.bool_, (position, *bounds), "inside", cost=1)
         stretch = functools.partial(_stretch, piece, dim, -start, shape[dim])
         shifted = expr.relaid(stretch).masked(inside)
         if result is None or (expr.kind == "constant" and expr == result):
             result = shifted
         else:
-            result = exprs.apply("cat", exprs.SELECT, expr.dtype, inside, shifted, result)
+            result = Expr("select", expr.dtype, (inside, shifted, result), "cat", cost=2 + shifted.cost + result.cost)
     if result is None or not nests(result.cuts()):
         raise NotStridedError
     return result

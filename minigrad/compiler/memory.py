@@ -6,14 +6,16 @@ import bisect
 from collections import defaultdict
 from collections.abc import Container
 
-from minigrad.compiler.expr import Buffer
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.schedule import Schedule
 from minigrad.core.device import Device
 
 ALIGNMENT = 256
 
 
-def plan_arenas(schedule: Schedule, elsewhere: Container[Buffer]) -> tuple[dict[Buffer, int], dict[Device, int]]:
+def plan_arenas(
+    schedule: Schedule, elsewhere: Container[GraphBuffer]
+) -> tuple[dict[GraphBuffer, int], dict[Device, int]]:
     """Each buffer's offset, and each device's arena size. State and constants live `elsewhere`."""
     uses = [list(schedule.inputs.values())]
     uses += [[*launch.writes, *launch.reads] for launch in schedule.launches]
@@ -22,7 +24,7 @@ def plan_arenas(schedule: Schedule, elsewhere: Container[Buffer]) -> tuple[dict[
     uses.append(list(schedule.results.values()))
     last_use = _last_uses(uses, schedule)
 
-    offsets: dict[Buffer, int] = {}
+    offsets: dict[GraphBuffer, int] = {}
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
     dying: dict[int, list[tuple[_Arena, int, int]]] = defaultdict(list)  # (arena, start, end), by last use
     for time, step in enumerate(uses):
@@ -41,10 +43,10 @@ def plan_arenas(schedule: Schedule, elsewhere: Container[Buffer]) -> tuple[dict[
     return offsets, {device: arena.size for device, arena in arenas.items()}
 
 
-def _last_uses(uses: list[list[Buffer]], schedule: Schedule) -> dict[Buffer, int]:
+def _last_uses(uses: list[list[GraphBuffer]], schedule: Schedule) -> dict[GraphBuffer, int]:
     """A launch that may overlap later ones holds its buffers that long; reusing them would make those wait."""
-    last_use: dict[Buffer, int] = defaultdict(int)
-    next_use: dict[Buffer, int] = {}
+    last_use: dict[GraphBuffer, int] = defaultdict(int)
+    next_use: dict[GraphBuffer, int] = {}
     for time in reversed(range(len(uses))):
         written = schedule.launches[time - 1].writes if 0 < time <= len(schedule.launches) else ()
         until = min([time + schedule.overlap, *(next_use.get(buffer.memory, time + 1) - 1 for buffer in written)])

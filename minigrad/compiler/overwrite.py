@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Container
 
 from minigrad.compiler.backend import Backends, Batch, Launch
-from minigrad.compiler.expr import Buffer
-from minigrad.compiler.kernel import Kernel
+from minigrad.compiler.expr import GraphBuffer
+from minigrad.compiler.program import FusedKernel
 
 
-def overwrite_dead_values(launches: list[Launch], kept: Container[Buffer], backends: Backends) -> None:
+def overwrite_dead_values(launches: list[Launch], kept: Container[GraphBuffer], backends: Backends) -> None:
     """Buffers that are `kept` are looked at before or after the step, and stay as they are."""
     last_use = {buffer: launch for launch in launches for buffer in launch.reads}
     writers = Counter(buffer for launch in launches for buffer in launch.writes)
@@ -28,7 +28,7 @@ def overwrite_dead_values(launches: list[Launch], kept: Container[Buffer], backe
             _pair_up(kernel, dying, {x for x in own.intersection(kernel.writes) if writers[x] == 1})
 
 
-def _pair_up(kernel: Kernel, dying: set[Buffer], new: set[Buffer]) -> None:
+def _pair_up(kernel: FusedKernel, dying: set[GraphBuffer], new: set[GraphBuffer]) -> None:
     """An element may go where the same thread has just read one, if nothing else in the kernel reads there."""
     program, pairs = kernel.program, []
     places: dict[int, set[object]] = {}

@@ -11,13 +11,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
-from minigrad.compiler.expr import SELECT
-from minigrad.compiler.kernel import Instruction, Program
+from minigrad.compiler.expr import constant, widest
+from minigrad.compiler.program import Instruction, Program
+from minigrad.plugins.tracing import CompileError
 
 MAX_COPIES = 6  # of a loop body, made to get rid of masks
+_FORMULAS = {"in_range": "({0} >= {1}) & ({0} < {2})", "select": "{0} ? {1} : {2}"}
 _FLOATS = {dtypes.float32: "float", dtypes.float64: "double"}
 
 
@@ -30,13 +33,25 @@ def memory_type(dtype: DType) -> str:
     return "uint16_t" if dtype in dtypes.HALVES else "uint8_t" if dtype is dtypes.bool_ else value_type(dtype)
 
 
+def literal(value: Any, dtype: DType) -> str:
+    """C for a constant."""
+    if not dtype.is_floating_point:
+        text = f"{int(value)}" if abs(int(value)) < 2**31 else f"(int64_t){int(value) % 2**64}ULL"
+    elif math.isfinite(value):
+        text = str(value) if dtype is dtypes.float64 else f"{value!s}f"
+    else:
+        text = "MG_NAN" if math.isnan(value) else "MG_INFINITY" if value > 0 else "-MG_INFINITY"
+        text = f"(double){text}" if dtype is dtypes.float64 else text  # CUDA's math functions are overloaded
+    return f"({text})" if text[0] in "-(" else text
+
+
 def block(head: str, body: Iterable[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
 
 
 def can_take_any_size(program: Program) -> bool:
     """Is the first axis one along which nothing is combined?"""
-    return program.row_rank != 0 and program.folded_rows == 1
+    return program.row_rank != 0 and program.combined_rows == 1
 
 
 def unravel(flat: str, sizes: Sequence[int]) -> list[str]:
@@ -60,7 +75,11 @@ class Printer:
             varies = any(each.strides[row_rank:]) or any(self.per_element[arg] for arg in each.args)
             self.per_element.append(varies and each.kind != "reduce")
             self.round.append(max((self.round[arg] for arg in each.args), default=0) + (each.kind == "reduce"))
-        self.reduces, self.stores, self.folds = self._of_kind("reduce"), self._of_kind("store"), self._of_kind("fold")
+        self.reduces, self.stores, self.column_reduces = (
+            self._of_kind("reduce"),
+            self._of_kind("store"),
+            self._of_kind("column_reduce"),
+        )
         self._pointers = {each.slot: f"b{each.slot}_{each.label}".rstrip("_") for each in self.instructions}
         reach = [
             sum(abs(s) * n for s, n in zip(each.strides, self.axes, strict=False)) + abs(each.offset)
@@ -83,16 +102,16 @@ class Printer:
     def once_a_row(self, stores: list[str]) -> list[str]:
         return stores
 
-    def running(self, fold: int) -> str:
+    def running(self, i: int) -> str:
         """Where a fold keeps this column's result so far."""
-        return self.element(fold)
+        return self.element(i)
 
     # What it builds on
 
     @property
     def runs_across_rows(self) -> bool:
         """Is it neighbouring rows, not columns, that are adjacent in memory? So it is in a bias's gradient."""
-        if not (self.reduces and self.row_rank) or self.folds:
+        if not (self.reduces and self.row_rank) or self.column_reduces:
             return False
         loads = [self.instructions[i].strides for i in self._of_kind("load") if self.per_element[i]]
         return sum(strides[self.row_rank - 1] == 1 for strides in loads) > sum(strides[-1] == 1 for strides in loads)
@@ -108,7 +127,7 @@ class Printer:
 
     def pointer_types(self) -> list[str]:
         types = {each.slot: memory_type(each.dtype) for each in self.instructions if each.slot >= 0}
-        written = {self.instructions[i].slot for i in self.stores + self.folds}
+        written = {self.instructions[i].slot for i in self.stores + self.column_reduces}
         written.update(loaded for _, loaded in self.program.overwrites)
         return [f"{'' if slot in written else 'const '}{types[slot]}*" for slot in range(len(types))]
 
@@ -127,12 +146,10 @@ class Printer:
         """
         seams = {0, self.axes[axis]}
         for each in self.instructions:
-            if each.name == "inside":
+            if each.kind == "in_range":
                 position, *bounds = (self.instructions[arg] for arg in each.args)
                 if position.strides[axis] == max(position.strides) > 0:
-                    steps = (
-                        (int(b.text) - position.offset) / position.strides[axis] for b in bounds if b.text.isdigit()
-                    )
+                    steps = ((int(bound.value) - position.offset) / position.strides[axis] for bound in bounds)
                     seams.update(int(step) for step in steps if step.is_integer() and 0 < step < self.axes[axis])
         return sorted(seams)
 
@@ -155,8 +172,8 @@ class Printer:
             body = loop_body(self.instructions[i].args[0] for i in reduces)
             lines += self.reduce_loop(reduces, body)
             known.update(reduces)
-        body = loop_body(self.instructions[i].args[0] for i in self.stores + self.folds)
-        if stores := [i for i in self.stores + self.folds if self.per_element[i]]:
+        body = loop_body(self.instructions[i].args[0] for i in self.stores + self.column_reduces)
+        if stores := [i for i in self.stores + self.column_reduces if self.per_element[i]]:
             lines += self.store_loop(body + stores)
         return lines + self.once_a_row([self.statement(i) for i in self.stores if not self.per_element[i]])
 
@@ -172,12 +189,12 @@ class Printer:
 
     def name(self, i: int) -> str:
         each = self.instructions[i]
-        return each.text if each.kind == "constant" else f"{each.label or each.name}_{i}"
+        return literal(each.value, each.dtype) if each.kind == "constant" else f"{each.label or each.name}_{i}"
 
     def statement(self, i: int) -> str:
         each = self.instructions[i]
         args, half = [self.name(arg) for arg in each.args], each.dtype in dtypes.HALVES
-        if each.kind == "fold":
+        if each.kind == "column_reduce":
             return self.combine(i, self.running(i))
         element = self.element(i) if each.slot >= 0 else ""
         if each.kind == "store":
@@ -186,7 +203,22 @@ class Printer:
             element = f"{' & '.join(args)} ? {element} : 0" if args else element
             value = f"mg_unpack_{each.dtype}({element})" if half else element
             return f"const {value_type(each.dtype)} {self.name(i)} = {value};"
-        return self.define(i, self.position(each) if each.kind == "index" else each.text.format(*args))
+        return self.define(i, self.position(each) if each.kind == "index" else self.formula(each, args))
+
+    def formula(self, each: Instruction, operands: Sequence[str]) -> str:
+        """C for what an instruction computes from these operands."""
+        if each.op is None:
+            return _FORMULAS[each.kind].format(*operands)
+        dtype = widest(each.dtype, (self.instructions[arg] for arg in each.args))
+        floats, suffix = (dtypes.float64, "") if dtype is dtypes.float64 else (dtypes.float32, "f")
+        text, attrs = each.op.expression_for(dtype), {}
+        for name, value, _ in each.numbers:
+            number = constant(value, floats if isinstance(value, float) else dtypes.int64)
+            attrs[name] = literal(number.numbers[0].value, number.dtype)
+        try:
+            return text.format(*operands, f=suffix, **attrs)
+        except (LookupError, ValueError) as error:
+            raise CompileError(f"{each.op.name}: no input or number fits {error} in the expression {text!r}") from None
 
     def element(self, i: int) -> str:
         """What a load or store refers to."""
@@ -194,8 +226,9 @@ class Printer:
 
     def define(self, i: int, text: str) -> str:
         each, dtype = self.instructions[i], self.instructions[i].dtype
-        selects = each.text == SELECT and all(self.instructions[arg].dtype is dtype for arg in each.args[1:])
-        value = f"mg_round_{dtype}({text})" if dtype in dtypes.HALVES and not selects else text
+        selects = each.op.is_select if each.op else each.kind == "select"
+        is_exact = selects and all(self.instructions[arg].dtype is dtype for arg in each.args[1:])
+        value = f"mg_round_{dtype}({text})" if dtype in dtypes.HALVES and not is_exact else text
         return f"const {value_type(dtype)} {self.name(i)} = {value};"
 
     def start(self, i: int) -> tuple[str, str]:
@@ -205,7 +238,7 @@ class Printer:
 
     def combine(self, i: int, accumulator: str, value: str | None = None) -> str:
         each = self.instructions[i]
-        return f"{accumulator} = {each.text.format(accumulator, value or self.name(each.args[0]))};"
+        return f"{accumulator} = {self.formula(each, [accumulator, value or self.name(each.args[0])])};"
 
     def position(self, each: Instruction) -> str:
         terms = [

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backends, Batch, Launch
-from minigrad.compiler.copies import Copy, keep_copies
-from minigrad.compiler.expr import Buffer, Call, Loop
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.fuse import Fusion, Group, single
 from minigrad.compiler.graph import Capture, Graph, Var
-from minigrad.compiler.kernel import build_kernel
+from minigrad.compiler.half_weights import Copy, keep_copies
+from minigrad.compiler.loops import ExternCall, Loop
 from minigrad.compiler.lower import Lowering
 from minigrad.compiler.overwrite import overwrite_dead_values
+from minigrad.compiler.program import build_kernel
 from minigrad.compiler.simplify import simplify
 
 
@@ -24,13 +25,13 @@ from minigrad.compiler.simplify import simplify
 class Schedule:
     graph: Graph  # simplified
     launches: list[Launch]
-    inputs: dict[Var, Buffer]
-    results: dict[Var, Buffer]  # the outputs that are copied out after a run
+    inputs: dict[Var, GraphBuffer]
+    results: dict[Var, GraphBuffer]  # the outputs that are copied out after a run
     copies: list[Copy]
     overlap: int  # see Backend
     # For reports:
-    work: list[Loop | Call]  # after lowering
-    groups: list[Group]  # after fusion
+    work: list[Loop | ExternCall]  # after lowering
+    fusion: Fusion
 
 
 @contextlib.contextmanager
@@ -60,12 +61,12 @@ def schedule(capture: Capture, backends: Backends) -> Schedule:
     overwrite_dead_values(launches, kept, backends)
     results = {var: outputs[var] for var in capture.results}
     overlap = max((backends(launch.writes[0].meta.device).overlap for launch in launches), default=0)
-    return Schedule(graph, launches, lowering.inputs, results, copies, overlap, lowering.work, list(fusion.groups))
+    return Schedule(graph, launches, lowering.inputs, results, copies, overlap, lowering.work, fusion)
 
 
-def _can_overwrite(group: Group, old: Buffer, new: Buffer) -> bool:
+def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
     """Does it read `old` only where it is about to write?"""
-    if isinstance(call := group.work[0], Call):
+    if isinstance(call := group.work[0], ExternCall):
         table, *changes = (x.buffer for x in call.inputs) if call.updates else [None]
         return table is old and old not in changes and call.inputs[0].meta.numel == old.meta.numel
     stores = [loop.store for loop in group.loops if loop.target is new]
@@ -78,8 +79,8 @@ class _Order:
 
     def __init__(self, fusion: Fusion) -> None:
         self.dag = fusion.dag
-        self.readers: dict[Buffer, set[Group]] = defaultdict(set)
-        self.writers: dict[Buffer, set[Group]] = defaultdict(set)
+        self.readers: dict[GraphBuffer, set[Group]] = defaultdict(set)
+        self.writers: dict[GraphBuffer, set[Group]] = defaultdict(set)
         for group in fusion.groups:
             self._register(group)
         self.may_fail = {group for group in fusion.groups if any(item.can_fault for item in group.work)}
@@ -93,11 +94,11 @@ class _Order:
             for buffer in item.writes:
                 self.writers[buffer].add(group)
 
-    def must_precede(self, state: Buffer) -> set[Group]:
+    def must_precede(self, state: GraphBuffer) -> set[Group]:
         """State is overwritten after its last reader, and after every check, so a bad index changes nothing."""
         return self.readers[state] | {self.checked}
 
-    def write_in_place(self, old: Buffer, new: Buffer) -> bool:
+    def write_in_place(self, old: GraphBuffer, new: GraphBuffer) -> bool:
         """Let the kernel that computes `new` store it over `old`, if nothing can see the difference."""
         if new.replaces is not None or len(self.writers[new]) != 1:
             return False
@@ -112,12 +113,12 @@ class _Order:
         new.replaces = old
         return True
 
-    def append(self, item: Loop | Call, after: set[Group]) -> None:
+    def append(self, item: Loop | ExternCall, after: set[Group]) -> None:
         group, self.end = single(item, self.end), self.end + 1
         self.dag.add(group, after.union(*(self.writers[buffer] for buffer in item.reads)), rank=group.position)
         self._register(group)
 
-    def launches(self, kept: set[Buffer]) -> list[Launch]:
+    def launches(self, kept: set[GraphBuffer]) -> list[Launch]:
         """Program order, except that a kernel takes along all ready kernels of its form.
 
         That is what makes one launch of an optimizer's updates, however many parameters there are.
@@ -148,7 +149,7 @@ class _Order:
             if first in kernels:
                 launches.append(Batch([kernels[group] for group in taken]))
             else:  # a call, or a barrier with no work
-                launches += [call for call in first.work if isinstance(call, Call)]
+                launches += [call for call in first.work if isinstance(call, ExternCall)]
             for group in taken:
                 del waiting[group]
                 for later in self.dag.after[group]:

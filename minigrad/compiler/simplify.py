@@ -32,7 +32,7 @@ def share_subexpressions(graph: Graph, kernels: set[int]) -> Graph:
 def _is_identity(node: Node) -> bool:
     if len(node.inputs) != 1 or [var.meta for var in node.outputs] != [var.meta for var in node.operands]:
         return False
-    return node.only_reshapes or node.op.expression == "{0}" or node.op.kind == "concat"
+    return node.only_reshapes or node.op.is_cast or node.op.kind == "concat"
 
 
 def remove_dead_code(graph: Graph) -> Graph:

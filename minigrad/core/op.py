@@ -18,6 +18,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -66,6 +67,13 @@ class Op:
     #: `flops(*metas, **attrs)` counts a call's floating-point operations, for reports. Without it, an elementwise op
     #: or a reduction has one for each element, and any other op has none.
     flops: Callable[..., int] | None = None
+    #: What the compiler may assume that it computes: its operand in another dtype; one of two operands, unchanged; the
+    #: sum of two operands; its operand, after a check that can raise IndexError; one or more products of matrices.
+    is_cast: bool = False
+    is_select: bool = False
+    is_add: bool = False
+    checks_indices: bool = False
+    multiplies_matrices: bool = False
     #: Did minigrad register it? Then its code has no state, and its checks may be remembered.
     built_in: bool = False
 
@@ -77,7 +85,15 @@ class Op:
         if self.flops is not None:
             return int(self.flops(*inputs, **attrs))
         meta = inputs[0] if self.kind == "reduction" else outputs[0]
-        return meta.numel if self.expression not in (None, "{0}") and meta.dtype.is_floating_point else 0
+        return meta.numel if self.expression and not self.is_cast and meta.dtype.is_floating_point else 0
+
+    def expression_for(self, dtype: types.DType) -> str:
+        """Its scalar C for operands of `dtype`."""
+        return (None if dtype.is_floating_point else self.integer_expression) or self.expression or ""
+
+    def cost(self, dtype: types.DType) -> int:
+        """About how many simple operations an element takes: more if the op calls a function or divides."""
+        return 4 if re.search(r"[\w}]\(|/", self.expression_for(dtype)) else 1
 
     @functools.cached_property
     def takes_xp(self) -> bool:
@@ -87,6 +103,7 @@ class Op:
     def as_opaque(self) -> Op:
         """The op as the compiler sees it where a kernel must be called."""
         hidden: dict[str, Any] = {"kind": "opaque", "expression": None, "relayout": None}
+        hidden |= dict.fromkeys(("is_cast", "is_select", "is_add", "checks_indices"), False)
         return self if self.kind == "opaque" else dataclasses.replace(self, **hidden)
 
 

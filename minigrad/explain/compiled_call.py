@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.compiler.explain import Outline, Report
 from minigrad.explain.naming import NamingTrace
+from minigrad.explain.report import Report
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.calls import Calls
+from minigrad.jit.dry_run import Outline
 from minigrad.jit.numbers import Site
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recipe import is_first_use, recipe_for

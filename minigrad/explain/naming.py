@@ -167,7 +167,7 @@ class NamingTrace(DryRun):
     def _spread(self) -> None:
         """What simplifying or a mere change of shape makes of a value keeps its name."""
         for node in reversed(self.pending.nodes):
-            if node.only_reshapes or (node.op.expression == "{0}" and node.metas == [node.outputs[0].meta]):
+            if node.only_reshapes or (node.op.is_cast and node.metas == [node.outputs[0].meta]):
                 same = node.operands
             else:
                 same = list(node.decomposed)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minigrad.compiler.explain import Outline
 from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
+from minigrad.jit.dry_run import Outline
 from minigrad.jit.history import History, new_shapes
 from minigrad.jit.plans.cache import OFTEN, REMEMBERED, Cache, CachedPlan
 from minigrad.jit.proof.watch import Watch

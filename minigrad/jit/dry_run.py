@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from minigrad.base.text import place
-from minigrad.compiler.explain import Outline
 from minigrad.compiler.graph import Capture, Graph, Var
 from minigrad.compiler.schedule import collector_paused
 from minigrad.core import backward as autograd
@@ -28,6 +28,20 @@ from minigrad.jit.tracing.at_once import state_of, users_code
 from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.tracing import CompileError
+
+
+@dataclass(eq=False)
+class Outline:
+    """What a call does, as a trace found it. Each pause ends one capture and begins the next."""
+
+    captures: list[Capture] = field(default_factory=list)
+    pauses: list[str] = field(default_factory=list)  # where each is
+    backward: Capture | None = None
+    saved: list[Var] = field(default_factory=list)  # for that backward
+    mode: str = ""
+    why: list[str] = field(default_factory=list)
+    history: list[str] = field(default_factory=list)
+    plans: list[str] = field(default_factory=list)
 
 
 class DryRun(CallTrace):

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.expr import checks_index
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing, dispatch, tape
 from minigrad.core import backward as autograd
@@ -252,7 +251,7 @@ class Trace:
     def _primitive(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
         if not call.op.built_in:  # the user may change a list later
             call = call._replace(attrs={name: _frozen(x) for name, x in call.attrs.items()})
-        values = self._note(Node, call, inputs, checks_index(call.op.expression or ""))
+        values = self._note(Node, call, inputs, call.op.checks_indices)
         if call.op.kind != "view":
             node = self.pending.nodes[-1]
             read, written = [var.meta.nbytes for var in node.operands], sum(meta.nbytes for meta in call.metas)

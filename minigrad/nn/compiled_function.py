@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from minigrad.compiler.explain import Report
 from minigrad.explain.compiled_call import explain
+from minigrad.explain.report import Report
 from minigrad.jit.calls import Calls
 
 

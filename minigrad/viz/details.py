@@ -17,8 +17,8 @@ import numpy as np
 
 from minigrad.base.meta import Meta
 from minigrad.base.text import amount, code_at, place, plural, printable
-from minigrad.compiler.expr import Call as LibraryCall
 from minigrad.compiler.graph import Var
+from minigrad.compiler.loops import ExternCall
 from minigrad.core.modes import Source
 from minigrad.core.op import Op
 from minigrad.viz.backward import Backward, describe_value
@@ -207,7 +207,7 @@ class Details:
         cost += [("bound by", kernel.bound)]
         cost += [("in eager mode", f"{plural(len(launch.replaces), 'launch')}, {amount(sum(launch.replaces))}")]
         source = kernel.source()
-        if isinstance(library := kernel._launch, LibraryCall):
+        if isinstance(library := kernel._launch, ExternCall):
             way = f"the kernel {library.node.kernel.name!r}" if library.node.kernel else "the device's library"
             source = f"// No code is generated: {library.node.op.name} runs in {way if library.native else 'Python'}."
         reasons, writes = kernel._reasons, kernel._launch.writes

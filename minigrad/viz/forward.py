@@ -30,7 +30,7 @@ class Link(NamedTuple):
 
 def is_passage(call: Call) -> bool:
     """Is this op drawn on an arrow?"""
-    return call.op is not None and (call.op.kind == "view" or call.op.name == "cast") and len(call.wires) == 1
+    return call.op is not None and (call.op.kind == "view" or call.op.is_cast) and len(call.wires) == 1
 
 
 def _finishes(call: Call) -> bool:

@@ -11,11 +11,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from minigrad.base.text import amount, plural
-from minigrad.compiler.explain import KernelReport
-from minigrad.compiler.expr import Buffer
-from minigrad.compiler.expr import Call as LibraryCall
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Var
+from minigrad.compiler.loops import ExternCall
 from minigrad.core.modes import Scope
+from minigrad.explain.report import KernelReport
 from minigrad.viz.fold import Box, Feed, Item, Tree
 from minigrad.viz.forward import is_passage
 from minigrad.viz.model import Call, Recording
@@ -46,7 +46,7 @@ def launches_of(recording: Recording) -> list[Launch]:
                 launch.parts[call, backward].append(nodes[origin.position].op.name)
     # An eager launch counts where its op first runs. One that was simplified away counts with a generated kernel of
     # the same op, or else with the one before it.
-    generated = {at: launch for at, launch in first.items() if not isinstance(launch.kernel._launch, LibraryCall)}
+    generated = {at: launch for at, launch in first.items() if not isinstance(launch.kernel._launch, ExternCall)}
     of_owner = {recording.owners[at]: generated[at] for at in sorted(generated, reverse=True)}
     latest = next(iter(generated.values() or launches), None)
     for at, owner in enumerate(recording.owners):
@@ -85,8 +85,8 @@ class Fusion(View):
         self._roots = {call.scope[0] for call in recording.calls if call.scope and call.scope[0].module}
         phases = {name: Scope(name) for name in dict.fromkeys(launch.phase for launch in self.launches)}
         self.items: dict[Launch, Item] = {}
-        self.wires: list[tuple[Item, Item, Buffer]] = []
-        writers: dict[Buffer, list[Item]] = defaultdict(list)
+        self.wires: list[tuple[Item, Item, GraphBuffer]] = []
+        writers: dict[GraphBuffer, list[Item]] = defaultdict(list)
         frames: dict[Scope, Scope] = {}
         names: dict[Scope, str] = {}
         # What one stretch leaves in memory at a pause, a later one reads as an input.
@@ -142,13 +142,13 @@ class Fusion(View):
         for part in launch.parts if self._few else self.main_parts(launch):
             primitives[self.part_name(part)] += launch.parts[part]
         card = Card(item.id, "kernel", [])
-        if isinstance(kernel._launch, LibraryCall):
+        if isinstance(kernel._launch, ExternCall):
             card.style = "call" if kernel._launch.native else "python"
         if not self._few:
             names = [*primitives] or ["copy"]
             while len(", ".join(names)) > 38 and names[1:-1] not in ([], ["…"]):
                 names[1:-1] = [*names[1 : -3 if names[-2] == "…" else -2], "…"]
-            op = kernel._launch.node.op.name if isinstance(kernel._launch, LibraryCall) else names[0]
+            op = kernel._launch.node.op.name if isinstance(kernel._launch, ExternCall) else names[0]
             ops = [Span(", ".join(names), "strong"), Span(op * (op != names[0]), "muted")]
             ops += [Span("after a pause", "value")] if kernel.after_pause else []
             card.rows = [[Span(str(kernel.number), "muted")], ops, *self._costs([item])]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from minigrad.base.meta import Meta
-from minigrad.compiler.explain import Outline, Report
 from minigrad.compiler.graph import Node, Var
 from minigrad.core.device import Device
 from minigrad.core.modes import Scope, Source
 from minigrad.core.op import Op
+from minigrad.explain.report import Report
+from minigrad.jit.dry_run import Outline
 
 
 class Summary(NamedTuple):

@@ -22,7 +22,7 @@ def test_the_gradients_of_a_norm_take_one_pass(device, rows, width):
     g = mg.randn(rows, width)
     function = mg.compile(lambda g: mg.autograd.grad(F.layer_norm(x, (width,), weight, bias), (x, weight, bias), g))
     large = [kernel for kernel in kernels_of(function.explain(g)) if kernel.bytes_moved >= x.meta.nbytes]
-    assert [kernel.program.folded_rows > 1 for kernel in large] == [True]
+    assert [kernel.program.combined_rows > 1 for kernel in large] == [True]
     centred, upstream = array(x) - array(x).mean(1, keepdims=True), array(g)
     scale = 1 / np.sqrt(centred.var(1, keepdims=True) + 1e-5)
     y, dy = centred * scale, upstream * array(weight)

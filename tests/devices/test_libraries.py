@@ -9,7 +9,8 @@ import pytest
 from helpers import array
 
 import minigrad as mg
-from minigrad.compiler.expr import Buffer, Operand
+from minigrad.compiler.expr import GraphBuffer
+from minigrad.compiler.loops import Operand
 from minigrad.devices.cuda import cublas, cudnn, driver, matmul, nvrtc, routines
 
 
@@ -130,7 +131,7 @@ def test_a_product_without_an_algorithm(status, states, library, monkeypatch):
 def test_cublas_is_told_the_alignment_of_all_four_matrices(offset, alignment, library, monkeypatch):
     monkeypatch.setattr(cublas.Product, "launcher", lambda self, algorithm: None)
     meta = mg.zeros(8, 8, dtype=mg.float16, device="meta").meta
-    out, a, b = (Operand(Buffer(meta), meta, (16, 1), first) for first in (offset, 1, 2))
+    out, a, b = (Operand(GraphBuffer(meta), meta, (16, 1), first) for first in (offset, 1, 2))
     matmul.Products(lambda x: 4096 + 2 * x.offset)._piece(out, a, b)
     assert [library.preferences[attribute] for attribute in (5, 6, 7, 8)] == [4, 2, alignment, alignment]
 

@@ -16,8 +16,9 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
-from minigrad.compiler.expr import Buffer, Call, Operand
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Capture, Var
+from minigrad.compiler.loops import ExternCall, Operand
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.compiler.schedule import schedule
 from minigrad.core.device import Device
@@ -43,7 +44,7 @@ class Plan:
         scheduled = schedule(capture, _backend)
         used = {buffer.memory for launch in scheduled.launches for buffer in (*launch.reads, *launch.writes)}
 
-        self._arrays: dict[Buffer, Any] = {}
+        self._arrays: dict[GraphBuffer, Any] = {}
         self.homes: dict[Var, Home] = {}
         self._read: list[tuple[int, Home]] = []
         self._written: list[tuple[int, Home]] = []
@@ -80,15 +81,15 @@ class Plan:
         ]
         self._stages = self._build(scheduled.launches)
 
-    def _house(self, wanted: dict[Var, Buffer], own: set[Buffer]) -> dict[Buffer, Home]:
-        housed: dict[Buffer, Home] = {}
+    def _house(self, wanted: dict[Var, GraphBuffer], own: set[GraphBuffer]) -> dict[GraphBuffer, Home]:
+        housed: dict[GraphBuffer, Home] = {}
         for var, buffer in wanted.items():
             if buffer in own and buffer not in housed and var.meta.numel:
                 housed[buffer] = self.homes[var] = Home(var.meta)
                 self._arrays[buffer] = housed[buffer].array.reshape(buffer.meta.shape)
         return housed
 
-    def _array(self, buffer: Buffer) -> Any:
+    def _array(self, buffer: GraphBuffer) -> Any:
         buffer, meta = buffer.memory, buffer.memory.meta
         if buffer not in self._arrays:
             if buffer.constant is not None:
@@ -100,7 +101,7 @@ class Plan:
                 self._arrays[buffer] = raw.view(meta.dtype.numpy).reshape(meta.shape)
         return self._arrays[buffer]
 
-    def _address(self, target: Buffer | Operand) -> int:
+    def _address(self, target: GraphBuffer | Operand) -> int:
         if isinstance(target, Operand):
             return self._address(target.buffer) + target.offset * target.meta.dtype.itemsize
         return target.meta.device.backend().address(self._array(target))
@@ -109,7 +110,7 @@ class Plan:
         """Native segments, with host calls between them."""
 
         def runs_on(launch: Launch) -> Device | None:
-            return None if isinstance(launch, Call) and not launch.native else launch.writes[0].meta.device
+            return None if isinstance(launch, ExternCall) and not launch.native else launch.writes[0].meta.device
 
         runs = [(device, list(run)) for device, run in itertools.groupby(launches, runs_on)]
         built = {
@@ -119,7 +120,7 @@ class Plan:
         stages: list[Callable[[], None]] = []
         for device, run in runs:
             if device is None:
-                stages += [functools.partial(_run_on_host, x, self._arrays) for x in run if isinstance(x, Call)]
+                stages += [functools.partial(_run_on_host, x, self._arrays) for x in run if isinstance(x, ExternCall)]
             elif device.counts_itself:
                 stages.append(next(built[device]).run)
             else:
@@ -159,7 +160,7 @@ class Plan:
         """The results, and what a backward pass will need."""
         return self.run(cells, feeds), []
 
-    def _result(self, var: Var, buffer: Buffer, fixed: Any) -> Value:
+    def _result(self, var: Var, buffer: GraphBuffer, fixed: Any) -> Value:
         if (home := self._housed.get(buffer)) is not None:
             return Value(home.array if home.meta == var.meta else fixed, var.meta, home)
         data = self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
@@ -169,7 +170,7 @@ class Plan:
 class _Rounded:
     """The memory of a Copy. The step keeps it up to date; after anyone else's write it is made again."""
 
-    def __init__(self, state: int, buffer: Buffer) -> None:
+    def __init__(self, state: int, buffer: GraphBuffer) -> None:
         self.state, self.buffer = state, buffer
         self.array = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
         self.matches: weakref.ref[Value] | None = None
@@ -194,7 +195,7 @@ def _aligned_bytes(device: Device, size: int) -> Any:
     return raw[-device.backend().address(raw) % ALIGNMENT :]
 
 
-def _run_on_host(call: Call, arrays: Arrays) -> None:
+def _run_on_host(call: ExternCall, arrays: Arrays) -> None:
     def value(x: Operand) -> Value:
         return Value(arrays[x.buffer.memory].reshape(-1)[x.offset :][: x.meta.numel].reshape(x.meta.shape), x.meta)
 

@@ -7,21 +7,20 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
 
 from minigrad.base import dtypes
 from minigrad.base.text import amount, code_at, place, plural
 from minigrad.compiler.backend import Backend, Batch, Launch, bytes_moved, describe, flops
-from minigrad.compiler.expr import Call
-from minigrad.compiler.graph import Capture, Origin, Var
-from minigrad.compiler.kernel import Kernel, Program
-from minigrad.compiler.listing import Listing
+from minigrad.compiler.graph import Capture, Origin
+from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.memory import plan_arenas
-from minigrad.compiler.reasons import Reasons
+from minigrad.compiler.program import FusedKernel, Program
 from minigrad.compiler.schedule import Schedule, schedule
 from minigrad.core.device import Device
-from minigrad.core.op import OPS, Op
+from minigrad.explain.listing import Listing
+from minigrad.explain.reasons import Reasons
+from minigrad.jit.dry_run import Outline
 from minigrad.plugins.devices import known_device
 
 Bound = Literal["memory", "arithmetic", "launch cost"]
@@ -44,7 +43,7 @@ class KernelReport:
         self.ops = list(dict.fromkeys(origin.name for origin in sorted(self._origins)))
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
         limits, rate = backend.limits, backend.limits.flops_a_second
-        if isinstance(launch, Call) and _multiplies_matrices(launch.node.op):
+        if isinstance(launch, ExternCall) and launch.node.op.multiplies_matrices:
             half = launch.node.metas[0].dtype in dtypes.HALVES
             rate = (half and limits.half_matmul_flops_a_second) or rate
         times: dict[Bound, float] = {
@@ -77,7 +76,7 @@ class KernelReport:
                 shown[kernel.program] = None
         return texts
 
-    def _named(self, kernel: Kernel) -> Program:
+    def _named(self, kernel: FusedKernel) -> Program:
         names = [_identifier(self._reasons.name(buffer)) for buffer in kernel.buffers]
         instructions = (
             each._replace(label=names[each.slot] if each.slot >= 0 else _identifier(kernel.labels.get(i, "")))
@@ -94,20 +93,6 @@ class KernelReport:
         return "\n     ".join([f"{pause}{self.number}. {self.name}: {', '.join(facts)}", *body])
 
     __repr__ = __str__
-
-
-@dataclass(eq=False)
-class Outline:
-    """What a call does, as a trace found it. Each pause ends one capture and begins the next."""
-
-    captures: list[Capture] = field(default_factory=list)
-    pauses: list[str] = field(default_factory=list)  # where each is
-    backward: Capture | None = None
-    saved: list[Var] = field(default_factory=list)  # for that backward
-    mode: str = ""
-    why: list[str] = field(default_factory=list)
-    history: list[str] = field(default_factory=list)
-    plans: list[str] = field(default_factory=list)
 
 
 class Report:
@@ -132,7 +117,7 @@ class Report:
         eager = [moved for capture in outline.captures for moved in capture.eager_launches.values()]
         self.eager_launches, self.eager_bytes_moved = len(eager), sum(eager)
         self.launches = len(self.kernels)
-        self.host_calls = sum(isinstance(x._launch, Call) and not x._launch.native for x in self.kernels)
+        self.host_calls = sum(isinstance(x._launch, ExternCall) and not x._launch.native for x in self.kernels)
         self.bytes_moved = sum(kernel.bytes_moved for kernel in self.kernels)
         self.flops = sum(kernel.flops for kernel in self.kernels)
 
@@ -185,7 +170,7 @@ class Report:
 
     def __str__(self) -> str:
         bounds = Counter(kernel.bound for kernel in self.kernels).most_common()
-        sizes = [(len(c.graph.nodes), len(s.graph.nodes), len(s.work), len(s.groups)) for c, s, _ in self._parts]
+        sizes = [(len(c.graph.nodes), len(s.graph.nodes), len(s.work), len(s.fusion.groups)) for c, s, _ in self._parts]
         traced, simplified, loops, groups = map(sum, zip(*sizes, strict=True))
         lines = [
             *_labelled("call:", [_MODES[self.mode], *self.why] if self.mode else []),
@@ -210,11 +195,6 @@ class Report:
 
 def _labelled(label: str, lines: Sequence[str]) -> list[str]:
     return [f"{'' if i else label:10}{line}" for i, line in enumerate(lines)]
-
-
-def _multiplies_matrices(op: Op) -> bool:
-    """Those are the ops that autocast lowers, and their gradients."""
-    return OPS.get(op.name.removesuffix("_grad"), op).autocast == "lower"
 
 
 def _lines(origins: Iterable[Origin]) -> list[str]:

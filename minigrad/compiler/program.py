@@ -14,14 +14,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minigrad.base.dtypes import DType
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Shape
-from minigrad.compiler.expr import Buffer, Expr, Loop, Numbers, checks_index, repeated
+from minigrad.compiler.expr import Expr, GraphBuffer, Number
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin
+from minigrad.compiler.loops import Loop, repeated
+from minigrad.core.op import Op
 
 
 class Instruction(NamedTuple):
@@ -29,12 +31,22 @@ class Instruction(NamedTuple):
     dtype: DType
     args: tuple[int, ...]  # earlier instructions
     name: str = ""
-    text: str = ""
+    op: Op | None = None
+    numbers: tuple[Number, ...] = ()
     slot: int = -1  # which of the kernel's buffers
     strides: Shape = ()  # of a load, store or index: one for each axis
     offset: int = 0
-    numbers: Numbers = ()
     label: str = ""  # only in the source that a report shows; what is compiled holds no text of the user's
+
+    @property
+    def value(self) -> Any:
+        """Of a constant."""
+        return self.numbers[0].value
+
+    @property
+    def checks_indices(self) -> bool:
+        """Can it raise the kernel's fault flag?"""
+        return self.op is not None and self.op.checks_indices
 
 
 class Program(NamedTuple):
@@ -43,24 +55,24 @@ class Program(NamedTuple):
     axes: Shape
     row_rank: int | None  # None without reductions: the device then picks rows as it likes
     instructions: tuple[Instruction, ...]
-    folded_rows: int = 1  # how many rows its folds combine
+    combined_rows: int = 1  # how many rows its folds combine
     overwrites: tuple[tuple[int, int], ...] = ()  # a slot that is stored, and the loaded one whose memory it takes
 
     @property
     def can_fault(self) -> bool:
-        return any(checks_index(each.text) for each in self.instructions)
+        return any(each.checks_indices for each in self.instructions)
 
 
 @dataclass(eq=False)
-class Kernel:
+class FusedKernel:
     program: Program
-    buffers: list[Buffer]
+    buffers: list[GraphBuffer]
     starts: list[int]  # the element of each buffer that its pointer points at
-    writes: list[Buffer]
+    writes: list[GraphBuffer]
     origins: frozenset[Origin]
     labels: dict[int, str]  # by instruction
 
-    def pointers(self, address: Callable[[Buffer], int]) -> list[int]:
+    def pointers(self, address: Callable[[GraphBuffer], int]) -> list[int]:
         return [address(b) + start * b.meta.dtype.itemsize for b, start in zip(self.buffers, self.starts, strict=True)]
 
     @functools.cached_property
@@ -92,22 +104,22 @@ class Kernel:
             along = {axis for axis, stride in enumerate(each.strides) if stride}.union(*(varies[i] for i in each.args))
             if each.kind == "reduce":
                 along.update(range(self.program.row_rank or 0, len(axes)))
-            if each.text and each.args and each.dtype.is_floating_point and each.name not in ("cast", "cat"):
+            if each.op is not None and not each.op.is_cast and each.dtype.is_floating_point:
                 total += math.prod(axes[axis] for axis in along)
             varies.append({axis for axis in along if each.kind != "reduce" or axis < (self.program.row_rank or 0)})
         return total
 
 
-def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
+def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
     """Flatten a group's loops. Only buffers that are `needed` outside it are stored."""
     cuts = sorted(group.cuts | {1}, reverse=True)
     axes = tuple(outer // inner for outer, inner in itertools.pairwise(cuts)) or (1,)
     numbered: dict[Instruction, int] = {}  # equal instructions are emitted once
-    slots: dict[tuple[Buffer, int], int] = {}
-    computed: dict[Buffer, int] = {}
+    slots: dict[tuple[GraphBuffer, int], int] = {}
+    computed: dict[GraphBuffer, int] = {}
     labels: dict[int, str] = {}
 
-    def addressed(instruction: Instruction, buffer: Buffer | None, layout: Layout, times: int) -> Instruction:
+    def addressed(instruction: Instruction, buffer: GraphBuffer | None, layout: Layout, times: int) -> Instruction:
         # The scalars of a stack differ only in where they go. With that in the pointer, they share a program.
         start = layout.offset if instruction.kind == "store" and layout.distinct == 1 else 0
         slot = -1 if buffer is None else slots.setdefault((buffer.memory, start), len(slots))
@@ -118,7 +130,7 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
         if expr.buffer in computed:
             return computed[expr.buffer]
         args = tuple(emit(arg, times) for arg in expr.args)
-        instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.text, numbers=expr.numbers)
+        instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.op, expr.numbers)
         if expr.layout is not None:
             instruction = addressed(instruction, expr.buffer, expr.layout, times)
         number = numbered.setdefault(instruction, len(numbered))
@@ -129,17 +141,18 @@ def build_kernel(group: Group, needed: Container[Buffer]) -> Kernel:
     stores: dict[Loop, Instruction] = {}
     for loop in group.loops:
         expr, times = loop.expr, group.numel // loop.numel
-        if expr.kind == "fold":
-            store = Instruction("fold", expr.dtype, tuple(emit(arg, times) for arg in expr.args), expr.name, expr.text)
+        if expr.kind == "column_reduce":
+            args = tuple(emit(arg, times) for arg in expr.args)
+            store = Instruction(expr.kind, expr.dtype, args, expr.name, expr.op, expr.numbers)
         else:
             computed[loop.target] = emit(expr, times)
             store = Instruction("store", loop.target.meta.dtype, (computed[loop.target],))
         if loop.target in needed:
             stores[loop] = store
     placed = [addressed(store, loop.target, loop.store, group.numel // loop.numel) for loop, store in stores.items()]
-    folded = max((loop.numel // loop.store.distinct for loop in stores if loop.expr.kind == "fold"), default=1)
+    folded = max((loop.numel // loop.store.distinct for loop in stores if loop.expr.kind == "column_reduce"), default=1)
     row_rank = None if group.columns is None else cuts.index(group.columns)
     program = Program(axes, row_rank, (*numbered, *placed), folded)
     origins = frozenset().union(*(loop.origins for loop in group.loops))
     buffers, starts = [buffer for buffer, _ in slots], [start for _, start in slots]
-    return Kernel(program, buffers, starts, [loop.target for loop in stores], origins, labels)
+    return FusedKernel(program, buffers, starts, [loop.target for loop in stores], origins, labels)

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from minigrad.base.text import printable
 from minigrad.compiler.backend import describe
-from minigrad.compiler.expr import Buffer, Call, Expr, Loop, Operand
+from minigrad.compiler.expr import Expr, GraphBuffer
 from minigrad.compiler.graph import Capture
-from minigrad.compiler.reasons import Reasons
+from minigrad.compiler.loops import ExternCall, Loop, Operand
 from minigrad.compiler.schedule import Schedule
+from minigrad.explain.reasons import Reasons
 
 PASSES = ("trace", "simplify", "lower", "fuse", "schedule")
 
@@ -32,7 +33,7 @@ class Listing:
         return "\n".join(map(printable, lines))
 
     def _groups(self) -> Iterator[str]:
-        for group in self._schedule.groups:
+        for group in self._schedule.fusion.groups:
             if not group.loops:
                 yield self._work(group.work[0])
                 continue
@@ -46,13 +47,13 @@ class Listing:
             reads = {buffer.memory for buffer in launch.reads if buffer.is_input or buffer not in writes}
             yield f"{number}. {self._names(writes)} = {describe(launch)} of {self._names(reads) or 'nothing'}"
 
-    def _name(self, buffer: Buffer) -> str:
+    def _name(self, buffer: GraphBuffer) -> str:
         return f"{self._reasons.name(buffer)}@{self._numbers.setdefault(buffer, len(self._numbers))}"
 
-    def _names(self, buffers: set[Buffer]) -> str:
+    def _names(self, buffers: set[GraphBuffer]) -> str:
         return ", ".join(sorted(map(self._name, buffers)))
 
-    def _work(self, item: Loop | Call) -> str:
+    def _work(self, item: Loop | ExternCall) -> str:
         targets = ", ".join(f"{self._name(buffer)}: {buffer.meta}" for buffer in item.writes)
         if isinstance(item, Loop):
             return f"{targets} = {self._expr(item.expr)}"
@@ -63,6 +64,6 @@ class Listing:
         if expr.buffer is not None:
             return self._name(expr.buffer)
         if not expr.args:
-            return expr.text or expr.name
-        along = {"reduce": "row ", "fold": "column "}.get(expr.kind, "")
+            return expr.name or expr.numbers[0].spelling
+        along = {"reduce": "row ", "column_reduce": "column "}.get(expr.kind, "")
         return f"{along}{expr.name}({', '.join(map(self._expr, expr.args[:1] if along else expr.args))})"

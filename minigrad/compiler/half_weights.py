@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from minigrad.base import dtypes
 from minigrad.compiler.graph import Capture, Graph, State, Var
-from minigrad.core.op import OPS
 
 
 class Copy(NamedTuple):
@@ -29,7 +28,7 @@ def keep_copies(graph: Graph, capture: Capture) -> tuple[Graph, list[Copy]]:
     nodes, moved, copies = [], [], list[Copy]()
     for node in graph.nodes:
         rounded = node.outputs[0]
-        rounds = node.op is OPS["cast"] and rounded.meta.dtype in dtypes.HALVES and rounded.meta.numel
+        rounds = node.op.is_cast and rounded.meta.dtype in dtypes.HALVES and rounded.meta.numel
         if rounds and node.inputs[0] in updated and node.metas[0].dtype is dtypes.float32:
             state, new = updated[node.inputs[0]]
             copies.append(Copy(state, rounded, replace(rounded, number=number + 1 + len(copies))))

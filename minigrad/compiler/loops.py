@@ -1,0 +1,103 @@
+"""What lowering produces: loops that fill buffers, and calls of the ops that are not fused."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Meta, Shape, contiguous_strides
+from minigrad.compiler.expr import Expr, GraphBuffer
+from minigrad.compiler.graph import Node, Origin
+
+
+@dataclass(eq=False)
+class Loop:
+    """For each of `numel` elements: target[store] = expr.
+
+    With `columns`, the elements form rows of that length, and `expr` is a reduce that gives one value a row, or a
+    fold, which combines each run of neighbouring rows into one row.
+    """
+
+    expr: Expr
+    numel: int
+    columns: int | None
+    target: GraphBuffer
+    store: Layout
+    origins: frozenset[Origin]
+
+    @functools.cached_property
+    def loads(self) -> set[tuple[GraphBuffer, Layout]]:
+        return self.expr.loads()
+
+    @property
+    def reads(self) -> set[GraphBuffer]:
+        return {buffer for buffer, _ in self.loads}
+
+    @property
+    def writes(self) -> list[GraphBuffer]:
+        return [self.target]
+
+    @property
+    def can_fault(self) -> bool:
+        return self.expr.checks_indices
+
+
+class Operand(NamedTuple):
+    """A strided window on a buffer, in elements."""
+
+    buffer: GraphBuffer
+    meta: Meta
+    strides: Shape
+    offset: int
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(zip(self.meta.shape, self.strides, strict=True), self.offset)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return not self.meta.numel or self.layout.runs == Layout.contiguous(self.meta.numel).runs
+
+
+@dataclass(eq=False)
+class ExternCall:
+    """An op that is not fused. A native one is a routine of the backend; any other runs as in eager mode."""
+
+    node: Node
+    inputs: list[Any]  # Operands, numbers and Nones
+    results: list[Operand]
+    native: bool
+    absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's epilogue, whose addend is a third input
+    updates: bool = False  # see Backend
+
+    @property
+    def writes(self) -> list[GraphBuffer]:
+        return [x.buffer for x in self.results]
+
+    @property
+    def reads(self) -> set[GraphBuffer]:
+        return {x.buffer for x in self.inputs if isinstance(x, Operand)}
+
+    @property
+    def origins(self) -> frozenset[Origin]:
+        return self.absorbed | {self.node.origin}
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.updates and self.writes[0].replaces is not None
+
+    @property
+    def can_fault(self) -> bool:
+        return not self.native or self.node.origin.checks
+
+
+def repeated(layout: Layout, times: int) -> Layout:
+    """A layout over rows, as one over rows of `times` columns."""
+    return layout if times == 1 else Layout.of([*layout.runs, (times, 0)], layout.offset)
+
+
+def pitched(shape: Shape, pitch: int) -> Shape:
+    """Row-major strides, with rows that start `pitch` elements apart."""
+    return contiguous_strides((*shape[:-1], pitch))
