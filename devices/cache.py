@@ -30,6 +30,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from minigrad.base.files import staged
 from minigrad.devices.building import in_threads
 
 FORMAT = "v1"
@@ -172,10 +173,9 @@ def _publish(path: Path, content: bytes) -> Path:
     if _room[path.parent] < 0:
         _room[path.parent] = SPARE_BYTES
         _trim(path.parent, len(content) + SPARE_BYTES)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        (Path(staging) / path.name).write_bytes(content)
-        (Path(staging) / path.name).chmod(0o600)  # whatever the umask
-        os.replace(Path(staging) / path.name, path)
+    with staged(path) as partial:
+        partial.write_bytes(content)
+        partial.chmod(0o600)  # whatever the umask
     return _mark_used(path)
 
 

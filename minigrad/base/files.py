@@ -1,4 +1,4 @@
-"""Writing a file or a folder so that it appears whole or not at all, and is on the disk when the call returns."""
+"""Writing a file or a folder so that it appears whole or not at all."""
 
 from __future__ import annotations
 
@@ -16,11 +16,22 @@ SCRATCH = ".minigrad-saving-"
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Gives a path to write at, in a scratch folder beside `path`. If the block succeeds, that takes its place.
+def staged(target: Path) -> Iterator[Path]:
+    """Gives a path to write at, in a scratch folder beside `target`. If the block succeeds, it is renamed to `target`.
 
-    Writers share a lock on the folder that they write in. One who can have it alone knows that any scratch folder
-    there was left by a killed process, and removes it.
+    A rename is atomic, so other processes see the old file or the whole new one. That is all that a cache needs.
+    """
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=target.parent) as scratch:
+        yield (partial := Path(scratch, "partial"))
+        partial.replace(target)
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """`staged`, for a user's file or folder: it keeps its mode, and is on the disk when the block ends.
+
+    Writers share a lock on the folder that they write in. A writer that gets the lock for itself knows that any scratch
+    folder there was left by a killed process, and removes it.
     """
     target = Path(os.path.realpath(path))  # a link stays a link
     try:
@@ -30,20 +41,24 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             claim(target.parent, folder)
             with contextlib.suppress(OSError):
                 fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=target.parent) as scratch:
-                (usual := Path(scratch, "usual")).touch()  # it has the mode that the umask gives a new file
-                yield (partial := Path(scratch, "partial"))
+            with staged(target) as partial:
+                (usual := partial.with_name("usual")).touch()  # it has the mode that the umask gives a new file
+                yield partial
                 for each in (*partial.glob("*"), partial):
                     if each.is_file():
                         each.chmod(stat.S_IMODE((target if target.is_file() else usual).stat().st_mode))
                     with opened(each) as written:
                         _sync(written)
-                partial.replace(target)
             _sync(folder)
     except OSError as error:
         if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None  # the user knows of no scratch folder
+
+
+def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def claim(path: Path, descriptor: int) -> bool:

@@ -153,8 +153,8 @@ class Folder:
         paths = [os.path.realpath(self.path), *run.paths]
         if run.text["names"] and paths != self._paths_written:
             folder, *names = (f"~/{path[len(home) :]}" if path.startswith(home) else path for path in paths)
-            with files.replacing(self.path / PATHS_NAME) as partial:
-                partial.write_text(json.dumps({"folder": folder, "files": names}, indent=1) + "\n", encoding="utf-8")
+            content = json.dumps({"folder": folder, "files": names}, indent=1) + "\n"
+            files.write_bytes(self.path / PATHS_NAME, content.encode())
             self._paths_written = paths
 
     def _write_metrics(self, history: History) -> None:
@@ -164,8 +164,7 @@ class Folder:
 
     def _write_plot(self, run: Run) -> None:
         if run.history.steps:
-            with files.replacing(self.path / PLOT_NAME) as partial:
-                partial.write_text(loss_plot(run.history, run.tokenizer.unit), encoding="utf-8")
+            files.write_bytes(self.path / PLOT_NAME, loss_plot(run.history, run.tokenizer.unit).encode())
 
 
 def _move(names: Iterable[str], source: Path, target: Path) -> None:

@@ -20,7 +20,7 @@ from minigrad.plugins.devices import known_device
 from minigrad.plugins.tracing import CompileError
 from minigrad.viz import dot, page
 from minigrad.viz.backward import Backward
-from minigrad.viz.files import format_of, write
+from minigrad.viz.files import save
 from minigrad.viz.fold import Box
 from minigrad.viz.forward import Forward
 from minigrad.viz.fusion import Fusion
@@ -78,7 +78,7 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write .svg, .png, .pdf or .dot; or .html, a page with all three views that opens at this one."""
-        return write(path, self._render(format_of(path, FORMATS)))
+        return save(path, FORMATS, self._render)
 
     def __str__(self) -> str:
         return str(self._scene())

@@ -18,7 +18,7 @@ from minigrad.nn.compiled_function import Compiled
 from minigrad.ops.functions import arange, ones
 from minigrad.plugins.devices import get_device
 from minigrad.plugins.profile import Profile, Row
-from minigrad.viz.files import format_of, write
+from minigrad.viz.files import save
 from minigrad.viz.palette import CARDS, TEXT
 from minigrad.viz.scene import shortened
 
@@ -146,7 +146,7 @@ class Roofline:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write .svg, .png or .pdf."""
-        return write(path, self._render(format_of(path, ("svg", "png", "pdf"))))
+        return save(path, ("svg", "png", "pdf"), self._render)
 
     def _repr_svg_(self) -> str:
         return self._render("svg").decode()
