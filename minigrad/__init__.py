@@ -25,6 +25,7 @@ from minigrad.autograd.grad_mode import (
 )
 from minigrad.autograd.gradcheck import gradcheck
 from minigrad.backends import get_float32_matmul_precision, set_float32_matmul_precision
+from minigrad.base import missing as _missing
 from minigrad.base.dtypes import DType as dtype
 from minigrad.base.dtypes import (
     bfloat16,
@@ -42,8 +43,6 @@ from minigrad.base.dtypes import (
 from minigrad.base.dtypes import bool_ as bool
 from minigrad.base.meta import MemoryFormat as _MemoryFormat
 from minigrad.base.meta import Meta, Size
-from minigrad.base.missing import MissingImports as _MissingImports
-from minigrad.base.missing import refuse as _refuse
 from minigrad.checks import OpcheckError, check_device, opcheck
 from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor
@@ -157,14 +156,15 @@ if _typing.TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_sys.meta_path.append(_MissingImports())
+_sys.meta_path.append(_missing.MissingImports())
+_missing.refuse_in_public_modules()
 
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _typing.Any:
         """`mg.models` and `mg.viz` are imported at their first use."""
         if name not in ("models", "viz"):
-            _refuse(__name__, name)
+            _missing.refuse(__name__, name)
         return _importlib.import_module(f"{__name__}.{name}")
 
 

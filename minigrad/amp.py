@@ -13,11 +13,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minigrad.autograd.autocast import autocast
 from minigrad.base import dtypes
-from minigrad.base.missing import missing_in
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import Switch, modes
@@ -222,7 +221,3 @@ def _tensors_of(x: Any, seen: set[int]) -> list[Tensor]:
         x._make_state()
         x = vars(x)
     return [found for item in (dict.values(x) if isinstance(x, dict) else x) for found in _tensors_of(item, seen)]
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

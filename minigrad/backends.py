@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from minigrad.base.missing import missing_in, refuse
+from minigrad.base.missing import refuse
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled, use_deterministic_algorithms
 
 __all__ = ["cuda", "cudnn", "mps"]
@@ -87,7 +87,3 @@ class _Mps(_Switches):
 
 
 cuda, cudnn, mps = _Cuda("cuda"), _Cudnn("cudnn"), _Mps("mps")
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -26,6 +27,13 @@ def refuse(owner: str, name: str) -> NoReturn:
 def missing_in(module: str) -> Callable[[str], NoReturn]:
     """A module's `__getattr__`. Assign it under `if not TYPE_CHECKING`, or type checkers would accept any name."""
     return lambda name: refuse(module, name)
+
+
+def refuse_in_public_modules() -> None:
+    """Give `missing_in` to each public module that has been imported. A public module is one with an `__all__`."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("minigrad.") and "__all__" in vars(module):
+            vars(module).setdefault("__getattr__", missing_in(name))
 
 
 class MissingImports:

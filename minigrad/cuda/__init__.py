@@ -5,9 +5,6 @@ A process uses one GPU, number 0. What a script calls without asking first, such
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from minigrad.base.missing import missing_in
 from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.cuda import amp
@@ -103,7 +100,3 @@ def empty_cache() -> None:
     """Give the pool's free blocks back to the driver."""
     if is_available():
         _gpu().xp.get_default_memory_pool().free_all_blocks()
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

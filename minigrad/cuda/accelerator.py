@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from minigrad.base.missing import missing_in
 from minigrad.core.device import Device
 from minigrad.cuda import device_count, is_available, synchronize
 from minigrad.plugins.devices import get_device
@@ -15,7 +12,3 @@ __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 def current_accelerator(check_available: bool = False) -> Device | None:
     """None without a usable GPU, which is always checked."""
     return get_device("cuda") if is_available() else None
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

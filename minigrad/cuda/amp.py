@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from minigrad import amp
 from minigrad.base import dtypes
-from minigrad.base.missing import missing_in
 
 __all__ = ["GradScaler", "autocast"]
 
@@ -27,7 +24,3 @@ class GradScaler(amp.GradScaler):
         enabled: bool = True,
     ) -> None:
         super().__init__("cuda", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

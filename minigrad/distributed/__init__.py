@@ -1,8 +1,5 @@
 """`mg.distributed`: data-parallel training. Start a script with `mpiexec -n N`; without that it is one rank."""
 
-from typing import TYPE_CHECKING
-
-from minigrad.base.missing import missing_in
 from minigrad.base.ranks import RankError
 from minigrad.distributed.calls import ReduceOp, all_reduce, average_gradients, barrier, broadcast, broadcast_parameters
 from minigrad.distributed.group import (
@@ -22,6 +19,3 @@ __all__ = [
     "is_initialized",
 ]
 # fmt: on
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -1,8 +1,5 @@
 """Modules, layers and losses, under PyTorch's names."""
 
-from typing import TYPE_CHECKING
-
-from minigrad.base.missing import missing_in
 from minigrad.nn import attention, functional, init, parallel, parameter, utils
 from minigrad.nn.activations import (
     ELU,
@@ -62,6 +59,3 @@ __all__ = [
     "Unflatten", "WeightOnlyLinear", "attention", "functional", "init", "parallel", "parameter", "utils",
 ]
 # fmt: on
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

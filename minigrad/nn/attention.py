@@ -10,12 +10,11 @@ import contextlib
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Shape, broadcast_shapes
-from minigrad.base.missing import missing_in
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.nn import init
@@ -270,7 +269,3 @@ class MultiheadAttention(Module):
         if x.ndim == 3:
             return x.transpose(0, 1).unsqueeze(0)
         return x.permute((0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3))
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -1,8 +1,5 @@
 """Layers and losses as functions, with PyTorch's names and arguments. Each is defined beside its module."""
 
-from typing import TYPE_CHECKING
-
-from minigrad.base.missing import missing_in
 from minigrad.nn.activations import (
     elu,
     gelu,
@@ -51,6 +48,3 @@ __all__ = [
     "softplus", "tanh", "weight_only_linear", "weight_quantize",
 ]
 # fmt: on
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

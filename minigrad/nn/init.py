@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import math
 import statistics
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.base.missing import missing_in
 from minigrad.core.tensor import Tensor
 from minigrad.ops import functions
 from minigrad.ops.common import require_floating, where
@@ -178,7 +176,3 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     q = q * np.copysign(gain, np.diag(r) * gain)  # the signs that make every such matrix as likely as another
     matrix = q if len(tensor) >= columns else q.T
     return tensor.copy_(functions.tensor(matrix.reshape(tensor.shape), dtype=tensor.dtype, device=tensor.device))
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minigrad.base.missing import missing_in, type_name
+from minigrad.base.missing import type_name
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell
@@ -44,7 +44,3 @@ class Buffer(Tensor):
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
         _share(self, data)
         self.persistent = persistent
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -1,8 +1,5 @@
 """Optimizers and learning-rate schedules, under PyTorch's names."""
 
-from typing import TYPE_CHECKING
-
-from minigrad.base.missing import missing_in
 from minigrad.optim import lr_scheduler
 from minigrad.optim.adam import Adam, AdamW
 from minigrad.optim.adaptive import Adagrad, RMSprop
@@ -10,6 +7,3 @@ from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.sgd import SGD
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -9,9 +9,8 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minigrad.base.missing import missing_in
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
@@ -361,7 +360,3 @@ class ReduceLROnPlateau(LRScheduler):
             lower = [max(rate * self.factor, least) for rate, least in zip(rates, self.min_lrs, strict=True)]
             rates = [new if old - new > self.eps else old for old, new in zip(rates, lower, strict=True)]
         self._set_rates(rates)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -7,12 +7,11 @@ knows bfloat16. So that type passes through them as uint16, and its label in the
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.base.missing import missing_in
 from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
@@ -140,7 +139,3 @@ def from_dlpack(ext_tensor: Any, *, device: str | Device | None = None, copy: bo
             raise ValueError(f"from_dlpack: moving the data from {home} to {moved.device} needs a copy")
         home.synchronize()  # after this the owner may write again, on any stream
     return moved
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

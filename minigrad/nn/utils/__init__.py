@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.base.missing import missing_in
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
@@ -69,7 +67,3 @@ def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
         raise ValueError(f"vector_to_parameters: expected a vector of {sum(sizes)} numbers, got shape {vec.shape}")
     for p, piece in zip(parameters, vec.split(sizes), strict=True):
         p.data = piece.reshape(p.shape).to(p)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from minigrad.base.missing import missing_in
 from minigrad.core.tensor import Tensor
 from minigrad.ops.functions import pad, stack
 
@@ -30,7 +28,3 @@ def pad_sequence(
         return pad(row, (0, 0) * (row.ndim - 1) + ends, value=padding_value)
 
     return stack([*map(padded, rows)], 0 if batch_first else 1)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

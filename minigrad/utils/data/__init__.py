@@ -1,8 +1,5 @@
 """Batches from datasets. A dataset gives samples by number, a sampler orders the numbers, and a loader joins them."""
 
-from typing import TYPE_CHECKING
-
-from minigrad.base.missing import missing_in
 from minigrad.utils.data.dataloader import DataLoader, default_collate, get_worker_info
 from minigrad.utils.data.dataset import Dataset, IterableDataset, Subset, TensorDataset, random_split
 from minigrad.utils.data.sampler import BatchSampler, DistributedSampler, RandomSampler, Sampler, SequentialSampler
@@ -13,7 +10,3 @@ __all__ = [
     "SequentialSampler", "Subset", "TensorDataset", "default_collate", "get_worker_info", "random_split",
 ]
 # fmt: on
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)
