@@ -147,27 +147,35 @@ class GradScaler:
         self._since_update.update(unscaled=(), stepped=())
 
     def is_enabled(self) -> bool:
+        """Is it scaling? A disabled scaler passes the loss and the step through."""
         return self._enabled
 
     def get_scale(self) -> float:
+        """The present scale. Reading it waits for the device."""
         return self._scale.item() if self._enabled else 1.0
 
     def get_growth_factor(self) -> float:
+        """What the scale is multiplied by after `growth_interval` steps without an overflow."""
         return self._settings["growth_factor"]
 
     def get_backoff_factor(self) -> float:
+        """What the scale is multiplied by after an overflow."""
         return self._settings["backoff_factor"]
 
     def get_growth_interval(self) -> int:
+        """How many steps in a row without an overflow make the scale grow."""
         return self._settings["growth_interval"]
 
     def set_growth_factor(self, new_factor: float) -> None:
+        """Set the growth factor, which must be above 1."""
         self._configure(growth_factor=new_factor)
 
     def set_backoff_factor(self, new_factor: float) -> None:
+        """Set the backoff factor, which must be between 0 and 1."""
         self._configure(backoff_factor=new_factor)
 
     def set_growth_interval(self, new_interval: int) -> None:
+        """Set the growth interval, which must be positive."""
         self._configure(growth_interval=new_interval)
 
     def state_dict(self) -> dict[str, Any]:
@@ -177,6 +185,7 @@ class GradScaler:
         return {"scale": self.get_scale(), **self._settings, "_growth_tracker": self._good_steps.item()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over the scale and the settings of a `state_dict()`."""
         if not self._enabled:
             return
         if missing := {"scale", *self._settings, "_growth_tracker"} - state_dict.keys():

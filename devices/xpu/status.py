@@ -7,6 +7,8 @@ import threading
 
 
 class Status(enum.IntEnum):
+    """What a call to the machine returns. Anything but SUCCESS becomes an `Error`."""
+
     SUCCESS = 0
     INVALID_PARAMETER = 1
     RUNTIME_ERROR = 2

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 2
         status, cause = _run(parser.parse_args(argv))
     if cause is not None and ranks.world.leave(failed=True):
-        where = f"rank {ranks.world.rank}: " * (ranks.world.rank > 0)
+        where = f"rank {ranks.world.rank}: " if ranks.world.rank > 0 else ""
         with contextlib.suppress(OSError):  # such as a log on the disk that is full
             say(f"minigrad: {where}{cause}", file=sys.stderr)
     return status
@@ -62,7 +62,8 @@ def _run(args: argparse.Namespace) -> tuple[int, str | None]:
     except (MemoryError, OSError, ValueError, RuntimeError, mg.OpcheckError) as error:
         cause = str(error)
         if isinstance(error, MemoryError):
-            cause = f"out of memory{': ' * bool(cause)}{cause}; try {_SMALLER.get(args.run.__name__, 'smaller sizes')}"
+            cause = f"out of memory: {cause}" if cause else "out of memory"
+            cause += f"; try {_SMALLER.get(args.run.__name__, 'smaller sizes')}"
         elif isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}"
         try:

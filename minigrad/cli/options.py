@@ -32,7 +32,8 @@ def _at_least(low: float, kind: Callable[[str], Any] = int) -> Callable[[str], A
                 return value
             if value >= low:
                 raise argparse.ArgumentTypeError("must be below 2^64")
-        raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number of at least {low}, got {given!r}")
+        wanted = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"must be {wanted} of at least {low}, got {given!r}")
 
     return number
 
@@ -84,12 +85,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="text files or folders (default: Python's language reference)",
     )
-    option(
-        "--encoding",
-        type=_encoding,
-        metavar="NAME",
-        help="of files without a byte-order mark (default: UTF-8)",
-    )
+    option("--encoding", type=_encoding, metavar="NAME", help="of files without a byte-order mark (default: UTF-8)")
     option("--tokenizer", choices=tokens.KINDS, help="default: char")
     option(
         "--vocabulary",

@@ -61,7 +61,7 @@ def train(args: argparse.Namespace) -> int:
             if folder and not args.resume and not run.history.steps:
                 folder.abandon()
             if folder and folder.saved is not None:
-                smaller = f" --lr {min(run.settings.lr / 3, 1e-3):.1g}" * isinstance(error, Diverged)
+                smaller = f" --lr {min(run.settings.lr / 3, 1e-3):.1g}" if isinstance(error, Diverged) else ""
                 error.add_note(f"The checkpoint of step {folder.saved:,} is intact. {_way_on(run, folder, smaller)}")
             raise
         if not finished:
@@ -215,7 +215,7 @@ def _way_on(run: Run, folder: Folder, options: str = "") -> str:
         path = folder.path
     except ValueError as error:
         return str(error)
-    launcher, kept = f"mpiexec -n {ranks.world.size} " * (ranks.world.size > 1), ""
+    launcher, kept = f"mpiexec -n {ranks.world.size} " if ranks.world.size > 1 else "", ""
     if earlier := waiting_runs(path):
         kept += f"What it overwrites stays in {', '.join(map(str, earlier))} until it finishes. "
     if (best := run.history.best) and best.step != folder.saved:

@@ -35,7 +35,7 @@ def _gpu(device: Which = None) -> Device:
 
 
 def is_available() -> bool:
-    """`minigrad devices` says why not."""
+    """Is there a GPU that this process can use? `minigrad devices` says why not."""
     return known_device("cuda").why_unavailable() is None
 
 
@@ -45,6 +45,7 @@ def device_count() -> int:
 
 
 def current_device() -> int:
+    """The GPU's number, which is always 0."""
     _gpu()
     return 0
 
@@ -56,11 +57,13 @@ def set_device(device: Device | str | int) -> None:
 
 
 def get_device_name(device: Which = None) -> str:
+    """The GPU's name, such as "NVIDIA H100 80GB HBM3"."""
     cuda = _gpu(device).xp.cuda
     return cuda.runtime.getDeviceProperties(cuda.Device().id)["name"].decode()
 
 
 def get_device_capability(device: Which = None) -> tuple[int, int]:
+    """The GPU's compute capability, such as (9, 0)."""
     _gpu(device)
     return divmod(driver.capability(), 10)
 
@@ -71,6 +74,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def synchronize(device: Which = None) -> None:
+    """Wait until the GPU has finished all that was launched."""
     if modes.trace is not None:
         modes.trace.stop("synchronize")
     _gpu(device).synchronize()

@@ -9,12 +9,15 @@ __all__ = ["GradScaler", "autocast"]
 
 
 class autocast(amp.autocast):
+    """`mg.autocast` for the GPU. `cache_enabled` is a hint, and changes nothing."""
+
     def __init__(self, enabled: bool = True, dtype: dtypes.DType = dtypes.float16, cache_enabled: bool = True) -> None:
-        """`cache_enabled` is a hint, and changes nothing."""
         super().__init__("cuda", dtype, enabled)
 
 
 class GradScaler(amp.GradScaler):
+    """`mg.amp.GradScaler` for the GPU."""
+
     def __init__(
         self,
         init_scale: float = 2.0**16,

@@ -19,6 +19,8 @@ from minigrad.plugins.tracing import pause
 
 
 class ReduceOp(enum.Enum):
+    """How `all_reduce` combines the ranks' values."""
+
     SUM, AVG, PRODUCT, MIN, MAX = "sum", "avg", "product", "min", "max"
 
 
@@ -102,5 +104,6 @@ def broadcast_parameters(module: Any, src: int = 0) -> None:
 
 
 def barrier() -> None:
+    """Wait until every rank has come here."""
     pause("barrier")
     current("barrier").meet("barrier")

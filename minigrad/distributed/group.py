@@ -41,10 +41,10 @@ def init_process_group(
     *,
     device_id: object = None,  # a hint: the rank's GPU follows from its place on the machine
 ) -> None:
-    """With "nccl", CUDA tensors are reduced on the GPUs; with "mpi" or "gloo", on the host, by MPI. The default is NCCL
-    where it works. `timeout` is how long a call waits for the other ranks.
+    """Join the other ranks. `timeout` is how long a call waits for them.
 
-    The launcher decides on `world_size` and `rank`, so these are only checked.
+    With "nccl", CUDA tensors are reduced on the GPUs; with "mpi" or "gloo", on the host, by MPI. The default is NCCL
+    where it works. The launcher decides on `world_size` and `rank`, so these are only checked.
     """
     global _backend, _place
     if _backend is not None:
@@ -129,7 +129,7 @@ def _share_cores(world: ranks.Alone) -> None:
 
 
 def destroy_process_group() -> None:
-    """Optional: a process also leaves the job when it ends."""
+    """Undo `init_process_group`. That is optional: a process also leaves the job when it ends."""
     global _backend
     current("destroy_process_group")
     _backend = None
@@ -149,23 +149,27 @@ def current(caller: str) -> ranks.Alone:
 
 
 def is_available() -> bool:
-    """One rank needs nothing installed."""
+    """Always True, because one rank needs nothing installed."""
     return True
 
 
 def is_initialized() -> bool:
+    """Has `init_process_group` been called?"""
     return _backend is not None
 
 
 def get_backend() -> str:
+    """How the ranks exchange tensors: "mpi" or "nccl"."""
     if _backend is None:
         raise RuntimeError("get_backend: call mg.distributed.init_process_group() first")
     return _backend
 
 
 def get_rank() -> int:
+    """This process's number in the job, from 0."""
     return place("get_rank").rank
 
 
 def get_world_size() -> int:
+    """How many processes the job has."""
     return place("get_world_size").size

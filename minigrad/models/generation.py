@@ -9,7 +9,7 @@ import numpy as np
 from minigrad.autograd.grad_mode import no_grad
 from minigrad.core.tensor import Tensor
 from minigrad.models.llama import KVCache, Llama
-from minigrad.models.sampling import Sampler
+from minigrad.models.sampling import TokenSampler
 from minigrad.models.transformer import Transformer
 from minigrad.nn.compiled import compile
 from minigrad.ops.functions import tensor
@@ -85,7 +85,7 @@ def generate(
         raise ValueError("the prompt must have at least one token")
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens must not be negative, got {max_new_tokens}")
-    draw, history = Sampler(temperature, top_k, top_p, seed), [*map(int, prompt)]
+    draw, history = TokenSampler(temperature, top_k, top_p, seed), [*map(int, prompt)]
     if isinstance(model, Llama):
         model = Decoder(model, min(len(prompt) + max_new_tokens, model.config.context), eager=eager)
     elif isinstance(model, Decoder) and eager:

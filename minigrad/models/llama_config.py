@@ -33,6 +33,8 @@ _SCALINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig:
+    """A Llama model's sizes and settings, under the names that a config.json gives them."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -71,10 +73,12 @@ class LlamaConfig:
 
     @property
     def key_heads(self) -> int:
+        """How many heads the keys and values have. Groups of query heads share one."""
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
+        """The features of one head."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property

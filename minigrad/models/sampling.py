@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 
-class Sampler:
+class TokenSampler:
     """Divide by `temperature` (0 is greedy), keep the `top_k` likeliest, then the fewest that add up to `top_p`."""
 
     def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> None:

@@ -12,6 +12,8 @@ from minigrad.ops.rope import rope
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
+    """The sizes of a `Transformer`. `context` is the number of tokens that it looks at."""
+
     vocabulary: int
     layers: int
     width: int

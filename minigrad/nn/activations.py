@@ -1,7 +1,8 @@
 """Activations, as functions and then as modules.
 
-relu, silu, gelu and softmax are ops. The others are Tensor code, where the side of a comparison that takes the kink
-decides the gradient there. A branch that is not taken is kept finite, or its gradient would be 0 times infinity.
+relu, silu, gelu and softmax are ops. The others are Tensor code around `where`. At a kink, such as x = 0 in
+`where(x > 0, x, x * slope)`, the gradient is that of the branch that the comparison picks. The other branch must stay
+finite too, or its gradient would be 0 times infinity, which is NaN.
 """
 
 from __future__ import annotations
@@ -22,24 +23,29 @@ from minigrad.plugins.tracing import warn
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """max(x, 0)."""
     result = apply("relu", input)
     return input.copy_(result) if inplace else result
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * sigmoid(x), which is also called swish."""
     result = apply("silu", input)
     return input.copy_(result) if inplace else result
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """x times the chance that a standard normal number is below x. `approximate="tanh"` uses GPT-2's formula."""
     return apply("gelu", input, approximate=approximate)
 
 
 def sigmoid(input: Tensor) -> Tensor:
+    """1 / (1 + e^-x), which lies between 0 and 1."""
     return apply("sigmoid", input)
 
 
 def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent, which lies between -1 and 1."""
     return apply("tanh", input)
 
 
@@ -53,16 +59,19 @@ def _softmax_axis(op: str, input: Tensor, dim: int | None) -> int:
 
 @accepts_axis
 def softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """Probabilities from scores: e^x / sum(e^x) along `dim`. `dtype` casts the input first."""
     return Tensor.softmax(input, _softmax_axis("softmax", input, dim), dtype)
 
 
 @accepts_axis
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`. It stays accurate where a probability would round to 0."""
     return Tensor.log_softmax(input, _softmax_axis("log_softmax", input, dim), dtype)
 
 
 @scoped
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x where x > 0, and x * negative_slope elsewhere."""
     x = floats("leaky_relu", input)
     return returned(input, where(x > 0, x, x * negative_slope), inplace)
 
@@ -83,6 +92,7 @@ def _elu(x: Tensor, alpha: float) -> Tensor:
 
 @scoped
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where x > 0, and alpha * (e^x - 1) elsewhere."""
     return returned(input, _elu(floats("elu", input), alpha), inplace)
 
 
@@ -99,17 +109,20 @@ def log1p_exp(x: Tensor) -> Tensor:
 
 @scoped
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + e^(beta x)) / beta, a smooth `relu`. It is x itself where beta x is above `threshold`."""
     x = floats("softplus", input)
     return where((scaled := x * beta) > threshold, x, log1p_exp(scaled) / beta).to(precise_type(input))
 
 
 @scoped
 def logsigmoid(input: Tensor) -> Tensor:
+    """log(sigmoid(x)), computed without overflow."""
     return row_major(returned(input, -log1p_exp(-floats("logsigmoid", input))))
 
 
 @scoped
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * tanh(softplus(x))."""
     x = floats("mish", input)
     return returned(input, x * log1p_exp(x).tanh(), inplace)
 
@@ -121,6 +134,7 @@ def _between(x: Tensor, low: float, high: float) -> Tensor:
 
 @scoped
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """x, clipped to [min_val, max_val]."""
     require_tensor("hardtanh", input=input)
     if not min_val <= max_val:
         raise ValueError(f"hardtanh: min_val must not exceed max_val, got {min_val} and {max_val}")
@@ -129,17 +143,20 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
 
 @scoped
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """x, clipped to [0, 6]."""
     require_tensor("relu6", input=input)
     return returned(input, _between(input, 0, 6), inplace)
 
 
 @scoped
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """relu6(x + 3) / 6, which is a sigmoid made of straight lines."""
     return returned(input, (_between(floats("hardsigmoid", input), -3, 3) + 3) / 6, inplace)
 
 
 @scoped
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * hardsigmoid(x)."""
     x = floats("hardswish", input)
     return returned(input, x * ((_between(x, -3, 3) + 3) / 6), inplace)
 
@@ -161,41 +178,57 @@ class _InPlace(Module):
 
 
 class ReLU(_InPlace):
+    """`relu` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return relu(input, self.inplace)
 
 
 class SiLU(_InPlace):
+    """`silu` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return silu(input, self.inplace)
 
 
 class SELU(_InPlace):
+    """`selu` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return selu(input, self.inplace)
 
 
 class Mish(_InPlace):
+    """`mish` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return mish(input, self.inplace)
 
 
 class ReLU6(_InPlace):
+    """`relu6` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return relu6(input, self.inplace)
 
 
 class Hardsigmoid(_InPlace):
+    """`hardsigmoid` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return hardsigmoid(input, self.inplace)
 
 
 class Hardswish(_InPlace):
+    """`hardswish` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return hardswish(input, self.inplace)
 
 
 class LeakyReLU(_InPlace):
+    """`leaky_relu` as a layer."""
+
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.negative_slope = negative_slope
@@ -205,6 +238,8 @@ class LeakyReLU(_InPlace):
 
 
 class ELU(_InPlace):
+    """`elu` as a layer."""
+
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.alpha = alpha
@@ -214,6 +249,8 @@ class ELU(_InPlace):
 
 
 class Hardtanh(_InPlace):
+    """`hardtanh` as a layer."""
+
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.min_val, self.max_val = min_val, max_val
@@ -223,6 +260,8 @@ class Hardtanh(_InPlace):
 
 
 class PReLU(Module):
+    """`prelu` as a layer. It learns `num_parameters` slopes, which start at `init`."""
+
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, device: Where = None, dtype: DType | None = None
     ) -> None:
@@ -232,6 +271,7 @@ class PReLU(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Set every slope to `init`."""
         init.constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -239,6 +279,8 @@ class PReLU(Module):
 
 
 class GELU(Module):
+    """`gelu` as a layer."""
+
     def __init__(self, approximate: str = "none") -> None:
         super().__init__()
         self.approximate = approximate
@@ -248,6 +290,8 @@ class GELU(Module):
 
 
 class Softplus(Module):
+    """`softplus` as a layer."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
         self.beta, self.threshold = beta, threshold
@@ -257,21 +301,29 @@ class Softplus(Module):
 
 
 class Tanh(Module):
+    """`tanh` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return tanh(input)
 
 
 class Sigmoid(Module):
+    """`sigmoid` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return sigmoid(input)
 
 
 class LogSigmoid(Module):
+    """`logsigmoid` as a layer."""
+
     def forward(self, input: Tensor) -> Tensor:
         return logsigmoid(input)
 
 
 class GLU(Module):
+    """`glu` as a layer."""
+
     def __init__(self, dim: int = -1) -> None:
         super().__init__()
         self.dim = dim
@@ -281,6 +333,8 @@ class GLU(Module):
 
 
 class Softmax(Module):
+    """`softmax` as a layer."""
+
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()
         self.dim = dim
@@ -290,6 +344,8 @@ class Softmax(Module):
 
 
 class LogSoftmax(Module):
+    """`log_softmax` as a layer."""
+
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()
         self.dim = dim

@@ -31,6 +31,8 @@ __all__ = ["SDPBackend", "sdpa_kernel"]
 
 
 class SDPBackend(enum.Enum):
+    """The names of PyTorch's attention kernels, for `sdpa_kernel`."""
+
     MATH, FLASH_ATTENTION, EFFICIENT_ATTENTION, CUDNN_ATTENTION = range(4)
 
 
@@ -91,17 +93,8 @@ def fused_rotary_position_embedding(
     `use_neox_rotary_style=True` means *adjacent* pairs, the opposite of "neox" in Hugging Face and vLLM.
     """
     pairing = "adjacent" if use_neox_rotary_style else "half"
-    rotated = rope(
-        q,
-        k,
-        v,
-        sin=sin,
-        cos=cos,
-        position_ids=position_ids,
-        pairing=pairing,
-        time_major=time_major,
-        base=rotary_emb_base,
-    )
+    angles: dict[str, Any] = {"sin": sin, "cos": cos, "position_ids": position_ids, "base": rotary_emb_base}
+    rotated = rope(q, k, v, pairing=pairing, time_major=time_major, **angles)
     results = iter(rotated if isinstance(rotated, tuple) else [rotated])
     return tuple(None if x is None else next(results) for x in (q, k, v))
 

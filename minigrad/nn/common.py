@@ -22,7 +22,7 @@ def floats(op: str, input: Tensor) -> Tensor:
 
 
 def precise_type(*inputs: Tensor) -> dtypes.DType:
-    """The type of a loss or a norm of these inputs: under autocast, float32 for a half."""
+    """The type of a loss or a norm of these inputs: under autocast, float32 for a 16-bit float."""
     dtype = dtypes.result_type(*inputs)
     return dtypes.widened(dtype) if inputs[0].device.type in dict(modes.autocast) else dtype
 

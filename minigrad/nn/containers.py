@@ -54,9 +54,11 @@ class _Numbered(_Container):
         self._renumber(items)
 
     def append(self, module: Any) -> Self:
+        """Add an item at the end."""
         return self.extend([module])
 
     def extend(self, modules: Iterable[Any]) -> Self:
+        """Add several items at the end."""
         free = (name for name in map(str, itertools.count(len(self))) if name not in self._members)
         for item in [*map(self._checked, modules)]:
             self._put(next(free), item)
@@ -65,11 +67,13 @@ class _Numbered(_Container):
     __iadd__ = extend
 
     def insert(self, index: SupportsIndex, module: Any) -> Self:
+        """Add an item before `index`, and number the items again."""
         items = [*self]
         items.insert(index, self._checked(module))
         return self._renumber(items)
 
     def pop(self, key: SupportsIndex | slice = -1) -> Any:
+        """Remove an item and return it."""
         item = self[key]
         del self[key]
         return item
@@ -141,25 +145,30 @@ class _Named(_Container):
         return iter(self._items())
 
     def keys(self) -> Iterable[str]:
+        """The items' names."""
         return self._items().keys()
 
     def values(self) -> Iterable[Any]:
+        """The items."""
         return self._items().values()
 
     def items(self) -> Iterable[tuple[str, Any]]:
+        """Pairs of a name and an item."""
         return self._items().items()
 
     def update(self, items: Any) -> None:
-        """From a dict, or from pairs of a name and an item."""
+        """Add the items of a dict, or pairs of a name and an item."""
         for key, item in [(key, self._checked(item)) for key, item in dict(items).items()]:
             self._put(key, item)
 
     def pop(self, key: str) -> Any:
+        """Remove an item and return it."""
         item = self[key]
         delattr(self, key)
         return item
 
     def clear(self) -> None:
+        """Remove every item."""
         for key in self:
             delattr(self, key)
 
@@ -186,4 +195,5 @@ class ParameterDict(_Named):
         super().update(sorted(items.items()) if type(items) is dict else items)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """The parameter with this name, or else `default`."""
         return self._items().get(key, default)

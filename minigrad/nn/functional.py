@@ -22,7 +22,6 @@ from minigrad.nn.activations import (
     tanh,
 )
 from minigrad.nn.attention import fused_rotary_position_embedding, scaled_dot_product_attention
-from minigrad.nn.fused import fused_layer_norm, weight_only_linear, weight_quantize
 from minigrad.nn.layers import dropout, embedding, linear
 from minigrad.nn.losses import (
     binary_cross_entropy,
@@ -35,7 +34,16 @@ from minigrad.nn.losses import (
     nll_loss,
     smooth_l1_loss,
 )
-from minigrad.nn.norms import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
+from minigrad.nn.norms import (
+    batch_norm,
+    cosine_similarity,
+    fused_layer_norm,
+    group_norm,
+    layer_norm,
+    normalize,
+    rms_norm,
+)
+from minigrad.nn.quantized import weight_only_linear, weight_quantize
 from minigrad.ops.functions import one_hot, pad
 
 # fmt: off

@@ -17,38 +17,33 @@ from minigrad.ops import functions
 from minigrad.ops.common import require_floating, where
 from minigrad.ops.random import Generator
 
+# fmt: off
 __all__ = [
-    "calculate_gain",
-    "constant_",
-    "eye_",
-    "kaiming_normal_",
-    "kaiming_uniform_",
-    "normal_",
-    "ones_",
-    "orthogonal_",
-    "trunc_normal_",
-    "uniform_",
-    "xavier_normal_",
-    "xavier_uniform_",
-    "zeros_",
+    "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",
+    "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
 ]
+# fmt: on
 
 
 @no_grad
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fill with `val`."""
     return tensor.fill_(val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fill with 0."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fill with 1."""
     return constant_(tensor, 1)
 
 
 @no_grad
 def eye_(tensor: Tensor) -> Tensor:
+    """Fill a matrix with ones on its diagonal and zeros elsewhere."""
     if tensor.ndim != 2:
         raise ValueError(f"eye_: expected a matrix, got shape {tensor.shape}")
     return tensor.copy_(functions.eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
@@ -56,11 +51,13 @@ def eye_(tensor: Tensor) -> Tensor:
 
 @no_grad
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn uniformly from [a, b)."""
     return tensor.uniform_(a, b, generator=generator)
 
 
 @no_grad
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Fill with numbers drawn from a normal distribution."""
     return tensor.normal_(mean, std, generator=generator)
 
 
@@ -116,7 +113,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
-    """Under PyTorch's name, because hand-written layers call it."""
+    """A weight's inputs and outputs. It has PyTorch's name, because hand-written layers call it."""
     if tensor.ndim < 2:
         raise ValueError(f"init: a weight needs at least two axes, got shape {tensor.shape}")
     outputs, inputs, *window = tensor.shape
@@ -128,11 +125,13 @@ def _xavier_std(tensor: Tensor, gain: float) -> float:
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Fill uniformly, with a standard deviation of gain * sqrt(2 / (inputs + outputs))."""
     bound = math.sqrt(3) * _xavier_std(tensor, gain)
     return uniform_(tensor, -bound, bound, generator)
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Fill from a normal distribution with a standard deviation of gain * sqrt(2 / (inputs + outputs))."""
     return normal_(tensor, 0.0, _xavier_std(tensor, gain), generator)
 
 
@@ -150,6 +149,7 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
+    """Fill uniformly, with a standard deviation of gain / sqrt(inputs), or of outputs for mode="fan_out"."""
     bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound, generator)
 
@@ -161,6 +161,7 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> Tensor:
+    """Fill from a normal distribution with `kaiming_uniform_`'s standard deviation. `a` is leaky_relu's slope."""
     return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 

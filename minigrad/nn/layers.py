@@ -20,6 +20,7 @@ from minigrad.ops.functions import Where, zeros
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight.T + bias, for a weight of shape [out, in]."""
     return apply("linear", input, weight, bias)
 
 
@@ -38,12 +39,13 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The row at `padding_idx` gets no gradient. `norm_type` belongs to `max_norm`, which is refused."""
+    """The rows of `weight` at the ids in `input`. Row `padding_idx` gets no gradient."""
     _refuse_options("embedding", max_norm, scale_grad_by_freq, sparse)
     return apply("embedding", input, weight, padding_idx=padding_idx)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """In training, zero each element with probability p, and divide the rest by 1 - p so that the mean stays."""
     random.check_probability("dropout", p)
     if not (training and p):
         return input
@@ -52,6 +54,8 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
 
 class Linear(Module):
+    """`linear` with a learned weight [out_features, in_features] and bias."""
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Where = None, dtype: DType | None = None
     ) -> None:
@@ -62,6 +66,7 @@ class Linear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the weight and the bias uniformly between ±1 / sqrt(in_features)."""
         bound = 1 / math.sqrt(self.in_features) if self.in_features > 0 else 0
         init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -75,6 +80,8 @@ class Linear(Module):
 
 
 class Embedding(Module):
+    """A table with a learned vector for each id. Calling it looks up a tensor of ids."""
+
     def __init__(
         self,
         num_embeddings: int,
@@ -113,6 +120,7 @@ class Embedding(Module):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Self:
+        """An Embedding whose table is `embeddings`. With `freeze`, it is not trained."""
         require_tensor("from_pretrained", embeddings=embeddings)
         if embeddings.ndim != 2:
             raise ValueError(f"from_pretrained: embeddings must be [count, width], got shape {embeddings.shape}")
@@ -121,6 +129,7 @@ class Embedding(Module):
 
     @no_grad
     def reset_parameters(self) -> None:
+        """Draw the table from a standard normal distribution, with zeros in the row `padding_idx`."""
         init.normal_(self.weight)
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
@@ -130,6 +139,8 @@ class Embedding(Module):
 
 
 class Dropout(Module):
+    """`dropout` as a layer. After `eval()` it returns its input."""
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
         random.check_probability("Dropout", p)
@@ -140,6 +151,8 @@ class Dropout(Module):
 
 
 class Flatten(Module):
+    """Joins the axes from `start_dim` to `end_dim`. By default it keeps the batch axis."""
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__()
         self.start_dim, self.end_dim = start_dim, end_dim
@@ -149,6 +162,8 @@ class Flatten(Module):
 
 
 class Unflatten(Module):
+    """Splits the axis `dim` into axes of these sizes."""
+
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         super().__init__()
         self.dim, self.unflattened_size = dim, integers("Unflatten", [unflattened_size])
@@ -158,8 +173,9 @@ class Unflatten(Module):
 
 
 class Identity(Module):
+    """Returns its input. It ignores the constructor's arguments, so that it can stand in for any layer."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """It takes any arguments, so that it can stand in for any layer."""
         super().__init__()
 
     def forward(self, input: Any) -> Any:

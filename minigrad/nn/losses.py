@@ -45,12 +45,14 @@ def _errors(op: str, input: Tensor, target: Tensor) -> tuple[Tensor, DType]:
 
 @scoped
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The squared error, (input - target)^2. `reduction` is "mean", "sum" or "none", as in every loss."""
     errors, dtype = _errors("mse_loss", input, target)
     return _reduce("mse_loss", errors**2, reduction, dtype)
 
 
 @scoped
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The absolute error, |input - target|."""
     errors, dtype = _errors("l1_loss", input, target)
     return _reduce("l1_loss", errors.abs(), reduction, dtype)
 
@@ -63,6 +65,7 @@ def _smooth_abs(errors: Tensor, width: float) -> Tensor:
 
 @scoped
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """The absolute error, with a parabola in place of its kink where the error is below `beta`."""
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must not be negative, got {beta}")
     errors, dtype = _errors("smooth_l1_loss", input, target)
@@ -71,6 +74,7 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
 
 @scoped
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared error up to `delta`, and beyond that the straight line that continues it."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, got {delta}")
     errors, dtype = _errors("huber_loss", input, target)
@@ -120,6 +124,7 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy` of sigmoid(input), without overflow. `pos_weight` weighs the positive examples."""
     op = "binary_cross_entropy_with_logits"
     x, t = _binary_operands(op, input, target, weight=weight, pos_weight=pos_weight)
     losses = (t if pos_weight is None else t * pos_weight) * log1p_exp(-x) + (1 - t) * log1p_exp(x)
@@ -213,16 +218,22 @@ class _Loss(Module):
 
 
 class MSELoss(_Loss):
+    """`mse_loss` as a module."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
+    """`l1_loss` as a module."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return l1_loss(input, target, reduction=self.reduction)
 
 
 class SmoothL1Loss(_Loss):
+    """`smooth_l1_loss` as a module."""
+
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.beta = beta
@@ -232,6 +243,8 @@ class SmoothL1Loss(_Loss):
 
 
 class HuberLoss(_Loss):
+    """`huber_loss` as a module."""
+
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.delta = delta
@@ -241,6 +254,8 @@ class HuberLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
+    """`kl_div` as a module."""
+
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         super().__init__(reduction=reduction)
         self.log_target = log_target
@@ -256,11 +271,15 @@ class _WeightedLoss(_Loss):
 
 
 class BCELoss(_WeightedLoss):
+    """`binary_cross_entropy` as a module."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """`binary_cross_entropy_with_logits` as a module."""
+
     def __init__(
         self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
     ) -> None:
@@ -274,6 +293,8 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
+    """`nll_loss` as a module."""
+
     def __init__(self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
         super().__init__(weight, reduction=reduction)
         self.ignore_index = ignore_index
@@ -283,6 +304,8 @@ class NLLLoss(_WeightedLoss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
+    """`cross_entropy` as a module."""
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -295,11 +318,5 @@ class CrossEntropyLoss(_WeightedLoss):
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+        options: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
+        return cross_entropy(input, target, self.weight, reduction=self.reduction, **options)

@@ -52,6 +52,7 @@ class Module(Stateful):
             cls.forward = _in_scope(forward)  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module computes. Call the module itself, `model(x)`, so that its hooks run too."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     @_in_scope
@@ -61,6 +62,7 @@ class Module(Stateful):
     # The whole tree at once
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training` here and in every submodule. Dropout and batch norm look at it."""
         if not isinstance(mode, bool):
             raise TypeError(f"train: mode must be True or False, got {mode!r}")
         self.training = mode
@@ -69,18 +71,22 @@ class Module(Stateful):
         return self
 
     def eval(self) -> Self:
+        """`train(False)`."""
         return self.train(False)
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every submodule, children first, and then on this module."""
         for child in self.children():
             child.apply(fn)
         fn(self)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear every parameter's gradient: to None, or else to zeros."""
         clear_gradients(self.parameters(), set_to_none)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze every parameter with False, or train them again with True."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
@@ -139,24 +145,30 @@ class Module(Stateful):
         return _convert(self, lambda tensor: tensor.to(dst_type))
 
     def cpu(self) -> Self:
+        """Move the parameters and buffers to the CPU."""
         return Module.to(self, "cpu")
 
     def cuda(self, device: int | str | Device | None = None) -> Self:
+        """Move the parameters and buffers to the GPU."""
         name = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
         if not name.startswith("cuda"):
             raise ValueError(f"Module.cuda: expected a CUDA device, got {name!r}")
         return Module.to(self, name)
 
     def half(self) -> Self:
+        """Cast the floating-point parameters and buffers to float16."""
         return Module.to(self, dtypes.float16)
 
     def bfloat16(self) -> Self:
+        """Cast the floating-point parameters and buffers to bfloat16."""
         return Module.to(self, dtypes.bfloat16)
 
     def double(self) -> Self:
+        """Cast the floating-point parameters and buffers to float64."""
         return Module.to(self, dtypes.float64)
 
     def float(self) -> Self:
+        """Cast the floating-point parameters and buffers to float32."""
         return Module.to(self, dtypes.float32)
 
 

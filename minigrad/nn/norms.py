@@ -26,7 +26,7 @@ from minigrad.ops.functions import Where, ones, zeros
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """`eps` defaults to the machine epsilon of the type that the norm computes in."""
+    """x / sqrt(mean(x^2) + eps) * weight over the last axes. `eps` defaults to float32's or float64's epsilon."""
     if eps is None:
         eps = float(np.finfo(np.float64 if input.dtype is dtypes.float64 else np.float32).eps)
     return apply("rms_norm", input, weight, shape=integers("rms_norm", [normalized_shape]), eps=eps)
@@ -39,7 +39,24 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes, which have `normalized_shape`."""
     return apply("layer_norm", input, weight, bias, shape=integers("layer_norm", [normalized_shape]), eps=eps)
+
+
+def fused_layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    norm_bias: Tensor | None,
+    eps: float = 1e-5,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    residual_alpha: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """With h = x + bias + residual_alpha * residual: layer_norm(h) over the last axis, and h."""
+    if isinstance(eps, Tensor) or isinstance(residual_alpha, Tensor):
+        raise TypeError("fused_layer_norm: eps and residual_alpha must be numbers")
+    return apply("fused_layer_norm", x, weight, norm_bias, bias, residual, eps=float(eps), alpha=float(residual_alpha))
 
 
 def _check_channels(op: str, x: Tensor, **vectors: Tensor | None) -> None:
@@ -60,6 +77,7 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
+    """Normalise each group of channels in each sample of [N, C, ...], then scale and shift each channel."""
     x = floats("group_norm", input)
     _check_channels("group_norm", x, weight=weight, bias=bias)
     if num_groups < 1 or x.shape[1] % num_groups:
@@ -80,7 +98,7 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Training uses the batch's statistics, and moves the running ones towards them in place."""
+    """Normalise each channel over the batch. Training uses the batch's statistics, and updates the running ones."""
     x = floats("batch_norm", input)
     _check_channels("batch_norm", x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     if eps < 0:
@@ -112,6 +130,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) 
 
 @scoped
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between the vectors along `dim`."""
     pair = floats("cosine_similarity", x1), floats("cosine_similarity", x2)
     shape = broadcast_shapes("cosine_similarity", x1.shape, x2.shape)
     a, b = (normalize(x.expand(shape), 2.0, dim, eps) for x in pair)
@@ -127,12 +146,15 @@ class _Affine(Module):
             self.register_parameter(name, Parameter(zeros(shape, device=device, dtype=dtype)) if is_wanted else None)
 
     def reset_parameters(self) -> None:
+        """Set the weight to 1, and the bias to 0."""
         for name, value in (("weight", 1), ("bias", 0)):
             if (parameter := getattr(self, name, None)) is not None:
                 init.constant_(parameter, value)
 
 
 class RMSNorm(_Affine):
+    """`rms_norm` with a learned weight."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -151,6 +173,8 @@ class RMSNorm(_Affine):
 
 
 class LayerNorm(_Affine):
+    """`layer_norm` with a learned weight and bias."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -170,6 +194,8 @@ class LayerNorm(_Affine):
 
 
 class GroupNorm(_Affine):
+    """`group_norm` with a learned weight and bias for each channel."""
+
     def __init__(
         self,
         num_groups: int,
@@ -219,6 +245,7 @@ class BatchNorm1d(_Affine):
         self.reset_parameters()
 
     def reset_running_stats(self) -> None:
+        """Forget the batches seen so far."""
         if self.track_running_stats:
             self.running_mean.zero_()
             self.running_var.fill_(1)
@@ -244,6 +271,8 @@ class BatchNorm1d(_Affine):
 
 
 class CosineSimilarity(Module):
+    """`cosine_similarity` as a module."""
+
     def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
         super().__init__()
         self.dim, self.eps = dim, eps

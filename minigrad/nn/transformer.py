@@ -84,6 +84,8 @@ class _Layer(Module):
 
 
 class TransformerEncoderLayer(_Layer):
+    """Self attention and then an MLP, each as a residual block with a layer norm."""
+
     _attentions = ("self_attn",)
 
     def forward(
@@ -99,6 +101,8 @@ class TransformerEncoderLayer(_Layer):
 
 
 class TransformerDecoderLayer(_Layer):
+    """Self attention, attention to the encoder's `memory`, and an MLP, each as a residual block with a layer norm."""
+
     _attentions = ("self_attn", "multihead_attn")
 
     def forward(
@@ -146,6 +150,8 @@ def _is_standard(layer: Module) -> bool:
 
 
 class TransformerEncoder(_Stack):
+    """A stack of encoder layers. The last two options decide whether inference gives zeros at padded positions."""
+
     def __init__(
         self,
         encoder_layer: Module,
@@ -154,7 +160,6 @@ class TransformerEncoder(_Stack):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        """The last two decide, as in PyTorch, whether inference gives zeros at padded positions."""
         super().__init__(encoder_layer, num_layers, norm)
         self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
         self.use_nested_tensor = enable_nested_tensor and num_layers > 0 and _is_standard(encoder_layer)
@@ -191,6 +196,8 @@ class TransformerEncoder(_Stack):
 
 
 class TransformerDecoder(_Stack):
+    """A stack of decoder layers."""
+
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
@@ -221,6 +228,8 @@ class TransformerDecoder(_Stack):
 
 
 class Transformer(Module):
+    """An encoder that reads `src`, and a decoder that reads `tgt` and attends to the encoder's output."""
+
     def __init__(
         self,
         d_model: int = 512,

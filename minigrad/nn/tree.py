@@ -72,14 +72,16 @@ class Tree:
     # Adding members. None keeps a place for one.
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter, as assigning it does."""
         self._add("register_parameter", name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """State that moves and saves with the module, but is not trained."""
+        """Add a tensor that moves with the module but is not trained. If `persistent`, it is saved too."""
         self._add("register_buffer", name, tensor, Tensor)
         self._persistent[name] = persistent
 
     def add_module(self, name: str, module: Any) -> None:
+        """Add a submodule, as assigning it does."""
         self._add("add_module", name, module, Tree)
 
     register_module = add_module
@@ -119,6 +121,7 @@ class Tree:
     # Finding one by its dotted path
 
     def get_submodule(self, target: str) -> Any:
+        """The submodule at a path such as "blocks.0.mlp"."""
         module = self
         for name in target.split(".") if target else ():
             if not isinstance(module := getattr(module, name), Tree):
@@ -126,19 +129,21 @@ class Tree:
         return module
 
     def set_submodule(self, target: str, module: Any, strict: bool = False) -> None:
-        """With `strict`, it must replace one that exists."""
+        """Put a module at a path such as "blocks.0.mlp". With `strict`, it must replace one that exists."""
         if strict:
             self.get_submodule(target)
         path, _, name = target.rpartition(".")
         self.get_submodule(path).add_module(name, module)
 
     def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a path such as "blocks.0.norm.weight"."""
         path, _, name = target.rpartition(".")
         if not isinstance(found := getattr(self.get_submodule(path), name), Parameter):
             raise AttributeError(f"{target!r} is not a Parameter")
         return found
 
     def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a path such as "norm.running_mean"."""
         path, _, name = target.rpartition(".")
         if name not in (owner := self.get_submodule(path))._persistent:
             raise AttributeError(f"{target!r} is not a buffer")
@@ -149,6 +154,7 @@ class Tree:
     def named_modules(
         self, memo: set[Any] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
+        """This module and every module below it, each with its path."""
         memo = set() if memo is None else memo
         if self in memo:
             return
@@ -160,28 +166,35 @@ class Tree:
                 yield from member.named_modules(memo, _joined(prefix, name), remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
+        """The direct submodules, each with its name."""
         return _distinct(iter(self._own_modules()))
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters, each with its path. With `recurse=False`, only this module's own."""
         return self._tensors(Tree._own_parameters, prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers, each with its path. With `recurse=False`, only this module's own."""
         return self._tensors(Tree._own_buffers, prefix, recurse, remove_duplicate)
 
     def modules(self) -> Iterator[Any]:
+        """This module and every module below it."""
         return (module for _, module in self.named_modules())
 
     def children(self) -> Iterator[Any]:
+        """The direct submodules."""
         return (module for _, module in self.named_children())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The tensors to train, which is what an optimizer takes. A tied weight comes once."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The tensors that are not trained, such as a batch norm's running mean."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def _own_modules(self) -> list[tuple[str, Any]]:

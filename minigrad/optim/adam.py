@@ -12,6 +12,8 @@ from minigrad.optim.optimizer import Optimizer, refuse_differentiable
 
 
 class Adam(Optimizer):
+    """Divides a running mean of the gradient by the root of a running mean of its square."""
+
     _decoupled = False
 
     def __init__(
@@ -30,7 +32,6 @@ class Adam(Optimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        """`foreach`, `capturable` and `fused` are hints, and change nothing."""
         refuse_differentiable(self, differentiable)
         settings = {"betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad, "maximize": maximize}
         settings |= {"decoupled_weight_decay": True} if decoupled_weight_decay else {}
@@ -42,7 +43,7 @@ class Adam(Optimizer):
         self._require_not_negative(group, "eps", "weight_decay")
 
     def initial_state(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
-        moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group["amsgrad"])
+        moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
         return {"step": (), **dict.fromkeys(moments, parameter.shape)}
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
@@ -65,6 +66,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """Adam, with a weight decay that shrinks the weights directly and not through the gradient."""
+
     _decoupled = True
 
     def __init__(
@@ -82,7 +85,6 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        """`foreach`, `capturable` and `fused` are hints, and change nothing."""
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, differentiable=differentiable
         )

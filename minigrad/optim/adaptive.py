@@ -13,6 +13,8 @@ from minigrad.optim.sgd import has_momentum, momentum_of, with_decay
 
 
 class RMSprop(Optimizer):
+    """Divides the gradient by the root of a running mean of its square."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -27,7 +29,6 @@ class RMSprop(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        """`capturable` and `foreach` are hints, and change nothing."""
         refuse_differentiable(self, differentiable)
         settings = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(params, {"lr": lr, **settings, "centered": centered, "maximize": maximize})
@@ -36,8 +37,8 @@ class RMSprop(Optimizer):
         self._require_not_negative(group, "alpha", "eps", "weight_decay", "momentum")
 
     def initial_state(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
-        names = ["square_avg"] + ["grad_avg"] * bool(group["centered"]) + ["momentum_buffer"] * has_momentum(group)
-        return {"step": (), **dict.fromkeys(names, parameter.shape)}
+        wanted = {"square_avg": True, "grad_avg": group["centered"], "momentum_buffer": has_momentum(group)}
+        return {"step": (), **{name: parameter.shape for name, is_wanted in wanted.items() if is_wanted}}
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         gradient, alpha = with_decay(gradient, weight, group), group["alpha"]
@@ -53,6 +54,8 @@ class RMSprop(Optimizer):
 
 
 class Adagrad(Optimizer):
+    """Divides the gradient by the root of the sum of all its squares so far."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -67,7 +70,6 @@ class Adagrad(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        """`foreach` and `fused` are hints, and change nothing."""
         refuse_differentiable(self, differentiable)
         settings = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps, "maximize": maximize}
         super().__init__(params, {**settings, "initial_accumulator_value": initial_accumulator_value})

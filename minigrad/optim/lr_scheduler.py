@@ -293,7 +293,9 @@ class OneCycleLR(LRScheduler):
     def _between(self, start: float, turn: float, end: float) -> float:
         """The present value of what goes from `start` to `turn` and on to `end`; in three phases, by way of `start`."""
         rise = self.pct_start * self.total_steps - 1
-        points = [(0.0, start), (rise, turn), *[(2 * rise, start)] * self.three_phase, (self.total_steps - 1, end)]
+        points = [(0.0, start), (rise, turn), (self.total_steps - 1, end)]
+        if self.three_phase:
+            points.insert(2, (2 * rise, start))
         while len(points) > 2 and self.last_epoch > points[1][0]:
             del points[0]
         (first, a), (last, b) = points[:2]

@@ -1,4 +1,4 @@
-"""What all optimizers share: parameter groups, state, and float32 master weights for halves.
+"""What all optimizers share: parameter groups, state, and float32 master weights for 16-bit floats.
 
 An update is plain Tensor code for one parameter. The compiler fuses it and batches the parameters.
 """
@@ -23,7 +23,10 @@ STATE_VERSION = 1
 
 
 class Optimizer:
-    """Subclasses write `initial_state` and `update`, or a whole `step` as for PyTorch."""
+    """Updates parameters from their gradients. Subclasses write `initial_state` and `update`, or a whole `step`.
+
+    The built-in optimizers take PyTorch's `foreach`, `capturable` and `fused` as hints, which change nothing.
+    """
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if isinstance(params, (Tensor, set)):
@@ -47,11 +50,11 @@ class Optimizer:
         return {}
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
-        """Write the new state, and return the new weight. Halves arrive as float32."""
+        """Write the new state, and return the new weight. 16-bit floats arrive as float32."""
         raise NotImplementedError(f"{type(self).__name__} must define update() or step()")
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        """Its "params" are tensors, or pairs of a name and a tensor."""
+        """Add parameters with settings of their own. "params" holds tensors, or pairs of a name and a tensor."""
         name = type(self).__name__
         if not isinstance(param_group, Mapping) or isinstance(given := param_group["params"], set):
             raise TypeError(f"{name}: a group must be a dict, whose 'params' are in a fixed order")
@@ -89,6 +92,7 @@ class Optimizer:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear every parameter's gradient: to None, or else to zeros."""
         clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -140,7 +144,7 @@ class Optimizer:
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """Parameters are numbered in order, as in PyTorch. The tensors follow later steps."""
+        """The state and the groups. Parameters are numbered in order, as in PyTorch. The tensors follow later steps."""
         numbers = {parameter: i for i, parameter in enumerate(self._parameters())}
         return {
             "version": STATE_VERSION,
@@ -149,7 +153,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """If anything is wrong, nothing is changed."""
+        """Take over the state and settings of a `state_dict()`. If anything is wrong, nothing is changed."""
         if state_dict.get("version", STATE_VERSION) > STATE_VERSION:
             raise ValueError(f"load_state_dict: version {state_dict['version']} needs a newer minigrad")
         if missing := {"state", "param_groups"} - state_dict.keys():

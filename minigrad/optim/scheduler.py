@@ -16,7 +16,7 @@ from minigrad.optim.optimizer import Optimizer
 
 
 class LRScheduler:
-    """Subclasses write `get_lr`, which gives each group's rate for the step number `last_epoch`."""
+    """Sets an optimizer's learning rates at each `step`. Subclasses write `get_lr`."""
 
     _is_initial = False  # is this the step that the constructor takes?
 
@@ -41,6 +41,7 @@ class LRScheduler:
             self._is_initial = False
 
     def get_lr(self) -> list[float]:
+        """Compute each group's rate for the step number `last_epoch`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
 
     def _get_closed_form_lr(self) -> list[float]:
@@ -66,6 +67,7 @@ class LRScheduler:
         self._last_lr = self._rates()
 
     def get_last_lr(self) -> list[float]:
+        """Each group's rate, as the last `step` set it."""
         return list(self._last_lr)
 
     def _rewind(self) -> None:
@@ -77,7 +79,7 @@ class LRScheduler:
         self.step(0)
 
     def state_dict(self) -> dict[str, Any]:
-        """The rates themselves are part of the optimizer's state."""
+        """The schedule's settings and position. The rates themselves are part of the optimizer's state."""
         return {name: copy.copy(value) for name, value in vars(self).items() if name != "optimizer"}
 
     def _check_state(self, state_dict: Mapping[str, Any]) -> None:
@@ -86,6 +88,7 @@ class LRScheduler:
             raise ValueError(f"load_state_dict: the state is another scheduler's; it lacks {sorted(missing)}")
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from the position in a `state_dict()`."""
         self._check_state(state_dict)
         for name, value in state_dict.items():
             self._load(name, value)

@@ -12,6 +12,8 @@ from minigrad.optim.optimizer import Optimizer, refuse_differentiable
 
 
 class SGD(Optimizer):
+    """weight -= lr * gradient. With `momentum`, it follows a decaying sum of the gradients instead."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -26,7 +28,6 @@ class SGD(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        """`foreach` and `fused` are hints, and change nothing."""
         refuse_differentiable(self, differentiable)
         settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
         super().__init__(params, {"lr": lr, **settings, "maximize": maximize})

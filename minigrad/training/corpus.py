@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from minigrad.base.text import plural
+
 IGNORED = -100  # cross_entropy's default ignore_index
 VALIDATION_TOKENS = 500_000  # at most; a tenth of a large text would take longer to validate than to train on
 
@@ -14,7 +16,7 @@ class Corpus:
         if split <= context or len(tokens) - split < 2:
             needed = max(11, min(-(-(context + 1) * 10 // 9), context + 1 + VALIDATION_TOKENS))
             raise ValueError(
-                f"the text is too short: it has {len(tokens):,} {unit}{'s' * (len(tokens) != 1)}, "
+                f"the text is too short: it has {plural(len(tokens), unit)}, "
                 f"and a --context of {context:,} needs at least {needed:,}"
             )
         self.context, (self.train, self.validation) = context, np.split(tokens, [split])

@@ -1,6 +1,6 @@
-"""The training loop: steps in bunches, and between them validations, saves and the decision to stop.
+"""The training loop: steps in chunks, and between them validations, saves and the decision to stop.
 
-Clocks and signals differ between ranks, so after each bunch they agree on all that depends on those.
+Clocks and signals differ between ranks, so after each chunk they agree on all that depends on those.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from minigrad.training.history import Validation
 from minigrad.training.stopping import Stop
 from minigrad.training.trainer import Trainer
 
-BUNCH_SECONDS = 0.1  # reading losses waits for the GPU, so steps run in bunches of about this long
+CHUNK_SECONDS = 0.1  # reading losses waits for the GPU, so steps run in chunks of about this long
 SAVE_SECONDS = 60.0  # without --save-every
 # Open MPI's mpiexec kills its ranks a quarter of a second after Ctrl-C, which is seldom enough to finish a step and
 # save. So there a run saves this often, if that takes no more than this share of its time.
@@ -69,7 +69,7 @@ class Loop:
                 self._trainer.start(range(history.steps + 1, last + 1))
             if unreported:  # while the device works
                 yield self._report()
-            self._finish_bunch(started)
+            self._finish_chunk(started)
             self._validate()
             due = last % settings.save_every == 0 if settings.save_every else self._overdue
             if due or self._stopping or last == settings.steps:
@@ -111,9 +111,9 @@ class Loop:
             self._folder.log(self._history)
         return self._history.line(self._history.steps)
 
-    def _finish_bunch(self, started: float) -> None:
+    def _finish_chunk(self, started: float) -> None:
         own, now = self._trainer.stepper.losses(), time.perf_counter()
-        size = min(int(BUNCH_SECONDS * len(own) / (now - started)) + 1, self._trainer.stepper.rows)
+        size = min(int(CHUNK_SECONDS * len(own) / (now - started)) + 1, self._trainer.stepper.rows)
         heard = ranks.world.gather((own, size, self._stop.signal, now - self._saved_at > self._between_saves()))
         each, sizes, signals, overdue = zip(*heard, strict=True)
         self._size, self._overdue, self._stopping = min(sizes), overdue[0], any(signals)

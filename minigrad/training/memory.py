@@ -26,7 +26,8 @@ def check(config: TransformerConfig, batch: int, device: mg.Device) -> None:
     count, together = parameters(config), ranks.world.local_size
     what = f"training {count:,} parameters on batches of {batch * config.context:,} tokens"
     if device == "cpu":
-        require_memory(what + f" in {together} ranks" * (together > 1), needed_bytes(config, batch, device) * together)
+        what = f"{what} in {together} ranks" if together > 1 else what
+        require_memory(what, needed_bytes(config, batch, device) * together)
     else:
         require_memory(what, needed_bytes(config, batch, device), device)
         require_memory(f"saving {count:,} parameters and their optimizer's state", 12 * count)

@@ -33,18 +33,16 @@ def loss_plot(history: History, unit: str) -> str:
 
     def at(step: float, loss: float) -> tuple[float, float]:
         across, up = step / xs[-1], (loss - ys[0]) / (ys[-1] - ys[0])
-        return round(LEFT + across * (WIDTH - LEFT - RIGHT), 1), round(
-            HEIGHT - BOTTOM - up * (HEIGHT - TOP - BOTTOM), 1
-        )
+        x, y = LEFT + across * (WIDTH - LEFT - RIGHT), HEIGHT - BOTTOM - up * (HEIGHT - TOP - BOTTOM)
+        return round(x, 1), round(y, 1)
 
     def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = INK, extra: str = "") -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}" {extra}>{words}</text>'
 
     def line(points: Sequence[tuple[float, ...]], colour: str, width: float) -> str:
         path = " ".join("{},{}".format(*at(*point)) for point in points)
-        return (
-            f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}" stroke-linejoin="round"/>'
-        )
+        stroke = f'stroke="{colour}" stroke-width="{width}" stroke-linejoin="round"'
+        return f'<polyline points="{path}" fill="none" {stroke}/>'
 
     def dots(points: Sequence[tuple[float, ...]], colour: str) -> list[str]:
         return ['<circle cx="{}" cy="{}" r="3.5" fill="{}"/>'.format(*at(*point), colour) for point in points]

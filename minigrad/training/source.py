@@ -24,9 +24,8 @@ from minigrad.training.folder import PATHS_NAME, RUN_FILES
 
 
 def read(data: Sequence[Path], encoding: str | None, reader: text.Reader | None = None) -> text.Text:
-    if ranks.world.size > 1 and (
-        pipes := [path for path in data if path.exists() and not (path.is_file() or path.is_dir())]
-    ):
+    pipes = [path for path in data if path.exists() and not (path.is_file() or path.is_dir())]
+    if pipes and ranks.world.size > 1:
         raise ValueError(f"{pipes[0]} is not a file, so several ranks cannot each read it; save the text first")
     return text.read(data, encoding, lambda folder: RUN_FILES if checkpoint.holds_run(folder) else (), reader)
 

@@ -94,7 +94,7 @@ def _diagnosis(raw: Any, error: Exception) -> str:
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
         known = (what for signature, what in _SIGNATURES.items() if start.startswith(signature))
-        return next(known, "is not a safetensors file" + ", or is truncated" * (size <= 8))
+        return next(known, "is not a safetensors file, or is truncated" if size <= 8 else "is not a safetensors file")
     if size < 8 + length:
         return f"is truncated: it ends after {size:,} bytes, inside its header"
     with contextlib.suppress(ValueError, KeyError, TypeError, IndexError, RecursionError):

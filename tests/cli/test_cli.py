@@ -51,9 +51,9 @@ def test_default_text_and_folder_eager_and_seed(run):
 
 
 @NOT_ON_XPU
-@pytest.mark.parametrize("bunch_seconds", [0, 1e9], ids=["one step at a time", "many"])
-def test_the_loop_trains_like_a_plain_one(device, run, monkeypatch, bunch_seconds):
-    monkeypatch.setattr(loop, "BUNCH_SECONDS", bunch_seconds)
+@pytest.mark.parametrize("chunk_seconds", [0, 1e9], ids=["one step at a time", "many"])
+def test_the_loop_trains_like_a_plain_one(device, run, monkeypatch, chunk_seconds):
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", chunk_seconds)
     preset = recipe.Preset(layers=1, width=32, heads=4, hidden=48, context=16, batch=3, lr=0.01)
     options = "--batch", 3, "--seed", 5, "--steps", 12, "--validate-every", 7, "--device", device
     with mg.device("cpu"):  # where weights are drawn

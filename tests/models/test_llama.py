@@ -13,7 +13,7 @@ from helpers import EVERY_DEVICE, NOT_ON_XPU, assert_close, required
 import minigrad as mg
 from minigrad import models
 from minigrad.core.dispatch import apply
-from minigrad.models.sampling import Sampler
+from minigrad.models.sampling import TokenSampler
 
 IDS = np.random.default_rng(1).integers(0, 260, 80).tolist()
 UNTIED = {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True, "head_dim": 8}
@@ -125,7 +125,7 @@ def test_generate_is_greedy_stops_and_ends_with_the_context(tmp_path):
 def test_sampling_frequencies(top_k, top_p, kept):
     """Tokens 2 and 5 tie. top_p applies to what top_k has left, after the temperature."""
     chances = np.array([0.04, 0.4, 0.15, 0.01, 0.25, 0.15])
-    draw, logits = Sampler(0.5, top_k, top_p, seed=0), (np.log(chances) / 2 + 7).astype(np.float32)
+    draw, logits = TokenSampler(0.5, top_k, top_p, seed=0), (np.log(chances) / 2 + 7).astype(np.float32)
     found = np.bincount([draw(logits) for _ in range(3000)], minlength=6) / 3000
     assert set(np.flatnonzero(found)) == set(kept)
     np.testing.assert_allclose(found[kept], softmax(np.log(chances[kept])), atol=0.03)

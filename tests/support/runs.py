@@ -25,7 +25,7 @@ def no_sample(monkeypatch):
 @pytest.fixture
 def at_step(monkeypatch):
     """Arranges for something to happen, once, while that step runs."""
-    monkeypatch.setattr(loop, "BUNCH_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
     events, start = {}, Trainer.start
 
     def eventful(self, steps):

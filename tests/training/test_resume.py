@@ -112,7 +112,7 @@ def test_output_that_cannot_be_written_saves_the_run(run, monkeypatch):
         next(lines), next(lines), next(lines)
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(loop, "BUNCH_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
     monkeypatch.setattr("minigrad.cli.training.show_progress", read_three)
     assert "checkpoint of step 4 is intact" in run(*TRAIN, "--out", "out", status=1)
 

@@ -37,7 +37,7 @@ FOLLOWED = "a debugger or a coverage tool is following the Python"
 #: The library's code that computes the names of attributes, but only such as its caller has named.
 PASSES_NAMES_ON = [
     f"minigrad.{part}"
-    for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.fused", "amp", "utils.checkpoint", "autograd.function")
+    for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.quantized", "amp", "utils.checkpoint", "autograd.function")
 ]
 
 

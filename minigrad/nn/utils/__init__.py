@@ -55,6 +55,7 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, f
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    """The elements of all the parameters, joined in one vector."""
     return cat([p.flatten() for p in parameters])
 
 

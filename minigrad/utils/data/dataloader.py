@@ -54,7 +54,7 @@ def get_worker_info() -> None:
 
 
 class DataLoader(Generic[Sample]):
-    """`batch_size=None` gives single samples. The arguments about workers and pinned memory are hints."""
+    """A dataset in batches; `batch_size=None` gives single samples. The options about workers and pinning are hints."""
 
     def __init__(
         self,

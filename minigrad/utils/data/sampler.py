@@ -17,11 +17,15 @@ DRAWS = 1024  # at a time with replacement, where `num_samples` is often as good
 
 
 class Sampler(Generic[Index]):
+    """An order in which to read samples. Subclasses write `__iter__`."""
+
     def __iter__(self) -> Iterator[Index]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
 
 class SequentialSampler(Sampler[int]):
+    """0, 1, 2, and so on."""
+
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
 
@@ -33,7 +37,7 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(Sampler[int]):
-    """Without replacement, every sample comes once before any comes again."""
+    """A new random order at each pass. Without replacement, every sample comes once before any comes again."""
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class RandomSampler(Sampler[int]):
 
     @property
     def num_samples(self) -> int:
+        """How many indices one pass gives."""
         return self._num_samples or len(self.data_source)
 
     def __iter__(self) -> Iterator[int]:
