@@ -1,4 +1,8 @@
-"""What a call is given: its arguments, taken apart, and the modes that are on."""
+"""The arguments of a call, taken apart into its tensors and a key for all the rest.
+
+`step(x, lr=0.1)` and `step(y, lr=0.1)` have the same key if `x` and `y` have the same shape, dtype, device and layout,
+and the same modes are on. A replay is only ever tried for a call with the key of the watched one.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,6 @@ from minigrad.jit.proof.allowed import FLOATS, PLAIN, is_numpy_number
 from minigrad.jit.proof.objects import description
 
 
-def current_modes() -> tuple[Any, ...]:
-    switches = modes.grad, modes.inference, modes.autocast, modes.default_devices, modes.strict
-    return *switches, modes.disabled, modes.kernel_generation
-
-
 def is_named_tuple(x: Any) -> bool:
     return issubclass(type(x), tuple) and hasattr(type(x), "_fields") and not type(x).__dictoffset__
 
@@ -26,14 +25,15 @@ def is_named_tuple(x: Any) -> bool:
 class Arguments:
     """Calls with equal `key`s differ only in which tensors, lists, dicts and dataclasses hold their arguments."""
 
-    __slots__ = ("_numbers", "containers", "descriptions", "key", "modes", "objects", "tensors", "tree")
+    __slots__ = ("_ids", "args", "containers", "descriptions", "key", "kwargs", "modes", "objects", "tensors", "tree")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = True) -> None:
+        self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []
         self.containers: list[Any] = []
         #: For a Watch: the other arguments, which count by their identity, and also classes, floats and strings.
         self.objects: list[Any] = []
-        self._numbers: dict[int, int] = {}
+        self._ids: dict[int, int] = {}  # numbered, so that the key tells `f(x, x)` from `f(x, y)`
         self.tree: tuple[Any, ...] = (
             len(args),
             *map(self._visit, args),
@@ -41,23 +41,25 @@ class Arguments:
         )
         described = self.tensors if describes else ()
         self.descriptions = tuple([description(x._now(reads=False), with_tie=False) for x in described])
-        self.modes = current_modes()
+        switches = modes.grad, modes.inference, modes.autocast, modes.default_devices, modes.strict
+        self.modes = *switches, modes.disabled, modes.kernel_generation
         self.key: Hashable = self.tree, self.descriptions, self.modes
 
     def _visit(self, x: Any) -> Any:
+        """The part of the key for `x`."""
         kind = type(x)
         if kind in PLAIN or is_numpy_number(x):
             if kind in FLOATS or kind is str:
                 self.objects.append(x)
-            elif kind not in PLAIN:  # NumPy's settings count
+            elif kind not in PLAIN:  # so that NumPy's settings are guarded
                 self.objects.append(kind)
             return fingerprint(repr(x) if kind is range else x), kind
-        if id(x) in self._numbers:
-            return self._numbers[id(x)]
+        if id(x) in self._ids:
+            return self._ids[id(x)]
         if kind is tuple or kind is slice:
             self.containers.append(x)
             return kind, *map(self._visit, x if kind is tuple else (x.start, x.stop, x.step))
-        self._numbers[id(x)] = len(self._numbers)
+        self._ids[id(x)] = len(self._ids)
         if issubclass(kind, Tensor):
             self.tensors.append(x)
             if kind is not Tensor:

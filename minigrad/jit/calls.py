@@ -11,12 +11,12 @@ from minigrad.core.tape import CustomNode, Node, Region
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.dry_run import Outline
-from minigrad.jit.history import History, new_shapes
+from minigrad.jit.history import History, in_words, new_shapes
 from minigrad.jit.plans.cache import OFTEN, REMEMBERED, Cache, CachedPlan
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember
 from minigrad.jit.recipe import recipe_for
-from minigrad.jit.replay import Replay, words_for
+from minigrad.jit.replay import Replay
 from minigrad.jit.run import Run
 from minigrad.jit.threads import Turns
 from minigrad.jit.trace import Piece
@@ -52,7 +52,7 @@ class Calls:
                         try:
                             return self._replay(*found)
                         except Exception as error:  # the plain call fails at the right line
-                            if not found[0].entry.failed_cleanly(error):
+                            if not found[0].cached.failed_cleanly(error):
                                 raise
                 if not found and (has_earned := self._admits(call)) is not None:
                     return self._rerun(call, args, kwargs, has_earned)[0]
@@ -81,7 +81,7 @@ class Calls:
             if (obstacle := replay.obstacle(call, tensors := replay.tensors(call))) is None:
                 return replay, tensors
             obstacles.append(obstacle)
-        self._obstacle = words_for(obstacles[0]) if obstacles else ""
+        self._obstacle = in_words(obstacles[0]) if obstacles else ""
         if any(replay.is_obsolete for replay in replays):  # as when a model is made anew. Others may hold the old one.
             self._drop(lambda replay: replay.has_gone_stale())
         return None
@@ -93,7 +93,7 @@ class Calls:
     def _replay(self, replay: Replay, tensors: list[Any]) -> Any:
         if not replay.runs:
             self._in_vain = self._unwatched = 0
-        replay.entry.used = self.cache.calls
+        replay.cached.used = self.cache.calls
         self.history.counts["replayed"] += 1
         return replay.run(tensors)
 
@@ -127,7 +127,7 @@ class Calls:
         if self._unwatched and not has_earned:
             self._unwatched -= 1
         elif not self._check:
-            watch, self._in_vain = Watch.of_call(self.function, call.objects), self._in_vain + 1
+            watch, self._in_vain = Watch(self.function, call.objects), self._in_vain + 1
             self._unwatched = min(2 ** min(self._in_vain, 16) // 16, LONGEST_UNWATCHED)
         if watch and any(map(vars, call.tensors)):
             watch.refuse("it is given a tensor that has attributes of its own", user_line())
@@ -135,7 +135,7 @@ class Calls:
         run.arguments, run.keeps_tape, made = call.tensors, modes.region is not None, list[Replay]()
 
         def ended(result: Any, piece: Piece, entry: CachedPlan, left: Leftovers) -> None:
-            if watch and (recipe := recipe_for(run, call, (args, kwargs), result, piece, left)):
+            if watch and (recipe := recipe_for(run, call, result, piece, left)):
                 made.append(Replay(recipe, entry, watch, call))
                 self._keep(call, made[0])
                 run.keeps_tape = False
@@ -152,7 +152,7 @@ class Calls:
         return result, next(iter(made), None)
 
     def _keep(self, call: Arguments, replay: Replay) -> None:
-        self._drop(lambda each: each.is_obsolete or each.entry.used < 0)
+        self._drop(lambda each: each.is_obsolete or each.cached.used < 0)
         remember(self._replays, call.key, [replay, *self._replays.get(call.key, ())][:MAX_VARIANTS], MAX_REPLAYS)
 
     def _call_in_checkpoint(self, region: Region, args: Any, kwargs: Any) -> Any:

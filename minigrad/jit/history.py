@@ -5,30 +5,29 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from minigrad.base.text import printable
+from minigrad.base.text import place, printable
 from minigrad.jit.arguments import Arguments
+from minigrad.jit.proof.guards import Change
 
 
 class History:
-    """How a function's calls have gone."""
-
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.causes: dict[str, str] = {}  # the latest for each way that a call can go
+        self.counts: Counter[str] = Counter()  # by the way that a call can go, such as "replayed"
+        self.causes: dict[str, str] = {}  # the latest for each way
         self.refusal = ""  # of the last watch
-        self.changing = ""  # the argument that was another in each of the last calls that were traced
+        self.changing = ""  # which argument differed between the last two calls that were traced
         self._last: tuple[Any, ...] = ()
 
     def note(self, way: str, cause: str) -> None:
         self.counts[way] += 1
         self.causes[way] = cause or self.causes.get(way, "")
 
-    def news_in(self, call: Arguments) -> str:
+    def news_in(self, arguments: Arguments) -> str:
         """Which argument sets this call apart from the one that was last traced?"""
-        last, self._last, self.changing = self._last, call.tree, ""
-        for i, (old, new) in enumerate(zip(last[1:], call.tree[1:], strict=False)):
-            if old != new and last[0] == call.tree[0]:
-                name, old, new = (i + 1, old, new) if i < call.tree[0] else (f"`{new[0]}`", old[1], new[1])
+        last, self._last, self.changing = self._last, arguments.tree, ""
+        for i, (old, new) in enumerate(zip(last[1:], arguments.tree[1:], strict=False)):
+            if old != new and last[0] == arguments.tree[0]:
+                name, old, new = (i + 1, old, new) if i < arguments.tree[0] else (f"`{new[0]}`", old[1], new[1])
                 shown = [_plain_value(x) for x in (old, new)]
                 how = f" from {shown[0]} to {shown[1]}" if all(shown) else ""
                 self.changing = printable(f"its argument {name} has changed{how}")
@@ -41,11 +40,18 @@ class History:
 
 
 def _plain_value(part: Any) -> str:
-    """Of a number or a string in a Arguments's tree."""
+    """The text of a number or a string in `Arguments.tree`."""
     is_plain = type(part) is tuple and len(part) == 2 and part[1] in (bool, int, float, str)
     return f"{part[0][1]!s:.40}" if is_plain else ""
 
 
-def new_shapes(call: Arguments) -> str:
-    shapes = ", ".join(str(x.meta) for x in call.tensors[:4])
+def in_words(obstacle: Change | str) -> str:
+    """Why a replay was not possible."""
+    if isinstance(obstacle, str):
+        return obstacle
+    return f"{place(obstacle.path.source)}: it reads a value that has changed: {obstacle}"
+
+
+def new_shapes(arguments: Arguments) -> str:
+    shapes = ", ".join(str(x.meta) for x in arguments.tensors[:4])
     return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"

@@ -1,4 +1,8 @@
-"""Replaying a call: check its guards, launch its plan, and do to the tensors what its Python would have done."""
+"""Replaying a call: check that nothing has changed, launch the plan, and follow the recipe. The Python is skipped.
+
+The guards vouch for the Python state. The tensors are checked here: each must have the shape, dtype and layout that it
+had in the watched call, and share memory with the same others. This runs at every step, so it prefers `map` to loops.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +14,23 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from minigrad.base import pytree
-from minigrad.base.text import place
+import numpy as np
+
+from minigrad.base import dtypes, pytree
 from minigrad.core import aliasing, tape, ties
 from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell
+from minigrad.core.value import Cell, Value
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.plans.cache import CachedPlan
 from minigrad.jit.plans.compiled_autograd import TapedPlan
 from minigrad.jit.proof import allowed
-from minigrad.jit.proof.checking import Guards
+from minigrad.jit.proof.checking import GuardSet
 from minigrad.jit.proof.guards import Change, Field
 from minigrad.jit.proof.objects import description
-from minigrad.jit.proof.operands import value_for
 from minigrad.jit.proof.watch import FOLLOWED, Watch
-from minigrad.jit.recipe import SPENT, Recipe
+from minigrad.jit.recipe import HAS_EXTRAS, SPENT, Recipe
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _backing_of = operator.attrgetter("_cell.backing")
@@ -44,31 +48,34 @@ _SPENT = Op("compiled", _refuse, _refuse, _refuse, saves="nothing")
 
 
 class Replay:
-    def __init__(self, recipe: Recipe, entry: CachedPlan, watch: Watch, call: Arguments) -> None:
-        self.recipe, self.entry, self.runs, self.is_obsolete = recipe, entry, 0, False
-        for table, key in recipe.slots:
+    def __init__(self, recipe: Recipe, cached: CachedPlan, watch: Watch, arguments: Arguments) -> None:
+        self.recipe, self.cached = recipe, cached
+        self.runs = 0
+        self.is_obsolete = False  # has an object that it needs died, or been replaced?
+        for table, key in recipe.rebound:  # these hold another tensor at each call
             table.read.pop(key, None)
-        self._objects = self._hold_weakly(call.objects, watch)  # the key has their ids
-        self._guards = Guards(watch.guards)
+        self._objects = self._hold_weakly(arguments.objects, watch)  # the key of the arguments has their ids
+        self._guards = GuardSet(watch.guards)
         self._watched = {i for i, x in watch.seen.items() if not issubclass(type(x), Tensor)}
-        self._containers = self._watched_among(call)
+        self._containers = self._watched_among(arguments)
+
         fixed, count = recipe.fixed, len(recipe.fixed)
         self._numbers = {x: i for i, x in enumerate(fixed)}
-        self._pattern = _pattern(recipe.roots[:count])
-        self._memory = dict(zip(recipe.roots[:count], self._pattern, strict=True))
-        self._sharing = self._sharing_of(
-            [x for x in recipe.passing if x is not None], [*filter(None, recipe.roots[count:])]
-        )
-        self._described = recipe.descriptions[count + len(call.tensors) :]  # the key has those of the arguments
+        self._pattern = _pattern(recipe.memory[:count])  # which of the fixed tensors share memory
+        self._memory = dict(zip(recipe.memory[:count], self._pattern, strict=True))
+        passing = [x for x in recipe.passing if x is not None]
+        self._sharing = self._sharing_of(passing, [*filter(None, recipe.memory[count:])])
+        self._described = recipe.descriptions[count + len(arguments.tensors) :]  # the key has those of the arguments
         # A view or a tie can fall behind its base, and an edge of a computed tensor would keep its tape alive.
         is_steady = [not (x._view or x._cell.backing or (x._edge and x._edge.node.op)) for x in fixed]
         self._unsteady = [(i, x._view and x._view.steps) for i, x in enumerate(fixed) if not is_steady[i]]
         self._leaves = [*itertools.compress(fixed, is_steady)]
-        self._last_seen: list[Any] | None = None
-        self._varies = [(i, x) for i, x in enumerate(recipe.states) if isinstance(x, int) and x >= count]
-        self._cells: list[Any] = []
-        self._fetched: list[Any] = [None] * len(recipe.operands)
-        recipe.passing, recipe.roots = [], []
+        self._last_seen: list[Any] | None = None  # the fixed tensors' cells, types and edges, when they last passed
+
+        self._cells: list[Any] = []  # for the plan's states. Those of passing tensors are filled in at each call.
+        self._passing_states = [(i, x) for i, x in enumerate(recipe.states) if isinstance(x, int) and x >= count]
+        self._last_floats: list[Any] = [None] * len(recipe.floats)
+        recipe.passing, recipe.memory = [], []  # so that the watched call's arguments can be freed
 
     def _hold_weakly(self, objects: list[Any], watch: Watch) -> list[Any]:
         """A model that is passed as an argument is not kept alive. When it dies, the replay lets go of all it holds."""
@@ -76,7 +83,7 @@ class Replay:
 
         def forget(_: object) -> None:
             if (this := replay()) is not None:
-                vars(this).update(is_obsolete=True, _guards=Guards([]), _last_seen=None, _cells=[], _leaves=[])
+                vars(this).update(is_obsolete=True, _guards=GuardSet([]), _last_seen=None, _cells=[], _leaves=[])
                 vars(this).update(recipe=Recipe([], []), _numbers={}, _memory={})
 
         held = {id(x): weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in objects}
@@ -86,50 +93,51 @@ class Replay:
         return [*held.values()]
 
     def has_gone_stale(self) -> bool:
-        """Has an object that it holds been replaced? A flag or a number may yet be switched back."""
+        """Has an object that the guards hold been replaced? A flag or a number may yet be switched back."""
         change = self._guards.change()
         self.is_obsolete |= change is not None and type(change.old) is not tuple and not allowed.is_fixed(change.old)
         return self.is_obsolete
 
-    def _watched_among(self, call: Arguments) -> list[int]:
-        """A list or a config that is given may also be one that the function reaches by itself."""
-        return [id(x) if id(x) in self._watched else 0 for x in call.containers]
+    def _watched_among(self, arguments: Arguments) -> list[int]:
+        """Which of the lists and configs among the arguments are ones that the function also reaches by itself?"""
+        return [id(x) if id(x) in self._watched else 0 for x in arguments.containers]
 
     def _sharing_of(self, passing: Sequence[Tensor], roots: Sequence[Cell]) -> list[Any]:
         """For each passing tensor: which others are the same tensor, or have the same memory."""
         fixed = [*map(self._numbers.get, passing), *map(self._memory.get, roots)]
         return [*fixed, *_pattern([*map(id, passing)]), *_pattern(roots)]
 
-    def tensors(self, call: Arguments) -> list[Any]:
-        """The fixed and the passing ones."""
+    def tensors(self, arguments: Arguments) -> list[Any]:
+        """The fixed and the passing tensors of a call, in the recipe's order."""
         recipe = self.recipe
-        tensors: list[Any] = [*recipe.fixed, *call.tensors, *[x.base.get(x.table, key) for x, key in recipe.slots]]
+        tensors: list[Any] = [
+            *recipe.fixed,
+            *arguments.tensors,
+            *[x.base.get(x.table, key) for x, key in recipe.rebound],
+        ]
         return tensors + [getattr(tensors[i], "_grad", None) for i in recipe.grads]
 
-    def obstacle(self, call: Arguments, tensors: list[Any]) -> Change | str | None:
+    def obstacle(self, arguments: Arguments, tensors: list[Any]) -> Change | str | None:
         """Why this call cannot be replayed, if it cannot."""
-        if (
-            self.is_obsolete
-            or not self.entry.applies()
-            or (call.containers and self._watched_among(call) != self._containers)
-        ):
+        has_other_containers = arguments.containers and self._watched_among(arguments) != self._containers
+        if self.is_obsolete or has_other_containers or not self.cached.applies():
             return "its plan has been dropped, or it is given other lists or settings"
         if sys.gettrace() is not None:
             return FOLLOWED
         if (change := self._guards.change()) is not None:
             self.has_gone_stale()
             return change
-        if self._fetched and any(operand.fetch() is None for operand, _ in self.recipe.operands):
+        if self._last_floats and any(fetched.fetch() is None for fetched, _ in self.recipe.floats):
             return "a number that it reads has another type"
-        passing, others = call.tensors, tensors[len(self.recipe.fixed) + len(call.tensors) :]
-        if any(map(operator.is_not, others, self._described)):  # or else all are None, and were so
+        passing, others = arguments.tensors, tensors[len(self.recipe.fixed) + len(arguments.tensors) :]
+        if any(map(operator.is_not, others, self._described)):  # otherwise all are None, as they were
             if not all(x is None or issubclass(type(x), Tensor) for x in others):
                 return _OTHER_TENSORS
             if [x if x is None else description(x._now(reads=False)) for x in others] != self._described:
                 return _OTHER_TENSORS
             passing = passing + [x for x in others if x is not None]
         if any(map(_hooks_of, passing)) or any(map(vars, passing)):
-            return "it is given a tensor that has hooks or attributes of its own"
+            return HAS_EXTRAS
         roots = [*map(aliasing.root_cell, passing)]
         if not self._fixed_hold() or self._sharing_of(passing, roots) != self._sharing:
             return _OTHER_TENSORS
@@ -143,7 +151,7 @@ class Replay:
         for i in (*recipe.feeds, *recipe.states):
             if isinstance(i, int) and tensors[i]._cell.backing is not None:
                 tensors[i]._now()
-        for i in (*(recipe.states[i] for i in self.entry.plan.updated), *(i for i, _ in recipe.writes)):
+        for i in (*(recipe.states[i] for i in self.cached.plan.updated), *(i for i, _ in recipe.writes)):
             if not isinstance(i, int) or (backing := tensors[i]._now()._cell.backing) is None:
                 continue
             if backing.is_foreign or i >= len(recipe.fixed):
@@ -154,6 +162,7 @@ class Replay:
         return None
 
     def _fixed_hold(self) -> bool:
+        """Do the fixed tensors still look as they did in the watched call?"""
         fixed, described = self.recipe.fixed, self.recipe.descriptions
         for i, steps in self._unsteady:
             if description(x := fixed[i]._now(reads=False)) != described[i] or (x._view and x._view.steps) != steps:
@@ -170,24 +179,25 @@ class Replay:
         return True
 
     def find_cells(self) -> None:
-        """Those of the fixed tensors, for the plan. `obstacle` does this whenever it is needed."""
+        """Look up the fixed tensors' cells for the plan. `obstacle` does so whenever one has changed."""
         fixed, states = self.recipe.fixed, self.recipe.states
         self._cells = [x if isinstance(x, Cell) else fixed[x]._cell if x < len(fixed) else None for x in states]
 
     def run(self, tensors: list[Any]) -> Any:
-        """The caller holds the plans' lock."""
-        recipe, plan, cells = self.recipe, self.entry.plan, self._cells
+        """Do what the call would do, and return its result. The caller holds `plan_lock`."""
+        recipe, plan, cells = self.recipe, self.cached.plan, self._cells
         self.runs += 1
         if modes.region is not None:
             modes.region.uses(tensors)
-        for i, (operand, holders) in enumerate(recipe.operands):
-            if (number := operand.fetch()) is not self._fetched[i]:
+        for i, (fetched, holders) in enumerate(recipe.floats):
+            if (number := fetched.fetch()) is not self._last_floats[i]:
                 for holder in holders:
-                    holder.value = value_for(number, holder.value)
-                self._fetched[i] = number
-        if self._varies:
+                    _, dtype, device = meta = holder.value.meta
+                    holder.value = Value(device.from_numpy(np.array(dtypes.scalar(float(number), dtype))), meta)
+                self._last_floats[i] = number
+        if self._passing_states:
             cells = [*cells]
-            for i, number in self._varies:
+            for i, number in self._passing_states:
                 cells[i] = tensors[number]._cell
         values, saved = plan.run_saving(cells, [tensors[i]._cell.value for i in recipe.feeds])
         node = None
@@ -200,7 +210,7 @@ class Replay:
         def cell(number: int) -> Cell:
             return tensors[number]._cell if number >= 0 else new_cells[-1 - number]
 
-        for made in recipe.made:
+        for made in recipe.new:
             x = Tensor._of(None, None)
             x._cell, x._layout = cell(made.cell), made.layout
             if made.edge == SPENT:
@@ -214,9 +224,8 @@ class Replay:
             tensors[i]._cell, tensors[i]._layout = new, layout
         for i, gradient in recipe.new_grads:
             tensors[i]._grad = None if gradient is None else tensors[gradient]
-        for (table, key), i in zip(recipe.slots, recipe.new_in_slots, strict=True):
+        for (table, key), i in zip(recipe.rebound, recipe.new_in_rebound, strict=True):
             table.store(key, tensors[i])
-        assert recipe.result is not None
         return pytree.unflatten(recipe.result[0], [tensors[i] for i in recipe.result[1]])
 
 
@@ -228,9 +237,3 @@ def _pattern(items: Sequence[Any]) -> list[int]:
     """For each item, the position of the first that equals it."""
     firsts: dict[Any, int] = {}
     return [*map(firsts.setdefault, items, range(len(items)))]
-
-
-def words_for(obstacle: Change | str) -> str:
-    if isinstance(obstacle, str):
-        return obstacle
-    return f"{place(obstacle.path.source)}: it reads a value that has changed: {obstacle}"

@@ -1,4 +1,8 @@
-"""The calls of one compiled function take turns, so that the steps of two threads do not mix their updates."""
+"""Compiled calls in several threads. One plan runs at a time, and the calls of one function take turns.
+
+Without turns, the steps of two threads could mix their updates. But a call may itself wait for another thread's call
+of the same function. So a thread stops waiting for its turn, and runs op by op, if the call before it stands still.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,10 @@ import threading
 import weakref
 from types import FrameType
 
-from minigrad.jit.proof.allowed import trust_in
+from minigrad.jit.proof.allowed import trust_at
 
 GLANCE, PATIENCE = 0.05, 3  # seconds between two looks at the thread that has the turn, and how many must agree
-MOST_LOOKS = 100  # at one call, which may be waiting in a loop
+MOST_LOOKS = 100  # at one call, which never stands still if it waits in a loop
 
 # Plans share state and scratch memory, so one runs at a time.
 plan_lock = threading.RLock()
@@ -27,16 +31,17 @@ class Turns:
         self._lock, self._holder = threading.RLock(), [0]
 
     def take(self) -> bool:
-        """Wait for the turn. Give up if the Python of the call that has it stands still: it may be waiting for us."""
+        """Wait for the turn. Returns False if it has given up."""
         looks, holder = list[object](), self._holder
         while not self._lock.acquire(timeout=GLANCE):
-            looks, holder = looks if holder is self._holder else [], self._holder
-            if plan_lock.acquire(timeout=GLANCE):  # or else a plan is being built, or takes long
+            if holder is not self._holder:  # another call has the turn now
+                looks, holder = [], self._holder
+            if plan_lock.acquire(timeout=GLANCE):  # the time that a plan takes to build or run does not count
                 plan_lock.release()
                 looks.append(place := _place_of(holder[0]))
                 if (place is not None and looks[-PATIENCE:] == [place] * PATIENCE) or len(looks) > MOST_LOOKS:
                     return False
-        self._holder = [threading.get_ident()]  # another list at each turn
+        self._holder = [threading.get_ident()]  # a new list, to tell this turn from the last
         return True
 
     def give_back(self) -> None:
@@ -44,9 +49,9 @@ class Turns:
 
 
 def _place_of(thread: int) -> object:
-    """Where the user's Python is. None while minigrad is at work for it."""
+    """The line of the user's at which the thread is. None while it is inside minigrad."""
     frame: FrameType | None = sys._current_frames().get(thread)
-    while frame is not None and (trust := trust_in(str(frame.f_globals.get("__name__")))) == "foreign":
+    while frame is not None and (trust := trust_at(frame)) == "foreign":
         frame = frame.f_back
     return (frame.f_code, frame.f_lineno) if frame is not None and trust == "user" else None
 

@@ -199,7 +199,7 @@ class Trace:
         if (site := (user_line(), op.name)) not in self.varying and self.lifts is not OPS:
             return inputs, None
         if not op.composite or op.name == "clip":
-            told = functools.partial(self.watch.operands.lifted, op.name, given) if self.watch else None
+            told = functools.partial(self.watch.floats.lifted, op.name, given) if self.watch else None
             return self.lifter.lifted(site, op, inputs, attrs, told)
         if modes.region is not None:  # a checkpoint's second run must make the same tape, traced or not
             return inputs, None

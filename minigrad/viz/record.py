@@ -16,6 +16,7 @@ from minigrad.core import dispatch, tape
 from minigrad.core.modes import Dispatched, Scope, Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.explain.compiled_call import undo
 from minigrad.explain.naming import GIVEN, MEMBERS, USERS, NamingTrace
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.watch import Watch
@@ -278,7 +279,7 @@ def record(
     Without `arguments`, the subject is a tape's Replay, which is given the recorder.
     """
     call = Arguments(*(arguments or ((), {})))
-    watch = Watch.of_call(subject, call.objects + call.containers, thorough=True) if arguments else None
+    watch = Watch(subject, call.objects + call.containers, thorough=True) if arguments else None
     recorder = Recorder(title, values, watch)
     recorder.arguments, recorder.seen, recorder.given = call.tensors, seen, [*names.items()]
     args, kwargs = arguments or ((recorder,), {})
@@ -287,7 +288,7 @@ def record(
             recorder.call(lambda: subject(*args, **kwargs))
     finally:
         if watch is not None:
-            watch.undo("library")
+            undo(watch.guards, "library")
     if not recorder.recording.wires:
         raise ValueError(f"graph: {title} calls no op and returns no tensor")
     recorder.recording.notes["fusion"] += [f"The call pauses at {x}." for x in dict.fromkeys(recorder.pauses) if x]

@@ -16,8 +16,7 @@ import pytest
 from scripts import PRELUDE, assert_same, flat
 
 import minigrad as mg
-from minigrad.jit.proof.allowed import TRUST
-from minigrad.jit.proof.watch import PASSES_NAMES_ON
+from minigrad.jit.proof.allowed import PASSES_NAMES_ON, TRUST
 
 # These are replayed in the end.
 REPLAYED = {

@@ -23,7 +23,7 @@ from minigrad.jit.opening import opened
 from minigrad.jit.pending import Closed, Subgraph
 from minigrad.jit.plans.compiled_autograd import TapedPlan
 from minigrad.jit.plans.plan import Plan
-from minigrad.jit.proof.plug_ins import is_in_plug_in, users_code_behind
+from minigrad.jit.proof.plug_ins import is_from_plug_in
 from minigrad.jit.recent import remember
 from minigrad.jit.trace import Piece
 from minigrad.jit.tracing.tapes import attrs_key
@@ -51,8 +51,8 @@ class CachedPlan:
         """Is it this run's own error, from before the plan had changed anything or met the other ranks?"""
         if self.has_collective:
             return False
-        if (code := users_code_behind(error)) is not None:
-            return is_in_plug_in(code)  # other code of the user's is a signal's handler, which can come after a write
+        if (is_plug_ins := is_from_plug_in(error)) is not None:
+            return is_plug_ins  # other code of the user's is a signal's handler, which can come after a write
         backends = [backend for backend, _ in self.settings]
         if isinstance(error, IndexError):
             return not any(backend.reports_late for backend in backends)

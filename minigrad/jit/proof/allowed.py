@@ -1,7 +1,7 @@
-"""What a call may use and still be replayed. Anything that is not listed here makes it re-run.
+"""Which code is trusted, and what a call may use and still be replayed.
 
-Python code needs no list, because it can be watched as it runs. Code in C cannot, so only what is known to depend on
-nothing but its arguments is allowed. A gap in these lists costs time, and never gives a wrong result.
+Python code needs no list, because it can be watched as it runs. Code in C cannot, so it is allowed only if it is known
+to depend on nothing but its arguments: `math.sqrt` is, and `time.time` is not. What is not listed makes a call re-run.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import sys
 import time
 import types
 import typing
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from minigrad.core.modes import Source
 from minigrad.core.op import Op
 from minigrad.jit.proof.bytecode import code_of
 
-#: Values that are compared by what they hold.
+#: The types that are compared by value.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])
 FLOATS = (float, np.float64)
 CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque)
@@ -43,7 +43,7 @@ _CLASSES = frozenset([
     *PLAIN, *CONTAINERS, collections.OrderedDict, collections.defaultdict, object, type, slice,
     types.ModuleType, types.SimpleNamespace, typing.Generic,
 ])  # fmt: skip
-#: And those that may be called, though an instance from before the call has a state that cannot be seen.
+#: These may be called too. But an instance that is older than the call has a state that cannot be seen.
 _CALLABLE_CLASSES = frozenset([
     super, enumerate, filter, map, reversed, zip, functools.partial, property, staticmethod, classmethod, np.ndarray,
     types.FunctionType, types.MethodType, *(x for x in vars(itertools).values() if isinstance(x, type)),
@@ -53,7 +53,7 @@ _PURE_BUILTINS = frozenset(
     "abs all any ascii bin callable chr delattr divmod format getattr hasattr hex isinstance issubclass iter len max "  # noqa: SIM905
     "min next oct ord pow reduce repr round setattr sorted sum vars __new__".split()
 )
-PURE_NUMPY = [
+_PURE_NUMPY = [
     getattr(np, name)
     for name in "arange array asarray clip concatenate cumsum eye full linspace max mean min ones prod stack sum tril "  # noqa: SIM905
     "triu where zeros".split()
@@ -73,10 +73,18 @@ _ESCAPES = frozenset([
     "grad_fn", "xp", "free_bytes", "allocated", "synchronize", "compilations", "tofile", "dump", "ctypes", "flags",
     "gi_frame", "tb_frame", "cr_frame", "mro",
 ])  # fmt: skip
+#: What Python and `dataclass` put into classes and modules for their own use.
+INTERPRETERS = (
+    *("__dict__", "__weakref__", "__builtins__", "__loader__", "__spec__", "__orig_bases__", "__parameters__"),
+    *("__slots__", "__dataclass_fields__", "__dataclass_params__", "__annotations__", "__annotate_func__"),
+    *("__init_subclass__", "__class_getitem__", "__subclasshook__", "__reduce_ex__"),
+)
+#: In minigrad's own classes these have no part in a computation. Checking them would only slow every replay down.
+NOT_COMPUTING = ("__init__", "__new__", "__dir__", "__reduce__", "__dlpack__", "__dlpack_device__")
 _NAME = re.compile(r"_*[^\W_]\w*")
 _LEADS_AWAY = ("globals", "builtins", "closure", "subclasses", "defaults", "kwdefaults", "annotations")
 _IMPORTED = time.time()
-_own_code: dict[int, types.CodeType] = {}  # by id, since comparing code is slow
+_own_code: dict[int, types.CodeType] = {}  # what `trust_of` has found in the source; by id, since == on code is slow
 
 Trust = Literal["engine", "surface", "foreign", "user"]
 #: For minigrad's own packages and modules. The longest name that fits decides, and the rest counts as the user's.
@@ -89,6 +97,11 @@ TRUST: dict[str, Trust] = {
     **dict.fromkeys(("base.files", "base.interrupts", "base.launcher", "base.ranks", "autograd.anomaly"), "user"),
     **dict.fromkeys(("explain.which_kernel", "optim.scheduler", "optim.lr_scheduler"), "user"),
 }
+#: These modules compute the names of attributes, but only names that their caller has used.
+PASSES_NAMES_ON = [
+    f"minigrad.{part}"
+    for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.quantized", "amp", "utils.checkpoint", "autograd.function")
+]
 _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backends", "cuda"}
 
 
@@ -96,8 +109,9 @@ _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backen
 def trust_in(module: str) -> Trust:
     """How closely a module's code is watched.
 
-    The *engine* depends only on tensors and modes. The *surface* of minigrad also reads attributes, but does nothing
-    else that matters. *Foreign* code, such as the standard library, is watched unless one of those two calls it.
+    The *engine* depends only on tensors and modes, and is not watched. minigrad's *surface*, such as a layer, also
+    reads attributes, and those are guarded. The *user's* code is followed line by line. So is *foreign* code, such as
+    the standard library, unless it is minigrad that calls it.
     """
     package, _, rest = module.partition(".")
     if package != "minigrad":
@@ -107,8 +121,17 @@ def trust_in(module: str) -> Trust:
     return TRUST.get(rest, "user")
 
 
+def trust_at(frame: types.FrameType) -> Trust:
+    return trust_in(str(frame.f_globals.get("__name__")))
+
+
+def owner_of(module: object) -> Literal["user", "foreign"]:
+    """Whose state the globals and classes of the module with this name are."""
+    return "foreign" if trust_in(str(module)) == "foreign" else "user"
+
+
 def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
-    """For code that has these globals. What is not in a module's source, such as a patch by `exec`, is the user's."""
+    """The trust in code with these globals. Code that is not in the module's source, as from `exec`, is the user's."""
     trust = trust_in(module := str(names.get("__name__")))
     if trust in ("engine", "surface") and id(code) not in _own_code:
         is_own = code.co_filename == names.get("__file__") and (_is_edited(code.co_filename) or code in code_of(module))
@@ -119,8 +142,16 @@ def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
 
 
 def _is_edited(file: str) -> bool:
-    """Has it changed since minigrad was imported? Then it no longer holds the code that is running."""
+    """Has the file changed since minigrad was imported? Then it cannot tell which code is the library's own."""
     return not os.path.exists(file) or os.path.getmtime(file) > _IMPORTED
+
+
+def is_our_function(x: Any) -> TypeGuard[types.FunctionType]:
+    return type(x) is types.FunctionType and trust_of(x.__code__, x.__globals__) in ("engine", "surface")
+
+
+def is_our_class(cls: type) -> bool:
+    return trust_in(str(cls.__module__)) in ("engine", "surface")
 
 
 def is_numpy_number(x: Any) -> bool:
@@ -128,6 +159,7 @@ def is_numpy_number(x: Any) -> bool:
 
 
 def is_fixed(x: Any) -> bool:
+    """Can the object never change? Then it needs no guard."""
     if issubclass(type(x), np.dtype):
         return x.names is None and x.metadata is None  # which can change
     if issubclass(type(x), _FIXED):
@@ -146,7 +178,7 @@ def names_in_text(text: str) -> list[str]:
 
 
 def is_pure(function: Any) -> bool:
-    """Of a function in C that is no method of an object."""
+    """Is this a function in C whose result depends only on its arguments? Bound methods are not asked about."""
     if type(function) is np.ufunc:
         return "vectorized" not in function.__name__  # which np.frompyfunc adds
     if type(function) is types.BuiltinFunctionType:
@@ -155,11 +187,11 @@ def is_pure(function: Any) -> bool:
             return True
     if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType):
         return function.__objclass__ in _CLASSES and is_safe_name(function.__name__)
-    return any(function is each for each in PURE_NUMPY)
+    return any(function is each for each in _PURE_NUMPY)
 
 
 def is_transparent(cls: type) -> bool:
-    """Is all the state of its instances in their attributes and items?"""
+    """Do the instances of this class keep all their state in attributes and items, where guards can see it?"""
     return all(base in _CLASSES or is_written_in_python(base) for base in cls.__mro__)
 
 

@@ -1,4 +1,8 @@
-"""What each line of a function can look up or catch, read from its bytecode."""
+"""What each line of a function looks up, and which errors it catches, read from its bytecode.
+
+The line `y = x * cfg.scale` has two Uses: the global `cfg`, and an attribute `scale`. Local variables are left out,
+since what they hold is an argument or has come through another Use.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from itertools import takewhile
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
+_BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _KINDS: dict[str, Literal["global", "attribute"]] = {
     **dict.fromkeys(("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"), "global"),
     **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR"), "attribute"),
@@ -25,15 +29,16 @@ _HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
 
 
 class Use(NamedTuple):
-    """A "cell" is a variable of an enclosing function. "any" is an attribute whose name is computed.
+    """One look-up.
 
-    "registered" stands for the classes that count as sequences or mappings.
+    Its kind is "cell" for a variable of an enclosing function, and "any" for an attribute whose name is computed.
+    "registered" is a `match` that asks which classes count as sequences or mappings. "unknown" is refused.
     """
 
     kind: Literal["global", "attribute", "cell", "import", "builtin", "any", "registered", "unknown"]
     name: str
     operator: int = -1  # if the value goes straight into one, as in `x * name`: that instruction's offset
-    attributes: tuple[str, ...] = ()  # those that are taken at once, each of the one before; or what is imported
+    attributes: tuple[str, ...] = ()  # the ("random", "rand") of `np.random.rand`; or the names that are imported
 
 
 @functools.lru_cache(4096)
@@ -42,13 +47,14 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for i, each in enumerate(instructions):
         uses = found[each.positions.lineno if each.positions else None]
-        if each.opname == "LOAD_GLOBAL" and each.argval in BY_NAME and (name := _constant_name(instructions[i + 1 :])):
+        if each.opname == "LOAD_GLOBAL" and each.argval in _BY_NAME and (name := _constant_name(instructions[i + 1 :])):
             uses += Use("attribute", name), Use("builtin", each.argval)
         elif each.opname == "IMPORT_NAME" and instructions[i - 2].argval == 0:  # not a relative one
             uses.append(Use("import", each.argval, attributes=instructions[i - 1].argval or ()))
             uses += [Use("attribute", part) for part in each.argval.split(".")[1:]]
         elif each.opname in _KINDS:
-            attributes = _attributes(instructions[i + 1 : i + 8]) if each.opname == "LOAD_GLOBAL" else ()
+            chain = takewhile(_takes_attribute, instructions[i + 1 : i + 8]) if each.opname == "LOAD_GLOBAL" else ()
+            attributes = tuple(x.argval for x in chain)
             uses.append(Use(_KINDS[each.opname], each.argval, _operator(instructions, i), attributes))
         elif each.opcode in _HAS_NAME:
             uses.append(Use("unknown", each.argval))
@@ -66,32 +72,37 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
 
 
 def codes_in(code: CodeType) -> list[CodeType]:
-    """It and all the code inside it."""
+    """The code itself, and that of all the functions and classes that are defined in it."""
     return [code, *(inner for x in code.co_consts if type(x) is CodeType for inner in codes_in(x))]
 
 
 @functools.cache
 def code_of(module: str) -> frozenset[CodeType]:
-    """All that is in the source of an imported module."""
+    """All the code in the source of an imported module."""
     loader = getattr(sys.modules.get(module), "__loader__", None)
     return frozenset(codes_in(loader.get_code(module)) if loader else ())
 
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that it names, in all the code inside it too."""
+    """The globals and attributes that the code names, with those of its inner functions."""
     return [name for each in codes_in(code) for name in each.co_names]
 
 
+def constants_of(code: CodeType) -> tuple[Any, ...]:
+    """The floats, strings and containers that the code loads. Its docstring is not among them."""
+    return tuple(x for i in _loaded(code) if type(x := code.co_consts[i]) in (float, str, tuple, frozenset))
+
+
 @functools.lru_cache(4096)
-def constants_of(code: CodeType) -> list[int]:
-    """The positions in `co_consts` of those that the code loads, which leaves its docstring out."""
+def _loaded(code: CodeType) -> list[int]:
+    """Positions in `co_consts`. The cache cannot hold the constants, since equal code has floats of its own."""
     return [each.arg or 0 for each in dis.get_instructions(code) if each.opcode in dis.hasconst]
 
 
 @functools.lru_cache(4096)
 def caught_at(code: CodeType, offset: int) -> list[str]:
-    """The globals that name what the `except` clauses around an instruction catch. "" stands for any other way."""
+    """The names of the errors that the `except` clauses around an instruction catch. "" means that it may be any."""
     bytecode: Any = dis.Bytecode(code)
     instructions, names = [each for each in bytecode if each.opname != "EXTENDED_ARG"], list[str]()
 
@@ -113,9 +124,9 @@ def caught_at(code: CodeType, offset: int) -> list[str]:
 
 
 def _operator(instructions: list[dis.Instruction], at: int) -> int:
-    """The offset of the operator that takes what instruction `at` loads, or -1.
+    """The offset of the operator that takes what instruction `at` loads, as the `*` in `w * f(x)` takes `w`; or -1.
 
-    It follows the stack, through instructions that each leave a result on it, until the loaded value is taken off.
+    `above` counts the values that lie on the stack above the loaded one, until an instruction takes that off.
     """
     load, above = instructions[at], 0
     if load.opname not in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") or _effect(load) != (load.opname != "LOAD_ATTR"):
@@ -129,6 +140,10 @@ def _operator(instructions: list[dis.Instruction], at: int) -> int:
         if (above := above + _effect(each)) < 1:
             return -1
     return -1
+
+
+def _takes_attribute(instruction: dis.Instruction) -> bool:
+    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and not instruction.is_jump_target
 
 
 def _effect(instruction: dis.Instruction) -> int:
@@ -146,9 +161,3 @@ def _constant_name(following: list[dis.Instruction]) -> str:
     has_default = rest[0].opname.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_SMALL_INT"))
     call = rest[has_default]
     return name.argval if call.opname in ("PRECALL", "CALL") and call.arg == 2 + has_default else ""
-
-
-def _attributes(following: list[dis.Instruction]) -> tuple[str, ...]:
-    """The ("random", "rand") of `np.random.rand`, given what follows `np`."""
-    chain = takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD") and not each.is_jump_target, following)
-    return tuple(each.argval for each in chain)

@@ -1,4 +1,9 @@
-"""Checking all the guards of a replay. Mostly nothing has changed, and one flat list of objects shows that quickly."""
+"""Checking all the guards of a replay, at every call.
+
+A training step has hundreds of guards, and to ask each in Python would take longer than a small step. But mostly
+nothing has changed. So C code lists all the guarded objects, and one comparison of bytes shows that their addresses are
+those of the last call. Only if they differ is each guard asked, since a new object may be equal to the old one.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +14,23 @@ from itertools import chain, repeat
 from types import FunctionType
 from typing import Any
 
+from minigrad.jit.proof.allowed import PLAIN
 from minigrad.jit.proof.cpython import addresses, parts_of, version_of
 from minigrad.jit.proof.guards import MISSING, Change, Field, Guard, Items, Parts, Table
 
 
-class Guards:
+class GuardSet:
     def __init__(self, guards: Iterable[Guard]) -> None:
         self._guards = [*guards]
-        self._suspect: Guard | None = None  # the one that last showed a change
-        self._seen: tuple[Any, ...] | None = None  # the last `_look`
-        self._alive: list[Any] = []  # its objects, so that their addresses stay theirs
+        self._suspect: Guard | None = None  # the guard that last showed a change, and so is asked first
+        self._seen: tuple[Any, ...] | None = None  # the `_look` when all guards last held
+        self._alive: list[Any] = []  # the objects of that look, so that no others get their addresses
         self._arrange(whole_tables=True)
-        for table in [guard for guard in self._guards if isinstance(guard, Table)]:
+        for table in [guard for guard in self._guards if isinstance(guard, Table)]:  # keep no unread value alive
             table.before = {key: table.before[key] for key in table.read if key in table.before}
 
     def change(self) -> Change | None:
-        """The first that there is."""
+        """The first change that a guard finds, or None if they all hold."""
         if self._suspect is not None and (found := next(self._suspect.changes(), None)):
             return found
         if self._seen is not None and self._looks_the_same():
@@ -57,15 +63,18 @@ class Guards:
         return objects
 
     def _arrange(self, whole_tables: bool) -> None:
-        """To check all of a table is quicker than to look up a part, unless the rest keeps changing."""
+        """Sort the guards by the quickest way to list their objects.
+
+        To list a whole table is quicker than to look up some entries, unless the other entries keep changing.
+        """
         self._empty: list[Any] = []  # dicts that must stay so
         self._versions: list[Any] = []  # of classes
         self._functions: list[FunctionType] = []
         self._opened: list[Any] = []  # the collector lists the parts of all these in one call
-        self._walked: list[Any] = []
-        self._sized: list[Any] = []
-        self._slow: list[Guard] = []
-        columns: dict[Any, list[list[Any]]] = defaultdict(lambda: [[], []])
+        self._walked: list[Any] = []  # these are iterated over
+        self._sized: list[Any] = []  # and these must keep their lengths
+        self._slow: list[Guard] = []  # these are asked at every call
+        columns: dict[Any, list[list[Any]]] = defaultdict(lambda: [[], []])  # by getter: the objects, and any keys
         for guard in self._guards:
             if isinstance(guard, Table):
                 if not self._add_table(guard, whole_tables):
@@ -85,7 +94,7 @@ class Guards:
         self._columns = [(get, *([x, keys, repeat(MISSING)] if keys else [x])) for get, (x, keys) in columns.items()]
 
     def _add_table(self, guard: Table, whole: bool) -> bool:
-        """Are its values seen to as well as its keys?"""
+        """Arrange for the table's keys to be checked. Returns whether that covers its values too."""
         table = guard.table
         if guard.keys == [] and type(table) is dict:
             self._empty.append(table)
@@ -96,7 +105,10 @@ class Guards:
         if guard.keys is not None:
             self._walked.append(keys := guard.base.keys(table))
             self._sized.append(keys)
-        if not (whole and guard.is_worth_walking()):
+        # Listing all values pays if a good part is read, and if holding on to the rest keeps nothing large alive.
+        rest = [value for key, value in guard.before.items() if key not in guard.read]
+        pays = len(rest) <= 3 * len(guard.read) and all(type(x) in PLAIN or type(x) is FunctionType for x in rest)
+        if not (whole and pays and guard.keys is not None and type(table) is dict):
             return False
         # An object's attributes may be stored in another order than they were set in.
         if addresses(gc.get_referents(table)) == addresses([*table.values()]):

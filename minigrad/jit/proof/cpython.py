@@ -1,4 +1,4 @@
-"""What a replay's guards read from CPython's own structs, because Python does not tell it, or not quickly."""
+"""What guards read straight from CPython's structs, because Python does not tell it, or not quickly enough."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def next_to_pop(items: set[Any]) -> str:
 
 
 def version_of(cls: type) -> ctypes.c_uint:
-    """A live view of its `tp_version_tag`. Setting an attribute makes that 0, until a look-up renews it."""
+    """A live view of the class's `tp_version_tag`. Setting an attribute makes that 0, until a look-up renews it."""
     type.__getattribute__(cls, "__reduce_ex__")
     return ctypes.c_uint.from_address(_word(cls, 46))
 
 
 def parts_of(function: FunctionType) -> memoryview:
-    """A live view of the addresses of its parts. The last word, a version that calls may change, is left out."""
+    """A live view of the addresses of the function's parts, without the last word: a version that calls may change."""
     size = FunctionType.__basicsize__ - object.__basicsize__ - _WORD
     return memoryview((ctypes.c_char * size).from_address(_word(function, 0)))
 

@@ -1,10 +1,15 @@
-"""A guard remembers one piece of Python state. It can tell how that has changed, and put it back."""
+"""A guard remembers one piece of Python state, such as the items of a list or the code of a function.
+
+It can tell how that has changed since, in words such as "`config.scale` from 2 to 3". It can also put the old state
+back, which is how a report undoes the call that it describes.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import gc
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -17,7 +22,7 @@ from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import Source
 from minigrad.jit.proof.allowed import PLAIN, is_numpy_number
 
-MISSING: Any = object()
+MISSING: Any = object()  # the value of an entry that is not there
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
 PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__dict__", *_NAMES),
@@ -30,11 +35,14 @@ PARTS: dict[type, tuple[str, ...]] = {
 
 
 class Path(NamedTuple):
-    """How the call gets to a value, and the line that does so."""
+    """How the call gets to a value, such as "model.layers[0]", and the line that does so."""
 
     text: str
     source: Source
     owner: Literal["user", "library", "foreign"] = "user"  # whose state it is
+
+    def then(self, step: str) -> Path:
+        return Path(self.text + step, self.source, self.owner)
 
 
 class Change(NamedTuple):
@@ -64,11 +72,16 @@ def same(a: Any, b: Any) -> bool:
     return (type(a) in PLAIN or is_numpy_number(a)) and type(a) is not range and fingerprint(a) == fingerprint(b)
 
 
+def as_text(get: Callable[[], Any]) -> str:
+    """The getter of a Field on a setting: what `get` returns, as a string that is one object whenever it is equal."""
+    return sys.intern(repr(get()))
+
+
 class Guard:
     path: Path
 
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
-        """Those in what the call read, or `everywhere` that it could have written."""
+        """The changes in what the call has read. With `everywhere`, also in all that it could have written."""
         raise NotImplementedError
 
     def undo(self) -> None:
@@ -76,9 +89,9 @@ class Guard:
 
 
 class Table(Guard):
-    """A dict, or the attributes of an object or class: its keys, and the entries that are `read`.
+    """Guards a dict, or the attributes of an object or of a class `cls`: the keys, and the entries that are `read`.
 
-    Of a function's globals only the entries count, since a notebook adds others all the time.
+    The keys of a module's globals are not guarded, since a notebook adds new ones all the time.
     """
 
     def __init__(self, table: Any, path: Path, style: Literal["items", "attributes", "globals"], cls: Any = None):
@@ -88,8 +101,15 @@ class Table(Guard):
         self.base: Any = OrderedDict if issubclass(type(table), OrderedDict) else dict
         self.before = dict(self.base.items(table))
         self.keys = None if style == "globals" else [*self.before]
-        self.read: dict[Any, Source] = {}
-        self.prefix = ""  # for the globals of a module that is reached by its name
+        self.read: dict[Any, Source] = {}  # with the line that first read each
+        self.prefix = ""  # "np.", for the globals of a module that is reached by its name
+
+    @classmethod
+    def whole(cls, table: dict[Any, Any], path: Path) -> Table:
+        """Guard every entry, but bring none within reach."""
+        guard = cls(table, path, "items")
+        guard.read = dict.fromkeys(guard.before, path.source)
+        return guard
 
     def path_to(self, key: Any, source: Source | None = None) -> Path:
         text = self.path.text
@@ -100,12 +120,6 @@ class Table(Guard):
         else:
             text = f"{text}[{_shown(key) or '...'}]"
         return Path(text, source or self.read.get(key, self.path.source), self.path.owner)
-
-    def is_worth_walking(self) -> bool:
-        """Is a good part of it read, and would holding on to the rest keep nothing large alive?"""
-        rest = [value for key, value in self.before.items() if key not in self.read]
-        is_light = all(type(x) in PLAIN or type(x) is FunctionType for x in rest)
-        return self.keys is not None and len(rest) <= 3 * len(self.read) and is_light and type(self.table) is dict
 
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
         keys, now = [*(self.before if everywhere and self.keys is not None else self.read)], self.base.get
@@ -134,7 +148,7 @@ class Table(Guard):
 
 
 class Items(Guard):
-    """A list, set or deque."""
+    """Guards the items of a list, a set or a deque."""
 
     def __init__(self, items: Any, path: Path) -> None:
         self.items, self.path = items, path
@@ -147,7 +161,7 @@ class Items(Guard):
             yield Change(self, None, self.path._replace(text=f"len({self.path.text})"), len(self.before), len(now))
         for i, (old, new) in enumerate(zip(self.before, now, strict=False)):
             if not same(old, new):
-                yield Change(self, i, self.path._replace(text=f"{self.path.text}[{i}]"), old, new)
+                yield Change(self, i, self.path.then(f"[{i}]"), old, new)
 
     def undo(self) -> None:
         self.base.clear(self.items)
@@ -156,7 +170,7 @@ class Items(Guard):
 
 @dataclasses.dataclass(eq=False)
 class Field(Guard):
-    """What `get` gives for an object: a variable of a closure, a slot, an object's class."""
+    """Guards what `get(owner)` returns, such as a variable of a closure, a slot, or an object's class."""
 
     owner: Any
     get: Callable[[Any], Any]
@@ -182,7 +196,7 @@ class Field(Guard):
 
 
 class Parts(Guard):
-    """What a function, a `partial` or a `property` is made of. Reloading in a notebook changes that in place."""
+    """Guards what a function, a `partial` or a `property` is made of. A notebook's reloading changes that in place."""
 
     def __init__(self, owner: Any, path: Path) -> None:
         self.owner, self.path = owner, path
@@ -191,7 +205,7 @@ class Parts(Guard):
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
         for name, old in self.before.items():
             if not same(old, new := getattr(self.owner, name)):
-                yield Change(self, name, self.path._replace(text=f"{self.path.text}.{name}"), old, new)
+                yield Change(self, name, self.path.then(f".{name}"), old, new)
 
     def undo(self) -> None:
         for change in [*self.changes()] if type(self.owner) is FunctionType else ():
@@ -199,7 +213,7 @@ class Parts(Guard):
 
 
 class Contents(Guard):
-    """A small NumPy array."""
+    """Guards the elements of a small NumPy array."""
 
     def __init__(self, array: np.ndarray, path: Path) -> None:
         self.array, self.path, self.before = array, path, array.copy()

@@ -1,4 +1,8 @@
-"""How each kind of object is guarded, and what it brings within reach."""
+"""Which guards each kind of object needs, and what it brings within reach.
+
+A list needs a guard on its items, and brings them all. A function needs one on its code, and brings its defaults and
+its closure. An instance brings its class and the attributes that are named. A kind that has no rule here is refused.
+"""
 
 from __future__ import annotations
 
@@ -21,27 +25,27 @@ from minigrad.jit.proof import allowed
 from minigrad.jit.proof.allowed import trust_in
 from minigrad.jit.proof.cpython import next_to_pop
 from minigrad.jit.proof.guards import PARTS, Contents, Field, Items, Parts, Path, Table
-from minigrad.jit.proof.reach import INTERPRETERS, Reach, is_librarys, is_our_class
+from minigrad.jit.proof.reach import Reach
 from minigrad.plugins.signature import OpFunction
 
 MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
 MAX_ARRAY_BYTES = 1 << 16
 
-_get = functools.cache(operator.attrgetter)
-_one_of_equals = functools.lru_cache(64)(lambda x: x)  # guards are quickest if they see the same object again
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
+_get = functools.cache(operator.attrgetter)  # guards that share a getter are checked together
+_interned = functools.lru_cache(64)(lambda x: x)  # a guard is quickest if it sees the same object again
 #: C code looks for these on any object: `dict(x)` and `**x` for the first, and NumPy for the others.
 _READ_IN_C = ("keys", "dtype", "__array_interface__")
-#: A Switch puts back what it saves here, and an op's signature never changes.
+#: These need no guard: a Switch puts back what it saves, and an op's signature never changes.
 _ENGINES_OWN = ("_saved", "__signature__")
 
 
 def description(x: Tensor, with_tie: bool = True) -> tuple[Any, ...]:
-    """All that Python code can learn of a tensor without an op."""
+    """All that Python code can learn of a tensor without an op. The last item tells if it is computed and has hooks."""
     edge = x._edge
     layout = (x._view or x._layout) and aliasing.layout_as_it_is(x).runs
-    is_leaf, has_hooks = (
-        (None, False) if edge is None else (edge.node.op is None, bool(edge.node.op and edge.node.hooks))
-    )
+    is_leaf = None if edge is None else edge.node.op is None
+    has_hooks = edge is not None and bool(edge.node.op and edge.node.hooks)
     tie = backing if with_tie and isinstance(backing := x._cell.backing, Tie) else None
     return type(x), x._cell.value.meta, is_leaf, layout, x._view is None, tie, has_hooks
 
@@ -49,31 +53,23 @@ def description(x: Tensor, with_tie: bool = True) -> tuple[Any, ...]:
 class Objects(Reach):
     def __init__(self, thorough: bool) -> None:
         super().__init__(thorough)
-        self.tensors: dict[Tensor, tuple[Any, ...]] = {}  # and their descriptions
-        self.ways_to: Counter[Tensor] = Counter()
-        self.functions: dict[types.CodeType, list[tuple[types.FunctionType, Path]]] = defaultdict(list)
-        self._running: set[types.CodeType] = set()
-
-    def runs(self, code: types.CodeType) -> None:
-        """This code is about to run, so what its functions carry is within reach."""
-        if code not in self._running:
-            self._running.add(code)
-            for function, path in [*self.functions.get(code, ())]:
-                self._open(function, path)
+        self.tensors: dict[Tensor, tuple[Any, ...]] = {}  # those within reach, and their descriptions
+        self.ways_to: Counter[Tensor] = Counter()  # how many variables, attributes and items hold each
+        self._known_code: set[int] = set()  # the ids of the untrusted code that the call may run
 
     def _visit(self, x: Any, path: Path) -> None:
         kind = type(x)
         if issubclass(kind, Tensor):
             self.ways_to[x] += 1
         cls = x if issubclass(kind, type) else kind
-        if issubclass(cls, dict) and cls is not dict and path.owner != "library" and not is_our_class(cls):
-            self.has_dict_class = path.source  # its == looks straight into the other dict
+        if issubclass(cls, dict) and cls is not dict and path.owner != "library" and not allowed.is_our_class(cls):
+            self._has_dict_class = path.source  # its == looks straight into the other dict
         if id(x) in self.seen:
             return
         self.seen[id(x)] = x
         if allowed.is_fixed(x):
-            return self.handed_out(x, path)
-        if kind is types.FunctionType:
+            self.reach_our_classes(x, path)
+        elif kind is types.FunctionType:
             self._function(x, path)
         elif kind in (types.MethodType, slice):
             for part in (x.start, x.stop, x.step) if kind is slice else (x.__self__, x.__func__):
@@ -84,65 +80,30 @@ class Objects(Reach):
         elif kind in PARTS and kind is not dataclasses.Field:
             self.guards.append(parts := Parts(x, path))
             for name, part in parts.before.items():
-                self._table(part, path) if name == "__dict__" else self.reach(part, path)
+                (self.add_attributes if name == "__dict__" else self.reach)(part, path)
         elif issubclass(kind, type):
             self._class(x, path)
         elif kind is np.ndarray and x.nbytes <= MAX_ARRAY_BYTES and not x.dtype.hasobject:
             self.guards.append(Contents(x, path))
-            self._field("base", Field(x, _get("base"), path._replace(text=f"{path.text}.base")))
+            self.add_field("base", Field(x, _get("base"), path.then(".base")))
         elif allowed.is_transparent(kind):
             self._instance(x, path)
-        elif kind is types.BuiltinFunctionType and type(x.__self__) not in (types.ModuleType, type(None)):
-            self._method_in_c(x, path)
-        elif not allowed.is_pure(x):
-            what = "a large array" if kind is np.ndarray else "written in C" if callable(x) else f"a {kind.__name__}"
-            self.refuse(f"it uses `{path.text}`, which is {what} and cannot be watched", path.source)
-        elif getattr(x, "__name__", "") in allowed.READS_ANY_ATTRIBUTE:
-            self.name_all(path.source)
-        elif getattr(x, "__objclass__", None) is dict:
-            self.has_dict_class = path.source
-        elif getattr(x, "__module__", "") == "_abc":  # `isinstance` depends on what has been registered
-            self.guards.append(Field(abc.get_cache_token, operator.call, path))
+        else:
+            self._written_in_c(x, path)
 
-    def handed_out(self, x: Any, path: Path) -> None:
-        """The user's code gets this from the library, and the library's classes can be patched too."""
-        if is_our_class(type(x)):
+    def reach_our_classes(self, x: Any, path: Path) -> None:
+        """`x` comes from the library and needs no guard itself. Its class does, since the user may patch that."""
+        if allowed.is_our_class(type(x)):
             self.reach(type(x), path)
         if issubclass(type(x), tuple) and allowed.is_transparent(type(x)):
             for part in tuple.__iter__(x):
-                self.handed_out(part, path)
+                self.reach_our_classes(part, path)
 
-    def _method_in_c(self, method: Any, path: Path) -> None:
-        """Such as `losses.append` or `random.random`. It changes nothing but its object."""
-        if not allowed.is_transparent(type(method.__self__)) and type(method.__self__) is not np.ndarray:
-            self.refuse(f"it uses `{path.text}`, whose state cannot be watched", path.source)
-        self.uses_name(method.__name__, path.source)
-        self.reach(method.__self__, path)
-
-    def _function(self, function: types.FunctionType, path: Path) -> None:
-        self._table(vars(function), path)
-        self.guards.append(Parts(function, path))
-        if type(function.__doc__) is not str:
-            self.reach(function.__doc__, path)
-        if function.__kwdefaults__ is not None:
-            self.guards.append(table := Table(function.__kwdefaults__, path, "items"))
-            table.read = dict.fromkeys(table.before, path.source)
-        if is_librarys(function):
-            for cell in function.__closure__ or ():  # such as what `no_grad` wraps
-                held = (field := Field(cell, _get("cell_contents"), path)).before
-                if callable(held):
-                    self._guard(field, path.source)
-                else:
-                    self.reach_if_ours(held, path)
-        else:
-            self.functions[function.__code__].append((function, path))
-            if function.__code__ in self._running:
-                self._open(function, path)
-
-    def reach_if_ours(self, x: Any, path: Path) -> None:
-        """Of what the library's own code holds, the standard library's part is trusted."""
-        if is_librarys(x):
-            return self._reach_if_it_runs(x, path._replace(owner="library"))
+    def reach_from_library(self, x: Any, path: Path) -> None:
+        """The library's own code holds `x`. If that is part of the engine or of the standard library, it is trusted."""
+        path = path._replace(owner="library")
+        if allowed.is_our_function(x):
+            return self.reach_if_it_runs(x, path)
         if isinstance(x, types.ModuleType):
             is_wanted = trust_in(x.__name__) == "surface"
         elif isinstance(x, type):
@@ -154,46 +115,74 @@ class Objects(Reach):
             is_cached = hasattr(type(x), "cache_info") and trust != "user"
             is_wanted &= type(x) is functools.partial or (trust != "foreign" and not is_cached) or is_stand_in
         if is_wanted:
-            self.reach(x, path._replace(owner="library"))
+            self.reach(x, path)
 
-    def _open(self, function: types.FunctionType, path: Path) -> None:
+    def _written_in_c(self, x: Any, path: Path) -> None:
+        kind = type(x)
+        if kind is types.BuiltinFunctionType and type(x.__self__) not in (types.ModuleType, type(None)):
+            # A method, such as `losses.append` or `random.random`, changes nothing but its object.
+            if not allowed.is_transparent(type(x.__self__)) and type(x.__self__) is not np.ndarray:
+                self.refuse(f"it uses `{path.text}`, whose state cannot be watched", path.source)
+            self.users_name(x.__name__, path.source)
+            self.reach(x.__self__, path)
+        elif not allowed.is_pure(x):
+            what = "a large array" if kind is np.ndarray else "written in C" if callable(x) else f"a {kind.__name__}"
+            self.refuse(f"it uses `{path.text}`, which is {what} and cannot be watched", path.source)
+        elif getattr(x, "__name__", "") in allowed.READS_ANY_ATTRIBUTE:
+            self.name_all(path.source)
+        elif getattr(x, "__objclass__", None) is dict:
+            self._has_dict_class = path.source
+        elif getattr(x, "__module__", "") == "_abc":  # `isinstance` depends on what has been registered
+            self.guards.append(Field(abc.get_cache_token, operator.call, path))
+
+    def _function(self, function: types.FunctionType, path: Path) -> None:
+        self.add_attributes(vars(function), path)
+        self.guards.append(Parts(function, path))
+        if type(function.__doc__) is not str:
+            self.reach(function.__doc__, path)
+        if function.__kwdefaults__ is not None:
+            self.guards.append(Table.whole(function.__kwdefaults__, path))
+        if not allowed.is_our_function(function):
+            self._known_code.add(id(function.__code__))
+            return self.when_it_runs(function.__code__, functools.partial(self._defaults_and_closure, function, path))
+        for cell in function.__closure__ or ():  # such as what `no_grad` wraps
+            field = Field(cell, _get("cell_contents"), path)
+            if callable(field.before):
+                self.guard_field(field, path.source)
+            else:
+                self.reach_from_library(field.before, path)
+
+    def _defaults_and_closure(self, function: types.FunctionType, path: Path) -> None:
         for name in ("__defaults__", "__kwdefaults__"):
             self.reach(getattr(function, name), path._replace(text=f"{function.__name__}.{name}"))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self.seen:
                 self.seen[id(cell)] = cell
                 own = Path(name, path.source, "foreign" if path.owner == "foreign" else "user")
-                self._field(name, Field(cell, _get("cell_contents"), own, _put_in_cell))
+                self.add_field(name, Field(cell, _get("cell_contents"), own, _CELL_CONTENTS.__set__))
 
     def _class(self, cls: type, path: Path) -> None:
         if not allowed.may_call(cls):
             self.refuse(f"it uses `{path.text}`, which is written in C and cannot be watched", path.source)
         if not is_written_in_python(cls):
             return
-        path = Path(cls.__name__, path.source, "foreign" if trust_in(str(cls.__module__)) == "foreign" else "user")
-        table = self._table(vars(cls), path, cls)
+        path = Path(cls.__name__, path.source, allowed.owner_of(cls.__module__))
+        table = self.add_attributes(vars(cls), path, cls)
         self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__qualname__")]
-        self.guards += [Field(cls, type, path)] * (type(cls) is not type)
+        if type(cls) is not type:
+            self.guards.append(Field(cls, type, path))
         for name, member in table.before.items():
             if name in _READ_IN_C:
                 self._read_in_c(table, name)
             elif name.startswith("__") or cls is Tensor:  # Python, or the engine, uses these without naming them
                 is_called = name.startswith("__") and (callable(member) or hasattr(type(member), "__get__"))
                 is_hook = name == "__class_getitem__" and path.owner == "user"
-                self.read(table, name, path.source, follow=is_hook or (is_called and name not in INTERPRETERS))
+                self.read(table, name, path.source, follow=is_hook or (is_called and name not in allowed.INTERPRETERS))
         for other in (*cls.__mro__[1:], type(cls)):
             self.reach(other, path)
 
     def _instance(self, x: Any, path: Path) -> None:
-        kind, trusts = type(x), {trust_in(str(base.__module__)) for base in type(x).__mro__[:-1]}
-        if any(str(base.__module__).startswith("minigrad.") for base in kind.__mro__) and path.owner != "foreign":
-            path = path._replace(owner="library")
-        elif trusts == {"foreign"} and not issubclass(kind, (*allowed.CONTAINERS, types.ModuleType)):
-            path = (
-                path
-                if kind.__name__.endswith("Namespace") or kind.__module__ == "collections"
-                else path._replace(owner="foreign")
-            )
+        kind, path = type(x), _with_owner(path, type(x))
         self.reach(kind, path)
         if issubclass(kind, allowed.CONTAINERS):
             self._container(x, path)
@@ -202,35 +191,35 @@ class Objects(Reach):
             self._slots(x, path)
         elif is_written_in_python(kind):
             self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
-            if _is_compiled(x):  # whose plans and counts are nothing that a call computes with
+            if kind.__module__ == "minigrad.nn.compiled_function":  # a call does not compute with its plans and counts
                 self.reach(x._jit.function, path)
             else:
                 self._slots(x, path)
-        if kind.__dictoffset__:
-            self._attributes_of(x, path)
-
-    def _attributes_of(self, x: Any, path: Path) -> None:
-        kind, attributes = type(x), _raw_attributes(x)
         if issubclass(kind, types.ModuleType):
-            is_foreign = trust_in(name := str(attributes.get("__name__"))) == "foreign"
-            self.guards.append(Field(x, type, path))
-            table = self._table(attributes, path._replace(owner="foreign" if is_foreign else "user"), module=name)
-        else:
-            table = self._table(
-                attributes, path, without=_ENGINES_OWN if issubclass(kind, (Switch, OpFunction)) else ()
-            )
-        if isinstance(kind.__getattribute__, types.FunctionType):
-            self.guards.append(Field(x, _raw_attributes, path))
-        elif not issubclass(kind, types.ModuleType):
-            self.guards.append(Field(x, _get("__dict__"), path))
-        for name in table.before:
-            is_special = str(name).startswith("__") and name not in INTERPRETERS
-            if name == "__getattr__" if issubclass(kind, types.ModuleType) else is_special or name in _READ_IN_C:
+            self._module(x, path)
+        elif kind.__dictoffset__:
+            self._attributes(x, path)
+
+    def _module(self, module: types.ModuleType, path: Path) -> None:
+        attributes = _raw_attributes(module)
+        self.guards.append(Field(module, type, path))
+        table = self.add_attributes(attributes, path._replace(owner=allowed.owner_of(attributes.get("__name__"))))
+        if "__getattr__" in attributes:
+            self._read_in_c(table, "__getattr__")
+
+    def _attributes(self, x: Any, path: Path) -> None:
+        kind = type(x)
+        unguarded = _ENGINES_OWN if issubclass(kind, (Switch, OpFunction)) else ()
+        table = self.add_attributes(_raw_attributes(x), path, without=unguarded)
+        is_overridden = isinstance(kind.__getattribute__, types.FunctionType)
+        self.guards.append(Field(x, _raw_attributes if is_overridden else _get("__dict__"), path))
+        for name, value in table.before.items():
+            if name in _READ_IN_C or (str(name).startswith("__") and name not in allowed.INTERPRETERS):
                 self._read_in_c(table, name)
-        reads_all = issubclass(kind, (types.SimpleNamespace, Switch))  # their C code, or the engine
-        for name in table.before if reads_all else ():
-            self.read(table, name, path.source)
-            self.reach(table.before[name] if type(table.before[name]) in allowed.FLOATS else None, path)
+            if issubclass(kind, (types.SimpleNamespace, Switch)):  # their C code, or the engine, reads them all
+                self.read(table, name, path.source)
+                if type(value) in allowed.FLOATS:  # which is a second way to the float, so it keeps its guard
+                    self.reach(value, path)
 
     def _read_in_c(self, table: Table, name: str) -> None:
         if name == "__array_interface__":
@@ -241,17 +230,17 @@ class Objects(Reach):
         for base in [base for base in type(x).__mro__ if is_written_in_python(base) and base is not Tensor]:
             for name, slot in vars(base).items():
                 if type(slot) is types.MemberDescriptorType:
-                    self._field(name, Field(x, slot.__get__, path._replace(text=f"{path.text}.{name}"), slot.__set__))
+                    self.add_field(name, Field(x, slot.__get__, path.then(f".{name}"), slot.__set__))
 
     def _tensor(self, x: Tensor, path: Path) -> None:
         self.tensors[x] = description(x)
-        self._guard(Field(x, _get("_hooks"), path._replace(text=f"the hooks on {path.text}")), path.source)
+        self.guard_field(Field(x, _get("_hooks"), path._replace(text=f"the hooks on {path.text}")), path.source)
         if x._view is not None:
             self.reach(x._view.base, path)
         if isinstance(x._cell.backing, Tie):
             self.reach(x._cell.backing.view, path)
         if not allowed.is_fixed(x.meta.device):  # it is the user's own
-            self.reach(x.meta.device, path._replace(text=f"{path.text}.device"))
+            self.reach(x.meta.device, path.then(".device"))
 
     def _container(self, x: Any, path: Path) -> None:
         base: Any = next(base for base in allowed.CONTAINERS if issubclass(type(x), base))
@@ -260,39 +249,45 @@ class Objects(Reach):
             if not self.thorough:
                 return
         if base is dict:
-            self.guards.append(table := Table(x, path, "items"))
-            if isinstance(x, OrderedDict):  # which has a second order, that the methods of `dict` show
-                self.guards.append(Field(x, _order_in_dict, path))
-            if isinstance(x, defaultdict):
-                self._guard(Field(x, _get("default_factory"), path), path.source)
-            if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
-                self._reporting[id(x)] = table
-            for key in table.before:
-                self.reach(key, path)
-                if not (type(key) is str and key in reported):
-                    self.read(table, key, path.source)
-            return
+            return self._dict(x, path)
         if base not in (tuple, frozenset):
             self.guards.append(Items(x, path))
         if base in (set, deque):
             self.guards.append(Field(x, next_to_pop if base is set else deque.maxlen.__get__, path))
         for i, item in enumerate([*base.__iter__(x)]):
             if type(item) in (float, str) or type(item) not in allowed.PLAIN:
-                self.reach(item, path._replace(text=f"{path.text}[{i}]"))
+                self.reach(item, path.then(f"[{i}]"))
+
+    def _dict(self, x: Any, path: Path) -> None:
+        self.guards.append(table := Table(x, path, "items"))
+        if isinstance(x, OrderedDict):  # it has a second order, which the methods of `dict` show
+            self.guards.append(Field(x, _order_in_dict, path))
+        if isinstance(x, defaultdict):
+            self.guard_field(Field(x, _get("default_factory"), path), path.source)
+        # An optimizer's group reports each read of its "lr", so that a schedule does not stop the replays.
+        if reported := vars(type(x)).get("reported", ()) if path.owner == "library" else ():
+            self._reporting[id(x)] = table
+        for key in table.before:
+            self.reach(key, path)
+            if not (type(key) is str and key in reported):
+                self.read(table, key, path.source)
 
 
-def _is_compiled(x: Any) -> bool:
-    return type(x).__module__ == "minigrad.nn.compiled_function"
+def _with_owner(path: Path, kind: type) -> Path:
+    """An optimizer's state is the library's and a logger's is foreign. A list or a namespace goes with its holder."""
+    if any(str(base.__module__).startswith("minigrad.") for base in kind.__mro__) and path.owner != "foreign":
+        return path._replace(owner="library")
+    is_foreign = {trust_in(str(base.__module__)) for base in kind.__mro__[:-1]} == {"foreign"}
+    is_container = issubclass(kind, (*allowed.CONTAINERS, types.ModuleType)) or kind.__module__ == "collections"
+    if is_foreign and not is_container and not kind.__name__.endswith("Namespace"):
+        return path._replace(owner="foreign")
+    return path
 
 
 def _order_in_dict(x: Any) -> tuple[int, ...] | None:
     """The ids of an OrderedDict's keys as `dict.keys` lists them, or None if that is also its own order."""
     order = tuple(map(id, dict.keys(x)))
-    return None if order == tuple(map(id, OrderedDict.keys(x))) else _one_of_equals(order)
-
-
-def _put_in_cell(cell: types.CellType, value: Any) -> None:
-    cell.cell_contents = value
+    return None if order == tuple(map(id, OrderedDict.keys(x))) else _interned(order)
 
 
 def _raw_attributes(x: Any) -> Any:

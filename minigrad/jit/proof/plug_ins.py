@@ -1,4 +1,9 @@
-"""Does the Python of a user's op or kernel have state?"""
+"""Does the array code of a user's op or kernel have state? This is read from its bytecode.
+
+A plan runs an op later than it was called, and once for two equal calls. That is harmless for `lambda x: np.tanh(x)`,
+which uses only its arguments and NumPy. It would show for `lambda x: x * scale`, since `scale` may change meanwhile.
+So all that is not known to be stateless counts as state, and such an op runs at once.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,8 +33,8 @@ _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
 _STATEFUL = ("random", "load", "fromfile", "genfromtxt", "memmap", "save", "seterr", "geterr", "set_", "testing")
 
 
-def plug_ins() -> Iterator[tuple[Kernel | Op, Any]]:
-    """The Python of the user's that a plan may call, or that chooses its kernels, with what it belongs to."""
+def array_code() -> Iterator[tuple[Kernel | Op, Any]]:
+    """The user's functions that a plan may call or that choose its kernels, each with its op or kernel."""
     ops = (op for op in OPS.values() if not (op.built_in or op.composite) and op.kind == "opaque")
     yield from ((op, _unwrapped(op.forward)) for op in ops)
     for device in DEVICES.values():
@@ -37,25 +42,35 @@ def plug_ins() -> Iterator[tuple[Kernel | Op, Any]]:
             yield from ((kernel, _unwrapped(code)) for code in kernel.users_python)
 
 
+def traced_code() -> Iterator[tuple[str, Any]]:
+    """The user's functions that the engine calls while it traces, each with the name of its op or kernel."""
+    for op in [op for op in OPS.values() if not op.built_in]:
+        parts = op.infer_meta, op.prepare, op.saves, op.backward, op.forward if op.composite else None
+        yield from ((op.name, part) for part in parts)
+    for kernel in [x for device in DEVICES.values() for listed in device.kernels.values() for x in listed]:
+        conditions = (x for x in kernel.conditions if not str(getattr(x, "__module__", "")).startswith("minigrad."))
+        yield from ((kernel.name, accepts) for accepts in conditions)
+
+
 def hidden_plug_ins() -> dict[Kernel | Op, bool]:
     """The plug-ins that a built-in composite or backward rule may call, and whether each may have state."""
     found: dict[Kernel | Op, bool] = {}
-    for x, code in plug_ins():
+    for x, code in array_code():
         if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES:
             found[x] = found.get(x) or bool(state_in(code))
     return found
 
 
-def users_code_behind(error: Exception) -> CodeType | None:
-    """The innermost function of the user's that was running when the error was raised, if any."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((x.f_code for x in frames[::-1] if trust_in(str(x.f_globals.get("__name__"))) == "user"), None)
+def is_from_plug_in(error: Exception) -> bool | None:
+    """Was the innermost function of the user's, when the error was raised, part of an op or a kernel?
 
-
-def is_in_plug_in(code: CodeType) -> bool:
-    """Is it part of an op or a kernel? An op with an expression counts, since not every device fuses it."""
-    functions = [*(x for _, x in plug_ins()), *(_unwrapped(op.forward) for op in OPS.values() if op.expression)]
-    return any(code in codes_in(x.__code__) for x in functions if type(x) is FunctionType)
+    None if no function of the user's was running. An op with an expression counts, since not every device fuses it.
+    """
+    users = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__) if allowed.trust_at(frame) == "user"]
+    if not users:
+        return None
+    functions = [*(x for _, x in array_code()), *(_unwrapped(op.forward) for op in OPS.values() if op.expression)]
+    return any(users[-1] in codes_in(x.__code__) for x in functions if type(x) is FunctionType)
 
 
 def is_constant(x: Any) -> bool:
@@ -90,7 +105,7 @@ def state_in(function: Any) -> str:
 
 
 def modules_of(function: FunctionType) -> list[ModuleType]:
-    """The modules and submodules that it names, and NumPy, which it may be given as `xp`."""
+    """The modules and submodules that the function names, and NumPy, which it may be given as `xp`."""
     names = names_in(function.__code__)
     modules = [*dict.fromkeys([np, *(x for x in map(function.__globals__.get, names) if type(x) is ModuleType)])]
     for module in modules:  # which grows
@@ -99,13 +114,13 @@ def modules_of(function: FunctionType) -> list[ModuleType]:
 
 
 def _is_users(x: Any) -> bool:
-    """Has the user put it into a numerical module?"""
+    """Is this entry of a numerical module one that the user has put there?"""
     is_theirs = _module_of(x).partition(".")[0] in (*_NUMERICAL, "builtins", "cupy_backends", "cupyx")
     return not is_theirs or type(x) in (list, dict, set)
 
 
 def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The variables from outside that its code names. None stands for what cannot be told from the code."""
+    """The variables from outside that the function's code names. None stands for what cannot be told from the code."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     for code in codes_in(function.__code__):
         if dis.opmap["RAISE_VARARGS"] in code.co_code[::2]:  # the error must come at the line of the call
@@ -128,7 +143,7 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _is_dtype(x: Any, attributes: tuple[str, ...]) -> bool:
-    """As in `mg.float32`."""
+    """Is this a look-up such as `mg.float32`?"""
     return x is sys.modules["minigrad"] and bool(attributes) and type(vars(x).get(attributes[0])) is dtypes.DType
 
 

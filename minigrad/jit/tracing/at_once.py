@@ -1,7 +1,7 @@
-"""The calls that a trace may not put off, because the Python around them could tell. The trace pauses for these.
+"""Which ops a trace may not put off, because the Python around them could tell. The trace pauses for these.
 
-A plan runs an op later than it was called, and once for two equal calls. That shows if the op's code is Python that has
-state, or if it raises an error that the function catches.
+That is an op whose code has state, and one that could raise an error inside a `try` that catches it: in
+`try: row = table[i]` with `except IndexError:`, the error must come at that line and not when the plan runs.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from minigrad.base import dtypes
 from minigrad.core.modes import Dispatched, modes
 from minigrad.core.op import OPS
 from minigrad.core.value import Value
-from minigrad.jit.proof.allowed import trust_in
+from minigrad.jit.proof.allowed import trust_at
 from minigrad.jit.proof.bytecode import caught_at
 from minigrad.jit.proof.plug_ins import is_constant, state_in
 
@@ -41,7 +41,7 @@ def state_of(call: Dispatched, code: Any) -> str:
 
 
 def takes_indices(call: Dispatched, inputs: list[Any]) -> bool:
-    """Could it get an index that is out of range? Not in a built-in backward rule: the forward has checked those."""
+    """Could the call get an index that is out of range? Not in a built-in backward: its forward has checked."""
     op = call.op
     is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
     may_have = op.name == "check_index" or (is_closed and any(map(_is_integer, inputs)))
@@ -54,7 +54,7 @@ def _is_in_built_in_rule() -> bool:
 
 
 def users_code(call: Dispatched) -> Any:
-    """The Python of the user's that must run for it, if any. Generated code may stand in for a kernel without state."""
+    """The user's Python that must run for the call, if any. Generated code may stand in for a kernel without state."""
     op, kernel = call.op, call.kernel
     if kernel is not None and kernel.run is not None:
         if kernel.run not in kernel.users_python:
@@ -68,7 +68,7 @@ def catches(error: type[Exception], outermost: CodeType) -> bool:
     """Could the user's code on the stack catch some error of this class?"""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not outermost:
-        if trust_in(str(frame.f_globals.get("__name__"))) == "user":
+        if trust_at(frame) == "user":
             for name in caught_at(frame.f_code, frame.f_lasti):
                 caught = frame.f_globals.get(name, getattr(builtins, name, None))
                 if not isinstance(caught, type) or issubclass(error, caught) or issubclass(caught, error):

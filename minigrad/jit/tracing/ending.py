@@ -1,4 +1,8 @@
-"""Tidying up when a traced call ends, so that its plan computes and keeps no more than it must."""
+"""Tidying up when a traced call ends, so that its plan computes and keeps no more than it must.
+
+A returned view such as `logits[:, -1]` would keep all of `logits` alive, and a returned loss would keep every value
+that its tape has saved. So the view lets go of its base, and the tape is replaced by one node, where that is safe.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,12 @@ class Leftovers(NamedTuple):
     """The tensors that are still on the call's own tape."""
 
     differentiable: list[Tensor]  # a gradient can flow back from these
-    tape: Subtape  # behind the differentiable
-    spent: list[Tensor]  # a `backward()` in the call has freed what theirs would need
+    tape: Subtape  # what lies behind them
+    spent: list[Tensor]  # a `backward()` in the call has freed the tape behind these
 
 
 def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Subtape | None, str]:
-    """What is left; its tape, if the backward is to be traced together with the forward; or else why it is not."""
+    """Returns what is left, and then either its tape, if the backward is to be traced now, or the reason why not."""
     _settle_views(trace)
     if not (left := _leftovers(trace)).differentiable:
         return left, None, ""
@@ -34,7 +38,7 @@ def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Sub
 
 
 def _settle_views(trace: Trace) -> None:
-    """A view whose base nothing else can see becomes a tensor of its own. Of `logits[:, -1]`, one row is computed."""
+    """A view whose base nothing else can see becomes a tensor of its own."""
     for x in [x for x in (*trace.survivors(), *trace.found) if x._cell.backing and x._cell not in trace.cells]:
         aliasing.current(x, reads=False)  # which ends its sharing, if what it shared with was a temporary
     for x in [x for x in trace.survivors() if x._view is not None]:
@@ -46,6 +50,7 @@ def _settle_views(trace: Trace) -> None:
 
 
 def _try_dropping_base(x: Tensor) -> None:
+    """Only Python's reference counts know whether anything else holds the base. So drop it, and see if it dies."""
     assert x._view is not None
     base, cell, steps, edge = weakref.ref(x._view.base), weakref.ref(x._view.cell), x._view.steps, x._view.edge
     if x._cell.backing or any(step.op == "expand" for step in steps):  # whose elements share memory with others

@@ -1,6 +1,7 @@
-"""The part of the tape that a traced call recorded, taken as a whole.
+"""The part of the tape that a traced call has recorded, taken as a whole.
 
-If two such parts have the same `key`, their backward passes are the same ops, so those need to be traced only once.
+A call's backward pass follows from this part. So it need be traced only once for all calls with the same part, and the
+whole part can be replaced by one node.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ def attrs_key(attrs: dict[str, Any]) -> tuple[Any, ...]:
 
 
 class Subtape:
-    """The `nodes` behind some edges, its `roots`, as far back as they are the call's own. It ends at `sources`."""
+    """The `nodes` that lie behind the `roots`, as far back as they are the call's own. There it has its `sources`."""
 
     def __init__(self, roots: Sequence[Edge], is_own: Callable[[Node], bool]) -> None:
         self.roots, sources, nodes = roots, dict[Edge, None](), dict[Node, None]()
@@ -45,7 +46,7 @@ class Subtape:
 
     @property
     def is_plain(self) -> bool:
-        """Would its backward run nothing but the rules of built-in ops?"""
+        """Would the backward pass run nothing but the rules of built-in ops?"""
         return all(
             type(x) is Node and x.edges and x.op and x.op.built_in and x.op.backward and not (x.hooks or x.dropped)
             for x in self.nodes
@@ -56,7 +57,7 @@ class Subtape:
         return any(node.released and node.op and node.op.saves != "nothing" for node in self.nodes)
 
     def key(self, number: Callable[[Any], int]) -> Hashable:
-        """`number` tells the saved values apart."""
+        """Equal for two subtapes whose backward passes are the same ops. `number` tells the saved values apart."""
         places: dict[Any, int] = {node: i for i, node in enumerate(self.nodes)}
         ends = {edge: -1 - i for i, edge in enumerate(self.sources)}
 
@@ -83,7 +84,7 @@ class Subtape:
             node.saved_outputs = [replace(x) if type(x) is kind else x for x in node.saved_outputs]
 
     def cut_off(self) -> list[Edge]:
-        """Let it end at new leaves in place of its sources, so that a walk goes no further. They are returned."""
+        """Put new leaves in place of the sources, so that a backward pass stops there. Returns the leaves."""
         leaves = {edge: Edge(Node(time=edge.node.time), edge.output) for edge in self.sources}
         self._redirect(leaves)
         return [*leaves.values()]
