@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -19,6 +20,10 @@ def describe_value(summary: Summary | None, name: str) -> str:
     return f"{name} = {summary.text}" if summary.text else f"‖{name}‖ = {number(summary.norm)}"
 
 
+def _sum_of(wire: Wire) -> Span:
+    return Span(f"(sum of {len(wire.received):,})" if len(wire.received) > 1 else "", "muted")
+
+
 class Backward(Forward):
     name = "backward"
 
@@ -32,24 +37,19 @@ class Backward(Forward):
         return bool(wire.received) and super()._has_card(wire)
 
     def gradient(self, wires: list[Wire]) -> str:
-        """Of one value, or the range over the repeats of a layer."""
-        summaries, name = self.recording.summaries, "grad"
-        found = [
-            summaries[wire.received[-1].total]
-            for wire in wires
-            if wire.received and wire.received[-1].total in summaries
-        ]
+        """The text for one value's gradient, or for the range of their norms over the repeats of a layer."""
+        summaries, stored = self.recording.summaries, self.recording.stored_gradients
+        totals = [wire.received[-1].total for wire in wires if wire.received]
+        name, found = "grad", [summaries[total] for total in totals if total in summaries]
         if not found:
-            found, name = (
-                [self.recording.stored_gradients[w] for w in wires if w in self.recording.stored_gradients],
-                ".grad",
-            )
+            name, found = ".grad", [stored[wire] for wire in wires if wire in stored]
         if len(found) <= 1:
             return describe_value(found[0] if found else None, name)
-        norms = [summary.norm for summary in found]
-        finite = [norm for norm in norms if norm == norm]
-        ends = dict.fromkeys([f"{end(finite):.3g}" for end in (min, max) if finite])
-        return f"‖{name}‖ = {' or '.join(filter(None, [' to '.join(ends), 'NaN' * (len(finite) < len(norms))]))}"
+        norms = [summary.norm for summary in found if not math.isnan(summary.norm)]
+        spread = " to ".join(dict.fromkeys(f"{end(norms):.3g}" for end in (min, max) if norms))
+        if len(norms) < len(found):
+            spread = f"{spread} or NaN" if norms else "NaN"
+        return f"‖{name}‖ = {spread}"
 
     def _arriving(self, outputs: list[list[Wire]]) -> Row:
         """`outputs` has, for each output, that of each repeat."""
@@ -58,9 +58,8 @@ class Backward(Forward):
             wire, *_ = wires = [*map(self.as_seen, wires)]
             value = summary.text if len(wires) == 1 and (summary := self.recording.summaries.get(wire.var)) else ""
             if shown := " = ".join(filter(None, [shortened(wire.name, 60), value])):
-                row += [Span("→" * (not row), "muted"), Span(shown, "value")]
-            row.append(Span(self.gradient(wires) or f"grad {wire.meta}", "gradient"))
-            row.append(Span(f"(sum of {len(wire.received):,})" * (len(wire.received) > 1), "muted"))
+                row += [Span("" if row else "→", "muted"), Span(shown, "value")]
+            row += [Span(self.gradient(wires) or f"grad {wire.meta}", "gradient"), _sum_of(wire)]
         return row
 
     def saved_bytes(self, calls: Iterable[Call]) -> int:
@@ -80,17 +79,11 @@ class Backward(Forward):
         if origin.role == "hidden":
             return "count" if origin.meta.dtype.is_floating_point else "key"
         names = (each.name for each in reversed(self.link(wire).results))
-        own = (
-            "result"
-            if wire in call.outputs
-            else f"result of {self.call_name(origin.maker)}"
-            if origin.maker
-            else "input"
-        )
-        return wire.name or next(filter(None, names), origin.name) or own
+        unnamed = f"result of {self.call_name(origin.maker)}" if origin.maker else "input"
+        return wire.name or next(filter(None, names), origin.name) or ("result" if wire in call.outputs else unnamed)
 
     def item_rows(self, item: Item) -> list[Row]:
-        call, calls = item.subject, [twin.subject for twin in item.twins]
+        call, calls = item.subject, [copy.subject for copy in item.copies]
         first = self._arriving([list(wires) for wires in zip(*(each.outputs for each in calls), strict=False)])
         saver = max(calls, key=lambda each: len(each.saved))
         names = listed([self.saved_name(wire, saver) for wire in saver.saved], 5)
@@ -99,17 +92,14 @@ class Backward(Forward):
         operands = zip(*(map(self.origin, each.wires) for each in calls), strict=False)  # each, in every repeat
         for wires in [*dict.fromkeys(wires for wires in operands if wires[0] in written and wires[0].received)][:3]:
             if text := self.gradient([wire for wire in dict.fromkeys(wires) if wire in written]):
-                second += [
-                    Span("·", "muted"),
-                    Span(self.short_name(wires[0], call), "parameter"),
-                    Span(text, "gradient"),
-                ]
+                name = self.short_name(wires[0], call)
+                second += [Span("·", "muted"), Span(name, "parameter"), Span(text, "gradient")]
         return [first, second]
 
     def box_rows(self, box: Box) -> list[Row]:
         calls = [item.subject for item in self.tree.instance(box)]
-        saved = self.saved_bytes(calls)
-        second = [Span(f"saved {amount(saved) if saved else 'nothing'}" + " in all" * (box.repeats > 1), "muted")]
+        saved = amount(size) if (size := self.saved_bytes(calls)) else "nothing"
+        second = [Span(f"saved {saved} in all" if box.repeats > 1 else f"saved {saved}", "muted")]
         parameters = [wire for wire in self.outside_of(calls) if wire.received]
         if text := self.gradient([wire for wire in self.outside_of(x.subject for x in box.items) if wire.received]):
             name = self.short_name(parameters[0], calls[0]) if len(parameters) == 1 else "parameters"
@@ -120,12 +110,11 @@ class Backward(Forward):
     def _repeats_of(self, wire: Wire) -> list[Wire]:
         assert wire.maker is not None
         at = wire.maker.outputs.index(wire)
-        return [twin.subject.outputs[at] for twin in self.items[wire.maker].twins]
+        return [copy.subject.outputs[at] for copy in self.items[wire.maker].copies]
 
     def input_card(self, wire: Wire) -> Card:
         card = super().input_card(wire)
-        parts = len(wire.received)
-        card.rows.append([Span(self.gradient([wire]), "gradient"), Span(f"(sum of {parts:,})" * (parts > 1), "muted")])
+        card.rows.append([Span(self.gradient([wire]), "gradient"), _sum_of(wire)])
         return card
 
     def arrow(self, tail: str, head: str, links: list[tuple[Item, Link]]) -> Arrow:
@@ -137,11 +126,9 @@ class Backward(Forward):
     def facts(self) -> list[str]:
         if not self.recording.steps:
             return ["No gradient flows here: nothing that the result depends on requires grad."]
-        return [
-            f"{plural(len(self.items), 'op')} with a gradient, and {amount(self.saved_bytes(self.items))} saved for it"
-        ]
+        saved = amount(self.saved_bytes(self.items))
+        return [f"{plural(len(self.items), 'op')} with a gradient, and {saved} saved for it"]
 
     def keys(self) -> list[str]:
-        return ["gradients flow upward", "grad is that of the op's result", "‖ ‖ is the 2-norm"] + [
-            "a range spans the repeats"
-        ] * any(box.repeats > 1 for box in self.tree.root.boxes())
+        keys = ["gradients flow upward", "grad is that of the op's result", "‖ ‖ is the 2-norm"]
+        return [*keys, "a range spans the repeats"] if any(box.repeats > 1 for box in self.tree.root.boxes()) else keys

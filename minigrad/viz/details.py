@@ -10,7 +10,7 @@ import inspect
 import re
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from minigrad.core.op import Op
 from minigrad.viz.backward import Backward, describe_value
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, anomaly_text
-from minigrad.viz.fusion import Fusion, Launch
+from minigrad.viz.fusion import DrawnLaunch, Fusion
 from minigrad.viz.model import Call, Step, Wire
 from minigrad.viz.scene import View, listed, plain, shortened
 
@@ -66,7 +66,7 @@ class Details:
     def __init__(self, forward: Forward, backward: Backward, fusion: Fusion | None) -> None:
         self.forward, self.backward, self.fusion, self.recording = forward, backward, fusion, forward.recording
         self.code: dict[str, int] = {}  # each text once; sections hold its number
-        self._launches: dict[tuple[Call, bool], list[Launch]] = defaultdict(list)
+        self._launches: dict[tuple[Call, bool], list[DrawnLaunch]] = defaultdict(list)
         self._writers: dict[Item, set[int]] = defaultdict(set)
         for source, item, _ in fusion.wires if fusion else ():
             self._writers[item].add(source.subject.kernel.number)
@@ -82,22 +82,20 @@ class Details:
         return self._code("Source", "\n".join(shown))
 
     def _entry(self, title: str, subtitle: str, find: str, *sections: Data) -> Data:
-        filled = [
-            each for each in sections if any(each.get(key) not in (None, []) for key in ("rows", "links", "code"))
-        ]
+        filled = [each for each in sections if each.get("rows") or each.get("links") or "code" in each]
         return {"title": shortened(title), "subtitle": printable(subtitle), "find": printable(find), "sections": filled}
+
+    def _not_finite(self, call: Call) -> Data:
+        return rows("Not finite", [("", anomaly_text(self.recording))]) if call is self.forward.culprit else {}
 
     def _tensor(self, var: Var, name: str) -> str:
         return describe_value(self.recording.summaries.get(var), name)
 
     def name_of(self, wire: Wire) -> str:
         origin = self.forward.origin(wire)
-        maker = (
-            f"result of {self.forward.call_name(origin.maker)}"
-            if origin.maker
-            else origin.role.replace("hidden", "key or count")
-        )
-        name = wire.name or origin.name or maker
+        role = origin.role.replace("hidden", "key or count")
+        unnamed = f"result of {self.forward.call_name(origin.maker)}" if origin.maker else role
+        name = wire.name or origin.name or unnamed
         name = ".".join(name.split(".")[-2:]) if origin.role == "parameter" else name
         return shortened(name)
 
@@ -117,36 +115,33 @@ class Details:
 
     def op(self, item: Item) -> Data:
         call: Call = item.subject
-        path, twins = self.recording.path(call.scope), (item.drawn_as or item).twins
-        attrs = [
-            (k, f"{x!r:.80}") for k, x in call.attrs.items() if k[0] != "_" and not isinstance(x, (Meta, np.ndarray))
-        ]
+        path = self.recording.path(call.scope)
+        public = {name: x for name, x in call.attrs.items() if not name.startswith("_")}
+        attrs = [(name, f"{x!r:.80}") for name, x in public.items() if not isinstance(x, (Meta, np.ndarray))]
         outputs = [*map(self.forward.as_seen, call.outputs)]
         gradients = [*outputs, *self.forward.outside_of([call])]
         rule = rule_of(call.op) or "# This op has no gradient." if call.op else ""
+        is_unused = not call.taped and call.op and call.op.backward
         return self._entry(
             call.name,
             path,
             " ".join([call.name, path, place(call.source), *(x.name for x in gradients if x.name)]),
-            rows("Not finite", [("", anomaly_text(self.recording))] * (call is self.forward.culprit)),
+            self._not_finite(call),
             rows("Inputs", [self._describe(x) for x in call.inputs if x is not None] + attrs),
             rows("Outputs", map(self._describe, outputs)),
             self._lines([call.source]),
-            self._code(
-                "Backward rule" + " (not used here)" * (not call.taped and bool(call.op and call.op.backward)), rule
-            ),
+            self._code("Backward rule (not used here)" if is_unused else "Backward rule", rule),
             rows("Saved for it", [(self.name_of(x), f"{x.meta}, {amount(x.meta.nbytes)}") for x in call.saved]),
             rows("Gradients", [(self.name_of(x), text) for x in gradients if (text := self.backward.gradient([x]))]),
             self._kernels("Lands in", [call], backward=False) if call.op else {},
             self._kernels("Its backward lands in", [call], backward=True),
-            self._repeats(twins, [self.recording.path(twin.subject.scope) for twin in twins[: MAX_ROWS + 1]]),
+            self._repeats(item, lambda copy: self.recording.path(copy.subject.scope)),
         )
 
-    def _repeats(self, twins: list[Item], names: list[str]) -> Data:
-        targets = [
-            (name or f"repeat {i}", twin.id) for i, (twin, name) in enumerate(zip(twins, names, strict=False), 1)
-        ]
-        return links(f"Drawn once for {len(twins):,} repeats", targets[:MAX_ROWS] if len(twins) > 1 else [])
+    def _repeats(self, item: Item, name_of: Callable[[Item], str]) -> Data:
+        copies = (item.drawn_as or item).copies
+        targets = [(name_of(copy) or f"repeat {i}", copy.id) for i, copy in enumerate(copies[:MAX_ROWS], 1)]
+        return links(f"Drawn once for {len(copies):,} repeats", targets) if len(copies) > 1 else {}
 
     def value(self, wire: Wire) -> Data:
         readers = [item.subject for item in self.forward.readers(wire)]
@@ -164,26 +159,25 @@ class Details:
         return f"{call.name}  {self.recording.path(call.scope)}".strip(), item.id if item else None
 
     def box(self, view: View, box: Box) -> Data:
-        title, items = plain(view.box_title(box)), view.tree.instance(box)
+        title, items, find = plain(view.box_title(box)), view.tree.instance(box), f"{box.name} {box.type}"
         if isinstance(view, Fusion):
             targets = [(f"{x.subject.kernel.number}. {x.subject.kernel.name}", x.id) for x in box.shown]
-            return self._entry(
-                title, plural(len(items), "launch"), f"{box.name} {box.type}", links("Launches", targets)
-            )
+            return self._entry(title, plural(len(items), "launch"), find, links("Launches", targets))
         assert isinstance(view, Forward)
         calls = [item.subject for item in items]
         inside = set(calls)
         wires = [wire for call in calls for wire in call.wires if view.origin(wire).maker not in inside]
         counts = Counter(call.name for call in calls).most_common()
-        taped = "# It has no rule of its own: each of its ops is on the tape." * any(call.taped for call in calls)
+        rule = "# It has no rule of its own: each of its ops is on the tape."
+        is_taped = box.kind == "function" and any(call.taped for call in calls)
         return self._entry(
             title,
             plural(len(items), "op"),
-            f"{box.name} {box.type}",
+            find,
             rows("Inputs", map(self._describe, dict.fromkeys(map(view.origin, wires)))),
             rows("Outputs", map(self._describe, map(view.as_seen, view.box_outputs(box)))),
             self._lines(call.source for call in calls),
-            self._code("Backward rule", taped * (box.kind == "function")),
+            self._code("Backward rule", rule if is_taped else ""),
             links("Ops", (self._op_link(x.subject) for x in box.shown))
             if box.can_open
             else rows("Ops", [(name, f"{count:,}") for name, count in counts]),
@@ -192,17 +186,16 @@ class Details:
         )
 
     def launch(self, item: Item) -> Data:
-        launch: Launch = item.subject
-        kernel, fusion, twins = launch.kernel, self.fusion, (item.drawn_as or item).twins
+        launch: DrawnLaunch = item.subject
+        kernel, fusion = launch.kernel, self.fusion
         assert fusion is not None
         ops: dict[str, str | None] = {}
         for call, backward in fusion.main_parts(launch):
             text, target = self._op_link(call)
-            if call in self.forward.items and isinstance(
-                box := self.forward.tree.smallest_part(self.forward.items[call]), Box
-            ):
+            drawn = self.forward.items.get(call)
+            if drawn and isinstance(box := self.forward.tree.smallest_part(drawn), Box):
                 text, target = box.name or text, f"forward:{box.id}"
-            ops.setdefault("backward of " * backward + text, target)
+            ops.setdefault(f"backward of {text}" if backward else text, target)
         cost = [("bytes", amount(kernel.bytes_moved)), ("arithmetic", amount(kernel.flops, "FLOP"))]
         cost += [("bound by", kernel.bound)]
         cost += [("in eager mode", f"{plural(len(launch.replaces), 'launch')}, {amount(sum(launch.replaces))}")]
@@ -220,12 +213,9 @@ class Details:
             rows("Why it ends here", [("", reason) for reason in kernel.reasons]),
             links("Ops", ops.items()),
             self._code("Kernel", re.sub(r"(?m)^// Launch \d+\n", "", source)),
-            links(
-                "Reads the results of",
-                map(self._launch_link, sorted(self._writers[item])),
-            ),
+            links("Reads the results of", map(self._launch_link, sorted(self._writers[item]))),
             links("Is read by", map(self._launch_link, readers)),
-            self._repeats(twins, [f"launch {twin.subject.kernel.number}" for twin in twins[: MAX_ROWS + 1]]),
+            self._repeats(item, lambda copy: f"launch {copy.subject.kernel.number}"),
         )
 
     def _launch_link(self, number: int) -> tuple[str, str]:
@@ -263,7 +253,7 @@ class Details:
                 f"backward of {call.name}",
                 self._where(call),
                 "",
-                rows("Not finite", [("", anomaly_text(self.recording))] * (call is self.forward.culprit)),
+                self._not_finite(call),
                 rows("Incoming gradient", arriving),
                 self._code("Rule", rule_of(call.op)),
                 rows("Uses what it saved", map(self._describe, call.saved)),

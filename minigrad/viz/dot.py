@@ -37,7 +37,7 @@ def _line(row: Row, size: float = SIZE) -> str:
     spans = [span for span in row if span.text.strip()]
     cells = []
     for i, (text, style) in enumerate(spans):
-        words = _text(text) + "&#160;&#160;" * (i < len(spans) - 1)
+        words = _text(text) if i == len(spans) - 1 else f"{_text(text)}&#160;&#160;"
         words = f"<b>{words}</b>" if style in ("strong", "alarm") else words
         cells.append(f'<font point-size="{size}" color="{TEXT[style].light}">{words}</font>')
     return "".join(cells)
@@ -80,14 +80,10 @@ def _add(graph: graphviz.Digraph, part: Card | Frame) -> None:
         label, colours = f"<{_table_row(part)}>", {"fillcolor": look.fill.light, "color": look.line.light}
         graph.node(part.id, label, id=part.id, style="filled", margin="0.04,0", height="0.2", **colours)
         return
-    chips = [
-        _chip(
-            _line([Span(title, "strong")]) + f"<br/>{_line([Span(more, 'muted')], SIZE - 1)}" * bool(more),
-            PAPER.light,
-            look.line.light,
-        )
-        for title, more in part.chips
-    ]
+    chips = []
+    for title, more in part.chips:
+        second_line = f"<br/>{_line([Span(more, 'muted')], SIZE - 1)}" if more else ""
+        chips.append(_chip(_line([Span(title, "strong")]) + second_line, PAPER.light, look.line.light))
     graph.node(
         part.id,
         f"<{_table([*_grid(chips, CHIPS_IN_A_ROW), *map(_line, part.rows)])}>",

@@ -34,7 +34,7 @@ class Item:
     signature: Hashable
     feeds: list[Feed] = field(default_factory=list)
     parent: Box | None = None
-    twins: list[Item] = field(default_factory=list)  # those that it is drawn for, with itself first
+    copies: list[Item] = field(default_factory=list)  # in the repeats that it is drawn for, with itself first
     drawn_as: Item | None = None
 
     @property
@@ -53,11 +53,11 @@ class Box:
     id: str = ""
     parent: Box | None = None
     signature: Hashable = None
-    shown: list[Item] = field(default_factory=list)  # the items below it, without their twins
+    shown: list[Item] = field(default_factory=list)  # the items below it, without their copies
 
     @property
     def items(self) -> list[Item]:
-        return [twin for item in self.shown for twin in item.twins]
+        return [copy for item in self.shown for copy in item.copies]
 
     @property
     def is_one_node(self) -> bool:
@@ -87,14 +87,14 @@ def boxes_around(part: Box | Item) -> list[Box]:
     return [box for box in reversed(found) if not box.is_one_node]
 
 
-class Tree:
+class BoxTree:
     def __init__(self, items: list[Item], names: dict[Scope, str], fold: bool, phases: Collection[Scope] = ()) -> None:
         self.root, self._fold = Box("", "phase"), fold
         self._numbers: dict[Hashable, int] = {}
         self.runs: dict[Item, list[tuple[Box, int]]] = {item: [] for item in items}  # which repeat of which run?
         boxes: dict[tuple[Scope, ...], Box] = {(): self.root}
         for item in items:
-            item.twins, item.drawn_as = [item], item
+            item.copies, item.drawn_as = [item], item
             for depth, scope in enumerate(item.scope if item.scope not in boxes else (), 1):
                 if item.scope[:depth] not in boxes:
                     kind: Any = "module" if scope.module else "phase" if scope in phases else "function"
@@ -152,7 +152,7 @@ class Tree:
         return units
 
     def _merged(self, units: list[list[Box | Item]]) -> Box:
-        (first, *_), last = units[0], units[-1][-1]
+        first, last = units[0][0], units[-1][-1]
         if len(units[0]) == 1 and isinstance(first, Box) and not first.is_one_node:
             box = first
         else:
@@ -165,11 +165,11 @@ class Tree:
         box.repeats, box.in_a_row = len(units), bool(chained)
         for repeat, items in enumerate(shown):
             for model, item in zip(shown[0], items, strict=True):
-                for twin in item.twins:
-                    twin.drawn_as = model
-                    self.runs[twin].append((box, repeat))
+                for copy in item.copies:
+                    copy.drawn_as = model
+                    self.runs[copy].append((box, repeat))
         for model, *others in zip(*shown, strict=True):
-            model.twins = [*model.twins, *(twin for item in others for twin in item.twins)]
+            model.copies = [*model.copies, *(copy for item in others for copy in item.copies)]
         return box
 
     def smallest_part(self, item: Item) -> Box | Item:
@@ -197,8 +197,8 @@ class Tree:
             if len(repeats) == run.repeats and run.in_a_row:
                 return "from each repeat"
             if len(repeats) < run.repeats and not (run.in_a_row and repeats == {run.repeats}):
-                numbers = [*map(str, sorted(repeats)[:4]), *["…"] * (len(repeats) > 4)]
-                return f"from repeat {', '.join(numbers)} of {run.repeats:,}"
+                numbers = ", ".join(map(str, sorted(repeats)[:4]))
+                return f"from repeat {numbers}{', …' if len(repeats) > 4 else ''} of {run.repeats:,}"
         return ""
 
     def opened(self, budget: int, depth: int | None, expand: Collection[str], reveal: Item | None) -> frozenset[Box]:
@@ -258,8 +258,10 @@ def _worth_folding(units: list[list[Box | Item]]) -> bool:
 
 def _span(first: str, last: str, count: int | None) -> str:
     """blocks.0 and blocks.11 give blocks.0–11, if there are 12."""
+    if first == last:
+        return first
     stem = first.rstrip("0123456789")
     ends = first[len(stem) :], last.removeprefix(stem)
     if count is not None and all(map(str.isdecimal, ends)) and abs(int(ends[0]) - int(ends[1])) + 1 != count:
-        return first if first == last else f"{first}, {'…, ' * (count > 2)}{ends[1]}"
-    return first if first == last else f"{first}–{ends[1]}"
+        return f"{first}, …, {ends[1]}" if count > 2 else f"{first}, {ends[1]}"
+    return f"{first}–{ends[1]}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from minigrad.base.text import code_at, place, plural
 from minigrad.compiler.graph import fingerprint
 from minigrad.core.op import OPS
-from minigrad.viz.fold import Box, Feed, Item, Tree
+from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.model import Call, Recording, Wire
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, card_of, listed, shortened
 from minigrad.viz.values import number
@@ -55,7 +55,7 @@ def anomaly_text(recording: Recording) -> str:
         return ""
     call, kind, in_backward, inherited = recording.anomaly
     where = f" in {path}" if (path := recording.path(call.scope)) else ""
-    text = f"First {kind}: {'the backward of ' * in_backward}{call.name}{where}, at {place(call.source)}"
+    text = f"First {kind}: {'the backward of ' if in_backward else ''}{call.name}{where}, at {place(call.source)}"
     return text + (f"; its input {inherited.name or inherited.meta} already held one" if inherited else "")
 
 
@@ -84,7 +84,7 @@ class Forward(View):
         for call, item in self.items.items():
             item.feeds = [self._feed(self.link(wire), shared) for wire in call.wires]
         self._results = {self.origin(wire) for wire in recording.wires if wire.is_result}
-        self.tree = Tree(list(self.items.values()), recording.scope_names, fold)
+        self.tree = BoxTree(list(self.items.values()), recording.scope_names, fold)
         self.reveal = self.items.get(self.culprit) if self.culprit else None
         self.inputs = [wire for wire in recording.wires if self._has_card(wire)]
         self.inputs = sorted(self.inputs, key=lambda wire: not wire.name)[:MAX_INPUT_CARDS]
@@ -183,7 +183,7 @@ class Forward(View):
             attrs |= {} if len(dims) == call.wires[0].meta.ndim else {"dim": dims[0] if len(dims) == 1 else dims}
         shown = [f"{key}={number(x)}" for key, x in attrs.items()]
         shown = [*(operands if set(operands) - {"·"} else ()), *(shown if call.op and not name else ())]
-        op = call.name + f"({shortened(', '.join(shown), 40)})" * bool(shown) + "()" * (call.op is None)
+        op = f"{call.name}({shortened(', '.join(shown), 40)})" if shown or call.op is None else call.name
         return [Span(name, "strong"), Span(op, "plain")] if name not in ("", op) else [Span(op, "strong")]
 
     def style(self, call: Call) -> str:
@@ -197,12 +197,12 @@ class Forward(View):
         call = item.subject
         rows = self.item_rows(item)
         rows[0] = self.heading(call, name) + rows[0]
-        return self.marked(Card(item.id, self.style(call), rows), item.twins)
+        return self.marked(Card(item.id, self.style(call), rows), item.copies)
 
     def item_rows(self, item: Item) -> list[Row]:
         call = item.subject
         used = [wire for wire in call.outputs if wire.readers or wire.is_result] or call.outputs
-        first = [Span("→", "muted"), *self._outputs(used, len(item.twins) == 1)] if call.op else []
+        first = [Span("→", "muted"), *self._outputs(used, len(item.copies) == 1)] if call.op else []
         if call.op is None and used:
             first = [Span(f"→ {plural(len(used), 'gradient')}", "muted")]
         outside = [f"{self.short_name(wire, call)} {wire.meta}" for wire in self.outside_of([call])]
@@ -232,7 +232,7 @@ class Forward(View):
         if len(parameters) == 1:
             text = f"{self.short_name(parameters[0], calls[0])} {parameters[0].meta}"
         else:
-            text = plural(sum(wire.meta.numel for wire in parameters), "parameter") * bool(parameters)
+            text = plural(sum(wire.meta.numel for wire in parameters), "parameter") if parameters else ""
         if box.kind == "function" and not box.can_open:
             return [first, [Span(plural(len(calls), "op"), "muted")]]
         return [first, [Span(text, "parameter")]]
@@ -240,17 +240,15 @@ class Forward(View):
     def input_card(self, wire: Wire) -> Card:
         summary = self.recording.summaries.get(wire.var)
         row = [Span(shortened(wire.name or wire.role, 60), "strong"), Span(self.meta_text(wire), "muted")]
-        return Card(
-            f"w{wire.number}",
-            wire.role,
-            [[*row, Span(f"= {summary.text}" if summary and summary.text else "", "value")]],
-        )
+        row.append(Span(f"= {summary.text}" if summary and summary.text else "", "value"))
+        return Card(f"w{wire.number}", wire.role, [row])
 
     def marked(self, card: Card, items: list[Item]) -> Card:
         if self.reveal is not None and self.reveal in items and (anomaly := self.recording.anomaly):
             call, card.alarm = anomaly.call, True
-            path = f" in {self.recording.path(call.scope)}" * (len(items) > 1 and bool(call.scope))
-            card.rows.append([Span(f"first {anomaly.kind}{' in backward' * anomaly.in_backward}{path}", "alarm")])
+            path = f" in {self.recording.path(call.scope)}" if len(items) > 1 and call.scope else ""
+            what = f"{anomaly.kind} in backward" if anomaly.in_backward else anomaly.kind
+            card.rows.append([Span(f"first {what}{path}", "alarm")])
             card.rows.append([Span(f"{place(call.source)}  {code_at(call.source)}", "alarm")])
         return card
 
@@ -263,12 +261,12 @@ class Forward(View):
         """The views and casts between two cards."""
         links = [pair for pair in links if pair[0].drawn_as is pair[0]] or links
         if all(link.origin.maker and not link.origin.maker.op for _, link in links):  # gradients, from backward()
-            return listed([link.origin.name for _, link in links]) * (len(links) == 1)
+            return listed([link.origin.name for _, link in links]) if len(links) == 1 else ""
         changed = [link for _, link in links if link.through]
         views = [call.name for link in changed for call in link.through if _moves(call)]
         views = [name for name in views if name != "reshape" or not {"slice", "split"} & {*views}]  # it drops an axis
         names = [wire.name for link in changed for wire in link.results if wire.name != link.origin.name]
-        shapes = [str(list(link.wire.meta.shape)) for link in changed] * bool(views)
+        shapes = [str(list(link.wire.meta.shape)) for link in changed] if views else []
         casts = [f"to {link.wire.meta.dtype}" for link in changed if link.wire.meta.dtype is not link.origin.meta.dtype]
         words = " ".join(filter(None, [listed(views, 3), listed(shapes, 2), listed(casts, 2)]))
         return f"{named}: {words}" if (named := listed([*filter(None, names)], 3)) and words else words
@@ -323,12 +321,12 @@ class Forward(View):
         for at, part in enumerate(last):
             if isinstance(part, Item) and part.subject.op is None:
                 closed = all(isinstance(x, Box) and x.kind == "function" and x not in opened for x in last[at + 1 :])
-                return [x.id for x in last[at:]] * closed
+                return [x.id for x in last[at:]] if closed else []
         return []
 
     def facts(self) -> list[str]:
         parameters = [wire for wire in self.recording.wires if wire.role == "parameter" and self._users.get(wire)]
-        count = f", {sum(wire.meta.numel for wire in parameters):,} parameters" * bool(parameters)
+        count = f", {sum(wire.meta.numel for wire in parameters):,} parameters" if parameters else ""
         return [f"{plural(len(self.items), 'op')}{count}"]
 
     def keys(self) -> list[str]:

@@ -16,7 +16,7 @@ from minigrad.compiler.graph import Var
 from minigrad.compiler.loops import ExternCall
 from minigrad.core.modes import Scope
 from minigrad.explain.report import KernelReport
-from minigrad.viz.fold import Box, Feed, Item, Tree
+from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.forward import is_passage
 from minigrad.viz.model import Call, Recording
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
@@ -26,19 +26,19 @@ Part = tuple[Call, bool]  # an op, or its backward rule
 
 
 @dataclass(eq=False)
-class Launch:
+class DrawnLaunch:
     kernel: KernelReport
     parts: dict[Part, list[str]]  # with the primitives of each that run here
     replaces: list[int] = field(default_factory=list)  # the bytes of each eager launch
     phase: str = "forward"
 
 
-def launches_of(recording: Recording) -> list[Launch]:
+def launches_of(recording: Recording) -> list[DrawnLaunch]:
     report, nodes = recording.report, recording.nodes
-    launches, first = [], dict[int, Launch]()
+    launches, first = [], dict[int, DrawnLaunch]()
     eager = {at: moved for capture in recording.outline.captures for at, moved in capture.eager_launches.items()}
     for kernel in report.kernels:
-        launches.append(launch := Launch(kernel, defaultdict(list)))
+        launches.append(launch := DrawnLaunch(kernel, defaultdict(list)))
         for origin in sorted(kernel._origins):
             call, backward = recording.owners[origin.position]
             first.setdefault(origin.position, launch)
@@ -58,13 +58,13 @@ def launches_of(recording: Recording) -> list[Launch]:
     return launches
 
 
-def _set_phases(launches: list[Launch], first_backward: int) -> None:
+def _set_phases(launches: list[DrawnLaunch], first_backward: int) -> None:
     """A kernel at a seam holds ops of two phases, and is not counted as backward."""
 
-    def is_backward(launch: Launch) -> bool:
+    def is_backward(launch: DrawnLaunch) -> bool:
         return bool(launch.parts) and all(backward for _, backward in launch.parts)
 
-    def updates(launch: Launch) -> bool:
+    def updates(launch: DrawnLaunch) -> bool:
         return any(call.number > first_backward and not call.taped and not back for call, back in launch.parts)
 
     going_back = [i for i, x in enumerate(launches) if any(back for _, back in x.parts) and not updates(x)]
@@ -84,7 +84,7 @@ class Fusion(View):
         self._sizes = Counter(scope for call in recording.calls if not is_passage(call) for scope in call.scope)
         self._roots = {call.scope[0] for call in recording.calls if call.scope and call.scope[0].module}
         phases = {name: Scope(name) for name in dict.fromkeys(launch.phase for launch in self.launches)}
-        self.items: dict[Launch, Item] = {}
+        self.items: dict[DrawnLaunch, Item] = {}
         self.wires: list[tuple[Item, Item, GraphBuffer]] = []
         writers: dict[GraphBuffer, list[Item]] = defaultdict(list)
         frames: dict[Scope, Scope] = {}
@@ -110,7 +110,7 @@ class Fusion(View):
                 item.feeds += [Feed(x) for x in sources if x.subject.phase == launch.phase]
             for buffer in dict.fromkeys(kernel._launch.writes):
                 writers[buffer].append(item)
-        self.tree = Tree(list(self.items.values()), names, fold and not self._few, phases.values())
+        self.tree = BoxTree(list(self.items.values()), names, fold and not self._few, phases.values())
 
     def _frames(self, call: Call) -> tuple[Scope, ...]:
         """The modules around it, down to a numbered layer. Smaller ones are named on the card instead."""
@@ -123,7 +123,7 @@ class Fusion(View):
                 break
         return tuple(frames)
 
-    def main_parts(self, launch: Launch) -> list[Part]:
+    def main_parts(self, launch: DrawnLaunch) -> list[Part]:
         """Views and casts are named only where there is nothing else."""
         parts = list(launch.parts)
         return [(call, back) for call, back in parts if call.op and not is_passage(call)] or parts
@@ -134,10 +134,10 @@ class Fusion(View):
         if call.scope and call.scope[-1].module and self._sizes[call.scope[-1]] == 1 and not is_passage(call):
             module = self.recording.scope_names.get(call.scope[-1], "")
             name = f"{name} {module}" if module.isdigit() else module or name
-        return "∇" * (backward and call.op is not None) + name
+        return f"∇{name}" if backward and call.op is not None else name
 
     def item_card(self, item: Item, name: str) -> Card:
-        launch: Launch = item.subject
+        launch: DrawnLaunch = item.subject
         kernel, before, primitives = launch.kernel, launch.replaces, defaultdict[str, list[str]](list)
         for part in launch.parts if self._few else self.main_parts(launch):
             primitives[self.part_name(part)] += launch.parts[part]
@@ -149,7 +149,7 @@ class Fusion(View):
             while len(", ".join(names)) > 38 and names[1:-1] not in ([], ["…"]):
                 names[1:-1] = [*names[1 : -3 if names[-2] == "…" else -2], "…"]
             op = kernel._launch.node.op.name if isinstance(kernel._launch, ExternCall) else names[0]
-            ops = [Span(", ".join(names), "strong"), Span(op * (op != names[0]), "muted")]
+            ops = [Span(", ".join(names), "strong"), Span("" if op == names[0] else op, "muted")]
             ops += [Span("after a pause", "value")] if kernel.after_pause else []
             card.rows = [[Span(str(kernel.number), "muted")], ops, *self._costs([item])]
             card.rows.append([Span(kernel.bound.split()[0], "muted")])
@@ -159,7 +159,8 @@ class Fusion(View):
             (_counted(names), "") if set(names) == {title} else (title, _counted(names))
             for title, names in primitives.items()
         ]
-        card.chips[12:] = [(f"and {len(primitives) - 12:,} more", "")] * (len(primitives) > 12)
+        if len(primitives) > 12:
+            card.chips[12:] = [(f"and {len(primitives) - 12:,} more", "")]
         cost = f"{amount(kernel.bytes_moved)}, {amount(kernel.flops, 'FLOP')}"
         card.rows = [[Span(f"launch {kernel.number}", "strong"), Span(cost, "value"), Span(f"bound by {kernel.bound}")]]
         if kernel.after_pause:
@@ -173,23 +174,20 @@ class Fusion(View):
         """Launches and bytes, eager and compiled. A library call is the same either way, and says it once."""
         before = [size for item in items for size in item.subject.replaces]
         after = [item.subject.kernel.bytes_moved for item in items]
-        moved = [Span(f"{amount(sum(before))} →" * (before != after), "muted"), Span(amount(sum(after)), "value")]
-        return [[Span(f"{len(before):,} → {len(after):,}" * (before != after or len(after) > 1))], moved]
+        eager = Span("" if before == after else f"{amount(sum(before))} →", "muted")
+        moved = [eager, Span(amount(sum(after)), "value")]
+        return [[Span(f"{len(before):,} → {len(after):,}" if before != after or len(after) > 1 else "")], moved]
 
     def box_title(self, box: Box) -> Row:
         if box.kind != "phase":
             return super().box_title(box)
         launches, moved = self._costs(box.items)
-        return [
-            Span(box.name, "strong"),
-            Span(f"{launches[0].text} launches" if launches[0].text else "1 launch"),
-            *moved,
-        ]
+        count = f"{launches[0].text} launches" if launches[0].text else "1 launch"
+        return [Span(box.name, "strong"), Span(count), *moved]
 
     def box_card(self, box: Box) -> Card:
-        return Card(
-            box.id, "module", [[], super().box_title(box), *self._costs(self.tree.instance(box)), []], is_table_row=True
-        )
+        cells = [[], super().box_title(box), *self._costs(self.tree.instance(box)), []]
+        return Card(box.id, "module", cells, is_table_row=True)
 
     def scene(self, opened: frozenset[Box]) -> Scene:
         report, recording = self.report, self.recording
@@ -199,7 +197,7 @@ class Fusion(View):
             f"eager: {plural(report.eager_launches, 'launch')}, {amount(report.eager_bytes_moved)} moved  →  "
             f"compiled: {plural(report.launches, 'launch')}, {amount(report.bytes_moved)} moved"
         ]
-        title = f"{recording.title}: fusion" + f" on {recording.target or devices}" * bool(devices)
+        title = f"{recording.title}: fusion" + (f" on {recording.target or devices}" if devices else "")
         scene = Scene(title, facts, recording.notes["fusion"], children=self.parts(self.tree.root, opened))
         if self._few:
             scene.keys = ["an arrow is a value in memory"]
@@ -207,7 +205,8 @@ class Fusion(View):
         else:
             scene.in_columns = True
             scene.keys = ["a row: number, ops, launches and bytes (eager → compiled), and what bounds it"]
-            scene.keys += ["0 → 1: a copy or a second stage"] * any(not launch.replaces for launch in self.launches)
+            if not all(launch.replaces for launch in self.launches):
+                scene.keys.append("0 → 1: a copy or a second stage")
         if any(backward for launch in self.launches for _, backward in launch.parts):
             scene.keys.append("∇: backward rule")
         return scene
@@ -233,4 +232,4 @@ class Fusion(View):
 
 
 def _counted(names: list[str]) -> str:
-    return listed([name + f" ×{count}" * (count > 1) for name, count in Counter(names).items()], 6)
+    return listed([f"{name} ×{count}" if count > 1 else name for name, count in Counter(names).items()], 6)

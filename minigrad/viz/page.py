@@ -57,7 +57,7 @@ def _tidied(svg: str) -> str:
 def _described(view: View) -> list[Item]:
     """The items that get an entry in the panel: not those in a box that cannot open, and not every last repeat."""
     shown = [item for item in view.tree.root.shown if all(box.can_open for box in boxes_around(item))]
-    repeats = [twin for item in shown for twin in item.twins[1 : 4 * MAX_ROWS]]
+    repeats = [copy for item in shown for copy in item.copies[1 : 4 * MAX_ROWS]]
     return [*shown, *repeats][:MAX_ENTRIES]
 
 
@@ -99,7 +99,8 @@ def _data(recording: Recording, view_named: Callable[[str], tuple[View, Layout]]
     if len(recording.nodes) > MAX_FUSED_NODES:
         missing = f"it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
     with ThreadPoolExecutor(1) as pool:
-        drawings = {x: _Drawing(*view_named(x), pool) for x in ("forward", "backward", *["fusion"] * (not missing))}
+        names = ("forward", "backward") if missing else ("forward", "backward", "fusion")
+        drawings = {name: _Drawing(*view_named(name), pool) for name in names}
         forward, backward = drawings["forward"].view, drawings["backward"].view
         details = Details(forward, backward, fusion := None if missing else drawings["fusion"].view)
         entries = {item.id: details.op(item) for item in _described(forward)}

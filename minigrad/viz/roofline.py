@@ -90,7 +90,8 @@ class Roofline:
     def _left_out(self) -> str:
         points = self._points()
         count, share = len(self._rows) - len(points), 1 - sum(share for *_, share in points)
-        return f"Left out: {plural(count, 'kernel')} with no arithmetic, {max(share, 0):.0%} of the time." * bool(count)
+        text = f"Left out: {plural(count, 'kernel')} with no arithmetic, {max(share, 0):.0%} of the time."
+        return text if count else ""
 
     def __str__(self) -> str:
         peak = amount(self.flops_a_second, "FLOP/s") if self.flops_a_second < math.inf else "no limit to arithmetic"
@@ -113,7 +114,7 @@ class Roofline:
                 "print() gives the figures without it."
             ) from None
         points, ridge = self._points(), self.flops_a_second / self.bytes_a_second
-        across = [intensity for _, intensity, _, _ in points] + [ridge] * (ridge < math.inf)
+        across = [intensity for _, intensity, _, _ in points] + ([ridge] if ridge < math.inf else [])
         ends = sorted([min(across) / 3, max(across) * 3, *across])
         figure = Figure((10.5, 5.2), dpi=130, layout="constrained")
         axes, ink = figure.add_subplot(xscale="log", yscale="log", xlim=(ends[0], ends[-1])), TEXT["plain"].light

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minigrad.base.text import printable
-from minigrad.viz.fold import Box, Item, Tree, boxes_around
+from minigrad.viz.fold import Box, BoxTree, Item, boxes_around
 
 MAX_CHARACTERS = 110  # of one span
 
@@ -67,13 +67,13 @@ class Scene:
         links: dict[str, str] = {}
         for tail, head, label, style, _ in self.arrows:
             start = f"{links[head]}, " if head in links else "to " if style == "gradient" else "from "
-            links[head] = f"{start}#{numbers[tail]}" + f" ({label})" * bool(label)
+            links[head] = f"{start}#{numbers[tail]}" + (f" ({label})" if label else "")
         lines = [self.title, *self.facts, *filter(None, [self.alarm]), *self.notes, ""]
         for depth, part in walk(self.children):
             if isinstance(part, Frame):
                 lines.append(f"{'':5}{'  ' * depth}{plain(part.title)}:")
                 continue
-            chips = [title + f" [{more}]" * bool(more) for title, more in part.chips]
+            chips = [f"{title} [{more}]" if more else title for title, more in part.chips]
             cells = [plain(part.rows[0]), ", ".join(chips), *map(plain, part.rows[1:]), links.get(part.id)]
             number = "" if self.in_columns else f"#{numbers[part.id]}"
             lines.append(f"{number:5}{'  ' * depth}{' | '.join(filter(None, cells))}")
@@ -104,7 +104,7 @@ def listed(words: list[str], limit: int = 4) -> str:
 class View:
     """What the three views share: a tree of items, of which any set of boxes may be open."""
 
-    tree: Tree
+    tree: BoxTree
     budget: int  # of cards, in the default picture
     reveal: Item | None = None  # is visible in it
 
@@ -134,7 +134,7 @@ class View:
                 parts += self.parts(child, opened, f"{name}.{child.name}" if name else child.name)
             elif child in opened:
                 style = "run" if child.repeats > 1 else child.kind
-                title = [Span(name * (name != child.name), "strong"), *self.box_title(child)]
+                title = [Span("" if name == child.name else name, "strong"), *self.box_title(child)]
                 parts.append(Frame(child.id, style, title, self.parts(child, opened)))
             else:
                 if child not in self._cards:

@@ -68,6 +68,7 @@ def _anomalies(recording: Recording) -> Iterator[Anomaly]:
                 is_written = writes_infinity(event.inputs, event.attrs) or not written.isdisjoint(event.wires)
                 if kind := anomaly(made, given, is_written):
                     yield Anomaly(event, kind, False, next((x for x in event.wires if kind in kinds(x.var)), None))
-                written.update([wire] * is_written)
+                if is_written:
+                    written.add(wire)
         elif event.call is not None:
             yield from (Anomaly(event.call, found[0], True) for sent in event.sent if (found := kinds(sent.total)))
