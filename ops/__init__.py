@@ -1,7 +1,7 @@
 """The built-in op triples. Importing this package registers them. Its public names are the four gradient ops.
 
 Six files hold no op, but functions derived from the ops: arrange, distributions, pointwise, products, selection and
-statistics. core/spellings.py says how they become methods.
+statistics. functions.py has the constructors. methods/publish.py says how a definition gets its public names.
 """
 
 from minigrad.ops import (  # noqa: F401
@@ -25,6 +25,7 @@ from minigrad.ops import (  # noqa: F401
     reduction,
     selection,
     statistics,
+    unary,
     update,
     views,
 )

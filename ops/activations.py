@@ -12,6 +12,7 @@ from minigrad.base.meta import Meta
 from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
+from minigrad.methods.publish import publish, unary_method
 from minigrad.ops.common import register_gradient, require_floating, require_real, where, wide
 from minigrad.plugins.ops import register_op
 
@@ -30,6 +31,7 @@ register_op(
     saves="outputs",
     dtypes=REALS,
 )
+relu = publish(unary_method("relu", "max(x, 0) for each element."), in_place=True)
 
 # silu(x) = x sigmoid(x)
 

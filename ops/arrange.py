@@ -11,12 +11,13 @@ from minigrad.base import dtypes
 from minigrad.base.meta import Dims, integers, replaced, wrap_dim
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
-from minigrad.methods.torch_methods import derived
+from minigrad.methods.publish import derived, public
+from minigrad.methods.writes import filler
 from minigrad.ops.common import checked_ids, positions, require_ids, where
 from minigrad.ops.views import cat, tensor_list
 
 
-@derived
+@derived(function=False, method=False)
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """`pad` holds a (before, after) pair for each axis, from the last one backwards. A negative amount crops."""
     amounts, x = integers("pad", [pad]), input
@@ -41,7 +42,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
 def _border(x: Tensor, dim: int, width: int, mode: str, value: float | None, *, at_end: bool) -> Tensor:
     size, shape = x.shape[dim], replaced(x.shape, dim, width)
     if mode == "constant":
-        return x._filler("pad", 0 if value is None else value).expand(shape)
+        return filler("pad", x, 0 if value is None else value).expand(shape)
     if size < {"replicate": 1, "circular": width, "reflect": width + 1}[mode]:
         raise ValueError(f"pad: axis {dim} of shape {x.shape} is too short to pad by {width} in mode {mode!r}")
     if mode == "replicate":
@@ -51,7 +52,7 @@ def _border(x: Tensor, dim: int, width: int, mode: str, value: float | None, *, 
     return x.narrow(dim, size - 1 - width if at_end else 1, width).flip(dim)
 
 
-@derived
+@derived(function=False, method=False)
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """int64, with a new last axis. Without `num_classes` the data decides the shape, so a compiled call pauses."""
     require_ids("one_hot", tensor=tensor.meta)
@@ -63,8 +64,9 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (checked_ids(tensor, count).unsqueeze(-1) == positions((count,), 0, tensor.device)).long()
 
 
-@derived
+@derived(function=False)
 def repeat(input: Tensor, *repeats: Any) -> Tensor:
+    """Copies of the whole tensor, so many along each axis. Extra counts add leading axes."""
     counts = integers("repeat", repeats)
     if len(counts) < input.ndim or min(counts, default=0) < 0:
         raise ValueError(f"repeat: expected a count of 0 or more for each axis of {input.shape}, got {counts}")
@@ -73,15 +75,16 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     return spread.reshape([count * size for count, size in pairs])
 
 
-@derived
-def tile(input: Tensor, *given: Any, dims: Sequence[int] = ()) -> Tensor:
+@derived()
+def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
     """`repeat`, with 1 for the leading axes that have no count."""
-    counts = integers("tile", given or dims)
+    counts = integers("tile", counts or dims)
     return repeat(input, (1,) * (input.ndim - len(counts)) + counts)
 
 
-@derived
+@derived()
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
+    """Shift the elements along `dims`, or along the flattened tensor. Those that pass the end come back in front."""
     if dims is None or not input.ndim:
         return roll(input.flatten(), shifts, 0).reshape(input.shape)
     steps, axes, x = integers("roll", [shifts]), integers("roll", [dims]), input
@@ -100,13 +103,15 @@ def _diagonal_numbers(op: str, x: Tensor) -> Tensor:
     return positions(x.shape[-2:], 1, x.device) - positions(x.shape[-2:], 0, x.device)
 
 
-@derived
+@derived(in_place=True)
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The lower triangle of the last two axes, with zeros above it. A positive `diagonal` keeps more."""
     return where(_diagonal_numbers("tril", input) <= integers("tril", [diagonal])[0], input, False)
 
 
-@derived
+@derived(in_place=True)
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The upper triangle of the last two axes, with zeros below it. A positive `diagonal` keeps less."""
     return where(_diagonal_numbers("triu", input) >= integers("triu", [diagonal])[0], input, False)
 
 
@@ -116,7 +121,7 @@ def diagonal_of(x: Tensor, offset: int = 0) -> Tensor:
     return x.flatten(-2)[..., :: x.shape[-1] + 1][..., : min(x.shape[-2:])]
 
 
-@derived
+@derived()
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """A matrix from its diagonal, or a diagonal from its matrix."""
     if input.ndim == 2:
@@ -128,7 +133,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return where(_diagonal_numbers("diag", square) == diagonal, square, False)
 
 
-@derived
+@derived()
 def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None) -> Tensor:
     """Each element `repeats` times in a row. A tensor of counts decides the shape, so a compiled call pauses."""
     x, dim = (input.flatten(), 0) if dim is None else (input, wrap_dim("repeat_interleave", dim, input.ndim))
@@ -149,6 +154,7 @@ def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, ou
     return result
 
 
+@public
 def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Tensor, ...]:
     """Each vector, expanded along the axes of all the others. "xy" swaps the first two axes."""
     vectors = tensor_list("meshgrid", tensors[0] if tensors and not isinstance(tensors[0], Tensor) else tensors)

@@ -14,6 +14,7 @@ from minigrad.base.meta import Meta, Shape
 from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
+from minigrad.methods.publish import public
 from minigrad.ops.common import require_tensors
 from minigrad.ops.pointwise import complex
 from minigrad.ops.views import cat
@@ -102,12 +103,14 @@ _register(
 )
 
 
+@public
 def view_as_real(input: Tensor) -> Tensor:
     """A view with one more axis, which holds the real and the imaginary part."""
     result = apply("view_as_real", input)
     return aliasing.as_view(result, input, "view_as_real", {})
 
 
+@public
 def view_as_complex(input: Tensor) -> Tensor:
     """A view whose numbers are the pairs along the last axis. It is a copy if those do not lie side by side."""
     result = apply("view_as_complex", input)

@@ -7,8 +7,9 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta, integers
+from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
-from minigrad.methods.torch_methods import derived
+from minigrad.methods.publish import add_method, derived
 from minigrad.ops.common import flat_in, require_all, require_floating, where, wide, zeros
 from minigrad.ops.random import Generator, next_key, uniform
 
@@ -45,33 +46,47 @@ def _exponential(meta: Meta, generator: Generator | None) -> Tensor:
     return -(-fine.minimum(1 - 2**-24)).log1p()
 
 
-@derived
-def normal_like(input: Tensor, mean: float, std: float, generator: Generator | None) -> Tensor:
-    require_floating("normal_", input=input.meta)
+@add_method
+@scoped
+def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill this tensor with draws from a normal distribution."""
+    require_floating("normal_", input=self.meta)
     if not std >= 0:
         raise ValueError(f"normal_: std must not be negative, got {std}")
-    return (gaussian(input.meta, generator) * std + mean).to(input.dtype)
+    return self.copy_((gaussian(self.meta, generator) * std + mean).to(self.dtype))
 
 
-@derived
-def uniform_like(input: Tensor, low: float, high: float, generator: Generator | None) -> Tensor:
-    require_floating("uniform_", input=input.meta)
-    if not low <= high:
-        raise ValueError(f"uniform_: the lower bound must not exceed the upper, got {low} and {high}")
-    values = (unit(input.meta, generator).to(dtypes.widened(input.dtype)) * (high - low) + low).to(input.dtype)
-    return where(values == high, low, values)  # rounding can reach the bound
+@add_method
+@scoped
+def uniform_(self: Tensor, a: float = 0, b: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill this tensor with uniform draws from [a, b)."""
+    require_floating("uniform_", input=self.meta)
+    if not a <= b:
+        raise ValueError(f"uniform_: the lower bound must not exceed the upper, got {a} and {b}")
+    values = (unit(self.meta, generator).to(dtypes.widened(self.dtype)) * (b - a) + a).to(self.dtype)
+    return self.copy_(where(values == b, a, values))  # rounding can reach the bound
 
 
-@derived
-def exponential_like(input: Tensor, rate: float, generator: Generator | None) -> Tensor:
-    require_floating("exponential_", input=input.meta)
-    if not rate > 0:
-        raise ValueError(f"exponential_: lambd must be positive, got {rate}")
-    values = _exponential(input.meta, generator) / rate
-    return (values.maximum(2**-24) if input.dtype is dtypes.float16 else values).to(input.dtype)  # not 0 there either
+@add_method
+@scoped
+def exponential_(self: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill this tensor with draws from the exponential distribution whose mean is 1 / `lambd`."""
+    require_floating("exponential_", input=self.meta)
+    if not lambd > 0:
+        raise ValueError(f"exponential_: lambd must be positive, got {lambd}")
+    values = _exponential(self.meta, generator) / lambd
+    if self.dtype is dtypes.float16:  # in which the smallest draws would round to 0
+        values = values.maximum(2**-24)
+    return self.copy_(values.to(self.dtype))
 
 
-@derived
+@add_method
+def bernoulli_(self: Tensor, p: Any = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Set each element to 1 with probability `p`, and else to 0."""
+    return self.copy_(bernoulli(self, p, generator=generator))
+
+
+@derived()
 def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = None) -> Tensor:
     """1 with probability `p`, and else 0, in the dtype of `input`. Without `p`, `input` holds the probabilities."""
     chance, message = input if p is None else p, "bernoulli: probabilities must be between 0 and 1"
@@ -85,7 +100,7 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
     return flat_in(drawn, input) if p is None else drawn
 
 
-@derived
+@derived()
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:

@@ -5,7 +5,6 @@ derivative. The `mg_` functions in the C are defined by each device's kernel pre
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -17,6 +16,7 @@ from minigrad.base.meta import Meta, broadcast_shapes
 from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
+from minigrad.methods.publish import binary_method, publish, unary_method
 from minigrad.ops.common import BadValue, other_factor, require_all, require_floating, where, wide, zeros
 from minigrad.plugins.ops import register_op
 
@@ -256,6 +256,7 @@ elementwise(
     takes=NUMERIC,
     saves="nothing",
 )
+floor = publish(unary_method("floor", "Each element, rounded down."), in_place=True)
 MAXIMUM, MINIMUM = "(({0} > {1}) | ({0} != {0})) ? {0} : {1}", "(({0} < {1}) | ({0} != {0})) ? {0} : {1}"  # NaN wins
 elementwise(
     "maximum",
@@ -271,6 +272,8 @@ elementwise(
     functools.partial(_extremum_backward, largest=False),
     takes=ORDERED,
 )
+maximum = publish(binary_method("maximum", "The larger of each pair of elements. A NaN wins."))
+minimum = publish(binary_method("minimum", "The smaller of each pair of elements. A NaN wins."))
 
 
 def _integer_power_meta(x: Meta, *, exponent: int) -> Meta:
@@ -289,52 +292,6 @@ register_op(
         g * ctx.attrs["exponent"] * (ctx.inputs[0] if ctx.attrs["exponent"] == 2 else ctx.inputs[0] ** 2)
     ),
     autocast="float32",
-)
-
-# Functions of one float. `y` is the saved output, `x` the saved input.
-
-
-def _function(name: str, expression: str, rule: Callable[[Tensor, Tensor], Tensor], saves: str, **traits: Any) -> None:
-    forward = traits.pop("forward", lambda xp, x: getattr(xp, name)(x))
-    elementwise(
-        name, forward, expression, lambda ctx, g: rule(g, (ctx.outputs or ctx.inputs)[0]), saves=saves, **traits
-    )
-
-
-_ERF_GRID = 256
-_ERF_TABLE = np.array([math.erf(i / _ERF_GRID) for i in range(6 * _ERF_GRID + 1)])
-
-
-def _erf(xp: Any, x: Any) -> Any:
-    """NumPy has no erf. Start from the tabulated point `a` below |x|, and add its Taylor series in `h`."""
-    size = xp.minimum(xp.abs(x), x.dtype.type(6))
-    cell = (xp.where(size == size, size, 0) * _ERF_GRID).astype(np.int32)
-    a = cell.astype(x.dtype) / _ERF_GRID
-    h = size - a
-    before, term, series = 0, h, h  # term n is (-1)^n Hermite_n(a) h^(n+1) / n!
-    for n in range(1, 7 if x.dtype == np.float64 else 3):
-        before, term = term, -2 * h * (a * term + h * before) / n
-        series = series + term / (n + 1)
-    start = xp.asarray(_ERF_TABLE.astype(x.dtype))[cell]
-    return xp.copysign(start + 2 / math.sqrt(math.pi) * xp.exp(-a * a) * series, x)
-
-
-_function("exp", "mg_exp{f}({0})", lambda g, y: g * y, "outputs", autocast="float32")
-_function("expm1", "expm1{f}({0})", lambda g, y: g * (y + 1), "outputs", autocast="float32")
-_function("log", "mg_log{f}({0})", lambda g, x: g / x, "inputs", autocast="float32")
-_function("log1p", "log1p{f}({0})", lambda g, x: g / (x + 1), "inputs", autocast="float32")
-_function("sqrt", "sqrt{f}({0})", lambda g, y: g / (2 * y), "outputs")
-_function("rsqrt", "1 / sqrt{f}({0})", lambda g, y: -0.5 * g * y**3, "outputs", forward=lambda xp, x: 1 / xp.sqrt(x))
-_function("sin", "sin{f}({0})", lambda g, x: g * x.cos(), "inputs")
-_function("cos", "cos{f}({0})", lambda g, x: -g * x.sin(), "inputs")
-_function("tanh", "mg_tanh{f}({0})", lambda g, y: g * (1 - y * y), "outputs")
-_function("erf", "mg_erf{f}({0})", lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp(), "inputs", forward=_erf)
-_function(
-    "sigmoid",
-    "1 / (1 + mg_exp{f}(-{0}))",
-    lambda g, y: g * y * (1 - y),
-    "outputs",
-    forward=lambda xp, x: 1 / (1 + xp.exp(-x)),
 )
 
 # Comparisons and bits

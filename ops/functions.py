@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -14,14 +15,16 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import MemoryFormat, Meta, accepts_axis, check_format, integers
-from minigrad.base.missing import type_name
+from minigrad.base.missing import not_a_tensor, type_name
 from minigrad.core.aliasing import laid_out_like, row_major
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import modes, scoped
+from minigrad.core.op import parameters_of
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
 from minigrad.memory.sharing import tensor_over
+from minigrad.methods.publish import public
 from minigrad.ops import distributions, views
 from minigrad.ops.arrange import one_hot as one_hot
 from minigrad.ops.arrange import pad as pad
@@ -40,7 +43,15 @@ def _constructor(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         made = make(*args, **kwargs)
         return made.requires_grad_() if requires_grad else made
 
-    return constructor
+    return _published(constructor, parameters_of(make).values())
+
+
+def _published(wrapper: Callable[..., Tensor], inner: Iterable[inspect.Parameter]) -> Callable[..., Tensor]:
+    """Put a wrapper in `mg`. Its signature shows `inner`, the parameters that its *args and **kwargs stand for."""
+    own = inspect.signature(wrapper, follow_wrapped=False)
+    named = [x for x in own.parameters.values() if x.name not in ("args", "kwargs")]
+    vars(wrapper)["__signature__"] = own.replace(parameters=sorted([*named, *inner], key=lambda x: x.kind))
+    return public(wrapper)
 
 
 def _meta(op: str, size: Sequence[Any], dtype: DType | None, device: Where, default: DType = dtypes.float32) -> Meta:
@@ -54,6 +65,7 @@ def _number(x: Any) -> Any:
 # From data
 
 
+@public
 def tensor(
     data: Any, dtype: DType | None = None, device: Where = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
@@ -73,6 +85,7 @@ def _holds_tensors(data: Any) -> bool:
     return any(isinstance(item, Tensor) or _holds_tensors(item) for item in data)
 
 
+@public
 def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Tensor:
     """A tensor stays itself if it can, and a NumPy array is shared if it can. Anything else is copied."""
     is_array = isinstance(data, np.ndarray) and get_device(device).type == "cpu"
@@ -81,6 +94,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Where = None) -> Te
     return data.to(dtype, device) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 
+@public
 def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor on the CPU that shares the array's memory."""
     if not isinstance(array, np.ndarray):
@@ -101,7 +115,8 @@ class _TypedTensor(type):
 
 
 def typed_tensor(dtype: DType) -> Any:
-    return _TypedTensor(f"{dtypes.CLASS_NAMES[dtype]}Tensor", (), {"element_type": dtype})
+    doc = f"Makes a {dtype} tensor on the CPU, from data or sizes. `isinstance` recognises such tensors by it."
+    return _TypedTensor(f"{dtypes.CLASS_NAMES[dtype]}Tensor", (), {"element_type": dtype, "__doc__": doc})
 
 
 # Constants and ranges
@@ -109,6 +124,7 @@ def typed_tensor(dtype: DType) -> Any:
 
 @_constructor
 def full(size: Sequence[int], fill_value: Any, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor with `fill_value` everywhere. Its dtype follows that value, unless one is given."""
     if isinstance(fill_value, Tensor):
         dtype = dtype or dtypes.DEFAULTS[fill_value.dtype.category]
         return fill_value.new_full(size, fill_value, dtype=dtype, device=get_device(device))
@@ -119,16 +135,19 @@ def full(size: Sequence[int], fill_value: Any, *, dtype: DType | None = None, de
 
 @_constructor
 def zeros(*sizes: Any, size: Sequence[int] = (), dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor of zeros. The sizes come one by one, or as a sequence."""
     return apply("full", value=0.0, meta=_meta("zeros", sizes or [size], dtype, device))
 
 
 @_constructor
 def ones(*sizes: Any, size: Sequence[int] = (), dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor of ones. The sizes come one by one, or as a sequence."""
     return apply("full", value=1.0, meta=_meta("ones", sizes or [size], dtype, device))
 
 
 @_constructor
 def eye(n: int, m: int | None = None, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A matrix of `n` rows and `m` columns, with ones on its diagonal and zeros elsewhere."""
     shape, dtype, device = _meta("eye", (n, n if m is None else m), dtype, device)
     return (positions(shape, 0, device) == positions(shape, 1, device)).to(dtype)
 
@@ -200,16 +219,22 @@ def randn(
 @_constructor
 @scoped
 def normal(
-    mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Generator | None = None, **like: Any
+    mean: Any = 0.0,
+    std: Any = 1.0,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: Where = None,
 ) -> Tensor:
     """Two numbers and a size, or tensors that broadcast. As in PyTorch, their gradients are zero."""
     given = [x for x in (mean, std) if isinstance(x, Tensor)]
-    if bool(given) == (size is not None) or (given and like):
+    if bool(given) == (size is not None) or (given and (dtype, device) != (None, None)):
         raise TypeError(
             "normal: expected numbers with a size, or a tensor for mean or std with no size, dtype or device"
         )
     if not given:
-        return zeros(size, **like).normal_(mean, std, generator=generator)
+        return zeros(size, dtype=dtype, device=device).normal_(mean, std, generator=generator)
     mean, std = (x.detach() if isinstance(x, Tensor) else given[0].new_full((), x) for x in (mean, std))
     std = require_all(std >= 0, std, "normal: std must not be negative")
     return row_major(flat_in(randn_like(mean + std, generator=generator) * std + mean, *given))
@@ -249,28 +274,31 @@ def randperm(n: int, *, generator: Generator | None = None, dtype: DType | None 
 
 
 def _like(name: str, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def like(input: Tensor, *args: Any, dtype: DType | None = None, device: Where = None, **options: Any) -> Tensor:
+    def like(input: Tensor, *args: Any, memory_format: Any = None, **kwargs: Any) -> Tensor:
         if not isinstance(input, Tensor):
             raise TypeError(f"{name}_like: expected a tensor, got {type_name(input)}")
-        check_format(f"{name}_like", memory_format := options.pop("memory_format", None))
-        options |= {"dtype": dtype or input.dtype, "device": input.device if device is None else device}
-        made = make(*args, size=input.shape, **options) if make is randint else make(input.shape, *args, **options)
+        check_format(f"{name}_like", memory_format)
+        kwargs["dtype"] = kwargs.get("dtype") or input.dtype
+        if kwargs.get("device") is None:
+            kwargs["device"] = input.device
+        made = make(*args, size=input.shape, **kwargs) if make is randint else make(input.shape, *args, **kwargs)
         return laid_out_like(made, () if memory_format is MemoryFormat.contiguous_format else (input,))
 
-    like.__name__, like.__doc__ = f"{name}_like", f"`{name}` with the shape, dtype and device of `input`."
-    return like
+    like.__name__ = like.__qualname__ = f"{name}_like"
+    like.__doc__ = f"`{name}` with the shape of `input`, and by default with its dtype and device."
+    return _published(like, [x for x in parameters_of(make).values() if x.name not in ("size", "sizes")])
 
 
-empty = zeros
-zeros_like, ones_like, empty_like = _like("zeros", zeros), _like("ones", ones), _like("empty", empty)
+zeros_like, ones_like, empty_like = _like("zeros", zeros), _like("ones", ones), _like("empty", zeros)
 full_like, rand_like, randn_like = _like("full", full), _like("rand", rand), _like("randn", randn)
 randint_like = _like("randint", randint)
 
 # Of several tensors
 
-cat = accepts_axis(views.cat)
+cat = public(accepts_axis(views.cat))
 
 
+@public
 @accepts_axis
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
@@ -280,17 +308,20 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return views.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
+@public
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second axis, or vectors and numbers end to end."""
     parts = [x if x.ndim else x.unsqueeze(0) for x in views.tensor_list("hstack", tensors)]
     return views.cat(parts, min(parts[0].ndim - 1, 1))
 
 
+@public
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the first axis. A vector is a row."""
     return views.cat([x if x.ndim > 1 else x.reshape(1, x.numel()) for x in views.tensor_list("vstack", tensors)], 0)
 
 
+@public
 @scoped
 def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     """Compares every pair, so `assume_unique` changes nothing. Either argument may be a number."""
@@ -302,6 +333,7 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
     return ~found if invert else found
 
 
+@public
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     """`input` where the condition holds, and else `other`. Without them, the positions where it holds."""
     if input is None and other is None and isinstance(condition, Tensor):
@@ -309,40 +341,30 @@ def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     return apply("where", condition, input, other)
 
 
-# Methods as functions
-
-
-def as_function(method: Callable[..., Any], *, number_first: bool = False) -> Callable[..., Any]:
-    """`mg.exp(x)` from `x.exp()`. Arithmetic may have a number first, as in `mg.pow(2, x)`."""
-
-    @functools.wraps(method)
-    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(input, Tensor):
-            other = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-            if not (number_first and isinstance(number := _number(input), dtypes.Number) and other is not None):
-                raise TypeError(f"{method.__name__}: expected a tensor, got {type_name(input)}; mg.tensor() makes one")
-            dtype = dtypes.result_type(other, number)
-            result = method(other.new_tensor(number, dtype=dtypes.widened(dtype)), *args, **kwargs)
-            return result.to(dtype) if dtype in dtypes.HALVES else result  # the number is not rounded to a half
-        return method(input, *args, **kwargs)
-
-    return function
-
-
+@public
 @accepts_axis
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    return as_function(Tensor.split)(tensor, split_size_or_sections, dim)
+    """Cut along `dim` into views of the given sizes, or of one size with a shorter last piece."""
+    if not isinstance(tensor, Tensor):
+        raise not_a_tensor("split", tensor)
+    return tensor.split(split_size_or_sections, dim)
 
 
+@public
 def real(input: Tensor) -> Tensor:
+    """A view of the real parts."""
     return input.real
 
 
+@public
 def imag(input: Tensor) -> Tensor:
+    """A view of the imaginary parts of a complex tensor."""
     return input.imag
 
 
+@public
 def is_tensor(obj: object) -> bool:
+    """Whether `obj` is a Tensor."""
     return isinstance(obj, Tensor)
 
 
@@ -365,7 +387,9 @@ class IntegerLimits(NamedTuple):
     min: int
 
 
+@public
 def finfo(type: DType = dtypes.float32) -> FloatLimits:
+    """The limits of a floating-point dtype."""
     if not dtypes.checked("finfo", type).is_floating_point:
         raise TypeError(f"finfo: expected a floating-point dtype, got {type}; integers have iinfo")
     info = ml_dtypes.finfo(type.numpy)
@@ -373,18 +397,24 @@ def finfo(type: DType = dtypes.float32) -> FloatLimits:
     return FloatLimits(info.bits, eps, largest, -largest, tiny, tiny, 10.0**-info.precision)
 
 
+@public
 def iinfo(type: DType) -> IntegerLimits:
+    """The limits of an integer dtype."""
     if dtypes.checked("iinfo", type).category != dtypes.INTEGER:
         raise TypeError(f"iinfo: expected an integer dtype, got {type}; floats have finfo")
     info = np.iinfo(type.numpy)
     return IntegerLimits(info.bits, info.max, info.min)
 
 
+@public
 def get_default_dtype() -> DType:
+    """The dtype of new floating-point tensors, which is always float32."""
     return dtypes.float32
 
 
+@public
 def set_default_dtype(d: DType) -> None:
+    """It accepts only float32."""
     if d is not dtypes.float32:
         raise ValueError(f"set_default_dtype: only float32 is supported, got {d}; pass dtype=, or use model.to({d})")
 
@@ -399,10 +429,13 @@ class device(abc.ABC):  # noqa: B024
 device.register(Device)
 
 
+@public
 def get_default_device() -> Device:
+    """Where new tensors go, in this thread."""
     return get_device()
 
 
+@public
 def set_default_device(device: Where) -> None:
-    """For this thread. Inside `with mg.device(...)`, it holds to the end of the block."""
+    """Choose where this thread's new tensors go. Inside `with mg.device(...)`, it holds to the end of the block."""
     modes.default_devices = (*modes.default_devices[:-1], get_device("cpu" if device is None else device))

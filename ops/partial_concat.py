@@ -9,6 +9,7 @@ from minigrad.base.meta import Meta, Shape, integers
 from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
+from minigrad.methods.publish import public
 from minigrad.ops.common import require_tensors, zeros
 from minigrad.ops.views import cat, place, tensor_list
 from minigrad.plugins.ops import register_op
@@ -16,6 +17,7 @@ from minigrad.plugins.ops import register_op
 DTYPES = (dtypes.int32, dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)
 
 
+@public
 def partial_concat(xs: Sequence[Tensor], start_index: int = 0, length: int = -1) -> Tensor:
     """Take `length` columns from `start_index` of each [B, W] tensor, and join them into [B, N * length].
 

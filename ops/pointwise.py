@@ -10,7 +10,7 @@ import ml_dtypes
 from minigrad.base import dtypes
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
-from minigrad.methods.torch_methods import derived_pointwise
+from minigrad.methods.publish import derived, publish
 from minigrad.ops.common import (
     factor_for,
     flat_in,
@@ -26,26 +26,29 @@ from minigrad.ops.common import (
 # Steps, whose gradient is zero
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1 for each element."""
     if input.dtype in (dtypes.bool_, dtypes.uint8):
         return input.bool().to(input.dtype)
     return where(input > 0, 1, where(input < 0, -1, flat_in(input.new_zeros(), input)))
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def ceil(input: Tensor) -> Tensor:
+    """Each element, rounded up."""
     return -(-input).floor()
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def trunc(input: Tensor) -> Tensor:
+    """Each element, rounded towards zero."""
     return where((below := input.floor()) < 0, ceil(input), below)
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
-    """A half goes to the even neighbour."""
+    """Each element, rounded to so many decimals. A half goes to the even neighbour."""
     if decimals:
         require_floating("round", input=input.meta)
         x, scale = wide(input), 10.0 ** abs(decimals)
@@ -57,7 +60,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     return where((rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), ceil(input), below)
 
 
-@derived_pointwise
+@derived(pointwise=True, function=False, method=False)
 def divide_and_round(input: Tensor, other: Any, rounding_mode: str) -> Tensor:
     if rounding_mode == "floor":
         return input // other
@@ -68,11 +71,19 @@ def divide_and_round(input: Tensor, other: Any, rounding_mode: str) -> Tensor:
     return below + ((below < 0) & (input % other != 0))
 
 
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    """`input / other`. With a `rounding_mode`, it is rounded down ("floor") or towards zero ("trunc")."""
+    return input / other if rounding_mode is None else divide_and_round(input, other, rounding_mode)
+
+
+publish(div, in_place=True, number_first=True)
+
 # Arithmetic
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def reciprocal(input: Tensor) -> Tensor:
+    """1 / x for each element."""
     return 1 / input
 
 
@@ -85,19 +96,21 @@ def _logarithm(x: Tensor, base: int) -> Tensor:
     return (y + where(is_power, whole - y.detach(), 0)).to(floating(x).dtype)
 
 
-@derived_pointwise
+@derived(pointwise=True)
 def log2(input: Tensor) -> Tensor:
+    """The logarithm to base 2."""
     return _logarithm(input, 2)
 
 
-@derived_pointwise
+@derived(pointwise=True)
 def log10(input: Tensor) -> Tensor:
+    """The logarithm to base 10."""
     return _logarithm(input, 10)
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
-    """It starts from the nearer end, so that weights 0 and 1 give the ends exactly."""
+    """`input + weight * (end - input)`. It starts from the nearer end, so weights 0 and 1 give the ends exactly."""
     require_floating("lerp", **metas_of(input=input, end=end))
     a, b, w = wide(input), wide(end), wide(floating(weight)) if isinstance(weight, Tensor) else weight
     if isinstance(w, Tensor):
@@ -113,13 +126,15 @@ def _added(op: str, combine: str, x: Tensor, a: Tensor, b: Tensor, value: Any) -
     return (wide(x) + apply(combine, a.to(dtypes.widened(dtype)) * value, wide(b))).to(dtype)
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`"""
     return _added("addcmul", "mul", input, tensor1, tensor2, value)
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`"""
     require_floating("addcdiv", **metas_of(tensor1=tensor1))
     return _added("addcdiv", "div", input, tensor1, tensor2, value)
 
@@ -127,36 +142,41 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) 
 # Logic, infinities and closeness
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """A mask of where both operands are not zero."""
     return input.bool() & (other != 0)
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    """A mask of where either operand is not zero."""
     return input.bool() | (other != 0)
 
 
-@derived_pointwise
+@derived(pointwise=True)
 def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    """A mask of where just one operand is not zero."""
     return input.bool() ^ (other != 0)
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def logical_not(input: Tensor) -> Tensor:
+    """A mask of the zeros."""
     return ~input.bool()
 
 
-@derived_pointwise
+@derived(pointwise=True)
 def isinf(input: Tensor) -> Tensor:
+    """A mask of the infinite elements."""
     if input.dtype.is_complex:
         return isinf(input.real) | isinf(input.imag)
     return input.abs() == math.inf if input.dtype.is_floating_point else input != input
 
 
-@derived_pointwise
+@derived(pointwise=True, in_place=True)
 def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
-    """Infinities become the dtype's largest and lowest numbers, unless others are given."""
+    """NaN becomes `nan`. Infinities become the dtype's largest and lowest numbers, unless others are given."""
     if input.dtype.category < dtypes.FLOATING:
         return input
     require_floating("nan_to_num", input=input.meta)
@@ -170,7 +190,7 @@ def _magnitude(x: Tensor) -> Tensor:
     return (x.real.square() + x.imag.square()).sqrt() if x.dtype.is_complex else x.abs()
 
 
-@derived_pointwise
+@derived(pointwise=True)
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """|input - other| <= atol + rtol |other|. An infinity is close only to itself."""
     require_tensors("isclose", **metas_of(other=other))
@@ -183,13 +203,15 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     return close | (a.isnan() & b.isnan()) if equal_nan else close
 
 
-@derived_pointwise
+@derived(pointwise=True)
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds for every element."""
     return bool(isclose(input, other, rtol, atol, equal_nan).all())
 
 
-@derived_pointwise
+@derived(pointwise=True)
 def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same shape and elements."""
     require_tensors("equal", **metas_of(other=other))
     return input.shape == other.shape and bool((input == other).all())
 
@@ -197,12 +219,14 @@ def equal(input: Tensor, other: Tensor) -> bool:
 # Complex numbers, as far as rotary embeddings are written with them.
 
 
-@derived_pointwise
+@derived(pointwise=True, method=False)
 def complex(real: Tensor, imag: Tensor) -> Tensor:
+    """Complex numbers from their two parts."""
     return apply("complex", real, imag)
 
 
-@derived_pointwise
+@derived(pointwise=True, method=False)
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
+    """Complex numbers from their size and their angle."""
     require_floating("polar", **metas_of(abs=abs, angle=angle))
     return apply("complex", abs * angle.cos(), abs * angle.sin())

@@ -12,7 +12,7 @@ from minigrad.base.meta import broadcast_shapes
 from minigrad.core import aliasing
 from minigrad.core.modes import Switch, modes, scoped
 from minigrad.core.tensor import Tensor
-from minigrad.methods.torch_methods import derived
+from minigrad.methods.publish import derived, public
 from minigrad.ops.common import factor_for, metas_of, require_tensors, where, wide, zeros
 from minigrad.ops.views import tensor_list
 
@@ -20,19 +20,20 @@ from minigrad.ops.views import tensor_list
 def _require_rank(op: str, ndim: int, a: Tensor, b: Tensor) -> None:
     require_tensors(op, **metas_of(first=a, second=b))
     if a.ndim != ndim or b.ndim != ndim or a.shape[:-2] != b.shape[:-2]:
-        batch = " and one batch size" * (ndim > 2)
+        batch = " and one batch size" if ndim > 2 else ""
         raise ValueError(f"{op}: expected two {ndim}-d tensors{batch}, got shapes {a.shape} and {b.shape}")
 
 
-@derived
+@derived()
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The matrix of all products of an element of `input` and one of `vec2`."""
     _require_rank("outer", 1, input, vec2)
     return input.unsqueeze(1) * vec2
 
 
-@derived
+@derived()
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
-    """As in PyTorch, autocast does not lower it, but brings both vectors to the wider type."""
+    """The inner product of two vectors. As in PyTorch, autocast brings both to the wider type."""
     _require_rank("dot", 1, input, tensor)
     if input.device.type in dict(modes.autocast):
         input, tensor = (x.to(promote_types(input.dtype, tensor.dtype)) for x in (input, tensor))
@@ -40,14 +41,16 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
         return input @ tensor
 
 
-@derived
+@derived()
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """`matmul` for two matrices."""
     _require_rank("mm", 2, input, mat2)
     return input @ mat2
 
 
-@derived
+@derived()
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """`matmul` for two batches of as many matrices."""
     _require_rank("bmm", 3, input, mat2)
     return input @ mat2
 
@@ -60,13 +63,15 @@ def _scaled_sum(op: str, x: Tensor, product: Tensor, beta: float, alpha: float) 
     return x.add(wide(product), alpha=alpha).to(product.dtype)
 
 
-@derived
+@derived()
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """`beta * input + alpha * mm(mat1, mat2)`"""
     return _scaled_sum("addmm", input, mm(mat1, mat2), beta, alpha)
 
 
-@derived
+@derived()
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2)`"""
     return _scaled_sum("baddbmm", input, bmm(batch1, batch2), beta, alpha)
 
 
@@ -93,6 +98,7 @@ class _Term(NamedTuple):
         return ordered.reshape([math.prod(self.sizes(group)) for group in groups])
 
 
+@public
 @scoped
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Sum products over the labels that the output lacks. Operands are multiplied from left to right."""

@@ -22,6 +22,7 @@ from minigrad.core.dispatch import apply
 from minigrad.core.modes import Switch, modes
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
+from minigrad.methods.publish import public
 from minigrad.ops.common import require_floating, where, wide
 from minigrad.ops.elementwise import broadcast_meta
 from minigrad.plugins.devices import get_device
@@ -139,6 +140,7 @@ default_generator = Generator()
 default_generator.seed()
 
 
+@public
 def manual_seed(seed: int) -> Generator:
     """Restart the random numbers of every device."""
     return default_generator.manual_seed(seed)

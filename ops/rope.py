@@ -26,6 +26,7 @@ from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
+from minigrad.methods.publish import public
 from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, wide
 from minigrad.ops.indexing import add_rows, take_rows
 from minigrad.ops.views import cat
@@ -34,6 +35,7 @@ from minigrad.plugins.ops import register_op
 POSITION_LIMIT = 2**62  # without tables
 
 
+@public
 def rope(
     q: Tensor,
     k: Tensor | None = None,

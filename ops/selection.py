@@ -8,9 +8,10 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.base.meta import Shape, broadcast_shapes, replaced, wrap_dim
 from minigrad.core.tensor import Tensor
-from minigrad.methods.basic import ValuesIndices
 from minigrad.methods.indexing import row_numbers
-from minigrad.methods.torch_methods import derived
+from minigrad.methods.publish import derived
+from minigrad.methods.reductions import ValuesIndices
+from minigrad.methods.writes import filler
 from minigrad.ops.arrange import pad
 from minigrad.ops.common import (
     accumulator,
@@ -52,36 +53,39 @@ def _as_rows(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> tup
     return x.movedim(dim, 0), checked_ids(ids, x.shape[dim]), source.movedim(dim, 0)
 
 
-@derived
+@derived()
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` at the positions in the vector `index`."""
     ids = checked_ids(_vector_of_ids("index_select", input, index), input.size(dim))
     return take_rows(input.movedim(dim, 0), ids).movedim(0, dim)
 
 
-@derived
+@derived(in_place=True)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    """`input`, with slice `i` of `source` added to slice `index[i]` along `dim`."""
     alpha = factor_for("index_add", input.dtype, alpha)
     return _added(*_as_rows("index_add", input, dim, index, source), alpha).movedim(0, dim)
 
 
-@derived
+@derived(in_place=True)
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`input`, with slice `index[i]` along `dim` replaced by slice `i` of `source`."""
     return put_rows(*_as_rows("index_copy", input, dim, index, source)).movedim(0, dim)
 
 
-@derived
+@derived(in_place=True)
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """Through a mask, so that an index that repeats counts once in the gradient of `value`."""
+    """`input`, with `value` in the slices at `index` along `dim`."""
     ids, size = _vector_of_ids("index_fill", input, index), input.size(dim)
     chosen = put_rows(ids.new_zeros(size).bool(), row_numbers(ids, size), ids.new_ones(len(ids)).bool())
     mask = chosen.reshape(replaced((1,) * input.ndim, wrap_dim("index_fill", dim, input.ndim), size))
-    return where(mask, input._filler("index_fill", value), input)
+    return where(mask, filler("index_fill", input, value), input)  # so a repeated index counts once in the gradient
 
 
 # Single elements. The tensor is flattened, and its elements are rows.
 
 
-@derived
+@derived()
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather`, with the other axes broadcast."""
     require_ids("take_along_dim", **metas_of(indices=indices))
@@ -95,8 +99,9 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     return input.expand(shape).gather(dim, row_numbers(indices, input.size(dim)).expand(shape))
 
 
-@derived
+@derived()
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """A vector of the elements where `mask` holds. Its length depends on the data, so a compiled function pauses."""
     if not isinstance(mask, Tensor) or mask.dtype is not dtypes.bool_:
         raise TypeError(f"masked_select: the mask must be a bool tensor, got {getattr(mask, 'dtype', mask)}")
     shape = broadcast_shapes("masked_select", input.shape, mask.shape)
@@ -111,7 +116,7 @@ def _as_elements(op: str, x: Tensor, dim: int, index: Tensor, source: Any) -> tu
     require_ids(op, **metas_of(index=index))
     index = index if index.ndim else index.unsqueeze(0)  # a 0-d tensor counts as one element
     x = x if x.ndim else x.unsqueeze(0)
-    source = source if isinstance(source, Tensor) else x._filler(op, source).expand(index.shape)
+    source = source if isinstance(source, Tensor) else filler(op, x, source).expand(index.shape)
     source = source if source.ndim else source.unsqueeze(0)
     require_same_dtype(op, x.meta, source.meta)
     dim = wrap_dim(op, dim, x.ndim)
@@ -120,7 +125,7 @@ def _as_elements(op: str, x: Tensor, dim: int, index: Tensor, source: Any) -> tu
     return x.flatten(), flat_ids(index, x.shape, dim), source[tuple(map(slice, index.shape))]
 
 
-@derived
+@derived(in_place=True)
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None, reduce: str | None = None
 ) -> Tensor:
@@ -133,12 +138,13 @@ def scatter(
     return place(*_as_elements("scatter", input, dim, index, value if src is None else src)).reshape(input.shape)
 
 
-@derived
+@derived(in_place=True)
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter`, but it adds. Where an index repeats, all of its elements count."""
     return _added(*_as_elements("scatter_add", input, dim, index, src)).reshape(input.shape)
 
 
-@derived
+@derived(in_place=True)
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`input[indices] = values`; with `accumulate`, a `+=` in which repeated indices all count."""
     if not isinstance(indices, (tuple, list)) or not isinstance(values, Tensor):
@@ -154,20 +160,21 @@ def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumula
 # Sorting and counting
 
 
-@derived
+@derived()
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> ValuesIndices:
-    """Always stable. NaN is above infinity."""
+    """The elements in order along `dim`, and their positions. It is always stable. NaN is above infinity."""
     keys = input.byte() if input.dtype is dtypes.bool_ else input
     values, indices = keys.topk(input.size(dim) if input.ndim else 1, dim, largest=descending)
     return ValuesIndices(values.to(input.dtype), indices)
 
 
-@derived
+@derived()
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+    """The positions that would sort the elements along `dim`."""
     return sort(input.detach(), dim, descending).indices
 
 
-@derived
+@derived()
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each number occurs. The largest decides the shape, so a compiled function pauses here."""
     require_ids("bincount", input=input.meta)
@@ -183,7 +190,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return add_rows(weights, checked_ids(input, count), count=count)
 
 
-@derived
+@derived()
 def unique(
     input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: None = None
 ) -> Any:

@@ -11,7 +11,7 @@ from minigrad.base.dtypes import DType
 from minigrad.base.meta import Dims, integers, wrap_dim, wrap_dims
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.methods.torch_methods import derived
+from minigrad.methods.publish import derived
 from minigrad.ops.arrange import pad
 from minigrad.ops.common import accumulator, floating, require_floating, where, wide
 from minigrad.ops.views import cat
@@ -33,19 +33,21 @@ def _scan(op: str, x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tens
     return x
 
 
-@derived
+@derived(in_place=True)
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sums along `dim`."""
     return _rounded(_scan("cumsum", accumulator(input.to(dtype)), dim, Tensor.add), input, dtype)
 
 
-@derived
+@derived()
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running products along `dim`."""
     return _rounded(_scan("cumprod", accumulator(input.to(dtype)), dim, Tensor.mul), input, dtype)
 
 
-@derived
+@derived()
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    """One half times the other, until one element is left. Nothing divides, so the gradient is right at zeros."""
+    """The product along `dim`. It multiplies halves and never divides, so the gradient is right at zeros."""
     x, dims = accumulator(input.to(dtype)), wrap_dims("prod", dim, input.ndim)
     x = x.flatten() if dim is None or not x.ndim else x.movedim(dim, -1)
     while (size := x.shape[-1]) != 1:
@@ -73,31 +75,34 @@ def _variance(op: str, x: Tensor, dim: Any, unbiased: bool | None, keepdim: bool
     return (x - x.mean(dims, True)).square().sum(dims, keepdim) / freedom
 
 
-@derived
+@derived()
 def var(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
+    """The variance along `dim`. The sum of squares is divided by n - `correction`, which is 1 by default."""
     return _variance("var", input, dim, unbiased, keepdim, correction).to(input.dtype)
 
 
-@derived
+@derived()
 def std(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
+    """The standard deviation: the square root of `var`."""
     return _root(_variance("std", input, dim, unbiased, keepdim, correction)).to(input.dtype)
 
 
-@derived
+@derived(method=False)
 def var_mean(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: Any = None
 ) -> tuple[Tensor, Tensor]:
+    """Both `var` and `mean`."""
     variance = var(input, dim, unbiased, keepdim, correction=correction)
     return variance, input.mean(None if isinstance(dim, bool) else dim, keepdim)
 
 
-@derived
+@derived()
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    """The largest element is taken out first, so that no `exp` overflows."""
+    """log(Σ exp(x)) along `dim`. The largest element is taken out first, so that no `exp` overflows."""
     x = wide(floating(input))
     if not x.numel():
         return _rounded(x.sum(dim, keepdim).log(), input)
@@ -107,7 +112,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return _rounded(total.log() + peak.reshape(total.shape), input)
 
 
-@derived
+@derived(function=False, method=False)
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -127,15 +132,15 @@ def vector_norm(
     return _rounded(result, x, dtype)
 
 
-@derived
+@derived()
 def norm(
     input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    """The elements along `dim`, taken as one vector."""
+    """The norm of order `p` of the elements along `dim`, taken as one vector."""
     return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
-@derived
+@derived(function=False, method=False)
 def linalg_norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -149,6 +154,7 @@ def linalg_norm(
     return sums.amax(dims, keepdim) if ord > 0 else sums.amin(dims, keepdim)
 
 
-@derived
+@derived()
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements along `dim` are not zero."""
     return input.bool().sum(dim)

@@ -113,6 +113,11 @@ def wrap_dims(op: str, dims: Dims, ndim: int) -> Shape:
     return tuple(wrapped) if wrapped and ndim else tuple(range(ndim))
 
 
+def is_no_axis(dims: Dims) -> bool:
+    """As in PyTorch, `dim=()` means no axis to `any`, `all` and `squeeze`, and every axis to the other reductions."""
+    return isinstance(dims, (tuple, list)) and not dims
+
+
 def replaced(shape: Shape, dim: int, *sizes: int) -> Shape:
     """`shape` with axis `dim` replaced by any number of axes."""
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
@@ -146,3 +151,12 @@ def accepts_axis(function: Callable[..., Result]) -> Callable[..., Result]:
         return function(*args, **kwargs)
 
     return wrapper
+
+
+def merged(op: str, dim: Any, axis: Any, keepdim: bool = False, keepdims: bool | None = None) -> tuple[Any, bool]:
+    """`dim` and `keepdim`, for a function that has NumPy's names among its own parameters."""
+    if dim is not None and axis is not None:
+        raise TypeError(f"{op}: got both dim and axis")
+    if keepdim and keepdims is not None:
+        raise TypeError(f"{op}: got both keepdim and keepdims")
+    return (dim if axis is None else axis), bool(keepdim or keepdims)

@@ -17,6 +17,10 @@ def type_name(x: object) -> str:
     return f"{kind.__module__}.{kind.__name__}" if kind.__name__ in ("Tensor", "Parameter") else kind.__name__
 
 
+def not_a_tensor(op: str, x: object) -> TypeError:
+    return TypeError(f"{op}: expected a tensor, got {type_name(x)}; mg.tensor() makes one")
+
+
 def refuse(owner: str, name: str) -> NoReturn:
     """An AttributeError, so that `hasattr` works and Python suggests a close name."""
     if name.startswith("_"):

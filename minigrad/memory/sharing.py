@@ -27,7 +27,6 @@ from minigrad.core.modes import Switch, modes
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Backing, Cell, Placeholder, Value
-from minigrad.methods.torch_methods import DERIVED
 
 LARGE = 1 << 22  # bytes. A compiled function would rather pause than compare this many to pick a few rows.
 
@@ -235,6 +234,3 @@ def _move_out(x: Tensor, wanted_for: str) -> Window:
     x._cell.backing = window = Window(Memory(owner, _address(owner), owner.size, True, True), meta, layout)
     window.array[...] = data
     return window
-
-
-DERIVED.update(array_over=array_over, tensor_over=tensor_over)

@@ -95,7 +95,7 @@ TRUST: dict[str, Trust] = {
     **dict.fromkeys(("ops.functions", "ops.random", "ops.collective"), "surface"),
     # These have state, or act on the world.
     **dict.fromkeys(("base.files", "base.interrupts", "base.launcher", "base.ranks", "autograd.anomaly"), "user"),
-    **dict.fromkeys(("explain.which_kernel", "optim.scheduler", "optim.lr_scheduler"), "user"),
+    **dict.fromkeys(("explain.which_kernel", "memory.dlpack", "optim.scheduler", "optim.lr_scheduler"), "user"),
 }
 #: These modules compute the names of attributes, but only names that their caller has used.
 PASSES_NAMES_ON = [
