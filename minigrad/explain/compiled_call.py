@@ -27,7 +27,7 @@ from minigrad.jit.recipe import recipe_for
 def explain(calls: Calls, args: Any, kwargs: Any) -> Report:
     """The report for a call with these arguments."""
     outline = _outline(calls, Arguments(args, kwargs))
-    outline.plans, outline.history = [*calls.cache.reasons], calls.history.lines()
+    outline.plans, outline.history = [*calls.history.reasons], calls.history.lines()
     with threads.plan_lock:
         outline.mode, outline.why = calls.verdict(Arguments(args, kwargs), outline) or (outline.mode, outline.why)
     return Report(outline)

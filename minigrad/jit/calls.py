@@ -31,14 +31,15 @@ class Calls:
     def __init__(self, function: Callable[..., Any], check: bool, fullgraph: bool, dynamic: bool | None) -> None:
         self.function, self.options = function, (check, fullgraph, dynamic)
         self._check, self.fullgraph = check, fullgraph
-        self.cache = Cache(every_shape=dynamic is False)
+        self.history = History()
+        self.cache = Cache(dynamic is False, self.history)
         self._replays: dict[Hashable, list[Replay]] = {}
         self._admitted: dict[Hashable, None] = {}  # the shapes of arguments that are traced, and their ranks
         self._in_vain = 0  # how many calls have been watched since that last led to a replay
         self._unwatched = 0  # how many more are not
         self._unplanned = 0  # how many calls in a row have run mostly op by op
         self._obstacle = ""  # to the last replay that was tried
-        self.history, self._turns = History(), Turns()
+        self._turns = Turns()
 
     def call(self, args: Any, kwargs: Any) -> Any:
         if modes.region is not None:

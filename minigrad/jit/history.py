@@ -1,12 +1,14 @@
-"""How the calls of a compiled function have gone, and why. `explain` prints this."""
+"""How the calls of a compiled function have gone, and why each plan was built. `explain` prints this."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 from minigrad.base.text import place, printable
+from minigrad.compiler.graph import Node, fingerprint
 from minigrad.jit.arguments import Arguments
+from minigrad.jit.pending import Subgraph
 from minigrad.jit.proof.guards import Change
 
 
@@ -16,7 +18,12 @@ class History:
         self.causes: dict[str, str] = {}  # the latest for each way
         self.refusal = ""  # of the last watch
         self.changing = ""  # which argument differed between the last two calls that were traced
+        self.builds, self.reasons = 0, deque[str](maxlen=64)  # how many plans were built, and why the last ones were
         self._last: tuple[Any, ...] = ()
+
+    def built(self, why: str) -> None:
+        self.builds += 1
+        self.reasons.append(why)
 
     def note(self, way: str, cause: str) -> None:
         self.counts[way] += 1
@@ -55,3 +62,23 @@ def in_words(obstacle: Change | str) -> str:
 def new_shapes(arguments: Arguments) -> str:
     shapes = ", ".join(str(x.meta) for x in arguments.tensors[:4])
     return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"
+
+
+def difference(old: list[Node], new: list[Node]) -> tuple[int, str]:
+    """How many nodes two pieces begin with in common, and how the new one differs after those."""
+    for i, (a, b) in enumerate(zip(old, new, strict=False)):
+        at, name = place(b.origin.source), b.origin.name
+        before, now = ([str(x) for x in node.metas if x is not None] for node in (a, b))
+        if a.op is not b.op:
+            how = "otherwise" if a.origin.name == name else f"in place of {a.origin.name}"
+            return i, f"{at} calls {name} {how}"
+        if before != now and type(b) is not Subgraph:
+            return i, f"{name} at {at} gets {', '.join(now)} in place of {', '.join(before)}"
+        if type(b) is not Subgraph and fingerprint(a.attrs) != fingerprint(b.attrs):
+            key = next((key for key, x in b.attrs.items() if fingerprint(a.attrs.get(key)) != fingerprint(x)), "")
+            return i, f"{name} at {at} has another {key or 'setting'}"
+    if len(old) < len(new):
+        return len(old), f"it goes on to call {new[len(old)].origin.name} at {place(new[len(old)].origin.source)}"
+    if len(new) < len(old):
+        return len(new), f"it ends before {old[len(new)].origin.name} at {place(old[len(new)].origin.source)}"
+    return len(new), "the same ops, but other tensors are kept or want a gradient, or the thread or kernels differ"

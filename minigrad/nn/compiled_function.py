@@ -44,7 +44,7 @@ class Compiled(_Named):
     @property
     def compilations(self) -> int:
         """How many plans were built for it, forward and backward."""
-        return self._jit.cache.builds
+        return self._jit.history.builds
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """How a call with these arguments would go, what it would launch, and why.

@@ -1,16 +1,16 @@
 """A compiled function's plans, and the rule by which a kind of call earns one.
 
 Building a plan takes as long as dozens of calls. A new sequence of ops gets one at once, since a program has few of
-those. But it may have no end of shapes. So a call that differs from an earlier one only in its shapes runs op by op
-until it has come back often enough. The rule counts calls and reads no clock, so a program rounds alike in every run.
+those. But it may have endless shapes, as when each batch has another length. So a call that differs from an earlier one
+only in its shapes runs op by op until it has come back often enough. The rule counts calls and reads no clock, so a
+program gets the same plans, and rounds alike, in every run.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from minigrad.base.text import place
@@ -19,6 +19,7 @@ from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit import numbers
+from minigrad.jit.history import History, difference
 from minigrad.jit.opening import opened
 from minigrad.jit.pending import Closed, Subgraph
 from minigrad.jit.plans.compiled_autograd import TapedPlan
@@ -29,26 +30,26 @@ from minigrad.jit.trace import Piece
 from minigrad.jit.tracing.tapes import attrs_key
 
 MAX_PLANS = 16
-AT_ONCE = 8  # how many new sequences of ops get a plan without earning it
-OFTEN, VERY_OFTEN = 8, 128
-REMEMBERED = 1024  # kinds that are being counted
+FREE_PLANS = 8  # how many new sequences of ops get a plan without earning it
+OFTEN, VERY_OFTEN = 8, 128  # how many calls earn a plan: within a short time, or in all
+REMEMBERED = 1024  # how many kinds of call are being counted
 
 
 @dataclass(eq=False)
 class CachedPlan:
     plan: Plan
-    nodes: list[Node]
-    outline: tuple[int, int]  # of its primitives, for `explain`
-    settings: list[tuple[Backend, Hashable]]
-    owner: Callable[[], Tensor | None]  # the first weight that it was run with, while that lives
+    nodes: list[Node]  # of the piece that it was built for
+    hashes: tuple[int, int]  # of its primitives, for `explain`
+    settings: list[tuple[Backend, Hashable]]  # that it was built with
     has_collective: bool
-    used: int  # at which call it last ran; -1 once it has been dropped
+    used: int = 0  # at which call it last ran; -1 once it has been dropped
+    owner: weakref.ref[Tensor] | None = None  # the first weight that it was last run with
 
     def applies(self) -> bool:
         return self.used >= 0 and all(backend.settings() == then for backend, then in self.settings)
 
     def failed_cleanly(self, error: Exception) -> bool:
-        """Is it this run's own error, from before the plan had changed anything or met the other ranks?"""
+        """Is the error this run's own, from before it changed anything or met other ranks? Then it may be redone."""
         if self.has_collective:
             return False
         if (is_plug_ins := is_from_plug_in(error)) is not None:
@@ -60,12 +61,13 @@ class CachedPlan:
 
 
 class Cache:
-    def __init__(self, every_shape: bool) -> None:
-        self.calls, self.builds, self.reasons = 0, 0, deque[str](maxlen=4 * MAX_PLANS)
-        self.varying: frozenset[numbers.Site] = frozenset()
-        self.subgraphs: dict[Hashable, tuple[Graph, list[int] | None]] = {}
-        self._every_shape, self._earned = every_shape, 0
-        self._lifted = ""  # the number that has begun to vary since the last plan was built
+    def __init__(self, every_shape: bool, history: History) -> None:
+        self.calls = 0
+        self.varying: frozenset[numbers.Site] = frozenset()  # where numbers have changed from call to call
+        self.subgraphs: dict[Hashable, tuple[Graph, list[int] | None]] = {}  # the backward passes that were traced
+        self._every_shape, self._history = every_shape, history
+        self._earned = 0  # how many plans have been earned
+        self._lifted = ""  # which number has begun to vary since the last plan was built
         self._entries: dict[Hashable, list[CachedPlan]] = {}
         self._forms: dict[Hashable, list[Node]] = {}  # for each sequence of ops, the last piece that had no plan
         self._counts: dict[int, tuple[int, int]] = {}  # by a kind's hash: the first call that had it, and how many
@@ -73,10 +75,6 @@ class Cache:
     @property
     def entries(self) -> list[CachedPlan]:
         return [entry for entries in self._entries.values() for entry in entries]
-
-    def built(self, why: str) -> None:
-        self.builds += 1
-        self.reasons.append(why)
 
     def would_earn(self, kind: Hashable) -> bool:
         """With one more call, has this kind come often, and does it make up a fair share of the calls?"""
@@ -99,19 +97,20 @@ class Cache:
         """The piece's plan, built if need be, or why it has none."""
         key = _key(piece)
         known = [entry for entry in self._entries.get(key, ()) if entry.applies()]
-        usable = [entry for wanted in (owner, None) for entry in known if entry.owner() is wanted]
-        entry = usable[0] if usable else None
+        owners = [entry.owner and entry.owner() for entry in known]
+        entry = next((known[i] for wanted in (owner, None) for i, x in enumerate(owners) if x is wanted), None)
         if entry is None and known:  # other weights live in its memory, and would have to move out at each call
             has_room = len(self.entries) < MAX_PLANS
-            if not (has_room and (len(self.entries) < AT_ONCE or self.earns((key, id(owner))))):
+            if not (has_room and (len(self.entries) < FREE_PLANS or self.earns((key, id(owner))))):
                 entry = known[0]
         elif entry is None and (why := self._why_not(piece, key, has_earned)):
             return why
         entry = entry or self._build(piece, key, bool(known))
-        entry.used, entry.owner = self.calls, weakref.ref(owner) if owner is not None else _nobody
+        entry.used, entry.owner = self.calls, None if owner is None else weakref.ref(owner)
         return entry
 
     def _why_not(self, piece: Piece, key: Hashable, has_earned: bool) -> str:
+        """Why the piece gets no plan yet, or "" if it does."""
         devices = {var.meta.device for var in (*piece.feeds, *piece.cells, *(x.outputs[0] for x in piece.nodes))}
         if lacking := [device for device in devices if device.backend() is None]:
             return f"the {lacking[0]} device builds no plans"
@@ -123,7 +122,7 @@ class Cache:
             what = "that is made a tensor" if op in ("full", "constant") else f"in {op}"
             self._lifted = f"a number {what} at {place(source)} changes"
             return f"{self._lifted}; from now on it is an argument of its kernel"
-        if has_earned or (last is None and len(self.entries) < AT_ONCE) or self.earns(key):
+        if has_earned or (last is None and len(self.entries) < FREE_PLANS) or self.earns(key):
             return ""
         return f"this kind of call has not come often enough to earn a plan ({self._news(piece)})"
 
@@ -136,44 +135,29 @@ class Cache:
             self._entries = {kind: listed for kind, listed in kept.items() if listed}
         (capture, backward), cells = opened(piece), [*piece.cells.values()]
         if backward is not None and piece.tape is not None:
-            plan: Plan = TapedPlan(capture, cells, piece.values, backward, piece.tape, _Notes(self).built)
+            plan: Plan = TapedPlan(capture, cells, piece.values, backward, piece.tape, self._history.built)
         else:
             plan = Plan(capture, cells, piece.values)
         variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
         has_collective = any(node.op.name == "all_reduce" for node in capture.graph.nodes)
-        entry = CachedPlan(plan, piece.nodes, _outline(capture), settings, _nobody, has_collective, self.calls)
+        entry = CachedPlan(plan, piece.nodes, _hashes(capture), settings, has_collective)
         self._entries.setdefault(key, []).append(entry)
-        self.built(why)
+        self._history.built(why)
         return entry
 
     def _news(self, piece: Piece) -> str:
         """How the piece differs from the plan that is most like it."""
         if not (entries := self.entries):
             return "the first call"
-        shared, news = max((_difference(entry.nodes, piece.nodes) for entry in entries), key=lambda found: found[0])
+        shared, news = max((difference(entry.nodes, piece.nodes) for entry in entries), key=lambda found: found[0])
         return f"the ops after the pause at {piece.after}" if piece.after and not shared else news
 
     def lacks_plan_for(self, capture: Capture) -> bool:
-        """Has it a plan with the ops of this dry run's capture, but only for other numbers or sizes?"""
-        (ops, exact), known = _outline(capture), [entry.outline for entry in self.entries]
+        """Is there a plan with the ops of this dry run's capture, but only for other numbers or sizes?"""
+        (ops, exact), known = _hashes(capture), [entry.hashes for entry in self.entries]
         return not self._every_shape and (ops, exact) not in known and any(ops == others for others, _ in known)
-
-
-class _Notes:
-    """Lets a plan on the tape count its backward plans, without keeping the cache and all its memory alive."""
-
-    def __init__(self, cache: Cache) -> None:
-        self._cache = weakref.ref(cache)
-
-    def built(self, why: str) -> None:
-        if (cache := self._cache()) is not None:
-            cache.built(why)
-
-
-def _nobody() -> None:
-    return None
 
 
 def _node_key(node: Node) -> Hashable:
@@ -208,32 +192,9 @@ def _form(piece: Piece) -> Hashable:
     return inputs, ops, counts, backends, threading.get_ident(), modes.kernel_generation, modes.disabled
 
 
-def _outline(capture: Capture) -> tuple[int, int]:
-    """Hashes of its primitives, without and with their sizes and numbers."""
+def _hashes(capture: Capture) -> tuple[int, int]:
+    """Hashes of the capture's primitives, without and with their sizes and numbers."""
     nodes = capture.graph.nodes
     ops = hash(tuple((node.op.name, len(node.operands), node.outputs[0].meta.dtype) for node in nodes))
-    numbers = ([x for x in node.inputs if type(x) is not Var] for node in nodes)
-    return ops, hash(
-        (fingerprint([*numbers]), *((x.outputs[0].meta, attrs_key(x.attrs)) for x in nodes if x.op.built_in))
-    )
-
-
-def _difference(old: list[Node], new: list[Node]) -> tuple[int, str]:
-    """How many nodes two lists have in common, and what comes then."""
-    for i, (a, b) in enumerate(zip(old, new, strict=False)):
-        at, name = place(b.origin.source), b.origin.name
-        before, now = ([str(x) for x in node.metas if x is not None] for node in (a, b))
-        if a.op is not b.op:
-            return i, f"{at} calls {name}" + (
-                f" in place of {a.origin.name}" if a.origin.name != name else " otherwise"
-            )
-        if before != now and type(b) is not Subgraph:
-            return i, f"{name} at {at} gets {', '.join(now)} in place of {', '.join(before)}"
-        if type(b) is not Subgraph and fingerprint(a.attrs) != fingerprint(b.attrs):
-            key = next((key for key, x in b.attrs.items() if fingerprint(a.attrs.get(key)) != fingerprint(x)), "")
-            return i, f"{name} at {at} has another {key or 'setting'}"
-    if len(old) < len(new):
-        return len(old), f"it goes on to call {new[len(old)].origin.name} at {place(new[len(old)].origin.source)}"
-    if len(new) < len(old):
-        return len(new), f"it ends before {old[len(new)].origin.name} at {place(old[len(new)].origin.source)}"
-    return len(new), "the same ops, but other tensors are kept or want a gradient, or the thread or kernels differ"
+    constants = fingerprint([[x for x in node.inputs if type(x) is not Var] for node in nodes])
+    return ops, hash((constants, *((x.outputs[0].meta, attrs_key(x.attrs)) for x in nodes if x.op.built_in)))

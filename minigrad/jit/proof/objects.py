@@ -103,7 +103,7 @@ class Objects(Reach):
         """The library's own code holds `x`. If that is part of the engine or of the standard library, it is trusted."""
         path = path._replace(owner="library")
         if allowed.is_our_function(x):
-            return self.reach_if_it_runs(x, path)
+            return self.when_it_runs(x, path, Reach.reach)
         if isinstance(x, types.ModuleType):
             is_wanted = trust_in(x.__name__) == "surface"
         elif isinstance(x, type):
@@ -144,7 +144,7 @@ class Objects(Reach):
             self.guards.append(Table.whole(function.__kwdefaults__, path))
         if not allowed.is_our_function(function):
             self._known_code.add(id(function.__code__))
-            return self.when_it_runs(function.__code__, functools.partial(self._defaults_and_closure, function, path))
+            return self.when_it_runs(function, path, Objects._defaults_and_closure)
         for cell in function.__closure__ or ():  # such as what `no_grad` wraps
             field = Field(cell, _get("cell_contents"), path)
             if callable(field.before):

@@ -8,7 +8,6 @@ within reach. That needs no knowledge of which object is meant, and it guards th
 from __future__ import annotations
 
 import contextlib
-import functools
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -39,7 +38,7 @@ class Reach:
         self._users_names: set[str] = set()  # those that untrusted code has named
         self._tables: list[Table] = []  # of attributes, which wait to be named
         self._fields: dict[str, list[Field]] = defaultdict(list)  # slots and closure variables, which wait likewise
-        self._waiting: dict[int, list[Callable[[], None]]] = defaultdict(list)  # by the id of code that has not run yet
+        self._waiting: dict[int, list[tuple[Any, ...]]] = defaultdict(list)  # by the id of code that has not run yet
         self._has_run: set[int] = set()
         self._queue: deque[tuple[Any, Path]] = deque()  # objects to visit; recursion could go too deep
         # For `finish`:
@@ -127,29 +126,25 @@ class Reach:
         elif follow and type(value) not in allowed.PLAIN and (is_new or id(value) not in self.seen):
             path = table.path_to(key)
             if table.cls and key not in self._users_names and not self.any_name and allowed.is_our_function(value):
-                if key not in allowed.NOT_COMPUTING:
-                    self.reach_if_it_runs(value, path)
+                if key not in allowed.NOT_COMPUTING:  # to guard all the library's methods would slow every replay down
+                    self.when_it_runs(value, path, Reach.reach)
                 return
             is_on_layer = table.style == "attributes" and "_members" in table.before and not key.startswith("_")
             self.reach(value, path._replace(owner="user") if is_on_layer and path.owner == "library" else path)
 
     # Guards that wait until some code runs
 
-    def when_it_runs(self, code: types.CodeType, action: Callable[[], None]) -> None:
-        if id(code) in self._has_run:
-            action()
-        else:
-            self._waiting[id(code)].append(action)
+    def when_it_runs(self, function: types.FunctionType, path: Path, method: Callable[..., None]) -> None:
+        """`method` is not bound to the Reach, since that cycle would keep all that is within reach alive."""
+        self._waiting[id(function.__code__)].append((method, function, path))
+        if id(function.__code__) in self._has_run:
+            self.runs(function.__code__)
 
     def runs(self, code: types.CodeType) -> None:
         """This code is about to run."""
         self._has_run.add(id(code))
-        for action in self._waiting.pop(id(code), ()):
-            action()
-
-    def reach_if_it_runs(self, function: types.FunctionType, path: Path) -> None:
-        """The library has many functions that a call could use. To guard them all would slow every replay down."""
-        self.when_it_runs(function.__code__, functools.partial(self.reach, function, path))
+        for method, function, path in self._waiting.pop(id(code), ()):
+            method(self, function, path)
 
     # Guards that wait for a name
 
