@@ -117,7 +117,7 @@ class Module(Stateful):
                 parameter.data = fn(parameter)
                 if parameter.grad is not None:
                     parameter.grad.data = fn(parameter.grad)
-        for name, buffer in self._own_buffers():
+        for name, buffer in self._tensors("buffers", "", recurse=False, distinct=False):
             self._members[name] = fn(buffer)  # whoever else holds the old one keeps it as it is
         return self
 

@@ -5,7 +5,7 @@ All three kinds of member live in one dict, which attribute access falls back on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any, Literal
 
 from minigrad.base.missing import not_supported
@@ -163,23 +163,26 @@ class Tree:
         yield prefix, self
         for name, member in self._members.items():
             if isinstance(member, Tree):
-                yield from member.named_modules(memo, _joined(prefix, name), remove_duplicate)
+                yield from member.named_modules(memo, f"{prefix}.{name}" if prefix else name, remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Any]]:
         """The direct submodules, each with its name."""
-        return _distinct(iter(self._own_modules()))
+        first: dict[int, tuple[str, Any]] = {}
+        for name, child in self._own_modules():
+            first.setdefault(id(child), (name, child))
+        return iter(first.values())
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """The parameters, each with its path. With `recurse=False`, only this module's own."""
-        return self._tensors(Tree._own_parameters, prefix, recurse, remove_duplicate)
+        return self._tensors("parameters", prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """The buffers, each with its path. With `recurse=False`, only this module's own."""
-        return self._tensors(Tree._own_buffers, prefix, recurse, remove_duplicate)
+        return self._tensors("buffers", prefix, recurse, remove_duplicate)
 
     def modules(self) -> Iterator[Any]:
         """This module and every module below it."""
@@ -200,23 +203,20 @@ class Tree:
     def _own_modules(self) -> list[tuple[str, Any]]:
         return [(name, member) for name, member in self._members.items() if isinstance(member, Tree)]
 
-    def _own_parameters(self) -> list[tuple[str, Tensor]]:
-        return [
-            (name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name not in self._persistent
-        ]
-
-    def _own_buffers(self) -> list[tuple[str, Tensor]]:
-        return [(name, x) for name, x in self._members.items() if isinstance(x, Tensor) and name in self._persistent]
-
     def _own_state(self) -> list[tuple[str, Tensor]]:
-        return [*self._own_parameters(), *((name, x) for name, x in self._own_buffers() if self._persistent[name])]
+        """What is saved: the parameters and then the persistent buffers, under all their names."""
+        parameters, buffers = (self._tensors(kind, "", False, False) for kind in ("parameters", "buffers"))
+        return [*parameters, *((name, x) for name, x in buffers if self._persistent[name])]
 
-    def _tensors(
-        self, own: Callable[[Tree], list[tuple[str, Tensor]]], prefix: str, recurse: bool, remove_duplicate: bool
-    ) -> Iterator[tuple[str, Any]]:
-        modules = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
-        found = ((_joined(path, name), x) for path, module in modules for name, x in own(module))
-        return _distinct(found) if remove_duplicate else found
+    def _tensors(self, kind: str, prefix: str, recurse: bool, distinct: bool) -> Iterator[tuple[str, Any]]:
+        """`kind` is "parameters" or "buffers". Every training step lists the parameters, so the loop calls nothing."""
+        seen, buffers = set(), kind == "buffers"
+        for path, module in self.named_modules(None, prefix, distinct) if recurse else [(prefix, self)]:
+            for name, x in [*module._members.items()]:
+                if isinstance(x, Tensor) and (name in module._persistent) == buffers and id(x) not in seen:
+                    if distinct:
+                        seen.add(id(x))
+                    yield f"{path}.{name}" if path else name, x
 
 
 class _OneKind(MutableMapping[str, Any]):
@@ -253,15 +253,3 @@ class _OneKind(MutableMapping[str, Any]):
             raise KeyError(name)
         del self._tree._members[name]
         self._tree._persistent.pop(name, None)
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
-
-
-def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    seen = set()
-    for name, member in pairs:
-        if id(member) not in seen:
-            seen.add(id(member))
-            yield name, member

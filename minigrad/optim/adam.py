@@ -43,21 +43,21 @@ class Adam(Optimizer):
         self._require_not_negative(group, "eps", "weight_decay")
 
     def initial_state(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
-        moments = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] if group["amsgrad"] else ["exp_avg", "exp_avg_sq"]
-        return {"step": (), **dict.fromkeys(moments, parameter.shape)}
+        shapes = {"step": (), "exp_avg": (shape := parameter.shape), "exp_avg_sq": shape}
+        return shapes | {"max_exp_avg_sq": shape} if group.fixed("amsgrad") else shapes
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         old = [state["step"], state["exp_avg"], state["exp_avg_sq"]]
-        old += [state["max_exp_avg_sq"]] if group["amsgrad"] else []
+        old += [state["max_exp_avg_sq"]] if group.fixed("amsgrad") else []
         shares = group.tensors("betas", weight) if group.is_scheduled("betas") else []
         weight, *new = apply(
             "adam",
             *(weight, gradient, lr, *old),
             *([None] * (4 - len(old)) + shares if shares else ()),
             betas=None if shares else tuple(map(float, group["betas"])),
-            eps=group["eps"],
-            maximize=group["maximize"],
-            decay=group["weight_decay"],
+            eps=group.fixed("eps"),
+            maximize=group.fixed("maximize"),
+            decay=group.fixed("weight_decay"),
             decoupled=group.get("decoupled_weight_decay", self._decoupled),
         )
         for tensor, value in zip(old, new, strict=True):

@@ -56,6 +56,9 @@ class Group(dict[str, Any]):
     __eq__, __ne__ = Mapping.__eq__, object.__ne__
     setdefault, update = MutableMapping.setdefault, MutableMapping.update
 
+    # `group.fixed("eps")` is `group["eps"]` without a Python call. It is for the keys that are not `reported`.
+    fixed = dict.__getitem__
+
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)
         return self

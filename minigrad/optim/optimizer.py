@@ -121,11 +121,11 @@ class Optimizer:
 
     def _step_parameter(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         state, weight = self._state_of(parameter, group), wide(parameter)
-        if parameter.dtype in dtypes.HALVES:
+        if has_master := weight is not parameter:
             # A master weight that no longer rounds to the parameter means someone else has written there.
             weight = where(state["master"].to(parameter.dtype) == parameter, state["master"], weight)
         weight = self.update(weight, wide(gradient), group.rate(parameter), state, group)
-        if parameter.dtype in dtypes.HALVES:
+        if has_master:
             state["master"].copy_(weight)
         parameter.copy_(weight)
 
@@ -135,7 +135,8 @@ class Optimizer:
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """State is made at the first step, and follows the parameter to another device or dtype."""
-        state, dtype, device = self.state.setdefault(parameter, {}), dtypes.widened(parameter.dtype), parameter.device
+        state, (_, dtype, device) = self.state.setdefault(parameter, {}), parameter.meta
+        dtype = dtypes.widened(dtype)
         for name, shape in self._shapes(parameter, group).items():
             if name not in state or state[name].meta[1:] != (dtype, device):
                 with Switch(trace=None):  # so that the first compiled step has the ops of the later ones
