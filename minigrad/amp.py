@@ -19,13 +19,13 @@ from minigrad.autograd.autocast import autocast
 from minigrad.base import dtypes
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import Switch, modes
+from minigrad.core.modes import Switch
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import where, wide
 from minigrad.ops.functions import full
 from minigrad.optim.optimizer import Optimizer
 from minigrad.plugins.devices import known_device
-from minigrad.plugins.tracing import warn
+from minigrad.plugins.tracing import is_tracing, untraced, warn
 
 __all__ = ["GradScaler", "autocast"]
 
@@ -94,7 +94,7 @@ class GradScaler:
                     )
                 by_device[parameter.device].append(parameter.grad)
         if len(self._overflows) == len(unscaled):
-            with Switch(trace=None):  # state, as an optimizer's is
+            with untraced():  # state, as an optimizer's is
                 self._overflows.append(full((), False, device=self._scale.device))
         overflow = self._overflows[len(unscaled)].fill_(False)
         for device, gradients in by_device.items():
@@ -115,7 +115,7 @@ class GradScaler:
         if id(optimizer) not in self._since_update["unscaled"]:
             self.unscale_(optimizer)
         overflow = self._overflows[self._since_update["unscaled"].index(id(optimizer))]
-        if (modes.trace is not None and _only_writes_tensors(optimizer)) or not overflow.device.holds_data:
+        if (is_tracing() and _only_writes_tensors(optimizer)) or not overflow.device.holds_data:
             result = _step_and_select(overflow, optimizer, *args, **kwargs)
         else:
             result = None if overflow.item() else optimizer.step(*args, **kwargs)

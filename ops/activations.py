@@ -24,6 +24,7 @@ def _relu_meta(x: Meta) -> Meta:
 
 register_op(
     "relu",
+    pointwise=True,
     composite=True,
     infer_meta=_relu_meta,
     forward=lambda x: x.maximum(0),
@@ -57,7 +58,9 @@ def _silu_backward(ctx: Context, g: Tensor) -> Tensor:
     return apply("silu_grad", g, ctx.inputs[0])
 
 
-register_op("silu", composite=True, infer_meta=_silu_meta, forward=_silu, backward=_silu_backward, dtypes=FLOATS)
+register_op(
+    "silu", pointwise=True, composite=True, infer_meta=_silu_meta, forward=_silu, backward=_silu_backward, dtypes=FLOATS
+)
 register_gradient("silu_grad", _silu_grad)
 
 # gelu(x) = x Φ(x), where Φ is the normal distribution function or its approximation by tanh
@@ -98,5 +101,7 @@ def _gelu_backward(ctx: Context, g: Tensor) -> Tensor:
     return apply("gelu_grad", g, ctx.inputs[0], **ctx.attrs)
 
 
-register_op("gelu", composite=True, infer_meta=_gelu_meta, forward=_gelu, backward=_gelu_backward, dtypes=FLOATS)
+register_op(
+    "gelu", pointwise=True, composite=True, infer_meta=_gelu_meta, forward=_gelu, backward=_gelu_backward, dtypes=FLOATS
+)
 register_gradient("gelu_grad", _gelu_grad)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from typing import Any
 
@@ -23,9 +24,9 @@ def clip_grad(g: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return apply("clip_grad", g, x, min, max)
 
 
-def _prepare(x: Tensor, low: Any, high: Any) -> tuple[Any, ...]:
+def _casts(x: Meta, low: Any, high: Any) -> list[Any]:
     """Promote, and round number bounds to the dtype once, so that forward and backward see the same ones."""
-    if not isinstance(x, Tensor):
+    if type(x) is not Meta:
         raise TypeError(f"clip: x must be a tensor, got {x!r}")
     low, high = (bound.item() if isinstance(bound, np.generic) else bound for bound in (low, high))
     numbers = [bound for bound in (low, high) if isinstance(bound, (int, float))]
@@ -34,8 +35,14 @@ def _prepare(x: Tensor, low: Any, high: Any) -> tuple[Any, ...]:
     dtype = _result_type(x, low, high)
 
     def cast(bound: Any) -> Any:
-        if isinstance(bound, Tensor):  # as in arithmetic, a 0-d tensor on the CPU acts like a number
-            return bound.to(dtype, x.device if bound.device.type == "cpu" and not bound.ndim else None)
+        if type(bound) is Meta:  # as in arithmetic, a 0-d tensor on the CPU acts like a number
+            return operator.methodcaller(
+                "to", dtype, x.device if bound.device.type == "cpu" and not bound.ndim else None
+            )
+        number = rounded(bound)
+        return lambda _: number
+
+    def rounded(bound: Any) -> Any:
         if bound is not None and dtype.category == dtypes.INTEGER:
             return int(min(max(bound, np.iinfo(dtype.numpy).min), np.iinfo(dtype.numpy).max))
         if isinstance(bound, int) and abs(bound) > sys.float_info.max:
@@ -43,8 +50,8 @@ def _prepare(x: Tensor, low: Any, high: Any) -> tuple[Any, ...]:
         return None if bound is None else dtypes.scalar(bound, dtype).item()
 
     # Between numbers, integers become floats inside the op, which saves a copy of x.
-    as_it_is = x.dtype.category == dtypes.INTEGER and not any(isinstance(bound, Tensor) for bound in (low, high))
-    return (x if as_it_is else x.to(dtype)), cast(low), cast(high)
+    as_it_is = x.dtype.category == dtypes.INTEGER and not any(type(bound) is Meta for bound in (low, high))
+    return [None if as_it_is or x.dtype is dtype else dtype, cast(low), cast(high)]
 
 
 def _result_type(*operands: Any) -> dtypes.DType:
@@ -74,7 +81,8 @@ def _backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 register_op(
     "clip",
     composite=True,
-    prepare=_prepare,
+    pointwise=True,
+    casts=_casts,
     infer_meta=_infer_meta,
     forward=_forward,
     backward=_backward,
@@ -97,7 +105,7 @@ def _grad(g: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
 register_op(
     "clip_grad",
     composite=True,
-    prepare=lambda g, *inputs: (g, *_prepare(*inputs)),
+    casts=lambda g, *inputs: [None, *_casts(*inputs)],
     infer_meta=_grad_meta,
     forward=_grad,
     dtypes=dtypes.REALS,

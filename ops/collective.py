@@ -14,10 +14,10 @@ from minigrad.base import dtypes, ranks
 from minigrad.base.meta import Meta
 from minigrad.core.device import DEVICES, Device
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import Switch
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
 from minigrad.plugins.ops import register_op
+from minigrad.plugins.tracing import untraced
 
 DTYPES = (*dtypes.FLOATS, *dtypes.INTEGERS)
 _turns: dict[Device, Tensor] = {}
@@ -45,7 +45,7 @@ def reduced(x: Tensor, op: str = "sum") -> Tensor:
     """MPI works on the host's memory, so that is where a tensor goes, unless its device has a kernel. No gradient."""
     device = x.device if x.device.kernels.get("all_reduce") or not x.device.holds_data else DEVICES["cpu"]
     if device not in _turns:
-        with Switch(trace=None):  # state, which outlives a trace
+        with untraced():  # state, which outlives a trace
             _turns[device] = from_data(0, dtypes.int64, device)
     result, turn = apply("all_reduce", x.detach().to(device), _turns[device], op=op)
     _turns[device].copy_(turn)

@@ -12,6 +12,7 @@ from minigrad.core.dispatch import apply
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.plugins.ops import register_op
+from minigrad.plugins.tracing import is_tracing
 
 
 def require_tensors(op: str, **operands: Any) -> None:
@@ -132,7 +133,7 @@ class BadValue(ValueError, IndexError):
 
 def require_all(holds: Tensor, result: Tensor, message: str) -> Tensor:
     """`result`, if `holds` is true everywhere. A compiled step can only fail with a bad index, so it does that."""
-    if modes.trace is not None:
+    if is_tracing():
         flag = holds.all().long() - 1
         try:
             return result + checked_ids(flag, 1).to(result.dtype)

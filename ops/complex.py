@@ -14,6 +14,7 @@ from minigrad.base.meta import Meta, Shape
 from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
+from minigrad.memory import layouts
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_tensors
 from minigrad.ops.pointwise import complex
@@ -115,7 +116,7 @@ def view_as_complex(input: Tensor) -> Tensor:
     """A view whose numbers are the pairs along the last axis. It is a copy if those do not lie side by side."""
     result = apply("view_as_complex", input)
     try:
-        _in_pairs(aliasing.layout(input), input.shape)
+        _in_pairs(layouts.layout(input), input.shape)
     except NotStridedError:  # which PyTorch refuses
         return result
     return aliasing.as_view(result, input, "view_as_complex", {})

@@ -53,6 +53,7 @@ def _transfer_meta(x: Meta, *, device: Device) -> Meta:
 register_op(
     "transfer",
     kind="transfer",
+    pointwise=True,
     infer_meta=_transfer_meta,
     forward=lambda xp, x, *, device: x,
     backward=lambda ctx, g: g.to(ctx.metas[0].device),

@@ -5,6 +5,7 @@ derivative. The `mg_` functions in the C are defined by each device's kernel pre
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -23,31 +24,33 @@ from minigrad.plugins.ops import register_op
 EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)
 
 
-def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False) -> tuple[Any, ...]:
-    """Cast tensors to their common dtype, and numbers to NumPy scalars of the type that it computes in."""
-    if len(operands) < 3 and isinstance(a := operands[0], Tensor) and a.dtype.category == FLOATING:  # shortcuts
-        if isinstance(b := operands[-1], Tensor) and b.dtype is a.dtype and b.device is a.device:
-            return operands
-        if type(b) in (int, float) and not round_numbers:
-            return a, dtypes.scalar(b, dtypes.widened(a.dtype))
-    operands = tuple(x.item() if isinstance(x, np.generic) else x for x in operands)
+def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False) -> list[Any]:
+    """The casts that bring tensors to their common dtype, and numbers to NumPy scalars of the type it computes in."""
     if any(x is None for x in operands):
         raise TypeError("expected a tensor or a number, got None")
-    dtype = dtypes.result_type(*operands)
-    if to_float and dtype.category < FLOATING:
-        dtype = dtypes.float32
-    device = next((x.device for x in operands if isinstance(x, Tensor) and x.device.type != "cpu"), None)
+    dtype = _common_dtype(operands, to_float)
+    computed = dtypes.widened(dtype)
+    device = next((x.device for x in operands if type(x) is Meta and x.device.type != "cpu"), None)
+
+    def number(x: Any) -> Any:
+        x = x.item() if isinstance(x, np.generic) else x
+        return dtypes.scalar(dtypes.scalar(x, dtype) if round_numbers and computed is not dtype else x, computed)
 
     def cast(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return dtypes.scalar(dtypes.scalar(x, dtype) if round_numbers else x, dtypes.widened(dtype))
-        if x.ndim:
-            return x if x.dtype is dtype else x.to(dtype)
+        if type(x) is not Meta:
+            return number
         # As in PyTorch, a 0-d tensor acts like a number: it is not rounded to a half, and it leaves the CPU if need be.
-        target = dtype if round_numbers or x.dtype is dtype else dtypes.widened(dtype)
-        return x.to(target, device if x.device.type == "cpu" else None)
+        target = dtype if x.ndim or round_numbers or x.dtype is dtype else computed
+        if device is not None and not x.ndim and x.device.type == "cpu":
+            return operator.methodcaller("to", target, device)
+        return None if x.dtype is target else target
 
-    return tuple(map(cast, operands))
+    return [*map(cast, operands)]
+
+
+def _common_dtype(operands: Any, to_float: bool = False) -> DType:
+    dtype = dtypes.result_type(*(x.item() if isinstance(x, np.generic) else x for x in operands))
+    return dtypes.float32 if to_float and dtype.category < FLOATING else dtype
 
 
 def broadcast_meta(op: str, *operands: Any) -> Meta:
@@ -76,7 +79,7 @@ def elementwise(
             raise TypeError(f"{name}: {meta.dtype} tensors are not supported")
         return meta.with_dtype(dtypes.bool_) if compares else meta
 
-    traits.setdefault("prepare", functools.partial(promote, to_float=takes == (FLOATING,), round_numbers=compares))
+    traits.setdefault("casts", functools.partial(promote, to_float=takes == (FLOATING,), round_numbers=compares))
     register_op(
         name,
         kind="elementwise",
@@ -92,25 +95,25 @@ def elementwise(
 # Arithmetic. Integers go through uint64_t, because signed overflow is undefined in C and must wrap here.
 
 
-def _sub_prepare(a: Any, b: Any) -> tuple[Any, ...]:
+def _sub_casts(a: Any, b: Any) -> list[Any]:
     """As an index, `1 - mask` would pick rows 0 and 1, and not the rows that the mask leaves out."""
-    operands = promote(a, b)
-    for given, cast in ((a, operands[0]), (b, operands[1])):
-        if (
-            cast is not given
-            and isinstance(given, Tensor)
-            and (given.dtype.category, cast.dtype.category) == (BOOL, INTEGER)
-        ):
-            raise TypeError("sub: a bool tensor and an integer do not subtract; invert a mask with ~, or use long()")
-    return operands
+    casts = promote(a, b)
+    if _common_dtype((a, b)).category == INTEGER and any(type(x) is Meta and x.dtype.category == BOOL for x in (a, b)):
+        raise TypeError("sub: a bool tensor and an integer do not subtract; invert a mask with ~, or use long()")
+    return casts
 
 
-def _division_prepare(op: str, a: Any, b: Any) -> tuple[Any, ...]:
+def _division_casts(op: str, a: Any, b: Any) -> list[Any]:
     """No integer can stand for the result of a division by zero."""
-    (a, b), message = promote(a, b), f"{op}: integer division by zero"
-    if isinstance(b, np.integer) and not b:
-        raise BadValue(message)
-    return a, (require_all(b != 0, b, message) if isinstance(b, Tensor) and b.dtype.category == INTEGER else b)
+    (for_a, for_b), message = promote(a, b), f"{op}: integer division by zero"
+
+    def checked(b: Any) -> Any:
+        b = b if for_b is None else for_b(b) if callable(for_b) else b.to(for_b)
+        if isinstance(b, np.integer) and not b:
+            raise BadValue(message)
+        return require_all(b != 0, b, message) if isinstance(b, Tensor) else b
+
+    return [for_a, checked if _common_dtype((a, b)).category == INTEGER else for_b]
 
 
 def _remainder(xp: Any, a: Any, b: Any) -> Any:
@@ -181,7 +184,7 @@ elementwise(
     "{0} - {1}",
     lambda ctx, g: (g, -g if ctx.needs[1] else None),
     integer_expression="(uint64_t){0} - {1}",
-    prepare=_sub_prepare,
+    casts=_sub_casts,
     takes=(*NUMERIC, COMPLEX),
     saves="nothing",
 )
@@ -216,7 +219,7 @@ elementwise(
     "mg_floor_divide{f}({0}, {1})",
     lambda ctx, g: (zeros(g.meta), zeros(g.meta)),
     integer_expression="mg_floor_divide_int({0}, {1})",
-    prepare=functools.partial(_division_prepare, "floor_divide"),
+    casts=functools.partial(_division_casts, "floor_divide"),
     takes=NUMERIC,
     saves="nothing",
 )
@@ -226,7 +229,7 @@ elementwise(
     "mg_remainder{f}({0}, {1})",
     lambda ctx, g: (g, -g * apply("floor_divide", *ctx.inputs) if ctx.needs[1] else None),
     integer_expression="mg_remainder_int({0}, {1})",
-    prepare=functools.partial(_division_prepare, "remainder"),
+    casts=functools.partial(_division_casts, "remainder"),
     takes=NUMERIC,
 )
 elementwise(
@@ -285,6 +288,7 @@ def _integer_power_meta(x: Meta, *, exponent: int) -> Meta:
 register_op(
     "integer_power",
     composite=True,
+    pointwise=True,
     infer_meta=_integer_power_meta,
     dtypes=dtypes.FLOATS,
     forward=lambda x, *, exponent: functools.reduce(Tensor.mul, [wide(x)] * exponent).to(x.dtype),
@@ -314,6 +318,7 @@ def _not_meta(x: Meta) -> Meta:
 register_op(
     "bitwise_not",
     composite=True,
+    pointwise=True,
     infer_meta=_not_meta,
     dtypes=(dtypes.bool_, *dtypes.INTEGERS),
     forward=lambda x: x ^ (True if x.dtype is dtypes.bool_ else -1),
@@ -322,13 +327,14 @@ register_op(
 # Selection
 
 
-def _where_prepare(condition: Any, a: Any, b: Any) -> tuple[Any, ...]:
-    operands = (condition, *promote(a, b, round_numbers=True))
-    devices = {x.device for x in operands if isinstance(x, Tensor)}
-    if len(devices) < 2:
-        return operands
-    device = next(device for device in devices if device.type != "cpu")  # which 0-d tensors on the CPU follow
-    return tuple(x.to(device) if isinstance(x, Tensor) and not x.ndim and x.device == "cpu" else x for x in operands)
+def _where_casts(condition: Any, a: Any, b: Any) -> list[Any]:
+    """A 0-d tensor on the CPU follows the others to their device. So it does here if only the condition is there."""
+    casts, operands = [None, *promote(a, b, round_numbers=True)], (condition, a, b)
+    if (device := next((x.device for x in operands if type(x) is Meta and x.device.type != "cpu"), None)) is not None:
+        for i, x in enumerate(operands):
+            if type(x) is Meta and not x.ndim and x.device.type == "cpu" and not callable(casts[i]):
+                casts[i] = operator.methodcaller("to", casts[i], device)
+    return casts
 
 
 def _where_meta(condition: Any, a: Any, b: Any) -> Meta:
@@ -348,7 +354,7 @@ def _where_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 register_op(
     "where",
     kind="elementwise",
-    prepare=_where_prepare,
+    casts=_where_casts,
     infer_meta=_where_meta,
     forward=lambda xp, condition, a, b: xp.where(condition, a, b),
     backward=_where_backward,

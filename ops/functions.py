@@ -16,13 +16,13 @@ from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import MemoryFormat, Meta, accepts_axis, check_format, integers
 from minigrad.base.missing import not_a_tensor, type_name
-from minigrad.core.aliasing import laid_out_like, row_major
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import modes, scoped
 from minigrad.core.op import parameters_of
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
+from minigrad.memory.layouts import laid_out_like, row_major
 from minigrad.memory.sharing import tensor_over
 from minigrad.methods.publish import public
 from minigrad.ops import distributions, views

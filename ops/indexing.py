@@ -59,6 +59,7 @@ def _take(xp: Any, table: Any, ids: Any) -> Any:
 
 take_rows = register_op(
     "take_rows",
+    picks_from=0,
     infer_meta=_take_meta,
     forward=_take,
     only_moves=True,
@@ -165,6 +166,7 @@ def _gather_meta(x: Meta, index: Meta, *, dim: int) -> Meta:
 
 register_op(
     "gather",
+    picks_from=0,
     composite=True,
     infer_meta=_gather_meta,
     forward=lambda x, index, *, dim: take_rows(x.flatten(), flat_ids(index, x.shape, dim)),
@@ -188,4 +190,4 @@ def _embedding(ids: Tensor, weight: Tensor, *, padding_idx: int | None) -> Tenso
     return where((ids == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
 
 
-register_op("embedding", composite=True, infer_meta=_embedding_meta, forward=_embedding)
+register_op("embedding", composite=True, picks_from=1, infer_meta=_embedding_meta, forward=_embedding)

@@ -19,14 +19,16 @@ from minigrad.base.meta import Meta, Shape
 from minigrad.core.backward import Context
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import Switch, modes
+from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_floating, where, wide
 from minigrad.ops.elementwise import broadcast_meta
+from minigrad.plugins import tracing
 from minigrad.plugins.devices import get_device
 from minigrad.plugins.ops import register_op
+from minigrad.plugins.tracing import untraced
 
 
 def _scramble(x: Any) -> Any:
@@ -110,8 +112,7 @@ class Generator:
 
     def seed(self) -> int:
         """Restart from a seed that nobody can foresee, and return it."""
-        if modes.trace is not None:
-            modes.trace.must_rerun("it draws a seed")
+        tracing.must_rerun("it draws a seed")
         return self.manual_seed(secrets.randbits(63)).initial_seed()
 
     def initial_seed(self) -> int:
@@ -120,7 +121,7 @@ class Generator:
     def counter(self, device: Device) -> Tensor:
         with _lock:
             if device not in self.counters:
-                with Switch(trace=None):  # state, which outlives a trace
+                with untraced():  # state, which outlives a trace
                     self.counters[device] = from_data(self.first_count, dtypes.int64, device)
             return self.counters[device]
 
@@ -150,7 +151,7 @@ def next_key(device: Device, generator: Generator | None = None) -> Tensor:
     source = default_generator if generator is None else generator
     if not isinstance(source, Generator):
         raise TypeError(f"generator must be an mg.Generator, got {type(source).__name__}")
-    with _lock, Switch(observer=None):  # bookkeeping, which pictures leave out
+    with _lock, intercepting({Observer: None}):  # bookkeeping, which pictures leave out
         counter = source.counter(device if source is default_generator else source.device)
         return apply("draw_key", counter.add_(1)).to(device)
 
@@ -183,6 +184,7 @@ def _dropout_backward(ctx: Context, g: Tensor) -> Tensor:
 
 register_op(
     "dropout",
+    pointwise=True,
     composite=True,
     infer_meta=_dropout_meta,
     forward=drop,

@@ -32,7 +32,7 @@ def _sum(xp: Any, x: Any, *, dims: Shape) -> Any:
 register_op(
     "sum",
     kind="reduction",
-    prepare=lambda x: (x.long() if x.dtype.category < dtypes.FLOATING else x,),
+    casts=lambda x: [dtypes.int64 if x.dtype.category < dtypes.FLOATING and x.dtype is not dtypes.int64 else None],
     infer_meta=_reduced,
     dtypes=(dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES),
     forward=_sum,

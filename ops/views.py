@@ -174,11 +174,9 @@ def _cat_meta(*parts: Meta, dim: int) -> Meta:
     return first.with_shape(replaced(first.shape, dim, sum(part.shape[dim] for part in parts)))
 
 
-def _cat_prepare(*parts: Tensor) -> tuple[Tensor, ...]:
-    if len({part.dtype for part in parts}) == 1:
-        return parts
+def _cat_casts(*parts: Meta) -> list[Any]:
     dtype = dtypes.result_type(*parts)
-    return tuple(part.to(dtype) for part in parts)
+    return [None if part.dtype is dtype else dtype for part in parts]
 
 
 def _cat_backward(ctx: Context, g: Tensor) -> tuple[Tensor, ...]:
@@ -189,7 +187,7 @@ def _cat_backward(ctx: Context, g: Tensor) -> tuple[Tensor, ...]:
 register_op(
     "cat",
     kind="concat",
-    prepare=_cat_prepare,
+    casts=_cat_casts,
     infer_meta=_cat_meta,
     forward=lambda xp, *parts, dim: xp.concatenate(parts, axis=dim),
     backward=_cat_backward,

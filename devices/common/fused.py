@@ -24,13 +24,15 @@ from minigrad.compiler.schedule import schedule
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Switch, modes
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.devices.common.routine import Job, Routine, Window
 from minigrad.jit.dry_run import graph_of
 from minigrad.plugins.kernels import register_kernel
+from minigrad.plugins.watching import Watcher
 
 ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
 
@@ -79,7 +81,7 @@ class Fused(Routine):
 
     def _forward(self, *inputs: Tensor | None, **attrs: Any) -> tuple[Tensor, ...]:
         op = OPS[self.op]
-        with Switch(grad=False, autocast=(), within=op.name, watch=None, observer=None):
+        with intercepting({Watcher: None, Observer: None}, grad=False, autocast=(), within=op.name):
             return as_tuple(op.forward(*inputs, **attrs) if op.composite else apply(op.name, *inputs, **attrs))
 
     def _tensor(self, shape: Shape, dtype: np.dtype[Any], data: Any = None) -> Tensor:

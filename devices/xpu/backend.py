@@ -12,7 +12,6 @@ from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, L
 from minigrad.compiler.graph import Node
 from minigrad.compiler.loops import ExternCall, Operand
 from minigrad.compiler.program import Program
-from minigrad.core.modes import Switch, modes
 from minigrad.core.op import OPS, Op
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.buffer import Buffer
@@ -22,6 +21,7 @@ from minigrad.devices.xpu.kernels import Filling, contiguous_copy
 from minigrad.devices.xpu.library.call import Call as LibraryCall
 from minigrad.devices.xpu.machine import machine
 from minigrad.devices.xpu.status import Error, Fault, IndexOutOfRange, Status, reported
+from minigrad.plugins import profile
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.profile import count_flops
 
@@ -95,14 +95,14 @@ def _call(call: ExternCall, arrays: Arrays) -> None:
 
 class XpuSegment:
     def __init__(self, launches: list[Launch], starts: list[Callable[[], None]]) -> None:
-        self._work = [(x, Switch(label=describe(x)), start) for x, start in zip(launches, starts, strict=True)]
+        self._work = [(x, describe(x), start) for x, start in zip(launches, starts, strict=True)]
 
     def run(self) -> None:
-        for launch, labelled, start in self._work:
+        for launch, name, start in self._work:
             try:
-                with labelled:
+                with profile.labelled(name):
                     start()
             except IndexOutOfRange as error:
                 raise bad_index([launch]) from error
-            if modes.profiles:
+            if profile.running():
                 count_flops(describe(launch), flops(launch))

@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.base.meta import integers
-from minigrad.core.modes import modes
 from minigrad.devices.xpu.buffer import Buffer
 from minigrad.devices.xpu.cores import Cores, Scratch, numpy_dtype
 from minigrad.devices.xpu.dma import Dma
 from minigrad.devices.xpu.memory import Block, Heap, Memory, aligned
 from minigrad.devices.xpu.spec import BYTES_A_SECOND, LAUNCH_SECONDS, Spec
 from minigrad.devices.xpu.status import Fault, Status, reported, status_of
+from minigrad.plugins import profile
 from minigrad.plugins.profile import Row, count, count_memory
 
 # There is one machine, and it does one thing at a time. A fork waits until it is idle.
@@ -81,7 +81,7 @@ class Machine:
                 self._count_memory()
             else:
                 buffer = self.empty(shape, dtype, call)
-                count(modes.label or call, Row(spills=1))
+                count(profile.label_or(call), Row(spills=1))
             taken.append(buffer._block)
             return buffer
 
@@ -127,15 +127,15 @@ class Machine:
             self._count(name, 0, dma.traffic, start)
 
     def _count(self, name: str, launches: int, traffic: Counter[str], start: float) -> None:
-        if modes.profiles:
+        if profile.running():
             modelled = launches * LAUNCH_SECONDS + sum(traffic[level] / rate for level, rate in BYTES_A_SECOND.items())
             row = Row(launches, traffic["local"], time.perf_counter() - start)
             row.bytes_by_level, row.modelled_seconds = +traffic, modelled
-            count(modes.label or name, row, "xpu", start)
+            count(profile.label_or(name), row, "xpu", start)
             self._count_memory()
 
     def _count_memory(self) -> None:
-        if modes.profiles:
+        if profile.running():
             count_memory("global", self._heap.used)
             count_memory("l3", self._l3_top)
 

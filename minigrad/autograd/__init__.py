@@ -7,8 +7,8 @@ from minigrad.autograd.anomaly import AnomalyError, detect_anomaly, set_detect_a
 from minigrad.autograd.function import Function
 from minigrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from minigrad.autograd.gradcheck import GradcheckError, gradcheck
+from minigrad.autograd.gradients import backward, grad
 from minigrad.base.missing import missing_in
-from minigrad.core.backward import backward, grad
 
 __all__ = [
     "AnomalyError",

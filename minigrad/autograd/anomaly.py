@@ -15,9 +15,14 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.core.backward import is_in_rule
-from minigrad.core.modes import Dispatched, Switch, modes, user_line
+from minigrad.core.execute import Call
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes, user_line
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Value
+from minigrad.plugins import tracing
+from minigrad.plugins.profile import unprofiled
+from minigrad.plugins.tracing import is_tracing
 
 KINDS = ("NaN", "inf", "-inf")
 
@@ -29,7 +34,7 @@ class AnomalyError(RuntimeError):
 def array_of(value: Value) -> tuple[Any, Any]:
     """An array module, and the value's data as one of its arrays. Halves come as float32."""
     device = value.meta.device
-    with Switch(profiles=()):
+    with unprofiled():
         xp, array = (np, device.to_numpy(value.data)) if device.xp is None else (device.xp, value.data)
     return xp, array.astype(np.float32) if value.meta.dtype in dtypes.HALVES else array
 
@@ -61,7 +66,7 @@ def anomaly(made: Collection[str], given: Iterable[Collection[str]], written: bo
     return next((kind for kind in KINDS if kind in made and kind not in allowed), None)
 
 
-class _Detector:
+class _Detector(Observer):
     def __init__(self, kinds: list[str]) -> None:
         self._kinds = kinds
         self._written: weakref.WeakSet[Value] = weakref.WeakSet()  # their infinities come of one that the user wrote
@@ -69,7 +74,7 @@ class _Detector:
     def _found(self, value: Value) -> list[str]:
         return [kind for kind in non_finite(value) if kind in self._kinds]
 
-    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: Node | None) -> None:
+    def after(self, call: Call, inputs: list[Any], outputs: list[Value], node: Node | None) -> None:
         for output in () if is_in_rule() else outputs:  # only what a rule gives counts
             if not (made := self._found(output)):
                 continue
@@ -100,15 +105,15 @@ class _Detector:
 
 
 def _detector(wanted: bool, check_nan: bool, check_inf: bool) -> Any:
-    if modes.trace is not None and wanted:
-        modes.trace.stop("detect_anomaly")
-    if modes.trace is not None:  # nothing is wanted, or this trace is only for a picture or a report
-        return modes.observer
+    if wanted:
+        tracing.stop("detect_anomaly")
+    if is_tracing():  # nothing is wanted, or this trace is only for a picture or a report
+        return Observer.current()
     kinds = ["NaN"] * bool(check_nan) + ["inf", "-inf"] * bool(check_inf)
     return _Detector(kinds) if wanted and kinds else None
 
 
-class detect_anomaly(Switch):
+class detect_anomaly(intercepting):
     """Raise AnomalyError at the first NaN or infinity, forward or backward. A context manager or a decorator.
 
     Every result is looked at, which is slow, and compiled functions run op by op. It holds for this thread.
@@ -117,21 +122,22 @@ class detect_anomaly(Switch):
     def __init__(self, check_nan: bool = True, *, check_inf: bool = True) -> None:
         if callable(check_nan):
             raise TypeError("detect_anomaly: as a decorator it needs parentheses: @detect_anomaly()")
-        super().__init__()
+        super().__init__({})
         self._checks = check_nan, check_inf
 
-    def _wanted(self) -> dict[str, Any]:
-        return {"observer": _detector(True, *self._checks)}
+    def __enter__(self) -> None:
+        self._swaps = {Observer: _detector(True, *self._checks)}
+        super().__enter__()
 
 
 class set_detect_anomaly:
     """Switch `detect_anomaly` on or off from here on, or for a `with` block."""
 
     def __init__(self, mode: bool, check_nan: bool = True, *, check_inf: bool = True) -> None:
-        self._before, modes.observer = modes.observer, _detector(mode, check_nan, check_inf)
+        self._before = Observer.swap(_detector(mode, check_nan, check_inf))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *error: object) -> None:
-        modes.observer = self._before
+        Observer.swap(self._before)

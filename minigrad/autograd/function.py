@@ -12,11 +12,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from minigrad.autograd.checkpointing import Checkpoint
+from minigrad.autograd.nodes import CustomNode, dead_end, label
 from minigrad.base import dtypes
 from minigrad.base.missing import missing_in
 from minigrad.core import aliasing, dispatch
-from minigrad.core.modes import Dispatched, Switch, modes
-from minigrad.core.tape import CustomNode, Edge, dead_end, label
+from minigrad.core.execute import Call
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import Switch, modes
+from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 
@@ -136,9 +140,9 @@ class Function:
             args = _positional(cls, args, kwargs, has_setup)
         before = [aliasing.snapshot(x, taped=True) if isinstance(x, Tensor) else None for x in args]
         ctx = FunctionCtx(tuple(x is not None and x._edge is not None for x in before))
-        if modes.region is not None:
-            modes.region.uses(args)
-        with Switch(grad=False, observer=None):
+        if checkpoint := Checkpoint.current():
+            checkpoint.uses(args)
+        with intercepting({Observer: None}, grad=False):
             result = cls.forward(*args) if has_setup else cls.forward(ctx, *args)
             if has_setup:
                 cls.setup_context(ctx, args, result)
@@ -179,8 +183,8 @@ def _recorded(
                 own.setdefault(key, output._edge and output._edge.output)
         node.save(saved, own)
         node.stand_for(op, before, metas)
-    if modes.observer is not None and values:
-        modes.observer.called(Dispatched(op, None, {}, metas), inputs, values, node)
+    if (observer := Observer.current()) and values:
+        observer.after(Call(op, None, {}, metas), inputs, values, node)
     for position, output in outputs.items():
         if node is None and id(results[position]) not in dirty:  # off the tape, it may go on sharing its memory
             outputs[position] = results[position].detach()

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autograd import gradients
 from minigrad.autograd.grad_mode import enable_grad
 from minigrad.base import dtypes
-from minigrad.core import backward as autograd
 from minigrad.core.execute import as_tuple
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
@@ -74,6 +74,6 @@ def _jacobian(x: Tensor, outputs: list[Tensor]) -> np.ndarray:
             seed, gradient = np.zeros(y.shape), None
             seed[position] = -2.5
             if y.requires_grad:
-                (gradient,) = autograd.grad(y, x, from_data(seed, y.dtype, y.device), True, allow_unused=True)
+                (gradient,) = gradients.grad(y, x, from_data(seed, y.dtype, y.device), True, allow_unused=True)
             rows.append(np.zeros(x.numel()) if gradient is None else gradient.numpy().ravel() / -2.5)
     return np.array(rows).reshape(len(rows), x.numel())

@@ -91,10 +91,12 @@ def widened(dtype: DType) -> DType:
     return float32 if dtype in HALVES else dtype
 
 
-def scalar(number: Number, dtype: DType) -> Any:
+def scalar(number: Any, dtype: DType) -> Any:
     """`number` as a NumPy scalar of `dtype`. Integers wrap, and floats overflow to infinity."""
-    if dtype is float32 and type(number) is float and abs(number) < 1e38 and not 0 < abs(number) < 1e-37:
-        return np.float32(number)  # the usual case, which cannot warn
+    if dtype is float32 and type(number) in (int, float) and (not number or 1e-37 < abs(number) < 1e15):
+        return np.float32(number)  # the usual cases, which cannot warn
+    if dtype is int64 and type(number) is int and abs(number) < 1e18:
+        return np.int64(number)
     with np.errstate(all="ignore"):
         return np.array(number).astype(dtype.numpy)[()]
 

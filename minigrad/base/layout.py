@@ -7,6 +7,7 @@ among the axes. Adjacent loops that form one run are always joined, so equal lay
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -45,11 +46,22 @@ class Layout(NamedTuple):
 
     @staticmethod
     @_remembered
-    def ordered_as(operands: tuple[Shape, ...], shape: Shape) -> Layout | None:
-        """With no gaps, and the axes in the order of the operands' strides. None stands for row-major.
+    def row_major(shape: Shape) -> Layout:
+        return Layout.contiguous(math.prod(shape))
+
+    @staticmethod
+    @_remembered
+    def ordered_as(given: tuple[tuple[Layout | None, Shape], ...], shape: Shape) -> Layout | None:
+        """With no gaps, and the axes in the order of the strides of the given operands. None stands for row-major.
 
         Of two axes, the first operand that is broadcast along neither says which is the inner one.
         """
+        if 0 in shape:
+            return None
+        operands = []
+        for layout, own in given:
+            with contextlib.suppress(NotStridedError):
+                operands.append((0,) * (len(shape) - len(own)) + (layout or Layout.row_major(own)).strides(own))
         order = [*range(len(shape))]
         for moving in reversed(range(len(shape))):  # an insertion sort, from the innermost axis outwards
             for other in range(moving + 1, len(shape)):
@@ -81,8 +93,9 @@ class Layout(NamedTuple):
             reach += (size - 1) * stride
         return True
 
+    @_remembered
     def unless_plain(self, numel: int) -> Layout | None:
-        """What a tensor that is not a view remembers. None stands for row-major."""
+        """What a tensor remembers of it. None stands for row-major."""
         return self._replace(offset=0) if self.runs != Layout.contiguous(numel).runs else None
 
     def cuts(self) -> set[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 
-from minigrad.core.modes import Source
+from minigrad.base.source import Source
 
 
 def printable(text: str) -> str:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.autograd.gradients import grad
 from minigrad.base import pytree
 from minigrad.checks.case import LAYOUTS, Case, Stored, is_float, readable
 from minigrad.checks.compare import Arrays, Compute, Mismatch, check_gradient, first_difference, upstream
 from minigrad.core import backward as autograd
 from minigrad.core.device import Device
 from minigrad.core.execute import MetaError, as_tuple
+from minigrad.core.intercept import intercepting
 from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
@@ -25,6 +27,7 @@ from minigrad.memory.copying import from_data
 from minigrad.nn.compiled_function import Compiled
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.kernels import disable_kernels
+from minigrad.plugins.watching import Watcher
 
 
 class NotRepeatable(Mismatch):
@@ -33,7 +36,7 @@ class NotRepeatable(Mismatch):
 
 @contextlib.contextmanager
 def _as_reference() -> Iterator[Device]:
-    with known_device("cpu") as cpu, disable_kernels(device=cpu), Switch(watch=None):
+    with known_device("cpu") as cpu, disable_kernels(device=cpu), intercepting({Watcher: None}):
         yield cpu
 
 
@@ -47,7 +50,7 @@ def _gradients(case: Case, inputs: list[Tensor], layout: str = "contiguous") -> 
     with Switch(grad=True):
         outputs = [(y, n) for n, y in enumerate(case.call(inputs)) if y.requires_grad and y.dtype.is_floating_point]
     seeds = [view(from_data(store(upstream(y.shape, n)), y.dtype, y.device)) for y, n in outputs]
-    found = autograd.grad([y for y, _ in outputs], leaves, seeds, allow_unused=True)
+    found = grad([y for y, _ in outputs], leaves, seeds, allow_unused=True)
     pairs = zip(found, leaves, strict=True)
     return [from_data(np.zeros(x.shape), x.dtype, x.device) if g is None else g for g, x in pairs]
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta
+from minigrad.base.source import Source
 from minigrad.core.device import Device
 from minigrad.core.kernel import Kernel
-from minigrad.core.modes import Source
 from minigrad.core.op import Op
 from minigrad.core.value import Placeholder, Value
 

@@ -1,7 +1,25 @@
-"""Tensors, the op registry, devices and the tape: all of autograd, and no op or device.
+"""The engine: all of autograd, and no op or device. Each file imports only those before it, so read them in order.
 
-A reading order: `value`, `registry`, `dispatch`, `tape`, `autograd`, `aliasing`, `tensor`. `spellings` can be skipped.
+    value      data never changes; a write makes a new Value
+    modes      what a thread has switched on, such as `no_grad`
+    op         an op is three functions: infer_meta, forward and backward
+    device     where the data lies
+    kernel     a faster way to compute an op on one device
+    execute    computing one op on arrays
+    tape       the record of the ops that a gradient may pass through
+    intercept  how tracing, profiles and the like see each call
+    tensor     a handle to a Value, and to its place on the tape
+    prepare    the decisions about a call that need no data
+    dispatch   the one door that every op passes
+    backward   how a gradient reaches a leaf
+    aliasing   how views work, and writes to them
+
+The examples use ops from `minigrad.ops`, and methods such as `*` and `sum` from `minigrad.methods`. Each of those
+methods is a line or two that calls `dispatch.apply`.
+
+>>> import minigrad as mg
+>>> x = mg.tensor([1.0, 2.0], requires_grad=True)
+>>> (x * x).sum().backward()
+>>> x.grad
+tensor([2., 4.])
 """
-
-# Tensor and dispatch call each other. Loading Tensor first lets each find the other.
-from minigrad.core import tensor as tensor

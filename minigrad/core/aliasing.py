@@ -1,33 +1,58 @@
-"""PyTorch's aliasing, on top of values that never change.
+"""Views, and writes to them, although Values never change.
 
-A view is a base tensor plus the view ops that lead from it. Reading a view replays those ops if the base
-has been written since. Writing a view runs them backwards to compute a new base.
+A view remembers its *base* and the *steps* that lead from there. For `row = x[1]` these are a slice and a reshape.
+
+- A write to the view takes the steps backwards. Each view op has a `write_back`, which gives its input with the viewed
+  elements replaced. The last result is a whole new Value, and the base's Cell is pointed at it.
+- A read of the view first looks whether the base's Cell still has the Value that the view was made from. If not, it
+  takes the steps again. So the view that was written, and every other one, sees the new data.
+
+>>> import minigrad as mg
+>>> x = mg.zeros(2, 2)
+>>> row, column = x[1], x[:, 0]
+>>> [step.op for step in row._view.steps]
+['slice', 'reshape']
+>>> w = mg.tensor([5.0, 7.0], requires_grad=True)
+>>> write(row, w)  # which is what `row.copy_(w)` and `x[1] = w` come to
+>>> x.tolist(), column.tolist()
+([[0.0, 0.0], [5.0, 7.0]], [0.0, 5.0])
+
+`write_back` is Tensor code, so it goes on the tape like any other, and the base takes the Edge of its result. That is
+all that it takes for gradients to pass through a write:
+
+>>> column.sum().backward()
+>>> w.grad
+tensor([1., 0.])
+
+Copying the whole base for one row would be slow, so memory/in_place.py skips that where nobody can tell.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minigrad.base.layout import Layout, NotStridedError
 from minigrad.base.meta import Shape
-from minigrad.core import dispatch, hooks, ties
-from minigrad.core import tensor as tensors
+from minigrad.core.dispatch import apply
 from minigrad.core.modes import Switch, modes
 from minigrad.core.op import OPS
 from minigrad.core.tape import Edge
-from minigrad.core.value import Backing, Cell, Placeholder, Value
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Value
 
 
 class Step(NamedTuple):
+    """One call of a view op."""
+
     op: str
     attrs: dict[str, Any]
     input_shape: Shape
 
 
 class View(NamedTuple):
-    base: tensors.Tensor
+    """What a view has in `Tensor._view`. The base is never itself a view."""
+
+    base: Tensor
     steps: tuple[Step, ...]
     # The base as it was when the view was last computed:
     cell: Cell
@@ -35,201 +60,142 @@ class View(NamedTuple):
     edge: Edge | None
     layout: Layout | None
 
-
-def current(x: tensors.Tensor, reads: bool = True) -> tensors.Tensor:
-    """`x`, with an up-to-date value. All code calls this before it reads or changes a tensor.
-
-    A caller that wants only the tensor's edge, base or layout passes `reads=False`.
-    """
-    if modes.trace is not None:
-        modes.trace.touch(x)
-    elif isinstance(data := x._cell.value.data, Placeholder):
-        data.fill(x._cell.value)
-    if (view := x._view) is not None:
-        if view.cell.backing is not None:
-            view.cell.backing.serve(x, reads)
-        base, now = view.base, view.cell.value
-        is_written = now is not view.value and not now.is_moved(view.value)
-        has_left_array = x._cell.backing is not None and view.cell.backing is None
-        if is_written or has_left_array or base._edge is not view.edge or base._cell is not view.cell:
-            _catch_up(x, view)
-    if x._cell.backing is not None:
-        x._cell.backing.update(x._cell, reads)
-    return x
+    def update(self, x: Tensor, reads: bool) -> None:
+        """Compute the view `x` again if its base has changed."""
+        base, _, cell, value, edge, _ = self
+        if cell.backing is not None:
+            cell.backing.serve(x, reads)
+        is_written = cell.value is not value and not cell.value.has_same_contents(value)
+        has_left_backing = x._cell.backing is not None and cell.backing is None
+        if is_written or has_left_backing or base._edge is not edge or base._cell is not cell:
+            _catch_up(x, self)
 
 
-def _catch_up(x: tensors.Tensor, view: View) -> None:
+def _catch_up(x: Tensor, view: View) -> None:
     base = parts(view.base)[0]  # after `unsqueeze_()`, it is a view of its old self
-    if base._cell is view.cell:
-        fresh = replay(base, view.steps)
-        x._cell.value, x._cell.backing = fresh._cell.value, fresh._cell.backing
-        x._view = fresh._view
-        if not (base._edge is view.edge and hooks.on(x._edge)):  # else its old edge still leads to the right place
-            hooks.move(x, fresh._edge)
-    else:  # `base.data = ...` gave the base other memory. The view stays with the old.
-        old = tensors.Tensor._of(None, None)
-        old._cell, old._layout, old._maker = view.cell, view.layout, view.base._maker
-        ties.tie(x, replay(old, view.steps))
+    if base._cell is not view.cell:  # `base.data = ...` gave the base other memory. The view stays with the old.
+        base = Tensor._of(None, view.edge)
+        base._cell, base._layout, base._maker = view.cell, view.layout, view.base._maker
+    fresh = replay(base, view.steps)
+    x._cell.value, x._cell.backing = fresh._cell.value, fresh._cell.backing
+    link(x, base, view.steps)
+    has_hooks = x._edge is not None and x._edge.node.hooks and x._edge.node.hooks.on(x._edge.output)
+    if not (has_hooks and base._edge is view.edge):  # or else its old Edge still leads to the right place
+        set_edge(x, fresh._edge)
 
 
-def parts(x: tensors.Tensor) -> tuple[tensors.Tensor, tuple[Step, ...]]:
-    """Its base and the steps from there. A tensor that is no view is its own base."""
-    return (x._view.base, x._view.steps) if x._view else (x, ())
+def make_view(x: Tensor, op: str, **attrs: Any) -> Tensor:
+    """Call a view op. Unlike the result of `apply`, this one follows later writes to `x`, and `x` follows its."""
+    result = None
+    if root_cell(x).backing is not None and (backing := x._now(reads=False)._cell.backing) is not None:
+        result = backing.view_of(x, op, attrs)
+    return as_view(apply(op, x, **attrs) if result is None else result, x, op, attrs)
 
 
-def root_cell(x: tensors.Tensor) -> Cell:
-    """The Cell that holds its data. For a view, that is its base's."""
-    return x._view.cell if x._view else x._cell
+def as_view(result: Tensor, x: Tensor, op: str, attrs: dict[str, Any]) -> Tensor:
+    """Make a view of `result`, which holds what this view op has just given for `x`."""
+    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    if base._edge is not None and not modes.grad:
+        base = detach(base)
+    step = Step(op, attrs, x._cell.value.meta.shape)
+    result._layout = _layout_after(x._layout, step, result)
+    return _served(link(result, base, (*steps, step)))
 
 
-def replay(base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
-    result = base
+def replay(base: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    """The view that these steps lead to."""
+    result, layout = base, base._layout
     with Switch(grad=True):
         for step in steps:
-            result = dispatch.apply(step.op, result, **step.attrs)
+            result = apply(step.op, result, **step.attrs)
+            result._layout = layout = _layout_after(layout, step, result)
     return _served(link(result, base, steps))
 
 
-def make_view(x: tensors.Tensor, op: str, **attrs: Any) -> tensors.Tensor:
-    backing = backing_of(x)
-    result = None if backing is None else backing.view_of(x, op, attrs)
-    return as_view(dispatch.apply(op, x, **attrs) if result is None else result, x, op, attrs)
+def link(view: Tensor, base: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    """Note that `view` is what `steps` give for `base` as it is now."""
+    value = base._cell.value
+    view._view = View(base, steps, base._cell, value, base._edge, base._layout)
+    if value.static is not None:
+        value.static.add_view(view)
+    return view
 
 
-def backing_of(x: tensors.Tensor) -> Backing | None:
-    return None if root_cell(x).backing is None else current(x, reads=False)._cell.backing
-
-
-def as_view(result: tensors.Tensor, x: tensors.Tensor, op: str, attrs: dict[str, Any]) -> tensors.Tensor:
-    """`result` holds what this view op gives for `x`. From now on it follows `x`."""
-    x = current(x, reads=False)
-    base, steps = parts(x)
-    if base._edge is not None and not modes.grad:
-        base = detach(base)
-    return _served(link(result, base, (*steps, Step(op, attrs, x.shape))))
-
-
-def _served(view: Any) -> tensors.Tensor:
+def _served(view: Any) -> Tensor:
     if (backing := view._view.cell.backing) is not None:
         backing.serve(view, reads=False, is_new=True)
     return view
 
 
-def link(view: tensors.Tensor, base: tensors.Tensor, steps: tuple[Step, ...]) -> tensors.Tensor:
-    view._view = View(base, steps, base._cell, base._cell.value, base._edge, base._layout)
-    return view
+def _layout_after(layout: Layout | None, step: Step, result: Tensor) -> Layout | None:
+    if not (count := result.numel()):
+        return None
+    start = layout or Layout.row_major(step.input_shape)
+    try:
+        return OPS[step.op].relayout(start, step.input_shape, **step.attrs).unless_plain(count)  # type: ignore[misc]
+    except NotStridedError:  # a view that PyTorch would have refused; see `Tensor.view`
+        return None
 
 
-def detach(x: tensors.Tensor) -> tensors.Tensor:
-    """A handle to the same cell that is not on the tape."""
-    x = current(x, reads=False)
-    alias = tensors.Tensor._of(x._cell.value, None)
-    if x._view is not None:
-        alias._cell.backing = x._cell.backing
-        return link(alias, detach(x._view.base), x._view.steps)
-    alias._cell, alias._layout = x._cell, x._layout
-    return alias
-
-
-def snapshot(x: tensors.Tensor, taped: bool) -> tensors.Tensor:
-    """A handle to the present value of `x` that later writes do not reach."""
-    x = current(x)
-    return tensors.Tensor._of(x._cell.value, x._edge if taped else None)
-
-
-def write(x: tensors.Tensor, new: tensors.Tensor) -> None:
-    """Point `x` at the value of `new`, which has the same Meta."""
-    x = current(x)
-    base, steps = parts(x)
+def write(x: Tensor, new: Tensor) -> None:
+    """Give `x` the data of `new`, which has the same Meta. With the tape on, gradients then go to `new`."""
+    base, steps = parts(x._now())
     if modes.grad and base._edge is not None and base._edge.node.op is None:
         raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
-    new, part = current(new), x._cell.backing if steps else None  # a view of an array can be written by itself
+    whole, part = new._now(), x._cell.backing if steps else None  # a view of an array can be written by itself
     if part is not None and part.can_store_part() and not (modes.grad and (base._edge or new._edge)):
         return part.store(x._cell, new._cell.value)
-    whole = new
     while steps:
-        before = current(base)._cell.value
-        whole = current(_written_back(base, steps, new))
-        if base._cell.value is before or modes.trace is not None:
+        before = base._now()._cell.value
+        whole = written_back(base, steps, new)._now()
+        if base._cell.value is before or any(each.defers for each in modes.interceptors):
             break  # or else another thread has written another part meanwhile
     if base._cell.backing is None:
         base._cell.value = whole._cell.value
     else:
         base._cell.backing.store(base._cell, whole._cell.value)
     if modes.grad and base._edge is not whole._edge:
-        hooks.move(current(base, reads=False), whole._edge)
+        set_edge(base._now(reads=False), whole._edge)
 
 
-def _written_back(base: tensors.Tensor, steps: tuple[Step, ...], new: tensors.Tensor) -> tensors.Tensor:
+def written_back(base: Tensor, steps: tuple[Step, ...], new: Tensor) -> Tensor:
+    """`base` with `new` in place of the elements that the steps lead to."""
     parents = [base]
     for step in steps[:-1]:
-        parents.append(dispatch.apply(step.op, parents[-1], **step.attrs))
-    for parent, step in reversed(list(zip(parents, steps, strict=False))):
-        write_back = OPS[step.op].write_back
-        assert write_back is not None
-        new = write_back(parent, new, **step.attrs)
+        parents.append(apply(step.op, parents[-1], **step.attrs))
+    for parent, step in zip(reversed(parents), reversed(steps), strict=True):
+        new = OPS[step.op].write_back(parent, new, **step.attrs)  # type: ignore[misc]
     return new
 
 
-def layout(x: tensors.Tensor) -> Layout:
-    """Where PyTorch would keep the elements of `x`. It decides whether `reshape` and `contiguous` alias."""
-    return layout_as_it_is(current(x, reads=False))
+def set_edge(x: Tensor, edge: Edge | None) -> None:
+    """After a write, the gradient of `x` goes elsewhere."""
+    old, x._edge = x._edge, edge
+    if old is not None and old.node.hooks and edge is not None and edge != old:
+        old.node.hooks.follow(x)
 
 
-def layout_as_it_is(x: tensors.Tensor) -> Layout:
-    try:
-        return layout_from(parts(x)[0]._layout, x)
-    except NotStridedError:  # a view that PyTorch would have refused; see `Tensor.view`
-        return Layout.contiguous(x.numel())
+def parts(x: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
+    """Its base and the steps from there. A tensor that is no view is its own base."""
+    return (x._view.base, x._view.steps) if x._view else (x, ())
 
 
-def layout_from(start: Layout | None, x: tensors.Tensor) -> Layout:
-    """The layout of `x` if its base has this one. None stands for row-major."""
-    if 0 in x.shape:
-        return Layout.contiguous(0)
-    base, steps = parts(x)
-    result = start or Layout.contiguous(base.numel())
-    for step in steps:
-        relayout = OPS[step.op].relayout
-        assert relayout is not None
-        result = relayout(result, step.input_shape, **step.attrs)
-    if start is not None:
-        result.strides(x.shape)  # which raises if there are none
-    return result
+def root_cell(x: Tensor) -> Cell:
+    """The Cell that holds its data. For a view, that is its base's."""
+    return x._view.cell if x._view else x._cell
 
 
-def laid_out_like(result: tensors.Tensor, inputs: Sequence[Any]) -> tensors.Tensor:
-    """In PyTorch, an elementwise result keeps the order of its inputs' axes.
-
-    No data moves here. It only decides whether a later `reshape` or `contiguous` aliases.
-    """
-    result._layout, shape = None, result._cell.value.meta.shape
-    for x in inputs if len(shape) > 1 and 0 not in shape else ():
-        if isinstance(x, tensors.Tensor) and (x._view or x._layout):
-            operands = [_strides_among(len(shape), y) for y in inputs if isinstance(y, tensors.Tensor)]
-            result._layout = Layout.ordered_as(tuple(operands), shape)
-            break
-    return result
+def detach(x: Tensor) -> Tensor:
+    """A tensor off the tape that shares the data of `x`, also after a write to either."""
+    alias = Tensor._of(x._now(reads=False)._cell.value, None)
+    alias._layout = x._layout
+    if x._view is not None:
+        alias._cell.backing = x._cell.backing
+        return link(alias, detach(x._view.base), x._view.steps)
+    alias._cell = x._cell
+    return alias
 
 
-def row_major(result: tensors.Tensor) -> tensors.Tensor:
-    """For a result that PyTorch stores row by row, however its inputs lie."""
-    return snapshot(result, modes.grad)
-
-
-def _strides_among(ndim: int, x: tensors.Tensor) -> Shape:
-    """Its strides when it is broadcast to so many axes."""
-    try:
-        strides = layout_as_it_is(x).strides(x._cell.value.meta.shape)
-    except NotStridedError:
-        strides = ()
-    return (0,) * (ndim - len(strides)) + strides
-
-
-def can_view(x: tensors.Tensor, shape: Shape, if_row_major: bool = False) -> bool:
-    try:
-        if (x._view or x._layout) and 0 < x.numel() == math.prod(shape):
-            (layout_from(None, x) if if_row_major else layout(x)).strides(shape)
-    except NotStridedError:
-        return False
-    return True
+def snapshot(x: Tensor, taped: bool) -> Tensor:
+    """A tensor with the present Value of `x`, which later writes do not reach. It is a copy that copies nothing."""
+    return Tensor._of(x._now()._cell.value, x._edge if taped else None)

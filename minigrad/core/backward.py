@@ -1,29 +1,49 @@
-"""The backward pass: visit the tape's Nodes from youngest to oldest, and apply each op's rule.
+"""The backward pass: how a gradient reaches a leaf.
 
-Every consumer of a Node is younger than it, so by the time a Node's turn comes its gradient is complete.
-A heap keyed on age therefore replaces both recursion and a topological sort.
+Take `y = x.sin() * x`. Its tape has two Nodes, and the walk visits them from the youngest to the oldest:
+
+1. The gradient of `y` is 1. That is the *seed*, and it is sent along the Edge of `y`, to `mul`.
+2. The rule of `mul` sends `1 * x` to `sin`, and `1 * sin(x)` to the leaf.
+3. The rule of `sin` sends `x * cos(x)` to the leaf too. Gradients that arrive along the same Edge are added up.
+4. No Node is left, so the leaf's sum is added to `x.grad`.
+
+>>> import minigrad as mg
+>>> x = mg.tensor(2.0, requires_grad=True)
+>>> backward([((x.sin() * x)._edge, mg.tensor(1.0))])  # which is what `y.backward()` calls
+>>> x.grad, (x.sin() + x * x.cos()).detach()
+(tensor(0.077), tensor(0.077))
+
+All that read a Node's output are younger than the Node, so its gradient is complete when its turn comes. A heap that is
+ordered by age therefore does the work of a topological sort.
 """
 
 from __future__ import annotations
 
+import functools
 import heapq
 import operator
-from collections.abc import Callable, Container, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from minigrad.base import dtypes
+from minigrad.base.dtypes import FLOATING
 from minigrad.base.meta import Meta
-from minigrad.core import aliasing, dispatch, hooks
-from minigrad.core import tensor as tensors
+from minigrad.core.dispatch import apply
 from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Switch, modes, scoped
-from minigrad.core.tape import CustomNode, Edge, Node, Saved
+from minigrad.core.intercept import Observer
+from minigrad.core.modes import Switch, modes
+from minigrad.core.prepare import layout_like
+from minigrad.core.tape import Edge, Node
+from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 
-if TYPE_CHECKING:
-    from minigrad.core.tensor import Tensor
+Seeds = list[tuple[Edge, Tensor]]
+Sums = dict[int, Tensor]  # the gradients that a Node's outputs have got so far
 
-_time = operator.attrgetter("time")
+# Two threads may add to the same `.grad`. A forked child starts with a free lock.
+_adding = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_adding=threading.RLock()))
 
 
 class NoGradientError(RuntimeError):
@@ -40,164 +60,98 @@ class Context(NamedTuple):
     needs: tuple[bool, ...]  # which inputs want a gradient
 
 
-@scoped
 def backward(
-    tensors: Any,
-    grad_tensors: Any = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-    *,
-    inputs: Any = None,
+    seeds: Seeds, targets: set[Edge] | None = None, retain_graph: bool | None = None, create_graph: bool = False
 ) -> None:
-    """Add the gradient of `tensors` to the `.grad` of every leaf they depend on, or only to that of `inputs`."""
-    targets = None
-    if inputs is not None:
-        inputs = _listed(inputs)
-        if not (targets := {_edge_of(x, "an input") for x in inputs}):
-            raise RuntimeError("backward: inputs cannot be empty; None means every leaf")
-        for x in inputs:
-            x.retain_grad()
-    with hooks.backward_pass as at_the_end:
-        found = _walker()(_seeds(tensors, grad_tensors), targets, retain_graph, create_graph)
-        with Switch(grad=create_graph, autocast=()):
-            for edge, gradient in found.items():
-                if not edge.node.edges:
-                    _deliver(edge, gradient, at_the_end)
+    """Walk the tape, and add what reaches each leaf to its `.grad`. The arguments are those of `walk`."""
+    found = gradients(seeds, targets, retain_graph, create_graph)
+    with Switch(grad=create_graph, autocast=()):
+        for (node, _), gradient in found.items():
+            if node.hooks and not node.edges:
+                node.hooks.deliver(node, gradient)
+            elif (leaf := node.leaf() if node.leaf else None) is not None and leaf.requires_grad:
+                accumulate(leaf, gradient)
 
 
-def _deliver(edge: Edge, gradient: Tensor, at_the_end: list[hooks.Hook]) -> None:
-    """Add to a leaf's `.grad`, between its hooks."""
-    if waiting := edge.node.hooks and hooks.on(edge):
-        gradient = _through_hooks(waiting, gradient)
-    leaf = edge.node.leaf() if edge.node.leaf else None
-    if leaf is not None and leaf.requires_grad:
-        hooks.accumulate(leaf, gradient)
-        for hook in waiting or ():
-            if hook.kind == "accumulated" and hooks.call(hook, leaf) is not None:
-                raise RuntimeError(f"the hook from {hook.source} must return None; it may change the tensor")
-            if hook.kind == "finished":
-                at_the_end.append(hook)
-
-
-@scoped
-def grad(
-    outputs: Any,
-    inputs: Any,
-    grad_outputs: Any = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-    *,
-    allow_unused: bool | None = None,
-    materialize_grads: bool = False,
-) -> tuple[Any, ...]:
-    """The gradient of `outputs` with respect to each of `inputs`. No `.grad` changes."""
-    if materialize_grads and allow_unused is False:
-        raise ValueError("grad: materialize_grads=True gives zeros for unused inputs, so it needs allow_unused")
-    targets = [_edge_of(x, "an input") for x in _listed(inputs)]
-    found = _walker()(_seeds(outputs, grad_outputs), set(targets), retain_graph, create_graph)
-    for edge, gradient in found.items():
-        if not edge.node.edges and (waiting := hooks.on(edge)):
-            with Switch(grad=create_graph, autocast=()):
-                found[edge] = _through_hooks(waiting, gradient)
-    results: list[Tensor | None] = []
-    for i, edge in enumerate(targets):
-        if edge in found:
-            results.append(aliasing.snapshot(found[edge], create_graph))
-        elif materialize_grads:
-            zeros = dispatch.apply("full", value=0, meta=edge.node.output_metas[edge.output])
-            results.append(zeros.requires_grad_(create_graph))
-        elif allow_unused:
-            results.append(None)
+def accumulate(x: Tensor, gradient: Tensor) -> None:
+    """Add to `x.grad`. The tape is on only under `create_graph`."""
+    with _adding:
+        if (before := x.grad) is None:
+            own = Tensor._of(gradient._now()._cell.value, gradient._edge if modes.grad else None)  # others may share it
+            own = own if own.meta == x.meta else own.to(x)
+            own._layout = x._layout and layout_like([x], x.meta)
+            x.grad = own
+        elif modes.grad:
+            x.grad = before + gradient
         else:
-            raise RuntimeError(f"grad: the outputs do not depend on input {i}; allow_unused=True gives None for it")
-    return tuple(results)
+            before.add_(gradient)
 
 
-def _walker() -> Callable[..., dict[Edge, Tensor]]:
-    return walk if modes.trace is None else modes.trace.walk
-
-
-def walk(
-    seeds: list[tuple[Edge, Tensor]], targets: set[Edge] | None, retain_graph: bool | None, create_graph: bool
+def gradients(
+    seeds: Seeds, targets: set[Edge] | None, retain_graph: bool | None, create_graph: bool
 ) -> dict[Edge, Tensor]:
-    """The gradients that reach `targets`, or any leaf. The hooks where the tape ends are left to the caller."""
+    """`walk`, unless an interceptor does that itself."""
+    for each in modes.interceptors:
+        if (found := each.walk(seeds, targets, retain_graph, create_graph)) is not None:
+            return found
+    return walk(seeds, targets, retain_graph, create_graph)
+
+
+def walk(seeds: Seeds, targets: set[Edge] | None, retain_graph: bool | None, create_graph: bool) -> dict[Edge, Tensor]:
+    """The gradients that reach `targets`, or without targets those that reach any leaf.
+
+    With `retain_graph`, the Nodes keep what they saved, for another pass. With `create_graph`, the rules run with the
+    tape on, so that the gradients can be differentiated in turn.
+    """
     useful = None if targets is None else _leading_to(targets, seeds)
     release = not (create_graph if retain_graph is None else retain_graph)
-    pending: dict[Node, dict[int, Tensor]] = {}
+    pending: dict[Node, Sums] = {}
     queue: list[tuple[int, Node]] = []
     found: dict[Edge, Tensor] = {}
-    recomputed: dict[object, dict[int, Saved]] = {}  # by checkpoint
-    observer = modes.observer
+    memo: dict[Any, Any] = {}  # where the Nodes' wrappers keep things until the pass ends
 
-    def send(sender: Node | None, gradients: list[tuple[Edge, Tensor]]) -> None:
-        for edge, gradient in gradients:
-            node, output = edge
-            if node.op is not None:
-                if node not in pending:
-                    pending[node] = {}
-                    heapq.heappush(queue, (-node.time, node))
-                sums = pending[node]
-                total = sums[output] = sums[output] + gradient if output in sums else gradient
-                if targets is not None and edge in targets:
-                    found[edge] = total
-            elif targets is None or edge in targets:  # a leaf
-                total = found[edge] = found[edge] + gradient if edge in found else gradient
-            else:
-                continue
-            if observer is not None:
-                observer.sent(sender, edge, gradient._now()._cell.value, total._now()._cell.value)
+    def send(sender: Node | None, edge: Edge, gradient: Tensor) -> None:
+        node, output = edge
+        if node.op is not None:
+            if (sums := pending.get(node)) is None:
+                sums = pending[node] = {}
+                heapq.heappush(queue, (-node.time, node))
+            total = sums[output] = apply("add", sums[output], gradient) if output in sums else gradient
+        elif targets is None or edge in targets:  # a leaf
+            total = found[edge] = apply("add", found[edge], gradient) if edge in found else gradient
+        else:
+            return
+        if observer is not None:
+            observer.sent(sender, edge, gradient._now()._cell.value, total._now()._cell.value)
 
-    # A Switch would do the same more slowly, and on a short tape that shows.
-    before = modes.grad, modes.autocast, modes.within, modes.source, modes.scope, observer
-    try:
-        modes.grad, modes.autocast, modes.observer = create_graph, (), observer if create_graph else None
-        send(None, seeds)
+    before = modes.grad, modes.autocast, modes.within, modes.source, modes.scope
+    observer = Observer.current() if create_graph else Observer.swap(None)
+    try:  # a Switch would do the same more slowly, and on a short tape that shows
+        modes.grad, modes.autocast = create_graph, ()
+        for edge, gradient in seeds:
+            send(None, edge, gradient)
         while queue:
             _, node = heapq.heappop(queue)
             sums = pending.pop(node)
-            needs = tuple(map(bool, node.edges))
-            if node.edges and (node.hooks or targets):
-                _arrive(node, sums, targets or (), found)
-            if useful is not None:
-                needs = tuple([edge is not None and edge.node in useful for edge in node.edges])
-            if any(needs) if node.edges else Edge(node) not in found:
-                if node.dropped is None:
-                    send(node, _apply_rule(node, sums, needs))
-                else:
-                    send(node, _apply_recomputed(node, sums, needs, recomputed))
+            if node.hooks and node.edges:
+                node.hooks.arrive(node, sums)
+            if targets is not None:
+                _collect(node, sums, targets, found)
+            needs = tuple([edge is not None and (useful is None or edge.node in useful) for edge in node.edges])
+            if any(needs) if node.edges else Edge(node) not in found:  # without edges, its rule raises an error
+                rule = _apply_rule if node.wrapper is None else functools.partial(node.wrapper, _apply_rule, memo)
+                for edge, gradient in rule(node, sums, needs):
+                    send(node, edge, gradient)
                 if release:
                     node.release()
     finally:
-        modes.grad, modes.autocast, modes.within, modes.source, modes.scope, modes.observer = before
+        modes.grad, modes.autocast, modes.within, modes.source, modes.scope = before
+        Observer.swap(observer)
     return found
 
 
-def _arrive(node: Node, sums: dict[int, Tensor], targets: Container[Edge], found: dict[Edge, Tensor]) -> None:
-    """The gradients of a Node's outputs are complete: show them to whoever waits for them."""
-    for output in range(len(node.output_metas)):
-        edge = Edge(node, output)
-        waiting = hooks.on(edge)
-        if isinstance(node, CustomNode) and (waiting or edge in targets):
-            node.check_watched(output, sums)
-        if waiting and output in sums:
-            sums[output] = _through_hooks(waiting, sums[output])
-            if edge in targets:
-                found[edge] = sums[output]
-
-
-def _through_hooks(waiting: list[hooks.Hook], gradient: Tensor) -> Tensor:
-    gradient = hooks.filtered(waiting, gradient)
-    for hook in waiting:
-        if hook.kind == "retain":
-            hook.function(gradient)
-    return gradient
-
-
-def is_in_rule() -> bool:
-    return (modes.within or "").endswith("_backward")
-
-
-def _apply_rule(node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[tuple[Edge, Tensor]]:
+def _apply_rule(node: Node, sums: Sums, needs: tuple[bool, ...]) -> Seeds:
+    """One step of the chain rule: from the gradients of a Node's outputs to those of the inputs that need one."""
     op = node.op
     assert op is not None
     if op.backward is None:
@@ -208,71 +162,46 @@ def _apply_rule(node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...]) ->
             "pass retain_graph=True to the earlier backward, or run the forward again"
         )
     modes.within, modes.source, modes.scope = f"{op.name}_backward", node.source, node.scope
-    if isinstance(node, CustomNode) and node.edges:
-        gradients = node.gradients(sums, needs)
-    else:
-        gradients = _by_op(node, op, sums, needs)
-        if len(gradients) != len(needs) and not op.built_in:
-            _check_count(op.name, gradients, node.input_metas)
-    sent = []
-    for gradient, needed, edge, meta in zip(gradients, needs, node.edges, node.input_metas, strict=False):
-        if needed and edge and meta and gradient is not None:
-            if not isinstance(gradient, tensors.Tensor):
+    is_own_rule = type(node) is not Node and node.edges  # see autograd/nodes.py
+    results = node.gradients(sums, needs) if is_own_rule else _call_backward(node, op, sums, needs)  # type: ignore[attr-defined]
+    sent: list[Any] = []
+    for gradient, needed, edge, meta in zip(results, needs, node.edges, node.input_metas, strict=False):
+        if needed and meta and gradient is not None:
+            if not isinstance(gradient, Tensor):
                 raise TypeError(f"{op.name}: backward must give tensors or None, got a {type(gradient).__name__}")
-            sent.append((edge, gradient if gradient.meta == meta else _fit(op.name, gradient, meta)))
+            sent.append((edge, gradient if gradient._cell.value.meta == meta else _fit(op.name, gradient, meta)))
     return sent
 
 
-def _apply_recomputed(
-    node: Node, sums: dict[int, Tensor], needs: tuple[bool, ...], recomputed: dict[object, dict[int, Saved]]
-) -> list[tuple[Edge, Tensor]]:
-    """The first Node of a checkpoint that the walk meets has the function run again, for all of them."""
-    assert node.dropped is not None
-    again, number = node.dropped
-    if again not in recomputed:
-        recomputed[again] = again()
-    node.saved_inputs, node.saved_outputs = recomputed[again].pop(number)
-    if not recomputed[again]:
-        del recomputed[again]  # and with it the function's arguments
-    try:
-        return _apply_rule(node, sums, needs)
-    finally:
-        node.drop_saved()
-
-
-def _by_op(node: Node, op: Any, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> Sequence[Any]:
-    handle, taped = tensors.Tensor._of, modes.grad
-    # Saved values get their edges back, which is what lets the rule be differentiated in turn.
-    inputs, outputs = [*node.saved_inputs], []
+def _call_backward(node: Node, op: Any, sums: Sums, needs: tuple[bool, ...]) -> Sequence[Any]:
+    # The saved Values become tensors with their old Edges, which is what lets the rule be differentiated in turn.
+    inputs, outputs, count = [*node.saved_inputs], [], len(node.output_metas)
     for i, x in enumerate(inputs):
         if type(x) is Value:
-            inputs[i] = handle(x, node.edges[i])
+            inputs[i] = Tensor._of(x, node.edges[i])
     for i, value in enumerate(node.saved_outputs):
-        outputs.append(handle(value, Edge(node, i) if taped and value.meta.dtype.is_floating_point else None))
+        outputs.append(Tensor._of(value, Edge(node, i) if modes.grad and value.meta.dtype.is_floating_point else None))
+    if len(sums) < count and not op.skips_unused:
+        for i, meta in enumerate(node.output_metas):
+            if i not in sums and meta.dtype.category >= FLOATING:
+                sums[i] = apply("full", value=0, meta=meta)
     context = Context(inputs, outputs, node.input_metas, node.attrs, needs)
-    if len(sums) < len(node.output_metas) and not op.skips_unused:
-        for i, output in enumerate(node.output_metas):
-            if i not in sums and output.dtype.category >= dtypes.FLOATING:
-                sums[i] = dispatch.apply("full", value=0, meta=output)
     try:
-        return as_tuple(op.backward(context, *map(sums.get, range(len(node.output_metas)))))
+        results = as_tuple(op.backward(context, *map(sums.get, range(count))))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         if op.saves in ("nothing", "inputs", "outputs"):
             error.add_note(f"This is in the backward of {op.name}, whose ctx holds only what saves={op.saves!r} keeps.")
         raise
-
-
-def _check_count(name: str, gradients: Sequence[Any], metas: tuple[Meta | None, ...]) -> None:
-    """At the end, a rule may leave out inputs that never have a gradient, such as indices, or add Nones."""
-    too_few = any(meta and meta.dtype.category >= dtypes.FLOATING for meta in metas[len(gradients) :])
-    if too_few or any(extra is not None for extra in gradients[len(metas) :]):
-        raise RuntimeError(
-            f"{name}: backward must give a gradient or None for each of its {len(metas)} inputs, got {len(gradients)}"
-        )
+    if len(results) != len(needs) and not op.built_in:  # at the end it may add Nones, or leave out integer inputs
+        too_few = any(meta and meta.dtype.category >= FLOATING for meta in node.input_metas[len(results) :])
+        if too_few or any(extra is not None for extra in results[len(needs) :]):
+            problem = f"must give a gradient or None for each of its {len(needs)} inputs, got {len(results)}"
+            raise RuntimeError(f"{op.name}: backward {problem}")
+    return results
 
 
 def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
-    """Undo broadcasting and type promotion, so that no rule has to."""
+    """Undo broadcasting and type promotion, so that no rule has to. An input that was used n times gets a sum of n."""
     if gradient.device is not meta.device:
         raise RuntimeError(f"{name}: backward gave a gradient on {gradient.device} for an input on {meta.device}")
     if gradient.shape != meta.shape:
@@ -283,8 +212,24 @@ def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
     return gradient.to(meta.dtype)
 
 
-def _leading_to(targets: set[Edge], seeds: list[tuple[Edge, Tensor]]) -> set[Node]:
-    """The Nodes from which a gradient can reach a target."""
+def is_in_rule() -> bool:
+    """Is a backward rule running?"""
+    return (modes.within or "").endswith("_backward")
+
+
+# A walk with targets, as in `autograd.grad`
+
+
+def _collect(node: Node, sums: Sums, targets: set[Edge], found: dict[Edge, Tensor]) -> None:
+    for output in range(len(node.output_metas)):
+        if (edge := Edge(node, output)) in targets:
+            node.check_watched(output, sums)
+            if output in sums:
+                found[edge] = sums[output]
+
+
+def _leading_to(targets: set[Edge], seeds: Seeds) -> set[Node]:
+    """The Nodes from which a gradient can reach a target. The rules of the others need not run."""
     reached = [edge.node for edge, _ in seeds]
     seen = set(reached)
     for node in reached:  # which grows
@@ -293,45 +238,8 @@ def _leading_to(targets: set[Edge], seeds: list[tuple[Edge, Tensor]]) -> set[Nod
                 seen.add(edge.node)
                 reached.append(edge.node)
     useful = {edge.node for edge in targets}
-    reached.sort(key=_time)
-    for node in reached:
-        if node.op is not None and not node.edges:  # it stands for a graph out of sight, which might lead anywhere
+    for node in sorted(reached, key=operator.attrgetter("time")):
+        is_dead_end = node.op is not None and not node.edges  # it stands for a graph that might lead anywhere
+        if is_dead_end or any(edge is not None and edge.node in useful for edge in node.edges):
             useful.add(node)
-        for edge in node.edges:
-            if edge is not None and edge.node in useful:
-                useful.add(node)
     return useful
-
-
-def _listed(inputs: Any) -> list[Any]:
-    return [inputs] if isinstance(inputs, tensors.Tensor) else list(inputs)
-
-
-def _edge_of(x: Tensor, role: str) -> Edge:
-    if not isinstance(x, tensors.Tensor):
-        raise TypeError(f"backward: {role} must be a tensor, got {type(x).__name__}")
-    if (edge := aliasing.current(x)._edge) is None:
-        raise RuntimeError(f"backward: {role} does not require grad; was it made under no_grad, or detached?")
-    return edge
-
-
-def _seeds(outputs: Any, gradients: Any) -> list[tuple[Edge, Tensor]]:
-    outputs = as_tuple(outputs)
-    gradients = (None,) * len(outputs) if gradients is None else as_tuple(gradients)
-    if len(gradients) != len(outputs):
-        raise ValueError(f"backward: got {len(gradients)} gradients for {len(outputs)} outputs")
-    seeds = []
-    for i, output in enumerate(outputs):
-        edge, gradient = _edge_of(output, "the output"), gradients[i]
-        if gradient is None:
-            if output.numel() != 1 or output.dtype.is_complex:
-                raise RuntimeError(f"backward: only a real scalar needs no gradient argument, got {output.meta}")
-            gradient = dispatch.apply("full", value=1, meta=output.meta)
-        elif not isinstance(gradient, tensors.Tensor) or gradient.meta != output.meta:
-            if not isinstance(gradient, tensors.Tensor) or gradient.shape != output.shape:
-                raise ValueError(f"backward: the gradient must be a tensor of shape {output.shape}")
-            gradient = gradient.to(output)
-        else:
-            gradient = aliasing.snapshot(gradient, taped=True)  # it may be a `.grad` that this pass adds to
-        seeds.append((edge, gradient))
-    return seeds

@@ -1,7 +1,10 @@
-"""A device owns memory and claims ops.
+"""A device owns memory, and has a list of kernels for each op.
 
-The base class serves any device that has a NumPy-like array module. A device without one overrides
-`from_numpy` and `to_numpy` and registers kernels; whatever it leaves out falls back to the CPU.
+The base class serves any device that has a NumPy-like array module, `xp`. A device without one overrides `from_numpy`
+and `to_numpy` and registers kernels. Whatever it leaves out falls back to the CPU.
+
+>>> DEVICES["cpu"].xp.__name__
+'numpy'
 """
 
 from __future__ import annotations
@@ -53,6 +56,7 @@ class Device:
         return None
 
     def describe(self) -> str:
+        """One line for `minigrad devices`."""
         return self.type
 
     def free_bytes(self) -> int | None:
@@ -72,12 +76,15 @@ class Device:
         return np.array(array, order="C")
 
     def empty(self, shape: Shape, dtype: DType) -> Any:
+        """A new array, whose elements may hold anything."""
         return self.xp.empty(shape, dtype.numpy)
 
     def copy(self, array: Any) -> Any:
+        """A copy in new memory."""
         return array.copy()
 
     def assign(self, target: Any, source: Any) -> None:
+        """Overwrite the array `target` with `source`, which has its shape and dtype."""
         target[...] = source
 
     def shares_memory(self, array: Any, owner: Any) -> bool:
@@ -88,6 +95,7 @@ class Device:
         """Wait for queued work."""
 
     def find_kernel(self, op: str, metas: Sequence[Any], attrs: dict[str, Any]) -> Kernel | None:
+        """The newest kernel that accepts the call, if there is one."""
         for kernel in self.kernels.get(op, ()):
             if kernel.declines(metas, attrs) is None:
                 return kernel
@@ -105,11 +113,6 @@ class Device:
 
     def __hash__(self) -> int:
         return hash(self.type)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from minigrad.plugins.devices import get_device
-
-        return get_device, (self.type,)
 
     def __repr__(self) -> str:
         return self.type

@@ -1,153 +1,172 @@
-"""The one door that every op passes: cast, check, run (or trace), and record on the tape."""
+"""The one door that every op passes. `a * b` is `apply("mul", a, b)`, which takes four steps:
+
+1. Read the inputs, and make a key of all that matters about them except their data.
+2. Look up the prepared call for that key, or prepare it now.
+3. Run it: a kernel, the op's array code, or the parts of a composite.
+4. If an input requires grad, record a Node on the tape, and give each output an Edge to it.
+
+>>> import minigrad as mg
+>>> a = mg.tensor([1.0, 2.0], requires_grad=True)
+>>> apply("mul", a, 3)
+tensor([3., 6.], grad_fn=<mul>)
+"""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
+from minigrad.base.dtypes import FLOATING, DType
 from minigrad.base.meta import Meta
-from minigrad.base.missing import type_name
-from minigrad.core import aliasing
-from minigrad.core import tensor as tensors
-from minigrad.core.check import check
-from minigrad.core.execute import as_tuple, broken_promise, execute
-from minigrad.core.modes import Dispatched, Scope, modes, user_line
+from minigrad.base.source import Scope, calling_line
+from minigrad.core.execute import Call, as_tuple, broken_promise, execute
+from minigrad.core.intercept import Observer
+from minigrad.core.modes import modes, user_line
 from minigrad.core.op import OPS, Op
+from minigrad.core.prepare import Prepared, find_casts, is_worth_keeping, prepare, remember
 from minigrad.core.tape import Edge, Node
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Placeholder, Value
 
-_PLAIN = (type(None), dtypes.Number, np.generic)  # the inputs that are not tensors
-# These also work element by element, although their kind is not "elementwise".
-_POINTWISE = {"relu", "silu", "gelu", "integer_power", "bitwise_not", "dropout", "clip", "transfer"}
-_TABLES = {"take_rows": 0, "gather": 0, "embedding": 1}  # the input of which each of these reads only a few elements
+_EXACT = frozenset([int, bool, str, tuple, type(None), Meta, DType])  # two of one such type are alike if they are equal
 
 
 def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
-    """Call the op `name`. It returns a tensor, or a tuple of them if `infer_meta` does."""
-    op, Tensor = OPS[name], tensors.Tensor
-    for x in inputs:
-        if not isinstance(x, (Tensor, _PLAIN)):
-            raise TypeError(f"{name}: expected a tensor, got {type_name(x)}; {_advice(x)}")
-    for key, x in attrs.items():
-        if isinstance(x, (Tensor, np.ndarray)) and op.built_in and key not in ("index", "array"):
-            attrs[key] = _setting(name, key, x)
-    if (table := _TABLES.get(name)) is not None and op.built_in and isinstance(inputs[table], Tensor):
-        backing = aliasing.backing_of(inputs[table])
-        if backing is not None and (picked := backing.pick(name, inputs, attrs, table)) is not None:
-            return picked
-    if modes.region is not None:
-        modes.region.uses(inputs)
-    given = inputs
-    if op.autocast and modes.autocast:
-        inputs = _autocast(op, inputs)
-    if op.prepare is not None:
-        inputs = op.prepare(*inputs)
-    if (trace := modes.trace) is not None and name in trace.lifts:
-        inputs, result = trace.lift(op, given, inputs, attrs)
-        if result is not None:
-            return aliasing.laid_out_like(result, given) if name in _POINTWISE else result
+    """Call the op `name`. It returns a tensor, or a tuple of them if its `infer_meta` does."""
+    op, interceptors, given = OPS[name], modes.interceptors, inputs
+    if op.picks_from is not None and (picked := _pick_from_backing(op, inputs, attrs)) is not None:
+        return picked
 
-    values, in_metas, edges = _look_up(name, inputs)
-    metas, single, differentiable, kernel = check(op, in_metas, attrs)
-    taped = differentiable and modes.grad and any(edges)
-    if tape_inside := taped and op.composite and op.backward is None:
-        kernel = None
-    if modes.watch is not None:
-        modes.watch(Dispatched(op, kernel, attrs, metas), in_metas)
-    if trace is not None and not tape_inside:
-        results = trace.record(Dispatched(op, kernel, attrs, metas), values)
-    elif op.composite and kernel is None:
-        parts = decompose(op, inputs, attrs, metas, tape_inside)
-        results = [part._cell.value for part in parts]
+    key = [modes.grad, modes.autocast, modes.within is None, modes.disabled, modes.kernel_generation]
+    for setting, x in attrs.items():
+        key += setting, type(x), (x if type(x) in _EXACT else _key_of_attribute(op, attrs, setting))
+    for x in inputs:
+        if isinstance(x, Tensor):
+            cell = x._cell
+            if interceptors or x._view or cell.backing or isinstance(cell.value.data, Placeholder):
+                cell = x._now()._cell
+            shape, dtype, device = cell.value.meta
+            key += shape, dtype, id(device), x._layout, x._edge is None
+        else:  # the size of a number makes no difference to an elementwise op
+            key += type(x), (None if x is None or op.kind == "elementwise" else repr(x))
+    try:
+        prepared = op.prepared.get(tuple(key))
+    except TypeError:  # an attribute has no hash
+        prepared, key = None, []
+
+    if casts := prepared.casts if prepared else find_casts(op, inputs):
+        changed = [*inputs]
+        for i, cast in casts:  # a cast is an op like any other, so the gradient comes back in the input's own dtype
+            changed[i] = apply("cast", changed[i], dtype=cast) if type(cast) is DType else cast(changed[i])
+        inputs = tuple(changed)
+    if prepared is None:
+        prepared = prepare(op, inputs, attrs)
+        prepared.casts = casts
+        if key:
+            remember(tuple(key), prepared)
+    for each in interceptors:
+        if (result := each.before(prepared.call, given, inputs)) is not None:
+            return result
+    return run_and_record(prepared, inputs)
+
+
+def run_and_record(prepared: Prepared, inputs: tuple[Any, ...]) -> Any:
+    """Steps 3 and 4."""
+    call, node = prepared.call, None
+    values = []
+    for x in inputs:
+        values.append(x._cell.value if isinstance(x, Tensor) else x)
+    if prepared.is_taped and call.op.composite and call.op.backward is None:  # its parts record themselves
+        outputs = [Tensor._of(part._cell.value, part._edge) for part in decompose(call, inputs, taped=True)]
     else:
-        results = execute(op, kernel, values, attrs, metas)
-
-    out_edges: list[Edge | None] = [None] * len(metas)
-    node = None
-    if tape_inside:
-        out_edges = [part._edge for part in parts]
-    elif taped:
-        node = Node.of_call(op, attrs, tuple(edges), values, results, metas)
-        for i, edge in enumerate(edges):
-            if (edge is None or edge.node.op is None) and isinstance(inputs[i], Tensor):
-                node.note_outside(i, aliasing.current(inputs[i], reads=False))
-        for i, meta in enumerate(metas):
-            if meta.dtype.category >= dtypes.FLOATING:
-                out_edges[i] = Edge(node, i)
-    if modes.observer is not None and not tape_inside:
-        modes.observer.called(Dispatched(op, kernel, attrs, metas), values, results, node)
-    if single:
-        result = Tensor._of(results[0], out_edges[0])
-        is_pointwise = modes.within is None and (op.kind == "elementwise" or name in _POINTWISE)
-        return aliasing.laid_out_like(result, inputs) if is_pointwise else result
-    return tuple(map(Tensor._of, results, out_edges))
+        is_plain = not (modes.interceptors or (call.op.composite and call.kernel is None))
+        results = execute(call, values) if is_plain else run(call, values, inputs)
+        if prepared.is_taped:
+            node = _record(prepared, inputs, values, results)
+        for each in modes.interceptors:
+            each.after(call, values, results, node)
+        outputs = []
+        for i, result in enumerate(results):
+            has_gradient = node is not None and result.meta.dtype.category >= FLOATING
+            outputs.append(Tensor._of(result, tuple.__new__(Edge, (node, i)) if has_gradient else None))
+    outputs[0]._layout = prepared.layout
+    return outputs[0] if prepared.is_single else tuple(outputs)
 
 
-def _setting(name: str, key: str, x: Any) -> Any:
-    """A setting such as `eps` counts as it is at the call, also in backward and in a plan."""
-    if isinstance(x, np.ndarray):
-        return x.item() if x.size == 1 and (not x.ndim or x.dtype.kind == "f") else x.copy()
-    if x.requires_grad or x.numel() != 1:
-        raise TypeError(f"{name}: {key} must be one number, and gets no gradient")
-    return x.item()
+def run(call: Call, values: list[Any], inputs: tuple[Any, ...] = ()) -> list[Value]:
+    """The outputs of a call, off the tape. `inputs` are the tensors that hold the Values, if they are at hand."""
+    for each in modes.interceptors:
+        if (results := each.run(call, values)) is not None:
+            return results
+    if call.op.composite and call.kernel is None:
+        return [part._cell.value for part in decompose(call, inputs or as_tensors(values), taped=False)]
+    return execute(call, values)
 
 
-def _advice(x: object) -> str:
-    if isinstance(x, (list, tuple)) and x and isinstance(x[0], tensors.Tensor):
-        return "an op that takes a list names it in register_op(lists=...)"
-    return "an op's attributes are keyword-only" if isinstance(x, str) else "mg.tensor() makes one"
+def _record(prepared: Prepared, inputs: tuple[Any, ...], values: list[Any], results: list[Value]) -> Node:
+    call, edges, outside = prepared.call, [], dict[int, Any]()
+    for i, x in enumerate(inputs):
+        is_tensor = isinstance(x, Tensor)
+        edges.append(edge := x._edge if is_tensor else None)
+        if is_tensor and (edge is None or edge.node.op is None):
+            is_kept = prepared.is_small[i] and (x._view is None or is_worth_keeping(x))
+            outside[i] = values[i] if is_kept else weakref.ref(values[i])
+    saved_inputs, saved_outputs = [*values], results if call.op.saves in ("outputs", "both") else ()
+    for i in prepared.unsaved:
+        saved_inputs[i] = None
+    metas, source = (prepared.input_metas, call.metas), modes.source or calling_line()
+    node = Node(call.op, call.attrs, tuple(edges), *metas, saved_inputs, saved_outputs, source, modes.scope, outside)
+    for each in modes.interceptors:
+        each.recorded(node)
+    return node
 
 
-def _look_up(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Edge | None]]:
-    """Each tensor's Value, Meta and Edge. Numbers and Nones stand for themselves."""
-    values, metas, edges, device = [], [], [], None
-    for x in inputs:
-        value, meta, edge = x, x, None
-        if isinstance(x, tensors.Tensor):
-            x = aliasing.current(x)
-            value, edge = x._cell.value, x._edge
-            meta = value.meta
-            if device is not None and device is not meta.device:
-                raise ValueError(f"{name}: tensors are on {device} and on {meta.device}; move one with .to()")
-            device = meta.device
-        values.append(value)
-        metas.append(meta)
-        edges.append(edge)
-    return values, metas, edges
-
-
-def decompose(
-    op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any], metas: tuple[Meta, ...], taped: bool
-) -> list[tensors.Tensor]:
-    """Run a composite's forward, and check its results against `metas`."""
-    before = modes.grad, modes.autocast, modes.within, modes.source, modes.scope, modes.observer
+def decompose(call: Call, inputs: tuple[Any, ...], taped: bool) -> list[Tensor]:
+    """Run a composite's forward, and check its results. Each op that it calls comes back to `apply`."""
+    op, before = call.op, (modes.grad, modes.autocast, modes.within, modes.source, modes.scope)
+    observer = Observer.swap(None) if modes.interceptors and not taped else None
     try:  # a Switch would do the same more slowly
         modes.grad, modes.autocast, modes.within, modes.source = taped, (), modes.within or op.name, user_line()
         if taped:
             modes.scope += (Scope(op.name),)
-        else:
-            modes.observer = None
-        parts = as_tuple(op.forward(*inputs, **attrs))
+        parts = as_tuple(op.forward(*inputs, **call.attrs))
     finally:
-        modes.grad, modes.autocast, modes.within, modes.source, modes.scope, modes.observer = before
-    got = tuple([part.meta if isinstance(part, tensors.Tensor) else f"a {type(part).__name__}" for part in parts])
-    if got != metas:
-        raise broken_promise(op, None, *(", ".join(map(str, group)) for group in (metas, got)))
-    return [*map(aliasing.current, parts)]
+        modes.grad, modes.autocast, modes.within, modes.source, modes.scope = before
+        if observer is not None:
+            Observer.swap(observer)
+    got = tuple([x._now()._cell.value.meta if isinstance(x, Tensor) else f"a {type(x).__name__}" for x in parts])
+    if got != call.metas:
+        raise broken_promise(Call(op, None, {}, ()), ", ".join(map(str, call.metas)), ", ".join(map(str, got)))
+    return [*parts]
 
 
-def _autocast(op: Op, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The casts are ordinary ops, so gradients come back in each input's own type. float64 is left alone."""
-    halves, cast, chosen = dict(modes.autocast), [*inputs], {}
-    for i, x in enumerate(inputs):
-        if isinstance(x, tensors.Tensor):
-            _, dtype, device = x.meta
-            if device.type in halves and (dtype is dtypes.float32 or dtype in dtypes.HALVES):
-                chosen[i] = dtype, halves[device.type]
-    if op.autocast == "promote" and len({dtype for dtype, _ in chosen.values()}) == 1:
-        return inputs
-    for i, (dtype, half) in chosen.items():
-        if dtype is not (target := half if op.autocast == "lower" else dtypes.float32):
-            cast[i] = apply("cast", inputs[i], dtype=target)
-    return tuple(cast)
+def as_tensors(values: list[Any]) -> tuple[Any, ...]:
+    """A tensor off the tape for each Value. Numbers and Nones stay."""
+    return tuple([Tensor._of(x, None) if type(x) is Value else x for x in values])
+
+
+def _key_of_attribute(op: Op, attrs: dict[str, Any], name: str) -> Any:
+    """A list has no hash, so it keeps a call out of the table. That table must not keep data alive."""
+    x = attrs[name]
+    if not isinstance(x, (Tensor, np.ndarray)):
+        return repr(x) if isinstance(x, (float, complex, np.generic)) and not (x and x.imag == 0) else x  # 0.0 == -0.0
+    if op.built_in and name not in ("index", "array"):  # a setting such as `eps` counts as it is now, also in backward
+        if isinstance(x, np.ndarray):
+            attrs[name] = x.item() if x.size == 1 and (not x.ndim or x.dtype.kind == "f") else x.copy()
+        elif x.requires_grad or x.numel() != 1:
+            raise TypeError(f"{op.name}: {name} must be one number, and gets no gradient")
+        else:
+            attrs[name] = x.item()
+    return []
+
+
+def _pick_from_backing(op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Tensor | None:
+    """Picking a few elements from a tensor that shares memory with an array need not bring all of it up to date."""
+    assert op.picks_from is not None
+    table = inputs[op.picks_from]
+    if isinstance(table, Tensor) and (table._view.cell if table._view else table._cell).backing is not None:
+        backing = table._now(reads=False)._cell.backing
+        return None if backing is None else backing.pick(op.name, inputs, attrs, op.picks_from)
+    return None

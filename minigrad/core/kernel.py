@@ -11,8 +11,8 @@ from minigrad.base import dtypes as types
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Meta
 from minigrad.core.device import Device
+from minigrad.core.intercept import changing_kernels
 from minigrad.core.modes import modes
-from minigrad.plugins.tracing import changing_kernels
 
 InCompiled = Literal["always", "alone", "never"]
 

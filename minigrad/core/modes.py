@@ -1,111 +1,51 @@
-"""What each thread has switched on: the tape, autocast, a trace, profiles, and where in the model it is."""
+"""What each thread has switched on. `modes.grad` is the one that matters here: is the tape recording?
+
+>>> with Switch(grad=False):  # which is all that `mg.no_grad()` does
+...     modes.grad
+False
+>>> modes.grad
+True
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import threading
-import weakref
-from collections.abc import Callable, Container, Generator
-from dataclasses import dataclass
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from minigrad.base import dtypes
+from minigrad.base.dtypes import DType
+from minigrad.base.source import Scope, Source, calling_line
 
 if TYPE_CHECKING:
-    from minigrad.base.meta import Meta
     from minigrad.core.device import Device
+    from minigrad.core.intercept import Interceptor
     from minigrad.core.kernel import Kernel
-    from minigrad.core.op import Op
-    from minigrad.core.tape import Edge, Node, Region
-    from minigrad.core.tensor import Tensor
-    from minigrad.core.value import Value
-    from minigrad.plugins.profile import Profile
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Dispatched(NamedTuple):
-    """A call that has been checked, and the kernel that takes it."""
-
-    op: Op
-    kernel: Kernel | None
-    attrs: dict[str, Any]
-    metas: tuple[Meta, ...]  # of the outputs
-
-
-class Tracer(Protocol):
-    """What `mg.compile` puts in `modes.trace`, to note ops and run them later. jit/trace.py describes each call."""
-
-    has_run_hooks: bool
-    is_real: bool
-    lifts: Container[str]  # the names of the ops that `lift` wants to see
-
-    def born(self, x: Any) -> None: ...
-    def touch(self, x: Tensor) -> None: ...
-    def touch_grad(self, x: Tensor, *, reading: bool) -> None: ...
-    def reads(self, table: dict[str, Any], key: str) -> None: ...
-    def lift(self, op: Op, given: Any, inputs: Any, attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]: ...
-    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]: ...
-    def walk(self, *arguments: Any) -> dict[Edge, Tensor]: ...
-    def data_of(self, value: Value, wanted_for: str) -> Any: ...
-    def text_of(self, x: Tensor) -> str | None: ...
-    def has_left_alone(self, *cells: Any) -> bool: ...
-    def renewed(self, cell: Any) -> None: ...
-    def must_rerun(self, why: str) -> None: ...
-    def cannot_replay(self) -> bool: ...
-    def catch_up(self, why: str) -> bool: ...
-    def pause(self, why: str) -> None: ...
-    def stop(self, why: str) -> None: ...
-
-
-class Observer(Protocol):
-    """Is told what happens, in the user's terms: not the ops inside a composite or a backward rule."""
-
-    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: Node | None) -> None: ...
-    def sent(self, node: Node | None, edge: Edge, gradient: Value, total: Value) -> None:
-        """`node`'s rule sent a gradient along `edge`, which now has `total`. No node sends the first."""
-
-
-@dataclass(eq=False, slots=True)
-class Scope:
-    """One call of a module, or of a library function that consists of several ops."""
-
-    name: str  # of the class or the function
-    module: weakref.ref[Any] | None = None
-    attribute: str = ""  # what it was last assigned as, in case it is gone when the picture is drawn
-
-
-class Source(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
 class Modes(threading.local):
+    """The class holds the defaults, and each thread has its own instance."""
+
     grad = True
     inference = False
-    autocast: tuple[tuple[str, dtypes.DType], ...] = ()  # (device type, half type)
-    trace: Tracer | None = None
-    observer: Observer | None = None
-    region: Region | None = None  # the checkpoint that is running
-    profiles: tuple[Profile, ...] = ()
-    label: str | None = None  # the row of the profiles, for a device that counts itself
-    strict = False
+    autocast: tuple[tuple[str, DType], ...] = ()  # pairs of a device's name and a 16-bit float type
+    default_devices: tuple[Device, ...] = ()  # the last one counts
+    strict = False  # is falling back to the CPU an error?
     disabled: frozenset[Kernel] = frozenset()
-    watch: Callable[[Dispatched, list[Any]], None] | None = None  # is shown each call, and its inputs' Metas
-    default_devices: tuple[Device, ...] = ()
-    scope: tuple[Scope, ...] = ()  # outermost first
-    within: str | None = None  # the outermost composite or backward rule being run
-    source: Source | None = None  # the user's line that it came from
-    kernel_generation = 0  # shared by all threads
+    interceptors: tuple[Interceptor, ...] = ()
+    # Where the present op comes from, for errors and pictures:
+    scope: tuple[Scope, ...] = ()  # the calls of modules around it, outermost first
+    within: str | None = None  # the outermost composite op or backward rule that is running
+    source: Source | None = None  # the user's line that called that one
+    #: Counts the changes to ops and kernels, so that nothing that was decided before one is used after it.
+    kernel_generation = 0
 
     @staticmethod
     def kernels_changed() -> None:
+        """Call this after an op or a kernel was added or removed. It holds for all threads."""
         Modes.kernel_generation += 1
 
 
@@ -155,6 +95,11 @@ class Switch:
         return generator if inspect.isgeneratorfunction(function) else wrapper
 
 
+def user_line() -> Source:
+    """The user's line that the present op comes from."""
+    return modes.source or calling_line()
+
+
 def scoped(function: Function) -> Function:
     """Mark a function's ops as belonging together, so that a picture can show them as one node."""
 
@@ -168,34 +113,3 @@ def scoped(function: Function) -> Function:
             modes.scope = outer
 
     return cast(Function, wrapper)
-
-
-_PARTS = (
-    *("base", "core", "plugins", "memory", "methods", "ops", "compiler", "jit", "devices", "explain", "nn", "optim"),
-    *("checks", "viz", "autograd", "utils", "amp", "linalg", "cuda"),
-)
-_LIBRARY = tuple(f"minigrad.{part}" for part in _PARTS)
-
-
-class _IsLibrary(dict[str, bool]):
-    """By a module's name. Looking into a dict is quicker than calling a function, and every op does so many times."""
-
-    def __missing__(self, module: str) -> bool:
-        return self.setdefault(module, str(module).startswith(_LIBRARY))
-
-
-_is_library = _IsLibrary()
-
-
-def is_users(frame: FrameType) -> bool:
-    return not _is_library[frame.f_globals.get("__name__", "")]
-
-
-def user_line() -> Source:
-    """The innermost line on the stack that is not the framework's own."""
-    if (source := modes.source) is not None:
-        return source
-    frame = sys._getframe(1)
-    while _is_library[frame.f_globals.get("__name__", "")] and (caller := frame.f_back) is not None:
-        frame = caller
-    return tuple.__new__(Source, (frame.f_code.co_filename, frame.f_lineno))

@@ -1,16 +1,20 @@
-"""The op registry. An op is a triple:
+"""An op is three functions, and `OPS` holds all the ops by name.
 
-`infer_meta(*metas, **attrs)` checks a call and gives the Meta of its output (or a tuple of them) without
-touching data, so a bad call gets the same error on every device, eager or traced.
+`infer_meta(*metas, **attrs)` checks a call and gives the Meta of its output, or a tuple of them. It sees no data, so a
+bad call gets the same error on every device, compiled or not.
 
-`forward` is the reference. A primitive's is array code, `forward(xp, *arrays, **attrs)`, where `xp` is
-NumPy or CuPy; without a first parameter called `xp` it is NumPy code, and runs on the host. A composite's is
-Tensor code, `forward(*tensors, **attrs)`.
+`forward` computes the output. For a *primitive* it is array code, `forward(xp, *arrays, **attrs)`, where `xp` is NumPy
+or CuPy. Without a first parameter called `xp` it is NumPy code, and runs on the host. For a *composite* it is Tensor
+code, `forward(*tensors, **attrs)`, which calls other ops.
 
-`backward(ctx, *grads)` gives a gradient (or None) for each input. It is Tensor code, so one rule serves
-every device, fuses, and differentiates again. A composite without one is taped op by op.
+`backward(ctx, *grads)` turns the gradients of the outputs into those of the inputs. It is Tensor code, so one rule
+serves every device, and can itself be differentiated. A composite needs no rule: its parts go on the tape instead.
 
-Inputs are positional: tensors, numbers or None. Everything else is a keyword attribute.
+*Inputs* are positional: tensors, numbers or None. Everything else, such as an axis, is a keyword *attribute*.
+
+>>> import numpy as np
+>>> OPS["mul"].forward(np, np.array([2.0, 3.0]), 10.0)
+array([20., 30.])
 """
 
 from __future__ import annotations
@@ -44,8 +48,12 @@ class Op:
     saves: Saves = "inputs"
     #: Under autocast: cast the inputs to the half type, to float32, or to the widest among them.
     autocast: Literal["lower", "float32", "promote"] | None = None
-    #: Rewrites the inputs before `infer_meta`; this is where type promotion inserts its casts.
-    prepare: Callable[..., tuple[Any, ...]] | None = None
+    #: Type promotion. `casts(*metas)` gives, for each input, None, a dtype to cast it to, or a function to apply to it.
+    casts: Callable[..., Sequence[Any]] | None = None
+    #: Does it work element by element, although its kind is not "elementwise"? Its result is laid out like its inputs.
+    pointwise: bool = False
+    #: The position of an input of which it reads only a few elements, as a lookup does of its table.
+    picks_from: int | None = None
     #: Elementwise and reduction: scalar C over `{0}`, `{1}` and attributes. `{f}` is "f" in float32.
     expression: str | None = None
     #: The same for integer and bool operands, where it differs.
@@ -76,6 +84,8 @@ class Op:
     multiplies_matrices: bool = False
     #: Did minigrad register it? Then its code has no state, and its checks may be remembered.
     built_in: bool = False
+    #: What dispatch has decided about each kind of call so far. See prepare.py.
+    prepared: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def count_bytes(self, read: Sequence[int], written: int) -> int:
         """Given each operand's bytes. An op that only moves elements reads no more of the first than it writes."""

@@ -6,10 +6,10 @@ A process uses one GPU, number 0. What a script calls without asking first, such
 from __future__ import annotations
 
 from minigrad.core.device import Device
-from minigrad.core.modes import modes
 from minigrad.cuda import amp
 from minigrad.devices.cuda import driver
 from minigrad.ops.random import Generator, default_generator
+from minigrad.plugins import tracing
 from minigrad.plugins.devices import get_device, known_device
 
 # fmt: off
@@ -75,8 +75,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 def synchronize(device: Which = None) -> None:
     """Wait until the GPU has finished all that was launched."""
-    if modes.trace is not None:
-        modes.trace.stop("synchronize")
+    tracing.stop("synchronize")
     _gpu(device).synchronize()
 
 

@@ -11,14 +11,17 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from minigrad.base.source import Scope, is_users
 from minigrad.compiler.graph import Var
 from minigrad.core import tape
-from minigrad.core.modes import Dispatched, Scope, Switch, is_users, modes
+from minigrad.core.execute import Call
+from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit.dry_run import DryRun
+from minigrad.jit.dry_run import DryRun, Listener
 from minigrad.jit.numbers import Site
 from minigrad.jit.proof.watch import Watch
+from minigrad.plugins.tracing import Tracer, untraced
 
 _DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having
 OPS, LAYERS, USERS, MEMBERS, GIVEN = range(1, 6)  # whose name it is; a later one here replaces an earlier one
@@ -33,7 +36,7 @@ def variables(frame: FrameType) -> list[tuple[str, Any]]:
 class NamingTrace(DryRun):
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
         super().__init__(varying, watch)
-        self.observer = self
+        self.observer = Listener(self.called, self.sent)
         self.modules: dict[int, Any] = {}  # by id: those that were called, or held in a variable
         self.module_names: dict[int, str] = {}
         self.outside_names: dict[Tensor, str] = {}  # of real tensors
@@ -50,7 +53,7 @@ class NamingTrace(DryRun):
         if x in self.found and x not in self.outside_vars:
             self.outside_vars[x] = self.pending.var(x._cell.value)
 
-    def _primitive(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def _primitive(self, call: Call, inputs: list[Any]) -> list[Value]:
         self._look()
         values = super()._primitive(call, inputs)
         self._made_in.update((value.data, modes.within or "") for value in values)
@@ -60,8 +63,8 @@ class NamingTrace(DryRun):
         self._look()
         self._frames = {frame: (-1, within) for frame, (_, within) in self._frames.items()}
 
-    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
-        if modes.trace is self and modes.scope and modes.scope[-1].module and call.op.name != "cast":
+    def called(self, call: Call, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
+        if Tracer.current() is self and modes.scope and modes.scope[-1].module and call.op.name != "cast":
             self._layers.setdefault(modes.scope[-1], []).extend(map(self.pending.var, outputs))
         if node is not None:
             pairs = zip(node.edges, inputs, strict=True)
@@ -133,7 +136,7 @@ class NamingTrace(DryRun):
 
     def give_names(self) -> None:
         self._frames = {}
-        with Switch(trace=None):
+        with untraced():
             members = self._member_names()
             self._name_layers()
         for x, var in self.outside_vars.items():

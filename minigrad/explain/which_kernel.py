@@ -5,22 +5,23 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.text import printable
 from minigrad.core.device import Device
-from minigrad.core.execute import runs_forward
+from minigrad.core.execute import Call, Route, route
+from minigrad.core.intercept import intercepting
 from minigrad.core.kernel import Kernel
-from minigrad.core.modes import Dispatched, Switch, modes
+from minigrad.core.modes import modes
 from minigrad.core.op import OPS, Op
 from minigrad.jit.dry_run import DryRun
 from minigrad.plugins.ops import known_op
 from minigrad.plugins.signature import OpFunction
+from minigrad.plugins.watching import Watcher
 
 __all__ = ["Choice", "which_kernel"]
 
-Route = Literal["kernel", "array code", "decomposition", "copy", "fallback"]
 _MEANINGS = {
     "array code": "runs the op's array code",
     "decomposition": "decomposes into other ops",
@@ -52,25 +53,12 @@ class Choice:
     __repr__ = __str__
 
 
-def route(op: Op, device: Device, kernel: Kernel | None) -> Route:
-    """It mirrors dispatch, once the kernels have been asked."""
-    if kernel is not None:
-        return "kernel" if kernel.run is not None else "fallback"
-    if op.composite:
-        return "decomposition"
-    if op.kind in ("constant", "transfer"):
-        return "copy"
-    if device.why_unavailable():  # its array module may not load
-        return "array code" if op.takes_xp and type(device).xp is not Device.xp else "fallback"
-    return "array code" if runs_forward(op, device) or not device.holds_data else "fallback"
-
-
 @contextlib.contextmanager
 def watching() -> Iterator[list[tuple[Choice, bool]]]:
     """Collects the choice for each call in the block, and whether it was made inside another op."""
     seen: list[tuple[Choice, bool]] = []
 
-    def watch(call: Dispatched, inputs: list[Any]) -> None:
+    def watch(call: Call, inputs: list[Any]) -> None:
         device, declined = call.metas[0].device, []
         for kernel in device.kernels.get(call.op.name, ()):
             if kernel is call.kernel:
@@ -82,7 +70,7 @@ def watching() -> Iterator[list[tuple[Choice, bool]]]:
         choice = Choice(call.op.name, device, inputs, call.attrs, way, taken, declined)
         seen.append((choice, modes.within is not None))
 
-    with Switch(watch=watch, within=None):
+    with intercepting({Watcher: Watcher(watch)}, within=None):
         yield seen
 
 

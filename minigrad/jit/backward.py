@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 from minigrad.compiler.graph import Capture, Graph, Node, Origin, State, Var
 from minigrad.compiler.simplify import share_subexpressions
 from minigrad.core import tape
-from minigrad.core.modes import Dispatched, Observer, user_line
+from minigrad.core.intercept import Observer
+from minigrad.core.modes import user_line
 from minigrad.core.op import OPS
 from minigrad.core.value import Value
 
@@ -30,7 +31,7 @@ class Gradient(NamedTuple):
     results: frozenset[int]  # it exists if any of these gets a gradient
 
 
-class Flow:
+class Flow(Observer):
     """Watches one walk of the tape, and notes where each gradient comes from."""
 
     def __init__(self, observer: Observer | None, seeds: list[int]) -> None:
@@ -40,9 +41,6 @@ class Flow:
         self.sums: list[tuple[Var, Gradient, Gradient]] = []
         self.seeds = iter(seeds)  # the results whose gradients the walk is about to send, in order
         self._reached: dict[tape.Node, frozenset[int]] = defaultdict(frozenset)
-
-    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
-        pass
 
     def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
         part = Gradient(gradient.data, frozenset([next(self.seeds)]) if node is None else self._reached[node])

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from minigrad.compiler.graph import Node, Var
-from minigrad.core.modes import Dispatched, user_line
+from minigrad.core.execute import Call
+from minigrad.core.modes import user_line
 from minigrad.core.value import Value
 from minigrad.jit.indices import TELLING, Indices, checks_in
 from minigrad.jit.pending import Pending, call_of
@@ -22,7 +23,7 @@ class CallTrace(Trace):
         super().begin(pending)
         self.indices = Indices(pending)
 
-    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def record(self, call: Call, inputs: list[Any]) -> list[Value]:
         if self.outermost is None:
             return super().record(call, inputs)
         has_indices, is_users = takes_indices(call, inputs), self.runs_users_code(call, inputs)
@@ -58,7 +59,7 @@ class CallTrace(Trace):
     def _who_waits(self) -> str:
         return "a call that has met the other ranks" if self.indices.has_collective else "a call that is not replayed"
 
-    def runs_users_code(self, call: Dispatched, inputs: Any) -> bool:
+    def runs_users_code(self, call: Call, inputs: Any) -> bool:
         """Does the call run array code of the user's? That may also be a kernel for a part of a built-in composite."""
         if not (self._plug_ins and call.op.composite and call.op.built_in and call.kernel is None) or self.stateful:
             return users_code(call) is not None
@@ -67,11 +68,11 @@ class CallTrace(Trace):
     def calls_plug_in(self, nodes: list[Node]) -> bool:
         return bool(self._plug_ins) and any(self.runs_users_code(call_of(node), node.inputs) for node in nodes)
 
-    def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def checked(self, call: Call, inputs: list[Any]) -> list[Value]:
         """Note a call that could raise: it takes indices, or runs the user's code."""
         return super().record(call, inputs)
 
-    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def at_once(self, call: Call, inputs: list[Any]) -> list[Value]:
         """The call is a piece of its own."""
         values = super().record(call, inputs)
         self.flush("")  # one reason stands for both pauses

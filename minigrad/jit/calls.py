@@ -6,8 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minigrad.core.modes import Switch, modes, user_line
-from minigrad.core.tape import CustomNode, Node, Region
+from minigrad.autograd.checkpointing import Checkpoint
+from minigrad.autograd.nodes import CustomNode
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes, user_line
+from minigrad.core.tape import Node
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.dry_run import Outline
@@ -21,7 +24,7 @@ from minigrad.jit.run import Run
 from minigrad.jit.threads import Turns
 from minigrad.jit.trace import Piece
 from minigrad.jit.tracing.ending import Leftovers
-from minigrad.plugins.tracing import pause
+from minigrad.plugins.tracing import is_tracing, pause, untraced
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each
 LONGEST_UNWATCHED = 64  # calls in a row
@@ -42,9 +45,9 @@ class Calls:
         self._turns = Turns()
 
     def call(self, args: Any, kwargs: Any) -> Any:
-        if modes.region is not None:
-            return self._call_in_checkpoint(modes.region, args, kwargs)
-        if modes.trace is not None or modes.observer is not None:  # an outer trace or an observer must see each op
+        if modes.interceptors and (region := Checkpoint.current()):
+            return self._call_in_checkpoint(region, args, kwargs)
+        if modes.interceptors and (is_tracing() or Observer.current()):  # which must see each op
             return self.function(*args, **kwargs)
         if call := self._begin(args, kwargs):
             try:
@@ -133,7 +136,7 @@ class Calls:
         if watch and any(map(vars, call.tensors)):
             watch.refuse("it is given a tensor that has attributes of its own", user_line())
         run = Run(self.cache, watch, self.fullgraph, has_earned)
-        run.arguments, run.keeps_tape, made = call.tensors, modes.region is not None, list[Replay]()
+        run.arguments, run.keeps_tape, made = call.tensors, Checkpoint.current() is not None, list[Replay]()
 
         def ended(result: Any, piece: Piece, entry: CachedPlan, left: Leftovers) -> None:
             if watch and (recipe := recipe_for(run, call, result, piece, left)):
@@ -156,19 +159,19 @@ class Calls:
         self._drop(lambda each: each.is_obsolete or each.cached.used < 0)
         remember(self._replays, call.key, [replay, *self._replays.get(call.key, ())][:MAX_VARIANTS], MAX_REPLAYS)
 
-    def _call_in_checkpoint(self, region: Region, args: Any, kwargs: Any) -> Any:
+    def _call_in_checkpoint(self, region: Checkpoint, args: Any, kwargs: Any) -> Any:
         """A checkpoint runs the call twice, and both runs must put the same nodes on the tape.
 
         So both are the same replay, which makes one node, or else both leave a node for each op.
         """
         memo = region.memo()
         is_first, memo["replay"] = "replay" not in memo, memo.get("replay")
-        if is_first and modes.trace is None and modes.observer is None and (call := self._begin(args, kwargs)):
+        if is_first and not is_tracing() and Observer.current() is None and (call := self._begin(args, kwargs)):
             try:
                 with threads.plan_lock:
                     memo["replay"], _ = self._replay_for(call) or (None, None)
                 if memo["replay"] is None and (has_earned := self._admits(call)) is not None:
-                    with Switch(region=(inside := _Inside(region, held=[]))):
+                    with intercepting({Checkpoint: (inside := _Inside(region, held=[]))}):
                         result, memo["replay"] = self._rerun(call, args, kwargs, has_earned)
                     for node in inside.held or ():
                         if memo["replay"] is None or isinstance(node, CustomNode):
@@ -177,10 +180,10 @@ class Calls:
             finally:
                 self._turns.give_back()
         if (replay := memo["replay"]) is None:
-            with Switch(region=_Inside(region, held=None)):
+            with intercepting({Checkpoint: _Inside(region, held=None)}):
                 return self.function(*args, **kwargs)
         pause("a compiled function whose checkpoint was made earlier")
-        with threads.plan_lock, Switch(trace=None):
+        with threads.plan_lock, untraced():
             replay.find_cells()
             return self._replay(replay, replay.tensors(Arguments(args, kwargs)))
 
@@ -210,10 +213,10 @@ class Calls:
 
 
 @dataclass
-class _Inside:
+class _Inside(Checkpoint):
     """A checkpoint, as the inside of a compiled call sees it. With a list, the nodes are `held` back there."""
 
-    region: Region
+    region: Checkpoint
     held: list[Node] | None
 
     def memo(self) -> dict[str, Any]:

@@ -10,11 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base.text import place
 from minigrad.compiler.graph import Capture, Graph, Var
 from minigrad.compiler.schedule import collector_paused
 from minigrad.core import backward as autograd
-from minigrad.core.modes import Dispatched, Observer, Switch, modes, user_line
+from minigrad.core.execute import Call
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
@@ -27,7 +30,8 @@ from minigrad.jit.trace import Found, Piece
 from minigrad.jit.tracing.at_once import state_of, users_code
 from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.tracing.tapes import Subtape
-from minigrad.plugins.tracing import CompileError
+from minigrad.plugins.profile import Profiler
+from minigrad.plugins.tracing import CompileError, Tracer
 
 
 @dataclass(eq=False)
@@ -42,6 +46,13 @@ class Outline:
     why: list[str] = field(default_factory=list)
     history: list[str] = field(default_factory=list)
     plans: list[str] = field(default_factory=list)
+
+
+class Listener(Observer):
+    """An observer made of two functions, for a trace that also wants to see its ops in the user's terms."""
+
+    def __init__(self, after: Callable[..., None], sent: Callable[..., None]) -> None:
+        vars(self).update(after=after, sent=sent)
 
 
 class DryRun(CallTrace):
@@ -63,7 +74,8 @@ class DryRun(CallTrace):
     ) -> None:
         """Fill in `outline`, if it `ends` as a compiled call would. `ended` is shown the call before it is undone."""
         self.outermost = DryRun.call.__code__ if ends else None
-        with collector_paused(), Switch(trace=self, observer=self.observer, region=None, **_switches()):
+        own: dict[Any, Any] = {Tracer: self, Observer: self.observer, Checkpoint: None}
+        with collector_paused(), intercepting(own, **_switches()):
             try:
                 with self.watch or contextlib.nullcontext():
                     result = function()
@@ -113,7 +125,7 @@ class DryRun(CallTrace):
         if type(var := value.data) is not Var or var.owner is not self.pending:
             return self.pending.known.get(self.pending.var(value), value).data
         self._pause(var, why)
-        with between_ops(profiles=()):
+        with between_ops({Profiler: None}):
             self.pending.compute([var])
         if var not in self.pending.known:
             raise self.no_data(wanted_for)
@@ -140,11 +152,11 @@ class DryRun(CallTrace):
         self._keep_for_undo()
         self.begin(self.pending)
 
-    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def at_once(self, call: Call, inputs: list[Any]) -> list[Value]:
         """If it has no state, it runs on the side, so that the function catches the error that it would catch."""
         values = super().at_once(call, inputs)
         if (code := users_code(call)) is None or not state_of(call, code):
-            with between_ops(profiles=()):
+            with between_ops({Profiler: None}):
                 self.pending.compute([self.pending.var(value) for value in values])
                 call.metas[0].device.synchronize()
         return values
@@ -203,7 +215,7 @@ def _same(var: Var) -> Var:
 def graph_of(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Capture:
     """The ops of a function of the library's, which reads nothing but these tensors and writes none."""
     trace = DryRun()
-    with Switch(trace=trace, region=None):
+    with intercepting({Tracer: trace, Checkpoint: None}):
         feeds = [trace.var(x._now()._cell.value) for x in inputs]
         results = [trace.var(x._now()._cell.value) for x in function()]
     return Capture(Graph(feeds, trace.pending.nodes, results), feeds, [], results)

@@ -7,13 +7,15 @@ bound. The rest are *costly*. On a GPU a look waits for the queue, as it does in
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Node, Var
-from minigrad.core.modes import Dispatched, modes
+from minigrad.core.execute import Call
+from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.value import Value
 from minigrad.jit import threads
@@ -23,6 +25,8 @@ from minigrad.jit.trace import Trace
 from minigrad.jit.tracing.at_once import users_code
 from minigrad.jit.tracing.methods import replaced_methods
 from minigrad.jit.tracing.tapes import attrs_key
+from minigrad.plugins.profile import Profiler
+from minigrad.plugins.tracing import Tracer
 
 MAX_CHECKS = 256
 MAX_FLOATS = 1 << 20  # that a cheap op may compute
@@ -51,7 +55,7 @@ class Indices:
         self._bounds: dict[Var, int] = {}
         self.has_collective = False  # which must run once, and so not on the side
 
-    def note(self, call: Dispatched, inputs: list[Any], results: list[Value]) -> None:
+    def note(self, call: Call, inputs: list[Any], results: list[Value]) -> None:
         """Learn from a composite or one of the `TELLING` ops, whether or not the trace has opened it."""
         op = call.op
         if op.name == "all_reduce":
@@ -63,15 +67,15 @@ class Indices:
         if not _is_cheap(op, [*call.metas, *(x.meta for x in inputs if type(x) is Value)]):
             self._costly.update(x.data for x in results if type(x.data) is Var)
 
-    def are_costly(self, call: Dispatched, inputs: list[Any]) -> bool:
+    def are_costly(self, call: Call, inputs: list[Any]) -> bool:
         return any(self._way_to(var, cheaply=True) is None for var in self._doubtful(call, inputs)[1].values())
 
-    def look_bad(self, call: Dispatched, inputs: list[Any]) -> bool:
+    def look_bad(self, call: Call, inputs: list[Any]) -> bool:
         """Is one out of range for the op's primitives? A user's kernel may still take it."""
         (checks, given), known = self._doubtful(call, inputs), self._pending.known
         if not given:
             return False
-        with between_ops(profiles=()):
+        with between_ops({Profiler: None}):
             for var in given.values():
                 if (way := self._way_to(var, cheaply=True)) is not None:
                     known.update([*evaluate(way, known, [var])])
@@ -84,7 +88,7 @@ class Indices:
                 return True
         return False
 
-    def _doubtful(self, call: Dispatched, inputs: list[Any]) -> tuple[Checks, dict[Var, Var]]:
+    def _doubtful(self, call: Call, inputs: list[Any]) -> tuple[Checks, dict[Var, Var]]:
         """The call's checks, and the trace's Var for each of their inputs that could fail them."""
         if not call.metas[0].device.holds_data or (call.op.composite and replaced_methods()):
             return Checks([], [], [], 0), {}  # such a composite is opened, and its own checks are looked at
@@ -121,15 +125,15 @@ class Indices:
         return [found[at] for at in sorted(found)]
 
 
-def checks_in(call: Dispatched, inputs: list[Any]) -> Checks:
+def checks_in(call: Call, inputs: list[Any]) -> Checks:
     given = [x.meta if type(x) in (Value, Var) else x for x in inputs]
     key = call.op, attrs_key(call.attrs), modes.kernel_generation, modes.disabled, *given
     if (found := _checks.get(key)) is None:
         trace = Trace()
         trace.opens = True
         blank = [trace.pending.value_of(trace.pending.new_var(x)) if type(x) is Meta else x for x in given]
-        with between_ops(trace=trace):
-            trace.record(call._replace(kernel=None) if call.op.composite else call, blank)
+        with between_ops({Tracer: trace}):
+            trace.record(dataclasses.replace(call, kernel=None) if call.op.composite else call, blank)
         nodes = [*filter(_is_cheap_and_harmless, trace.pending.nodes)]
         needed = {*(outputs := [node.outputs[0] for node in nodes if node.origin.checks])}
         way: list[Node] = []

@@ -14,10 +14,10 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta
+from minigrad.base.source import Source
 from minigrad.compiler.graph import Node, fingerprint
 from minigrad.core import dispatch
 from minigrad.core.device import Device
-from minigrad.core.modes import Source
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value

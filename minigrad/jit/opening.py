@@ -7,12 +7,14 @@ from collections.abc import Callable
 from minigrad.compiler.graph import Capture, Graph, Node, State, Var
 from minigrad.compiler.simplify import remove_dead_code
 from minigrad.core import backward as autograd
-from minigrad.core.modes import Observer, Switch, modes
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.backward import Backward, Flow
 from minigrad.jit.pending import Closed, Subgraph, between_ops, call_of
 from minigrad.jit.trace import Piece, Trace
+from minigrad.plugins.tracing import Tracer
 
 
 def opened(piece: Piece) -> tuple[Capture, Backward | None]:
@@ -20,7 +22,7 @@ def opened(piece: Piece) -> tuple[Capture, Backward | None]:
     trace = Trace()
     trace.opens = True
     new = {var: trace.pending.new_var(var.meta) for var in (*piece.feeds, *piece.cells)}
-    with between_ops(trace=trace, scope=()):
+    with between_ops({Tracer: trace}, scope=()):
         _call_again(trace, piece.nodes, new)
         forward = capture_of(piece, trace.pending.nodes[:], new.__getitem__)
         forward.eager_launches = trace.eager_launches
@@ -73,7 +75,7 @@ def differentiate(
     tape.replace_saved(Var, lambda var: Value(new(var), var.meta))
     ends = tape.cut_off()
     try:
-        with Switch(observer=flow):
+        with intercepting({Observer: flow}):
             start = [(edge, Tensor._of(Value(x, x.meta), None)) for edge, x in zip(tape.roots, seeds, strict=True)]
             autograd.walk(start, set(ends), retain_graph=True, create_graph=False)
     finally:

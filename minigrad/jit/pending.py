@@ -13,15 +13,17 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Graph, Node, Var
 from minigrad.core import dispatch
-from minigrad.core.execute import execute
-from minigrad.core.modes import Dispatched, Switch, modes, user_line
-from minigrad.core.tensor import Tensor
+from minigrad.core.execute import Call
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes, user_line
 from minigrad.core.value import Value
 from minigrad.jit import threads
-from minigrad.plugins.tracing import CompileError
+from minigrad.plugins.tracing import CompileError, Tracer
+from minigrad.plugins.watching import Watcher
 
 
 class Closed(Node):
@@ -36,10 +38,12 @@ class Subgraph(Node):
     __slots__ = ()
 
 
-def between_ops(**others: Any) -> Switch:
+def between_ops(interceptors: dict[Any, Any] | None = None, **others: Any) -> intercepting:
     """The modes for running noted ops. Their casts and tape nodes were made when they were called."""
-    neutral = dict.fromkeys(("trace", "observer", "region", "watch", "within", "source"))
-    return Switch(**{**neutral, "grad": False, "autocast": (), **others})
+    neutral = {"within": None, "source": None, "grad": False, "autocast": ()}
+    return intercepting(
+        dict.fromkeys((Tracer, Observer, Checkpoint, Watcher)) | (interceptors or {}), **neutral | others
+    )
 
 
 class Pending:
@@ -140,24 +144,14 @@ def _run(node: Node, inputs: list[Any]) -> list[Value]:
         found, wanted = dict(zip(body.inputs, inputs, strict=True)), set(body.outputs)
         found = {var: value for var, value in evaluate(body.nodes, found, wanted) if var in wanted}
         return [found[var] for var in body.outputs]
-    before = modes.trace, modes.observer, modes.region, modes.source
+    before = modes.interceptors, modes.source
     try:  # a Switch would do the same more slowly
-        modes.trace, modes.observer, modes.region, modes.source = None, None, None, node.origin.source
-        return run_now(call_of(node), inputs)
+        others = tuple([x for x in modes.interceptors if not isinstance(x, (Tracer, Observer, Checkpoint))])
+        modes.interceptors, modes.source = others, node.origin.source
+        return dispatch.run(call_of(node), inputs)
     finally:
-        modes.trace, modes.observer, modes.region, modes.source = before
+        modes.interceptors, modes.source = before
 
 
-def run_now(call: Dispatched, inputs: list[Any]) -> list[Value]:
-    op, kernel, attrs, metas = call
-    if op.composite and kernel is None:
-        return [x._cell.value for x in dispatch.decompose(op, as_tensors(inputs), attrs, metas, False)]
-    return execute(op, kernel, inputs, attrs, metas)
-
-
-def call_of(node: Node) -> Dispatched:
-    return Dispatched(node.op, node.kernel, node.attrs, tuple([var.meta for var in node.outputs]))
-
-
-def as_tensors(inputs: list[Any]) -> tuple[Any, ...]:
-    return tuple([Tensor._of(x, None) if type(x) is Value else x for x in inputs])
+def call_of(node: Node) -> Call:
+    return Call(node.op, node.kernel, node.attrs, tuple([var.meta for var in node.outputs]))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from minigrad.base import pytree
 from minigrad.compiler.graph import Var
 from minigrad.core.aliasing import Step
-from minigrad.core.modes import Switch, user_line
+from minigrad.core.modes import user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell
 from minigrad.jit.arguments import Arguments, is_named_tuple
@@ -25,6 +25,7 @@ from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.trace import Piece, Trace, hooks_of
 from minigrad.jit.tracing.ending import Leftovers
+from minigrad.plugins.tracing import untraced
 
 SPENT = -1  # in place of an edge: the call's own `backward()` has freed the tape behind this tensor
 HAS_EXTRAS = "it is given a tensor that has hooks or attributes of its own"
@@ -77,7 +78,7 @@ def recipe_for(trace: Trace, arguments: Arguments, result: Any, piece: Piece, le
     """The recipe of a watched call that has just returned. If there is none, the watch's `refusal` says why."""
     watch = trace.watch
     if watch is not None and not watch.refusal:
-        with watch.refusing_errors(user_line()), Switch(trace=None):
+        with watch.refusing_errors(user_line()), untraced():
             try:
                 return _Writer(trace, watch, arguments, piece, left).write(result)
             except _NoReplay as refusal:

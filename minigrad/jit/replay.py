@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base import dtypes, pytree
-from minigrad.core import aliasing, tape, ties
+from minigrad.core import aliasing, tape
 from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
@@ -31,6 +32,7 @@ from minigrad.jit.proof.guards import Change, Field
 from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import FOLLOWED, Watch
 from minigrad.jit.recipe import HAS_EXTRAS, SPENT, Recipe
+from minigrad.memory import ties
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _backing_of = operator.attrgetter("_cell.backing")
@@ -187,8 +189,8 @@ class Replay:
         """Do what the call would do, and return its result. The caller holds `plan_lock`."""
         recipe, plan, cells = self.recipe, self.cached.plan, self._cells
         self.runs += 1
-        if modes.region is not None:
-            modes.region.uses(tensors)
+        if modes.interceptors and (checkpoint := Checkpoint.current()):
+            checkpoint.uses(tensors)
         for i, (fetched, holders) in enumerate(recipe.floats):
             if (number := fetched.fetch()) is not self._last_floats[i]:
                 for holder in holders:

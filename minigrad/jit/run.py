@@ -6,16 +6,20 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.autograd.nodes import CustomNode, label
 from minigrad.base.text import place
 from minigrad.compiler.graph import Var
 from minigrad.compiler.schedule import collector_paused
-from minigrad.core.modes import Dispatched, Switch, modes, user_line
-from minigrad.core.tape import CustomNode, Edge, label
+from minigrad.core import dispatch
+from minigrad.core.execute import Call
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes, user_line
+from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import threads
 from minigrad.jit.call_trace import CallTrace
-from minigrad.jit.pending import Pending, between_ops, run_now
+from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.plans.cache import Cache, CachedPlan
 from minigrad.jit.plans.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.proof.watch import Watch
@@ -23,7 +27,8 @@ from minigrad.jit.trace import Piece
 from minigrad.jit.tracing.at_once import catches
 from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.tracing.methods import original_methods
-from minigrad.plugins.tracing import CompileError
+from minigrad.plugins.profile import Profiler
+from minigrad.plugins.tracing import CompileError, Tracer, is_tracing, untraced
 
 
 class Run(CallTrace):
@@ -39,13 +44,13 @@ class Run(CallTrace):
         self._uncaught: IndexError | None = None
         self.keeps_tape = False  # if not, the call becomes one node where it can
         self._collector = contextlib.ExitStack()
-        self._outer = {"profiles": modes.profiles, "disabled": modes.disabled}
+        self._outer = {Profiler: Profiler.current()}, modes.disabled
 
     def call(
         self, function: Callable[[], Any], ended: Callable[[Any, Piece, CachedPlan, Leftovers], None] | None
     ) -> Any:
         """`ended` is shown a call that a single plan can repeat, just before that plan runs."""
-        with self._collector, Switch(trace=self):
+        with self._collector, intercepting({Tracer: self}):
             # What is alive at the end is computed, and that must not depend on when the collector happens to run.
             self._collector.enter_context(collector_paused())
             try:
@@ -57,11 +62,11 @@ class Run(CallTrace):
             if self._uncaught is not None:
                 self._compute(self.cut(), None)
                 raise self._uncaught
-            if modes.trace is self:
+            if Tracer.current() is self:
                 self._end(result, ended)
         return result
 
-    def checked(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def checked(self, call: Call, inputs: list[Any]) -> list[Value]:
         """A bad batch builds no plan: all up to the op, and the op itself, run one by one."""
         results = None
         with self.watch.looking_away() if self.watch else contextlib.nullcontext():
@@ -81,14 +86,14 @@ class Run(CallTrace):
         self._compute(self.cut(), None)
         return values
 
-    def _on_the_side(self, call: Dispatched, inputs: list[Any]) -> list[Value] | None:
+    def _on_the_side(self, call: Call, inputs: list[Any]) -> list[Value] | None:
         """The results of the user's code, or None if it raises. It has no state, so it may run twice."""
         given, known = [self.pending.var(x) if type(x) is Value else x for x in inputs], self.pending.known
-        with between_ops(profiles=()):
+        with between_ops({Profiler: None}):
             self.pending.compute([x for x in given if type(x) is Var])
             call.metas[0].device.synchronize()  # a GPU may have an error of an earlier call to report
             with contextlib.suppress(Exception):
-                return run_now(call, [known[x] if type(x) is Var else x for x in given])
+                return dispatch.run(call, [known[x] if type(x) is Var else x for x in given])
         return None
 
     # Pauses
@@ -103,7 +108,7 @@ class Run(CallTrace):
         self.must_rerun("it prints a tensor")
         if isinstance(x._cell.value.data, Placeholder):
             self.flush("it prints a tensor")
-        with Switch(trace=None):
+        with untraced():
             return Tensor.__repr__(x)
 
     def pause(self, why: str) -> None:
@@ -114,7 +119,7 @@ class Run(CallTrace):
 
     def stop(self, why: str) -> None:
         self.pause(why)
-        modes.trace = None
+        Tracer.swap(None)
 
     def flush(self, why: str) -> None:
         self.paused = self.paused or f"{place(user_line())}: {why}"
@@ -127,10 +132,10 @@ class Run(CallTrace):
             raise
         self._last_pause = place(user_line())
 
-    def at_once(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def at_once(self, call: Call, inputs: list[Any]) -> list[Value]:
         if self.runs_users_code(call, inputs):
-            with Switch(trace=None):
-                return run_now(call, [x.computed() if type(x) is Value else x for x in inputs])
+            with untraced():
+                return dispatch.run(call, [x.computed() if type(x) is Value else x for x in inputs])
         uncaught = self._uncaught
         try:
             values = super().at_once(call, inputs)
@@ -154,7 +159,7 @@ class Run(CallTrace):
         saved = self._compute(piece, entry)
         if self.keeps_tape:
             return
-        with Switch(trace=None):
+        with untraced():
             if entry is not None and isinstance(entry.plan, TapedPlan):
                 put_on_tape(entry.plan.node(saved, self._sources(left)), left.tape, left.differentiable)
             elif obstacle and self.planned > self.unplanned and can_hide(left, result):
@@ -177,7 +182,7 @@ class Run(CallTrace):
         cache, tape = self.cache, left.tape
 
         def traced(function: Callable[[], Any]) -> Any:
-            if modes.trace is not None or modes.observer is not None:
+            if is_tracing() or Observer.current() is not None:
                 return function()
             return Run(cache, None, fullgraph=False, has_earned=False).call(function, None)
 
@@ -195,7 +200,7 @@ class Run(CallTrace):
         has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
         try:
-            with threads.plan_lock, between_ops(**self._outer), original_methods(piece.nodes):
+            with threads.plan_lock, self._as_outside(), original_methods(piece.nodes):
                 self.pending.drop_early_values()  # a new plan needs their memory
                 entry = self.cache.entry_for(piece, next(weights, None), has_earned)
         except Exception:
@@ -211,7 +216,7 @@ class Run(CallTrace):
         """Give each living Value its data, and begin the next piece. Returns what the plan saved for backward."""
         pending, saved = self.pending, []
         try:
-            with threads.plan_lock, between_ops(**self._outer), original_methods(piece.nodes):
+            with threads.plan_lock, self._as_outside(), original_methods(piece.nodes):
                 if entry is None:
                     pending.fill_all()
                 else:
@@ -228,7 +233,7 @@ class Run(CallTrace):
         """The plan works on cells of its own, since another thread may be using the tensors meanwhile."""
         pending, cells = self.pending, dict(zip(piece.cells, map(Cell, piece.values), strict=True))
         for var, cell in cells.items():
-            cell.home = piece.cells[var].home
+            cell.static = piece.cells[var].static
         # An old Value that is still alive is copied before its memory is overwritten, so the trace lets go of them.
         for var in piece.written:
             del self.cells[piece.cells[var]]
@@ -242,10 +247,10 @@ class Run(CallTrace):
                 piece.cells[var].value = cells[var].value
             raise
         for value, cell in read:
-            if cell.value is not value:  # it has moved into a Home
+            if cell.value is not value:  # it has moved into a StaticBuffer
                 value.become(cell.value)
         for var, cell in piece.cells.items():
-            cell.home = cells[var].home
+            cell.static = cells[var].static
             if var in piece.written and cell.value.data is piece.written[var]:
                 cell.value = cells[var].value
         computed = dict(zip(piece.results, values, strict=False))
@@ -253,6 +258,11 @@ class Run(CallTrace):
         for value in pending.alive():
             value.become(computed[value.data])
         return saved
+
+    def _as_outside(self) -> intercepting:
+        """The profiles and the kernels that held when the call began."""
+        profiler, disabled = self._outer
+        return between_ops(profiler, disabled=disabled)
 
     def _take_back(self) -> None:
         """An op has failed, say on a bad index. The tensors from outside are left as the piece found them."""

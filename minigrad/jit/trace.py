@@ -12,31 +12,39 @@ import copy
 import functools
 import weakref
 from collections.abc import Container, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.autograd.checkpointing import Checkpoint
+from minigrad.autograd.nodes import label
+from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Graph, Node, Origin, Var
 from minigrad.core import aliasing, dispatch, tape
 from minigrad.core import backward as autograd
-from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Dispatched, Switch, modes, user_line
-from minigrad.core.op import OPS, Op
+from minigrad.core.execute import Call
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes, user_line
+from minigrad.core.op import OPS
+from minigrad.core.prepare import prepare
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit.numbers import Lifter, Site, numbers_in
-from minigrad.jit.pending import Closed, Pending, Subgraph, as_tensors
+from minigrad.jit.pending import Closed, Pending, Subgraph
 from minigrad.jit.proof.plug_ins import hidden_plug_ins
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember
 from minigrad.jit.tracing.methods import replaced_methods
 from minigrad.jit.tracing.tapes import Subtape
+from minigrad.memory import layouts
+from minigrad.memory.in_place import PrivateBuffer
+from minigrad.plugins.tracing import Tracer
 
 MAX_SUBGRAPHS = 16
-_BACKWARD = tape.label("backward", False)
+_BACKWARD = label("backward", False)
 
 
 class Found(NamedTuple):
@@ -74,10 +82,9 @@ class Piece:
     after: str = ""  # the pause that it follows
 
 
-class Trace:
+class Trace(Tracer):
     #: Are calls opened into primitives at once? Mostly a plan is found without that, which is quicker.
     opens = False
-    is_real = False  # does the call happen, or is it only described?
     outermost: CodeType | None = None  # the code that calls the user's function, wherever an op may have to run at once
 
     def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
@@ -92,7 +99,6 @@ class Trace:
         self.made: list[weakref.ref[Tensor]] = []
         self.outside: dict[Edge, Tensor] = {}  # the edges that tensors brought along
         self.touched: dict[Tensor, None] = {}  # all tensors from outside
-        self.has_run_hooks = False  # those of modules
         self._inside = 0  # how many calls are being opened
         self.lifts: Container[str] = {name for _, name in varying}  # inside a lifted composite, all of OPS
         self.begin(Pending())
@@ -132,21 +138,11 @@ class Trace:
 
     # What core calls
 
-    def cannot_replay(self) -> bool:
-        """Is it settled already that this call leads to no replay?"""
-        return False
-
-    def catch_up(self, why: str) -> bool:
-        """Compute all that is pending, although the Python asks for no data. Returns whether it was really computed."""
-        return False
-
     def has_left_alone(self, *cells: Cell) -> bool:
-        """Has this piece neither used these cells, nor made their values?"""
         is_used = any(cell in self.cells or isinstance(cell.value.data, Placeholder) for cell in cells)
         return not is_used and all(cell.backing is None or cell.backing.is_foreign for cell in cells)
 
     def renewed(self, cell: Cell) -> None:
-        """The cell has caught up with the memory that it shares. That is no write of this call."""
         if cell in self.cells:
             self.cells[cell] = cell.value
 
@@ -155,7 +151,6 @@ class Trace:
         self.made.append(weakref.ref(x))
 
     def touch(self, x: Tensor) -> None:
-        """`x` is about to be read or changed."""
         if x._maker is self.token or x in self.found:
             return
         if (view := x._view) is not None:
@@ -164,8 +159,8 @@ class Trace:
         is_own = type(data) is Var and data.owner is self.pending  # from before a pause of a dry run
         is_unsettled = (view is not None or isinstance(data, Placeholder)) and not is_own
         if is_unsettled and x._cell not in self.cells and not (view and self.is_written(view.cell)):
-            with Switch(trace=None, observer=None):  # a view catches up with its base, which is no work of this call
-                aliasing.current(x, reads=False)
+            with intercepting({Tracer: None, Observer: None}):  # a view catches up, which is no work of this call
+                x._now(reads=False)
         self.found[x] = Found(x._cell, x._edge, x._view, x._grad, x._layout, hooks_of(x._edge))
         if x._edge is not None and x not in self.touched:
             self.outside[x._edge] = x
@@ -179,43 +174,50 @@ class Trace:
 
     def is_written(self, cell: Cell) -> bool:
         first = self.cells.get(cell, cell.value)
-        return cell.value is not first and not cell.value.is_moved(first)
+        return cell.value is not first and not cell.value.has_same_contents(first)
 
     def touch_grad(self, x: Tensor, *, reading: bool) -> None:
         if x._maker is not self.token:
             self.grads.setdefault(x, reading)
 
     def reads(self, table: dict[str, Any], key: str) -> None:
-        """A dict that reports its reads was asked for this key."""
         if self.watch is not None:
             self.watch.reported_read(table, key)
 
-    def lift(self, op: Op, given: Any, inputs: Any, attrs: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
-        """The call's inputs, with tensors for the numbers that vary. Or else its result. `given` are not yet cast."""
-        if self.lifts is not OPS and (self._inside or (modes.source and autograd.is_in_rule())):
-            return inputs, None
-        if not numbers_in(op, inputs, attrs):
-            return inputs, None
-        if (site := (user_line(), op.name)) not in self.varying and self.lifts is not OPS:
-            return inputs, None
+    def before(self, call: Call, given: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
+        """If a number in the call varies from call to call, make the call with a tensor in its place."""
+        op, attrs = call.op, call.attrs
+        if op.name not in self.lifts or not numbers_in(op, inputs, attrs):
+            return None
+        site = user_line(), op.name
+        is_inside = self._inside or (modes.source and autograd.is_in_rule())
+        if self.lifts is not OPS and (is_inside or site not in self.varying):
+            return None
         if not op.composite or op.name == "clip":
             told = functools.partial(self.watch.floats.lifted, op.name, given) if self.watch else None
-            return self.lifter.lifted(site, op, inputs, attrs, told)
-        if modes.region is not None:  # a checkpoint's second run must make the same tape, traced or not
-            return inputs, None
+            inputs, result = self.lifter.lifted(site, op, inputs, attrs, told)
+            return dispatch.run_and_record(prepare(op, inputs, attrs), inputs) if result is None else result
+        if Checkpoint.current():  # whose second run must make the same tape, traced or not
+            return None
         # Its attribute, such as dropout's p, turns into the numbers of the ops inside it.
-        inferred = op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **attrs)
         before, self.lifts = self.lifts, OPS
         try:
-            parts = dispatch.decompose(op, inputs, attrs, as_tuple(inferred), modes.grad)
+            results = tuple(aliasing.snapshot(x, modes.grad) for x in dispatch.decompose(call, inputs, modes.grad))
         finally:
             self.lifts = before
-        results = tuple(aliasing.snapshot(x, modes.grad) for x in parts)
-        return inputs, results if type(inferred) in (tuple, list) else results[0]
+        if type(op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **attrs)) is not Meta:
+            return results
+        return layouts.laid_out_like(results[0], given if op.pointwise else ())
 
-    def record(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def run(self, call: Call, inputs: list[Any]) -> list[Value]:
+        return self.record(call, inputs)
+
+    def recorded(self, node: tape.Node) -> None:
+        node.outside.clear()  # or the trace would have to compute what the Node keeps alive for pictures
+
+    def record(self, call: Call, inputs: list[Any]) -> list[Value]:
         """Note a call. `inputs` are Values, numbers and Nones."""
-        op, kernel, attrs, _ = call
+        op, kernel, attrs = call.op, call.kernel, call.attrs
         may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.stateful)
         if not (may_hide_something or self.opens or self._inside or modes.disabled is not self._disabled):
             return self._note(Closed, call, inputs)
@@ -227,30 +229,30 @@ class Trace:
         finally:
             self.outermost, self._inside = outermost, self._inside - 1
 
-    def _open(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def _open(self, call: Call, inputs: list[Any]) -> list[Value]:
         """Note the kernel's call, what the compiler could fuse in its place, or both."""
-        op, kernel, attrs, metas = call
+        op, kernel = call.op, call.kernel
 
         def fusible() -> list[Value]:
             if op.composite:
-                return [part._cell.value for part in dispatch.decompose(op, as_tensors(inputs), attrs, metas, False)]
+                return [part._cell.value for part in dispatch.decompose(call, dispatch.as_tensors(inputs), False)]
             return self._primitive(call, inputs)
 
         if kernel is None or (not op.composite and (op.kind == "opaque" or kernel.in_compiled == "never")):
             return fusible()
         if kernel.in_compiled == "always" or (op.composite and replaced_methods()):
-            return self._primitive(call._replace(op=op.as_opaque), inputs)
+            return self._primitive(replace(call, op=op.as_opaque), inputs)
         first, parts = len(self.pending.nodes), fusible()
         self.not_launched(first)
         if self._stateful and any(self._stateful & {x.kernel, x.op} for x in self.pending.nodes[first:]):
-            return self._primitive(call._replace(op=op.as_opaque), inputs)  # as in eager mode, which does not call it
-        values, nodes = self._primitive(call._replace(op=op.as_opaque), inputs), self.pending.nodes
+            return self._primitive(replace(call, op=op.as_opaque), inputs)  # as in eager mode, which does not call it
+        values, nodes = self._primitive(replace(call, op=op.as_opaque), inputs), self.pending.nodes
         nodes[-1] = nodes[-1]._replace(decomposed=tuple(map(self.var, parts)))
         return parts if kernel.in_compiled == "never" else values
 
-    def _primitive(self, call: Dispatched, inputs: list[Any]) -> list[Value]:
+    def _primitive(self, call: Call, inputs: list[Any]) -> list[Value]:
         if not call.op.built_in:  # the user may change a list later
-            call = call._replace(attrs={name: _frozen(x) for name, x in call.attrs.items()})
+            call = replace(call, attrs={name: _frozen(x) for name, x in call.attrs.items()})
         values = self._note(Node, call, inputs, call.op.checks_indices)
         if call.op.kind != "view":
             node = self.pending.nodes[-1]
@@ -258,7 +260,7 @@ class Trace:
             self.eager_launches[node.origin.position] = call.op.count_bytes(read, written)
         return values
 
-    def _note(self, kind: type[Node], call: Dispatched, inputs: list[Any], checks: bool = False) -> list[Value]:
+    def _note(self, kind: type[Node], call: Call, inputs: list[Any], checks: bool = False) -> list[Value]:
         pending, var, new = self.pending, self.var, tuple.__new__  # a named tuple's own constructor is slower
         operands = tuple([var(x) if type(x) is Value else x for x in inputs])
         outputs = tuple(map(pending.new_var, call.metas))
@@ -278,21 +280,6 @@ class Trace:
         """Eager mode would not run the nodes from this position on."""
         for position in range(first, len(self.pending.nodes)):
             self.eager_launches.pop(position, None)
-
-    def data_of(self, value: Value, wanted_for: str) -> Any:
-        """The array of a Value, which the Python is waiting for."""
-        raise NotImplementedError
-
-    def text_of(self, x: Tensor) -> str | None:
-        """Its `repr`, unless that is to show only the shape."""
-        return None
-
-    def pause(self, why: str) -> None:
-        """Compute all that is pending, because the Python is about to act on the world."""
-        raise NotImplementedError
-
-    def stop(self, why: str) -> None:
-        """Let the rest of the call run op by op, because something wants to see each op run."""
 
     # The backward pass
 
@@ -375,9 +362,9 @@ class Trace:
 
 
 def cell_for(value: Value) -> Cell:
-    """A plan that is built for this cell reads the value where it lies, if that is a Home."""
+    """A plan that is built for this cell reads the value where it lies, if that is a StaticBuffer."""
     cell = Cell(value)
-    cell.home = value.home
+    cell.static = None if isinstance(value.static, PrivateBuffer) else value.static
     return cell
 
 

@@ -18,15 +18,20 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout, NotStridedError
 from minigrad.base.meta import Meta
-from minigrad.core import aliasing, dispatch, ties
+from minigrad.core import aliasing, dispatch
 from minigrad.core.device import Device
-from minigrad.core.modes import Switch, modes
+from minigrad.core.intercept import Observer
+from minigrad.core.modes import modes
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
-from minigrad.core.value import Backing, Cell, Placeholder, Value
+from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.memory import layouts, ties
+from minigrad.memory.backing import Backing
+from minigrad.plugins.tracing import Tracer, is_tracing, untraced
 
 LARGE = 1 << 22  # bytes. A compiled function would rather pause than compare this many to pick a few rows.
 
@@ -71,18 +76,18 @@ class Window(Backing):
 
     def expect(self, value: Value) -> None:
         """In a trace, this Value counts as up to date for as long as the memory stays as it is now."""
-        self._expected = (value, self.array.copy()) if modes.trace is not None else None
+        self._expected = (value, self.array.copy()) if is_tracing() else None
 
     def is_private(self) -> bool:
         return self.memory.is_private()
 
     def update(self, cell: Cell, reads: bool) -> None:
         # A Window that is only looked through stays, so that `x[i].numpy()` in a loop does not move `x` each time.
-        is_last = not self.is_part and (reads or modes.trace is not None) and self.is_private()
+        is_last = not self.is_part and (reads or is_tracing()) and self.is_private()
         if not (reads or is_last):
             return
         value = cell.value
-        if self._expected is not None and (self._expected[0] is not value or modes.trace is None):
+        if self._expected is not None and (self._expected[0] is not value or not is_tracing()):
             self._expected = None
         held = value.data if self._expected is None else self._expected[1]
         is_unread = not isinstance(held, Placeholder) and value.meta.device.xp.may_share_memory(held, self.array)
@@ -92,22 +97,22 @@ class Window(Backing):
             value.data = held if is_last else self.array.copy()
         elif is_new or any((a != b).any() for a, b in _bits(held, self.array)):
             cell.value = Value(self.array if is_last else self.array.copy(), value.meta)
-            if modes.trace is not None:
-                modes.trace.renewed(cell)
+            if trace := Tracer.current():
+                trace.renewed(cell)
         if is_last:
             cell.backing = None
 
     def can_store_part(self) -> bool:
-        is_seen = modes.observer or modes.region or (modes.trace is not None and not modes.trace.is_real)
+        is_seen = Observer.current() or Checkpoint.current() or _is_dry_run()
         return self.memory.is_writeable and self.layout.is_one_to_one() and not is_seen
 
     def store(self, cell: Cell, value: Value) -> None:
         before, cell.value = cell.value.data, value
-        if modes.trace is not None and not modes.trace.catch_up("it writes a tensor that shares memory with an array"):
+        if (trace := Tracer.current()) and not trace.catch_up("it writes a tensor that shares memory with an array"):
             self.expect(cell.value)
         elif not self.memory.is_writeable:  # as with a pandas column. The tensor goes its own way.
             cell.backing = None
-        elif modes.trace is not None or self.memory.is_counted or not isinstance(before, np.ndarray):
+        elif is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
             self.array[...] = cell.value.data
         else:  # as in a mapped file, where another process may be writing other elements
             for (old, new), (_, target) in zip(_bits(before, value.data), _bits(before, self.array), strict=True):
@@ -117,7 +122,7 @@ class Window(Backing):
         assert view._view is not None
         whole, own = view._view.cell, view._cell.backing
         is_large = view.meta.nbytes >= min(LARGE, whole.value.meta.nbytes / 2)
-        if is_large and (reads or modes.trace is not None) and self.is_private():
+        if is_large and (reads or is_tracing()) and self.is_private():
             self.update(whole, reads=True)
         elif not (isinstance(own, Window) and own.memory is self.memory):
             view._cell.backing = window = self.after(view._view.steps, view.meta)
@@ -142,14 +147,14 @@ class Window(Backing):
             return None
 
     def view_of(self, x: Tensor, op: str, attrs: dict[str, Any]) -> Tensor | None:
-        trace = modes.trace
+        trace = Tracer.current()
         if op == "pick":
             return self.pick(op, (x,), attrs, 0)
         if not self._may_skip_copy(x) or (trace is not None and op != "slice" and not trace.cannot_replay()):
             return None
         if trace is not None:
             trace.must_rerun("it takes a part of a large tensor that shares memory with an array")
-        with Switch(trace=None):
+        with untraced():
             result = dispatch.apply(op, Tensor._of(Value(self.array, x.meta), None), **attrs)
         step = aliasing.Step(op, attrs, x.shape)
         if (window := self.after((step,), result.meta)) is None:
@@ -159,9 +164,9 @@ class Window(Backing):
 
     def pick(self, op: str, inputs: tuple[Any, ...], attrs: dict[str, Any], table: int) -> Tensor | None:
         x, why = inputs[table], "it picks from a large tensor that shares memory with an array"
-        if not self._may_skip_copy(x) or (modes.trace is not None and not modes.trace.catch_up(why)):
+        if not self._may_skip_copy(x) or ((trace := Tracer.current()) and not trace.catch_up(why)):
             return None
-        with Switch(trace=None):
+        with untraced():
             stand_in = Tensor._of(Value(self.array, x.meta), None)
             return dispatch.apply(op, *inputs[:table], stand_in, *inputs[table + 1 :], **attrs)
 
@@ -170,9 +175,14 @@ class Window(Backing):
 
         A compiled call that does so cannot be replayed. That price is worth paying only for a large tensor.
         """
-        if (x._edge is not None and modes.grad) or modes.observer is not None or modes.region is not None:
+        if (x._edge is not None and modes.grad) or Observer.current() is not None or Checkpoint.current() is not None:
             return False
-        return modes.trace is None or (x.meta.nbytes >= LARGE and modes.trace.is_real)
+        return not is_tracing() or (x.meta.nbytes >= LARGE and not _is_dry_run())
+
+
+def _is_dry_run() -> bool:
+    """A trace for a report or a picture must leave the memory as it is."""
+    return (trace := Tracer.current()) is not None and not trace.is_real
 
 
 def _bits(a: Any, b: Any) -> list[tuple[Any, Any]]:
@@ -193,7 +203,7 @@ def tensor_over(array: Any, device: Device) -> Tensor:
     layout = Layout.of((count, stride // size) for count, stride in zip(array.shape, array.strides, strict=True))
     is_aligned = not any(number % size for number in (_address(array), *array.strides))
     can_share = meta.numel and is_aligned and array.dtype.isnative and all(stride >= 0 for _, stride in layout.runs)
-    if device.type == "cpu" and (modes.trace is not None or not can_share):
+    if device.type == "cpu" and (is_tracing() or not can_share):
         x = dispatch.apply("constant", array=np.array(array, meta.dtype.numpy, order="C"), meta=meta)
     else:
         x = Tensor._of(Value(array.copy(order="C") if not can_share else None, meta), None)
@@ -214,9 +224,9 @@ def tensor_over(array: Any, device: Device) -> Tensor:
 
 def array_over(x: Tensor, wanted_for: str = "numpy()") -> Any:
     """An array that shares the memory of this tensor, which is on the CPU or a GPU."""
-    if x._now(reads=False)._cell.backing is None or modes.trace is not None or not x.numel():
+    if x._now(reads=False)._cell.backing is None or is_tracing() or not x.numel():
         data = x._array(wanted_for)
-        if not x.numel() or (modes.trace is not None and not modes.trace.is_real):
+        if not x.numel() or _is_dry_run():
             return data.copy(order="C")
     base, steps = ties.origin(x)
     whole = base._cell.backing if isinstance(base._cell.backing, Window) else _move_out(base, wanted_for)
@@ -228,7 +238,7 @@ def array_over(x: Tensor, wanted_for: str = "numpy()") -> Any:
 
 def _move_out(x: Tensor, wanted_for: str) -> Window:
     """Give `x` a Window on new memory, which lies as PyTorch's would."""
-    layout, meta, data = aliasing.layout(x)._replace(offset=0), x.meta, x._array(wanted_for)
+    layout, meta, data = layouts.layout(x)._replace(offset=0), x.meta, x._array(wanted_for)
     layout = layout if layout.is_one_to_one() else Layout.contiguous(meta.numel)
     owner = meta.device.empty((layout.end * meta.dtype.itemsize,), dtypes.uint8)
     x._cell.backing = window = Window(Memory(owner, _address(owner), owner.size, True, True), meta, layout)

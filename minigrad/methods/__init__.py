@@ -11,13 +11,14 @@ from minigrad.methods.choosing import Choosing
 from minigrad.methods.conversions import Conversions
 from minigrad.methods.queries import Queries
 from minigrad.methods.reductions import Reductions
+from minigrad.methods.state import State
 from minigrad.methods.views import Views
 from minigrad.methods.writes import Writes
 
 if TYPE_CHECKING:
     _added: Any = ...
 
-    class Methods(Arithmetic, Choosing, Conversions, Queries, Reductions, Views, Writes):
+    class Methods(Arithmetic, Choosing, Conversions, Queries, Reductions, State, Views, Writes):
         """Tensor's base class, for editors and type checkers only.
 
         They run no code, so they cannot see the methods that `minigrad.ops` adds. These lines name them.

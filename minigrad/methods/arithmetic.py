@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.memory import layouts
 from minigrad.methods.publish import binary_method, in_place_form, named, unary_method
 
 
@@ -30,7 +30,7 @@ def _mirrored(name: str, op: str, doc: str) -> Any:
     """`a > b` needs no op of its own, because it is `b < a`."""
 
     def method(self: Tensor, other: Any) -> Tensor:
-        return aliasing.laid_out_like(apply(op, other, self), (self, other))
+        return layouts.laid_out_like(apply(op, other, self), (self, other))
 
     return named(method, name, doc)
 
@@ -67,7 +67,7 @@ class Arithmetic:
         return apply("pow", self, exponent)
 
     def __rpow__(self: Tensor, base: Any) -> Tensor:
-        return aliasing.row_major(apply("pow", base, self))
+        return layouts.row_major(apply("pow", base, self))
 
     def __pos__(self: Tensor) -> Tensor:
         return self

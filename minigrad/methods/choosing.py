@@ -9,9 +9,9 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.meta import accepts_axis, wrap_dim
-from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.memory import layouts
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import in_place_form
 from minigrad.methods.writes import filler
@@ -37,7 +37,7 @@ class Choosing:
 
     def masked_fill(self: Tensor, mask: Tensor, value: Any) -> Tensor:
         """A copy with `value` where `mask` holds."""
-        return aliasing.row_major(apply("where", mask, filler("masked_fill", self, value), self))
+        return layouts.row_major(apply("where", mask, filler("masked_fill", self, value), self))
 
     clamp = clip
     clip_ = clamp_ = in_place_form(clip)

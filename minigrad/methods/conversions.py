@@ -12,12 +12,11 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import MemoryFormat, Meta, Size, check_format, integers
-from minigrad.core import aliasing
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import Switch, modes
 from minigrad.core.tensor import Tensor, extends_tensor
-from minigrad.memory import dlpack, sharing
+from minigrad.memory import dlpack, layouts, sharing
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import named
 from minigrad.plugins.devices import get_device, known_device
@@ -87,7 +86,7 @@ class Conversions:
         """A copy that later writes do not reach. The gradient passes through it."""
         check_format("clone", memory_format)
         copy = apply("cast", self, dtype=self.dtype)
-        return aliasing.row_major(copy) if memory_format is MemoryFormat.contiguous_format else copy
+        return layouts.row_major(copy) if memory_format is MemoryFormat.contiguous_format else copy
 
     def contiguous(self: Tensor, *, memory_format: Any = None) -> Tensor:
         """This tensor if its elements lie in row-major order, or else a copy in which they do."""

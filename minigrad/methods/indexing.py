@@ -20,7 +20,9 @@ from minigrad.base.meta import Shape, broadcast_shapes
 from minigrad.core import aliasing, dispatch
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
+from minigrad.memory import in_place
 from minigrad.memory.copying import from_data
+from minigrad.plugins.tracing import is_tracing
 
 # Writing some rows makes a new table, so two threads must take turns. A forked child starts with a free lock.
 _writing = threading.RLock()
@@ -31,8 +33,8 @@ def get(x: Tensor, key: Any) -> Tensor:
     view, indices = _basic(x, _parts(x, key))
     if not indices:
         return view
-    table, rows, order = _as_rows(view, indices)
-    picked = dispatch.apply("take_rows", table, rows)
+    rows, order = _rows(view, indices)
+    picked = dispatch.apply("take_rows", _table(view, order, len(indices)), rows)
     return aliasing.snapshot(picked.permute(_result_order(indices, rows.ndim, len(order))), modes.grad)
 
 
@@ -47,17 +49,29 @@ def put(x: Tensor, key: Any, value: Any) -> None:
     if not indices:
         view.copy_(_without_leading_ones(value, view.ndim))
         return
-    with _writing if modes.trace is None else contextlib.nullcontext():
+    with _writing if not is_tracing() else contextlib.nullcontext():
         _put_rows(view, indices, value)
 
 
 def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
-    table, rows, order = _as_rows(view, indices)
+    rows, order = _rows(view, indices)
     result_order = _result_order(indices, rows.ndim, len(order))
-    shape = rows.shape + table.shape[1:]
+    shape = rows.shape + tuple(view.shape[d] for d in order[len(indices) :])
     value = _without_leading_ones(value, len(shape)).to(view).expand([shape[d] for d in result_order])
-    table = dispatch.apply("put_rows", table, rows, value.permute(inverse(result_order)))
-    view.copy_(table.reshape([view.shape[d] for d in order]).permute(inverse(order)))
+    value = value.permute(inverse(result_order))
+    # These Values get copies if they lie in the memory that is about to be written.
+    where, what = rows._now()._cell.value, value._now()._cell.value
+
+    def put(array: Any) -> None:
+        table, rest, positions = array.transpose(order), where.data, list[Any]()
+        for size in reversed(table.shape[: len(indices)]):
+            positions.insert(0, rest % size)
+            rest = rest // size
+        table[tuple(positions)] = what.data
+
+    if not (value.numel() and in_place.overwrite(view, put, value, may_tape=False)):
+        table = dispatch.apply("put_rows", _table(view, order, len(indices)), rows, value)
+        view.copy_(table.reshape([view.shape[d] for d in order]).permute(inverse(order)))
 
 
 def inverse(order: Shape) -> Shape:
@@ -125,8 +139,8 @@ def row_numbers(index: Tensor, size: int) -> Tensor:
     return index.where(index >= 0, index + size)
 
 
-def _as_rows(x: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Tensor, Shape]:
-    """`x` as a table, the row numbers to pick, and the order of axes that made the table."""
+def _rows(x: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Shape]:
+    """The row numbers to pick from `_table`, and the order of axes that makes that table."""
     try:
         broadcast_shapes("index", *(index.shape for index in indices.values()))
     except ValueError as error:
@@ -135,9 +149,13 @@ def _as_rows(x: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Tensor, Sha
     for dim, index in indices.items():
         index = row_numbers(index, x.shape[dim])
         rows = index if rows is None else rows * x.shape[dim] + index
-    rest = [dim for dim in range(x.ndim) if dim not in indices]
-    shape = (math.prod(x.shape[dim] for dim in indices), *(x.shape[dim] for dim in rest))
-    return x.permute(*indices, *rest).reshape(shape), rows, (*indices, *rest)
+    return rows, (*indices, *(dim for dim in range(x.ndim) if dim not in indices))
+
+
+def _table(x: Tensor, order: Shape, count: int) -> Tensor:
+    """`x` with its axes in this order, and the first `count` of them flattened into one."""
+    sizes = [x.shape[dim] for dim in order]
+    return x.permute(order).reshape(math.prod(sizes[:count]), *sizes[count:])
 
 
 def _result_order(indices: dict[int, Tensor], index_ndim: int, ndim: int) -> Shape:

@@ -24,6 +24,8 @@ from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import modes, scoped
 from minigrad.core.tensor import Tensor
+from minigrad.memory import layouts
+from minigrad.memory.in_place import write
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -82,7 +84,7 @@ def in_place_form(method: Callable[..., Tensor]) -> Any:
             if result.dtype.category > self.dtype.category:
                 raise TypeError(f"{name}_: a {result.dtype} result cannot be written to a {self.dtype} tensor")
             result = result.to(self)
-        aliasing.write(self, result)
+        write(self, result)
         return self
 
     return named(write_back, f"{name}_", f"`{name}`, in place: it writes the result to this tensor, and returns that.")
@@ -135,7 +137,7 @@ def derived(
             if not isinstance(y, Tensor):
                 return y
             y = y.clone() if y.is_leaf and y.requires_grad else aliasing.snapshot(y, modes.grad)
-            return aliasing.laid_out_like(y, args if pointwise else ())
+            return layouts.laid_out_like(y, args if pointwise else ())
 
         if method:
             add_method(call, in_place=in_place)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad.base import missing
 from minigrad.base.meta import Size, merged, wrap_dim
-from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.memory import layouts
 
 
 @extends_tensor
@@ -87,9 +87,9 @@ class Queries:
 
     def stride(self: Tensor, dim: int | None = None) -> Any:
         """The step from one element to the next along each axis, or along `dim`, as PyTorch would lay them out."""
-        strides = aliasing.layout(self).full_strides(self.shape)
+        strides = layouts.layout(self).full_strides(self.shape)
         return strides if dim is None else strides[wrap_dim("stride", dim, self.ndim)]
 
     def is_contiguous(self: Tensor) -> bool:
         """Whether the elements lie in row-major order, without gaps."""
-        return aliasing.layout(self).runs in ((), ((self.numel(), 1),))
+        return self._now(reads=False)._layout is None

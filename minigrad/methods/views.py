@@ -20,6 +20,7 @@ from minigrad.base.meta import Dims, accepts_axis, integers, is_no_axis, replace
 from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.memory import layouts
 from minigrad.methods import indexing
 
 
@@ -32,7 +33,7 @@ class Views:
         sizes = integers("reshape", sizes or shape)
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and self.numel() % known == 0:
             sizes = replaced(sizes, sizes.index(-1), self.numel() // known)
-        if aliasing.can_view(self, sizes):
+        if layouts.can_view(self, sizes):
             return aliasing.make_view(self, "reshape", shape=sizes)
         return apply("reshape", self, shape=sizes)
 
@@ -43,7 +44,7 @@ class Views:
         result = self.reshape(*sizes, shape=size)
         if result._view is not None:
             return result
-        if aliasing.can_view(self, result.shape, if_row_major=True):  # PyTorch refuses, but the user asks for a view
+        if layouts.can_view(self, result.shape, if_row_major=True):  # PyTorch refuses, but the user asks for a view
             return aliasing.as_view(result, self, "reshape", {"shape": tuple(result.shape)})
         raise ValueError(f"view: this tensor's strides do not allow shape {result.shape}; use reshape()")
 

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from minigrad.base.missing import type_name
-from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
+from minigrad.core.intercept import Observer
 from minigrad.core.modes import Switch, modes
 from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.memory.in_place import write
 from minigrad.methods import indexing
 from minigrad.methods.publish import named
 from minigrad.methods.views import Views
+from minigrad.plugins.watching import Watcher
 
 
 def filler(op: str, x: Tensor, value: Any) -> Tensor:
@@ -40,7 +42,7 @@ def _in_place_view(method: Callable[..., Tensor]) -> Any:
         old._cell, old._view, old._layout = x._cell, x._view, x._layout
         with Switch(grad=True):
             view = getattr(old, name)(*args, **kwargs)
-        x._cell, x._edge, x._view, x._layout = view._cell, view._edge, view._view, None
+        x._cell, x._edge, x._view, x._layout = view._cell, view._edge, view._view, view._layout
         return self
 
     return named(become_view, f"{name}_", f"`{name}`, in place: this tensor takes the new shape.")
@@ -54,8 +56,8 @@ class Writes:
             raise TypeError(f"copy_: expected a tensor, got {type_name(source)}")
         if source.meta != self.meta:
             source = source.to(self).expand(self.shape)
-        seen = modes.grad or modes.observer or modes.watch  # the op computes nothing, but leaves a record
-        aliasing.write(self, apply("overwrite", self, source) if seen else source)
+        is_seen = modes.grad or Observer.current() or Watcher.current()  # the op computes nothing, but leaves a record
+        write(self, apply("overwrite", self, source) if is_seen else source)
         return self
 
     def fill_(self: Tensor, value: Any) -> Tensor:

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import accepts_axis
-from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
+from minigrad.memory.layouts import row_major
 from minigrad.nn import init
 from minigrad.nn.common import by_channel, floats, precise_type, require_tensor, returned
 from minigrad.nn.module import Module

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from minigrad.autograd.function import Function
+from minigrad.autograd.hooks import RemovableHandle
 from minigrad.base.meta import Meta
-from minigrad.core.hooks import RemovableHandle
-from minigrad.core.modes import Source, modes, user_line
+from minigrad.base.source import Source
+from minigrad.core.modes import modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.nn.tree import Tree
 from minigrad.ops.common import zeros
-from minigrad.plugins.tracing import warn
+from minigrad.plugins.tracing import Tracer, warn
 
 Kind = Literal["forward_pre", "forward", "backward_pre", "backward"]
 Items = tuple[Any, ...]
@@ -32,8 +33,8 @@ class ModuleHook:
     always_call: bool = False
 
     def __call__(self, *args: Any) -> Any:
-        if modes.trace is not None:
-            modes.trace.has_run_hooks = True
+        if trace := Tracer.current():
+            trace.has_run_hooks = True
         return self.function(*args)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import broadcast_shapes
-from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
+from minigrad.memory.layouts import row_major
 from minigrad.nn.activations import log1p_exp
 from minigrad.nn.common import floats, precise_type, require_tensor
 from minigrad.nn.module import Module

@@ -11,8 +11,9 @@ from typing import Any, Self, TypeVar
 
 from minigrad.autograd.grad_mode import no_grad
 from minigrad.base import dtypes
+from minigrad.base.source import Scope
 from minigrad.core.device import Device
-from minigrad.core.modes import Scope, modes
+from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.state import Stateful

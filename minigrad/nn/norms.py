@@ -11,10 +11,10 @@ from minigrad.autograd.grad_mode import no_grad
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Dims, Shape, broadcast_shapes, integers
-from minigrad.core.aliasing import row_major
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
+from minigrad.memory.layouts import row_major
 from minigrad.nn import init
 from minigrad.nn.common import by_channel, floats, precise_type, returned
 from minigrad.nn.module import Module

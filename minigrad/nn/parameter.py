@@ -8,6 +8,7 @@ from minigrad.base.missing import type_name
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell
+from minigrad.memory import layouts
 from minigrad.ops.functions import zeros
 
 __all__ = ["Buffer", "Parameter"]
@@ -30,7 +31,7 @@ class Parameter(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of a model starts without gradients, and with memory of its own."""
-        return self._leaf_over(aliasing.laid_out_like(aliasing.snapshot(self, taped=False), (self,)))
+        return self._leaf_over(layouts.laid_out_like(aliasing.snapshot(self, taped=False), (self,)))
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

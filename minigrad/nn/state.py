@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from minigrad.autograd.grad_mode import no_grad
+from minigrad.autograd.hooks import RemovableHandle
 from minigrad.base import dtypes
 from minigrad.base.missing import type_name
-from minigrad.core import aliasing, ties
-from minigrad.core.hooks import RemovableHandle
+from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
+from minigrad.memory import ties
 from minigrad.nn.hooks import Hooked
 from minigrad.plugins.tracing import warn
 
@@ -192,7 +193,7 @@ def _undone_on_failure(root: Stateful, tensors: list[Tensor]) -> Iterator[None]:
         for table, as_it_was in members:  # an override may have replaced some
             table.update(as_it_was)
         for x, memory, value, gradient in before:
-            if aliasing.current(memory)._cell.value is not value._cell.value:
+            if memory._now()._cell.value is not value._cell.value:
                 memory.copy_(value)
             x.data, x.grad = memory, gradient
         raise

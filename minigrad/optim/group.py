@@ -13,9 +13,9 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.core.device import Device
-from minigrad.core.modes import Switch, modes
 from minigrad.core.tensor import Tensor
 from minigrad.ops.functions import full
+from minigrad.plugins.tracing import Tracer, is_tracing, untraced
 
 
 class Group(dict[str, Any]):
@@ -29,16 +29,16 @@ class Group(dict[str, Any]):
         self._scheduled = {"betas": False, "momentum": False}
 
     def __getitem__(self, name: str) -> Any:
-        if modes.trace is not None:
-            modes.trace.reads(self, name)
+        if trace := Tracer.current():
+            trace.reads(self, name)
         return super().__getitem__(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if modes.trace is not None:
-            modes.trace.reads(self, name)
+        if trace := Tracer.current():
+            trace.reads(self, name)
         if name == "lr":
             check_rate(value)
-            for parameter in self["params"] if modes.trace is not None and name in self and not self._tensors else ():
+            for parameter in self["params"] if is_tracing() and name in self and not self._tensors else ():
                 self.rate(parameter)  # made now, so that the first compiled step has the ops of the later ones
         for tensors in self._tensors.get(name, {}).values():
             for tensor, number in zip(tensors, _numbers(name, value), strict=True):
@@ -87,7 +87,7 @@ class Group(dict[str, Any]):
         key = device, dtype = parameter.device, dtypes.widened(parameter.dtype)
         known = self._tensors.setdefault(name, {})
         if key not in known:
-            with Switch(trace=None):
+            with untraced():
                 known[key] = [full((), number, device=device, dtype=dtype) for number in _numbers(name, self[name])]
         return known[key]
 

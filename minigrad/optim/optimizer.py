@@ -11,13 +11,14 @@ from typing import Any
 
 from minigrad.autograd.grad_mode import enable_grad
 from minigrad.base import dtypes
-from minigrad.core.modes import Scope, Switch, modes
+from minigrad.base.source import Scope
+from minigrad.core.modes import Switch, modes
 from minigrad.core.tensor import Tensor
 from minigrad.nn.module import clear_gradients
 from minigrad.ops.common import where, wide
 from minigrad.ops.functions import zeros
 from minigrad.optim.group import Group, check_rate
-from minigrad.plugins.tracing import warn
+from minigrad.plugins.tracing import untraced, warn
 
 STATE_VERSION = 1
 
@@ -139,7 +140,7 @@ class Optimizer:
         dtype = dtypes.widened(dtype)
         for name, shape in self._shapes(parameter, group).items():
             if name not in state or state[name].meta[1:] != (dtype, device):
-                with Switch(trace=None):  # so that the first compiled step has the ops of the later ones
+                with untraced():  # so that the first compiled step has the ops of the later ones
                     known = state[name] if name in state else zeros(shape, dtype=dtype, device=device)
                     state[name] = known.to(device, dtype)
         return state

@@ -1,4 +1,4 @@
-"""Devices that installed packages offer through an entry point.
+"""Registering devices, and finding them by name. An installed package may offer one through an entry point.
 
 A package's code is loaded only when its device is asked for by name, or all devices are listed. So a plug-in costs
 `import minigrad` nothing, and a broken one cannot break it.
@@ -6,6 +6,7 @@ A package's code is loaded only when its device is asked for by name, or all dev
 
 from __future__ import annotations
 
+import copyreg
 import os
 import threading
 from typing import TYPE_CHECKING
@@ -56,6 +57,7 @@ def load(name: str, devices: dict[str, Device]) -> None:
 
 
 def register_device(device: Device) -> None:
+    """Make a device known by its name."""
     if not isinstance(device, Device) or not hasattr(device, "kernels"):
         raise TypeError(f"register_device: expected an initialised instance of mg.Device, got a {type(device)}")
     if not (isinstance(device.type, str) and device.type.isascii() and device.type.isidentifier()):
@@ -67,6 +69,7 @@ def register_device(device: Device) -> None:
             if getattr(type(device), method) is getattr(Device, method):
                 raise TypeError(f"register_device: a device without an array module `xp` must define {method}")
     DEVICES[device.type] = device
+    copyreg.pickle(type(device), lambda device: (get_device, (device.type,)))  # a copy of a device is the device
 
 
 def device_names() -> list[str]:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.core.device import Device
+from minigrad.base.meta import Meta
+from minigrad.core.device import DEVICES
+from minigrad.core.dispatch import run
+from minigrad.core.execute import ROUTES, Call
+from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import Switch, modes, user_line
-from minigrad.plugins.profile import Row, count
+from minigrad.core.value import Value
+from minigrad.plugins.profile import Profiler, Row, count
 
 _warned: set[tuple[str, str]] = set()
 
@@ -26,10 +31,11 @@ class strict(Switch):
         super().__init__(strict=enabled)
 
 
-def announce(op: str, device: Device, metas: Sequence[Any], attrs: dict[str, Any]) -> None:
+def _announce(call: Call, metas: Sequence[Any]) -> None:
     """Refuse the fallback, or count it and warn the first time."""
+    op, device = call.op.name, call.metas[0].device
     if modes.strict or (op, device.type) not in _warned:
-        reasons = ((x.name, x.declines(metas, attrs)) for x in device.kernels.get(op, ()) if x.run is not None)
+        reasons = ((x.name, x.declines(metas, call.attrs)) for x in device.kernels.get(op, ()) if x.run is not None)
         why = "".join(f" ({name!r} declined: {reason})" for name, reason in reasons if reason)
         problem, source = f"{op}: the {device} device has no kernel for this call{why}", user_line()
         if modes.strict:
@@ -37,3 +43,24 @@ def announce(op: str, device: Device, metas: Sequence[Any], attrs: dict[str, Any
         warnings.warn_explicit(f"{problem}; using the CPU", UserWarning, *source)
         _warned.add((op, device.type))  # only now, so that a warning that is made an error comes each time
     count(op, Row(fallbacks=1))
+
+
+def _on_the_cpu(call: Call, metas: list[Any]) -> Callable[..., Any]:
+    device, cpu = call.metas[0].device, DEVICES["cpu"]
+    attrs = {name: x._replace(device=cpu) if type(x) is Meta else x for name, x in call.attrs.items()}
+    there = Call(call.op, None, attrs, tuple(meta._replace(device=cpu) for meta in call.metas))
+
+    def compute(*arrays: Any) -> list[Any]:
+        _announce(call, metas)
+        pairs = zip(arrays, metas, strict=True)
+        inputs = [
+            Value(device.to_numpy(x), meta._replace(device=cpu)) if type(meta) is Meta else x for x, meta in pairs
+        ]
+        with intercepting({Profiler: None, Observer: None}, default_devices=()):
+            results = run(there, inputs)
+        return [device.from_numpy(result.data) for result in results]
+
+    return compute
+
+
+ROUTES["fallback"] = _on_the_cpu

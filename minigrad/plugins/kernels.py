@@ -8,14 +8,15 @@ from typing import Any, get_args
 
 from minigrad.base import dtypes as types
 from minigrad.base.dtypes import DType
+from minigrad.base.source import is_users
 from minigrad.core.device import DEVICES, Device
+from minigrad.core.intercept import changing_kernels
 from minigrad.core.kernel import InCompiled, Kernel
-from minigrad.core.modes import Switch, is_users, modes
+from minigrad.core.modes import Switch, modes
 from minigrad.core.op import Op, parameters_of
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.ops import known_op
 from minigrad.plugins.signature import regrouped
-from minigrad.plugins.tracing import changing_kernels
 
 
 class Template:

@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 from minigrad.base import dtypes as types
 from minigrad.core.device import DEVICES
+from minigrad.core.intercept import changing_kernels
 from minigrad.core.modes import modes
 from minigrad.core.op import OPS, Kind, Op, parameters_of
 from minigrad.plugins.signature import OpFunction, regrouped, regrouped_backward
-from minigrad.plugins.tracing import changing_kernels
 
 BUILT_IN_NAMES: set[str] = set()  # even where a user has replaced the op
 
@@ -34,7 +34,9 @@ def register_op(
         raise ValueError(f"register_op: the name must be an ASCII identifier, got {name!r}")
     if name in OPS and not replace:
         raise ValueError(f"register_op: there already is an op named {name!r}; replace=True takes its place")
-    if unknown := traits.keys() - {field.name for field in dataclasses.fields(Op) if field.name != "built_in"}:
+    if unknown := traits.keys() - {
+        field.name for field in dataclasses.fields(Op) if field.init and field.name != "built_in"
+    }:
         raise TypeError(f"register_op: got an unexpected keyword argument {unknown.pop()!r}")
     built_in = sys._getframe(1).f_globals.get("__name__", "").startswith("minigrad.ops.")
     op = _checked(Op(name, infer_meta, forward, backward, built_in=built_in, **traits))

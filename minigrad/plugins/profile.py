@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from minigrad.core.modes import modes
+from minigrad.core.execute import Call, execute, route
+from minigrad.core.intercept import Interceptor, intercepting
+from minigrad.core.value import Value
+from minigrad.plugins.tracing import stop
 
 TRACE_VERSION = 1
 
@@ -57,13 +63,13 @@ class Profile(Row):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __enter__(self) -> Profile:
-        if modes.trace is not None:
-            modes.trace.stop("profile")
-        modes.profiles += (self,)
+        stop("profile")
+        Profiler.swap(Profiler((*running(), self)))
         return self
 
     def __exit__(self, *error: object) -> None:
-        modes.profiles = tuple(other for other in modes.profiles if other is not self)
+        others = tuple(other for other in running() if other is not self)
+        Profiler.swap(Profiler(others) if others else None)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the launches as JSON for Perfetto or chrome://tracing, with a track for each device."""
@@ -98,9 +104,64 @@ class Profile(Row):
         return "\n".join(lines + [f"peak bytes in use: {peaks}"] * modelled)
 
 
+class Profiler(Interceptor):
+    """Times each op that is computed, for the profiles that are open."""
+
+    order = 2
+
+    def __init__(self, profiles: tuple[Profile, ...]) -> None:
+        self.profiles = profiles
+        self.label: str | None = None  # the row for what a device counts by itself
+
+    def run(self, call: Call, inputs: list[Any]) -> list[Value] | None:
+        op, device, operands = call.op, call.metas[0].device, [x.meta for x in inputs if type(x) is Value]
+        if not device.holds_data or route(op, device, call.kernel) == "decomposition":
+            return None
+        flops = op.count_flops([x.meta if type(x) is Value else x for x in inputs], call.attrs, call.metas)
+        if op.kind == "view" or any(meta.device.counts_itself for meta in (*call.metas, *operands)):
+            with labelled(op.name):
+                results = execute(call, inputs)
+            count_flops(op.name, flops)
+            return results
+        device.synchronize()
+        start = time.perf_counter()
+        results = execute(call, inputs)
+        device.synchronize()
+        seconds = time.perf_counter() - start
+        moved = op.count_bytes([meta.nbytes for meta in operands], sum(meta.nbytes for meta in call.metas))
+        count(op.name, Row(1, moved, seconds, flops=flops), device.type, start)
+        return results
+
+
+def running() -> tuple[Profile, ...]:
+    """The profiles that are open in this thread."""
+    return profiler.profiles if (profiler := Profiler.current()) else ()
+
+
+def unprofiled() -> intercepting:
+    """For a block whose work is not the user's."""
+    return intercepting({Profiler: None})
+
+
+@contextlib.contextmanager
+def labelled(name: str) -> Iterator[None]:
+    """What a device counts by itself in this block goes into the row `name`."""
+    profiler = Profiler.current() or Profiler(())
+    before, profiler.label = profiler.label, name
+    try:
+        yield
+    finally:
+        profiler.label = before
+
+
+def label_or(name: str) -> str:
+    """The name that `labelled` has given, or else this one."""
+    return (profiler.label if (profiler := Profiler.current()) else None) or name
+
+
 def count(name: str, amounts: Row, device: str | None = None, start: float = 0.0) -> None:
     """With a device, it is also an event."""
-    for profile in modes.profiles:
+    for profile in running():
         profile.add(amounts)
         profile.kernels.setdefault(name, Row()).add(amounts)
         if device is not None:
@@ -111,11 +172,12 @@ def count_flops(name: str, flops: int) -> None:
     """Add the arithmetic to what a device has just counted by itself."""
     if flops:
         count(name, Row(flops=flops))
-        for profile in modes.profiles:
+        for profile in running():
             if profile.events and profile.events[-1].name == name:
                 profile.events[-1].row.flops = flops
 
 
 def count_memory(level: str, nbytes: int) -> None:
-    for profile in modes.profiles:
+    """So many bytes are in use at this level of a device's memory."""
+    for profile in running():
         profile.peak_memory[level] = max(profile.peak_memory[level], nbytes)

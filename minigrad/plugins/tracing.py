@@ -1,30 +1,99 @@
-"""What the rest of the library tells a trace of `mg.compile`, if one is running."""
+"""What the rest of the library needs to know about a trace of `mg.compile`.
+
+While a function is traced, its ops are put off, and a later call may skip its Python altogether. Code that needs data,
+acts on the world or makes lasting state says so through this file. Outside a trace, the functions here do nothing.
+"""
 
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
-from minigrad.core.modes import modes
+from minigrad.core.intercept import Interceptor, intercepting
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Value
 
 
 class CompileError(RuntimeError):
     """`mg.compile` cannot do what was asked of it, such as run a function that needs data with `fullgraph=True`."""
 
 
+class Tracer(Interceptor):
+    """The interceptor that notes ops in place of running them. jit/ has its subclasses."""
+
+    order, defers = 1, True
+    is_real = False  # does the call happen, or is it only described for a report?
+    has_run_hooks = False  # those of modules
+
+    def data_of(self, value: Value, wanted_for: str) -> Any:
+        """The array of a Value, which the Python is waiting for."""
+        raise NotImplementedError
+
+    def text_of(self, x: Tensor) -> str | None:
+        """Its `repr`, unless that is to show only the shape."""
+        return None
+
+    def pause(self, why: str) -> None:
+        """Compute all that is pending, because the Python is about to act on the world."""
+        raise NotImplementedError
+
+    def stop(self, why: str) -> None:
+        """Let the rest of the call run op by op, because something wants to see each op run."""
+
+    def kernels_change(self, why: str) -> None:
+        self.stop(why)
+
+    def must_rerun(self, why: str) -> None:
+        """The call does something that a replay would leave out."""
+
+    def cannot_replay(self) -> bool:
+        """Is it settled already that this call leads to no replay?"""
+        return False
+
+    def catch_up(self, why: str) -> bool:
+        """Compute all that is pending, although the Python asks for no data. Returns whether it was really computed."""
+        return False
+
+    def reads(self, table: dict[str, Any], key: str) -> None:
+        """A dict that reports its reads was asked for this key."""
+
+    def has_left_alone(self, *cells: Cell) -> bool:
+        """Has the trace, since its last pause, neither used these cells nor made their values?"""
+        raise NotImplementedError
+
+    def renewed(self, cell: Cell) -> None:
+        """The cell has caught up with the memory that it shares. That is no write of this call."""
+
+
+def is_tracing() -> bool:
+    """Are ops being put off?"""
+    return Tracer.current() is not None
+
+
+def untraced() -> intercepting:
+    """For a block whose ops run at once, as when it makes state that outlives the trace."""
+    return intercepting({Tracer: None})
+
+
 def pause(why: str) -> None:
     """Call this before acting on the world, as by writing a file. A compiled function first runs the ops it owes."""
-    if modes.trace is not None:
-        modes.trace.pause(why)
+    if trace := Tracer.current():
+        trace.pause(why)
 
 
-def changing_kernels(why: str) -> None:
-    """Call this first. A compiled function runs the ops it owes with the old kernels, and goes on op by op."""
-    if modes.trace is not None:
-        modes.trace.stop(why)
+def stop(why: str) -> None:
+    """A compiled function runs the ops it owes, and goes on op by op."""
+    if trace := Tracer.current():
+        trace.stop(why)
+
+
+def must_rerun(why: str) -> None:
+    """A compiled function that has come here may not skip its Python at the next call."""
+    if trace := Tracer.current():
+        trace.must_rerun(why)
 
 
 def warn(message: str, stacklevel: int) -> None:
     """`warnings.warn`, for what a compiled function may call: a replay would not give the warning again."""
-    if modes.trace is not None:
-        modes.trace.must_rerun(f"it gives a warning ({message})")
+    must_rerun(f"it gives a warning ({message})")
     warnings.warn(message, stacklevel=stacklevel + 1)

@@ -12,16 +12,21 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from minigrad.autograd.checkpointing import Checkpoint
+from minigrad.autograd.nodes import dead_end
 from minigrad.base import dtypes, pytree
 from minigrad.base.missing import missing_in
 from minigrad.core import aliasing
-from minigrad.core.modes import Switch, modes, user_line
-from minigrad.core.tape import Node, Saved, dead_end
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes, user_line
+from minigrad.core.tape import Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.nn import Parameter
+from minigrad.plugins.tracing import Tracer, is_tracing
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
+Saved = tuple[Sequence[Any], Sequence[Value]]  # a Node's saved inputs and outputs
 
 
 class CheckpointError(RuntimeError):
@@ -48,7 +53,7 @@ def checkpoint(
         raise TypeError("checkpoint: context_fn is not supported")
     if not modes.grad:
         return function(*args, **kwargs)
-    with Switch(region=_FirstRun(function, args, kwargs)):
+    with intercepting({Checkpoint: _FirstRun(function, args, kwargs)}):
         return function(*args, **kwargs)
 
 
@@ -77,15 +82,16 @@ def _in_turn(layers: list[Callable[[Any], Any]], x: Any) -> Any:
     return x
 
 
-class _FirstRun:
+class _FirstRun(Checkpoint):
     """The Nodes hold this, and it holds none of them."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._function, self._source = function, user_line()
         self._tree, tensors = pytree.flatten((args, kwargs), Tensor)
-        self._arguments, self._outer = _Arguments(tensors), modes.region
+        self._arguments, self._outer = _Arguments(tensors), Checkpoint.current()
         self._modes = {name: getattr(modes, name) for name in ("autocast", "default_devices", "scope")}
-        self._modes["observer"] = modes.observer and _Unobserved()
+        # Under an observer, compiled functions run op by op. So must they again, but it has seen those ops.
+        self._observer = Observer() if Observer.current() else None
         self._calls: list[tuple[Any, ...]] = []
         #: Weights, buffers and random counters as the first run found them. Temporaries drop out by themselves.
         self._found: weakref.WeakKeyDictionary[Cell, Value] = weakref.WeakKeyDictionary()
@@ -95,8 +101,8 @@ class _FirstRun:
     def uses(self, inputs: Sequence[Any]) -> None:
         for x in inputs:
             if isinstance(x, Tensor):
-                if modes.trace is not None:
-                    modes.trace.touch(x)
+                if trace := Tracer.current():
+                    trace.touch(x)
                 cell = aliasing.root_cell(x)
                 if cell.backing is not None and cell not in self._found:
                     cell.backing.update(cell, reads=True)
@@ -105,7 +111,7 @@ class _FirstRun:
             self._outer.uses(inputs)
 
     def takes(self, node: Node) -> None:
-        node.dropped = self.again, len(self._calls)
+        node.wrapper = functools.partial(self._with_saved, len(self._calls))
         self._calls.append(_call_of(node))
         node.drop_saved()
 
@@ -113,14 +119,28 @@ class _FirstRun:
         self._memos.append({})
         return self._memos[-1]
 
-    def again(self) -> dict[int, Saved]:
+    def _with_saved(self, number: int, rule: Callable[..., Any], memo: dict[Any, Any], node: Node, *rest: Any) -> Any:
+        """Wraps the rule of each Node. The first one that a pass meets has the function run again, for all of them."""
+        if self not in memo:
+            memo[self] = self._again()
+        node.saved_inputs, node.saved_outputs = memo[self].pop(number)
+        if not memo[self]:
+            del memo[self]  # and with it the function's arguments
+        try:
+            return rule(node, *rest)
+        finally:
+            node.drop_saved()
+
+    def _again(self) -> dict[int, Saved]:
         second = _SecondRun(self._memos)
         now = {cell: (cell.value, cell.backing) for cell in self._found}
         try:
             for cell in now:
                 cell.value, cell.backing = self._found[cell], None
             args, kwargs = pytree.unflatten(self._tree, self._arguments.stand_ins())
-            with Switch(region=second, grad=True, within=None, source=None, **self._modes):
+            with intercepting(
+                {Checkpoint: second, Observer: self._observer}, grad=True, within=None, source=None, **self._modes
+            ):
                 self._function(*args, **kwargs)
         finally:
             for cell, (value, backing) in now.items():
@@ -133,14 +153,11 @@ class _FirstRun:
         return dict(enumerate(second.saved))
 
 
-class _SecondRun:
+class _SecondRun(Checkpoint):
     def __init__(self, memos: list[dict[str, Any]]) -> None:
         self._memos = iter(memos)
         self.calls: list[tuple[Any, ...]] = []
         self.saved: list[Saved] = []
-
-    def uses(self, inputs: Sequence[Any]) -> None:
-        pass
 
     def memo(self) -> dict[str, Any]:
         return next(self._memos, {"replay": None})
@@ -167,7 +184,7 @@ class _Arguments:
         self._weights = {key: x for key, x in bases.items() if isinstance(x, Parameter) and x.requires_grad}
         bases = {key: x for key, x in bases.items() if key not in self._weights}
         self._values = {id(x._cell): x._cell.value for x in bases.values()}
-        self._bases = {key: (id(x._cell), x.requires_grad, aliasing.layout(x)) for key, x in bases.items()}
+        self._bases = {key: (id(x._cell), x.requires_grad, x._layout) for key, x in bases.items()}
 
     def stand_ins(self) -> list[Tensor]:
         """The function may write these, or put hooks on them, a second time."""
@@ -183,18 +200,9 @@ class _Arguments:
 
 def _anew(value: Value) -> Value:
     """Or the compiler would see that the second run equals the first, and keep the first one's results."""
-    if modes.trace is None or value.meta.dtype is dtypes.bool_ or value.meta.dtype.is_complex:
+    if not is_tracing() or value.meta.dtype is dtypes.bool_ or value.meta.dtype.is_complex:
         return value
     return (Tensor._of(value, None) * 1)._cell.value
-
-
-class _Unobserved:
-    """Under an observer compiled functions run op by op. So must they again, but it has seen those ops."""
-
-    def called(self, *event: Any) -> None:
-        pass
-
-    sent = called
 
 
 if not TYPE_CHECKING:

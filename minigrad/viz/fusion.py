@@ -10,11 +10,11 @@ import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from minigrad.base.source import Scope
 from minigrad.base.text import amount, plural
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Var
 from minigrad.compiler.loops import ExternCall
-from minigrad.core.modes import Scope
 from minigrad.explain.report import KernelReport
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.forward import is_passage

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from minigrad.base.meta import Meta
+from minigrad.base.source import Scope, Source
 from minigrad.compiler.graph import Node, Var
 from minigrad.core.device import Device
-from minigrad.core.modes import Scope, Source
 from minigrad.core.op import Op
 from minigrad.explain.report import Report
 from minigrad.jit.dry_run import Outline

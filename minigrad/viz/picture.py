@@ -12,12 +12,11 @@ from typing import Any
 
 from minigrad.base import pytree
 from minigrad.core.device import Device
-from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.explain.naming import variables
 from minigrad.nn import Module
 from minigrad.plugins.devices import known_device
-from minigrad.plugins.tracing import CompileError
+from minigrad.plugins.tracing import CompileError, is_tracing
 from minigrad.viz import dot, page
 from minigrad.viz.backward import Backward
 from minigrad.viz.files import save
@@ -151,7 +150,7 @@ def _variables_around(frame: FrameType) -> list[tuple[str, Any]]:
 
 
 def _check(view: str, names: dict[str, Any], depth: int | None) -> None:
-    if modes.trace is not None:
+    if is_tracing():
         raise CompileError("graph: call it outside the function that is being compiled or drawn")
     if view not in VIEWS:
         raise ValueError(f"graph: view must be one of {', '.join(VIEWS)}, got {view!r}")

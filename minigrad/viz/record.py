@@ -9,11 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from minigrad.autograd import gradients
 from minigrad.base import pytree
+from minigrad.base.source import Scope
 from minigrad.compiler.graph import Var
 from minigrad.core import backward as autograd
-from minigrad.core import dispatch, tape
-from minigrad.core.modes import Dispatched, Scope, Switch, modes, user_line
+from minigrad.core import dispatch, execute, tape
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.explain.compiled_call import undo
@@ -22,12 +25,12 @@ from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.nn import Module, Parameter
-from minigrad.plugins.tracing import CompileError
+from minigrad.plugins.tracing import CompileError, Tracer, untraced
 from minigrad.viz.model import Call, Recording, Sent, Step, Wire
 from minigrad.viz.values import fill_in, summarize
 
 RUN_BYTES = 2e9  # by default, a function that moves more than this is not run for its picture
-_PASSES = (autograd.backward.__name__, autograd.grad.__name__)
+_PASSES = (gradients.backward.__name__, gradients.grad.__name__)
 
 
 class Recorder(NamingTrace):
@@ -106,8 +109,8 @@ class Recorder(NamingTrace):
             self._passes.append(modes.scope[at].name)
         return at is not None
 
-    def called(self, call: Dispatched, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
-        if modes.trace is not self or self._is_finished:  # as when state is made, which outlives the trace
+    def called(self, call: execute.Call, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
+        if Tracer.current() is not self or self._is_finished:  # as when state is made, which outlives the trace
             return None
         super().called(call, inputs, outputs, node)
         if node is None and self._within_pass():
@@ -181,7 +184,7 @@ class Recorder(NamingTrace):
             self._wire(self.pending.var(x._cell.value), x._edge).is_result = True
         roots = [x for x in tensors if x._edge is not None and not x._edge.node.released]
         first, notes = len(self.pending.nodes), self.recording.notes["backward"]
-        if autograd.backward.__name__ in self._passes or not roots:
+        if gradients.backward.__name__ in self._passes or not roots:
             if len(self._passes) > 1:
                 notes.append(
                     f"There are {len(self._passes)} passes. A value shows the last gradient that it got, alone."
@@ -190,7 +193,7 @@ class Recorder(NamingTrace):
         self._forget_passes()
         if len(roots) > 1 or roots[0].numel() != 1:
             notes.append("The gradients are those of the sum of all elements of the result.")
-        with Switch(observer=None):
+        with intercepting({Observer: None}):
             seeds: list[Any] = [(x._edge, dispatch.apply("full", value=1, meta=x.meta)) for x in roots]
         # The walk ends where the function's own tape does. The hooks of tensors from outside stay out of it.
         part = Subtape([edge for edge, _ in seeds], self.is_own)
@@ -223,7 +226,7 @@ class Recorder(NamingTrace):
         updated = {state.after: state.before.name for x in self.outline.captures for state in x.states}
         for wire in self.recording.wires:
             self._describe(wire, updated.get(wire.var, ""))
-        with Switch(trace=None):
+        with untraced():
             self._name_scopes({id(x) for _, x in self.given})
 
     def _describe(self, wire: Wire, state: str) -> None:

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from minigrad.autograd.function import Function
+from minigrad.autograd.nodes import CustomNode
 from minigrad.base.meta import Meta
 from minigrad.core import dispatch
 from minigrad.core.execute import as_tuple
 from minigrad.core.modes import Switch, modes
-from minigrad.core.tape import CustomNode, Edge, Node
+from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.nn import Module, Parameter
+from minigrad.plugins.tracing import untraced
 from minigrad.viz.record import Recorder
 
 MAX_OPS = 6000  # the youngest; what they take from older ones is drawn as an input
@@ -66,7 +68,7 @@ class Replay:
 
         def stand_in(meta: Meta, edge: Edge | None, value: Value | None = None) -> Tensor:
             parameter = edge.node.attrs.get("parameter") if edge and edge.node.op is None else None
-            with Switch(trace=None):
+            with untraced():
                 real = (
                     (Parameter if parameter else Tensor)._of(Value(None, meta), None).requires_grad_(edge is not None)
                 )
@@ -110,7 +112,7 @@ class Replay:
                     for x, value in zip(outputs, node.saved_outputs, strict=False):
                         knows(x, value)
                 made.update((Edge(node, i), x) for i, x in enumerate(outputs))
-                if node.dropped is not None:
+                if node.wrapper is not None:
                     notes.add("What the ops of a checkpoint save is not kept, but computed again in backward.")
         results = [outside(x._edge, x.meta, x._edge, None) for x in self._roots]
         for result, x in zip(results, self._roots, strict=True):

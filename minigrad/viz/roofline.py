@@ -12,12 +12,12 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.text import amount, plural
-from minigrad.core.modes import Switch
+from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.tensor import Tensor
 from minigrad.nn.compiled_function import Compiled
 from minigrad.ops.functions import arange, ones
 from minigrad.plugins.devices import get_device
-from minigrad.plugins.profile import Profile, Row
+from minigrad.plugins.profile import Profile, Profiler, Row
 from minigrad.viz.files import save
 from minigrad.viz.palette import CARDS, TEXT
 from minigrad.viz.scene import shortened
@@ -32,7 +32,7 @@ def measured_roofs(name: str) -> tuple[float, float]:
     """
     device, gpu = get_device(name), name == "cuda"
     side = 8192 if gpu else 1024
-    with Switch(grad=False, autocast=(), profiles=(), observer=None), device:
+    with intercepting({Profiler: None, Observer: None}, grad=False, autocast=()), device:
         large = ones(1 << (28 if gpu else 25))
         square = arange(side * side).float().sin().reshape(side, side).to(dtypes.bfloat16 if gpu else dtypes.float32)
 

@@ -12,6 +12,7 @@ from minigrad.autograd.anomaly import anomaly, array_of, non_finite, writes_infi
 from minigrad.compiler.graph import Var
 from minigrad.core.value import Value
 from minigrad.jit.pending import between_ops, evaluate
+from minigrad.plugins.profile import Profiler
 from minigrad.viz.model import Anomaly, Call, Recording, Summary, Wire
 
 FEW_ELEMENTS = 6  # are written out
@@ -44,7 +45,7 @@ def fill_in(recording: Recording, known: dict[Var, Value]) -> bool:
     """Summarize each value and gradient, and find the first that is not finite. Could all be computed?"""
     wanted = {wire.var for wire in recording.wires if wire.role != "hidden"}
     wanted.update(var for step in recording.steps for sent in step.sent for var in (sent.gradient, sent.total))
-    with between_ops(profiles=()):
+    with between_ops({Profiler: None}):
         for var, value in evaluate(recording.nodes, known, wanted):
             if var in wanted and value.meta.device.holds_data:
                 recording.summaries[var] = summarize(value)

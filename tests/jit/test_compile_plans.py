@@ -283,5 +283,5 @@ def test_a_checkpoint_around_a_compiled_block_keeps_nothing_from_the_first_call_
         compiled = mg.compile(block)
         for _ in range(3):
             y = checkpoint(compiled, x := leaf([0.5, 0.25]))
-            assert y.grad_fn.dropped is not None and not y.grad_fn.saved_outputs
+            assert y.grad_fn.wrapper is not None and not y.grad_fn.saved_outputs
             assert_close(mg.autograd.grad(y.sum(), x)[0], mg.autograd.grad(block(x).sum(), x)[0])

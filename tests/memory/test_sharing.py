@@ -12,8 +12,7 @@ from helpers import NOT_ON_XPU, assert_close, leaf, required
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.core import ties
-from minigrad.memory import sharing
+from minigrad.memory import sharing, ties
 from minigrad.nn import functional as F
 from minigrad.utils.checkpoint import checkpoint
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.core import ties
-from minigrad.memory import sharing
+from minigrad.memory import sharing, ties
 
 TENSORS, ARRAYS = [f"t{i}" for i in range(5)], ["a0", "a1"]
 VIEWS = ["{}[1:]", "{}[:, :-1]", "{}.T", "{}[::2]", "{}.reshape(1, -1)", "{}[:, 1:]", "{}[ZERO][None]"]

@@ -1,9 +1,9 @@
 """A compiled call on the caller's tape is one Node.
 
 Mostly its backward is traced together with its forward, and is a second plan. A steady loop copies nothing between
-the two: the forward writes what it saves into Homes, and the backward reads it there, as it does the weights. If
-another forward comes first, or a weight is written, the Home moves the old Value to a copy, as it always does. So
-every call is differentiated at its own values.
+the two: the forward writes what it saves into static buffers, and the backward reads it there, as it does the
+weights. If another forward comes first, or a weight is written, the buffer moves the old Value to a copy, as it always
+does. So every call is differentiated at its own values.
 
 That will not do if the backward runs Python of the user's, such as a hook, which must run when `backward()` is called
 and not before. Then the Node keeps the call's own tape, and walks it under a trace when its turn comes.
@@ -16,10 +16,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minigrad.autograd.nodes import CustomNode, label
 from minigrad.compiler.graph import Capture
 from minigrad.core import backward as autograd
 from minigrad.core.modes import modes
-from minigrad.core.tape import CustomNode, Edge, label
+from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.jit import threads
@@ -29,7 +30,7 @@ from minigrad.jit.plans.plan import Plan
 from minigrad.jit.recent import remember
 from minigrad.jit.tracing.methods import replaced_methods
 from minigrad.jit.tracing.tapes import Subtape
-from minigrad.plugins.tracing import CompileError
+from minigrad.plugins.tracing import CompileError, is_tracing
 
 MAX_BACKWARD_PLANS = 16
 
@@ -75,7 +76,7 @@ class TapedPlan(Plan):
         with threads.plan_lock:
             if (found := self._plans.get(key)) is None:
                 for cell, home in zip(cells, self._saved_homes, strict=True):
-                    cell.home = home
+                    cell.static = home
                 capture, reached = self.backward.capture(given, needs)
                 found = Plan(capture, cells, saved), reached
                 self._built("a backward pass" + " in which other tensors get a gradient" * bool(self._plans))
@@ -118,7 +119,7 @@ class _PlannedNode(_CompiledNode):
                 f"{self.source}: Tensor.{min(replaced)} was replaced after this compiled call, whose backward is "
                 "already fused. Replace it before the call."
             )
-        if modes.trace is None:
+        if not is_tracing():
             return self.plan.gradients(self.saved_outputs, sums, needs)
         for x in sums.values():
             x._array("the backward of an earlier compiled call")

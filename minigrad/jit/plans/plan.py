@@ -1,8 +1,9 @@
 """A plan: a schedule with its memory allocated and its kernels built, ready to run again and again.
 
 Every address is fixed, which is what lets a GPU replay the step as one graph. Arguments are copied in and
-results copied out, unless the backend can find them anew at each run. State stays in its Home and is updated there.
-What a forward saves for its backward, and the gradients from that, get Homes too, and are handed out without a copy.
+results copied out, unless the backend can find them anew at each run. State stays in its static buffer and is updated
+there. What a forward saves for its backward, and the gradients from that, get static buffers too, and are handed out
+without a copy.
 """
 
 from __future__ import annotations
@@ -21,11 +22,14 @@ from minigrad.compiler.graph import Capture, Var
 from minigrad.compiler.loops import ExternCall, Operand
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.compiler.schedule import schedule
+from minigrad.core import dispatch, execute
 from minigrad.core.device import Device
-from minigrad.core.execute import LESS_MEMORY, execute
-from minigrad.core.modes import Switch, modes
+from minigrad.core.execute import LESS_MEMORY
+from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
-from minigrad.core.value import Cell, Home, Value
+from minigrad.core.value import Cell, Value
+from minigrad.memory.static import StaticBuffer
+from minigrad.plugins import profile
 from minigrad.plugins.profile import Row, count
 
 
@@ -37,7 +41,7 @@ def _backend(device: Device) -> Backend:
 class Plan:
     """`cells` hold the capture's states, and had the `values` before the call.
 
-    A run may bring other cells. Their values then move into the plan's Homes.
+    A run may bring other cells. Their values then move into the plan's static buffer.
     """
 
     def __init__(self, capture: Capture, cells: Sequence[Cell], values: Sequence[Value]) -> None:
@@ -45,15 +49,15 @@ class Plan:
         used = {buffer.memory for launch in scheduled.launches for buffer in (*launch.reads, *launch.writes)}
 
         self._arrays: dict[GraphBuffer, Any] = {}
-        self.homes: dict[Var, Home] = {}
-        self._read: list[tuple[int, Home]] = []
-        self._written: list[tuple[int, Home]] = []
-        taken: set[Home] = set()
+        self.homes: dict[Var, StaticBuffer] = {}
+        self._read: list[tuple[int, StaticBuffer]] = []
+        self._written: list[tuple[int, StaticBuffer]] = []
+        taken: set[StaticBuffer] = set()
         for i, (state, cell) in enumerate(zip(capture.states, cells, strict=True)):
             if (buffer := scheduled.inputs[state.before]) in used:
-                home = cell.home  # other plans may use it too
+                home = cell.static  # other plans may use it too
                 if home is None or home in taken or home.meta != buffer.meta:
-                    home = cell.home = Home(buffer.meta)
+                    home = cell.static = StaticBuffer(buffer.meta)
                 home.house(values[i])  # now, so that the weights are never all there twice
                 taken.add(home)
                 (self._read if state.after is None else self._written).append((i, home))
@@ -81,11 +85,11 @@ class Plan:
         ]
         self._stages = self._build(scheduled.launches)
 
-    def _house(self, wanted: dict[Var, GraphBuffer], own: set[GraphBuffer]) -> dict[GraphBuffer, Home]:
-        housed: dict[GraphBuffer, Home] = {}
+    def _house(self, wanted: dict[Var, GraphBuffer], own: set[GraphBuffer]) -> dict[GraphBuffer, StaticBuffer]:
+        housed: dict[GraphBuffer, StaticBuffer] = {}
         for var, buffer in wanted.items():
             if buffer in own and buffer not in housed and var.meta.numel:
-                housed[buffer] = self.homes[var] = Home(var.meta)
+                housed[buffer] = self.homes[var] = StaticBuffer(var.meta)
                 self._arrays[buffer] = housed[buffer].array.reshape(buffer.meta.shape)
         return housed
 
@@ -142,7 +146,7 @@ class Plan:
         for home in self._housed.values():
             home.clear()
         try:
-            for i, buffer in self._lent:  # only now, since a claim moves any that lay in a Home
+            for i, buffer in self._lent:  # only now, since a claim moves any that lay in a StaticBuffer
                 self._arrays[buffer] = buffer.meta.device.backend().contiguous(feeds[i].data)
             for buffer in self._fresh:
                 self._arrays[buffer] = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
@@ -162,7 +166,7 @@ class Plan:
 
     def _result(self, var: Var, buffer: GraphBuffer, fixed: Any) -> Value:
         if (home := self._housed.get(buffer)) is not None:
-            return Value(home.array if home.meta == var.meta else fixed, var.meta, home)
+            return home.add(Value(home.array if home.meta == var.meta else fixed, var.meta))
         data = self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
         return Value(data, var.meta)
 
@@ -179,9 +183,8 @@ class _Rounded:
         if self.matches is None or self.matches() is not value:
             meta = self.buffer.meta
             attrs = {"dtype": meta.dtype}
-            (made,) = execute(
-                OPS["cast"], meta.device.find_kernel("cast", [value.meta], attrs), [value.computed()], attrs, (meta,)
-            )
+            kernel = meta.device.find_kernel("cast", [value.meta], attrs)
+            (made,) = dispatch.run(execute.Call(OPS["cast"], kernel, attrs, (meta,)), [value.computed()])
             meta.device.assign(self.array, made.data)
         self.matches = None  # until the run has succeeded
 
@@ -201,7 +204,8 @@ def _run_on_host(call: ExternCall, arrays: Arrays) -> None:
 
     node, inputs = call.node, [value(x) if isinstance(x, Operand) else x for x in call.inputs]
     with Switch(source=node.origin.source):
-        results = execute(node.op, node.kernel, inputs, node.attrs, tuple(buffer.meta for buffer in call.writes))
+        metas = tuple(buffer.meta for buffer in call.writes)
+        results = dispatch.run(execute.Call(node.op, node.kernel, node.attrs, metas), inputs)
     for buffer, result in zip(call.writes, results, strict=True):
         buffer.meta.device.assign(arrays[buffer.memory], result.data)
 
@@ -211,7 +215,7 @@ def _labels(launches: list[Launch]) -> list[tuple[str, int, int]]:
 
 
 def _run_segment(segment: TimedSegment, device: Device, labels: Callable[[], list[tuple[str, int, int]]]) -> None:
-    if not modes.profiles:
+    if not profile.running():
         segment.run()
         return
     start = time.perf_counter()

@@ -22,9 +22,9 @@ import numpy as np
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Meta, Size
 from minigrad.base.pytree import is_written_in_python
+from minigrad.base.source import Source
 from minigrad.core.device import Device
 from minigrad.core.kernel import Kernel
-from minigrad.core.modes import Source
 from minigrad.core.op import Op
 from minigrad.jit.proof.bytecode import code_of
 

@@ -17,15 +17,14 @@ from typing import Any
 import numpy as np
 
 from minigrad.base.pytree import is_written_in_python
-from minigrad.core import aliasing
 from minigrad.core.modes import Switch
 from minigrad.core.tensor import Tensor
-from minigrad.core.ties import Tie
 from minigrad.jit.proof import allowed
 from minigrad.jit.proof.allowed import trust_in
 from minigrad.jit.proof.cpython import next_to_pop
 from minigrad.jit.proof.guards import PARTS, Contents, Field, Items, Parts, Path, Table
 from minigrad.jit.proof.reach import Reach
+from minigrad.memory.ties import Tie
 from minigrad.plugins.signature import OpFunction
 
 MAX_ITEMS = 10_000  # in one container; checking more would cost about as much as running the Python
@@ -43,7 +42,7 @@ _ENGINES_OWN = ("_saved", "__signature__")
 def description(x: Tensor, with_tie: bool = True) -> tuple[Any, ...]:
     """All that Python code can learn of a tensor without an op. The last item tells if it is computed and has hooks."""
     edge = x._edge
-    layout = (x._view or x._layout) and aliasing.layout_as_it_is(x).runs
+    layout = x._layout and x._layout.runs
     is_leaf = None if edge is None else edge.node.op is None
     has_hooks = edge is not None and bool(edge.node.op and edge.node.hooks)
     tie = backing if with_tie and isinstance(backing := x._cell.backing, Tie) else None

@@ -45,7 +45,7 @@ def array_code() -> Iterator[tuple[Kernel | Op, Any]]:
 def traced_code() -> Iterator[tuple[str, Any]]:
     """The user's functions that the engine calls while it traces, each with the name of its op or kernel."""
     for op in [op for op in OPS.values() if not op.built_in]:
-        parts = op.infer_meta, op.prepare, op.saves, op.backward, op.forward if op.composite else None
+        parts = op.infer_meta, op.casts, op.saves, op.backward, op.forward if op.composite else None
         yield from ((op.name, part) for part in parts)
     for kernel in [x for device in DEVICES.values() for listed in device.kernels.values() for x in listed]:
         conditions = (x for x in kernel.conditions if not str(getattr(x, "__module__", "")).startswith("minigrad."))

@@ -19,7 +19,8 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Module
 from typing import Any
 
 from minigrad.base.meta import Size
-from minigrad.core.modes import Source, is_users, user_line
+from minigrad.base.source import Source, is_users
+from minigrad.core.modes import user_line
 from minigrad.core.tensor import Tensor
 from minigrad.jit.proof import allowed, plug_ins
 from minigrad.jit.proof.bytecode import Use, constants_of, names_in, uses_by_line

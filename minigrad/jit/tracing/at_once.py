@@ -12,7 +12,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.core.modes import Dispatched, modes
+from minigrad.core.execute import Call
+from minigrad.core.modes import modes
 from minigrad.core.op import OPS
 from minigrad.core.value import Value
 from minigrad.jit.proof.allowed import trust_at
@@ -20,7 +21,7 @@ from minigrad.jit.proof.bytecode import caught_at
 from minigrad.jit.proof.plug_ins import is_constant, state_in
 
 
-def why_at_once(call: Dispatched, has_indices: bool, outermost: CodeType) -> str:
+def why_at_once(call: Call, has_indices: bool, outermost: CodeType) -> str:
     """Why the call may not be put off, or "" if it may. `outermost` is the code that called the user's function."""
     op = call.op
     if (code := users_code(call)) is not None:
@@ -34,13 +35,13 @@ def why_at_once(call: Dispatched, has_indices: bool, outermost: CodeType) -> str
     return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
 
 
-def state_of(call: Dispatched, code: Any) -> str:
+def state_of(call: Call, code: Any) -> str:
     """The name of a variable or an attribute through which the user's code for the call may have state."""
     changeable = (name for name, x in call.attrs.items() if not (call.op.built_in or is_constant(x)))
     return state_in(code) or next(changeable, "")
 
 
-def takes_indices(call: Dispatched, inputs: list[Any]) -> bool:
+def takes_indices(call: Call, inputs: list[Any]) -> bool:
     """Could the call get an index that is out of range? Not in a built-in backward: its forward has checked."""
     op = call.op
     is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
@@ -53,7 +54,7 @@ def _is_in_built_in_rule() -> bool:
     return rule is not None and rule.built_in
 
 
-def users_code(call: Dispatched) -> Any:
+def users_code(call: Call) -> Any:
     """The user's Python that must run for the call, if any. Generated code may stand in for a kernel without state."""
     op, kernel = call.op, call.kernel
     if kernel is not None and kernel.run is not None:

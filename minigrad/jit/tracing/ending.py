@@ -40,9 +40,9 @@ def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Sub
 def _settle_views(trace: Trace) -> None:
     """A view whose base nothing else can see becomes a tensor of its own."""
     for x in [x for x in (*trace.survivors(), *trace.found) if x._cell.backing and x._cell not in trace.cells]:
-        aliasing.current(x, reads=False)  # which ends its sharing, if what it shared with was a temporary
+        x._now(reads=False)  # which ends its sharing, if what it shared with was a temporary
     for x in [x for x in trace.survivors() if x._view is not None]:
-        if aliasing.current(x, reads=False)._view is not None and x._view and x._view.base._maker is trace.token:
+        if x._now(reads=False)._view is not None and x._view and x._view.base._maker is trace.token:
             _try_dropping_base(x)
     for x, found in trace.found.items():  # an older view can catch up later, if it is ever read
         if x._view and found.view and x._view.steps is found.view.steps and x._edge is None is found.edge:
@@ -55,9 +55,8 @@ def _try_dropping_base(x: Tensor) -> None:
     base, cell, steps, edge = weakref.ref(x._view.base), weakref.ref(x._view.cell), x._view.steps, x._view.edge
     if x._cell.backing or any(step.op == "expand" for step in steps):  # whose elements share memory with others
         return
-    layout, base_layout, x._view = aliasing.layout(x), x._view.base._layout, None
+    base_layout, x._view = x._view.base._layout, None
     if (shared := cell()) is None:
-        x._layout = layout
         return
     if (kept := base()) is None:
         kept = Tensor._of(shared.value, edge)

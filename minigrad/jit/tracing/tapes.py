@@ -48,7 +48,7 @@ class Subtape:
     def is_plain(self) -> bool:
         """Would the backward pass run nothing but the rules of built-in ops?"""
         return all(
-            type(x) is Node and x.edges and x.op and x.op.built_in and x.op.backward and not (x.hooks or x.dropped)
+            type(x) is Node and x.edges and x.op and x.op.built_in and x.op.backward and not (x.hooks or x.wrapper)
             for x in self.nodes
         )
 

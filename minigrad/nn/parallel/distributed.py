@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from minigrad.autograd import hooks
 from minigrad.base.missing import type_name
-from minigrad.core import hooks
 from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor

@@ -14,10 +14,14 @@ from typing import Any
 
 from minigrad.base.layout import Layout, NotStridedError
 from minigrad.core import aliasing
-from minigrad.core import tensor as tensors
-from minigrad.core.modes import Switch, modes
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
-from minigrad.core.value import Backing, Cell, Placeholder, Value
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.memory import layouts
+from minigrad.memory.backing import Backing
+from minigrad.plugins.tracing import Tracer, untraced
 
 MANY = 8  # ties to one base. With so many, a write to one of them must not copy all the others.
 
@@ -33,7 +37,7 @@ _TIES: weakref.WeakKeyDictionary[Cell, _Ties] = weakref.WeakKeyDictionary()
 
 
 class Tie(Backing):
-    def __init__(self, view: tensors.Tensor) -> None:
+    def __init__(self, view: Tensor) -> None:
         self.view = aliasing.detach(view)
         self._all = _TIES.setdefault(self.root, _Ties())
         self._all.add(self)
@@ -44,32 +48,32 @@ class Tie(Backing):
         return aliasing.root_cell(self.view)
 
     def update(self, cell: Cell, reads: bool) -> None:
-        trace = modes.trace
+        trace = Tracer.current()
         if trace is not None and trace.has_left_alone(self.root, self.view._cell):  # so it need not know of the base
-            with Switch(trace=None, observer=None):
+            with intercepting({Tracer: None, Observer: None}):
                 self.update(cell, reads)
             return trace.renewed(cell)
         is_only_tied = self._is_only_tied()
         if is_only_tied:
             self._all.array = None
             aliasing.parts(self.view)[0]._now()
-        value = aliasing.current(self.view)._cell.value
-        if cell.value is not value and not cell.value.is_moved(value):
+        value = self.view._now()._cell.value
+        if cell.value is not value and not cell.value.has_same_contents(value):
             cell.value = value
         if is_only_tied and self.root.backing is None:
             cell.backing = None
 
     def store(self, cell: Cell, value: Value) -> None:
-        base = aliasing.parts(self.view)[0]
+        base, trace = aliasing.parts(self.view)[0], Tracer.current()
         can_move = self.root.backing is None and not isinstance(self.root.value.data, Placeholder)
-        can_move = can_move and base.device.type in ("cpu", "cuda") and (modes.trace is None or modes.trace.is_real)
+        can_move = can_move and base.device.type in ("cpu", "cuda") and (trace is None or trace.is_real)
         if len(self._all) >= MANY and can_move:
-            with Switch(trace=None):
+            with untraced():
                 from minigrad.memory.sharing import array_over
 
                 self._all.array = array_over(base)
         with Switch(grad=False):
-            aliasing.write(self.view, tensors.Tensor._of(value, None))
+            aliasing.write(self.view, Tensor._of(value, None))
 
     def _is_only_tied(self) -> bool:
         """Could no other tensor see a write? That is so for `Parameter(randn(3, 4).t())`, which then needs no tie."""
@@ -89,12 +93,12 @@ class Tie(Backing):
         """Its first byte in the base, and the one after its last."""
         with contextlib.suppress(NotStridedError):
             if self.view._view is not None and all(step.op != "pick" for step in self.view._view.steps):
-                layout, size = aliasing.layout_from(self.view._view.layout, self.view), self.view.dtype.itemsize
+                layout, size = layouts.layout_from(self.view._view.layout, self.view), self.view.dtype.itemsize
                 return layout.offset * size, layout.end * size
         return 0, float("inf")
 
 
-def origin(x: tensors.Tensor) -> tuple[tensors.Tensor, tuple[aliasing.Step, ...]]:
+def origin(x: Tensor) -> tuple[Tensor, tuple[aliasing.Step, ...]]:
     """The tensor whose memory `x` really lies in, behind any views and ties, and the steps from there."""
     base, steps = aliasing.parts(x)
     while isinstance(tie := base._cell.backing, Tie):
@@ -103,22 +107,22 @@ def origin(x: tensors.Tensor) -> tuple[tensors.Tensor, tuple[aliasing.Step, ...]
     return base, steps
 
 
-def tie(x: tensors.Tensor, view: tensors.Tensor) -> None:
+def tie(x: Tensor, view: Tensor) -> None:
     """Let `x` have the data of this view from now on. `x` may be the view itself."""
-    view = aliasing.current(view)
-    layout, (base, steps) = aliasing.layout_as_it_is(view), origin(view)
+    view = view._now()
+    layout, (base, steps) = layouts.layout(view), origin(view)
     with contextlib.suppress(NotStridedError):  # so that `p.data = p.data.t()` in a loop does not build a chain
         if not (steps := _without_detours(steps, base)):
             x._cell, x._view, x._layout = base._cell, None, base._layout
             return
         if base is not aliasing.parts(view)[0] or len(steps) < len(aliasing.parts(view)[1]):
             view = aliasing.replay(aliasing.detach(base), steps)
-    cell = Cell(aliasing.current(view)._cell.value)
+    cell = Cell(view._now()._cell.value)
     cell.backing = Tie(view)
     x._cell, x._view, x._layout = cell, None, layout.unless_plain(view.numel()) if layout.is_one_to_one() else None
 
 
-def _without_detours(steps: tuple[aliasing.Step, ...], base: tensors.Tensor) -> tuple[aliasing.Step, ...]:
+def _without_detours(steps: tuple[aliasing.Step, ...], base: Tensor) -> tuple[aliasing.Step, ...]:
     """Leave out each run of steps that ends where it began."""
     layout, shape = base._layout or Layout.contiguous(base.numel()), tuple(base.shape)
     kept, places = list[aliasing.Step](), [(layout, shape)]

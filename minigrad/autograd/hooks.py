@@ -8,23 +8,19 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
+from minigrad.base.source import Source
 from minigrad.core import aliasing
-from minigrad.core.modes import Source, Switch, modes, user_line
-
-if TYPE_CHECKING:
-    from minigrad.core.tape import Edge
-    from minigrad.core.tensor import Tensor
+from minigrad.core.backward import accumulate
+from minigrad.core.modes import Switch, user_line
+from minigrad.core.tape import Edge, Node
+from minigrad.core.tensor import Tensor
 
 _ids = itertools.count()
-# Two threads may add to the same `.grad`. A forked child starts with a free lock.
-_adding = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_adding=threading.RLock()))
 #: In the order they run: may replace the gradient; keeps it in `.grad`; sees a leaf after its `.grad` has grown;
 #: runs without arguments at the end of the backward pass, once however many leaves have it.
 Kind = Literal["gradient", "retain", "accumulated", "finished"]
@@ -37,6 +33,7 @@ class RemovableHandle:
         self._remove: Callable[[], object] | None = remove
 
     def remove(self) -> None:
+        """Take the hook out. A second call does nothing."""
         remove, self._remove = self._remove, None
         if remove is not None:
             remove()
@@ -56,14 +53,50 @@ class Hook(NamedTuple):
     number: int
 
 
+class Hooks(dict[int, Hook]):
+    """Those of one Node, by their numbers. The engine calls these methods."""
+
+    def on(self, output: int) -> list[Hook]:
+        """A new list, since a hook may remove itself."""
+        return [hook for hook in self.values() if hook.output == output]
+
+    def arrive(self, node: Node, sums: dict[int, Tensor]) -> None:
+        """The gradients of the Node's outputs are complete. The hooks see them, and may replace them."""
+        for output in range(len(node.output_metas)):
+            if waiting := self.on(output):
+                node.check_watched(output, sums)
+                if output in sums:
+                    sums[output] = through(waiting, sums[output])
+
+    def deliver(self, node: Node, gradient: Tensor) -> None:
+        """Add to a leaf's `.grad`, between its hooks."""
+        gradient = through(waiting := self.on(0), gradient)
+        leaf = node.leaf() if node.leaf else None
+        if leaf is not None and leaf.requires_grad:
+            accumulate(leaf, gradient)
+            for hook in waiting:
+                if hook.kind == "accumulated" and _call(hook, leaf) is not None:
+                    raise RuntimeError(f"the hook from {hook.source} must return None; it may change the tensor")
+                if hook.kind == "finished":
+                    backward_pass.waiting.append(hook)
+
+    def follow(self, x: Tensor) -> None:
+        """A write has given `x` a new Edge. Its hooks stay with the old value, but `retain_grad` goes along."""
+        for key, hook in [*self.items()]:
+            if isinstance(hook.function, Retainer) and hook.function.tensor() is x:
+                del self[key]
+                register(x, "retain", hook.function, "retain_grad")
+
+
 def register(x: Tensor, kind: Kind, function: Callable[..., Any], caller: str) -> RemovableHandle:
+    """Hang a hook on the Node of `x`. `caller` names the public function in errors."""
     if x._edge is None:
         raise RuntimeError(f"{caller}: this tensor does not require grad, so it will get no gradient")
     if not callable(function):
         raise TypeError(f"{caller}: the hook must be a function, got {type(function).__name__}")
     node, output = x._edge
     if node.hooks is None:
-        node.hooks = {}
+        node.hooks = Hooks()
     if node.op is None:
         x._hooks = node.hooks
     key = next(_ids)
@@ -71,31 +104,17 @@ def register(x: Tensor, kind: Kind, function: Callable[..., Any], caller: str) -
     return RemovableHandle(functools.partial(node.hooks.pop, key, None))
 
 
-def move(x: Tensor, edge: Edge | None) -> None:
-    """A write gives `x` a new edge. Its hooks stay with the old value, but `retain_grad` goes along."""
-    old, x._edge = x._edge, edge
-    for key, hook in [*old.node.hooks.items()] if old and old.node.hooks and edge and edge != old else ():
-        if isinstance(hook.function, Retainer) and hook.function.tensor() is x:
-            del old.node.hooks[key]  # type: ignore[union-attr]
-            register(x, "retain", hook.function, "retain_grad")
-
-
 def on(edge: Edge | None) -> list[Hook]:
-    """A new list, since a hook may remove itself."""
-    return [hook for hook in edge.node.hooks.values() if hook.output == edge.output] if edge and edge.node.hooks else []
+    """The hooks that see the gradient along this Edge."""
+    return edge.node.hooks.on(edge.output) if edge and edge.node.hooks else []
 
 
-def call(hook: Hook, x: Tensor) -> Any:
-    with Switch(source=None, within=None):  # it is the user's code, with lines of its own
-        return hook.function(x)
-
-
-def filtered(hooks: list[Hook], gradient: Tensor) -> Tensor:
-    """The gradient as the hooks leave it."""
+def through(hooks: list[Hook], gradient: Tensor) -> Tensor:
+    """The gradient as the hooks leave it. `retain_grad` keeps that."""
     for hook in hooks:
         if hook.kind == "gradient":
             gradient = aliasing.snapshot(gradient, taped=True)  # other edges may have got the same tensor
-            if (result := call(hook, gradient)) is not None:
+            if (result := _call(hook, gradient)) is not None:
                 if getattr(result, "meta", None) != gradient.meta:
                     got = f"{result.meta} on {result.device}" if hasattr(result, "meta") else type(result).__name__
                     raise RuntimeError(
@@ -103,18 +122,15 @@ def filtered(hooks: list[Hook], gradient: Tensor) -> Tensor:
                         f"like the gradient it was given; got {got}"
                     )
                 gradient = result
+    for hook in hooks:
+        if hook.kind == "retain":
+            hook.function(gradient)
     return gradient
 
 
-def accumulate(x: Tensor, gradient: Tensor) -> None:
-    """Add to `x.grad`. Grad mode is on only under `create_graph`."""
-    with _adding:
-        if (before := x.grad) is None:
-            x.grad = aliasing.laid_out_like(aliasing.snapshot(gradient, modes.grad).to(x), (x,))
-        elif modes.grad:
-            x.grad = before + gradient
-        else:
-            before.add_(gradient)
+def _call(hook: Hook, x: Tensor) -> Any:
+    with Switch(source=None, within=None):  # it is the user's code, with lines of its own
+        return hook.function(x)
 
 
 class _Passes(threading.local):
@@ -125,9 +141,8 @@ class _Passes(threading.local):
     def __init__(self) -> None:
         self.waiting: list[Hook] = []
 
-    def __enter__(self) -> list[Hook]:
+    def __enter__(self) -> None:
         self.depth += 1
-        return self.waiting
 
     def __exit__(self, error: object, *details: object) -> None:
         self.depth -= 1

@@ -1,0 +1,58 @@
+"""Nodes of the tape that are not the call of one op."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from minigrad.base.meta import Meta
+from minigrad.core.modes import modes, user_line
+from minigrad.core.op import Op
+from minigrad.core.prepare import is_worth_keeping
+from minigrad.core.tape import Edge, Node
+from minigrad.core.tensor import Tensor
+
+
+class CustomNode(Node):
+    """Stands for more than one op, and brings its own rule: an `autograd.Function`, or a compiled function."""
+
+    __slots__ = ()
+
+    def stand_for(self, op: Op, inputs: Sequence[Tensor | None], metas: tuple[Meta, ...]) -> None:
+        """Put it on the tape. `op` is a `label`, and `metas` are those of the outputs."""
+        self.op, self.output_metas, self.source, self.scope = op, metas, user_line(), modes.scope
+        self.edges = tuple(None if x is None else x._edge for x in inputs)
+        self.input_metas = tuple(None if x is None else x.meta for x in inputs)
+        self.saved_inputs = [None] * len(inputs)
+        for position, x in enumerate(inputs):
+            if x is not None and (x._edge is None or x._edge.node.op is None):
+                value = x._cell.value
+                self.outside[position] = value if is_worth_keeping(x) else weakref.ref(value)
+        for each in modes.interceptors:
+            each.recorded(self)
+
+    def gradients(self, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> Sequence[Any]:
+        """One for each input, or None. `sums` has those of the outputs that got any."""
+        raise NotImplementedError
+
+
+def _not_an_op(*args: Any, **attrs: Any) -> NoReturn:
+    raise NotImplementedError("this is only the name of a Node on the tape")
+
+
+@functools.lru_cache(256)
+def label(name: str, saves: bool) -> Op:
+    """What a CustomNode has for an op. It is not registered, and cannot be called."""
+    return Op(name, _not_an_op, _not_an_op, lambda *args: (), saves="both" if saves else "nothing")
+
+
+def dead_end(name: str, meta: Meta, error: type[Exception], message: str) -> Edge:
+    """Stands for a graph that backward cannot enter, so that nothing is silently detached."""
+
+    def refuse(*args: Any) -> NoReturn:
+        raise error(message)
+
+    op = Op(name, _not_an_op, _not_an_op, refuse, saves="nothing")
+    return Edge(Node(op, output_metas=(meta,), source=user_line()))

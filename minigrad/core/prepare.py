@@ -1,0 +1,148 @@
+"""Most of the work in a call needs no data: promoting types, checking shapes, choosing a kernel, deciding what to save.
+
+A training loop makes the same calls at every step. So this work is done once for each kind of call, and its result, a
+`Prepared`, is kept in the op's table.
+
+>>> import minigrad as mg
+>>> from minigrad.core.op import OPS
+>>> w, ids = mg.ones(2, 1, requires_grad=True), mg.arange(3)
+>>> find_casts(OPS["mul"], (w, ids))  # input 1 must become float32
+[(1, float32)]
+>>> prepared = prepare(OPS["mul"], (w, ids.float()), {})
+>>> str(prepared.call.metas[0]), prepared.is_taped, prepared.unsaved  # the gradient of w needs ids, and not w
+('float32[2, 3]', True, [0])
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.base import dtypes
+from minigrad.base.layout import Layout
+from minigrad.base.meta import Meta
+from minigrad.base.missing import type_name
+from minigrad.core.execute import Call, MetaError
+from minigrad.core.modes import modes
+from minigrad.core.op import Op
+from minigrad.core.tensor import Tensor
+
+MAX_PREPARED = 2048  # for each op
+# The most bytes that the tape keeps alive for pictures. A leaf is likely to be a weight, which each step replaces.
+KEPT_BYTES, KEPT_LEAF_BYTES = 4096, 64
+
+
+@dataclass(eq=False, slots=True)
+class Prepared:
+    """All that dispatch needs to know about one kind of call."""
+
+    call: Call
+    is_single: bool  # does the op return a tensor, and not a tuple?
+    layout: Layout | None  # of that tensor
+    is_taped: bool
+    casts: Sequence[tuple[int, Any]] = ()  # see `find_casts`
+    # For the call's Node:
+    input_metas: tuple[Meta | None, ...] = ()
+    unsaved: Sequence[int] = ()  # the positions of the tensors that the backward rule does not read
+    is_small: Sequence[bool] = ()  # for each input: `is_worth_keeping`, unless it is a view
+
+
+def find_casts(op: Op, inputs: Sequence[Any]) -> list[tuple[int, Any]]:
+    """What must be done to the inputs first: pairs of a position, and a dtype to cast to or a function to apply."""
+    for x in inputs:
+        if not isinstance(x, (Tensor, dtypes.Number, np.generic, type(None))):
+            raise TypeError(f"{op.name}: expected a tensor, got {type_name(x)}; {_advice(x)}")
+    metas = _metas_of(inputs)
+    casts: list[tuple[int, Any]] = _autocasts(op, metas) if op.autocast and modes.autocast else []
+    for i, dtype in casts:
+        metas[i] = metas[i].with_dtype(dtype)
+    if op.casts is not None:
+        casts += [(i, cast) for i, cast in enumerate(op.casts(*metas)) if cast is not None]
+    return casts
+
+
+def _advice(x: object) -> str:
+    if isinstance(x, (list, tuple)) and x and isinstance(x[0], Tensor):
+        return "an op that takes a list names it in register_op(lists=...)"
+    return "an op's attributes are keyword-only" if isinstance(x, str) else "mg.tensor() makes one"
+
+
+def _autocasts(op: Op, metas: list[Any]) -> list[tuple[int, Any]]:
+    """Under `mg.autocast`, some ops run in a 16-bit type and some in float32. float64 is left alone."""
+    lower, floats = dict(modes.autocast), (dtypes.float32, *dtypes.HALVES)
+    chosen = {i: x for i, x in enumerate(metas) if type(x) is Meta and x.device.type in lower and x.dtype in floats}
+    if op.autocast == "promote" and len({x.dtype for x in chosen.values()}) == 1:
+        return []
+    targets = {i: lower[x.device.type] if op.autocast == "lower" else dtypes.float32 for i, x in chosen.items()}
+    return [(i, dtype) for i, dtype in targets.items() if dtype is not chosen[i].dtype]
+
+
+def prepare(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Prepared:
+    """Check a call whose inputs have been cast, and decide how it goes."""
+    metas, tensors = _metas_of(inputs), [x for x in inputs if isinstance(x, Tensor)]
+    for x in tensors[1:]:
+        if x.device is not tensors[0].device:
+            raise ValueError(f"{op.name}: tensors are on {tensors[0].device} and on {x.device}; move one with .to()")
+    inferred = op.infer_meta(*metas, **attrs)
+    outputs = _checked_metas(op, inferred)
+    needs = tuple([isinstance(x, Tensor) and x._edge is not None for x in inputs])
+    is_taped = modes.grad and any(needs) and any(meta.dtype.category >= dtypes.FLOATING for meta in outputs)
+
+    kernel = None  # without a rule, the tape needs the parts of a composite
+    if not (is_taped and op.composite and op.backward is None):
+        kernel = outputs[0].device.find_kernel(op.name, metas, attrs)
+    layout = None
+    if modes.within is None and (op.kind == "elementwise" or op.pointwise):
+        layout = layout_like(tensors, outputs[0])
+    prepared = Prepared(Call(op, kernel, attrs, outputs), type(inferred) is Meta, layout, is_taped)
+    if is_taped:
+        saved: Container[int] = range(len(inputs)) if op.saves in ("inputs", "both") else ()
+        if callable(op.saves):
+            saved = op.saves(needs)
+        prepared.input_metas = tuple([x if type(x) is Meta else None for x in metas])
+        prepared.unsaved = [i for i, x in enumerate(metas) if type(x) is Meta and i not in saved]
+        prepared.is_small = [isinstance(x, Tensor) and is_worth_keeping(x, x.meta) for x in inputs]
+    return prepared
+
+
+def remember(key: tuple[Any, ...], prepared: Prepared) -> None:
+    """Only minigrad's own `infer_meta` and `accepts` are known to depend on nothing but their arguments."""
+    op, device = prepared.call.op, prepared.call.metas[0].device
+    conditions = [accepts for kernel in device.kernels.get(op.name, ()) for accepts in kernel.conditions]
+    is_own = op.built_in and all(str(getattr(x, "__module__", "")).startswith("minigrad.") for x in conditions)
+    if is_own and device.steady:
+        if len(op.prepared) >= MAX_PREPARED:
+            op.prepared.clear()
+        op.prepared[key] = prepared
+
+
+def _metas_of(inputs: Sequence[Any]) -> list[Any]:
+    return [x._cell.value.meta if isinstance(x, Tensor) else x for x in inputs]
+
+
+def _checked_metas(op: Op, inferred: Any) -> tuple[Meta, ...]:
+    metas = (inferred,) if type(inferred) is Meta else inferred
+    if type(metas) not in (tuple, list) or set(map(type, metas)) != {Meta}:
+        raise MetaError(f"{op.name}: infer_meta must give a Meta or a tuple of them, got {inferred!r:.80}")
+    if type(metas[0].shape) is not tuple or type(metas[0].device) is str:
+        raise MetaError(f"{op.name}: a Meta needs a tuple and an input's device; x.with_shape(shape) makes one")
+    return tuple(metas)
+
+
+def layout_like(tensors: Sequence[Tensor], result: Meta) -> Layout | None:
+    """In PyTorch, an elementwise result keeps the order of its inputs' axes. None stands for row by row.
+
+    No data moves because of this. It only decides whether a later `reshape` or `contiguous` gives a view or a copy.
+    """
+    if not any(x._layout for x in tensors):
+        return None
+    return Layout.ordered_as(tuple((x._layout, x.meta.shape) for x in tensors), result.shape)
+
+
+def is_worth_keeping(x: Tensor, held: Meta | None = None) -> bool:
+    """Is it small enough for the tape to keep it alive, only so that a picture can show its value?"""
+    held = held or (x._view.value if x._view else x._cell.value).meta  # a view holds all of its base
+    return held.nbytes <= (KEPT_BYTES if x._edge is None else KEPT_LEAF_BYTES)

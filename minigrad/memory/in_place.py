@@ -1,0 +1,117 @@
+"""Writing a part of a tensor without copying the rest.
+
+By the rule that Values never change, `x[i] = row` makes a new Value for all of `x`, and a loop over the rows takes
+quadratic time. So at the first such write, `x` moves into a StaticBuffer of its own. Later ones overwrite the row
+there. Whatever still holds an old Value, such as the tape, gets a copy first, so nobody can tell the difference.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from minigrad.base.meta import Meta
+from minigrad.core import aliasing
+from minigrad.core.execute import Call
+from minigrad.core.intercept import Interceptor, intercepting
+from minigrad.core.modes import modes
+from minigrad.core.op import OPS
+from minigrad.core.prepare import KEPT_BYTES
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Value
+from minigrad.memory.static import StaticBuffer
+
+# Threads may write different rows of one tensor. A forked child starts with a free lock.
+_writing = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_writing=threading.RLock()))
+
+
+class PrivateBuffer(StaticBuffer):
+    """The memory of one tensor that is written in parts. No compiled step uses it for anything else."""
+
+    __slots__ = ("views",)
+
+    def __init__(self, meta: Meta) -> None:
+        super().__init__(meta)
+        self.views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def add_view(self, view: Tensor) -> None:
+        self.views[id(view)] = view
+
+    def renew(self, cell: Cell) -> None:
+        """Give `cell` a new Value that lies here, and move all others away."""
+        cell.value = sole = self.add(Value(self.array, self.meta))
+        # The cell's views compute themselves again at their next read. Until then they need no copy of the old data.
+        for x in [*self.views.values()]:
+            if x._view is not None and x._view.cell is cell:
+                x._view = x._view._replace(value=Value(None, self.meta))
+                x._cell.value = Value(x._cell.value.data, x.meta)
+        self.views.clear()
+        self.evict(but=sole)
+        del self.aliases[:-1]
+
+
+class _ShapesOnly(Interceptor):
+    """Lets ops go on the tape without computing them."""
+
+    def run(self, call: Call, inputs: list[Any]) -> list[Value]:
+        return [Value(None, meta) for meta in call.metas]
+
+
+def write(x: Tensor, new: Tensor) -> None:
+    """`aliasing.write`, in place if `x` is a small part of its base."""
+    view = x._now()._view
+    if view is not None and 2 * x.numel() <= view.base.numel():
+        value = new._now()._cell.value  # which gets a copy if it is another part of the same base
+        if overwrite(x, lambda array: x.device.assign(array, value.data), new):
+            return
+    aliasing.write(x, new)
+
+
+def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: bool = True) -> bool:
+    """Let `change` write `new` into the array that holds the elements of `x`. Returns False if that cannot be done.
+
+    It cannot while an interceptor wants to see the ops of a write, nor where the data lives in another tensor or array.
+    """
+    base, steps = aliasing.parts(x._now())
+    cell, device = base._cell, x.device
+    if modes.interceptors or cell.backing or device.type not in ("cpu", "cuda") or not all(map(_is_strided, steps)):
+        return False
+    edge = None
+    if is_taped := bool(modes.grad and (base._edge or new._now()._edge)):
+        is_leaf = base._edge is not None and base._edge.node.op is None
+        # Only the ops for plain slices save no data. A picture of the tape can show the values of a small tensor.
+        is_plain = all(step.attrs.get("step", 1) == 1 and step.op != "pick" for step in steps)
+        if is_leaf or not (may_tape and is_plain) or base.meta.nbytes <= KEPT_BYTES:
+            return False
+        with intercepting({_ShapesOnly: _ShapesOnly()}):
+            edge = aliasing.written_back(aliasing.snapshot(base, taped=True), steps, new)._edge
+    with _writing:
+        buffer = old = cell.value.computed().static
+        if not isinstance(buffer, PrivateBuffer) or cell.value.data is not buffer.array or buffer.meta != base.meta:
+            buffer = PrivateBuffer(base.meta)
+        array = buffer.array
+        for step in steps:
+            array = _viewed(device.xp, array, step)
+        if not (array.size and device.shares_memory(array, buffer.array)):  # a reshape had to copy
+            return False
+        if buffer is not old:
+            device.assign(buffer.array, cell.value.data)
+        buffer.renew(cell)
+        change(array)
+    if is_taped:
+        aliasing.set_edge(base, edge)
+    return True
+
+
+def _is_strided(step: aliasing.Step) -> bool:
+    return step.op in ("slice", "reshape", "permute", "pick") and OPS[step.op].built_in
+
+
+def _viewed(xp: Any, array: Any, step: aliasing.Step) -> Any:
+    if step.op == "pick":
+        return array[(slice(None),) * step.attrs["dim"] + (int(step.attrs["index"]), ...)]
+    return OPS[step.op].forward(xp, array, **step.attrs)

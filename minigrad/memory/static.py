@@ -1,0 +1,100 @@
+"""Memory that is overwritten, although Values never change.
+
+A compiled step updates its weights where they lie, and `x[i] = row` writes one row. Both use a StaticBuffer. It knows
+each Value whose data lies in it, its *aliases*. Before a write, it gives a copy to those that are still alive. Usually
+there are none, and so nothing is copied.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from sys import getrefcount
+from typing import Any
+from weakref import getweakrefcount
+
+from minigrad.base.meta import Meta
+from minigrad.core.execute import Call
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Value
+
+
+class StaticBuffer:
+    """An array at a fixed address."""
+
+    __slots__ = ("aliases", "array", "meta")
+
+    def __init__(self, meta: Meta) -> None:
+        self.array, self.meta = meta.device.empty(meta.shape, meta.dtype), meta
+        self.aliases: list[weakref.ref[Value]] = []
+
+    def add(self, value: Value) -> Value:
+        """Note that the data of `value` is this array, or a view of it."""
+        if len(self.aliases) % 64 == 63:
+            self.aliases = [alias for alias in self.aliases if alias() is not None]
+        value.static = self
+        self.aliases.append(weakref.ref(value))
+        return value
+
+    def add_view(self, view: Tensor) -> None:
+        """Is told of each view of a tensor that lies here."""
+
+    def execute(self, call: Call, inputs: Sequence[Any], compute: Callable[[Call, list[Any]], list[Value]]) -> Any:
+        """Compute a call that has an input here. A result that is a view of such an input is an alias too."""
+        device, kernel = self.meta.device, call.kernel
+        buffers = [x.static for x in inputs if type(x) is Value and x.static]
+        arrays = [x.data if type(x) is Value else x for x in inputs]
+        if device is not call.metas[0].device:
+            return compute(call, arrays)
+        if device.xp and (kernel.run in kernel.users_python if kernel else not call.op.built_in):
+            for i, x in enumerate(inputs):  # the user's code may keep its arguments
+                if type(x) is Value and x.static:
+                    arrays[i] = device.copy(x.data)
+        results = compute(call, arrays)
+        for result in results:
+            for buffer in buffers:
+                if result.static is None and device.shares_memory(result.data, buffer.array):
+                    buffer.add(result)
+        return results
+
+    def claim(self, cell: Cell) -> None:
+        """Put the cell's value here, as the only Value that can see this memory."""
+        if cell.value.data is not self.array:
+            cell.value.computed()
+            self.evict()
+            self.meta.device.assign(self.array, cell.value.data)
+            cell.static = self
+        elif len(self.aliases) == 1 == getweakrefcount(cell.value) and (
+            getrefcount(cell.value) == getrefcount(self.aliases[0]) == 2  # its holder, and the call's argument
+        ):
+            cell.value.contents = None  # nothing but the cell knows this Value, so it can stand for the next one
+            return
+        cell.value = sole = self.add(Value(self.array, self.meta))
+        if len(self.aliases) != 2 or self.aliases[0]() is not None:  # from step to step, the last one has just died
+            self.evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does
+        del self.aliases[:-1]
+
+    def take_in(self, cell: Cell) -> None:
+        """Claim it only to read it. That is no write, so the cell's views stay as they are."""
+        cell.value.contents = contents = cell.value.contents or object()
+        self.claim(cell)
+        cell.value.contents = contents
+
+    def house(self, value: Value) -> None:
+        """Move the Value itself in, which frees the memory that it had."""
+        if value.computed().data is not self.array:
+            self.clear()
+            self.meta.device.assign(self.array, value.data)
+            value.data = self.array
+            self.add(value)
+
+    def clear(self) -> None:
+        """It is about to get other contents."""
+        self.evict()
+        self.aliases.clear()
+
+    def evict(self, but: Value | None = None) -> None:
+        """Give each living alias a copy of its data."""
+        for alias in self.aliases:
+            if (value := alias()) is not None and value.static is self and value is not but:
+                value.data, value.static = self.meta.device.copy(value.data), None
