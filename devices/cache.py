@@ -192,8 +192,8 @@ def in_parallel(build: Callable[[Any], Item], sources: Sequence[Any]) -> list[It
     return in_threads(build, sources, usable_cores())
 
 
-def dealt(texts: Sequence[str], at_least: int) -> list[list[int]]:
-    """Deal functions into a file for each core, but not so thinly that starting the compiler dominates."""
+def sharded(texts: Sequence[str], at_least: int) -> list[list[int]]:
+    """Spread functions over a file for each core, but not so thinly that starting the compiler dominates."""
     files = max(1, min(usable_cores(), len(texts) // at_least))
     return [list(range(first, len(texts), files)) for first in range(min(files, len(texts)))]
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from minigrad.core.device import Device
 from minigrad.core.kernel import Kernel
-from minigrad.devices.common.routine import Routine
+from minigrad.devices.common.planned import PlannedKernel
 from minigrad.plugins.devices import known_device, register_device
 
 
@@ -19,9 +19,9 @@ class MetaDevice(Device):
         return "shapes and dtypes only, no data"
 
     def find_kernel(self, op: str, metas: Sequence[Any], attrs: dict[str, Any]) -> Kernel | None:
-        """A trace here keeps the ops that a GPU's routines would take, so that its report is a real device's."""
+        """A trace here keeps the ops that a GPU's kernels would take, so that its report is a real device's."""
         kernel = known_device("cuda").find_kernel(op, metas, attrs)
-        return kernel if kernel is not None and isinstance(kernel.run, Routine) else None
+        return kernel if isinstance(kernel, PlannedKernel) else None
 
     def to_numpy(self, array: Any) -> NoReturn:
         raise RuntimeError("a tensor on the meta device has no data to read")

@@ -1,6 +1,9 @@
 // Scalar helpers that generated C and generated CUDA share. A device's prelude comes first and defines
 // MG_INLINE and the integer types.
 
+MG_INLINE int64_t mg_min(int64_t a, int64_t b) { return a < b ? a : b; }
+MG_INLINE int64_t mg_ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 // Division that rounds down, as in Python. A step that divides by zero fails its check, but must not trap.
 MG_INLINE int64_t mg_floor_divide_int(int64_t a, int64_t b) {
   if (b == 0 || b == -1) return (uint64_t)a * b;

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.devices.xpu.kernels import CoreProgram
+from minigrad.devices.xpu.launch import CoreProgram
 from minigrad.devices.xpu.machine import Machine, machine
 from minigrad.devices.xpu.spec import Spec
 from minigrad.devices.xpu.status import Error, Status

@@ -1,1 +1,1 @@
-"""What the hand-written C and CUDA kernels have in common: their arguments, and how they are called."""
+"""What the CPU and the GPU share. Read `planned`, then `kernel_source` and `arguments`, then a kernel such as clip."""

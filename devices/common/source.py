@@ -1,15 +1,14 @@
 """A user's C or CUDA function as a kernel.
 
 The function has whatever parameters its author likes, and `arguments` says what to pass. A generated entry point
-unpacks the launch's words and calls it. So the compiler checks the call and converts the numbers, and the kernel is a
-routine like the built-in ones: compiled for dtypes and never for sizes, and run inside compiled steps.
+unpacks the launch's words and calls it. So the compiler checks the call and converts the numbers, and the kernel is
+planned like the built-in ones: compiled for dtypes and never for sizes, and run inside compiled steps.
 """
 
 from __future__ import annotations
 
 import functools
 import re
-import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,34 +16,39 @@ import numpy as np
 
 from minigrad.base.dtypes import HALVES, DType
 from minigrad.base.meta import Meta
+from minigrad.base.window import Window
+from minigrad.compiler.native import is_contiguous
 from minigrad.compiler.printer import memory_type
 from minigrad.core.device import Device
 from minigrad.core.op import Op
-from minigrad.devices.common.routine import Job, Launch, Routine, Window
+from minigrad.devices.common.arguments import Word
+from minigrad.devices.common.kernel_source import KernelLaunch
+from minigrad.devices.common.planned import Job, PlannedKernel
 from minigrad.plugins.kernels import Template
 from minigrad.plugins.signature import regrouped
 
 ENTRY = "mg_entry"
 
-# Each half is a type of its own, so that mixing them up, or computing on their bits, does not compile.
+# Each 16-bit float is a type of its own, so that mixing them up, or computing on their bits, does not compile.
 _HALF = """typedef struct { uint16_t bits; } mg_HALF;
 MG_INLINE float mg_read_HALF(mg_HALF x) { return mg_unpack_HALF(x.bits); }
 MG_INLINE mg_HALF mg_write_HALF(float x) { mg_HALF y = {mg_pack_HALF(mg_round_HALF(x))}; return y; }"""
 
 
-class Entry(NamedTuple):
+class UserCall(NamedTuple):
     """One call of the user's function."""
 
     about: str  # for the compiler's errors
     text: str  # the types, and the user's code
     lines: list[str]  # define its arguments from the words `w`
     call: str  # the function and its arguments, without the closing bracket
-    words: list[int | Window | None]
+    words: list[Word]
 
 
 class UserSource(Template):
-    device: str
-    routine: type[Routine]
+    """What CSource and CudaSource share."""
+
+    kind: type[PlannedKernel]
     as_double: str  # C that reads a word's bits as a double
 
     def __init__(self, code: str, function: str, arguments: Callable[..., Any], strided: bool) -> None:
@@ -61,17 +65,17 @@ class UserSource(Template):
         if not callable(arguments):
             raise TypeError(f"{kind}: arguments must be a function of the inputs, outputs and attributes")
         self._code, self._function, self._arguments, self._strided = code, function, arguments, bool(strided)
-        self.name = f"{function} in {self.routine.language}"
+        self.name = f"{function} in {self.kind.language}"
 
-    def launch(self, entry: Entry, evaluate: Callable[[Any], Any], job: Job) -> Launch:
+    def _launch(self, entry: UserCall, evaluate: Callable[[Any], Any], job: Job) -> KernelLaunch:
         """`evaluate(function)` calls a function as `arguments` is called."""
         raise NotImplementedError
 
-    def bind(self, op: Op, device: Device) -> tuple[Routine, Callable[..., Any]]:
-        if device.type != self.device:
-            raise ValueError(f"register_kernel: a {type(self).__name__} runs on {self.device}, not on {device}")
-        routine: Any = self.routine(device, op.name, functools.partial(self._plan, op))
-        routine.strided, routine.follows, routine.ids, routine.remembers = self._strided, (), -1, _is_plain
+    def kernel(self, op: Op, device: Device) -> PlannedKernel:
+        if device.type != self.kind.device_type:
+            raise ValueError(
+                f"register_kernel: a {type(self).__name__} runs on {self.kind.device_type}, not on {device}"
+            )
 
         def accepts(*inputs: Any, **attrs: Any) -> bool | str:
             shapes = [x.shape if type(x) is Meta else None for x in inputs]
@@ -79,18 +83,19 @@ class UserSource(Template):
                 return "an input is empty"
             if op.kind == "elementwise" and len(set(shapes)) > 1 and not self._strided:  # a loop would overrun one
                 return "the inputs are not tensors of one shape"
-            return routine.available()
+            return self.kind.can_compile()
 
-        return routine, accepts
+        plan, reads = functools.partial(self._plan, op), None if self._strided else is_contiguous
+        return self.kind(op.name, device, self.name, plan, conditions=(accepts,), reads=reads)
 
-    def _plan(self, op: Op, job: Job, /, **attrs: Any) -> list[Launch]:
+    def _plan(self, op: Op, job: Job, /, **attrs: Any) -> list[KernelLaunch]:
         def evaluate(function: Callable[..., Any]) -> Any:
             return regrouped(op, function)(*job.inputs, *job.outputs, **attrs)
 
         given = evaluate(self._arguments)
         if type(given) not in (list, tuple):
             raise TypeError(f"{self.name}: arguments must give a list, got a {type(given).__name__}")
-        words: list[int | Window | None] = []
+        words: list[Word] = []
         lines, passed = [], []
         for number, argument in enumerate(given):
             if type(argument) not in (list, tuple):
@@ -110,9 +115,11 @@ class UserSource(Template):
         about += "for these, say so with register_kernel's dtypes or accepts.\n"
         types = _types(dtype)
         text = f'{types}\n{renamed}\n#line 1 "{self._function}"\n{self._code}\n\n#line 1 "the call of {self._function}"'
-        return [self.launch(Entry(about, text, lines, f"{self._function}({', '.join(passed)}", words), evaluate, job)]
+        return [
+            self._launch(UserCall(about, text, lines, f"{self._function}({', '.join(passed)}", words), evaluate, job)
+        ]
 
-    def _unpack(self, argument: Any, job: Job, words: list[int | Window | None]) -> tuple[str, str]:
+    def _unpack(self, argument: Any, job: Job, words: list[Word]) -> tuple[str, str]:
         """Add the argument's word, and give its C type and the C that reads it back."""
         word, argument = f"w[{len(words)}]", argument.item() if isinstance(argument, np.generic) else argument
         if argument is None:
@@ -122,7 +129,7 @@ class UserSource(Template):
             words.append(argument)
             return kind, f"({kind}){word}"
         if isinstance(argument, float):
-            words += struct.unpack("q", struct.pack("d", argument))
+            words.append(argument)
             return "double", f"{self.as_double}({word})"
         if isinstance(argument, int) and -(2**63) <= argument < 2**63:
             words.append(int(argument))
@@ -138,17 +145,10 @@ def _c_type(dtype: DType) -> str:
 
 
 def _types(dtype: DType) -> str:
-    read, write = (f"mg_{verb}_{dtype}" * (dtype in HALVES) for verb in ("read", "write"))
+    read, write = (f"mg_read_{dtype}", f"mg_write_{dtype}") if dtype in HALVES else ("", "")
     generic = f"typedef {_c_type(dtype)} T;\n#define T_read(x) {read}(x)\n#define T_write(x) {write}(x)"
     return "\n".join([*(_HALF.replace("HALF", half.name) for half in HALVES), generic])
 
 
 def _kinds(inputs: list[Any]) -> list[str]:
     return [x.dtype.name if isinstance(x, Window) else "None" if x is None else "a number" for x in inputs]
-
-
-def _is_plain(value: Any) -> bool:
-    """Does it never change, and equal only what is passed the same way? 0.0 equals -0.0."""
-    if type(value) in (dict, tuple):
-        return all(_is_plain(x) and type(x) is not dict for x in (value.values() if type(value) is dict else value))
-    return type(value) in (bool, int, str, type(None), DType) or (type(value) is float and value != 0)

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.device import Device
-from minigrad.devices.common import fused
-from minigrad.devices.cpu import memory, routines, toolchain
+from minigrad.devices.common.kernels import import_all
+from minigrad.devices.cpu import memory, toolchain
 from minigrad.devices.cpu.backend import CpuBackend
-from minigrad.devices.cpu.dialect import CpuPrinter
 from minigrad.devices.cpu.runtime import thread_count
 from minigrad.plugins.devices import register_device
-
-FUSED_ELEMENTS = 1 << 15  # a smaller eager call does not wait for the C compiler
 
 
 class CpuDevice(Device):
@@ -37,7 +34,5 @@ class CpuDevice(Device):
         return f"NumPy {np.__version__}; kernels use {compiler.version}, on {threads}"
 
 
-_device = CpuDevice("cpu")
-register_device(_device)
-routines.register(_device)
-fused.register(_device, routines.CpuRoutine, CpuPrinter, FUSED_ELEMENTS)
+register_device(CpuDevice("cpu"))
+import_all("minigrad.devices.cpu.kernels")

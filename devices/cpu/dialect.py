@@ -10,9 +10,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from minigrad.compiler.printer import MAX_COPIES, Printer, block, can_take_any_size, unravel
+from minigrad.compiler.printer import MAX_COPIES, Printer, block, unravel
 from minigrad.compiler.program import Program
-from minigrad.devices.common.routine import Launch, Source, Window
 
 LANES = 16
 TASK_ELEMENTS = 2048  # the most that a task of an elementwise kernel covers
@@ -28,11 +27,6 @@ class CpuPrinter(Printer):
         super().__init__(program, rank, any_size)
         self.last = len(self.axes) - 1
         self.in_chunks = program.row_rank is None and (self.columns > TASK_ELEMENTS or (any_size and not rank))
-
-    def launch(self, pointers: Sequence[Window]) -> Launch:
-        """The kernel by itself, for eager mode."""
-        text = CpuPrinter(self.program, can_take_any_size(self.program)).function("fused")
-        return Launch(Source(None, text), "fused", [*pointers, self.axes[0]])
 
     def function(self, name: str) -> str:
         slots = enumerate(self.pointer_types())

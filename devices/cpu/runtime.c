@@ -1,4 +1,4 @@
-// Runs an eager kernel, or a segment of a compiled step, on one team of threads, and holds the row routines.
+// Runs an eager kernel, or a segment of a compiled step, on one team of threads.
 //
 // Every kernel has the signature below. It is called once for each thread's share of the work, and a phase
 // starts when the one before it is over. So a step enters C once, and starts threads once.
@@ -94,44 +94,3 @@ int64_t mg_run(const Task* tasks, int64_t count, int threads, bool spins) {
   }
   return team.failed;
 }
-
-// out[i] = table[ids[i]]. args: table, ids, out, number of ids, bytes in a row. Threads share the ids.
-int mg_take_rows(const int64_t* args, int thread, int threads) {
-  const char* table = (const char*)args[0];
-  const int64_t *ids = (const int64_t*)args[1], count = args[3], bytes = args[4];
-  char* out = (char*)args[2];
-  for (int64_t i = mg_share(count, thread, threads), end = mg_share(count, thread + 1, threads); i < end; i++)
-    memcpy(out + i * bytes, table + ids[i] * bytes, bytes);
-  return 0;
-}
-
-// out = table; out[ids[i]] = rows[i]. args: table, ids, out, number of ids, bytes in a row, rows in the table, rows.
-// out may be the table itself. Each thread owns some of its rows and scans all the ids, so the last of equal ids wins.
-int mg_put_rows(const int64_t* args, int thread, int threads) {
-  const char *table = (const char*)args[0], *rows = (const char*)args[6];
-  const int64_t *ids = (const int64_t*)args[1], count = args[3], bytes = args[4];
-  const int64_t first = mg_share(args[5], thread, threads), end = mg_share(args[5], thread + 1, threads);
-  char* out = (char*)args[2];
-  if (out != table) memcpy(out + first * bytes, table + first * bytes, (end - first) * bytes);
-  for (int64_t i = 0; i < count; i++)
-    if (ids[i] >= first && ids[i] < end) memcpy(out + ids[i] * bytes, rows + i * bytes, bytes);
-  return 0;
-}
-
-// table = 0; table[ids[i]] += rows[i]. args: rows, ids, table, number of ids, row width, rows in the table.
-// Each thread owns some rows of the table and scans all the ids, so the sums have a fixed order.
-#define MG_ADD_ROWS(NAME, T)                                                                              \
-  int NAME(const int64_t* args, int thread, int threads) {                                                \
-    const T* restrict rows = (const T*)args[0];                                                           \
-    T* restrict table = (T*)args[2];                                                                      \
-    const int64_t *ids = (const int64_t*)args[1], count = args[3], width = args[4];                       \
-    const int64_t first = mg_share(args[5], thread, threads), end = mg_share(args[5], thread + 1, threads); \
-    memset(table + first * width, 0, (end - first) * width * sizeof(T));                                  \
-    for (int64_t i = 0; i < count; i++)                                                                   \
-      if (ids[i] >= first && ids[i] < end)                                                                \
-        for (int64_t j = 0; j < width; j++) table[ids[i] * width + j] += rows[i * width + j];             \
-    return 0;                                                                                             \
-  }
-MG_ADD_ROWS(mg_add_rows_int64, uint64_t)
-MG_ADD_ROWS(mg_add_rows_float32, float)
-MG_ADD_ROWS(mg_add_rows_float64, double)

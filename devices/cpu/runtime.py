@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 
 from minigrad.devices.cache import read_source, usable_cores
-from minigrad.devices.common.routine import Source
+from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.cpu import toolchain
 
 NO_FAULT = 2**63 - 1
@@ -46,27 +46,19 @@ def pointer(library: ctypes.CDLL, name: str) -> int:
 
 
 @functools.cache
-def library_of(source: Source) -> ctypes.CDLL:
-    return source.built(load, f"cpu/{source.name}.c")
+def library_of(source: KernelSource) -> ctypes.CDLL:
+    return source.built(load)
 
 
-def source() -> Source:
-    return Source(None, read_source("cpu/runtime.c"))
+def source() -> KernelSource:
+    return KernelSource.of("cpu/runtime.c")
 
 
 @functools.cache
-def _entry() -> Callable[[int, int, int, bool], int]:
+def runner(threads: int) -> Callable[[int, int], int]:
+    """`run(tasks, count)` runs the Tasks at an address. It gives the phase that met a bad index, or NO_FAULT."""
     entry = library_of(source()).mg_run
     entry.argtypes, entry.restype = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_bool], ctypes.c_int64
-    return entry
-
-
-@functools.cache
-def _may_spin(threads: int) -> bool:
-    """A thread that spins while the one that it awaits has no core only makes the wait longer."""
-    return threads <= usable_cores() and os.environ.get("OMP_WAIT_POLICY", "").strip().lower() != "passive"
-
-
-def run(tasks: int, count: int, threads: int) -> int:
-    """`tasks` is the address of a table of Tasks. The result is the phase that met a bad index, or NO_FAULT."""
-    return _entry()(tasks, count, 1 if _forked else threads, _may_spin(threads))
+    # A thread that spins while the one that it awaits has no core only makes the wait longer.
+    spins = threads <= usable_cores() and os.environ.get("OMP_WAIT_POLICY", "").strip().lower() != "passive"
+    return lambda tasks, count: entry(tasks, count, 1 if _forked else threads, spins)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from minigrad.compiler.printer import block
-from minigrad.core.device import Device
-from minigrad.core.op import Op
-from minigrad.devices.common.routine import Job, Launch, Routine, Source
-from minigrad.devices.common.source import ENTRY, Entry, UserSource
-from minigrad.devices.cpu.routines import CpuRoutine
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
+from minigrad.devices.common.planned import Job
+from minigrad.devices.common.source import ENTRY, UserCall, UserSource
+from minigrad.devices.cpu.launch import CpuKernel
 
 # C would only warn about these, and then pass the wrong bytes or write to an input.
 _ERRORS = ("implicit-function-declaration", "incompatible-pointer-types", "int-conversion", "discarded-qualifiers")
@@ -24,7 +22,7 @@ class CSource(UserSource):
     share's number and the number of shares as two more arguments.
     """
 
-    device, routine, as_double = "cpu", CpuRoutine, "mg_as_double"
+    kind, as_double = CpuKernel, "mg_as_double"
 
     def __init__(
         self, code: str, function: str, arguments: Callable[..., Any], *, strided: bool = False, parallel: bool = False
@@ -32,14 +30,8 @@ class CSource(UserSource):
         super().__init__(code, function, arguments, strided)
         self._parallel = parallel
 
-    def bind(self, op: Op, device: Device) -> tuple[Routine, Callable[..., Any]]:
-        """Threads start even for a small call, so that a small test meets their bugs."""
-        routine, accepts = super().bind(op, device)
-        assert isinstance(routine, CpuRoutine)
-        routine.threaded_bytes = 0 if self._parallel else sys.maxsize
-        return routine, accepts
-
-    def launch(self, entry: Entry, evaluate: Callable[[Any], Any], job: Job) -> Launch:
+    def _launch(self, entry: UserCall, evaluate: Callable[[Any], Any], job: Job) -> KernelLaunch:
+        job.threaded = bool(self._parallel)  # even in a small call, so that a small test meets the threads' bugs
         call = f"{entry.call}, mg_thread, mg_threads);" if self._parallel else f"if (!mg_thread) {entry.call});"
         lines = [
             entry.text,
@@ -47,4 +39,4 @@ class CSource(UserSource):
             "static double mg_as_double(int64_t word) { double x; memcpy(&x, &word, 8); return x; }",
             *block(f"int {ENTRY}(const int64_t* w, int mg_thread, int mg_threads)", [*entry.lines, call, "return 0;"]),
         ]
-        return Launch(Source(None, "\n".join(lines), entry.about), ENTRY, entry.words)
+        return KernelLaunch(KernelSource("\n".join(lines), entry.about), ENTRY, entry.words)

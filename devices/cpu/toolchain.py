@@ -15,7 +15,7 @@ from minigrad.devices.cache import cached_file, load_or_rebuild
 NO_COMPILER = "no working C compiler was found; install gcc or clang, or name one in CC"
 
 # Never -ffast-math: masks need infinities, and NaN must survive. Contraction is off so that a fused kernel
-# rounds where eager mode does; the routines that want fused multiply-adds ask for them.
+# rounds where eager mode does; the kernels that want fused multiply-adds ask for them.
 _FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 _PROBE = "#include <math.h>\nfloat probe(float x) { return sinf(x); }\n"
 _OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"

@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.dtypes import FLOATS
 from minigrad.core.device import Device
-from minigrad.devices.common import fused
-from minigrad.devices.cuda import cublas, driver, ordered, routines
+from minigrad.devices.common.kernels import import_all
+from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.backend import CudaBackend
-from minigrad.devices.cuda.dialect import CudaPrinter
 from minigrad.plugins.devices import register_device
-from minigrad.plugins.kernels import register_kernel
 
 
 class CudaDevice(Device):
@@ -64,10 +61,5 @@ class CudaDevice(Device):
         driver.fault_flag().check()
 
 
-_device = CudaDevice("cuda")
-register_device(_device)
-routines.register(_device)
-fused.register(_device, routines.CudaRoutine, CudaPrinter)
-# A compiled step has its own way to cuBLAS, which a CUDA graph can capture.
-register_kernel("matmul", "cuda", cublas.matmul, dtypes=FLOATS, in_compiled="never", name="cuBLAS")
-register_kernel("add_rows", "cuda", ordered.add_rows, accepts=ordered.accepts, name="ordered")
+register_device(CudaDevice("cuda"))
+import_all("minigrad.devices.cuda.kernels")

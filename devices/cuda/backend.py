@@ -1,37 +1,30 @@
-"""Building a compiled step for the GPU: generated kernels, routines and cuBLAS calls, captured once as a CUDA graph."""
+"""Building a compiled step for the GPU: its launches are captured once, as a CUDA graph."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape
-from minigrad.compiler.backend import Address, Arrays, Batch, Launch, Limits, bad_index
+from minigrad.base.dtypes import DType
+from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
 from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Node
-from minigrad.compiler.loops import ExternCall, Operand, pitched
 from minigrad.compiler.program import Program
-from minigrad.devices.cache import dealt, in_parallel, read_source
-from minigrad.devices.common.backend import NativeBackend
-from minigrad.devices.cuda import cudnn, driver, matmul, nvrtc, routines
-from minigrad.devices.cuda.dialect import THREADS
-from minigrad.devices.cuda.entry import Entry
-from minigrad.devices.cuda.ordered import row_kernels
+from minigrad.devices.cache import in_parallel, sharded
+from minigrad.devices.common.planned import jobs_of
+from minigrad.devices.cuda import cudnn, driver, nvrtc
+from minigrad.devices.cuda.entry import EntryPoint
+from minigrad.devices.cuda.launch import sources_of, work_of
 from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
-from minigrad.devices.cuda.tuning import Work, fastest
+from minigrad.devices.cuda.tuning import Work
 
 COMBINING_WARPS = 2048  # that a kernel keeps, when it gives each several rows
-_DEVICE_TO_DEVICE = 3  # cudaMemcpyKind
 
 
-class CudaBackend(NativeBackend):
+class CudaBackend(Backend):
     device = "cuda"
+    overwrites = True
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
     overlap = 4
     reports_late = True
@@ -42,48 +35,27 @@ class CudaBackend(NativeBackend):
     def address(self, array: Any) -> int:
         return array.data.ptr
 
-    def multiplies(self, node: Node) -> bool:
-        return node.metas[0].dtype.is_floating_point and matmul.batches_agree(node)
-
-    def can_multiply(self, node: Node, operand: Operand) -> bool:
-        return matmul.matrices(operand, node.outputs[0].meta) is not None
-
-    def _calls_cublas(self, node: Node) -> bool:
-        return node.op.name == "matmul" and self.routine(node) is None
-
-    def row_pitch(self, node: Node, meta: Meta) -> int:
-        return matmul.row_pitch(node, meta) if self._calls_cublas(node) else meta.shape[-1]
-
-    def result_strides(self, node: Node, inputs: list[Any]) -> list[Shape]:
-        if self._calls_cublas(node):
-            return [pitched(var.meta.shape, matmul.row_pitch(node, var.meta)) for var in node.outputs]
-        return super().result_strides(node, inputs)
-
-    def adds(self, node: Node, addend: Operand) -> bool:
-        is_aligned = all(meta.shape[1] % matmul.UNIT == 0 for meta in node.metas)
-        return self._calls_cublas(node) and is_aligned and addend.meta.dtype is not dtypes.float64
+    def computes_in(self, dtype: DType) -> bool:
+        return not dtype.is_complex
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
         return min(64, max(1, rows * max(1, columns // 1024) // COMBINING_WARPS)) if 64 <= columns <= 8192 else 1
 
     def source(self, program: Program, name: str) -> str:
-        return Entry((program,), from_table=False, writes_state=False).source(name)
+        return EntryPoint((program,), from_table=False, writes_state=False).source(name)
 
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CudaSegment]:
         launches = list(itertools.chain(*segments))
-        entry_of = {x: Entry.of(x) for x in launches if isinstance(x, Batch)}
-        called = {x: routine for x in launches if isinstance(x, ExternCall) and (routine := self.routine(x.node))}
-        jobs = {call: routine.bind(call, address) for call, routine in called.items()}
+        entry_of = {x: EntryPoint.of(x) for x in launches if isinstance(x, Batch)}
+        jobs = jobs_of(launches, address)
 
         # Everything compiles side by side, the largest sources first.
         entries = list(dict.fromkeys(entry_of.values()))
         texts = [entry.source(f"kernel{i}") for i, entry in enumerate(entries)]
-        files, architecture = dealt(texts, at_least=1), driver.architecture()
+        files, architecture = sharded(texts, at_least=1), driver.architecture()
         compiled = functools.partial(nvrtc.compile_kernels, architecture=architecture)
-        sources = dict.fromkeys(launch.source for job, _ in jobs.values() for launch in job.launches)
-        chores = [functools.partial(source.built, compiled, *routines.files_of(source)) for source in sources]
-        if any(isinstance(x, ExternCall) and x not in called and x.node.op.name != "matmul" for x in launches):
-            chores.append(functools.partial(compiled, read_source("cuda/rows.cu")))
+        sources = dict.fromkeys(source for job in jobs.values() for source in sources_of(job.launches))
+        chores = [functools.partial(source.built, compiled) for source in sources]
         generated = ["\n\n".join(texts[i] for i in file) for file in files]
         chores += [functools.partial(compiled, text) for text in generated]
         paths = in_parallel(lambda chore: chore(), chores)[len(chores) - len(files) :]
@@ -91,56 +63,14 @@ class CudaBackend(NativeBackend):
         functions = {
             entries[i]: m.get_function(f"kernel{i}") for m, file in zip(modules, files, strict=True) for i in file
         }
-        products = matmul.Products(address)
 
-        def bind(launch: Launch) -> Work:
-            if isinstance(launch, Batch):
-                return _plain(entry_of[launch].launcher(launch, functions[entry_of[launch]], address))
-            if launch not in called:
-                is_matmul = launch.node.op.name == "matmul"
-                return products.work(launch) if is_matmul else _plain(_row_call(launch, address))
-            job, addresses = jobs[launch]
-            own = _plain(functools.partial(called[launch].load(job), addresses))
-            if called[launch].plan is not routines.attention.plan or not cudnn.takes(launch):
-                return own
-            return fastest(repr(cudnn.problem(launch)), [lambda: own, lambda: cudnn.prepare(launch, address)])
+        def work(launch: Launch) -> Work:
+            if not isinstance(launch, Batch):
+                return work_of(jobs[launch], jobs[launch].launches)
+            start = entry_of[launch].launcher(launch, functions[entry_of[launch]], address)
+            return Work(lambda workspace: start())
 
-        return [CudaSegment(segment, [*map(bind, segment)], address) for segment in segments]
-
-
-def _plain(start: Callable[[], None]) -> Work:
-    return Work(lambda workspace: start())
-
-
-def _row_call(call: ExternCall, address: Address) -> Callable[[], None]:
-    (a, ids, *rows), (out,), cuda = call.inputs, call.writes, driver.cupy().cuda
-    source, first, target = rows[0] if rows else a, address(a), address(out)
-
-    def over(kernel: str, total: int, *more: Any) -> Callable[[], None]:
-        pointers = (np.uint64(address(x)) for x in (source, ids, out))
-        arguments = *pointers, np.int64(total), np.int64(total // ids.meta.numel), *more
-        return functools.partial(row_kernels().get_function(kernel), (-(-total // THREADS),), (THREADS,), arguments)
-
-    def moving(nbytes: int, *more: Any) -> Callable[[], None]:
-        unit = math.gcd(16, nbytes // ids.meta.numel, address(source))
-        return over(f"{call.node.op.name}_{unit}", nbytes // unit, *more)
-
-    if call.node.op.name == "take_rows":
-        return moving(out.meta.nbytes)
-    if call.is_in_place:
-        return moving(source.meta.nbytes, np.uint64(driver.fault_address()))
-    if rows:
-        change = moving(source.meta.nbytes, np.uint64(0))
-        fill = functools.partial(cuda.runtime.memcpyAsync, target, first, out.meta.nbytes, _DEVICE_TO_DEVICE)
-    else:
-        change = over(f"add_rows_{out.meta.dtype}", a.meta.numel)
-        fill = functools.partial(cuda.runtime.memsetAsync, target, 0, out.meta.nbytes)
-
-    def fill_and_change() -> None:
-        fill(cuda.get_current_stream().ptr)
-        change()
-
-    return fill_and_change
+        return [CudaSegment(segment, [*map(work, segment)], address) for segment in segments]
 
 
 def footprint(launch: Launch, address: Address) -> Footprint:

@@ -18,6 +18,7 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout, NotStridedError
 from minigrad.base.meta import Shape
+from minigrad.base.window import Window
 from minigrad.devices.cuda import driver
 
 WORKSPACE_BYTES = 32 << 20  # the most that an algorithm may ask for; NVIDIA's advice for Hopper
@@ -46,9 +47,9 @@ class Matrices(NamedTuple):
     batch_stride: int
 
 
-def describe(shape: Shape, strides: Shape, batch: Shape) -> Matrices | None:
+def describe(x: Window, batch: Shape) -> Matrices | None:
     """None if cuBLAS cannot read this layout: it needs one unit stride, and a single stride for the batch."""
-    (*own, rows, columns), (*outer, row_stride, column_stride) = shape, strides
+    (*own, rows, columns), (*outer, row_stride, column_stride) = x.shape, x.strides
     with contextlib.suppress(NotStridedError):
         spread = Layout.of(zip(own, outer, strict=True)).expand(tuple(own), batch)
         (batch_stride,) = spread.strides((math.prod(batch),))
@@ -73,6 +74,19 @@ class Problem(NamedTuple):
     alignments: tuple[int, int]  # of a's address and b's
     addend: Literal["bias", "matrix"] | None = None
     out_alignment: int = FULL_ALIGNMENT  # a piece of a product can start inside the result
+
+    @staticmethod
+    def of(out: Window, a: Window, b: Window, addend: Window | None = None) -> Problem:
+        """The product of these windows, which `describe` must take."""
+        left, right = describe(a, out.shape[:-2]), describe(b, out.shape[:-2])
+        if left is None or right is None or max(*out.shape[-2:], a.shape[-1], math.prod(out.shape[:-2])) >= 2**31:
+            raise ValueError(
+                f"matmul: cuBLAS takes sizes below 2^31, got a result {out.shape} over {a.shape[-1]} terms"
+            )
+        alignments = a.alignment(ALIGNMENT), b.alignment(ALIGNMENT)
+        problem = Problem(left, right, out.shape, a.shape[-1], out.strides[-2], a.dtype, out.dtype, alignments)
+        adds: Any = None if addend is None else "matrix" if addend.strides[0] else "bias"
+        return problem._replace(addend=adds, out_alignment=out.alignment(FULL_ALIGNMENT))
 
 
 @functools.cache
@@ -113,8 +127,6 @@ class _Description:
 class Product:
     def __init__(self, problem: Problem) -> None:
         self.problem, (*batch, rows, columns), depth = problem, problem.shape, problem.depth
-        if max(rows, columns, depth, math.prod(batch)) >= 2**31:
-            raise ValueError(f"matmul: cuBLAS takes sizes below 2^31, got a result {problem.shape} over {depth} terms")
 
         def layout(x: Matrices, rows: int, columns: int, dtype: dtypes.DType) -> _Description:
             sizes = map(c_uint64, (rows, columns) if x.transposed else (columns, rows))
@@ -159,56 +171,24 @@ class Product:
     def launcher(self, algorithm: Algorithm) -> Callable[..., None]:
         """A function of addresses that queues the product on the current stream."""
         (library, handle), current_stream = _library(), driver.cupy().cuda.get_current_stream
-        one = self._factors.ctypes.data
-        factor, adds, size = one + self._factors.itemsize, self.problem.addend, algorithm.workspace
+        multiply, one = library.cublasLtMatmul, self._factors.ctypes.data
+        factor, adds, size, chosen = (
+            one + self._factors.itemsize,
+            self.problem.addend,
+            algorithm.workspace,
+            byref(algorithm),
+        )
+        operation, a_layout, b_layout, layout = (
+            x._as_parameter_ for x in (self._operation, self._a, self._b, self._out)
+        )
 
         def start(workspace: int, out: int, a: int, b: int, addend: int = 0) -> None:
             if adds == "bias":
                 self._operation.set(_BIAS_POINTER, c_void_p(addend))
-            status = library.cublasLtMatmul(
-                *(handle, self._operation, one, b, self._b, a, self._a, factor, addend if adds == "matrix" else out),
-                *(self._out, out, self._out, byref(algorithm), workspace, size, current_stream().ptr),
-            )
-            _check(status, "Matmul")
+            terms = one, b, b_layout, a, a_layout, factor, addend if adds == "matrix" else out, layout
+            if status := multiply(
+                handle, operation, *terms, out, layout, chosen, workspace, size, current_stream().ptr
+            ):
+                _check(status, "Matmul")
 
         return start
-
-
-def matmul(a: Any, b: Any, *, wide: bool = False) -> Any:
-    """The eager kernel."""
-    xp, at = driver.cupy(), (a.data.ptr, b.data.ptr)
-    plan = _eager(a.shape, a.strides, b.shape, b.strides, a.dtype, wide, at[0] % ALIGNMENT, at[1] % ALIGNMENT)
-    if plan.unreadable is not None:
-        x = (a, b)[plan.unreadable]
-        x = xp.broadcast_to(x, (*plan.shape[:-2], *x.shape[-2:])).copy()
-        return matmul(a, x, wide=wide) if plan.unreadable else matmul(x, b, wide=wide)
-    if plan.start is None:
-        return xp.zeros(plan.shape, plan.dtype)
-    out, workspace = xp.ndarray(plan.shape, plan.dtype), xp.cuda.alloc(plan.workspace) if plan.workspace else None
-    plan.start(workspace.ptr if workspace else 0, out.data.ptr, *at)
-    return out
-
-
-class _Eager(NamedTuple):
-    shape: Shape
-    dtype: np.dtype[Any]
-    unreadable: int | None = None  # which operand must be copied first
-    start: Callable[..., None] | None = None  # None if an operand is empty
-    workspace: int = 0
-
-
-@functools.lru_cache(1024)
-def _eager(a: Shape, a_steps: Shape, b: Shape, b_steps: Shape, kind: Any, wide: bool, *offsets: int) -> _Eager:
-    dtype, batch = dtypes.from_numpy(kind), np.broadcast_shapes(a[:-2], b[:-2])
-    shape, result = (*batch, a[-2], b[-1]), dtypes.widened(dtype) if wide else dtype
-    if 0 in a + b:
-        return _Eager(shape, result.numpy)
-    left, right = (
-        describe(x, tuple(n // kind.itemsize for n in steps), batch) for x, steps in ((a, a_steps), (b, b_steps))
-    )
-    if left is None or right is None:
-        return _Eager(shape, result.numpy, unreadable=int(left is not None))
-    alignments = math.gcd(offsets[0], ALIGNMENT), math.gcd(offsets[1], ALIGNMENT)
-    product = Product(Problem(left, right, shape, a[-1], b[-1], dtype, result, alignments))
-    (algorithm,) = product.algorithms(1)
-    return _Eager(shape, result.numpy, None, product.launcher(algorithm), algorithm.workspace)

@@ -15,10 +15,10 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Shape
-from minigrad.compiler.backend import Address
-from minigrad.compiler.loops import ExternCall, Operand
+from minigrad.base.window import Window
+from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import driver
-from minigrad.devices.cuda.tuning import Work
+from minigrad.devices.cuda.launch import LibraryCall
 
 
 def is_wanted() -> bool:
@@ -43,45 +43,39 @@ def _library() -> tuple[Any, Any] | None:
         return None
 
 
-def takes(call: ExternCall) -> bool:
-    """The built-in kernels have taken it, so it has halves, aligned rows and no mask."""
-    if call.node.op.name not in ("attention", "attention_grad") or call.node.attrs["dropout"]:
-        return False
-    wants_log_total = call.node.op.name == "attention_grad" and call.inputs[1] is not None
-    is_expanded = any(
-        n > 1 and not step for x in _operands(call) for n, step in zip(x.meta.shape, x.strides, strict=True)
-    )
-    return call.results[0].meta.ndim == 4 and not (wants_log_total or is_expanded) and is_wanted()
+def _windows(job: Job) -> list[Window]:
+    return [*filter(None, job.inputs), *job.outputs]
 
 
-def _operands(call: ExternCall) -> list[Operand]:
-    return [*(x for x in call.inputs if x is not None), *call.results]
-
-
-def problem(call: ExternCall) -> tuple[Any, ...]:
+def problem(job: Job, *, causal: bool, scale: float, dropout: float, **_: Any) -> tuple[Any, ...] | None:
+    """None if cuDNN is not to try the job. The built-in kernels took it: it has 16-bit floats, aligned, and no mask."""
+    wants_log_total = len(job.outputs) == 3 and job.inputs[1] is not None
+    is_expanded = any(n > 1 and not step for x in _windows(job) for n, step in zip(x.shape, x.strides, strict=True))
+    if dropout or job.outputs[0].ndim != 4 or wants_log_total or is_expanded or not is_wanted():
+        return None
     windows = []
-    for x in _operands(call):
-        shape, strides = (*x.meta.shape, 1)[:4], (*x.strides, 1)[:4]  # log_total has a last axis too
+    for x in _windows(job):
+        shape, strides = (*x.shape, 1)[:4], (*x.strides, 1)[:4]  # log_total has a last axis too
         strides = tuple(strides[d] if shape[d] > 1 else math.prod(shape[d + 1 :]) for d in range(4))
-        windows.append((shape, strides, x.meta.dtype))
-    return bool(call.node.attrs["causal"]), float(call.node.attrs["scale"]), *windows
+        windows.append((shape, strides, x.dtype))
+    return bool(causal), float(scale), *windows
 
 
-def prepare(call: ExternCall, address: Address) -> Work | None:
+def call(job: Job, problem: tuple[Any, ...]) -> LibraryCall | None:
+    """cuDNN's way to do the job, if it loads and has one."""
     if (library := _library()) is None:
         return None
     cudnn, handle = library
     cudnn.set_stream(handle=handle, stream=0)  # the one that it was last given may be gone
-    if (built := _graph(cudnn, handle, *problem(call))) is None:
+    if (built := _graph(cudnn, handle, *problem)) is None:
         return None
     graph, tensors = built
-    addresses = dict(zip(tensors, map(address, _operands(call)), strict=True))
 
-    def start(workspace: int) -> None:
+    def queue(workspace: int, *addresses: int) -> None:
         cudnn.set_stream(handle=handle, stream=driver.cupy().cuda.get_current_stream().ptr)
-        graph.execute(addresses, workspace, handle=handle)
+        graph.execute(dict(zip(tensors, addresses, strict=True)), workspace, handle=handle)
 
-    return Work(start, max(graph.get_workspace_size(), 1))
+    return LibraryCall(queue, _windows(job), max(graph.get_workspace_size(), 1))
 
 
 @functools.lru_cache(64)

@@ -10,12 +10,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 
-from minigrad.compiler.printer import MAX_COPIES, Printer, block, can_take_any_size, memory_type, unravel
+from minigrad.compiler.printer import MAX_COPIES, Printer, block, memory_type, unravel
 from minigrad.compiler.program import Program
-from minigrad.devices.common.routine import Launch, Source, Window
-from minigrad.devices.cuda import driver
 
 THREADS = 256  # in a block; kernels that share a launch must agree on it
 MOST_THREADS = 1024  # for very long rows: fewer of them are then open at once, and they stay in the L1 cache
@@ -55,17 +52,6 @@ class CudaPrinter(Printer):
         if padded and self.axes[-1] % wanted and self.axes[-1] > 32 * wanted and not self.column_reduces:
             return wanted, True
         return math.gcd(self.axes[-1], wanted), False
-
-    def launch(self, pointers: Sequence[Window]) -> Launch:
-        """The kernel by itself, for eager mode."""
-        printer, count = CudaPrinter(self.program, can_take_any_size(self.program)), len(pointers)
-        arguments = [f"({kind})w.at[{slot}]" for slot, kind in enumerate(["int*", *self.pointer_types()])]
-        arguments += [f"w.at[{count + 1}]"] * printer.any_size
-        head = f'extern "C" __global__ void __launch_bounds__({printer.threads}) fused(const Words w)'
-        entry = block(head, [f"work(blockIdx.x, {', '.join(arguments)});"])
-        text = "\n".join([printer.function("work"), f"struct Words {{ int64_t at[{count + 2}]; }};", *entry])
-        words: list[int | Window] = [driver.fault_address(), *pointers, self.axes[0]]
-        return Launch(Source(None, text), "fused", words, printer.blocks, printer.threads)
 
     def function(self, name: str) -> str:
         """A device function for one block. A launch's entry point calls it."""

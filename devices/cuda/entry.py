@@ -18,7 +18,7 @@ from minigrad.devices.cuda.dialect import CudaPrinter
 MAX_PARAMETERS = 256  # a kernel's parameters must fit in 4 kB
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """A launch's `__global__` function. Launches with equal entries share it."""
 
     programs: tuple[Program, ...]
@@ -26,10 +26,10 @@ class Entry(NamedTuple):
     writes_state: bool
 
     @staticmethod
-    def of(batch: Batch) -> Entry:
+    def of(batch: Batch) -> EntryPoint:
         programs = tuple(dict.fromkeys(kernel.program for kernel in batch.kernels))
         from_table = len(batch.kernels) > 1 or len(batch.kernels[0].buffers) > MAX_PARAMETERS
-        return Entry(programs, from_table, any(buffer.memory.is_input for buffer in batch.writes))
+        return EntryPoint(programs, from_table, any(buffer.memory.is_input for buffer in batch.writes))
 
     def source(self, name: str) -> str:
         printers = _printers(self.programs)

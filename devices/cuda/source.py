@@ -8,9 +8,10 @@ from typing import Any
 
 from minigrad.base.meta import Shape, integers
 from minigrad.compiler.printer import block
-from minigrad.devices.common.routine import Job, Launch, Source
-from minigrad.devices.common.source import ENTRY, Entry, UserSource
-from minigrad.devices.cuda.routines import CudaRoutine
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
+from minigrad.devices.common.planned import Job
+from minigrad.devices.common.source import ENTRY, UserCall, UserSource
+from minigrad.devices.cuda.launch import CudaKernel
 
 # The user's kernel becomes a device function, which the entry point calls. A launch cannot tell an int from a float,
 # but a call can.
@@ -28,7 +29,7 @@ class CudaSource(UserSource):
     tuples. The default grid has a thread for each element of the first output. Inputs are contiguous, unless `strided`.
     """
 
-    device, routine, as_double = "cuda", CudaRoutine, "__longlong_as_double"
+    kind, as_double = CudaKernel, "__longlong_as_double"
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class CudaSource(UserSource):
         super().__init__(code, function, arguments, strided)
         self._grid, self._block, self._shared_bytes = grid, block, shared_bytes
 
-    def launch(self, entry: Entry, evaluate: Callable[[Any], Any], job: Job) -> Launch:
+    def _launch(self, entry: UserCall, evaluate: Callable[[Any], Any], job: Job) -> KernelLaunch:
         def sizes(role: str, given: Any, limits: Shape, least: int = 1) -> Shape:
             found = integers(f"{self.name}: {role}", [evaluate(given) if callable(given) else given])
             if not 1 <= len(found) <= len(limits) or not all(map(lambda n, most: least <= n <= most, found, limits)):
@@ -66,4 +67,4 @@ class CudaSource(UserSource):
             entry.text,
             *block("MG_INLINE void mg_call(const int64_t* w)", [*entry.lines, f"{entry.call});"]),
         ]
-        return Launch(Source(None, "\n".join(lines), entry.about), ENTRY, words, blocks, threads, shared_bytes)
+        return KernelLaunch(KernelSource("\n".join(lines), entry.about), ENTRY, words, blocks, threads, shared_bytes)

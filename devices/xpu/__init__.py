@@ -1,7 +1,7 @@
 """An emulated accelerator, modelled on Kunlun chips as Paddle drives them. It is for learning and for testing kernels.
 
-A reading order: `spec`, `memory`, `buffer`, `dma`, `cores` and `machine` are the hardware; `library` holds its core
-programs, and `kernels` registers them; `fused` and `backend` run compiled steps.
+A reading order: `spec`, `memory`, `array`, `dma`, `cores` and `machine` are the hardware; `launch` turns a core program
+into a kernel, and `kernels` holds the built-in ones; `interpreter` and `backend` run compiled steps.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ import numpy as np
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Shape
 from minigrad.core.device import Device
-from minigrad.devices.xpu import kernels
+from minigrad.devices.common.kernels import import_all
+from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.backend import XpuBackend
-from minigrad.devices.xpu.buffer import Buffer
-from minigrad.devices.xpu.library import moves
+from minigrad.devices.xpu.launch import contiguous_copy, copy
 from minigrad.devices.xpu.machine import machine as _machine
 from minigrad.plugins.devices import register_device
 
 
 class XpuDevice(Device):
     __slots__ = ()
-    array_type = Buffer
+    array_type = XpuArray
     counts_itself = True
     _backend = XpuBackend()
 
@@ -43,24 +43,24 @@ class XpuDevice(Device):
     def backend(self) -> XpuBackend:
         return self._backend
 
-    def from_numpy(self, array: np.ndarray) -> Buffer:
+    def from_numpy(self, array: np.ndarray) -> XpuArray:
         return _machine().upload(array, _machine().empty(array.shape, array.dtype))
 
-    def to_numpy(self, array: Buffer) -> np.ndarray:
+    def to_numpy(self, array: XpuArray) -> np.ndarray:
         return _machine().download(array)
 
-    def empty(self, shape: Shape, dtype: DType) -> Buffer:
+    def empty(self, shape: Shape, dtype: DType) -> XpuArray:
         return _machine().empty(shape, dtype)
 
-    def copy(self, array: Buffer) -> Buffer:
-        return kernels.contiguous_copy(array)
+    def copy(self, array: XpuArray) -> XpuArray:
+        return contiguous_copy(array)
 
-    def assign(self, target: Buffer, source: Buffer) -> None:
+    def assign(self, target: XpuArray, source: XpuArray) -> None:
         if target.size:
-            moves.copy.checked(source, target)
+            copy.checked(source, target)
 
-    def shares_memory(self, array: Buffer, owner: Buffer) -> bool:
-        return array._block is owner._block
+    def shares_memory(self, array: XpuArray, owner: XpuArray) -> bool:
+        return array.buffer is owner.buffer
 
 
 def _size(nbytes: int) -> str:
@@ -68,6 +68,5 @@ def _size(nbytes: int) -> str:
     return next((f"{nbytes // size:,} {unit}" for unit, size in units if nbytes and nbytes % size == 0), "no")
 
 
-_device = XpuDevice("xpu")
-register_device(_device)
-kernels.register(_device)
+register_device(XpuDevice("xpu"))
+import_all("minigrad.devices.xpu.kernels")

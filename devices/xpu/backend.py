@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.base.dtypes import DType
+from minigrad.base.window import Window
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index, describe, flops
-from minigrad.compiler.graph import Node
-from minigrad.compiler.loops import ExternCall, Operand
+from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.program import Program
 from minigrad.core.op import OPS, Op
 from minigrad.devices.xpu import spec
-from minigrad.devices.xpu.buffer import Buffer
+from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores
-from minigrad.devices.xpu.fused import Interpreter
-from minigrad.devices.xpu.kernels import Filling, contiguous_copy
-from minigrad.devices.xpu.library.call import Call as LibraryCall
+from minigrad.devices.xpu.interpreter import Interpreter
+from minigrad.devices.xpu.launch import XpuCall, contiguous_copy
 from minigrad.devices.xpu.machine import machine
 from minigrad.devices.xpu.status import Error, Fault, IndexOutOfRange, Status, reported
 from minigrad.plugins import profile
-from minigrad.plugins.devices import known_device
 from minigrad.plugins.profile import count_flops
 
 _INTERPRETED = {OPS[name] for name in (*spec.ELEMENTWISE, *spec.REDUCTIONS)}
 
 
 class XpuBackend(Backend):
+    device = "xpu"
     fixes_addresses = False
     refusals = (*Backend.refusals, Error)
     limits = Limits("the XPU", spec.BYTES_A_SECOND["global"], math.inf, spec.LAUNCH_SECONDS)
@@ -43,22 +42,11 @@ class XpuBackend(Backend):
         """A core cannot run the C expression of a user's op."""
         return op.expression is None or op in _INTERPRETED
 
-    def contiguous(self, array: Buffer) -> Buffer:
+    def contiguous(self, array: XpuArray) -> XpuArray:
         return array if array.is_contiguous else contiguous_copy(array)
 
-    def address(self, array: Buffer) -> int:
-        return array._block.address + array._start
-
-    def has_routine(self, node: Node) -> bool:
-        kernel = node.kernel_on(known_device("xpu"))
-        return kernel is not None and isinstance(kernel.run, Filling)
-
-    def checks(self, node: Node) -> Hashable:
-        """Any call can also run out of workspace. So all come before the step changes its state."""
-        return node.origin.position
-
-    def can_read(self, node: Node, operand: Operand) -> bool:
-        return True
+    def address(self, array: XpuArray) -> int:
+        return array.address
 
     def source(self, program: Program, name: str) -> str:
         return Interpreter(program, machine().spec.local_bytes).listing(name)
@@ -74,7 +62,7 @@ class XpuBackend(Backend):
                 if (needs := max(each.needs for each in interpreters)) > machine().spec.local_bytes:
                     detail = f"local memory overflows: one element needs {needs:,} bytes. Raise local_bytes"
                     raise Fault(Status.RUNTIME_ERROR, detail)
-            return functools.partial(LibraryCall(describe(launch), _fused).checked, launch, interpreters, arrays)
+            return functools.partial(XpuCall(describe(launch), _fused).checked, launch, interpreters, arrays)
 
         return [XpuSegment(segment, [*map(start, segment)]) for segment in segments]
 
@@ -82,15 +70,15 @@ class XpuBackend(Backend):
 def _fused(cores: Cores, batch: Batch, interpreters: list[Interpreter], arrays: Arrays) -> None:
     for kernel, interpreter in zip(batch.kernels, interpreters, strict=True):
         wholes = zip((arrays[buffer] for buffer in kernel.buffers), kernel.starts, strict=True)
-        interpreter(cores, [whole._window([whole.size - start], [1], start) for whole, start in wholes])
+        interpreter(cores, [whole.as_strided([whole.size - start], [1], start) for whole, start in wholes])
 
 
 def _call(call: ExternCall, arrays: Arrays) -> None:
     def window(x: Any) -> Any:
-        return arrays[x.buffer.memory]._window(x.meta.shape, x.strides, x.offset) if isinstance(x, Operand) else x
+        return arrays[x.buffer.memory].as_strided(x.shape, x.strides, x.offset) if isinstance(x, Window) else x
 
-    assert call.node.kernel is not None and isinstance(call.node.kernel.run, Filling)
-    call.node.kernel.run.fill(*map(window, call.inputs), *(arrays[x.memory] for x in call.writes), **call.node.attrs)
+    assert call.kernel is not None and call.kernel.run is not None
+    call.kernel.run(*map(window, call.inputs), *(arrays[x.memory] for x in call.writes), **call.node.attrs)
 
 
 class XpuSegment:

@@ -6,6 +6,7 @@ What a core loads or stores lies in its local memory. What it computes in betwee
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,15 +16,24 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Shape, integers
+from minigrad.core.op import OPS
 from minigrad.devices.xpu import tiling
-from minigrad.devices.xpu.buffer import Buffer
+from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.dma import Dma
 from minigrad.devices.xpu.memory import Memory
-from minigrad.devices.xpu.spec import ARITHMETIC
-from minigrad.devices.xpu.status import Fault, Status
+from minigrad.devices.xpu.spec import ARITHMETIC, ELEMENTWISE
+from minigrad.devices.xpu.status import Fault, Status, check_ids
 
-Scratch = Callable[[Sequence[int], Any], Buffer]
+Scratch = Callable[[Sequence[int], Any], XpuArray]
 _IN_REGISTERS = {dtype.numpy: dtypes.widened(dtype).numpy for dtype in ARITHMETIC}
+
+#: A core's arithmetic on registers, which fused kernels use too. It is each op's array code, so that it rounds alike.
+INSTRUCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(OPS[name].forward, np) for name in ELEMENTWISE},
+    "cast": lambda x, **attrs: x,  # a result takes its dtype when it is stored
+    "check_index": lambda ids, *, low, high: check_ids("index", ids, low, high),
+}
+COMBINE = {"sum": np.add, "amax": np.maximum, "amin": np.minimum}
 
 
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
@@ -47,7 +57,7 @@ class Cores:
 
     def room(self, *inputs: Any, extra: int = 0) -> int:
         """How many elements a tile can have, if each needs one of every buffer among `inputs`, and `extra` bytes."""
-        each = extra + sum(x.itemsize for x in inputs if isinstance(x, Buffer))
+        each = extra + sum(x.itemsize for x in inputs if isinstance(x, XpuArray))
         return max(1, (self.local_bytes - self._top) // max(1, each))
 
     def tiles(self, shape: Sequence[int], size: int | Sequence[int]) -> Iterator[Tile]:
@@ -115,19 +125,19 @@ class Tile:
         array[...] = value
         return array
 
-    def load(self, buffer: Buffer) -> np.ndarray:
+    def load(self, buffer: XpuArray) -> np.ndarray:
         """Copy each core's tile of `buffer` to its local memory, and give them as [cores, *shape]."""
         wide, (window, copied, seen) = in_registers(_checked(buffer).dtype), self._window(buffer)
         array = self._read(window, copied).astype(wide, copy=False)
         return array if copied == seen else np.broadcast_to(array, (self.cores, *seen))
 
-    def store(self, buffer: Buffer, values: Any) -> None:
+    def store(self, buffer: XpuArray, values: Any) -> None:
         """Round the values into local memory, and copy them from there to each core's tile of `buffer`."""
         top, (window, shape) = self._cores._top, self._target(buffer)
         self._cores._dma.write(window, self._staged(values, shape, buffer.dtype))
         self._cores._top = top
 
-    def copy(self, source: Buffer, target: Buffer) -> None:
+    def copy(self, source: XpuArray, target: XpuArray) -> None:
         """Move elements of any dtype through local memory."""
         top, (window, shape) = self._cores._top, self._target(target)
         if _checked(source).dtype != target.dtype:
@@ -136,14 +146,14 @@ class Tile:
         self._cores._dma.write(window, np.broadcast_to(data, (self.cores, *shape)))
         self._cores._top = top
 
-    def gather(self, buffer: Buffer, index: Sequence[Any], mask: Any = None) -> np.ndarray:
+    def gather(self, buffer: XpuArray, index: Sequence[Any], mask: Any = None) -> np.ndarray:
         """Load `buffer[index]`, given positions for each of its axes. Where `mask` is false, it is 0."""
         wide = in_registers(_checked(buffer).dtype)
         array = self._cores._reserve(self.cores, self._broadcast(*index, mask), buffer.dtype)
         self._cores._dma.gather(buffer, index, mask, array)
         return array.astype(wide, copy=False)
 
-    def scatter(self, buffer: Buffer, index: Sequence[Any], values: Any, mask: Any = None, add: bool = False) -> None:
+    def scatter(self, buffer: XpuArray, index: Sequence[Any], values: Any, mask: Any = None, add: bool = False) -> None:
         """Store to `buffer[index]`, or add there atomically, where `mask` is true."""
         top = self._cores._top
         data = self._staged(values, self._broadcast(*index, values, mask), _checked(buffer).dtype)
@@ -153,7 +163,7 @@ class Tile:
     def _broadcast(self, *arrays: Any) -> Shape:
         return np.broadcast_shapes((self.cores, *[1] * len(self.shape)), *map(np.shape, arrays))[1:]
 
-    def _read(self, window: Buffer, shape: Shape) -> np.ndarray:
+    def _read(self, window: XpuArray, shape: Shape) -> np.ndarray:
         array = self._cores._reserve(self.cores, shape, window.dtype)
         self._cores._dma.read(window, array)
         return array
@@ -165,13 +175,13 @@ class Tile:
         array[...] = values
         return array
 
-    def _target(self, buffer: Buffer) -> tuple[Buffer, Shape]:
+    def _target(self, buffer: XpuArray) -> tuple[XpuArray, Shape]:
         window, copied, seen = self._window(_checked(buffer))
         if copied != seen or any(n > 1 and not s for n, s in zip(window.shape, window.strides, strict=True)):
             raise Fault(Status.INVALID_PARAMETER, f"several cores or elements would write one place of {buffer}")
         return window, seen
 
-    def _window(self, buffer: Buffer) -> tuple[Buffer, Shape, Shape]:
+    def _window(self, buffer: XpuArray) -> tuple[XpuArray, Shape, Shape]:
         """All cores' tiles as one buffer; the shape that a core copies; and that shape with repeats spelled out."""
         missing = len(self._space) - buffer.ndim
         if missing < 0:
@@ -188,10 +198,10 @@ class Tile:
             if span.cores > 1:
                 across.append(span.cores)
                 pitches.append(span.pitch * stride)
-        return buffer._window([*across, *copied], [*pitches, *strides], offset), tuple(copied), tuple(seen)
+        return buffer.as_strided([*across, *copied], [*pitches, *strides], offset), tuple(copied), tuple(seen)
 
 
-def _checked(buffer: Any) -> Buffer:
-    if not isinstance(buffer, Buffer):
+def _checked(buffer: Any) -> XpuArray:
+    if not isinstance(buffer, XpuArray):
         raise Fault(Status.INVALID_PARAMETER, f"expected an XPU buffer, got a {type(buffer).__name__}")
     return buffer

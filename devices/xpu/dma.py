@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.devices.xpu.buffer import Buffer
+from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.status import Fault, Status
 
 
@@ -19,25 +19,26 @@ class Dma:
         self.traffic: Counter[str] = Counter()
         self._other_side = other_side
 
-    def _cells(self, buffer: Buffer, copied: int) -> np.ndarray:
-        block, itemsize = buffer._block, buffer.itemsize
+    def _cells(self, buffer: XpuArray, copied: int) -> np.ndarray:
+        block, itemsize = buffer.buffer, buffer.itemsize
         if block.memory is None:
             raise Fault(Status.INVALID_PARAMETER, "a scratch buffer is used after the end of its scope")
         self.traffic[self._other_side] += copied * itemsize
         if self._other_side == "local":
             self.traffic[block.memory.level] += copied * itemsize
         cells = block.memory.cells[block.address : block.address + block.nbytes]  # NumPy checks the window's bounds
-        return np.ndarray(buffer.shape, buffer.dtype, cells.data, buffer._start, [s * itemsize for s in buffer.strides])
+        strides = [stride * itemsize for stride in buffer.strides]
+        return np.ndarray(buffer.shape, buffer.dtype, cells.data, buffer.offset * itemsize, strides)
 
-    def read(self, buffer: Buffer, into: np.ndarray) -> None:
+    def read(self, buffer: XpuArray, into: np.ndarray) -> None:
         if into.size:
             into.reshape(buffer.shape)[...] = self._cells(buffer, into.size)
 
-    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+    def write(self, buffer: XpuArray, data: np.ndarray) -> None:
         if data.size:
             self._cells(buffer, data.size)[...] = data.reshape(buffer.shape)
 
-    def gather(self, buffer: Buffer, index: Sequence[Any], mask: Any, into: np.ndarray) -> None:
+    def gather(self, buffer: XpuArray, index: Sequence[Any], mask: Any, into: np.ndarray) -> None:
         """into = buffer[index] where the mask is true, and 0 elsewhere."""
         if mask is None:
             into[...] = self._cells(buffer, into.size)[_checked(buffer, index)]
@@ -46,7 +47,7 @@ class Dma:
             if copied := np.count_nonzero(mask):
                 into[mask] = self._cells(buffer, int(copied))[_checked(buffer, _chosen(index, mask))]
 
-    def scatter(self, buffer: Buffer, index: Sequence[Any], mask: Any, data: np.ndarray, add: bool) -> None:
+    def scatter(self, buffer: XpuArray, index: Sequence[Any], mask: Any, data: np.ndarray, add: bool) -> None:
         """buffer[index] = data where the mask is true. Adding is atomic, and costs a read and a write."""
         mask = np.broadcast_to(True if mask is None else mask, data.shape)
         if copied := np.count_nonzero(mask):
@@ -63,7 +64,7 @@ def _chosen(index: Sequence[Any], mask: np.ndarray) -> list[np.ndarray]:
     return [np.broadcast_to(positions, mask.shape)[mask] for positions in index]
 
 
-def _checked(buffer: Buffer, index: Sequence[Any]) -> tuple[np.ndarray, ...]:
+def _checked(buffer: XpuArray, index: Sequence[Any]) -> tuple[np.ndarray, ...]:
     arrays = tuple(map(np.asarray, index))
     if len(arrays) != buffer.ndim or any(positions.dtype.kind not in "iu" for positions in arrays):
         raise Fault(Status.INVALID_PARAMETER, f"an index needs integers for each axis of {list(buffer.shape)}")

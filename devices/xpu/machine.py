@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.base.meta import integers
-from minigrad.devices.xpu.buffer import Buffer
+from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores, Scratch, numpy_dtype
 from minigrad.devices.xpu.dma import Dma
 from minigrad.devices.xpu.memory import Block, Heap, Memory, aligned
@@ -57,32 +57,32 @@ class Machine:
         with _lock:
             return self._heap.used
 
-    def empty(self, shape: Sequence[int], dtype: Any, call: str = "malloc") -> Buffer:
+    def empty(self, shape: Sequence[int], dtype: Any, call: str = "malloc") -> XpuArray:
         shape, dtype = integers(call, [shape]), numpy_dtype(dtype)
         if min(shape, default=0) < 0:
             raise ValueError(f"{call}: sizes must not be negative, got {shape}")
         with _lock, contextlib.nullcontext() if self._busy else reported(call):  # a launch reports its own faults
             block = self._heap.allocate(math.prod(shape) * dtype.itemsize)
             self._count_memory()
-        return Buffer(block, 0, dtype, shape)
+        return XpuArray(block, shape, dtype)
 
     @contextlib.contextmanager
     def scope(self, call: str) -> Iterator[Scratch]:
         """Gives `scratch(shape, dtype)`. A request goes whole into L3, or spills whole into global memory."""
         taken: list[Block] = []
 
-        def scratch(shape: Sequence[int], dtype: Any) -> Buffer:
+        def scratch(shape: Sequence[int], dtype: Any) -> XpuArray:
             if depth != self._scopes:
                 raise RuntimeError(f"{call}: scratch comes from the innermost scope that is open")
             shape, dtype = integers(call, [shape]), numpy_dtype(dtype)
             if 0 <= (nbytes := aligned(math.prod(shape) * dtype.itemsize)) <= self._l3.size - self._l3_top:
-                buffer = Buffer(Block(self._l3, self._l3_top, nbytes), 0, dtype, shape)
+                buffer = XpuArray(Block(self._l3, self._l3_top, nbytes), shape, dtype)
                 self._l3_top += nbytes
                 self._count_memory()
             else:
                 buffer = self.empty(shape, dtype, call)
                 count(profile.label_or(call), Row(spills=1))
-            taken.append(buffer._block)
+            taken.append(buffer.buffer)
             return buffer
 
         with _lock:
@@ -112,15 +112,15 @@ class Machine:
                 self._count(name, 1, cores._dma.traffic, start)
                 count_memory("local", cores._peak)
 
-    def upload(self, array: np.ndarray, buffer: Buffer) -> Buffer:
+    def upload(self, array: np.ndarray, buffer: XpuArray) -> XpuArray:
         self._copy("copy from host", Dma.write, buffer, array)
         return buffer
 
-    def download(self, buffer: Buffer) -> np.ndarray:
+    def download(self, buffer: XpuArray) -> np.ndarray:
         self._copy("copy to host", Dma.read, buffer, array := np.empty(buffer.shape, buffer.dtype))
         return array
 
-    def _copy(self, name: str, direction: Callable[..., None], buffer: Buffer, array: np.ndarray) -> None:
+    def _copy(self, name: str, direction: Callable[..., None], buffer: XpuArray, array: np.ndarray) -> None:
         with _lock, reported(name):
             dma, start = Dma("host"), time.perf_counter()
             direction(dma, buffer, array)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import threading
+from typing import Any
 
 
 class Status(enum.IntEnum):
@@ -55,13 +56,21 @@ def status_of(fault: Fault) -> Status:
 def check(status: Status, call: str) -> None:
     if status is not Status.SUCCESS:
         kind = OutOfMemory if status is Status.NO_WORKSPACE else _last.kind
-        meaning, detail = status.name.lower().replace("_", " "), f": {_last.detail}" * bool(_last.detail)
+        meaning, detail = status.name.lower().replace("_", " "), f": {_last.detail}" if _last.detail else ""
         error = kind(f"xpu: {call} returned status {status.value} ({meaning}){detail}")
         error.status, error.call, _last.detail, _last.kind = status, call, "", Error
         try:
             raise error from None
         finally:
             del error  # or the traceback and this frame would keep each other, and the call's buffers, alive
+
+
+def check_ids(what: str, ids: Any, low: int, high: int) -> Any:
+    """In a core program: the ids, or a fault if one is outside [low, high)."""
+    if (bad := (ids < low) | (ids >= high)).any():
+        detail = f"{what} {int(ids[bad].flat[0])} is out of range: it must be in [{low}, {high - 1}]"
+        raise Fault(Status.INVALID_PARAMETER, detail, IndexOutOfRange)
+    return ids
 
 
 class reported:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from minigrad.base.meta import Meta, Shape, contiguous_strides
+from minigrad.base.window import Window
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Node, Origin
-from minigrad.compiler.loops import ExternCall, Operand
+from minigrad.compiler.loops import ExternCall
+from minigrad.compiler.native import NativeKernel
 from minigrad.compiler.program import FusedKernel, Program
+from minigrad.core.device import DEVICES
 from minigrad.core.execute import MetaError
 from minigrad.core.op import OPS, Op
 
@@ -43,7 +45,7 @@ class Batch:
 
 
 Launch = Batch | ExternCall
-Address = Callable[[GraphBuffer | Operand], int]
+Address = Callable[[GraphBuffer | Window], int]
 Arrays = Mapping[GraphBuffer, Any]  # by `buffer.memory`
 
 
@@ -65,7 +67,7 @@ def bad_index(launches: Sequence[Launch]) -> IndexError:
 def bytes_moved(launch: Launch) -> int:
     if isinstance(launch, Batch):
         return sum(kernel.bytes_moved for kernel in launch.kernels)
-    operands = [x for x in launch.inputs if isinstance(x, Operand)]
+    operands = [x for x in launch.inputs if isinstance(x, Window)]
     if launch.is_in_place:  # it reads the changes, and writes the last of them
         return sum(x.meta.nbytes for x in (*operands[1:], operands[-1]))
     read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
@@ -75,7 +77,7 @@ def bytes_moved(launch: Launch) -> int:
 def flops(launch: Launch) -> int:
     if isinstance(launch, Batch):
         return sum(kernel.flops for kernel in launch.kernels)
-    inputs = [x.meta if isinstance(x, Operand) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
+    inputs = [x.meta if isinstance(x, Window) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
     return OPS[launch.node.op.name].count_flops(inputs, launch.node.attrs, [x.meta for x in launch.results])
 
 
@@ -105,6 +107,7 @@ class TimedSegment(Segment, Protocol):
 class Backend:
     """This base class fuses nothing, so every op of the step runs as it does in eager mode."""
 
+    device: str
     #: Are addresses built into a segment? Then arguments are copied in and results out. If not, a segment finds its
     #: arrays at each run, so arguments are read where they lie and results are written to new arrays.
     fixes_addresses = True
@@ -142,37 +145,23 @@ class Backend:
         """Where one of the device's arrays starts."""
         raise NotImplementedError
 
-    def has_routine(self, node: Node) -> bool:
-        """Can this opaque op run inside a segment?"""
-        return False
-
-    def checks(self, node: Node) -> Hashable:
-        """None, unless the routine can meet a bad index. Then a key: calls with equal keys pass or fail alike."""
-        return None
-
-    def updates(self, node: Node) -> bool:
-        """Is the routine's result its first operand with a few changes, which it can also make in place?"""
-        return False
-
-    def can_read(self, node: Node, operand: Operand) -> bool:
-        """Can the routine read this window as it lies?"""
-        return operand.is_contiguous
-
-    def result_strides(self, node: Node, inputs: list[Any]) -> list[Shape]:
-        """How the routine lays out each result, given these Operands."""
-        return [contiguous_strides(var.meta.shape) for var in node.outputs]
-
-    def row_pitch(self, node: Node, meta: Meta) -> int:
-        """How many elements apart the routine likes the rows of an operand to start, if it is stored for its sake."""
-        return meta.shape[-1]
+    def kernel_for(self, node: Node) -> NativeKernel | None:
+        """The kernel that runs this unfused op inside a segment. Without one, the step returns to Python for it."""
+        metas = [var.meta for var in (*node.operands, *node.outputs)]
+        if not all(meta.numel and self.computes_in(meta.dtype) for meta in metas):
+            return None
+        device = DEVICES[self.device]
+        kernel = node.kernel_on(device)
+        if kernel is None or kernel.in_compiled == "never":  # a kernel that is made for steps may stand in
+            for other in device.kernels.get(node.op.name, ()):
+                if not other.in_eager and other.objection(node.metas, node.attrs) is None:
+                    kernel = other
+                    break
+        return kernel if isinstance(kernel, NativeKernel) else None
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
         """In a sum over the rows: about how many a kernel that walks them anyway should combine. 1 is none."""
         return 1
-
-    def adds(self, node: Node, addend: Operand) -> bool:
-        """Can this matmul add `addend`, which has its result's shape, as it stores that result?"""
-        return False
 
     def source(self, program: Program, name: str) -> str:
         """A fused kernel, in the device's language."""

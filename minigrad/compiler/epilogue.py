@@ -12,16 +12,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from minigrad.base import dtypes
+from minigrad.base.window import Window
 from minigrad.compiler.backend import Backends
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.compiler.loops import Operand
 
 
 class Epilogue(NamedTuple):
     matmul: Node  # with a result of the final dtype
     addend: Var
-    window: Operand  # the addend, in the shape of the product
+    window: Window  # the addend, in the shape of the product
     result: Var
     inner: list[Var]  # the values on the way, which then never exist
     origins: frozenset[Origin]
@@ -38,8 +38,8 @@ def find_epilogues(graph: Graph, backends: Backends) -> dict[Var, Epilogue]:
             and (epilogue := flow.epilogue_of(node))
         ):
             backend, metas = backends(epilogue.result.meta.device), node.metas
-            native = all(x.numel and backend.computes_in(x.dtype) for x in metas) and backend.has_routine(node)
-            if native and backend.adds(node, epilogue.window):
+            kernel = backend.kernel_for(node)
+            if kernel and kernel.adds and kernel.adds(*metas):
                 flow.found[epilogue.result] = epilogue
     return flow.found
 
@@ -83,7 +83,7 @@ class _Flow:
         adjacent = self.calls_until[result] == self.calls_until[inner[0]]  # or the matmul would have to be put off
         if not (fits and adjacent and addend.meta.dtype is dtype and result.meta.numel == product.numel):
             return None
-        window = Operand(GraphBuffer(addend.meta), product, (0 if is_bias else product.shape[1], 1), 0)
+        window = Window(GraphBuffer(addend.meta), product.shape, dtype, (0 if is_bias else product.shape[1], 1))
         node = matmul._replace(outputs=(replace(inner[0], meta=product),))
         return Epilogue(node, addend, window, result, [*inner, add.outputs[0]], frozenset([add.origin, last.origin]))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from minigrad.base.layout import Layout
-from minigrad.base.meta import Meta, Shape, contiguous_strides
+from minigrad.base.window import Window
 from minigrad.compiler.expr import Expr, GraphBuffer
 from minigrad.compiler.graph import Node, Origin
+from minigrad.compiler.native import NativeKernel
 
 
 @dataclass(eq=False)
@@ -44,33 +45,23 @@ class Loop:
         return self.expr.checks_indices
 
 
-class Operand(NamedTuple):
-    """A strided window on a buffer, in elements."""
-
-    buffer: GraphBuffer
-    meta: Meta
-    strides: Shape
-    offset: int
-
-    @property
-    def layout(self) -> Layout:
-        return Layout.of(zip(self.meta.shape, self.strides, strict=True), self.offset)
-
-    @property
-    def is_contiguous(self) -> bool:
-        return not self.meta.numel or self.layout.runs == Layout.contiguous(self.meta.numel).runs
-
-
 @dataclass(eq=False)
 class ExternCall:
-    """An op that is not fused. A native one is a routine of the backend; any other runs as in eager mode."""
+    """An op that is not fused. A native kernel runs inside the step; without one, the op runs as in eager mode."""
 
     node: Node
-    inputs: list[Any]  # Operands, numbers and Nones
-    results: list[Operand]
-    native: bool
+    inputs: list[Any]  # Windows, numbers and Nones
+    results: list[Window]
+    kernel: NativeKernel | None
     absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's epilogue, whose addend is a third input
-    updates: bool = False  # see Backend
+
+    @property
+    def native(self) -> bool:
+        return self.kernel is not None
+
+    @property
+    def updates(self) -> bool:
+        return self.kernel is not None and self.kernel.updates
 
     @property
     def writes(self) -> list[GraphBuffer]:
@@ -78,7 +69,7 @@ class ExternCall:
 
     @property
     def reads(self) -> set[GraphBuffer]:
-        return {x.buffer for x in self.inputs if isinstance(x, Operand)}
+        return {x.buffer for x in self.inputs if isinstance(x, Window)}
 
     @property
     def origins(self) -> frozenset[Origin]:
@@ -96,8 +87,3 @@ class ExternCall:
 def repeated(layout: Layout, times: int) -> Layout:
     """A layout over rows, as one over rows of `times` columns."""
     return layout if times == 1 else Layout.of([*layout.runs, (times, 0)], layout.offset)
-
-
-def pitched(shape: Shape, pitch: int) -> Shape:
-    """Row-major strides, with rows that start `pitch` elements apart."""
-    return contiguous_strides((*shape[:-1], pitch))

@@ -19,13 +19,15 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Meta, Shape
+from minigrad.base.meta import Meta, Shape, contiguous_strides
+from minigrad.base.window import Window
 from minigrad.compiler import expr as exprs
-from minigrad.compiler.backend import Backend, Backends
+from minigrad.compiler.backend import Backends
 from minigrad.compiler.epilogue import Epilogue, find_epilogues
 from minigrad.compiler.expr import Expr, GraphBuffer, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.compiler.loops import ExternCall, Loop, Operand, pitched, repeated
+from minigrad.compiler.loops import ExternCall, Loop, repeated
+from minigrad.compiler.native import NativeKernel
 from minigrad.core.modes import user_line
 from minigrad.core.op import OPS
 
@@ -159,7 +161,7 @@ class Lowering:
             return Loop(load(source), meta.numel, None, target, _whole(meta), frozenset([origin]))
         attrs = {"dtype": meta.dtype}
         node = Node(OPS["cast"], (), attrs, (), origin, meta.device.find_kernel("cast", [meta], attrs))
-        return ExternCall(node, [_operand(load(source), meta)], [_operand(load(target), meta)], native=False)
+        return ExternCall(node, [_operand(load(source), meta)], [_operand(load(target), meta)], kernel=None)
 
     # One method for each kind of op
 
@@ -258,36 +260,33 @@ class Lowering:
         addend = self._store(epilogue.addend, "a matmul adds {} to its result").expr.buffer
         call = self._call(epilogue.matmul)
         assert addend is not None
-        call.inputs.append(epilogue.window._replace(buffer=addend))
+        call.inputs.append(Window(addend, epilogue.window.shape, epilogue.window.dtype, epilogue.window.strides))
         call.absorbed, call.writes[0].var = epilogue.origins, epilogue.result
         self._values[epilogue.result] = self._values[epilogue.matmul.outputs[0]]
 
     def _call(self, node: Node) -> ExternCall:
-        metas = [var.meta for var in (*node.operands, *node.outputs)]
-        backend = self.backends(metas[-1].device)
-        native = self._fusible(*metas) and all(meta.numel for meta in metas) and backend.has_routine(node)
-        if native and (check := backend.checks(node)) not in self._checks:
+        kernel = self.backends(node.outputs[-1].meta.device).kernel_for(node)
+        if kernel and (check := kernel.checks(node)) not in self._checks:
             self._checks.add(check)
             node = node._replace(origin=node.origin._replace(checks=True))
-
-        def fits(operand: Operand) -> bool:
-            return backend.can_read(node, operand) if native else operand.is_contiguous
-
-        runner = backend if native else Backend()
-        pitch = functools.partial(runner.row_pitch, node)
-        inputs = [self._operand(x, fits, pitch) if type(x) is Var else x for x in node.inputs]
-        results = [*map(_new_window, node.outputs, runner.result_strides(node, inputs))]
-        self.work.append(call := ExternCall(node, inputs, results, native, updates=native and backend.updates(node)))
+        inputs = [self._operand(x, kernel, node.metas) if type(x) is Var else x for x in node.inputs]
+        metas = [var.meta for var in node.outputs]
+        strides = kernel.result_strides(inputs, metas) if kernel else [contiguous_strides(x.shape) for x in metas]
+        results = [*map(_new_window, node.outputs, strides)]
+        self.work.append(call := ExternCall(node, inputs, results, kernel))
         self._values.update((var, Lazy(_load(x))) for var, x in zip(node.outputs, results, strict=True))
         return call
 
-    def _operand(self, var: Var, fits: Callable[[Operand], bool], pitch: Callable[[Meta], int]) -> Operand:
+    def _operand(self, var: Var, kernel: NativeKernel | None, metas: list[Any]) -> Window:
         """A window that the call can read. Store as early in the chain of views as will do, so that a value and
         its transpose share one buffer.
         """
         chain = self._chain(var)
 
-        def window(expr: Expr, at: int) -> Operand | None:
+        def fits(x: Window) -> bool:
+            return kernel.can_read(x, metas) if kernel else x.is_contiguous
+
+        def window(expr: Expr, at: int) -> Window | None:
             with contextlib.suppress(NotStridedError):
                 for view in chain[at + 1 :]:
                     expr = expr.relaid(_relayout(self._views[view]))
@@ -299,8 +298,10 @@ class Lowering:
             return found
         at = next(at for at, link in enumerate(chain) if link is var or window(load(GraphBuffer(link.meta)), at))
         stored, why = chain[at], "a call reads {} from memory"
-        if stored.meta.ndim > 1 and pitch(stored.meta) != stored.meta.shape[-1]:
-            lazy, padded = self._lazy(stored), _new_window(stored, pitched(stored.meta.shape, pitch(stored.meta)), why)
+        if kernel and (strides := kernel.padded_strides(stored.meta.shape, metas)) != contiguous_strides(
+            stored.meta.shape
+        ):
+            lazy, padded = self._lazy(stored), _new_window(stored, strides, why)
             if nests(lazy.expr.cuts() | padded.layout.cuts()) and (found := window(_load(padded), at)):
                 self.work.append(Loop(lazy.expr, stored.meta.numel, None, padded.buffer, padded.layout, lazy.origins))
                 self._values[stored] = Lazy(_load(padded))
@@ -355,21 +356,21 @@ def _swap_leading(shape: Shape, layout: Layout) -> Layout:
     return layout.permute(shape, (1, 0, 2))
 
 
-def _operand(expr: Expr, meta: Meta) -> Operand:
+def _operand(expr: Expr, meta: Meta) -> Window:
     assert expr.buffer is not None and expr.layout is not None
     strides = expr.layout.strides(meta.shape) if meta.numel else (0,) * meta.ndim
-    return Operand(expr.buffer, meta, strides, expr.layout.offset)
+    return Window(expr.buffer, meta.shape, meta.dtype, strides, expr.layout.offset)
 
 
-def _load(window: Operand) -> Expr:
+def _load(window: Window) -> Expr:
     return load(window.buffer)._replace(layout=window.layout) if window.meta.numel else load(window.buffer)
 
 
-def _new_window(var: Var, strides: Shape, why: str = "") -> Operand:
+def _new_window(var: Var, strides: Shape, why: str = "") -> Window:
     """A buffer for `var`. It is longer than the value if the strides leave gaps."""
     room = max((size * stride for size, stride in zip(var.meta.shape, strides, strict=True)), default=1)
     meta = var.meta if room == var.meta.numel or not var.meta.numel else var.meta.with_shape((room,))
-    return Operand(GraphBuffer(meta, why, var=var), var.meta, strides, 0)
+    return Window(GraphBuffer(meta, why, var=var), var.meta.shape, var.meta.dtype, strides)
 
 
 def _joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Expr:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from minigrad.base.text import printable
+from minigrad.base.window import Window
 from minigrad.compiler.backend import describe
 from minigrad.compiler.expr import Expr, GraphBuffer
 from minigrad.compiler.graph import Capture
-from minigrad.compiler.loops import ExternCall, Loop, Operand
+from minigrad.compiler.loops import ExternCall, Loop
 from minigrad.compiler.schedule import Schedule
 from minigrad.explain.reasons import Reasons
 
@@ -57,7 +58,7 @@ class Listing:
         targets = ", ".join(f"{self._name(buffer)}: {buffer.meta}" for buffer in item.writes)
         if isinstance(item, Loop):
             return f"{targets} = {self._expr(item.expr)}"
-        inputs = (self._name(x.buffer) if isinstance(x, Operand) else str(x) for x in item.inputs)
+        inputs = (self._name(x.buffer) if isinstance(x, Window) else str(x) for x in item.inputs)
         return f"{targets} = call {item.node.op.name}({', '.join(inputs)})"
 
     def _expr(self, expr: Expr) -> str:

@@ -64,7 +64,8 @@ def watching() -> Iterator[list[tuple[Choice, bool]]]:
             if kernel is call.kernel:
                 break
             taped = "the op has no backward rule, so the tape needs its decomposition"
-            declined += [(kernel, kernel.declines(inputs, call.attrs) or taped)] * (kernel.run is not None)
+            if kernel.run is not None and kernel.in_eager:
+                declined.append((kernel, kernel.declines(inputs, call.attrs) or taped))
         way = route(call.op, device, call.kernel)
         taken = call.kernel if way == "kernel" else None
         choice = Choice(call.op.name, device, inputs, call.attrs, way, taken, declined)
@@ -113,7 +114,7 @@ def _cell(op: Op, device: Device, dtype: dtypes.DType) -> str:
         return "."
     letters = ""
     for kernel in device.kernels.get(op.name, ()):
-        if kernel not in modes.disabled and (kernel.dtypes is None or dtype in kernel.dtypes):
+        if kernel.in_eager and kernel not in modes.disabled and (kernel.dtypes is None or dtype in kernel.dtypes):
             letters += _LETTERS[route(op, device, kernel)]
             if not kernel.conditions:
                 break

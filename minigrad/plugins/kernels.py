@@ -1,9 +1,10 @@
-"""A kernel computes one op on one device, for the calls that it accepts. The newest is asked first."""
+"""`register_kernel` checks what the user gave and makes a Kernel of it. `disable_kernels` switches kernels off."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
 from typing import Any, get_args
 
 from minigrad.base import dtypes as types
@@ -20,13 +21,12 @@ from minigrad.plugins.signature import regrouped
 
 
 class Template:
-    """Source text or a core program, which becomes a kernel's `run` once the op and the device are known."""
+    """Source text or a core program, which becomes a kernel once the op and the device are known."""
 
-    name: str
     is_python = False
 
-    def bind(self, op: Op, device: Device) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
-        """`run`, and what it `accepts` at most."""
+    def kernel(self, op: Op, device: Device) -> Kernel:
+        """The kernel, with its default name and the conditions that it always has."""
         raise NotImplementedError
 
 
@@ -61,22 +61,22 @@ def register_kernel(
         raise TypeError(f"register_kernel: accepts must be a function of the inputs' Metas, got {accepts!r}")
     if isinstance(dtypes, Iterable) or not (dtypes is None or isinstance(dtypes, Container)):
         dtypes = types.checked_list("register_kernel", dtypes)
-    if name is None:
-        name = run.name if isinstance(run, Template) else getattr(run, "__name__", "python") if run else "fallback"
-    is_python = run.is_python if isinstance(run, Template) else callable(run)
-    conditions = [] if accepts is None else [regrouped(found, accepts)]
     if isinstance(run, Template):
-        run, at_most = run.bind(found, device)
-        conditions += [at_most] if at_most else []
-    elif run is not None:
-        run = regrouped(found, run)
-    users_python: tuple[Any, ...] = ()
+        kernel = run.kernel(found, device)
+    elif run is None:
+        kernel = Kernel(found.name, device, "fallback", None)
+    else:
+        kernel = Kernel(found.name, device, str(getattr(run, "__name__", "python")), regrouped(found, run))
+    conditions = () if accepts is None else (regrouped(found, accepts),)
     if is_users(sys._getframe(1)) and (not found.built_in or type(device).__module__.startswith("minigrad.")):
-        users_python = (*([run] if is_python else []), *(conditions[:1] if accepts else []))
         changing_kernels("register_kernel")
-    kernel = Kernel(found.name, device, str(name), run, dtypes, tuple(conditions), in_compiled, users_python)
-    device.kernels[found.name] = [kernel, *device.kernels.get(found.name, ())]
-    modes.kernels_changed()
+        is_python = run.is_python if isinstance(run, Template) else run is not None
+        kernel = replace(kernel, users_python=(kernel.run, *conditions) if is_python else conditions)
+    name = kernel.name if name is None else str(name)
+    kernel = replace(
+        kernel, name=name, dtypes=dtypes, conditions=conditions + kernel.conditions, in_compiled=in_compiled
+    )
+    kernel.add()
     return kernel
 
 

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.devices.common.routine import Job, Words
-from minigrad.devices.cpu import matmul, runtime
-from minigrad.devices.cpu.routines import function_of
+from minigrad.devices.common.arguments import filler
+from minigrad.devices.common.planned import Job
+from minigrad.devices.cpu import runtime
+from minigrad.devices.cpu.kernels import matmul
+from minigrad.devices.cpu.launch import function_of
 from minigrad.plugins.devices import known_device
 
 SHAPES = [
@@ -35,11 +37,14 @@ def product(a, b, addend=None, threads=3):
     arrays, job = [a, b, memory[64:-64].reshape(shape), *[addend] * (addend is not None)], Job(known_device("cpu"))
     dtype = mg.float32 if a.dtype == np.float32 else mg.float64
     metas = [mg.Meta(x.shape, dtype, job.device) for x in arrays]
-    a, b, out, *rest = (job.window(m, [s // x.itemsize for s in x.strides]) for m, x in zip(metas, arrays, strict=True))
-    launch = matmul.launch(a, b, rest[0] if rest else None, out, lambda window: window)
-    words = Words(launch).fill([x.ctypes.data for x in arrays])
+    a, b, out, *rest = (
+        job.window(m, tuple(s // x.itemsize for s in x.strides)) for m, x in zip(metas, arrays, strict=True)
+    )
+    job.inputs, job.outputs = [a, b, *rest], [out]
+    (launch,) = matmul.plan(job)
+    words = filler(launch.words)([x.ctypes.data for x in arrays])
     task = np.array([function_of(launch), words.buffer_info()[0], 0])
-    runtime.run(task.ctypes.data, 1, threads)
+    runtime.runner(threads)(task.ctypes.data, 1)
     assert np.isnan(memory[:64]).all() and np.isnan(memory[-64:]).all()
     return arrays[2]
 

@@ -12,25 +12,33 @@ from user_kernels import source
 import minigrad as mg
 from minigrad.compiler.backend import Batch
 from minigrad.core.dispatch import apply
-from minigrad.devices.cache import read_source
-from minigrad.devices.common.routine import Job
-from minigrad.devices.cuda import attention, driver, nvrtc, routines
-from minigrad.devices.cuda.entry import Entry
+from minigrad.core.modes import modes
+from minigrad.devices.common.planned import Job
+from minigrad.devices.cuda import driver, nvrtc
+from minigrad.devices.cuda.entry import EntryPoint
+from minigrad.devices.cuda.kernels import attention, rows
+from minigrad.devices.cuda.launch import CudaKernel
 from minigrad.models import Transformer
 from minigrad.nn import functional as F
+from minigrad.plugins.devices import known_device
 from minigrad.training import recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("has_nvrtc")]
 
 
-def text_of(source):
-    return source.text(*routines.files_of(source))
+@pytest.fixture
+def launches(monkeypatch):
+    """Collects what CUDA kernels would launch, and starts nothing."""
+    found = []
+    monkeypatch.setattr(CudaKernel, "load", lambda self, job: found.extend(job.launches) or (lambda addresses: None))
+    monkeypatch.setattr(driver, "fault_address", lambda: 0)
+    return found
 
 
 def assert_compiles(reports, architecture="sm_90"):
     """Compiles the entry points just as a GPU would be given them, batched ones included."""
     launches = [launch for report in reports for launch in schedule_of(report.on("cuda")).launches]
-    entries = dict.fromkeys(Entry.of(launch) for launch in launches if isinstance(launch, Batch))
+    entries = dict.fromkeys(EntryPoint.of(launch) for launch in launches if isinstance(launch, Batch))
     text = "\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries))
     assert f"kernel{len(entries) - 1}".encode() in nvrtc.compile_kernels(text, architecture).read_bytes()
 
@@ -39,24 +47,21 @@ def test_the_source_in_a_report_compiles():
     assert b"kernel0" in nvrtc.compile_kernels(awkwardly_named().on("cuda").source(), "sm_90").read_bytes()
 
 
-def test_hand_written_kernels():
-    assert b"add_rows_int64" in nvrtc.compile_kernels(read_source("cuda/rows.cu"), "sm_90").read_bytes()
+@pytest.mark.parametrize(("summed", "unit"), [("uint64_t", 1), ("float", 16), ("double", 8)])
+def test_rows(summed, unit):
+    source = rows._source(f"typedef {summed} T;", unit)
+    assert b"add_rows_in_order" in nvrtc.compile_kernels(source.text, "sm_90").read_bytes()
 
 
 @pytest.mark.parametrize(("architecture", "dtypes"), [("sm_90", slice(None)), ("sm_75", slice(1))])
-def test_routines(architecture, dtypes, monkeypatch):
+def test_hand_written_kernels(architecture, dtypes, launches, registries, monkeypatch):
     """Plans each record's calls as a GPU would, and compiles what they would launch."""
-    launches, cpu = [], mg.device("cpu")
-
-    class Planned(routines.CudaRoutine):
-        def load(self, job):
-            launches.extend(job.launches)
-            return lambda addresses: None
-
-    monkeypatch.setattr(routines, "CudaRoutine", Planned)
-    monkeypatch.setattr(driver, "fault_address", lambda: 0)
-    monkeypatch.setattr(cpu, "kernels", {})
-    routines.register(cpu)
+    cpu, kernels = mg.device("cpu"), {}
+    for name, (kernel, *_) in known_device("cuda").kernels.items():
+        if isinstance(kernel, CudaKernel) and kernel.name == "built-in CUDA" and kernel.in_eager:
+            kernels[name] = [dataclasses.replace(kernel, device=cpu)]
+    monkeypatch.setattr(cpu, "kernels", kernels)
+    modes.kernels_changed()
     for name in cpu.kernels:
         for case, inputs, _, _ in samples(name, RECORDS[name].dtypes[dtypes]):
             case.call(*inputs)
@@ -66,7 +71,7 @@ def test_routines(architecture, dtypes, monkeypatch):
     apply("cached_attention", x, x, x, mg.tensor([[0, 1]]), scale=1.0)
     assert len({launch.function for launch in launches}) == 10
     for each, function in {(launch.source, launch.function) for launch in launches}:
-        assert function.encode() in nvrtc.compile_kernels(text_of(each), architecture).read_bytes()
+        assert function.encode() in nvrtc.compile_kernels(each.text, architecture).read_bytes()
 
 
 @pytest.mark.parametrize(("capability", "width", "dropout"), [(90, 64, 0.0), (80, 24, 0.1)])
@@ -81,28 +86,20 @@ def test_attention(capability, width, dropout, monkeypatch):
         launches += attention.plan(job, causal=True, scale=1.0, dropout=dropout)
     assert [launch.function for launch in launches] == ["attention", "attention_dq", "attention_dk_dv"]
     for launch in launches:
-        binary = nvrtc.compile_kernels(text_of(launch.source), driver.architecture()).read_bytes()
+        binary = nvrtc.compile_kernels(launch.source.text, driver.architecture()).read_bytes()
         assert launch.function.encode() in binary
 
 
-def test_a_users_kernel(registries, monkeypatch):
+def test_a_users_kernel(launches, registries, monkeypatch):
     """As above. The compiler checks the call, so a pointer of the wrong type does not compile."""
-    launches = []
-
-    class Planned(routines.CudaRoutine):
-        def load(self, job):
-            launches.extend(job.launches)
-            return lambda addresses: None
-
-    monkeypatch.setattr(mg.CudaSource, "routine", Planned)
-    monkeypatch.setattr(mg.CudaSource, "device", "cpu")
+    monkeypatch.setattr(CudaKernel, "device_type", "cpu")
     kernel = source("cuda", "const T** xs, float* y, float a", "y[i] = a * xs[1][i];", lambda x, y: [1, [x, x], y, 0.5])
     mg.register_kernel("exp", "cpu", kernel)
     mg.ones(300).exp(), mg.ones(3).double().exp()
     assert (launches[0].blocks, launches[0].threads) == ((2,), (256,))
-    assert b"mg_entry" in nvrtc.compile_kernels(text_of(launches[0].source), "sm_90").read_bytes()
+    assert b"mg_entry" in nvrtc.compile_kernels(launches[0].source.text, "sm_90").read_bytes()
     with pytest.raises(RuntimeError, match='"double \\*" is incompatible'):
-        nvrtc.compile_kernels(text_of(launches[1].source), "sm_90")
+        nvrtc.compile_kernels(launches[1].source.text, "sm_90")
 
 
 def test_an_error_carries_the_log():

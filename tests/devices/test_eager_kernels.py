@@ -14,10 +14,10 @@ from helpers import NOT_ON_XPU, TOLERANCE, array, assert_close, reference_step
 
 import minigrad as mg
 from minigrad.core.dispatch import apply
-from minigrad.devices.common import fused
+from minigrad.devices.common.kernels.generated import register
 from minigrad.devices.cuda import driver, nvrtc
-from minigrad.devices.cuda.dialect import CudaPrinter
-from minigrad.devices.cuda.routines import CudaRoutine
+from minigrad.devices.cuda.kernels.generated import _launch
+from minigrad.devices.cuda.launch import CudaKernel
 from minigrad.explain.which_kernel import watching
 from minigrad.nn import functional as F
 
@@ -88,9 +88,13 @@ def test_strides_and_alignment_change_no_bit(device):
 
 @NOT_ON_XPU
 def test_new_rows_and_numbers_compile_nothing(device, monkeypatch):
-    run, sources = device.kernels["rms_norm"][0].run, set()
-    load = run.launcher.load
-    monkeypatch.setattr(run.launcher, "load", lambda job: sources.update(x.source for x in job.launches) or load(job))
+    kind, sources = type(device.kernels["rms_norm"][0]), set()
+
+    def load(kernel, job, original=kind.load):
+        sources.update(x.source for x in job.launches if kernel.op == "rms_norm")
+        return original(kernel, job)
+
+    monkeypatch.setattr(kind, "load", load)
     for rows, eps in ((601, 0.25), (1024, 0.25), (777, 0.5)):
         x, w = mg.randn(rows, WIDTH), mg.randn(WIDTH)
         assert_close(norm(x, w, eps), array(x) / np.sqrt((array(x) ** 2).mean(1, keepdims=True) + eps) * array(w))
@@ -145,18 +149,20 @@ def test_a_steps_kernels_compile_for_a_gpu(registries, monkeypatch):
         pytest.skip(str(error))
     sources = set()
 
-    class Planned(CudaRoutine):
+    class Planned(CudaKernel):
+        device_type = "cpu"
+
         def load(self, job):
             sources.update(launch.source for launch in job.launches)
             return lambda addresses: None
 
     step, _, *batch = reference_step("cpu", half=True, layers=1, width=8, hidden=8, vocabulary=8, heads=2, dropout=0.1)
     monkeypatch.setattr(driver, "fault_address", lambda: 0)
-    fused.register(mg.device("cpu"), Planned, CudaPrinter)
+    register(Planned, _launch)
     with watching() as seen:
         step(*batch)
     assert generated(seen) > {"cast", "mul", "norm_grad", "dropout", "cross_entropy_grad", "adam"}
-    text = "\n".join(f"namespace n{i} {{ {x.text().replace('fused', f'fused{i}')} }}" for i, x in enumerate(sources))
+    text = "\n".join(f"namespace n{i} {{ {x.text.replace('fused', f'fused{i}')} }}" for i, x in enumerate(sources))
     assert f"fused{len(sources) - 1}".encode() in nvrtc.compile_kernels(text, "sm_90").read_bytes()
 
 

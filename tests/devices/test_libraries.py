@@ -9,9 +9,9 @@ import pytest
 from helpers import array
 
 import minigrad as mg
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.loops import Operand
-from minigrad.devices.cuda import cublas, cudnn, driver, matmul, nvrtc, routines
+from minigrad.base.window import Window
+from minigrad.devices.cuda import cublas, cudnn, driver, nvrtc
+from minigrad.devices.cuda.kernels import partial_concat
 
 
 def why_unavailable(monkeypatch, capability="90", runtime=13000, numpy="2.1.2", count=lambda: 1):
@@ -53,7 +53,7 @@ def test_what_is_new_enough_is_available(capability, runtime, monkeypatch):
 def test_large_kernel_parameters_need_both_nvrtc_and_the_driver(compiler, supported, most, monkeypatch):
     monkeypatch.setattr(nvrtc, "version", lambda: compiler)
     monkeypatch.setattr(driver, "version", lambda: supported)
-    assert routines._part_limits()[-1] == most
+    assert partial_concat._part_limits()[-1] == most
 
 
 def test_a_gpu_that_nvrtc_does_not_know():
@@ -128,11 +128,9 @@ def test_a_product_without_an_algorithm(status, states, library, monkeypatch):
 
 
 @pytest.mark.parametrize(("offset", "alignment"), [(0, 256), (8, 16)])
-def test_cublas_is_told_the_alignment_of_all_four_matrices(offset, alignment, library, monkeypatch):
-    monkeypatch.setattr(cublas.Product, "launcher", lambda self, algorithm: None)
-    meta = mg.zeros(8, 8, dtype=mg.float16, device="meta").meta
-    out, a, b = (Operand(GraphBuffer(meta), meta, (16, 1), first) for first in (offset, 1, 2))
-    matmul.Products(lambda x: 4096 + 2 * x.offset)._piece(out, a, b)
+def test_cublas_is_told_the_alignment_of_all_four_matrices(offset, alignment, library):
+    out, a, b = (Window(None, (8, 8), mg.float16, (16, 1), first) for first in (offset, 1, 2))
+    cublas.Product(cublas.Problem.of(out, a, b)).algorithms(1)
     assert [library.preferences[attribute] for attribute in (5, 6, 7, 8)] == [4, 2, alignment, alignment]
 
 

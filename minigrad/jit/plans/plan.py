@@ -16,10 +16,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.base import dtypes
+from minigrad.base.window import Window
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Capture, Var
-from minigrad.compiler.loops import ExternCall, Operand
+from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.compiler.schedule import schedule
 from minigrad.core import dispatch, execute
@@ -105,8 +106,8 @@ class Plan:
                 self._arrays[buffer] = raw.view(meta.dtype.numpy).reshape(meta.shape)
         return self._arrays[buffer]
 
-    def _address(self, target: GraphBuffer | Operand) -> int:
-        if isinstance(target, Operand):
+    def _address(self, target: GraphBuffer | Window) -> int:
+        if isinstance(target, Window):
             return self._address(target.buffer) + target.offset * target.meta.dtype.itemsize
         return target.meta.device.backend().address(self._array(target))
 
@@ -199,10 +200,10 @@ def _aligned_bytes(device: Device, size: int) -> Any:
 
 
 def _run_on_host(call: ExternCall, arrays: Arrays) -> None:
-    def value(x: Operand) -> Value:
+    def value(x: Window) -> Value:
         return Value(arrays[x.buffer.memory].reshape(-1)[x.offset :][: x.meta.numel].reshape(x.meta.shape), x.meta)
 
-    node, inputs = call.node, [value(x) if isinstance(x, Operand) else x for x in call.inputs]
+    node, inputs = call.node, [value(x) if isinstance(x, Window) else x for x in call.inputs]
     with Switch(source=node.origin.source):
         metas = tuple(buffer.meta for buffer in call.writes)
         results = dispatch.run(execute.Call(node.op, node.kernel, node.attrs, metas), inputs)

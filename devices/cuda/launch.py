@@ -1,0 +1,120 @@
+"""How a kernel of the GPU is queued: at once in eager mode, or as Work for a compiled step's graph.
+
+A plan may give three kinds of launch: a KernelLaunch of our own CUDA, a LibraryCall, or a Race between such launches.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.base.window import Window
+from minigrad.devices.common.arguments import filler
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
+from minigrad.devices.common.planned import Job, PlannedKernel, Start
+from minigrad.devices.cuda import driver, nvrtc
+from minigrad.devices.cuda.dialect import THREADS
+from minigrad.devices.cuda.tuning import Work, fastest
+
+PIECE_BYTES = 16  # what a thread moves with one instruction
+_USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
+
+
+class LibraryCall(NamedTuple):
+    """`function(workspace, *addresses)` queues it on the current stream, given the windows' addresses."""
+
+    function: Callable[..., None]
+    windows: Sequence[Window]
+    workspace: int = 0  # in bytes
+
+
+class Race(NamedTuple):
+    """In a compiled step: `launches`, unless one of `rivals` is faster. A rival gives None if it cannot run."""
+
+    problem: str  # the name under which the winner is remembered
+    launches: Sequence[KernelLaunch | LibraryCall]
+    rivals: Sequence[Callable[[], LibraryCall | None]]
+
+
+def over(threads: int, source: KernelSource, function: str, arguments: Any) -> KernelLaunch:
+    """A launch with at least that many threads."""
+    return source.launch(function, arguments, -(-threads // THREADS), THREADS)
+
+
+def zeroing(out: Window) -> LibraryCall:
+    """A launch that fills a contiguous window with zeros."""
+    cuda, nbytes = driver.cupy().cuda, out.meta.nbytes
+    return LibraryCall(lambda _, at: cuda.runtime.memsetAsync(at, 0, nbytes, cuda.get_current_stream().ptr), [out])
+
+
+class CudaKernel(PlannedKernel):
+    """Each KernelLaunch is a `__global__` function that takes `MG_ARGUMENTS(Struct)`."""
+
+    device_type, language, alignment = "cuda", "CUDA", 32  # no thread moves more bytes than that at once
+
+    def load(self, job: Job) -> Start:
+        queues, allocate = [*map(_loaded, job.launches)], driver.cupy().cuda.alloc
+        nbytes = max((x.workspace for x in job.launches if isinstance(x, LibraryCall)), default=0)
+
+        def start(addresses: list[int]) -> None:
+            if job.bad_index:
+                driver.fault_flag().suspects[job.bad_index] = None
+            workspace = allocate(nbytes) if nbytes else None
+            for queue in queues:
+                queue(addresses, 0 if workspace is None else workspace.ptr)
+
+        return start
+
+
+def sources_of(launches: Sequence[Any]) -> Iterator[KernelSource]:
+    """What must be compiled for these launches."""
+    for launch in launches:
+        if isinstance(launch, KernelLaunch):
+            yield launch.source
+        elif isinstance(launch, Race):
+            yield from sources_of(launch.launches)
+
+
+def work_of(job: Job, launches: Sequence[Any]) -> Work:
+    """Launches of a step's job, with its addresses filled in and its races decided. It keeps the job alive."""
+
+    def rival_work(rival: Callable[[], LibraryCall | None]) -> Work | None:
+        return None if (call := rival()) is None else work_of(job, [call])
+
+    def one(launch: Any) -> Work:
+        if isinstance(launch, Race):
+            rivals = (functools.partial(rival_work, rival) for rival in launch.rivals)
+            return fastest(launch.problem, [lambda: work_of(job, launch.launches), *rivals])
+        queue, nbytes = _loaded(launch), launch.workspace if isinstance(launch, LibraryCall) else 0
+        return Work(lambda workspace: queue(job.addresses, workspace), nbytes)
+
+    works = [*map(one, launches)]
+
+    def start(workspace: int) -> None:
+        for work in works:
+            work.start(workspace)
+
+    return Work(start, max(work.workspace for work in works))
+
+
+@functools.cache
+def module_of(source: KernelSource) -> Any:
+    """The source, compiled and loaded."""
+    return source.built(nvrtc.load)
+
+
+def _loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], None]:
+    """A function that queues the launch, given the job's addresses and that of a workspace."""
+    if isinstance(launch, LibraryCall):
+        call, places = launch.function, [x.buffer.locate(x) for x in launch.windows]
+        return lambda addresses, workspace: call(workspace, *[addresses[slot] + nbytes for slot, nbytes in places])
+    function, shared_bytes = module_of(launch.source).get_function(launch.function), launch.shared_bytes
+    if shared_bytes > _USUAL_SHARED_BYTES:
+        function.max_dynamic_shared_size_bytes = shared_bytes
+    kernel, fill = function.kernel, filler(launch.words)
+    struct = np.dtype((np.void, 8 * len(launch.words)))  # CuPy passes an array of one of these by value
+    grid, block = (x if isinstance(x, tuple) else (x,) for x in (launch.blocks, launch.threads))
+    return lambda addresses, workspace: kernel(grid, block, (np.frombuffer(fill(addresses), struct),), shared_bytes)

@@ -1,0 +1,162 @@
+"""The compiler's kernel IR as a core program.
+
+Only loads, stores and running totals take local memory; the values in between are in registers, which is the whole
+gain. A core takes as many rows as fit, and then loads each element once. A row that does not fit is walked in steps,
+and loaded again for each round of reductions.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.base import dtypes
+from minigrad.base.meta import Shape
+from minigrad.compiler.printer import Printer
+from minigrad.compiler.program import Instruction, Program
+from minigrad.devices.xpu.array import XpuArray
+from minigrad.devices.xpu.cores import COMBINE, INSTRUCTIONS, Cores, Tile
+from minigrad.devices.xpu.tiling import fit
+
+# The two that lowering makes for a concatenation.
+_JOINS: dict[str, Any] = {"in_range": lambda at, start, end: (at >= start) & (at < end), "select": np.where}
+Values = dict[int, Any]  # by instruction
+
+
+class Pass(NamedTuple):
+    """One walk along the columns."""
+
+    before: list[int]  # instructions whose value holds for the whole row
+    body: list[int]
+    ends: list[int]  # the reductions or stores that it is for
+
+
+class Interpreter:
+    def __init__(self, program: Program, local_bytes: int) -> None:
+        self._instructions, self._axes = program.instructions, program.axes
+        self._row_rank = len(program.axes) if program.row_rank is None else program.row_rank
+        order = Printer(program, self._row_rank)
+        self._pointer = order.pointer
+        self._constants = {
+            i: _rounded(x.value, x.dtype) for i, x in enumerate(self._instructions) if x.kind == "constant"
+        }
+        self._passes: list[Pass] = []
+        self._row_stores = [i for i in order.stores if not order.per_element[i]]
+        known: set[int] = set()
+        rounds = sorted({order.round[i] for i in order.reduces})
+        for ends in [*([i for i in order.reduces if order.round[i] == now] for now in rounds), order.stores]:
+            needed = order.needed((self._instructions[i].args[0] for i in ends), known)
+            before, body = ([i for i in needed if order.per_element[i] == inside] for inside in (False, True))
+            self._passes.append(Pass(before, body, [i for i in ends if i not in self._row_stores]))
+            known.update(before, ends)
+        self.tile, self.step, self.needs = self._sizes(order, local_bytes)
+
+    def _sizes(self, order: Printer, local_bytes: int) -> tuple[Shape, Shape, int]:
+        """A core's share, the part of it that it holds at once, and the fewest bytes of local memory that will do."""
+        fixed = row = element = staging = 0
+        for i, each in enumerate(self._instructions):
+            if each.kind == "store":
+                staging = max(staging, each.dtype.itemsize)
+            elif each.kind == "reduce":
+                row += dtypes.widened(each.dtype).itemsize
+            elif each.kind == "load" and order.per_element[i]:
+                element += each.dtype.itemsize
+            elif each.kind == "load" and (each.args or any(each.strides)):
+                row += each.dtype.itemsize
+            elif each.kind == "load":
+                fixed += each.dtype.itemsize
+        rows, columns, element = self._axes[: self._row_rank], self._axes[self._row_rank :], element + staging
+        whole_rows = (local_bytes - fixed) // (row + order.columns * element)
+        tile = (*fit(rows, whole_rows), *columns)
+        step = tile if whole_rows > 0 else fit(tile, (local_bytes - fixed - row) // element)
+        return tile, step, fixed + row + element
+
+    def __call__(self, cores: Cores, buffers: Sequence[XpuArray]) -> None:
+        """`buffers` has a line of elements for each slot."""
+        columns = tuple(range(self._row_rank + 1, len(self._axes) + 1))
+        for tile in cores.tiles(self._axes, self.tile):
+            row = dict(self._constants)
+            for before, body, ends in self._passes:
+                self._evaluate(tile, before, row, buffers)
+                totals = {i: self._start(tile, i) for i in ends if self._instructions[i].kind == "reduce"}
+                for step in [tile] if self.step == self.tile else tile.steps(self.step) if ends else ():
+                    values = row if step is tile else dict(row)
+                    self._evaluate(step, [i for i in body if i not in values], values, buffers)
+                    self._evaluate(step, [i for i in ends if i not in totals], values, buffers)
+                    for i, total in totals.items():
+                        each = self._instructions[i]
+                        terms = np.broadcast_to(values[each.args[0]], (step.cores, *step.shape))
+                        combine = COMBINE[each.name]
+                        combine(total, combine.reduce(terms, columns, total.dtype, keepdims=True), out=total)
+                row.update((i, _rounded(total, self._instructions[i].dtype)) for i, total in totals.items())
+            self._evaluate(tile, self._row_stores, row, buffers)
+
+    def _start(self, tile: Tile, i: int) -> np.ndarray:
+        each, shape = self._instructions[i], tile.shape[: self._row_rank] + (1,) * (len(self._axes) - self._row_rank)
+        return tile.local(shape, each.dtype, self._constants[each.args[1]])
+
+    def _evaluate(self, tile: Tile, instructions: list[int], values: Values, buffers: Sequence[XpuArray]) -> None:
+        for i in instructions:
+            each = self._instructions[i]
+            args = [values[arg] for arg in each.args]
+            if each.kind == "apply":
+                attrs = {number.name: number.value for number in each.numbers}
+                values[i] = _rounded(INSTRUCTIONS[each.name](*args, **attrs), each.dtype)
+            elif each.kind in _JOINS:
+                values[i] = _rounded(_JOINS[each.kind](*args), each.dtype)
+            elif each.kind == "index":
+                values[i] = _rounded(_position(tile, each), each.dtype)
+            elif each.kind == "store":
+                tile.store(self._window(each, buffers), args[0])
+            elif args:  # masks; where they are false, the position may lie outside the buffer
+                mask = functools.reduce(np.logical_and, args)
+                values[i] = tile.gather(buffers[each.slot], [_position(tile, each)], mask)
+            else:
+                values[i] = tile.load(self._window(each, buffers))
+
+    def _window(self, each: Instruction, buffers: Sequence[XpuArray]) -> XpuArray:
+        shape = [size if stride else 1 for size, stride in zip(self._axes, each.strides, strict=True)]
+        return buffers[each.slot].as_strided(shape, each.strides, each.offset)
+
+    def listing(self, name: str) -> str:
+        """The program, for people."""
+
+        def value(i: int) -> str:
+            each = self._instructions[i]
+            return str(self._constants[i]) if each.kind == "constant" else f"{each.label or each.name}_{i}"
+
+        def line(i: int) -> str:
+            each, args = self._instructions[i], ", ".join(map(value, self._instructions[i].args))
+            place = f"strides {list(each.strides)}" + f", offset {each.offset}" * bool(each.offset)
+            if each.kind == "store":
+                return f"store {args} to {self._pointer(each.slot)}, {place}"
+            if each.kind == "load":
+                return f"{value(i)} = load {self._pointer(each.slot)}, {place}" + f", if {args}" * bool(args)
+            if each.kind == "reduce":
+                return f"{value(i)} = {each.name} of {value(each.args[0])} along the row"
+            return f"{value(i)} = {each.name}({place if each.kind == 'index' else args})"
+
+        lines, seen = [f"{name}: for each tile {list(self.tile)} of {list(self._axes)}, on a core:"], set[int]()
+        for before, body, ends in self._passes:
+            lines += [f"  {line(i)}" for i in before]
+            if self.step == self.tile:
+                lines += [f"  {line(i)}" for i in body + ends if i not in seen]
+                seen.update(body)
+            elif ends:
+                lines += [f"  for each step of {list(self.step)}:", *(f"    {line(i)}" for i in body + ends)]
+        return "\n".join(lines + [f"  {line(i)}" for i in self._row_stores])
+
+
+def _position(tile: Tile, each: Instruction) -> Any:
+    terms = (tile.index(axis) * stride for axis, stride in enumerate(each.strides) if stride)
+    return sum(terms, np.int64(each.offset))
+
+
+def _rounded(value: Any, dtype: dtypes.DType) -> Any:
+    """A half lives in a float32, and is rounded wherever eager mode would round it."""
+    wide = dtypes.widened(dtype).numpy
+    value = np.asarray(value).astype(wide, copy=False)
+    return value.astype(dtype.numpy).astype(wide) if dtype in dtypes.HALVES else value

@@ -1,0 +1,79 @@
+"""A native kernel fills results that are allocated for it, so a compiled step can run it without returning to Python.
+
+The compiler knows no such kernel by name. It asks each one which layouts it reads and writes, and what it changes in
+place. This one reads no strides, and can write its result over its first input:
+
+>>> kernel = NativeKernel("put_rows", None, "an example", print, reads=is_contiguous, updates=True)
+>>> from minigrad.base.dtypes import float32
+>>> table = Window("a buffer", (4, 8), float32)
+>>> kernel.can_read(table, []), kernel.can_read(table[:, :2], [])
+(True, False)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minigrad.base.meta import Meta, Shape, contiguous_strides
+from minigrad.base.window import Window
+from minigrad.compiler.graph import Node, fingerprint
+from minigrad.core.kernel import Kernel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NativeKernel(Kernel):
+    """Each device has a subclass, which says what `run` is and how it is started. `metas` are those of all inputs."""
+
+    #: `reads(window, metas)` says if an input can be read as it lies. If not, it is copied first. None reads any.
+    reads: Callable[[Window, Sequence[Any]], bool] | None = None
+    #: For each result, the input whose order in memory it takes, so that a transposed input costs nothing.
+    follows: tuple[int, ...] = ()
+    #: The input that holds indices, which the kernel checks.
+    indices: int | None = None
+    #: Is the result the first input with a few changes, which the kernel can also make in place?
+    updates: bool = False
+    #: `adds(*metas)` says if it can add one more input, of the result's shape, as it stores the result.
+    adds: Callable[..., bool] | None = None
+    #: `pitch(length, *metas)` says how many elements apart it likes rows of that length to start.
+    pitch: Callable[..., int] | None = None
+
+    def can_read(self, x: Window, metas: Sequence[Any]) -> bool:
+        """Can the kernel read this input as it lies? Every kernel reads a whole buffer."""
+        return self.reads is None or self.reads(x, metas) or (x.is_contiguous and not x.offset)
+
+    def padded_strides(self, shape: Shape, metas: Sequence[Any]) -> Shape:
+        """The strides of a value that is stored for this kernel's sake: row-major, with the pitch that it likes."""
+        if self.pitch is None or len(shape) < 2:
+            return contiguous_strides(shape)
+        return contiguous_strides((*shape[:-1], self.pitch(shape[-1], *metas)))
+
+    def result_strides(self, inputs: Sequence[Any], results: Sequence[Meta]) -> list[Shape]:
+        """How the kernel lays out each result. `inputs` are Windows, numbers and Nones."""
+        metas = [x.meta if isinstance(x, Window) else x for x in inputs]
+        strides = [self.padded_strides(result.shape, metas) for result in results]
+        for i, leader in enumerate(self.follows):
+            if order := _memory_order(inputs[leader], results[i].shape):
+                stored = contiguous_strides(tuple(results[i].shape[d] for d in order))
+                strides[i] = tuple(stored[order.index(d)] for d in range(len(order)))
+        return strides
+
+    def checks(self, node: Node) -> Hashable:
+        """None, unless this call can fail. Then a key: calls with equal keys pass or fail alike."""
+        if self.indices is None or node.inputs[self.indices] is None:
+            return None
+        return self.run, node.inputs[self.indices], *node.metas, fingerprint(node.attrs)
+
+
+def is_contiguous(x: Window, metas: Sequence[Any]) -> bool:
+    """The `reads` of a kernel that takes no strides."""
+    return x.is_contiguous
+
+
+def _memory_order(x: Window, shape: Shape) -> list[int] | None:
+    """The axes of `x` from the outermost in memory to the innermost, unless that is the usual order."""
+    strides = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
+    if x.shape != shape or 0 in strides or strides == sorted(strides, reverse=True):
+        return None
+    return sorted(range(len(shape)), key=lambda d: -abs(x.strides[d]))
