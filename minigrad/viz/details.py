@@ -5,6 +5,7 @@ Each is a title and sections of plain data. The page puts all of it in as text.
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 import re
@@ -32,6 +33,17 @@ MAX_ROWS = 24  # of a section
 Data = dict[str, Any]
 
 
+def _source(function: Any) -> str:
+    """A lambda is cut out of its line, which may hold the whole definition of the op."""
+    if getattr(function, "__name__", "") == "<lambda>":
+        code = function.__code__
+        wanted = code.co_firstlineno, code.co_varnames[: code.co_argcount]
+        for node in ast.walk(ast.parse("".join(inspect.findsource(function)[0]))):
+            if isinstance(node, ast.Lambda) and (node.lineno, tuple(x.arg for x in node.args.args)) == wanted:
+                return ast.unparse(node)
+    return textwrap.dedent(inspect.getsource(function)).strip()
+
+
 @functools.cache
 def rule_of(op: Op) -> str:
     """The source of an op's backward rule."""
@@ -40,13 +52,11 @@ def rule_of(op: Op) -> str:
         return ""
     rule = inspect.unwrap(rule)
     try:
-        text = textwrap.dedent(inspect.getsource(getattr(rule, "func", rule))).strip()
-    except (OSError, TypeError):
+        text = _source(getattr(rule, "func", rule))
+    except (OSError, SyntaxError, TypeError):
         return "# The source of this rule is not to be had."
     if found := re.search(r'(?s)\n *"""(.*?)"""', text):  # which gives the formula, and so comes first
         text = textwrap.indent(inspect.cleandoc(found[1]), "# ") + "\n" + text.replace(found[0], "")
-    if getattr(rule, "__name__", "") == "<lambda>" and "\n" not in text:
-        text = re.sub(r"^backward=(?=lambda)", "", text).removesuffix(",")
     return "\n".join(map(printable, text.expandtabs(4).splitlines()))
 
 

@@ -20,8 +20,10 @@ from helpers import ODD_NAMES, array, leaf, oddly_named, reference_step, require
 import minigrad as mg
 from minigrad import nn
 from minigrad.cli import main
+from minigrad.core.op import OPS
 from minigrad.nn import functional as F
 from minigrad.viz import graph
+from minigrad.viz.details import rule_of
 from minigrad.viz.scene import Card, Frame, plain, walk
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -405,6 +407,12 @@ def test_second_derivatives_and_ops_without_a_rule(registries):
     rounded = mg.register_op("rounded", infer_meta=lambda x: x, forward=lambda xp, x: xp.round(x))
     assert "stops early: rounded (at " in str(graph(lambda x: rounded(x) * 2, x).backward)
     assert "No gradient flows" in str(graph(mg.exp, mg.ones(2)).backward)
+
+
+def test_a_rule_is_shown_as_its_formula():
+    assert rule_of(OPS["tanh"]) == "lambda g, y: g * (1 - y * y)"
+    assert rule_of(OPS["add"]) == "lambda ctx, g: (g, g)"
+    assert rule_of(OPS["matmul"]).startswith("# da = g bᵀ; db = aᵀ g\ndef ")
 
 
 # Files
