@@ -9,6 +9,7 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType, bfloat16, float16, float32, int32, int64
+from minigrad.core.op import OPS
 
 CLUSTERS, CORES_IN_A_CLUSTER = {"kl2": 8, "kl3": 12}, 64
 
@@ -56,12 +57,7 @@ class Spec:
 # The op list. Cores move elements of any dtype, but have no float64 or complex arithmetic.
 
 ARITHMETIC = (dtypes.bool_, *dtypes.INTEGERS, float16, bfloat16, float32)
-ELEMENTWISE = (
-    *("add", "sub", "neg", "mul", "div", "floor_divide", "remainder", "pow", "abs", "floor", "maximum", "minimum"),
-    *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"),
-    *("eq", "ne", "lt", "le", "bitwise_and", "bitwise_or", "bitwise_xor", "where", "cast"),
-    *("check_index", "draw_key", "uniform"),
-)
+ELEMENTWISE = tuple(name for name, op in OPS.items() if op.built_in and op.kind == "elementwise")
 REDUCTIONS = ("sum", "amax", "amin")
 VIEWS = ("reshape", "permute", "expand", "flip", "slice")
 
