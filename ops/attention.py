@@ -13,6 +13,7 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta, broadcast_shapes
 from minigrad.core.backward import Context
+from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions, require_floating, require_same_dtype, require_tensors, where, wide, zeros
 from minigrad.ops.matmul import matmul
@@ -89,7 +90,7 @@ def _forward(
 def _backward(ctx: Context, g: Tensor | None, g_log_total: Tensor | None) -> tuple[Tensor, ...]:
     """With the probabilities p rebuilt, and ds = p (g vᵀ - Σ g out) scale: dq = ds k; dk = dsᵀ q; dv = pᵀ g"""
     g = zeros(ctx.outputs[0].meta) if g is None else g
-    return attention_grad(g, g_log_total, *ctx.outputs, *ctx.inputs, **ctx.attrs, mask_grad=ctx.needs[3])
+    return apply("attention_grad", g, g_log_total, *ctx.outputs, *ctx.inputs, **ctx.attrs, mask_grad=ctx.needs[3])
 
 
 register_op(
@@ -144,7 +145,7 @@ def _grad(
     return (dq, dk, dv, d_scores) if mask_grad else (dq, dk, dv)
 
 
-attention_grad = register_op(
+register_op(
     "attention_grad",
     composite=True,
     infer_meta=_grad_meta,

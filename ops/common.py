@@ -22,7 +22,7 @@ def require_tensors(op: str, **operands: Any) -> None:
 
 
 def metas_of(**operands: Any) -> dict[str, Any]:
-    """What these checks take, for a function that is given tensors and not their Metas."""
+    """The checks here take Metas. A derived function has tensors, and passes them through this."""
     return {name: x.meta if isinstance(x, Tensor) else x for name, x in operands.items()}
 
 
@@ -95,7 +95,13 @@ def accumulator(x: Tensor) -> Tensor:
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
     """`x.reshape(shape)` for a rule or a composite, whose values nobody writes: it keeps no track of aliasing."""
-    return x if x.shape == shape else apply("reshape", x, shape=shape)
+    return x if x.meta.shape == shape else apply("reshape", x, shape=shape)
+
+
+def transposed(x: Tensor) -> Tensor:
+    """`x.mT`, likewise."""
+    ndim = x.ndim
+    return apply("permute", x, dims=(*range(ndim - 2), ndim - 1, ndim - 2))
 
 
 def where(condition: Tensor, a: Any, b: Any) -> Tensor:
@@ -104,7 +110,7 @@ def where(condition: Tensor, a: Any, b: Any) -> Tensor:
 
 def zeros(meta: Meta) -> Tensor:
     """Zeros that take no memory."""
-    return apply("full", value=0, meta=meta.with_shape(())).expand(meta.shape)
+    return apply("expand", apply("full", value=0, meta=meta.with_shape(())), shape=meta.shape)
 
 
 def flat_in(result: Tensor, *inputs: Any) -> Tensor:
@@ -128,11 +134,14 @@ def checked_ids(ids: Tensor, count: int) -> Tensor:
 
 
 class BadValue(ValueError, IndexError):
-    """A plan can raise only an IndexError, so `except IndexError` serves a compiled call however that goes."""
+    """A compiled step reports such a value as an IndexError. This is one too, so that one `except` catches both."""
 
 
 def require_all(holds: Tensor, result: Tensor, message: str) -> Tensor:
-    """`result`, if `holds` is true everywhere. A compiled step can only fail with a bad index, so it does that."""
+    """`result`, if `holds` is true everywhere.
+
+    A compiled step has just one way to fail, which is a bad index. So there a failed check becomes the index -1.
+    """
     if is_tracing():
         flag = holds.all().long() - 1
         try:

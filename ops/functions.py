@@ -49,8 +49,10 @@ def _constructor(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _published(wrapper: Callable[..., Tensor], inner: Iterable[inspect.Parameter]) -> Callable[..., Tensor]:
     """Put a wrapper in `mg`. Its signature shows `inner`, the parameters that its *args and **kwargs stand for."""
     own = inspect.signature(wrapper, follow_wrapped=False)
-    named = [x for x in own.parameters.values() if x.name not in ("args", "kwargs")]
-    vars(wrapper)["__signature__"] = own.replace(parameters=sorted([*named, *inner], key=lambda x: x.kind))
+    parameters = [*own.parameters.values()]
+    before = [x for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+    after = [x for x in parameters if x.kind is x.KEYWORD_ONLY]
+    vars(wrapper)["__signature__"] = own.replace(parameters=[*before, *inner, *after])
     return public(wrapper)
 
 

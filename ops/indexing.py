@@ -5,7 +5,7 @@ The row ops trust their ids: whoever calls them passes user input through `check
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta, Shape, replaced
 from minigrad.core.backward import Context
+from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.methods.indexing import inverse
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
@@ -20,6 +21,8 @@ from minigrad.plugins.ops import register_op
 
 _FLAT_ELEMENTS = 1 << 22  # beyond this, a position for each element takes too much memory
 _SUMMED = (dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)
+
+take_rows, add_rows, put_rows = (functools.partial(apply, name) for name in ("take_rows", "add_rows", "put_rows"))
 
 
 def _check_index_meta(ids: Meta, *, low: int, high: int) -> Meta:
@@ -57,7 +60,7 @@ def _take(xp: Any, table: Any, ids: Any) -> Any:
     return table[ids.ravel()].reshape(ids.shape + table.shape[1:])
 
 
-take_rows = register_op(
+register_op(
     "take_rows",
     picks_from=0,
     infer_meta=_take_meta,
@@ -92,7 +95,7 @@ def _add(xp: Any, rows: Any, ids: Any, *, count: int) -> Any:
 
 
 # A table of `count` zero rows, with each of `rows` added at its id.
-add_rows: Callable[..., Tensor] = register_op(
+register_op(
     "add_rows",
     infer_meta=_add_meta,
     forward=_add,
@@ -123,7 +126,7 @@ def _put_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 
 
 # `table` with some rows replaced. Where an id repeats, its last row wins; on a GPU, each element of any of its rows.
-put_rows = register_op(
+register_op(
     "put_rows", infer_meta=_put_meta, forward=_put, backward=_put_backward, saves=lambda needs: (1,), only_moves=True
 )
 

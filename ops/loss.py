@@ -11,7 +11,7 @@ from minigrad.base.meta import Meta
 from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, where, wide
+from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, reshaped, where, wide
 from minigrad.plugins.ops import register_op
 
 
@@ -25,7 +25,7 @@ def _infer_meta(logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
 
 def _targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Which rows count, [N, 1], and where each row's target is, [N, C]."""
-    target = target.long().unsqueeze(1)
+    target = reshaped(target.long(), (len(target), 1))
     counts = target != ignore_index
     column = checked_ids(where(counts, target, 0), logits.shape[1]).int()
     return counts, positions(logits.shape, 1, logits.device, dtypes.int32) == column
@@ -36,7 +36,7 @@ def _forward(logits: Tensor, target: Tensor, *, ignore_index: int) -> Tensor:
     x = wide(logits)
     x = x - x.amax(1, True) if x.numel() else x
     losses = x.exp().sum(1, True).log() - where(is_target, x, 0).sum(1, True)  # both sums in one pass
-    return where(counts, losses, 0).squeeze(1).to(logits.dtype)
+    return reshaped(where(counts, losses, 0), (len(target),)).to(logits.dtype)
 
 
 def _grad_meta(g: Meta, logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
@@ -48,7 +48,7 @@ def _grad_meta(g: Meta, logits: Meta, target: Meta, *, ignore_index: int) -> Met
 def _grad(g: Tensor, logits: Tensor, target: Tensor, *, ignore_index: int) -> Tensor:
     counts, is_target = _targets(logits, target, ignore_index)
     p = wide(logits).softmax(1)
-    return where(counts, where(is_target, p - 1, p) * g.unsqueeze(1), 0).to(logits.dtype)
+    return where(counts, where(is_target, p - 1, p) * reshaped(g, (len(g), 1)), 0).to(logits.dtype)
 
 
 def _backward(ctx: Context, g: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Matrix products. Halves accumulate in float32; `wide=True` returns that float32 sum unrounded."""
+"""Matrix products: `matmul`, a primitive, and `linear`, a composite with a backward rule of its own.
+
+Products of 16-bit floats add up in float32. `wide=True` returns that sum, and does not round it back.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,12 @@ from minigrad.base.meta import Meta, broadcast_shapes
 from minigrad.core.backward import Context
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
-from minigrad.ops.common import other_factor, require_floating, require_real, require_same_dtype, reshaped
+from minigrad.ops.common import other_factor, require_floating, require_real, require_same_dtype, reshaped, transposed
 from minigrad.plugins.ops import register_op
+
+
+def matmul(a: Tensor, b: Tensor, *, wide: bool = False) -> Tensor:
+    return apply("matmul", a, b, wide=wide)
 
 
 def _matmul_meta(a: Meta, b: Meta, *, wide: bool = False) -> Meta:
@@ -26,10 +33,10 @@ def _matmul_meta(a: Meta, b: Meta, *, wide: bool = False) -> Meta:
 def _matmul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
     """da = g bᵀ; db = aᵀ g"""
     (a, b), g = ctx.inputs, g.to(ctx.metas[0].dtype)
-    return (matmul(g, b.mT) if ctx.needs[0] else None), (matmul(a.mT, g) if ctx.needs[1] else None)
+    return (matmul(g, transposed(b)) if ctx.needs[0] else None), (matmul(transposed(a), g) if ctx.needs[1] else None)
 
 
-matmul = register_op(
+register_op(
     "matmul",
     infer_meta=_matmul_meta,
     forward=lambda xp, a, b, *, wide=False: xp.matmul(a, b),
@@ -53,21 +60,21 @@ def _linear_meta(x: Meta, weight: Meta, bias: Meta | None) -> Meta:
 
 
 def _as_matrix(x: Tensor) -> Tensor:
-    *rows, width = x.shape
+    *rows, width = x.meta.shape
     return reshaped(x, (math.prod(rows), width))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = apply("matmul", _as_matrix(x), apply("permute", weight, dims=(1, 0)), wide=bias is not None)
-    return reshaped(y if bias is None else (y + bias).to(x.dtype), (*x.shape[:-1], weight.shape[0]))
+    y = matmul(_as_matrix(x), transposed(weight), wide=bias is not None)
+    return reshaped(y if bias is None else (y + bias).to(x.dtype), (*x.meta.shape[:-1], len(weight)))
 
 
 def _linear_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
     """dx = g W; dW = gᵀ x; db = g, summed over the rows"""
-    # Through the transpose, the weight's gradient would come out column-major. This one is laid out like it.
+    # The rules of the parts would give dW as (xᵀ g)ᵀ, which is column-major. This one is row-major, like W.
     (x, weight, _), g = ctx.inputs, _as_matrix(g)
-    dx = reshaped(apply("matmul", g, weight, wide=False), ctx.metas[0].shape) if ctx.needs[0] else None
-    dw = apply("matmul", apply("permute", g, dims=(1, 0)), _as_matrix(x), wide=False) if ctx.needs[1] else None
+    dx = reshaped(matmul(g, weight), ctx.metas[0].shape) if ctx.needs[0] else None
+    dw = matmul(transposed(g), _as_matrix(x)) if ctx.needs[1] else None
     return dx, dw, g
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import Any
 
 from minigrad.base.dtypes import FLOATS, promote_types, widened
@@ -82,16 +83,21 @@ def _norm_meta(op: str, x: Meta, *affine: Meta | None, shape: Shape, eps: float)
     return x
 
 
-def _normalized(x: Tensor, centre: bool, shape: Shape, eps: float) -> tuple[Tensor, Tensor, Shape]:
-    x, dims = wide(x), tuple(range(-len(shape), 0))
+def _row_mean(x: Tensor, shape: Shape) -> Tensor:
+    """Over the last axes, which have this shape. It is `mean`, without the cost of opening a composite."""
+    return apply("sum", x, dims=tuple(range(x.ndim)[-len(shape) :])) / math.prod(shape)
+
+
+def _normalized(x: Tensor, centre: bool, shape: Shape, eps: float) -> tuple[Tensor, Tensor]:
+    x = wide(x)
     if centre:
-        x = x - x.mean(dims, True)
-    scale = ((x * x).mean(dims, True) + eps).rsqrt()
-    return x * scale, scale, dims
+        x = x - _row_mean(x, shape)
+    scale = (_row_mean(x * x, shape) + eps).rsqrt()
+    return x * scale, scale
 
 
 def _norm(centre: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None = None, **attrs: Any) -> Tensor:
-    y, _, _ = _normalized(x, centre, **attrs)
+    y, _ = _normalized(x, centre, **attrs)
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(x.dtype)
 
@@ -113,14 +119,14 @@ def _norm_grad_meta(
 
 
 def _norm_grad(
-    g: Tensor, x: Tensor, weight: Tensor | None, *, centre: bool, needs: tuple[bool, ...], **attrs: Any
+    g: Tensor, x: Tensor, weight: Tensor | None, *, centre: bool, needs: tuple[bool, ...], shape: Shape, eps: float
 ) -> list[Tensor]:
-    """Those that are needed of dx, and of each row's share of dweight."""
-    (y, scale, dims), g, found = _normalized(x, centre, **attrs), wide(g), []
+    """dx and g y, or only the one that is needed. The tape sums g y over the rows, which gives dweight."""
+    (y, scale), g, found = _normalized(x, centre, shape, eps), wide(g), []
     if needs[0]:
         dy = g if weight is None else g * weight
-        dx = dy - y * (dy * y).mean(dims, True)
-        dx = scale * (dx - dy.mean(dims, True) if centre else dx)
+        dx = dy - y * _row_mean(dy * y, shape)
+        dx = scale * (dx - _row_mean(dy, shape) if centre else dx)
         found.append(dx.to(x.dtype))
     return [*found, g * y] if needs[1] else found
 

@@ -12,6 +12,7 @@ from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Meta, Shape
 from minigrad.core.backward import Context
+from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions, require_floating, where, wide
 from minigrad.ops.elementwise import MAXIMUM, MINIMUM
@@ -36,7 +37,7 @@ register_op(
     infer_meta=_reduced,
     dtypes=(dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES),
     forward=_sum,
-    backward=lambda ctx, g: g.expand(ctx.metas[0].shape),
+    backward=lambda ctx, g: apply("expand", g, shape=ctx.metas[0].shape),
     expression="{0} + {1}",
     integer_expression="(uint64_t){0} + {1}",
     identity=lambda dtype: 0,

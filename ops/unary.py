@@ -2,7 +2,6 @@
 
 A definition is all there is to such an op. It gives `x.exp()`, `x.exp_()` and `mg.exp(x)`, on every device.
 
->>> import minigrad as mg
 >>> x = mg.tensor(0.0, requires_grad=True)
 >>> x.sigmoid().backward()
 >>> x.grad.item()

@@ -138,7 +138,7 @@ def _split_meta(x: Meta, *, dim: int, sizes: Shape) -> tuple[Meta, ...]:
 
 def _split(x: Tensor, *, dim: int, sizes: Shape) -> list[Tensor]:
     windows = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    x = snapshot(x, taped=False)  # or each piece would compare all of an array that x shares
+    x = snapshot(x, taped=False)  # if x shares memory with an array, this reads it once for all the pieces
     return [apply("slice", x, dim=dim, start=start, length=size, step=1) for start, size in windows]
 
 
@@ -181,7 +181,7 @@ def _cat_casts(*parts: Meta) -> list[Any]:
 
 def _cat_backward(ctx: Context, g: Tensor) -> tuple[Tensor, ...]:
     dim = ctx.attrs["dim"]
-    return g.split([meta.shape[dim] for meta in ctx.metas], dim)
+    return apply("split", g, dim=dim, sizes=tuple([meta.shape[dim] for meta in ctx.metas]))
 
 
 register_op(

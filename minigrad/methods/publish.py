@@ -2,7 +2,6 @@
 
 Each of the three is made from the definition, and so has its name, its parameters and its docstring.
 
->>> import minigrad as mg
 >>> x = mg.tensor([4.0, 9.0])
 >>> x.sqrt().tolist(), mg.sqrt(x).tolist(), x.sqrt_() is x, x.tolist()
 ([2.0, 3.0], [2.0, 3.0], True, [2.0, 3.0])

@@ -2,7 +2,6 @@
 
 All of them come down to four ops: reshape, permute, expand and slice. core/ says how a view follows its base.
 
->>> import minigrad as mg
 >>> x = mg.zeros(2, 2)
 >>> _ = x.T[0].fill_(1)
 >>> x.tolist()
