@@ -1,6 +1,37 @@
-"""The compiler: a graph of ops goes in, and a few fused kernels come out. `minigrad.jit` brings the graphs.
+"""The compiler: a graph of ops goes in, and a few fused kernels come out. It never sees a tensor.
 
-In the order a `graph` passes through them: `simplify` tidies it; `lower` turns it into loops over `expr` trees; `fuse`
-joins loops; `schedule` orders them; `kernel` flattens each into a list of instructions; `printer` writes those as C;
-`memory` places the buffers. `explain` reports on the result, with the help of `reasons` and `listing`.
+Run one by one, `exp`, `sum` and `div` each read their operands from memory and write their results there. Fused, they
+are one kernel, which reads `x` and writes the result:
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.schedule import schedule
+>>> g = Builder()
+>>> e = g.call("exp", g.input(4, 8, name="x"))
+>>> step = schedule(g.graph(g.call("div", e, g.call("sum", e, dims=(1,)))))
+>>> len(step.launches)
+1
+>>> print(step.source())  # doctest: +ELLIPSIS
+int kernel0(const int64_t* args, int thread, int threads) {
+...
+      const float exp_1 = mg_expf(x_0);
+      const float div_4 = exp_1 / sum_3;
+      b1[i0 * 8 + i1] = div_4;
+...
+
+Read the files in this order. Each opens with its idea and an example.
+
+Graphs
+    graph, builder      what the compiler is given, and how to write it by hand
+    rewrite, passes     the one way to change a graph, and the list of the changes that are made
+    composites, half_weights, epilogue      the larger passes
+Loops
+    expr, loops         an expression for one element, and a loop that stores it in a buffer
+    lazy, lower         from a graph to loops; lower_concat, lower_reduction and lower_call have the harder ops
+    fuse, dag           which loops share a kernel, and the order that the kernels must keep
+Kernels
+    program             a kernel as a flat list of instructions
+    schedule            all of the above in turn, ending in a list of launches
+    overwrite, memory   where the buffers go
+    printer             instructions as C
+    backend, native     what a device provides, and what a hand-written kernel says about itself
 """

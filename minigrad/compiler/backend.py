@@ -172,3 +172,8 @@ class Backend:
 
 
 Backends = Callable[["Device"], Backend]
+
+
+def own_backend(device: Device) -> Backend:
+    """The usual `Backends`. A report may put another device's in its place."""
+    return device.backend()

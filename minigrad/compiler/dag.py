@@ -4,6 +4,12 @@ Before two kernels are joined, or one is made to wait for another, we ask whethe
 other. Searching the whole graph each time would take quadratic time. So each node has a rank that never falls along
 an edge, and a path between two nodes can only pass through the ranks between theirs. The known name for keeping such
 ranks is incremental topological ordering.
+
+>>> dag = Dag()
+>>> for node, earlier in [("exp", []), ("matmul", ["exp"]), ("add", ["exp", "matmul"])]:
+...     dag.add(node, earlier)
+>>> dag.has_detour("exp", "add")  # joined, they would have to run both before and after the matmul
+True
 """
 
 from __future__ import annotations
@@ -15,6 +21,8 @@ Item = TypeVar("Item")
 
 
 class Dag(Generic[Item]):
+    """`before` and `after` have the direct neighbours of each node."""
+
     def __init__(self) -> None:
         self.before: dict[Item, set[Item]] = {}
         self.after: dict[Item, set[Item]] = {}
@@ -32,6 +40,7 @@ class Dag(Generic[Item]):
         return self._search(first, last) is None
 
     def has_path(self, first: Item, last: Item) -> bool:
+        """Does any path lead from `first` to `last`?"""
         return last in self.after[first] or self.has_detour(first, last)
 
     def require(self, earlier: Item, later: Item) -> None:

@@ -1,91 +1,82 @@
 """Epilogues: a matmul adds a bias, a residual or another gradient to its result as it stores it.
 
-The sum then costs no pass over memory. This is done only where it rounds as eager mode does: in float32 and float64,
-and where a product of halves stays `wide` until after the addition, as in `linear`.
+The sum then costs no trip to memory. The matmul gets the addend as a third input, and its body says what it stands for.
+
+>>> from minigrad.compiler.builder import Builder
+>>> g = Builder()
+>>> x, weight, bias = g.input(4, 16), g.input(16, 8), g.input(8)
+>>> print(add_epilogues(g.graph(g.call("add", g.call("matmul", x, weight), bias))))  # doctest: +ELLIPSIS
+%0...
+%4: float32[4, 8] = matmul(%0, %1, %2)
+    %3: float32[4, 8] = matmul(%0, %1)
+    %4: float32[4, 8] = add(%3, %2)
+return %4
+
+This is done only where it rounds as eager mode does: in float32 and float64, and where a product of 16-bit floats stays
+in float32 until after the addition, as it does in `linear`.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from dataclasses import replace
-from typing import NamedTuple
-
 from minigrad.base import dtypes
-from minigrad.base.window import Window
-from minigrad.compiler.backend import Backends
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.graph import Node, Var
+from minigrad.compiler.rewrite import Rewriter, rewrite
 
 
-class Epilogue(NamedTuple):
-    matmul: Node  # with a result of the final dtype
-    addend: Var
-    window: Window  # the addend, in the shape of the product
-    result: Var
-    inner: list[Var]  # the values on the way, which then never exist
-    origins: frozenset[Origin]
+@rewrite
+def add_epilogues(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
+    """Replace the last op of a sum by the matmul that can do all of it.
+
+    Only the latest call is a candidate. An earlier matmul would have to be put off until after that one.
+    """
+    if node.op.kind == "opaque":
+        g.memo["candidate"] = _with_epilogue(node, g)
+    elif (fused := g.memo.get("candidate")) is not None and node is fused.body[-1]:
+        g.add(fused)
+        g.memo[node.outputs[0]] = "is stored by a matmul"
+        return node.outputs
+    return None
 
 
-def find_epilogues(graph: Graph, backends: Backends) -> dict[Var, Epilogue]:
-    """By their results."""
-    flow = _Flow(graph)
-    for node in graph.nodes:
-        if (
-            node.op.multiplies_matrices
-            and not node.op.composite
-            and node.outputs[0].meta.ndim == 2
-            and (epilogue := flow.epilogue_of(node))
-        ):
-            backend, metas = backends(epilogue.result.meta.device), node.metas
-            kernel = backend.kernel_for(node)
-            if kernel and kernel.adds and kernel.adds(*metas):
-                flow.found[epilogue.result] = epilogue
-    return flow.found
-
-
-class _Flow:
-    def __init__(self, graph: Graph) -> None:
-        self.found: dict[Var, Epilogue] = {}
-        self.makers = {var: node for node in graph.nodes for var in node.outputs}
-        self.readers: dict[Var, list[Node | None]] = defaultdict(list, {var: [None] for var in set(graph.outputs)})
-        for node in graph.nodes:
-            for var in node.operands:
-                self.readers[var].append(node)
-        calls = itertools.accumulate(node.op.kind == "opaque" for node in graph.nodes)
-        self.calls_until = {node.outputs[0]: count for node, count in zip(graph.nodes, calls, strict=True)}
-
-    def only_reader(self, var: Var) -> Node | None:
-        return self.readers[var][0] if len(self.readers[var]) == 1 else None
-
-    def is_stored_anyway(self, var: Var) -> bool:
-        while (maker := self.makers.get(var)) and maker.only_reshapes and self.only_reader(var):
-            var = maker.inputs[0]
-        if maker is None or maker.op.kind == "opaque" or var in self.found:
-            return True
-        return maker.op.kind != "view" and not self.only_reader(var)
-
-    def epilogue_of(self, matmul: Node) -> Epilogue | None:
-        inner, dtype = [matmul.outputs[0]], matmul.metas[0].dtype
-        while (add := self.only_reader(inner[-1])) and add.only_reshapes:
-            inner.append(add.outputs[0])
-        if add is None or not add.op.is_add or len(add.operands) != 2:
+def _with_epilogue(matmul: Node, g: Rewriter) -> Node | None:
+    """One node for a matmul, any reshapes of its product and the add that follows, if the backend can run that."""
+    if not matmul.op.multiplies_matrices or matmul.op.composite or matmul.outputs[0].meta.ndim != 2:
+        return None
+    body, dtype = [matmul], matmul.metas[0].dtype
+    while (add := g.only_reader(body[-1].outputs[0])) and add.only_reshapes:
+        body.append(add)
+    if add is None or not add.op.is_add or len(add.operands) != 2:
+        return None
+    product = body[-1].outputs[0]
+    (addend,) = [var for var in add.operands if var is not product]
+    body.append(add)
+    if dtype in dtypes.HALVES:
+        widening, rounding = g.producer(addend), g.only_reader(add.outputs[0])
+        if not (widening and rounding and _is_cast(widening, to=dtypes.float32) and _is_cast(rounding, to=dtype)):
             return None
-        (addend,), last = [var for var in add.operands if var is not inner[-1]], add
-        if dtype in dtypes.HALVES:
-            rounding, widening = self.only_reader(add.outputs[0]), self.makers.get(addend)
-            if not (rounding and widening and _is_cast(rounding, to=dtype) and _is_cast(widening, to=dtypes.float32)):
-                return None
-            addend, last = widening.inputs[0], rounding
-        product, result = inner[0].meta.with_dtype(dtype), last.outputs[0]
-        is_bias = addend.meta.shape[-1:] == result.meta.shape[-1:] == product.shape[1:] == (addend.meta.numel,)
-        fits = is_bias or (addend.meta.shape == inner[-1].meta.shape and self.is_stored_anyway(addend))
-        adjacent = self.calls_until[result] == self.calls_until[inner[0]]  # or the matmul would have to be put off
-        if not (fits and adjacent and addend.meta.dtype is dtype and result.meta.numel == product.numel):
-            return None
-        window = Window(GraphBuffer(addend.meta), product.shape, dtype, (0 if is_bias else product.shape[1], 1))
-        node = matmul._replace(outputs=(replace(inner[0], meta=product),))
-        return Epilogue(node, addend, window, result, [*inner, add.outputs[0]], frozenset([add.origin, last.origin]))
+        addend, body = widening.inputs[0], [widening, *body, rounding]
+    last = body[-1]
+    fused = matmul._replace(inputs=(*matmul.inputs, addend), outputs=last.outputs, origin=last.origin, body=(*body,))
+    fits = adds_bias(fused) or (addend.meta.shape == product.meta.shape and _is_stored_anyway(addend, g))
+    if not (fits and addend.meta.dtype is dtype and last.outputs[0].meta.numel == product.meta.numel):
+        return None
+    kernel = g.backends(addend.meta.device).kernel_for(matmul)
+    return fused if kernel and kernel.adds and kernel.adds(*matmul.metas) else None
+
+
+def adds_bias(fused: Node) -> bool:
+    """Is the addend one row, which is added to each row of the product?"""
+    _, weight, addend = fused.metas
+    return addend.shape[-1:] == fused.outputs[0].meta.shape[-1:] == weight.shape[-1:] == (addend.numel,)
+
+
+def _is_stored_anyway(var: Var, g: Rewriter) -> bool:
+    """If it is not, the add is better off in the kernel that computes `var`."""
+    while (producer := g.producer(var)) and producer.only_reshapes and g.only_reader(var):
+        var = producer.inputs[0]
+    if producer is None or producer.op.kind == "opaque" or var in g.memo:
+        return True
+    return producer.op.kind != "view" and not g.only_reader(var)
 
 
 def _is_cast(node: Node, to: dtypes.DType) -> bool:

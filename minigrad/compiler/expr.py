@@ -1,7 +1,15 @@
-"""What lowering produces: buffers, expression trees over them, and the loops and calls that fill them.
+"""An expression says how to compute one element of a value, as a tree of ops over loads from buffers.
 
-An expression describes one element. Only its leaves know about position: each load and index carries a
-Layout. So a view of an expression is the same tree with new layouts, and costs nothing.
+Only the leaves know which element that is: each load has a Layout, a nest of (size, stride) loops that visits memory in
+the order of the result's elements. So a view of an expression is the same tree with other layouts, and costs nothing.
+
+>>> from minigrad.core.device import DEVICES
+>>> from minigrad.core.op import OPS
+>>> x = GraphBuffer(Meta((2, 3), dtypes.float32, DEVICES["cpu"]))
+>>> doubled = apply(OPS["mul"], {}, dtypes.float32, (load(x), constant(2, dtypes.float32)))
+>>> transposed = doubled.relaid(lambda layout: layout.permute((2, 3), (1, 0)))
+>>> transposed.text(lambda buffer: "x"), transposed.args[0].layout.runs
+('mul(x, 2.0)', ((3, 1), (2, 3)))
 """
 
 from __future__ import annotations
@@ -34,11 +42,11 @@ class GraphBuffer:
     replaces: GraphBuffer | None = None
     #: Set when this is written over a temporary that its kernel is the last to read.
     reuses: GraphBuffer | None = None
-    # For reports:
-    var: Var | None = None
+    var: Var | None = None  # for reports
 
     @property
     def memory(self) -> GraphBuffer:
+        """The buffer whose memory it lies in."""
         return self.replaces or self
 
 
@@ -56,12 +64,14 @@ class Number(NamedTuple):
 
 
 class Expr(NamedTuple):
+    """A node of the tree."""
+
     kind: Literal["load", "index", "constant", "apply", "in_range", "select", "reduce", "column_reduce"]
     dtype: DType
-    #: The operands. A load's are masks: where one is false, the load does not happen and gives 0.
-    #: A reduce or a fold has what it reduces, then its identity.
+    #: The operands. A load's are masks: where one is false, the load does not happen and gives 0. A reduction has what
+    #: it reduces, then its identity. "in_range" has an index, a start and an end; "select" a condition and two values.
     args: tuple[Expr, ...] = ()
-    name: str = ""
+    name: str = ""  # for printing
     op: Op | None = None
     numbers: tuple[Number, ...] = ()
     buffer: GraphBuffer | None = None
@@ -84,26 +94,41 @@ class Expr(NamedTuple):
         return found
 
     def loads(self) -> set[tuple[GraphBuffer, Layout]]:
+        """Each buffer that it reads, with the layout."""
         return {(leaf.buffer, leaf.layout) for leaf in self.leaves() if leaf.buffer and leaf.layout}
 
     def cuts(self) -> set[int]:
+        """The counts of elements at which one of the loops of a layout starts over."""
         return {cut for layout in {leaf.layout for leaf in self.leaves()} if layout for cut in layout.cuts()}
 
     def relaid(self, change: Callable[[Layout], Layout]) -> Expr:
+        """The same tree, with `change` applied to each layout."""
         args = tuple(arg.relaid(change) for arg in self.args)
         return self._replace(args=args, layout=self.layout and change(self.layout))
 
     def masked(self, mask: Expr) -> Expr:
+        """The same tree, with loads that happen only where `mask` is true."""
         if self.kind == "load":
             return self._replace(args=(*self.args, mask))
         return self._replace(args=tuple(arg.masked(mask) for arg in self.args))
 
+    def text(self, name: Callable[[GraphBuffer], str]) -> str:
+        """The tree for people, without its layouts."""
+        if self.buffer is not None:
+            return name(self.buffer)
+        if not self.args:
+            return self.name or self.numbers[0].spelling
+        along = {"reduce": "row ", "column_reduce": "column "}.get(self.kind, "")
+        return f"{along}{self.name}({', '.join(arg.text(name) for arg in (self.args[:1] if along else self.args))})"
+
 
 def load(buffer: GraphBuffer) -> Expr:
+    """A whole buffer, in its own order."""
     return Expr("load", buffer.meta.dtype, name="x", buffer=buffer, layout=Layout.contiguous(buffer.meta.numel))
 
 
 def index(layout: Layout, dtype: DType) -> Expr:
+    """The position that `layout` gives an element, as a number."""
     return Expr("index", dtype, name="index", layout=layout)
 
 

@@ -1,8 +1,19 @@
 """Fusion: join loops into kernels of one shape, rows by columns.
 
-Two loops can share a kernel if they walk the same elements (or one walks the other's rows), and whatever one
-stores, the other loads from just that position. The value then passes in a register. This one rule makes
-softmax, the norms, cross-entropy and their gradients single kernels, together with their neighbours.
+Two loops can share a kernel if they walk the same elements (or one walks the other's rows), and whatever one stores,
+the other loads from just that position. The value then passes in a register. This one rule makes single kernels of
+softmax, the norms, cross-entropy and their gradients, together with their neighbours.
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.lower import lower
+>>> def fusion(dim):
+...     g = Builder()
+...     x = g.input(8, 8)
+...     return Fusion(lower(g.graph(g.call("div", x, g.call("sum", x, dims=(dim,))))).work)
+>>> [group.work for group in fusion(1).groups]
+[[%1: float32[8, 1] = row sum(%0), %2: float32[8, 8] = div(%0, %1)]]
+>>> len(fusion(0).groups), *fusion(0).apart.values()
+(2, (%2: float32[8, 8] = div(%0, %1), 'reads it at other positions than it was written'))
 
 One join can rule out another, by making a kernel wait. So the largest kernels, where a join saves most, choose first.
 """
@@ -32,7 +43,7 @@ class Group:
     position: int  # of its last member in program order
     numel: int = 0
     columns: int | None = None
-    cuts: set[int] = field(default_factory=set)
+    cuts: set[int] = field(default_factory=set)  # where the loops of its layouts start over
     cost: int = 0
 
     @property
@@ -41,6 +52,8 @@ class Group:
 
 
 class Fusion:
+    """Joins the loops of `work` as it is made. `groups` is the result, and `dag` the order that they must keep."""
+
     def __init__(self, work: list[Loop | ExternCall]) -> None:
         self.group_of: dict[Loop | ExternCall, Group] = {}
         self.groups: dict[Group, None] = {}  # an ordered set
@@ -50,9 +63,7 @@ class Fusion:
         self._position = {item: position for position, item in enumerate(work)}
         self._writers: dict[GraphBuffer, list[Loop | ExternCall]] = defaultdict(list)
         self._last_reader: dict[tuple[GraphBuffer, Layout], Loop] = {}
-        self._all_pieces: dict[
-            GraphBuffer, Group
-        ] = {}  # for a buffer that is stored piece by piece, a barrier after them
+        self._all_pieces: dict[GraphBuffer, Group] = {}  # a barrier after the loops that each store a piece of it
         self._barrier_positions = itertools.count(-1, -1)
         self._calls_before: list[int] = []
         self._pairs: list[tuple[Loop, Loop]] = []  # a loop, and an earlier one that it shares data with
@@ -162,6 +173,7 @@ class Fusion:
 
 
 def single(item: Loop | ExternCall, position: int) -> Group:
+    """A group of one loop or call."""
     group = Group([item], position)
     if isinstance(item, Loop):
         group.numel, group.columns, group.cost = item.numel, item.columns, item.expr.cost + 1

@@ -1,8 +1,21 @@
-"""What lowering produces: loops that fill buffers, and calls of the ops that are not fused."""
+"""What lowering produces: loops that fill buffers, and calls of the ops that are not fused.
+
+Both say which buffers they read and write, and that is all that the order of the launches depends on.
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.lower import lower
+>>> g = Builder()
+>>> x = g.input(4, 4)
+>>> for step in lower(g.graph(g.call("matmul", g.call("exp", x), x))).work:
+...     print(type(step).__name__, step)
+Loop %1: float32[4, 4] = exp(%0)
+ExternCall %2: float32[4, 4] = call matmul(%1, %0)
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +30,8 @@ from minigrad.compiler.native import NativeKernel
 class Loop:
     """For each of `numel` elements: target[store] = expr.
 
-    With `columns`, the elements form rows of that length, and `expr` is a reduce that gives one value a row, or a
-    fold, which combines each run of neighbouring rows into one row.
+    With `columns`, the elements form rows of that length, and `expr` is a reduction: either of each row to one
+    value, or of each run of neighbouring rows to one row.
     """
 
     expr: Expr
@@ -43,6 +56,13 @@ class Loop:
     @property
     def can_fault(self) -> bool:
         return self.expr.checks_indices
+
+    def text(self, name: Callable[[GraphBuffer], str]) -> str:
+        """The loop for people."""
+        return f"{name(self.target)}: {self.target.meta} = {self.expr.text(name)}"
+
+    def __repr__(self) -> str:
+        return self.text(lambda buffer: str(buffer.var))
 
 
 @dataclass(eq=False)
@@ -82,6 +102,14 @@ class ExternCall:
     @property
     def can_fault(self) -> bool:
         return not self.native or self.node.origin.checks
+
+    def text(self, name: Callable[[GraphBuffer], str]) -> str:
+        """The call for people."""
+        targets = ", ".join(f"{name(buffer)}: {buffer.meta}" for buffer in self.writes)
+        inputs = ", ".join(name(x.buffer) if isinstance(x, Window) else str(x) for x in self.inputs)
+        return f"{targets} = call {self.node.op.name}({inputs})"
+
+    __repr__ = Loop.__repr__
 
 
 def repeated(layout: Layout, times: int) -> Layout:

@@ -1,4 +1,18 @@
-"""The arena: one allocation for all of a step's temporaries. Buffers whose lives do not overlap share bytes."""
+"""The arena: one allocation for all of a step's temporaries. Buffers whose lives do not overlap share bytes.
+
+In a chain of matmuls, each result is dead once the next has been computed, so two places are enough:
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.schedule import schedule
+>>> g = Builder()
+>>> y = x = g.input(8, 8)  # 256 bytes
+>>> for _ in range(5):
+...     y = g.call("matmul", y, x)
+>>> step = schedule(g.graph(y))
+>>> offsets, sizes = plan_arenas(step, elsewhere=[step.inputs[x]])
+>>> [*offsets.values()], sizes
+([0, 256, 0, 256, 0], {cpu: 512})
+"""
 
 from __future__ import annotations
 
@@ -47,9 +61,10 @@ def _last_uses(uses: list[list[GraphBuffer]], schedule: Schedule) -> dict[GraphB
     """A launch that may overlap later ones holds its buffers that long; reusing them would make those wait."""
     last_use: dict[GraphBuffer, int] = defaultdict(int)
     next_use: dict[GraphBuffer, int] = {}
+    overlap = max((schedule.backends(x.writes[0].meta.device).overlap for x in schedule.launches), default=0)
     for time in reversed(range(len(uses))):
         written = schedule.launches[time - 1].writes if 0 < time <= len(schedule.launches) else ()
-        until = min([time + schedule.overlap, *(next_use.get(buffer.memory, time + 1) - 1 for buffer in written)])
+        until = min([time + overlap, *(next_use.get(buffer.memory, time + 1) - 1 for buffer in written)])
         for buffer in (buffer.memory for buffer in uses[time]):
             next_use[buffer], last_use[buffer] = time, max(last_use[buffer], until if written else time)
             if buffer.reuses is not None:
@@ -68,6 +83,7 @@ class _Arena:
         self._start_of: dict[int, int] = {}  # and its start, by its end
 
     def allocate(self, size: int) -> int:
+        """The start of a new block."""
         tightest = bisect.bisect_left(self._gaps, (size, 0))
         if tightest == len(self._gaps):
             start = self._top

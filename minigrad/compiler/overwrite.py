@@ -1,6 +1,14 @@
 """Storing a value over one that dies in the same kernel, as the gradient of the logits goes over the logits.
 
 That lowers the peak of memory, and writes to lines that the load has just brought into the cache.
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.schedule import schedule
+>>> g = Builder()
+>>> x = g.input(4, 4)
+>>> step = schedule(g.graph(g.call("matmul", g.call("exp", g.call("matmul", x, x)), x)))
+>>> [(buffer.var, buffer.reuses.var) for buffer in step.kernels[0].writes]  # the exp goes over the first product
+[(%2, %1)]
 """
 
 from __future__ import annotations

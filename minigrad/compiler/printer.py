@@ -1,10 +1,20 @@
-"""One printer for C and CUDA.
+"""One printer for C and CUDA. It is the only part of the compiler that handles C text.
 
-It writes the work of one row: a loop over the columns for each round of reductions, then a last loop for
-the stores. Values that hold for the whole row are computed once, between the loops. Values of an element are
-computed again in each loop that needs them, from loads that are still in cache. A dialect says how rows and
-columns map to threads. Axis n is the variable `i<n>`, and buffer n the pointer `b<n>`,
-followed in a report by its name.
+It writes the work of one row: a loop over the columns for each round of reductions, then a last loop for the stores.
+Values that hold for the whole row are computed once, between the loops. Values of an element are computed again in each
+loop that needs them, from loads that are still in cache. A device's *dialect*, a subclass, says how rows and columns
+map to threads. Axis n is the variable `i<n>`, and buffer n is the pointer `b<n>`, followed in a report by its name.
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.schedule import schedule
+>>> g = Builder()
+>>> (kernel,) = schedule(g.graph(g.call("mul", g.input(8, dtype=dtypes.bfloat16), 0.5))).kernels
+>>> printer = Printer(kernel.program, row_rank=0)
+>>> for i in printer.needed(printer.stores, known=set()):
+...     print(printer.statement(i))
+const float x_0 = mg_unpack_bfloat16(b0[i0]);
+const float mul_2 = mg_round_bfloat16(x_0 * 0.5f);
+b1[i0] = mg_pack_bfloat16(mul_2);
 """
 
 from __future__ import annotations
@@ -15,9 +25,9 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
+from minigrad.base.errors import CompileError
 from minigrad.compiler.expr import constant, widest
 from minigrad.compiler.program import Instruction, Program
-from minigrad.plugins.tracing import CompileError
 
 MAX_COPIES = 6  # of a loop body, made to get rid of masks
 _FORMULAS = {"in_range": "({0} >= {1}) & ({0} < {2})", "select": "{0} ? {1} : {2}"}
@@ -25,11 +35,12 @@ _FLOATS = {dtypes.float32: "float", dtypes.float64: "double"}
 
 
 def value_type(dtype: DType) -> str:
-    """A half lives in a float, and is rounded wherever eager mode would round it."""
+    """The C type of a variable. A 16-bit float lives in a float, and is rounded wherever eager mode would round it."""
     return "bool" if dtype is dtypes.bool_ else _FLOATS.get(dtypes.widened(dtype), f"{dtype}_t")
 
 
 def memory_type(dtype: DType) -> str:
+    """The C type of an element in a buffer."""
     return "uint16_t" if dtype in dtypes.HALVES else "uint8_t" if dtype is dtypes.bool_ else value_type(dtype)
 
 
@@ -46,6 +57,7 @@ def literal(value: Any, dtype: DType) -> str:
 
 
 def block(head: str, body: Iterable[str]) -> list[str]:
+    """The lines of `head { body }`."""
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
 
 
@@ -59,11 +71,14 @@ def unravel(flat: str, sizes: Sequence[int]) -> list[str]:
     coordinates = []
     for axis, size in enumerate(sizes):
         inner = math.prod(sizes[axis + 1 :])
-        coordinates.append(flat + (f" / {inner}" if inner > 1 else "") + (f" % {size}" if axis else ""))
+        quotient = f"{flat} / {inner}" if inner > 1 else flat
+        coordinates.append(f"{quotient} % {size}" if axis else quotient)
     return coordinates
 
 
 class Printer:
+    """Methods take instructions by their numbers, and return C. The first `row_rank` axes number the rows."""
+
     def __init__(self, program: Program, row_rank: int, any_size: bool = False) -> None:
         """With `any_size`, the size of the first axis is the variable `size`, so that all sizes share the code."""
         self.program, self.instructions, self.axes = program, program.instructions, program.axes
@@ -75,11 +90,7 @@ class Printer:
             varies = any(each.strides[row_rank:]) or any(self.per_element[arg] for arg in each.args)
             self.per_element.append(varies and each.kind != "reduce")
             self.round.append(max((self.round[arg] for arg in each.args), default=0) + (each.kind == "reduce"))
-        self.reduces, self.stores, self.column_reduces = (
-            self._of_kind("reduce"),
-            self._of_kind("store"),
-            self._of_kind("column_reduce"),
-        )
+        self.reduces, self.stores, self.column_reduces = map(self._of_kind, ("reduce", "store", "column_reduce"))
         self._pointers = {each.slot: f"b{each.slot}_{each.label}".rstrip("_") for each in self.instructions}
         reach = [
             sum(abs(s) * n for s, n in zip(each.strides, self.axes, strict=False)) + abs(each.offset)
@@ -97,13 +108,15 @@ class Printer:
         raise NotImplementedError
 
     def store_loop(self, body: list[int]) -> list[str]:
+        """Run the instructions `body`, which end in stores, for each column."""
         raise NotImplementedError
 
     def once_a_row(self, stores: list[str]) -> list[str]:
+        """Run these stores of a row's own values in only one of the threads that share the row."""
         return stores
 
     def running(self, i: int) -> str:
-        """Where a fold keeps this column's result so far."""
+        """Where a column reduction keeps this column's result so far."""
         return self.element(i)
 
     # What it builds on
@@ -126,12 +139,14 @@ class Printer:
         return "size" if inner == per else f"size * {inner // per}"
 
     def pointer_types(self) -> list[str]:
+        """The C type of each slot."""
         types = {each.slot: memory_type(each.dtype) for each in self.instructions if each.slot >= 0}
         written = {self.instructions[i].slot for i in self.stores + self.column_reduces}
         written.update(loaded for _, loaded in self.program.overwrites)
         return [f"{'' if slot in written else 'const '}{types[slot]}*" for slot in range(len(types))]
 
     def pointer(self, slot: int) -> str:
+        """The name of a slot's pointer."""
         return self._pointers[slot]
 
     def pointer_of(self, i: int) -> str:
@@ -154,9 +169,11 @@ class Printer:
         return sorted(seams)
 
     def define_axes(self, first: int, coordinates: Iterable[str]) -> list[str]:
+        """Define the variables of the axes from `first` on."""
         return [f"const {self.index_type} i{axis} = {text};" for axis, text in enumerate(coordinates, first)]
 
     def row(self) -> list[str]:
+        """All the work of one row."""
         lines: list[str] = []
         known: set[int] = set()
 
@@ -188,10 +205,12 @@ class Printer:
         return sorted(found)
 
     def name(self, i: int) -> str:
+        """An instruction's variable, or a constant's literal."""
         each = self.instructions[i]
         return literal(each.value, each.dtype) if each.kind == "constant" else f"{each.label or each.name}_{i}"
 
     def statement(self, i: int) -> str:
+        """The line for any instruction but a constant or a reduction of a row."""
         each = self.instructions[i]
         args, half = [self.name(arg) for arg in each.args], each.dtype in dtypes.HALVES
         if each.kind == "column_reduce":
@@ -225,6 +244,7 @@ class Printer:
         return f"{self.pointer_of(i)}[{self.position(self.instructions[i])}]"
 
     def define(self, i: int, text: str) -> str:
+        """Define an instruction's variable as `text`, rounded to its dtype."""
         each, dtype = self.instructions[i], self.instructions[i].dtype
         selects = each.op.is_select if each.op else each.kind == "select"
         is_exact = selects and all(self.instructions[arg].dtype is dtype for arg in each.args[1:])
@@ -237,10 +257,12 @@ class Printer:
         return ("int" if each.dtype is dtypes.bool_ else value_type(each.dtype)), self.name(each.args[1])
 
     def combine(self, i: int, accumulator: str, value: str | None = None) -> str:
+        """Update a reduction's accumulator with `value`, or else with its operand."""
         each = self.instructions[i]
         return f"{accumulator} = {self.formula(each, [accumulator, value or self.name(each.args[0])])};"
 
     def position(self, each: Instruction) -> str:
+        """The element that a load, store or index is at."""
         terms = [
             f"i{axis}" + (f" * {stride}" if stride != 1 else "") for axis, stride in enumerate(each.strides) if stride
         ]

@@ -1,9 +1,18 @@
-"""The kernel IR: a straight list of loads, constants, indices, elementwise ops, reductions and stores.
+"""A fused kernel as a flat list of instructions: loads, constants, indices, elementwise ops, reductions and stores.
 
-A kernel walks a nest of axes. The leading ones number its rows, the rest its columns. A reduction turns a
-value for each element into a value for each row, which later instructions may use with either. A fold is
-a store that several neighbouring rows share: it combines their values, column by column. So the first stage of a sum
-over the rows, such as a bias's gradient, needs no pass of its own.
+A kernel walks a nest of axes. The leading ones number its rows, and the rest its columns. A reduction turns a value for
+each element into a value for each row, which later instructions may use with either. Equal instructions appear once,
+and a buffer that only the kernel itself reads is not stored.
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.schedule import schedule
+>>> g = Builder()
+>>> x = g.input(4, 8)
+>>> (kernel,) = schedule(g.graph(g.call("div", x, g.call("sum", x, dims=(1,))))).kernels
+>>> [(each.kind, each.args) for each in kernel.program.instructions]
+[('load', ()), ('constant', ()), ('reduce', (0, 1)), ('apply', (0, 2)), ('store', (3,))]
+
+A column reduction is a store that several neighbouring rows share: it combines their values, column by column.
 """
 
 from __future__ import annotations
@@ -27,6 +36,8 @@ from minigrad.core.op import Op
 
 
 class Instruction(NamedTuple):
+    """One step of a kernel. It is named by its place in the list."""
+
     kind: str  # an Expr's kind, or "store"
     dtype: DType
     args: tuple[int, ...]  # earlier instructions
@@ -55,7 +66,7 @@ class Program(NamedTuple):
     axes: Shape
     row_rank: int | None  # None without reductions: the device then picks rows as it likes
     instructions: tuple[Instruction, ...]
-    combined_rows: int = 1  # how many rows its folds combine
+    combined_rows: int = 1  # how many rows its column reductions combine
     overwrites: tuple[tuple[int, int], ...] = ()  # a slot that is stored, and the loaded one whose memory it takes
 
     @property
@@ -65,6 +76,8 @@ class Program(NamedTuple):
 
 @dataclass(eq=False)
 class FusedKernel:
+    """A program, and the buffers that it runs on."""
+
     program: Program
     buffers: list[GraphBuffer]
     starts: list[int]  # the element of each buffer that its pointer points at
@@ -73,6 +86,7 @@ class FusedKernel:
     labels: dict[int, str]  # by instruction
 
     def pointers(self, address: Callable[[GraphBuffer], int]) -> list[int]:
+        """The address for each slot."""
         return [address(b) + start * b.meta.dtype.itemsize for b, start in zip(self.buffers, self.starts, strict=True)]
 
     @functools.cached_property
@@ -150,9 +164,9 @@ def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
         if loop.target in needed:
             stores[loop] = store
     placed = [addressed(store, loop.target, loop.store, group.numel // loop.numel) for loop, store in stores.items()]
-    folded = max((loop.numel // loop.store.distinct for loop in stores if loop.expr.kind == "column_reduce"), default=1)
+    combined = [loop.numel // loop.store.distinct for loop in stores if loop.expr.kind == "column_reduce"]
     row_rank = None if group.columns is None else cuts.index(group.columns)
-    program = Program(axes, row_rank, (*numbered, *placed), folded)
+    program = Program(axes, row_rank, (*numbered, *placed), max(combined, default=1))
     origins = frozenset().union(*(loop.origins for loop in group.loops))
     buffers, starts = [buffer for buffer, _ in slots], [start for _, start in slots]
     return FusedKernel(program, buffers, starts, [loop.target for loop in stores], origins, labels)

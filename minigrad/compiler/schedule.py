@@ -1,4 +1,17 @@
-"""Scheduling: update state in place where that is safe, put the kernels in order, and batch alike ones."""
+"""Scheduling: the whole way from a graph to a list of launches.
+
+After the passes, lowering and fusion, two things are left to do. An updated input is overwritten in place where that is
+safe, and by a copy afterwards where it is not. Then the kernels are put in order, and those of one form that are ready
+together share a launch. That makes one launch of an optimizer's updates, however many parameters there are.
+
+>>> from minigrad.compiler.builder import Builder
+>>> g = Builder()
+>>> for weight in (g.input(8), g.input(30), g.input(5)):
+...     g.update(weight, g.call("mul", weight, 0.9))
+>>> (launch,) = schedule(g.graph()).launches
+>>> len(launch.kernels), [buffer.replaces.var for buffer in launch.writes]
+(3, [%0, %1, %2])
+"""
 
 from __future__ import annotations
 
@@ -6,32 +19,49 @@ import contextlib
 import gc
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backends, Batch, Launch
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.fuse import Fusion, Group, single
-from minigrad.compiler.graph import Capture, Graph, Var
-from minigrad.compiler.half_weights import Copy, keep_copies
+from minigrad.compiler.graph import Graph, Var
 from minigrad.compiler.loops import ExternCall, Loop
-from minigrad.compiler.lower import Lowering
+from minigrad.compiler.lower import copy, lower
 from minigrad.compiler.overwrite import overwrite_dead_values
-from minigrad.compiler.program import build_kernel
-from minigrad.compiler.simplify import simplify
+from minigrad.compiler.passes import PASSES
+from minigrad.compiler.program import FusedKernel, build_kernel
+from minigrad.compiler.rewrite import PassContext
 
 
 @dataclass
 class Schedule:
-    graph: Graph  # simplified
+    """A compiled graph, before it has any memory or machine code."""
+
     launches: list[Launch]
     inputs: dict[Var, GraphBuffer]
-    results: dict[Var, GraphBuffer]  # the outputs that are copied out after a run
-    copies: list[Copy]
-    overlap: int  # see Backend
-    # For reports:
+    results: dict[Var, GraphBuffer]  # the outputs that are handed out after a run
+    backends: Backends
+    # The stages on the way:
+    graphs: dict[str, Graph]  # after each pass, by its name
+    graph: Graph  # after the last
     work: list[Loop | ExternCall]  # after lowering
     fusion: Fusion
+
+    @property
+    def half_weights(self) -> list[tuple[Var, GraphBuffer]]:
+        """Each input that `keep_half_weights` has added: the weight that it is a copy of, and its buffer."""
+        return [(x.rounds, self.inputs[x.input]) for x in self.graph.updates if x.rounds is not None]
+
+    @property
+    def kernels(self) -> list[FusedKernel]:
+        """The fused kernels of all launches."""
+        return [kernel for launch in self.launches if isinstance(launch, Batch) for kernel in launch.kernels]
+
+    def source(self) -> str:
+        """The code of each distinct kernel, in its device's language."""
+        devices = {kernel.program: kernel.writes[0].meta.device for kernel in self.kernels}
+        return "\n\n".join(self.backends(devices[x]).source(x, f"kernel{i}") for i, x in enumerate(devices))
 
 
 @contextlib.contextmanager
@@ -47,21 +77,22 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def schedule(capture: Capture, backends: Backends) -> Schedule:
-    graph, copies = keep_copies(simplify(capture.graph), capture)
-    lowering = Lowering(graph, backends)
-    outputs = dict(zip([*capture.graph.outputs, *(copy.after for copy in copies)], lowering.outputs, strict=True))
-    order = _Order(fusion := Fusion(lowering.work))
-    for before, after in [(x.before, x.after) for x in capture.states] + [(x.before, x.after) for x in copies]:
-        if after is not None:
-            old, new = lowering.inputs[before], outputs[after]
-            if not order.write_in_place(old, new):
-                order.append(lowering.copy(new, old), after=order.must_precede(old))
-    launches = order.launches(kept := {*lowering.outputs, *lowering.inputs.values()})
-    overwrite_dead_values(launches, kept, backends)
-    results = {var: outputs[var] for var in capture.results}
-    overlap = max((backends(launch.writes[0].meta.device).overlap for launch in launches), default=0)
-    return Schedule(graph, launches, lowering.inputs, results, copies, overlap, lowering.work, fusion)
+def schedule(graph: Graph, context: PassContext | None = None, results: Sequence[Var] | None = None) -> Schedule:
+    """Compile a graph. `results` are the outputs that a run hands out, which by default are all of them."""
+    context, given, graphs = context or PassContext(), graph, {}
+    for run in PASSES:
+        graph = graphs[run.__name__] = run(graph, context)
+    lowered = lower(graph, context.backends)
+    order = _Order(fusion := Fusion(lowered.work))
+    for update in graph.updates:
+        old, new = lowered.inputs[update.input], lowered.outputs[update.output]
+        if not order.write_in_place(old, new):
+            order.append(copy(lowered, new, old), after=order.must_precede(old))
+    launches = order.launches(kept := {*lowered.outputs, *lowered.inputs.values()})
+    overwrite_dead_values(launches, kept, context.backends)
+    buffers = dict(zip(given.outputs, lowered.outputs, strict=False))  # a pass may add outputs after these
+    handed_out = buffers if results is None else {var: buffers[var] for var in results}
+    return Schedule(launches, lowered.inputs, handed_out, context.backends, graphs, graph, lowered.work, fusion)
 
 
 def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
@@ -114,15 +145,13 @@ class _Order:
         return True
 
     def append(self, item: Loop | ExternCall, after: set[Group]) -> None:
+        """Add work that follows these groups, and the writers of what it reads."""
         group, self.end = single(item, self.end), self.end + 1
         self.dag.add(group, after.union(*(self.writers[buffer] for buffer in item.reads)), rank=group.position)
         self._register(group)
 
     def launches(self, kept: set[GraphBuffer]) -> list[Launch]:
-        """Program order, except that a kernel takes along all ready kernels of its form.
-
-        That is what makes one launch of an optimizer's updates, however many parameters there are.
-        """
+        """Program order, except that a kernel takes along all ready kernels of its form."""
         needed = kept | {buffer for buffer, groups in self.readers.items() if groups != self.writers[buffer]}
         needed |= {buffer for buffer, groups in self.writers.items() if len(groups) > 1}
         kernels = {group: build_kernel(group, needed) for group in self.dag.before if group.loops}

@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from minigrad.base.text import printable
-from minigrad.base.window import Window
 from minigrad.compiler.backend import describe
-from minigrad.compiler.expr import Expr, GraphBuffer
-from minigrad.compiler.graph import Capture
-from minigrad.compiler.loops import ExternCall, Loop
+from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.schedule import Schedule
 from minigrad.explain.reasons import Reasons
-
-PASSES = ("trace", "simplify", "lower", "fuse", "schedule")
+from minigrad.jit.capture import Capture
 
 
 class Listing:
+    """A buffer is written as its value's name and a number: `h@3`."""
+
     def __init__(self, capture: Capture, schedule: Schedule, reasons: Reasons) -> None:
         self._capture, self._schedule, self._reasons = capture, schedule, reasons
         buffers = [*schedule.inputs.values(), *(buffer for item in schedule.work for buffer in item.writes)]
         self._numbers = {buffer: number for number, buffer in enumerate(dict.fromkeys(buffers))}
 
     def after(self, name: str) -> str:
-        if name not in PASSES:
-            raise ValueError(f"graph: after must be one of {', '.join(PASSES)}, got {name!r}")
-        if name in ("trace", "simplify"):
-            lines: Iterable[str] = (self._capture if name == "trace" else self._schedule).graph.lines()
-        elif name == "lower":
-            lines = map(self._work, self._schedule.work)
-        else:
-            lines = self._groups() if name == "fuse" else self._launches()
-        return "\n".join(map(printable, lines))
+        """The text for a stage, which `Report.graph` describes."""
+        graphs = {"trace": self._capture.graph, **self._schedule.graphs, "simplify": self._schedule.graph}
+        stages: dict[str, Callable[[], Iterable[str]]] = {name: graph.lines for name, graph in graphs.items()}
+        stages |= {"lower": self._work, "fuse": self._groups, "schedule": self._launches}
+        if name not in stages:
+            raise ValueError(f"graph: after must be one of {', '.join(stages)}, got {name!r}")
+        return "\n".join(map(printable, stages[name]()))
+
+    def _work(self) -> Iterator[str]:
+        return (item.text(self._name) for item in self._schedule.work)
 
     def _groups(self) -> Iterator[str]:
         for group in self._schedule.fusion.groups:
             if not group.loops:
-                yield self._work(group.work[0])
+                yield group.work[0].text(self._name)
                 continue
             shape = f"{group.numel // group.columns} rows of {group.columns}" if group.columns else group.numel
             yield f"kernel over {shape}:"
-            yield from (f"    {self._work(loop)}" for loop in group.loops)
+            yield from (f"    {loop.text(self._name)}" for loop in group.loops)
 
     def _launches(self) -> Iterator[str]:
         for number, launch in enumerate(self._schedule.launches, self._reasons.first):
@@ -53,18 +52,3 @@ class Listing:
 
     def _names(self, buffers: set[GraphBuffer]) -> str:
         return ", ".join(sorted(map(self._name, buffers)))
-
-    def _work(self, item: Loop | ExternCall) -> str:
-        targets = ", ".join(f"{self._name(buffer)}: {buffer.meta}" for buffer in item.writes)
-        if isinstance(item, Loop):
-            return f"{targets} = {self._expr(item.expr)}"
-        inputs = (self._name(x.buffer) if isinstance(x, Window) else str(x) for x in item.inputs)
-        return f"{targets} = call {item.node.op.name}({', '.join(inputs)})"
-
-    def _expr(self, expr: Expr) -> str:
-        if expr.buffer is not None:
-            return self._name(expr.buffer)
-        if not expr.args:
-            return expr.name or expr.numbers[0].spelling
-        along = {"reduce": "row ", "column_reduce": "column "}.get(expr.kind, "")
-        return f"{along}{expr.name}({', '.join(map(self._expr, expr.args[:1] if along else expr.args))})"

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from minigrad.base.source import Scope, is_users
-from minigrad.compiler.graph import Var
+from minigrad.compiler.graph import Var, walk
 from minigrad.core import tape
 from minigrad.core.execute import Call
 from minigrad.core.modes import modes
@@ -169,11 +169,7 @@ class NamingTrace(DryRun):
 
     def _spread(self) -> None:
         """What simplifying or a mere change of shape makes of a value keeps its name."""
-        for node in reversed(self.pending.nodes):
-            if node.only_reshapes or (node.op.is_cast and node.metas == [node.outputs[0].meta]):
-                same = node.operands
-            else:
-                same = list(node.decomposed)
-            for var, other in zip(node.outputs, same, strict=False):
-                if var.name:
-                    self.offer(other, var.name, self.ranks[var])
+        for node in reversed([*walk(self.pending.nodes)]):
+            var = node.outputs[0]
+            if var.name and (node.only_reshapes or (node.op.is_cast and node.metas == [var.meta])):
+                self.offer(node.inputs[0], var.name, self.ranks[var])

@@ -8,7 +8,7 @@ from collections import defaultdict
 from minigrad.base.text import printable
 from minigrad.compiler.backend import Launch
 from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Node, Origin, Var
+from minigrad.compiler.graph import Node, Origin, Var, opened
 from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.lower import RESULT
 from minigrad.compiler.schedule import Schedule
@@ -18,7 +18,7 @@ class Reasons:
     def __init__(self, schedule: Schedule, first: int, pause: str) -> None:
         """Its launches are numbered from `first`. `pause` is where they end, unless they end the call."""
         self._launches, self.first, self._pause = schedule.launches, first, pause
-        self._makers = {var: node for node in schedule.graph.nodes for var in node.outputs}
+        self._makers = {var: node for node in opened(schedule.graph.nodes) for var in node.outputs}
         self._results, self._apart = set(schedule.results.values()), schedule.fusion.apart
         self.readers: dict[GraphBuffer, list[int]] = defaultdict(list)  # the launches' numbers
         for number, launch in enumerate(schedule.launches, first):

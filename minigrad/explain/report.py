@@ -12,14 +12,15 @@ from typing import Literal
 from minigrad.base import dtypes
 from minigrad.base.text import amount, code_at, place, plural
 from minigrad.compiler.backend import Backend, Batch, Launch, bytes_moved, describe, flops
-from minigrad.compiler.graph import Capture, Origin
+from minigrad.compiler.graph import Graph, Origin, walk
 from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.memory import plan_arenas
 from minigrad.compiler.program import FusedKernel, Program
-from minigrad.compiler.schedule import Schedule, schedule
+from minigrad.compiler.schedule import Schedule
 from minigrad.core.device import Device
 from minigrad.explain.listing import Listing
 from minigrad.explain.reasons import Reasons
+from minigrad.jit.capture import Capture
 from minigrad.jit.dry_run import Outline
 from minigrad.plugins.devices import known_device
 
@@ -107,7 +108,7 @@ class Report:
         self._parts: list[tuple[Capture, Schedule, Reasons]] = []
         self.kernels: list[KernelReport] = []
         for capture, pause in zip(outline.captures, [*outline.pauses, ""], strict=False):
-            scheduled = schedule(capture, self._backend)
+            scheduled = capture.schedule(self._backend)
             self._parts.append((capture, scheduled, reasons := Reasons(scheduled, len(self.kernels) + 1, pause)))
             for number, launch in enumerate(scheduled.launches, reasons.first):
                 self.kernels.append(KernelReport(number, launch, self._backend(launch.writes[0].meta.device), reasons))
@@ -126,7 +127,7 @@ class Report:
         total = 0
         for capture, scheduled, _ in self._parts:
             elsewhere = {scheduled.inputs[state.before] for state in capture.states}
-            elsewhere.update(scheduled.inputs[copy.before] for copy in scheduled.copies)
+            elsewhere.update(buffer for _, buffer in scheduled.half_weights)
             elsewhere.update(scheduled.results[var] for var in capture.housed)
             total += sum(plan_arenas(scheduled, elsewhere)[1].values())
         return total
@@ -149,7 +150,7 @@ class Report:
         return Report(self._outline, known_device(device))
 
     def graph(self, after: str = "simplify") -> str:
-        """The program after a pass: "trace", "simplify", "lower", "fuse" or "schedule"."""
+        """The program after a pass: "trace", a graph pass, "simplify" (all those), "lower", "fuse" or "schedule"."""
         pauses = [f"\npause at {pause}\n" for pause in self._outline.pauses]
         return "".join(Listing(*part).after(after) + end for part, end in zip(self._parts, [*pauses, ""], strict=False))
 
@@ -170,7 +171,9 @@ class Report:
 
     def __str__(self) -> str:
         bounds = Counter(kernel.bound for kernel in self.kernels).most_common()
-        sizes = [(len(c.graph.nodes), len(s.graph.nodes), len(s.work), len(s.fusion.groups)) for c, s, _ in self._parts]
+        sizes = [
+            (_count_ops(c.graph), _count_ops(s.graph), len(s.work), len(s.fusion.groups)) for c, s, _ in self._parts
+        ]
         traced, simplified, loops, groups = map(sum, zip(*sizes, strict=True))
         lines = [
             *_labelled("call:", [_MODES[self.mode], *self.why] if self.mode else []),
@@ -191,6 +194,11 @@ class Report:
         return "\n\n".join(parts)
 
     __repr__ = __str__
+
+
+def _count_ops(graph: Graph) -> int:
+    """A node with a body stands for the ops in there, and for one more if it has a kernel."""
+    return sum(not node.body or node.kernel is not None for node in walk(graph.nodes))
 
 
 def _labelled(label: str, lines: Sequence[str]) -> list[str]:

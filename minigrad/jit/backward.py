@@ -2,7 +2,8 @@
 
 When a call ends with tensors that are still on the tape, the trace goes on: it walks that tape with a made-up
 gradient for each of them. The nodes that this adds are cut off as a second graph. What they read of the first is
-*saved*, unless it is a view or cheap to compute again.
+*saved*, unless it is a view or cheap to compute again. That is decided among the primitives, so a composite is opened
+here if a value inside it is saved, or if it reads one that is not.
 
 Which results do get a gradient is known only later. So each gradient is marked with the results that it comes from,
 and `Backward.capture` leaves out those that come from none that got one.
@@ -11,22 +12,26 @@ and `Backward.capture` leaves out those that come from none that got one.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from minigrad.compiler.graph import Capture, Graph, Node, Origin, State, Var
-from minigrad.compiler.simplify import share_subexpressions
+from minigrad.compiler.composites import open_composites
+from minigrad.compiler.graph import Graph, Node, Origin, Var, opened, walk, without_dead_code
+from minigrad.compiler.passes import drop_identities, share_subexpressions
 from minigrad.core import tape
 from minigrad.core.intercept import Observer
 from minigrad.core.modes import user_line
 from minigrad.core.op import OPS
 from minigrad.core.value import Value
+from minigrad.jit.capture import Capture, State
 
 _CHEAP = ("elementwise", "view", "fill", "index", "constant")
 
 
 class Gradient(NamedTuple):
+    """A gradient that the walk has made."""
+
     var: Var
     results: frozenset[int]  # it exists if any of these gets a gradient
 
@@ -43,6 +48,7 @@ class Flow(Observer):
         self._reached: dict[tape.Node, frozenset[int]] = defaultdict(frozenset)
 
     def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
+        """A gradient comes from the results that have reached the node which sends it."""
         part = Gradient(gradient.data, frozenset([next(self.seeds)]) if node is None else self._reached[node])
         self.parts.append(part)
         self._reached[edge.node] |= part.results
@@ -55,6 +61,8 @@ class Flow(Observer):
 
 @dataclass(eq=False)
 class Backward:
+    """The nodes that one walk of the tape has added, from which each backward plan takes those that it needs."""
+
     seeds: list[Var]  # the gradient of each result
     nodes: list[Node]
     gradients: list[Gradient | None]  # for each place where the tape leaves the call
@@ -67,15 +75,15 @@ class Backward:
 
     def split_from(self, forward: Capture) -> None:
         """Choose what to save, and make it the forward's output."""
-        nodes = _needed(self.nodes, [each.var for each in self.gradients if each])
-        own = {*self.seeds, *(var for node in self.nodes for var in node.outputs)}
-        read = [*(var for node in nodes for var in node.operands), *(each.var for each in self.gradients if each)]
-        wanted = [var for var in dict.fromkeys(read) if var not in own]
-        kernels = {node.origin.position for node in forward.graph.nodes}
-        graph = share_subexpressions(forward.graph._replace(outputs=wanted), kernels)
-        self._renamed = dict(zip(wanted, graph.outputs, strict=True))
+        gradients, own = [each.var for each in self.gradients if each], self._own()
+        nodes = without_dead_code([*opened(self.nodes, Node.must_open)], gradients)
+        read = dict.fromkeys([*(var for node in nodes for var in node.operands), *gradients])
+        wanted = [var for var in read if var not in own]
+        graph = forward.graph._replace(outputs=[*wanted, *forward.graph.outputs])
+        graph = share_subexpressions(drop_identities(open_composites(graph)))
+        self._renamed = dict(zip(wanted, graph.outputs, strict=False))
 
-        views = {node.outputs[0]: node for node in (*graph.nodes, *nodes) if node.op.kind == "view"}
+        views = {node.outputs[0]: node for node in (*graph.nodes, *walk(nodes)) if node.op.kind == "view"}
 
         def base(var: Var) -> Var:
             while (var := self._renamed.get(var, var)) in views:
@@ -83,7 +91,7 @@ class Backward:
             return var
 
         # A call reads its operands from memory, so computing one again would save no pass over it.
-        calls = [node for node in nodes if node.op.kind == "opaque" and not node.decomposed]
+        calls = [node for node in opened(nodes) if node.op.kind == "opaque"]
         stored = {base(var) for node in calls for var in node.operands}
         bases = {*map(base, wanted)}
         at_hand = set(graph.inputs) - {state.before for state in forward.states if state.after is not None}
@@ -97,16 +105,28 @@ class Backward:
             else:
                 kept += [var for var in node.outputs if var in bases]
 
-        self._again = _needed(again, graph.outputs)
-        used = {*graph.outputs, *(var for node in self._again for var in node.operands)}
+        self._again = without_dead_code(again, self._renamed.values())
+        used = {*self._renamed.values(), *(var for node in self._again for var in node.operands)}
         self.saved = [var for var in (*graph.inputs, *kept) if var in used]
         for listed in (forward.results, forward.housed, forward.graph.outputs):
             listed.extend(kept)
 
+        saved = set(self.saved)
+        there = {var for var in read if var in own or self._renamed[var] in saved}
+
+        def hides_saved(node: Node) -> bool:
+            return any(var in saved and var not in node.outputs for part in walk(node.body) for var in part.outputs)
+
+        forward.graph = forward.graph._replace(nodes=[*opened(forward.graph.nodes, hides_saved)])
+        self.nodes = [*opened(self.nodes, lambda node: node.must_open() and not there.issuperset(node.operands))]
+
+    def _own(self) -> set[Var]:
+        return {*self.seeds, *(var for node in walk(self.nodes) for var in node.outputs)}
+
     def capture(self, given: Sequence[int], needs: Sequence[bool]) -> tuple[Capture, list[int]]:
         """A function from the gradients of the `given` results to those of some sources, and which these are."""
         present, renamed, zeros = frozenset(given), dict(self._renamed), []
-        own = {*self.seeds, *(var for node in self.nodes for var in node.outputs)}
+        own = self._own()
         for var, origins in self.parts:  # only an op with several outputs can still read these
             if var in own and var not in renamed and not origins & present:
                 zeros.append(_zeros(var))
@@ -116,26 +136,13 @@ class Backward:
                 left = a.var if a.results & present else b.var
                 renamed[total] = renamed.get(left, left)
 
-        def new(items: Iterable[Any]) -> tuple[Any, ...]:
-            return tuple(renamed.get(x, x) if type(x) is Var else x for x in items)
-
         found = {i: each.var for i, each in enumerate(self.gradients) if needs[i] and each and each.results & present}
-        outputs = [*new(found.values())]
-        own_nodes = [node._replace(inputs=new(node.inputs)) for node in self.nodes]
-        nodes = _when_needed(self._again, _needed([*zeros, *own_nodes], outputs), outputs)
+        outputs = [renamed.get(var, var) for var in found.values()]
+        own_nodes = [node.reading(renamed) for node in self.nodes]
+        nodes = _when_needed(self._again, without_dead_code([*zeros, *own_nodes], outputs), outputs)
         feeds, states = [self.seeds[result] for result in given], [*map(State, self.saved)]
         graph = Graph([*feeds, *self.saved], nodes, outputs)
         return Capture(graph, feeds, states, outputs, outputs, self.eager_launches), [*found]
-
-
-def _needed(nodes: list[Node], outputs: Collection[Var]) -> list[Node]:
-    """Unlike `remove_dead_code`, this keeps the decompositions, which the compiler may yet choose."""
-    live, kept = set(outputs), []
-    for node in reversed(nodes):
-        if live.intersection(node.outputs):
-            live.update(node.operands, node.decomposed)
-            kept.append(node)
-    return kept[::-1]
 
 
 def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> list[Node]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base.text import place
-from minigrad.compiler.graph import Capture, Graph, Var
+from minigrad.compiler.graph import Graph, Var
 from minigrad.compiler.schedule import collector_paused
 from minigrad.core import backward as autograd
 from minigrad.core.execute import Call
@@ -22,6 +22,7 @@ from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.jit.call_trace import CallTrace
+from minigrad.jit.capture import Capture
 from minigrad.jit.numbers import Site
 from minigrad.jit.opening import capture_of, differentiate
 from minigrad.jit.pending import Pending, between_ops
@@ -212,10 +213,10 @@ def _same(var: Var) -> Var:
     return var
 
 
-def graph_of(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Capture:
+def graph_of(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
     """The ops of a function of the library's, which reads nothing but these tensors and writes none."""
     trace = DryRun()
     with intercepting({Tracer: trace, Checkpoint: None}):
         feeds = [trace.var(x._now()._cell.value) for x in inputs]
         results = [trace.var(x._now()._cell.value) for x in function()]
-    return Capture(Graph(feeds, trace.pending.nodes, results), feeds, [], results)
+    return Graph(feeds, trace.pending.nodes, results)

@@ -7,26 +7,24 @@ bound. The rest are *costly*. On a GPU a look waits for the queue, as it does in
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Node, Var
+from minigrad.compiler.graph import Node, Var, opened, walk, without_dead_code
 from minigrad.core.execute import Call
 from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.value import Value
 from minigrad.jit import threads
+from minigrad.jit.capture import graph_of_call
 from minigrad.jit.pending import Pending, Subgraph, between_ops, call_of, evaluate
 from minigrad.jit.recent import remember
-from minigrad.jit.trace import Trace
 from minigrad.jit.tracing.at_once import users_code
 from minigrad.jit.tracing.methods import replaced_methods
 from minigrad.jit.tracing.tapes import attrs_key
 from minigrad.plugins.profile import Profiler
-from minigrad.plugins.tracing import Tracer
 
 MAX_CHECKS = 256
 MAX_FLOATS = 1 << 20  # that a cheap op may compute
@@ -100,7 +98,7 @@ class Indices:
         """None for an input of the piece, or what has been computed on the side."""
         if var in self._pending.known or var.number < self._first:
             return None
-        at = bisect.bisect(self._pending.nodes, var.number, key=lambda node: node.outputs[0].number) - 1
+        at = bisect.bisect(self._pending.nodes, var.number, key=_first_number) - 1
         return node if at >= 0 and var in (node := self._pending.nodes[at]).outputs else None
 
     def _bound(self, var: Var) -> float:
@@ -129,25 +127,21 @@ def checks_in(call: Call, inputs: list[Any]) -> Checks:
     given = [x.meta if type(x) in (Value, Var) else x for x in inputs]
     key = call.op, attrs_key(call.attrs), modes.kernel_generation, modes.disabled, *given
     if (found := _checks.get(key)) is None:
-        trace = Trace()
-        trace.opens = True
-        blank = [trace.pending.value_of(trace.pending.new_var(x)) if type(x) is Meta else x for x in given]
-        with between_ops({Tracer: trace}):
-            trace.record(dataclasses.replace(call, kernel=None) if call.op.composite else call, blank)
-        nodes = [*filter(_is_cheap_and_harmless, trace.pending.nodes)]
-        needed = {*(outputs := [node.outputs[0] for node in nodes if node.origin.checks])}
-        way: list[Node] = []
-        for node in reversed(nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.operands)
-                way.insert(0, node)
+        graph = graph_of_call(call, given)
+        nodes = [*filter(_is_cheap_and_harmless, opened(graph.nodes))]
+        outputs = [node.outputs[0] for node in nodes if node.origin.checks]
+        way = without_dead_code(nodes, outputs)
         highs = [node.attrs["high"] for node in way if node.op.name == "check_index"]
         limit = min(highs, default=0) if all(map(_keeps_values, way)) else 0
-        own = [x.data for x in blank if type(x) is Value and x.data in needed]
-        found = Checks(own, way, outputs, limit, any(users_code(call_of(node)) for node in trace.pending.nodes))
+        own = [var for var in graph.inputs if any(var in node.operands for node in way)]
+        found = Checks(own, way, outputs, limit, any(users_code(call_of(node)) for node in walk(graph.nodes)))
         with threads.plan_lock:
             remember(_checks, key, found, MAX_CHECKS)
     return found
+
+
+def _first_number(node: Node) -> int:
+    return min(var.number for var in node.outputs)
 
 
 def _keeps_values(node: Node) -> bool:

@@ -1,24 +1,29 @@
-"""From a piece of a trace to what the compiler is given: primitives, and the backward pass if one is to follow."""
+"""From a piece of a trace to what the compiler is given.
+
+A real call notes each op as eager mode would run it, which is quick and enough to find a plan. Only when a plan has to
+be built are the calls made again, in a trace that gives each composite its body. If the piece leaves tensors on the
+tape, that trace goes on with their backward pass.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from minigrad.compiler.graph import Capture, Graph, Node, State, Var
-from minigrad.compiler.simplify import remove_dead_code
+from minigrad.compiler.graph import Graph, Node, Update, Var, opened, without_dead_code
 from minigrad.core import backward as autograd
 from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.backward import Backward, Flow
+from minigrad.jit.capture import Capture, State
 from minigrad.jit.pending import Closed, Subgraph, between_ops, call_of
 from minigrad.jit.trace import Piece, Trace
 from minigrad.plugins.tracing import Tracer
 
 
-def opened(piece: Piece) -> tuple[Capture, Backward | None]:
-    """Make the piece's calls again in a new trace, which opens each into primitives. The piece stays as it is."""
+def captured(piece: Piece) -> tuple[Capture, Backward | None]:
+    """The graph of a piece that a real call has noted, and its backward pass. The piece stays as it is."""
     trace = Trace()
     trace.opens = True
     new = {var: trace.pending.new_var(var.meta) for var in (*piece.feeds, *piece.cells)}
@@ -31,7 +36,7 @@ def opened(piece: Piece) -> tuple[Capture, Backward | None]:
     return forward, backward
 
 
-def _call_again(trace: Trace, nodes: list[Node], new: dict[Var, Var]) -> None:
+def _call_again(trace: Trace, nodes: Sequence[Node], new: dict[Var, Var]) -> None:
     """`new` has the trace's own Var for each one that the nodes read, and gets those that they make."""
     pending = trace.pending
     for node in nodes:
@@ -45,21 +50,26 @@ def _call_again(trace: Trace, nodes: list[Node], new: dict[Var, Var]) -> None:
             given = [Value(x, x.meta) if type(x) is Var else x for x in inputs]
             outputs = [x.data for x in trace.record(call_of(node), given)]
         else:
-            outputs = [pending.new_var(var.meta) for var in node.outputs]
-            origin, parts = node.origin._replace(position=len(pending.nodes)), tuple(new[x] for x in node.decomposed)
-            pending.nodes.append(Node(node.op, (*inputs,), node.attrs, (*outputs,), origin, node.kernel, parts))
+            first = len(pending.nodes)
+            _call_again(trace, node.body, new)
+            outputs = [new[var] if node.body else pending.new_var(var.meta) for var in node.outputs]
+            origin, parts = node.origin._replace(position=pending.position), tuple(pending.nodes[first:])
+            pending.nodes[first:] = [Node(node.op, (*inputs,), node.attrs, (*outputs,), origin, node.kernel, parts)]
         new.update(zip(node.outputs, outputs, strict=True))
 
 
 def capture_of(piece: Piece, nodes: list[Node], new: Callable[[Var], Var]) -> Capture:
+    """`nodes` compute the piece, and `new` gives their Var for each of the piece's."""
     feeds, results = [*map(new, piece.feeds)], [*map(new, piece.results)]
     states = [State(new(var), new(piece.written[var]) if var in piece.written else None) for var in piece.cells]
     inputs = sorted([*feeds, *(state.before for state in states)], key=lambda var: var.number)
-    graph = Graph(inputs, nodes, [*results, *(state.after for state in states if state.after)])
-    if piece.must_run:
-        reading = [node for node in nodes if any(var.meta.numel for var in node.outputs)]  # empty ones read nothing
-        made = {var for node in remove_dead_code(graph._replace(nodes=reading)).nodes for var in node.outputs}
-        graph.outputs.extend(var for var in map(new, piece.must_run) if var not in made)
+    outputs = [*results, *(state.after for state in states if state.after)]
+    if piece.must_run:  # an op with empty results reads nothing
+        reading = [node for node in opened(nodes, Node.must_open) if any(var.meta.numel for var in node.outputs)]
+        made = {var for node in without_dead_code(reading, outputs) for var in node.outputs}
+        outputs += [var for var in map(new, piece.must_run) if var not in made]
+    places = {var: i for i, var in enumerate(outputs)}
+    graph = Graph(inputs, nodes, outputs, tuple(Update(old, places[after]) for old, after in states if after))
     return Capture(graph, feeds, states, results, results[:] if piece.housed else [], piece.eager_launches)
 
 
@@ -69,7 +79,7 @@ def differentiate(
     """Walk the piece's tape with a made-up gradient for each root. What that reads is added to `forward`'s results."""
     if (tape := piece.tape) is None:
         return None
-    nodes, first = trace.pending.nodes, len(trace.pending.nodes)
+    nodes, first, position = trace.pending.nodes, len(trace.pending.nodes), trace.pending.position
     seeds = [trace.pending.new_var(meta) for meta in tape.root_metas]
     flow, saved = Flow(observer, [*range(len(seeds))]), [(x.saved_inputs, x.saved_outputs) for x in tape.nodes]
     tape.replace_saved(Var, lambda var: Value(new(var), var.meta))
@@ -84,7 +94,7 @@ def differentiate(
             node.saved_inputs, node.saved_outputs = inputs, outputs
     launches = trace.eager_launches
     backward = Backward(seeds, nodes[first:], [*map(flow.totals.get, ends)], flow.parts, flow.sums)
-    backward.eager_launches = {at: launches.pop(at) for at in range(first, len(nodes)) if at in launches}
+    backward.eager_launches = {at: launches.pop(at) for at in range(position, trace.pending.position) if at in launches}
     del nodes[first:]
     backward.split_from(forward)
     return backward

@@ -10,12 +10,12 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Graph, Node, Var
+from minigrad.compiler.graph import Graph, Node, Var, without_dead_code
 from minigrad.core import dispatch
 from minigrad.core.execute import Call
 from minigrad.core.intercept import Observer, intercepting
@@ -27,7 +27,7 @@ from minigrad.plugins.watching import Watcher
 
 
 class Closed(Node):
-    """A call as eager mode would make it. Only if a plan is built is it opened into primitives."""
+    """A call as eager mode would make it. Only if a plan is built does a composite get its body."""
 
     __slots__ = ()
 
@@ -54,6 +54,16 @@ class Pending:
         self.count = 0  # of the Vars
         self._values: list[weakref.ref[Value]] = []
 
+    @property
+    def position(self) -> int:
+        """That of the next node. The nodes inside bodies count too."""
+        return self.nodes[-1].origin.position + 1 if self.nodes else 0
+
+    @property
+    def value_count(self) -> int:
+        """How many Values have been made."""
+        return len(self._values)
+
     def new_var(self, meta: Meta) -> Var:
         self.count += 1
         return Var(self.count - 1, meta, self)
@@ -78,9 +88,9 @@ class Pending:
                 self.known[var] = value
         return var
 
-    def alive(self) -> dict[Value, Var]:
+    def alive(self, first: int = 0) -> dict[Value, Var]:
         """The Values that something still holds, and that have no data yet. Another thread may fill them."""
-        values = (each() for each in [*self._values])
+        values = (each() for each in self._values[first:])
         return {value: var for value in values if value is not None and type(var := value.data) is Var}
 
     def compute(self, wanted: Collection[Var], way: list[Node] | None = None) -> None:
@@ -115,17 +125,13 @@ class Pending:
         self.nodes, self.inputs, self.known, self._values = [], {}, {}, []
 
 
-def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:
+def evaluate(nodes: Sequence[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:
     """Each wanted value that is known or can be computed, and those on the way. None outlives its last use."""
-    needed, steps = set(wanted), []
-    for node in reversed(nodes):
-        if any(var in needed and var not in known for var in node.outputs):
-            needed.update(operands := node.operands)
-            steps.append((node, operands))
+    steps = [(node, node.operands) for node in without_dead_code(nodes, wanted, known)]
     uses = Counter(var for _, operands in steps for var in operands)
-    live = {var: value for var in needed if (value := known.get(var)) is not None}
+    live = {var: value for var in (*wanted, *uses) if (value := known.get(var)) is not None}
     yield from list(live.items())
-    for node, operands in reversed(steps):
+    for node, operands in steps:
         results = {}
         if all(var in live for var in operands):
             values = _run(node, [live[x] if type(x) is Var else x for x in node.inputs])
@@ -139,11 +145,11 @@ def evaluate(nodes: list[Node], known: dict[Var, Value], wanted: Collection[Var]
 
 
 def _run(node: Node, inputs: list[Any]) -> list[Value]:
+    values = [x for x in inputs if type(x) is Value]
     if type(node) is Subgraph:
-        body: Graph = node.attrs["body"]
-        found, wanted = dict(zip(body.inputs, inputs, strict=True)), set(body.outputs)
-        found = {var: value for var, value in evaluate(body.nodes, found, wanted) if var in wanted}
-        return [found[var] for var in body.outputs]
+        return _run_graph(node.attrs["body"], values)
+    if node.must_open():
+        return _run_graph(Graph(node.operands, [*node.body], [*node.outputs]), values)
     before = modes.interceptors, modes.source
     try:  # a Switch would do the same more slowly
         others = tuple([x for x in modes.interceptors if not isinstance(x, (Tracer, Observer, Checkpoint))])
@@ -155,3 +161,9 @@ def _run(node: Node, inputs: list[Any]) -> list[Value]:
 
 def call_of(node: Node) -> Call:
     return Call(node.op, node.kernel, node.attrs, tuple([var.meta for var in node.outputs]))
+
+
+def _run_graph(graph: Graph, inputs: list[Value]) -> list[Value]:
+    given, wanted = dict(zip(graph.inputs, inputs, strict=True)), set(graph.outputs)
+    found = {var: value for var, value in evaluate(graph.nodes, given, wanted) if var in wanted}
+    return [found[var] for var in graph.outputs]

@@ -21,7 +21,8 @@ import numpy as np
 from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.autograd.nodes import label
 from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.builder import defines_all
+from minigrad.compiler.graph import Graph, Node, Origin, Var, walk
 from minigrad.core import aliasing, dispatch, tape
 from minigrad.core import backward as autograd
 from minigrad.core.execute import Call
@@ -83,7 +84,7 @@ class Piece:
 
 
 class Trace(Tracer):
-    #: Are calls opened into primitives at once? Mostly a plan is found without that, which is quicker.
+    #: Do composites get their bodies at once? Mostly a plan is found without that, which is quicker.
     opens = False
     outermost: CodeType | None = None  # the code that calls the user's function, wherever an op may have to run at once
 
@@ -225,30 +226,56 @@ class Trace(Tracer):
         if kernel is not None or not may_hide_something:  # no part of it needs a pause of its own
             self.outermost = None
         try:
-            return self._open(call, inputs)
+            return self._open(call, inputs, is_pure=not may_hide_something)
         finally:
             self.outermost, self._inside = outermost, self._inside - 1
 
-    def _open(self, call: Call, inputs: list[Any]) -> list[Value]:
-        """Note the kernel's call, what the compiler could fuse in its place, or both."""
+    def _open(self, call: Call, inputs: list[Any], is_pure: bool) -> list[Value]:
+        """Note a call with all that the compiler may use for it: its kernel, a body that can be fused, or both.
+
+        A composite that `is_pure` is the library's own code, and does nothing but call ops on its inputs.
+        """
         op, kernel = call.op, call.kernel
-
-        def fusible() -> list[Value]:
-            if op.composite:
-                return [part._cell.value for part in dispatch.decompose(call, dispatch.as_tensors(inputs), False)]
+        if not op.composite and (kernel is None or op.kind == "opaque" or kernel.in_compiled == "never"):
             return self._primitive(call, inputs)
-
-        if kernel is None or (not op.composite and (op.kind == "opaque" or kernel.in_compiled == "never")):
-            return fusible()
-        if kernel.in_compiled == "always" or (op.composite and replaced_methods()):
+        if kernel is not None and (kernel.in_compiled == "always" or (op.composite and replaced_methods())):
             return self._primitive(replace(call, op=op.as_opaque), inputs)
-        first, parts = len(self.pending.nodes), fusible()
-        self.not_launched(first)
-        if self._stateful and any(self._stateful & {x.kernel, x.op} for x in self.pending.nodes[first:]):
-            return self._primitive(replace(call, op=op.as_opaque), inputs)  # as in eager mode, which does not call it
-        values, nodes = self._primitive(replace(call, op=op.as_opaque), inputs), self.pending.nodes
-        nodes[-1] = nodes[-1]._replace(decomposed=tuple(map(self.var, parts)))
-        return parts if kernel.in_compiled == "never" else values
+        pending = self.pending
+        first, position, first_value = len(pending.nodes), pending.position, pending.value_count
+        if op.composite:
+            parts = [x._cell.value for x in dispatch.decompose(call, dispatch.as_tensors(inputs), False)]
+        else:
+            parts = self._primitive(call, inputs)
+        body = tuple(self.pending.nodes[first:])
+        if kernel is not None:  # which eager mode would launch instead
+            self.not_launched(position)
+            results = self._primitive(replace(call, op=op.as_opaque), inputs)
+            if self._stateful and any(self._stateful & {x.kernel, x.op} for x in walk(body)):
+                return results  # as in eager mode, which does not call the code with state
+            del results
+            has_paused = self.pending is not pending or self._first_node > first
+            if is_pure or not (has_paused or {*pending.alive(first_value)} - {*parts}):  # has it kept a tensor?
+                self._enclose(body, parts)
+        elif is_pure:
+            self._note(Node, call, inputs)
+            if not self._enclose(body, parts):
+                pending.nodes.pop()
+            pending.count -= len(call.metas)  # the node has the body's outputs, not these
+        return parts
+
+    def _enclose(self, body: tuple[Node, ...], results: list[Value]) -> bool:
+        """Move the nodes that come just before the last one into it, if they are fit to be its body.
+
+        They are not if they read a tensor that it does not, or if it returns an input. Then they stay in the trace.
+        """
+        nodes, outputs = self.pending.nodes, tuple([value.data for value in results])
+        own = {*nodes[-1].operands, *(var for part in body for var in part.outputs)}
+        if not all(type(x) is Var for x in outputs) or not defines_all(body, outputs):
+            return False
+        if not all(own.issuperset(part.operands) for part in body):
+            return False
+        nodes[-len(body) - 1 :] = [nodes[-1]._replace(outputs=outputs, body=body)]
+        return True
 
     def _primitive(self, call: Call, inputs: list[Any]) -> list[Value]:
         if not call.op.built_in:  # the user may change a list later
@@ -264,7 +291,7 @@ class Trace(Tracer):
         pending, var, new = self.pending, self.var, tuple.__new__  # a named tuple's own constructor is slower
         operands = tuple([var(x) if type(x) is Value else x for x in inputs])
         outputs = tuple(map(pending.new_var, call.metas))
-        origin = new(Origin, (len(pending.nodes), modes.within or call.op.name, user_line(), checks))
+        origin = new(Origin, (pending.position, modes.within or call.op.name, user_line(), checks))
         pending.nodes.append(new(kind, (call.op, operands, call.attrs, outputs, origin, call.kernel, ())))
         return [*map(pending.value_of, outputs)]
 
@@ -278,7 +305,7 @@ class Trace(Tracer):
 
     def not_launched(self, first: int) -> None:
         """Eager mode would not run the nodes from this position on."""
-        for position in range(first, len(self.pending.nodes)):
+        for position in range(first, self.pending.position):
             self.eager_launches.pop(position, None)
 
     # The backward pass
@@ -324,7 +351,7 @@ class Trace(Tracer):
             return None
         outputs = tuple([pending.new_var(var.meta) for var in body.outputs])
         if outputs:
-            origin = Origin(len(pending.nodes), "backward", user_line())
+            origin = Origin(pending.position, "backward", user_line())
             pending.nodes.append(Subgraph(_BACKWARD, (*read,), {"body": body}, outputs, origin))
         for node in () if retain else part.nodes:
             node.release()

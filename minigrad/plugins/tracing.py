@@ -9,13 +9,10 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from minigrad.base.errors import CompileError as CompileError
 from minigrad.core.intercept import Interceptor, intercepting
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
-
-
-class CompileError(RuntimeError):
-    """`mg.compile` cannot do what was asked of it, such as run a function that needs data with `fullgraph=True`."""
 
 
 class Tracer(Interceptor):

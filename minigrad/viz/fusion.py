@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from minigrad.base.source import Scope
 from minigrad.base.text import amount, plural
 from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Var
+from minigrad.compiler.graph import Var, walk
 from minigrad.compiler.loops import ExternCall
 from minigrad.explain.report import KernelReport
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
@@ -34,7 +34,7 @@ class DrawnLaunch:
 
 
 def launches_of(recording: Recording) -> list[DrawnLaunch]:
-    report, nodes = recording.report, recording.nodes
+    report, nodes = recording.report, [*walk(recording.nodes)]
     launches, first = [], dict[int, DrawnLaunch]()
     eager = {at: moved for capture in recording.outline.captures for at, moved in capture.eager_launches.items()}
     for kernel in report.kernels:

@@ -96,7 +96,7 @@ class _Drawing:
 
 def _data(recording: Recording, view_named: Callable[[str], tuple[View, Layout]], first: str) -> dict[str, Any]:
     missing = ""
-    if len(recording.nodes) > MAX_FUSED_NODES:
+    if len(recording.owners) > MAX_FUSED_NODES:
         missing = f"it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
     with ThreadPoolExecutor(1) as pool:
         names = ("forward", "backward") if missing else ("forward", "backward", "fusion")

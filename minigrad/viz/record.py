@@ -6,6 +6,7 @@ far is run to provide it.
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -96,8 +97,9 @@ class Recorder(NamingTrace):
     def _claim(self, call: Call | None, backward: bool) -> None:
         """The nodes that were traced since the last event are this call's."""
         owners = self.recording.owners
-        fresh = self.pending.nodes[len(owners) :]
-        owners += [(call, backward)] * len(fresh)
+        nodes = self.pending.nodes
+        fresh = nodes[bisect.bisect_left(nodes, len(owners), key=lambda node: node.origin.position) :]
+        owners += [(call, backward)] * (self.pending.position - len(owners))
         if backward and self._pass is not None:
             self._gradient_makers.update((var, self._pass) for node in fresh for var in node.outputs)
 
@@ -183,7 +185,7 @@ class Recorder(NamingTrace):
         for x in tensors:
             self._wire(self.pending.var(x._cell.value), x._edge).is_result = True
         roots = [x for x in tensors if x._edge is not None and not x._edge.node.released]
-        first, notes = len(self.pending.nodes), self.recording.notes["backward"]
+        first, notes = self.pending.position, self.recording.notes["backward"]
         if gradients.backward.__name__ in self._passes or not roots:
             if len(self._passes) > 1:
                 notes.append(

@@ -12,7 +12,7 @@ from minigrad.nn import functional as F
 
 
 def kernels_of(report):
-    return [kernel for launch in schedule_of(report).launches if isinstance(launch, Batch) for kernel in launch.kernels]
+    return schedule_of(report).kernels
 
 
 @NOT_ON_XPU
@@ -126,7 +126,7 @@ def test_half_copies_follow_every_write(device):
 def test_the_optimizer_writes_the_half_copies():
     step, model, ids, targets = reference_step("meta", half=True)
     report = mg.compile(step).explain(ids, targets).on("cuda")
-    assert len(schedule_of(report).copies) == sum(p.ndim == 2 for p in model.parameters())
+    assert len(schedule_of(report).half_weights) == sum(p.ndim == 2 for p in model.parameters())
     writers = [x for x in report.kernels if any(b.replaces and b.meta.dtype is mg.bfloat16 for b in x._launch.writes)]
     assert writers and all("AdamW" in x.ops for x in writers)
 

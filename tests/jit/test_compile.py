@@ -214,7 +214,7 @@ def test_an_interrupt_loses_nothing(device, where, monkeypatch):
     add = mg.compile(lambda: w.data.add_(1))
     add(), add(), add()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("minigrad.jit.plans.plan.schedule", interrupt)
+        patch.setattr("minigrad.jit.capture.schedule", interrupt)
         mg.compile(step)()
     add()
     kept[0].backward()

@@ -69,15 +69,15 @@ class Generated:
 
     def __call__(self, job: Job, /, **attrs: Any) -> list[KernelLaunch]:
         inputs = [x and Tensor._of(Value(None, x.meta), None) for x in job.inputs]
-        captured = graph_of(functools.partial(self._forward, *inputs, **attrs), [x for x in inputs if x is not None])
-        scheduled = schedule(captured, lambda device: device.backend())
+        graph = graph_of(functools.partial(self._forward, *inputs, **attrs), [x for x in inputs if x is not None])
+        scheduled = schedule(graph)
         kernels: list[FusedKernel] = []
         for batch in scheduled.launches:
             assert isinstance(batch, Batch), f"{self.op} does not fuse"
             kernels += batch.kernels
         if any(kernel.program.can_fault for kernel in kernels):
             job.bad_index = f"{self.op}: an index is out of range"
-        given = [*(scheduled.inputs[var] for var in captured.feeds), *scheduled.results.values()]
+        given = [*(scheduled.inputs[var] for var in graph.inputs), *scheduled.results.values()]
         memory = dict(zip(given, [*filter(None, job.inputs), *job.outputs], strict=True))
         _place_temporaries(job, kernels, memory)
         return [self.launch(*_with_arguments(job, kernel, memory)) for kernel in kernels]

@@ -15,12 +15,13 @@ from dataclasses import dataclass
 
 from minigrad.base.text import place
 from minigrad.compiler.backend import Backend
-from minigrad.compiler.graph import Capture, Graph, Node, Var, fingerprint
+from minigrad.compiler.graph import Graph, Node, Var, fingerprint, walk
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit import numbers
+from minigrad.jit.capture import Capture
 from minigrad.jit.history import History, difference
-from minigrad.jit.opening import opened
+from minigrad.jit.opening import captured
 from minigrad.jit.pending import Closed, Subgraph
 from minigrad.jit.plans.compiled_autograd import TapedPlan
 from minigrad.jit.plans.plan import Plan
@@ -133,15 +134,15 @@ class Cache:
             min(entries, key=lambda entry: entry.used).used = -1
             kept = {kind: [entry for entry in listed if entry.used >= 0] for kind, listed in self._entries.items()}
             self._entries = {kind: listed for kind, listed in kept.items() if listed}
-        (capture, backward), cells = opened(piece), [*piece.cells.values()]
+        (capture, backward), cells = captured(piece), [*piece.cells.values()]
         if backward is not None and piece.tape is not None:
             plan: Plan = TapedPlan(capture, cells, piece.values, backward, piece.tape, self._history.built)
         else:
             plan = Plan(capture, cells, piece.values)
-        variables = [*capture.graph.inputs, *(node.outputs[0] for node in capture.graph.nodes)]
+        variables = [*capture.graph.inputs, *(node.outputs[0] for node in walk(capture.graph.nodes))]
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
-        has_collective = any(node.op.name == "all_reduce" for node in capture.graph.nodes)
+        has_collective = any(node.op.name == "all_reduce" for node in walk(capture.graph.nodes))
         entry = CachedPlan(plan, piece.nodes, _hashes(capture), settings, has_collective)
         self._entries.setdefault(key, []).append(entry)
         self._history.built(why)
@@ -166,7 +167,8 @@ def _node_key(node: Node) -> Hashable:
         return node.op, node.kernel, *inputs, *attrs_key(node.attrs)
     if type(node) is Subgraph:
         return id(node.attrs["body"]), *inputs  # the plan's nodes keep the body, and so its id, alive
-    return node.op, node.kernel, *inputs, fingerprint(node.attrs), *[x.meta for x in node.outputs]
+    outputs = tuple([(x.number, x.meta) for x in node.outputs])
+    return node.op, node.kernel, *inputs, fingerprint(node.attrs), outputs, *map(_node_key, node.body)
 
 
 def _key(piece: Piece) -> Hashable:
@@ -194,7 +196,7 @@ def _form(piece: Piece) -> Hashable:
 
 def _hashes(capture: Capture) -> tuple[int, int]:
     """Hashes of the capture's primitives, without and with their sizes and numbers."""
-    nodes = capture.graph.nodes
+    nodes = [node for node in walk(capture.graph.nodes) if not node.body]
     ops = hash(tuple((node.op.name, len(node.operands), node.outputs[0].meta.dtype) for node in nodes))
     constants = fingerprint([[x for x in node.inputs if type(x) is not Var] for node in nodes])
     return ops, hash((constants, *((x.outputs[0].meta, attrs_key(x.attrs)) for x in nodes if x.op.built_in)))

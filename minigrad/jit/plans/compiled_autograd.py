@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.autograd.nodes import CustomNode, label
-from minigrad.compiler.graph import Capture
 from minigrad.core import backward as autograd
 from minigrad.core.modes import modes
 from minigrad.core.tape import Edge
@@ -25,6 +24,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.jit import threads
 from minigrad.jit.backward import Backward
+from minigrad.jit.capture import Capture
 from minigrad.jit.pending import between_ops
 from minigrad.jit.plans.plan import Plan
 from minigrad.jit.recent import remember

@@ -19,16 +19,16 @@ from minigrad.base import dtypes
 from minigrad.base.window import Window
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
 from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Capture, Var
+from minigrad.compiler.graph import Var
 from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
-from minigrad.compiler.schedule import schedule
 from minigrad.core import dispatch, execute
 from minigrad.core.device import Device
 from minigrad.core.execute import LESS_MEMORY
 from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
 from minigrad.core.value import Cell, Value
+from minigrad.jit.capture import Capture
 from minigrad.memory.static import StaticBuffer
 from minigrad.plugins import profile
 from minigrad.plugins.profile import Row, count
@@ -46,7 +46,7 @@ class Plan:
     """
 
     def __init__(self, capture: Capture, cells: Sequence[Cell], values: Sequence[Value]) -> None:
-        scheduled = schedule(capture, _backend)
+        scheduled = capture.schedule(_backend)
         used = {buffer.memory for launch in scheduled.launches for buffer in (*launch.reads, *launch.writes)}
 
         self._arrays: dict[GraphBuffer, Any] = {}
@@ -64,8 +64,8 @@ class Plan:
                 (self._read if state.after is None else self._written).append((i, home))
                 self.homes[state.before], self._arrays[buffer] = home, home.array
         self.updated = [i for i, _ in self._written]
-        numbers = {state: i for i, state in enumerate(capture.states)}
-        self._copies = [_Rounded(numbers[copy.state], scheduled.inputs[copy.before]) for copy in scheduled.copies]
+        numbers = {state.before: i for i, state in enumerate(capture.states)}
+        self._copies = [_Rounded(numbers[weight], buffer) for weight, buffer in scheduled.half_weights]
         self._arrays.update((copy.buffer, copy.array) for copy in self._copies)
         feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
         results = [x for x in dict.fromkeys(scheduled.results.values()) if x in used and x.constant is None]
@@ -173,7 +173,7 @@ class Plan:
 
 
 class _Rounded:
-    """The memory of a Copy. The step keeps it up to date; after anyone else's write it is made again."""
+    """A weight's 16-bit copy. The step keeps it up to date; after anyone else's write it is made again."""
 
     def __init__(self, state: int, buffer: GraphBuffer) -> None:
         self.state, self.buffer = state, buffer

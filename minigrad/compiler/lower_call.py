@@ -1,0 +1,101 @@
+"""Lowering an op that is not fused, such as a matmul: its operands must be in memory, in a layout that it can read.
+
+A kernel that takes strides reads a view where it lies. Here the `exp` is stored once, and the transpose costs nothing:
+
+>>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.lower import lower
+>>> g = Builder()
+>>> e = g.call("exp", g.input(4, 8))
+>>> loop, call = lower(g.graph(g.call("matmul", e, g.call("permute", e, dims=(1, 0))))).work
+>>> call, [operand.strides for operand in call.inputs]
+(%3: float32[4, 4] = call matmul(%1, %1), [(8, 1), (1, 8)])
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from minigrad.base.layout import NotStridedError
+from minigrad.base.meta import Meta, Shape, contiguous_strides
+from minigrad.base.window import Window
+from minigrad.compiler.epilogue import adds_bias
+from minigrad.compiler.expr import Expr, GraphBuffer, load, nests
+from minigrad.compiler.graph import Node, Var
+from minigrad.compiler.lazy import Lazy, Lowering
+from minigrad.compiler.loops import ExternCall, Loop
+from minigrad.compiler.native import NativeKernel
+
+
+def lower_call(state: Lowering, node: Node) -> ExternCall:
+    """Add the call, after any loops that store its operands."""
+    kernel = state.backends(node.outputs[-1].meta.device).kernel_for(node)
+    if kernel and (check := kernel.checks(node)) not in state.checks:  # a repeated check cannot be the first to fail
+        state.checks.add(check)
+        node = node._replace(origin=node.origin._replace(checks=True))
+    inputs = [_operand(state, x, kernel, node.metas) if type(x) is Var else x for x in node.inputs]
+    metas = [var.meta for var in node.outputs]
+    strides = kernel.result_strides(inputs, metas) if kernel else [contiguous_strides(x.shape) for x in metas]
+    results = [*map(_new_window, node.outputs, strides)]
+    state.work.append(call := ExternCall(node, inputs, results, kernel))
+    state.values.update((var, Lazy(_load(x))) for var, x in zip(node.outputs, results, strict=True))
+    return call
+
+
+def lower_matmul_with_epilogue(state: Lowering, node: Node) -> None:
+    """Add a call of the plain matmul, with a result of the final dtype, and with the addend as one more operand."""
+    (result,), addend = node.outputs, state.buffer_of(node.inputs[-1], "a matmul adds {} to its result")
+    matmul = next(part for part in node.body if part.op is node.op)
+    product = replace(matmul.outputs[0], meta=matmul.outputs[0].meta.with_dtype(result.meta.dtype))
+    call, shape = lower_call(state, matmul._replace(outputs=(product,))), product.meta.shape
+    call.inputs.append(Window(addend, shape, result.meta.dtype, (0 if adds_bias(node) else shape[1], 1)))
+    call.absorbed = frozenset(part.origin for part in node.body if part.op.is_add) | {node.origin}
+    call.writes[0].var, state.values[result] = result, state.values[product]
+
+
+def _operand(state: Lowering, var: Var, kernel: NativeKernel | None, metas: list[Any]) -> Window:
+    """A window on `var` that the call can read. Any store goes as early in the chain of views as will do."""
+    chain = state.chain(var)
+
+    def window(expr: Expr, at: int) -> Window | None:
+        """That window, if the value at this place in the chain were `expr`."""
+        with contextlib.suppress(NotStridedError):
+            for view in chain[at + 1 :]:
+                expr = expr.relaid(state.relayout(view))
+            if expr.kind == "load" and not expr.args:
+                x = window_of(expr, var.meta)
+                return x if (kernel.can_read(x, metas) if kernel else x.is_contiguous) else None
+        return None
+
+    if found := window(state.values[chain[0]].expr, 0):
+        return found
+    at = next(at for at, link in enumerate(chain) if link is var or window(load(GraphBuffer(link.meta)), at))
+    stored, why = chain[at], "a call reads {} from memory"
+    shape = stored.meta.shape
+    if kernel and (strides := kernel.padded_strides(shape, metas)) != contiguous_strides(shape):
+        lazy, padded = state.get(stored), _new_window(stored, strides, why)
+        if nests(lazy.expr.cuts() | padded.layout.cuts()) and (found := window(_load(padded), at)):
+            state.work.append(Loop(lazy.expr, stored.meta.numel, None, padded.buffer, padded.layout, lazy.origins))
+            state.values[stored] = Lazy(_load(padded))
+            return found
+    state.store(stored, why)
+    return window_of(state.get(var).expr, var.meta)
+
+
+def window_of(expr: Expr, meta: Meta) -> Window:
+    """What a load reads, in the shape of `meta`."""
+    assert expr.buffer is not None and expr.layout is not None
+    strides = expr.layout.strides(meta.shape) if meta.numel else (0,) * meta.ndim
+    return Window(expr.buffer, meta.shape, meta.dtype, strides, expr.layout.offset)
+
+
+def _load(window: Window) -> Expr:
+    return load(window.buffer)._replace(layout=window.layout) if window.numel else load(window.buffer)
+
+
+def _new_window(var: Var, strides: Shape, why: str = "") -> Window:
+    """A buffer for `var`. It is longer than the value if the strides leave gaps."""
+    room = max((size * stride for size, stride in zip(var.meta.shape, strides, strict=True)), default=1)
+    meta = var.meta if room == var.meta.numel or not var.meta.numel else var.meta.with_shape((room,))
+    return Window(GraphBuffer(meta, why, var=var), var.meta.shape, var.meta.dtype, strides)

@@ -1,0 +1,56 @@
+"""What a trace hands to the compiler: a graph, and what becomes of its inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from minigrad.base.meta import Meta
+from minigrad.compiler.backend import Backends
+from minigrad.compiler.graph import Graph, Node, Var
+from minigrad.compiler.rewrite import PassContext
+from minigrad.compiler.schedule import Schedule, schedule
+from minigrad.core.execute import Call
+from minigrad.jit.pending import between_ops, call_of
+from minigrad.jit.trace import Trace
+from minigrad.plugins.tracing import Tracer
+
+
+class State(NamedTuple):
+    """An input that stays in the plan's memory, such as a weight. With `after`, it is updated there."""
+
+    before: Var
+    after: Var | None = None
+
+
+@dataclass(eq=False)
+class Capture:
+    """A graph whose composites have their bodies, and the roles of its inputs and outputs."""
+
+    graph: Graph
+    feeds: list[Var]  # the inputs that are other tensors at each run
+    states: list[State]  # the rest of them
+    results: list[Var]  # the outputs that a run hands out
+    #: Results that are handed out where they lie, without a copy. That pays if they are gone before the next run.
+    housed: list[Var] = field(default_factory=list)
+    eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
+
+    def schedule(self, backends: Backends) -> Schedule:
+        """Compile the graph. If a pass makes a new composite, its body is traced."""
+        return schedule(self.graph, PassContext(backends, _decompose), self.results)
+
+
+def graph_of_call(call: Call, inputs: Iterable[Any]) -> Graph:
+    """One call on these Metas, numbers and Nones. A composite is taken as if it had no kernel."""
+    trace = Trace()
+    trace.opens, pending = True, trace.pending
+    blank = [pending.value_of(pending.new_var(x)) if type(x) is Meta else x for x in inputs]
+    variables = [*pending.alive().values()]
+    with between_ops({Tracer: trace}):
+        results = trace.record(replace(call, kernel=None) if call.op.composite else call, blank)
+    return Graph(variables, pending.nodes, [*map(trace.var, results)])
+
+
+def _decompose(node: Node) -> Graph:
+    return graph_of_call(call_of(node), node.metas)
