@@ -9,7 +9,7 @@ from minigrad.compiler.backend import describe
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.schedule import Schedule
 from minigrad.explain.reasons import Reasons
-from minigrad.jit.capture import Capture
+from minigrad.jit.tracing.capture import Capture
 
 
 class Listing:

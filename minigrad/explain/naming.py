@@ -19,8 +19,8 @@ from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.dry_run import DryRun, Listener
-from minigrad.jit.numbers import Site
 from minigrad.jit.proof.watch import Watch
+from minigrad.jit.tracing.numbers import Site
 from minigrad.plugins.tracing import Tracer, untraced
 
 _DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having

@@ -20,8 +20,8 @@ from minigrad.compiler.schedule import Schedule
 from minigrad.core.device import Device
 from minigrad.explain.listing import Listing
 from minigrad.explain.reasons import Reasons
-from minigrad.jit.capture import Capture
 from minigrad.jit.dry_run import Outline
+from minigrad.jit.tracing.capture import Capture
 from minigrad.plugins.devices import known_device
 
 Bound = Literal["memory", "arithmetic", "launch cost"]

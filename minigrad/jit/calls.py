@@ -22,8 +22,8 @@ from minigrad.jit.recipe import recipe_for
 from minigrad.jit.replay import Replay
 from minigrad.jit.run import Run
 from minigrad.jit.threads import Turns
-from minigrad.jit.trace import Piece
 from minigrad.jit.tracing.ending import Leftovers
+from minigrad.jit.tracing.trace import Piece
 from minigrad.plugins.tracing import is_tracing, pause, untraced
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each

@@ -21,16 +21,16 @@ from minigrad.core.modes import modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
-from minigrad.jit.call_trace import CallTrace
-from minigrad.jit.capture import Capture
-from minigrad.jit.numbers import Site
-from minigrad.jit.opening import capture_of, differentiate
-from minigrad.jit.pending import Pending, between_ops
+from minigrad.jit.plans.opening import capture_of, differentiate
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.trace import Found, Piece
 from minigrad.jit.tracing.at_once import state_of, users_code
+from minigrad.jit.tracing.call_trace import CallTrace
+from minigrad.jit.tracing.capture import Capture
 from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
+from minigrad.jit.tracing.numbers import Site
+from minigrad.jit.tracing.pending import Pending, between_ops
 from minigrad.jit.tracing.tapes import Subtape
+from minigrad.jit.tracing.trace import Found, Piece
 from minigrad.plugins.profile import Profiler
 from minigrad.plugins.tracing import CompileError, Tracer
 

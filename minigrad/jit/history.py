@@ -8,8 +8,8 @@ from typing import Any
 from minigrad.base.text import place, printable
 from minigrad.compiler.graph import Node, fingerprint
 from minigrad.jit.arguments import Arguments
-from minigrad.jit.pending import Subgraph
 from minigrad.jit.proof.guards import Change
+from minigrad.jit.tracing.pending import Subgraph
 
 
 class History:

@@ -23,8 +23,8 @@ from minigrad.jit.proof.floats import FetchedFloat
 from minigrad.jit.proof.guards import Change, Table
 from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.trace import Piece, Trace, hooks_of
 from minigrad.jit.tracing.ending import Leftovers
+from minigrad.jit.tracing.trace import Piece, Trace, hooks_of
 from minigrad.plugins.tracing import untraced
 
 SPENT = -1  # in place of an edge: the call's own `backward()` has freed the tape behind this tensor

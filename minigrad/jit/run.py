@@ -18,15 +18,15 @@ from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import threads
-from minigrad.jit.call_trace import CallTrace
-from minigrad.jit.pending import Pending, between_ops
 from minigrad.jit.plans.cache import Cache, CachedPlan
 from minigrad.jit.plans.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.trace import Piece
 from minigrad.jit.tracing.at_once import catches
+from minigrad.jit.tracing.call_trace import CallTrace
 from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.tracing.methods import original_methods
+from minigrad.jit.tracing.pending import Pending, between_ops
+from minigrad.jit.tracing.trace import Piece
 from minigrad.plugins.profile import Profiler
 from minigrad.plugins.tracing import CompileError, Tracer, is_tracing, untraced
 

@@ -11,7 +11,7 @@ import numpy as np
 from minigrad.autograd.anomaly import anomaly, array_of, non_finite, writes_infinity
 from minigrad.compiler.graph import Var
 from minigrad.core.value import Value
-from minigrad.jit.pending import between_ops, evaluate
+from minigrad.jit.tracing.pending import between_ops, evaluate
 from minigrad.plugins.profile import Profiler
 from minigrad.viz.model import Anomaly, Call, Recording, Summary, Wire
 

@@ -815,7 +815,7 @@ def test_a_method_replaced_before_the_fused_backward_is_refused(monkeypatch):
 def test_a_replaced_method_stays_in_place_for_other_threads(monkeypatch, registries):
     seen, exp = [], lambda self: self
     op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: seen.append(mg.Tensor.exp) or x)
-    for module in ("tracing.at_once", "call_trace"):  # so that it looks while the plan runs
+    for module in ("tracing.at_once", "tracing.call_trace"):  # so that it looks while the plan runs
         monkeypatch.setattr(f"minigrad.jit.{module}.users_code", lambda call: None)
     monkeypatch.setattr(mg.Tensor, "exp", exp)
     mg.compile(lambda x: op(x.softmax(0)))(mg.ones(2))
@@ -880,7 +880,7 @@ def test_another_thread_writes_while_the_plan_runs(registries, monkeypatch):
         return x
 
     op = mg.register_op("op", infer_meta=lambda x: x, forward=starts_a_write)
-    monkeypatch.setattr("minigrad.jit.call_trace.why_at_once", lambda *call: "")
+    monkeypatch.setattr("minigrad.jit.tracing.call_trace.why_at_once", lambda *call: "")
     step = mg.compile(lambda x: (total.add_(1), op(x))[1], check=True)
     for _ in range(3):
         step(mg.ones(2)), others[-1].join()

@@ -18,17 +18,17 @@ from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Graph, Node, Var, fingerprint, walk
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.jit import numbers
-from minigrad.jit.capture import Capture
 from minigrad.jit.history import History, difference
-from minigrad.jit.opening import captured
-from minigrad.jit.pending import Closed, Subgraph
 from minigrad.jit.plans.compiled_autograd import TapedPlan
+from minigrad.jit.plans.opening import captured
 from minigrad.jit.plans.plan import Plan
 from minigrad.jit.proof.plug_ins import is_from_plug_in
 from minigrad.jit.recent import remember
-from minigrad.jit.trace import Piece
+from minigrad.jit.tracing import numbers
+from minigrad.jit.tracing.capture import Capture
+from minigrad.jit.tracing.pending import Closed, Subgraph
 from minigrad.jit.tracing.tapes import attrs_key
+from minigrad.jit.tracing.trace import Piece
 
 MAX_PLANS = 16
 FREE_PLANS = 8  # how many new sequences of ops get a plan without earning it

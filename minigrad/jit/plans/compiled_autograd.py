@@ -23,12 +23,12 @@ from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.jit import threads
-from minigrad.jit.backward import Backward
-from minigrad.jit.capture import Capture
-from minigrad.jit.pending import between_ops
+from minigrad.jit.plans.backward import Backward
 from minigrad.jit.plans.plan import Plan
 from minigrad.jit.recent import remember
+from minigrad.jit.tracing.capture import Capture
 from minigrad.jit.tracing.methods import replaced_methods
+from minigrad.jit.tracing.pending import between_ops
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.tracing import CompileError, is_tracing
 

@@ -28,7 +28,7 @@ from minigrad.core.execute import LESS_MEMORY
 from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
 from minigrad.core.value import Cell, Value
-from minigrad.jit.capture import Capture
+from minigrad.jit.tracing.capture import Capture
 from minigrad.memory.static import StaticBuffer
 from minigrad.plugins import profile
 from minigrad.plugins.profile import Row, count

@@ -13,8 +13,8 @@ from minigrad.base import pytree
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit.trace import Trace
 from minigrad.jit.tracing.tapes import Subtape
+from minigrad.jit.tracing.trace import Trace
 
 
 class Leftovers(NamedTuple):

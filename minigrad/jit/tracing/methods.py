@@ -10,8 +10,8 @@ from typing import Any
 
 from minigrad.compiler.graph import Node
 from minigrad.core.tensor import Tensor
-from minigrad.jit.pending import Closed, Subgraph
 from minigrad.jit.proof.bytecode import code_of
+from minigrad.jit.tracing.pending import Closed, Subgraph
 
 _OWN = (*vars(Tensor).values(),)
 _ORIGINALS = {name: x for base in reversed(Tensor.__mro__[:-1]) for name, x in vars(base).items()}

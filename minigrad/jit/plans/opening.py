@@ -15,10 +15,10 @@ from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit.backward import Backward, Flow
-from minigrad.jit.capture import Capture, State
-from minigrad.jit.pending import Closed, Subgraph, between_ops, call_of
-from minigrad.jit.trace import Piece, Trace
+from minigrad.jit.plans.backward import Backward, Flow
+from minigrad.jit.tracing.capture import Capture, State
+from minigrad.jit.tracing.pending import Closed, Subgraph, between_ops, call_of
+from minigrad.jit.tracing.trace import Piece, Trace
 from minigrad.plugins.tracing import Tracer
 
 

@@ -18,11 +18,11 @@ from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.value import Value
 from minigrad.jit import threads
-from minigrad.jit.capture import graph_of_call
-from minigrad.jit.pending import Pending, Subgraph, between_ops, call_of, evaluate
 from minigrad.jit.recent import remember
 from minigrad.jit.tracing.at_once import users_code
+from minigrad.jit.tracing.capture import graph_of_call
 from minigrad.jit.tracing.methods import replaced_methods
+from minigrad.jit.tracing.pending import Pending, Subgraph, between_ops, call_of, evaluate
 from minigrad.jit.tracing.tapes import attrs_key
 from minigrad.plugins.profile import Profiler
 

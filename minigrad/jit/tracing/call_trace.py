@@ -8,10 +8,10 @@ from minigrad.compiler.graph import Node, Var
 from minigrad.core.execute import Call
 from minigrad.core.modes import user_line
 from minigrad.core.value import Value
-from minigrad.jit.indices import TELLING, Indices, checks_in
-from minigrad.jit.pending import Pending, call_of
-from minigrad.jit.trace import Trace
 from minigrad.jit.tracing.at_once import takes_indices, users_code, why_at_once
+from minigrad.jit.tracing.errors import TELLING, Indices, checks_in
+from minigrad.jit.tracing.pending import Pending, call_of
+from minigrad.jit.tracing.trace import Trace
 from minigrad.plugins.tracing import CompileError
 
 

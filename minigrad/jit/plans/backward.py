@@ -24,7 +24,7 @@ from minigrad.core.intercept import Observer
 from minigrad.core.modes import user_line
 from minigrad.core.op import OPS
 from minigrad.core.value import Value
-from minigrad.jit.capture import Capture, State
+from minigrad.jit.tracing.capture import Capture, State
 
 _CHEAP = ("elementwise", "view", "fill", "index", "constant")
 

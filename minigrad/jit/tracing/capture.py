@@ -12,8 +12,8 @@ from minigrad.compiler.graph import Graph, Node, Var
 from minigrad.compiler.rewrite import PassContext
 from minigrad.compiler.schedule import Schedule, schedule
 from minigrad.core.execute import Call
-from minigrad.jit.pending import between_ops, call_of
-from minigrad.jit.trace import Trace
+from minigrad.jit.tracing.pending import between_ops, call_of
+from minigrad.jit.tracing.trace import Trace
 from minigrad.plugins.tracing import Tracer
 
 

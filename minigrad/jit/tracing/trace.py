@@ -33,12 +33,12 @@ from minigrad.core.prepare import prepare
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.jit.numbers import Lifter, Site, numbers_in
-from minigrad.jit.pending import Closed, Pending, Subgraph
 from minigrad.jit.proof.plug_ins import hidden_plug_ins
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember
 from minigrad.jit.tracing.methods import replaced_methods
+from minigrad.jit.tracing.numbers import Lifter, Site, numbers_in
+from minigrad.jit.tracing.pending import Closed, Pending, Subgraph
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.memory import layouts
 from minigrad.memory.in_place import PrivateBuffer

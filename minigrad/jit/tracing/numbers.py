@@ -21,7 +21,7 @@ from minigrad.core.device import Device
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit.pending import Subgraph
+from minigrad.jit.tracing.pending import Subgraph
 
 Site = tuple[Source, str]
 
