@@ -46,7 +46,6 @@ from minigrad.base.dtypes import (
 from minigrad.base.dtypes import bool_ as bool
 from minigrad.base.meta import MemoryFormat as _MemoryFormat
 from minigrad.base.meta import Meta, Size
-from minigrad.checks import OpcheckError, check_device, opcheck
 from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor
 from minigrad.cuda import accelerator
@@ -70,11 +69,14 @@ from minigrad.plugins.profile import Profile as profile
 from minigrad.plugins.tracing import CompileError
 from minigrad.utils.serialization import load, save
 
+from minigrad.jit import originals as _originals  # isort: skip  (last, when Tensor has all its methods)
+
 # The functions that ops/ defines, such as `exp`, `cumsum` and `ones`. Editors run no code, so they get the modules.
 globals().update(_FUNCTIONS)
 if _typing.TYPE_CHECKING:
     # isort: off
     from minigrad import models, viz
+    from minigrad.checks import OpcheckError, check_device, opcheck
     from minigrad.ops.activations import relu
     from minigrad.ops.complex import view_as_complex, view_as_real
     from minigrad.ops.partial_concat import partial_concat
@@ -98,10 +100,15 @@ _missing.refuse_in_public_modules()
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _typing.Any:
-        """`mg.models` and `mg.viz` are imported at their first use."""
-        if name not in ("models", "viz"):
-            _missing.refuse(__name__, name)
-        return _importlib.import_module(f"{__name__}.{name}")
+        """What most programs never use is imported at its first use."""
+        if name in ("models", "viz"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name in ("OpcheckError", "check_device", "opcheck"):
+            return getattr(_importlib.import_module(f"{__name__}.checks"), name)
+        _missing.refuse(__name__, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 half, float, double, int, long, cfloat, cdouble = float16, float32, float64, int32, int64, complex64, complex128

@@ -8,7 +8,7 @@ device, get the same bits, and dropout fuses.
 from __future__ import annotations
 
 import operator
-import secrets
+import os
 import threading
 from typing import Any
 
@@ -99,9 +99,13 @@ class Generator:
     def device(self) -> Device:
         return get_device(self._device)
 
+    @property
+    def first_count(self) -> int:
+        """Where each counter starts. It is computed when wanted, because `np.random` takes time to import."""
+        return int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0] >> 1)
+
     def _restart(self, seed: int) -> None:
         self._seed = operator.index(seed) % 2**64
-        self.first_count = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0] >> 1)
         for counter in self.counters.values():
             if counter.device.holds_data:
                 counter.fill_(self.first_count)
@@ -113,7 +117,7 @@ class Generator:
     def seed(self) -> int:
         """Restart from a seed that nobody can foresee, and return it."""
         tracing.must_rerun("it draws a seed")
-        return self.manual_seed(secrets.randbits(63)).initial_seed()
+        return self.manual_seed(int.from_bytes(os.urandom(8)) >> 1).initial_seed()
 
     def initial_seed(self) -> int:
         return self._seed

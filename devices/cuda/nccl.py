@@ -6,7 +6,7 @@ It is queued on the current stream. A compiled step makes the call from Python, 
 from __future__ import annotations
 
 import importlib
-import socket
+import os
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ def why_unavailable(world: ranks.Alone) -> str | None:
     """Every rank gets the same answer."""
     gpu, reason = None, driver.why_unavailable() or _why_not_installed()
     if reason is None:
-        gpu = socket.gethostname(), driver.cupy().cuda.Device().pci_bus_id
+        gpu = os.uname().nodename, driver.cupy().cuda.Device().pci_bus_id
     gpus, reasons = zip(*world.gather((gpu, reason)), strict=True)
     shared = "several ranks share a GPU, which NCCL does not allow" if len(set(gpus)) < len(gpus) else None
     return next(filter(None, reasons), shared)

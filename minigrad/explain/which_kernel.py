@@ -15,7 +15,6 @@ from minigrad.core.intercept import intercepting
 from minigrad.core.kernel import Kernel
 from minigrad.core.modes import modes
 from minigrad.core.op import OPS, Op
-from minigrad.jit.dry_run import DryRun
 from minigrad.plugins.ops import known_op
 from minigrad.plugins.signature import OpFunction
 from minigrad.plugins.watching import Watcher
@@ -84,6 +83,8 @@ def which_kernel(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     Of a function that calls several ops, it tells about the last that is no view.
     """
+    from minigrad.jit.dry_run import DryRun  # the jit is imported at its first use
+
     function = as_function("which_kernel", op)
     with watching() as seen:
         DryRun().call(lambda: function(*args, **kwargs), ends=False)

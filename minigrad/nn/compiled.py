@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from minigrad.nn.compiled_function import Compiled
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.module import Module
 from minigrad.nn.state import without_wrapper
@@ -15,7 +14,7 @@ from minigrad.nn.state import without_wrapper
 class CompiledModule(Module):
     """Has the members, attributes and `state_dict` keys of the module that it wraps."""
 
-    def __init__(self, module: Module, compiled: Compiled) -> None:
+    def __init__(self, module: Module, compiled: Callable[..., Any]) -> None:
         shared = {"_members": module._members, "_persistent": module._persistent}
         vars(self).update(shared, _hooks=(), _module=module, _compiled=compiled)
         vars(self)["forward"] = compiled  # no method, so that it opens no Scope beside the wrapped module's
@@ -94,5 +93,7 @@ def compile(
         raise TypeError(f"compile: expected a function or a module, got {type(model).__name__}")
     if disable:
         return model
+    from minigrad.nn.compiled_function import Compiled  # the jit is imported at its first use
+
     compiled = Compiled(model, check, fullgraph, dynamic)
     return CompiledModule(model, compiled) if isinstance(model, Module) else compiled

@@ -7,7 +7,6 @@ a layer; Kaiming's keeps one of the two exactly level, allowing for what the act
 from __future__ import annotations
 
 import math
-import statistics
 
 import numpy as np
 
@@ -72,6 +71,8 @@ def _inverse_erf(y: Tensor) -> Tensor:
 
 def _in_tail(tensor: Tensor, near: float, far: float, generator: Generator | None) -> Tensor:
     """A standard normal between two positive bounds. float32 cannot hold its chances, so the host inverts them."""
+    import statistics  # here, because it is slow to import and seldom needed
+
     most, least = (math.erfc(bound / math.sqrt(2)) / 2 for bound in (near, far))
     chances = most - functions.rand(tensor.shape, device="cpu", generator=generator).double().numpy() * (most - least)
     return functions.tensor(-np.vectorize(statistics.NormalDist().inv_cdf, [float])(chances), device="cpu")

@@ -22,7 +22,6 @@ from minigrad.base.window import Window
 from minigrad.compiler.backend import Batch
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.program import FusedKernel, Instruction, Program
-from minigrad.compiler.schedule import schedule
 from minigrad.core.device import DEVICES, Device
 from minigrad.core.dispatch import apply
 from minigrad.core.execute import as_tuple
@@ -33,7 +32,6 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.devices.common.kernel_source import KernelLaunch
 from minigrad.devices.common.planned import Job, PlannedKernel
-from minigrad.jit.dry_run import graph_of
 from minigrad.plugins.kernels import register_kernel
 from minigrad.plugins.watching import Watcher
 
@@ -68,6 +66,9 @@ class Generated:
         return True
 
     def __call__(self, job: Job, /, **attrs: Any) -> list[KernelLaunch]:
+        from minigrad.compiler.schedule import schedule  # these two are imported at their first use
+        from minigrad.jit.dry_run import graph_of
+
         inputs = [x and Tensor._of(Value(None, x.meta), None) for x in job.inputs]
         graph = graph_of(functools.partial(self._forward, *inputs, **attrs), [x for x in inputs if x is not None])
         scheduled = schedule(graph)

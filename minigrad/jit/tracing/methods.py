@@ -10,18 +10,16 @@ from typing import Any
 
 from minigrad.compiler.graph import Node
 from minigrad.core.tensor import Tensor
+from minigrad.jit import originals
 from minigrad.jit.proof.bytecode import code_of
 from minigrad.jit.tracing.pending import Closed, Subgraph
-
-_OWN = (*vars(Tensor).values(),)
-_ORIGINALS = {name: x for base in reversed(Tensor.__mro__[:-1]) for name, x in vars(base).items()}
 
 
 def replaced_methods() -> dict[str, Any]:
     """The user's replacements for methods that an op could call. No op calls `cuda` or `__repr__`, for example."""
-    if (*vars(Tensor).values(),) == _OWN:
+    if (*vars(Tensor).values(),) == originals.OWN_METHODS:
         return {}
-    changed = {name: x for name, x in vars(Tensor).items() if _ORIGINALS.get(name, x) is not x}
+    changed = {name: x for name, x in vars(Tensor).items() if originals.METHODS.get(name, x) is not x}
     return {name: x for name, x in changed.items() if name in _named_by_ops()}
 
 
@@ -33,7 +31,7 @@ def original_methods(nodes: list[Node]) -> Iterator[None]:
         replaced = {}
     try:
         for name in replaced:
-            setattr(Tensor, name, _ORIGINALS[name])
+            setattr(Tensor, name, originals.METHODS[name])
         yield
     finally:
         for name, method in replaced.items():
@@ -45,7 +43,7 @@ def _named_by_ops() -> frozenset[str]:
     modules = [
         name for name in [*sys.modules] if name.startswith(("minigrad.ops", "minigrad.core", "minigrad.methods"))
     ]
-    names = {name for name in _ORIGINALS if name.startswith("__")}
+    names = {name for name in originals.METHODS if name.startswith("__")}
     for code in (x for module in modules for x in code_of(module)):
         if code.co_flags & 1:  # CO_OPTIMIZED: a function, and not the class that defines the method
             names.update(code.co_names)
