@@ -1,34 +1,18 @@
-"""The built-in op triples. Importing this package registers them. Its public names are the four gradient ops.
+"""The built-in ops, a file for each family. Importing this package registers them.
 
-Six files hold no op, but functions derived from the ops: arrange, distributions, pointwise, products, selection and
-statistics. functions.py has the constructors. methods/publish.py says how a definition gets its public names.
+Start with unary.py, where one line defines an op, and then read matmul.py. define.py has what all of them are written
+with. The public names of this package are the four gradient ops.
 """
 
-from minigrad.ops import (  # noqa: F401
-    activations,
-    arrange,
-    attention,
-    cache,
-    collective,
-    complex,
-    creation,
-    distributions,
-    elementwise,
-    indexing,
-    loss,
-    matmul,
-    normalization,
-    pointwise,
-    products,
-    quantize,
-    random,
-    reduction,
-    selection,
-    statistics,
-    unary,
-    update,
-    views,
-)
+# ruff: noqa: F401
+# isort: off
+# The ops
+from minigrad.ops import elementwise, unary, activations, clip, complex, creation, reduction, views, indexing
+from minigrad.ops import matmul, normalization, loss, attention, cache, quantize, random, update, collective
+
+# Functions that are derived from the ops, and have none of their own
+from minigrad.ops import arrange, distributions, functions, pointwise, products, selection, statistics
+
 from minigrad.ops.clip import clip_grad
 from minigrad.ops.partial_concat import partial_concat_grad
 from minigrad.ops.rope import rope_grad

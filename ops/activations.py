@@ -1,45 +1,45 @@
-"""relu, silu and gelu. Backward saves only the input and computes the rest again.
+"""relu, silu and gelu. Each saves one tensor for its backward rule, which computes the rest again.
 
-A gradient that is an op of its own can run as one kernel in eager mode.
+The gradients of silu and gelu are ops of their own, so that eager mode can run each as one kernel.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-from minigrad.base.dtypes import FLOATS, REALS
-from minigrad.base.meta import Meta
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.dtypes import REALS
 from minigrad.methods.publish import publish, unary_method
-from minigrad.ops.common import register_gradient, require_floating, require_real, where, wide
-from minigrad.plugins.ops import register_op
+from minigrad.ops.common import like_its_input, require_floating, require_real, where, wide
+from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite
 
 
-def _relu_meta(x: Meta) -> Meta:
-    require_real("relu", x)
-    return x
+def _register_gradient(op: str, forward: Callable[..., Tensor]) -> None:
+    """Register `forward(g, x)`, where `g` and the result are like `x`. It differentiates op by op."""
+
+    def infer_meta(g: Meta, x: Meta, **attrs: Any) -> Meta:
+        require_floating(op, g=g, x=x)
+        if g != x:
+            raise ValueError(f"{op}: g must be like x, got {g} and {x}")
+        return x
+
+    composite(op, infer_meta, forward)
 
 
-register_op(
+composite(
     "relu",
-    pointwise=True,
-    composite=True,
-    infer_meta=_relu_meta,
+    infer_meta=lambda x: require_real("relu", x),
     forward=lambda x: x.maximum(0),
     backward=lambda ctx, g: where(ctx.outputs[0] <= 0, 0, g),
+    pointwise=True,
     saves="outputs",
     dtypes=REALS,
+    samples=[Sample((2, 3)), Sample([1, math.nan, math.inf])],
 )
 relu = publish(unary_method("relu", "max(x, 0) for each element."), in_place=True)
 
 # silu(x) = x sigmoid(x)
-
-
-def _silu_meta(x: Meta) -> Meta:
-    require_floating("silu", x=x)
-    return x
 
 
 def _silu(x: Tensor) -> Tensor:
@@ -58,10 +58,8 @@ def _silu_backward(ctx: Context, g: Tensor) -> Tensor:
     return apply("silu_grad", g, ctx.inputs[0])
 
 
-register_op(
-    "silu", pointwise=True, composite=True, infer_meta=_silu_meta, forward=_silu, backward=_silu_backward, dtypes=FLOATS
-)
-register_gradient("silu_grad", _silu_grad)
+composite("silu", like_its_input("silu"), _silu, _silu_backward, pointwise=True, samples=[Sample((2, 3))])
+_register_gradient("silu_grad", _silu_grad)
 
 # gelu(x) = x Φ(x), where Φ is the normal distribution function or its approximation by tanh
 
@@ -101,7 +99,12 @@ def _gelu_backward(ctx: Context, g: Tensor) -> Tensor:
     return apply("gelu_grad", g, ctx.inputs[0], **ctx.attrs)
 
 
-register_op(
-    "gelu", pointwise=True, composite=True, infer_meta=_gelu_meta, forward=_gelu, backward=_gelu_backward, dtypes=FLOATS
+composite(
+    "gelu",
+    _gelu_meta,
+    _gelu,
+    _gelu_backward,
+    pointwise=True,
+    samples=[Sample((2, 3), approximate="none"), Sample((5,), approximate="tanh")],
 )
-register_gradient("gelu_grad", _gelu_grad)
+_register_gradient("gelu_grad", _gelu_grad)

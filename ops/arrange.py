@@ -55,7 +55,7 @@ def _border(x: Tensor, dim: int, width: int, mode: str, value: float | None, *, 
 @derived(function=False, method=False)
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """int64, with a new last axis. Without `num_classes` the data decides the shape, so a compiled call pauses."""
-    require_ids("one_hot", tensor=tensor.meta)
+    require_ids("one_hot", tensor=tensor)
     (count,) = integers("one_hot", [num_classes])
     if count == -1 and tensor.numel():
         count = max(int(tensor.amax()), 0) + 1
@@ -115,17 +115,12 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     return where(_diagonal_numbers("triu", input) >= integers("triu", [diagonal])[0], input, False)
 
 
-def diagonal_of(x: Tensor, offset: int = 0) -> Tensor:
-    """Of the last two axes. In row-major order, a diagonal is a slice with a step."""
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
-    return x.flatten(-2)[..., :: x.shape[-1] + 1][..., : min(x.shape[-2:])]
-
-
 @derived()
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """A matrix from its diagonal, or a diagonal from its matrix."""
     if input.ndim == 2:
-        return diagonal_of(input, diagonal)
+        x = input[max(-diagonal, 0) :, max(diagonal, 0) :]
+        return x.flatten()[:: x.shape[1] + 1][: min(x.shape)]  # in row-major order, a diagonal is a slice with a step
     if input.ndim != 1:
         raise ValueError(f"diag: expected one or two axes, got shape {input.shape}")
     columns = pad(input, (max(diagonal, 0), max(-diagonal, 0)))
@@ -139,7 +134,7 @@ def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, ou
     x, dim = (input.flatten(), 0) if dim is None else (input, wrap_dim("repeat_interleave", dim, input.ndim))
     size = x.size(dim)
     if isinstance(repeats, Tensor):
-        require_ids("repeat_interleave", repeats=repeats.meta)
+        require_ids("repeat_interleave", repeats=repeats)
         counts = repeats._host("a shape that depends on data (repeat_interleave)")
     else:
         counts = np.array(integers("repeat_interleave", [[repeats]]))

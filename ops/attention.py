@@ -11,14 +11,11 @@ import math
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta, broadcast_shapes
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.meta import broadcast_shapes
 from minigrad.ops.common import positions, require_floating, require_same_dtype, require_tensors, where, wide, zeros
+from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite
 from minigrad.ops.matmul import matmul
 from minigrad.ops.random import check_probability, drop
-from minigrad.plugins.ops import register_op
 
 
 def _infer_meta(
@@ -93,18 +90,21 @@ def _backward(ctx: Context, g: Tensor | None, g_log_total: Tensor | None) -> tup
     return apply("attention_grad", g, g_log_total, *ctx.outputs, *ctx.inputs, **ctx.attrs, mask_grad=ctx.needs[3])
 
 
-register_op(
+def _output(*inputs: Any, **attrs: Any) -> Tensor:
+    return apply("attention", *inputs, **attrs)[0]
+
+
+composite(
     "attention",
-    composite=True,
-    infer_meta=_infer_meta,
-    forward=_forward,
-    backward=_backward,
+    _infer_meta,
+    _forward,
+    _backward,
     saves="both",
     skips_unused=True,
     flops=_flops,
-    dtypes=dtypes.FLOATS,
     autocast="lower",
     multiplies_matrices=True,
+    samples=[Sample(*[(1, 3, 2)] * 3, None, None, call=_output, causal=True, scale=0.5**0.5, dropout=0.0)],
 )
 
 
@@ -145,12 +145,11 @@ def _grad(
     return (dq, dk, dv, d_scores) if mask_grad else (dq, dk, dv)
 
 
-register_op(
+# It has five products, where the forward has two.
+composite(
     "attention_grad",
-    composite=True,
-    infer_meta=_grad_meta,
-    forward=_grad,
-    flops=lambda *inputs, **attrs: _flops(*inputs[4:], **attrs) * 5 // 2,  # five products
+    _grad_meta,
+    _grad,
+    flops=lambda *inputs, **attrs: _flops(*inputs[4:], **attrs) * 5 // 2,
     multiplies_matrices=True,
-    dtypes=dtypes.FLOATS,
 )

@@ -8,14 +8,10 @@ from __future__ import annotations
 
 import math
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions as counted
 from minigrad.ops.common import require_floating, require_ids, require_same_dtype, where
+from minigrad.ops.define import IDS, Meta, Sample, Tensor, apply, composite
 from minigrad.ops.matmul import matmul
-from minigrad.plugins.ops import register_op
 
 
 def _infer_meta(q: Meta, k: Meta, v: Meta, positions: Meta, *, scale: float) -> Meta:
@@ -44,4 +40,4 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, *, scale: float
     return where(spoiled.reshape(batch, count, groups, 1, size), math.nan, grouped).reshape(q.shape)
 
 
-register_op("cached_attention", composite=True, infer_meta=_infer_meta, forward=_forward, dtypes=dtypes.FLOATS)
+composite("cached_attention", _infer_meta, _forward, samples=[Sample(*[(2, 2, 1, 4)] * 3, IDS, scale=0.5)])

@@ -10,13 +10,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_real, where
+from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite
 from minigrad.ops.elementwise import broadcast_meta
-from minigrad.plugins.ops import register_op
 
 
 def clip_grad(g: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -78,16 +74,16 @@ def _backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
     return (clip_grad(g, x, low, high) if ctx.needs[0] else None), d_low, d_high
 
 
-register_op(
+composite(
     "clip",
-    composite=True,
+    _infer_meta,
+    _forward,
+    _backward,
     pointwise=True,
     casts=_casts,
-    infer_meta=_infer_meta,
-    forward=_forward,
-    backward=_backward,
     flops=lambda x, low, high: x.numel * x.dtype.is_floating_point * sum(bound is not None for bound in (low, high)),
     dtypes=dtypes.REALS,
+    samples=[Sample((2, 4), 0, 1), Sample((2, 3), (3,), (2, 1)), Sample([math.nan, math.inf, 0, 1], 0, 1)],
 )
 
 
@@ -102,13 +98,12 @@ def _grad(g: Tensor, x: Tensor, low: Any, high: Any) -> Tensor:
     return where(inside if high is None else inside & (x <= high), g, 0)
 
 
-register_op(
+composite(
     "clip_grad",
-    composite=True,
-    casts=lambda g, *inputs: [None, *_casts(*inputs)],
-    infer_meta=_grad_meta,
-    forward=_grad,
-    dtypes=dtypes.REALS,
+    _grad_meta,
+    _grad,
     backward=lambda ctx, g: clip_grad(g, *ctx.inputs[1:]),
+    casts=lambda g, *inputs: [None, *_casts(*inputs)],
+    dtypes=dtypes.REALS,
     saves=lambda needs: (1, 2, 3),
 )

@@ -11,12 +11,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes, ranks
-from minigrad.base.meta import Meta
 from minigrad.core.device import DEVICES, Device
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
-from minigrad.plugins.ops import register_op
+from minigrad.ops.define import Meta, Sample, Tensor, apply, register_op
 from minigrad.plugins.tracing import untraced
 
 DTYPES = (*dtypes.FLOATS, *dtypes.INTEGERS)
@@ -38,9 +35,6 @@ def _all_reduce(x: np.ndarray, turn: np.ndarray, *, op: str) -> tuple[Any, Any]:
     return result, turn + 1
 
 
-register_op("all_reduce", infer_meta=_all_reduce_meta, forward=_all_reduce, dtypes=DTYPES)
-
-
 def reduced(x: Tensor, op: str = "sum") -> Tensor:
     """MPI works on the host's memory, so that is where a tensor goes, unless its device has a kernel. No gradient."""
     device = x.device if x.device.kernels.get("all_reduce") or not x.device.holds_data else DEVICES["cpu"]
@@ -50,3 +44,12 @@ def reduced(x: Tensor, op: str = "sum") -> Tensor:
     result, turn = apply("all_reduce", x.detach().to(device), _turns[device], op=op)
     _turns[device].copy_(turn)
     return result.to(x.device)
+
+
+register_op(
+    "all_reduce",
+    infer_meta=_all_reduce_meta,
+    forward=_all_reduce,
+    dtypes=DTYPES,
+    samples=[Sample((2, 3), call=reduced)],
+)

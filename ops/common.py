@@ -11,39 +11,45 @@ from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
-from minigrad.plugins.ops import register_op
 from minigrad.plugins.tracing import is_tracing
 
 
 def require_tensors(op: str, **operands: Any) -> None:
+    """This check and the next two take Metas, as in `infer_meta`, or tensors, as in a derived function."""
     for name, x in operands.items():
-        if not isinstance(x, Meta):
+        if not isinstance(x, (Meta, Tensor)):
             raise TypeError(f"{op}: {name} must be a tensor, got {x!r}")
 
 
-def metas_of(**operands: Any) -> dict[str, Any]:
-    """The checks here take Metas. A derived function has tensors, and passes them through this."""
-    return {name: x.meta if isinstance(x, Tensor) else x for name, x in operands.items()}
-
-
 def require_floating(op: str, **operands: Any) -> None:
+    require_tensors(op, **operands)
     for name, x in operands.items():
-        if type(x) is not Meta or not x.dtype.is_floating_point:
-            require_tensors(op, **operands)
-            raise TypeError(f"{op}: {name} must be floating-point, got {x}")
-
-
-def require_real(op: str, x: Meta) -> None:
-    if type(x) is not Meta or x.dtype.category not in (dtypes.FLOATING, dtypes.INTEGER):
-        require_tensors(op, x=x)
-        raise TypeError(f"{op}: expected a floating-point or integer tensor, got {x}")
+        if not x.dtype.is_floating_point:
+            raise TypeError(f"{op}: {name} must be floating-point, got {getattr(x, 'meta', x)}")
 
 
 def require_ids(op: str, **operands: Any) -> None:
+    require_tensors(op, **operands)
     for name, x in operands.items():
-        if type(x) is not Meta or x.dtype.category != dtypes.INTEGER:
-            require_tensors(op, **operands)
-            raise TypeError(f"{op}: {name} must hold integers, got {x}")
+        if x.dtype.category != dtypes.INTEGER:
+            raise TypeError(f"{op}: {name} must hold integers, got {getattr(x, 'meta', x)}")
+
+
+def require_real(op: str, x: Meta) -> Meta:
+    require_tensors(op, x=x)
+    if x.dtype.category not in (dtypes.FLOATING, dtypes.INTEGER):
+        raise TypeError(f"{op}: expected a floating-point or integer tensor, got {x}")
+    return x
+
+
+def like_its_input(op: str) -> Callable[..., Meta]:
+    """The `infer_meta` of an op on one floating-point tensor, whose result has the same shape and dtype."""
+
+    def infer_meta(x: Meta, **attrs: Any) -> Meta:
+        require_floating(op, x=x)
+        return x
+
+    return infer_meta
 
 
 def require_same_dtype(op: str, *operands: Meta | None) -> None:
@@ -59,18 +65,6 @@ def factor_for(op: str, dtype: dtypes.DType, factor: Any) -> Any:
     if not factor.is_integer():
         raise TypeError(f"{op}: a factor must be a whole number for {dtype} tensors, got {factor}")
     return int(factor)
-
-
-def register_gradient(op: str, forward: Callable[..., Tensor]) -> None:
-    """Register `forward(g, x)`, where `g` and the result are like `x`. It differentiates op by op."""
-
-    def infer_meta(g: Meta, x: Meta, **attrs: Any) -> Meta:
-        require_floating(op, g=g, x=x)
-        if g != x:
-            raise ValueError(f"{op}: g must be like x, got {g} and {x}")
-        return x
-
-    register_op(op, composite=True, infer_meta=infer_meta, forward=forward, dtypes=dtypes.FLOATS)
 
 
 def other_factor(needs: tuple[bool, ...]) -> list[int]:

@@ -1,6 +1,6 @@
-"""The views of complex tensors: their parts, their conjugate, and their numbers as pairs of floats.
+"""Complex tensors: making one, and its views, which are its parts, its conjugate, and its numbers as pairs of floats.
 
-They alias as in PyTorch, though their data is a copy. A layout counts elements, and a complex element is two floats.
+The views alias as in PyTorch, though their data is a copy. A layout counts elements, and a complex one is two floats.
 """
 
 from __future__ import annotations
@@ -8,18 +8,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Meta, Shape
 from minigrad.core import aliasing
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.memory import layouts
 from minigrad.methods.publish import public
-from minigrad.ops.common import require_tensors
+from minigrad.ops.common import require_floating, require_tensors
+from minigrad.ops.define import Meta, Sample, Shape, Tensor, apply, register_op
+from minigrad.ops.elementwise import broadcast_meta
 from minigrad.ops.pointwise import complex
 from minigrad.ops.views import cat
-from minigrad.plugins.ops import register_op
+
+
+def _complex_meta(real: Meta, imag: Meta) -> Meta:
+    require_floating("complex", real=real, imag=imag)
+    if real.dtype in dtypes.HALVES or imag.dtype is not real.dtype:
+        raise TypeError(f"complex: the parts must both be float32 or both float64, got {real.dtype} and {imag.dtype}")
+    return broadcast_meta("complex", real, imag).with_dtype(dtypes.promote_types(real.dtype, dtypes.complex64))
+
+
+def _complex(xp: Any, real: Any, imag: Any) -> Any:
+    """No arithmetic: `real + imag * 1j` has a NaN real part where `imag` is infinite."""
+    pairs = xp.ascontiguousarray(xp.stack(xp.broadcast_arrays(real, imag), -1))
+    return pairs.view(np.promote_types(pairs.dtype, np.complex64))[..., 0]
+
+
+register_op(
+    "complex",
+    infer_meta=_complex_meta,
+    forward=_complex,
+    backward=lambda ctx, g: (g.real, g.imag),
+    saves="nothing",
+    dtypes=(dtypes.float32, dtypes.float64),
+    samples=[Sample((2, 1), (3,))],
+)
 
 
 def _part_meta(op: str, x: Meta) -> Meta:
@@ -34,7 +58,8 @@ def _in_floats(layout: Layout, offset: int = 0, pairs: int = 1) -> Layout:
 
 
 def _register(name: str, infer_meta: Callable[[Meta], Meta], **traits: Any) -> None:
-    register_op(name, infer_meta=infer_meta, **{"saves": "nothing", "dtypes": dtypes.COMPLEXES, **traits})
+    traits.setdefault("dtypes", dtypes.COMPLEXES)
+    register_op(name, infer_meta=infer_meta, saves="nothing", samples=[Sample((3, 2))], **traits)
 
 
 _register(

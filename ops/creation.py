@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta
 from minigrad.core.device import Device
-from minigrad.plugins.ops import register_op
+from minigrad.ops.define import Meta, Sample, apply, register_op
 
 
 def _given_meta(*, meta: Meta, **attrs: Any) -> Meta:
@@ -28,7 +27,13 @@ def _full(xp: Any, *, value: Any, meta: Meta) -> Any:
     return xp.full(meta.shape, dtypes.scalar(value, carrier), carrier.numpy)
 
 
-register_op("full", kind="fill", infer_meta=_full_meta, forward=_full)
+register_op(
+    "full",
+    kind="fill",
+    infer_meta=_full_meta,
+    forward=_full,
+    samples=[Sample((2, 3), call=lambda x: apply("full", value=1, meta=x.meta))],
+)
 
 # Each element holds its own position in row-major order.
 register_op(
@@ -37,6 +42,7 @@ register_op(
     dtypes=dtypes.REALS,
     infer_meta=_given_meta,
     forward=lambda xp, *, meta: xp.arange(meta.numel, dtype=meta.dtype.numpy).reshape(meta.shape),
+    samples=[Sample((2, 3), call=lambda x: apply("iota", meta=x.meta))],
 )
 
 # `array` is a host array that nobody else holds.

@@ -50,7 +50,7 @@ def _exponential(meta: Meta, generator: Generator | None) -> Tensor:
 @scoped
 def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None) -> Tensor:
     """Fill this tensor with draws from a normal distribution."""
-    require_floating("normal_", input=self.meta)
+    require_floating("normal_", input=self)
     if not std >= 0:
         raise ValueError(f"normal_: std must not be negative, got {std}")
     return self.copy_((gaussian(self.meta, generator) * std + mean).to(self.dtype))
@@ -60,7 +60,7 @@ def normal_(self: Tensor, mean: float = 0, std: float = 1, *, generator: Generat
 @scoped
 def uniform_(self: Tensor, a: float = 0, b: float = 1, *, generator: Generator | None = None) -> Tensor:
     """Fill this tensor with uniform draws from [a, b)."""
-    require_floating("uniform_", input=self.meta)
+    require_floating("uniform_", input=self)
     if not a <= b:
         raise ValueError(f"uniform_: the lower bound must not exceed the upper, got {a} and {b}")
     values = (unit(self.meta, generator).to(dtypes.widened(self.dtype)) * (b - a) + a).to(self.dtype)
@@ -71,7 +71,7 @@ def uniform_(self: Tensor, a: float = 0, b: float = 1, *, generator: Generator |
 @scoped
 def exponential_(self: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
     """Fill this tensor with draws from the exponential distribution whose mean is 1 / `lambd`."""
-    require_floating("exponential_", input=self.meta)
+    require_floating("exponential_", input=self)
     if not lambd > 0:
         raise ValueError(f"exponential_: lambd must be positive, got {lambd}")
     values = _exponential(self.meta, generator) / lambd
@@ -94,7 +94,7 @@ def bernoulli(input: Tensor, p: Any = None, *, generator: Generator | None = Non
         if not 0 <= chance <= 1:
             raise ValueError(f"{message}, got {chance}")
         return (unit(input.meta, generator) < chance).to(input.dtype)
-    require_floating("bernoulli", p=chance.meta)
+    require_floating("bernoulli", p=chance)
     chance = chance.to(input.device).expand(input.shape)
     drawn = require_all((chance >= 0) & (chance <= 1), (unit(input.meta, generator) < chance).to(input.dtype), message)
     return flat_in(drawn, input) if p is None else drawn
@@ -105,7 +105,7 @@ def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
     """Positions along the last axis, each drawn in proportion to its weight."""
-    require_floating("multinomial", input=input.meta)
+    require_floating("multinomial", input=input)
     if input.ndim not in (1, 2) or not input.shape[-1]:
         raise ValueError(f"multinomial: expected one row of weights or several, got shape {input.shape}")
     (count,), weights = integers("multinomial", [num_samples]), wide(input.detach())

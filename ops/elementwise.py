@@ -1,25 +1,35 @@
-"""Elementwise primitives. Each has an array form for eager mode, a line of C for fused kernels, and its
-derivative. The `mg_` functions in the C are defined by each device's kernel prelude.
+"""Elementwise primitives: arithmetic, comparisons, `where` and `cast`. unary.py has `exp` and its like.
+
+Each has array code for eager mode, a line of C for fused kernels, and its derivative. Before an op runs, `promote`
+brings its operands to one dtype. The `mg_` functions in the C are defined in each device's kernel prelude.
+
+>>> (mg.arange(3) * 0.5).dtype, (mg.ones(2).half() + mg.tensor(1.0)).dtype  # a 0-d tensor acts like a number
+(float32, float16)
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import BOOL, COMPLEX, FLOATING, INTEGER, DType
-from minigrad.base.meta import Meta, broadcast_shapes
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.meta import broadcast_shapes
 from minigrad.methods.publish import binary_method, publish, unary_method
-from minigrad.ops.common import BadValue, other_factor, require_all, require_floating, where, wide, zeros
-from minigrad.plugins.ops import register_op
+from minigrad.ops.common import (
+    BadValue,
+    like_its_input,
+    other_factor,
+    require_all,
+    where,
+    wide,
+    zeros,
+)
+from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, register_op
 
 EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)
 
@@ -69,9 +79,16 @@ def elementwise(
     *,
     takes: Container[int] = (FLOATING,),
     compares: bool = False,
+    positive: bool = False,
+    samples: Sequence[Sample] = (),
+    doc: str | None = None,
     **traits: Any,
-) -> None:
-    """Register an op on operands of one dtype. One that takes only floats turns integers into float32."""
+) -> Any:
+    """Register an op on operands of one dtype. One that takes only floats turns integers into float32.
+
+    It gets the usual samples, of positive numbers if it needs those. With a `doc` it gets a method and an `mg` function
+    too, which is returned. The ops that Python has operators for get their methods in methods/arithmetic.py.
+    """
 
     def infer_meta(*operands: Any, **attrs: Any) -> Meta:
         meta = broadcast_meta(name, *operands)
@@ -80,6 +97,8 @@ def elementwise(
         return meta.with_dtype(dtypes.bool_) if compares else meta
 
     traits.setdefault("casts", functools.partial(promote, to_float=takes == (FLOATING,), round_numbers=compares))
+    is_unary = forward.__code__.co_argcount == 2  # xp and x
+    usual: Any = [[(2, 3)]] if is_unary else [[(2, 1, 3), (2, 3)], [(), True if BOOL in takes else 4]]
     register_op(
         name,
         kind="elementwise",
@@ -88,84 +107,13 @@ def elementwise(
         backward=backward,
         expression=expression,
         dtypes=[dtype for dtype in dtypes.ALL if dtype.category in takes],
+        samples=[*(Sample(*inputs, positive=positive) for inputs in usual), *samples],
         **traits,
     )
+    return doc and publish(unary_method(name, doc) if is_unary else binary_method(name, doc), in_place=is_unary)
 
 
 # Arithmetic. Integers go through uint64_t, because signed overflow is undefined in C and must wrap here.
-
-
-def _sub_casts(a: Any, b: Any) -> list[Any]:
-    """As an index, `1 - mask` would pick rows 0 and 1, and not the rows that the mask leaves out."""
-    casts = promote(a, b)
-    if _common_dtype((a, b)).category == INTEGER and any(type(x) is Meta and x.dtype.category == BOOL for x in (a, b)):
-        raise TypeError("sub: a bool tensor and an integer do not subtract; invert a mask with ~, or use long()")
-    return casts
-
-
-def _division_casts(op: str, a: Any, b: Any) -> list[Any]:
-    """No integer can stand for the result of a division by zero."""
-    (for_a, for_b), message = promote(a, b), f"{op}: integer division by zero"
-
-    def checked(b: Any) -> Any:
-        b = b if for_b is None else for_b(b) if callable(for_b) else b.to(for_b)
-        if isinstance(b, np.integer) and not b:
-            raise BadValue(message)
-        return require_all(b != 0, b, message) if isinstance(b, Tensor) else b
-
-    return [for_a, checked if _common_dtype((a, b)).category == INTEGER else for_b]
-
-
-def _remainder(xp: Any, a: Any, b: Any) -> Any:
-    """For floats CuPy starts from floor(a / b), which rounds. This and `_floor_divide` follow devices/scalar.h."""
-    if xp is np or a.dtype.kind != "f":
-        return xp.remainder(a, b)
-    rest = xp.fmod(a, b)
-    return xp.where(rest == 0, xp.copysign(rest, b), xp.where((rest < 0) != (b < 0), rest + b, rest))
-
-
-def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
-    if xp is np or a.dtype.kind != "f":
-        return xp.floor_divide(a, b)
-    rest, quotient = xp.fmod(a, b), xp.divide(a, b)
-    whole = xp.rint(xp.subtract(a, rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
-    return xp.where(xp.equal(b, 0), quotient, xp.where(whole == 0, xp.copysign(whole, quotient), whole))
-
-
-def _mul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
-    a, b = ctx.inputs
-    return (g * _conj(b) if ctx.needs[0] else None), (g * _conj(a) if ctx.needs[1] else None)
-
-
-def _conj(x: Any) -> Any:
-    return x.conj() if isinstance(x, Tensor) else x.item().conjugate()
-
-
-def _div_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
-    a, b = ctx.inputs
-    return (g / b if ctx.needs[0] else None), (-g * (a / b / b) if ctx.needs[1] else None)
-
-
-def _pow_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
-    g = wide(g)
-    a, b = (wide(x) if isinstance(x, Tensor) else zeros(g.meta.with_shape(())) + x for x in ctx.inputs)
-    da = where(b == 0, 0, g * b * a ** (b - 1)) if ctx.needs[0] else None
-    db = where((a == 0) & (b >= 0), 0, g * ctx.outputs[0] * a.log()) if ctx.needs[1] else None
-    return da, db
-
-
-def _pow(xp: Any, a: Any, b: Any) -> Any:
-    if a.dtype.kind == "f":
-        return xp.power(a, b)
-    # A negative power of an integer truncates to 0, unless the base is 1 or -1.
-    return xp.where(b < 0, xp.power(a, b & 1) * (abs(a) == 1), xp.power(a, xp.maximum(b, 0))).astype(a.dtype)
-
-
-def _extremum_backward(ctx: Context, g: Tensor, *, largest: bool) -> tuple[Tensor, Tensor]:
-    """Ties share the gradient."""
-    a, b = ctx.inputs if largest else ctx.inputs[::-1]
-    shared = where(apply("eq", a, b), g / 2, g)
-    return where(apply("lt", a, b), 0, shared), where(apply("lt", b, a), 0, shared)
 
 
 elementwise(
@@ -177,7 +125,18 @@ elementwise(
     is_add=True,
     takes=EVERY,
     saves="nothing",
+    samples=[Sample((0, 3), (3,))],
 )
+
+
+def _sub_casts(a: Any, b: Any) -> list[Any]:
+    """As an index, `1 - mask` would pick rows 0 and 1, and not the rows that the mask leaves out."""
+    casts = promote(a, b)
+    if _common_dtype((a, b)).category == INTEGER and any(type(x) is Meta and x.dtype.category == BOOL for x in (a, b)):
+        raise TypeError("sub: a bool tensor and an integer do not subtract; invert a mask with ~, or use long()")
+    return casts
+
+
 elementwise(
     "sub",
     lambda xp, a, b: xp.subtract(a, b),
@@ -197,6 +156,17 @@ elementwise(
     takes=(*NUMERIC, COMPLEX),
     saves="nothing",
 )
+
+
+def _conj(x: Any) -> Any:
+    return x.conj() if isinstance(x, Tensor) else x.item().conjugate()
+
+
+def _mul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    a, b = ctx.inputs
+    return (g * _conj(b) if ctx.needs[0] else None), (g * _conj(a) if ctx.needs[1] else None)
+
+
 elementwise(
     "mul",
     lambda xp, a, b: xp.multiply(a, b),
@@ -206,13 +176,45 @@ elementwise(
     takes=EVERY,
     saves=other_factor,
 )
+
+
+def _div_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    a, b = ctx.inputs
+    return (g / b if ctx.needs[0] else None), (-g * (a / b / b) if ctx.needs[1] else None)
+
+
 elementwise(
     "div",
     lambda xp, a, b: xp.divide(a, b),
     "{0} / {1}",
     _div_backward,
     saves=lambda needs: (0, 1) if needs[1] else (1,),
+    positive=True,
 )
+
+
+def _division_casts(op: str, a: Any, b: Any) -> list[Any]:
+    """No integer can stand for the result of a division by zero."""
+    (for_a, for_b), message = promote(a, b), f"{op}: integer division by zero"
+
+    def checked(b: Any) -> Any:
+        b = b if for_b is None else for_b(b) if callable(for_b) else b.to(for_b)
+        if isinstance(b, np.integer) and not b:
+            raise BadValue(message)
+        return require_all(b != 0, b, message) if isinstance(b, Tensor) else b
+
+    return [for_a, checked if _common_dtype((a, b)).category == INTEGER else for_b]
+
+
+def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
+    """For floats CuPy starts from floor(a / b), which rounds. This and `_remainder` follow devices/scalar.h."""
+    if xp is np or a.dtype.kind != "f":
+        return xp.floor_divide(a, b)
+    rest, quotient = xp.fmod(a, b), xp.divide(a, b)
+    whole = xp.rint(xp.subtract(a, rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    return xp.where(xp.equal(b, 0), quotient, xp.where(whole == 0, xp.copysign(whole, quotient), whole))
+
+
 elementwise(
     "floor_divide",
     _floor_divide,
@@ -223,6 +225,15 @@ elementwise(
     takes=NUMERIC,
     saves="nothing",
 )
+
+
+def _remainder(xp: Any, a: Any, b: Any) -> Any:
+    if xp is np or a.dtype.kind != "f":
+        return xp.remainder(a, b)
+    rest = xp.fmod(a, b)
+    return xp.where(rest == 0, xp.copysign(rest, b), xp.where((rest < 0) != (b < 0), rest + b, rest))
+
+
 elementwise(
     "remainder",
     _remainder,
@@ -232,6 +243,23 @@ elementwise(
     casts=functools.partial(_division_casts, "remainder"),
     takes=NUMERIC,
 )
+
+
+def _pow(xp: Any, a: Any, b: Any) -> Any:
+    if a.dtype.kind == "f":
+        return xp.power(a, b)
+    # A negative power of an integer truncates to 0, unless the base is 1 or -1.
+    return xp.where(b < 0, xp.power(a, b & 1) * (abs(a) == 1), xp.power(a, xp.maximum(b, 0))).astype(a.dtype)
+
+
+def _pow_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
+    g = wide(g)
+    a, b = (wide(x) if isinstance(x, Tensor) else zeros(g.meta.with_shape(())) + x for x in ctx.inputs)
+    da = where(b == 0, 0, g * b * a ** (b - 1)) if ctx.needs[0] else None
+    db = where((a == 0) & (b >= 0), 0, g * ctx.outputs[0] * a.log()) if ctx.needs[1] else None
+    return da, db
+
+
 elementwise(
     "pow",
     _pow,
@@ -241,6 +269,7 @@ elementwise(
     takes=NUMERIC,
     saves="both",
     autocast="float32",
+    positive=True,
 )
 elementwise(
     "abs",
@@ -250,7 +279,7 @@ elementwise(
     integer_expression="{0} < 0 ? -(uint64_t){0} : {0}",
     takes=NUMERIC,
 )
-elementwise(
+floor = elementwise(
     "floor",
     lambda xp, x: xp.floor(x) if x.dtype.kind == "f" else x,
     "floor{f}({0})",
@@ -258,52 +287,58 @@ elementwise(
     integer_expression="{0}",
     takes=NUMERIC,
     saves="nothing",
+    doc="Each element, rounded down.",
 )
-floor = publish(unary_method("floor", "Each element, rounded down."), in_place=True)
+
+
+def _extremum_backward(ctx: Context, g: Tensor, *, largest: bool) -> tuple[Tensor, Tensor]:
+    """Ties share the gradient."""
+    a, b = ctx.inputs if largest else ctx.inputs[::-1]
+    shared = where(apply("eq", a, b), g / 2, g)
+    return where(apply("lt", a, b), 0, shared), where(apply("lt", b, a), 0, shared)
+
+
 MAXIMUM, MINIMUM = "(({0} > {1}) | ({0} != {0})) ? {0} : {1}", "(({0} < {1}) | ({0} != {0})) ? {0} : {1}"  # NaN wins
-elementwise(
+_WITH_NAN = [Sample([np.nan, 1, -np.inf], [0, np.nan, 2])]
+maximum = elementwise(
     "maximum",
     lambda xp, a, b: xp.maximum(a, b),
     MAXIMUM,
     functools.partial(_extremum_backward, largest=True),
     takes=ORDERED,
+    samples=_WITH_NAN,
+    doc="The larger of each pair of elements. A NaN wins.",
 )
-elementwise(
+minimum = elementwise(
     "minimum",
     lambda xp, a, b: xp.minimum(a, b),
     MINIMUM,
     functools.partial(_extremum_backward, largest=False),
     takes=ORDERED,
+    samples=_WITH_NAN,
+    doc="The smaller of each pair of elements. A NaN wins.",
 )
-maximum = publish(binary_method("maximum", "The larger of each pair of elements. A NaN wins."))
-minimum = publish(binary_method("minimum", "The smaller of each pair of elements. A NaN wins."))
-
-
-def _integer_power_meta(x: Meta, *, exponent: int) -> Meta:
-    require_floating("pow", x=x)
-    return x
 
 
 # Small powers are products, which vectorise where a call to pow() does not.
-register_op(
+composite(
     "integer_power",
-    composite=True,
-    pointwise=True,
-    infer_meta=_integer_power_meta,
-    dtypes=dtypes.FLOATS,
+    like_its_input("pow"),
     forward=lambda x, *, exponent: functools.reduce(Tensor.mul, [wide(x)] * exponent).to(x.dtype),
     backward=lambda ctx, g: (
         g * ctx.attrs["exponent"] * (ctx.inputs[0] if ctx.attrs["exponent"] == 2 else ctx.inputs[0] ** 2)
     ),
+    pointwise=True,
     autocast="float32",
+    samples=[Sample((2, 3), exponent=2), Sample((4,), exponent=3)],
 )
 
 # Comparisons and bits
 
 elementwise("eq", lambda xp, a, b: xp.equal(a, b), "{0} == {1}", takes=EVERY, compares=True)
-elementwise("ne", lambda xp, a, b: xp.not_equal(a, b), "{0} != {1}", takes=EVERY, compares=True)
+elementwise("ne", lambda xp, a, b: xp.not_equal(a, b), "{0} != {1}", takes=EVERY, compares=True, samples=_WITH_NAN)
 elementwise("lt", lambda xp, a, b: xp.less(a, b), "{0} < {1}", takes=ORDERED, compares=True)
-elementwise("le", lambda xp, a, b: xp.less_equal(a, b), "{0} <= {1}", takes=ORDERED, compares=True)
+elementwise("le", lambda xp, a, b: xp.less_equal(a, b), "{0} <= {1}", takes=ORDERED, compares=True, samples=_WITH_NAN)
 elementwise("bitwise_and", lambda xp, a, b: xp.bitwise_and(a, b), "{0} & {1}", takes=(BOOL, INTEGER))
 elementwise("bitwise_or", lambda xp, a, b: xp.bitwise_or(a, b), "{0} | {1}", takes=(BOOL, INTEGER))
 elementwise("bitwise_xor", lambda xp, a, b: xp.bitwise_xor(a, b), "{0} ^ {1}", takes=(BOOL, INTEGER))
@@ -315,13 +350,13 @@ def _not_meta(x: Meta) -> Meta:
     return x
 
 
-register_op(
+composite(
     "bitwise_not",
-    composite=True,
-    pointwise=True,
-    infer_meta=_not_meta,
-    dtypes=(dtypes.bool_, *dtypes.INTEGERS),
+    _not_meta,
     forward=lambda x: x ^ (True if x.dtype is dtypes.bool_ else -1),
+    pointwise=True,
+    dtypes=(dtypes.bool_, *dtypes.INTEGERS),
+    samples=[Sample((2, 3))],
 )
 
 # Selection
@@ -361,42 +396,21 @@ register_op(
     expression="{0} ? {1} : {2}",
     is_select=True,
     saves=lambda needs: (0,),
+    samples=[Sample(np.array([[True, False, True], [False, False, True]]), (2, 3), (3,))],
 )
 
 # `old.copy_(new)`. What was overwritten gets a gradient of zero.
-register_op(
+composite(
     "overwrite",
-    composite=True,
     infer_meta=lambda old, new: old,
     forward=lambda old, new: new,
     backward=lambda ctx, g: (zeros(g.meta) if ctx.needs[0] else None, g),
+    dtypes=dtypes.ALL,
     saves="nothing",
+    samples=[Sample((2, 3), (2, 3))],
 )
 
-# Casts and complex parts
-
-
-def _complex_meta(real: Meta, imag: Meta) -> Meta:
-    require_floating("complex", real=real, imag=imag)
-    if real.dtype in dtypes.HALVES or imag.dtype is not real.dtype:
-        raise TypeError(f"complex: the parts must both be float32 or both float64, got {real.dtype} and {imag.dtype}")
-    return broadcast_meta("complex", real, imag).with_dtype(dtypes.promote_types(real.dtype, dtypes.complex64))
-
-
-def _complex(xp: Any, real: Any, imag: Any) -> Any:
-    """No arithmetic: `real + imag * 1j` has a NaN real part where `imag` is infinite."""
-    pairs = xp.ascontiguousarray(xp.stack(xp.broadcast_arrays(real, imag), -1))
-    return pairs.view(np.promote_types(pairs.dtype, np.complex64))[..., 0]
-
-
-register_op(
-    "complex",
-    infer_meta=_complex_meta,
-    forward=_complex,
-    backward=lambda ctx, g: (g.real, g.imag),
-    saves="nothing",
-    dtypes=(dtypes.float32, dtypes.float64),
-)
+# Casts
 
 
 def _cast(xp: Any, x: Any, *, dtype: DType) -> Any:
@@ -414,4 +428,5 @@ register_op(
     expression="{0}",
     is_cast=True,
     saves="nothing",
+    samples=[Sample((2, 3), call=lambda x: [x.clone(), x.float(), x.abs().long() if x.dtype in dtypes.REALS else x])],
 )

@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape, replaced
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.meta import replaced
 from minigrad.methods.indexing import inverse
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
-from minigrad.plugins.ops import register_op
+from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, register_op
 
 _FLAT_ELEMENTS = 1 << 22  # beyond this, a position for each element takes too much memory
 _SUMMED = (dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)
@@ -68,6 +65,7 @@ register_op(
     only_moves=True,
     backward=lambda ctx, g: add_rows(wide(g), ctx.inputs[1], count=ctx.metas[0].shape[0]),
     saves=lambda needs: (1,),
+    samples=[Sample((3, 2), IDS)],
 )
 
 
@@ -127,7 +125,13 @@ def _put_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
 
 # `table` with some rows replaced. Where an id repeats, its last row wins; on a GPU, each element of any of its rows.
 register_op(
-    "put_rows", infer_meta=_put_meta, forward=_put, backward=_put_backward, saves=lambda needs: (1,), only_moves=True
+    "put_rows",
+    infer_meta=_put_meta,
+    forward=_put,
+    backward=_put_backward,
+    saves=lambda needs: (1,),
+    only_moves=True,
+    samples=[Sample((3, 2), IDS[0], (2, 2))],
 )
 
 
@@ -142,13 +146,14 @@ def _pick_write_back(base: Tensor, new: Tensor, *, dim: int, index: Tensor) -> T
 
 
 # `x[i]` for a 0-d tensor i. It aliases as it does for an integer, though its data is a copy.
-register_op(
+composite(
     "pick",
-    composite=True,
     infer_meta=lambda x, *, dim, index: x.with_shape(replaced(x.shape, dim)),
     forward=lambda x, *, dim, index: take_rows(_axis_first(x, dim)[0], index),
+    dtypes=dtypes.ALL,
     relayout=lambda layout, shape, dim, index: layout.slice(shape, dim, 0, 1),
     write_back=_pick_write_back,
+    samples=[Sample((3, 2), np.array(1), call=lambda x, i: x[i])],
 )
 
 
@@ -167,12 +172,13 @@ def _gather_meta(x: Meta, index: Meta, *, dim: int) -> Meta:
     return x.with_shape(index.shape)
 
 
-register_op(
+composite(
     "gather",
-    picks_from=0,
-    composite=True,
-    infer_meta=_gather_meta,
+    _gather_meta,
     forward=lambda x, index, *, dim: take_rows(x.flatten(), flat_ids(index, x.shape, dim)),
+    dtypes=dtypes.ALL,
+    picks_from=0,
+    samples=[Sample((2, 3), IDS, dim=1)],
 )
 
 
@@ -193,4 +199,11 @@ def _embedding(ids: Tensor, weight: Tensor, *, padding_idx: int | None) -> Tenso
     return where((ids == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
 
 
-register_op("embedding", composite=True, picks_from=1, infer_meta=_embedding_meta, forward=_embedding)
+composite(
+    "embedding",
+    _embedding_meta,
+    _embedding,
+    dtypes=dtypes.ALL,
+    picks_from=1,
+    samples=[Sample(IDS, (3, 2), padding_idx=None)],
+)

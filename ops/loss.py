@@ -7,12 +7,8 @@ softmax into one kernel.
 from __future__ import annotations
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, reshaped, where, wide
-from minigrad.plugins.ops import register_op
+from minigrad.ops.define import IDS, Context, Meta, Sample, Tensor, apply, composite
 
 
 def _infer_meta(logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
@@ -56,13 +52,12 @@ def _backward(ctx: Context, g: Tensor) -> Tensor:
     return apply("cross_entropy_grad", g, *ctx.inputs, **ctx.attrs)
 
 
-register_op("cross_entropy_grad", composite=True, infer_meta=_grad_meta, forward=_grad, dtypes=dtypes.FLOATS)
-register_op(
+composite("cross_entropy_grad", _grad_meta, _grad)
+composite(
     "cross_entropy",
-    composite=True,
-    infer_meta=_infer_meta,
-    forward=_forward,
-    backward=_backward,
+    _infer_meta,
+    _forward,
+    _backward,
     autocast="float32",
-    dtypes=dtypes.FLOATS,
+    samples=[Sample((2, 3), IDS[0], ignore_index=-100)],
 )

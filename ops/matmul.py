@@ -9,12 +9,9 @@ import math
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta, broadcast_shapes
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.meta import broadcast_shapes
 from minigrad.ops.common import other_factor, require_floating, require_real, require_same_dtype, reshaped, transposed
-from minigrad.plugins.ops import register_op
+from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, register_op
 
 
 def matmul(a: Tensor, b: Tensor, *, wide: bool = False) -> Tensor:
@@ -46,6 +43,7 @@ register_op(
     saves=other_factor,
     autocast="lower",
     multiplies_matrices=True,
+    samples=[Sample((2, 1, 2, 3), (2, 3, 2)), Sample((2, 0), (0, 3))],
 )
 
 
@@ -78,14 +76,13 @@ def _linear_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
     return dx, dw, g
 
 
-register_op(
+composite(
     "linear",
-    composite=True,
-    infer_meta=_linear_meta,
-    forward=_linear,
-    dtypes=dtypes.FLOATS,
-    backward=_linear_backward,
+    _linear_meta,
+    _linear,
+    _linear_backward,
     saves=other_factor,
     autocast="lower",
     multiplies_matrices=True,
+    samples=[Sample((2, 2, 3), (2, 3), (2,))],
 )

@@ -11,18 +11,9 @@ import itertools
 import math
 from typing import Any
 
-from minigrad.base.dtypes import FLOATS, promote_types, widened
-from minigrad.base.meta import Meta, Shape
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
-from minigrad.ops.common import require_floating, wide
-from minigrad.plugins.ops import register_op
-
-
-def _softmax_meta(op: str, x: Meta, *, dim: int) -> Meta:
-    require_floating(op, x=x)
-    return x
+from minigrad.base.dtypes import promote_types, widened
+from minigrad.ops.common import like_its_input, require_floating, wide
+from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -52,20 +43,13 @@ def _log_softmax_backward(ctx: Context, g: Tensor) -> Tensor:
     return g - wide(ctx.outputs[0]).exp() * wide(g).sum(ctx.attrs["dim"], True)
 
 
-for _name, _forward, _backward in (
-    ("softmax", _softmax, _softmax_backward),
-    ("log_softmax", _log_softmax, _log_softmax_backward),
-):
-    register_op(
-        _name,
-        composite=True,
-        infer_meta=functools.partial(_softmax_meta, _name),
-        forward=_forward,
-        backward=_backward,
-        saves="outputs",
-        autocast="float32",
-        dtypes=FLOATS,
-    )
+_TRAITS: Any = {
+    "saves": "outputs",
+    "autocast": "float32",
+    "samples": [Sample((3, 2), dim=0), Sample((2, 3), dim=1), Sample([200, 199, -math.inf], dim=0)],
+}
+composite("softmax", like_its_input("softmax"), _softmax, _softmax_backward, **_TRAITS)
+composite("log_softmax", like_its_input("log_softmax"), _log_softmax, _log_softmax_backward, **_TRAITS)
 
 # rms_norm:   y = x / sqrt(mean(x²) + eps) * weight
 # layer_norm: the same on x - mean(x), plus bias
@@ -131,32 +115,22 @@ def _norm_grad(
     return [*found, g * y] if needs[1] else found
 
 
-register_op("norm_grad", composite=True, infer_meta=_norm_grad_meta, forward=_norm_grad, dtypes=FLOATS)
+composite("norm_grad", _norm_grad_meta, _norm_grad)
 
-for _name, _centre in (("rms_norm", False), ("layer_norm", True)):
-    register_op(
+for _name, _centre, _affine in (("rms_norm", False, [(4,)]), ("layer_norm", True, [(4,), (4,)])):
+    composite(
         _name,
-        composite=True,
-        infer_meta=functools.partial(_norm_meta, _name),
-        forward=functools.partial(_norm, _centre),
-        backward=functools.partial(_norm_backward, _centre),
+        functools.partial(_norm_meta, _name),
+        functools.partial(_norm, _centre),
+        functools.partial(_norm_backward, _centre),
         autocast="float32",
-        dtypes=FLOATS,
+        samples=[Sample((2, 4), *_affine, shape=(4,), eps=1e-3)],
     )
 
 # fused_layer_norm: h = x + bias + alpha residual; it returns layer_norm(h) and h
 
 
-def _fused_meta(
-    x: Meta,
-    weight: Meta | None,
-    norm_bias: Meta | None,
-    bias: Meta | None,
-    residual: Meta | None,
-    *,
-    eps: float,
-    alpha: float,
-) -> tuple[Meta, Meta]:
+def _fused_meta(x: Meta, weight: Any, norm_bias: Any, bias: Any, residual: Any, *, eps: float, alpha: float) -> Any:
     require_floating("fused_layer_norm", x=x)
     if not x.ndim:
         raise ValueError("fused_layer_norm: x needs at least one axis")
@@ -189,14 +163,13 @@ def _fused_backward(ctx: Context, g: Tensor | None, g_h: Tensor | None) -> tuple
     return dh, dweight, dnorm_bias, dh, (ctx.attrs["alpha"] * dh if dh is not None and needs[4] else None)
 
 
-register_op(
+composite(
     "fused_layer_norm",
-    composite=True,
-    infer_meta=_fused_meta,
-    forward=_fused,
-    backward=_fused_backward,
+    _fused_meta,
+    _fused,
+    _fused_backward,
     saves="both",
     skips_unused=True,
     autocast="float32",
-    dtypes=FLOATS,
+    samples=[Sample((2, 4), (4,), (4,), (4,), (2, 4), eps=1e-3, alpha=0.5)],
 )

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape, integers
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.meta import integers
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_tensors, zeros
+from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite
 from minigrad.ops.views import cat, place, tensor_list
-from minigrad.plugins.ops import register_op
 
 DTYPES = (dtypes.int32, dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)
 
@@ -69,15 +66,15 @@ def _backward(ctx: Context, g: Tensor) -> list[Tensor | None]:
     return [next(found) if need else None for need in ctx.needs]
 
 
-register_op(
+composite(
     "partial_concat",
-    composite=True,
-    infer_meta=_infer_meta,
-    forward=_forward,
+    _infer_meta,
+    _forward,
+    _backward,
     dtypes=DTYPES,
-    backward=_backward,
     saves="nothing",
     autocast="promote",
+    samples=[Sample((2, 4), (2, 4), start=1, length=2)],
 )
 
 
@@ -102,13 +99,4 @@ def _grad_backward(ctx: Context, *gs: Tensor | None) -> Tensor:
     return partial_concat(parts, ctx.attrs["start"], ctx.attrs["length"])
 
 
-register_op(
-    "partial_concat_grad",
-    composite=True,
-    infer_meta=_grad_meta,
-    forward=_grad,
-    backward=_grad_backward,
-    skips_unused=True,
-    dtypes=DTYPES,
-    saves="nothing",
-)
+composite("partial_concat_grad", _grad_meta, _grad, _grad_backward, skips_unused=True, dtypes=DTYPES, saves="nothing")

@@ -15,7 +15,6 @@ from minigrad.ops.common import (
     factor_for,
     flat_in,
     floating,
-    metas_of,
     require_floating,
     require_same_dtype,
     require_tensors,
@@ -50,7 +49,7 @@ def trunc(input: Tensor) -> Tensor:
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Each element, rounded to so many decimals. A half goes to the even neighbour."""
     if decimals:
-        require_floating("round", input=input.meta)
+        require_floating("round", input=input)
         x, scale = wide(input), 10.0 ** abs(decimals)
         return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).to(input.dtype)
     below = input.floor()
@@ -111,7 +110,7 @@ def log10(input: Tensor) -> Tensor:
 @derived(pointwise=True, in_place=True)
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
     """`input + weight * (end - input)`. It starts from the nearer end, so weights 0 and 1 give the ends exactly."""
-    require_floating("lerp", **metas_of(input=input, end=end))
+    require_floating("lerp", input=input, end=end)
     a, b, w = wide(input), wide(end), wide(floating(weight)) if isinstance(weight, Tensor) else weight
     if isinstance(w, Tensor):
         result = where((w < 0.5).to(a.device), a + w * (b - a), b - (1 - w) * (b - a))
@@ -121,7 +120,7 @@ def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 
 def _added(op: str, combine: str, x: Tensor, a: Tensor, b: Tensor, value: Any) -> Tensor:
-    require_tensors(op, **metas_of(tensor1=a, tensor2=b))
+    require_tensors(op, tensor1=a, tensor2=b)
     value = factor_for(op, dtype := dtypes.result_type(x, a, b), value)
     return (wide(x) + apply(combine, a.to(dtypes.widened(dtype)) * value, wide(b))).to(dtype)
 
@@ -135,7 +134,7 @@ def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) 
 @derived(pointwise=True, in_place=True)
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`"""
-    require_floating("addcdiv", **metas_of(tensor1=tensor1))
+    require_floating("addcdiv", tensor1=tensor1)
     return _added("addcdiv", "div", input, tensor1, tensor2, value)
 
 
@@ -179,7 +178,7 @@ def nan_to_num(input: Tensor, nan: float | None = 0.0, posinf: Any = None, negin
     """NaN becomes `nan`. Infinities become the dtype's largest and lowest numbers, unless others are given."""
     if input.dtype.category < dtypes.FLOATING:
         return input
-    require_floating("nan_to_num", input=input.meta)
+    require_floating("nan_to_num", input=input)
     largest = float(ml_dtypes.finfo(input.dtype.numpy).max)
     x = where(input == math.inf, largest if posinf is None else posinf, input)
     x = where(input == -math.inf, -largest if neginf is None else neginf, x)
@@ -193,7 +192,7 @@ def _magnitude(x: Tensor) -> Tensor:
 @derived(pointwise=True)
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """|input - other| <= atol + rtol |other|. An infinity is close only to itself."""
-    require_tensors("isclose", **metas_of(other=other))
+    require_tensors("isclose", other=other)
     require_same_dtype("isclose", input.meta, other.meta)
     if rtol < 0 or atol < 0:
         raise ValueError(f"isclose: tolerances must not be negative, got rtol={rtol} and atol={atol}")
@@ -212,7 +211,7 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
 @derived(pointwise=True)
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and elements."""
-    require_tensors("equal", **metas_of(other=other))
+    require_tensors("equal", other=other)
     return input.shape == other.shape and bool((input == other).all())
 
 
@@ -228,5 +227,5 @@ def complex(real: Tensor, imag: Tensor) -> Tensor:
 @derived(pointwise=True, method=False)
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """Complex numbers from their size and their angle."""
-    require_floating("polar", **metas_of(abs=abs, angle=angle))
+    require_floating("polar", abs=abs, angle=angle)
     return apply("complex", abs * angle.cos(), abs * angle.sin())

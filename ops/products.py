@@ -13,12 +13,12 @@ from minigrad.core import aliasing
 from minigrad.core.modes import Switch, modes, scoped
 from minigrad.core.tensor import Tensor
 from minigrad.methods.publish import derived, public
-from minigrad.ops.common import factor_for, metas_of, require_tensors, where, wide, zeros
+from minigrad.ops.common import factor_for, require_tensors, where, wide, zeros
 from minigrad.ops.views import tensor_list
 
 
 def _require_rank(op: str, ndim: int, a: Tensor, b: Tensor) -> None:
-    require_tensors(op, **metas_of(first=a, second=b))
+    require_tensors(op, first=a, second=b)
     if a.ndim != ndim or b.ndim != ndim or a.shape[:-2] != b.shape[:-2]:
         batch = " and one batch size" if ndim > 2 else ""
         raise ValueError(f"{op}: expected two {ndim}-d tensors{batch}, got shapes {a.shape} and {b.shape}")

@@ -11,14 +11,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, require_same_dtype, require_tensors, where, wide, zeros
+from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite
 from minigrad.ops.views import cat
-from minigrad.plugins.ops import register_op
 
 BITS = {dtypes.int8: 8, dtypes.uint8: 4}  # by the dtype of qweight
 
@@ -67,7 +65,12 @@ def _packed(q: Tensor) -> Tensor:
     return low + high * 16
 
 
-register_op("weight_quantize", composite=True, infer_meta=_quantize_meta, forward=_quantize, dtypes=dtypes.FLOATS)
+composite(
+    "weight_quantize",
+    _quantize_meta,
+    _quantize,
+    samples=[Sample([[2, -0.3, 0.7, 1.9]], bits=bits, group_size=size) for bits, size in ((8, None), (4, 2))],
+)
 
 
 def _levels(qweight: Tensor, columns: int, dtype: dtypes.DType) -> Tensor:
@@ -119,13 +122,16 @@ def _linear_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
     return dx, None, dscale, g
 
 
-register_op(
+composite(
     "weight_only_linear",
-    composite=True,
-    infer_meta=_linear_meta,
+    _linear_meta,
     forward=lambda x, qweight, scale, bias: apply("linear", x, dequantize(qweight, scale, x.shape[-1]), bias),
     backward=_linear_backward,
     saves=lambda needs: (0, 1, 2) if needs[2] else (1, 2),
     flops=lambda x, qweight, scale, bias: 2 * x.numel * qweight.shape[0],
     dtypes=(dtypes.float32, dtypes.float64),
+    samples=[
+        Sample((2, 3), np.array([[3, -7, 0], [1, 2, -1]], np.int8), (2,), (2,)),
+        Sample((4,), np.array([[0x7F, 0x92]], np.uint8), (1, 2), None),
+    ],
 )

@@ -15,20 +15,18 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape
-from minigrad.core.backward import Context
 from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
 from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_floating, where, wide
+from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, register_op
 from minigrad.ops.elementwise import broadcast_meta
 from minigrad.plugins import tracing
 from minigrad.plugins.devices import get_device
-from minigrad.plugins.ops import register_op
 from minigrad.plugins.tracing import untraced
+
+_KEY = np.array(-(7**21))  # for the samples
 
 
 def _scramble(x: Any) -> Any:
@@ -58,6 +56,7 @@ register_op(
     forward=_draw_key,
     expression="mg_draw_key({0})",
     dtypes=[dtypes.int64],
+    samples=[Sample(_KEY)],
 )
 
 
@@ -81,6 +80,7 @@ register_op(
     forward=_uniform,
     expression="mg_uniform({0}, {1})",
     dtypes=[dtypes.int64],
+    samples=[Sample(_KEY, IDS)],
 )
 
 
@@ -111,6 +111,7 @@ class Generator:
                 counter.fill_(self.first_count)
 
     def manual_seed(self, seed: int) -> Generator:
+        """Restart from this seed."""
         self._restart(seed)
         return self
 
@@ -120,6 +121,7 @@ class Generator:
         return self.manual_seed(int.from_bytes(os.urandom(8)) >> 1).initial_seed()
 
     def initial_seed(self) -> int:
+        """The seed that it last started from."""
         return self._seed
 
     def counter(self, device: Device) -> Tensor:
@@ -134,6 +136,7 @@ class Generator:
         return self.counter(self.device).cpu().clone()
 
     def set_state(self, new_state: Tensor) -> Generator:
+        """Go on from what `get_state` returned."""
         if not isinstance(new_state, Tensor) or new_state.shape or new_state.dtype is not dtypes.int64:
             raise TypeError(f"set_state: expected what get_state returned, got {new_state!r:.60}")
         self.counter(self.device).copy_(new_state)
@@ -186,13 +189,12 @@ def _dropout_backward(ctx: Context, g: Tensor) -> Tensor:
     return apply("dropout", g, ctx.inputs[1], **ctx.attrs)
 
 
-register_op(
+composite(
     "dropout",
+    _dropout_meta,
+    drop,
+    _dropout_backward,
     pointwise=True,
-    composite=True,
-    infer_meta=_dropout_meta,
-    forward=drop,
-    dtypes=dtypes.FLOATS,
-    backward=_dropout_backward,
     saves=lambda needs: (1,),
+    samples=[Sample((2, 4), _KEY, p=0.4)],
 )

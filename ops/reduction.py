@@ -1,4 +1,7 @@
-"""Reductions. All keep the reduced axes with size 1; `dims` is sorted and not negative."""
+"""Reductions, which combine the elements along the axes `dims`. Those axes stay in the result, with size 1.
+
+A reduction's `expression` combines the total so far, `{0}`, with the next element. `dims` is sorted and not negative.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,11 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
-from minigrad.base.meta import Meta, Shape
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.ops.common import positions, require_floating, where, wide
+from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, register_op
 from minigrad.ops.elementwise import MAXIMUM, MINIMUM
-from minigrad.plugins.ops import register_op
+
+_SAMPLES = [Sample((2, 3, 2), dims=dims) for dims in ((0, 1, 2), (0,), (2,))]
 
 
 def _reduced(x: Meta, *, dims: Shape) -> Meta:
@@ -43,6 +44,7 @@ register_op(
     identity=lambda dtype: 0,
     saves="nothing",
     autocast="float32",
+    samples=[*_SAMPLES, Sample((0, 3), dims=(0,))],
 )
 
 
@@ -55,7 +57,7 @@ def _mean(x: Tensor, *, dims: Shape) -> Tensor:
     return (wide(x).sum(dims, True) / math.prod(x.shape[dim] for dim in dims)).to(x.dtype)
 
 
-register_op("mean", composite=True, infer_meta=_mean_meta, forward=_mean, dtypes=dtypes.FLOATS)
+composite("mean", _mean_meta, _mean, samples=_SAMPLES)
 
 
 def _extreme_meta(op: str, x: Meta, *, dims: Shape) -> Meta:
@@ -93,6 +95,7 @@ def _first_extreme(x: Tensor, *, dims: Shape, largest: bool) -> Tensor:
 
 
 def _register_extreme(name: str, expression: str, *, largest: bool) -> None:
+    with_nan = Sample([1, math.nan, math.inf], dims=(0,))
     register_op(
         f"a{name}",
         kind="reduction",
@@ -103,13 +106,14 @@ def _register_extreme(name: str, expression: str, *, largest: bool) -> None:
         identity=lambda dtype: _limits(dtype)[0 if largest else 1],
         saves="both",
         dtypes=(dtypes.bool_, *dtypes.REALS),
+        samples=[*_SAMPLES, with_nan],
     )
-    register_op(
+    composite(
         f"arg{name}",
-        composite=True,
-        infer_meta=functools.partial(_extreme_meta, f"arg{name}"),
-        forward=functools.partial(_first_extreme, largest=largest),
+        functools.partial(_extreme_meta, f"arg{name}"),
+        functools.partial(_first_extreme, largest=largest),
         dtypes=(dtypes.bool_, *dtypes.REALS),
+        samples=[*_SAMPLES, with_nan],
     )
 
 

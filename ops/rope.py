@@ -21,16 +21,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta, integers
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.meta import integers
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import public
 from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, wide
+from minigrad.ops.define import IDS, Context, Meta, Sample, Tensor, apply, composite
 from minigrad.ops.indexing import add_rows, take_rows
 from minigrad.ops.views import cat
-from minigrad.plugins.ops import register_op
 
 POSITION_LIMIT = 2**62  # without tables
 
@@ -64,14 +61,15 @@ def rope_grad(
     sin: Tensor | None = None,
     cos: Tensor | None = None,
     position_ids: Tensor | None = None,
-    **options: Any,
+    pairing: str = "adjacent",
+    rotary_dim: int | None = None,
+    time_major: bool = False,
+    base: float = 10000.0,
 ) -> Any:
     """The gradients of q, k and v, from those of `rope`'s results. It takes `rope`'s keywords."""
     if not 1 <= len(gs) <= 3:
         raise TypeError(f"rope_grad: expected one to three gradients, got {len(gs)}")
-    if unknown := options.keys() - set(Options._fields):
-        raise TypeError(f"rope_grad: got an unexpected keyword argument {unknown.pop()!r}")
-    rotated = apply("rope_grad", sin, cos, position_ids, *gs, options=Options.of(**options))
+    rotated = apply("rope_grad", sin, cos, position_ids, *gs, options=Options.of(pairing, rotary_dim, time_major, base))
     return rotated[0] if len(gs) == 1 else rotated
 
 
@@ -141,7 +139,7 @@ def _check_table(table: Meta, q: Meta, options: Options, *, has_ids: bool) -> No
     require_floating("rope", sin=table)
     (batch, length, width), shape = options.sizes(q), table.shape
     if table.dtype not in (q.dtype, dtypes.float32):
-        own = f"{q.dtype} or " * (q.dtype is not dtypes.float32)
+        own = "" if q.dtype is dtypes.float32 else f"{q.dtype} or "
         raise TypeError(f"rope: tables must be {own}float32, got {table.dtype}")
     if not (
         table.ndim == 2 or (table.ndim == 4 and (shape[:2] == (1, 1) or (shape[0] in (1, batch) and shape[2] == 1)))
@@ -244,9 +242,7 @@ def _row_gradients(*gs_and_xs: Tensor, options: Options) -> tuple[Tensor, Tensor
     return functools.reduce(Tensor.add, d_sin).flatten(2), functools.reduce(Tensor.add, d_cos).flatten(2)
 
 
-register_op(
-    "rope_table_grad", composite=True, infer_meta=_row_gradients_meta, forward=_row_gradients, dtypes=dtypes.FLOATS
-)
+composite("rope_table_grad", _row_gradients_meta, _row_gradients)
 
 
 def _table_gradient(table: Tensor, ids: Tensor | None, rows: Tensor, options: Options) -> Tensor:
@@ -273,15 +269,23 @@ def _backward(ctx: Context, *gs: Tensor | None, transposed: bool) -> list[Tensor
     return [found.get(i) for i in range(len(ctx.needs))]
 
 
+def _saves(needs: tuple[bool, ...]) -> range:
+    """The tables and the positions. Only the tables' gradients need q, k and v too."""
+    return range(len(needs) if any(needs[:2]) else 3)
+
+
+_SAMPLES = [
+    Sample(None, None, None, (1, 3, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4), options=Options.of("half")),
+    Sample((3, 4), (3, 4), IDS, (2, 2, 1, 4), options=Options.of()),
+]
 for _name, _transposed in (("rope", False), ("rope_grad", True)):
-    register_op(
+    composite(
         _name,
-        composite=True,
-        infer_meta=_infer_meta,
-        forward=functools.partial(_rotate, transposed=_transposed),
-        backward=functools.partial(_backward, transposed=_transposed),
-        saves=lambda needs: range(len(needs) if any(needs[:2]) else 3),  # q, k and v only for the tables' sake
+        _infer_meta,
+        functools.partial(_rotate, transposed=_transposed),
+        functools.partial(_backward, transposed=_transposed),
+        saves=_saves,
         skips_unused=True,
         flops=_flops,
-        dtypes=dtypes.FLOATS,
+        samples=() if _transposed else _SAMPLES,
     )

@@ -17,7 +17,6 @@ from minigrad.ops.common import (
     accumulator,
     checked_ids,
     factor_for,
-    metas_of,
     positions,
     require_ids,
     require_same_dtype,
@@ -37,7 +36,7 @@ def _added(table: Tensor, ids: Tensor, rows: Tensor, alpha: float = 1) -> Tensor
 
 
 def _vector_of_ids(op: str, x: Tensor, index: Tensor) -> Tensor:
-    require_ids(op, **metas_of(index=index))
+    require_ids(op, index=index)
     if index.ndim > 1 or not x.ndim:
         raise ValueError(f"{op}: expected a tensor with axes and a vector of indices, got {x.shape} and {index.shape}")
     return index.flatten().to(x.device)
@@ -88,7 +87,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 @derived()
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather`, with the other axes broadcast."""
-    require_ids("take_along_dim", **metas_of(indices=indices))
+    require_ids("take_along_dim", indices=indices)
     if dim is None:
         input, indices, dim = input.flatten(), indices.flatten(), 0
     if input.ndim != indices.ndim:
@@ -113,7 +112,7 @@ def _fits(inner: Shape, outer: Shape, but: int | None = None) -> bool:
 
 
 def _as_elements(op: str, x: Tensor, dim: int, index: Tensor, source: Any) -> tuple[Tensor, Tensor, Tensor]:
-    require_ids(op, **metas_of(index=index))
+    require_ids(op, index=index)
     index = index if index.ndim else index.unsqueeze(0)  # a 0-d tensor counts as one element
     x = x if x.ndim else x.unsqueeze(0)
     source = source if isinstance(source, Tensor) else filler(op, x, source).expand(index.shape)
@@ -177,7 +176,7 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool
 @derived()
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each number occurs. The largest decides the shape, so a compiled function pauses here."""
-    require_ids("bincount", input=input.meta)
+    require_ids("bincount", input=input)
     if input.ndim != 1 or minlength < 0 or (weights is not None and weights.shape != input.shape):
         raise ValueError(
             f"bincount: expected a vector, weights like it, and a minlength of 0 or more, got {input.meta}"

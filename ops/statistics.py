@@ -63,7 +63,7 @@ def _root(x: Tensor, degree: float = 2) -> Tensor:
 
 
 def _variance(op: str, x: Tensor, dim: Any, unbiased: bool | None, keepdim: bool, correction: float | None) -> Tensor:
-    require_floating(op, input=x.meta)
+    require_floating(op, input=x)
     if isinstance(dim, bool):  # x.var(False)
         dim, unbiased = None, dim
     if correction is None:

@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape, integers, replaced, wrap_dim
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base.meta import integers, replaced, wrap_dim
 from minigrad.ops.common import require_ids, require_real, zeros
+from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, register_op
 from minigrad.ops.indexing import flat_ids, put_rows
-from minigrad.plugins.ops import register_op
 
 
 def topk_grad(g: Tensor, indices: Tensor, shape: Sequence[int], dim: int = -1) -> Tensor:
@@ -66,6 +63,11 @@ register_op(
     saves="outputs",
     skips_unused=True,
     dtypes=dtypes.REALS,
+    samples=[
+        Sample((2, 5), k=2, dim=1, largest=True),
+        Sample((2, 5), k=1, dim=0, largest=False),
+        Sample([2, np.nan, np.inf, 2, -np.nan], k=4, dim=0, largest=True),
+    ],
 )
 
 
@@ -84,12 +86,11 @@ def _grad(g: Tensor, indices: Tensor, *, shape: Shape, dim: int) -> Tensor:
     return put_rows(zeros(g.meta.with_shape(shape)).flatten(), flat_ids(indices, shape, dim), g).reshape(shape)
 
 
-register_op(
+composite(
     "topk_grad",
-    composite=True,
-    infer_meta=_grad_meta,
-    forward=_grad,
-    dtypes=dtypes.REALS,
+    _grad_meta,
+    _grad,
     backward=lambda ctx, g: g.gather(ctx.attrs["dim"], ctx.inputs[1]),
+    dtypes=dtypes.REALS,
     saves=lambda needs: (1,),
 )

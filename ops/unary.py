@@ -17,9 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.backward import Context
-from minigrad.core.tensor import Tensor
-from minigrad.methods.publish import publish, unary_method
+from minigrad.ops.define import Context, Sample, Tensor
 from minigrad.ops.elementwise import elementwise
 
 
@@ -36,8 +34,7 @@ def _unary(
         return rule(g, (ctx.outputs or ctx.inputs)[0])
 
     forward = traits.pop("forward", lambda xp, x: getattr(xp, name)(x))
-    elementwise(name, forward, expression, backward, **traits)
-    return publish(unary_method(name, doc), in_place=True)
+    return elementwise(name, forward, expression, backward, doc=doc, **traits)
 
 
 _ERF_GRID = 256
@@ -58,6 +55,8 @@ def _erf(xp: Any, x: Any) -> Any:
     return xp.copysign(start + 2 / math.sqrt(math.pi) * xp.exp(-a * a) * series, x)
 
 
+_FAR_OUT = [Sample([-200, 200, -math.inf])]  # where a careless formula overflows
+
 exp = _unary("exp", "e to the power x.", "mg_exp{f}({0})", lambda g, y: g * y, saves="outputs", autocast="float32")
 expm1 = _unary(
     "expm1",
@@ -67,9 +66,11 @@ expm1 = _unary(
     saves="outputs",
     autocast="float32",
 )
-log = _unary("log", "The natural logarithm.", "mg_log{f}({0})", lambda g, x: g / x, autocast="float32")
-log1p = _unary("log1p", "log(1 + x), precise near 0.", "log1p{f}({0})", lambda g, x: g / (x + 1), autocast="float32")
-sqrt = _unary("sqrt", "The square root.", "sqrt{f}({0})", lambda g, y: g / (2 * y), saves="outputs")
+log = _unary("log", "The natural logarithm.", "mg_log{f}({0})", lambda g, x: g / x, autocast="float32", positive=True)
+log1p = _unary(
+    "log1p", "log(1 + x), precise near 0.", "log1p{f}({0})", lambda g, x: g / (x + 1), autocast="float32", positive=True
+)
+sqrt = _unary("sqrt", "The square root.", "sqrt{f}({0})", lambda g, y: g / (2 * y), saves="outputs", positive=True)
 rsqrt = _unary(
     "rsqrt",
     "1 / sqrt(x).",
@@ -77,16 +78,25 @@ rsqrt = _unary(
     lambda g, y: -0.5 * g * y**3,
     saves="outputs",
     forward=lambda xp, x: 1 / xp.sqrt(x),
+    positive=True,
 )
 sin = _unary("sin", "The sine of an angle in radians.", "sin{f}({0})", lambda g, x: g * x.cos())
 cos = _unary("cos", "The cosine of an angle in radians.", "cos{f}({0})", lambda g, x: -g * x.sin())
-tanh = _unary("tanh", "The hyperbolic tangent.", "mg_tanh{f}({0})", lambda g, y: g * (1 - y * y), saves="outputs")
+tanh = _unary(
+    "tanh",
+    "The hyperbolic tangent.",
+    "mg_tanh{f}({0})",
+    lambda g, y: g * (1 - y * y),
+    saves="outputs",
+    samples=_FAR_OUT,
+)
 erf = _unary(
     "erf",
     "The error function.",
     "mg_erf{f}({0})",
     lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp(),
     forward=_erf,
+    samples=_FAR_OUT,
 )
 sigmoid = _unary(
     "sigmoid",
@@ -95,4 +105,5 @@ sigmoid = _unary(
     lambda g, y: g * y * (1 - y),
     saves="outputs",
     forward=lambda xp, x: 1 / (1 + xp.exp(-x)),
+    samples=_FAR_OUT,
 )

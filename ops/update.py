@@ -9,11 +9,9 @@ import math
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, require_same_dtype, require_tensors, reshaped, wide
+from minigrad.ops.define import Meta, Sample, Tensor, composite
 from minigrad.ops.views import cat
-from minigrad.plugins.ops import register_op
 
 # total_norm: the norm of all the tensors' elements, taken as one vector
 
@@ -31,7 +29,7 @@ def _total_norm(*xs: Tensor, order: float) -> Tensor:
     return cat([reshaped((size**order).sum(None, True), (1,)) for size in sizes]).sum() ** (1 / order)
 
 
-register_op("total_norm", composite=True, infer_meta=_total_norm_meta, forward=_total_norm, dtypes=dtypes.FLOATS)
+composite("total_norm", _total_norm_meta, _total_norm, samples=[Sample((2, 3), (2,), order=2.0)])
 
 # adam: one parameter's new weight, step count and moments. `peak`, the largest square so far, is for AMSGrad.
 # Betas that change from step to step come as two more inputs, with `betas=None`. Those hold 1 - beta, of which
@@ -94,4 +92,11 @@ def _unbiasing(log_beta: float | Tensor, step: Tensor) -> Tensor:
     return -(step * log_beta).expm1()
 
 
-register_op("adam", composite=True, infer_meta=_adam_meta, forward=_adam, dtypes=(dtypes.float32, dtypes.float64))
+_SETTINGS: Any = {"betas": (0.8, 0.9), "eps": 0.01, "decay": 0.1, "decoupled": True, "maximize": False}
+composite(
+    "adam",
+    _adam_meta,
+    _adam,
+    dtypes=(dtypes.float32, dtypes.float64),
+    samples=[Sample((3,), (3,), (), (), (3,), (3,), positive=True, **_SETTINGS)],
+)

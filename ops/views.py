@@ -1,21 +1,25 @@
-"""Views, which move no data, and `cat`, which is what the gradient of a slice is made of."""
+"""Views, which move no data, and `cat`, which is what the gradient of a slice is made of.
+
+A view op has two more functions than other ops. `relayout` says where its elements lie, which decides whether a later
+`reshape` can be a view too. `write_back` carries a write from the view to its base.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout
-from minigrad.base.meta import Meta, Shape, replaced, wrap_dim
+from minigrad.base.meta import replaced, wrap_dim
 from minigrad.core.aliasing import snapshot
-from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.methods.indexing import inverse
 from minigrad.ops.common import require_tensors, reshaped, where, zeros
-from minigrad.plugins.ops import register_op
+from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, register_op
+
+_register_view = functools.partial(register_op, kind="view", saves="nothing")
 
 
 def _reshape_meta(x: Meta, *, shape: Shape) -> Meta:
@@ -24,15 +28,14 @@ def _reshape_meta(x: Meta, *, shape: Shape) -> Meta:
     return x.with_shape(shape)
 
 
-register_op(
+_register_view(
     "reshape",
-    kind="view",
     infer_meta=_reshape_meta,
     forward=lambda xp, x, *, shape: x.reshape(shape),
     backward=lambda ctx, g: reshaped(g, ctx.metas[0].shape),
     relayout=lambda layout, old, shape: layout,
     write_back=lambda base, new, *, shape: new.reshape(base.shape),
-    saves="nothing",
+    samples=[Sample((2, 3, 2), shape=(3, 4))],
 )
 
 
@@ -42,15 +45,14 @@ def _permute_meta(x: Meta, *, dims: Shape) -> Meta:
     return x.with_shape([x.shape[dim] for dim in dims])
 
 
-register_op(
+_register_view(
     "permute",
-    kind="view",
     infer_meta=_permute_meta,
     forward=lambda xp, x, *, dims: x.transpose(dims),
     backward=lambda ctx, g: apply("permute", g, dims=inverse(ctx.attrs["dims"])),
     relayout=Layout.permute,
     write_back=lambda base, new, *, dims: new.permute(inverse(dims)),
-    saves="nothing",
+    samples=[Sample((2, 3, 2), dims=(1, 2, 0))],
 )
 
 
@@ -67,25 +69,23 @@ def _expand_write_back(base: Tensor, new: Tensor, *, shape: Shape) -> Tensor:
     return new.reshape(base.shape)
 
 
-register_op(
+_register_view(
     "expand",
-    kind="view",
     infer_meta=_expand_meta,
     forward=lambda xp, x, *, shape: xp.broadcast_to(x, shape),
     backward=lambda ctx, g: g,  # the tape sums every gradient down to its input's shape
     relayout=Layout.expand,
     write_back=_expand_write_back,
-    saves="nothing",
+    samples=[Sample((2, 1), shape=(2, 2, 3))],
 )
 
-register_op(
+_register_view(
     "flip",
-    kind="view",
     infer_meta=lambda x, *, dims: x,
     forward=lambda xp, x, *, dims: x[(*(slice(None, None, -1 if d in dims else 1) for d in range(x.ndim)), ...)],
     backward=lambda ctx, g: g.flip(ctx.attrs["dims"]),
     relayout=Layout.flip,
-    saves="nothing",
+    samples=[Sample((2, 3, 2), dims=(0, 2))],
 )
 
 
@@ -116,9 +116,8 @@ def _slice_write_back(base: Tensor, new: Tensor, **window: int) -> Tensor:
     return where(written, place(new, base.meta, **window), base)
 
 
-register_op(
+_register_view(
     "slice",
-    kind="view",
     infer_meta=_slice_meta,
     forward=lambda xp, x, *, dim, start, length, step: x[
         (slice(None),) * dim + (slice(start, start + length * step, step),)
@@ -126,7 +125,7 @@ register_op(
     backward=lambda ctx, g: place(g, ctx.metas[0], **ctx.attrs),
     relayout=Layout.slice,
     write_back=_slice_write_back,
-    saves="nothing",
+    samples=[Sample((2, 3), dim=1, start=at, length=n, step=step) for at, n, step in ((1, 2, 1), (0, 2, 2), (3, 0, 1))],
 )
 
 
@@ -153,15 +152,16 @@ def _split_backward(ctx: Context, *gs: Tensor | None) -> Tensor:
 
 
 # Slices that cover an axis. As one op they have one gradient, and not a sum of several that are mostly zeros.
-register_op(
+composite(
     "split",
+    _split_meta,
+    _split,
+    _split_backward,
+    dtypes=dtypes.ALL,
     kind="view",
-    composite=True,
-    infer_meta=_split_meta,
-    forward=_split,
-    backward=_split_backward,
     saves="nothing",
     skips_unused=True,
+    samples=[Sample((2, 3), dim=1, sizes=(1, 0, 2))],
 )
 
 
@@ -192,6 +192,7 @@ register_op(
     forward=lambda xp, *parts, dim: xp.concatenate(parts, axis=dim),
     backward=_cat_backward,
     saves="nothing",
+    samples=[Sample((2, 1), (2, 0), (2, 3), dim=1)],
 )
 
 

@@ -14,8 +14,8 @@ from minigrad.memory.copying import from_data
 
 LONG_AXIS, MOST_ELEMENTS = 4099, 1 << 20
 
-# What to store, and the view of it that has the values. A kernel that ignores strides reads other numbers in each,
-# but stays inside the stored array, so it fails without crashing.
+# Each layout is a pair: the array to store, and the view of it that shows the original values. A kernel that ignores
+# strides reads wrong numbers from such a view. It stays inside the stored array, so it fails without crashing.
 LAYOUTS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], Callable[[Tensor], Tensor]]] = {
     "contiguous": (lambda a: a, lambda x: x),
     "transposed": (lambda a: a.T, lambda x: x.T),
@@ -36,7 +36,7 @@ class Case(NamedTuple):
         return pytree.flatten(self.function(*args, **kwargs), Tensor)[1]
 
     def on(self, device: Device, layout: str = "contiguous") -> Stored:
-        """Integers are not broadcast, because indices may have to differ."""
+        """The inputs, stored on a device. Integers are never broadcast, because indices may have to differ."""
         layouts = ["contiguous" if layout == "broadcast" and a.dtype.kind in "iu" else layout for a in self.arrays]
         tensors = [from_data(LAYOUTS[each][0](a), None, device) for a, each in zip(self.arrays, layouts, strict=True)]
         return Stored(tensors, layouts)

@@ -1,7 +1,7 @@
 """When do two results agree? And does a gradient agree with finite differences?
 
-A wrong result can be tiny, so a tolerance is a part of the result's own size, plus what rounding is seen to do to this
-very call.
+A fixed tolerance would pass any result that is tiny. So the tolerance is a fraction of the result's largest value.
+Where terms cancel, rounding can exceed that. A result may then differ about as much as the inputs' last bits move it.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class Mismatch(Exception):
 
 
 def upstream(shape: tuple[int, ...], output: int) -> np.ndarray:
-    """Uneven and signed, because ones would hide a rule that ignores them. Halves hold these exactly."""
+    """A gradient for an output. All ones would hide a rule that ignores it. 16-bit floats hold these exactly."""
     return (np.random.default_rng(output).integers(-8, 8, shape) + 0.5) / 4
 
 
@@ -36,7 +36,7 @@ def _epsilon(a: np.ndarray) -> float:
 
 
 def _noise(case: Case, compute: Compute, number: int) -> float:
-    """How far a result typically moves when the inputs' last bits do. Where terms cancel, that is all there is."""
+    """How far result `number` typically moves when the last bits of the inputs change."""
     random, runs = np.random.default_rng(0), []
     for _ in range(4):
         nudged = [a * (1 + _epsilon(a) * random.uniform(-2, 2, a.shape)) if is_float(a) else a for a in case.arrays]
@@ -74,7 +74,7 @@ def _least(a: np.ndarray) -> float:
 
 
 def check_gradient(case: Case, i: int, gradient: np.ndarray, compute: Compute) -> None:
-    """Of the sum of the outputs times their upstream gradients, by input `i`, along a few directions.
+    """Compare `gradient`, that of Σ output · upstream by input `i`, with finite differences in a few directions.
 
     A long step crosses corners and curves, and a short one drowns in rounding. So it is enough that one step agrees.
     """

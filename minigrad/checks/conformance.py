@@ -29,7 +29,7 @@ DEFAULT_DTYPES = (types.float32, types.int64, types.bool_)
 
 @dataclass
 class Conformance:
-    """Print it."""
+    """What `check_device` found. Printing it gives a report."""
 
     device: Device
     calls: int
@@ -41,7 +41,7 @@ class Conformance:
         for op, found in sorted(self.fallbacks.items()):
             by_dtypes[", ".join(map(str, found))].append(op)
         lines += [f"fell back to the CPU in {found}: {', '.join(ops)}" for found, ops in by_dtypes.items()]
-        return "\n".join(lines + ["nothing fell back to the CPU"] * (not by_dtypes))
+        return "\n".join(lines if by_dtypes else [*lines, "nothing fell back to the CPU"])
 
 
 def check_device(device: str | Device, dtypes: Iterable[DType] = DEFAULT_DTYPES) -> Conformance:

@@ -163,7 +163,7 @@ class Checks(NamedTuple):
                         self._compare(case, found, _reference_gradients(_precise(case)), sources, _reference_gradients)
         ways = [
             f"{choice.op} by {repr(choice.kernel.name) if choice.kernel else choice.route}"
-            + "".join(f" ({kernel.name!r} declined: {why})" for kernel, why in choice.declined * (not choice.kernel))
+            + "".join(f" ({kernel.name!r} declined: {why})" for kernel, why in choice.declined if not choice.kernel)
             for choice, inside in seen
             if not inside and choice.route != "copy" and OPS[choice.op].kind != "view"
         ]

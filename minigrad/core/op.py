@@ -82,6 +82,8 @@ class Op:
     is_add: bool = False
     checks_indices: bool = False
     multiplies_matrices: bool = False
+    #: Small calls of it, for `mg.check_device` and the tests. ops/define.py has their class.
+    samples: Sequence[Any] = ()
     #: Did minigrad register it? Then its code has no state, and its checks may be remembered.
     built_in: bool = False
     #: What dispatch has decided about each kind of call so far. See prepare.py.

@@ -111,6 +111,10 @@ def as_function(method: Callable[..., Any], *, number_first: bool = False) -> Ca
     return function
 
 
+def as_functions(*methods: Any, number_first: bool = False) -> list[Callable[..., Any]]:
+    return [as_function(method, number_first=number_first) for method in methods]
+
+
 def publish(method: Any, *, in_place: bool = False, number_first: bool = False) -> Callable[..., Any]:
     """Add a method to Tensor, and its function to `mg`. It returns that function."""
     return public(as_function(add_method(method, in_place=in_place), number_first=number_first))

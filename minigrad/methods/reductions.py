@@ -5,6 +5,7 @@ A reduction op keeps the reduced axes with size 1. The method drops them, unless
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from minigrad.base import dtypes
@@ -12,6 +13,7 @@ from minigrad.base.dtypes import DType
 from minigrad.base.meta import Dims, accepts_axis, integers, is_no_axis, merged, wrap_dim, wrap_dims
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.methods.publish import named
 
 
 class ValuesIndices(NamedTuple):
@@ -28,6 +30,13 @@ def _reduce(op: str, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
     if keepdim:
         return result
     return apply("reshape", result, shape=tuple([size for d, size in enumerate(shape) if d not in dims]))
+
+
+def _plain(op: str, doc: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return _reduce(op, self, dim, keepdim)
+
+    return accepts_axis(named(method, op, doc))
 
 
 def _picked(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> ValuesIndices:
@@ -69,25 +78,10 @@ class Reductions:
             dim, keepdim = merged("mean", dim, axis, keepdim, keepdims)
         return _reduce("mean", self if dtype is None else self.to(dtype), dim, keepdim)
 
-    @accepts_axis
-    def amax(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        """The largest element along `dim`. Ties share the gradient."""
-        return _reduce("amax", self, dim, keepdim)
-
-    @accepts_axis
-    def amin(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        """The smallest element along `dim`. Ties share the gradient."""
-        return _reduce("amin", self, dim, keepdim)
-
-    @accepts_axis
-    def argmax(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        """The first position of the largest element along `dim`, or in the flattened tensor."""
-        return _reduce("argmax", self, dim, keepdim)
-
-    @accepts_axis
-    def argmin(self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-        """The first position of the smallest element along `dim`, or in the flattened tensor."""
-        return _reduce("argmin", self, dim, keepdim)
+    amax = _plain("amax", "The largest element along `dim`. Ties share the gradient.")
+    amin = _plain("amin", "The smallest element along `dim`. Ties share the gradient.")
+    argmax = _plain("argmax", "The first position of the largest element along `dim`, or in the flattened tensor.")
+    argmin = _plain("argmin", "The first position of the smallest element along `dim`, or in the flattened tensor.")
 
     @accepts_axis
     def any(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 from helpers import EVERY_DEVICE, NOT_ON_XPU, ON_XPU, array, as_list, assert_close
-from op_records import RECORDS, X
+from op_records import RECORDS, X, assign
 from op_samples import check, expected_of, samples
 
 import minigrad as mg
@@ -48,6 +48,19 @@ def input_gradients(results, leaves, **options):
 
 def test_every_op_has_a_record():
     assert set(RECORDS) == BUILT_IN
+
+
+@pytest.mark.parametrize("name", [name for name, record in RECORDS.items() if record.special])
+def test_nan_infinities_and_other_given_floats(name, device):
+    for case in RECORDS[name].special:
+        inputs = [mg.tensor(x, mg.float32) for x in case.inputs]
+        check(name, case.call(*inputs), expected_of(case, inputs), str(case.inputs))
+
+
+def test_assigning_rows_gives_what_put_rows_gives(device):
+    """An assignment may write in place, and then does not reach the op."""
+    for case, inputs, _, note in samples("put_rows", RECORDS["put_rows"].dtypes):
+        check("put_rows", assign(*inputs), expected_of(case, inputs), note)
 
 
 @every_op

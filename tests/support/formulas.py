@@ -8,6 +8,16 @@ import numpy as np
 erf = np.vectorize(math.erf, otypes=[float])
 
 
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def gelu(x, approximate="none"):
+    if approximate == "tanh":
+        return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    return x * (1 + erf(x / math.sqrt(2))) / 2
+
+
 def softmax(x, axis=-1):
     e = np.exp(x)
     return e / e.sum(axis, keepdims=True)

@@ -1,7 +1,10 @@
 """One record for each op. test_ops.py makes all of an op's tests from it.
 
-A case is a call, a NumPy reference, and its inputs. An input is an `X`, drawn at random in the dtype under
-test, or a NumPy array, which is used as it is.
+The calls come from the op itself, which lists its `samples`. A record adds what only tests need: a `reference` in
+NumPy, which takes the op's own arguments; the calls that must fail; and `more` calls, such as those with empty inputs.
+
+One of `more` is a Sample, or else a Case, which goes through a public function and so has a reference of its own. A
+Case's input is an `X`, drawn at random in the dtype under test, or a NumPy array, which is used as it is.
 """
 
 import math
@@ -14,8 +17,10 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.core.dispatch import apply
+from minigrad.core.op import OPS
 from minigrad.nn import functional as F
 from minigrad.ops.collective import reduced
+from minigrad.ops.define import Sample
 from minigrad.ops.rope import Options
 
 FLOATS = (mg.float64, mg.float32, mg.float16, mg.bfloat16)
@@ -38,6 +43,7 @@ class Case:
 @dataclass
 class Record:
     cases: list
+    special: list  # cases of given floats, such as NaN, at which there may be no derivative
     errors: list  # (exception, words in its message, call)
     dtypes: tuple = FLOATS
     differentiable: bool = True
@@ -52,8 +58,19 @@ ones = mg.ones
 KEY = np.array(-1234567890123456789)
 
 
-def record(name, cases, errors, dtypes=FLOATS, **options):
-    RECORDS[name] = Record(cases, errors, dtypes, **options)
+def case_of(sample, call, reference):
+    make = Positive if sample.positive else X
+    inputs = [make(*x) if type(x) is tuple else x for x in sample.tensors.values()]
+    return Case(sample.bound(sample.call or call), sample.bound(reference), *inputs)
+
+
+def record(name, more, errors, dtypes=FLOATS, *, reference=None, call=None, **options):
+    """`call` is a public function that takes the op's own arguments. Without one, the samples go to the op itself."""
+    assert reference or not OPS[name].samples or name == "cast", f"{name}: its samples need a reference"
+    given = [*OPS[name].samples, *more] if reference else more
+    cases = [x if type(x) is Case else case_of(x, call or partial(apply, name), reference) for x in given]
+    special = [case for case in cases if list in map(type, case.inputs)]
+    RECORDS[name] = Record([case for case in cases if case not in special], special, errors, dtypes, **options)
 
 
 def ids(*values):
@@ -64,76 +81,70 @@ def complex_ones(*shape):
     return ones(*shape, dtype=mg.complex64)
 
 
-def unary(name, reference, call=None, make=X, dtypes=FLOATS, **options):
+def like_the_first(name, *inputs):
+    """Other inputs for the op's first sample."""
+    first = OPS[name].samples[0]
+    return Sample(*inputs, call=first.call, positive=first.positive, **first.attrs)
+
+
+def unary(name, reference, call=None, dtypes=FLOATS, **options):
     call = call or getattr(mg, name)
-    cases = [Case(call, reference, make(*shape)) for shape in [(2, 3), (), (0, 2)]]
+    more = [like_the_first(name, shape) for shape in [(), (0, 2)]]
     bad = (lambda: apply(name, [1.0])) if mg.complex64 in dtypes else lambda: call(complex_ones(2))
-    record(name, cases, [(TypeError, name, bad)], dtypes, **options)
+    record(name, more, [(TypeError, name, bad)], dtypes, reference=reference, call=call, **options)
 
 
-def binary(name, call, reference=None, dtypes=REAL, make=X, number=2, **options):
-    reference = reference or call
-    cases = [Case(call, reference, make(*a), make(*b)) for a, b in [((2, 3), (2, 3)), ((2, 1), (3,)), ((0, 2), ())]]
-    if number is not None:
-        cases.append(Case(lambda x: call(x, number), lambda x: reference(x, number), make(3)))
-    if number is not None and call.__module__ == "_operator":
-        cases.append(Case(lambda x: call(number, x), lambda x: reference(number, x), make(3)))
+def binary(name, call, reference=None, dtypes=REAL, **options):
+    more = [like_the_first(name, *shapes) for shapes in [((2, 3), (2, 3)), ((0, 2), ())]]
+    if call.__module__ == "_operator":
+        more.append(like_the_first(name, True if mg.bool in dtypes else 2, (3,)))
     errors = [(ValueError, "do not broadcast", lambda: call(ones(2, dtype=dtypes[0]), ones(3, dtype=dtypes[0])))]
-    record(name, cases, errors, dtypes, **options)
+    record(name, more, errors, dtypes, reference=reference or call, call=call, **options)
 
 
 # Elementwise
 
-binary("add", operator.add, dtypes=EVERY, number=True)
-binary("mul", operator.mul, dtypes=EVERY, number=True)
+binary("add", operator.add, dtypes=EVERY)
+binary("mul", operator.mul, dtypes=EVERY)
 binary("sub", operator.sub, dtypes=REAL + COMPLEX)
-binary("div", operator.truediv, dtypes=FLOATS, make=Positive)
+binary("div", operator.truediv, dtypes=FLOATS)
 binary("floor_divide", operator.floordiv)
 binary("remainder", operator.mod)
-binary("pow", operator.pow, make=Positive, number=4)
-binary("maximum", mg.maximum, np.maximum, ORDERED, number=None)
-binary("minimum", mg.minimum, np.minimum, ORDERED, number=None)
+binary("pow", operator.pow)
+binary("maximum", mg.maximum, np.maximum, ORDERED)
+binary("minimum", mg.minimum, np.minimum, ORDERED)
 for name in ("eq", "ne", "lt", "le"):
-    binary(name, getattr(operator, name), dtypes=ORDERED, number=1, differentiable=False, result=mg.bool)
+    binary(name, getattr(operator, name), dtypes=ORDERED, differentiable=False, result=mg.bool)
 for name, call in (("and", operator.and_), ("or", operator.or_), ("xor", operator.xor)):
-    binary(f"bitwise_{name}", call, dtypes=(*INTEGERS, mg.bool), number=True, differentiable=False)
+    binary(f"bitwise_{name}", call, dtypes=(*INTEGERS, mg.bool), differentiable=False)
 unary("bitwise_not", operator.invert, operator.invert, dtypes=(*INTEGERS, mg.bool), differentiable=False)
 unary("neg", operator.neg, dtypes=REAL + COMPLEX)
 unary("abs", np.abs, dtypes=REAL)
 unary("floor", np.floor, dtypes=REAL)
-for name in ("exp", "expm1", "sin", "cos", "tanh"):
+for name in ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh"):
     unary(name, getattr(np, name))
-for name in ("log", "log1p", "sqrt"):
-    unary(name, getattr(np, name), make=Positive)
-unary("rsqrt", lambda x: x**-0.5, make=Positive)
+unary("rsqrt", lambda x: x**-0.5)
 unary("erf", formulas.erf)
 unary("sigmoid", lambda x: 1 / (1 + np.exp(-x)))
 unary("relu", lambda x: np.maximum(x, 0), dtypes=REAL)
-unary("silu", lambda x: x / (1 + np.exp(-x)), F.silu)
-unary("gelu", lambda x: x * (1 + formulas.erf(x / math.sqrt(2))) / 2, F.gelu)
-RECORDS["gelu"].cases.append(
-    Case(
-        partial(F.gelu, approximate="tanh"),
-        lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-        X(5),
-    )
-)
+unary("silu", formulas.silu, F.silu)
+unary("gelu", formulas.gelu, F.gelu)
 RECORDS["gelu"].errors.append((ValueError, "approximate", lambda: F.gelu(ones(2), "fast")))
 record(
     "integer_power",
-    [Case(lambda x, n=n: x**n, lambda x, n=n: x**n, X(*shape)) for n, shape in [(2, (2, 3)), (3, (4,)), (2, (0,))]],
+    [Sample((0,), exponent=2)],
     [(TypeError, "floating-point", lambda: apply("integer_power", ids(1), exponent=2))],
+    reference=lambda x, exponent: x**exponent,
+    call=lambda x, exponent: x**exponent,
 )
 MASK = np.array([[True, False, True], [False, False, True]])
 record(
     "where",
-    [
-        Case(mg.where, np.where, MASK, X(2, 3), X(3)),
-        Case(lambda mask, x: mg.where(mask, True, x), lambda mask, x: np.where(mask, True, x), MASK, X(2, 1)),
-        Case(mg.where, np.where, MASK[:0], X(3), X()),
-    ],
+    [Sample(MASK, True, (2, 1)), Sample(MASK[:0], (3,), ())],
     [(TypeError, "bool tensor", lambda: mg.where(ones(2), ones(2), ones(2)))],
     EVERY,
+    reference=np.where,
+    call=mg.where,
 )
 record(
     "overwrite",
@@ -143,8 +154,9 @@ record(
     ],
     [(ValueError, "does not broadcast", lambda: ones(2).copy_(ones(3)))],
     EVERY,
+    reference=lambda old, new: new,
 )
-record(
+record(  # its sample rounds, and so has no finite differences; test_xpu.py casts between all the other dtypes
     "cast",
     [Case(lambda x: x.to(mg.complex128).clone(), lambda x: x + 0j, X(*shape)) for shape in [(2, 3), (0,)]],
     [(TypeError, "dtype must be", lambda: ones(2).to(np.float32))],
@@ -153,31 +165,39 @@ record(
 )
 record(
     "view_as_real",
-    [Case(mg.view_as_real, lambda x: np.stack([x.real, x.imag], -1), X(*shape)) for shape in [(2, 3), (), (0,)]],
+    [Sample(()), Sample((0,))],
     [(TypeError, "complex tensor", lambda: mg.view_as_real(ones(2)))],
     COMPLEX,
     result={mg.complex64: mg.float32, mg.complex128: mg.float64}.get,
+    reference=lambda x: np.stack([x.real, x.imag], -1),
+    call=mg.view_as_real,
 )
 record(
     "view_as_complex",
-    [Case(mg.view_as_complex, lambda x: x[..., 0] + 1j * x[..., 1], X(*shape)) for shape in [(3, 2), (2,), (0, 2)]],
+    [Sample((2,)), Sample((0, 2))],
     [(ValueError, "size 2", lambda: mg.view_as_complex(ones(3)))],
     (mg.float32, mg.float64),
     result={mg.float32: mg.complex64, mg.float64: mg.complex128}.get,
+    reference=lambda x: x[..., 0] + 1j * x[..., 1],
+    call=mg.view_as_complex,
 )
 record(
     "complex",
-    [Case(mg.complex, lambda a, b: a + b * 1j, X(*a), X(*b)) for a, b in [((2, 1), (3,)), ((), ()), ((0, 2), (2,))]],
+    [Sample((), ()), Sample((0, 2), (2,))],
     [(TypeError, "both be float32", lambda: apply("complex", ones(2), ones(2).double()))],
     (mg.float32, mg.float64),
     result={mg.float32: mg.complex64, mg.float64: mg.complex128}.get,
+    reference=lambda a, b: a + b * 1j,
+    call=mg.complex,
 )
 for name in ("real", "imag", "conj"):
     record(
         name,
-        [Case(getattr(mg, name), getattr(np, name), X(*shape)) for shape in [(2, 3), (), (0,)]],
+        [Sample(()), Sample((0,))],
         [(TypeError, "complex tensor", partial(lambda name: apply(name, ones(2)), name))],
         COMPLEX,
+        reference=getattr(np, name),
+        call=getattr(mg, name),
         result=None if name == "conj" else {mg.complex64: mg.float32, mg.complex128: mg.float64}.get,
     )
 
@@ -185,10 +205,11 @@ for name in ("real", "imag", "conj"):
 
 record(
     "full",
-    [Case(partial(mg.full_like, fill_value=1), np.ones_like, X(*shape)) for shape in [(2, 3), (), (0,)]],
+    [Sample(shape, call=partial(mg.full_like, fill_value=1)) for shape in [(), (0,)]],
     [(ValueError, "negative", lambda: ones(-1)), (TypeError, "must be a number", lambda: mg.full((2,), "1"))],
     EVERY,
     differentiable=False,
+    reference=np.ones_like,
 )
 record(
     "iota",
@@ -199,6 +220,7 @@ record(
     [(ValueError, "arange", lambda: mg.arange(0, 5, -1))],
     REAL,
     differentiable=False,
+    reference=lambda x: np.arange(x.size).reshape(x.shape),
 )
 record(
     "constant",
@@ -220,12 +242,18 @@ record(
 # Reductions
 
 
-def reduction(name, reference, errors, dtypes, dims=(None, 0, -1, (0, 2)), **options):
+def reduction(name, function, errors, dtypes, dim=(0, -1), **options):
+    def reference(x, dims):
+        return function(x, axis=dims[0] if len(dims) == 1 else None, keepdims=True)
+
     call = getattr(mg, name)
-    cases = [Case(partial(call, dim=dim), partial(reference, axis=dim), X(2, 3, 2)) for dim in dims]
-    cases.append(Case(partial(call, axis=1, keepdim=True), partial(reference, axis=1, keepdims=True), X(0, 3)))
-    cases.append(Case(call, reference, X()))
-    record(name, cases, [*errors, (IndexError, "dim must be", lambda: call(ones(2), 1))], dtypes, **options)
+    more = [
+        Case(partial(call, dim=dim), partial(function, axis=dim), X(2, 3, 2)),
+        Case(partial(call, axis=1, keepdim=True), partial(function, axis=1, keepdims=True), X(0, 3)),
+        Case(call, function, X()),
+    ]
+    errors = [*errors, (IndexError, "dim must be", lambda: call(ones(2), 1))]
+    record(name, more, errors, dtypes, reference=reference, **options)
 
 
 reduction(
@@ -235,58 +263,69 @@ reduction(
     EVERY,
     result=lambda d: d if d in FLOATS + COMPLEX else mg.int64,
 )
-RECORDS["sum"].cases.append(Case(partial(mg.sum, dim=0), partial(np.sum, axis=0), X(0, 3)))
 reduction("mean", np.mean, [(TypeError, "floating-point", lambda: ids(1).mean())], FLOATS)
 for name in ("amax", "amin", "argmax", "argmin"):
-    positional = {"dims": (None, 0, -1), "differentiable": False, "result": mg.int64} if "arg" in name else {}
+    positional = {"dim": -1, "differentiable": False, "result": mg.int64} if "arg" in name else {}
     empty = ValueError, "empty axis", partial(lambda name: getattr(ones(0), name)(), name)
     reduction(name, getattr(np, name), [empty], ORDERED, **positional)
 
 # Views
 
 
-def view(name, pairs, error, shapes=((2, 3, 2), (0, 3, 2))):
-    record(name, [Case(call, reference, X(*shape)) for call, reference in pairs for shape in shapes], [error], EVERY)
+def view(name, reference, pairs, error, shapes=((0, 3, 2),)):
+    more = [Case(call, expected, X(*shape)) for call, expected in pairs for shape in shapes]
+    record(name, more, [error], EVERY, reference=reference)
 
 
-view("reshape", [(lambda x: x.reshape(-1, 3),) * 2], (ValueError, "cannot make shape", lambda: ones(5).reshape(2, -1)))
+view(
+    "reshape",
+    lambda x, shape: x.reshape(shape),
+    [(lambda x: x.reshape(-1, 3),) * 2],
+    (ValueError, "cannot make shape", lambda: ones(5).reshape(2, -1)),
+)
 view(
     "permute",
+    lambda x, dims: x.transpose(dims),
     [(lambda x: x.permute(1, -1, 0), lambda x: x.transpose(1, 2, 0))],
     (ValueError, "each axis", lambda: ones(2, 2).permute(0, 0)),
 )
 view(
     "expand",
+    np.broadcast_to,
     [(lambda x: x.expand(2, -1, 3), lambda x: np.broadcast_to(x, (2, len(x), 3)))],
     (ValueError, "does not broadcast", lambda: ones(2).expand(3)),
-    shapes=((2, 1), (0, 1)),
+    shapes=((0, 1),),
 )
-view("flip", [(lambda x: x.flip(0, -1), lambda x: x[::-1, :, ::-1])], (IndexError, "dim", lambda: ones(2).flip(1)))
+view(
+    "flip",
+    lambda x, dims: np.flip(x, dims),
+    [(lambda x: x.flip(0, -1), lambda x: x[::-1, :, ::-1])],
+    (IndexError, "dim", lambda: ones(2).flip(1)),
+)
 view(
     "slice",
-    [(lambda x: x[:, 1:],) * 2, (lambda x: x[:, ::2, 1],) * 2, (lambda x: x[:, 3:],) * 2],
+    lambda x, dim, start, length, step: x.take(start + step * np.arange(length), dim),
+    [(lambda x: x[:, 1:],) * 2, (lambda x: x[:, ::2, 1],) * 2],
     (IndexError, "do not fit", lambda: ones(3).narrow(0, 2, 2)),
+    shapes=((2, 3, 2), (0, 3, 2)),
 )
 view(
     "split",
-    [
-        (lambda x: x.split([1, 0, 2], 1), lambda x: np.split(x, [1, 1], 1)),
-        (lambda x: x.unbind(1)[1], lambda x: x[:, 1]),
-        (lambda x: x.chunk(2, -1), lambda x: np.split(x, 2, -1)),
-    ],
+    lambda x, dim, sizes: np.split(x, np.cumsum(sizes)[:-1], dim),
+    [(lambda x: x.unbind(1)[1], lambda x: x[:, 1]), (lambda x: x.chunk(2, -1), lambda x: np.split(x, 2, -1))],
     (ValueError, "do not add up", lambda: ones(3).split([4, -1])),
+    shapes=((2, 3, 2), (0, 3, 2)),
 )
 record(
     "cat",
-    [
-        Case(lambda *xs: mg.cat(xs, -1), lambda *xs: np.concatenate(xs, -1), X(2, 1), X(2, 0), X(2, 3)),
-        Case(lambda a, b: mg.stack([a, b] * 3, 1), lambda a, b: np.stack([a, b] * 3, 1), X(2), X(2)),
-    ],
+    [Case(lambda a, b: mg.stack([a, b] * 3, -1), lambda a, b: np.stack([a, b] * 3, -1), X(2), X(2))],
     [
         (ValueError, "shapes must match", lambda: mg.cat([ones(2, 2), ones(2, 3)])),
         (ValueError, "empty", lambda: mg.cat([])),
     ],
     EVERY,
+    reference=lambda *xs, dim: np.concatenate(xs, dim),
+    call=lambda *xs, dim: mg.cat(xs, dim),
 )
 
 # Rows
@@ -319,15 +358,18 @@ record(
 )
 record(
     "take_rows",
-    [Case(operator.getitem, operator.getitem, X(3, 2), at) for at in (IDS, IDS - 3, NO_IDS)],
+    [Sample((3, 2), IDS - 3), Sample((3, 2), NO_IDS)],
     [(IndexError, "out of range", lambda: ones(3)[ids(3)]), (IndexError, "integers", lambda: ones(3)[ones(1)])],
     EVERY,
+    reference=operator.getitem,
+    call=operator.getitem,
 )
 record(
     "pick",
     [Case(lambda x, at: x[:, at], lambda x, at: x[:, at], X(n, 3, 2), np.array(-2)) for n in (2, 0)],
     [(IndexError, "out of range", lambda: ones(3)[mg.tensor(3)])],
     EVERY,
+    reference=operator.getitem,
 )
 record(
     "add_rows",
@@ -337,72 +379,68 @@ record(
 )
 record(
     "put_rows",
-    [Case(assign, written, X(3, 2), at, X(len(at), 2)) for at in (np.array([2, 0]), NO_IDS)],
+    [Sample((3, 2), NO_IDS, (0, 2))],
     [(IndexError, "out of range", lambda: assign(ones(3), ids(-4), 0))],
     EVERY,
+    reference=written,
 )
 record(
     "gather",
-    [
-        Case(lambda x, at: x.gather(1, at), lambda x, at: np.take_along_axis(x[: len(at)], at, 1), X(3, 3), at)
-        for at in (IDS, IDS[:0])
-    ],
+    [Sample((3, 3), at, dim=1) for at in (IDS, IDS[:0])],
     [
         (IndexError, "out of range", lambda: ones(2).gather(0, ids(-1))),
         (ValueError, "does not fit", lambda: ones(2, 2).gather(0, ids(0))),
     ],
     ORDERED,
+    reference=lambda x, at, dim: np.take_along_axis(x[: len(at)], at, dim),
+    call=lambda x, at, dim: x.gather(dim, at),
 )
 record(
     "embedding",
-    [Case(F.embedding, lambda at, weight: weight[at], at, X(3, 2)) for at in (IDS, IDS.astype(np.int32), NO_IDS)],
+    [Sample(at, (3, 2)) for at in (IDS.astype(np.int32), NO_IDS)],
     [
         (IndexError, "out of range", lambda: F.embedding(ids(-1), ones(3, 2))),
         (TypeError, "integers", lambda: F.embedding(ones(1), ones(3, 2))),
     ],
+    reference=lambda at, weight, padding_idx=None: weight[at],
+    call=F.embedding,
 )
 
 # Products
 
-PRODUCTS = [
-    ((2, 3), (3, 2)),
-    ((2, 2, 3), (3, 2)),
-    ((2, 1, 2, 2), (2, 2, 1)),
-    ((3,), (3,)),
-    ((2, 0), (0, 3)),
-    ((0, 2), (2,)),
-]
 record(
     "matmul",
-    [Case(operator.matmul, operator.matmul, X(*a), X(*b)) for a, b in PRODUCTS],
+    [Sample((2, 3), (3, 2)), Sample((2, 2, 3), (3, 2)), Sample((3,), (3,)), Sample((0, 2), (2,))],
     [
         (ValueError, "cannot multiply", lambda: ones(2, 3) @ ones(2, 3)),
         (TypeError, "dtypes must match", lambda: ones(2, 2) @ ones(2, 2).double()),
     ],
     (*FLOATS, mg.int64),
+    reference=np.matmul,
+    call=operator.matmul,
 )
 record(
     "linear",
-    [Case(F.linear, lambda x, w, b: x @ w.T + b, X(*shape), X(2, 3), X(2)) for shape in [(2, 2, 3), (3,), (0, 3)]]
-    + [Case(F.linear, lambda x, w: x @ w.T, X(2, 3), X(2, 3))],
+    [Sample((3,), (2, 3), (2,)), Sample((0, 3), (2, 3), (2,)), Sample((2, 3), (2, 3))],
     [(ValueError, "weight must be", lambda: F.linear(ones(2, 3), ones(3, 2)))],
+    reference=lambda x, w, b=0: x @ w.T + b,
+    call=F.linear,
 )
 
 # Normalisation and loss
 
 for name, reference in (
-    ("softmax", formulas.softmax),
-    ("log_softmax", lambda x, axis: np.log(formulas.softmax(x, axis))),
+    ("softmax", lambda x, dim: formulas.softmax(x, dim)),
+    ("log_softmax", lambda x, dim: np.log(formulas.softmax(x, dim))),
 ):
     record(
         name,
-        [
-            Case(partial(getattr(F, name), dim=dim), partial(reference, axis=dim), X(*shape))
-            for dim, shape in [(-1, (2, 3)), (0, (3, 2)), (1, (2, 0)), (1, (0, 2))]
-        ],
+        [Sample((2, 0), dim=-1), Sample((0, 2), dim=1)],
         [(TypeError, "floating-point", partial(lambda name: getattr(F, name)(ids(1), 0), name))],
+        reference=reference,
+        call=getattr(F, name),
     )
-NORMS = [((2, 4), (4,)), ((2, 2, 2), (2, 2)), ((0, 3), (3,))]
+NORMS = [((2, 2, 2), (2, 2)), ((0, 3), (3,))]
 record(
     "rms_norm",
     [
@@ -410,6 +448,7 @@ record(
         for a, b in NORMS
     ],
     [(ValueError, "must end in", lambda: F.rms_norm(ones(2, 3), (2,)))],
+    reference=lambda x, w, shape, eps: formulas.norm(x, w, centre=False),
 )
 record(
     "layer_norm",
@@ -424,27 +463,37 @@ record(
         for a, b in NORMS
     ],
     [(ValueError, "bias must have shape", lambda: F.layer_norm(ones(2, 3), (3,), ones(3), ones(2)))],
+    reference=lambda x, w, b, shape, eps: formulas.norm(x, w, b, centre=True),
 )
 
 
-def added_norm(x, w, b, bias=0, residual=0):
-    h = x + bias + 0.5 * residual
+def added_norm(x, w, b, bias=0, residual=0, *, eps=1e-3, alpha=0.5):
+    h = x + bias + alpha * residual
     return formulas.norm(h, w, b, centre=True), h
 
 
-def fused_norm(x, w, b, bias=None, residual=None):
-    return F.fused_layer_norm(x, w, b, 1e-3, bias=bias, residual=residual, residual_alpha=0.5)
+def fused_norm(x, w, b, bias=None, residual=None, *, eps=1e-3, alpha=0.5):
+    return F.fused_layer_norm(x, w, b, eps, bias=bias, residual=residual, residual_alpha=alpha)
 
 
 record(
     "fused_layer_norm",
-    [
-        Case(fused_norm, added_norm, X(2, 4), X(4), X(4), X(4), X(2, 4)),
-        Case(fused_norm, added_norm, X(0, 4), X(4), X(4)),
-    ],
+    [Sample((0, 4), (4,), (4,))],
     [(ValueError, "residual must have shape", lambda: fused_norm(ones(2, 3), ones(3), ones(3), None, ones(3)))],
     slack=2,
+    reference=added_norm,
+    call=fused_norm,
 )
+
+
+def quantized(w, bits, group_size):
+    levels, scale = formulas.levels_and_scales(w.reshape(len(w), -1, group_size) if group_size else w, bits)
+    if bits == 8:
+        return levels, scale
+    low, high = np.hsplit(levels.reshape(w.shape) % 16, 2)
+    return low + 16 * high, scale
+
+
 record(
     "weight_quantize",
     [Case(F.weight_quantize, lambda w: formulas.levels_and_scales(w, 8), X(rows, 6)) for rows in (3, 0)],
@@ -454,19 +503,22 @@ record(
     ],
     differentiable=False,
     result=mg.int8,
+    reference=quantized,
 )
 BYTES, NIBBLES = np.array([[3, -127, 0, 5], [-1, 2, 64, 9]], np.int8), np.array([[0x7F, 0x92], [0x01, 0xA0]], np.uint8)
-LEVELS = np.array([[-1, 2, 7, -7], [1, 0, 0, -6]])  # of NIBBLES
+
+
+def quantized_linear(x, q, scale, bias=None):
+    levels = (np.hstack([q % 16, q // 16]).astype(int) + 8) % 16 - 8 if q.dtype == np.uint8 else q
+    scale = scale.reshape(len(q), -1)
+    return x @ (levels * scale.repeat(x.shape[-1] // scale.shape[1], 1)).T + (0 if bias is None else bias)
+
+
 record(
     "weight_only_linear",
     [
-        Case(F.weight_only_linear, lambda x, q, s: x @ (q.T * s), X(3, 4), BYTES, X(2, low=-0.02, high=0.02)),
-        Case(F.weight_only_linear, lambda x, q, s: x @ (q.T * s), X(0, 4), BYTES, X(2)),
-        Case(
-            F.weight_only_linear,
-            lambda x, q, s, b: (LEVELS * s.repeat(2, 1)) @ x + b,
-            *(X(4), NIBBLES, X(2, 2, low=-0.2, high=0.2), X(2)),
-        ),
+        Case(F.weight_only_linear, quantized_linear, X(3, 4), BYTES, X(2, low=-0.02, high=0.02)),
+        Sample((0, 4), BYTES, (2,)),
     ],
     [
         (TypeError, "from weight_quantize", lambda: F.weight_only_linear(ones(4), ones(2, 4), ones(2))),
@@ -475,11 +527,13 @@ record(
         (ValueError, "have bits 8, not 4", lambda: F.weight_only_linear(ones(4), mg.tensor(BYTES), ones(2), bits=4)),
     ],
     dtypes=FLOATS[:2],
+    reference=quantized_linear,
+    call=F.weight_only_linear,
 )
 
 
-def attention_up_to(q, k, v, positions):
-    scores = np.einsum("bthd,bsd->bths", q, k[:, :, 0]) / 2
+def attention_up_to(q, k, v, positions, scale):
+    scores = np.einsum("bthd,bsd->bths", q, k[:, :, 0]) * scale
     seen = np.arange(k.shape[1]) <= positions[..., None, None]
     return np.einsum("bths,bsd->bthd", formulas.softmax(np.where(seen, scores, -np.inf)), v[:, :, 0])
 
@@ -488,26 +542,27 @@ cached_attention = partial(apply, "cached_attention", scale=0.5)
 record(
     "cached_attention",
     [
-        Case(cached_attention, attention_up_to, X(1, at.size, 2, 4), X(1, 3, 1, 4), X(1, 3, 1, 4), at)
+        Sample((1, at.size, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4), at, scale=0.5)
         for at in (np.array([[1, 5]]), np.zeros((1, 0), np.int64))
     ],
     [(ValueError, "positions", lambda: cached_attention(*[ones(1, 2, 1, 4)] * 3, ids(0, 1)))],
+    reference=attention_up_to,
 )
+
+
+def losses(x, target, ignore_index=-100):
+    return np.where(target == ignore_index, 0, -np.log(formulas.softmax(x))[np.arange(len(x)), target.clip(0)])
+
+
 record(
     "cross_entropy",
-    [
-        Case(
-            partial(F.cross_entropy, reduction="none"),
-            lambda x, t: np.where(t < 0, 0, -np.log(formulas.softmax(x))[np.arange(len(t)), t.clip(0)]),
-            X(len(target), 4),
-            target,
-        )
-        for target in (np.array([3, -100, 0]), NO_IDS)
-    ],
+    [Sample((3, 4), np.array([3, -100, 0])), Sample((0, 4), NO_IDS)],
     [
         (IndexError, "out of range", lambda: F.cross_entropy(ones(1, 3), ids(3))),
         (ValueError, "need targets", lambda: F.cross_entropy(ones(2, 3), ids(0))),
     ],
+    reference=losses,
+    call=partial(F.cross_entropy, reduction="none"),
 )
 
 # Gradients that are ops. The references are finite differences.
@@ -522,12 +577,15 @@ def gradient(name, cases, bad):
     record(name, cases, [(ValueError, "g must", bad)], slack=4, floor=1e-8)
 
 
-for name, attrs in (("silu", [{}]), ("gelu", [{"approximate": "none"}, {"approximate": "tanh"}])):
+for name, formula, attrs in (
+    ("silu", formulas.silu, [{}]),
+    ("gelu", formulas.gelu, [{"approximate": "none"}, {"approximate": "tanh"}]),
+):
     gradient(
         f"{name}_grad",
         [
-            (partial(apply, f"{name}_grad", **each), RECORDS[name].cases[-i].reference, X(n, 3), X(n, 3))
-            for i, each in enumerate(attrs)
+            (partial(apply, f"{name}_grad", **each), partial(formula, **each), X(n, 3), X(n, 3))
+            for each in attrs
             for n in (2, 0)
         ],
         partial(lambda name, attrs: apply(name, ones(2), ones(3), **attrs), f"{name}_grad", attrs[0]),
@@ -549,7 +607,7 @@ gradient(
 loss_grad = partial(apply, "cross_entropy_grad", ignore_index=-100)
 gradient(
     "cross_entropy_grad",
-    [(loss_grad, case.reference, X(len(case.inputs[1])), *case.inputs) for case in RECORDS["cross_entropy"].cases],
+    [(loss_grad, case.reference, X(len(case.inputs[1])), *case.inputs) for case in RECORDS["cross_entropy"].cases[1:]],
     lambda: loss_grad(ones(2), ones(1, 3), ids(0)),
 )
 
@@ -557,16 +615,10 @@ gradient(
 
 record(
     "total_norm",
-    [
-        Case(
-            partial(apply, "total_norm", order=order),
-            lambda *xs, order=order: np.linalg.norm(np.concatenate([x.ravel() for x in xs]), order),
-            *(X(*shape) for shape in shapes),
-        )
-        for order, shapes in [(2.0, [(2, 3), (), (0,)]), (3.0, [(2,)] * 5), (math.inf, [(2, 2), (3,)])]
-    ],
+    [Sample((), (0,), order=2.0), Sample(*[(2,)] * 5, order=3.0), Sample((2, 2), (3,), order=math.inf)],
     [(TypeError, "floating-point", lambda: apply("total_norm", ids(1), order=2.0))],
     result=lambda dtype: mg.promote_types(dtype, mg.float32),
+    reference=lambda *xs, order: np.linalg.norm(np.concatenate([x.ravel() for x in xs]), order),
 )
 
 
@@ -586,43 +638,46 @@ record(
             *(partial(f, **ADAM, decoupled=not other, maximize=other) for f in (partial(apply, "adam"), adam)),
             *(X(n), X(n), Positive(), Positive(), X(n), *[Positive(n)] * (1 + other)),
         )
-        for n, other in ((3, False), (3, True), (0, False))
+        for n, other in ((3, True), (0, False))
     ],
     [(ValueError, "must be 0-d", lambda: apply("adam", *[ones(2)] * 6, **ADAM, decoupled=True, maximize=False))],
     FLOATS[:2],
     slack=4,
+    reference=adam,
 )
 
 # Random numbers and attention
 
 record(  # of one rank; test_distributed.py has two
     "all_reduce",
-    [Case(reduced, np.copy, X(*shape)) for shape in [(2, 3), (), (0, 2)]],
+    [Sample(()), Sample((0, 2))],
     [(TypeError, "all_reduce", lambda: reduced(ones(2) > 0)), (ValueError, "op must", lambda: reduced(ones(2), "or"))],
     REAL,
     differentiable=False,
+    reference=np.copy,
+    call=reduced,
 )
 record(
     "draw_key",
-    [Case(partial(apply, "draw_key"), formulas.draw_key, counter) for counter in (KEY, IDS, NO_IDS)],
+    [Sample(KEY), Sample(IDS), Sample(NO_IDS)],
     [(TypeError, "int64", lambda: apply("draw_key", ones(())))],
     (mg.int64,),
     differentiable=False,
+    reference=formulas.draw_key,
 )
 record(
     "uniform",
-    [Case(partial(apply, "uniform"), formulas.uniform, KEY, at) for at in (np.array([[0, 1], [7, 2**40 + 5]]), NO_IDS)],
+    [Sample(KEY, np.array([[0, 1], [7, 2**40 + 5]])), Sample(KEY, NO_IDS)],
     [(TypeError, "int64", lambda: apply("uniform", ones(()), ids(0)))],
     (mg.float32,),
     differentiable=False,
+    reference=formulas.uniform,
 )
 record(
     "dropout",
-    [
-        Case(partial(apply, "dropout", p=0.4), lambda x, key: x * formulas.kept(key, x.shape, 0.4), X(n, 4), KEY)
-        for n in (3, 0)
-    ],
+    [Sample((0, 4), KEY, p=0.4)],
     [(ValueError, "between 0 and 1", lambda: F.dropout(ones(2), 1.5))],
+    reference=lambda x, key, p: x * formulas.kept(key, x.shape, p),
 )
 attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
 QKV = X(1, 2, 2, 2), X(1, 1, 3, 2), X(1, 1, 3, 1)
@@ -655,6 +710,7 @@ record(
         (TypeError, "mask must be", lambda: attend(*[ones(1, 2, 2)] * 3, ids(1))),
     ],
     slack=2,
+    reference=lambda q, k, v, mask, key, causal, scale, dropout: formulas.attention(q, k, v, mask, causal=causal),
 )
 record(
     "attention_grad",
@@ -718,6 +774,10 @@ def rope_cases(back):
     ]
 
 
+def rotated(sin, cos, at, *xs, options):
+    return [formulas.rope(x, sin, cos, at, pairing=options.pairing) for x in xs]
+
+
 def bad_rope(**options):
     return lambda: mg.rope(ones(1, 2, 1, 4), **{k: v() if callable(v) else v for k, v in options.items()})
 
@@ -740,6 +800,7 @@ record(
         (IndexError, "out of range", bad_rope(position_ids=lambda: ids(0, -1))),
         (IndexError, "out of range", bad_rope(position_ids=lambda: ids(0, 2), sin=table, cos=table)),
     ],
+    reference=rotated,
 )
 record(
     "rope_grad",
@@ -784,14 +845,11 @@ record(
 )
 record(
     "clip",
-    [
-        Case(partial(mg.clip, min=0, max=1), lambda x: x.clip(0, 1), X(2, 4)),
-        Case(partial(mg.clamp, max=1), lambda x: x.clip(None, 1), X(4)),
-        Case(mg.clip, lambda x, low, high: np.minimum(np.maximum(x, low), high), X(2, 4), X(4), X(2, 1)),
-        Case(partial(mg.clip, min=0), np.copy, X(0)),
-    ],
+    [Sample((4,), None, 1), Case(partial(mg.clamp, min=0), np.copy, X(0))],
     [(ValueError, "must not exceed", lambda: ones(2).clip(1, 0)), (ValueError, "NaN", lambda: ones(2).clip(math.nan))],
     REAL,
+    reference=lambda x, low, high: np.minimum(x if low is None else np.maximum(x, low), high),
+    call=mg.clip,
 )
 record(
     "clip_grad",
@@ -802,7 +860,7 @@ record(
     [(ValueError, "g must be", lambda: apply("clip_grad", ones(2), ones(3), 0, 1))],
     (*FLOATS, mg.int32, mg.int64),
 )
-WINDOWS = [(2, 1, 2, slice(1, 3)), (2, -3, -1, slice(1, 4)), (2, 0, 0, slice(0)), (0, 1, 2, slice(1, 3))]
+WINDOWS = [(2, -3, -1, slice(1, 4)), (2, 0, 0, slice(0)), (0, 1, 2, slice(1, 3))]
 record(
     "partial_concat",
     [
@@ -820,6 +878,7 @@ record(
         (ValueError, "one shape and dtype", lambda: mg.partial_concat([ones(2, 4), ones(2, 4).double()])),
     ],
     (*FLOATS, mg.int32, mg.int64, *COMPLEX),
+    reference=lambda *xs, start, length: np.hstack([x[:, start : start + length] for x in xs]),
 )
 concat_grad = partial(mg.ops.partial_concat_grad, count=2, width=4, start_index=1, length=2)
 record(
@@ -834,21 +893,15 @@ record(
 record(
     "topk",
     [
-        Case(
-            partial(mg.topk, k=k, dim=dim, largest=largest),
-            partial(formulas.topk, k=k, axis=dim, largest=largest),
-            X(*shape),
-        )
-        for k, dim, largest, shape in [
-            (2, -1, True, (2, 5)),
-            (3, 0, False, (3, 2)),
-            (0, 0, True, (3,)),
-            (1, 1, True, (0, 2)),
-        ]
-    ]
-    + [Case(partial(mg.topk, k=1), lambda x: (x, np.array(0)), X())],
+        Sample((3, 2), k=3, dim=-2, largest=False),
+        Sample((3,), k=0, dim=0, largest=True),
+        Sample((0, 2), k=1, dim=1, largest=True),
+        Case(partial(mg.topk, k=1), lambda x: (x, np.array(0)), X()),
+    ],
     [(ValueError, "k must be", lambda: ones(2).topk(3)), (ValueError, "k must be", lambda: ones(2).topk(-1))],
     REAL,
+    reference=lambda x, k, dim, largest: formulas.topk(x, k, dim, largest),
+    call=mg.topk,
 )
 
 
