@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.base.dtypes import DType
-from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index, bytes_moved
+from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
 from minigrad.compiler.program import Program
 from minigrad.devices.cache import in_parallel, sharded
 from minigrad.devices.common.arguments import filler
@@ -21,6 +21,7 @@ from minigrad.devices.common.planned import jobs_of
 from minigrad.devices.cpu import runtime
 from minigrad.devices.cpu.dialect import CpuPrinter
 from minigrad.devices.cpu.launch import THREADED_BYTES, function_of
+from minigrad.jit.plans.costs import bytes_moved
 
 _POINTER_AT, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 

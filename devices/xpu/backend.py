@@ -9,7 +9,7 @@ from typing import Any
 
 from minigrad.base.dtypes import DType
 from minigrad.base.window import Window
-from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index, describe, flops
+from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
 from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.program import Program
 from minigrad.core.op import OPS, Op
@@ -20,6 +20,7 @@ from minigrad.devices.xpu.interpreter import Interpreter
 from minigrad.devices.xpu.launch import XpuCall, contiguous_copy
 from minigrad.devices.xpu.machine import machine
 from minigrad.devices.xpu.status import Error, Fault, IndexOutOfRange, Status, reported
+from minigrad.jit.plans.costs import describe, flops
 from minigrad.plugins import profile
 from minigrad.plugins.profile import count_flops
 

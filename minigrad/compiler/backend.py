@@ -14,7 +14,7 @@ from minigrad.compiler.native import NativeKernel
 from minigrad.compiler.program import FusedKernel, Program
 from minigrad.core.device import DEVICES
 from minigrad.core.execute import MetaError
-from minigrad.core.op import OPS, Op
+from minigrad.core.op import Op
 
 if TYPE_CHECKING:
     from minigrad.base.dtypes import DType
@@ -49,36 +49,10 @@ Address = Callable[[GraphBuffer | Window], int]
 Arrays = Mapping[GraphBuffer, Any]  # by `buffer.memory`
 
 
-def describe(launch: Launch) -> str:
-    """A launch's name in profiles and reports."""
-    names = list(dict.fromkeys(origin.name for origin in sorted(launch.origins))) or ["copy"]
-    if isinstance(launch, ExternCall):
-        within = launch.node.origin.name
-        return launch.node.op.name + ("" if within == launch.node.op.name else f" in {within}")
-    return "fused " + ", ".join(names if len(names) <= 6 else [*names[:5], f"and {len(names) - 5} more"])
-
-
 def bad_index(launches: Sequence[Launch]) -> IndexError:
     origins = sorted(origin for launch in launches for origin in launch.origins if origin.checks)
     places = " or ".join(dict.fromkeys(f"{origin.name} at {origin.source}" for origin in origins))
     return IndexError(f"an index is out of range in a compiled step ({places}); the step changed no state.")
-
-
-def bytes_moved(launch: Launch) -> int:
-    if isinstance(launch, Batch):
-        return sum(kernel.bytes_moved for kernel in launch.kernels)
-    operands = [x for x in launch.inputs if isinstance(x, Window)]
-    if launch.is_in_place:  # it reads the changes, and writes the last of them
-        return sum(x.meta.nbytes for x in (*operands[1:], operands[-1]))
-    read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
-    return launch.node.op.count_bytes(read, sum(x.meta.nbytes for x in launch.results))
-
-
-def flops(launch: Launch) -> int:
-    if isinstance(launch, Batch):
-        return sum(kernel.flops for kernel in launch.kernels)
-    inputs = [x.meta if isinstance(x, Window) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
-    return OPS[launch.node.op.name].count_flops(inputs, launch.node.attrs, [x.meta for x in launch.results])
 
 
 class Limits(NamedTuple):

@@ -48,6 +48,7 @@ class Group:
 
     @property
     def loops(self) -> list[Loop]:
+        """The work, unless that is a call."""
         return [item for item in self.work if isinstance(item, Loop)]
 
 

@@ -23,7 +23,6 @@ then %0 = %3
 
 from __future__ import annotations
 
-import hashlib
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta
 from minigrad.base.source import Source
@@ -110,10 +110,10 @@ class Node(NamedTuple):
 
     def reading(self, others: Mapping[Var, Var]) -> Node:
         """The same node, with some of its operands replaced by others. Its body follows."""
-        changed = {x: others[x] for x in self.inputs if type(x) is Var and x in others}
-        if not changed:
+        if others.keys().isdisjoint(self.inputs):
             return self
-        inputs = tuple([changed.get(x, x) if type(x) is Var else x for x in self.inputs])
+        inputs = tuple([others.get(x, x) for x in self.inputs])
+        changed = {x: others[x] for x in self.inputs if x in others}  # inside the body, its outputs stay as they are
         return self._replace(inputs=inputs, body=tuple([part.reading(changed) for part in self.body]))
 
     def key(self) -> Hashable:
@@ -177,7 +177,7 @@ def without_dead_code(
     steps: Sequence[Step],
     wanted: Iterable[Any],
     known: Container[Any] = (),
-    reads_and_writes: Callable[[Step], Any] = operator.attrgetter("operands", "outputs"),
+    reads_and_writes: Callable[[Step], Any] = operator.attrgetter("inputs", "outputs"),
 ) -> list[Step]:
     """The steps that it takes to get the `wanted` values, if the `known` ones need not be computed.
 
@@ -192,18 +192,3 @@ def without_dead_code(
                 kept.append(step)
                 break
     return kept[::-1]
-
-
-def fingerprint(value: Any) -> tuple[Any, ...]:
-    """A key that tells 1 from 1.0 from True and 0.0 from -0.0, and finds NaN equal to itself."""
-    if isinstance(value, (float, complex, np.generic)):
-        return type(value), repr(value)
-    if isinstance(value, (tuple, list)):
-        return tuple(map(fingerprint, value))
-    if isinstance(value, dict):
-        return tuple((name, fingerprint(item)) for name, item in value.items())
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
-    if isinstance(value, slice):
-        return slice, fingerprint((value.start, value.stop, value.step))
-    return type(value), (value if isinstance(value, Hashable) else repr(value))

@@ -43,18 +43,22 @@ class Loop:
 
     @functools.cached_property
     def loads(self) -> set[tuple[GraphBuffer, Layout]]:
+        """Each buffer that it reads, with the layout."""
         return self.expr.loads()
 
     @property
     def reads(self) -> set[GraphBuffer]:
+        """The buffers that it reads."""
         return {buffer for buffer, _ in self.loads}
 
     @property
     def writes(self) -> list[GraphBuffer]:
+        """Its target, in a list as a call has them."""
         return [self.target]
 
     @property
     def can_fault(self) -> bool:
+        """Can it meet a bad index?"""
         return self.expr.checks_indices
 
     def text(self, name: Callable[[GraphBuffer], str]) -> str:
@@ -77,30 +81,37 @@ class ExternCall:
 
     @property
     def native(self) -> bool:
+        """Does it run without returning to Python?"""
         return self.kernel is not None
 
     @property
     def updates(self) -> bool:
+        """Is the result its first input with a few changes, which could be made in place?"""
         return self.kernel is not None and self.kernel.updates
 
     @property
     def writes(self) -> list[GraphBuffer]:
+        """The buffers of its results."""
         return [x.buffer for x in self.results]
 
     @property
     def reads(self) -> set[GraphBuffer]:
+        """The buffers of its inputs."""
         return {x.buffer for x in self.inputs if isinstance(x, Window)}
 
     @property
     def origins(self) -> frozenset[Origin]:
+        """The user's ops that it computes."""
         return self.absorbed | {self.node.origin}
 
     @property
     def is_in_place(self) -> bool:
+        """Does it make its changes in place?"""
         return self.updates and self.writes[0].replaces is not None
 
     @property
     def can_fault(self) -> bool:
+        """Can it raise an error? Any Python can."""
         return not self.native or self.node.origin.checks
 
     def text(self, name: Callable[[GraphBuffer], str]) -> str:

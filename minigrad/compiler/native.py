@@ -16,9 +16,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.base.window import Window
-from minigrad.compiler.graph import Node, fingerprint
+from minigrad.compiler.graph import Node
 from minigrad.core.kernel import Kernel
 
 

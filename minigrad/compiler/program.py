@@ -19,8 +19,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,6 +69,7 @@ class Program(NamedTuple):
 
     @property
     def can_fault(self) -> bool:
+        """Can it meet a bad index?"""
         return any(each.checks_indices for each in self.instructions)
 
 
@@ -93,35 +92,6 @@ class FusedKernel:
     def form(self) -> tuple[tuple[str, str], ...]:
         """What it computes, whatever the sizes and constants."""
         return tuple((each.kind, each.name) for each in self.program.instructions if each.kind != "constant")
-
-    @property
-    def bytes_moved(self) -> int:
-        """Each element loaded or stored counts once."""
-        windows = set()  # a load and its mirror image, as in rope, cover the same one
-        for each in self.program.instructions:
-            if each.slot >= 0:
-                runs = list(zip(self.program.axes, each.strides, strict=True))
-                first = each.offset + sum((size - 1) * min(stride, 0) for size, stride in runs)
-                layout = Layout.of(((size, abs(stride)) for size, stride in runs), first)
-                windows.add((each.kind, each.slot, each.dtype.itemsize, layout))
-        visited: Counter[tuple[str, int]] = Counter()
-        for kind, slot, itemsize, layout in windows:
-            visited[kind, slot] += layout.distinct * itemsize
-        return sum(min(total, self.buffers[slot].meta.nbytes) for (_, slot), total in visited.items())
-
-    @property
-    def flops(self) -> int:
-        """Each floating-point instruction counts once for each element or row that it varies with."""
-        axes, total = self.program.axes, 0
-        varies: list[set[int]] = []  # along which axes
-        for each in self.program.instructions:
-            along = {axis for axis, stride in enumerate(each.strides) if stride}.union(*(varies[i] for i in each.args))
-            if each.kind == "reduce":
-                along.update(range(self.program.row_rank or 0, len(axes)))
-            if each.op is not None and not each.op.is_cast and each.dtype.is_floating_point:
-                total += math.prod(axes[axis] for axis in along)
-            varies.append({axis for axis in along if each.kind != "reduce" or axis < (self.program.row_rank or 0)})
-        return total
 
 
 def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:

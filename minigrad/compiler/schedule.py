@@ -15,11 +15,9 @@ together share a launch. That makes one launch of an optimizer's updates, howeve
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from minigrad.compiler.backend import Backends, Batch, Launch
@@ -64,19 +62,6 @@ class Schedule:
         return "\n\n".join(self.backends(devices[x]).source(x, f"kernel{i}") for i, x in enumerate(devices))
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Compiling makes many objects that stay alive. Python's cycle collector would walk them all again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@collector_paused()
 def schedule(graph: Graph, context: PassContext | None = None, results: Sequence[Var] | None = None) -> Schedule:
     """Compile a graph. `results` are the outputs that a run hands out, which by default are all of them."""
     context, given, graphs = context or PassContext(), graph, {}

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 
 from minigrad.base.text import printable
-from minigrad.compiler.backend import describe
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.schedule import Schedule
 from minigrad.explain.reasons import Reasons
+from minigrad.jit.plans.costs import describe
 from minigrad.jit.tracing.capture import Capture
 
 

@@ -15,10 +15,12 @@ from minigrad.compiler.schedule import Schedule
 
 
 class Reasons:
+    """The names and origins of the buffers in one schedule, and the sentences about its launches."""
+
     def __init__(self, schedule: Schedule, first: int, pause: str) -> None:
         """Its launches are numbered from `first`. `pause` is where they end, unless they end the call."""
         self._launches, self.first, self._pause = schedule.launches, first, pause
-        self._makers = {var: node for node in opened(schedule.graph.nodes) for var in node.outputs}
+        self._producers = {var: node for node in opened(schedule.graph.nodes) for var in node.outputs}
         self._results, self._apart = set(schedule.results.values()), schedule.fusion.apart
         self.readers: dict[GraphBuffer, list[int]] = defaultdict(list)  # the launches' numbers
         for number, launch in enumerate(schedule.launches, first):
@@ -29,13 +31,14 @@ class Reasons:
         """The value's name and the op that made it, both looking through views."""
         var: Var | None = buffer.var
         name = var.name if var else ""
-        while var in self._makers and self._makers[var].op.kind == "view":
-            var = self._makers[var].operands[0]
+        while var in self._producers and self._producers[var].op.kind == "view":
+            var = self._producers[var].operands[0]
             name = name or var.name
-        return printable(name), self._makers.get(var) if var else None
+        return printable(name), self._producers.get(var) if var else None
 
     def origin(self, buffer: GraphBuffer) -> Origin | None:
-        return self._makers[buffer.var].origin if buffer.var in self._makers else None
+        """The op that makes the buffer's value. An input has none."""
+        return self._producers[buffer.var].origin if buffer.var in self._producers else None
 
     def origins(self, launch: Launch) -> set[Origin]:
         """A copy has no op of its own. It is put down to the view that needs it, or the op whose result it is."""
@@ -46,19 +49,19 @@ class Reasons:
 
     def name(self, buffer: GraphBuffer) -> str:
         """The user's name for the value, or its op's."""
-        name, maker = self._behind(buffer)
-        return name or (maker.op.name if maker else "input")
+        name, producer = self._behind(buffer)
+        return name or (producer.op.name if producer else "input")
 
     def _phrase(self, buffer: GraphBuffer) -> str:
-        name, maker = self._behind(buffer)
-        if name or maker is None:
+        name, producer = self._behind(buffer)
+        if name or producer is None:
             return f"`{name}`" if name else "a tensor from outside"
-        if buffer in self._results:
-            return f"the result of {maker.origin.name}"
-        return f"the result of {maker.op.name}" + f" in {maker.origin.name}" * (maker.origin.name != maker.op.name)
+        if buffer in self._results or producer.origin.name == producer.op.name:
+            return f"the result of {producer.origin.name}"
+        return f"the result of {producer.op.name} in {producer.origin.name}"
 
     def of(self, launch: Launch) -> list[str]:
-        """Values that stay in memory for the same reason share a sentence."""
+        """The sentences about a launch. Values that stay in memory for the same reason share one."""
         groups: dict[tuple[Origin | None, str], list[GraphBuffer]] = {}
         for buffer in dict.fromkeys(launch.writes):
             origin, why = self._why(launch, buffer)
@@ -70,7 +73,7 @@ class Reasons:
             if origin is not None and origin.position >= 0:  # a copy that the compiler added has no line
                 file = "" if files <= {origin.source.file} else f" of {os.path.basename(origin.source.file)}"
                 sentence = f"line {origin.source.line}{printable(file)}: {sentence}"
-            sentences.append(sentence + f" (and {len(buffers) - 1} more)" * (len(buffers) > 1))
+            sentences.append(f"{sentence} (and {len(buffers) - 1} more)" if len(buffers) > 1 else sentence)
         return sentences
 
     def _why(self, launch: Launch, buffer: GraphBuffer) -> tuple[Origin | None, str]:
@@ -82,9 +85,8 @@ class Reasons:
             if isinstance(reader, ExternCall):
                 return reader.node.origin, f"the {reader.node.op.name} needs all of {{}} first"
         if buffer.memory.is_input:
-            return self.origin(buffer) or max(
-                self.origins(launch), default=None
-            ), "{} is state, which is updated in place"
+            origin = self.origin(buffer) or max(self.origins(launch), default=None)
+            return origin, "{} is state, which is updated in place"
         if buffer in self._results:
             return self.origin(buffer), f"{{}} is wanted after the pause at {self._pause}" if self._pause else RESULT
         if buffer not in self._apart:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from minigrad.base import dtypes
 from minigrad.base.text import amount, code_at, place, plural
-from minigrad.compiler.backend import Backend, Batch, Launch, bytes_moved, describe, flops
+from minigrad.compiler.backend import Backend, Batch, Launch
 from minigrad.compiler.graph import Graph, Origin, walk
 from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.memory import plan_arenas
@@ -21,6 +21,7 @@ from minigrad.core.device import Device
 from minigrad.explain.listing import Listing
 from minigrad.explain.reasons import Reasons
 from minigrad.jit.dry_run import Outline
+from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
 from minigrad.plugins.devices import known_device
 
@@ -56,6 +57,7 @@ class KernelReport:
 
     @property
     def reasons(self) -> list[str]:
+        """Why the launch ends where it does: a sentence for each value that it leaves in memory."""
         return self._reasons.of(self._launch)
 
     @property
@@ -68,6 +70,7 @@ class KernelReport:
         return "\n\n".join(self._sources({}))
 
     def _sources(self, shown: dict[Program, None]) -> list[str]:
+        """The code of the kernels that have not been `shown` yet, which are added to those."""
         texts = []
         for kernel in self._launch.kernels if isinstance(self._launch, Batch) else ():
             if kernel.program not in shown:
@@ -78,6 +81,7 @@ class KernelReport:
         return texts
 
     def _named(self, kernel: FusedKernel) -> Program:
+        """The kernel's program, labelled with the user's names."""
         names = [_identifier(self._reasons.name(buffer)) for buffer in kernel.buffers]
         instructions = (
             each._replace(label=names[each.slot] if each.slot >= 0 else _identifier(kernel.labels.get(i, "")))
@@ -86,9 +90,9 @@ class KernelReport:
         return kernel.program._replace(instructions=tuple(instructions))
 
     def __str__(self) -> str:
-        count = len(self._launch.kernels) if isinstance(self._launch, Batch) else 1
-        facts = [f"{count} kernels in one launch"] * (count > 1)
-        facts += [amount(self.bytes_moved), amount(self.flops, "FLOP"), f"bound by {self.bound}"]
+        facts = [amount(self.bytes_moved), amount(self.flops, "FLOP"), f"bound by {self.bound}"]
+        if isinstance(self._launch, Batch) and len(self._launch.kernels) > 1:
+            facts.insert(0, f"{len(self._launch.kernels)} kernels in one launch")
         body = [*self.lines, *(f"why it ends: {reason}" for reason in self.reasons)]
         pause = f"(after the pause at {self.after_pause})\n" if self.after_pause else ""
         return "\n     ".join([f"{pause}{self.number}. {self.name}: {', '.join(facts)}", *body])
@@ -97,8 +101,9 @@ class KernelReport:
 
 
 class Report:
-    """Print it. `launches`, `bytes_moved` and their `eager_` counterparts hold the totals; `kernels` has the rest.
+    """What a compiled function would launch. Print it.
 
+    `launches`, `bytes_moved` and their `eager_` counterparts hold the totals, and `kernels` has each launch.
     `mode` is how the call would go, `why` has the causes, and `plans` says why each plan so far was made.
     """
 
@@ -124,6 +129,7 @@ class Report:
 
     @functools.cached_property
     def arena_bytes(self) -> int:
+        """The memory for temporaries."""
         total = 0
         for capture, scheduled, _ in self._parts:
             elsewhere = {scheduled.inputs[state.before] for state in capture.states}
@@ -134,7 +140,7 @@ class Report:
 
     @functools.cached_property
     def backward(self) -> Report | None:
-        """Of a `backward()` after the call, in which every result that requires grad gets a gradient."""
+        """The report for a `backward()` after the call, in which every result that requires grad gets a gradient."""
         return Report(Outline([self._outline.backward]), self._target) if self._outline.backward else None
 
     @property
@@ -164,17 +170,16 @@ class Report:
         for limits in dict.fromkeys(kernel._backend.limits for kernel in self.kernels):
             rate, half = limits.flops_a_second, limits.half_matmul_flops_a_second
             arithmetic = amount(rate, "FLOP/s") if rate < math.inf else "free arithmetic"
-            arithmetic += f" ({amount(half, 'FLOP/s')} in a matmul or attention of halves)" if half else ""
+            arithmetic += f" ({amount(half, 'FLOP/s')} in a matmul or attention of 16-bit floats)" if half else ""
             figures = f"{amount(limits.bytes_a_second, 'B/s')}, {arithmetic}, {limits.launch_seconds * 1e6:g} µs"
             lines.append(f"assuming {limits.machine}: {figures} a launch")
         return lines
 
     def __str__(self) -> str:
         bounds = Counter(kernel.bound for kernel in self.kernels).most_common()
-        sizes = [
-            (_count_ops(c.graph), _count_ops(s.graph), len(s.work), len(s.fusion.groups)) for c, s, _ in self._parts
-        ]
-        traced, simplified, loops, groups = map(sum, zip(*sizes, strict=True))
+        traced = sum(_count_ops(capture.graph) for capture, _, _ in self._parts)
+        sizes = [(_count_ops(x.graph), len(x.work), len(x.fusion.groups)) for _, x, _ in self._parts]
+        simplified, loops, groups = map(sum, zip(*sizes, strict=True))
         lines = [
             *_labelled("call:", [_MODES[self.mode], *self.why] if self.mode else []),
             *_labelled("so far:", self._outline.history),
@@ -183,7 +188,7 @@ class Report:
             f"compiled: {plural(self.launches, 'launch')}, {amount(self.bytes_moved)} moved, "
             f"{amount(self.flops, 'FLOP')}, {amount(self.arena_bytes)} of temporaries, "
             f"{plural(self.host_calls, 'call')} back to Python",
-            *[f"bound by: {', '.join(f'{bound} ({count})' for bound, count in bounds)}"] * bool(bounds),
+            *_labelled("bound by:", [", ".join(f"{bound} ({count})" for bound, count in bounds)] if bounds else []),
             *(f"          {line}" for line in self._assumptions()),
             f"passes:   {traced:,} ops and views traced, {simplified:,} after simplifying, {loops:,} loops and calls, "
             f"{groups:,} after fusing, {self.launches:,} after batching; graph(after=...) lists each",
@@ -210,7 +215,7 @@ def _lines(origins: Iterable[Origin]) -> list[str]:
     names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for origin in sorted(origins):
         names[place(origin.source), code_at(origin.source)][origin.name] = None
-    return [f"{at}  {', '.join(ops)}" + f"  `{code}`" * bool(code) for (at, code), ops in names.items()]
+    return [f"{at}  {', '.join(ops)}" + (f"  `{code}`" if code else "") for (at, code), ops in names.items()]
 
 
 def _identifier(name: str) -> str:

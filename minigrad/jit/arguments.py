@@ -10,8 +10,8 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.pytree import fields_of
-from minigrad.compiler.graph import fingerprint
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit.proof.allowed import FLOATS, PLAIN, is_numpy_number

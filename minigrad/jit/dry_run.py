@@ -13,7 +13,6 @@ from typing import Any
 from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base.text import place
 from minigrad.compiler.graph import Graph, Var
-from minigrad.compiler.schedule import collector_paused
 from minigrad.core import backward as autograd
 from minigrad.core.execute import Call
 from minigrad.core.intercept import Observer, intercepting
@@ -25,7 +24,7 @@ from minigrad.jit.plans.opening import capture_of, differentiate
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.at_once import state_of, users_code
 from minigrad.jit.tracing.call_trace import CallTrace
-from minigrad.jit.tracing.capture import Capture
+from minigrad.jit.tracing.capture import Capture, collector_paused
 from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.tracing.numbers import Site
 from minigrad.jit.tracing.pending import Pending, between_ops

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter, deque
 from typing import Any
 
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import place, printable
-from minigrad.compiler.graph import Node, fingerprint
+from minigrad.compiler.graph import Node
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.guards import Change
 from minigrad.jit.tracing.pending import Subgraph

@@ -9,7 +9,6 @@ from typing import Any
 from minigrad.autograd.nodes import CustomNode, label
 from minigrad.base.text import place
 from minigrad.compiler.graph import Var
-from minigrad.compiler.schedule import collector_paused
 from minigrad.core import dispatch
 from minigrad.core.execute import Call
 from minigrad.core.intercept import Observer, intercepting
@@ -23,6 +22,7 @@ from minigrad.jit.plans.compiled_autograd import TapedPlan, WalkedNode, put_on_t
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.at_once import catches
 from minigrad.jit.tracing.call_trace import CallTrace
+from minigrad.jit.tracing.capture import collector_paused
 from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
 from minigrad.jit.tracing.methods import original_methods
 from minigrad.jit.tracing.pending import Pending, between_ops

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import code_at, place, plural
-from minigrad.compiler.graph import fingerprint
 from minigrad.core.op import OPS
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.model import Call, Recording, Wire

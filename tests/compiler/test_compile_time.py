@@ -7,7 +7,7 @@ import pytest
 from helpers import reference_step
 
 import minigrad as mg
-from minigrad.compiler import dag, fuse, memory, schedule
+from minigrad.compiler import dag, fuse, graph, memory, rewrite, schedule
 from minigrad.devices.cuda import streams
 
 pytestmark = pytest.mark.slow
@@ -65,7 +65,7 @@ def test_five_times_the_program_is_five_times_the_scheduling(make_step, size):
     def work(size):
         with mg.device("meta"):
             step = mg.compile(make_step(size))
-        return lines_run(lambda: step.explain().arena_bytes, dag, fuse, schedule, memory)
+        return lines_run(lambda: step.explain().arena_bytes, graph, rewrite, dag, fuse, schedule, memory)
 
     assert work(5 * size) < 5.5 * work(size)
 
@@ -81,21 +81,21 @@ def test_streams_of_large_buffers_that_take_the_place_of_small_ones():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_bounded_search_finds_what_a_full_one_does(seed):
-    rng, graph = random.Random(seed), dag.Dag()
+    rng, order = random.Random(seed), dag.Dag()
     for node in range(40):
-        graph.add(node, rng.sample(range(node), min(node, rng.randrange(3))), rank=node)
+        order.add(node, rng.sample(range(node), min(node, rng.randrange(3))), rank=node)
 
     def beyond(node):
         """All that a path of two or more edges leads to."""
-        found, frontier = set(), graph.after[node]
-        while frontier := {later for each in frontier for later in graph.after[each]} - found:
+        found, frontier = set(), order.after[node]
+        while frontier := {later for each in frontier for later in order.after[each]} - found:
             found |= frontier
         return found
 
-    while len(graph.after) > 1:
-        a, b = rng.sample(list(graph.after), 2)
-        assert (graph.has_detour(a, b), graph.has_detour(b, a)) == (b in beyond(a), a in beyond(b))
-        if rng.random() < 0.3 and not graph.has_path(b, a):
-            graph.require(a, b)
-        elif not graph.has_detour(a, b) and not graph.has_detour(b, a):
-            graph.merge(a, b)
+    while len(order.after) > 1:
+        a, b = rng.sample(list(order.after), 2)
+        assert (order.has_detour(a, b), order.has_detour(b, a)) == (b in beyond(a), a in beyond(b))
+        if rng.random() < 0.3 and not order.has_path(b, a):
+            order.require(a, b)
+        elif not order.has_detour(a, b) and not order.has_detour(b, a):
+            order.merge(a, b)

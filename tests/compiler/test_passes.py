@@ -1,4 +1,4 @@
-"""Folds, epilogues, overwriting, padded rows, half copies of the weights, and streams."""
+"""Column reductions, epilogues, overwriting, padded rows, 16-bit copies of the weights, and streams."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import minigrad as mg
 from minigrad.compiler.backend import Batch
 from minigrad.devices.cuda import streams, tuning
 from minigrad.devices.cuda.kernels import matmul
+from minigrad.jit.plans.costs import bytes_moved
 from minigrad.nn import functional as F
 
 
@@ -22,7 +23,7 @@ def test_the_gradients_of_a_norm_take_one_pass(device, rows, width):
     x, weight, bias = (mg.randn(*shape, requires_grad=True) for shape in ((rows, width), (width,), (width,)))
     g = mg.randn(rows, width)
     function = mg.compile(lambda g: mg.autograd.grad(F.layer_norm(x, (width,), weight, bias), (x, weight, bias), g))
-    large = [kernel for kernel in kernels_of(function.explain(g)) if kernel.bytes_moved >= x.meta.nbytes]
+    large = [kernel for kernel in kernels_of(function.explain(g)) if bytes_moved(Batch([kernel])) >= x.meta.nbytes]
     assert [kernel.program.combined_rows > 1 for kernel in large] == [True]
     centred, upstream = array(x) - array(x).mean(1, keepdims=True), array(g)
     scale = 1 / np.sqrt(centred.var(1, keepdims=True) + 1e-5)
@@ -33,7 +34,7 @@ def test_the_gradients_of_a_norm_take_one_pass(device, rows, width):
 
 
 @NOT_ON_XPU
-def test_folds_of_halves_and_maxima(device):
+def test_column_reductions_of_16_bit_floats_and_maxima(device):
     x = mg.randn(8, 1024 if device == "cuda" else 32, 80).bfloat16()
     total, highest = mg.compile(lambda x: (x.sum((0, 1)), x.amax((0, 1))))(x)
     assert_close(total, array(x).sum((0, 1)))
@@ -77,7 +78,7 @@ def test_the_loss_and_its_gradient_overwrite_the_logits(device, classes):
         return loss.detach(), *mg.autograd.grad(loss, (x, weight))
 
     report, logits = mg.compile(step).explain(targets), 128 * classes * dtype.itemsize
-    assert sum(kernel.bytes_moved >= logits for kernel in kernels_of(report)) == 1
+    assert sum(bytes_moved(Batch([kernel])) >= logits for kernel in kernels_of(report)) == 1
     assert report.arena_bytes < 1.9 * logits
     for got, wanted in zip(mg.compile(step)(targets), step(targets), strict=True):
         assert_close(got, wanted, 2e-3 if device == "cuda" else None)

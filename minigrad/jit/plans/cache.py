@@ -13,9 +13,10 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import place
 from minigrad.compiler.backend import Backend
-from minigrad.compiler.graph import Graph, Node, Var, fingerprint, walk
+from minigrad.compiler.graph import Graph, Node, Var, walk
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit.history import History, difference

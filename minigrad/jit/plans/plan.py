@@ -17,7 +17,7 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.window import Window
-from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment, bytes_moved, describe, flops
+from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Var
 from minigrad.compiler.loops import ExternCall
@@ -28,6 +28,7 @@ from minigrad.core.execute import LESS_MEMORY
 from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
 from minigrad.core.value import Cell, Value
+from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
 from minigrad.memory.static import StaticBuffer
 from minigrad.plugins import profile

@@ -17,9 +17,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.source import Source
 from minigrad.base.text import printable
-from minigrad.compiler.graph import fingerprint
 from minigrad.jit.proof.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()  # the value of an entry that is not there

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +17,18 @@ from minigrad.core.execute import Call
 from minigrad.jit.tracing.pending import between_ops, call_of
 from minigrad.jit.tracing.trace import Trace
 from minigrad.plugins.tracing import Tracer
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that stay alive. Python's cycle collector would walk them all again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class State(NamedTuple):
@@ -36,6 +50,7 @@ class Capture:
     housed: list[Var] = field(default_factory=list)
     eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
 
+    @collector_paused()
     def schedule(self, backends: Backends) -> Schedule:
         """Compile the graph. If a pass makes a new composite, its body is traced."""
         return schedule(self.graph, PassContext(backends, _decompose), self.results)

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.meta import Meta
 from minigrad.base.source import Source
-from minigrad.compiler.graph import Node, fingerprint
+from minigrad.compiler.graph import Node
 from minigrad.core import dispatch
 from minigrad.core.device import Device
 from minigrad.core.op import Op

@@ -11,8 +11,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from minigrad.base.dtypes import DType
+from minigrad.base.fingerprint import fingerprint
 from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Var, fingerprint
+from minigrad.compiler.graph import Var
 from minigrad.core.device import Device
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Value
