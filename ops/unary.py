@@ -82,6 +82,9 @@ rsqrt = _unary(
 )
 sin = _unary("sin", "The sine of an angle in radians.", "sin{f}({0})", lambda g, x: g * x.cos())
 cos = _unary("cos", "The cosine of an angle in radians.", "cos{f}({0})", lambda g, x: -g * x.sin())
+atan = _unary(
+    "atan", "The arctangent.", "atan{f}({0})", lambda g, x: g / (1 + x * x), forward=lambda xp, x: xp.arctan(x)
+)
 tanh = _unary(
     "tanh",
     "The hyperbolic tangent.",

@@ -123,6 +123,7 @@ unary("abs", np.abs, dtypes=REAL)
 unary("floor", np.floor, dtypes=REAL)
 for name in ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh"):
     unary(name, getattr(np, name))
+unary("atan", np.vectorize(math.atan, otypes=[float]))
 unary("rsqrt", lambda x: x**-0.5)
 unary("erf", formulas.erf)
 unary("sigmoid", lambda x: 1 / (1 + np.exp(-x)))
