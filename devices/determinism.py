@@ -18,4 +18,5 @@ def use_deterministic_algorithms(mode: bool) -> None:
 
 
 def are_deterministic_algorithms_enabled() -> bool:
+    """What `use_deterministic_algorithms` last set."""
     return _enabled

@@ -19,6 +19,7 @@ _precision = "highest"
 
 
 def set_float32_matmul_precision(precision: str) -> None:
+    """Only a hint: float32 products stay in float32."""
     global _precision
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f"set_float32_matmul_precision: expected 'highest', 'high' or 'medium', got {precision!r}")
@@ -26,6 +27,7 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 
 def get_float32_matmul_precision() -> str:
+    """What `set_float32_matmul_precision` last set."""
     return _precision
 
 

@@ -20,6 +20,7 @@ os.register_at_fork(after_in_child=lambda: globals().update(_forked=True))
 
 
 def thread_count() -> int:
+    """How many threads the CPU's kernels use: `OMP_NUM_THREADS`, or else one for each usable core."""
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(wanted) if wanted.isdecimal() and int(wanted) > 0 else usable_cores()
 

@@ -36,6 +36,7 @@ class autocast(Switch):
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    """Whether autocast is on for this type of device, in this thread."""
     return known_device(device_type).type in dict(modes.autocast)
 
 

@@ -50,8 +50,10 @@ def inference_mode(mode: bool | Callable[..., Any] = True) -> Any:
 
 
 def is_grad_enabled() -> bool:
+    """Whether ops are recorded on the tape, in this thread."""
     return modes.grad
 
 
 def is_inference_mode_enabled() -> bool:
+    """Whether this thread is inside `inference_mode`."""
     return modes.inference

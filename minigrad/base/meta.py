@@ -26,6 +26,8 @@ class _Fields(NamedTuple):
 
 
 class Meta(_Fields):
+    """A tensor's shape, dtype and device."""
+
     __slots__ = ()
 
     def __new__(cls, shape: Shape, dtype: DType, device: Device) -> Meta:

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout
@@ -45,7 +45,7 @@ class Tensor(Methods):
     _hooks: Hooks | None  # a leaf keeps them while it is frozen
     _maker: object  # marks the trace, if any, in which it was made
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         return cls._of(None, None)  # __init__ gives it a value
 
     @classmethod
@@ -126,4 +126,6 @@ def extends_tensor(methods: type) -> Any:
     for name, method in vars(methods).items():
         if name not in ("__dict__", "__doc__", "__module__", "__weakref__", "__annotations__"):
             setattr(Tensor, name, method)
+            if getattr(method, "__qualname__", "") == f"{methods.__name__}.{name}":
+                method.__qualname__ = f"Tensor.{name}"  # which Python's errors show
     return methods

@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     class Methods(Arithmetic, Choosing, Conversions, Queries, Reductions, State, Views, Writes):
         """Tensor's base class, for editors and type checkers only.
 
-        They run no code, so they cannot see the methods that `minigrad.ops` adds. These lines name them.
+        They run no code, so they cannot see the methods that `minigrad.ops` adds. These lines name them. A method
+        that is missing here works all the same, but editors do not offer it.
         """
 
         exp = exp_ = expm1 = expm1_ = log = log_ = log1p = log1p_ = log2 = log10 = sqrt = sqrt_ = rsqrt = _added
         rsqrt_ = sin = sin_ = cos = cos_ = tanh = tanh_ = erf = erf_ = sigmoid = sigmoid_ = relu = relu_ = _added
-        sign = sign_ = floor = floor_ = ceil = ceil_ = round = round_ = trunc = trunc_ = maximum = minimum = _added
+        atan = atan_ = maximum = minimum = _added
+        sign = sign_ = floor = floor_ = ceil = ceil_ = round = round_ = trunc = trunc_ = _added
         div = div_ = reciprocal = reciprocal_ = lerp = lerp_ = addcmul = addcmul_ = addcdiv = addcdiv_ = _added
         logical_and = logical_and_ = logical_or = logical_or_ = logical_not = logical_not_ = logical_xor = _added
         isinf = nan_to_num = nan_to_num_ = isclose = allclose = equal = _added

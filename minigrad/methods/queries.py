@@ -50,7 +50,10 @@ class Queries:
         """The bytes that one element takes."""
         return self.dtype.itemsize
 
-    itemsize = property(element_size)
+    @property
+    def itemsize(self: Tensor) -> int:
+        """The bytes that one element takes."""
+        return self.dtype.itemsize
 
     @property
     def nbytes(self: Tensor) -> int:
