@@ -27,7 +27,6 @@ def test_compiled_equals_eager(device, number):
 
 
 @pytest.mark.parametrize("number", range(COUNT // 2))
-@pytest.mark.slow
 def test_the_xpu_equals_the_cpu_in_any_local_memory(number):
     def history(wrap, device):
         with mg.device(device):
