@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from minigrad.base.text import amount, plural
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, Link
-from minigrad.viz.model import Call, Summary, Wire
+from minigrad.viz.model import OpCall, Summary, Wire
 from minigrad.viz.scene import Arrow, Card, Row, Span, listed, shortened
 from minigrad.viz.values import number
 
@@ -27,10 +27,10 @@ def _sum_of(wire: Wire) -> Span:
 class Backward(Forward):
     name = "backward"
 
-    def includes(self, call: Call) -> bool:
+    def includes(self, call: OpCall) -> bool:
         return call.step is not None or call is self.culprit or any(wire.received for wire in call.outputs)
 
-    def carries(self, call: Call, wire: Wire) -> bool:
+    def carries(self, call: OpCall, wire: Wire) -> bool:
         return call.step is not None and any(sent.wire is wire for sent in call.step.sent)
 
     def _has_card(self, wire: Wire) -> bool:
@@ -62,7 +62,7 @@ class Backward(Forward):
             row += [Span(self.gradient(wires) or f"grad {wire.meta}", "gradient"), _sum_of(wire)]
         return row
 
-    def saved_bytes(self, calls: Iterable[Call]) -> int:
+    def saved_bytes(self, calls: Iterable[OpCall]) -> int:
         """A value counts once, however many ops saved it or views of it."""
         sizes: dict[Wire, dict[Wire, int]] = defaultdict(dict)
         for wire in {wire for call in calls for wire in call.saved}:
@@ -72,7 +72,7 @@ class Backward(Forward):
             sizes[base][wire] = wire.meta.nbytes
         return sum(min(base.meta.nbytes, sum(parts.values())) for base, parts in sizes.items())
 
-    def saved_name(self, wire: Wire, call: Call) -> str:
+    def saved_name(self, wire: Wire, call: OpCall) -> str:
         origin = self.origin(wire)
         if origin.role == "parameter":
             return self.short_name(origin, call)

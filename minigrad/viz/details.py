@@ -26,7 +26,7 @@ from minigrad.viz.backward import Backward, describe_value
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, anomaly_text
 from minigrad.viz.fusion import DrawnLaunch, Fusion
-from minigrad.viz.model import Call, Step, Wire
+from minigrad.viz.model import OpCall, Step, Wire
 from minigrad.viz.scene import View, listed, plain, shortened
 
 MAX_ROWS = 24  # of a section
@@ -76,7 +76,7 @@ class Details:
     def __init__(self, forward: Forward, backward: Backward, fusion: Fusion | None) -> None:
         self.forward, self.backward, self.fusion, self.recording = forward, backward, fusion, forward.recording
         self.code: dict[str, int] = {}  # each text once; sections hold its number
-        self._launches: dict[tuple[Call, bool], list[DrawnLaunch]] = defaultdict(list)
+        self._launches: dict[tuple[OpCall, bool], list[DrawnLaunch]] = defaultdict(list)
         self._writers: dict[Item, set[int]] = defaultdict(set)
         for source, item, _ in fusion.wires if fusion else ():
             self._writers[item].add(source.subject.kernel.number)
@@ -95,7 +95,7 @@ class Details:
         filled = [each for each in sections if each.get("rows") or each.get("links") or "code" in each]
         return {"title": shortened(title), "subtitle": printable(subtitle), "find": printable(find), "sections": filled}
 
-    def _not_finite(self, call: Call) -> Data:
+    def _not_finite(self, call: OpCall) -> Data:
         return rows("Not finite", [("", anomaly_text(self.recording))]) if call is self.forward.culprit else {}
 
     def _tensor(self, var: Var, name: str) -> str:
@@ -116,7 +116,7 @@ class Details:
         value = "" if summary is None else f", = {summary.text}" if summary.text else f", norm {summary.norm:.4g}"
         return self.name_of(x), f"{self.forward.meta_text(x)}{value}"
 
-    def _kernels(self, title: str, calls: list[Call], backward: bool) -> Data:
+    def _kernels(self, title: str, calls: list[OpCall], backward: bool) -> Data:
         found = {x.kernel.number: x.kernel for call in calls for x in self._launches.get((call, backward), ())}
         targets: list[tuple[str, str | None]] = [(f"{n}. {found[n].name}", f"k{n}") for n in sorted(found)]
         if self.fusion and not targets and not backward:
@@ -124,7 +124,7 @@ class Details:
         return links(title, targets)
 
     def op(self, item: Item) -> Data:
-        call: Call = item.subject
+        call: OpCall = item.subject
         path = self.recording.path(call.scope)
         public = {name: x for name, x in call.attrs.items() if not name.startswith("_")}
         attrs = [(name, f"{x!r:.80}") for name, x in public.items() if not isinstance(x, (Meta, np.ndarray))]
@@ -164,7 +164,7 @@ class Details:
             links("Read by", map(self._op_link, readers)),
         )
 
-    def _op_link(self, call: Call) -> tuple[str, str | None]:
+    def _op_link(self, call: OpCall) -> tuple[str, str | None]:
         item = self.forward.items.get(call)
         return f"{call.name}  {self.recording.path(call.scope)}".strip(), item.id if item else None
 
@@ -236,7 +236,7 @@ class Details:
         item = self.backward.items.get(origin.maker) if origin.maker else None
         return self.backward.tree.smallest_part(item).id if item else f"w{origin.number}"
 
-    def _where(self, call: Call) -> str:
+    def _where(self, call: OpCall) -> str:
         runs = self.backward.tree.runs[self.backward.items[call]] if call in self.backward.items else []
         repeats = [f"repeat {repeat + 1:,} of {run.repeats:,}" for run, repeat in reversed(runs) if run.kind == "run"]
         return ", ".join(filter(None, [self.recording.path(call.scope), *repeats]))

@@ -29,7 +29,7 @@ class Feed(NamedTuple):
 @dataclass(eq=False)
 class Item:
     id: str
-    subject: Any  # a Call or a launch
+    subject: Any  # a OpCall or a launch
     scope: tuple[Scope, ...]
     signature: Hashable
     feeds: list[Feed] = field(default_factory=list)

@@ -11,7 +11,7 @@ from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import code_at, place, plural
 from minigrad.core.op import OPS
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
-from minigrad.viz.model import Call, Recording, Wire
+from minigrad.viz.model import OpCall, Recording, Wire
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, card_of, listed, shortened
 from minigrad.viz.values import number
 
@@ -24,16 +24,16 @@ class Link(NamedTuple):
 
     wire: Wire
     origin: Wire
-    through: list[Call]
+    through: list[OpCall]
     results: list[Wire]  # of each of those, on this path
 
 
-def is_passage(call: Call) -> bool:
+def is_passage(call: OpCall) -> bool:
     """Is this op drawn on an arrow?"""
     return call.op is not None and (call.op.kind == "view" or call.op.is_cast) and len(call.wires) == 1
 
 
-def _finishes(call: Call) -> bool:
+def _finishes(call: OpCall) -> bool:
     """Is it the reshape with which `sum` or `mean` drops its axes, or `@` puts the batch axes back?"""
     maker = call.wires[0].maker if call.name == "reshape" else None
     if maker is None or maker.source != call.source or call.wires[0].readers != [call] or call.wires[0].is_result:
@@ -42,7 +42,7 @@ def _finishes(call: Call) -> bool:
     return maker.name == "matmul" or (not is_passage(maker) and ("dims" in maker.attrs or ends_composite))
 
 
-def _moves(call: Call) -> bool:
+def _moves(call: OpCall) -> bool:
     """Is it a view that changes something?"""
     order = list(call.attrs["dims"]) if call.name == "permute" else []
     if _finishes(call):
@@ -89,10 +89,10 @@ class Forward(View):
         self.inputs = [wire for wire in recording.wires if self._has_card(wire)]
         self.inputs = sorted(self.inputs, key=lambda wire: not wire.name)[:MAX_INPUT_CARDS]
 
-    def includes(self, call: Call) -> bool:
+    def includes(self, call: OpCall) -> bool:
         return True
 
-    def _ends_here(self, call: Call) -> bool:
+    def _ends_here(self, call: OpCall) -> bool:
         return any(wire.is_result and not wire.readers for wire in call.outputs)
 
     def origin(self, wire: Wire) -> Wire:
@@ -102,7 +102,7 @@ class Forward(View):
         return self._finished.get(wire, wire)
 
     def link(self, wire: Wire) -> Link:
-        through: list[Call] = []
+        through: list[OpCall] = []
         at, results = wire, []
         while at in self._passed and len(through) < 12 and (call := at.maker):
             through.append(call)
@@ -116,7 +116,7 @@ class Forward(View):
             return Feed(self.items[origin.maker], (origin.maker.outputs.index(origin) if origin.maker.op else 0, views))
         return Feed(origin if origin in shared else None, (views, bool(origin.received)))
 
-    def _signature(self, call: Call) -> Any:
+    def _signature(self, call: OpCall) -> Any:
         inputs = tuple(x.meta if type(x) is Wire else fingerprint(x) for x in call.inputs)
         attrs = {name: None if name == "array" else x for name, x in call.attrs.items()}
         return call.name, call.source, inputs, fingerprint(attrs)
@@ -125,7 +125,7 @@ class Forward(View):
         """An optimizer reads every parameter; drawing that would add nothing. With `taped`, nor does any update."""
         users = self._users.get(wire, [])
 
-        def counts(call: Call) -> bool:
+        def counts(call: OpCall) -> bool:
             return call.taped or not (taped or any(scope.module is None for scope in call.scope))
 
         return [item for item in users if counts(item.subject)] or users
@@ -146,12 +146,12 @@ class Forward(View):
     def meta_text(self, wire: Wire) -> str:
         return f"{wire.meta} {self.recording.device_of(wire.meta)}"
 
-    def outside_of(self, calls: Iterable[Call]) -> list[Wire]:
+    def outside_of(self, calls: Iterable[OpCall]) -> list[Wire]:
         """The outside values that are written on these ops' card."""
         origins = dict.fromkeys(self.origin(wire) for call in calls for wire in call.wires)
         return [wire for wire in origins if wire.role in ("input", "parameter") and wire not in self.inputs]
 
-    def short_name(self, wire: Wire, call: Call) -> str:
+    def short_name(self, wire: Wire, call: OpCall) -> str:
         """Without the path of the module that uses it."""
         modules = tuple(scope for scope in call.scope if scope.module)
         for depth in range(len(modules)):
@@ -160,7 +160,7 @@ class Forward(View):
                 return f".{wire.name}".split(f".{path}.", 1)[1]
         return wire.name or wire.role
 
-    def call_name(self, call: Call) -> str:
+    def call_name(self, call: OpCall) -> str:
         box = self.items[call].parent if call in self.items else None
         return box.name if box and box.is_one_node and not box.name.isdigit() else call.name
 
@@ -175,7 +175,7 @@ class Forward(View):
             Span(f"= {summary.text}" if summary and summary.text else "", "value"),
         ]
 
-    def heading(self, call: Call, name: str) -> Row:
+    def heading(self, call: OpCall, name: str) -> Row:
         operands = [number(x) if not isinstance(x, Wire) else "·" for x in call.inputs if x is not None]
         attrs = {key: x for key, x in call.attrs.items() if key in _PLAIN_ATTRIBUTES}
         if type(dims := attrs.get("dims")) is tuple and call.wires and not is_passage(call):
@@ -186,7 +186,7 @@ class Forward(View):
         op = f"{call.name}({shortened(', '.join(shown), 40)})" if shown or call.op is None else call.name
         return [Span(name, "strong"), Span(op, "plain")] if name not in ("", op) else [Span(op, "strong")]
 
-    def style(self, call: Call) -> str:
+    def style(self, call: OpCall) -> str:
         if call.op is None:
             return "function"
         if call.op.autocast == "lower":
@@ -254,7 +254,7 @@ class Forward(View):
 
     # Arrows
 
-    def carries(self, call: Call, wire: Wire) -> bool:
+    def carries(self, call: OpCall, wire: Wire) -> bool:
         return True
 
     def label(self, links: list[tuple[Item, Link]]) -> str:

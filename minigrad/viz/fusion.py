@@ -18,11 +18,11 @@ from minigrad.compiler.loops import ExternCall
 from minigrad.explain.report import KernelReport
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.forward import is_passage
-from minigrad.viz.model import Call, Recording
+from minigrad.viz.model import OpCall, Recording
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
 
 FEW_LAUNCHES = 10
-Part = tuple[Call, bool]  # an op, or its backward rule
+Part = tuple[OpCall, bool]  # an op, or its backward rule
 
 
 @dataclass(eq=False)
@@ -112,7 +112,7 @@ class Fusion(View):
                 writers[buffer].append(item)
         self.tree = BoxTree(list(self.items.values()), names, fold and not self._few, phases.values())
 
-    def _frames(self, call: Call) -> tuple[Scope, ...]:
+    def _frames(self, call: OpCall) -> tuple[Scope, ...]:
         """The modules around it, down to a numbered layer. Smaller ones are named on the card instead."""
         frames = []
         for scope in call.scope[len(self._roots) == 1 :]:

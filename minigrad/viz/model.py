@@ -30,9 +30,9 @@ class Wire:
     number: int
     var: Var
     role: Literal["computed", "input", "parameter", "hidden"]
-    maker: Call | None = None
+    maker: OpCall | None = None
     name: str = ""
-    readers: list[Call] = field(default_factory=list)
+    readers: list[OpCall] = field(default_factory=list)
     received: list[Sent] = field(default_factory=list)  # in the last backward pass that reached it
     is_result: bool = False
     is_member: bool = False  # of a module
@@ -43,7 +43,7 @@ class Wire:
 
 
 @dataclass(eq=False)
-class Call:
+class OpCall:
     """An op as the user called it. The one without an op stands for a whole `backward()`."""
 
     number: int
@@ -70,7 +70,7 @@ class Call:
 class Sent(NamedTuple):
     """A gradient on its way to a value, and the value's gradient with it added."""
 
-    sender: Call | None
+    sender: OpCall | None
     wire: Wire
     gradient: Var
     total: Var
@@ -81,7 +81,7 @@ class Sent(NamedTuple):
 class Step:
     """One backward rule being applied. The one without a call starts the pass."""
 
-    call: Call | None
+    call: OpCall | None
     incoming: list[tuple[Wire, Var]]
     sent: list[Sent] = field(default_factory=list)
 
@@ -89,7 +89,7 @@ class Step:
 class Anomaly(NamedTuple):
     """The first value that is not finite."""
 
-    call: Call
+    call: OpCall
     kind: str
     in_backward: bool
     inherited: Wire | None = None  # the input that already held one
@@ -100,10 +100,10 @@ class Recording:
     title: str
     nodes: list[Node]
     outline: Outline
-    calls: list[Call] = field(default_factory=list)
+    calls: list[OpCall] = field(default_factory=list)
     wires: list[Wire] = field(default_factory=list)
-    events: list[Call | Step] = field(default_factory=list)  # in order of time
-    owners: list[tuple[Call | None, bool]] = field(default_factory=list)  # by traced node: whose, and is it backward?
+    events: list[OpCall | Step] = field(default_factory=list)  # in order of time
+    owners: list[tuple[OpCall | None, bool]] = field(default_factory=list)  # by traced node: whose, and is it backward?
     scope_names: dict[Scope, str] = field(default_factory=dict)
     summaries: dict[Var, Summary] = field(default_factory=dict)
     stored_gradients: dict[Wire, Summary] = field(default_factory=dict)  # `.grad`, where nothing could be computed

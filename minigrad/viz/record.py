@@ -27,7 +27,7 @@ from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.nn import Module, Parameter
 from minigrad.plugins.tracing import CompileError, Tracer, untraced
-from minigrad.viz.model import Call, Recording, Sent, Step, Wire
+from minigrad.viz.model import OpCall, Recording, Sent, Step, Wire
 from minigrad.viz.values import fill_in, summarize
 
 RUN_BYTES = 2e9  # by default, a function that moves more than this is not run for its picture
@@ -48,9 +48,9 @@ class Recorder(NamingTrace):
         self._leaf_edges: set[tape.Edge] = set()  # of those tensors
         self._passes: list[str] = []
         self._wires: dict[Var | tape.Edge, Wire] = {}
-        self._calls: dict[tape.Node | Scope, Call] = {}
-        self._gradient_makers: dict[Var, Call] = {}
-        self._pass: Call | None = None  # the `backward()` that is running, or ran last
+        self._calls: dict[tape.Node | Scope, OpCall] = {}
+        self._gradient_makers: dict[Var, OpCall] = {}
+        self._pass: OpCall | None = None  # the `backward()` that is running, or ran last
         self._sender: tape.Node | None = None
         self._reached: set[Wire] = set()  # by that pass
         self._is_finished = False
@@ -65,7 +65,7 @@ class Recorder(NamingTrace):
             if x._edge is not None:
                 self._leaf_edges.add(x._edge)
 
-    def _new_wire(self, var: Var, role: Any, maker: Call | None = None) -> Wire:
+    def _new_wire(self, var: Var, role: Any, maker: OpCall | None = None) -> Wire:
         self.recording.wires.append(wire := Wire(len(self.recording.wires), var, role, maker))
         self._wires.setdefault(var, wire)
         if maker is not None:
@@ -89,12 +89,12 @@ class Recorder(NamingTrace):
             self._wires[edge] = wire
         return wire
 
-    def _new_call(self, *fields: Any) -> Call:
-        self.recording.calls.append(call := Call(len(self.recording.calls), *fields))
+    def _new_call(self, *fields: Any) -> OpCall:
+        self.recording.calls.append(call := OpCall(len(self.recording.calls), *fields))
         self.recording.events.append(call)
         return call
 
-    def _claim(self, call: Call | None, backward: bool) -> None:
+    def _claim(self, call: OpCall | None, backward: bool) -> None:
         """The nodes that were traced since the last event are this call's."""
         owners = self.recording.owners
         nodes = self.pending.nodes
@@ -212,7 +212,7 @@ class Recorder(NamingTrace):
 
     def _forget_passes(self) -> None:
         """Those of `autograd.grad` were only a way to the result."""
-        self.recording.events = [event for event in self.recording.events if isinstance(event, Call)]
+        self.recording.events = [event for event in self.recording.events if isinstance(event, OpCall)]
         for call in self.recording.calls:
             call.step = None
         for wire in self.recording.wires:

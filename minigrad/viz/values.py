@@ -13,7 +13,7 @@ from minigrad.compiler.graph import Var
 from minigrad.core.value import Value
 from minigrad.jit.tracing.pending import between_ops, evaluate
 from minigrad.plugins.profile import Profiler
-from minigrad.viz.model import Anomaly, Call, Recording, Summary, Wire
+from minigrad.viz.model import Anomaly, OpCall, Recording, Summary, Wire
 
 FEW_ELEMENTS = 6  # are written out
 
@@ -61,7 +61,7 @@ def _anomalies(recording: Recording) -> Iterator[Anomaly]:
 
     written: set[Wire] = set()
     for event in recording.events:
-        if isinstance(event, Call):
+        if isinstance(event, OpCall):
             for wire in event.outputs if event.op and not event.in_rule else ():
                 if not (made := kinds(wire.var)):
                     continue
