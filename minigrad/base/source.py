@@ -50,9 +50,9 @@ def is_users(frame: FrameType) -> bool:
     return not _is_library[frame.f_globals.get("__name__", "")]
 
 
-def calling_line() -> Source:
-    """The innermost line on the stack that is not the framework's own."""
-    frame = sys._getframe(1)
+def calling_line(skip: int = 1) -> Source:
+    """The innermost line on the stack that is not the framework's own. The last `skip` frames are known to be its."""
+    frame = sys._getframe(skip)
     while _is_library[frame.f_globals.get("__name__", "")] and (caller := frame.f_back) is not None:
         frame = caller
     return tuple.__new__(Source, (frame.f_code.co_filename, frame.f_lineno))  # quicker than Source(...)

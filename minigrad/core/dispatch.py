@@ -14,88 +14,125 @@ tensor([3., 6.], grad_fn=<mul>)
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from minigrad.base.dtypes import FLOATING, DType
-from minigrad.base.meta import Meta
 from minigrad.base.source import Scope, calling_line
 from minigrad.core.execute import Call, as_tuple, broken_promise, execute
-from minigrad.core.intercept import Observer
-from minigrad.core.modes import modes, user_line
+from minigrad.core.intercept import Interceptor, Observer
+from minigrad.core.modes import Modes, modes, user_line
 from minigrad.core.op import OPS, Op
-from minigrad.core.prepare import Prepared, find_casts, is_worth_keeping, prepare, remember
+from minigrad.core.prepare import (
+    UNREPEATABLE,
+    Prepared,
+    find_casts,
+    is_worth_keeping,
+    key_of_attributes,
+    prepare,
+    remember,
+)
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Placeholder, Value
 
-_EXACT = frozenset([int, bool, str, tuple, type(None), Meta, DType])  # two of one such type are alike if they are equal
-
 
 def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     """Call the op `name`. It returns a tensor, or a tuple of them if its `infer_meta` does."""
-    op, interceptors, given = OPS[name], modes.interceptors, inputs
+    op, state = OPS[name], modes.__dict__  # one look at the thread's variables is quicker than many
     if op.picks_from is not None and (picked := _pick_from_backing(op, inputs, attrs)) is not None:
         return picked
 
-    key = [modes.grad, modes.autocast, modes.within is None, modes.disabled, modes.kernel_generation]
-    for setting, x in attrs.items():
-        key += setting, type(x), (x if type(x) in _EXACT else _key_of_attribute(op, attrs, setting))
+    key: Any = state["grad"], state["autocast"], state["within"] is None, state["disabled"], Modes.kernel_generation
+    values, edges = [], []
     for x in inputs:
         if isinstance(x, Tensor):
             cell = x._cell
-            if interceptors or x._view or cell.backing or isinstance(cell.value.data, Placeholder):
+            if x._view or cell.backing or state["interceptors"] or isinstance(cell.value.data, Placeholder):
                 cell = x._now()._cell
-            shape, dtype, device = cell.value.meta
-            key += shape, dtype, id(device), x._layout, x._edge is None
-        else:  # the size of a number makes no difference to an elementwise op
+            value, edge = cell.value, x._edge
+            meta = value.meta
+            key += meta.shape, meta.dtype, id(meta.device), x._layout, edge and edge.node.op is None
+        else:  # a number or None. Its size makes no difference to an elementwise op.
+            value, edge = x, None
             key += type(x), (None if x is None or op.kind == "elementwise" else repr(x))
-    try:
-        prepared = op.prepared.get(tuple(key))
-    except TypeError:  # an attribute has no hash
-        prepared, key = None, []
+        values.append(value)
+        edges.append(edge)
+    if attrs:
+        key += key_of_attributes(op, attrs)
 
-    if casts := prepared.casts if prepared else find_casts(op, inputs):
-        changed = [*inputs]
-        for i, cast in casts:  # a cast is an op like any other, so the gradient comes back in the input's own dtype
-            changed[i] = apply("cast", changed[i], dtype=cast) if type(cast) is DType else cast(changed[i])
-        inputs = tuple(changed)
+    try:
+        prepared = op.prepared.get(key)
+    except TypeError:  # an attribute is a tuple that holds a list
+        prepared, key = None, (UNREPEATABLE,)
+    if prepared is None or prepared.casts or state["interceptors"]:
+        return _cast_and_intercept(op, inputs, attrs, key, prepared)
+    return _run_and_record(prepared, inputs, values, edges, state)
+
+
+def _cast_and_intercept(op: Op, given: tuple[Any, ...], attrs: dict[str, Any], key: Any, prepared: Any) -> Any:
+    """The longer way: for the first call of its kind, for inputs that need a cast, and under interceptors."""
+    inputs, casts = [*given], prepared.casts if prepared else find_casts(op, given)
+    for i, cast in casts:  # a cast is an op like any other, so the gradient comes back in the input's own dtype
+        inputs[i] = apply("cast", inputs[i], dtype=cast) if type(cast) is DType else cast(inputs[i])
     if prepared is None:
-        prepared = prepare(op, inputs, attrs)
-        prepared.casts = casts
-        if key:
-            remember(tuple(key), prepared)
-    for each in interceptors:
+        prepared = prepare(op, inputs, attrs, casts)
+        remember(key, prepared)
+    for each in modes.interceptors:
         if (result := each.before(prepared.call, given, inputs)) is not None:
             return result
-    return run_and_record(prepared, inputs)
+    return finish(prepared, inputs)
 
 
-def run_and_record(prepared: Prepared, inputs: tuple[Any, ...]) -> Any:
-    """Steps 3 and 4."""
-    call, node = prepared.call, None
-    values = []
-    for x in inputs:
-        values.append(x._cell.value if isinstance(x, Tensor) else x)
-    if prepared.is_taped and call.op.composite and call.op.backward is None:  # its parts record themselves
-        outputs = [Tensor._of(part._cell.value, part._edge) for part in decompose(call, inputs, taped=True)]
+def finish(prepared: Prepared, inputs: Sequence[Any]) -> Any:
+    """Steps 3 and 4, for inputs that are up to date and need no cast."""
+    values, edges = [*inputs], [None] * len(inputs)
+    for i, x in enumerate(inputs):
+        if isinstance(x, Tensor):
+            values[i], edges[i] = x._cell.value, x._edge  # type: ignore[call-overload]
+    return _run_and_record(prepared, inputs, values, edges, modes.__dict__)
+
+
+def _run_and_record(prepared: Prepared, inputs: Any, values: list[Any], edges: list[Any], state: dict[str, Any]) -> Any:
+    call, interceptors, node = prepared.call, state["interceptors"], None
+    if not (interceptors or prepared.is_decomposed):
+        results = execute(call, values)
+    elif not prepared.tapes_parts:
+        results = run(call, values, inputs)
     else:
-        is_plain = not (modes.interceptors or (call.op.composite and call.kernel is None))
-        results = execute(call, values) if is_plain else run(call, values, inputs)
-        if prepared.is_taped:
-            node = _record(prepared, inputs, values, results)
-        for each in modes.interceptors:
-            each.after(call, values, results, node)
-        outputs = []
-        for i, result in enumerate(results):
-            has_gradient = node is not None and result.meta.dtype.category >= FLOATING
-            outputs.append(Tensor._of(result, tuple.__new__(Edge, (node, i)) if has_gradient else None))
-    outputs[0]._layout = prepared.layout
-    return outputs[0] if prepared.is_single else tuple(outputs)
+        outputs = [Tensor._of(part._cell.value, part._edge) for part in decompose(call, inputs, taped=True)]
+        outputs[0]._layout = prepared.layout
+        return outputs[0] if prepared.is_single else tuple(outputs)
+
+    if prepared.is_taped:
+        saved, outside = values.copy(), {}
+        for i in prepared.unsaved:
+            saved[i] = None
+        for i, is_small in prepared.outside:
+            is_kept = is_small and (inputs[i]._view is None or is_worth_keeping(inputs[i]))
+            outside[i] = values[i] if is_kept else weakref.ref(values[i])
+        kept, source = results if prepared.saves_outputs else (), state["source"] or calling_line(3)
+        metas, scope = prepared.input_metas, state["scope"]
+        node = Node(call.op, call.attrs, tuple(edges), metas, call.metas, saved, kept, source, scope, outside)
+    if interceptors:
+        _tell(interceptors, call, values, results, node)
+
+    if prepared.is_single:
+        output = Tensor._of(results[0], node and tuple.__new__(Edge, (node, 0)))  # quicker than Edge(node, 0)
+        output._layout = prepared.layout
+        return output
+    edges = [Edge(node, i) if node and x.meta.dtype.category >= FLOATING else None for i, x in enumerate(results)]
+    return tuple(map(Tensor._of, results, edges))
 
 
-def run(call: Call, values: list[Any], inputs: tuple[Any, ...] = ()) -> list[Value]:
+def _tell(interceptors: Sequence[Interceptor], call: Call, values: Any, results: Any, node: Node | None) -> None:
+    for each in interceptors if node is not None else ():
+        each.recorded(node)  # type: ignore[arg-type]
+    for each in interceptors:
+        each.after(call, values, results, node)
+
+
+def run(call: Call, values: list[Any], inputs: Sequence[Any] = ()) -> list[Value]:
     """The outputs of a call, off the tape. `inputs` are the tensors that hold the Values, if they are at hand."""
     for each in modes.interceptors:
         if (results := each.run(call, values)) is not None:
@@ -105,25 +142,7 @@ def run(call: Call, values: list[Any], inputs: tuple[Any, ...] = ()) -> list[Val
     return execute(call, values)
 
 
-def _record(prepared: Prepared, inputs: tuple[Any, ...], values: list[Any], results: list[Value]) -> Node:
-    call, edges, outside = prepared.call, [], dict[int, Any]()
-    for i, x in enumerate(inputs):
-        is_tensor = isinstance(x, Tensor)
-        edges.append(edge := x._edge if is_tensor else None)
-        if is_tensor and (edge is None or edge.node.op is None):
-            is_kept = prepared.is_small[i] and (x._view is None or is_worth_keeping(x))
-            outside[i] = values[i] if is_kept else weakref.ref(values[i])
-    saved_inputs, saved_outputs = [*values], results if call.op.saves in ("outputs", "both") else ()
-    for i in prepared.unsaved:
-        saved_inputs[i] = None
-    metas, source = (prepared.input_metas, call.metas), modes.source or calling_line()
-    node = Node(call.op, call.attrs, tuple(edges), *metas, saved_inputs, saved_outputs, source, modes.scope, outside)
-    for each in modes.interceptors:
-        each.recorded(node)
-    return node
-
-
-def decompose(call: Call, inputs: tuple[Any, ...], taped: bool) -> list[Tensor]:
+def decompose(call: Call, inputs: Sequence[Any], taped: bool) -> list[Tensor]:
     """Run a composite's forward, and check its results. Each op that it calls comes back to `apply`."""
     op, before = call.op, (modes.grad, modes.autocast, modes.within, modes.source, modes.scope)
     observer = Observer.swap(None) if modes.interceptors and not taped else None
@@ -145,21 +164,6 @@ def decompose(call: Call, inputs: tuple[Any, ...], taped: bool) -> list[Tensor]:
 def as_tensors(values: list[Any]) -> tuple[Any, ...]:
     """A tensor off the tape for each Value. Numbers and Nones stay."""
     return tuple([Tensor._of(x, None) if type(x) is Value else x for x in values])
-
-
-def _key_of_attribute(op: Op, attrs: dict[str, Any], name: str) -> Any:
-    """A list has no hash, so it keeps a call out of the table. That table must not keep data alive."""
-    x = attrs[name]
-    if not isinstance(x, (Tensor, np.ndarray)):
-        return repr(x) if isinstance(x, (float, complex, np.generic)) and not (x and x.imag == 0) else x  # 0.0 == -0.0
-    if op.built_in and name not in ("index", "array"):  # a setting such as `eps` counts as it is now, also in backward
-        if isinstance(x, np.ndarray):
-            attrs[name] = x.item() if x.size == 1 and (not x.ndim or x.dtype.kind == "f") else x.copy()
-        elif x.requires_grad or x.numel() != 1:
-            raise TypeError(f"{op.name}: {name} must be one number, and gets no gradient")
-        else:
-            attrs[name] = x.item()
-    return []
 
 
 def _pick_from_backing(op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> Tensor | None:

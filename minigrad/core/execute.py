@@ -50,6 +50,8 @@ class Call:
     # Set when it first runs: the function on arrays, and the class of the arrays that it must give.
     run: Any = field(default=None, init=False)
     array_type: Any = field(default=None, init=False)
+    usual_type: Any = field(default=None, init=False)  # the same, if it must give just one
+    is_quiet: bool = field(default=False, init=False)
 
 
 def route(op: Op, device: Device, kernel: Kernel | None) -> Route:
@@ -74,25 +76,22 @@ def execute(call: Call, inputs: Sequence[Any]) -> list[Value]:
         arrays.append(x)
     if call.run is None:
         _bind(call, [x.meta if type(x) is Value else x for x in inputs])
-    return _compute(call, arrays) if static is None else static.execute(call, inputs, _compute)
-
-
-def _compute(call: Call, arrays: list[Any]) -> list[Value]:
+    if static is not None:
+        static.protect(call, inputs, arrays)
     try:
-        results = call.run(*arrays)
+        results = _QUIET.copy().run(call.run, *arrays) if call.is_quiet else call.run(*arrays)
     except MemoryError as error:
         error.add_note(LESS_MEMORY)
         raise
-    if type(results) not in (tuple, list):
-        results = (results,)
-    if len(results) != len(call.metas):
+    meta = call.metas[0]
+    if type(results) is call.usual_type and results.dtype is meta.dtype.numpy and results.shape == meta.shape:
+        values = [Value(results, meta)]
+    elif len(results := as_tuple(results)) == len(call.metas):
+        values = [Value(_conformed(call, array, meta), meta) for array, meta in zip(results, call.metas, strict=True)]
+    else:
         raise broken_promise(call, f"{len(call.metas)} results", len(results))
-    values = []
-    for i, meta in enumerate(call.metas):
-        array = results[i]
-        if type(array) is not call.array_type or array.dtype is not meta.dtype.numpy or array.shape != meta.shape:
-            array = _conformed(call, array, meta)
-        values.append(Value(array, meta))
+    if static is not None:
+        static.note_aliases(inputs, values)
     return values
 
 
@@ -103,6 +102,7 @@ def _bind(call: Call, inputs: list[Any]) -> None:
         call.run = lambda *arrays: nothing
     else:
         call.array_type = device.array_type if device.xp is None else device.xp.ndarray
+        call.usual_type = call.array_type if len(call.metas) == 1 else None
         call.run = ROUTES[route(call.op, device, call.kernel)](call, inputs)
 
 
@@ -122,9 +122,8 @@ def _array_code(call: Call, inputs: list[Any]) -> Callable[..., Any]:
             error.add_note(f"{op.name}'s forward gets arrays. If it is Tensor code, register it with composite=True.")
             raise
 
-    if any(widened) or not op.built_in:
-        return run
-    return forward if op.kind == "view" else lambda *arrays: _QUIET.copy().run(forward, *arrays)
+    call.is_quiet = op.built_in and op.kind != "view"
+    return run if any(widened) or not op.built_in else forward
 
 
 def _copy(call: Call, inputs: list[Any]) -> Callable[..., Any]:
@@ -146,14 +145,14 @@ def _conformed(call: Call, array: Any, meta: Meta) -> Any:
     """A result as `meta` describes it, or else an error. NumPy gives scalars for 0-d arrays, for example."""
     if call.array_type is None:  # nothing is known about this device's arrays
         return array
-    xp = meta.device.xp
-    if not issubclass(type(array), (call.array_type, np.ndarray, np.generic, dtypes.Number) if xp else call.array_type):
-        hint = " (Tensor code needs composite=True)" if call.kernel is None and hasattr(array, "requires_grad") else ""
-        raise broken_promise(call, f"{meta} on {meta.device}", f"a {type(array).__name__}{hint}")
-    if xp:
-        array = xp.asarray(array)
-        if meta.dtype in dtypes.HALVES and array.dtype == np.float32:
-            array = _QUIET.copy().run(array.astype, meta.dtype.numpy)
+    if type(array) is not call.array_type:
+        xp = meta.device.xp
+        if not isinstance(array, (call.array_type, np.ndarray, np.generic, dtypes.Number) if xp else call.array_type):
+            hint = " (Tensor code needs composite=True)" if not call.kernel and hasattr(array, "requires_grad") else ""
+            raise broken_promise(call, f"{meta} on {meta.device}", f"a {type(array).__name__}{hint}")
+        array = xp.asarray(array) if xp else array
+    if meta.dtype in dtypes.HALVES and array.dtype == np.float32 and meta.device.xp:
+        array = _QUIET.copy().run(array.astype, meta.dtype.numpy)
     if array.shape != meta.shape or array.dtype != meta.dtype.numpy:
         raise broken_promise(call, meta, f"{array.dtype}{list(array.shape)}")
     return array

@@ -51,7 +51,7 @@ class Interceptor:
             modes.interceptors = tuple(sorted(chosen, key=operator.attrgetter("order")))
         return old
 
-    def before(self, call: Call, given: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
+    def before(self, call: Call, given: tuple[Any, ...], inputs: list[Any]) -> Any:
         """An op was called with the tensors `given`, which were cast to `inputs`. May return the op's result."""
 
     def run(self, call: Call, inputs: list[Any]) -> list[Value] | None:

@@ -27,21 +27,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Modes(threading.local):
-    """The class holds the defaults, and each thread has its own instance."""
+    """Each thread starts with its own copy of these."""
 
-    grad = True
-    inference = False
+    grad: bool = True
+    inference: bool = False
     autocast: tuple[tuple[str, DType], ...] = ()  # pairs of a device's name and a 16-bit float type
     default_devices: tuple[Device, ...] = ()  # the last one counts
-    strict = False  # is falling back to the CPU an error?
+    strict: bool = False  # is falling back to the CPU an error?
     disabled: frozenset[Kernel] = frozenset()
     interceptors: tuple[Interceptor, ...] = ()
     # Where the present op comes from, for errors and pictures:
     scope: tuple[Scope, ...] = ()  # the calls of modules around it, outermost first
     within: str | None = None  # the outermost composite op or backward rule that is running
     source: Source | None = None  # the user's line that called that one
-    #: Counts the changes to ops and kernels, so that nothing that was decided before one is used after it.
+    #: Counts the changes to ops and kernels, in all threads, so that no earlier decision outlives one.
     kernel_generation = 0
+
+    def __init__(self) -> None:
+        vars(self).update({name: getattr(Modes, name) for name in Modes.__annotations__})
 
     @staticmethod
     def kernels_changed() -> None:

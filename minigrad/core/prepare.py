@@ -25,6 +25,7 @@ from minigrad.base import dtypes
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta
 from minigrad.base.missing import type_name
+from minigrad.core.device import Device
 from minigrad.core.execute import Call, MetaError
 from minigrad.core.modes import modes
 from minigrad.core.op import Op
@@ -33,6 +34,8 @@ from minigrad.core.tensor import Tensor
 MAX_PREPARED = 2048  # for each op
 # The most bytes that the tape keeps alive for pictures. A leaf is likely to be a weight, which each step replaces.
 KEPT_BYTES, KEPT_LEAF_BYTES = 4096, 64
+_EXACT = frozenset([int, bool, str, tuple, type(None), Meta, dtypes.DType])  # two of one type are alike if equal
+UNREPEATABLE = object()  # in a key, for an attribute that may change or be large: prepare such a call each time
 
 
 @dataclass(eq=False, slots=True)
@@ -42,12 +45,38 @@ class Prepared:
     call: Call
     is_single: bool  # does the op return a tensor, and not a tuple?
     layout: Layout | None  # of that tensor
-    is_taped: bool
-    casts: Sequence[tuple[int, Any]] = ()  # see `find_casts`
-    # For the call's Node:
+    casts: Sequence[tuple[int, Any]]  # see `find_casts`
+    is_decomposed: bool  # is it a composite that no kernel takes?
+    is_taped: bool  # does it go on the tape?
+    tapes_parts: bool  # or rather its parts, since it is a composite without a rule?
+    # For the Node:
     input_metas: tuple[Meta | None, ...] = ()
     unsaved: Sequence[int] = ()  # the positions of the tensors that the backward rule does not read
-    is_small: Sequence[bool] = ()  # for each input: `is_worth_keeping`, unless it is a view
+    saves_outputs: bool = False
+    outside: Sequence[tuple[int, bool]] = ()  # the positions of those that no taped op made, and are they small?
+
+
+def key_of_attributes(op: Op, attrs: dict[str, Any]) -> tuple[Any, ...]:
+    """Their part of a call's key. It tells 1 from 1.0, and 0.0 from -0.0."""
+    key: tuple[Any, ...] = ()
+    for name, x in attrs.items():
+        kind = type(x)
+        if kind not in _EXACT and not (kind is float and x):
+            if isinstance(x, (Tensor, np.ndarray)) and op.built_in and name not in ("index", "array"):
+                attrs[name] = _as_it_is_now(op, name, x)
+            is_number = isinstance(x, (dtypes.Number, np.generic))
+            x = repr(x) if is_number else x if isinstance(x, (Device, tuple)) else UNREPEATABLE
+        key += name, kind, x
+    return key
+
+
+def _as_it_is_now(op: Op, name: str, x: Any) -> Any:
+    """A setting such as `eps` may be given as a tensor or an array. A later write to that must not reach backward."""
+    if isinstance(x, np.ndarray):
+        return x.item() if x.size == 1 and (not x.ndim or x.dtype.kind == "f") else x.copy()
+    if x.requires_grad or x.numel() != 1:
+        raise TypeError(f"{op.name}: {name} must be one number, and gets no gradient")
+    return x.item()
 
 
 def find_casts(op: Op, inputs: Sequence[Any]) -> list[tuple[int, Any]]:
@@ -80,7 +109,7 @@ def _autocasts(op: Op, metas: list[Any]) -> list[tuple[int, Any]]:
     return [(i, dtype) for i, dtype in targets.items() if dtype is not chosen[i].dtype]
 
 
-def prepare(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Prepared:
+def prepare(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], casts: Any = ()) -> Prepared:
     """Check a call whose inputs have been cast, and decide how it goes."""
     metas, tensors = _metas_of(inputs), [x for x in inputs if isinstance(x, Tensor)]
     for x in tensors[1:]:
@@ -91,20 +120,22 @@ def prepare(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Prepared:
     needs = tuple([isinstance(x, Tensor) and x._edge is not None for x in inputs])
     is_taped = modes.grad and any(needs) and any(meta.dtype.category >= dtypes.FLOATING for meta in outputs)
 
-    kernel = None  # without a rule, the tape needs the parts of a composite
-    if not (is_taped and op.composite and op.backward is None):
-        kernel = outputs[0].device.find_kernel(op.name, metas, attrs)
+    tapes_parts = is_taped and op.composite and op.backward is None
+    kernel = None if tapes_parts else outputs[0].device.find_kernel(op.name, metas, attrs)
     layout = None
     if modes.within is None and (op.kind == "elementwise" or op.pointwise):
         layout = layout_like(tensors, outputs[0])
-    prepared = Prepared(Call(op, kernel, attrs, outputs), type(inferred) is Meta, layout, is_taped)
+    call, is_decomposed = Call(op, kernel, attrs, outputs), op.composite and kernel is None
+    prepared = Prepared(call, type(inferred) is Meta, layout, casts, is_decomposed, is_taped, tapes_parts)
     if is_taped:
         saved: Container[int] = range(len(inputs)) if op.saves in ("inputs", "both") else ()
         if callable(op.saves):
             saved = op.saves(needs)
         prepared.input_metas = tuple([x if type(x) is Meta else None for x in metas])
         prepared.unsaved = [i for i, x in enumerate(metas) if type(x) is Meta and i not in saved]
-        prepared.is_small = [isinstance(x, Tensor) and is_worth_keeping(x, x.meta) for x in inputs]
+        prepared.saves_outputs = op.saves in ("outputs", "both")
+        outside = [(i, x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and not (x._edge and x._edge.node.op)]
+        prepared.outside = [(i, is_worth_keeping(x, x.meta)) for i, x in outside]
     return prepared
 
 
@@ -113,7 +144,7 @@ def remember(key: tuple[Any, ...], prepared: Prepared) -> None:
     op, device = prepared.call.op, prepared.call.metas[0].device
     conditions = [accepts for kernel in device.kernels.get(op.name, ()) for accepts in kernel.conditions]
     is_own = op.built_in and all(str(getattr(x, "__module__", "")).startswith("minigrad.") for x in conditions)
-    if is_own and device.steady:
+    if is_own and device.steady and not any(x is UNREPEATABLE for x in key):
         if len(op.prepared) >= MAX_PREPARED:
             op.prepared.clear()
         op.prepared[key] = prepared

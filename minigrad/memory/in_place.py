@@ -63,8 +63,7 @@ class _ShapesOnly(Interceptor):
 
 def write(x: Tensor, new: Tensor) -> None:
     """`aliasing.write`, in place if `x` is a small part of its base."""
-    view = x._now()._view
-    if view is not None and 2 * x.numel() <= view.base.numel():
+    if x._view is not None and 2 * x.numel() <= x._view.base.numel():
         value = new._now()._cell.value  # which gets a copy if it is another part of the same base
         if overwrite(x, lambda array: x.device.assign(array, value.data), new):
             return

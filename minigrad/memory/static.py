@@ -8,7 +8,7 @@ there are none, and so nothing is copied.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from sys import getrefcount
 from typing import Any
 from weakref import getweakrefcount
@@ -39,23 +39,22 @@ class StaticBuffer:
     def add_view(self, view: Tensor) -> None:
         """Is told of each view of a tensor that lies here."""
 
-    def execute(self, call: Call, inputs: Sequence[Any], compute: Callable[[Call, list[Any]], list[Value]]) -> Any:
-        """Compute a call that has an input here. A result that is a view of such an input is an alias too."""
-        device, kernel = self.meta.device, call.kernel
-        buffers = [x.static for x in inputs if type(x) is Value and x.static]
-        arrays = [x.data if type(x) is Value else x for x in inputs]
-        if device is not call.metas[0].device:
-            return compute(call, arrays)
-        if device.xp and (kernel.run in kernel.users_python if kernel else not call.op.built_in):
-            for i, x in enumerate(inputs):  # the user's code may keep its arguments
+    def protect(self, call: Call, inputs: Sequence[Any], arrays: list[Any]) -> None:
+        """A call has an input here. If it runs the user's code, which may keep its arguments, that gets copies."""
+        kernel = call.kernel
+        if (kernel.run in kernel.users_python if kernel else not call.op.built_in) and self.meta.device.xp:
+            for i, x in enumerate(inputs):
                 if type(x) is Value and x.static:
-                    arrays[i] = device.copy(x.data)
-        results = compute(call, arrays)
+                    arrays[i] = x.meta.device.copy(x.data)
+
+    def note_aliases(self, inputs: Sequence[Any], results: list[Value]) -> None:
+        """A result that is a view of an input lies in the same buffer."""
+        device = self.meta.device
         for result in results:
-            for buffer in buffers:
-                if result.static is None and device.shares_memory(result.data, buffer.array):
-                    buffer.add(result)
-        return results
+            for x in inputs if result.meta.device is device else ():
+                if type(x) is Value and x.static and device.shares_memory(result.data, x.static.array):
+                    x.static.add(result)
+                    break
 
     def claim(self, cell: Cell) -> None:
         """Put the cell's value here, as the only Value that can see this memory."""

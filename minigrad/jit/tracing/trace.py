@@ -185,7 +185,7 @@ class Trace(Tracer):
         if self.watch is not None:
             self.watch.reported_read(table, key)
 
-    def before(self, call: Call, given: tuple[Any, ...], inputs: tuple[Any, ...]) -> Any:
+    def before(self, call: Call, given: tuple[Any, ...], inputs: list[Any]) -> Any:
         """If a number in the call varies from call to call, make the call with a tensor in its place."""
         op, attrs = call.op, call.attrs
         if op.name not in self.lifts or not numbers_in(op, inputs, attrs):
@@ -197,7 +197,7 @@ class Trace(Tracer):
         if not op.composite or op.name == "clip":
             told = functools.partial(self.watch.floats.lifted, op.name, given) if self.watch else None
             inputs, result = self.lifter.lifted(site, op, inputs, attrs, told)
-            return dispatch.run_and_record(prepare(op, inputs, attrs), inputs) if result is None else result
+            return dispatch.finish(prepare(op, inputs, attrs), inputs) if result is None else result
         if Checkpoint.current():  # whose second run must make the same tape, traced or not
             return None
         # Its attribute, such as dropout's p, turns into the numbers of the ops inside it.
