@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from minigrad.core.device import Device
-from minigrad.core.kernel import Kernel
 from minigrad.devices.common.planned import PlannedKernel
 from minigrad.plugins.devices import known_device, register_device
+from minigrad.plugins.kernel import Kernel
 
 
 class MetaDevice(Device):

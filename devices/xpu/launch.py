@@ -13,13 +13,13 @@ from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Node
 from minigrad.compiler.native import NativeKernel
 from minigrad.core.device import DEVICES, Device
-from minigrad.core.kernel import InCompiled, Kernel
 from minigrad.core.op import OPS, Op
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores
 from minigrad.devices.xpu.machine import machine
 from minigrad.devices.xpu.status import Status, check
+from minigrad.plugins.kernel import InCompiled, Kernel
 from minigrad.plugins.kernels import Template
 from minigrad.plugins.signature import regrouped
 

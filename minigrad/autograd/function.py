@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.autograd.nodes import CustomNode, dead_end, label
 from minigrad.base import dtypes
 from minigrad.base.missing import missing_in
@@ -23,6 +22,7 @@ from minigrad.core.modes import Switch, modes
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.plugins.checkpointing import Checkpoint
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 

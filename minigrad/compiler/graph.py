@@ -35,9 +35,9 @@ from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta
 from minigrad.base.source import Source
 from minigrad.core.device import Device
-from minigrad.core.kernel import Kernel
 from minigrad.core.op import Op
 from minigrad.core.value import Placeholder, Value
+from minigrad.plugins.kernel import Kernel
 
 Step = TypeVar("Step")
 

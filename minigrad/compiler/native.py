@@ -20,7 +20,7 @@ from minigrad.base.fingerprint import fingerprint
 from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.base.window import Window
 from minigrad.compiler.graph import Node
-from minigrad.core.kernel import Kernel
+from minigrad.plugins.kernel import Kernel
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,7 +4,6 @@
     modes      what a thread has switched on, such as `no_grad`
     op         an op is three functions: infer_meta, forward and backward
     device     where the data lies
-    kernel     a faster way to compute an op on one device
     execute    computing one op on arrays
     tape       the record of the ops that a gradient may pass through
     intercept  how tracing, profiles and the like see each call

@@ -19,7 +19,7 @@ from minigrad.base.meta import Shape
 from minigrad.core.modes import modes
 
 if TYPE_CHECKING:
-    from minigrad.core.kernel import Kernel
+    from minigrad.plugins.kernel import Kernel
 
 
 class Device:

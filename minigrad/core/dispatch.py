@@ -20,7 +20,7 @@ from typing import Any
 from minigrad.base.dtypes import FLOATING, DType
 from minigrad.base.source import Scope, calling_line
 from minigrad.core.execute import Call, as_tuple, broken_promise, execute
-from minigrad.core.intercept import Interceptor, Observer
+from minigrad.core.intercept import Observer
 from minigrad.core.modes import Modes, modes, user_line
 from minigrad.core.op import OPS, Op
 from minigrad.core.prepare import (
@@ -86,10 +86,8 @@ def _cast_and_intercept(op: Op, given: tuple[Any, ...], attrs: dict[str, Any], k
 
 def finish(prepared: Prepared, inputs: Sequence[Any]) -> Any:
     """Steps 3 and 4, for inputs that are up to date and need no cast."""
-    values, edges = [*inputs], [None] * len(inputs)
-    for i, x in enumerate(inputs):
-        if isinstance(x, Tensor):
-            values[i], edges[i] = x._cell.value, x._edge  # type: ignore[call-overload]
+    values = [x._cell.value if isinstance(x, Tensor) else x for x in inputs]
+    edges = [x._edge if isinstance(x, Tensor) else None for x in inputs]
     return _run_and_record(prepared, inputs, values, edges, modes.__dict__)
 
 
@@ -114,22 +112,17 @@ def _run_and_record(prepared: Prepared, inputs: Any, values: list[Any], edges: l
         kept, source = results if prepared.saves_outputs else (), state["source"] or calling_line(3)
         metas, scope = prepared.input_metas, state["scope"]
         node = Node(call.op, call.attrs, tuple(edges), metas, call.metas, saved, kept, source, scope, outside)
-    if interceptors:
-        _tell(interceptors, call, values, results, node)
+        for each in interceptors:
+            each.recorded(node)
+    for each in interceptors:
+        each.after(call, values, results, node)
 
     if prepared.is_single:
-        output = Tensor._of(results[0], node and tuple.__new__(Edge, (node, 0)))  # quicker than Edge(node, 0)
+        output = Tensor._of(results[0], tuple.__new__(Edge, (node, 0)) if node else None)  # a quick Edge(node, 0)
         output._layout = prepared.layout
         return output
     edges = [Edge(node, i) if node and x.meta.dtype.category >= FLOATING else None for i, x in enumerate(results)]
     return tuple(map(Tensor._of, results, edges))
-
-
-def _tell(interceptors: Sequence[Interceptor], call: Call, values: Any, results: Any, node: Node | None) -> None:
-    for each in interceptors if node is not None else ():
-        each.recorded(node)  # type: ignore[arg-type]
-    for each in interceptors:
-        each.after(call, values, results, node)
 
 
 def run(call: Call, values: list[Any], inputs: Sequence[Any] = ()) -> list[Value]:

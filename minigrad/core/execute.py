@@ -1,5 +1,7 @@
 """Computing one op on arrays. There are several ways, and `route` chooses among them.
 
+The plain way is the op's own `forward`. A *kernel* is a faster way that a device may have, such as C code for matmul.
+
 >>> import minigrad as mg
 >>> from minigrad.core.op import OPS
 >>> x = mg.tensor([1.0, 4.0])._cell.value
@@ -16,16 +18,18 @@ import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta
 from minigrad.core.device import Device
-from minigrad.core.kernel import Kernel
 from minigrad.core.op import Op
 from minigrad.core.value import Value
+
+if TYPE_CHECKING:
+    from minigrad.plugins.kernel import Kernel
 
 Route = Literal["kernel", "array code", "decomposition", "copy", "fallback"]
 LESS_MEMORY = "Use a smaller batch or model, drop tensors that are not needed, or try no_grad or checkpoint."

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import operator
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from minigrad.core.modes import Switch, modes
@@ -51,7 +52,7 @@ class Interceptor:
             modes.interceptors = tuple(sorted(chosen, key=operator.attrgetter("order")))
         return old
 
-    def before(self, call: Call, given: tuple[Any, ...], inputs: list[Any]) -> Any:
+    def before(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> Any:
         """An op was called with the tensors `given`, which were cast to `inputs`. May return the op's result."""
 
     def run(self, call: Call, inputs: list[Any]) -> list[Value] | None:
@@ -74,9 +75,6 @@ class Interceptor:
 
     def touch_grad(self, x: Tensor, *, reading: bool) -> None:
         """So is its `.grad`."""
-
-    def kernels_change(self, why: str) -> None:
-        """The user is about to add or remove a kernel, or to replace an op."""
 
 
 class Observer(Interceptor):
@@ -103,9 +101,3 @@ class intercepting(Switch):
         for kind, old in self._swapped[threading.get_ident()].pop().items():
             kind.swap(old)
         super().__exit__()
-
-
-def changing_kernels(why: str) -> None:
-    """Call this before the change, so that ops that were put off can still run with the old kernels."""
-    for each in modes.interceptors:
-        each.kernels_change(why)

@@ -10,18 +10,18 @@ True
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from minigrad.base.decorating import run_inside
 from minigrad.base.dtypes import DType
 from minigrad.base.source import Scope, Source, calling_line
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
     from minigrad.core.intercept import Interceptor
-    from minigrad.core.kernel import Kernel
+    from minigrad.plugins.kernel import Kernel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -74,28 +74,7 @@ class Switch:
         vars(modes).update(self._saved[threading.get_ident()].pop())
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        @functools.wraps(function)
-        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            """The modes hold while it runs, and not while it waits at a `yield`."""
-            running = function(*args, **kwargs)
-            resume, given = running.send, None
-            while True:
-                try:
-                    with self:
-                        item = resume(given)
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    resume, given = running.send, (yield item)
-                except BaseException as error:  # close() among them
-                    resume, given = running.throw, error
-
-        return generator if inspect.isgeneratorfunction(function) else wrapper
+        return run_inside(self, function)
 
 
 def user_line() -> Source:

@@ -12,9 +12,9 @@ from minigrad.base.text import printable
 from minigrad.core.device import Device
 from minigrad.core.execute import Call, Route, route
 from minigrad.core.intercept import intercepting
-from minigrad.core.kernel import Kernel
 from minigrad.core.modes import modes
 from minigrad.core.op import OPS, Op
+from minigrad.plugins.kernel import Kernel
 from minigrad.plugins.ops import known_op
 from minigrad.plugins.signature import OpFunction
 from minigrad.plugins.watching import Watcher

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.autograd.nodes import CustomNode
 from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import modes, user_line
@@ -24,6 +23,7 @@ from minigrad.jit.run import Run
 from minigrad.jit.threads import Turns
 from minigrad.jit.tracing.ending import Leftovers
 from minigrad.jit.tracing.trace import Piece
+from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.tracing import is_tracing, pause, untraced
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # kinds of call, and states of the Python for each

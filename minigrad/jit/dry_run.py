@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base.text import place
 from minigrad.compiler.graph import Graph, Var
 from minigrad.core import backward as autograd
@@ -30,6 +29,7 @@ from minigrad.jit.tracing.numbers import Site
 from minigrad.jit.tracing.pending import Pending, between_ops
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.jit.tracing.trace import Found, Piece
+from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.profile import Profiler
 from minigrad.plugins.tracing import CompileError, Tracer
 

@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base import dtypes, pytree
 from minigrad.core import aliasing, tape
 from minigrad.core.modes import modes
@@ -32,7 +31,8 @@ from minigrad.jit.proof.guards import Change, Field
 from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import FOLLOWED, Watch
 from minigrad.jit.recipe import HAS_EXTRAS, SPENT, Recipe
-from minigrad.memory import ties
+from minigrad.memory.backing import origin
+from minigrad.plugins.checkpointing import Checkpoint
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _backing_of = operator.attrgetter("_cell.backing")
@@ -159,7 +159,7 @@ class Replay:
             if backing.is_foreign or i >= len(recipe.fixed):
                 return "it writes a tensor that shares memory with an array, or with a tensor that it is not given"
         for x, root in zip(passing, roots, strict=True):
-            if (base := ties.origin(x)[0]._cell) is not root and (base in roots or base in self._memory):
+            if (base := origin(x)[0]._cell) is not root and (base in roots or base in self._memory):
                 return _OTHER_TENSORS
         return None
 

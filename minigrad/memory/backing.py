@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 
@@ -12,6 +13,7 @@ class Backing:
     """The engine calls these methods before it reads a Cell that has one, and in place of writing it."""
 
     is_foreign = False  # can the data change with no write to any tensor?
+    view: Any = None  # if the data lives in another tensor: a view of that tensor
 
     def update(self, cell: Cell, reads: bool) -> None:
         """Bring `cell.value` up to date. That may wait unless the caller `reads` the data."""
@@ -40,3 +42,12 @@ class Backing:
     def pick(self, op: str, inputs: tuple[Any, ...], attrs: dict[str, Any], table: int) -> Tensor | None:
         """The same for an op that picks a few elements from the input at position `table`."""
         return None
+
+
+def origin(x: Tensor) -> tuple[Tensor, tuple[aliasing.Step, ...]]:
+    """The tensor whose memory `x` really lies in, behind any views and ties, and the steps from there."""
+    base, steps = aliasing.parts(x)
+    while (backing := base._cell.backing) is not None and backing.view is not None:
+        base, first_steps = aliasing.parts(backing.view)
+        steps = first_steps + steps
+    return base, steps

@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout, NotStridedError
 from minigrad.base.meta import Meta
@@ -29,8 +28,9 @@ from minigrad.core.modes import modes
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.memory import layouts, ties
-from minigrad.memory.backing import Backing
+from minigrad.memory import layouts
+from minigrad.memory.backing import Backing, origin
+from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.tracing import Tracer, is_tracing, untraced
 
 LARGE = 1 << 22  # bytes. A compiled function would rather pause than compare this many to pick a few rows.
@@ -228,7 +228,7 @@ def array_over(x: Tensor, wanted_for: str = "numpy()") -> Any:
         data = x._array(wanted_for)
         if not x.numel() or _is_dry_run():
             return data.copy(order="C")
-    base, steps = ties.origin(x)
+    base, steps = origin(x)
     whole = base._cell.backing if isinstance(base._cell.backing, Window) else _move_out(base, wanted_for)
     if (window := whole.after(steps, x.meta) if steps else whole) is None:
         copy = x._array(wanted_for).copy(order="C")  # as of a conjugate, for which PyTorch gives no array at all

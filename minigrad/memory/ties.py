@@ -20,7 +20,8 @@ from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.memory import layouts
-from minigrad.memory.backing import Backing
+from minigrad.memory.backing import Backing, origin
+from minigrad.memory.sharing import array_over
 from minigrad.plugins.tracing import Tracer, untraced
 
 MANY = 8  # ties to one base. With so many, a write to one of them must not copy all the others.
@@ -69,8 +70,6 @@ class Tie(Backing):
         can_move = can_move and base.device.type in ("cpu", "cuda") and (trace is None or trace.is_real)
         if len(self._all) >= MANY and can_move:
             with untraced():
-                from minigrad.memory.sharing import array_over
-
                 self._all.array = array_over(base)
         with Switch(grad=False):
             aliasing.write(self.view, Tensor._of(value, None))
@@ -96,15 +95,6 @@ class Tie(Backing):
                 layout, size = layouts.layout_from(self.view._view.layout, self.view), self.view.dtype.itemsize
                 return layout.offset * size, layout.end * size
         return 0, float("inf")
-
-
-def origin(x: Tensor) -> tuple[Tensor, tuple[aliasing.Step, ...]]:
-    """The tensor whose memory `x` really lies in, behind any views and ties, and the steps from there."""
-    base, steps = aliasing.parts(x)
-    while isinstance(tie := base._cell.backing, Tie):
-        base, first_steps = aliasing.parts(tie.view)
-        steps = first_steps + steps
-    return base, steps
 
 
 def tie(x: Tensor, view: Tensor) -> None:

@@ -13,6 +13,7 @@ from minigrad.core import aliasing
 from minigrad.core.tape import Node
 from minigrad.core.tensor import Tensor, extends_tensor
 from minigrad.memory import ties
+from minigrad.memory.backing import origin
 from minigrad.plugins.tracing import Tracer
 
 
@@ -173,7 +174,7 @@ class State:
 
     def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Any:
         """Tensors that share memory and are copied together still share it."""
-        base, steps = ties.origin(self._now())
+        base, steps = origin(self._now())
         if id(base._cell) not in memo:
             whole = aliasing.snapshot(base, taped=False)
             whole._layout = base._layout

@@ -17,7 +17,7 @@ from minigrad.base import dtypes
 from minigrad.base.missing import type_name
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
-from minigrad.memory import ties
+from minigrad.memory.backing import origin
 from minigrad.nn.hooks import Hooked
 from minigrad.plugins.tracing import warn
 
@@ -80,9 +80,9 @@ class Stateful(Hooked):
         keys, problems = IncompatibleKeys([], []), list[str]()
         tensors = [*self.parameters(), *self.buffers()]
         tied = _tied_through_views(tensors) if assign else []
-        entries, own = dict(state_dict), {ties.origin(x)[0]._cell for x in tensors}
+        entries, own = dict(state_dict), {origin(x)[0]._cell for x in tensors}
         for key, x in () if assign else state_dict.items():
-            if isinstance(x, Tensor) and ties.origin(x)[0]._cell in own:  # it may be written before it is read
+            if isinstance(x, Tensor) and origin(x)[0]._cell in own:  # it may be written before it is read
                 entries[key] = aliasing.snapshot(x, taped=False)
         with _undone_on_failure(self, tensors):
             _load(self, entries, "", getattr(state_dict, "_metadata", None) or {}, assign, keys, problems)
@@ -179,7 +179,7 @@ def _run_hooks(module: Stateful, when: When, *args: Any) -> None:
 
 def _tied_through_views(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor, tuple[aliasing.Step, ...]]]:
     """Each of them that is a part of another, with that other and the steps from there."""
-    owners, origins = {x._cell: x for x in tensors}, [(x, *ties.origin(x)) for x in tensors]
+    owners, origins = {x._cell: x for x in tensors}, [(x, *origin(x)) for x in tensors]
     return [(x, owners[base._cell], steps) for x, base, steps in origins if steps and base._cell in owners]
 
 

@@ -11,11 +11,11 @@ from minigrad.base import dtypes as types
 from minigrad.base.dtypes import DType
 from minigrad.base.source import is_users
 from minigrad.core.device import DEVICES, Device
-from minigrad.core.intercept import changing_kernels
-from minigrad.core.kernel import InCompiled, Kernel
 from minigrad.core.modes import Switch, modes
 from minigrad.core.op import Op, parameters_of
+from minigrad.plugins import tracing
 from minigrad.plugins.devices import known_device
+from minigrad.plugins.kernel import InCompiled, Kernel
 from minigrad.plugins.ops import known_op
 from minigrad.plugins.signature import regrouped
 
@@ -69,7 +69,7 @@ def register_kernel(
         kernel = Kernel(found.name, device, str(getattr(run, "__name__", "python")), regrouped(found, run))
     conditions = () if accepts is None else (regrouped(found, accepts),)
     if is_users(sys._getframe(1)) and (not found.built_in or type(device).__module__.startswith("minigrad.")):
-        changing_kernels("register_kernel")
+        tracing.stop("register_kernel")
         is_python = run.is_python if isinstance(run, Template) else run is not None
         kernel = replace(kernel, users_python=(kernel.run, *conditions) if is_python else conditions)
     name = kernel.name if name is None else str(name)

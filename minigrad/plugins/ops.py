@@ -9,9 +9,9 @@ from typing import Any, get_args
 
 from minigrad.base import dtypes as types
 from minigrad.core.device import DEVICES
-from minigrad.core.intercept import changing_kernels
 from minigrad.core.modes import modes
 from minigrad.core.op import OPS, Kind, Op, parameters_of
+from minigrad.plugins import tracing
 from minigrad.plugins.signature import OpFunction, regrouped, regrouped_backward
 
 BUILT_IN_NAMES: set[str] = set()  # even where a user has replaced the op
@@ -44,7 +44,7 @@ def register_op(
     if op.built_in:
         BUILT_IN_NAMES.add(name)
     elif name in OPS:
-        changing_kernels("register_op")
+        tracing.stop("register_op")
     OPS[name] = dataclasses.replace(
         op,
         infer_meta=regrouped(op, infer_meta),

@@ -11,10 +11,11 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from minigrad.core.op import Op
+from minigrad.core.dispatch import apply
+from minigrad.core.op import Op
+from minigrad.core.tensor import Tensor
 
 LENGTHS = "_lengths"  # for each input: the length of its list, or None
 
@@ -23,24 +24,21 @@ class OpFunction:
     """What `register_op` returns: call it to run the op."""
 
     def __init__(self, op: Op) -> None:
-        from minigrad.core import dispatch, tensor  # they look ops up in the registry, which makes these
-
         self.name = self.__name__ = op.name
         self.__signature__, self._lists = inspect.signature(op.infer_meta), op.lists
-        self._apply, self._tensor = dispatch.apply, tensor.Tensor
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound = self._bind(args, kwargs)
         inputs, attrs = bound.args, bound.kwargs
         for name, value in attrs.items():
-            if any(isinstance(x, self._tensor) for x in (value if type(value) in (list, tuple) else [value])):
+            if any(isinstance(x, Tensor) for x in (value if type(value) in (list, tuple) else [value])):
                 raise TypeError(f"{self.name}: {name} is an attribute; a tensor needs a positional parameter")
         if self._lists:
             lengths = {name: self._length(name, bound.arguments[name]) for name in self._lists}
             names = itertools.chain(bound.arguments, itertools.repeat(None))
             attrs[LENGTHS] = tuple(lengths.get(name or "") for _, name in zip(inputs, names, strict=False))
             inputs = _spread(inputs, attrs[LENGTHS])
-        return self._apply(self.name, *inputs, **attrs)
+        return apply(self.name, *inputs, **attrs)
 
     def with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, called with all the op's parameters, as `forward` is."""

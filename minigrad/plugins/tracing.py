@@ -7,12 +7,14 @@ acts on the world or makes lasting state says so through this file. Outside a tr
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minigrad.base.errors import CompileError as CompileError
 from minigrad.core.intercept import Interceptor, intercepting
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
+
+if TYPE_CHECKING:
+    from minigrad.core.tensor import Tensor
+    from minigrad.core.value import Cell, Value
 
 
 class Tracer(Interceptor):
@@ -36,9 +38,6 @@ class Tracer(Interceptor):
 
     def stop(self, why: str) -> None:
         """Let the rest of the call run op by op, because something wants to see each op run."""
-
-    def kernels_change(self, why: str) -> None:
-        self.stop(why)
 
     def must_rerun(self, why: str) -> None:
         """The call does something that a replay would leave out."""
@@ -79,7 +78,7 @@ def pause(why: str) -> None:
 
 
 def stop(why: str) -> None:
-    """A compiled function runs the ops it owes, and goes on op by op."""
+    """Call this before changing a kernel, say. A compiled function runs the ops it owes, and goes on op by op."""
     if trace := Tracer.current():
         trace.stop(why)
 

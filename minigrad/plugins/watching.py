@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.core.execute import Call, broken_promise
@@ -18,7 +18,7 @@ class Watcher(Interceptor):
     def __init__(self, see: Callable[[Call, list[Any]], None]) -> None:
         self._see = see
 
-    def before(self, call: Call, given: tuple[Any, ...], inputs: list[Any]) -> None:
+    def before(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> None:
         self._see(call, [x.meta if isinstance(x, Tensor) else x for x in inputs])
 
     def after(self, call: Call, inputs: list[Any], outputs: list[Value], node: Node | None) -> None:

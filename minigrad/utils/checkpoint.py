@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.autograd.nodes import dead_end
 from minigrad.base import dtypes, pytree
 from minigrad.base.missing import missing_in
@@ -23,6 +22,7 @@ from minigrad.core.tape import Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.nn import Parameter
+from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.tracing import Tracer, is_tracing
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]

@@ -12,7 +12,8 @@ from helpers import NOT_ON_XPU, assert_close, leaf, required
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.memory import sharing, ties
+from minigrad.memory import sharing
+from minigrad.memory.backing import origin
 from minigrad.nn import functional as F
 from minigrad.utils.checkpoint import checkpoint
 
@@ -275,7 +276,7 @@ def test_tying_again_and_again_builds_no_chain(again):
     for _ in range(20):
         p.data = again(p.data)
     first += 1
-    assert len(ties.origin(p)[1]) <= 1 and p.sum().item() == 12
+    assert len(origin(p)[1]) <= 1 and p.sum().item() == 12
 
 
 def test_a_step_replays_on_a_slice_that_requires_grad():

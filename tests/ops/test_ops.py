@@ -11,9 +11,9 @@ from op_samples import check, expected_of, samples
 
 import minigrad as mg
 from minigrad.base import dtypes as every_dtype
-from minigrad.core.kernel import ruling_dtypes
 from minigrad.core.op import OPS
 from minigrad.explain.which_kernel import watching
+from minigrad.plugins.kernel import ruling_dtypes
 
 pytestmark = EVERY_DEVICE
 

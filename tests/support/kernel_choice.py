@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import minigrad as mg
-from minigrad.core.kernel import InCompiled
 from minigrad.core.modes import modes
+from minigrad.plugins.kernel import InCompiled
 
 OPS = ("rope", "clip", "partial_concat", "topk")  # how their names and their gradients' begin
 

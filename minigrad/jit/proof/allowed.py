@@ -24,9 +24,9 @@ from minigrad.base.meta import Meta, Size
 from minigrad.base.pytree import is_written_in_python
 from minigrad.base.source import Source
 from minigrad.core.device import Device
-from minigrad.core.kernel import Kernel
 from minigrad.core.op import Op
 from minigrad.jit.proof.bytecode import code_of
+from minigrad.plugins.kernel import Kernel
 
 #: The types that are compared by value.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])

@@ -27,7 +27,7 @@ from minigrad.jit.tracing.pending import Subgraph
 Site = tuple[Source, str]
 
 
-def numbers_in(op: Op, inputs: tuple[Any, ...], attrs: dict[str, Any]) -> list[Any]:
+def numbers_in(op: Op, inputs: Any, attrs: dict[str, Any]) -> list[Any]:
     """Those of a call that can be lifted."""
     if op.kind in ("fill", "constant"):
         return [attrs["value" if op.kind == "fill" else "array"]]

@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Graph, Node, Var, without_dead_code
 from minigrad.core import dispatch
@@ -22,6 +21,7 @@ from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import modes, user_line
 from minigrad.core.value import Value
 from minigrad.jit import threads
+from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.tracing import CompileError, Tracer
 from minigrad.plugins.watching import Watcher
 

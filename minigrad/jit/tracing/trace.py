@@ -11,14 +11,13 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.autograd.checkpointing import Checkpoint
 from minigrad.autograd.nodes import label
 from minigrad.base.meta import Meta
 from minigrad.compiler.builder import defines_all
@@ -42,6 +41,7 @@ from minigrad.jit.tracing.pending import Closed, Pending, Subgraph
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.memory import layouts
 from minigrad.memory.in_place import PrivateBuffer
+from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.tracing import Tracer
 
 MAX_SUBGRAPHS = 16
@@ -185,7 +185,7 @@ class Trace(Tracer):
         if self.watch is not None:
             self.watch.reported_read(table, key)
 
-    def before(self, call: Call, given: tuple[Any, ...], inputs: list[Any]) -> Any:
+    def before(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> Any:
         """If a number in the call varies from call to call, make the call with a tensor in its place."""
         op, attrs = call.op, call.attrs
         if op.name not in self.lifts or not numbers_in(op, inputs, attrs):

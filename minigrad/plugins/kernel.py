@@ -20,8 +20,8 @@ from minigrad.base import dtypes as types
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Meta
 from minigrad.core.device import Device
-from minigrad.core.intercept import changing_kernels
 from minigrad.core.modes import modes
+from minigrad.plugins import tracing
 
 InCompiled = Literal["always", "alone", "never"]
 
@@ -74,7 +74,7 @@ class Kernel:
 
     def remove(self) -> None:
         """Take the kernel off that list."""
-        changing_kernels("Kernel.remove")
+        tracing.stop("Kernel.remove")
         self.device.kernels[self.op] = [other for other in self.device.kernels.get(self.op, ()) if other is not self]
         modes.kernels_changed()
 

@@ -24,7 +24,7 @@ class Checkpoint(Interceptor):
         """A new dict in the first run, and at the same point of the second run that dict again."""
         raise NotImplementedError
 
-    def before(self, call: Call, given: tuple[Any, ...], inputs: list[Any]) -> None:
+    def before(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> None:
         self.uses(given)
 
     def recorded(self, node: Node) -> None:
