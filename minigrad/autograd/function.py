@@ -22,6 +22,7 @@ from minigrad.core.modes import Switch, modes
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.memory import in_place
 from minigrad.plugins.checkpointing import Checkpoint
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
@@ -189,7 +190,7 @@ def _recorded(
         if node is None and id(results[position]) not in dirty:  # off the tape, it may go on sharing its memory
             outputs[position] = results[position].detach()
         elif id(results[position]) in dirty:
-            aliasing.write(results[position], output)
+            in_place.write(results[position], output)
             outputs[position] = results[position]
     return [outputs.get(position, x) for position, x in enumerate(results)]
 

@@ -142,14 +142,10 @@ def write(x: Tensor, new: Tensor) -> None:
     base, steps = parts(x._now())
     if modes.grad and base._edge is not None and base._edge.node.op is None:
         raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
-    whole, part = new._now(), x._cell.backing if steps else None  # a view of an array can be written by itself
-    if part is not None and part.can_store_part() and not (modes.grad and (base._edge or new._edge)):
-        return part.store(x._cell, new._cell.value)
-    while steps:
-        before = base._now()._cell.value
-        whole = written_back(base, steps, new)._now()
-        if base._cell.value is before or any(each.defers for each in modes.interceptors):
-            break  # or else another thread has written another part meanwhile
+    value, backing = new._now()._cell.value, x._cell.backing
+    if steps and backing is not None and backing.can_store_part() and not (modes.grad and (base._edge or new._edge)):
+        return backing.store(x._cell, value)  # a view of a NumPy array can be written by itself
+    whole = written_back(base._now(), steps, new)._now() if steps else new
     if base._cell.backing is None:
         base._cell.value = whole._cell.value
     else:

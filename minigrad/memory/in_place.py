@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from minigrad.base.meta import Meta
@@ -23,8 +24,9 @@ from minigrad.core.prepare import KEPT_BYTES
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.memory.static import StaticBuffer
+from minigrad.plugins.tracing import is_tracing
 
-# Threads may write different rows of one tensor. A forked child starts with a free lock.
+# A forked child starts with a free lock.
 _writing = threading.RLock()
 os.register_at_fork(after_in_child=lambda: globals().update(_writing=threading.RLock()))
 
@@ -32,14 +34,20 @@ os.register_at_fork(after_in_child=lambda: globals().update(_writing=threading.R
 class PrivateBuffer(StaticBuffer):
     """The memory of one tensor that is written in parts. No compiled step uses it for anything else."""
 
-    __slots__ = ("views",)
+    __slots__ = ("lock", "views")
 
     def __init__(self, meta: Meta) -> None:
         super().__init__(meta)
         self.views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.lock = threading.RLock()  # one thread may make a view while another writes
+
+    def add(self, value: Value) -> Value:
+        with self.lock:
+            return super().add(value)
 
     def add_view(self, view: Tensor) -> None:
-        self.views[id(view)] = view
+        with self.lock:
+            self.views[id(view)] = view
 
     def renew(self, cell: Cell) -> None:
         """Give `cell` a new Value that lies here, and move all others away."""
@@ -63,17 +71,25 @@ class _ShapesOnly(Interceptor):
 
 def write(x: Tensor, new: Tensor) -> None:
     """`aliasing.write`, in place if `x` is a small part of its base."""
-    if x._view is not None and 2 * x.numel() <= x._view.base.numel():
-        value = new._now()._cell.value  # which gets a copy if it is another part of the same base
-        if overwrite(x, lambda array: x.device.assign(array, value.data), new):
-            return
-    aliasing.write(x, new)
+    if x._view is None:
+        return aliasing.write(x, new)
+    value = new._now()._cell.value  # which gets a copy if it is another part of the same base
+    is_small = 2 * x.numel() <= x._view.base.numel()
+    with taking_turns():
+        if not (is_small and overwrite(x, lambda array: x.device.assign(array, value.data), new)):
+            aliasing.write(x, new)
+
+
+def taking_turns() -> AbstractContextManager[Any]:
+    """Hold this while writing a part, or threads that write different parts of a tensor could undo each other's."""
+    return nullcontext() if modes.interceptors and is_tracing() else _writing
 
 
 def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: bool = True) -> bool:
     """Let `change` write `new` into the array that holds the elements of `x`. Returns False if that cannot be done.
 
     It cannot while an interceptor wants to see the ops of a write, nor where the data lives in another tensor or array.
+    The caller is `taking_turns`.
     """
     base, steps = aliasing.parts(x._now())
     cell, device = base._cell, x.device
@@ -88,17 +104,17 @@ def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: b
             return False
         with intercepting({_ShapesOnly: _ShapesOnly()}):
             edge = aliasing.written_back(aliasing.snapshot(base, taped=True), steps, new)._edge
-    with _writing:
-        buffer = old = cell.value.computed().static
-        if not isinstance(buffer, PrivateBuffer) or cell.value.data is not buffer.array or buffer.meta != base.meta:
-            buffer = PrivateBuffer(base.meta)
-        array = buffer.array
-        for step in steps:
-            array = _viewed(device.xp, array, step)
-        if not (array.size and device.shares_memory(array, buffer.array)):  # a reshape had to copy
-            return False
-        if buffer is not old:
-            device.assign(buffer.array, cell.value.data)
+    buffer = old = cell.value.computed().static
+    if not isinstance(buffer, PrivateBuffer) or cell.value.data is not buffer.array:
+        buffer = PrivateBuffer(base.meta)
+    array = buffer.array
+    for step in steps:
+        array = _viewed(device.xp, array, step)
+    if not (array.size and device.shares_memory(array, buffer.array)):  # a reshape had to copy
+        return False
+    if buffer is not old:
+        device.assign(buffer.array, cell.value.data)
+    with buffer.lock:
         buffer.renew(cell)
         change(array)
     if is_taped:

@@ -50,10 +50,11 @@ class StaticBuffer:
     def note_aliases(self, inputs: Sequence[Any], results: list[Value]) -> None:
         """A result that is a view of an input lies in the same buffer."""
         device = self.meta.device
+        buffers = [self, *(buffer for x in inputs if type(x) is Value and (buffer := x.static) not in (None, self))]
         for result in results:
-            for x in inputs if result.meta.device is device else ():
-                if type(x) is Value and x.static and device.shares_memory(result.data, x.static.array):
-                    x.static.add(result)
+            for buffer in buffers if result.meta.device is device else ():
+                if buffer is not None and device.shares_memory(result.data, buffer.array):
+                    buffer.add(result)
                     break
 
     def claim(self, cell: Cell) -> None:

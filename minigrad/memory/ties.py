@@ -19,7 +19,7 @@ from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
-from minigrad.memory import layouts
+from minigrad.memory import in_place, layouts
 from minigrad.memory.backing import Backing, origin
 from minigrad.memory.sharing import array_over
 from minigrad.plugins.tracing import Tracer, untraced
@@ -72,7 +72,7 @@ class Tie(Backing):
             with untraced():
                 self._all.array = array_over(base)
         with Switch(grad=False):
-            aliasing.write(self.view, Tensor._of(value, None))
+            in_place.write(self.view, Tensor._of(value, None))
 
     def _is_only_tied(self) -> bool:
         """Could no other tensor see a write? That is so for `Parameter(randn(3, 4).t())`, which then needs no tie."""

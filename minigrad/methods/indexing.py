@@ -6,11 +6,8 @@ front and flatten into one, the indices fold into one row number, and `take_rows
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
-import os
-import threading
 from typing import Any
 
 import numpy as np
@@ -22,11 +19,6 @@ from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.memory import in_place
 from minigrad.memory.copying import from_data
-from minigrad.plugins.tracing import is_tracing
-
-# Writing some rows makes a new table, so two threads must take turns. A forked child starts with a free lock.
-_writing = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_writing=threading.RLock()))
 
 
 def get(x: Tensor, key: Any) -> Tensor:
@@ -49,7 +41,7 @@ def put(x: Tensor, key: Any, value: Any) -> None:
     if not indices:
         view.copy_(_without_leading_ones(value, view.ndim))
         return
-    with _writing if not is_tracing() else contextlib.nullcontext():
+    with in_place.taking_turns():
         _put_rows(view, indices, value)
 
 
