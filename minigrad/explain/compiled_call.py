@@ -13,15 +13,15 @@ from typing import Any
 from minigrad.base.pytree import fields_of
 from minigrad.core.modes import user_line
 from minigrad.core.tensor import Tensor
+from minigrad.explain.dry_run import Outline
 from minigrad.explain.naming import NamingTrace
 from minigrad.explain.report import Report
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.calls import Calls
-from minigrad.jit.dry_run import Outline
+from minigrad.jit.history import new_shapes
 from minigrad.jit.proof.guards import MISSING, Field, Guard, Items, Path, Table
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.recipe import recipe_for
 
 
 def explain(calls: Calls, args: Any, kwargs: Any) -> Report:
@@ -29,26 +29,28 @@ def explain(calls: Calls, args: Any, kwargs: Any) -> Report:
     outline = _outline(calls, Arguments(args, kwargs))
     outline.plans, outline.history = [*calls.history.reasons], calls.history.lines()
     with threads.plan_lock:
-        outline.mode, outline.why = calls.verdict(Arguments(args, kwargs), outline) or (outline.mode, outline.why)
+        outline.mode, outline.why = _verdict(calls, Arguments(args, kwargs), outline) or (outline.mode, outline.why)
     return Report(outline)
 
 
 def _outline(calls: Calls, arguments: Arguments) -> Outline:
     """Its `mode` is that of a call that comes again and again, in the same state."""
     with threads.plan_lock:
-        will_rerun = calls.will_rerun(arguments)
+        will_rerun = bool(calls.check or calls.unwatched) and not calls.replay_for(arguments)
     guards, traces = list[Guard](), list[NamingTrace]()
     try:
         for _ in range(2):  # the first call may set something up, as an optimizer does its state
             guards += _guards_on(arguments)
             watch = Watch(calls.function, arguments.objects, thorough=True)
-            traces.append(trace := NamingTrace(calls.cache.varying, watch))
-            trace.arguments, trace.fullgraph, trace.will_rerun = arguments.tensors, calls.fullgraph, will_rerun
+            traces.append(trace := NamingTrace(arguments, calls.cache.varying, watch))
+            trace.fullgraph, trace.will_rerun = calls.fullgraph, will_rerun
             try:
-                if not _only_sets_up(trace, watch, calls.function, arguments):
-                    break
+                trace.call(lambda: calls.function(*arguments.args, **arguments.kwargs))
             finally:
                 guards += watch.guards
+            changes = watch.changes() if trace.has_seen_all and watch.refusal else []
+            if not changes or any(change.old is not None and change.old is not MISSING for change in changes):
+                break
     finally:
         undo(guards, "user", "library")
     for each in reversed(traces):
@@ -61,18 +63,25 @@ def _outline(calls: Calls, arguments: Arguments) -> Outline:
     return outline
 
 
-def _only_sets_up(trace: NamingTrace, watch: Watch, function: Any, arguments: Arguments) -> bool:
-    """Make the dry run. Was it refused only because it filled in what was missing, so that the next may pass?"""
-    has_seen_all = False
-
-    def ended(*end: Any) -> None:
-        nonlocal has_seen_all
-        has_seen_all = not watch.refusal
-        recipe_for(trace, arguments, *end)
-
-    trace.call(lambda: function(*arguments.args, **arguments.kwargs), ended)
-    changes = watch.changes() if has_seen_all and watch.refusal else []
-    return bool(changes) and all(change.old is None or change.old is MISSING for change in changes)
+def _verdict(calls: Calls, arguments: Arguments, outline: Outline) -> tuple[str, list[str]] | None:
+    """The mode and its causes, where the earlier calls tell more than the dry run."""
+    shapes, history = arguments.shapes(), calls.history
+    if calls.replay_for(arguments):
+        return "replay", []
+    if calls.has_new_sizes(shapes) and not calls.cache.would_earn(shapes):
+        return "eager", [new_shapes(arguments)]
+    if calls.unplanned > 1:
+        return "eager", [history.causes["ran op by op"]]
+    if any(map(calls.cache.lacks_plan_for, outline.captures)) and shapes in calls.traced:
+        return "eager", ["its ops get other numbers or sizes than its plan has", *filter(None, [history.obstacle])]
+    if outline.mode != "replay":
+        return None
+    if calls.check:
+        return "re-run", ["check=True"]
+    if not (cause := history.obstacle or history.changing):
+        return "replay", ["first it re-runs once or twice, to be watched"]
+    waits = f"after so many re-runs, it is next watched at call {calls.unwatched + 1} from now"
+    return "re-run", [cause, waits] if calls.unwatched else [cause]
 
 
 def _guards_on(arguments: Arguments) -> Iterator[Guard]:

@@ -18,7 +18,8 @@ from minigrad.core.execute import Call
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.jit.dry_run import DryRun, Listener
+from minigrad.explain.dry_run import DryRun, Listener
+from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.numbers import Site
 from minigrad.plugins.tracing import Tracer, untraced
@@ -34,8 +35,8 @@ def variables(frame: FrameType) -> list[tuple[str, Any]]:
 
 
 class NamingTrace(DryRun):
-    def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
-        super().__init__(varying, watch)
+    def __init__(self, arguments: Arguments, varying: frozenset[Site], watch: Watch | None) -> None:
+        super().__init__(arguments, varying, watch)
         self.observer = Listener(self.called, self.sent)
         self.modules: dict[int, Any] = {}  # by id: those that were called, or held in a variable
         self.module_names: dict[int, str] = {}

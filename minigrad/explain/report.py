@@ -18,9 +18,9 @@ from minigrad.compiler.memory import plan_arenas
 from minigrad.compiler.program import FusedKernel, Program
 from minigrad.compiler.schedule import Schedule
 from minigrad.core.device import Device
+from minigrad.explain.dry_run import Outline
 from minigrad.explain.listing import Listing
 from minigrad.explain.reasons import Reasons
-from minigrad.jit.dry_run import Outline
 from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
 from minigrad.plugins.devices import known_device
@@ -134,7 +134,7 @@ class Report:
         for capture, scheduled, _ in self._parts:
             elsewhere = {scheduled.inputs[state.before] for state in capture.states}
             elsewhere.update(buffer for _, buffer in scheduled.half_weights)
-            elsewhere.update(scheduled.results[var] for var in capture.housed)
+            elsewhere.update(scheduled.results[var] for var in capture.uncopied)
             total += sum(plan_arenas(scheduled, elsewhere)[1].values())
         return total
 

@@ -83,7 +83,7 @@ def which_kernel(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     Of a function that calls several ops, it tells about the last that is no view.
     """
-    from minigrad.jit.dry_run import DryRun  # the jit is imported at its first use
+    from minigrad.explain.dry_run import DryRun  # the jit is imported at its first use
 
     function = as_function("which_kernel", op)
     with watching() as seen:

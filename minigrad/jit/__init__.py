@@ -1,18 +1,29 @@
-"""`mg.compile`: deciding, call by call, how to get the plain call's outcome from a few fused kernels.
+"""`mg.compile`: getting the results and effects of the plain call from a few fused kernels.
 
-A call goes one of these ways, and `calls` chooses among them:
+A call's Python runs as always, but a trace puts its ops off, and then one *plan* computes them all. That is a *re-run*.
+If the Python is proved to do the same again, later calls skip it and only launch the plan. That is a *replay*.
 
-- It *re-runs*. The Python runs as always, but `trace` only notes its ops, in `pending`. At the end `run` looks them up
-  in the `cache` and launches their `plan`. Where the Python needs data, or `call_trace` finds that an op must run
-  `at_once` or have its `indices` checked, it *pauses*: the same happens early.
-- It *replays*. An earlier call was followed by `watch`, which listed in `guards` all that its Python could read.
-  While none of that changes, `replay` launches the plan and skips the Python.
-- It runs op by op, because a plan would not pay yet.
+>>> import minigrad as mg
+>>> scale = [2]
+>>> step = mg.compile(lambda x: (x * scale[0]).sum())
+>>> x = mg.ones(3)
+>>> [step(x).item() for _ in range(3)], step.explain(x).mode
+([6.0, 6.0, 6.0], 'replay')
+>>> scale[0] = 5  # a guard sees this, so the Python runs again
+>>> step(x).item()
+15.0
 
-`numbers` turns a number that keeps changing into a tensor. `tapes`, `backward` and `compiled_autograd` give a call a
-fused backward pass. `dry_run` and `naming` trace a call without changing anything, for reports and pictures.
+Read in this order. The first three are all that a re-run needs.
 
-Nothing here is public, and none of it is `torch.jit`.
+    tracing/    noting a call's ops
+    plans/      building and keeping the plans
+    run         a re-run: trace, and launch the plan at each pause and at the end
+    proof/      watching a call, and guarding all that its Python can read
+    recipe      what a replay of that call must do
+    replay      checking the guards, and doing it
+    calls       choosing how each call goes; with `arguments`, `threads` and `history`
+
+`mg.compile` itself is in nn/compiled.py, and its reports are in explain/. Nothing here is public, or `torch.jit`.
 """
 
 from typing import TYPE_CHECKING

@@ -80,8 +80,7 @@ class Arguments:
         self.objects.append(kind)
         return kind, *map(self._visit, parts)
 
-    def without_sizes(self) -> Hashable:
-        return tuple((x.ndim, x.dtype, x.device, x._edge is None) for x in self.tensors), self.modes
-
-    def sizes(self) -> Hashable:
-        return tuple(x.shape for x in self.tensors)
+    def shapes(self) -> tuple[Hashable, Hashable]:
+        """The *kind* of the call, which is all about its tensors but their sizes; and those sizes."""
+        kind = tuple((x.ndim, x.dtype, x.device, x._edge is None) for x in self.tensors), self.modes
+        return kind, tuple(x.shape for x in self.tensors)

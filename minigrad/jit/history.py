@@ -18,6 +18,7 @@ class History:
         self.counts: Counter[str] = Counter()  # by the way that a call can go, such as "replayed"
         self.causes: dict[str, str] = {}  # the latest for each way
         self.refusal = ""  # of the last watch
+        self.obstacle = ""  # to the last replay that was tried
         self.changing = ""  # which argument differed between the last two calls that were traced
         self.builds, self.reasons = 0, deque[str](maxlen=64)  # how many plans were built, and why the last ones were
         self._last: tuple[Any, ...] = ()

@@ -23,8 +23,8 @@ from minigrad.jit.proof.floats import FetchedFloat
 from minigrad.jit.proof.guards import Change, Table
 from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.tracing.ending import Leftovers
-from minigrad.jit.tracing.trace import Piece, Trace, hooks_of
+from minigrad.jit.tracing.call_trace import CallTrace, Piece, hooks_of
+from minigrad.jit.tracing.ending import Ending
 from minigrad.plugins.tracing import untraced
 
 SPENT = -1  # in place of an edge: the call's own `backward()` has freed the tape behind this tensor
@@ -74,13 +74,13 @@ class Recipe:
     result: Any = None  # its TreeDef, and the tensors in it
 
 
-def recipe_for(trace: Trace, arguments: Arguments, result: Any, piece: Piece, left: Leftovers) -> Recipe | None:
+def recipe_for(trace: CallTrace, ending: Ending, piece: Piece) -> Recipe | None:
     """The recipe of a watched call that has just returned. If there is none, the watch's `refusal` says why."""
     watch = trace.watch
-    if watch is not None and not watch.refusal:
+    if watch is not None and not (watch.refusal or trace.paused):
         with watch.refusing_errors(user_line()), untraced():
             try:
-                return _Writer(trace, watch, arguments, piece, left).write(result)
+                return _Writer(trace, watch, ending, piece).write(ending.result)
             except _NoReplay as refusal:
                 watch.refuse(str(refusal), user_line())
     return None
@@ -98,13 +98,13 @@ def _require(condition: object, otherwise: str) -> None:
 class _Writer:
     """Writes one Recipe, and checks each condition where it relies on it."""
 
-    def __init__(self, trace: Trace, watch: Watch, arguments: Arguments, piece: Piece, left: Leftovers) -> None:
-        self.trace, self.watch, self.arguments, self.piece = trace, watch, arguments, piece
+    def __init__(self, trace: CallTrace, watch: Watch, ending: Ending, piece: Piece) -> None:
+        self.trace, self.watch, self.arguments, self.piece = trace, watch, trace.arguments, piece
         self.tensors: dict[Tensor, int] = {}  # their numbers
         self.cells: dict[Cell, int] = {}
         self.results = {var: i for i, var in enumerate(piece.results)}
-        self.edges = {edge: i for i, edge in enumerate(left.tape.roots)}
-        self.spent = set(left.spent)
+        self.edges = {edge: i for i, edge in enumerate(ending.tape.roots)}
+        self.spent = set(ending.spent)
 
     def write(self, result: Any) -> Recipe:
         before, after = self.arguments, Arguments(self.arguments.args, self.arguments.kwargs, describes=False)

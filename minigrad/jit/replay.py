@@ -12,14 +12,14 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from minigrad.autograd.nodes import dead_end
 from minigrad.base import dtypes, pytree
 from minigrad.core import aliasing, tape
 from minigrad.core.modes import modes
-from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.jit.arguments import Arguments
@@ -37,16 +37,11 @@ from minigrad.plugins.checkpointing import Checkpoint
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _backing_of = operator.attrgetter("_cell.backing")
 _OTHER_TENSORS = "a tensor or .grad that it uses has another shape or type, or shares memory in another way"
-
-
-def _refuse(*args: Any) -> NoReturn:
-    raise RuntimeError(
-        "backward: the compiled function that made this tensor has already freed what it saved; "
-        "pass retain_graph=True to the backward() inside it, or run the forward again"
-    )
-
-
-_SPENT = Op("compiled", _refuse, _refuse, _refuse, saves="nothing")
+_FREED = (
+    "backward: the compiled function that made this tensor has already freed what it saved; "
+    "pass retain_graph=True to the backward() inside it, or run the forward again"
+)
+_SPENT = dead_end("compiled", None, RuntimeError, _FREED).node.op  # type: ignore[arg-type]
 
 
 class Replay:

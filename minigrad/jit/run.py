@@ -1,77 +1,86 @@
-"""A traced call that really happens: at each pause, and at the end, the pending ops are computed."""
+"""A re-run: a traced call that really happens. At each pause, and at the end, the pending ops are computed.
+
+Mostly the cache has a plan for them. If it has none, they run op by op. Either way each Value that is still alive gets
+its data, so the Python finds real tensors wherever it has put them. If the call was watched, it may leave a Replay.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from minigrad.autograd.nodes import CustomNode, label
 from minigrad.base.text import place
-from minigrad.compiler.graph import Var
+from minigrad.compiler.graph import Node, Var
 from minigrad.core import dispatch
 from minigrad.core.execute import Call
 from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes, user_line
+from minigrad.core.modes import user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit import threads
+from minigrad.jit.arguments import Arguments
+from minigrad.jit.originals import ORIGINAL_METHODS, replaced_methods
 from minigrad.jit.plans.cache import Cache, CachedPlan
 from minigrad.jit.plans.compiled_autograd import TapedPlan, WalkedNode, put_on_tape
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.tracing.at_once import catches
-from minigrad.jit.tracing.call_trace import CallTrace
+from minigrad.jit.recipe import recipe_for
+from minigrad.jit.replay import Replay
+from minigrad.jit.tracing.call_trace import CallTrace, Piece
 from minigrad.jit.tracing.capture import collector_paused
-from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
-from minigrad.jit.tracing.methods import original_methods
-from minigrad.jit.tracing.pending import Pending, between_ops
-from minigrad.jit.tracing.trace import Piece
+from minigrad.jit.tracing.ending import Ending, wind_up
+from minigrad.jit.tracing.errors import catches
+from minigrad.jit.tracing.pending import Closed, Pending, Subgraph, between_ops, on_the_side
+from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.profile import Profiler
 from minigrad.plugins.tracing import CompileError, Tracer, is_tracing, untraced
 
 
-class Run(CallTrace):
-    is_real = True
+def is_followed() -> bool:
+    """Must an outer trace or an observer see each op? Then a compiled function is called as it is."""
+    return is_tracing() or Observer.current() is not None
 
-    def __init__(self, cache: Cache, watch: Watch | None, fullgraph: bool, has_earned: bool) -> None:
-        super().__init__(cache.varying, watch)
-        self.cache, self.subgraphs, self.fullgraph, self.has_earned = cache, cache.subgraphs, fullgraph, has_earned
-        self.outermost, self.will_rerun = Run.call.__code__, watch is None
-        self.paused = self._last_pause = ""  # where it first did, and why; where it last did
+
+class RealRun(CallTrace):
+    is_real, opens = True, False
+    has_earned = False  # have the shapes of the arguments just earned a plan?
+    keeps_tape = False  # if not, the call becomes one node on the tape where it can
+
+    def __init__(self, cache: Cache, arguments: Arguments | None = None, watch: Watch | None = None) -> None:
+        super().__init__(arguments, cache.varying, watch)
+        self.cache, self.subgraphs = cache, cache.subgraphs
+        self.outermost, self.will_rerun = RealRun.call.__code__, watch is None
+        self.replay: Replay | None = None  # that the call has led to
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
-        self.why_unplanned = ""
-        self._uncaught: IndexError | None = None
-        self.keeps_tape = False  # if not, the call becomes one node where it can
+        self.why_unplanned = self._last_pause = ""
+        self._uncaught: IndexError | None = None  # an error that the wrong `except` may have swallowed
         self._collector = contextlib.ExitStack()
-        self._outer = {Profiler: Profiler.current()}, modes.disabled
+        self._profiler = Profiler.current()
 
-    def call(
-        self, function: Callable[[], Any], ended: Callable[[Any, Piece, CachedPlan, Leftovers], None] | None
-    ) -> Any:
-        """`ended` is shown a call that a single plan can repeat, just before that plan runs."""
+    def call(self, function: Callable[[], Any]) -> Any:
         with self._collector, intercepting({Tracer: self}):
             # What is alive at the end is computed, and that must not depend on when the collector happens to run.
             self._collector.enter_context(collector_paused())
             try:
                 with self.watch or contextlib.nullcontext():
                     result = function()
+                if self._uncaught is not None:
+                    raise self._uncaught
             except Exception:  # what it has done so far stands, as in a plain call
                 self._compute(self.cut(), None)
                 raise
-            if self._uncaught is not None:
-                self._compute(self.cut(), None)
-                raise self._uncaught
             if Tracer.current() is self:
-                self._end(result, ended)
+                self._end(wind_up(self, result))
         return result
 
     def checked(self, call: Call, inputs: list[Any]) -> list[Value]:
-        """A bad batch builds no plan: all up to the op, and the op itself, run one by one."""
+        """Check the call on the side. If it looks bad, it and all before it run op by op, so that no plan is built."""
         results = None
         with self.watch.looking_away() if self.watch else contextlib.nullcontext():
             if self.runs_users_code(call, inputs):
-                looks_bad = (results := self._on_the_side(call, inputs)) is None
+                looks_bad = (results := self._try_early(call, inputs)) is None
             else:
                 looks_bad = self.indices.look_bad(call, inputs)
         if not looks_bad:
@@ -80,16 +89,16 @@ class Run(CallTrace):
                 self.pending.known.update(zip(map(self.var, values), results, strict=True))
             return values
         self.must_rerun(why := f"{call.op.name} gets a value that looks bad")
-        self.paused = self.paused or f"{place(user_line())}: {why}"
+        super().flush(why)
         self._compute(self.cut(), None)  # what came before it stands
         values = super().checked(call, inputs)
         self._compute(self.cut(), None)
         return values
 
-    def _on_the_side(self, call: Call, inputs: list[Any]) -> list[Value] | None:
+    def _try_early(self, call: Call, inputs: list[Any]) -> list[Value] | None:
         """The results of the user's code, or None if it raises. It has no state, so it may run twice."""
         given, known = [self.pending.var(x) if type(x) is Value else x for x in inputs], self.pending.known
-        with between_ops({Profiler: None}):
+        with on_the_side():
             self.pending.compute([x for x in given if type(x) is Var])
             call.metas[0].device.synchronize()  # a GPU may have an error of an earlier call to report
             with contextlib.suppress(Exception):
@@ -122,13 +131,13 @@ class Run(CallTrace):
         Tracer.swap(None)
 
     def flush(self, why: str) -> None:
-        self.paused = self.paused or f"{place(user_line())}: {why}"
+        super().flush(why)
         self._collector.close()  # the call may go on for long
-        piece = self.cut(housed=True)
+        piece = self.cut(uncopied=True)
         try:
-            self._compute(piece, self._entry_for(piece))
+            self._compute(piece, self._plan_for(piece))
         except IndexError as error:  # of an earlier line, so the `except` around this one is not meant for it
-            self._uncaught = error if catches(IndexError, Run.call.__code__) else None
+            self._uncaught = error if catches(IndexError, RealRun.call.__code__) else None
             raise
         self._last_pause = place(user_line())
 
@@ -146,90 +155,78 @@ class Run(CallTrace):
 
     # The end
 
-    def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
-        left, tape, obstacle = wind_up(self, bool(self.paused), result)
-        entry = None
+    def _end(self, ending: Ending) -> None:
+        cached = None
         try:
-            entry = self._entry_for(piece := self.cut(tape, housed=bool(obstacle)))
+            cached = self._plan_for(piece := self.cut(ending.fused_tape, uncopied=bool(ending.obstacle)))
         finally:
-            if tape is not None and entry is None:  # the tape stays as it is
-                tape.replace_saved(Var, self.pending.stand_in)
-        if entry is not None and ended is not None and not self.paused:
-            ended(result, piece, entry, left)
-        saved = self._compute(piece, entry)
-        if self.keeps_tape:
+            if cached is None and ending.fused_tape:  # the tape stays as it is, so it needs its Values back
+                ending.tape.replace_saved(Var, self.pending.stand_in)
+        if cached is not None and self.watch is not None and (recipe := recipe_for(self, ending, piece)):
+            self.replay = Replay(recipe, cached, self.watch, self.arguments)
+        saved = self._compute(piece, cached)
+        if self.keeps_tape and self.replay is None:
             return
         with untraced():
-            if entry is not None and isinstance(entry.plan, TapedPlan):
-                put_on_tape(entry.plan.node(saved, self._sources(left)), left.tape, left.differentiable)
-            elif obstacle and self.planned > self.unplanned and can_hide(left, result):
-                put_on_tape(self._walked_node(left), left.tape, left.differentiable)
+            if cached is not None and isinstance(cached.plan, TapedPlan):
+                put_on_tape(cached.plan.node(saved, self._sources(ending.tape)), ending)
+            elif ending.obstacle and self.planned > self.unplanned and ending.can_hide():
+                put_on_tape(self._walked_node(ending.tape), ending)
 
-    def _sources(self, left: Leftovers) -> list[Tensor]:
+    def _sources(self, tape: Subtape) -> list[Tensor]:
         """A tensor for each edge at which the call's tape ends."""
-        metas = {
-            edge: meta for node in left.tape.nodes for edge, meta in zip(node.edges, node.input_metas, strict=False)
-        }
+        metas: Any = {edge: meta for x in tape.nodes for edge, meta in zip(x.edges, x.input_metas, strict=False)}
 
         def source(edge: Edge) -> Tensor:
             x, meta = self.outside.get(edge), metas[edge]
-            assert meta is not None
             return Tensor._of(x._cell.value if x is not None and x.meta == meta else Value(None, meta), edge)
 
-        return [*map(source, left.tape.sources)]
+        return [*map(source, tape.sources)]
 
-    def _walked_node(self, left: Leftovers) -> CustomNode:
-        cache, tape = self.cache, left.tape
+    def _walked_node(self, tape: Subtape) -> CustomNode:
+        cache = self.cache  # the node must not hold `self`
 
         def traced(function: Callable[[], Any]) -> Any:
-            if is_tracing() or Observer.current() is not None:
-                return function()
-            return Run(cache, None, fullgraph=False, has_earned=False).call(function, None)
+            return function() if is_followed() else RealRun(cache).call(function)
 
-        sources, downstream = self._sources(left), tape.downstream()
+        sources, downstream = self._sources(tape), tape.downstream()
         node = WalkedNode(downstream=downstream, roots=tape.roots, ends=tape.cut_off(), traced=traced)
         node.stand_for(label("compiled", True), sources, tape.root_metas)
         return node
 
     # Computing a piece
 
-    def _entry_for(self, piece: Piece) -> CachedPlan | None:
+    def _plan_for(self, piece: Piece) -> CachedPlan | None:
         if not piece.nodes and (self.paused or not piece.written):
             return None
         piece.after = self._last_pause
         has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
-        weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in self.arguments))
-        try:
-            with threads.plan_lock, self._as_outside(), original_methods(piece.nodes):
-                self.pending.drop_early_values()  # a new plan needs their memory
-                entry = self.cache.entry_for(piece, next(weights, None), has_earned)
-        except Exception:
-            self._take_back()
-            raise
-        if isinstance(entry, str):
-            self.unplanned, self.why_unplanned = self.unplanned + len(piece.nodes), entry
+        given = self.arguments.tensors
+        weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in given))
+        with self._computing(piece):
+            self.pending.drop_early_values()  # a new plan needs their memory
+            cached = self.cache.plan_for(piece, next(weights, None), has_earned)
+        if isinstance(cached, str):
+            self.unplanned, self.why_unplanned = self.unplanned + len(piece.nodes), cached
             return None
         self.planned += len(piece.nodes)
-        return entry
+        return cached
 
-    def _compute(self, piece: Piece, entry: CachedPlan | None) -> list[Value]:
+    def _compute(self, piece: Piece, cached: CachedPlan | None) -> list[Value]:
         """Give each living Value its data, and begin the next piece. Returns what the plan saved for backward."""
         pending, saved = self.pending, []
         try:
-            with threads.plan_lock, self._as_outside(), original_methods(piece.nodes):
-                if entry is None:
+            with self._computing(piece):
+                if cached is None:
                     pending.fill_all()
                 else:
-                    saved = self._launch(piece, entry)
+                    saved = self._launch(piece, cached)
             pending.forget()
-        except Exception:
-            self._take_back()
-            raise
         finally:
             self.begin(Pending())
         return saved
 
-    def _launch(self, piece: Piece, entry: CachedPlan) -> list[Value]:
+    def _launch(self, piece: Piece, cached: CachedPlan) -> list[Value]:
         """The plan works on cells of its own, since another thread may be using the tensors meanwhile."""
         pending, cells = self.pending, dict(zip(piece.cells, map(Cell, piece.values), strict=True))
         for var, cell in cells.items():
@@ -240,7 +237,7 @@ class Run(CallTrace):
         read = [(cell.value, cell) for var, cell in cells.items() if var not in piece.written]
         self.inputs, self._held, pending.inputs, pending.known, piece.values = {}, set(), {}, {}, []
         try:
-            values, saved = entry.plan.run_saving([*cells.values()], [*piece.feeds.values()])
+            values, saved = cached.plan.run_saving([*cells.values()], [*piece.feeds.values()])
         except BaseException:  # what does not depend on the failure can still be computed, if it is asked for
             pending.known = {var: cell.value for var, cell in cells.items()} | piece.feeds
             for var in piece.written:
@@ -259,15 +256,32 @@ class Run(CallTrace):
             value.become(computed[value.data])
         return saved
 
-    def _as_outside(self) -> intercepting:
-        """The profiles and the kernels that held when the call began."""
-        profiler, disabled = self._outer
-        return between_ops(profiler, disabled=disabled)
+    @contextlib.contextmanager
+    def _computing(self, piece: Piece) -> Iterator[None]:
+        """Ops run with the profiles and kernels that held when the call began."""
+        outside = between_ops({Profiler: self._profiler}, disabled=self._disabled)
+        try:
+            with threads.plan_lock, outside, _original_methods(piece.nodes):
+                yield
+        except Exception:  # as for a bad index. The tensors from outside are left as the piece found them.
+            for cell, value in self.cells.items():
+                if isinstance(cell.value.data, Placeholder):
+                    cell.value = value
+            for x, found in self.found.items():
+                found.restore(x)
+            raise
 
-    def _take_back(self) -> None:
-        """An op has failed, say on a bad index. The tensors from outside are left as the piece found them."""
-        for cell, value in self.cells.items():
-            if isinstance(cell.value.data, Placeholder):
-                cell.value = value
-        for x, found in self.found.items():
-            found.restore(x)
+
+@contextlib.contextmanager
+def _original_methods(nodes: list[Node]) -> Iterator[None]:
+    """Put Tensor's own methods back for a block, if these nodes were noted before the user replaced one."""
+    replaced = replaced_methods()
+    if replaced and not any(type(x) is Subgraph or (type(x) is Closed and x.op.composite) for x in nodes):
+        replaced = {}
+    try:
+        for name in replaced:
+            setattr(Tensor, name, ORIGINAL_METHODS[name])
+        yield
+    finally:
+        for name, method in replaced.items():
+            setattr(Tensor, name, method)

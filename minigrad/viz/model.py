@@ -11,8 +11,8 @@ from minigrad.base.source import Scope, Source
 from minigrad.compiler.graph import Node, Var
 from minigrad.core.device import Device
 from minigrad.core.op import Op
+from minigrad.explain.dry_run import Outline
 from minigrad.explain.report import Report
-from minigrad.jit.dry_run import Outline
 
 
 class Summary(NamedTuple):

@@ -37,8 +37,8 @@ _PASSES = (gradients.backward.__name__, gradients.grad.__name__)
 class Recorder(NamingTrace):
     walks_later = False  # `finish` has
 
-    def __init__(self, title: str, values: bool | None, watch: Watch | None) -> None:
-        super().__init__(watch=watch)
+    def __init__(self, title: str, values: bool | None, arguments: Arguments, watch: Watch | None) -> None:
+        super().__init__(arguments, frozenset(), watch)
         self.recording, self.wants_values = Recording(title, self.pending.nodes, self.outline), values
         self.known = self.pending.known
         self.seen: list[tuple[str, Any]] = []  # the caller's variables
@@ -285,8 +285,8 @@ def record(
     """
     call = Arguments(*(arguments or ((), {})))
     watch = Watch(subject, call.objects + call.containers, thorough=True) if arguments else None
-    recorder = Recorder(title, values, watch)
-    recorder.arguments, recorder.seen, recorder.given = call.tensors, seen, [*names.items()]
+    recorder = Recorder(title, values, call, watch)
+    recorder.seen, recorder.given = seen, [*names.items()]
     args, kwargs = arguments or ((recorder,), {})
     try:
         with Switch(scope=(), within=None, source=None):

@@ -251,7 +251,7 @@ def test_what_is_wrong_only_in_a_compiled_gradient_or_a_replay(monkeypatch):
         return 2 * x + (seen[id(x.base)] > 2)
 
     kept = {}
-    for module in ("tracing.at_once", "tracing.call_trace"):  # as for C, whose state cannot be seen
+    for module in ("tracing.errors", "tracing.call_trace"):  # as for C, whose state cannot be seen
         monkeypatch.setattr(f"minigrad.jit.{module}.users_code", lambda call: None)
     mg.register_kernel(op := mg.register_op("other", infer_meta=lambda x: x, forward=lambda x: 2 * x), "cpu", wears_out)
     assert "at the second compiled call" in str(failure(lambda x: op(x + 1), (mg.randn(3),)))

@@ -214,7 +214,7 @@ def test_an_interrupt_loses_nothing(device, where, monkeypatch):
     add = mg.compile(lambda: w.data.add_(1))
     add(), add(), add()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("minigrad.jit.capture.schedule", interrupt)
+        patch.setattr("minigrad.jit.tracing.capture.schedule", interrupt)
         mg.compile(step)()
     add()
     kept[0].backward()
@@ -770,7 +770,7 @@ def test_a_python_kernel_that_a_step_does_not_use_leaves_its_trace_short(registr
     def nodes():
         step = mg.compile(lambda: F.gelu(x * w).sum().backward() or setattr(w, "grad", None), check=True)
         step()
-        return [len(entry.nodes) for entry in step._jit.cache.entries]
+        return [len(entry.nodes) for entry in step._jit.cache.plans]
 
     before = nodes()
     mg.register_kernel("cos", "cpu", lambda x: np.cos(x))
@@ -815,7 +815,7 @@ def test_a_method_replaced_before_the_fused_backward_is_refused(monkeypatch):
 def test_a_replaced_method_stays_in_place_for_other_threads(monkeypatch, registries):
     seen, exp = [], lambda self: self
     op = mg.register_op("op", infer_meta=lambda x: x, forward=lambda x: seen.append(mg.Tensor.exp) or x)
-    for module in ("tracing.at_once", "tracing.call_trace"):  # so that it looks while the plan runs
+    for module in ("tracing.errors", "tracing.call_trace"):  # so that it looks while the plan runs
         monkeypatch.setattr(f"minigrad.jit.{module}.users_code", lambda call: None)
     monkeypatch.setattr(mg.Tensor, "exp", exp)
     mg.compile(lambda x: op(x.softmax(0)))(mg.ones(2))

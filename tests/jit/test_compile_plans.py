@@ -129,7 +129,7 @@ def test_plans_are_bounded_and_not_built_again_and_again(device):
     for _ in range(3):
         for length in range(1, 41):
             assert double(mg.ones(length)).sum().item() == 2 * length
-            assert len(double._jit.cache.entries) <= MAX_PLANS
+            assert len(double._jit.cache.plans) <= MAX_PLANS
     cycling = mg.compile(lambda x: x * 2)
     for _ in range(300):
         for length in range(1, 25):
@@ -137,7 +137,7 @@ def test_plans_are_bounded_and_not_built_again_and_again(device):
     assert cycling.compilations == MAX_PLANS
     for _ in range(300):  # the program moves on to another size
         cycling(mg.empty(99))
-    assert (cycling.compilations, len(cycling._jit.cache.entries)) == (MAX_PLANS + 1, MAX_PLANS)
+    assert (cycling.compilations, len(cycling._jit.cache.plans)) == (MAX_PLANS + 1, MAX_PLANS)
 
 
 @ON_XPU

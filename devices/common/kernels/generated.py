@@ -67,7 +67,7 @@ class Generated:
 
     def __call__(self, job: Job, /, **attrs: Any) -> list[KernelLaunch]:
         from minigrad.compiler.schedule import schedule  # these two are imported at their first use
-        from minigrad.jit.dry_run import graph_of
+        from minigrad.jit.tracing.capture import graph_of
 
         inputs = [x and Tensor._of(Value(None, x.meta), None) for x in job.inputs]
         graph = graph_of(functools.partial(self._forward, *inputs, **attrs), [x for x in inputs if x is not None])

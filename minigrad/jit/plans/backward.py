@@ -108,7 +108,7 @@ class Backward:
         self._again = without_dead_code(again, self._renamed.values())
         used = {*self._renamed.values(), *(var for node in self._again for var in node.operands)}
         self.saved = [var for var in (*graph.inputs, *kept) if var in used]
-        for listed in (forward.results, forward.housed, forward.graph.outputs):
+        for listed in (forward.results, forward.uncopied, forward.graph.outputs):
             listed.extend(kept)
 
         saved = set(self.saved)

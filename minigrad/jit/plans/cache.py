@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import place
 from minigrad.compiler.backend import Backend
-from minigrad.compiler.graph import Graph, Node, Var, walk
+from minigrad.compiler.graph import Node, Var, walk
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit.history import History, difference
@@ -26,10 +26,10 @@ from minigrad.jit.plans.plan import Plan
 from minigrad.jit.proof.plug_ins import is_from_plug_in
 from minigrad.jit.recent import remember
 from minigrad.jit.tracing import numbers
+from minigrad.jit.tracing.call_trace import Piece, Subgraphs
 from minigrad.jit.tracing.capture import Capture
 from minigrad.jit.tracing.pending import Closed, Subgraph
 from minigrad.jit.tracing.tapes import attrs_key
-from minigrad.jit.tracing.trace import Piece
 
 MAX_PLANS = 16
 FREE_PLANS = 8  # how many new sequences of ops get a plan without earning it
@@ -66,17 +66,17 @@ class Cache:
     def __init__(self, every_shape: bool, history: History) -> None:
         self.calls = 0
         self.varying: frozenset[numbers.Site] = frozenset()  # where numbers have changed from call to call
-        self.subgraphs: dict[Hashable, tuple[Graph, list[int] | None]] = {}  # the backward passes that were traced
+        self.subgraphs: Subgraphs = {}
         self._every_shape, self._history = every_shape, history
         self._earned = 0  # how many plans have been earned
         self._lifted = ""  # which number has begun to vary since the last plan was built
-        self._entries: dict[Hashable, list[CachedPlan]] = {}
+        self._plans: dict[Hashable, list[CachedPlan]] = {}
         self._forms: dict[Hashable, list[Node]] = {}  # for each sequence of ops, the last piece that had no plan
         self._counts: dict[int, tuple[int, int]] = {}  # by a kind's hash: the first call that had it, and how many
 
     @property
-    def entries(self) -> list[CachedPlan]:
-        return [entry for entries in self._entries.values() for entry in entries]
+    def plans(self) -> list[CachedPlan]:
+        return [cached for plans in self._plans.values() for cached in plans]
 
     def would_earn(self, kind: Hashable) -> bool:
         """With one more call, has this kind come often, and does it make up a fair share of the calls?"""
@@ -90,26 +90,26 @@ class Cache:
         if not has_earned:
             remember(self._counts, hash(kind), (first, count + 1), REMEMBERED)
             return False
-        if len(entries := self.entries) >= MAX_PLANS and min(entry.used for entry in entries) >= first:
+        if len(plans := self.plans) >= MAX_PLANS and min(cached.used for cached in plans) >= first:
             return False  # every plan has been used meanwhile, and one that made room would only be built again
         self._earned += 1
         return True
 
-    def entry_for(self, piece: Piece, owner: Tensor | None, has_earned: bool) -> CachedPlan | str:
+    def plan_for(self, piece: Piece, owner: Tensor | None, has_earned: bool) -> CachedPlan | str:
         """The piece's plan, built if need be, or why it has none."""
         key = _key(piece)
-        known = [entry for entry in self._entries.get(key, ()) if entry.applies()]
-        owners = [entry.owner and entry.owner() for entry in known]
-        entry = next((known[i] for wanted in (owner, None) for i, x in enumerate(owners) if x is wanted), None)
-        if entry is None and known:  # other weights live in its memory, and would have to move out at each call
-            has_room = len(self.entries) < MAX_PLANS
-            if not (has_room and (len(self.entries) < FREE_PLANS or self.earns((key, id(owner))))):
-                entry = known[0]
-        elif entry is None and (why := self._why_not(piece, key, has_earned)):
+        known = [cached for cached in self._plans.get(key, ()) if cached.applies()]
+        owners = [cached.owner and cached.owner() for cached in known]
+        cached = next((known[i] for wanted in (owner, None) for i, x in enumerate(owners) if x is wanted), None)
+        if cached is None and known:  # other weights live in its memory, and would have to move out at each call
+            has_room = len(self.plans) < MAX_PLANS
+            if not (has_room and (len(self.plans) < FREE_PLANS or self.earns((key, id(owner))))):
+                cached = known[0]
+        elif cached is None and (why := self._why_not(piece, key, has_earned)):
             return why
-        entry = entry or self._build(piece, key, bool(known))
-        entry.used, entry.owner = self.calls, None if owner is None else weakref.ref(owner)
-        return entry
+        cached = cached or self._build(piece, key, bool(known))
+        cached.used, cached.owner = self.calls, None if owner is None else weakref.ref(owner)
+        return cached
 
     def _why_not(self, piece: Piece, key: Hashable, has_earned: bool) -> str:
         """Why the piece gets no plan yet, or "" if it does."""
@@ -124,17 +124,17 @@ class Cache:
             what = "that is made a tensor" if op in ("full", "constant") else f"in {op}"
             self._lifted = f"a number {what} at {place(source)} changes"
             return f"{self._lifted}; from now on it is an argument of its kernel"
-        if has_earned or (last is None and len(self.entries) < FREE_PLANS) or self.earns(key):
+        if has_earned or (last is None and len(self.plans) < FREE_PLANS) or self.earns(key):
             return ""
         return f"this kind of call has not come often enough to earn a plan ({self._news(piece)})"
 
     def _build(self, piece: Piece, key: Hashable, for_other_weights: bool) -> CachedPlan:
         why = "the same ops on other weights" if for_other_weights else self._news(piece)
         why, self._lifted = f"{self._lifted}, and is now an argument of its kernel" if self._lifted else why, ""
-        if len(entries := self.entries) >= MAX_PLANS:
-            min(entries, key=lambda entry: entry.used).used = -1
-            kept = {kind: [entry for entry in listed if entry.used >= 0] for kind, listed in self._entries.items()}
-            self._entries = {kind: listed for kind, listed in kept.items() if listed}
+        if len(plans := self.plans) >= MAX_PLANS:
+            min(plans, key=lambda cached: cached.used).used = -1
+            kept = {kind: [cached for cached in listed if cached.used >= 0] for kind, listed in self._plans.items()}
+            self._plans = {kind: listed for kind, listed in kept.items() if listed}
         (capture, backward), cells = captured(piece), [*piece.cells.values()]
         if backward is not None and piece.tape is not None:
             plan: Plan = TapedPlan(capture, cells, piece.values, backward, piece.tape, self._history.built)
@@ -144,21 +144,21 @@ class Cache:
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
         has_collective = any(node.op.name == "all_reduce" for node in walk(capture.graph.nodes))
-        entry = CachedPlan(plan, piece.nodes, _hashes(capture), settings, has_collective)
-        self._entries.setdefault(key, []).append(entry)
+        cached = CachedPlan(plan, piece.nodes, _hashes(capture), settings, has_collective)
+        self._plans.setdefault(key, []).append(cached)
         self._history.built(why)
-        return entry
+        return cached
 
     def _news(self, piece: Piece) -> str:
         """How the piece differs from the plan that is most like it."""
-        if not (entries := self.entries):
+        if not (plans := self.plans):
             return "the first call"
-        shared, news = max((difference(entry.nodes, piece.nodes) for entry in entries), key=lambda found: found[0])
+        shared, news = max((difference(cached.nodes, piece.nodes) for cached in plans), key=lambda found: found[0])
         return f"the ops after the pause at {piece.after}" if piece.after and not shared else news
 
     def lacks_plan_for(self, capture: Capture) -> bool:
         """Is there a plan with the ops of this dry run's capture, but only for other numbers or sizes?"""
-        (ops, exact), known = _hashes(capture), [entry.hashes for entry in self.entries]
+        (ops, exact), known = _hashes(capture), [cached.hashes for cached in self.plans]
         return not self._every_shape and (ops, exact) not in known and any(ops == others for others, _ in known)
 
 
@@ -174,7 +174,9 @@ def _node_key(node: Node) -> Hashable:
 
 def _key(piece: Piece) -> Hashable:
     """Equal for two pieces that one plan can compute."""
-    is_housed = piece.housed or piece.tape is not None  # another thread could be reading the results of the last run
+    is_uncopied = (
+        piece.uncopied or piece.tape is not None
+    )  # another thread could be reading the results of the last run
     return (
         tuple(map(_node_key, piece.nodes)),
         tuple([(var.number, var.meta) for var in piece.feeds]),
@@ -182,7 +184,7 @@ def _key(piece: Piece) -> Hashable:
         tuple([(old.number, new.number) for old, new in piece.written.items()]),
         tuple([var.number for var in piece.results]),
         piece.tape and piece.tape.key(lambda var: var.number),
-        (is_housed and threading.get_ident(), modes.kernel_generation, modes.disabled),
+        (is_uncopied and threading.get_ident(), modes.kernel_generation, modes.disabled),
     )
 
 

@@ -23,11 +23,12 @@ from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.jit import threads
+from minigrad.jit.originals import replaced_methods
 from minigrad.jit.plans.backward import Backward
 from minigrad.jit.plans.plan import Plan
 from minigrad.jit.recent import remember
 from minigrad.jit.tracing.capture import Capture
-from minigrad.jit.tracing.methods import replaced_methods
+from minigrad.jit.tracing.ending import Ending
 from minigrad.jit.tracing.pending import between_ops
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.tracing import CompileError, is_tracing
@@ -53,14 +54,15 @@ class TapedPlan(Plan):
         states = {state.before: i for i, state in enumerate(capture.states)}
         written = {state.before for state in capture.states if state.after is not None}
         self._overwritten = [states[var] for var in backward.saved if var in written]
-        self._saved_homes = [None if var in written else self.homes.get(var) for var in backward.saved]
+        self._saved_statics = [None if var in written else self.statics.get(var) for var in backward.saved]
         everything = [*capture.feeds, *states, *capture.results]
         places = {var: i for i, var in reversed([*enumerate(everything)])}
         self._saved_places = [places[var] for var in backward.saved]
 
     def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """The results, and what the backward needs."""
-        old = {i: cells[i].value for i in self._overwritten}  # alive, so the run copies them before it overwrites
+        # Keep the old weights alive, so that the run copies them before it overwrites their buffers.
+        old = {i: cells[i].value for i in self._overwritten}
         results = self.run(cells, feeds)
         everything = [*feeds, *(old.get(i) or cell.value for i, cell in enumerate(cells)), *results]
         return results, [everything[i] for i in self._saved_places]
@@ -71,15 +73,17 @@ class TapedPlan(Plan):
         return node
 
     def gradients(self, saved: Sequence[Value], sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
+        """Run the backward plan for these results and inputs, which is built at its first use."""
         given = tuple(sorted(sums))
         key, cells = (given, needs, threading.get_ident()), [*map(Cell, saved)]
         with threads.plan_lock:
             if (found := self._plans.get(key)) is None:
-                for cell, home in zip(cells, self._saved_homes, strict=True):
-                    cell.static = home
+                for cell, static in zip(cells, self._saved_statics, strict=True):
+                    cell.static = static
                 capture, reached = self.backward.capture(given, needs)
                 found = Plan(capture, cells, saved), reached
-                self._built("a backward pass" + " in which other tensors get a gradient" * bool(self._plans))
+                why = "a backward pass in which other tensors get a gradient" if self._plans else "a backward pass"
+                self._built(why)
             remember(self._plans, key, found, MAX_BACKWARD_PLANS)
             values = found[0].run(cells, [sums[result]._now()._cell.value for result in given])
         gradients: list[Any] = [None] * len(needs)
@@ -129,7 +133,7 @@ class _PlannedNode(_CompiledNode):
 
 @dataclass(eq=False, repr=False, slots=True, kw_only=True)
 class WalkedNode(_CompiledNode):
-    """`traced(function)` calls a function under a trace, with the plans of the compiled function."""
+    """Keeps the call's tape. `traced(function)` re-runs a function, with the plans of the compiled one."""
 
     roots: Sequence[Edge]
     ends: list[Edge]
@@ -146,10 +150,10 @@ class WalkedNode(_CompiledNode):
         self.roots, self.released = (), True
 
 
-def put_on_tape(node: CustomNode, tape: Subtape, differentiable: list[Tensor]) -> None:
-    """Let the differentiable' gradients go to `node`, which stands for `tape`."""
-    edges = {old: Edge(node, i) for i, old in enumerate(tape.roots)}
-    for x in differentiable:
+def put_on_tape(node: CustomNode, ending: Ending) -> None:
+    """Put `node` in the place of the call's own tape."""
+    edges = {old: Edge(node, i) for i, old in enumerate(ending.tape.roots)}
+    for x in ending.differentiable:
         if x._view is not None and x._view.edge in edges:
             x._view = x._view._replace(edge=edges[x._view.edge])
         x._edge = x._edge and edges[x._edge]

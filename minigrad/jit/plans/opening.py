@@ -16,16 +16,16 @@ from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.plans.backward import Backward, Flow
+from minigrad.jit.tracing.call_trace import Piece
 from minigrad.jit.tracing.capture import Capture, State
 from minigrad.jit.tracing.pending import Closed, Subgraph, between_ops, call_of
-from minigrad.jit.tracing.trace import Piece, Trace
+from minigrad.jit.tracing.trace import Trace
 from minigrad.plugins.tracing import Tracer
 
 
 def captured(piece: Piece) -> tuple[Capture, Backward | None]:
     """The graph of a piece that a real call has noted, and its backward pass. The piece stays as it is."""
     trace = Trace()
-    trace.opens = True
     new = {var: trace.pending.new_var(var.meta) for var in (*piece.feeds, *piece.cells)}
     with between_ops({Tracer: trace}, scope=()):
         _call_again(trace, piece.nodes, new)
@@ -70,7 +70,7 @@ def capture_of(piece: Piece, nodes: list[Node], new: Callable[[Var], Var]) -> Ca
         outputs += [var for var in map(new, piece.must_run) if var not in made]
     places = {var: i for i, var in enumerate(outputs)}
     graph = Graph(inputs, nodes, outputs, tuple(Update(old, places[after]) for old, after in states if after))
-    return Capture(graph, feeds, states, results, results[:] if piece.housed else [], piece.eager_launches)
+    return Capture(graph, feeds, states, results, results[:] if piece.uncopied else [], piece.eager_launches)
 
 
 def differentiate(

@@ -1,9 +1,8 @@
 """A plan: a schedule with its memory allocated and its kernels built, ready to run again and again.
 
-Every address is fixed, which is what lets a GPU replay the step as one graph. Arguments are copied in and
-results copied out, unless the backend can find them anew at each run. State stays in its static buffer and is updated
-there. What a forward saves for its backward, and the gradients from that, get static buffers too, and are handed out
-without a copy.
+Every address is fixed, which is what lets a GPU replay the step as one graph. So arguments are copied in and results
+are copied out, unless the backend can take new addresses at each run. Weights and other *states* live in static
+buffers, and are updated there. All temporaries share one arena.
 """
 
 from __future__ import annotations
@@ -43,7 +42,7 @@ def _backend(device: Device) -> Backend:
 class Plan:
     """`cells` hold the capture's states, and had the `values` before the call.
 
-    A run may bring other cells. Their values then move into the plan's static buffer.
+    A run may bring other cells. Their values then move into the plan's static buffers.
     """
 
     def __init__(self, capture: Capture, cells: Sequence[Cell], values: Sequence[Value]) -> None:
@@ -51,27 +50,29 @@ class Plan:
         used = {buffer.memory for launch in scheduled.launches for buffer in (*launch.reads, *launch.writes)}
 
         self._arrays: dict[GraphBuffer, Any] = {}
-        self.homes: dict[Var, StaticBuffer] = {}
-        self._read: list[tuple[int, StaticBuffer]] = []
+        self.statics: dict[Var, StaticBuffer] = {}
+        self._read: list[tuple[int, StaticBuffer]] = []  # with the number of the state
         self._written: list[tuple[int, StaticBuffer]] = []
         taken: set[StaticBuffer] = set()
         for i, (state, cell) in enumerate(zip(capture.states, cells, strict=True)):
             if (buffer := scheduled.inputs[state.before]) in used:
-                home = cell.static  # other plans may use it too
-                if home is None or home in taken or home.meta != buffer.meta:
-                    home = cell.static = StaticBuffer(buffer.meta)
-                home.house(values[i])  # now, so that the weights are never all there twice
-                taken.add(home)
-                (self._read if state.after is None else self._written).append((i, home))
-                self.homes[state.before], self._arrays[buffer] = home, home.array
+                static = cell.static  # other plans may use it too
+                if static is None or static in taken or static.meta != buffer.meta:
+                    static = cell.static = StaticBuffer(buffer.meta)
+                static.house(values[i])  # now, so that the weights are never all there twice
+                taken.add(static)
+                (self._read if state.after is None else self._written).append((i, static))
+                self.statics[state.before], self._arrays[buffer] = static, static.array
         self.updated = [i for i, _ in self._written]
         numbers = {state.before: i for i, state in enumerate(capture.states)}
-        self._copies = [_Rounded(numbers[weight], buffer) for weight, buffer in scheduled.half_weights]
-        self._arrays.update((copy.buffer, copy.array) for copy in self._copies)
+        self._half_weights = [_HalfWeight(numbers[weight], buffer) for weight, buffer in scheduled.half_weights]
+        self._arrays.update((half.buffer, half.array) for half in self._half_weights)
+
         feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
         results = [x for x in dict.fromkeys(scheduled.results.values()) if x in used and x.constant is None]
-        self._housed = self._house({var: scheduled.results[var] for var in capture.housed}, {*results})
-        results = [x for x in results if x not in self._housed]
+        self._uncopied = self._place_uncopied({var: scheduled.results[var] for var in capture.uncopied}, {*results})
+        results = [x for x in results if x not in self._uncopied]
+        # A backend that takes new addresses reads the arguments where they are, and writes results into new arrays.
         self._lent = [(i, x) for i, x in feeds if x in used and not _backend(x.meta.device).fixes_addresses]
         self._fresh = [x for x in results if not _backend(x.meta.device).fixes_addresses]
         self._passing = {*self._fresh, *(buffer for _, buffer in self._lent)}  # they have arrays only during a run
@@ -87,15 +88,16 @@ class Plan:
         ]
         self._stages = self._build(scheduled.launches)
 
-    def _house(self, wanted: dict[Var, GraphBuffer], own: set[GraphBuffer]) -> dict[GraphBuffer, StaticBuffer]:
-        housed: dict[GraphBuffer, StaticBuffer] = {}
+    def _place_uncopied(self, wanted: dict[Var, GraphBuffer], own: set[GraphBuffer]) -> dict[GraphBuffer, StaticBuffer]:
+        uncopied: dict[GraphBuffer, StaticBuffer] = {}
         for var, buffer in wanted.items():
-            if buffer in own and buffer not in housed and var.meta.numel:
-                housed[buffer] = self.homes[var] = StaticBuffer(var.meta)
-                self._arrays[buffer] = housed[buffer].array.reshape(buffer.meta.shape)
-        return housed
+            if buffer in own and buffer not in uncopied and var.meta.numel:
+                uncopied[buffer] = self.statics[var] = StaticBuffer(var.meta)
+                self._arrays[buffer] = uncopied[buffer].array.reshape(buffer.meta.shape)
+        return uncopied
 
     def _array(self, buffer: GraphBuffer) -> Any:
+        """The memory of a buffer. Unless it has other memory already, that is a part of the arena."""
         buffer, meta = buffer.memory, buffer.memory.meta
         if buffer not in self._arrays:
             if buffer.constant is not None:
@@ -113,7 +115,7 @@ class Plan:
         return target.meta.device.backend().address(self._array(target))
 
     def _build(self, launches: list[Launch]) -> list[Callable[[], None]]:
-        """Native segments, with host calls between them."""
+        """The stages of a run: segments of kernels that run without Python, and the calls of Python between them."""
 
         def runs_on(launch: Launch) -> Device | None:
             return None if isinstance(launch, ExternCall) and not launch.native else launch.writes[0].meta.device
@@ -138,15 +140,15 @@ class Plan:
         """Update the states, and give the results. The caller holds `plan_lock`."""
         for i, array in self._feeds:
             feeds[i].meta.device.assign(array, feeds[i].data)
-        for copy in self._copies:
-            copy.refresh(cells[copy.state].value)
-        for i, home in self._written:
-            home.claim(cells[i])
-        for i, home in self._read:
-            if cells[i].value.data is not home.array:
-                home.take_in(cells[i])
-        for home in self._housed.values():
-            home.clear()
+        for half in self._half_weights:
+            half.refresh(cells[half.state].value)
+        for i, static in self._written:
+            static.claim(cells[i])
+        for i, static in self._read:
+            if cells[i].value.data is not static.array:
+                static.take_in(cells[i])
+        for static in self._uncopied.values():
+            static.clear()
         try:
             for i, buffer in self._lent:  # only now, since a claim moves any that lay in a StaticBuffer
                 self._arrays[buffer] = buffer.meta.device.backend().contiguous(feeds[i].data)
@@ -158,8 +160,8 @@ class Plan:
         finally:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
-        for copy in self._copies:
-            copy.matches = weakref.ref(cells[copy.state].value)
+        for half in self._half_weights:
+            half.matches = weakref.ref(cells[half.state].value)
         return values
 
     def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:
@@ -167,13 +169,13 @@ class Plan:
         return self.run(cells, feeds), []
 
     def _result(self, var: Var, buffer: GraphBuffer, fixed: Any) -> Value:
-        if (home := self._housed.get(buffer)) is not None:
-            return home.add(Value(home.array if home.meta == var.meta else fixed, var.meta))
+        if (static := self._uncopied.get(buffer)) is not None:
+            return static.add(Value(static.array if static.meta == var.meta else fixed, var.meta))
         data = self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
         return Value(data, var.meta)
 
 
-class _Rounded:
+class _HalfWeight:
     """A weight's 16-bit copy. The step keeps it up to date; after anyone else's write it is made again."""
 
     def __init__(self, state: int, buffer: GraphBuffer) -> None:

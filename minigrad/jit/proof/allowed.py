@@ -25,7 +25,7 @@ from minigrad.base.pytree import is_written_in_python
 from minigrad.base.source import Source
 from minigrad.core.device import Device
 from minigrad.core.op import Op
-from minigrad.jit.proof.bytecode import code_of
+from minigrad.jit.proof.bytecode import codes_in
 from minigrad.plugins.kernel import Kernel
 
 #: The types that are compared by value.
@@ -139,6 +139,13 @@ def trust_of(code: types.CodeType, names: dict[str, Any]) -> Trust:
             return "user"
         _own_code[id(code)] = code
     return trust
+
+
+@functools.cache
+def code_of(module: str) -> frozenset[types.CodeType]:
+    """All the code in the source of an imported module."""
+    loader = getattr(sys.modules.get(module), "__loader__", None)
+    return frozenset(codes_in(loader.get_code(module)) if loader else ())
 
 
 def _is_edited(file: str) -> bool:

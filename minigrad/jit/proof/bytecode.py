@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import sys
 from collections import defaultdict
 from itertools import takewhile
 from types import CodeType
@@ -74,13 +73,6 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
 def codes_in(code: CodeType) -> list[CodeType]:
     """The code itself, and that of all the functions and classes that are defined in it."""
     return [code, *(inner for x in code.co_consts if type(x) is CodeType for inner in codes_in(x))]
-
-
-@functools.cache
-def code_of(module: str) -> frozenset[CodeType]:
-    """All the code in the source of an imported module."""
-    loader = getattr(sys.modules.get(module), "__loader__", None)
-    return frozenset(codes_in(loader.get_code(module)) if loader else ())
 
 
 @functools.lru_cache(4096)

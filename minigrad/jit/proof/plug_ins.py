@@ -21,6 +21,7 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.core.device import DEVICES
+from minigrad.core.execute import Call
 from minigrad.core.op import OPS, Op
 from minigrad.jit.proof import allowed
 from minigrad.jit.proof.allowed import trust_in
@@ -31,6 +32,23 @@ from minigrad.plugins.ops import BUILT_IN_NAMES
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")
 #: Names in those modules that begin like this have state, as `np.random` does.
 _STATEFUL = ("random", "load", "fromfile", "genfromtxt", "memmap", "save", "seterr", "geterr", "set_", "testing")
+
+
+def state_of(call: Call, code: Any) -> str:
+    """The name of a variable or an attribute through which the user's code for the call may have state."""
+    changeable = (name for name, x in call.attrs.items() if not (call.op.built_in or _is_constant(x)))
+    return _state_in(code) or next(changeable, "")
+
+
+def users_code(call: Call) -> Any:
+    """The user's Python that must run for the call, if any. Generated code may stand in for a kernel without state."""
+    op, kernel = call.op, call.kernel
+    if kernel is not None and kernel.run is not None:
+        if kernel.run not in kernel.users_python:
+            return None
+        is_called = kernel.in_compiled == "always" or (op.kind == "opaque" and not op.composite)
+        return kernel.run if is_called or (kernel.in_compiled == "alone" and _state_in(kernel.run)) else None
+    return op.forward if op.kind == "opaque" and not (op.built_in or op.composite) else None
 
 
 def array_code() -> Iterator[tuple[Kernel | Op, Any]]:
@@ -57,7 +75,7 @@ def hidden_plug_ins() -> dict[Kernel | Op, bool]:
     found: dict[Kernel | Op, bool] = {}
     for x, code in array_code():
         if (x.op if isinstance(x, Kernel) else x.name) in BUILT_IN_NAMES:
-            found[x] = found.get(x) or bool(state_in(code))
+            found[x] = found.get(x) or bool(_state_in(code))
     return found
 
 
@@ -73,8 +91,8 @@ def is_from_plug_in(error: Exception) -> bool | None:
     return any(users[-1] in codes_in(x.__code__) for x in functions if type(x) is FunctionType)
 
 
-def is_constant(x: Any) -> bool:
-    return all(map(is_constant, x)) if type(x) is tuple else allowed.is_fixed(x) or allowed.is_pure(x)
+def _is_constant(x: Any) -> bool:
+    return all(map(_is_constant, x)) if type(x) is tuple else allowed.is_fixed(x) or allowed.is_pure(x)
 
 
 def _module_of(x: Any) -> str:
@@ -84,20 +102,20 @@ def _module_of(x: Any) -> str:
 
 def _unwrapped(code: Any) -> Any:
     """The function inside a `partial` with fixed arguments, or inside one of the engine's wrappers."""
-    if type(code) is functools.partial and is_constant((*code.args, *code.keywords.values())):
+    if type(code) is functools.partial and _is_constant((*code.args, *code.keywords.values())):
         return _unwrapped(code.func)
     is_wrapper = trust_in(_module_of(code)) == "engine" and hasattr(code, "__wrapped__")
     return _unwrapped(code.__wrapped__) if is_wrapper else code
 
 
-def state_in(function: Any) -> str:
+def _state_in(function: Any) -> str:
     """The name of something that the function uses, other than its arguments, Python's built-ins, NumPy and `math`.
 
     Even a number or a helper function counts, since the variable that holds it may change before a plan runs.
     """
     if type(function := _unwrapped(function)) is not FunctionType:
         return "" if allowed.is_pure(function) else getattr(function, "__name__", type(function).__name__)
-    if not is_constant((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
+    if not _is_constant((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
         return f"{function.__name__}.__defaults__"
     numerical = (vars(x) for x in modules_of(function) if x.__name__ != "minigrad")
     patched = (name for x in numerical for name in names_in(function.__code__) if _is_users(x.get(name)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,8 +14,11 @@ from minigrad.compiler.graph import Graph, Node, Var
 from minigrad.compiler.rewrite import PassContext
 from minigrad.compiler.schedule import Schedule, schedule
 from minigrad.core.execute import Call
+from minigrad.core.intercept import intercepting
+from minigrad.core.tensor import Tensor
 from minigrad.jit.tracing.pending import between_ops, call_of
 from minigrad.jit.tracing.trace import Trace
+from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.tracing import Tracer
 
 
@@ -47,7 +50,7 @@ class Capture:
     states: list[State]  # the rest of them
     results: list[Var]  # the outputs that a run hands out
     #: Results that are handed out where they lie, without a copy. That pays if they are gone before the next run.
-    housed: list[Var] = field(default_factory=list)
+    uncopied: list[Var] = field(default_factory=list)
     eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
 
     @collector_paused()
@@ -59,7 +62,7 @@ class Capture:
 def graph_of_call(call: Call, inputs: Iterable[Any]) -> Graph:
     """One call on these Metas, numbers and Nones. A composite is taken as if it had no kernel."""
     trace = Trace()
-    trace.opens, pending = True, trace.pending
+    pending = trace.pending
     blank = [pending.value_of(pending.new_var(x)) if type(x) is Meta else x for x in inputs]
     variables = [*pending.alive().values()]
     with between_ops({Tracer: trace}):
@@ -69,3 +72,12 @@ def graph_of_call(call: Call, inputs: Iterable[Any]) -> Graph:
 
 def _decompose(node: Node) -> Graph:
     return graph_of_call(call_of(node), node.metas)
+
+
+def graph_of(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
+    """The ops of a function of the library's, which reads nothing but these tensors and writes none."""
+    trace = Trace()
+    with intercepting({Tracer: trace, Checkpoint: None}):
+        feeds = [trace.var(x._now()._cell.value) for x in inputs]
+        results = [trace.var(x._now()._cell.value) for x in function()]
+    return Graph(feeds, trace.pending.nodes, results)

@@ -13,31 +13,55 @@ from minigrad.base import pytree
 from minigrad.core import aliasing
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.jit.tracing.call_trace import CallTrace
 from minigrad.jit.tracing.tapes import Subtape
-from minigrad.jit.tracing.trace import Trace
 
 
-class Leftovers(NamedTuple):
-    """The tensors that are still on the call's own tape."""
+class Ending(NamedTuple):
+    """What a call has returned, and the tensors that are still on its own tape."""
 
+    result: Any
     differentiable: list[Tensor]  # a gradient can flow back from these
     tape: Subtape  # what lies behind them
     spent: list[Tensor]  # a `backward()` in the call has freed the tape behind these
+    obstacle: str = ""  # why the backward pass cannot be traced now, together with the forward
+
+    @property
+    def fused_tape(self) -> Subtape | None:
+        """The tape, if its backward is traced now. It then holds Vars in place of its saved Values."""
+        return self.tape if self.differentiable and not self.obstacle else None
+
+    def can_hide(self) -> bool:
+        """May one node stand for a tape that runs the user's Python?
+
+        Not if a tensor is kept elsewhere. It may belong to a Function or a hook, which expects its tape to be there.
+        """
+        try:
+            returned = pytree.flatten(self.result, Tensor)[1]
+        except RecursionError:  # the result contains itself
+            return False
+        visible = {*returned, *(x._view.base for x in returned if x._view)}
+        return visible.issuperset(self.differentiable) and not self.tape.is_freed
 
 
-def wind_up(trace: Trace, has_paused: bool, result: Any) -> tuple[Leftovers, Subtape | None, str]:
-    """Returns what is left, and then either its tape, if the backward is to be traced now, or the reason why not."""
+def wind_up(trace: CallTrace, result: Any) -> Ending:
+    """The function has returned `result`."""
     _settle_views(trace)
-    if not (left := _leftovers(trace)).differentiable:
-        return left, None, ""
-    if obstacle := _why_not_fused(trace, left, has_paused, result):
+    differentiable, spent = list[Tensor](), list[Tensor]()
+    for x in (*trace.survivors(), *trace.touched):
+        if x._edge is not None and trace.is_own(x._edge.node):
+            is_spent = x._edge.node.released and Subtape([x._edge], trace.is_own).is_freed
+            (spent if is_spent else differentiable).append(x)
+    tape = Subtape([*dict.fromkeys(x._edge for x in differentiable if x._edge)], trace.is_own)
+    ending = Ending(result, differentiable, tape, spent)
+    if differentiable and (obstacle := _why_not_fused(trace, ending)):
         trace.must_rerun(obstacle)
-        return left, None, obstacle
-    left.tape.replace_saved(Value, trace.var)
-    return left, left.tape, ""
+        return ending._replace(obstacle=obstacle)
+    tape.replace_saved(Value, trace.var)
+    return ending
 
 
-def _settle_views(trace: Trace) -> None:
+def _settle_views(trace: CallTrace) -> None:
     """A view whose base nothing else can see becomes a tensor of its own."""
     for x in [x for x in (*trace.survivors(), *trace.found) if x._cell.backing and x._cell not in trace.cells]:
         x._now(reads=False)  # which ends its sharing, if what it shared with was a temporary
@@ -64,38 +88,13 @@ def _try_dropping_base(x: Tensor) -> None:
     x._view = aliasing.View(kept, steps, shared, shared.value, edge, base_layout)
 
 
-def _leftovers(trace: Trace) -> Leftovers:
-    differentiable, spent = list[Tensor](), list[Tensor]()
-    for x in (*trace.survivors(), *trace.touched):
-        if x._edge is not None and trace.is_own(x._edge.node):
-            is_spent = x._edge.node.released and Subtape([x._edge], trace.is_own).is_freed
-            (spent if is_spent else differentiable).append(x)
-    return Leftovers(
-        differentiable, Subtape([*dict.fromkeys(x._edge for x in differentiable if x._edge)], trace.is_own), spent
-    )
-
-
-def _why_not_fused(trace: Trace, left: Leftovers, has_paused: bool, result: Any) -> str:
-    """Why the backward of a call cannot be traced together with its forward, if it cannot."""
-    if has_paused:
+def _why_not_fused(trace: CallTrace, ending: Ending) -> str:
+    if trace.paused:
         return "it pauses"
-    if not left.tape.is_plain:
+    if not ending.tape.is_plain:
         return "its backward pass, which comes later, runs a hook, a Function, a checkpoint or an op of yours"
     if names := trace.stateful:
         return f"its backward pass, which comes later, may run your `{names[0]}`"
-    if trace.has_run_hooks and not can_hide(left, result):  # whose gradient may be asked for, as Grad-CAM does
+    if trace.has_run_hooks and not ending.can_hide():  # whose gradient may be asked for, as Grad-CAM does
         return "a hook keeps a tensor that requires grad"
-    return "a part of its tape has been freed" if left.tape.is_freed else ""
-
-
-def can_hide(left: Leftovers, result: Any) -> bool:
-    """May one node stand for a tape that runs the user's Python?
-
-    Not if a tensor is kept elsewhere. It may belong to a Function or a hook, which expects to find its tape as it was.
-    """
-    try:
-        returned = pytree.flatten(result, Tensor)[1]
-    except RecursionError:  # the result contains itself
-        return False
-    visible = {*returned, *(x._view.base for x in returned if x._view)}
-    return visible.issuperset(left.differentiable) and not left.tape.is_freed
+    return "a part of its tape has been freed" if ending.tape.is_freed else ""

@@ -1,13 +1,18 @@
-"""Looking at indices when an op is noted, so that a bad one raises at its line, before the Python goes on.
+"""An op that is put off must still raise its error at its own line, before the Python goes on.
 
-Most indices come from outside or from cheap ops, which then run on the side. Those from `topk` or `argmax` have a known
-bound. The rest are *costly*. On a GPU a look waits for the queue, as it does in eager mode.
+If `table[ids]` raised only when the plan runs, the `log.append(...)` after it would have happened, and an `except`
+around it would never be entered. So inside such a `try` the op runs at once. Elsewhere its indices are checked when it
+is noted. Most come from outside or from cheap ops, which then run *on the side*, op by op and apart from the plan.
+Those from `topk` or `argmax` have a known bound. The rest are *costly*. On a GPU a check waits, as in eager mode.
 """
 
 from __future__ import annotations
 
 import bisect
+import builtins
 import math
+import sys
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from minigrad.base import dtypes
@@ -15,20 +20,61 @@ from minigrad.base.meta import Meta
 from minigrad.compiler.graph import Node, Var, opened, walk, without_dead_code
 from minigrad.core.execute import Call
 from minigrad.core.modes import modes
-from minigrad.core.op import Op
+from minigrad.core.op import OPS, Op
 from minigrad.core.value import Value
 from minigrad.jit import threads
+from minigrad.jit.originals import replaced_methods
+from minigrad.jit.proof.allowed import trust_at
+from minigrad.jit.proof.bytecode import caught_at
+from minigrad.jit.proof.plug_ins import state_of, users_code
 from minigrad.jit.recent import remember
-from minigrad.jit.tracing.at_once import users_code
 from minigrad.jit.tracing.capture import graph_of_call
-from minigrad.jit.tracing.methods import replaced_methods
-from minigrad.jit.tracing.pending import Pending, Subgraph, between_ops, call_of, evaluate
+from minigrad.jit.tracing.pending import Pending, Subgraph, call_of, evaluate, on_the_side
 from minigrad.jit.tracing.tapes import attrs_key
-from minigrad.plugins.profile import Profiler
 
 MAX_CHECKS = 256
 MAX_FLOATS = 1 << 20  # that a cheap op may compute
-TELLING = ("topk", "argmax", "argmin", "all_reduce")
+TELLING = ("topk", "argmax", "argmin", "all_reduce")  # the ops that `Indices` must be told of
+
+
+def why_at_once(call: Call, has_indices: bool, outermost: CodeType) -> str:
+    """Why the call may not be put off, or "" if it may. `outermost` is the code that called the user's function."""
+    op = call.op
+    if (code := users_code(call)) is not None:
+        if state := state_of(call, code):
+            return f"its code for {op.name} uses `{state}`, and so must run at once"
+        is_caught = not _is_in_built_in_rule() and catches(Exception, outermost)
+    else:
+        # `require_all` checks values, such as probabilities, as an index into one element.
+        errors = (IndexError, ValueError) if op.name == "check_index" and call.attrs["high"] == 1 else (IndexError,)
+        is_caught = has_indices and any(catches(error, outermost) for error in errors)
+    return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
+
+
+def takes_indices(call: Call, inputs: list[Any]) -> bool:
+    """Could the call get an index that is out of range? Not in a built-in backward: its forward has checked."""
+    op = call.op
+    is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
+    may_have = op.name == "check_index" or (is_closed and any(map(_is_integer, inputs)))
+    return may_have and not _is_in_built_in_rule()
+
+
+def _is_in_built_in_rule() -> bool:
+    rule = OPS.get((modes.within or "").rpartition("_backward")[0])
+    return rule is not None and rule.built_in
+
+
+def catches(error: type[Exception], outermost: CodeType) -> bool:
+    """Could the user's code on the stack catch some error of this class?"""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not outermost:
+        if trust_at(frame) == "user":
+            for name in caught_at(frame.f_code, frame.f_lasti):
+                caught = frame.f_globals.get(name, getattr(builtins, name, None))
+                if not isinstance(caught, type) or issubclass(error, caught) or issubclass(caught, error):
+                    return True
+        frame = frame.f_back
+    return False
 
 
 class Checks(NamedTuple):
@@ -66,14 +112,15 @@ class Indices:
             self._costly.update(x.data for x in results if type(x.data) is Var)
 
     def are_costly(self, call: Call, inputs: list[Any]) -> bool:
+        """Would it take more than cheap ops to get at the indices of this call?"""
         return any(self._way_to(var, cheaply=True) is None for var in self._doubtful(call, inputs)[1].values())
 
     def look_bad(self, call: Call, inputs: list[Any]) -> bool:
-        """Is one out of range for the op's primitives? A user's kernel may still take it."""
+        """Is an index out of range for the op's primitives? A user's kernel may still take it."""
         (checks, given), known = self._doubtful(call, inputs), self._pending.known
         if not given:
             return False
-        with between_ops({Profiler: None}):
+        with on_the_side():
             for var in given.values():
                 if (way := self._way_to(var, cheaply=True)) is not None:
                     known.update([*evaluate(way, known, [var])])
@@ -95,14 +142,14 @@ class Indices:
         return checks, {own: var for own, var in given.items() if self._bound(var) > checks.limit}
 
     def _maker(self, var: Var) -> Node | None:
-        """None for an input of the piece, or what has been computed on the side."""
+        """The node that computes `var`. None for an input of the piece, or what has been computed on the side."""
         if var in self._pending.known or var.number < self._first:
             return None
-        at = bisect.bisect(self._pending.nodes, var.number, key=_first_number) - 1
+        at = bisect.bisect(self._pending.nodes, var.number, key=lambda node: min(x.number for x in node.outputs)) - 1
         return node if at >= 0 and var in (node := self._pending.nodes[at]).outputs else None
 
     def _bound(self, var: Var) -> float:
-        """It is below this and not negative, if it is a position that an op has found."""
+        """If `var` is a position that an op has found, it lies between 0 and this."""
         while var not in self._bounds:
             if (node := self._maker(var)) is None or not _keeps_values(node):
                 return math.inf
@@ -110,7 +157,7 @@ class Indices:
         return self._bounds[var]
 
     def _way_to(self, wanted: Var, cheaply: bool) -> list[Node] | None:
-        """The nodes that compute it from what is known, if there is such a way."""
+        """The nodes that compute `wanted` from what is known, if there is such a way."""
         found: dict[int, Node] = {}
         for var in (needed := [wanted]):  # which grows
             if (node := self._maker(var)) is None or (at := node.outputs[0].number) in found:
@@ -140,8 +187,8 @@ def checks_in(call: Call, inputs: list[Any]) -> Checks:
     return found
 
 
-def _first_number(node: Node) -> int:
-    return min(var.number for var in node.outputs)
+def _is_integer(x: Any) -> bool:
+    return type(x) is Value and x.meta.dtype.category == dtypes.INTEGER
 
 
 def _keeps_values(node: Node) -> bool:
@@ -149,7 +196,7 @@ def _keeps_values(node: Node) -> bool:
 
 
 def _is_cheap(op: Op, metas: list[Meta]) -> bool:
-    """Is it quick to run on the side? The `metas` are those of its results, and then of its inputs."""
+    """Is the op quick to run on the side? The `metas` are those of its results, and then of its inputs."""
     if not op.built_in or op.name == "all_reduce":
         return False
     if op.kind == "view" or all(meta.dtype.category <= dtypes.INTEGER for meta in metas):

@@ -2,12 +2,12 @@
 
 At first every number is written into the kernels, where it is cheapest. When two calls make the same ops on the same
 shapes but with other numbers, the places where they differ are noted: a line of the user's, and an op. From then on
-the numbers at those places are `lifted`.
+the numbers at those *sites* are *lifted*: `x * 0.3` is traced as `x * t`, where the tensor `t` is an input of the plan.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,24 @@ from minigrad.base.fingerprint import fingerprint
 from minigrad.base.meta import Meta
 from minigrad.base.source import Source
 from minigrad.compiler.graph import Node
-from minigrad.core import dispatch
-from minigrad.core.device import Device
-from minigrad.core.op import Op
+from minigrad.core import aliasing, dispatch
+from minigrad.core.backward import is_in_rule
+from minigrad.core.execute import Call
+from minigrad.core.modes import modes, user_line
+from minigrad.core.op import OPS, Op
+from minigrad.core.prepare import prepare
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.jit.proof.floats import FloatUses
 from minigrad.jit.tracing.pending import Subgraph
+from minigrad.memory import layouts
+from minigrad.plugins.checkpointing import Checkpoint
 
 Site = tuple[Source, str]
 
 
-def numbers_in(op: Op, inputs: Any, attrs: dict[str, Any]) -> list[Any]:
-    """Those of a call that can be lifted."""
+def numbers_in(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Any]:
+    """The numbers in a call that could be lifted."""
     if op.kind in ("fill", "constant"):
         return [attrs["value" if op.kind == "fill" else "array"]]
     if op.built_in and (op.kind == "elementwise" or op.name == "clip"):
@@ -37,7 +43,7 @@ def numbers_in(op: Op, inputs: Any, attrs: dict[str, Any]) -> list[Any]:
 
 
 def changed_sites(old: list[Node], new: list[Node]) -> set[Site]:
-    """Both lists have the same ops."""
+    """Where two lists of the same ops have different numbers."""
     sites = set()
     for a, b in zip(old, new, strict=True):
         if [x.meta for x in a.outputs] != [x.meta for x in b.outputs]:
@@ -48,40 +54,55 @@ def changed_sites(old: list[Node], new: list[Node]) -> set[Site]:
 
 
 class Lifter:
-    """Makes the tensors for one call."""
+    """Lifts the numbers of one call."""
 
-    def __init__(self) -> None:
-        self.values: dict[Any, Value] = {}
+    def __init__(self, varying: frozenset[Site], floats: FloatUses | None) -> None:
+        self._varying, self._floats = varying, floats
+        self.ops: Container[str] = {name for _, name in varying}  # inside a lifted composite, all of OPS
+        self.values: dict[Any, Value] = {}  # those that stand for numbers
 
-    def lifted(
-        self, site: Site, op: Op, inputs: Any, attrs: dict[str, Any], told: Callable[[Value], None] | None
-    ) -> tuple[tuple[Any, ...], Any]:
-        """The inputs for the call, or else its result. `told` is called with each Value that stands for a number."""
+    def lift(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any], is_inside: bool) -> Any:
+        """Make the call with tensors in place of its numbers, and return its result. None if they do not vary."""
+        op, attrs = call.op, call.attrs
+        if not numbers_in(op, inputs, attrs):
+            return None
+        site = user_line(), op.name
+        if self.ops is not OPS and (is_inside or (modes.source and is_in_rule()) or site not in self._varying):
+            return None
+        if op.composite and op.name != "clip":  # a checkpoint's second run must make the same tape, traced or not
+            return None if Checkpoint.current() else self._lift_inside(call, given, inputs)
+        shape, dtype, device = call.metas[0]
 
-        def holding(array: np.ndarray, device: Device) -> Tensor:
+        def holding(array: np.ndarray) -> Tensor:
             # The layers of a model share a tensor. A schedule's rates are few, and equal only now and then.
             key = (site, array.dtype, array.tobytes(), device) if inputs else len(self.values)
             if key not in self.values:
                 data = device.from_numpy(array) if device.holds_data else None
                 self.values[key] = Value(data, Meta(array.shape, dtypes.from_numpy(array.dtype), device))
-            if told is not None:
-                told(self.values[key])
+            if self._floats is not None:
+                self._floats.lifted(op.name, given, self.values[key])
             return Tensor._of(self.values[key], None)
 
-        if op.kind == "constant":
-            return inputs, holding(attrs["array"], attrs["meta"].device).clone()
-        if op.kind == "fill":
-            shape, dtype, device = op.infer_meta(**attrs)
-            number = holding(np.array(dtypes.scalar(attrs["value"], dtypes.widened(dtype))), device)
-            return inputs, dispatch.apply("expand", number.to(dtype), shape=shape).clone()
-        meta = op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **attrs)
-
-        def tensor(x: Any) -> Any:
+        def as_tensor(x: Any) -> Any:
             if not isinstance(x, (np.generic, int, float)):
                 return x
-            array = np.array(x) if isinstance(x, np.generic) else np.array(dtypes.scalar(x, meta.dtype))
-            return holding(array, meta.device)
+            return holding(np.array(x if isinstance(x, np.generic) else dtypes.scalar(x, dtype)))
 
-        lifted = tuple(map(tensor, inputs))
-        is_alike = op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in lifted], **attrs) == meta
-        return lifted if is_alike else inputs, None
+        if op.kind == "constant":
+            return holding(attrs["array"]).clone()
+        if op.kind == "fill":
+            number = holding(np.array(dtypes.scalar(attrs["value"], dtypes.widened(dtype))))
+            return dispatch.apply("expand", number.to(dtype), shape=shape).clone()
+        prepared = prepare(op, lifted := tuple(map(as_tensor, inputs)), attrs)
+        return dispatch.finish(prepared, lifted) if prepared.call.metas == call.metas else None
+
+    def _lift_inside(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> Any:
+        """A composite's setting, such as dropout's `p`, turns into the numbers of the ops inside it."""
+        op, before, self.ops = call.op, self.ops, OPS
+        try:
+            results = tuple(aliasing.snapshot(x, modes.grad) for x in dispatch.decompose(call, inputs, modes.grad))
+        finally:
+            self.ops = before
+        if type(op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **call.attrs)) is not Meta:
+            return results
+        return layouts.laid_out_like(results[0], given if op.pointwise else ())

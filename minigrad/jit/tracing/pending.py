@@ -22,6 +22,7 @@ from minigrad.core.modes import modes, user_line
 from minigrad.core.value import Value
 from minigrad.jit import threads
 from minigrad.plugins.checkpointing import Checkpoint
+from minigrad.plugins.profile import Profiler
 from minigrad.plugins.tracing import CompileError, Tracer
 from minigrad.plugins.watching import Watcher
 
@@ -40,13 +41,18 @@ class Subgraph(Node):
 
 def between_ops(interceptors: dict[Any, Any] | None = None, **others: Any) -> intercepting:
     """The modes for running noted ops. Their casts and tape nodes were made when they were called."""
-    neutral = {"within": None, "source": None, "grad": False, "autocast": ()}
-    return intercepting(
-        dict.fromkeys((Tracer, Observer, Checkpoint, Watcher)) | (interceptors or {}), **neutral | others
-    )
+    chosen = dict.fromkeys((Tracer, Observer, Checkpoint, Watcher)) | (interceptors or {})
+    return intercepting(chosen, within=None, source=None, grad=False, autocast=(), **others)
+
+
+def on_the_side() -> intercepting:
+    """For running ops early, which a plan will run again. A profile must not count them twice."""
+    return between_ops({Profiler: None})
 
 
 class Pending:
+    """The nodes that are noted, and weak references to their Values. A Value that has died need not be computed."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.inputs: dict[Value, Var] = {}
@@ -56,7 +62,7 @@ class Pending:
 
     @property
     def position(self) -> int:
-        """That of the next node. The nodes inside bodies count too."""
+        """The position of the next node. The nodes inside bodies count too."""
         return self.nodes[-1].origin.position + 1 if self.nodes else 0
 
     @property
@@ -77,7 +83,7 @@ class Pending:
         return self.known.get(var) or self.value_of(var)
 
     def var(self, value: Value) -> Var:
-        """A Value from elsewhere becomes an input."""
+        """The Var for a Value. One from elsewhere becomes an input."""
         if type(data := value.data) is Var:
             if data.owner is self:
                 return data
@@ -110,9 +116,9 @@ class Pending:
                 value.become(self.known[value.data])
 
     def fill(self, value: Value) -> None:
-        """The others are filled too, since they share most of the work. An op that fails spoils only what needs it."""
+        """Give `value` its data now. The others get theirs too, since they share most of the work."""
         with threads.plan_lock:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # an op that fails spoils only the Values that need it
                 self.fill_all()
             if type(var := value.data) is Var:
                 self.compute([var])
@@ -121,7 +127,7 @@ class Pending:
                 value.become(self.known[var])
 
     def forget(self) -> None:
-        """Every Value has its data. Vars that are kept, as in a plan, should not keep the rest alive."""
+        """Call this once every Value has its data, so that the Vars in a plan do not keep them alive."""
         self.nodes, self.inputs, self.known, self._values = [], {}, {}, []
 
 

@@ -6,12 +6,12 @@ Where the Python asks for data, what it needs is computed op by op on the side.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from minigrad.base.text import place
-from minigrad.compiler.graph import Graph, Var
+from minigrad.compiler.graph import Var
 from minigrad.core import backward as autograd
 from minigrad.core.execute import Call
 from minigrad.core.intercept import Observer, intercepting
@@ -19,18 +19,18 @@ from minigrad.core.modes import modes, user_line
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
+from minigrad.jit.arguments import Arguments
 from minigrad.jit.plans.opening import capture_of, differentiate
+from minigrad.jit.proof.plug_ins import state_of, users_code
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.tracing.at_once import state_of, users_code
-from minigrad.jit.tracing.call_trace import CallTrace
+from minigrad.jit.recipe import recipe_for
+from minigrad.jit.tracing.call_trace import CallTrace, Found
 from minigrad.jit.tracing.capture import Capture, collector_paused
-from minigrad.jit.tracing.ending import Leftovers, can_hide, wind_up
+from minigrad.jit.tracing.ending import Ending, wind_up
 from minigrad.jit.tracing.numbers import Site
-from minigrad.jit.tracing.pending import Pending, between_ops
+from minigrad.jit.tracing.pending import Pending, on_the_side
 from minigrad.jit.tracing.tapes import Subtape
-from minigrad.jit.tracing.trace import Found, Piece
 from minigrad.plugins.checkpointing import Checkpoint
-from minigrad.plugins.profile import Profiler
 from minigrad.plugins.tracing import CompileError, Tracer
 
 
@@ -56,23 +56,20 @@ class Listener(Observer):
 
 
 class DryRun(CallTrace):
-    opens = True
     observer: Observer | None = None
     walks_later = True  # does it also describe a backward that is traced only when it comes?
+    has_seen_all = False  # has the watch followed the call to its end, and refused nothing on the way?
 
-    def __init__(self, varying: frozenset[Site] = frozenset(), watch: Watch | None = None) -> None:
-        super().__init__(varying, watch)
+    def __init__(
+        self, arguments: Arguments | None = None, varying: frozenset[Site] = frozenset(), watch: Watch | None = None
+    ) -> None:
+        super().__init__(arguments, varying, watch)
         self.outline, self.pauses = Outline(), list[str]()  # with the reason for each
         self._as_found: dict[Tensor, Found] = {}
         self._values: dict[Cell, Value] = {}
 
-    def call(
-        self,
-        function: Callable[[], Any],
-        ended: Callable[[Any, Piece, Leftovers], None] | None = None,
-        ends: bool = True,
-    ) -> None:
-        """Fill in `outline`, if it `ends` as a compiled call would. `ended` is shown the call before it is undone."""
+    def call(self, function: Callable[[], Any], ends: bool = True) -> None:
+        """Make the call and undo it. If it `ends` as a compiled call would, that fills in `outline`."""
         self.outermost = DryRun.call.__code__ if ends else None
         own: dict[Any, Any] = {Tracer: self, Observer: self.observer, Checkpoint: None}
         with collector_paused(), intercepting(own, **_switches()):
@@ -81,18 +78,17 @@ class DryRun(CallTrace):
                     result = function()
                 if ends:
                     self.finish(result)
-                    self._end(result, ended)
+                    self._end(wind_up(self, result))
             finally:
                 self._undo()
 
     def finish(self, result: Any) -> None:
         """The function has returned."""
 
-    def _end(self, result: Any, ended: Callable[..., None] | None) -> None:
-        left, tape, obstacle = wind_up(self, bool(self.pauses), result)
-        piece = self.cut(tape, housed=bool(obstacle))
-        if ended is not None and not self.pauses:
-            ended(result, piece, left)
+    def _end(self, ending: Ending) -> None:
+        piece = self.cut(ending.fused_tape, uncopied=bool(ending.obstacle))
+        self.has_seen_all = not (self.paused or self.watch is None or self.watch.refusal)
+        recipe_for(self, ending, piece)
         self.outline.captures.append(forward := capture_of(piece, piece.nodes, _same))
         with self.without_pauses():
             backward = differentiate(self, piece, forward, _same, self.observer)
@@ -101,8 +97,8 @@ class DryRun(CallTrace):
         if backward is not None and any(backward.gradients):
             self.outline.backward = backward.capture(range(len(backward.seeds)), [True] * len(backward.gradients))[0]
             self.outline.saved = forward.results[len(piece.results) :]
-        elif obstacle and self.walks_later and can_hide(left, result):
-            self._walk_later(left.tape, forward)
+        elif ending.obstacle and self.walks_later and ending.can_hide():
+            self._walk_later(ending.tape, forward)
 
     def _walk_later(self, tape: Subtape, forward: Capture) -> None:
         """The backward that a `WalkedNode` would trace. If it pauses or fails, it is left out."""
@@ -125,7 +121,7 @@ class DryRun(CallTrace):
         if type(var := value.data) is not Var or var.owner is not self.pending:
             return self.pending.known.get(self.pending.var(value), value).data
         self._pause(var, why)
-        with between_ops({Profiler: None}):
+        with on_the_side():
             self.pending.compute([var])
         if var not in self.pending.known:
             raise self.no_data(wanted_for)
@@ -144,8 +140,9 @@ class DryRun(CallTrace):
             self.flush(why)
 
     def flush(self, why: str) -> None:
+        super().flush(why)
         self.before_cut()
-        piece = self.cut(housed=True)
+        piece = self.cut(uncopied=True)
         self.outline.captures.append(capture_of(piece, piece.nodes, _same))
         self.outline.pauses.append(place(user_line()))
         self.pauses.append(why and f"{place(user_line())}: {why}")
@@ -153,10 +150,10 @@ class DryRun(CallTrace):
         self.begin(self.pending)
 
     def at_once(self, call: Call, inputs: list[Any]) -> list[Value]:
-        """If it has no state, it runs on the side, so that the function catches the error that it would catch."""
+        """A call without state runs on the side, so that the function catches the error that it would catch."""
         values = super().at_once(call, inputs)
         if (code := users_code(call)) is None or not state_of(call, code):
-            with between_ops({Profiler: None}):
+            with on_the_side():
                 self.pending.compute([self.pending.var(value) for value in values])
                 call.metas[0].device.synchronize()
         return values
@@ -172,7 +169,7 @@ class DryRun(CallTrace):
         self.flush(why)
 
     def walk(self, seeds: list[tuple[Edge, Tensor]], targets: Any, retain: Any, create: bool) -> dict[Edge, Tensor]:
-        """A tape from outside must not be freed."""
+        """A dry run frees its own tape as a real call would, but never one from outside."""
         part = Subtape([edge for edge, _ in seeds], self.is_own)
         if not any(edge.node.op is not None for edge in part.sources):
             return autograd.walk(seeds, targets, retain, create)
@@ -182,7 +179,7 @@ class DryRun(CallTrace):
         return found
 
     def let_go(self) -> None:
-        """A Value that stayed alive here would have to be copied when the next real step updates it."""
+        """Drop the real Values. One that stayed alive would have to be copied when the next real step updates it."""
         if not self.pending.alive():
             self.pending.forget()
         self.begin(Pending())
@@ -210,12 +207,3 @@ def _switches() -> dict[str, Any]:
 
 def _same(var: Var) -> Var:
     return var
-
-
-def graph_of(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
-    """The ops of a function of the library's, which reads nothing but these tensors and writes none."""
-    trace = DryRun()
-    with intercepting({Tracer: trace, Checkpoint: None}):
-        feeds = [trace.var(x._now()._cell.value) for x in inputs]
-        results = [trace.var(x._now()._cell.value) for x in function()]
-    return Graph(feeds, trace.pending.nodes, results)
