@@ -34,5 +34,6 @@ class CpuDevice(Device):
         return f"NumPy {np.__version__}; kernels use {compiler.version}, on {threads}"
 
 
+memory.keep_freed_memory()
 register_device(CpuDevice("cpu"))
 import_all("minigrad.devices.cpu.kernels")

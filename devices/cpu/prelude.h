@@ -77,7 +77,7 @@ MG_INLINE float mg_erff(float x) {
   return copysignf(mg_pick(a < 1.0f, mg_fma(p, a, a), 1.0f - mg_expf(q)), x);
 }
 
-// Halves round to nearest, ties to even.
+// 16-bit floats round to nearest, ties to even.
 MG_INLINE float mg_round_bfloat16(float x) {
   const uint32_t bits = mg_bits(x);
   return mg_pick(x != x, NAN, mg_from_bits((bits + 0x7FFFu + (bits >> 16 & 1)) & 0xFFFF0000u));

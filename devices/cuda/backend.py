@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -28,12 +29,10 @@ class CudaBackend(Backend):
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
     overlap = 4
     reports_late = True
+    address = staticmethod(operator.attrgetter("data.ptr"))  # every eager call asks, and this is no Python call
 
     def settings(self) -> Hashable:
         return cudnn.is_wanted()
-
-    def address(self, array: Any) -> int:
-        return array.data.ptr
 
     def computes_in(self, dtype: DType) -> bool:
         return not dtype.is_complex

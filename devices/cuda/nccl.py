@@ -57,7 +57,7 @@ class Communicator:
         self._kernel = register_kernel("all_reduce", "cuda", self.all_reduce, name="NCCL")
 
     def all_reduce(self, x: Any, turn: Any, *, op: str) -> tuple[Any, Any]:
-        """Halves are combined in float32, as on the host."""
+        """16-bit floats are combined in float32, as on the host."""
         xp, nccl = driver.cupy(), self._nccl
         self._world.meet(f"NCCL's all_reduce({op}) of {x.dtype}{list(x.shape)}")
         self._handle.check_async_error()

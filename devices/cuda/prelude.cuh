@@ -34,7 +34,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 
-// Halves round to nearest, ties to even.
+// 16-bit floats round to nearest, ties to even.
 MG_INLINE float mg_round_bfloat16(float x) {
 #if __CUDA_ARCH__ >= 800
   uint32_t pair;  // x in the upper half and zero in the lower is x's rounded float32

@@ -41,7 +41,7 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def in_registers(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Halves compute in float32."""
+    """16-bit floats compute in float32."""
     if dtype not in _IN_REGISTERS:
         raise Fault(Status.NOT_IMPLEMENTED, f"a core has no {dtype} arithmetic")
     return _IN_REGISTERS[dtype]

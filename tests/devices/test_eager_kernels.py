@@ -124,6 +124,36 @@ def test_clipping_and_adam(device):
             assert_close(got, wanted)
 
 
+@pytest.mark.parametrize("dtype", [mg.float32, mg.float64])
+@pytest.mark.parametrize(("shape", "peaks"), [((5, 7), 0), ((), 1), ((0,), 0), ((9,), 1)])
+@pytest.mark.parametrize(
+    ("betas", "decay", "decoupled"),
+    [((0.9, 0.999), 0.1, True), ((0, np.float64(0.5)), 0.3, False), ((0.5, 0.9), 0, True)],
+)
+def test_adam_on_a_small_weight_gives_the_decompositions_bits(dtype, shape, peaks, betas, decay, decoupled):
+    w, g, mean, *squares = (mg.randn(shape, dtype=dtype) for _ in range(4 + peaks))
+    inputs = w, g, mg.tensor(0.01, dtype), mg.tensor(6, dtype), mean, *(x.abs() for x in squares)
+
+    def update():
+        return apply("adam", *inputs, betas=betas, eps=1e-8, decay=decay, decoupled=decoupled, maximize=bool(peaks))
+
+    assert mg.which_kernel(update).kernel.name == "NumPy"
+    with mg.disable_kernels():
+        expected = update()
+    assert [x.numpy().tobytes() for x in update()] == [x.numpy().tobytes() for x in expected]
+
+
+@NOT_ON_XPU
+def test_a_step_can_call_a_generated_kernel(device, monkeypatch):
+    """It does once a Tensor method has been replaced, since the decomposition would then differ from eager mode."""
+    x, exp = mg.randn(ROWS, WIDTH), mg.Tensor.exp
+    monkeypatch.setattr(mg.Tensor, "exp", lambda self: exp(self))
+    step = mg.compile(lambda x: (F.silu(x), loss(x)))
+    assert {"silu", "cross_entropy"} <= {kernel.name for kernel in step.explain(x).kernels}
+    for found, expected in zip(step(x), (F.silu(x), loss(x)), strict=True):
+        np.testing.assert_array_equal(found.numpy(), expected.numpy())
+
+
 @NOT_ON_XPU
 def test_a_bad_target_is_named_at_once(device):
     x, target = mg.randn(ROWS, WIDTH), mg.zeros(ROWS, dtype=mg.int64)

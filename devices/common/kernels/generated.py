@@ -59,11 +59,7 @@ class Generated:
             return "an input is a number"
         if any(isinstance(attr, Tensor) for attr in attrs.values()):
             return "an attribute is a tensor"
-        for name, op in _PARTS.items() if OPS[self.op].composite else ():
-            kernels = [x for x in self.device.kernels.get(name, ()) if x not in modes.disabled]
-            if OPS[name] is not op or not all(isinstance(x.run, Generated) for x in kernels):
-                return f"{name} has been given code of its own, which the decomposition may call"
-        return True
+        return not OPS[self.op].composite or can_replace_parts(self.device)
 
     def __call__(self, job: Job, /, **attrs: Any) -> list[KernelLaunch]:
         from minigrad.compiler.schedule import schedule  # these two are imported at their first use
@@ -92,6 +88,15 @@ class Generated:
         op = OPS[self.op]
         with intercepting({Watcher: None, Observer: None}, grad=False, autocast=(), within=op.name):
             return as_tuple(op.forward(*inputs, **attrs) if op.composite else apply(op.name, *inputs, **attrs))
+
+
+def can_replace_parts(device: Device) -> bool | str:
+    """May a kernel take the place of a decomposition? Not if the user has changed what that is made of."""
+    for name, op in _PARTS.items():
+        kernels = [x for x in device.kernels.get(name, ()) if x not in modes.disabled]
+        if OPS[name] is not op or not all(isinstance(x.run, Generated) for x in kernels):
+            return f"{name} has been given code of its own, which the decomposition may call"
+    return True
 
 
 def _place_temporaries(job: Job, kernels: list[FusedKernel], memory: dict[GraphBuffer, Window]) -> None:
@@ -141,7 +146,7 @@ def _is_flat(*inputs: Any, **attrs: Any) -> bool | str:
     return len({x.shape for x in inputs if type(x) is Meta and x.ndim}) <= 1 or "its inputs broadcast"
 
 
-def _casts_a_half(x: Meta, *, dtype: dtypes.DType) -> bool | str:
+def _casts_16_bits(x: Meta, *, dtype: dtypes.DType) -> bool | str:
     both = {x.dtype, dtype}
     return (both <= {*dtypes.FLOATS} and not both.isdisjoint(dtypes.HALVES)) or "array code does it in one pass"
 
@@ -155,9 +160,8 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
     ) -> None:
         plan = Generated(op, device, launch, least)
         conditions, explain = (*only, plan.accepts, kind.can_compile), None if indices is None else plan.explain
-        kind(
-            op, device, name, plan, takes, conditions, "never", reads=_can_read, indices=indices, explain=explain
-        ).add()
+        facts: dict[str, Any] = {"reads": _can_read, "indices": indices, "explain": explain}
+        kind(op, device, name, plan, takes, conditions, "never", **facts).add()
 
     for op in ("silu", "silu_grad", "gelu", "gelu_grad", "rms_norm", "layer_norm", "norm_grad", "dropout"):
         add(op)
@@ -177,8 +181,8 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
     add("cross_entropy_grad", indices=2)
     for op in ("draw_key", "uniform"):  # whose array code is dozens of passes
         add(op, _is_flat, takes=None)
-    # Array code would widen halves, compute and round in separate passes. Autocast gives exp and the like no halves.
-    add("cast", _casts_a_half)
+    # Array code would widen 16-bit floats, compute and round in separate passes. Autocast widens them for exp and such.
+    add("cast", _casts_16_bits)
     for op, traits in _PARTS.items():
         if traits.kind == "elementwise" and op != "cast" and dtypes.bfloat16 in traits.dtypes and not traits.autocast:
             add(op, _is_flat, takes=dtypes.HALVES)

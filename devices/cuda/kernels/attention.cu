@@ -109,7 +109,7 @@ KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
       total[i / 2 % 2] += scores[i];
       if (is_dropped(a, key, mine.problem, mine.first + row_of(i), step * ROWS + column_of(i))) scores[i] = 0;
     }
-    EACH(i, 16, 1) weights[i] = two_halves(scores[2 * i], scores[2 * i + 1]);
+    EACH(i, 16, 1) weights[i] = rounded_pair(scores[2 * i], scores[2 * i + 1]);
     accumulate(out, weights, passing(step, 1));
     wait_for(out);
   }
@@ -168,7 +168,7 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
       p[i] *= (dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - notes[i / 2 % 2].y;
     }
     uint32_t ds[16];
-    EACH(i, 16, 1) ds[i] = two_halves(p[2 * i], p[2 * i + 1]);
+    EACH(i, 16, 1) ds[i] = rounded_pair(p[2 * i], p[2 * i + 1]);
     accumulate(dq, ds, passing(step, 0));
     wait_for(dq);
   }
@@ -222,7 +222,7 @@ KERNEL(3) attention_dk_dv(MG_ARGUMENTS(Arguments) a) {
       p[i] = power_of_two(fmaf(p[i], bits, -note.x));
       dp[i] = p[i] * ((dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - note.y);
       if (dropped) p[i] = 0;
-      if (i % 2) kept[i / 2] = two_halves(p[i - 1], p[i]), ds[i / 2] = two_halves(dp[i - 1], dp[i]);
+      if (i % 2) kept[i / 2] = rounded_pair(p[i - 1], p[i]), ds[i / 2] = rounded_pair(dp[i - 1], dp[i]);
     }
     accumulate(dv, kept, passing(step, 1));
     accumulate(dk, ds, passing(step, 0));

@@ -1,4 +1,4 @@
-// Tiles of halves in shared memory, and their products on the tensor cores. A block has four warps.
+// Tiles of 16-bit floats in shared memory, and their products on the tensor cores. A block has four warps.
 //
 // A tile has 64 rows of WIDTH (32, 64 or 128) elements. A product has 64 rows too, and lies in the registers of the
 // block's threads: a warp has 16 rows, and four neighbouring threads share two of those (see row_of and column_of).
@@ -47,7 +47,7 @@ MG_INLINE void wait_for_tiles() {
   __syncthreads();
 }
 
-MG_INLINE uint32_t two_halves(float first, float second) {
+MG_INLINE uint32_t rounded_pair(float first, float second) {
   uint32_t pair;
   asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
@@ -58,7 +58,7 @@ MG_INLINE void store(T* to, int64_t stride, int rows, int width, const float (&x
   wait_for_tiles();
 #pragma unroll
   for (int i = 0; i < WIDTH / 2; i += 2)
-    *(uint32_t*)(shared_memory + piece_at(tile, row_of(i), i / 4) + threadIdx.x % 4 * 4) = two_halves(x[i], x[i + 1]);
+    *(uint32_t*)(shared_memory + piece_at(tile, row_of(i), i / 4) + threadIdx.x % 4 * 4) = rounded_pair(x[i], x[i + 1]);
   __syncthreads();
   const int piece = threadIdx.x % (WIDTH / 8);
 #pragma unroll
@@ -71,7 +71,7 @@ MG_INLINE void store(T* to, int64_t stride, int rows, int width, const float (&x
 
 // Two products, of which the results may be read after wait_for:
 //   multiply_rows(c, a, b)  c = a bᵀ, for two tiles
-//   accumulate(c, p, b)     c += p b, for a tile b, and a 64 x 64 product p that two_halves has rounded
+//   accumulate(c, p, b)     c += p b, for a tile b, and a 64 x 64 product p that rounded_pair has rounded
 
 #if WARPGROUP
 

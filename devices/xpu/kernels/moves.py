@@ -91,7 +91,7 @@ def put_rows(cores: Cores, table: XpuArray, ids: XpuArray, rows: XpuArray, out: 
 
 @call
 def add_rows(cores: Cores, rows: XpuArray, ids: XpuArray, out: XpuArray, *, count: int) -> None:
-    """Atomic adds, which the emulator does in the order of the ids. Halves add up in float32 scratch."""
+    """Atomic adds, which the emulator does in the order of the ids. 16-bit floats add up in float32 scratch."""
     with cores.scope() as scratch:
         table = out if in_registers(out.dtype) == out.dtype else scratch(out.shape, np.float32)
         fill(cores, table)
