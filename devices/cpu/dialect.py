@@ -31,8 +31,10 @@ class CpuPrinter(Printer):
     def function(self, name: str) -> str:
         slots = enumerate(self.pointer_types())
         lines = [f"{kind} restrict {self.pointer(slot)} = ({kind})args[{slot}];" for slot, kind in slots]
-        lines += ["int flag = 0, *fault = &flag;"] * self.program.can_fault
-        lines += [f"const {self.index_type} size = args[{len(self.pointer_types())}];"] * self.any_size
+        if self.program.can_fault:
+            lines.append("int flag = 0, *fault = &flag;")
+        if self.any_size:
+            lines.append(f"const {self.index_type} size = args[{len(self.pointer_types())}];")
         one_round = len({self.round[i] for i in self.reduces}) == 1
         if self.runs_across_rows and one_round and not any(self.per_element[i] for i in self.stores):
             lines += self._chunks(self.row_rank - 1, ROWS_AT_ONCE, self._across_rows())

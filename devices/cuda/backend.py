@@ -78,9 +78,12 @@ def footprint(launch: Launch, address: Address) -> Footprint:
     def span(buffer: GraphBuffer) -> Span:
         return address(buffer), address(buffer) + buffer.meta.nbytes
 
-    looks = any(buffer.memory.is_input for buffer in launch.writes)
     reads, writes = [*map(span, launch.reads)], [*map(span, launch.writes)]
-    return Footprint(reads + [(0, 1)] * looks, writes + [(0, 1)] * launch.can_fault)
+    if any(buffer.memory.is_input for buffer in launch.writes):
+        reads.append((0, 1))
+    if launch.can_fault:
+        writes.append((0, 1))
+    return Footprint(reads, writes)
 
 
 class CudaSegment:

@@ -71,7 +71,9 @@ class CudaPrinter(Printer):
             )
             lines += [f"if (thread >= {groups if self.any_size else self.groups}) return;", *self.row()]
         pointers = [f"{kind} __restrict__ {self.pointer(slot)}" for slot, kind in enumerate(self.pointer_types())]
-        parameters = ["unsigned block", "int* fault", *pointers, *[f"{self.index_type} size"] * self.any_size]
+        parameters = ["unsigned block", "int* fault", *pointers]
+        if self.any_size:
+            parameters.append(f"{self.index_type} size")
         return "\n".join(block(f"MG_INLINE void {name}({', '.join(parameters)})", lines))
 
     def _combining_rows(self, row: list[str]) -> list[str]:
@@ -82,7 +84,7 @@ class CudaPrinter(Printer):
             lines += self._turns([f"running_{i}[turn] = {{{start}}};"])
         head = f"for ({self.index_type} row = task * {count}; row < (task + 1) * {count}; row++)"
         lines += ["#pragma unroll 1" if self.reduces else "#pragma unroll 4"]
-        lines += block(head, row + ["__syncthreads();"] * (bool(self.reduces) and self.lanes > WARP))
+        lines += block(head, [*row, "__syncthreads();"] if self.reduces and self.lanes > WARP else row)
         place = f"task * {self.groups} + group"
         stores = [
             f"(({self._pack_type(i)}*){self.pointer_of(i)})[{place}] = running_{i}[turn];" for i in self.column_reduces
@@ -171,7 +173,7 @@ class CudaPrinter(Printer):
     def _pack_in_memory(self, i: int) -> str:
         each = self.instructions[i]
         start = self.position(each._replace(strides=each.strides[:-1]))
-        kind = "const " * (i not in self.stores) + self._pack_type(i)
+        kind = self._pack_type(i) if i in self.stores else f"const {self._pack_type(i)}"
         return f"*({kind}*)({self.pointer_of(i)} + ({start} + first))"
 
     def _declare_pack(self, i: int) -> str:

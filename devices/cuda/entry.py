@@ -33,7 +33,7 @@ class EntryPoint(NamedTuple):
 
     def source(self, name: str) -> str:
         printers = _printers(self.programs)
-        lines = ["if (*fault) return;"] * self.writes_state
+        lines = ["if (*fault) return;"] if self.writes_state else []
         if self.from_table:
             # The table: each kernel's first block; then where its record is; then the records, each the
             # number of a program and its pointers.

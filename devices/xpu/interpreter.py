@@ -130,11 +130,11 @@ class Interpreter:
 
         def line(i: int) -> str:
             each, args = self._instructions[i], ", ".join(map(value, self._instructions[i].args))
-            place = f"strides {list(each.strides)}" + f", offset {each.offset}" * bool(each.offset)
+            place = f"strides {list(each.strides)}" + (f", offset {each.offset}" if each.offset else "")
             if each.kind == "store":
                 return f"store {args} to {self._pointer(each.slot)}, {place}"
             if each.kind == "load":
-                return f"{value(i)} = load {self._pointer(each.slot)}, {place}" + f", if {args}" * bool(args)
+                return f"{value(i)} = load {self._pointer(each.slot)}, {place}" + (f", if {args}" if args else "")
             if each.kind == "reduce":
                 return f"{value(i)} = {each.name} of {value(each.args[0])} along the row"
             return f"{value(i)} = {each.name}({place if each.kind == 'index' else args})"

@@ -117,5 +117,5 @@ class Heap(Memory):
             heap.cells[end:][: block.nbytes] = self.cells[block.address :][: block.nbytes]
             block.memory, block.address, end = heap, end, end + block.nbytes
             heap._adopt(block)
-        heap._gaps, heap._used = [(end, size)] * (end < size), used
+        heap._gaps, heap._used = [(end, size)] if end < size else [], used
         return heap

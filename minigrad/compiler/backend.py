@@ -1,4 +1,13 @@
-"""What the compiler asks of a device, and the launches it hands over."""
+"""What the compiler asks of a device, and the launches that it hands over.
+
+A launch is a Batch of fused kernels, or the call of one op's kernel. A device's Backend says what it can fuse, and
+builds the launches into a Segment that runs without Python. Each kernel says itself how it is called: see native.py.
+
+>>> import minigrad as mg
+>>> backend = mg.device("xpu").backend()
+>>> backend.computes_in(mg.float32), backend.computes_in(mg.float64)
+(True, False)
+"""
 
 from __future__ import annotations
 
@@ -81,7 +90,7 @@ class TimedSegment(Segment, Protocol):
 class Backend:
     """This base class fuses nothing, so every op of the step runs as it does in eager mode."""
 
-    device: str
+    device: str  # its name
     #: Are addresses built into a segment? Then arguments are copied in and results out. If not, a segment finds its
     #: arrays at each run, so arguments are read where they lie and results are written to new arrays.
     fixes_addresses = True
@@ -142,6 +151,7 @@ class Backend:
         raise NotImplementedError
 
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> Sequence[Segment]:
+        """Compile each run of launches into a Segment."""
         raise NotImplementedError
 
 

@@ -24,7 +24,8 @@ def _accepts(*inputs: Any, betas: Any, **settings: Any) -> bool | str:
 
 @np.errstate(all="ignore")
 def _adam(*inputs: Any, betas: Any, eps: float, decay: float, decoupled: bool, maximize: bool) -> tuple[Any, ...]:
-    weight, gradient, lr, count, exp_avg, exp_avg_sq, peak = (*inputs, None)[:7]
+    weight, gradient, lr, count, exp_avg, exp_avg_sq = inputs[:6]
+    peak = inputs[6] if len(inputs) > 6 else None
     gradient = -gradient if maximize else gradient
     if decay and decoupled:
         weight = weight * (1 - lr * float(decay))
