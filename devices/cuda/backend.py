@@ -29,7 +29,7 @@ class CudaBackend(Backend):
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
     overlap = 4
     reports_late = True
-    address = staticmethod(operator.attrgetter("data.ptr"))  # every eager call asks, and this is no Python call
+    address: Any = operator.attrgetter("data.ptr")  # every eager call asks, and this is no Python call
 
     def settings(self) -> Hashable:
         return cudnn.is_wanted()
