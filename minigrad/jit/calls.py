@@ -19,7 +19,7 @@ from minigrad.jit.arguments import Arguments
 from minigrad.jit.history import History, in_words, new_shapes
 from minigrad.jit.plans.cache import OFTEN, REMEMBERED, Cache
 from minigrad.jit.proof.watch import Watch
-from minigrad.jit.recent import remember
+from minigrad.jit.recent import remember, without
 from minigrad.jit.replay import Replay
 from minigrad.jit.run import RealRun, is_followed
 from minigrad.plugins.checkpointing import Checkpoint
@@ -86,12 +86,8 @@ class Calls:
             obstacles.append(obstacle)
         self.history.obstacle = in_words(obstacles[0]) if obstacles else ""
         if any(replay.is_obsolete for replay in replays):  # as when a model is made anew. Others may hold the old one.
-            self._drop(lambda replay: replay.has_gone_stale())
+            self._replays = without(self._replays, Replay.has_gone_stale)
         return None
-
-    def _drop(self, is_unwanted: Callable[[Replay], bool]) -> None:
-        kept = {key: [x for x in replays if not is_unwanted(x)] for key, replays in self._replays.items()}
-        self._replays = {key: replays for key, replays in kept.items() if replays}
 
     def _replay(self, replay: Replay, tensors: list[Any]) -> Any:
         if not replay.runs:
@@ -136,7 +132,7 @@ class Calls:
         news, obstacle = history.news_in(arguments), history.obstacle
         result = run.call(lambda: self.function(*arguments.args, **arguments.kwargs))
         if run.replay is not None:
-            self._drop(lambda each: each.is_obsolete or each.cached.used < 0)
+            self._replays = without(self._replays, lambda each: each.is_obsolete or each.cached.used < 0)
             variants = [run.replay, *self._replays.get(arguments.key, ())]
             remember(self._replays, arguments.key, variants[:MAX_VARIANTS], MAX_REPLAYS)
         history.refusal = run.watch.refusal if run.watch else history.refusal

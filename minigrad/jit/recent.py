@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 
@@ -12,3 +12,8 @@ def remember(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> No
     table[key] = value
     if len(table) > limit:
         del table[next(iter(table))]
+
+
+def without(table: dict[Hashable, list[Any]], is_unwanted: Callable[[Any], bool]) -> dict[Hashable, list[Any]]:
+    """A table of lists, without some of their items. A list that is left empty goes too."""
+    return {key: kept for key, items in table.items() if (kept := [x for x in items if not is_unwanted(x)])}

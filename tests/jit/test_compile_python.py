@@ -139,6 +139,16 @@ REPLAYED = {
             except FloatingPointError: return x + 0
         ---
         np.seterr(all='raise')""",
+    "a NumPy float in a closure": """
+        undo.append(lambda old=np.seterr(all='ignore'): np.seterr(**old))
+        def make(w):
+            def f(x):
+                try: return x * float(min(1 / w, 3))
+                except FloatingPointError: return x + 0
+            return f
+        f = make(np.float64(0))
+        ---
+        np.seterr(all='raise')""",
     "a library function changed in place": """
         undo.append(lambda old=F.gelu.__code__: setattr(F.gelu, '__code__', old))
         undo.append(lambda: mg.Tensor.add.__kwdefaults__.update(alpha=1))

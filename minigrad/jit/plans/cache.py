@@ -24,7 +24,7 @@ from minigrad.jit.plans.compiled_autograd import TapedPlan
 from minigrad.jit.plans.opening import captured
 from minigrad.jit.plans.plan import Plan
 from minigrad.jit.proof.plug_ins import is_from_plug_in
-from minigrad.jit.recent import remember
+from minigrad.jit.recent import remember, without
 from minigrad.jit.tracing import numbers
 from minigrad.jit.tracing.call_trace import Piece, Subgraphs
 from minigrad.jit.tracing.capture import Capture
@@ -54,8 +54,8 @@ class CachedPlan:
         """Is the error this run's own, from before it changed anything or met other ranks? Then it may be redone."""
         if self.has_collective:
             return False
-        if (is_plug_ins := is_from_plug_in(error)) is not None:
-            return is_plug_ins  # other code of the user's is a signal's handler, which can come after a write
+        if (is_from_op := is_from_plug_in(error)) is not None:
+            return is_from_op  # other code of the user's is a signal's handler, which can come after a write
         backends = [backend for backend, _ in self.settings]
         if isinstance(error, IndexError):
             return not any(backend.reports_late for backend in backends)
@@ -96,7 +96,7 @@ class Cache:
         return True
 
     def plan_for(self, piece: Piece, owner: Tensor | None, has_earned: bool) -> CachedPlan | str:
-        """The piece's plan, built if need be, or why it has none."""
+        """The piece's plan, built if need be, or why it has none. `owner` is the first weight that the piece uses."""
         key = _key(piece)
         known = [cached for cached in self._plans.get(key, ()) if cached.applies()]
         owners = [cached.owner and cached.owner() for cached in known]
@@ -130,11 +130,11 @@ class Cache:
 
     def _build(self, piece: Piece, key: Hashable, for_other_weights: bool) -> CachedPlan:
         why = "the same ops on other weights" if for_other_weights else self._news(piece)
-        why, self._lifted = f"{self._lifted}, and is now an argument of its kernel" if self._lifted else why, ""
+        if self._lifted:
+            why, self._lifted = f"{self._lifted}, and is now an argument of its kernel", ""
         if len(plans := self.plans) >= MAX_PLANS:
             min(plans, key=lambda cached: cached.used).used = -1
-            kept = {kind: [cached for cached in listed if cached.used >= 0] for kind, listed in self._plans.items()}
-            self._plans = {kind: listed for kind, listed in kept.items() if listed}
+            self._plans = without(self._plans, lambda cached: cached.used < 0)
         (capture, backward), cells = captured(piece), [*piece.cells.values()]
         if backward is not None and piece.tape is not None:
             plan: Plan = TapedPlan(capture, cells, piece.values, backward, piece.tape, self._history.built)
@@ -174,9 +174,8 @@ def _node_key(node: Node) -> Hashable:
 
 def _key(piece: Piece) -> Hashable:
     """Equal for two pieces that one plan can compute."""
-    is_uncopied = (
-        piece.uncopied or piece.tape is not None
-    )  # another thread could be reading the results of the last run
+    # Results that are not copied need a plan for each thread, since another could be reading those of the last run.
+    thread = (piece.uncopied or piece.tape is not None) and threading.get_ident()
     return (
         tuple(map(_node_key, piece.nodes)),
         tuple([(var.number, var.meta) for var in piece.feeds]),
@@ -184,7 +183,7 @@ def _key(piece: Piece) -> Hashable:
         tuple([(old.number, new.number) for old, new in piece.written.items()]),
         tuple([var.number for var in piece.results]),
         piece.tape and piece.tape.key(lambda var: var.number),
-        (is_uncopied and threading.get_ident(), modes.kernel_generation, modes.disabled),
+        (thread, modes.kernel_generation, modes.disabled),
     )
 
 

@@ -117,6 +117,7 @@ class CallTrace(Trace):
         self.made.append(weakref.ref(x))
 
     def touch(self, x: Tensor) -> None:
+        """Remember how a tensor from outside was, to tell later what the call has done to it."""
         if x._maker is self.token or x in self.found:
             return
         if (view := x._view) is not None:
@@ -132,7 +133,7 @@ class CallTrace(Trace):
             self.outside[x._edge] = x
         self.touched[x] = None
         if (cell := x._cell) not in self.cells:
-            if (value := cell.value) in self._held:  # after `a.copy_(b)`. At the next call, a and b may differ.
+            if (value := cell.value) in self._held:  # as after `a.copy_(b)`. They may differ next time: two inputs.
                 cell.value = Value(None, value.meta)
                 cell.value.become(value)
             self.cells[cell] = cell.value
@@ -293,9 +294,9 @@ class CallTrace(Trace):
         return [x for each in self.made if (x := each()) is not None]
 
     def passing(self) -> set[Cell]:
-        """The cells that will be others at the next call: those of the arguments, and of the gradients it found."""
+        """The cells of the arguments and of the old gradients. The next call will have others in their place."""
         grads = (self.found[x].grad for x in self.grads)
-        return {then.cell for x in (*self.arguments.tensors, *grads) if x is not None and (then := self.found.get(x))}
+        return {self.found[x].cell for x in (*self.arguments.tensors, *grads) if x is not None and x in self.found}
 
     def cut(self, part: Subtape | None = None, uncopied: bool = False) -> Piece:
         """The piece that ends here."""

@@ -64,11 +64,11 @@ def wind_up(trace: CallTrace, result: Any) -> Ending:
 def _settle_views(trace: CallTrace) -> None:
     """A view whose base nothing else can see becomes a tensor of its own."""
     for x in [x for x in (*trace.survivors(), *trace.found) if x._cell.backing and x._cell not in trace.cells]:
-        x._now(reads=False)  # which ends its sharing, if what it shared with was a temporary
+        x._now(reads=False)  # if it shared memory with a temporary that has died, that ends here
     for x in [x for x in trace.survivors() if x._view is not None]:
         if x._now(reads=False)._view is not None and x._view and x._view.base._maker is trace.token:
             _try_dropping_base(x)
-    for x, found in trace.found.items():  # an older view can catch up later, if it is ever read
+    for x, found in trace.found.items():  # a view from outside need not be computed: it catches up if it is read
         if x._view and found.view and x._view.steps is found.view.steps and x._edge is None is found.edge:
             x._view, found.cell.value = found.view, trace.cells[found.cell]
 
