@@ -42,7 +42,7 @@ register_op(
     dtypes=dtypes.REALS,
     infer_meta=_given_meta,
     forward=lambda xp, *, meta: xp.arange(meta.numel, dtype=meta.dtype.numpy).reshape(meta.shape),
-    samples=[Sample((2, 3), call=lambda x: apply("iota", meta=x.meta))],
+    samples=[Sample((2, 3), call=lambda x: apply("iota", meta=x.meta.with_dtype(dtypes.int64)).to(x.dtype))],
 )
 
 # `array` is a host array that nobody else holds.
