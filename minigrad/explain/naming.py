@@ -26,16 +26,17 @@ from minigrad.plugins.tracing import Tracer, untraced
 
 _DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having
 OPS, LAYERS, USERS, MEMBERS, GIVEN = range(1, 6)  # whose name it is; a later one here replaces an earlier one
+Named = list[tuple[str, Any]]  # variables, and what they hold
 
 
-def variables(frame: FrameType) -> list[tuple[str, Any]]:
+def variables(frame: FrameType) -> Named:
     """A frame's own variables, and the globals that its code mentions."""
     mentioned = [(name, frame.f_globals[name]) for name in frame.f_code.co_names if name in frame.f_globals]
     return [(name, x) for name, x in (*frame.f_locals.items(), *mentioned) if str(name)[:1].isalpha()]
 
 
 class NamingTrace(DryRun):
-    def __init__(self, arguments: Arguments, varying: frozenset[Site], watch: Watch | None) -> None:
+    def __init__(self, arguments: Arguments | None, varying: frozenset[Site], watch: Watch | None) -> None:
         super().__init__(arguments, varying, watch)
         self.observer = Listener(self.called, self.sent)
         self.modules: dict[int, Any] = {}  # by id: those that were called, or held in a variable

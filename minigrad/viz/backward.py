@@ -10,7 +10,7 @@ from minigrad.base.text import amount, plural
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, Link
 from minigrad.viz.model import OpCall, Summary, Wire
-from minigrad.viz.scene import Arrow, Card, Row, Span, listed, shortened
+from minigrad.viz.scene import Card, Row, Span, listed, shortened
 from minigrad.viz.values import number
 
 
@@ -56,7 +56,7 @@ class Backward(Forward):
         row: Row = []
         for wires in [wires for wires in outputs if any(wire.received for wire in wires)][:3]:
             wire, *_ = wires = [*map(self.as_seen, wires)]
-            value = summary.text if len(wires) == 1 and (summary := self.recording.summaries.get(wire.var)) else ""
+            value = self.recording.elements(wire.var) if len(wires) == 1 else ""
             if shown := " = ".join(filter(None, [shortened(wire.name, 60), value])):
                 row += [Span("" if row else "→", "muted"), Span(shown, "value")]
             row += [Span(self.gradient(wires) or f"grad {wire.meta}", "gradient"), _sum_of(wire)]
@@ -78,7 +78,7 @@ class Backward(Forward):
             return self.short_name(origin, call)
         if origin.role == "hidden":
             return "count" if origin.meta.dtype.is_floating_point else "key"
-        names = (each.name for each in reversed(self.link(wire).results))
+        names = (each.name for _, each in reversed(self.passages(wire)))
         unnamed = f"result of {self.call_name(origin.maker)}" if origin.maker else "input"
         return wire.name or next(filter(None, names), origin.name) or ("result" if wire in call.outputs else unnamed)
 
@@ -117,11 +117,10 @@ class Backward(Forward):
         card.rows.append([Span(self.gradient([wire]), "gradient"), _sum_of(wire)])
         return card
 
-    def arrow(self, tail: str, head: str, links: list[tuple[Item, Link]]) -> Arrow:
-        sent = [each for item, link in links for each in item.subject.step.sent if each.wire is link.wire]
-        found = [self.recording.summaries.get(each.gradient) for each in sent]
-        texts = [summary.text for summary in found if summary and summary.text]
-        return Arrow(tail, head, " and ".join(texts) if len(texts) == len(found) <= 2 else "", "gradient")
+    def arrow(self, links: list[Link]) -> tuple[str, str]:
+        sent = [each for item, wire in links for each in item.subject.step.sent if each.wire is wire]
+        texts = [self.recording.elements(each.gradient) for each in sent]
+        return " and ".join(texts) if all(texts) and len(texts) <= 2 else "", "gradient"
 
     def facts(self) -> list[str]:
         if not self.recording.steps:

@@ -43,9 +43,9 @@ def _line(row: Row, size: float = SIZE) -> str:
     return "".join(cells)
 
 
-def _table(cells: list[str], align: str = "center", spacing: int = 0, padding: int = 1) -> str:
-    rows = "".join(f'<tr><td align="{align}">{cell}</td></tr>' for cell in cells if cell)
-    return f"{_TABLE.format(spacing, padding)}{rows}</table>"
+def _table(cells: list[str]) -> str:
+    rows = "".join(f'<tr><td align="center">{cell}</td></tr>' for cell in cells if cell)
+    return f"{_TABLE.format(0, 1)}{rows}</table>"
 
 
 def _chip(content: str, fill: str, line: str) -> str:
@@ -59,39 +59,31 @@ def _grid(cells: list[str], width: int) -> list[str]:
 
 def _table_row(card: Card) -> str:
     """Cells of the same widths in every card, so that a column of cards reads as a table."""
-    cells = (
-        f'<td width="{width}" align="{align}">{_line(row, SIZE - 2)}</td>'
-        for row, (width, align) in zip(card.rows, _CELLS, strict=True)
-    )
+    columns = zip(card.rows, _CELLS, strict=True)
+    cells = (f'<td width="{width}" align="{align}">{_line(row, SIZE - 2)}</td>' for row, (width, align) in columns)
     return f"{_TABLE.format(0, 2)}<tr>{''.join(cells)}</tr></table>"
 
 
 def _add(graph: graphviz.Digraph, part: Card | Frame) -> None:
+    look = (FRAMES if isinstance(part, Frame) else CARDS)[part.style]
+    attrs = {"fillcolor": look.fill.light, "color": look.line.light}
     if isinstance(part, Frame):
-        look, width = FRAMES[part.style], "2" if part.style == "run" else "1"
         with graph.subgraph(name=f"cluster_{part.id}") as inner:
             inner.attr(id=part.id, label=f"<{_line(part.title) or ' '}>", labeljust="l", style="rounded,filled")
-            inner.attr(fillcolor=look.fill.light, color=look.line.light, penwidth=width, margin="6")
+            inner.attr(**attrs, penwidth="2" if part.style == "run" else "1", margin="6")
             for child in part.children:
                 _add(inner, child)
-        return
-    look = CARDS[part.style]
-    if part.is_table_row:
-        label, colours = f"<{_table_row(part)}>", {"fillcolor": look.fill.light, "color": look.line.light}
-        graph.node(part.id, label, id=part.id, style="filled", margin="0.04,0", height="0.2", **colours)
-        return
-    chips = []
-    for title, more in part.chips:
-        second_line = f"<br/>{_line([Span(more, 'muted')], SIZE - 1)}" if more else ""
-        chips.append(_chip(_line([Span(title, "strong")]) + second_line, PAPER.light, look.line.light))
-    graph.node(
-        part.id,
-        f"<{_table([*_grid(chips, CHIPS_IN_A_ROW), *map(_line, part.rows)])}>",
-        id=part.id,
-        fillcolor=look.fill.light,
-        color=(ALARM if part.alarm else look.line).light,
-        penwidth="3" if part.alarm else "2" if part.style == "module" else "1",
-    )
+    elif part.is_table_row:
+        graph.node(part.id, f"<{_table_row(part)}>", id=part.id, style="filled", margin="0.04,0", height="0.2", **attrs)
+    else:
+        chips = []
+        for title, more in part.chips:
+            second_line = f"<br/>{_line([Span(more, 'muted')], SIZE - 1)}" if more else ""
+            chips.append(_chip(_line([Span(title, "strong")]) + second_line, PAPER.light, look.line.light))
+        attrs["penwidth"] = "2" if part.style == "module" else "1"
+        if part.alarm:
+            attrs.update(color=ALARM.light, penwidth="3")
+        graph.node(part.id, f"<{_table([*_grid(chips, CHIPS_IN_A_ROW), *map(_line, part.rows)])}>", id=part.id, **attrs)
 
 
 def legend(scene: Scene) -> list[str]:
@@ -125,16 +117,10 @@ def to_dot(scene: Scene, for_page: bool = False) -> str:
         _add(graph, part)
     for tail, head, label, style, loops in scene.arrows:
         text = _line([Span(f"  {label}", "gradient" if style == "gradient" else "muted")], SIZE - 1)
-        graph.edge(
-            tail,
-            head,
-            f"<{text}>" if text else None,
-            id=f"{tail}-{head}",
-            color=ARROWS[style].light,
-            dir="back" if style == "gradient" else "forward",
-            style="dashed" if style == "parameter" or loops else "solid",
-            constraint="false" if loops else None,
-        )
+        attrs = {"id": f"{tail}-{head}", "color": ARROWS[style].light, "constraint": "false" if loops else None}
+        attrs["dir"] = "back" if style == "gradient" else "forward"
+        attrs["style"] = "dashed" if style == "parameter" or loops else "solid"
+        graph.edge(tail, head, f"<{text}>" if text else None, **attrs)
     if scene.in_columns:
         columns = [[part.id for _, part in walk([column]) if isinstance(part, Card)] for column in scene.children]
         graph.attr(ranksep="0.04", nodesep="0.1")
@@ -155,10 +141,9 @@ def to_dot(scene: Scene, for_page: bool = False) -> str:
 
 
 def render(source: str, format: str) -> bytes:
-    """With the `dot` program if there is one, and else with the engine inside pygraphviz."""
     if format == "png":
         source = source.replace("{", f"{{ dpi={PNG_DPI}", 1)
-    data = _run_dot(source, format) if shutil.which("dot") else _run_bundled(source, format)
+    data = _lay_out([source], format)
     if format == "svg":  # a point becomes a pixel, as the sizes here intend
         data = re.sub(rb'<svg width="(\d+)pt" height="(\d+)pt"', rb'<svg width="\1" height="\2"', data)
     return data
@@ -166,24 +151,19 @@ def render(source: str, format: str) -> bytes:
 
 def render_svgs(sources: list[str]) -> list[str]:
     """Many at once. Starting `dot` costs more than most layouts do."""
-    if shutil.which("dot"):
-        data = _run_dot("\n".join(sources), "svg")
-    else:
-        data = b"".join(_run_bundled(source, "svg") for source in sources)
-    return re.findall(r"<svg .*?</svg>", data.decode(), re.DOTALL)
+    return re.findall(r"<svg .*?</svg>", _lay_out(sources, "svg").decode(), re.DOTALL)
 
 
-def _run_dot(source: str, format: str) -> bytes:
+def _lay_out(sources: list[str], format: str) -> bytes:
+    """With the `dot` program if there is one, and else with the engine inside pygraphviz."""
+    if not shutil.which("dot"):
+        with _bundled:
+            return b"".join(_pygraphviz().AGraph(string=source).draw(format=format, prog="dot") for source in sources)
     try:
-        return graphviz.pipe("dot", format, source.encode(), quiet=True)
+        return graphviz.pipe("dot", format, "\n".join(sources).encode(), quiet=True)
     except graphviz.CalledProcessError as error:
         said = error.stderr.decode(errors="replace").strip()
         raise RuntimeError(f"Graphviz's dot failed with status {error.returncode}. {said}".strip()) from None
-
-
-def _run_bundled(source: str, format: str) -> bytes:
-    with _bundled:
-        return _pygraphviz().AGraph(string=source).draw(format=format, prog="dot")
 
 
 def _pygraphviz() -> Any:

@@ -29,13 +29,14 @@ class Feed(NamedTuple):
 @dataclass(eq=False)
 class Item:
     id: str
-    subject: Any  # a OpCall or a launch
+    subject: Any  # an OpCall or a launch
     scope: tuple[Scope, ...]
     signature: Hashable
     feeds: list[Feed] = field(default_factory=list)
     parent: Box | None = None
-    copies: list[Item] = field(default_factory=list)  # in the repeats that it is drawn for, with itself first
-    drawn_as: Item | None = None
+    around: list[Box] = field(default_factory=list)  # outermost first; not the root, and no module that is one node
+    copies: list[Item] = field(init=False)  # in the repeats that it is drawn for, with itself first
+    drawn_as: Item = field(init=False)
 
     @property
     def shown(self) -> list[Item]:
@@ -51,7 +52,7 @@ class Box:
     repeats: int = 1
     in_a_row: bool = False  # does each repeat feed the next?
     id: str = ""
-    parent: Box | None = None
+    around: list[Box] = field(default_factory=list)
     signature: Hashable = None
     shown: list[Item] = field(default_factory=list)  # the items below it, without their copies
 
@@ -70,21 +71,12 @@ class Box:
     def can_open(self) -> bool:
         return self.kind != "cut" and not self.is_one_node and (self.kind != "function" or len(self.shown) <= 40)
 
-    def boxes(self) -> Iterator[Box]:
+    def boxes(self) -> list[Box]:
         """Those below it, outer ones first."""
         pending = [self]
         for box in pending:
             pending += [child for child in box.children if isinstance(child, Box)]
-        return iter(pending[1:])
-
-
-def boxes_around(part: Box | Item) -> list[Box]:
-    """Those that are drawn, outermost first: not the root, and no module that is one node."""
-    found, box = [], part.parent
-    while box is not None and box.parent is not None:
-        found.append(box)
-        box = box.parent
-    return [box for box in reversed(found) if not box.is_one_node]
+        return pending[1:]
 
 
 class BoxTree:
@@ -106,10 +98,12 @@ class BoxTree:
         for number, box in enumerate([self.root, *self.root.boxes()]):
             box.id = f"b{number}"
             for child in box.children:
-                child.parent = box
+                child.around = box.around if box is self.root or box.is_one_node else [*box.around, box]
+                if isinstance(child, Item):
+                    child.parent = box
 
-    def _number(self, signature: Hashable) -> int:
-        return self._numbers.setdefault(signature, len(self._numbers))
+    def _number(self, parts: Sequence[Box | Item], *more: Hashable) -> int:
+        return self._numbers.setdefault((tuple(part.signature for part in parts), more), len(self._numbers))
 
     def _finish(self, box: Box) -> None:
         if self._fold:
@@ -119,10 +113,10 @@ class BoxTree:
             middle = box.children[end:-end]
             box.children[end:-end] = [Box("", "cut", children=middle, shown=_shown(middle))]
         box.shown = _shown(box.children)
-        box.signature = self._number((re.sub(r"\d+", "#", box.name), box.type, _signatures(box.children)))
+        box.signature = self._number(box.children, re.sub(r"\d+", "#", box.name), box.type)
 
     def _folded(self, children: list[Box | Item]) -> Iterator[Box | Item]:
-        kinds, at = [self._number(child.signature) for child in children], 0
+        kinds, at = [self._number([child]) for child in children], 0
         while at < len(children):
             best = [children[at : at + 1]]
             for period in range(1, min(MAX_PERIOD, (len(children) - at) // 2) + 1):
@@ -139,13 +133,11 @@ class BoxTree:
         for start in range(at + period, len(children), period):
             if kinds[start : start + period] != kinds[at : at + period]:
                 break
-            wiring = _wiring(unit := children[start : start + period], units[-1])
+            wiring = [*_wiring(unit := children[start : start + period], units[-1])]
             if model is None:
-                model, first = wiring, _wiring(units[0], [])
-                if len(first) != len(model) or any(
-                    a != b and (a[1], b[1]) != ("outside", "before") for a, b in zip(first, model, strict=True)
-                ):
-                    break
+                pairs = itertools.zip_longest(_wiring(units[0], []), wiring)
+                if all(a == b or (a and b and (a[1], b[1]) == ("outside", "before")) for a, b in pairs):
+                    model = wiring
             if wiring != model:
                 break
             units.append(unit)
@@ -159,27 +151,25 @@ class BoxTree:
             box = Box("", "run", children=units[0], shown=_shown(units[0]))
         if isinstance(first, Box) and isinstance(last, Box):
             box.name = _span(first.name, last.name, sum(map(len, units)) if len(units[0]) == 1 else None)
-        shown = [_shown(unit) for unit in units]
         chained = tuple(entry for entry in _wiring(units[1], units[0]) if entry[1] == "before")
-        box.signature = self._number((len(units), _signatures(units[0]), chained))
+        box.signature = self._number(units[0], len(units), chained)
         box.repeats, box.in_a_row = len(units), bool(chained)
-        for repeat, items in enumerate(shown):
-            for model, item in zip(shown[0], items, strict=True):
+        for repeat, unit in enumerate(units):
+            for model, item in zip(box.shown, _shown(unit), strict=True):
                 for copy in item.copies:
                     copy.drawn_as = model
                     self.runs[copy].append((box, repeat))
-        for model, *others in zip(*shown, strict=True):
-            model.copies = [*model.copies, *(copy for item in others for copy in item.copies)]
+                if repeat:
+                    model.copies += item.copies
         return box
 
     def smallest_part(self, item: Item) -> Box | Item:
         """What the item is drawn as with every box open that can be."""
-        return next((box for box in boxes_around(_drawn(item)) if not box.can_open), _drawn(item))
+        return next((box for box in item.drawn_as.around if not box.can_open), item.drawn_as)
 
     def instance(self, box: Box) -> list[Item]:
         """The box's items, but of a run around it only those of the first repeat."""
-        around = set(boxes_around(box))
-        return [item for item in box.items if not any(repeat and run in around for run, repeat in self.runs[item])]
+        return [item for item in box.items if not any(repeat and run in box.around for run, repeat in self.runs[item])]
 
     def run_between(self, source: Item, target: Item) -> Box | None:
         """The outermost run of which the two are in different repeats."""
@@ -205,48 +195,34 @@ class BoxTree:
         """Modules open, those that hold most first, as long as the picture has at most `budget` nodes."""
         chosen, count = set[Box](), len(self.root.children)
         wanted = {box for box in self.root.boxes() if box.name in expand or box.type in expand}
-        wanted.update(boxes_around(_drawn(reveal)) if reveal and depth is None else ())
-        wanted.update([above for box in wanted for above in boxes_around(box)])
+        wanted.update(reveal.drawn_as.around if reveal and depth is None else ())
+        wanted.update([above for box in wanted for above in box.around])
         sizes = {box: len(box.items) for box in self.root.boxes()}
-        for box in sorted(sizes, key=lambda box: (box not in wanted, -sizes[box], len(boxes_around(box)))):
-            above = boxes_around(box)
-            if not box.can_open or not chosen.issuperset(above):
+        for box in sorted(sizes, key=lambda box: (box not in wanted, -sizes[box], len(box.around))):
+            if not box.can_open or not chosen.issuperset(box.around):
                 continue
             if depth is None:
                 fits = count + len(box.children) - 1 <= budget or 1 in (count, len(box.children))
             else:
-                fits = sum(each.kind == "module" for each in (*above, box)) <= depth
+                fits = sum(each.kind == "module" for each in (*box.around, box)) <= depth
             if box in wanted or box.kind == "phase" or (fits and box.kind != "function"):
                 chosen.add(box)
                 count += len(box.children) - 1
         return frozenset(chosen)
 
 
-def _drawn(item: Item) -> Item:
-    return item.drawn_as or item
-
-
 def _shown(parts: Sequence[Box | Item]) -> list[Item]:
-    return list(itertools.chain.from_iterable(part.shown for part in parts))
+    return [item for part in parts for item in part.shown]
 
 
-def _signatures(parts: Sequence[Box | Item]) -> Hashable:
-    return tuple(part.signature for part in parts)
-
-
-def _wiring(unit: Sequence[Box | Item], before: Sequence[Box | Item]) -> list[tuple[int, str, Hashable]]:
+def _wiring(unit: Sequence[Box | Item], before: Sequence[Box | Item]) -> Iterator[tuple[Hashable, ...]]:
     """For each input of each item: the item's place, and where the input comes from."""
-    inside, earlier = ({item: place for place, item in enumerate(_shown(parts))} for parts in (unit, before))
-    found: list[tuple[int, str, Hashable]] = []
-    for item, place in inside.items():
+    places = {item: ("before", place) for place, item in enumerate(_shown(before))}
+    places |= {item: ("inside", place) for place, item in enumerate(_shown(unit))}
+    for place, item in enumerate(_shown(unit)):
         for source, how in item.feeds:
-            drawn: Any = _drawn(source) if isinstance(source, Item) else None
-            if drawn in inside or drawn in earlier:
-                where, places = ("inside", inside) if drawn in inside else ("before", earlier)
-                found.append((place, where, (places[drawn], how)))
-            else:
-                found.append((place, "outside", (source, how)))
-    return found
+            near = isinstance(source, Item) and places.get(source.drawn_as)
+            yield place, *(near or ("outside", source)), how
 
 
 def _worth_folding(units: list[list[Box | Item]]) -> bool:

@@ -4,28 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import code_at, place, plural
 from minigrad.core.op import OPS
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.model import OpCall, Recording, Wire
-from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, card_of, listed, shortened
+from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened
 from minigrad.viz.values import number
 
 MAX_INPUT_CARDS = 30
 _PLAIN_ATTRIBUTES = ("dim", "dims", "k", "p", "value", "exponent")  # worth a place on a card
-
-
-class Link(NamedTuple):
-    """An op's input, and where it comes from before any views and casts."""
-
-    wire: Wire
-    origin: Wire
-    through: list[OpCall]
-    results: list[Wire]  # of each of those, on this path
+Link = tuple[Item, Wire]  # an op, and one of its inputs
 
 
 def is_passage(call: OpCall) -> bool:
@@ -45,9 +37,8 @@ def _finishes(call: OpCall) -> bool:
 def _moves(call: OpCall) -> bool:
     """Is it a view that changes something?"""
     order = list(call.attrs["dims"]) if call.name == "permute" else []
-    if _finishes(call):
-        return False
-    return call.name == "flip" or order != sorted(order) or call.wires[0].meta.shape != call.outputs[0].meta.shape
+    reshapes = call.wires[0].meta.shape != call.outputs[0].meta.shape and not _finishes(call)
+    return call.name == "flip" or order != sorted(order) or reshapes
 
 
 def anomaly_text(recording: Recording) -> str:
@@ -63,7 +54,7 @@ class Forward(View):
     budget, name = 32, "forward"
 
     def __init__(self, recording: Recording, fold: bool) -> None:
-        self.recording = recording
+        self.recording, self.cards = recording, {}
         self.culprit = recording.anomaly.call if recording.anomaly else None
         self._passed: dict[Wire, Wire] = {}  # a passage's result, and its origin
         self._finished: dict[Wire, Wire] = {}  # an op's result, and the shape in which the user got it
@@ -71,7 +62,8 @@ class Forward(View):
         for call in recording.calls:
             if _finishes(call):
                 self._finished[call.wires[0]] = call.outputs[0]
-            if is_passage(call) and call is not self.culprit and (_finishes(call) or not self._ends_here(call)):
+            ends_here = any(wire.is_result and not wire.readers for wire in call.outputs)
+            if is_passage(call) and call is not self.culprit and (_finishes(call) or not ends_here):
                 self._passed.update(dict.fromkeys(call.outputs, self.origin(call.wires[0])))
             elif self.includes(call):
                 calls.append(call)
@@ -82,18 +74,14 @@ class Forward(View):
                 self._users[wire].append(item)
         shared = {wire for wire in self._users if len(self.readers(wire, taped=True)) > 1}
         for call, item in self.items.items():
-            item.feeds = [self._feed(self.link(wire), shared) for wire in call.wires]
+            item.feeds = [self._feed(wire, shared) for wire in call.wires]
         self._results = {self.origin(wire) for wire in recording.wires if wire.is_result}
         self.tree = BoxTree(list(self.items.values()), recording.scope_names, fold)
         self.reveal = self.items.get(self.culprit) if self.culprit else None
-        self.inputs = [wire for wire in recording.wires if self._has_card(wire)]
-        self.inputs = sorted(self.inputs, key=lambda wire: not wire.name)[:MAX_INPUT_CARDS]
+        self.inputs = sorted(filter(self._has_card, recording.wires), key=lambda wire: not wire.name)[:MAX_INPUT_CARDS]
 
     def includes(self, call: OpCall) -> bool:
         return True
-
-    def _ends_here(self, call: OpCall) -> bool:
-        return any(wire.is_result and not wire.readers for wire in call.outputs)
 
     def origin(self, wire: Wire) -> Wire:
         return self._passed.get(wire, wire)
@@ -101,17 +89,16 @@ class Forward(View):
     def as_seen(self, wire: Wire) -> Wire:
         return self._finished.get(wire, wire)
 
-    def link(self, wire: Wire) -> Link:
-        through: list[OpCall] = []
-        at, results = wire, []
-        while at in self._passed and len(through) < 12 and (call := at.maker):
-            through.append(call)
-            results.append(at)
-            at = call.wires[0]
-        return Link(wire, self.origin(wire), through[::-1], results[::-1])
+    def passages(self, wire: Wire) -> list[tuple[OpCall, Wire]]:
+        """The last views and casts on the way from its origin, each with its result."""
+        found: list[tuple[OpCall, Wire]] = []
+        while wire in self._passed and len(found) < 12 and (call := wire.maker):
+            found.insert(0, (call, wire))
+            wire = call.wires[0]
+        return found
 
-    def _feed(self, link: Link, shared: set[Wire]) -> Feed:
-        origin, views = link.origin, tuple((call.name, call.attrs.get("dims")) for call in link.through)
+    def _feed(self, wire: Wire, shared: set[Wire]) -> Feed:
+        origin, views = self.origin(wire), tuple((call.name, call.attrs.get("dims")) for call, _ in self.passages(wire))
         if origin.maker in self.items:
             return Feed(self.items[origin.maker], (origin.maker.outputs.index(origin) if origin.maker.op else 0, views))
         return Feed(origin if origin in shared else None, (views, bool(origin.received)))
@@ -144,7 +131,8 @@ class Forward(View):
     # Cards
 
     def meta_text(self, wire: Wire) -> str:
-        return f"{wire.meta} {self.recording.device_of(wire.meta)}"
+        device, target = wire.meta.device, self.recording.target
+        return f"{wire.meta} {device if device.holds_data or target is None else target}"
 
     def outside_of(self, calls: Iterable[OpCall]) -> list[Wire]:
         """The outside values that are written on these ops' card."""
@@ -164,16 +152,16 @@ class Forward(View):
         box = self.items[call].parent if call in self.items else None
         return box.name if box and box.is_one_node and not box.name.isdigit() else call.name
 
+    def _value(self, wire: Wire) -> Span:
+        return Span(f"= {text}" if (text := self.recording.elements(wire.var)) else "", "value")
+
     def _outputs(self, wires: list[Wire], alone: bool) -> Row:
         wires = [*map(self.as_seen, wires)]
         metas = [self.meta_text(wire) for wire in wires]
         text = f"{len(metas):,} × {metas[0]}" if len(metas) > 1 == len(set(metas)) else listed(metas, 2)
-        summary = self.recording.summaries.get(wires[0].var) if len(wires) == 1 and alone else None
-        return [
-            Span(shortened(listed([wire.name for wire in wires if wire.name], 3), 60), "value"),
-            Span(text, "muted"),
-            Span(f"= {summary.text}" if summary and summary.text else "", "value"),
-        ]
+        names = shortened(listed([wire.name for wire in wires if wire.name], 3), 60)
+        row = [Span("→", "muted"), Span(names, "value"), Span(text, "muted")]
+        return [*row, self._value(wires[0])] if len(wires) == 1 and alone else row
 
     def heading(self, call: OpCall, name: str) -> Row:
         operands = [number(x) if not isinstance(x, Wire) else "·" for x in call.inputs if x is not None]
@@ -194,15 +182,14 @@ class Forward(View):
         return "fused" if call.op.composite else "other" if call.op.expression is None else "primitive"
 
     def item_card(self, item: Item, name: str) -> Card:
-        call = item.subject
-        rows = self.item_rows(item)
-        rows[0] = self.heading(call, name) + rows[0]
-        return self.marked(Card(item.id, self.style(call), rows), item.copies)
+        first, second = self.item_rows(item)
+        card = Card(item.id, self.style(item.subject), [self.heading(item.subject, name) + first, second])
+        return self.marked(card, item.copies)
 
     def item_rows(self, item: Item) -> list[Row]:
         call = item.subject
         used = [wire for wire in call.outputs if wire.readers or wire.is_result] or call.outputs
-        first = [Span("→", "muted"), *self._outputs(used, len(item.copies) == 1)] if call.op else []
+        first = self._outputs(used, len(item.copies) == 1) if call.op else []
         if call.op is None and used:
             first = [Span(f"→ {plural(len(used), 'gradient')}", "muted")]
         outside = [f"{self.short_name(wire, call)} {wire.meta}" for wire in self.outside_of([call])]
@@ -218,30 +205,23 @@ class Forward(View):
 
     def box_outputs(self, box: Box) -> list[Wire]:
         inside = dict.fromkeys(self.tree.instance(box))
-        return [
-            wire
-            for item in inside
-            for wire in item.subject.outputs
-            if wire in self._results or any(user not in inside for user in self._users.get(wire, ()))
-        ]
+        wires = (wire for item in inside for wire in item.subject.outputs)
+        return [x for x in wires if x in self._results or any(user not in inside for user in self._users.get(x, ()))]
 
     def box_rows(self, box: Box) -> list[Row]:
         outputs, calls = self.box_outputs(box), [item.subject for item in self.tree.instance(box)]
-        first = [Span("→", "muted"), *self._outputs(outputs, True)] if 0 < len(outputs) <= 3 else []
+        first = self._outputs(outputs, True) if 0 < len(outputs) <= 3 else []
         parameters = [wire for wire in self.outside_of(calls) if wire.role == "parameter"]
-        if len(parameters) == 1:
-            text = f"{self.short_name(parameters[0], calls[0])} {parameters[0].meta}"
-        else:
-            text = plural(sum(wire.meta.numel for wire in parameters), "parameter") if parameters else ""
         if box.kind == "function" and not box.can_open:
             return [first, [Span(plural(len(calls), "op"), "muted")]]
+        text = plural(sum(wire.meta.numel for wire in parameters), "parameter") if parameters else ""
+        if len(parameters) == 1:
+            text = f"{self.short_name(parameters[0], calls[0])} {parameters[0].meta}"
         return [first, [Span(text, "parameter")]]
 
     def input_card(self, wire: Wire) -> Card:
-        summary = self.recording.summaries.get(wire.var)
-        row = [Span(shortened(wire.name or wire.role, 60), "strong"), Span(self.meta_text(wire), "muted")]
-        row.append(Span(f"= {summary.text}" if summary and summary.text else "", "value"))
-        return Card(f"w{wire.number}", wire.role, [row])
+        name = Span(shortened(wire.name or wire.role, 60), "strong")
+        return Card(f"w{wire.number}", wire.role, [[name, Span(self.meta_text(wire), "muted"), self._value(wire)]])
 
     def marked(self, card: Card, items: list[Item]) -> Card:
         if self.reveal is not None and self.reveal in items and (anomaly := self.recording.anomaly):
@@ -257,62 +237,67 @@ class Forward(View):
     def carries(self, call: OpCall, wire: Wire) -> bool:
         return True
 
-    def label(self, links: list[tuple[Item, Link]]) -> str:
+    def label(self, links: list[Link]) -> str:
         """The views and casts between two cards."""
-        links = [pair for pair in links if pair[0].drawn_as is pair[0]] or links
-        if all(link.origin.maker and not link.origin.maker.op for _, link in links):  # gradients, from backward()
-            return listed([link.origin.name for _, link in links]) if len(links) == 1 else ""
-        changed = [link for _, link in links if link.through]
-        views = [call.name for link in changed for call in link.through if _moves(call)]
+        wires = [wire for item, wire in links if item.drawn_as is item] or [wire for _, wire in links]
+        if all(origin.maker and not origin.maker.op for origin in map(self.origin, wires)):  # from backward()
+            return self.origin(wires[0]).name if len(wires) == 1 else ""
+        changed = [wire for wire in wires if wire in self._passed]
+        passages = [each for wire in changed for each in self.passages(wire)]
+        views = [call.name for call, _ in passages if _moves(call)]
         views = [name for name in views if name != "reshape" or not {"slice", "split"} & {*views}]  # it drops an axis
-        names = [wire.name for link in changed for wire in link.results if wire.name != link.origin.name]
-        shapes = [str(list(link.wire.meta.shape)) for link in changed] if views else []
-        casts = [f"to {link.wire.meta.dtype}" for link in changed if link.wire.meta.dtype is not link.origin.meta.dtype]
+        names = [wire.name for _, wire in passages if wire.name != self.origin(wire).name]
+        shapes = [str(list(wire.meta.shape)) for wire in changed] if views else []
+        casts = [f"to {wire.meta.dtype}" for wire in changed if wire.meta.dtype is not self.origin(wire).meta.dtype]
         words = " ".join(filter(None, [listed(views, 3), listed(shapes, 2), listed(casts, 2)]))
         return f"{named}: {words}" if (named := listed([*filter(None, names)], 3)) and words else words
 
-    def arrow(self, tail: str, head: str, links: list[tuple[Item, Link]]) -> Arrow:
-        is_parameter = all(link.origin.role == "parameter" for _, link in links)
-        return Arrow(tail, head, self.label(links), "parameter" if is_parameter else "data")
+    def arrow(self, links: list[Link]) -> tuple[str, str]:
+        """Its label and its style."""
+        is_parameter = all(self.origin(wire).role == "parameter" for _, wire in links)
+        return self.label(links), "parameter" if is_parameter else "data"
 
     @functools.cached_property
-    def _connections(self) -> dict[tuple[Box | Item | Wire, Box | Item, bool], list[tuple[Item, Link]]]:
+    def _connections(self) -> dict[tuple[Box | Item | Wire, Box | Item, bool], list[Link]]:
         """By their ends, as those are drawn with every box open, and by whether they lead to the next repeat."""
         ends = {item: self.tree.smallest_part(item) for item in self.items.values()}
         inputs = {wire: set(self.readers(wire)) for wire in self.inputs}
-        found: dict[Any, list[tuple[Item, Link]]] = defaultdict(list)
+        found: dict[Any, list[Link]] = defaultdict(list)
         for call, item in self.items.items():
             for wire in dict.fromkeys(wire for wire in call.wires if self.carries(call, wire)):
                 if (maker := (origin := self.origin(wire)).maker) in self.items:
                     source = self.items[maker]
                     run = self.tree.run_between(source, item)  # a module's title says it all; a loop gets an arrow
                     if ends[source] is not ends[item] and (run is None or run.kind == "run"):
-                        found[ends[source], ends[item], run is not None].append((item, self.link(wire)))
+                        found[ends[source], ends[item], run is not None].append((item, wire))
                 elif item in inputs.get(origin, ()):
-                    found[origin, ends[item], False].append((item, self.link(wire)))
+                    found[origin, ends[item], False].append((item, wire))
         return found
+
+    def _arrows(self, opened: frozenset[Box]) -> Iterator[Arrow]:
+        def card_of(part: Box | Item) -> str:
+            return next((box.id for box in part.around if box not in opened), part.id)
+
+        bundles: dict[tuple[str, str, bool], list[Link]] = defaultdict(list)
+        for (source, target, loops), links in self._connections.items():
+            tail = f"w{source.number}" if isinstance(source, Wire) else card_of(source)
+            if tail != (head := card_of(target)):
+                bundles[tail, head, loops] += links
+        said = set()
+        for (tail, head, loops), links in bundles.items():
+            label, style = self.arrow(links)
+            if style != "gradient" and (tail, label) in said and "[" in label:  # once is enough
+                label = label.rpartition(":")[0]
+            said.add((tail, label))
+            pairs = [(self.items[x], item) for item, wire in links if (x := self.origin(wire).maker) in self.items]
+            label = "between repeats" if loops else "; ".join(filter(None, [self.tree.repeats_behind(pairs), label]))
+            yield Arrow(tail, head, label, style, loops)
 
     def scene(self, opened: frozenset[Box]) -> Scene:
         scene = Scene(f"{self.recording.title}: {self.name}", self.facts(), self.recording.notes[self.name])
         scene.alarm, scene.keys = anomaly_text(self.recording), self.keys()
         scene.children = [*map(self.input_card, self.inputs), *self.parts(self.tree.root, opened)]
-        bundles: dict[tuple[str, str, bool], list[tuple[Item, Link]]] = defaultdict(list)
-        for (source, target, loops), links in self._connections.items():
-            tail = f"w{source.number}" if isinstance(source, Wire) else card_of(source, opened)
-            if tail != (head := card_of(target, opened)):
-                bundles[tail, head, loops] += links
-        said = set()
-        for (tail, head, loops), links in bundles.items():
-            arrow = self.arrow(tail, head, links)
-            if arrow.style != "gradient" and (tail, arrow.label) in said and "[" in arrow.label:  # once is enough
-                arrow = arrow._replace(label=arrow.label.rpartition(":")[0])
-            said.add((tail, arrow.label))
-            pairs = [(self.items[link.origin.maker], item) for item, link in links if link.origin.maker in self.items]
-            arrow = arrow._replace(label="between repeats", loops=True) if loops else arrow
-            if not loops and (which := self.tree.repeats_behind(pairs)):
-                arrow = arrow._replace(label=f"{which}; {arrow.label}".removesuffix("; "))
-            scene.arrows.append(arrow)
-        scene.abreast = self._last_row(opened)
+        scene.arrows, scene.abreast = [*self._arrows(opened)], self._last_row(opened)
         return scene
 
     def _last_row(self, opened: frozenset[Box]) -> list[str]:
@@ -325,9 +310,8 @@ class Forward(View):
         return []
 
     def facts(self) -> list[str]:
-        parameters = [wire for wire in self.recording.wires if wire.role == "parameter" and self._users.get(wire)]
-        count = f", {sum(wire.meta.numel for wire in parameters):,} parameters" if parameters else ""
-        return [f"{plural(len(self.items), 'op')}{count}"]
+        sizes = [wire.meta.numel for wire in self._users if wire.role == "parameter"]
+        return [plural(len(self.items), "op") + (f", {sum(sizes):,} parameters" if sizes else "")]
 
     def keys(self) -> list[str]:
         return ["views and casts are on the arrows"]

@@ -30,7 +30,13 @@ class DrawnLaunch:
     kernel: KernelReport
     parts: dict[Part, list[str]]  # with the primitives of each that run here
     replaces: list[int] = field(default_factory=list)  # the bytes of each eager launch
+    sources: list[tuple[DrawnLaunch, GraphBuffer]] = field(default_factory=list)  # what it reads, and who wrote that
     phase: str = "forward"
+
+    @property
+    def main_parts(self) -> list[Part]:
+        """Views and casts are named only where there is nothing else."""
+        return [(call, back) for call, back in self.parts if call.op and not is_passage(call)] or [*self.parts]
 
 
 def launches_of(recording: Recording) -> list[DrawnLaunch]:
@@ -78,39 +84,37 @@ class Fusion(View):
     budget = 56
 
     def __init__(self, recording: Recording, fold: bool) -> None:
-        self.recording, self.report = recording, recording.report
+        self.recording, self.report, self.cards = recording, recording.report, {}
         self.launches = launches_of(recording)
         self._few = len(self.launches) <= FEW_LAUNCHES
         self._sizes = Counter(scope for call in recording.calls if not is_passage(call) for scope in call.scope)
         self._roots = {call.scope[0] for call in recording.calls if call.scope and call.scope[0].module}
         phases = {name: Scope(name) for name in dict.fromkeys(launch.phase for launch in self.launches)}
-        self.items: dict[DrawnLaunch, Item] = {}
-        self.wires: list[tuple[Item, Item, GraphBuffer]] = []
-        writers: dict[GraphBuffer, list[Item]] = defaultdict(list)
+        items: dict[DrawnLaunch, Item] = {}
+        writers: dict[GraphBuffer, list[DrawnLaunch]] = defaultdict(list)
         frames: dict[Scope, Scope] = {}
         names: dict[Scope, str] = {}
         # What one stretch leaves in memory at a pause, a later one reads as an input.
         left = {var: buffer for _, scheduled, _ in self.report._parts for var, buffer in scheduled.results.items()}
         for launch in self.launches:
-            kernel, parts = launch.kernel, self.main_parts(launch)
+            kernel, parts = launch.kernel, launch.main_parts
             own = [self._frames(call) for call, back in parts if back == (launch.phase == "backward")]
             is_batch = len(getattr(kernel._launch, "kernels", ())) > 1
             if len(set(own)) == 1 or (own and not is_batch and any(x.meta.numel > 1 for x in kernel._launch.writes)):
                 # A batch or a few numbers for many layers stay with the launch before. To keep the order, a module
                 # that was left and is entered again gets a new frame.
                 frames = {scope: frames.get(scope) or Scope(scope.name, scope.module) for scope in own[-1]}
-                names.update((frame, recording.scope_names.get(scope, scope.name)) for scope, frame in frames.items())
+                names.update((frame, recording.scope_names[scope]) for scope, frame in frames.items())
             scope = () if self._few else (phases[launch.phase], *frames.values())
             signature = kernel.name, kernel.bytes_moved, kernel.flops, tuple(call.source for call, _ in parts)
-            item = self.items[launch] = Item(f"k{kernel.number}", launch, scope, signature)
             for buffer in sorted(kernel._launch.reads, key=lambda buffer: buffer.var.number if buffer.var else -1):
                 stored = left.get(buffer.var, buffer) if buffer.is_input and buffer.var else buffer
-                sources = writers[stored]
-                self.wires += [(source, item, stored) for source in sources]
-                item.feeds += [Feed(x) for x in sources if x.subject.phase == launch.phase]
+                launch.sources += [(source, stored) for source in writers[stored]]
+            feeds = [Feed(items[source]) for source, _ in launch.sources if source.phase == launch.phase]
+            items[launch] = Item(f"k{kernel.number}", launch, scope, signature, feeds)
             for buffer in dict.fromkeys(kernel._launch.writes):
-                writers[buffer].append(item)
-        self.tree = BoxTree(list(self.items.values()), names, fold and not self._few, phases.values())
+                writers[buffer].append(launch)
+        self.tree = BoxTree(list(items.values()), names, fold and not self._few, phases.values())
 
     def _frames(self, call: OpCall) -> tuple[Scope, ...]:
         """The modules around it, down to a numbered layer. Smaller ones are named on the card instead."""
@@ -119,56 +123,45 @@ class Fusion(View):
             if scope.module is None or self._sizes[scope] < 3:
                 break
             frames.append(scope)
-            if self.recording.scope_names.get(scope, scope.name)[-1].isdigit():
+            if self.recording.scope_names[scope][-1].isdigit():
                 break
         return tuple(frames)
-
-    def main_parts(self, launch: DrawnLaunch) -> list[Part]:
-        """Views and casts are named only where there is nothing else."""
-        parts = list(launch.parts)
-        return [(call, back) for call, back in parts if call.op and not is_passage(call)] or parts
 
     def part_name(self, part: Part) -> str:
         call, backward = part
         name = next((scope.name for scope in call.scope if scope.module is None), call.name)
         if call.scope and call.scope[-1].module and self._sizes[call.scope[-1]] == 1 and not is_passage(call):
-            module = self.recording.scope_names.get(call.scope[-1], "")
+            module = self.recording.scope_names[call.scope[-1]]
             name = f"{name} {module}" if module.isdigit() else module or name
         return f"∇{name}" if backward and call.op is not None else name
 
     def item_card(self, item: Item, name: str) -> Card:
         launch: DrawnLaunch = item.subject
         kernel, before, primitives = launch.kernel, launch.replaces, defaultdict[str, list[str]](list)
-        for part in launch.parts if self._few else self.main_parts(launch):
+        for part in launch.parts if self._few else launch.main_parts:
             primitives[self.part_name(part)] += launch.parts[part]
-        card = Card(item.id, "kernel", [])
-        if isinstance(kernel._launch, ExternCall):
-            card.style = "call" if kernel._launch.native else "python"
+        library = kernel._launch if isinstance(kernel._launch, ExternCall) else None
+        style = "kernel" if library is None else "call" if library.native else "python"
         if not self._few:
             names = [*primitives] or ["copy"]
             while len(", ".join(names)) > 38 and names[1:-1] not in ([], ["…"]):
                 names[1:-1] = [*names[1 : -3 if names[-2] == "…" else -2], "…"]
-            op = kernel._launch.node.op.name if isinstance(kernel._launch, ExternCall) else names[0]
+            op = library.node.op.name if library else names[0]
             ops = [Span(", ".join(names), "strong"), Span("" if op == names[0] else op, "muted")]
             ops += [Span("after a pause", "value")] if kernel.after_pause else []
-            card.rows = [[Span(str(kernel.number), "muted")], ops, *self._costs([item])]
-            card.rows.append([Span(kernel.bound.split()[0], "muted")])
-            card.is_table_row = True
-            return card
-        card.chips = [
-            (_counted(names), "") if set(names) == {title} else (title, _counted(names))
-            for title, names in primitives.items()
-        ]
+            number, bound = Span(str(kernel.number), "muted"), Span(kernel.bound.split()[0], "muted")
+            return Card(item.id, style, [[number], ops, *self._costs([item]), [bound]], is_table_row=True)
+        chips = [(_counted(x), "") if {*x} == {title} else (title, _counted(x)) for title, x in primitives.items()]
         if len(primitives) > 12:
-            card.chips[12:] = [(f"and {len(primitives) - 12:,} more", "")]
+            chips[12:] = [(f"and {len(primitives) - 12:,} more", "")]
         cost = f"{amount(kernel.bytes_moved)}, {amount(kernel.flops, 'FLOP')}"
-        card.rows = [[Span(f"launch {kernel.number}", "strong"), Span(cost, "value"), Span(f"bound by {kernel.bound}")]]
+        rows = [[Span(f"launch {kernel.number}", "strong"), Span(cost, "value"), Span(f"bound by {kernel.bound}")]]
         if kernel.after_pause:
-            card.rows.append([Span(f"after the pause at {kernel.after_pause}", "value")])
+            rows.append([Span(f"after the pause at {kernel.after_pause}", "value")])
         if len(before) > 1:
-            card.rows.append([Span(f"in place of {plural(len(before), 'launch')} and {amount(sum(before))}")])
-        card.rows += [[Span(line, "muted")] for why in kernel.reasons[:3] for line in textwrap.wrap(why, 70)]
-        return card
+            rows.append([Span(f"in place of {plural(len(before), 'launch')} and {amount(sum(before))}")])
+        rows += [[Span(line, "muted")] for why in kernel.reasons[:3] for line in textwrap.wrap(why, 70)]
+        return Card(item.id, style, rows, chips)
 
     def _costs(self, items: list[Item]) -> list[Row]:
         """Launches and bytes, eager and compiled. A library call is the same either way, and says it once."""
@@ -193,12 +186,10 @@ class Fusion(View):
         report, recording = self.report, self.recording
         devices = listed([str(x.kernel._launch.writes[0].meta.device) for x in self.launches])
         devices = "cpu" if devices == "meta" else devices  # whose backend stands in
-        facts = [
-            f"eager: {plural(report.eager_launches, 'launch')}, {amount(report.eager_bytes_moved)} moved  →  "
-            f"compiled: {plural(report.launches, 'launch')}, {amount(report.bytes_moved)} moved"
-        ]
+        eager = f"eager: {plural(report.eager_launches, 'launch')}, {amount(report.eager_bytes_moved)} moved"
+        facts = [f"{eager}  →  compiled: {plural(report.launches, 'launch')}, {amount(report.bytes_moved)} moved"]
         title = f"{recording.title}: fusion" + (f" on {recording.target or devices}" if devices else "")
-        scene = Scene(title, facts, recording.notes["fusion"], children=self.parts(self.tree.root, opened))
+        scene = Scene(title, facts, recording.notes["fusion"], children=[*self.parts(self.tree.root, opened)])
         if self._few:
             scene.keys = ["an arrow is a value in memory"]
             self._add_arrows(scene)
@@ -212,10 +203,11 @@ class Fusion(View):
         return scene
 
     def _add_arrows(self, scene: Scene) -> None:
-        bundles: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for source, item, buffer in self.wires:
-            bundles[source.id, item.id].append(f"{source.subject.kernel._reasons.name(buffer)} {buffer.meta}")
-        scene.arrows = [Arrow(tail, head, listed(labels, 2)) for (tail, head), labels in bundles.items()]
+        for launch in self.launches:
+            labels: dict[KernelReport, list[str]] = defaultdict(list)
+            for source, buffer in launch.sources:
+                labels[source.kernel].append(f"{source.kernel._reasons.name(buffer)} {buffer.meta}")
+            scene.arrows += [Arrow(f"k{x.number}", f"k{launch.kernel.number}", listed(labels[x], 2)) for x in labels]
         readers: dict[Var, list[int]] = defaultdict(list)
         for _, scheduled, reasons in self.report._parts:
             for var, buffer in scheduled.inputs.items():

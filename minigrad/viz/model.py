@@ -70,7 +70,6 @@ class OpCall:
 class Sent(NamedTuple):
     """A gradient on its way to a value, and the value's gradient with it added."""
 
-    sender: OpCall | None
     wire: Wire
     gradient: Var
     total: Var
@@ -122,7 +121,8 @@ class Recording:
         return Report(self.outline, self.target)
 
     def path(self, scope: tuple[Scope, ...]) -> str:
-        return ".".join(self.scope_names.get(each, each.name) for each in scope)
+        return ".".join(self.scope_names[each] for each in scope)
 
-    def device_of(self, meta: Meta) -> str:
-        return str(self.target if self.target is not None and not meta.device.holds_data else meta.device)
+    def elements(self, var: Var) -> str:
+        """As text, if they are known and few."""
+        return self.summaries[var].text if var in self.summaries else ""

@@ -79,9 +79,7 @@ function bringIntoSight(element) {
 const pathOf = (id) => view().paths[view().drawnAs[id] ?? id] ?? [];
 
 /** The id of the node that `id` is drawn as, or in. */
-function visible(id) {
-  return pathOf(id).find((box) => !layout().open.includes(box)) ?? view().drawnAs[id] ?? id;
-}
+const visible = (id) => pathOf(id).find((box) => !layout().open.includes(box)) ?? view().drawnAs[id] ?? id;
 
 /** Of the layouts that `suits` accepts, the index of the one nearest to the present one; or -1. */
 function nearest(suits) {
@@ -101,8 +99,7 @@ function draw(index = state.layouts[state.view] ?? 0) {
   state.layouts[state.view] = index;
   $("paper").innerHTML = layout().svg;
   const svg = $("paper").firstChild;
-  svg.setAttribute("width", svg.viewBox.baseVal.width);
-  svg.setAttribute("height", svg.viewBox.baseVal.height);
+  for (const side of ["width", "height"]) svg.setAttribute(side, svg.viewBox.baseVal[side]);
   for (const node of svg.querySelectorAll(".node, .cluster")) {
     node.setAttribute("tabindex", "0");
     node.setAttribute("role", "button");
@@ -189,34 +186,25 @@ function reveal(target, options) {
 
 function describe(entry, id) {
   const panel = $("panel");
-  panel.replaceChildren();
+  panel.replaceChildren(make("h2", entry.title), make("p", entry.subtitle));
   panel.scrollTop = 0;
-  make("h2", entry.title, panel);
-  make("p", entry.subtitle, panel);
   if (toggledLayout(id) >= 0) {
     const button = make("button", layout().open.includes(id) ? "Close this box" : "Open this box", panel);
     Object.assign(button, { id: "toggle", title: "Key: o", onclick: () => toggle(id) });
   }
-  for (const section of entry.sections) {
-    make("h3", section.title, panel);
-    if (section.rows) addRows(section.rows, make("ul", "", panel));
-    else if (section.links) addLinks(section.links, make("ul", "", panel));
-    else addCode(data.code[section.code], make("pre", "", panel));
-  }
-}
-
-function addRows(rows, list) {
-  for (const [name, value] of rows) {
-    const row = make("li", "", list);
-    if (name) make("b", name, row).after(" ");
-    make("span", value, row);
-  }
-}
-
-function addLinks(links, list) {
-  for (const [text, id] of links) {
-    if (id) make("button", text, make("li", "", list)).onclick = () => reveal(id, { focus: true });
-    else make("li", text, list);
+  for (const { title, rows, links, code } of entry.sections) {
+    make("h3", title, panel);
+    const block = make(rows || links ? "ul" : "pre", "", panel);
+    for (const [name, value] of rows ?? []) {
+      const row = make("li", "", block);
+      if (name) make("b", name, row).after(" ");
+      make("span", value, row);
+    }
+    for (const [text, target] of links ?? []) {
+      if (target) make("button", text, make("li", "", block)).onclick = () => reveal(target, { focus: true });
+      else make("li", text, block);
+    }
+    if (code !== undefined) addCode(data.code[code], block);
   }
 }
 
@@ -356,25 +344,19 @@ $("search").addEventListener("keydown", (event) => {
 });
 $("position").addEventListener("input", () => stepBy($("position").value - 1 - state.step));
 
-const actions = {
-  theme: () => document.documentElement.classList.toggle("dark"),
-  help: () => select(null),
-  "zoom-in": () => zoom(1.25),
-  "zoom-out": () => zoom(0.8),
-  fit: () => fit(),
-  reset: () => (draw(0), fit(true), select(null)),
-  previous: () => stepBy(-1),
-  next: () => stepBy(1),
-  play,
-};
-for (const [id, action] of Object.entries(actions)) $(id).onclick = action;
-for (const tab of $("tabs").children) tab.onclick = () => show(tab.dataset.view);
-
 const focusedOrSelected = (event) => nodeAt(event)?.id ?? visible(state.selected);
 const keys = {
   ...Object.fromEntries(VIEWS.map((name, i) => [i + 1, () => show(name)])),
-  t: actions.theme, "?": actions.help, "+": actions["zoom-in"], "=": actions["zoom-in"], "-": actions["zoom-out"],
-  0: actions.fit, r: actions.reset, n: actions.next, p: actions.previous, " ": play,
+  t: () => document.documentElement.classList.toggle("dark"),
+  "?": () => select(null),
+  "+": () => zoom(1.25),
+  "=": () => zoom(1.25),
+  "-": () => zoom(0.8),
+  0: () => fit(),
+  r: () => (draw(0), fit(true), select(null)),
+  n: () => stepBy(1),
+  p: () => stepBy(-1),
+  " ": play,
   j: () => selectNeighbour(1),
   k: () => selectNeighbour(-1),
   o: (event) => toggle(focusedOrSelected(event)),
@@ -386,6 +368,7 @@ const keys = {
   ArrowUp: () => place(state.x, state.y + 80),
   ArrowDown: () => place(state.x, state.y - 80),
 };
+for (const button of document.querySelectorAll("[data-key]")) button.onclick = keys[button.dataset.key];
 addEventListener("keydown", (event) => {
   if (event.key === "Escape") {
     $("search").value = "";

@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from minigrad.base.text import printable
-from minigrad.viz import dot, palette
+from minigrad.viz import dot
 from minigrad.viz.details import MAX_ROWS, Details
-from minigrad.viz.fold import Box, Item, boxes_around
+from minigrad.viz.fold import Box, Item
 from minigrad.viz.model import Recording
+from minigrad.viz.palette import ARROWS, CARDS, FRAMES, TEXT
 from minigrad.viz.scene import Scene, View, shortened
 
 VERSION = 1  # of the page's data
@@ -32,17 +33,17 @@ Layout = frozenset[Box]
 
 
 def _toggled(opened: Layout, box: Box) -> Layout:
-    return opened - {box, *box.boxes()} if box in opened else opened | {box, *boxes_around(box)}
+    return opened - {box, *box.boxes()} if box in opened else opened | {box, *box.around}
 
 
 def _layouts(view: View, default: Layout) -> list[Layout]:
     boxes = [box for box in view.tree.root.boxes() if box.can_open and box.kind != "phase"][:MAX_BOXES]
-    boxes.sort(key=lambda box: (box not in default, -len(boxes_around(box))))  # what a reader is likeliest to combine
+    boxes.sort(key=lambda box: (box not in default, -len(box.around)))  # what a reader is likeliest to combine
     layouts = list(dict.fromkeys([default, *(_toggled(default, box) for box in boxes)]))
     for layout in layouts:  # which grows
         for box in boxes if len(layouts) < COMBINED_LAYOUTS else ():
             other = _toggled(layout, box)
-            if other not in layouts and len(layouts) < COMBINED_LAYOUTS and layout.issuperset(boxes_around(box)):
+            if other not in layouts and len(layouts) < COMBINED_LAYOUTS and layout.issuperset(box.around):
                 layouts.append(other)
     return layouts
 
@@ -56,7 +57,7 @@ def _tidied(svg: str) -> str:
 
 def _described(view: View) -> list[Item]:
     """The items that get an entry in the panel: not those in a box that cannot open, and not every last repeat."""
-    shown = [item for item in view.tree.root.shown if all(box.can_open for box in boxes_around(item))]
+    shown = [item for item in view.tree.root.shown if all(box.can_open for box in item.around)]
     repeats = [copy for item in shown for copy in item.copies[1 : 4 * MAX_ROWS]]
     return [*shown, *repeats][:MAX_ENTRIES]
 
@@ -75,22 +76,20 @@ class _Drawing:
     def data(self, details: Details) -> dict[str, Any]:
         scene, items = self._scenes[0], _described(self.view)
         boxes = [box for box in self.view.tree.root.boxes() if not box.is_one_node]
-        boxes = [box for box in boxes if all(above.can_open for above in boxes_around(box))][:MAX_ENTRIES]
+        boxes = [box for box in boxes if all(above.can_open for above in box.around)][:MAX_ENTRIES]
         parts: list[Box | Item] = [*boxes, *(item for item in items if item.drawn_as is item)]
         styles = dict.fromkeys(style for each in self._scenes for style in dot.legend(each))
         title = scene.title.removeprefix(f"{details.recording.title}: ")
+        layouts = zip(self._layouts, self._svgs.result(), strict=False)
         return {
             "facts": [*map(printable, [title, *scene.facts, *scene.notes])],
             "alarm": printable(scene.alarm),
             "keys": "; ".join(scene.keys),
-            "legend": [[style, palette.CARDS[style].meaning] for style in styles],
+            "legend": [[style, CARDS[style].meaning] for style in styles],
             "boxes": {box.id: details.box(self.view, box) for box in boxes},
-            "paths": {part.id: [box.id for box in boxes_around(part)] for part in parts},
-            "drawnAs": {item.id: item.drawn_as.id for item in items if item.drawn_as and item.drawn_as is not item},
-            "layouts": [
-                {"open": sorted(box.id for box in layout), "svg": _tidied(svg)}
-                for layout, svg in zip(self._layouts, self._svgs.result(), strict=False)
-            ],
+            "paths": {part.id: [box.id for box in part.around] for part in parts},
+            "drawnAs": {item.id: item.drawn_as.id for item in items if item.drawn_as is not item},
+            "layouts": [{"open": sorted(box.id for box in layout), "svg": _tidied(svg)} for layout, svg in layouts],
         }
 
 
@@ -121,22 +120,18 @@ def _data(recording: Recording, view_named: Callable[[str], tuple[View, Layout]]
 
 def _colours() -> str:
     """Graphviz writes the light colours into the SVG; for a dark page, each is matched by value and replaced."""
-    rules = [
-        f'.dark [{kind}="{colour.light}"]{{{kind}:{colour.dark}}}'
-        for colour in sorted(palette.colours())
-        for kind in ("fill", "stroke")
-    ]
-    rules.append(f':is(.pending, .waiting) text[fill="{palette.TEXT["gradient"].light}"]{{visibility:hidden}}')
-    for style, look in palette.CARDS.items():
+    looks = [*CARDS.values(), *FRAMES.values()]
+    colours = sorted({*TEXT.values(), *ARROWS.values(), *(x.fill for x in looks), *(x.line for x in looks)})
+    rules = [f'.dark [{kind}="{light}"]{{{kind}:{dark}}}' for light, dark in colours for kind in ("fill", "stroke")]
+    rules.append(f':is(.pending, .waiting) text[fill="{TEXT["gradient"].light}"]{{visibility:hidden}}')
+    for style, look in CARDS.items():
         rules.append(f".key-{style}{{background:{look.fill.light};border-color:{look.line.light}}}")
         rules.append(f".dark .key-{style}{{background:{look.fill.dark};border-color:{look.line.dark}}}")
     return "\n".join(rules)
 
 
 def build(recording: Recording, view_named: Callable[[str], tuple[View, Layout]], first: str) -> str:
-    template, style, script = (
-        Path(__file__).with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".html", ".css", ".js")
-    )
+    template, style, script = (Path(__file__).with_suffix(x).read_text("utf-8") for x in (".html", ".css", ".js"))
     data = json.dumps(_data(recording, view_named, first), ensure_ascii=False, separators=(",", ":"))
     parts = {
         "title": html.escape(shortened(recording.title, 60)),

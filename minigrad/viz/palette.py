@@ -52,8 +52,3 @@ TEXT = {
     "alarm": ALARM,
 }
 ARROWS = {"data": Colour("#66707d", "#8d98a7"), "parameter": CARDS["parameter"].line, "gradient": TEXT["gradient"]}
-
-
-def colours() -> set[Colour]:
-    looks = [*CARDS.values(), *FRAMES.values()]
-    return {*TEXT.values(), *ARROWS.values(), *(look.fill for look in looks), *(look.line for look in looks)}

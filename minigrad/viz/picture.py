@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from minigrad.base import pytree
+from minigrad.base.files import write_bytes
 from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor
 from minigrad.explain.naming import variables
+from minigrad.jit.arguments import Arguments
 from minigrad.nn import Module
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.tracing import CompileError, is_tracing
 from minigrad.viz import dot, page
 from minigrad.viz.backward import Backward
-from minigrad.viz.files import save
 from minigrad.viz.fold import Box
 from minigrad.viz.forward import Forward
 from minigrad.viz.fusion import Fusion
@@ -35,35 +36,23 @@ FORMATS = ("svg", "png", "pdf", "dot", "html")
 class Graph:
     """A picture in one of three views. `save` it, `print` it, or let a notebook show it."""
 
-    def __init__(self, recording: Recording, view: str, depth: int | None, expand: Collection[str], fold: bool) -> None:
-        self._recording, self._name, self._depth, self._expand, self._fold = recording, view, depth, expand, fold
-        self._views: dict[str, View] = {}
-
-    def _as(self, view: str) -> Graph:
-        other = copy.copy(self)
-        other._name = view
-        return other
+    def __init__(self, recording: Recording, views: Callable[[str], tuple[View, frozenset[Box]]], name: str) -> None:
+        self._recording, self._view, self._name = recording, views, name
 
     @property
     def forward(self) -> Graph:
         """Ops, shapes, parameters and modules."""
-        return self._as("forward")
+        return Graph(self._recording, self._view, "forward")
 
     @property
     def backward(self) -> Graph:
         """The gradient's flow, and what each op saved for it."""
-        return self._as("backward")
+        return Graph(self._recording, self._view, "backward")
 
     @property
     def fusion(self) -> Graph:
         """The launches that `mg.compile` makes of the ops."""
-        return self._as("fusion")
-
-    def _view(self, name: str) -> tuple[View, frozenset[Box]]:
-        if name not in self._views:
-            self._views[name] = VIEWS[name](self._recording, self._fold)
-        view = self._views[name]
-        return view, view.tree.opened(view.budget, self._depth, self._expand, view.reveal)
+        return Graph(self._recording, self._view, "fusion")
 
     def _scene(self) -> Scene:
         view, opened = self._view(self._name)
@@ -119,26 +108,40 @@ def graph(
     fold:   whether repeated layers are drawn once.
     """
     names, expand = dict(names or {}), [expand] if isinstance(expand, str) else list(expand)
-    _check(view, names, depth)
-    seen = _variables_around(sys._getframe(1))
+    if is_tracing():
+        raise CompileError("graph: call it outside the function that is being compiled or drawn")
+    if view not in VIEWS:
+        raise ValueError(f"graph: view must be one of {', '.join(VIEWS)}, got {view!r}")
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise ValueError(f"graph: depth must be a whole number of at least 0, got {depth!r}")
+    for name, x in names.items():
+        if not (isinstance(name, str) and isinstance(x, (Tensor, Module))):
+            raise TypeError(f"graph: names maps strings to tensors or modules, got {name!r}: {type(x).__name__}")
+    given, seen = [*names.items()], _variables_around(sys._getframe(1))
     if callable(subject):
         own = vars(subject).get("_module", subject) if isinstance(subject, Module) else subject
         title = getattr(own, "__name__", type(own).__name__).strip("<>")
-        recording = record(title, subject, (args, kwargs), seen, names, values)
+        recording = record(title, subject, Arguments(args, kwargs), seen, given, values)
     else:
         roots = pytree.flatten(subject, Tensor)[1]
         if not roots:
             raise TypeError(f"graph: expected a tensor, a function or a module, got {type(subject).__name__}")
         if args or kwargs:
             raise TypeError(f"graph: a tensor takes no arguments, got {', '.join(kwargs) or 'a second one'}")
-        title = next((name for name, x in (*names.items(), *seen) if x is subject), "tensor")
-        recording = record(title, Replay(roots, [*names.items(), *seen]), None, seen, names, values)
+        title = next((name for name, x in given + seen if x is subject), "tensor")
+        recording = record(title, Replay(roots, given + seen), None, seen, given, values)
     recording.target = None if device is None else known_device(device)
-    boxes = {name for call in recording.calls for x in call.scope for name in (x.name, recording.scope_names.get(x))}
+    boxes = {*recording.scope_names.values(), *(scope.name for scope in recording.scope_names)}
     if unknown := [name for name in expand if name not in boxes]:
         choices = listed(sorted(filter(None, boxes), key=lambda name: (name[-1].isdigit(), name)), 20) or "none"
         raise ValueError(f"graph: expand opens modules and library functions ({choices}), but got {unknown[0]!r}")
-    return Graph(recording, view, depth, expand, fold)
+
+    @functools.cache
+    def view_named(name: str) -> tuple[View, frozenset[Box]]:
+        made = VIEWS[name](recording, fold)
+        return made, made.tree.opened(made.budget, depth, expand, made.reveal)
+
+    return Graph(recording, view_named, view)
 
 
 def _variables_around(frame: FrameType) -> list[tuple[str, Any]]:
@@ -149,13 +152,13 @@ def _variables_around(frame: FrameType) -> list[tuple[str, Any]]:
     return found + [(name, x) for name, x in frame.f_globals.items() if name[:1].isalpha()]
 
 
-def _check(view: str, names: dict[str, Any], depth: int | None) -> None:
-    if is_tracing():
-        raise CompileError("graph: call it outside the function that is being compiled or drawn")
-    if view not in VIEWS:
-        raise ValueError(f"graph: view must be one of {', '.join(VIEWS)}, got {view!r}")
-    if depth is not None and (type(depth) is not int or depth < 0):
-        raise ValueError(f"graph: depth must be a whole number of at least 0, got {depth!r}")
-    for name, x in names.items():
-        if not (isinstance(name, str) and isinstance(x, (Tensor, Module))):
-            raise TypeError(f"graph: names maps strings to tensors or modules, got {name!r}: {type(x).__name__}")
+def save(path: str | os.PathLike[str], formats: Collection[str], render: Callable[[str], bytes]) -> Path:
+    """In the format that the file's name asks for."""
+    if (suffix := Path(path).suffix.lower()[1:]) not in formats:
+        raise ValueError(f"the file's name must end in one of .{', .'.join(formats)}, got {os.fspath(path)!r}")
+    if not Path(path).resolve().parent.is_dir():
+        raise FileNotFoundError(2, "there is no such folder", os.fspath(Path(path).parent))
+    if Path(path).is_dir():
+        raise IsADirectoryError(21, "it is a folder", os.fspath(path))
+    write_bytes(path, render(suffix))
+    return Path(path)

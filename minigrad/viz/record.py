@@ -7,7 +7,7 @@ far is run to provide it.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from minigrad.autograd import gradients
@@ -21,7 +21,7 @@ from minigrad.core.modes import Switch, modes, user_line
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.explain.compiled_call import undo
-from minigrad.explain.naming import GIVEN, MEMBERS, USERS, NamingTrace
+from minigrad.explain.naming import GIVEN, MEMBERS, USERS, Named, NamingTrace
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.tapes import Subtape
@@ -37,16 +37,13 @@ _PASSES = (gradients.backward.__name__, gradients.grad.__name__)
 class Recorder(NamingTrace):
     walks_later = False  # `finish` has
 
-    def __init__(self, title: str, values: bool | None, arguments: Arguments, watch: Watch | None) -> None:
+    def __init__(self, title: str, values: bool | None, arguments: Arguments | None, watch: Watch | None) -> None:
         super().__init__(arguments, frozenset(), watch)
         self.recording, self.wants_values = Recording(title, self.pending.nodes, self.outline), values
-        self.known = self.pending.known
-        self.seen: list[tuple[str, Any]] = []  # the caller's variables
-        self.given: list[tuple[str, Any]] = []  # names that replace any other
+        self.seen: Named = []  # the caller's variables
+        self.given: Named = []  # names that replace any other
         self.leaves: dict[Wire, Tensor] = {}  # the real ones
         self._outside: dict[Var, Tensor] = {}
-        self._leaf_edges: set[tape.Edge] = set()  # of those tensors
-        self._passes: list[str] = []
         self._wires: dict[Var | tape.Edge, Wire] = {}
         self._calls: dict[tape.Node | Scope, OpCall] = {}
         self._gradient_makers: dict[Var, OpCall] = {}
@@ -58,12 +55,8 @@ class Recorder(NamingTrace):
     def touch(self, x: Tensor) -> None:
         is_new = x not in self.outside_vars
         super().touch(x)
-        if is_new and x in self.outside_vars:
-            var = self.outside_vars[x]
-            if var not in self._outside or x._edge is not None:
-                self._outside[var] = x
-            if x._edge is not None:
-                self._leaf_edges.add(x._edge)
+        if is_new and (var := self.outside_vars.get(x)) and (var not in self._outside or x._edge is not None):
+            self._outside[var] = x
 
     def _new_wire(self, var: Var, role: Any, maker: OpCall | None = None) -> Wire:
         self.recording.wires.append(wire := Wire(len(self.recording.wires), var, role, maker))
@@ -84,7 +77,7 @@ class Recorder(NamingTrace):
         if edge is not None and edge not in self._wires:
             real = self._outside.get(var)
             is_taken = wire.maker.taped if wire.maker else real is not None and real._edge is not None
-            if is_taken and edge not in self._leaf_edges:  # as in x.detach().requires_grad_(): its gradient is its own
+            if is_taken and edge not in self.outside:  # as in x.detach().requires_grad_(): its gradient is its own
                 wire = self._new_wire(var, "input")
             self._wires[edge] = wire
         return wire
@@ -108,7 +101,6 @@ class Recorder(NamingTrace):
         at = next((i for i, each in enumerate(modes.scope) if each.name in _PASSES and each.module is None), None)
         if at is not None and modes.scope[at] not in self._calls:
             self._pass = self._calls[modes.scope[at]] = self._new_call(None, {}, [], user_line(), modes.scope[:at])
-            self._passes.append(modes.scope[at].name)
         return at is not None
 
     def called(self, call: execute.Call, inputs: list[Any], outputs: list[Value], node: tape.Node | None) -> None:
@@ -157,7 +149,7 @@ class Recorder(NamingTrace):
             self._reached.add(wire)
             wire.received = []
         var = self.pending.var
-        sent = Sent(call, wire, var(gradient), var(total), wire.received[-1].total if wire.received else None)
+        sent = Sent(wire, var(gradient), var(total), wire.received[-1].total if wire.received else None)
         step.sent.append(sent)
         wire.received.append(sent)
 
@@ -186,11 +178,10 @@ class Recorder(NamingTrace):
             self._wire(self.pending.var(x._cell.value), x._edge).is_result = True
         roots = [x for x in tensors if x._edge is not None and not x._edge.node.released]
         first, notes = self.pending.position, self.recording.notes["backward"]
-        if gradients.backward.__name__ in self._passes or not roots:
-            if len(self._passes) > 1:
-                notes.append(
-                    f"There are {len(self._passes)} passes. A value shows the last gradient that it got, alone."
-                )
+        passes = [key.name for key in self._calls if isinstance(key, Scope)]
+        if gradients.backward.__name__ in passes or not roots:
+            if len(passes) > 1:
+                notes.append(f"There are {len(passes)} passes. A value shows the last gradient that it got, alone.")
             return
         self._forget_passes()
         if len(roots) > 1 or roots[0].numel() != 1:
@@ -272,25 +263,15 @@ class Recorder(NamingTrace):
 
 
 def record(
-    title: str,
-    subject: Callable[..., Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None,
-    seen: list[tuple[str, Any]],
-    names: Mapping[str, Any],
-    values: bool | None,
+    title: str, subject: Callable[..., Any], call: Arguments | None, seen: Named, given: Named, values: bool | None
 ) -> Recording:
-    """`seen` are the caller's variables, and `names` the names that were asked for.
-
-    Without `arguments`, the subject is a tape's Replay, which is given the recorder.
-    """
-    call = Arguments(*(arguments or ((), {})))
-    watch = Watch(subject, call.objects + call.containers, thorough=True) if arguments else None
+    """Without a `call`, the subject is a tape's Replay, which is given the recorder."""
+    watch = Watch(subject, call.objects + call.containers, thorough=True) if call else None
     recorder = Recorder(title, values, call, watch)
-    recorder.seen, recorder.given = seen, [*names.items()]
-    args, kwargs = arguments or ((recorder,), {})
+    recorder.seen, recorder.given = seen, given
     try:
         with Switch(scope=(), within=None, source=None):
-            recorder.call(lambda: subject(*args, **kwargs))
+            recorder.call(lambda: subject(*call.args, **call.kwargs) if call else subject(recorder))
     finally:
         if watch is not None:
             undo(watch.guards, "library")
@@ -298,7 +279,6 @@ def record(
         raise ValueError(f"graph: {title} calls no op and returns no tensor")
     recorder.recording.notes["fusion"] += [f"The call pauses at {x}." for x in dict.fromkeys(recorder.pauses) if x]
     _add_numbers(recorder)
-    recorder.known = {}
     recorder.let_go()
     return recorder.recording
 
@@ -311,7 +291,7 @@ def _add_numbers(recorder: Recorder) -> None:
         notes = ["Made from shapes alone, so there are no values or gradient norms."]
     elif not recorder.runs:
         notes = ["Made from shapes alone; values=True runs it, for values and gradient norms."]
-    elif not fill_in(recording, recorder.known) and not recording.is_cut:
+    elif not fill_in(recording, recorder.pending.known) and not recording.is_cut:
         if not recording.has_closed_box:
             notes = ["Some values have been freed or overwritten. Draw before backward(), or draw the function."]
         for wire, real in recorder.leaves.items():

@@ -15,6 +15,8 @@ from minigrad.core.modes import Switch, modes
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
+from minigrad.explain.naming import Named
+from minigrad.jit.tracing.tapes import Subtape
 from minigrad.nn import Module, Parameter
 from minigrad.plugins.tracing import untraced
 from minigrad.viz.record import Recorder
@@ -25,7 +27,7 @@ MAX_OPS = 6000  # the youngest; what they take from older ones is drawn as an in
 class Replay:
     """`named` are tensors and modules that the user holds. They lend their names."""
 
-    def __init__(self, roots: list[Tensor], named: list[tuple[str, Any]]) -> None:
+    def __init__(self, roots: list[Tensor], named: Named) -> None:
         self._roots = [x._now() for x in roots]
         for x in self._roots:
             if x._edge is None:
@@ -33,14 +35,8 @@ class Replay:
                     f"graph: this {x.meta} tensor has no tape: it does not require grad. "
                     "graph(function, *args) draws any function."
                 )
-        seen = {edge.node for x in self._roots if (edge := x._edge)}
-        for node in (nodes := list(seen)):  # which grows
-            for edge in node.edges:
-                if edge is not None and edge.node not in seen:
-                    seen.add(edge.node)
-                    nodes.append(edge.node)
-        self._nodes = sorted((node for node in nodes if node.edges), key=lambda node: node.time)
-        self._dropped, self._nodes = max(0, len(self._nodes) - MAX_OPS), self._nodes[-MAX_OPS:]
+        nodes = Subtape([edge for x in self._roots if (edge := x._edge)], lambda node: bool(node.edges)).nodes
+        self._dropped, self._nodes = max(0, len(nodes) - MAX_OPS), nodes[-MAX_OPS:]
         self._named = [(name, x) for name, x in named if issubclass(type(x), Tensor)]
         modules = {scope.module() for node in self._nodes for scope in node.scope[:1] if scope.module}
         buffers = [buffer for module in modules if isinstance(module, Module) for buffer in module.buffers()]
@@ -64,14 +60,13 @@ class Replay:
 
         def knows(x: Tensor, value: Value | None) -> None:
             if value is not None and value.data is not None:
-                recorder.known[recorder.var_of(x)] = value
+                recorder.pending.known[recorder.var_of(x)] = value
 
         def stand_in(meta: Meta, edge: Edge | None, value: Value | None = None) -> Tensor:
             parameter = edge.node.attrs.get("parameter") if edge and edge.node.op is None else None
+            kind = Parameter if parameter else Tensor
             with untraced():
-                real = (
-                    (Parameter if parameter else Tensor)._of(Value(None, meta), None).requires_grad_(edge is not None)
-                )
+                real = kind._of(Value(None, meta), None).requires_grad_(edge is not None)
             if name := parameter or (value and self._name_of_reshaped(value)):
                 recorder.outside_names[real] = name
             return real._now()
@@ -82,7 +77,7 @@ class Replay:
                 real = leaf() if leaf else self._held.get(value) if value else None
                 is_same = real is not None and real.meta == meta and real._edge == edge
                 made[key] = real._now() if real is not None and is_same else stand_in(meta, edge, value)
-                recorder.known.pop(recorder.var_of(made[key]), None)  # it may have been written since
+                recorder.pending.known.pop(recorder.var_of(made[key]), None)  # it may have been written since
             knows(made[key], value)
             return made[key]
 
@@ -116,10 +111,10 @@ class Replay:
                     notes.add("What the ops of a checkpoint save is not kept, but computed again in backward.")
         results = [outside(x._edge, x.meta, x._edge, None) for x in self._roots]
         for result, x in zip(results, self._roots, strict=True):
-            if recorder.var_of(result) not in recorder.known:
+            if recorder.var_of(result) not in recorder.pending.known:
                 knows(result, x._cell.value)
 
-        def replayed(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        def replayed(named: Named) -> Named:
             keys = ((name, x, (x._edge or x._cell.value) if issubclass(type(x), Tensor) else None) for name, x in named)
             return [(name, made.get(key, x)) for name, x, key in keys]
 

@@ -13,13 +13,12 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.base.text import amount, plural
 from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.tensor import Tensor
 from minigrad.nn.compiled_function import Compiled
 from minigrad.ops.functions import arange, ones
 from minigrad.plugins.devices import get_device
 from minigrad.plugins.profile import Profile, Profiler, Row
-from minigrad.viz.files import save
 from minigrad.viz.palette import CARDS, TEXT
+from minigrad.viz.picture import save
 from minigrad.viz.scene import shortened
 
 LABELLED = 10  # the kernels that take most time
@@ -39,9 +38,6 @@ def measured_roofs(name: str) -> tuple[float, float]:
         def scale() -> None:
             large.mul_(-1)
 
-        def multiply() -> Tensor:
-            return square @ square
-
         def fastest(function: Any) -> Row:
             runs = [Profile() for _ in range(5)]
             for profile in runs:
@@ -50,7 +46,7 @@ def measured_roofs(name: str) -> tuple[float, float]:
             return min(runs, key=lambda profile: profile.seconds)
 
         moving = fastest(Compiled(scale, check=False))
-        products = fastest(multiply), fastest(Compiled(multiply, check=False))
+        products = fastest(lambda: square @ square), fastest(Compiled(lambda: square @ square, check=False))
     return moving.bytes_moved / moving.seconds, max(row.flops / row.seconds for row in products)
 
 
@@ -107,7 +103,7 @@ class Roofline:
     def _render(self, format: str) -> bytes:
         try:
             from matplotlib.figure import Figure
-            from matplotlib.ticker import FuncFormatter, NullFormatter
+            from matplotlib.ticker import NullFormatter
         except ImportError:
             raise RuntimeError(
                 "the roofline plot needs matplotlib. Run `pip install matplotlib` (it is in the `viz` extra). "
@@ -129,8 +125,8 @@ class Roofline:
             axes.scatter(intensity, speed, 18 + 300 * share, fill, edgecolors=look.line.light, label=label, zorder=3)
         axes.margins(y=0.15)
         axes.set(xlabel="FLOPs for each byte moved", title=f"Roofline on {self._about}")
-        axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: f"{x:g}"), minor_formatter=NullFormatter())
-        axes.yaxis.set(major_formatter=FuncFormatter(lambda y, _: amount(y, "FLOP/s")), minor_formatter=NullFormatter())
+        axes.xaxis.set(major_formatter=lambda x, _: f"{x:g}", minor_formatter=NullFormatter())
+        axes.yaxis.set(major_formatter=lambda y, _: amount(y, "FLOP/s"), minor_formatter=NullFormatter())
         axes.grid(color="#e6e9ed")
         axes.set_axisbelow(True)
         title = "Kernels, and their share of the time\n" + self._left_out().replace(", ", ",\n")

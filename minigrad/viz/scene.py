@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minigrad.base.text import printable
-from minigrad.viz.fold import Box, BoxTree, Item, boxes_around
+from minigrad.viz.fold import Box, BoxTree, Item
 
 MAX_CHARACTERS = 110  # of one span
 
@@ -105,13 +104,9 @@ class View:
     """What the three views share: a tree of items, of which any set of boxes may be open."""
 
     tree: BoxTree
+    cards: dict[Box | Item, Card]  # those made so far: the page asks for each in many scenes
     budget: int  # of cards, in the default picture
     reveal: Item | None = None  # is visible in it
-
-    @functools.cached_property
-    def _cards(self) -> dict[Box | Item, Card]:
-        """The page asks for each in many scenes."""
-        return {}
 
     def scene(self, opened: frozenset[Box]) -> Scene:
         raise NotImplementedError
@@ -123,26 +118,20 @@ class View:
     def box_card(self, box: Box) -> Card:
         raise NotImplementedError
 
-    def parts(self, box: Box, opened: frozenset[Box], name: str = "") -> list[Card | Frame]:
-        parts: list[Card | Frame] = []
+    def parts(self, box: Box, opened: frozenset[Box], name: str = "") -> Iterator[Card | Frame]:
         for child in box.children:
-            if isinstance(child, Item):
-                if child not in self._cards:
-                    self._cards[child] = self.item_card(child, name)
-                parts.append(self._cards[child])
-            elif child.is_one_node:
-                parts += self.parts(child, opened, f"{name}.{child.name}" if name else child.name)
-            elif child in opened:
-                style = "run" if child.repeats > 1 else child.kind
+            if isinstance(child, Box) and child.is_one_node:
+                yield from self.parts(child, opened, f"{name}.{child.name}" if name else child.name)
+            elif isinstance(child, Box) and child in opened:
                 title = [Span("" if name == child.name else name, "strong"), *self.box_title(child)]
-                parts.append(Frame(child.id, style, title, self.parts(child, opened)))
+                yield Frame(child.id, "run" if child.repeats > 1 else child.kind, title, [*self.parts(child, opened)])
+            elif child in self.cards:
+                yield self.cards[child]
             else:
-                if child not in self._cards:
-                    card = self._cards[child] = self.box_card(child)
-                    if name and name != child.name:
-                        card.rows[0] = [Span(name, "strong"), Span(child.name), *card.rows[0][1:]]
-                parts.append(self._cards[child])
-        return parts
+                card = self.item_card(child, name) if isinstance(child, Item) else self.box_card(child)
+                if isinstance(child, Box) and name not in ("", child.name):
+                    card.rows[0] = [Span(name, "strong"), Span(child.name), *card.rows[0][1:]]
+                yield self.cards.setdefault(child, card)
 
     def box_title(self, box: Box) -> Row:
         if box.kind == "cut":
@@ -151,8 +140,3 @@ class View:
         if box.repeats > 1:
             row += [Span(f"× {box.repeats:,}", "strong"), Span("in a row" if box.in_a_row else "side by side", "muted")]
         return row
-
-
-def card_of(part: Box | Item, opened: frozenset[Box]) -> str:
-    """The id of the card that it is drawn as, or in."""
-    return next((box.id for box in boxes_around(part) if box not in opened), part.id)
