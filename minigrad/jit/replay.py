@@ -199,7 +199,8 @@ class Replay:
         values, saved = plan.run_saving(cells, [tensors[i]._cell.value for i in recipe.feeds])
         node = None
         if isinstance(plan, TapedPlan):
-            node = plan.node(saved, [aliasing.snapshot(tensors[i], taped=True) for i in recipe.sources])
+            sources = map(tensors.__getitem__, recipe.sources)
+            node = plan.node(saved, [aliasing.snapshot(x, taped=True) if x._view else x for x in sources])
         for i, result in recipe.writes:
             tensors[i]._cell.value = values[result]
         new_cells = [Cell(values[result]) for result in recipe.new_cells]
