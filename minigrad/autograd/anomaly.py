@@ -32,7 +32,7 @@ class AnomalyError(RuntimeError):
 
 
 def array_of(value: Value) -> tuple[Any, Any]:
-    """An array module, and the value's data as one of its arrays. Halves come as float32."""
+    """An array module, and the value's data as one of its arrays. 16-bit floats come as float32."""
     device = value.meta.device
     with unprofiled():
         xp, array = (np, device.to_numpy(value.data)) if device.xp is None else (device.xp, value.data)
@@ -79,16 +79,15 @@ class _Detector(Observer):
             if not (made := self._found(output)):
                 continue
             given = [*map(non_finite, inputs)]
-            written = writes_infinity(inputs, call.attrs) or any(
-                type(x) is Value and x in self._written for x in inputs
-            )
+            inherits = any(type(x) is Value and x in self._written for x in inputs)
+            written = inherits or writes_infinity(inputs, call.attrs)
             if kind := anomaly(made, given, written):
                 inside = modes.within or next((scope.name for scope in modes.scope if scope.module is None), None)
                 operands = ", ".join(str(x.meta if type(x) is Value else x) for x in inputs if x is not None)
-                words = [f"{user_line()}: {call.op.name}", f" (in {inside})" * bool(inside), f" gave {kind}"]
-                words += [" in the forward pass" * modes.grad, f", from {operands}" * bool(inputs), "."]
-                words += [f" Its input {i} already held {kinds[0]}." for i, kinds in enumerate(given) if kinds]
-                raise AnomalyError("".join(words))
+                what = f"{call.op.name} (in {inside})" if inside else call.op.name
+                when, made_of = " in the forward pass" if modes.grad else "", f", from {operands}" if inputs else ""
+                held = "".join(f" Its input {i} already held {kinds[0]}." for i, kinds in enumerate(given) if kinds)
+                raise AnomalyError(f"{user_line()}: {what} gave {kind}{when}{made_of}.{held}")
             if written:
                 self._written.add(output)
 
@@ -109,7 +108,7 @@ def _detector(wanted: bool, check_nan: bool, check_inf: bool) -> Any:
         tracing.stop("detect_anomaly")
     if is_tracing():  # nothing is wanted, or this trace is only for a picture or a report
         return Observer.current()
-    kinds = ["NaN"] * bool(check_nan) + ["inf", "-inf"] * bool(check_inf)
+    kinds = [kind for kind in KINDS if (check_nan if kind == "NaN" else check_inf)]
     return _Detector(kinds) if wanted and kinds else None
 
 

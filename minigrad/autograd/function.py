@@ -10,11 +10,10 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minigrad.autograd.nodes import CustomNode, dead_end, label
 from minigrad.base import dtypes
-from minigrad.base.missing import missing_in
 from minigrad.core import aliasing, dispatch
 from minigrad.core.execute import Call
 from minigrad.core.intercept import Observer, intercepting
@@ -45,9 +44,11 @@ class FunctionCtx:
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
+        """What `save_for_backward` was given, as it was then."""
         return self._saved
 
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
+        """These outputs get no gradient."""
         _require_tensors("mark_non_differentiable", outputs)
         self._constant = outputs
 
@@ -121,14 +122,17 @@ class Function:
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
+        """Compute the results. The tape is off."""
         raise NotImplementedError("a Function must define the static method forward")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        """Fill in `ctx`, if `forward` does not."""
         raise NotImplementedError
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        """From a gradient for each result, give a gradient or None for each argument."""
         raise NotImplementedError("a Function whose gradient is wanted must define the static method backward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,6 +140,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Call `forward`, and put one Node on the tape for it."""
         has_setup = cls.setup_context is not Function.setup_context
         if has_setup or kwargs:
             args = _positional(cls, args, kwargs, has_setup)
@@ -213,7 +218,3 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
         return tuple(map(marked, results)) if isinstance(results, (tuple, list)) else marked(results)
 
     return wrapper
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

@@ -36,20 +36,25 @@ class Meta(_Fields):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take."""
         return math.prod(self.shape) * self.dtype.numpy.itemsize
 
     def with_shape(self, shape: Sequence[int]) -> Meta:
+        """The same in another shape."""
         return Meta(tuple(shape), self.dtype, self.device)
 
     def with_dtype(self, dtype: DType) -> Meta:
+        """The same in another dtype."""
         return Meta(self.shape, dtype, self.device)
 
     def __str__(self) -> str:

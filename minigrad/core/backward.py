@@ -208,7 +208,8 @@ def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
         padded = (1,) * (gradient.ndim - meta.ndim) + meta.shape
         if len(padded) != gradient.ndim or any(a not in (1, b) for a, b in zip(padded, gradient.shape, strict=True)):
             raise RuntimeError(f"{name}: backward gave a gradient of shape {gradient.shape} for an input {meta}")
-        gradient = gradient.sum([d for d, size in enumerate(padded) if size == 1]).reshape(meta.shape)
+        gradient = gradient.sum([d for d, size in enumerate(padded) if size == 1], keepdim=True)
+        gradient = apply("reshape", gradient, shape=meta.shape)
     return gradient.to(meta.dtype)
 
 

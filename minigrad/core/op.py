@@ -37,6 +37,8 @@ Saves = Literal["nothing", "inputs", "outputs", "both"] | Callable[[tuple[bool, 
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """The three functions, and the op's *traits*. For autograd, only `composite` and `saves` matter among those."""
+
     name: str
     infer_meta: Callable[..., Any]
     forward: Callable[..., Any]
@@ -46,7 +48,7 @@ class Op:
     kind: Kind = "opaque"
     #: What backward reads. A function is told which inputs need a gradient, and names the inputs to keep.
     saves: Saves = "inputs"
-    #: Under autocast: cast the inputs to the half type, to float32, or to the widest among them.
+    #: Under autocast: cast the inputs to the 16-bit type, to float32, or to the widest among them.
     autocast: Literal["lower", "float32", "promote"] | None = None
     #: Type promotion. `casts(*metas)` gives, for each input, None, a dtype to cast it to, or a function to apply to it.
     casts: Callable[..., Sequence[Any]] | None = None
@@ -68,7 +70,7 @@ class Op:
     lists: tuple[str, ...] = ()
     #: The dtypes that it computes in, for `minigrad devices --ops`. It is `infer_meta` that refuses the others.
     dtypes: tuple[types.DType, ...] = types.ALL
-    #: Array code that only moves elements gets halves as they are. Any other gets them as float32.
+    #: Array code that only moves elements gets 16-bit floats as they are. Any other gets them as float32.
     only_moves: bool = False
     #: Does backward take None, instead of zeros, for an output that nobody used?
     skips_unused: bool = False
@@ -94,6 +96,7 @@ class Op:
         return sum(read) + written - (max(0, read[0] - written) if self.only_moves and read else 0)
 
     def count_flops(self, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Meta]) -> int:
+        """The floating-point operations of a call, for reports."""
         if self.flops is not None:
             return int(self.flops(*inputs, **attrs))
         meta = inputs[0] if self.kind == "reduction" else outputs[0]
@@ -109,6 +112,7 @@ class Op:
 
     @functools.cached_property
     def takes_xp(self) -> bool:
+        """Can `forward` run on any array module?"""
         return next(iter(parameters_of(self.forward)), None) == "xp"
 
     @functools.cached_property

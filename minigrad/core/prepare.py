@@ -31,7 +31,7 @@ from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
 
-MAX_PREPARED = 2048  # for each op
+MAX_PREPARED = 512  # for each op
 # The most bytes that the tape keeps alive for pictures. A leaf is likely to be a weight, which each step replaces.
 KEPT_BYTES, KEPT_LEAF_BYTES = 4096, 64
 _EXACT = frozenset([int, bool, str, tuple, type(None), Meta, dtypes.DType])  # two of one type are alike if equal
@@ -66,6 +66,8 @@ def key_of_attributes(op: Op, attrs: dict[str, Any]) -> tuple[Any, ...]:
                 attrs[name] = _as_it_is_now(op, name, x)
             is_number = isinstance(x, (dtypes.Number, np.generic))
             x = repr(x) if is_number else x if isinstance(x, (Device, tuple)) else UNREPEATABLE
+        elif kind is float and op.kind == "fill":  # such as a learning rate, which is new at each step
+            x = UNREPEATABLE
         key += name, kind, x
     return key
 

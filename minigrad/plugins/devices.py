@@ -35,20 +35,20 @@ def offered() -> dict[str, EntryPoint]:
     return found
 
 
-def load(name: str, devices: dict[str, Device]) -> None:
-    """Let the plug-in called `name`, if there is one, add its device to `devices`."""
+def load(name: str) -> None:
+    """Let the plug-in called `name`, if there is one, register its device."""
     with _loading:
-        if name in devices or name in _in_progress or (point := offered().get(name)) is None:
+        if name in DEVICES or name in _in_progress or (point := offered().get(name)) is None:
             return
         _in_progress.add(name)
         try:
             register = point.load()
-            if name not in devices and callable(register):
+            if name not in DEVICES and callable(register):
                 register()
-            if name not in devices:
+            if name not in DEVICES:
                 raise LookupError(f"it registered no device named {name!r}")
         except (Exception, SystemExit) as error:
-            devices.pop(name, None)  # it may have half its kernels
+            DEVICES.pop(name, None)  # it may have half its kernels
             raise RuntimeError(
                 f"the {name} device's plug-in, {point.value}, does not load: {type(error).__name__}: {error}"
             ) from error
@@ -83,11 +83,11 @@ def known_device(device: str | int | Device) -> Device:
         return device
     name, _, number = (f"cuda:{device}" if type(device) is int else str(device)).partition(":")
     if name not in DEVICES:
-        load(name, DEVICES)
+        load(name)
     if name not in DEVICES:
         raise ValueError(f"unknown device {device!r}; the devices are {', '.join(device_names())}")
     if number not in ("", "0", os.environ.get("LOCAL_RANK")):  # scripts say f"cuda:{local_rank}"
-        hint = "; CUDA_VISIBLE_DEVICES picks the GPU" * (name == "cuda")
+        hint = "; CUDA_VISIBLE_DEVICES picks the GPU" if name == "cuda" else ""
         raise ValueError(f"a process uses one {name} device, got {device!r}{hint}")
     return DEVICES[name]
 

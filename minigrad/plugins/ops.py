@@ -34,9 +34,7 @@ def register_op(
         raise ValueError(f"register_op: the name must be an ASCII identifier, got {name!r}")
     if name in OPS and not replace:
         raise ValueError(f"register_op: there already is an op named {name!r}; replace=True takes its place")
-    if unknown := traits.keys() - {
-        field.name for field in dataclasses.fields(Op) if field.init and field.name != "built_in"
-    }:
+    if unknown := traits.keys() - (Op.__annotations__.keys() - {"built_in", "prepared"}):
         raise TypeError(f"register_op: got an unexpected keyword argument {unknown.pop()!r}")
     built_in = sys._getframe(1).f_globals.get("__name__", "").startswith("minigrad.ops.")
     op = _checked(Op(name, infer_meta, forward, backward, built_in=built_in, **traits))

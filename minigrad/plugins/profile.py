@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from minigrad.base.files import write_bytes
 from minigrad.core.execute import Call, execute, route
 from minigrad.core.intercept import Interceptor, intercepting
 from minigrad.core.value import Value
@@ -83,7 +84,7 @@ class Profile(Row):
             when = {"ts": (start - origin) * 1e6, "dur": row.seconds * 1e6}
             lines.append({"ph": "X", "name": name, "pid": 1, "tid": tracks[device], **when, "args": counts})
         about = {"format": "minigrad-profile", "version": TRACE_VERSION}
-        Path(path).write_text(json.dumps({"traceEvents": lines, "otherData": about}), encoding="utf-8")
+        write_bytes(Path(path), json.dumps({"traceEvents": lines, "otherData": about}).encode())
 
     def __str__(self) -> str:
         modelled = bool(self.peak_memory)
@@ -91,17 +92,17 @@ class Profile(Row):
 
         def cells(row: Row) -> list[str]:
             amounts = [row.launches, row.bytes_moved, *(row.bytes_by_level[level] for level in levels)]
-            extra = [f"{row.spills:,}", f"{row.modelled_seconds * 1e6:,.1f}"] * modelled
+            extra = [f"{row.spills:,}", f"{row.modelled_seconds * 1e6:,.1f}"] if modelled else []
             return [f"{row.seconds * 1e3:.3f}", *(f"{amount:,}" for amount in amounts), *extra]
 
         rows = sorted(self.kernels.items(), key=lambda item: (-item[1].modelled_seconds, -item[1].seconds))
-        table = [(["ms", "launches", "bytes", *levels, *["spills", "modelled µs"] * modelled], "kernel")]
-        table += [(cells(row), name + f" ({row.fallbacks} fallbacks)" * bool(row.fallbacks)) for name, row in rows]
+        table = [(["ms", "launches", "bytes", *levels, *(["spills", "modelled µs"] if modelled else [])], "kernel")]
+        table += [(cells(row), f"{name} ({row.fallbacks} fallbacks)" if row.fallbacks else name) for name, row in rows]
         table.append((cells(self), f"total ({self.fallbacks} fallbacks)"))
         widths = [max(map(len, column)) + 2 for column in zip(*(line for line, _ in table), strict=True)]
         lines = ["".join(map(str.rjust, line, widths)) + f"  {name}" for line, name in table]
         peaks = ", ".join(f"{level} {size:,}" for level, size in sorted(self.peak_memory.items()))
-        return "\n".join(lines + [f"peak bytes in use: {peaks}"] * modelled)
+        return "\n".join([*lines, f"peak bytes in use: {peaks}"] if modelled else lines)
 
 
 class Profiler(Interceptor):
