@@ -23,7 +23,7 @@ from minigrad.core.op import OPS
 from minigrad.core.prepare import KEPT_BYTES
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
-from minigrad.memory.static import StaticBuffer
+from minigrad.memory.static import StaticBuffer, with_another
 from minigrad.plugins.tracing import is_tracing
 
 # A forked child starts with a free lock.
@@ -38,7 +38,7 @@ class PrivateBuffer(StaticBuffer):
 
     def __init__(self, meta: Meta) -> None:
         super().__init__(meta)
-        self.views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.views: list[weakref.ref[Tensor]] = []
         self.lock = threading.RLock()  # one thread may make a view while another writes
 
     def add(self, value: Value) -> Value:
@@ -47,14 +47,14 @@ class PrivateBuffer(StaticBuffer):
 
     def add_view(self, view: Tensor) -> None:
         with self.lock:
-            self.views[id(view)] = view
+            self.views = with_another(self.views, view)
 
     def renew(self, cell: Cell) -> None:
         """Give `cell` a new Value that lies here, and move all others away."""
         cell.value = sole = self.add(Value(self.array, self.meta))
         # The cell's views compute themselves again at their next read. Until then they need no copy of the old data.
-        for x in [*self.views.values()]:
-            if x._view is not None and x._view.cell is cell:
+        for each in self.views:
+            if (x := each()) is not None and x._view is not None and x._view.cell is cell:
                 x._view = x._view._replace(value=Value(None, self.meta))
                 x._cell.value = Value(x._cell.value.data, x.meta)
         self.views.clear()

@@ -19,6 +19,14 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 
 
+def with_another(references: list[weakref.ref[Any]], item: Any) -> list[weakref.ref[Any]]:
+    """The list, with a weak reference to `item` at its end. The dead ones go whenever its length has doubled."""
+    if (count := len(references)) >= 64 and count.bit_count() == 1:
+        references = [each for each in references if each() is not None]
+    references.append(weakref.ref(item))
+    return references
+
+
 class StaticBuffer:
     """An array at a fixed address."""
 
@@ -30,10 +38,7 @@ class StaticBuffer:
 
     def add(self, value: Value) -> Value:
         """Note that the data of `value` is this array, or a view of it."""
-        if len(self.aliases) % 64 == 63:
-            self.aliases = [alias for alias in self.aliases if alias() is not None]
-        value.static = self
-        self.aliases.append(weakref.ref(value))
+        value.static, self.aliases = self, with_another(self.aliases, value)
         return value
 
     def add_view(self, view: Tensor) -> None:

@@ -104,7 +104,7 @@ def test_a_wrong_forward():
 
 def test_a_kernel_that_ignores_strides(device):
     def program(cores, x, w, y):
-        flat = x._window(x.shape, y.strides)  # a core program has to go out of its way for this
+        flat = x.as_strided(x.shape, y.strides)  # a core program has to go out of its way for this
         for tile in cores.tiles(x.shape, 100):
             tile.store(y, tile.load(flat) * tile.load(w) ** 2)
 
