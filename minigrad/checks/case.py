@@ -35,23 +35,23 @@ class Case(NamedTuple):
         args, kwargs = pytree.unflatten(self.tree, tensors)
         return pytree.flatten(self.function(*args, **kwargs), Tensor)[1]
 
-    def on(self, device: Device, layout: str = "contiguous") -> Stored:
-        """The inputs, stored on a device. Integers are never broadcast, because indices may have to differ."""
-        layouts = ["contiguous" if layout == "broadcast" and a.dtype.kind in "iu" else layout for a in self.arrays]
-        tensors = [from_data(LAYOUTS[each][0](a), None, device) for a, each in zip(self.arrays, layouts, strict=True)]
-        return Stored(tensors, layouts)
+    def on(self, device: Device, layout: str = "contiguous") -> list[Tensor]:
+        """The inputs, as they are stored on a device. In any other layout than the default, call with their `views`."""
+        return [from_data(LAYOUTS[layout][0](a), None, device) for a in self.arrays]
 
-    def with_arrays(self, arrays: list[np.ndarray]) -> Case:
-        return self._replace(arrays=arrays)
+    def views(self, stored: list[Tensor], layout: str) -> list[Tensor]:
+        """Integers are never broadcast, because indices may have to differ."""
+        pairs = zip(stored, self.arrays, strict=True)
+        return [x if layout == "broadcast" and a.dtype.kind in "iu" else LAYOUTS[layout][1](x) for x, a in pairs]
 
     def repeating(self) -> Case:
         """With the values that the "broadcast" layout shows."""
         arrays = [a if a.dtype.kind in "iu" or not a.ndim else np.broadcast_to(a[:1], a.shape) for a in self.arrays]
-        return self.with_arrays(arrays)
+        return self._replace(arrays=arrays)
 
     def widened(self, dtype: Any) -> Case:
         wide = [np.promote_types(readable(a).dtype, dtype) if is_float(a) else a.dtype for a in self.arrays]
-        return self.with_arrays([*map(np.ndarray.astype, self.arrays, wide)])
+        return self._replace(arrays=[*map(np.ndarray.astype, self.arrays, wide)])
 
     def _by_size(self) -> Iterator[tuple[int, list[tuple[int, int]]]]:
         """The axes of each size above 1, which probably belong together."""
@@ -82,7 +82,7 @@ class Case(NamedTuple):
                     arrays = [*self.arrays]
                     for i, axis in group:
                         arrays[i] = arrays[i][(slice(None),) * axis + (slice(start, stop),)]
-                    yield self.with_arrays(arrays)
+                    yield self._replace(arrays=arrays)
 
     def __str__(self) -> str:
         def shown(a: np.ndarray) -> _Shown:
@@ -96,14 +96,6 @@ class Case(NamedTuple):
 
 class _Shown(str):
     __repr__ = str.__str__
-
-
-class Stored(NamedTuple):
-    tensors: list[Tensor]
-    layouts: list[str]
-
-    def views(self) -> list[Tensor]:
-        return [LAYOUTS[layout][1](x) for x, layout in zip(*self, strict=True)]
 
 
 def is_float(a: np.ndarray) -> bool:

@@ -41,7 +41,7 @@ def _noise(case: Case, compute: Compute, number: int) -> float:
     for _ in range(4):
         nudged = [a * (1 + _epsilon(a) * random.uniform(-2, 2, a.shape)) if is_float(a) else a for a in case.arrays]
         arrays = [np.asarray(new).astype(old.dtype) for new, old in zip(nudged, case.arrays, strict=True)]
-        runs.append(readable(compute(case.with_arrays(arrays))[number]))
+        runs.append(readable(compute(case._replace(arrays=arrays))[number]))
     moves = np.abs(np.diff(runs, axis=0))
     return float(np.median(moves[np.isfinite(moves)])) if np.isfinite(moves).any() else 0.0
 
@@ -58,7 +58,8 @@ def first_difference(
             if a.dtype.kind in "fc":
                 size = float(np.abs(b[np.isfinite(b)]).max(initial=0))
                 size = size if size > 1e-14 else 1e-3  # zeros, even with float64's rounding, have no size of their own
-                close = np.isclose(a, b, 0, tolerance * size + _least(got[number]), equal_nan=True)
+                gap = float(ml_dtypes.finfo(got[number].dtype).smallest_subnormal)  # between the smallest numbers
+                close = np.isclose(a, b, 0, tolerance * size + gap, equal_nan=True)
                 if compute is not None and not close.all():
                     close |= np.abs(a - b) <= 16 * _noise(case, compute, number)
             else:
@@ -66,11 +67,6 @@ def first_difference(
         if not close.all():
             return number, tuple(map(int, np.unravel_index(np.argmin(close), a.shape)))
     return None
-
-
-def _least(a: np.ndarray) -> float:
-    """The gap between a dtype's smallest numbers."""
-    return float(ml_dtypes.finfo(a.dtype).smallest_subnormal)
 
 
 def check_gradient(case: Case, i: int, gradient: np.ndarray, compute: Compute) -> None:
@@ -92,7 +88,7 @@ def check_gradient(case: Case, i: int, gradient: np.ndarray, compute: Compute) -
         offset = np.where(np.isfinite(wide), direction * step * np.where(wide == 0, 1, np.abs(wide)), 0)
         ends = [np.asarray(wide + sign * offset).astype(x.dtype) for sign in (1, -1)]
         moved = np.where(offset != 0, ends[0].astype(float) - ends[1].astype(float), 0)
-        results = (compute(case.with_arrays([*case.arrays[:i], end, *case.arrays[i + 1 :]])) for end in ends)
+        results = (compute(case._replace(arrays=[*case.arrays[:i], end, *case.arrays[i + 1 :]])) for end in ends)
         numeric = squares = rounding = 0.0
         for number, (up, down) in enumerate(zip(*results, strict=True)):
             if is_float(up):

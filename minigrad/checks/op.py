@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -81,30 +80,23 @@ def run_check(name: str, check: str, run: Callable[[Case], str], case: Case) -> 
 
 
 def _failure(name: str, check: str, run: Callable[[Case], str], case: Case, error: Exception) -> OpcheckError:
-    tries = itertools.count()
-
-    def smaller_failure() -> tuple[Case, Exception] | None:
-        for candidate in filter(
-            _is_valid, itertools.takewhile(lambda _: next(tries) < SHRINKING_TRIES, case.smaller())
-        ):
+    candidates = case.smaller()
+    for _ in range(SHRINKING_TRIES):
+        if (candidate := next(candidates, None)) and _is_valid(candidate):
             try:
                 run(candidate)
             except Exception as other:
                 if type(other) is type(error):
-                    return candidate, other
-        return None
-
-    while found := smaller_failure():
-        case, error = found
+                    case, error, candidates = candidate, other, candidate.smaller()
     problem = str(error) if isinstance(error, Mismatch) else f"it raised {type(error).__name__}: {error}"
     message = f"opcheck: {name} fails the {check} check: {problem}\nfor\n{case}".removesuffix("\nfor\n")
-    return OpcheckError(message, check, pytree.unflatten(case.tree, case.on(known_device("cpu")).tensors))
+    return OpcheckError(message, check, pytree.unflatten(case.tree, case.on(known_device("cpu"))))
 
 
 def _refuse_a_bad_call(case: Case) -> None:
     """Arguments that `infer_meta` refuses are the caller's fault, and not the op's."""
     with known_device("meta") as meta:
-        inputs = case.on(meta).tensors
+        inputs = case.on(meta)
         with watching() as accepted:
             try:
                 case.call(inputs)
@@ -116,7 +108,7 @@ def _refuse_a_bad_call(case: Case) -> None:
 def _is_valid(case: Case) -> bool:
     """Does `infer_meta` accept these sizes?"""
     with contextlib.suppress(Exception), known_device("meta") as meta:
-        return sum(y.numel() for y in case.call(case.on(meta).tensors)) <= MOST_ELEMENTS
+        return sum(y.numel() for y in case.call(case.on(meta))) <= MOST_ELEMENTS
     return False
 
 

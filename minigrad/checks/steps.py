@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.autograd.gradients import grad
 from minigrad.base import pytree
-from minigrad.checks.case import LAYOUTS, Case, Stored, is_float, readable
+from minigrad.checks.case import LAYOUTS, Case, is_float, readable
 from minigrad.checks.compare import Arrays, Compute, Mismatch, check_gradient, first_difference, upstream
 from minigrad.core import backward as autograd
 from minigrad.core.device import Device
@@ -57,9 +57,9 @@ def _gradients(case: Case, inputs: list[Tensor], layout: str = "contiguous") -> 
 
 def _run(case: Case, device: Device, layout: str = "contiguous") -> list[np.ndarray]:
     stored = case.on(device, layout)
-    before = _arrays(stored.tensors)
-    results = _arrays(case.call(stored.views()))
-    for number, (old, new) in enumerate(zip(before, _arrays(stored.tensors), strict=True)):
+    before = _arrays(stored)
+    results = _arrays(case.call(case.views(stored, layout)))
+    for number, (old, new) in enumerate(zip(before, _arrays(stored), strict=True)):
         if old.tobytes() != new.tobytes():
             raise Mismatch(f"the call wrote to input tensor {number}")
     return results
@@ -67,12 +67,12 @@ def _run(case: Case, device: Device, layout: str = "contiguous") -> list[np.ndar
 
 def reference(case: Case) -> list[np.ndarray]:
     with _as_reference() as cpu:
-        return _arrays(case.call(case.on(cpu).views()))
+        return _arrays(case.call(case.on(cpu)))
 
 
 def _reference_gradients(case: Case) -> list[np.ndarray]:
     with _as_reference() as cpu:
-        return _arrays(_gradients(case, case.on(cpu).views()))
+        return _arrays(_gradients(case, case.on(cpu)))
 
 
 def _gradients_or_why_not(case: Case) -> list[np.ndarray] | str:
@@ -157,7 +157,7 @@ class Checks(NamedTuple):
                     continue
                 self._compare(case, results, expected, sources)
                 if not isinstance(slopes, str):
-                    found = _arrays(_gradients(case, case.on(self.device, layout).views(), layout))
+                    found = _arrays(_gradients(case, case.views(case.on(self.device, layout), layout), layout))
                     # It may round as the reference does, or better.
                     if first_difference(case, found, slopes, self.tolerance, _reference_gradients):
                         self._compare(case, found, _reference_gradients(_precise(case)), sources, _reference_gradients)
@@ -172,13 +172,13 @@ class Checks(NamedTuple):
     def compiled(self, case: Case) -> str:
         differentiable = not isinstance(_gradients_or_why_not(case), str)
 
-        def everything(layouts: list[Stored]) -> list[list[Tensor]]:
-            results = [[y.detach() for y in case.call(stored.views())] for stored in layouts]
-            return [*results, _gradients(case, layouts[0].views())] if differentiable else results
+        def everything() -> list[list[Tensor]]:
+            results = [[y.detach() for y in case.call(case.views(stored[layout], layout))] for layout in stored]
+            return [*results, _gradients(case, stored["contiguous"])] if differentiable else results
 
         with self.device:
-            layouts = [case.on(self.device, layout) for layout in ("contiguous", "transposed")]
-            eager, step = everything(layouts), Compiled(lambda: everything(layouts), check=False)
+            stored = {layout: case.on(self.device, layout) for layout in ("contiguous", "transposed")}
+            eager, step = everything(), Compiled(everything, check=False)
             computes = reference, reference, _reference_gradients
             for call in ("compiled", "at the second compiled call"):
                 for compute, got, wanted in zip(computes, step(), eager, strict=False):

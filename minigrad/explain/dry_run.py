@@ -33,6 +33,8 @@ from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.tracing import CompileError, Tracer
 
+_SWITCHES = ("grad", "inference", "autocast", "default_devices")  # the modes that a function can leave switched
+
 
 @dataclass(eq=False)
 class Outline:
@@ -46,13 +48,6 @@ class Outline:
     why: list[str] = field(default_factory=list)
     history: list[str] = field(default_factory=list)
     plans: list[str] = field(default_factory=list)
-
-
-class Listener(Observer):
-    """An observer made of two functions, for a trace that also wants to see its ops in the user's terms."""
-
-    def __init__(self, after: Callable[..., None], sent: Callable[..., None]) -> None:
-        vars(self).update(after=after, sent=sent)
 
 
 class DryRun(CallTrace):
@@ -72,7 +67,8 @@ class DryRun(CallTrace):
         """Make the call and undo it. If it `ends` as a compiled call would, that fills in `outline`."""
         self.outermost = DryRun.call.__code__ if ends else None
         own: dict[Any, Any] = {Tracer: self, Observer: self.observer, Checkpoint: None}
-        with collector_paused(), intercepting(own, **_switches()):
+        switches = {name: getattr(modes, name) for name in _SWITCHES}
+        with collector_paused(), intercepting(own, **switches):
             try:
                 with self.watch or contextlib.nullcontext():
                     result = function()
@@ -198,11 +194,6 @@ class DryRun(CallTrace):
                 found.edge.node.hooks.update(found.hooks)
                 x._hooks = found.edge.node.hooks if found.edge.node.op is None else None
         self._as_found, self._values = {}, {}
-
-
-def _switches() -> dict[str, Any]:
-    """The modes that a function can leave switched."""
-    return {name: getattr(modes, name) for name in ("grad", "inference", "autocast", "default_devices")}
 
 
 def _same(var: Var) -> Var:

@@ -15,10 +15,11 @@ from minigrad.base.source import Scope, is_users
 from minigrad.compiler.graph import Var, walk
 from minigrad.core import tape
 from minigrad.core.execute import Call
+from minigrad.core.intercept import Observer
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
-from minigrad.explain.dry_run import DryRun, Listener
+from minigrad.explain.dry_run import DryRun
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.numbers import Site
@@ -38,7 +39,8 @@ def variables(frame: FrameType) -> Named:
 class NamingTrace(DryRun):
     def __init__(self, arguments: Arguments | None, varying: frozenset[Site], watch: Watch | None) -> None:
         super().__init__(arguments, varying, watch)
-        self.observer = Listener(self.called, self.sent)
+        self.observer = Observer()  # through which the trace also sees its ops in the user's terms
+        vars(self.observer).update(after=self.called, sent=self.sent)
         self.modules: dict[int, Any] = {}  # by id: those that were called, or held in a variable
         self.module_names: dict[int, str] = {}
         self.outside_names: dict[Tensor, str] = {}  # of real tensors

@@ -43,9 +43,8 @@ class Reasons:
     def origins(self, launch: Launch) -> set[Origin]:
         """A copy has no op of its own. It is put down to the view that needs it, or the op whose result it is."""
         own = {origin for origin in launch.origins if origin.position >= 0}
-        return (
-            own or {*filter(None, map(self.origin, launch.writes))} or {*filter(None, map(self.origin, launch.reads))}
-        )
+        written, read = ({*filter(None, map(self.origin, buffers))} for buffers in (launch.writes, launch.reads))
+        return own or written or read
 
     def name(self, buffer: GraphBuffer) -> str:
         """The user's name for the value, or its op's."""

@@ -19,7 +19,7 @@ from minigrad.compiler.program import FusedKernel, Program
 from minigrad.compiler.schedule import Schedule
 from minigrad.core.device import Device
 from minigrad.explain.dry_run import Outline
-from minigrad.explain.listing import Listing
+from minigrad.explain.listing import listing
 from minigrad.explain.reasons import Reasons
 from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
@@ -37,10 +37,10 @@ _MODES = {
 class KernelReport:
     """One launch of a compiled step. Print it."""
 
-    def __init__(self, number: int, launch: Launch, backend: Backend, reasons: Reasons) -> None:
+    def __init__(self, number: int, launch: Launch, backend: Backend, reasons: Reasons, pause: str) -> None:
         self._launch, self._backend, self._reasons = launch, backend, reasons
         self.number, self.name = number, describe(launch)
-        self.after_pause = ""  # where, if it is the first launch after one
+        self.after_pause = pause if number == reasons.first else ""  # where, if it is the first launch after one
         self._origins = reasons.origins(launch)
         self.ops = list(dict.fromkeys(origin.name for origin in sorted(self._origins)))
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
@@ -112,14 +112,12 @@ class Report:
         self.mode, self.why, self.plans = outline.mode, outline.why, outline.plans
         self._parts: list[tuple[Capture, Schedule, Reasons]] = []
         self.kernels: list[KernelReport] = []
-        for capture, pause in zip(outline.captures, [*outline.pauses, ""], strict=False):
+        for capture, before, after in zip(outline.captures, ["", *outline.pauses], [*outline.pauses, ""], strict=False):
             scheduled = capture.schedule(self._backend)
-            self._parts.append((capture, scheduled, reasons := Reasons(scheduled, len(self.kernels) + 1, pause)))
+            self._parts.append((capture, scheduled, reasons := Reasons(scheduled, len(self.kernels) + 1, after)))
             for number, launch in enumerate(scheduled.launches, reasons.first):
-                self.kernels.append(KernelReport(number, launch, self._backend(launch.writes[0].meta.device), reasons))
-        for (_, scheduled, reasons), pause in zip(self._parts[1:], outline.pauses, strict=False):
-            if scheduled.launches:
-                self.kernels[reasons.first - 1].after_pause = pause
+                backend = self._backend(launch.writes[0].meta.device)
+                self.kernels.append(KernelReport(number, launch, backend, reasons, before))
         eager = [moved for capture in outline.captures for moved in capture.eager_launches.values()]
         self.eager_launches, self.eager_bytes_moved = len(eager), sum(eager)
         self.launches = len(self.kernels)
@@ -158,7 +156,7 @@ class Report:
     def graph(self, after: str = "simplify") -> str:
         """The program after a pass: "trace", a graph pass, "simplify" (all those), "lower", "fuse" or "schedule"."""
         pauses = [f"\npause at {pause}\n" for pause in self._outline.pauses]
-        return "".join(Listing(*part).after(after) + end for part, end in zip(self._parts, [*pauses, ""], strict=False))
+        return "".join(listing(*part, after) + end for part, end in zip(self._parts, [*pauses, ""], strict=False))
 
     def source(self) -> str:
         """The generated C or CUDA. Kernels that share their code appear once."""

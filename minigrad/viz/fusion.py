@@ -67,15 +67,12 @@ def launches_of(recording: Recording) -> list[DrawnLaunch]:
 def _set_phases(launches: list[DrawnLaunch], first_backward: int) -> None:
     """A kernel at a seam holds ops of two phases, and is not counted as backward."""
 
-    def is_backward(launch: DrawnLaunch) -> bool:
-        return bool(launch.parts) and all(backward for _, backward in launch.parts)
-
     def updates(launch: DrawnLaunch) -> bool:
         return any(call.number > first_backward and not call.taped and not back for call, back in launch.parts)
 
     going_back = [i for i, x in enumerate(launches) if any(back for _, back in x.parts) and not updates(x)]
     if going_back:
-        start = next((i for i in going_back if is_backward(launches[i])), going_back[0])
+        start = next((i for i in going_back if all(back for _, back in launches[i].parts)), going_back[0])
         for i, launch in enumerate(launches[start:], start):
             launch.phase = "backward" if i <= going_back[-1] else "update"
 

@@ -94,14 +94,13 @@ class _Drawing:
 
 
 def _data(recording: Recording, view_named: Callable[[str], tuple[View, Layout]], first: str) -> dict[str, Any]:
-    missing = ""
-    if len(recording.owners) > MAX_FUSED_NODES:
-        missing = f"it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
+    fuses = len(recording.owners) <= MAX_FUSED_NODES
+    missing = f"There is no fusion view: it has more than {MAX_FUSED_NODES:,} ops and views; save that view by itself"
     with ThreadPoolExecutor(1) as pool:
-        names = ("forward", "backward") if missing else ("forward", "backward", "fusion")
+        names = ("forward", "backward", "fusion") if fuses else ("forward", "backward")
         drawings = {name: _Drawing(*view_named(name), pool) for name in names}
         forward, backward = drawings["forward"].view, drawings["backward"].view
-        details = Details(forward, backward, fusion := None if missing else drawings["fusion"].view)
+        details = Details(forward, backward, fusion := drawings["fusion"].view if fuses else None)
         entries = {item.id: details.op(item) for item in _described(forward)}
         entries |= {f"w{wire.number}": details.value(wire) for wire in (*forward.inputs, *backward.inputs)}
         entries |= {item.id: details.launch(item) for item in (_described(fusion) if fusion else ())}
@@ -109,7 +108,7 @@ def _data(recording: Recording, view_named: Callable[[str], tuple[View, Layout]]
         return {
             "version": VERSION,
             "first": first if first in drawings else "forward",
-            "missing": printable(f"There is no fusion view: {missing}") if missing else "",
+            "missing": "" if fuses else missing,
             "entries": entries,
             "steps": [*map(details.step, steps[:MAX_STEPS])],
             "allSteps": len(steps),

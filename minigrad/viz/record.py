@@ -183,7 +183,12 @@ class Recorder(NamingTrace):
             if len(passes) > 1:
                 notes.append(f"There are {len(passes)} passes. A value shows the last gradient that it got, alone.")
             return
-        self._forget_passes()
+        # Any passes of `autograd.grad` were only a way to the result, and are forgotten.
+        self.recording.events = [*self.recording.calls]
+        for call in self.recording.calls:
+            call.step = None
+        for wire in self.recording.wires:
+            wire.received = []
         if len(roots) > 1 or roots[0].numel() != 1:
             notes.append("The gradients are those of the sum of all elements of the result.")
         with intercepting({Observer: None}):
@@ -200,14 +205,6 @@ class Recorder(NamingTrace):
             notes.append(f"The backward pass stops early: {error}")
         part.rejoin([*own.values()])
         self.not_launched(first)
-
-    def _forget_passes(self) -> None:
-        """Those of `autograd.grad` were only a way to the result."""
-        self.recording.events = [event for event in self.recording.events if isinstance(event, OpCall)]
-        for call in self.recording.calls:
-            call.step = None
-        for wire in self.recording.wires:
-            wire.received = []
 
     def give_names(self) -> None:
         for name, x in self.given:
