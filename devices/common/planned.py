@@ -19,8 +19,7 @@ from minigrad.base import dtypes
 from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.base.window import Window
 from minigrad.compiler.backend import Address, Launch
-from minigrad.compiler.loops import ExternCall
-from minigrad.compiler.native import NativeKernel
+from minigrad.compiler.native import ExternCall, NativeKernel
 from minigrad.core.device import DEVICES, Device
 from minigrad.core.op import OPS
 

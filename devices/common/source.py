@@ -55,12 +55,8 @@ class UserSource(Template):
         kind = type(self).__name__
         if not isinstance(code, str):
             raise TypeError(f"{kind}: the code must be a string, got a {type(code).__name__}")
-        if not (
-            isinstance(function, str)
-            and function.isascii()
-            and function.isidentifier()
-            and re.search(rf"\b{function}\s*\(", code)
-        ):
+        is_name = isinstance(function, str) and function.isascii() and function.isidentifier()
+        if not (is_name and re.search(rf"\b{function}\s*\(", code)):
             raise ValueError(f"{kind}: function must be the name of a function in the code, got {function!r}")
         if not callable(arguments):
             raise TypeError(f"{kind}: arguments must be a function of the inputs, outputs and attributes")
@@ -72,10 +68,8 @@ class UserSource(Template):
         raise NotImplementedError
 
     def kernel(self, op: Op, device: Device) -> PlannedKernel:
-        if device.type != self.kind.device_type:
-            raise ValueError(
-                f"register_kernel: a {type(self).__name__} runs on {self.kind.device_type}, not on {device}"
-            )
+        if device.type != (wanted := self.kind.device_type):
+            raise ValueError(f"register_kernel: a {type(self).__name__} runs on {wanted}, not on {device}")
 
         def accepts(*inputs: Any, **attrs: Any) -> bool | str:
             shapes = [x.shape if type(x) is Meta else None for x in inputs]
@@ -115,9 +109,8 @@ class UserSource(Template):
         about += "for these, say so with register_kernel's dtypes or accepts.\n"
         types = _types(dtype)
         text = f'{types}\n{renamed}\n#line 1 "{self._function}"\n{self._code}\n\n#line 1 "the call of {self._function}"'
-        return [
-            self._launch(UserCall(about, text, lines, f"{self._function}({', '.join(passed)}", words), evaluate, job)
-        ]
+        call = UserCall(about, text, lines, f"{self._function}({', '.join(passed)}", words)
+        return [self._launch(call, evaluate, job)]
 
     def _unpack(self, argument: Any, job: Job, words: list[Word]) -> tuple[str, str]:
         """Add the argument's word, and give its C type and the C that reads it back."""

@@ -25,12 +25,11 @@ class CpuPrinter(Printer):
             ranks = range(int(any_size), len(program.axes))
             rank = next((r for r in ranks if math.prod(program.axes[r:]) <= TASK_ELEMENTS), len(program.axes) - 1)
         super().__init__(program, rank, any_size)
-        self.last = len(self.axes) - 1
         self.in_chunks = program.row_rank is None and (self.columns > TASK_ELEMENTS or (any_size and not rank))
 
     def function(self, name: str) -> str:
         slots = enumerate(self.pointer_types())
-        lines = [f"{kind} restrict {self.pointer(slot)} = ({kind})args[{slot}];" for slot, kind in slots]
+        lines = [f"{kind} restrict {self.pointers[slot]} = ({kind})args[{slot}];" for slot, kind in slots]
         if self.program.can_fault:
             lines.append("int flag = 0, *fault = &flag;")
         if self.any_size:
@@ -60,44 +59,36 @@ class CpuPrinter(Printer):
         *coordinates, which = unravel("task", [*self.axes[:axis], -(-self.axes[axis] // chunk)])
         is_even = (axis or not self.any_size) and self.axes[axis] % chunk == 0
         width = chunk if is_even else f"first + {chunk} <= {length} ? {chunk} : {length} - first"
-        lines = [
-            *self.define_axes(0, coordinates),
-            f"const {self.index_type} first = {which} * {chunk}, width = {width};",
-        ]
+        lines = self.define_axes(0, coordinates)
+        lines.append(f"const {self.index_type} first = {which} * {chunk}, width = {width};")
         return self._tasks(f"(int64_t){self.count(0, axis)} * {chunks}" if axis else chunks, lines + body)
 
     def _combining_rows(self) -> list[str]:
         """A task is the rows that a column reduction combines."""
-        starts = [
-            f"{self.pointer_of(i)}[task * {self.columns} + column] = {self.start(i)[1]};" for i in self.column_reduces
-        ]
-        first, end = (f"{task} * {self.program.combined_rows}" for task in ("task", "(task + 1)"))
-        return self._loop("column", 0, self.columns, starts) + self._loop("row", first, end, self._row_at("row"))
+        place, count = f"task * {self.columns} + column", self.program.combined_rows
+        starts = [f"{self.pointer_of(i)}[{place}] = {self.start(i)[1]};" for i in self.column_reduces]
+        rows = self.loop("row", f"task * {count}", f"(task + 1) * {count}", self._row_at("row"))
+        return self.loop("column", 0, self.columns, starts) + rows
 
-    def _loop(self, variable: str, start: object, end: object, body: list[str], *, vector: bool = False) -> list[str]:
-        head = f"for ({self.index_type} {variable} = {start}; {variable} < {end}; {variable}++)"
-        return ["#pragma omp simd", *block(head, body)] if vector else block(head, body)
-
-    def _can_vectorize(self, body: list[int]) -> bool:
-        """Not if an index is checked, since all the lanes would write to the one fault flag."""
-        return not any(self.instructions[i].checks_indices for i in body)
+    def _vectorized(self, loop: list[str], body: Sequence[int] = ()) -> list[str]:
+        """Not if `body` checks an index, since all the lanes would write to the one fault flag."""
+        return loop if any(self.instructions[i].checks_indices for i in body) else ["#pragma omp simd", *loop]
 
     def _lanes(self, axis: int, first: object, count: object, body: list[int], extra: Sequence[str] = ()) -> list[str]:
         """Each lane runs the instructions `body`, and then the `extra` lines."""
         lines = [*self.define_axes(axis, [f"{first} + lane"]), *map(self.statement, body), *extra]
-        return self._loop("lane", 0, count, lines, vector=self._can_vectorize(body))
+        return self._vectorized(self.loop("lane", 0, count, lines), body)
 
     def _nest(self, end: int, body: list[str]) -> list[str]:
         """Plain loops over the column axes before `end`."""
         for axis in reversed(range(self.row_rank, end)):
-            body = self._loop(f"i{axis}", 0, self.axes[axis], body)
+            body = self.loop(f"i{axis}", 0, self.axes[axis], body)
         return body
 
     def _accumulators(self, reduces: list[int], count: int) -> list[str]:
         declarations = [f"{self.start(i)[0]} partial_{i}[{count}];" for i in reduces]
-        return declarations + self._loop(
-            "lane", 0, count, [f"partial_{i}[lane] = {self.start(i)[1]};" for i in reduces]
-        )
+        starts = [f"partial_{i}[lane] = {self.start(i)[1]};" for i in reduces]
+        return declarations + self.loop("lane", 0, count, starts)
 
     def store_loop(self, body: list[int]) -> list[str]:
         if self.in_chunks:
@@ -107,9 +98,8 @@ class CpuPrinter(Printer):
             edges = self.seams(axis)
             if (copies := copies * (len(edges) - 1)) > MAX_COPIES:
                 edges = [0, self.axes[axis]]
-            vector = axis == self.last and self._can_vectorize(body)
-            loops = (self._loop(f"i{axis}", *span, lines, vector=vector) for span in itertools.pairwise(edges))
-            lines = list(itertools.chain(*loops))
+            loops = [self.loop(f"i{axis}", *span, lines) for span in itertools.pairwise(edges)]
+            lines = [line for loop in loops for line in (self._vectorized(loop, body) if axis == self.last else loop)]
         return lines
 
     def reduce_loop(self, reduces: list[int], body: list[int]) -> list[str]:
@@ -123,7 +113,7 @@ class CpuPrinter(Printer):
         lines = self._accumulators(reduces, lanes) + self._nest(self.last, sweep)
         while lanes := lanes // 2:
             pairs = [self.combine(i, f"partial_{i}[lane]", f"partial_{i}[lane + {lanes}]") for i in reduces]
-            lines += self._loop("lane", 0, lanes, pairs, vector=True)
+            lines += self._vectorized(self.loop("lane", 0, lanes, pairs))
         return lines + [self.define(i, f"partial_{i}[0]") for i in reduces]
 
     def _across_rows(self) -> list[str]:
@@ -134,5 +124,5 @@ class CpuPrinter(Printer):
         totals = [self.define(i, f"partial_{i}[lane]") for i in self.reduces]
         rest = self.needed(self.stores, set(self.reduces))
         finish = [*self.define_axes(axis, ["first + lane"]), *totals, *map(self.statement, rest)]
-        sweep += self._loop("lane", 0, "width", finish, vector=self._can_vectorize(rest))
+        sweep += self._vectorized(self.loop("lane", 0, "width", finish), rest)
         return self._accumulators(self.reduces, ROWS_AT_ONCE) + sweep

@@ -24,7 +24,7 @@ UNROLLED_TURNS = 8  # up to this many, a thread's loops are unrolled, and its lo
 class CudaPrinter(Printer):
     def __init__(self, program: Program, any_size: bool = False, *, alone: bool = True) -> None:
         super().__init__(program, program.row_rank or 0, any_size)
-        self.last, self.by_rows, self.threads = len(self.axes) - 1, program.row_rank is not None, THREADS
+        self.by_rows, self.threads = program.row_rank is not None, THREADS
         across = self.runs_across_rows
         self.vector, self.has_tail = (1, False) if across else self._choose_vector()
         self.group_axes = [*self.axes[self.row_rank : -1], -(-self.axes[-1] // self.vector)]
@@ -64,31 +64,25 @@ class CudaPrinter(Printer):
             row = self.define_axes(0, unravel("row", self.axes[: self.row_rank])) + self.row()
             lines += self._combining_rows(row) if self.column_reduces else row
         else:
-            groups = (
-                self.count(0, 1, self.vector)
-                if not self.last
-                else f"{self.count(0, self.last)} * {self.group_axes[-1]}"
+            total = (
+                f"{self.count(0, self.last)} * {self.group_axes[-1]}" if self.last else self.count(0, 1, self.vector)
             )
-            lines += [f"if (thread >= {groups if self.any_size else self.groups}) return;", *self.row()]
-        pointers = [f"{kind} __restrict__ {self.pointer(slot)}" for slot, kind in enumerate(self.pointer_types())]
+            lines += [f"if (thread >= {total if self.any_size else self.groups}) return;", *self.row()]
+        pointers = [f"{kind} __restrict__ {self.pointers[slot]}" for slot, kind in enumerate(self.pointer_types())]
         parameters = ["unsigned block", "int* fault", *pointers]
         if self.any_size:
             parameters.append(f"{self.index_type} size")
         return "\n".join(block(f"MG_INLINE void {name}({', '.join(parameters)})", lines))
 
     def _combining_rows(self, row: list[str]) -> list[str]:
-        count, lines = self.program.combined_rows, []
+        count, lines, stores = self.program.combined_rows, [], []
         for i in self.column_reduces:
-            start = ", ".join([self.start(i)[1]] * self.vector)
-            lines += [f"{self._pack_type(i)} running_{i}[{self.turns}];"]
-            lines += self._turns([f"running_{i}[turn] = {{{start}}};"])
-        head = f"for ({self.index_type} row = task * {count}; row < (task + 1) * {count}; row++)"
+            pack, start = self._pack_type(i), ", ".join([self.start(i)[1]] * self.vector)
+            lines += [f"{pack} running_{i}[{self.turns}];", *self._turns([f"running_{i}[turn] = {{{start}}};"])]
+            stores.append(f"(({pack}*){self.pointer_of(i)})[task * {self.groups} + group] = running_{i}[turn];")
+        body = [*row, "__syncthreads();"] if self.reduces and self.lanes > WARP else row
         lines += ["#pragma unroll 1" if self.reduces else "#pragma unroll 4"]
-        lines += block(head, [*row, "__syncthreads();"] if self.reduces and self.lanes > WARP else row)
-        place = f"task * {self.groups} + group"
-        stores = [
-            f"(({self._pack_type(i)}*){self.pointer_of(i)})[{place}] = running_{i}[turn];" for i in self.column_reduces
-        ]
+        lines += self.loop("row", f"task * {count}", f"(task + 1) * {count}", body)
         return lines + self._turns(stores)
 
     def running(self, i: int) -> str:
@@ -121,7 +115,7 @@ class CudaPrinter(Printer):
         lines = [f"const {self.index_type} group = turn * {self.lanes} + lane;"]
         lines += block(f"if (group < {self.groups})", body) if self.groups % self.lanes else body
         unroll = "#pragma unroll" if self.turns <= UNROLLED_TURNS else "#pragma unroll 4"
-        return [unroll, *block(f"for ({self.index_type} turn = 0; turn < {self.turns}; turn++)", lines)]
+        return [unroll, *self.loop("turn", 0, self.turns, lines)]
 
     def _columns(self, body: list[int], extra: list[str]) -> list[str]:
         """This thread's columns."""
@@ -131,10 +125,8 @@ class CudaPrinter(Printer):
             lines += self.define_axes(self.last, [inner])
             work = [*map(self.statement, body), *extra]
         else:
-            lines += [
-                f"const {self.index_type} first = {inner} * {self.vector};",
-                *self.define_axes(self.last, ["first"]),
-            ]
+            lines.append(f"const {self.index_type} first = {inner} * {self.vector};")
+            lines += self.define_axes(self.last, ["first"])
             work = self._with_tail(body, extra) if self.has_tail else self._whole_vector(body, extra)
         lines += self._by_stretch(work) if any(self.instructions[i].kind == "in_range" for i in body) else work
         return self._turns(lines) if self.by_rows else lines
@@ -159,13 +151,12 @@ class CudaPrinter(Printer):
         return lines + [f"{self._pack_in_memory(i)} = pack_{i};" for i in wide if i in self.stores]
 
     def _with_tail(self, body: list[int], extra: list[str]) -> list[str]:
-        size, axis = self.count(self.last, self.last + 1), f"i{self.last}"
+        size = self.count(self.last, self.last + 1)
         lines = block(f"if (first + {self.vector} <= {size})", self._whole_vector(body, extra))
         self._in_tail = True
-        head = f"for ({self.index_type} {axis} = first; {axis} < {size}; {axis}++)"
-        lines += block("else", ["#pragma unroll 1", *block(head, [*map(self.statement, body), *extra])])
+        tail = self.loop(f"i{self.last}", "first", size, [*map(self.statement, body), *extra])
         self._in_tail = False
-        return lines
+        return lines + block("else", ["#pragma unroll 1", *tail])
 
     def _pack_type(self, i: int) -> str:
         return f"Pack<{memory_type(self.instructions[i].dtype)}, {self.vector}>"

@@ -10,7 +10,7 @@ from typing import Any
 from minigrad.base.dtypes import DType
 from minigrad.base.window import Window
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
-from minigrad.compiler.loops import ExternCall
+from minigrad.compiler.native import ExternCall
 from minigrad.compiler.program import Program
 from minigrad.core.op import OPS, Op
 from minigrad.devices.xpu import spec

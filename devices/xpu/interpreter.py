@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,32 +26,17 @@ _JOINS: dict[str, Any] = {"in_range": lambda at, start, end: (at >= start) & (at
 Values = dict[int, Any]  # by instruction
 
 
-class Pass(NamedTuple):
-    """One walk along the columns."""
-
-    before: list[int]  # instructions whose value holds for the whole row
-    body: list[int]
-    ends: list[int]  # the reductions or stores that it is for
-
-
 class Interpreter:
     def __init__(self, program: Program, local_bytes: int) -> None:
         self._instructions, self._axes = program.instructions, program.axes
         self._row_rank = len(program.axes) if program.row_rank is None else program.row_rank
         order = Printer(program, self._row_rank)
-        self._pointer = order.pointer
+        self._pointers = order.pointers
         self._constants = {
             i: _rounded(x.value, x.dtype) for i, x in enumerate(self._instructions) if x.kind == "constant"
         }
-        self._passes: list[Pass] = []
         self._row_stores = [i for i in order.stores if not order.per_element[i]]
-        known: set[int] = set()
-        rounds = sorted({order.round[i] for i in order.reduces})
-        for ends in [*([i for i in order.reduces if order.round[i] == now] for now in rounds), order.stores]:
-            needed = order.needed((self._instructions[i].args[0] for i in ends), known)
-            before, body = ([i for i in needed if order.per_element[i] == inside] for inside in (False, True))
-            self._passes.append(Pass(before, body, [i for i in ends if i not in self._row_stores]))
-            known.update(before, ends)
+        self._passes = [(*work, [i for i in ends if i not in self._row_stores]) for *work, ends in order.sweeps()]
         self.tile, self.step, self.needs = self._sizes(order, local_bytes)
 
     def _sizes(self, order: Printer, local_bytes: int) -> tuple[Shape, Shape, int]:
@@ -132,9 +117,9 @@ class Interpreter:
             each, args = self._instructions[i], ", ".join(map(value, self._instructions[i].args))
             place = f"strides {list(each.strides)}" + (f", offset {each.offset}" if each.offset else "")
             if each.kind == "store":
-                return f"store {args} to {self._pointer(each.slot)}, {place}"
+                return f"store {args} to {self._pointers[each.slot]}, {place}"
             if each.kind == "load":
-                return f"{value(i)} = load {self._pointer(each.slot)}, {place}" + (f", if {args}" if args else "")
+                return f"{value(i)} = load {self._pointers[each.slot]}, {place}" + (f", if {args}" if args else "")
             if each.kind == "reduce":
                 return f"{value(i)} = {each.name} of {value(each.args[0])} along the row"
             return f"{value(i)} = {each.name}({place if each.kind == 'index' else args})"

@@ -3,14 +3,14 @@
 Run one by one, `exp`, `sum` and `div` each read their operands from memory and write their results there. Fused, they
 are one kernel, which reads `x` and writes the result:
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.schedule import schedule
 >>> g = Builder()
 >>> e = g.call("exp", g.input(4, 8, name="x"))
 >>> step = schedule(g.graph(g.call("div", e, g.call("sum", e, dims=(1,)))))
 >>> len(step.launches)
 1
->>> print(step.source())  # doctest: +ELLIPSIS
+>>> print(step.source())
 int kernel0(const int64_t* args, int thread, int threads) {
 ...
       const float exp_1 = mg_expf(x_0);
@@ -20,18 +20,12 @@ int kernel0(const int64_t* args, int thread, int threads) {
 
 Read the files in this order. Each opens with its idea and an example.
 
-Graphs
-    graph, builder      what the compiler is given, and how to write it by hand
-    rewrite, passes     the one way to change a graph, and the list of the changes that are made
-    composites, half_weights, epilogue      the larger passes
-Loops
-    expr, loops         an expression for one element, and a loop that stores it in a buffer
-    lazy, lower         from a graph to loops; lower_concat, lower_reduction and lower_call have the harder ops
-    fuse, dag           which loops share a kernel, and the order that the kernels must keep
-Kernels
-    program             a kernel as a flat list of instructions
-    schedule            all of the above in turn, ending in a list of launches
-    overwrite, memory   where the buffers go
-    printer             instructions as C
-    backend, native     what a device provides, and what a hand-written kernel says about itself
+graph                   what the compiler is given, and how to write it by hand
+rewrite                 the one way to change a graph; passes and epilogue have the changes that are made
+expr, native            a loop over an expression, and a call of an op that is not fused
+lower                   from a graph to loops and calls; lower_call and lower_reduction have the harder ops
+fuse, dag               which loops share a kernel, and the order that the kernels must keep
+program, schedule       a kernel as a flat list of instructions; all of the above in turn, ending in a list of launches
+memory                  where the buffers go
+printer, backend        instructions as C, and what a device provides
 """

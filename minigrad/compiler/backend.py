@@ -11,46 +11,29 @@ builds the launches into a Segment that runs without Python. Each kernel says it
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from minigrad.base.dtypes import DType
 from minigrad.base.window import Window
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Node, Origin
-from minigrad.compiler.loops import ExternCall
-from minigrad.compiler.native import NativeKernel
+from minigrad.compiler.expr import GraphBuffer, origins_of
+from minigrad.compiler.graph import Node
+from minigrad.compiler.native import ExternCall, NativeKernel
 from minigrad.compiler.program import FusedKernel, Program
-from minigrad.core.device import DEVICES
+from minigrad.core.device import DEVICES, Device
 from minigrad.core.execute import MetaError
 from minigrad.core.op import Op
 
-if TYPE_CHECKING:
-    from minigrad.base.dtypes import DType
-    from minigrad.core.device import Device
 
-
-@dataclass(eq=False)
 class Batch:
     """Fused kernels that do not depend on each other, in one launch."""
 
-    kernels: list[FusedKernel]
-
-    @property
-    def reads(self) -> set[GraphBuffer]:
-        return {buffer for kernel in self.kernels for buffer in kernel.buffers}
-
-    @property
-    def writes(self) -> list[GraphBuffer]:
-        return [buffer for kernel in self.kernels for buffer in kernel.writes]
-
-    @property
-    def origins(self) -> frozenset[Origin]:
-        return frozenset().union(*(kernel.origins for kernel in self.kernels))
-
-    @property
-    def can_fault(self) -> bool:
-        return any(kernel.program.can_fault for kernel in self.kernels)
+    def __init__(self, kernels: list[FusedKernel]) -> None:
+        self.kernels, self.origins = kernels, origins_of(kernels)
+        self.reads = {buffer for kernel in kernels for buffer in kernel.buffers}
+        self.writes = [buffer for kernel in kernels for buffer in kernel.writes]
+        self.can_fault = any(kernel.program.can_fault for kernel in kernels)
 
 
 Launch = Batch | ExternCall
@@ -94,14 +77,11 @@ class Backend:
     #: Are addresses built into a segment? Then arguments are copied in and results out. If not, a segment finds its
     #: arrays at each run, so arguments are read where they lie and results are written to new arrays.
     fixes_addresses = True
-    #: May a fused kernel store a value over one that it is the last to read?
-    overwrites = False
-    #: For how many later launches one may still be running, if they do not need its results.
-    overlap = 0
+    overwrites = False  # may a fused kernel store a value over one that it is the last to read?
+    overlap = 0  # for how many later launches one may still be running, if they do not need its results
     #: What its kernels and host calls raise for a bad value, besides IndexError. They do so before any state changes.
     refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError, Warning)
-    #: May an IndexError be that of an earlier run?
-    reports_late = False
+    reports_late = False  # may an IndexError be that of an earlier run?
     limits: Limits
 
     def usable(self) -> bool:
@@ -133,13 +113,12 @@ class Backend:
         metas = [var.meta for var in (*node.operands, *node.outputs)]
         if not all(meta.numel and self.computes_in(meta.dtype) for meta in metas):
             return None
-        device = DEVICES[self.device]
-        kernel = node.kernel_on(device)
+        device, kernel = DEVICES[self.device], node.kernel
+        if device is not node.outputs[0].meta.device:  # a report may ask about another device
+            kernel = device.find_kernel(node.op.name, node.metas, node.attrs)
         if kernel is None or kernel.in_compiled == "never":  # a kernel that is made for steps may stand in
-            for other in device.kernels.get(node.op.name, ()):
-                if not other.in_eager and other.objection(node.metas, node.attrs) is None:
-                    kernel = other
-                    break
+            others = (x for x in device.kernels.get(node.op.name, ()) if not x.in_eager)
+            kernel = next((x for x in others if x.objection(node.metas, node.attrs) is None), kernel)
         return kernel if isinstance(kernel, NativeKernel) else None
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
@@ -155,9 +134,5 @@ class Backend:
         raise NotImplementedError
 
 
-Backends = Callable[["Device"], Backend]
-
-
-def own_backend(device: Device) -> Backend:
-    """The usual `Backends`. A report may put another device's in its place."""
-    return device.backend()
+Backends = Callable[[Device], Backend]
+own_backend: Backends = operator.methodcaller("backend")  # a report may put another device's in its place

@@ -2,10 +2,10 @@
 
 The sum then costs no trip to memory. The matmul gets the addend as a third input, and its body says what it stands for.
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> g = Builder()
 >>> x, weight, bias = g.input(4, 16), g.input(16, 8), g.input(8)
->>> print(add_epilogues(g.graph(g.call("add", g.call("matmul", x, weight), bias))))  # doctest: +ELLIPSIS
+>>> print(add_epilogues(g.graph(g.call("add", g.call("matmul", x, weight), bias))))
 %0...
 %4: float32[4, 8] = matmul(%0, %1, %2)
     %3: float32[4, 8] = matmul(%0, %1)
@@ -52,7 +52,8 @@ def _with_epilogue(matmul: Node, g: Rewriter) -> Node | None:
     body.append(add)
     if dtype in dtypes.HALVES:
         widening, rounding = g.producer(addend), g.only_reader(add.outputs[0])
-        if not (widening and rounding and _is_cast(widening, to=dtypes.float32) and _is_cast(rounding, to=dtype)):
+        casts = [node.outputs[0].meta.dtype for node in (widening, rounding) if node and node.op.is_cast]
+        if not (widening and rounding and casts == [dtypes.float32, dtype]):
             return None
         addend, body = widening.inputs[0], [widening, *body, rounding]
     last = body[-1]
@@ -77,7 +78,3 @@ def _is_stored_anyway(var: Var, g: Rewriter) -> bool:
     if producer is None or producer.op.kind == "opaque" or var in g.memo:
         return True
     return producer.op.kind != "view" and not g.only_reader(var)
-
-
-def _is_cast(node: Node, to: dtypes.DType) -> bool:
-    return node.op.is_cast and node.outputs[0].meta.dtype is to

@@ -1,4 +1,4 @@
-"""An expression says how to compute one element of a value, as a tree of ops over loads from buffers.
+"""An expression computes one element, as a tree of ops over loads from buffers. A loop stores it for all elements.
 
 Only the leaves know which element that is: each load has a Layout, a nest of (size, stride) loops that visits memory in
 the order of the result's elements. So a view of an expression is the same tree with other layouts, and costs nothing.
@@ -14,8 +14,10 @@ the order of the result's elements. So a view of an expression is the same tree 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -24,10 +26,12 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
-from minigrad.base.layout import Layout
-from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Var
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Meta, Shape
+from minigrad.compiler.graph import Origin, Var
 from minigrad.core.op import Op
+
+Relayout = Callable[[Layout], Layout]
 
 
 @dataclass(eq=False)
@@ -38,10 +42,8 @@ class GraphBuffer:
     why: str = ""  # why it exists, instead of staying in registers; {} stands for the value
     constant: np.ndarray | None = None
     is_input: bool = False
-    #: Set when this is the new value of some state, written over the old one.
-    replaces: GraphBuffer | None = None
-    #: Set when this is written over a temporary that its kernel is the last to read.
-    reuses: GraphBuffer | None = None
+    replaces: GraphBuffer | None = None  # the old value of some state, if this is written over it
+    reuses: GraphBuffer | None = None  # a temporary that its kernel is the last to read, if this is written over it
     var: Var | None = None  # for reports
 
     @property
@@ -78,6 +80,7 @@ class Expr(NamedTuple):
     layout: Layout | None = None
     cost: int = 0  # of one element, in simple operations; shared parts count each time, so it bounds the tree
     label: str = ""  # the name of the Var that it computes
+    origins: frozenset[Origin] = frozenset()  # the user's ops that have gone into it
 
     @property
     def checks_indices(self) -> bool:
@@ -101,7 +104,11 @@ class Expr(NamedTuple):
         """The counts of elements at which one of the loops of a layout starts over."""
         return {cut for layout in {leaf.layout for leaf in self.leaves()} if layout for cut in layout.cuts()}
 
-    def relaid(self, change: Callable[[Layout], Layout]) -> Expr:
+    def made_by(self, origin: Origin) -> Expr:
+        """The same tree, with one more op that has gone into it."""
+        return self._replace(origins=self.origins | {origin})
+
+    def relaid(self, change: Relayout) -> Expr:
         """The same tree, with `change` applied to each layout."""
         args = tuple(arg.relaid(change) for arg in self.args)
         return self._replace(args=args, layout=self.layout and change(self.layout))
@@ -120,6 +127,28 @@ class Expr(NamedTuple):
             return self.name or self.numbers[0].spelling
         along = {"reduce": "row ", "column_reduce": "column "}.get(self.kind, "")
         return f"{along}{self.name}({', '.join(arg.text(name) for arg in (self.args[:1] if along else self.args))})"
+
+
+class Loop:
+    """For each element that the layout `store` visits: target[store] = expr.
+
+    With `columns`, the elements form rows of that length, and `expr` is a reduction: either of each row to one
+    value, or of each run of neighbouring rows to one row.
+    """
+
+    def __init__(self, target: GraphBuffer, expr: Expr, store: Layout, columns: int | None = None) -> None:
+        self.target, self.expr, self.store, self.columns = target, expr, store, columns
+        self.numel = math.prod(size for size, _ in store.runs)
+        self.loads = expr.loads()
+        self.reads, self.writes = {buffer for buffer, _ in self.loads}, [target]
+        self.origins, self.can_fault = expr.origins, expr.checks_indices
+
+    def text(self, name: Callable[[GraphBuffer], str]) -> str:
+        """The loop for people."""
+        return f"{name(self.target)}: {self.target.meta} = {self.expr.text(name)}"
+
+    def __repr__(self) -> str:
+        return self.text(lambda buffer: str(buffer.var))
 
 
 def load(buffer: GraphBuffer) -> Expr:
@@ -142,7 +171,34 @@ def constant(number: Any, dtype: DType) -> Expr:
 def apply(op: Op, attrs: dict[str, Any], dtype: DType, args: tuple[Expr, ...]) -> Expr:
     """An elementwise op, with a result of `dtype`."""
     cost = op.cost(widest(dtype, args)) + sum(arg.cost for arg in args)
-    return Expr("apply", dtype, args, op.name, op, numbers_in(attrs), cost=cost)
+    return Expr("apply", dtype, args, op.name, op, numbers_in(attrs), cost=cost, origins=origins_of(args))
+
+
+def joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Expr:
+    """One expression that picks among (expr, shape, start) pieces by the position along `dim`.
+
+    The loads of each piece are masked, because outside the piece their positions may lie outside their buffers.
+    """
+    runs = [(size, int(d == dim)) for d, size in enumerate(shape)]
+    position = index(Layout.of(runs), dtypes.int32 if shape[dim] < 2**31 else dtypes.int64)
+    result = None
+    for expr, piece, start in sorted(pieces, key=lambda piece: piece[0].kind != "constant"):
+        bounds = (constant(bound, position.dtype) for bound in (start, start + piece[dim]))
+        inside = Expr("in_range", dtypes.bool_, (position, *bounds), "inside", cost=1)
+        stretched = operator.methodcaller("slice", piece, dim, -start, shape[dim])  # beyond both ends of the piece
+        shifted = expr.relaid(stretched).masked(inside)
+        if result is None or (expr.kind == "constant" and (expr.dtype, expr.numbers) == (result.dtype, result.numbers)):
+            result = shifted
+        else:
+            result = Expr("select", expr.dtype, (inside, shifted, result), "cat", cost=2 + shifted.cost + result.cost)
+    if result is None or not nests(result.cuts()):
+        raise NotStridedError
+    return result._replace(origins=origins_of(expr for expr, _, _ in pieces))
+
+
+def origins_of(parts: Iterable[Any]) -> frozenset[Origin]:
+    """The user's ops that have gone into any of these expressions or kernels."""
+    return frozenset().union(*(part.origins for part in parts))
 
 
 def numbers_in(attrs: dict[str, Any]) -> tuple[Number, ...]:
@@ -153,9 +209,12 @@ def numbers_in(attrs: dict[str, Any]) -> tuple[Number, ...]:
 
 def widest(dtype: DType, args: Iterable[Any]) -> DType:
     """The dtype in which an op computes a result of `dtype` from these operands."""
-    for arg in args:
-        dtype = dtypes.promote_types(dtype, arg.dtype)
-    return dtype
+    return functools.reduce(dtypes.promote_types, (arg.dtype for arg in args), dtype)
+
+
+def repeated(layout: Layout, times: int) -> Layout:
+    """A layout over rows, as one over rows of `times` columns."""
+    return layout if times == 1 else Layout.of([*layout.runs, (times, 0)], layout.offset)
 
 
 def nests(cuts: Iterable[int]) -> bool:

@@ -4,7 +4,7 @@ Two loops can share a kernel if they walk the same elements (or one walks the ot
 the other loads from just that position. The value then passes in a register. This one rule makes single kernels of
 softmax, the norms, cross-entropy and their gradients, together with their neighbours.
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.lower import lower
 >>> def fusion(dim):
 ...     g = Builder()
@@ -24,27 +24,27 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from minigrad.base.layout import Layout
 from minigrad.compiler.dag import Dag
-from minigrad.compiler.expr import GraphBuffer, nests
-from minigrad.compiler.loops import ExternCall, Loop, repeated
+from minigrad.compiler.expr import GraphBuffer, Loop, nests, repeated
+from minigrad.compiler.native import ExternCall
 
 NEARBY_CALLS = 6  # joining loops further apart than this would hold their results in memory for long
 KERNEL_COST = 1500  # keeps the C compiler quick
 
 
-@dataclass(eq=False)
 class Group:
-    """One call, or loops that run as one kernel. A barrier has neither."""
+    """One call, or loops that run as one kernel. It starts with one of them, or with neither if it is a barrier."""
 
-    work: list[Loop | ExternCall]
-    position: int  # of its last member in program order
-    numel: int = 0
-    columns: int | None = None
-    cuts: set[int] = field(default_factory=set)  # where the loops of its layouts start over
-    cost: int = 0
+    def __init__(self, work: list[Loop | ExternCall], position: int) -> None:
+        self.work, self.position = work, position  # that of its last member in program order
+        self.numel, self.cost = 0, 0
+        self.columns: int | None = None
+        self.cuts: set[int] = set()  # where the loops of its layouts start over
+        for loop in self.loops:
+            self.numel, self.columns, self.cost = loop.numel, loop.columns, loop.expr.cost + 1
+            self.cuts = loop.expr.cuts() | loop.store.cuts() | {loop.numel, loop.columns or 1}
 
     @property
     def loops(self) -> list[Loop]:
@@ -66,12 +66,9 @@ class Fusion:
         self._last_reader: dict[tuple[GraphBuffer, Layout], Loop] = {}
         self._all_pieces: dict[GraphBuffer, Group] = {}  # a barrier after the loops that each store a piece of it
         self._barrier_positions = itertools.count(-1, -1)
-        self._calls_before: list[int] = []
+        self._calls_before = [*itertools.accumulate(int(isinstance(item, ExternCall)) for item in work)]
         self._pairs: list[tuple[Loop, Loop]] = []  # a loop, and an earlier one that it shares data with
-        calls = 0
         for position, item in enumerate(work):
-            calls += isinstance(item, ExternCall)
-            self._calls_before.append(calls)
             self._add(item, position)
         self._join_pairs()
 
@@ -85,7 +82,7 @@ class Fusion:
         return group
 
     def _add(self, item: Loop | ExternCall, position: int) -> None:
-        group = self.group_of[item] = single(item, position)
+        group = self.group_of[item] = Group([item], position)
         self.groups[group] = None
         producers: set[Loop | ExternCall] = set()
         for buffer in item.reads:
@@ -148,9 +145,7 @@ class Fusion:
         if small.numel == large.numel:
             same_shape = None in (a.columns, b.columns) or a.columns == b.columns
         else:
-            same_shape = (
-                small.columns is None and large.columns is not None and small.numel * large.columns == large.numel
-            )
+            same_shape = small.columns is None and small.numel * (large.columns or 0) == large.numel
         if not same_shape or not nests(_joint_shape(a, b)[2]):
             return "works on other rows and columns"
         for first, second in ((a, b), (b, a)):
@@ -171,15 +166,6 @@ class Fusion:
             for buffer, layout in loop.loads
             if (source := sources.get(buffer))
         )
-
-
-def single(item: Loop | ExternCall, position: int) -> Group:
-    """A group of one loop or call."""
-    group = Group([item], position)
-    if isinstance(item, Loop):
-        group.numel, group.columns, group.cost = item.numel, item.columns, item.expr.cost + 1
-        group.cuts = item.expr.cuts() | item.store.cuts() | {item.numel, item.columns or 1}
-    return group
 
 
 def _joint_shape(a: Group, b: Group) -> tuple[int, int | None, set[int]]:

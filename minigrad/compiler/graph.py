@@ -5,8 +5,8 @@ and makes new ones. Nothing is ever overwritten: to update a weight, a graph say
 which input after the run.
 
 A composite op, such as softmax, is one node. It carries a *body*: the simpler ops that compute the same results.
+Graphs come from tracing. A `Builder` writes one by hand, with no tensors, for a test or for a rewrite's new nodes:
 
->>> from minigrad.compiler.builder import Builder
 >>> g = Builder()
 >>> x = g.input(8)
 >>> y = g.call("silu", x, body=lambda x: g.call("mul", x, g.call("sigmoid", x)))
@@ -24,18 +24,20 @@ then %0 = %3
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from minigrad.base.fingerprint import fingerprint
+from minigrad.base import dtypes
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta
 from minigrad.base.source import Source
-from minigrad.core.device import Device
-from minigrad.core.op import Op
+from minigrad.core.device import DEVICES
+from minigrad.core.execute import as_tuple
+from minigrad.core.modes import user_line
+from minigrad.core.op import OPS, Op
 from minigrad.core.value import Placeholder, Value
 from minigrad.plugins.kernel import Kernel
 
@@ -102,12 +104,6 @@ class Node(NamedTuple):
         """Has it a body, and no kernel that a compiled step may call instead?"""
         return bool(self.body) and (self.kernel is None or self.kernel.in_compiled == "never")
 
-    def kernel_on(self, device: Device) -> Kernel | None:
-        """The kernel that takes this call on a device. A report may ask about another one than the node's."""
-        if device is self.outputs[0].meta.device:
-            return self.kernel
-        return device.find_kernel(self.op.name, self.metas, self.attrs)
-
     def reading(self, others: Mapping[Var, Var]) -> Node:
         """The same node, with some of its operands replaced by others. Its body follows."""
         if others.keys().isdisjoint(self.inputs):
@@ -115,11 +111,6 @@ class Node(NamedTuple):
         inputs = tuple([others.get(x, x) for x in self.inputs])
         changed = {x: others[x] for x in self.inputs if x in others}  # inside the body, its outputs stay as they are
         return self._replace(inputs=inputs, body=tuple([part.reading(changed) for part in self.body]))
-
-    def key(self) -> Hashable:
-        """Equal for two nodes that compute the same thing."""
-        inputs = tuple([x if type(x) is Var else fingerprint(x) for x in self.inputs])
-        return self.op, self.kernel, inputs, fingerprint(self.attrs)
 
     def lines(self) -> list[str]:
         """The node as text, followed by its body."""
@@ -134,7 +125,7 @@ class Update(NamedTuple):
 
     input: Var
     output: int
-    rounds: Var | None = None  # the weight of which the input is a 16-bit copy; see half_weights.py
+    rounds: Var | None = None  # the weight of which the input is a 16-bit copy; see `keep_half_weights`
 
 
 class Graph(NamedTuple):
@@ -154,6 +145,82 @@ class Graph(NamedTuple):
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+#: Gives the ops that a composite's node is made of. Its code works on tensors, so only a tracer can tell.
+Decompose = Callable[[Node], Graph]
+
+
+class Builder:
+    """Collects inputs and nodes. Without `decompose`, each composite has to be given its body."""
+
+    def __init__(self, decompose: Decompose | None = None) -> None:
+        self.inputs: list[Var] = []
+        self.nodes: list[Node] = []
+        self.outputs: list[Var] = []
+        self.updates: dict[Var, Update] = {}  # by input
+        self.origin: Origin | None = None  # of the next nodes. By default, each has its own.
+        self._decompose, self._count = decompose, 0
+
+    def new_var(self, meta: Meta, name: str = "") -> Var:
+        """A Var with the next free number."""
+        self._count += 1
+        return Var(self._count - 1, meta, name=name)
+
+    def input(self, *shape: int, dtype: dtypes.DType = dtypes.float32, device: str = "cpu", name: str = "") -> Var:
+        """Add an input of this shape."""
+        self.inputs.append(var := self.new_var(Meta(shape, dtype, DEVICES[device]), name))
+        return var
+
+    def add(self, *nodes: Node) -> None:
+        """Add nodes that have been made elsewhere."""
+        self.nodes += nodes
+
+    def call(self, name: str, /, *inputs: Any, body: Callable[..., Any] | None = None, **attrs: Any) -> Any:
+        """Add a call of an op, and return its Var or Vars. `body(*inputs)` makes a composite's parts with `call`.
+
+        Unlike a call on tensors, this promotes nothing, so a cast has to be written out.
+        """
+        op, metas, first = OPS[name], [x.meta if type(x) is Var else x for x in inputs], len(self.nodes)
+        results = as_tuple(op.infer_meta(*metas, **attrs))
+        kernel = results[0].device.find_kernel(name, metas, attrs)
+        origin = (self.origin or Origin(self._count, name, user_line()))._replace(checks=op.checks_indices)
+        node = Node(op, inputs, attrs, tuple(Var(-1, meta) for meta in results), origin, kernel)
+        is_called = kernel is not None and kernel.in_compiled == "always"
+        if is_called or not op.composite:
+            outputs = tuple(map(self.new_var, results))
+            self.add(node._replace(op=op.as_opaque if is_called else op, outputs=outputs))
+        else:
+            outputs = as_tuple(body(*inputs) if body else self._replay(node))
+            if defines_all(parts := tuple(self.nodes[first:]), outputs):  # not so for a dropout that returns its input
+                del self.nodes[first:]
+                self.add(node._replace(outputs=outputs, body=parts))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _replay(self, composite: Node) -> tuple[Var, ...]:
+        """Call the ops that the composite is made of."""
+        if self._decompose is None:
+            raise ValueError(f"{composite.op.name} is a composite, so the builder needs its body")
+        graph = self._decompose(composite)
+        new = dict(zip(graph.inputs, composite.operands, strict=True))
+        for node in (part for each in graph.nodes for part in each.body or [each]):
+            outputs = self.call(node.op.name, *node.reading(new).inputs, **node.attrs)
+            new.update(zip(node.outputs, as_tuple(outputs), strict=True))
+        return tuple(new[var] for var in graph.outputs)
+
+    def update(self, state: Var, new: Var, rounds: Var | None = None) -> None:
+        """Let the input `state` have the value `new` after a run."""
+        self.updates[state] = Update(state, len(self.outputs), rounds)
+        self.outputs.append(new)
+
+    def graph(self, *results: Var) -> Graph:
+        """The graph so far, which returns these values."""
+        return Graph([*self.inputs], [*self.nodes], [*self.outputs, *results], tuple(self.updates.values()))
+
+
+def defines_all(body: tuple[Node, ...], outputs: tuple[Var, ...]) -> bool:
+    """Does the body make each of the outputs, and none twice? Only then can one node stand for it."""
+    return len({var for node in body for var in node.outputs}.intersection(outputs)) == len(outputs)
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -1,43 +1,107 @@
 """Lowering: from a graph of ops to loops over buffers, and calls of the ops that cannot be fused.
 
-The nodes are taken in order, and each is handled by its op's kind. Here the `exp` is cheap, so both of its readers
-compute it again, and only the reduction and the result get loops:
+Each value stays an expression for as long as it can. An elementwise op makes the expression larger, and a view changes
+the layouts of its loads. Only `store` makes a loop, and it is always given a reason, which reports show. Here the `exp`
+is cheap, so both of its readers compute it again, and only the reduction and the result get loops:
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> g = Builder()
 >>> e = g.call("exp", g.input(4, 8))
 >>> lower(g.graph(g.call("div", e, g.call("sum", e, dims=(1,))))).work
 [%2: float32[4, 1] = row sum(exp(%0)), %3: float32[4, 8] = div(exp(%0), %2)]
 
-Lowering stores generously, for instance after every reduction, because fusion then joins loops and drops the stores
-that nobody needs.
+It stores generously, as after every reduction, because fusion then joins loops and drops the stores nobody needs.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import operator
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.base.layout import Layout
+from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base.meta import Meta, Shape
 from minigrad.compiler.backend import Backends, own_backend
-from minigrad.compiler.expr import Expr, GraphBuffer, apply, constant, index, load, nests
+from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Relayout, apply, constant, index, joined, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var, without_dead_code
-from minigrad.compiler.lazy import Lazy, Lowering
-from minigrad.compiler.loops import ExternCall, Loop
 from minigrad.compiler.lower_call import lower_call, lower_matmul_with_epilogue, window_of
-from minigrad.compiler.lower_concat import lower_concat
 from minigrad.compiler.lower_reduction import lower_reduction
+from minigrad.compiler.native import ExternCall
 from minigrad.core.modes import user_line
 from minigrad.core.op import OPS
 
 # The highest cost, in simple operations, at which an expression is...
+BROADCAST_COST = 3  # computed again for each element that it is broadcast to
 RECOMPUTE_COST = 16  # computed again by each reader, provided that it loads at most one full-size tensor
 TREE_COST = 64  # allowed to grow further
+MASKED_PIECES = 4  # a cat of more pieces is stored piece by piece
 RESULT = "{} is wanted after the call"
+
+
+class Lowering:
+    """The state of lowering a graph: the `work` so far, in program order, and what each Var now stands for."""
+
+    def __init__(self, inputs: list[Var], backends: Backends = own_backend) -> None:
+        self.backends = backends
+        self.work: list[Loop | ExternCall] = []
+        self.inputs = {var: GraphBuffer(var.meta, is_input=True, var=var) for var in inputs}
+        self.outputs: list[GraphBuffer] = []
+        self.values = {var: load(buffer) for var, buffer in self.inputs.items()}
+        self.views: dict[Var, Node] = {}  # applied at each use, since what they look at may be stored meanwhile
+        self.checks: set[Hashable] = {None}  # the index checks that calls have made; see NativeKernel.checks
+
+    def can_compute(self, *metas: Meta) -> bool:
+        """Can a compiled step work on all these without returning to Python?"""
+        return all(self.backends(meta.device).computes_in(meta.dtype) for meta in metas)
+
+    def chain(self, var: Var) -> list[Var]:
+        """From the nearest value that is not a view, through the views, to `var`."""
+        chain = [var]
+        while chain[-1] not in self.values:
+            chain.append(self.views[chain[-1]].operands[0])
+        return chain[::-1]
+
+    def relayout(self, view: Var) -> Relayout:
+        """What a view does to a layout."""
+        node = self.views[view]
+        relayout = node.op.relayout
+        assert relayout is not None
+        return lambda layout: relayout(layout, node.inputs[0].meta.shape, **node.attrs)
+
+    def get(self, var: Var) -> Expr:
+        """The expression for `var`."""
+        chain = self.chain(var)
+        expr = self.values[chain[0]]
+        for parent, view in itertools.pairwise(chain):
+            expr = self.view(parent, self.relayout(view), view.meta.numel > parent.meta.numel, expr)
+        return expr
+
+    def view(self, var: Var, change: Relayout, broadcasts: bool = False, expr: Expr | None = None) -> Expr:
+        """`var`, whose expression is `expr`, seen through a view. The view is pushed down to the loads if possible."""
+        expr = expr or self.get(var)
+        if broadcasts and expr.cost > BROADCAST_COST:
+            return load(self.store(var, "{} is broadcast, and would be computed again for each copy")).relaid(change)
+        try:
+            return expr.relaid(change)
+        except NotStridedError:
+            return load(self.store(var, "no strides describe the view that is taken of {}")).relaid(change)
+
+    def store(self, var: Var, why: str) -> GraphBuffer:
+        """Give `var` a whole buffer, unless it has one. In `why`, {} stands for the value."""
+        expr = self.get(var)
+        buffer = expr.buffer
+        if buffer is None or expr != load(buffer) or buffer.meta.numel != var.meta.numel:
+            buffer = GraphBuffer(var.meta, why, var=var)
+            self.work.append(Loop(buffer, expr, Layout.contiguous(var.meta.numel)))
+        self.values[var] = load(buffer)
+        return buffer
 
 
 def lower(graph: Graph, backends: Backends = own_backend) -> Lowering:
@@ -47,7 +111,7 @@ def lower(graph: Graph, backends: Backends = own_backend) -> Lowering:
         out, kind = node.outputs[0], node.op.kind
         if kind == "constant" or not any(var.meta.numel for var in node.outputs):
             for var in node.outputs:
-                state.values[var] = Lazy(load(GraphBuffer(var.meta, constant=node.attrs.get("array"), var=var)))
+                state.values[var] = load(GraphBuffer(var.meta, constant=node.attrs.get("array"), var=var))
         elif node.body:  # the passes have opened all the others
             lower_matmul_with_epilogue(state, node)
         elif kind in ("opaque", "transfer") or not _can_fuse(state, node):
@@ -55,16 +119,29 @@ def lower(graph: Graph, backends: Backends = own_backend) -> Lowering:
         elif kind == "view":
             state.views[out] = node
         else:
-            lazy = _BY_KIND[kind](state, node)
-            if (expr := lazy.expr).kind != "load":
-                lazy = Lazy.made_by(node, expr._replace(label=out.name) if expr.args and out.name else expr, lazy)
-            state.values[out] = lazy
+            if (expr := _expression(state, node)).kind != "load":
+                expr = expr.made_by(node.origin)
+            state.values[out] = expr._replace(label=out.name) if out.name and expr.args and not expr.buffer else expr
             if why := RESULT if out in results else _reason_to_store(out, expr, uses[out]):
                 state.store(out, why)
     state.outputs = [_own_buffer(state, var) for var in graph.outputs]
     # An empty result reads nothing, which can leave its operands unread.
     state.work = without_dead_code(state.work, state.outputs, reads_and_writes=operator.attrgetter("reads", "writes"))
     return state
+
+
+def _expression(state: Lowering, node: Node) -> Expr:
+    meta = node.outputs[0].meta
+    match node.op.kind:
+        case "fill":
+            return constant(node.attrs["value"], meta.dtype)
+        case "index":
+            return index(Layout.contiguous(meta.numel), meta.dtype)
+        case "concat":
+            return _lower_concat(state, node)
+        case "reduction":
+            return lower_reduction(state, node)
+    return _lower_elementwise(state, node)
 
 
 def _can_fuse(state: Lowering, node: Node) -> bool:
@@ -104,7 +181,7 @@ def _count_uses(graph: Graph) -> Counter[Var]:
 
 def _own_buffer(state: Lowering, var: Var) -> GraphBuffer:
     """An output never stays in an input's memory, which the step may overwrite."""
-    if not (buffer := state.buffer_of(var, RESULT)).is_input:
+    if not (buffer := state.store(var, RESULT)).is_input:
         return buffer
     own = GraphBuffer(var.meta, RESULT, var=var)
     state.work.append(copy(state, buffer, own))
@@ -115,44 +192,49 @@ def copy(state: Lowering, source: GraphBuffer, target: GraphBuffer) -> Loop | Ex
     """The work that copies one buffer into another."""
     meta, origin = target.meta, Origin(-1, "copy", user_line())
     if meta.numel and state.can_compute(meta):
-        return Loop(load(source), meta.numel, None, target, Layout.contiguous(meta.numel), frozenset([origin]))
+        return Loop(target, load(source).made_by(origin), Layout.contiguous(meta.numel))
     attrs = {"dtype": meta.dtype}
     node = Node(OPS["cast"], (), attrs, (), origin, meta.device.find_kernel("cast", [meta], attrs))
     return ExternCall(node, [window_of(load(source), meta)], [window_of(load(target), meta)], kernel=None)
 
 
-def _lower_elementwise(state: Lowering, node: Node) -> Lazy:
+def _lower_elementwise(state: Lowering, node: Node) -> Expr:
     meta = node.outputs[0].meta
 
-    def operand(x: Any) -> Lazy:
+    def operand(x: Any) -> Expr:
         if type(x) is not Var:
             dtype = dtypes.from_numpy(x.dtype) if isinstance(x, np.generic) else dtypes.result_type(meta, x)
-            return Lazy(constant(x, dtypes.widened(dtype)))
+            return constant(x, dtypes.widened(dtype))
         if x.meta.numel == meta.numel:
             return state.get(x)
         return state.view(x, lambda layout: layout.expand(x.meta.shape, meta.shape), broadcasts=True)
 
-    parts = [operand(x) for x in node.inputs]
-    if not nests(set().union(*(part.expr.cuts() for part in parts))):
+    args = tuple(map(operand, node.inputs))
+    if not nests(set().union(*(arg.cuts() for arg in args))):
         for var in node.operands:
             state.store(var, "{} is combined with a value whose views walk memory another way")
-        parts = [operand(x) for x in node.inputs]
-    return Lazy.made_by(node, apply(node.op, node.attrs, meta.dtype, tuple(part.expr for part in parts)), *parts)
+        args = tuple(map(operand, node.inputs))
+    return apply(node.op, node.attrs, meta.dtype, args)
 
 
-def _lower_fill(state: Lowering, node: Node) -> Lazy:
-    return Lazy(constant(node.attrs["value"], node.outputs[0].meta.dtype))
+def _lower_concat(state: Lowering, node: Node) -> Expr:
+    """A cat of a few pieces, as in rope, is one expression and fuses with its neighbours. Otherwise each has a loop."""
+    meta, dim, pieces, start = node.outputs[0].meta, node.attrs["dim"], [], 0
+    for var in node.operands:
+        if var.meta.numel:
+            pieces.append((state.view(var, functools.partial(_with_axes, var.meta.shape)), var.meta.shape, start))
+            start += var.meta.shape[dim]
+    if len(pieces) <= MASKED_PIECES:
+        with contextlib.suppress(NotStridedError):
+            return joined(pieces, dim, meta.shape).made_by(node.origin)
+    buffer = GraphBuffer(meta, "the pieces of {} are stored one by one", var=node.outputs[0])
+    for expr, piece, start in pieces:
+        window = Layout.contiguous(meta.numel).slice(meta.shape, dim, start, piece[dim])
+        state.work.append(Loop(buffer, expr.made_by(node.origin), window))
+    return load(buffer)
 
 
-def _lower_index(state: Lowering, node: Node) -> Lazy:
-    meta = node.outputs[0].meta
-    return Lazy(index(Layout.contiguous(meta.numel), meta.dtype))
-
-
-_BY_KIND = {
-    "elementwise": _lower_elementwise,
-    "fill": _lower_fill,
-    "index": _lower_index,
-    "concat": lower_concat,
-    "reduction": lower_reduction,
-}
+def _with_axes(shape: Shape, layout: Layout) -> Layout:
+    """The layout itself. It raises NotStridedError if its loops do not split among these axes."""
+    layout.split(shape)
+    return layout

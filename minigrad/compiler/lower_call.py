@@ -2,7 +2,7 @@
 
 A kernel that takes strides reads a view where it lies. Here the `exp` is stored once, and the transpose costs nothing:
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.lower import lower
 >>> g = Builder()
 >>> e = g.call("exp", g.input(4, 8))
@@ -15,17 +15,18 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minigrad.base.layout import NotStridedError
 from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.base.window import Window
 from minigrad.compiler.epilogue import adds_bias
-from minigrad.compiler.expr import Expr, GraphBuffer, load, nests
+from minigrad.compiler.expr import Expr, GraphBuffer, Loop, load, nests
 from minigrad.compiler.graph import Node, Var
-from minigrad.compiler.lazy import Lazy, Lowering
-from minigrad.compiler.loops import ExternCall, Loop
-from minigrad.compiler.native import NativeKernel
+from minigrad.compiler.native import ExternCall, NativeKernel
+
+if TYPE_CHECKING:
+    from minigrad.compiler.lower import Lowering
 
 
 def lower_call(state: Lowering, node: Node) -> ExternCall:
@@ -39,18 +40,19 @@ def lower_call(state: Lowering, node: Node) -> ExternCall:
     strides = kernel.result_strides(inputs, metas) if kernel else [contiguous_strides(x.shape) for x in metas]
     results = [*map(_new_window, node.outputs, strides)]
     state.work.append(call := ExternCall(node, inputs, results, kernel))
-    state.values.update((var, Lazy(_load(x))) for var, x in zip(node.outputs, results, strict=True))
+    state.values.update((var, _load(x)) for var, x in zip(node.outputs, results, strict=True))
     return call
 
 
 def lower_matmul_with_epilogue(state: Lowering, node: Node) -> None:
     """Add a call of the plain matmul, with a result of the final dtype, and with the addend as one more operand."""
-    (result,), addend = node.outputs, state.buffer_of(node.inputs[-1], "a matmul adds {} to its result")
+    (result,), addend = node.outputs, state.store(node.inputs[-1], "a matmul adds {} to its result")
     matmul = next(part for part in node.body if part.op is node.op)
     product = replace(matmul.outputs[0], meta=matmul.outputs[0].meta.with_dtype(result.meta.dtype))
     call, shape = lower_call(state, matmul._replace(outputs=(product,))), product.meta.shape
-    call.inputs.append(Window(addend, shape, result.meta.dtype, (0 if adds_bias(node) else shape[1], 1)))
-    call.absorbed = frozenset(part.origin for part in node.body if part.op.is_add) | {node.origin}
+    window = Window(addend, shape, result.meta.dtype, (0 if adds_bias(node) else shape[1], 1))
+    absorbed = frozenset(part.origin for part in node.body if part.op.is_add) | {node.origin}
+    state.work[-1] = replace(call, inputs=[*call.inputs, window], absorbed=absorbed)
     call.writes[0].var, state.values[result] = result, state.values[product]
 
 
@@ -68,19 +70,19 @@ def _operand(state: Lowering, var: Var, kernel: NativeKernel | None, metas: list
                 return x if (kernel.can_read(x, metas) if kernel else x.is_contiguous) else None
         return None
 
-    if found := window(state.values[chain[0]].expr, 0):
+    if found := window(state.values[chain[0]], 0):
         return found
     at = next(at for at, link in enumerate(chain) if link is var or window(load(GraphBuffer(link.meta)), at))
     stored, why = chain[at], "a call reads {} from memory"
     shape = stored.meta.shape
     if kernel and (strides := kernel.padded_strides(shape, metas)) != contiguous_strides(shape):
-        lazy, padded = state.get(stored), _new_window(stored, strides, why)
-        if nests(lazy.expr.cuts() | padded.layout.cuts()) and (found := window(_load(padded), at)):
-            state.work.append(Loop(lazy.expr, stored.meta.numel, None, padded.buffer, padded.layout, lazy.origins))
-            state.values[stored] = Lazy(_load(padded))
+        expr, padded = state.get(stored), _new_window(stored, strides, why)
+        if nests(expr.cuts() | padded.layout.cuts()) and (found := window(_load(padded), at)):
+            state.work.append(Loop(padded.buffer, expr, padded.layout))
+            state.values[stored] = _load(padded)
             return found
     state.store(stored, why)
-    return window_of(state.get(var).expr, var.meta)
+    return window_of(state.get(var), var.meta)
 
 
 def window_of(expr: Expr, meta: Meta) -> Window:

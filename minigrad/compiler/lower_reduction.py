@@ -3,7 +3,7 @@
 Threads share out the rows, so a few long rows would leave most of them idle. Those are reduced in stages: first in
 chunks, and then the chunks' results.
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.lower import lower
 >>> g = Builder()
 >>> lower(g.graph(g.call("sum", g.input(65536), dims=(0,)))).work
@@ -19,69 +19,66 @@ neighbouring rows into one. That walks the operand in its own order, so it can j
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
+from typing import TYPE_CHECKING, Any
 
 from minigrad.base import dtypes
 from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Meta, Shape
-from minigrad.compiler.expr import Expr, GraphBuffer, constant, load, nests, numbers_in
+from minigrad.base.meta import Meta
+from minigrad.compiler.expr import Expr, GraphBuffer, Loop, constant, joined, load, nests, numbers_in, repeated
 from minigrad.compiler.graph import Node
-from minigrad.compiler.lazy import Lazy, Lowering
-from minigrad.compiler.loops import Loop, repeated
-from minigrad.compiler.lower_concat import joined
+
+if TYPE_CHECKING:
+    from minigrad.compiler.lower import Lowering
 
 
-def lower_reduction(state: Lowering, node: Node) -> Lazy:
+def lower_reduction(state: Lowering, node: Node) -> Expr:
     """Add a loop for each stage, and return a load of the last one's result."""
     (var,), (out,), dims = node.operands, node.outputs, node.attrs["dims"]
     assert node.op.identity is not None
     shape, rows, columns = var.meta.shape, out.meta.numel, var.meta.numel // out.meta.numel
     identity = constant(node.op.identity(out.meta.dtype), out.meta.dtype)
     if columns <= 1:
-        return state.get(var) if columns else Lazy(identity)
+        return state.get(var) if columns else identity
     order = (*(dim for dim in range(len(shape)) if dim not in dims), *dims)
     across = max(dim for dim, size in enumerate(shape) if size > 1) not in dims  # neighbouring rows are adjacent
 
-    def reduce(body: Expr, result: Meta, length: int, why: str) -> Expr:
-        numbers, buffer = numbers_in(node.attrs), GraphBuffer(result, why, var=out)
-        expr = Expr("reduce", result.dtype, (body, identity), node.op.name, node.op, numbers, label=out.name)
-        store = repeated(Layout.contiguous(result.numel), length)
-        state.work.append(Loop(expr, result.numel * length, length, buffer, store, lazy.origins | {node.origin}))
+    def stage(kind: Any, body: Expr, result: Meta, store: Layout, length: int, why: str) -> Expr:
+        """Add a loop over rows of this length, and return a load of its result."""
+        buffer, origins = GraphBuffer(result, why, var=out), body.origins | {node.origin}
+        expr = Expr(kind, result.dtype, (body, identity), node.op.name, node.op, numbers_in(node.attrs))
+        state.work.append(Loop(buffer, expr._replace(label=out.name, origins=origins), store, length))
         return load(buffer)
 
-    if across and (combined := _reduce_columns(state, node, identity)):
-        columns = combined.meta.numel // rows
-        lazy = Lazy(load(combined).relaid(functools.partial(_swap_leading, (columns, rows, 1))))
+    def reduce_rows(body: Expr, result: Meta, length: int, why: str) -> Expr:
+        return stage("reduce", body, result, repeated(Layout.contiguous(result.numel), length), length, why)
+
+    def partial(parts: int) -> Meta:
+        return Meta((rows * parts,), dtypes.widened(out.meta.dtype), out.meta.device)
+
+    if across and (run := _rows_to_combine(state, node)):
+        columns //= run
+        store, why = Layout.of([(columns, rows), (run, 0), (rows, 1)]), "{} combines many rows, which it does in stages"
+        expr = _swapped(stage("column_reduce", state.get(var), partial(columns), store, rows, why), columns, rows)
     else:
-        lazy = state.view(var, lambda layout: layout.permute(shape, order))
-    while split := _chunked(lazy.expr, rows, columns, across, identity):
-        body, parts, chunk = split
-        if across:
-            body = body.relaid(functools.partial(_swap_leading, (rows, parts, chunk)))
-        partial = Meta((rows * parts,), dtypes.widened(out.meta.dtype), out.meta.device)
-        body = reduce(body, partial, chunk, "{} is a long reduction, which runs in stages")
-        lazy = Lazy(body.relaid(functools.partial(_swap_leading, (parts, rows, 1))) if across else body)
-        columns = parts
-    return Lazy(reduce(lazy.expr, out.meta, columns, "{} is a reduction, complete only at the end of its row"))
+        expr = state.view(var, lambda layout: layout.permute(shape, order))
+    while split := _chunked(expr, rows, columns, across, identity):
+        expr, columns, chunk = split
+        expr = _swapped(expr, rows, columns, chunk) if across else expr
+        expr = reduce_rows(expr, partial(columns), chunk, "{} is a long reduction, which runs in stages")
+        expr = _swapped(expr, columns, rows) if across else expr
+    return reduce_rows(expr, out.meta, columns, "{} is a reduction, complete only at the end of its row")
 
 
-def _reduce_columns(state: Lowering, node: Node, identity: Expr) -> GraphBuffer | None:
-    """Add a column reduction and return its buffer, if the node and the backend allow one."""
+def _rows_to_combine(state: Lowering, node: Node) -> int | None:
+    """How many of the operand's rows a column reduction should combine, if the node and the backend allow one."""
     (var,), (out,), dims = node.operands, node.outputs, node.attrs["dims"]
-    lazy, width, rows = state.get(var), out.meta.numel, var.meta.numel // out.meta.numel
+    expr, width, rows = state.get(var), out.meta.numel, var.meta.numel // out.meta.numel
     if math.prod(var.meta.shape[: max(dims) + 1]) != rows or not out.meta.dtype.is_floating_point:
         return None
-    ideal, cuts = state.backends(out.meta.device).rows_to_combine(rows, width), lazy.expr.cuts() | {width}
+    ideal, cuts = state.backends(out.meta.device).rows_to_combine(rows, width), expr.cuts() | {width}
     choices = [n for n in range(max(2, ideal // 2), 2 * ideal) if rows % n == 0 and nests(cuts | {n * width})]
-    if not choices or (run := _nearest(choices, ideal)) == rows:
-        return None
-    partial = Meta((rows // run * width,), dtypes.widened(out.meta.dtype), out.meta.device)
-    buffer = GraphBuffer(partial, "{} combines many rows, which it does in stages", var=out)
-    expr = Expr("column_reduce", partial.dtype, (lazy.expr, identity), node.op.name, node.op, numbers_in(node.attrs))
-    store = Layout.of([(rows // run, width), (run, 0), (width, 1)])
-    state.work.append(Loop(expr, var.meta.numel, width, buffer, store, lazy.origins | {node.origin}))
-    return buffer
+    return run if choices and (run := _nearest(choices, ideal)) != rows else None
 
 
 def _chunked(expr: Expr, rows: int, columns: int, across: bool, identity: Expr) -> tuple[Expr, int, int] | None:
@@ -105,5 +102,6 @@ def _nearest(choices: list[int], ideal: int) -> int:
     return min(choices, key=lambda n: abs(math.log(n / ideal)))
 
 
-def _swap_leading(shape: Shape, layout: Layout) -> Layout:
-    return layout.permute(shape, (1, 0, 2))
+def _swapped(expr: Expr, outer: int, inner: int, chunk: int = 1) -> Expr:
+    """Seen as an array of shape (outer, inner, chunk), with its first two axes swapped."""
+    return expr.relaid(lambda layout: layout.permute((outer, inner, chunk), (1, 0, 2)))

@@ -1,8 +1,8 @@
-"""The arena: one allocation for all of a step's temporaries. Buffers whose lives do not overlap share bytes.
+"""Where the buffers go: all of a step's temporaries lie in one *arena*, and share bytes if their lives do not overlap.
 
 In a chain of matmuls, each result is dead once the next has been computed, so two places are enough:
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.schedule import schedule
 >>> g = Builder()
 >>> y = x = g.input(8, 8)  # 256 bytes
@@ -17,32 +17,69 @@ In a chain of matmuls, each result is dead once the next has been computed, so t
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Container
+from typing import TYPE_CHECKING
 
+from minigrad.compiler.backend import Backends, Batch, Launch
 from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.schedule import Schedule
+from minigrad.compiler.program import FusedKernel
 from minigrad.core.device import Device
+
+if TYPE_CHECKING:
+    from minigrad.compiler.schedule import Schedule
 
 ALIGNMENT = 256
 
 
-def plan_arenas(
-    schedule: Schedule, elsewhere: Container[GraphBuffer]
-) -> tuple[dict[GraphBuffer, int], dict[Device, int]]:
-    """Each buffer's offset, and each device's arena size. State and constants live `elsewhere`."""
-    uses = [list(schedule.inputs.values())]
-    uses += [[*launch.writes, *launch.reads] for launch in schedule.launches]
-    touched = {buffer for step in uses[1:] for buffer in step}
-    uses[0] = [buffer for buffer in uses[0] if buffer in touched]
-    uses.append(list(schedule.results.values()))
-    last_use = _last_uses(uses, schedule)
+def overwrite_dead_values(launches: list[Launch], kept: Container[GraphBuffer], backends: Backends) -> None:
+    """Let kernels store a value over one that they are the last to read, as the logits' gradient goes over the logits.
 
+    That lowers the peak of memory, and writes to lines that the load has just brought into the cache. Buffers that are
+    `kept` are looked at before or after the step, and stay as they are.
+    """
+    last_use = {buffer: launch for launch in launches for buffer in launch.reads}
+    writers = Counter(buffer for launch in launches for buffer in launch.writes)
+    for launch in launches:
+        if not (isinstance(launch, Batch) and backends(launch.writes[0].meta.device).overwrites):
+            continue
+        users = Counter(buffer for kernel in launch.kernels for buffer in kernel.buffers)
+        for kernel in launch.kernels:
+            own = {x for x in kernel.buffers if x not in kept and x.constant is None and users[x] == 1}
+            dying = {x for x in own if last_use[x] is launch and x not in kernel.writes}
+            _pair_up(kernel, dying, {x for x in own.intersection(kernel.writes) if writers[x] == 1})
+
+
+def _pair_up(kernel: FusedKernel, dying: set[GraphBuffer], new: set[GraphBuffer]) -> None:
+    """An element may go where the same thread has just read one, if nothing else in the kernel reads there."""
+    program, pairs = kernel.program, []
+    places: dict[int, set[object]] = {}
+    for each in program.instructions:
+        if each.slot >= 0:
+            visits_once = math.prod(n for n, stride in zip(program.axes, each.strides, strict=True) if not stride) == 1
+            place = each.dtype, each.strides, each.offset, kernel.buffers[each.slot].meta.nbytes
+            places.setdefault(each.slot, set()).add(place if visits_once and not kernel.starts[each.slot] else each)
+    for stored, target in enumerate(kernel.buffers):
+        for loaded, source in enumerate(kernel.buffers):
+            if target in new and target.reuses is None and source in dying and places[loaded] == places[stored]:
+                target.reuses = source
+                dying.remove(source)
+                pairs.append((stored, loaded))
+    kernel.program = program._replace(overwrites=tuple(pairs))
+
+
+def plan_arenas(step: Schedule, elsewhere: Container[GraphBuffer]) -> tuple[dict[GraphBuffer, int], dict[Device, int]]:
+    """Each buffer's offset, and each device's arena size. State and constants live `elsewhere`."""
+    launched = [[*launch.writes, *launch.reads] for launch in step.launches]
+    touched = {buffer for buffers in launched for buffer in buffers}
+    uses = [[buffer for buffer in step.inputs.values() if buffer in touched], *launched, [*step.results.values()]]
+    last_use = _last_uses(uses, step)
     offsets: dict[GraphBuffer, int] = {}
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
     dying: dict[int, list[tuple[_Arena, int, int]]] = defaultdict(list)  # (arena, start, end), by last use
-    for time, step in enumerate(uses):
-        for buffer in (buffer.memory for buffer in step):
+    for time, buffers in enumerate(uses):
+        for buffer in (buffer.memory for buffer in buffers):
             if buffer in offsets or buffer in elsewhere or buffer.constant is not None:
                 continue
             if buffer.reuses is not None:
@@ -73,27 +110,22 @@ def _last_uses(uses: list[list[GraphBuffer]], schedule: Schedule) -> dict[GraphB
 
 
 class _Arena:
-    """A best-fit allocator: a block goes into the tightest gap that holds it, or else on top of all the others."""
+    """A best-fit allocator: a block goes into the tightest gap that holds it. The topmost gap is as good as endless."""
 
     def __init__(self) -> None:
-        self.size = 0  # the highest that the top has been
-        self._top = 0
+        self.size = 0  # the highest that a block has reached
         self._gaps: list[tuple[int, int]] = []  # (length, start), sorted
         self._end_of: dict[int, int] = {}  # each gap's end, by its start
         self._start_of: dict[int, int] = {}  # and its start, by its end
+        self.free(0, 2**128)
 
     def allocate(self, size: int) -> int:
         """The start of a new block."""
-        tightest = bisect.bisect_left(self._gaps, (size, 0))
-        if tightest == len(self._gaps):
-            start = self._top
-            self._top += size
-            self.size = max(self.size, self._top)
-            return start
-        length, start = self._gaps[tightest]
+        length, start = self._gaps[bisect.bisect_left(self._gaps, (size, 0))]
         self._remove_gap(start, start + length)
         if size < length:
             self.free(start + size, start + length)
+        self.size = max(self.size, start + size)
         return start
 
     def free(self, start: int, end: int) -> None:
@@ -104,11 +136,8 @@ class _Arena:
         if end in self._end_of:
             self._remove_gap(end, above := self._end_of[end])
             end = above
-        if end == self._top:
-            self._top = start
-        else:
-            bisect.insort(self._gaps, (end - start, start))
-            self._end_of[start], self._start_of[end] = end, start
+        bisect.insort(self._gaps, (end - start, start))
+        self._end_of[start], self._start_of[end] = end, start
 
     def _remove_gap(self, start: int, end: int) -> None:
         del self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]

@@ -1,7 +1,7 @@
-"""A native kernel fills results that are allocated for it, so a compiled step can run it without returning to Python.
+"""Calls of the ops that are not fused. A *native* kernel runs such a call without returning to Python.
 
-The compiler knows no such kernel by name. It asks each one which layouts it reads and writes, and what it changes in
-place. This one reads no strides, and can write its result over its first input:
+It fills results that are allocated for it. The compiler knows no such kernel by name. It asks each one which layouts it
+reads and writes, and what it changes in place. This one reads no strides, and can write over its first input:
 
 >>> kernel = NativeKernel("put_rows", None, "an example", print, reads=is_contiguous, updates=True)
 >>> from minigrad.base.dtypes import float32
@@ -19,7 +19,8 @@ from typing import Any
 from minigrad.base.fingerprint import fingerprint
 from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.base.window import Window
-from minigrad.compiler.graph import Node
+from minigrad.compiler.expr import GraphBuffer, Loop
+from minigrad.compiler.graph import Node, Origin
 from minigrad.plugins.kernel import Kernel
 
 
@@ -65,6 +66,38 @@ class NativeKernel(Kernel):
         if self.indices is None or node.inputs[self.indices] is None:
             return None
         return self.run, node.inputs[self.indices], *node.metas, fingerprint(node.attrs)
+
+
+@dataclass(eq=False)
+class ExternCall:
+    """An op that is not fused. Like a Loop, it says which buffers it reads and writes."""
+
+    node: Node
+    inputs: list[Any]  # Windows, numbers and Nones
+    results: list[Window]
+    kernel: NativeKernel | None  # without one, the op runs from Python, as in eager mode
+    absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's epilogue, whose addend is a third input
+
+    def __post_init__(self) -> None:
+        self.reads = {x.buffer for x in self.inputs if isinstance(x, Window)}
+        self.writes = [x.buffer for x in self.results]
+        self.origins = self.absorbed | {self.node.origin}
+        self.native = self.kernel is not None
+        self.updates = self.kernel is not None and self.kernel.updates
+        self.can_fault = not self.native or self.node.origin.checks  # any Python can raise an error
+
+    @property
+    def is_in_place(self) -> bool:
+        """Does it make its changes to its first input in place?"""
+        return self.updates and self.writes[0].replaces is not None
+
+    def text(self, name: Callable[[GraphBuffer], str]) -> str:
+        """The call for people."""
+        targets = ", ".join(f"{name(buffer)}: {buffer.meta}" for buffer in self.writes)
+        inputs = ", ".join(name(x.buffer) if isinstance(x, Window) else str(x) for x in self.inputs)
+        return f"{targets} = call {self.node.op.name}({inputs})"
+
+    __repr__ = Loop.__repr__
 
 
 def is_contiguous(x: Window, metas: Sequence[Any]) -> bool:

@@ -1,25 +1,78 @@
-"""The list of the passes that a graph goes through before it is lowered, and the two smallest of them.
+"""The passes that a graph goes through before it is lowered. `PASSES`, at the end, has them in order.
 
->>> from minigrad.compiler.builder import Builder
+To add a pass, write a rule and put it in that list. At the front, it sees composites as single nodes.
+
+>>> from minigrad.compiler.graph import Builder
 >>> g = Builder()
 >>> x = g.input(8)
->>> graph = g.graph(g.call("add", g.call("exp", x), g.call("exp", g.call("reshape", x, shape=(8,)))))
->>> print(share_subexpressions(drop_identities(graph)))
+>>> y = g.call("silu", x, body=lambda x: g.call("mul", x, g.call("sigmoid", x)))
+>>> print(share_subexpressions(open_composites(g.graph(g.call("add", y, g.call("sigmoid", x))))))
 %0: float32[8] = input
-%1: float32[8] = exp(%0)
-%4: float32[8] = add(%1, %1)
+%1: float32[8] = sigmoid(%0)
+%2: float32[8] = mul(%0, %1)
+%4: float32[8] = add(%2, %1)
 return %4
-
-To add a pass, write a rule and put it in `PASSES`. At the front, it sees composites as single nodes.
 """
 
 from __future__ import annotations
 
-from minigrad.compiler.composites import choose_kernels, open_composites
+from minigrad.base import dtypes
+from minigrad.base.fingerprint import fingerprint
 from minigrad.compiler.epilogue import add_epilogues
-from minigrad.compiler.graph import Node, Var
-from minigrad.compiler.half_weights import keep_half_weights
+from minigrad.compiler.graph import Node, Var, opened
 from minigrad.compiler.rewrite import Pass, Rewriter, rewrite
+
+WORTH_FUSING = 1 / 8  # of the op's bytes; a small table or a list of ids does not decide
+
+
+@rewrite
+def open_composites(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
+    """Replace a composite by its body, which can fuse with its neighbours, unless its kernel may be called instead."""
+    if not node.body:
+        return None
+    g.add(*opened([node], Node.must_open))
+    return node.outputs
+
+
+@rewrite
+def choose_kernels(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
+    """Keep only the kernel or only the body of a composite whose kernel is registered with `in_compiled="alone"`.
+
+    Such a kernel moves its bytes faster than generated code does, but it needs its operands in memory and leaves its
+    results there. A body shares those trips with its neighbours, which is worth more unless it has next to none.
+    """
+    if not node.body:
+        return None
+    shared = sum(var.meta.nbytes for var in node.operands if not _is_in_memory(var, g))
+    shared += sum(var.meta.nbytes for var in node.outputs if not _is_wanted_in_memory(var, g))
+    if shared < WORTH_FUSING * sum(var.meta.nbytes for var in (*node.operands, *node.outputs)):
+        g.add(node._replace(body=()))
+    else:
+        g.add(*opened(node.body))
+    return node.outputs
+
+
+def _is_in_memory(var: Var, g: Rewriter) -> bool:
+    """Is it an input or the result of a call, or a view of one?"""
+    while (producer := g.producer(var)) and producer.op.kind == "view":
+        var = producer.operands[0]
+    return producer is None or not _can_fuse(producer)
+
+
+def _is_wanted_in_memory(var: Var, g: Rewriter) -> bool:
+    """Is it used, and only by calls and as an output? Reshapes on the way do not matter."""
+    pending = [var]
+    for each in pending:  # which grows
+        for reader in filter(None, g.readers[each]):
+            if reader.only_reshapes:
+                pending += reader.outputs
+            elif _can_fuse(reader):
+                return False
+    return bool(g.readers[var])
+
+
+def _can_fuse(node: Node) -> bool:
+    return bool(node.body) or node.op.kind not in ("opaque", "transfer", "constant")
 
 
 @rewrite
@@ -34,8 +87,28 @@ def drop_identities(node: Node, g: Rewriter) -> list[Var] | None:
 @rewrite
 def share_subexpressions(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
     """Reuse the results of an equal node. That is right because every op is pure; a random one is given its key."""
-    first = g.memo.setdefault(node.reading(g.replaced).key(), node)
+    inputs = tuple([g.replaced.get(x, x) if type(x) is Var else fingerprint(x) for x in node.inputs])
+    first = g.memo.setdefault((node.op, node.kernel, inputs, fingerprint(node.attrs)), node)
     return None if first is node else first.outputs
+
+
+@rewrite
+def keep_half_weights(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
+    """Keep a 16-bit copy of each float32 weight from one step to the next, as one more input that the step updates.
+
+    Under autocast a step begins by rounding every weight, and ends by updating it. This moves the rounding to the end,
+    where the new weight is in a register anyway. The caller makes the first copy, and another after any other write.
+    """
+    if not (node.op.is_cast and node.inputs[0] in g.updates):
+        return None
+    (weight,), (rounded,) = node.inputs, node.outputs
+    if not (weight.meta.dtype is dtypes.float32 and rounded.meta.dtype in dtypes.HALVES and rounded.meta.numel):
+        return None
+    new_weight, new_rounded = g.outputs[g.updates[weight].output], g.new_var(rounded.meta, rounded.name)
+    g.last.append(node._replace(inputs=(new_weight,), outputs=(new_rounded,)))
+    g.inputs.append(rounded)
+    g.update(rounded, new_rounded, rounds=weight)
+    return node.outputs
 
 
 PASSES: list[Pass] = [

@@ -5,7 +5,7 @@ Values that hold for the whole row are computed once, between the loops. Values 
 loop that needs them, from loads that are still in cache. A device's *dialect*, a subclass, says how rows and columns
 map to threads. Axis n is the variable `i<n>`, and buffer n is the pointer `b<n>`, followed in a report by its name.
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.schedule import schedule
 >>> g = Builder()
 >>> (kernel,) = schedule(g.graph(g.call("mul", g.input(8, dtype=dtypes.bfloat16), 0.5))).kernels
@@ -20,7 +20,8 @@ b1[i0] = mg_pack_bfloat16(mul_2);
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from minigrad.base import dtypes
@@ -68,12 +69,9 @@ def can_take_any_size(program: Program) -> bool:
 
 def unravel(flat: str, sizes: Sequence[int]) -> list[str]:
     """C for each coordinate of the row-major position `flat`."""
-    coordinates = []
-    for axis, size in enumerate(sizes):
-        inner = math.prod(sizes[axis + 1 :])
-        quotient = f"{flat} / {inner}" if inner > 1 else flat
-        coordinates.append(f"{quotient} % {size}" if axis else quotient)
-    return coordinates
+    inner = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    quotients = [f"{flat} / {count}" if count > 1 else flat for count in inner]
+    return [f"{quotient} % {sizes[axis]}" if axis else quotient for axis, quotient in enumerate(quotients)]
 
 
 class Printer:
@@ -82,21 +80,19 @@ class Printer:
     def __init__(self, program: Program, row_rank: int, any_size: bool = False) -> None:
         """With `any_size`, the size of the first axis is the variable `size`, so that all sizes share the code."""
         self.program, self.instructions, self.axes = program, program.instructions, program.axes
-        self.row_rank, self.any_size = row_rank, any_size
+        self.row_rank, self.last, self.any_size = row_rank, len(self.axes) - 1, any_size
         self.rows, self.columns = math.prod(self.axes[:row_rank]), math.prod(self.axes[row_rank:])
         self.per_element: list[bool] = []
         self.round: list[int] = []  # how many rounds of reductions come before it is known
+        reach = self.rows * self.columns  # no position is further from 0
         for each in self.instructions:
+            reach = max(reach, sum(map(operator.mul, map(abs, each.strides), self.axes)) + abs(each.offset))
             varies = any(each.strides[row_rank:]) or any(self.per_element[arg] for arg in each.args)
             self.per_element.append(varies and each.kind != "reduce")
             self.round.append(max((self.round[arg] for arg in each.args), default=0) + (each.kind == "reduce"))
         self.reduces, self.stores, self.column_reduces = map(self._of_kind, ("reduce", "store", "column_reduce"))
-        self._pointers = {each.slot: f"b{each.slot}_{each.label}".rstrip("_") for each in self.instructions}
-        reach = [
-            sum(abs(s) * n for s, n in zip(each.strides, self.axes, strict=False)) + abs(each.offset)
-            for each in self.instructions
-        ]
-        self.index_type = "int32_t" if max(*reach, self.rows * self.columns) < 2**31 - 2**16 else "int64_t"
+        self.pointers = {each.slot: f"b{each.slot}_{each.label}".rstrip("_") for each in self.instructions}  # by slot
+        self.index_type = "int32_t" if reach < 2**31 - 2**16 else "int64_t"
 
     def _of_kind(self, kind: str) -> list[int]:
         return [i for i, each in enumerate(self.instructions) if each.kind == kind]
@@ -145,14 +141,10 @@ class Printer:
         written.update(loaded for _, loaded in self.program.overwrites)
         return [f"{'' if slot in written else 'const '}{types[slot]}*" for slot in range(len(types))]
 
-    def pointer(self, slot: int) -> str:
-        """The name of a slot's pointer."""
-        return self._pointers[slot]
-
     def pointer_of(self, i: int) -> str:
         """A store over an input goes through that input's pointer, so that no two pointers alias."""
         slot = self.instructions[i].slot
-        return self._pointers[dict(self.program.overwrites).get(slot, slot)]
+        return self.pointers[dict(self.program.overwrites).get(slot, slot)]
 
     def seams(self, axis: int) -> list[int]:
         """The ends of an axis, and the points where a cat changes piece.
@@ -172,26 +164,29 @@ class Printer:
         """Define the variables of the axes from `first` on."""
         return [f"const {self.index_type} i{axis} = {text};" for axis, text in enumerate(coordinates, first)]
 
+    def loop(self, variable: str, start: object, end: object, body: list[str]) -> list[str]:
+        """A `for` loop that counts from `start` up to `end`."""
+        return block(f"for ({self.index_type} {variable} = {start}; {variable} < {end}; {variable}++)", body)
+
+    def sweeps(self) -> Iterator[tuple[list[int], list[int], list[int]]]:
+        """For each walk along a row: what comes before it, its body, and the reductions or stores that it is for."""
+        known: set[int] = set()
+        rounds = [[i for i in self.reduces if self.round[i] == n] for n in range(max(self.round) + 1)]
+        for ends in [*filter(None, rounds), self.stores + self.column_reduces]:
+            needed = self.needed((self.instructions[i].args[0] for i in ends), known)
+            before = [i for i in needed if not self.per_element[i]]
+            known.update(before, ends)
+            yield before, [i for i in needed if self.per_element[i]], ends
+
     def row(self) -> list[str]:
         """All the work of one row."""
         lines: list[str] = []
-        known: set[int] = set()
-
-        def loop_body(targets: Iterable[int]) -> list[int]:
-            needed = self.needed(targets, known)
-            hoisted = [i for i in needed if not self.per_element[i]]
-            known.update(hoisted)
-            lines.extend(map(self.statement, hoisted))
-            return [i for i in needed if self.per_element[i]]
-
-        for current in sorted({self.round[i] for i in self.reduces}):
-            reduces = [i for i in self.reduces if self.round[i] == current]
-            body = loop_body(self.instructions[i].args[0] for i in reduces)
-            lines += self.reduce_loop(reduces, body)
-            known.update(reduces)
-        body = loop_body(self.instructions[i].args[0] for i in self.stores + self.column_reduces)
-        if stores := [i for i in self.stores + self.column_reduces if self.per_element[i]]:
-            lines += self.store_loop(body + stores)
+        for before, body, ends in self.sweeps():
+            lines += map(self.statement, before)
+            if any(i in self.reduces for i in ends):
+                lines += self.reduce_loop(ends, body)
+            elif stores := [i for i in ends if self.per_element[i]]:
+                lines += self.store_loop(body + stores)
         return lines + self.once_a_row([self.statement(i) for i in self.stores if not self.per_element[i]])
 
     def needed(self, targets: Iterable[int], known: set[int]) -> list[int]:
@@ -263,7 +258,5 @@ class Printer:
 
     def position(self, each: Instruction) -> str:
         """The element that a load, store or index is at."""
-        terms = [
-            f"i{axis}" + (f" * {stride}" if stride != 1 else "") for axis, stride in enumerate(each.strides) if stride
-        ]
+        terms = [f"i{axis}" if step == 1 else f"i{axis} * {step}" for axis, step in enumerate(each.strides) if step]
         return " + ".join([*terms, str(each.offset)] if each.offset or not terms else terms)

@@ -4,7 +4,7 @@ A kernel walks a nest of axes. The leading ones number its rows, and the rest it
 each element into a value for each row, which later instructions may use with either. Equal instructions appear once,
 and a buffer that only the kernel itself reads is not stored.
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.schedule import schedule
 >>> g = Builder()
 >>> x = g.input(4, 8)
@@ -17,7 +17,6 @@ A column reduction is a store that several neighbouring rows share: it combines 
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -26,10 +25,9 @@ from typing import Any, NamedTuple
 from minigrad.base.dtypes import DType
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Shape
-from minigrad.compiler.expr import Expr, GraphBuffer, Number
+from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Number, origins_of, repeated
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin
-from minigrad.compiler.loops import Loop, repeated
 from minigrad.core.op import Op
 
 
@@ -88,11 +86,6 @@ class FusedKernel:
         """The address for each slot."""
         return [address(b) + start * b.meta.dtype.itemsize for b, start in zip(self.buffers, self.starts, strict=True)]
 
-    @functools.cached_property
-    def form(self) -> tuple[tuple[str, str], ...]:
-        """What it computes, whatever the sizes and constants."""
-        return tuple((each.kind, each.name) for each in self.program.instructions if each.kind != "constant")
-
 
 def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
     """Flatten a group's loops. Only buffers that are `needed` outside it are stored."""
@@ -110,14 +103,15 @@ def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
         strides = repeated(layout, times).strides(axes)
         return instruction._replace(slot=slot, strides=strides, offset=layout.offset - start)
 
+    def flat(expr: Expr, times: int) -> Instruction:
+        args = tuple(emit(arg, times) for arg in expr.args)
+        instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.op, expr.numbers)
+        return addressed(instruction, expr.buffer, expr.layout, times) if expr.layout else instruction
+
     def emit(expr: Expr, times: int) -> int:
         if expr.buffer in computed:
             return computed[expr.buffer]
-        args = tuple(emit(arg, times) for arg in expr.args)
-        instruction = Instruction(expr.kind, expr.dtype, args, expr.name, expr.op, expr.numbers)
-        if expr.layout is not None:
-            instruction = addressed(instruction, expr.buffer, expr.layout, times)
-        number = numbered.setdefault(instruction, len(numbered))
+        number = numbered.setdefault(flat(expr, times), len(numbered))
         if expr.label:
             labels[number] = expr.label
         return number
@@ -126,8 +120,7 @@ def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
     for loop in group.loops:
         expr, times = loop.expr, group.numel // loop.numel
         if expr.kind == "column_reduce":
-            args = tuple(emit(arg, times) for arg in expr.args)
-            store = Instruction(expr.kind, expr.dtype, args, expr.name, expr.op, expr.numbers)
+            store = flat(expr, times)
         else:
             computed[loop.target] = emit(expr, times)
             store = Instruction("store", loop.target.meta.dtype, (computed[loop.target],))
@@ -137,6 +130,6 @@ def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
     combined = [loop.numel // loop.store.distinct for loop in stores if loop.expr.kind == "column_reduce"]
     row_rank = None if group.columns is None else cuts.index(group.columns)
     program = Program(axes, row_rank, (*numbered, *placed), max(combined, default=1))
-    origins = frozenset().union(*(loop.origins for loop in group.loops))
+    origins = origins_of(loop.expr for loop in group.loops)
     buffers, starts = [buffer for buffer, _ in slots], [start for _, start in slots]
     return FusedKernel(program, buffers, starts, [loop.target for loop in stores], origins, labels)

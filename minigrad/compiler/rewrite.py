@@ -23,47 +23,45 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from minigrad.base.meta import Meta
 from minigrad.compiler.backend import Backends, own_backend
-from minigrad.compiler.builder import Builder, Decompose
-from minigrad.compiler.graph import Graph, Node, Var, walk, without_dead_code
-
-
-class PassContext(NamedTuple):
-    """What a pass may need besides the graph."""
-
-    backends: Backends = own_backend
-    decompose: Decompose | None = None
+from minigrad.compiler.graph import Builder, Decompose, Graph, Node, Var, walk, without_dead_code
 
 
 class Rewriter(Builder):
     """What a rule is given. It answers questions about the old graph, and builds the new one."""
 
-    def __init__(self, old: Graph, context: PassContext) -> None:
-        super().__init__(context.decompose)
-        self.old, self.backends, self.inputs, self.outputs = old, context.backends, [*old.inputs], [*old.outputs]
+    def __init__(self, old: Graph, backends: Backends, decompose: Decompose | None) -> None:
+        super().__init__(decompose)
+        self.old, self.backends, self.inputs, self.outputs = old, backends, [*old.inputs], [*old.outputs]
         self.updates = {update.input: update for update in old.updates}
         self.replaced: dict[Var, Var] = {}
         self.last: list[Node] = []  # to be added after all the others
         self.memo: dict[Any, Any] = {}  # for a rule that has to remember something from node to node
+        self._producers = {var: node for node in old.nodes for var in node.outputs}
 
     def producer(self, x: Any) -> Node | None:
         """The node that makes `x`. An input or a number has none."""
         return self._producers.get(x)
 
-    def readers(self, var: Var) -> list[Node | None]:
-        """The node for each use of `var`. None stands for the graph's outputs."""
-        return self._readers[var]
+    @functools.cached_property
+    def readers(self) -> dict[Var, list[Node | None]]:
+        """The node for each use of a Var. None stands for the graph's outputs."""
+        readers: dict[Var, list[Node | None]] = defaultdict(list, {var: [None] for var in self.old.outputs})
+        for node in self.old.nodes:
+            for var in node.operands:
+                readers[var].append(node)
+        return readers
 
     def only_reader(self, var: Var) -> Node | None:
         """The node that uses `var`, if there is no other use."""
-        return self._readers[var][0] if len(self._readers[var]) == 1 else None
+        return self.readers[var][0] if len(self.readers[var]) == 1 else None
 
-    def add(self, node: Node) -> None:
-        """Add a node, which then reads the replacements of its operands."""
-        self.nodes.append(node.reading(self.replaced) if self.replaced else node)
+    def add(self, *nodes: Node) -> None:
+        """Add nodes, which then read the replacements of their operands."""
+        self.nodes += [node.reading(self.replaced) for node in nodes] if self.replaced else nodes
 
     def new_var(self, meta: Meta, name: str = "") -> Var:
         """A Var with a number that the old graph does not use."""
@@ -72,30 +70,18 @@ class Rewriter(Builder):
             self._count = 1 + max(var.number for var in variables)
         return super().new_var(meta, name)
 
-    @functools.cached_property
-    def _producers(self) -> dict[Var, Node]:
-        return {var: node for node in self.old.nodes for var in node.outputs}
-
-    @functools.cached_property
-    def _readers(self) -> dict[Var, list[Node | None]]:
-        readers: dict[Var, list[Node | None]] = defaultdict(list, {var: [None] for var in self.old.outputs})
-        for node in self.old.nodes:
-            for var in node.operands:
-                readers[var].append(node)
-        return readers
-
 
 #: None keeps the node. A rule that has itself added nodes that make the old outputs returns those.
 Rule = Callable[[Node, Rewriter], Var | Sequence[Var] | None]
-Pass = Callable[..., Graph]  # (graph, context=None)
+Pass = Callable[..., Graph]  # (graph, backends=own_backend, decompose=None)
 
 
 def rewrite(rule: Rule) -> Pass:
     """The pass that applies a rule to each node. Its result keeps the inputs and outputs in their places."""
 
     @functools.wraps(rule)
-    def run(graph: Graph, context: PassContext | None = None) -> Graph:
-        g = Rewriter(graph, context or PassContext())
+    def run(graph: Graph, backends: Backends = own_backend, decompose: Decompose | None = None) -> Graph:
+        g = Rewriter(graph, backends, decompose)
         for node in graph.nodes:
             g.origin = node.origin
             if (found := rule(node, g)) is None:
@@ -106,8 +92,7 @@ def rewrite(rule: Rule) -> Pass:
                     given, expected = (", ".join(map(str, metas)) for metas in (got, wanted))
                     raise ValueError(f"{rule.__name__}: {node.op.name} gives {expected}, but its replacement {given}")
                 g.replaced.update((old, g.replaced.get(new, new)) for old, new in zip(node.outputs, found, strict=True))
-        for node in g.last:
-            g.add(node)
+        g.add(*g.last)
         outputs = [g.replaced.get(var, var) for var in g.outputs]
         return Graph(g.inputs, without_dead_code(g.nodes, outputs), outputs, tuple(g.updates.values()))
 

@@ -4,7 +4,7 @@ After the passes, lowering and fusion, two things are left to do. An updated inp
 safe, and by a copy afterwards where it is not. Then the kernels are put in order, and those of one form that are ready
 together share a launch. That makes one launch of an optimizer's updates, however many parameters there are.
 
->>> from minigrad.compiler.builder import Builder
+>>> from minigrad.compiler.graph import Builder
 >>> g = Builder()
 >>> for weight in (g.input(8), g.input(30), g.input(5)):
 ...     g.update(weight, g.call("mul", weight, 0.9))
@@ -16,20 +16,20 @@ together share a launch. That makes one launch of an optimizer's updates, howeve
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from minigrad.compiler.backend import Backends, Batch, Launch
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.fuse import Fusion, Group, single
-from minigrad.compiler.graph import Graph, Var
-from minigrad.compiler.loops import ExternCall, Loop
+from minigrad.compiler.backend import Backends, Batch, Launch, own_backend
+from minigrad.compiler.expr import GraphBuffer, Loop
+from minigrad.compiler.fuse import Fusion, Group
+from minigrad.compiler.graph import Decompose, Graph, Var
 from minigrad.compiler.lower import copy, lower
-from minigrad.compiler.overwrite import overwrite_dead_values
+from minigrad.compiler.memory import overwrite_dead_values
+from minigrad.compiler.native import ExternCall
 from minigrad.compiler.passes import PASSES
 from minigrad.compiler.program import FusedKernel, build_kernel
-from minigrad.compiler.rewrite import PassContext
 
 
 @dataclass
@@ -62,22 +62,27 @@ class Schedule:
         return "\n\n".join(self.backends(devices[x]).source(x, f"kernel{i}") for i, x in enumerate(devices))
 
 
-def schedule(graph: Graph, context: PassContext | None = None, results: Sequence[Var] | None = None) -> Schedule:
+def schedule(
+    graph: Graph,
+    backends: Backends = own_backend,
+    decompose: Decompose | None = None,
+    results: list[Var] | None = None,
+) -> Schedule:
     """Compile a graph. `results` are the outputs that a run hands out, which by default are all of them."""
-    context, given, graphs = context or PassContext(), graph, {}
+    given, graphs = graph, {}
     for run in PASSES:
-        graph = graphs[run.__name__] = run(graph, context)
-    lowered = lower(graph, context.backends)
+        graph = graphs[run.__name__] = run(graph, backends, decompose)
+    lowered = lower(graph, backends)
     order = _Order(fusion := Fusion(lowered.work))
     for update in graph.updates:
         old, new = lowered.inputs[update.input], lowered.outputs[update.output]
         if not order.write_in_place(old, new):
-            order.append(copy(lowered, new, old), after=order.must_precede(old))
+            order.write_afterwards(old, new, copy(lowered, new, old))
     launches = order.launches(kept := {*lowered.outputs, *lowered.inputs.values()})
-    overwrite_dead_values(launches, kept, context.backends)
+    overwrite_dead_values(launches, kept, backends)
     buffers = dict(zip(given.outputs, lowered.outputs, strict=False))  # a pass may add outputs after these
     handed_out = buffers if results is None else {var: buffers[var] for var in results}
-    return Schedule(launches, lowered.inputs, handed_out, context.backends, graphs, graph, lowered.work, fusion)
+    return Schedule(launches, lowered.inputs, handed_out, backends, graphs, graph, lowered.work, fusion)
 
 
 def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
@@ -88,6 +93,12 @@ def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
     stores = [loop.store for loop in group.loops if loop.target is new]
     loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
     return len(stores) == 1 and not (loads and (group.columns or loads != set(stores)))
+
+
+def _form(kernel: FusedKernel) -> object:
+    """Where it runs and what it computes, whatever the sizes and constants."""
+    steps = ((each.kind, each.name) for each in kernel.program.instructions if each.kind != "constant")
+    return kernel.buffers[0].meta.device, *steps
 
 
 class _Order:
@@ -101,7 +112,7 @@ class _Order:
             self._register(group)
         self.may_fail = {group for group in fusion.groups if any(item.can_fault for item in group.work)}
         self.checked = fusion.barrier(self.may_fail)
-        self.end = len(fusion.group_of)
+        self._positions = itertools.count(len(fusion.group_of))
 
     def _register(self, group: Group) -> None:
         for item in group.work:
@@ -110,7 +121,7 @@ class _Order:
             for buffer in item.writes:
                 self.writers[buffer].add(group)
 
-    def must_precede(self, state: GraphBuffer) -> set[Group]:
+    def _must_precede(self, state: GraphBuffer) -> set[Group]:
         """State is overwritten after its last reader, and after every check, so a bad index changes nothing."""
         return self.readers[state] | {self.checked}
 
@@ -121,7 +132,7 @@ class _Order:
         (group,) = self.writers[new]
         if group in self.may_fail or not _can_overwrite(group, old, new):
             return False
-        blockers = self.must_precede(old) - {group}
+        blockers = self._must_precede(old) - {group}
         if any(self.dag.has_path(group, blocker) for blocker in blockers):
             return False
         for blocker in blockers:
@@ -129,10 +140,10 @@ class _Order:
         new.replaces = old
         return True
 
-    def append(self, item: Loop | ExternCall, after: set[Group]) -> None:
-        """Add work that follows these groups, and the writers of what it reads."""
-        group, self.end = single(item, self.end), self.end + 1
-        self.dag.add(group, after.union(*(self.writers[buffer] for buffer in item.reads)), rank=group.position)
+    def write_afterwards(self, old: GraphBuffer, new: GraphBuffer, copying: Loop | ExternCall) -> None:
+        """Add the work that copies `new` over `old`."""
+        group = Group([copying], next(self._positions))
+        self.dag.add(group, self._must_precede(old) | self.writers[new], rank=group.position)
         self._register(group)
 
     def launches(self, kept: set[GraphBuffer]) -> list[Launch]:
@@ -140,18 +151,16 @@ class _Order:
         needed = kept | {buffer for buffer, groups in self.readers.items() if groups != self.writers[buffer]}
         needed |= {buffer for buffer, groups in self.writers.items() if len(groups) > 1}
         kernels = {group: build_kernel(group, needed) for group in self.dag.before if group.loops}
+        forms = {group: _form(kernel) for group, kernel in kernels.items()}
         waiting = {group: len(earlier) for group, earlier in self.dag.before.items()}
         queue: list[tuple[int, Group]] = []
         ready: dict[object, list[Group]] = defaultdict(list)
-
-        def kind(group: Group) -> object:
-            return (kernels[group].buffers[0].meta.device, kernels[group].form) if group in kernels else group
 
         def release(groups: Iterable[Group]) -> None:
             for group in groups:
                 if not waiting[group]:
                     heapq.heappush(queue, (group.position, group))
-                    ready[kind(group)].append(group)
+                    ready[forms.get(group, group)].append(group)
 
         launches: list[Launch] = []
         release(waiting)
@@ -159,7 +168,7 @@ class _Order:
             _, first = heapq.heappop(queue)
             if first not in waiting:
                 continue
-            taken = sorted(ready.pop(kind(first)), key=lambda group: group.position)
+            taken = sorted(ready.pop(forms.get(first, first)), key=lambda group: group.position)
             if first in kernels:
                 launches.append(Batch([kernels[group] for group in taken]))
             else:  # a call, or a barrier with no work

@@ -9,8 +9,8 @@ from minigrad.base.text import printable
 from minigrad.compiler.backend import Launch
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Node, Origin, Var, opened
-from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.lower import RESULT
+from minigrad.compiler.native import ExternCall
 from minigrad.compiler.schedule import Schedule
 
 

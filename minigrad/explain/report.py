@@ -13,8 +13,8 @@ from minigrad.base import dtypes
 from minigrad.base.text import amount, code_at, place, plural
 from minigrad.compiler.backend import Backend, Batch, Launch
 from minigrad.compiler.graph import Graph, Origin, walk
-from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.memory import plan_arenas
+from minigrad.compiler.native import ExternCall
 from minigrad.compiler.program import FusedKernel, Program
 from minigrad.compiler.schedule import Schedule
 from minigrad.core.device import Device

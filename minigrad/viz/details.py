@@ -20,7 +20,7 @@ from minigrad.base.meta import Meta
 from minigrad.base.source import Source
 from minigrad.base.text import amount, code_at, place, plural, printable
 from minigrad.compiler.graph import Var
-from minigrad.compiler.loops import ExternCall
+from minigrad.compiler.native import ExternCall
 from minigrad.core.op import Op
 from minigrad.viz.backward import Backward, describe_value
 from minigrad.viz.fold import Box, Item

@@ -14,7 +14,7 @@ from minigrad.base.source import Scope
 from minigrad.base.text import amount, plural
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Var, walk
-from minigrad.compiler.loops import ExternCall
+from minigrad.compiler.native import ExternCall
 from minigrad.explain.report import KernelReport
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.forward import is_passage

@@ -3,12 +3,16 @@
 import pytest
 
 from minigrad.base.dtypes import bfloat16, float32, int64
-from minigrad.compiler.builder import Builder
-from minigrad.compiler.composites import choose_kernels, open_composites
 from minigrad.compiler.epilogue import add_epilogues
-from minigrad.compiler.graph import Update, opened, walk, without_dead_code
-from minigrad.compiler.half_weights import keep_half_weights
-from minigrad.compiler.passes import PASSES, drop_identities, share_subexpressions
+from minigrad.compiler.graph import Builder, Update, opened, walk, without_dead_code
+from minigrad.compiler.passes import (
+    PASSES,
+    choose_kernels,
+    drop_identities,
+    keep_half_weights,
+    open_composites,
+    share_subexpressions,
+)
 from minigrad.compiler.rewrite import rewrite
 from minigrad.compiler.schedule import schedule
 from minigrad.plugins.kernels import register_kernel

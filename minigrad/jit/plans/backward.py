@@ -16,9 +16,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from minigrad.compiler.composites import open_composites
 from minigrad.compiler.graph import Graph, Node, Origin, Var, opened, walk, without_dead_code
-from minigrad.compiler.passes import drop_identities, share_subexpressions
+from minigrad.compiler.passes import drop_identities, open_composites, share_subexpressions
 from minigrad.core import tape
 from minigrad.core.intercept import Observer
 from minigrad.core.modes import user_line

@@ -8,7 +8,7 @@ from collections import Counter
 from minigrad.base.layout import Layout
 from minigrad.base.window import Window
 from minigrad.compiler.backend import Batch, Launch
-from minigrad.compiler.loops import ExternCall
+from minigrad.compiler.native import ExternCall
 from minigrad.compiler.program import FusedKernel
 from minigrad.core.op import OPS
 

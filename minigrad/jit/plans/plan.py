@@ -19,8 +19,8 @@ from minigrad.base.window import Window
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Var
-from minigrad.compiler.loops import ExternCall
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
+from minigrad.compiler.native import ExternCall
 from minigrad.core import dispatch, execute
 from minigrad.core.device import Device
 from minigrad.core.execute import LESS_MEMORY

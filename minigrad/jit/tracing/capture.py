@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from minigrad.base.meta import Meta
 from minigrad.compiler.backend import Backends
 from minigrad.compiler.graph import Graph, Node, Var
-from minigrad.compiler.rewrite import PassContext
 from minigrad.compiler.schedule import Schedule, schedule
 from minigrad.core.execute import Call
 from minigrad.core.intercept import intercepting
@@ -56,7 +55,7 @@ class Capture:
     @collector_paused()
     def schedule(self, backends: Backends) -> Schedule:
         """Compile the graph. If a pass makes a new composite, its body is traced."""
-        return schedule(self.graph, PassContext(backends, _decompose), self.results)
+        return schedule(self.graph, backends, _decompose, self.results)
 
 
 def graph_of_call(call: Call, inputs: Iterable[Any]) -> Graph:

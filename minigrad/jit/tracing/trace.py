@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.builder import defines_all
-from minigrad.compiler.graph import Node, Origin, Var, walk
+from minigrad.compiler.graph import Node, Origin, Var, defines_all, walk
 from minigrad.core import dispatch
 from minigrad.core.execute import Call
 from minigrad.core.modes import modes, user_line
