@@ -72,7 +72,8 @@ class CpuPrinter(Printer):
 
     def _vectorized(self, loop: list[str], body: Sequence[int] = ()) -> list[str]:
         """Not if `body` checks an index, since all the lanes would write to the one fault flag."""
-        return loop if any(self.instructions[i].checks_indices for i in body) else ["#pragma omp simd", *loop]
+        ops = (self.instructions[i].op for i in body)
+        return loop if any(op and op.checks_indices for op in ops) else ["#pragma omp simd", *loop]
 
     def _lanes(self, axis: int, first: object, count: object, body: list[int], extra: Sequence[str] = ()) -> list[str]:
         """Each lane runs the instructions `body`, and then the `extra` lines."""

@@ -64,10 +64,8 @@ class CudaPrinter(Printer):
             row = self.define_axes(0, unravel("row", self.axes[: self.row_rank])) + self.row()
             lines += self._combining_rows(row) if self.column_reduces else row
         else:
-            total = (
-                f"{self.count(0, self.last)} * {self.group_axes[-1]}" if self.last else self.count(0, 1, self.vector)
-            )
-            lines += [f"if (thread >= {total if self.any_size else self.groups}) return;", *self.row()]
+            end = f"{self.count(0, self.last)} * {self.group_axes[-1]}" if self.last else self.count(0, 1, self.vector)
+            lines += [f"if (thread >= {end if self.any_size else self.groups}) return;", *self.row()]
         pointers = [f"{kind} __restrict__ {self.pointers[slot]}" for slot, kind in enumerate(self.pointer_types())]
         parameters = ["unsigned block", "int* fault", *pointers]
         if self.any_size:

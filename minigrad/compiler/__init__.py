@@ -21,7 +21,7 @@ int kernel0(const int64_t* args, int thread, int threads) {
 Read the files in this order. Each opens with its idea and an example.
 
 graph                   what the compiler is given, and how to write it by hand
-rewrite                 the one way to change a graph; passes and epilogue have the changes that are made
+rewrite, passes         the one way to change a graph, and the changes that are made
 expr, native            a loop over an expression, and a call of an op that is not fused
 lower                   from a graph to loops and calls; lower_call and lower_reduction have the harder ops
 fuse, dag               which loops share a kernel, and the order that the kernels must keep

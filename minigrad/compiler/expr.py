@@ -82,11 +82,6 @@ class Expr(NamedTuple):
     label: str = ""  # the name of the Var that it computes
     origins: frozenset[Origin] = frozenset()  # the user's ops that have gone into it
 
-    @property
-    def checks_indices(self) -> bool:
-        """Is its last step a check that can fail?"""
-        return self.op is not None and self.op.checks_indices
-
     def leaves(self) -> list[Expr]:
         """The loads and indices. Hashing a tree walks all of it, so this makes no set of trees."""
         found, pending = [], [self]
@@ -141,7 +136,7 @@ class Loop:
         self.numel = math.prod(size for size, _ in store.runs)
         self.loads = expr.loads()
         self.reads, self.writes = {buffer for buffer, _ in self.loads}, [target]
-        self.origins, self.can_fault = expr.origins, expr.checks_indices
+        self.origins, self.can_fault = expr.origins, expr.op is not None and expr.op.checks_indices
 
     def text(self, name: Callable[[GraphBuffer], str]) -> str:
         """The loop for people."""

@@ -42,6 +42,7 @@ from minigrad.core.value import Placeholder, Value
 from minigrad.plugins.kernel import Kernel
 
 Step = TypeVar("Step")
+_NODE_SIDES = operator.attrgetter("inputs", "outputs")  # what a step reads and what it writes, if it is a Node
 
 
 @dataclass(eq=False, slots=True)
@@ -241,18 +242,12 @@ def opened(nodes: Iterable[Node], which: Callable[[Node], bool] | None = None) -
 
 
 def without_dead_code(
-    steps: Sequence[Step],
-    wanted: Iterable[Any],
-    known: Container[Any] = (),
-    reads_and_writes: Callable[[Step], Any] = operator.attrgetter("inputs", "outputs"),
+    steps: Sequence[Step], wanted: Iterable[Any], known: Container[Any] = (), sides: Callable[[Any], Any] = _NODE_SIDES
 ) -> list[Step]:
-    """The steps that it takes to get the `wanted` values, if the `known` ones need not be computed.
-
-    The steps are Nodes, unless `reads_and_writes` says how to look at another kind.
-    """
+    """The steps that it takes to get the `wanted` values, if the `known` ones need not be computed."""
     live, kept = set(wanted), []
     for step in reversed(steps):
-        reads, writes = reads_and_writes(step)
+        reads, writes = sides(step)
         for value in writes:
             if value in live and value not in known:
                 live.update(reads)

@@ -48,7 +48,7 @@ RESULT = "{} is wanted after the call"
 class Lowering:
     """The state of lowering a graph: the `work` so far, in program order, and what each Var now stands for."""
 
-    def __init__(self, inputs: list[Var], backends: Backends = own_backend) -> None:
+    def __init__(self, inputs: list[Var], backends: Backends) -> None:
         self.backends = backends
         self.work: list[Loop | ExternCall] = []
         self.inputs = {var: GraphBuffer(var.meta, is_input=True, var=var) for var in inputs}
@@ -124,9 +124,13 @@ def lower(graph: Graph, backends: Backends = own_backend) -> Lowering:
             state.values[out] = expr._replace(label=out.name) if out.name and expr.args and not expr.buffer else expr
             if why := RESULT if out in results else _reason_to_store(out, expr, uses[out]):
                 state.store(out, why)
-    state.outputs = [_own_buffer(state, var) for var in graph.outputs]
+    for var in graph.outputs:
+        if (buffer := state.store(var, RESULT)).is_input:  # whose memory the step may overwrite
+            source, buffer = buffer, GraphBuffer(var.meta, RESULT, var=var)
+            state.work.append(copy(state, source, buffer))
+        state.outputs.append(buffer)
     # An empty result reads nothing, which can leave its operands unread.
-    state.work = without_dead_code(state.work, state.outputs, reads_and_writes=operator.attrgetter("reads", "writes"))
+    state.work = without_dead_code(state.work, state.outputs, sides=operator.attrgetter("reads", "writes"))
     return state
 
 
@@ -151,7 +155,7 @@ def _can_fuse(state: Lowering, node: Node) -> bool:
 
 
 def _reason_to_store(var: Var, expr: Expr, uses: int) -> str | None:
-    if expr.checks_indices:
+    if expr.op and expr.op.checks_indices:
         return "{} holds indices, which are checked before they are used"
     if expr.cost > TREE_COST:
         return "the expression for {} grew too long"
@@ -177,15 +181,6 @@ def _count_uses(graph: Graph) -> Counter[Var]:
             if node.op.kind != "opaque":
                 uses[var] += uses[out] if is_view else 1
     return uses + Counter(called)
-
-
-def _own_buffer(state: Lowering, var: Var) -> GraphBuffer:
-    """An output never stays in an input's memory, which the step may overwrite."""
-    if not (buffer := state.store(var, RESULT)).is_input:
-        return buffer
-    own = GraphBuffer(var.meta, RESULT, var=var)
-    state.work.append(copy(state, buffer, own))
-    return own
 
 
 def copy(state: Lowering, source: GraphBuffer, target: GraphBuffer) -> Loop | ExternCall:

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any
 from minigrad.base.layout import NotStridedError
 from minigrad.base.meta import Meta, Shape, contiguous_strides
 from minigrad.base.window import Window
-from minigrad.compiler.epilogue import adds_bias
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, load, nests
 from minigrad.compiler.graph import Node, Var
 from minigrad.compiler.native import ExternCall, NativeKernel
+from minigrad.compiler.passes import adds_bias
 
 if TYPE_CHECKING:
     from minigrad.compiler.lower import Lowering

@@ -32,8 +32,7 @@ class NativeKernel(Kernel):
     reads: Callable[[Window, Sequence[Any]], bool] | None = None
     #: For each result, the input whose order in memory it takes, so that a transposed input costs nothing.
     follows: tuple[int, ...] = ()
-    #: The input that holds indices, which the kernel checks.
-    indices: int | None = None
+    indices: int | None = None  # the input that holds indices, which the kernel checks
     #: Is the result the first input with a few changes, which the kernel can also make in place?
     updates: bool = False
     #: `adds(*metas)` says if it can add one more input, of the result's shape, as it stores the result.

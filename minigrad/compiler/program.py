@@ -50,11 +50,6 @@ class Instruction(NamedTuple):
         """Of a constant."""
         return self.numbers[0].value
 
-    @property
-    def checks_indices(self) -> bool:
-        """Can it raise the kernel's fault flag?"""
-        return self.op is not None and self.op.checks_indices
-
 
 class Program(NamedTuple):
     """A kernel without its buffers. Identical layers have equal programs, and share the compiled code."""
@@ -68,7 +63,7 @@ class Program(NamedTuple):
     @property
     def can_fault(self) -> bool:
         """Can it meet a bad index?"""
-        return any(each.checks_indices for each in self.instructions)
+        return any(each.op and each.op.checks_indices for each in self.instructions)
 
 
 @dataclass(eq=False)

@@ -73,10 +73,9 @@ class Rewriter(Builder):
 
 #: None keeps the node. A rule that has itself added nodes that make the old outputs returns those.
 Rule = Callable[[Node, Rewriter], Var | Sequence[Var] | None]
-Pass = Callable[..., Graph]  # (graph, backends=own_backend, decompose=None)
 
 
-def rewrite(rule: Rule) -> Pass:
+def rewrite(rule: Rule) -> Callable[..., Graph]:
     """The pass that applies a rule to each node. Its result keeps the inputs and outputs in their places."""
 
     @functools.wraps(rule)

@@ -3,10 +3,10 @@
 import pytest
 
 from minigrad.base.dtypes import bfloat16, float32, int64
-from minigrad.compiler.epilogue import add_epilogues
 from minigrad.compiler.graph import Builder, Update, opened, walk, without_dead_code
 from minigrad.compiler.passes import (
     PASSES,
+    add_epilogues,
     choose_kernels,
     drop_identities,
     keep_half_weights,
