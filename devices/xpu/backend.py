@@ -19,7 +19,7 @@ from minigrad.devices.xpu.cores import Cores
 from minigrad.devices.xpu.interpreter import Interpreter
 from minigrad.devices.xpu.launch import XpuCall, contiguous_copy
 from minigrad.devices.xpu.machine import machine
-from minigrad.devices.xpu.status import Error, Fault, IndexOutOfRange, Status, reported
+from minigrad.devices.xpu.status import Error, IndexOutOfRange, Outcome, Status
 from minigrad.jit.plans.costs import describe, flops
 from minigrad.plugins import profile
 from minigrad.plugins.profile import count_flops
@@ -59,10 +59,10 @@ class XpuBackend(Backend):
             if isinstance(launch, ExternCall):
                 return functools.partial(_call, launch, arrays)
             interpreters = [interpreter(kernel.program) for kernel in launch.kernels]
-            with reported(describe(launch)):  # now, and not when the step has half run
-                if (needs := max(each.needs for each in interpreters)) > machine().spec.local_bytes:
-                    detail = f"local memory overflows: one element needs {needs:,} bytes. Raise local_bytes"
-                    raise Fault(Status.RUNTIME_ERROR, detail)
+            # This is checked now, and not when the step has half run.
+            if (needs := max(each.needs for each in interpreters)) > machine().spec.local_bytes:
+                detail = f"local memory overflows: one element needs {needs:,} bytes. Raise local_bytes"
+                raise Outcome(Status.RUNTIME_ERROR, detail).error(describe(launch))
             return functools.partial(XpuCall(describe(launch), _fused).checked, launch, interpreters, arrays)
 
         return [XpuSegment(segment, [*map(start, segment)]) for segment in segments]
@@ -94,4 +94,4 @@ class XpuSegment:
             except IndexOutOfRange as error:
                 raise bad_index([launch]) from error
             if profile.running():
-                count_flops(describe(launch), flops(launch))
+                count_flops(name, flops(launch))

@@ -74,19 +74,16 @@ class Cores:
         finally:
             self._top = min(self._top, top)
 
-    def _reserve(self, active: int, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-        """The emulator keeps the cores' copies of one reservation side by side, so that NumPy sees one array."""
-        nbytes = math.prod(shape) * dtype.itemsize
-        if self._top + nbytes > self.local_bytes:
-            raise Fault(
-                Status.RUNTIME_ERROR,
-                f"local memory overflows: a tile of {dtype}{list(shape)} needs {nbytes:,} bytes, and {self._top:,} "
-                f"of a core's {self.local_bytes:,} are in use. Use smaller tiles, or raise local_bytes",
-            )
-        array = np.ndarray((active, *shape), dtype, self._local.data, self._top * self.count)
-        self._top += nbytes
-        self._peak = max(self._peak, self._top)
-        return array
+    def _reserve(self, active: int, shape: Shape, dtype: np.dtype[Any], keep: bool = True) -> np.ndarray:
+        """The cores' copies lie side by side, so that NumPy sees one array. Without `keep`, the next one reuses it."""
+        start, nbytes = self._top, math.prod(shape) * dtype.itemsize
+        if start + nbytes > self.local_bytes:
+            needs = f"a tile of {dtype}{list(shape)} needs {nbytes:,} bytes"
+            state = f"{start:,} of a core's {self.local_bytes:,} are in use. Use smaller tiles, or raise local_bytes"
+            raise Fault(Status.RUNTIME_ERROR, f"local memory overflows: {needs}, and {state}")
+        self._peak = max(self._peak, start + nbytes)
+        self._top += nbytes if keep else 0
+        return np.ndarray((active, *shape), dtype, self._local.data, start * self.count)
 
 
 def _tile_shape(space: Shape, size: int | Sequence[int]) -> Shape:
@@ -133,18 +130,16 @@ class Tile:
 
     def store(self, buffer: XpuArray, values: Any) -> None:
         """Round the values into local memory, and copy them from there to each core's tile of `buffer`."""
-        top, (window, shape) = self._cores._top, self._target(buffer)
+        window, shape = self._target(buffer)
         self._cores._dma.write(window, self._staged(values, shape, buffer.dtype))
-        self._cores._top = top
 
     def copy(self, source: XpuArray, target: XpuArray) -> None:
         """Move elements of any dtype through local memory."""
-        top, (window, shape) = self._cores._top, self._target(target)
+        window, shape = self._target(target)
         if _checked(source).dtype != target.dtype:
             raise Fault(Status.INVALID_PARAMETER, f"cannot copy {source.dtype} to {target.dtype}; load and store it")
-        data = self._read(*self._window(source)[:2])
+        data = self._read(*self._window(source)[:2], keep=False)
         self._cores._dma.write(window, np.broadcast_to(data, (self.cores, *shape)))
-        self._cores._top = top
 
     def gather(self, buffer: XpuArray, index: Sequence[Any], mask: Any = None) -> np.ndarray:
         """Load `buffer[index]`, given positions for each of its axes. Where `mask` is false, it is 0."""
@@ -155,23 +150,21 @@ class Tile:
 
     def scatter(self, buffer: XpuArray, index: Sequence[Any], values: Any, mask: Any = None, add: bool = False) -> None:
         """Store to `buffer[index]`, or add there atomically, where `mask` is true."""
-        top = self._cores._top
         data = self._staged(values, self._broadcast(*index, values, mask), _checked(buffer).dtype)
         self._cores._dma.scatter(buffer, index, mask, data, add)
-        self._cores._top = top
 
     def _broadcast(self, *arrays: Any) -> Shape:
         return np.broadcast_shapes((self.cores, *[1] * len(self.shape)), *map(np.shape, arrays))[1:]
 
-    def _read(self, window: XpuArray, shape: Shape) -> np.ndarray:
-        array = self._cores._reserve(self.cores, shape, window.dtype)
+    def _read(self, window: XpuArray, shape: Shape, keep: bool = True) -> np.ndarray:
+        array = self._cores._reserve(self.cores, shape, window.dtype, keep)
         self._cores._dma.read(window, array)
         return array
 
     def _staged(self, values: Any, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
         if getattr(values, "ndim", 0):  # a scalar is the host's work
             in_registers(values.dtype)
-        array = self._cores._reserve(self.cores, shape, dtype)
+        array = self._cores._reserve(self.cores, shape, dtype, keep=False)
         array[...] = values
         return array
 

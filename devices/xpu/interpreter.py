@@ -63,25 +63,21 @@ class Interpreter:
         """`buffers` has a line of elements for each slot."""
         columns = tuple(range(self._row_rank + 1, len(self._axes) + 1))
         for tile in cores.tiles(self._axes, self.tile):
-            row = dict(self._constants)
+            row, row_shape = dict(self._constants), tile.shape[: self._row_rank] + (1,) * len(columns)
             for before, body, ends in self._passes:
                 self._evaluate(tile, before, row, buffers)
-                totals = {i: self._start(tile, i) for i in ends if self._instructions[i].kind == "reduce"}
+                reduces = {i: self._instructions[i] for i in ends if self._instructions[i].kind == "reduce"}
+                totals = {i: tile.local(row_shape, x.dtype, self._constants[x.args[1]]) for i, x in reduces.items()}
                 for step in [tile] if self.step == self.tile else tile.steps(self.step) if ends else ():
                     values = row if step is tile else dict(row)
                     self._evaluate(step, [i for i in body if i not in values], values, buffers)
                     self._evaluate(step, [i for i in ends if i not in totals], values, buffers)
                     for i, total in totals.items():
-                        each = self._instructions[i]
-                        terms = np.broadcast_to(values[each.args[0]], (step.cores, *step.shape))
-                        combine = COMBINE[each.name]
+                        terms = np.broadcast_to(values[reduces[i].args[0]], (step.cores, *step.shape))
+                        combine = COMBINE[reduces[i].name]
                         combine(total, combine.reduce(terms, columns, total.dtype, keepdims=True), out=total)
-                row.update((i, _rounded(total, self._instructions[i].dtype)) for i, total in totals.items())
+                row.update((i, _rounded(total, reduces[i].dtype)) for i, total in totals.items())
             self._evaluate(tile, self._row_stores, row, buffers)
-
-    def _start(self, tile: Tile, i: int) -> np.ndarray:
-        each, shape = self._instructions[i], tile.shape[: self._row_rank] + (1,) * (len(self._axes) - self._row_rank)
-        return tile.local(shape, each.dtype, self._constants[each.args[1]])
 
     def _evaluate(self, tile: Tile, instructions: list[int], values: Values, buffers: Sequence[XpuArray]) -> None:
         for i in instructions:

@@ -18,7 +18,7 @@ from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores
 from minigrad.devices.xpu.machine import machine
-from minigrad.devices.xpu.status import Status, check
+from minigrad.devices.xpu.status import Outcome, Status
 from minigrad.plugins.kernel import InCompiled, Kernel
 from minigrad.plugins.kernels import Template
 from minigrad.plugins.signature import regrouped
@@ -30,12 +30,13 @@ class XpuCall(NamedTuple):
     name: str
     program: Callable[..., Any]
 
-    def __call__(self, *args: Any, **attrs: Any) -> Status:
+    def __call__(self, *args: Any, **attrs: Any) -> Outcome:
         return machine().launch(self.name, self.program, *args, **attrs)
 
     def checked(self, *args: Any, **attrs: Any) -> None:
         """Make the call, and raise an error for a bad status."""
-        check(self(*args, **attrs), self.name)
+        if (outcome := self(*args, **attrs)).status is not Status.SUCCESS:
+            raise outcome.error(self.name) from None
 
 
 def call(program: Callable[..., Any]) -> XpuCall:
@@ -53,9 +54,7 @@ def fill(cores: Cores, out: XpuArray, value: Any = 0) -> None:
         tile.store(out, value)
 
 
-@call
-def copy(cores: Cores, x: XpuArray, out: XpuArray, **attrs: Any) -> None:
-    move(cores, x, out)
+copy = XpuCall("copy", lambda cores, x, out, **attrs: move(cores, x, out))
 
 
 def contiguous_copy(x: XpuArray) -> XpuArray:
@@ -122,7 +121,11 @@ def register(op: str, run: XpuCall | Callable[..., Any], in_compiled: InCompiled
     """Add a built-in kernel. `run` is a library call, or a function that makes several."""
     if OPS[op].composite:  # in another dtype, a listed op falls back whole
         Kernel(op, DEVICES["xpu"], "fallback", None).add()
-    facts = {"name": "built-in core program", "dtypes": Listed(op), **facts}
-    XpuKernel(
-        op, DEVICES["xpu"], run=run.checked if isinstance(run, XpuCall) else run, in_compiled=in_compiled, **facts
-    ).add()
+    run = run.checked if isinstance(run, XpuCall) else run
+    facts = {"name": "built-in core program", "dtypes": Listed(op), "in_compiled": in_compiled, **facts}
+    XpuKernel(op, DEVICES["xpu"], run=run, **facts).add()
+
+
+def kernel(in_compiled: InCompiled) -> Callable[[Callable[..., Any]], None]:
+    """A decorator that registers a core program for the op of the same name."""
+    return lambda program: register(program.__name__, call(program), in_compiled)

@@ -23,7 +23,7 @@ from minigrad.devices.xpu.cores import Cores, Scratch, numpy_dtype
 from minigrad.devices.xpu.dma import Dma
 from minigrad.devices.xpu.memory import Block, Heap, Memory, aligned
 from minigrad.devices.xpu.spec import BYTES_A_SECOND, LAUNCH_SECONDS, Spec
-from minigrad.devices.xpu.status import Fault, Status, reported, status_of
+from minigrad.devices.xpu.status import Fault, Outcome, Status
 from minigrad.plugins import profile
 from minigrad.plugins.profile import Row, count, count_memory
 
@@ -61,8 +61,13 @@ class Machine:
         shape, dtype = integers(call, [shape]), numpy_dtype(dtype)
         if min(shape, default=0) < 0:
             raise ValueError(f"{call}: sizes must not be negative, got {shape}")
-        with _lock, contextlib.nullcontext() if self._busy else reported(call):  # a launch reports its own faults
-            block = self._heap.allocate(math.prod(shape) * dtype.itemsize)
+        with _lock:
+            try:
+                block = self._heap.allocate(math.prod(shape) * dtype.itemsize)
+            except Fault as fault:
+                if self._busy:  # a launch reports its own faults
+                    raise
+                raise fault.outcome.error(call) from None
             self._count_memory()
         return XpuArray(block, shape, dtype)
 
@@ -95,22 +100,25 @@ class Machine:
                 for block in taken:
                     block.release()
 
-    def launch(self, name: str, program: Callable[..., Any], /, *args: Any, **attrs: Any) -> Status:
+    def launch(self, name: str, program: Callable[..., Any], /, *args: Any, **attrs: Any) -> Outcome:
         """Run `program(cores, *args, **attrs)`, which may return a status."""
         with _lock:
             if self._busy:
-                return status_of(Fault(Status.RUNTIME_ERROR, "a core program cannot launch another, or use tensors"))
+                return Outcome(Status.RUNTIME_ERROR, "a core program cannot launch another, or use tensors")
             cores, start = Cores(self.spec.cores, self._local, functools.partial(self.scope, name)), time.perf_counter()
             try:
                 self._busy = True
                 with np.errstate(all="ignore"):
-                    return _as_status(program(cores, *args, **attrs))
+                    returned = program(cores, *args, **attrs)
             except Fault as fault:
-                return status_of(fault)
+                return fault.outcome
             finally:
                 self._busy = False
                 self._count(name, 1, cores._dma.traffic, start)
                 count_memory("local", cores._peak)
+        if returned is None or (isinstance(returned, int) and 0 <= returned < len(Status)):
+            return Outcome(Status(returned or Status.SUCCESS))
+        return Outcome(Status.RUNTIME_ERROR, "a core program stores its results, and returns nothing or a status")
 
     def upload(self, array: np.ndarray, buffer: XpuArray) -> XpuArray:
         self._copy("copy from host", Dma.write, buffer, array)
@@ -121,9 +129,12 @@ class Machine:
         return array
 
     def _copy(self, name: str, direction: Callable[..., None], buffer: XpuArray, array: np.ndarray) -> None:
-        with _lock, reported(name):
+        with _lock:
             dma, start = Dma("host"), time.perf_counter()
-            direction(dma, buffer, array)
+            try:
+                direction(dma, buffer, array)
+            except Fault as fault:
+                raise fault.outcome.error(name) from None
             self._count(name, 0, dma.traffic, start)
 
     def _count(self, name: str, launches: int, traffic: Counter[str], start: float) -> None:
@@ -138,14 +149,6 @@ class Machine:
         if profile.running():
             count_memory("global", self._heap.used)
             count_memory("l3", self._l3_top)
-
-
-def _as_status(returned: Any) -> Status:
-    if returned is None:
-        return Status.SUCCESS
-    if isinstance(returned, int) and 0 <= returned < len(Status):
-        return status_of(Fault(Status(returned)))  # in place of the words of a fault that nobody checked
-    raise Fault(Status.RUNTIME_ERROR, "a core program stores its results, and returns nothing or a status")
 
 
 _machine: list[Machine] = []

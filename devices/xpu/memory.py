@@ -22,6 +22,7 @@ class Memory:
     """An address space. The host commits its pages only as they are touched."""
 
     def __init__(self, level: str, size: int) -> None:
+        self.blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         try:
             self.level, self.size, self.cells = level, size, np.zeros(size, np.uint8)
         except (MemoryError, ValueError):
@@ -39,6 +40,7 @@ class Block:
     def __init__(self, memory: Memory, address: int, nbytes: int) -> None:
         self.memory: Memory | None = memory
         self.address, self.nbytes = address, nbytes
+        memory.blocks.add(self)
 
     def release(self) -> None:
         if self.memory is not None and self.nbytes:
@@ -54,7 +56,6 @@ class Heap(Memory):
     def __init__(self, size: int) -> None:
         super().__init__("global", size)
         self._gaps, self._used = [(0, size)], 0
-        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._released: deque[tuple[int, int]] = deque()
 
     def take_back(self, start: int, end: int) -> None:
@@ -83,39 +84,32 @@ class Heap(Memory):
             block = self._first_fit(aligned(nbytes))
         if block is None:
             largest = max((end - start for start, end in self._gaps), default=0)
-            raise Fault(
-                Status.NO_WORKSPACE,
-                f"out of global memory: {nbytes:,} bytes are needed, {self._used:,} of {self.size:,} are in use, and "
-                f"the largest gap has {largest:,}. Free tensors, or raise global_bytes with mg.xpu.configure or "
-                "MINIGRAD_XPU_GLOBAL_BYTES",
-            )
+            state = f"{self._used:,} of {self.size:,} are in use, and the largest gap has {largest:,}"
+            advice = "Free tensors, or raise global_bytes with mg.xpu.configure or MINIGRAD_XPU_GLOBAL_BYTES"
+            raise Fault(Status.NO_WORKSPACE, f"out of global memory: {nbytes:,} bytes are needed, {state}. {advice}")
         return block
 
     def _first_fit(self, nbytes: int) -> Block | None:
         self._reclaim()
         if not nbytes:
-            return self._adopt(Block(self, 0, 0))
+            return Block(self, 0, 0)
         for at, (start, end) in enumerate(self._gaps):
             if end - start >= nbytes:
                 self._gaps[at : at + 1] = [(start + nbytes, end)] if end - start > nbytes else []
                 self._used += nbytes
-                return self._adopt(Block(self, start, nbytes))
+                return Block(self, start, nbytes)
         return None
-
-    def _adopt(self, block: Block) -> Block:
-        self._blocks.add(block)
-        return block
 
     def resized(self, size: int) -> Heap:
         """A heap of another size, to which the live blocks have moved."""
         gc.collect()
-        blocks = sorted((block for block in self._blocks if block.memory is self), key=lambda block: block.address)
+        blocks = sorted((block for block in self.blocks if block.memory is self), key=lambda block: block.address)
         if (used := sum(block.nbytes for block in blocks)) > size:
             raise ValueError(f"xpu: global_bytes cannot be {size:,} while {used:,} are in use; free tensors first")
         heap, end = Heap(size), 0
         for block in blocks:
             heap.cells[end:][: block.nbytes] = self.cells[block.address :][: block.nbytes]
             block.memory, block.address, end = heap, end, end + block.nbytes
-            heap._adopt(block)
+            heap.blocks.add(block)
         heap._gaps, heap._used = [(end, size)] if end < size else [], used
         return heap

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import enum
-import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Status(enum.IntEnum):
@@ -32,37 +31,26 @@ class OutOfMemory(Error, MemoryError):
     """No workspace, or no room for a tensor."""
 
 
-class Fault(Exception):
-    """Stops a core program. The call that launched it returns the status, and keeps the rest for the checker."""
+class Outcome(NamedTuple):
+    """A call's status, with the words and the class of the error that a bad one becomes."""
 
-    def __init__(self, status: Status, detail: str = "", kind: type[Error] = Error) -> None:
-        super().__init__(status, detail, kind)
-        self.status, self.detail, self.kind = status, detail, kind
-
-
-class _Last(threading.local):
+    status: Status
     detail: str = ""
     kind: type[Error] = Error
 
+    def error(self, call: str) -> Error:
+        kind = OutOfMemory if self.status is Status.NO_WORKSPACE else self.kind
+        meaning, detail = self.status.name.lower().replace("_", " "), f": {self.detail}" if self.detail else ""
+        error = kind(f"xpu: {call} returned status {self.status.value} ({meaning}){detail}")
+        error.status, error.call = self.status, call
+        return error
 
-_last = _Last()
 
+class Fault(Exception):
+    """Stops a core program. The call that launched it returns the outcome."""
 
-def status_of(fault: Fault) -> Status:
-    _last.detail, _last.kind = fault.detail, fault.kind
-    return fault.status
-
-
-def check(status: Status, call: str) -> None:
-    if status is not Status.SUCCESS:
-        kind = OutOfMemory if status is Status.NO_WORKSPACE else _last.kind
-        meaning, detail = status.name.lower().replace("_", " "), f": {_last.detail}" if _last.detail else ""
-        error = kind(f"xpu: {call} returned status {status.value} ({meaning}){detail}")
-        error.status, error.call, _last.detail, _last.kind = status, call, "", Error
-        try:
-            raise error from None
-        finally:
-            del error  # or the traceback and this frame would keep each other, and the call's buffers, alive
+    def __init__(self, status: Status, detail: str, kind: type[Error] = Error) -> None:
+        self.outcome = Outcome(status, detail, kind)
 
 
 def check_ids(what: str, ids: Any, low: int, high: int) -> Any:
@@ -71,17 +59,3 @@ def check_ids(what: str, ids: Any, low: int, high: int) -> Any:
         detail = f"{what} {int(ids[bad].flat[0])} is out of range: it must be in [{low}, {high - 1}]"
         raise Fault(Status.INVALID_PARAMETER, detail, IndexOutOfRange)
     return ids
-
-
-class reported:
-    """For the machine's own calls, which run no core program: a fault in this block goes to the checker."""
-
-    def __init__(self, call: str) -> None:
-        self._call = call
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, Fault):
-            check(status_of(error), self._call)

@@ -170,7 +170,7 @@ def test_scopes_nest_and_a_request_spills_whole():
                 outer((1,), mg.float32)
         assert mg.xpu.memory_allocated() == before
         assert "l3 address 0x800" in repr(outer((512,), mg.float32))
-        assert copy_call(small, first) is Status.INVALID_PARAMETER  # its scope has ended
+        assert copy_call(small, first).status is Status.INVALID_PARAMETER  # its scope has ended
     assert (p.spills, p.peak_memory["l3"]) == (1, 4096)
 
 
@@ -345,21 +345,21 @@ def test_settings_from_the_environment(monkeypatch):
 
 def test_library_calls_return_a_status():
     floats, doubles, longer = (machine().empty((n,), dtype) for n, dtype in [(4, "f4"), (4, "f8"), (9000, "f4")])
-    assert elementwise.clip(floats, 0.0, 1.0, floats) == 0
-    assert copy_call(floats, longer) == 1
+    assert elementwise.clip(floats, 0.0, 1.0, floats).status == 0
+    assert copy_call(floats, longer).status == 1
     with mg.xpu.configure(local_bytes=4):
-        assert elementwise.clip(floats, 0.0, 1.0, floats) == 2
+        assert elementwise.clip(floats, 0.0, 1.0, floats).status == 2
     gc.collect()
     with mg.xpu.configure(global_bytes=mg.xpu.memory_allocated(), l3_bytes=0):
-        assert elementwise.reduction("sum")(longer, floats[:1], dims=(0,)) == 3
-    assert elementwise.clip(doubles, 0.0, 1.0, doubles) == 4
+        assert elementwise.reductions["sum"](longer, floats[:1], dims=(0,)).status == 3
+    assert elementwise.clip(doubles, 0.0, 1.0, doubles).status == 4
 
 
 def test_a_status_that_nobody_checks_leaves_no_words_for_the_next_error(registries):
     floats, longer = (machine().empty((n,), "f4") for n in (4, 9000))
     mg.register_kernel("exp", "xpu", mg.xpu.CoreProgram(lambda cores, x, y: Status.NOT_IMPLEMENTED))
     x = mg.ones(3)
-    assert copy_call(floats, longer) is Status.INVALID_PARAMETER
+    assert copy_call(floats, longer).status is Status.INVALID_PARAMETER
     with pytest.raises(mg.xpu.Error, match=r"\(not implemented\)$"):
         x.exp()
 

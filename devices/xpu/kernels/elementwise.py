@@ -15,21 +15,20 @@ from minigrad.base.dtypes import DType
 from minigrad.base.meta import Meta, Shape
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import COMBINE, INSTRUCTIONS, Cores, in_registers
-from minigrad.devices.xpu.launch import XpuCall, call, copy, fill, register
+from minigrad.devices.xpu.launch import XpuCall, copy, fill, kernel, register
 from minigrad.devices.xpu.spec import ARITHMETIC
 from minigrad.devices.xpu.tiling import fit
 
 
-def _map(instruction: Callable[..., Any], cores: Cores, *operands: Any, **attrs: Any) -> None:
-    *inputs, out = operands
-    wide = in_registers(out.dtype)
-    for tile in cores.tiles(out.shape, cores.room(*operands)):
-        result = instruction(*(tile.load(x) if isinstance(x, XpuArray) else x for x in inputs), **attrs)
-        tile.store(out, result.astype(wide, copy=False))
-
-
 def mapping(name: str, instruction: Callable[..., Any]) -> XpuCall:
-    return XpuCall(name, functools.partial(_map, instruction))
+    def program(cores: Cores, *operands: Any, **attrs: Any) -> None:
+        *inputs, out = operands
+        wide = in_registers(out.dtype)
+        for tile in cores.tiles(out.shape, cores.room(*operands)):
+            result = instruction(*(tile.load(x) if isinstance(x, XpuArray) else x for x in inputs), **attrs)
+            tile.store(out, result.astype(wide, copy=False))
+
+    return XpuCall(name, program)
 
 
 def _comparable(x: np.ndarray, *bounds: Any) -> np.ndarray:
@@ -49,10 +48,7 @@ def _clip_grad(g: np.ndarray, x: np.ndarray, low: Any, high: Any) -> np.ndarray:
     return np.where((x >= (x if low is None else low)) & (x <= (x if high is None else high)), g, 0)
 
 
-clip, clip_grad = mapping("clip", _clip), mapping("clip_grad", _clip_grad)
-
-
-@call
+@kernel("never")
 def iota(cores: Cores, out: XpuArray, **attrs: Any) -> None:
     line = out.reshape(-1)
     for tile in cores.tiles(line.shape, cores.room(line)):
@@ -81,10 +77,6 @@ def _reduce(combine: np.ufunc, cores: Cores, x: XpuArray, out: XpuArray, *, dims
             x = target
 
 
-def reduction(name: str) -> XpuCall:
-    return XpuCall(name, functools.partial(_reduce, COMBINE[name]))
-
-
 def _casts_to_arithmetic(x: Meta, *, dtype: DType) -> bool | str:
     return dtype in ARITHMETIC or f"a core has no {dtype} arithmetic"
 
@@ -93,8 +85,10 @@ def _only_copies(x: Meta, *, dtype: DType) -> bool | str:
     return dtype is x.dtype or "it keeps the dtype"
 
 
+clip, clip_grad = mapping("clip", _clip), mapping("clip_grad", _clip_grad)
+reductions = {name: XpuCall(name, functools.partial(_reduce, combine)) for name, combine in COMBINE.items()}
 for op, instruction in INSTRUCTIONS.items():
     register(op, mapping(op, instruction), conditions=(_casts_to_arithmetic,) if op == "cast" else ())
 register("cast", copy, name="copy", dtypes=None, conditions=(_only_copies,))
-for each in (*map(reduction, COMBINE), iota, clip, clip_grad):
+for each in (*reductions.values(), clip, clip_grad):
     register(each.name, each)

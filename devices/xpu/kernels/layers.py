@@ -3,31 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores
-from minigrad.devices.xpu.launch import call, register
-
-Optional = XpuArray | None
+from minigrad.devices.xpu.launch import kernel
 
 
-@call
-def fused_layer_norm(
-    cores: Cores,
-    x: XpuArray,
-    weight: Optional,
-    norm_bias: Optional,
-    bias: Optional,
-    residual: Optional,
-    y: XpuArray,
-    h: XpuArray,
-    *,
-    eps: float,
-    alpha: float,
-) -> None:
+@kernel("never")
+def fused_layer_norm(cores: Cores, x: XpuArray, *operands: Any, eps: float, alpha: float) -> None:
     """A core takes a row. It writes h, and reads that back for the mean, the variance and y, so any width fits."""
+    weight, norm_bias, bias, residual, y, h = operands  # the first four may be None
     width = x.shape[-1]
     for tile in cores.tiles(x.shape, (*[1] * (x.ndim - 1), width)):
         mean, variance = (tile.local([1] * x.ndim, np.float32) for _ in range(2))
@@ -45,8 +33,8 @@ def fused_layer_norm(
             step.store(y, normal if norm_bias is None else normal + step.load(norm_bias))
 
 
-@call
-def weight_only_linear(cores: Cores, x: XpuArray, q: XpuArray, scale: XpuArray, bias: Optional, out: XpuArray) -> None:
+@kernel("always")
+def weight_only_linear(cores: Cores, x: XpuArray, q: XpuArray, scale: XpuArray, bias: Any, out: XpuArray) -> None:
     """A core keeps a tile of the result, and walks along the bytes of its rows of q, which it unpacks in registers."""
     (n, length), k, parts = q.shape, x.shape[-1], 1 if q.dtype == np.int8 else 2
     scale, ones = scale[:, None] if scale.ndim == 1 else scale, [1] * (x.ndim - 1)
@@ -64,10 +52,5 @@ def weight_only_linear(cores: Cores, x: XpuArray, q: XpuArray, scale: XpuArray, 
                 factor = step.gather(scale, [step.index(-2), column // (k // scale.shape[1])], column < k)
                 inputs = step.gather(x, [*map(step.index, range(len(ones))), column], column < k)
                 sums += (inputs * (level.astype(np.float32) * factor)).sum(-1, keepdims=True)
-        tile.store(
-            out[..., None], sums if bias is None else sums + tile.load(bias[:, None]).reshape(tile.cores, *ones, -1, 1)
-        )
-
-
-register("fused_layer_norm", fused_layer_norm)
-register("weight_only_linear", weight_only_linear, "always")
+        sums = sums if bias is None else sums + tile.load(bias[:, None]).reshape(tile.cores, *ones, -1, 1)
+        tile.store(out[..., None], sums)

@@ -12,12 +12,12 @@ import numpy as np
 
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores, in_registers
-from minigrad.devices.xpu.launch import call, fill, move, register
+from minigrad.devices.xpu.launch import fill, kernel, move
 
 WORTH_STAGING = 3  # reads; fewer do not repay the copy
 
 
-@call
+@kernel("always")
 def matmul(cores: Cores, a: XpuArray, b: XpuArray, out: XpuArray, *, wide: bool = False) -> None:
     (*batch, m, n), k, total = out.shape, a.shape[-1], in_registers(out.dtype)
     if not k:
@@ -45,6 +45,3 @@ def matmul(cores: Cores, a: XpuArray, b: XpuArray, out: XpuArray, *, wide: bool 
                 left, right = (step.load(x).reshape(tile.cores, -1, step.shape[-1]) for x in (a, b))
                 sums += np.matmul(left, right.swapaxes(1, 2))
             tile.store(out[..., None], sums.reshape(tile.cores, *tile.shape[:-1], 1))
-
-
-register("matmul", matmul, "always")

@@ -13,7 +13,7 @@ from minigrad.core.op import OPS
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores, in_registers
-from minigrad.devices.xpu.launch import call, contiguous_copy, fill, move, register
+from minigrad.devices.xpu.launch import contiguous_copy, fill, kernel, move
 from minigrad.devices.xpu.status import check_ids
 from minigrad.ops.partial_concat import window
 from minigrad.plugins.kernels import register_kernel
@@ -33,12 +33,12 @@ def _reshape(x: XpuArray, *, shape: Shape) -> XpuArray:
         return contiguous_copy(x).reshape(shape)
 
 
-@call
+@kernel("never")
 def full(cores: Cores, out: XpuArray, *, value: Any, meta: Meta) -> None:
     fill(cores, out, dtypes.scalar(value, dtypes.widened(meta.dtype)))
 
 
-@call
+@kernel("never")
 def cat(cores: Cores, *operands: XpuArray, dim: int) -> None:
     (*parts, out), start = operands, 0
     for part in parts:
@@ -46,7 +46,7 @@ def cat(cores: Cores, *operands: XpuArray, dim: int) -> None:
         start += part.shape[dim]
 
 
-@call
+@kernel("alone")
 def partial_concat(cores: Cores, *operands: XpuArray, start: int, length: int) -> None:
     """Reads the windows and writes the result."""
     *xs, out = operands
@@ -55,7 +55,7 @@ def partial_concat(cores: Cores, *operands: XpuArray, start: int, length: int) -
         move(cores, x[:, start : start + length], out[:, i * length : (i + 1) * length])
 
 
-@call
+@kernel("alone")
 def partial_concat_grad(
     cores: Cores, g: XpuArray, *dxs: XpuArray, count: int, width: int, start: int, length: int, wanted: Shape
 ) -> None:
@@ -74,14 +74,14 @@ def _row_tiles(cores: Cores, rows: XpuArray, ids: XpuArray, extra: int = 0) -> A
         yield tile, [tile.load(ids), *map(tile.index, range(first, rows.ndim))]
 
 
-@call
+@kernel("always")
 def take_rows(cores: Cores, table: XpuArray, ids: XpuArray, out: XpuArray) -> None:
     table, out = _words(table), _words(out)
     for tile, index in _row_tiles(cores, out, ids):
         tile.store(out, tile.gather(table, index))
 
 
-@call
+@kernel("always")
 def put_rows(cores: Cores, table: XpuArray, ids: XpuArray, rows: XpuArray, out: XpuArray) -> None:
     move(cores, table, out)
     rows, out = _words(rows), _words(out)
@@ -89,7 +89,7 @@ def put_rows(cores: Cores, table: XpuArray, ids: XpuArray, rows: XpuArray, out: 
         tile.scatter(out, index, tile.load(rows))
 
 
-@call
+@kernel("always")
 def add_rows(cores: Cores, rows: XpuArray, ids: XpuArray, out: XpuArray, *, count: int) -> None:
     """Atomic adds, which the emulator does in the order of the ids. 16-bit floats add up in float32 scratch."""
     with cores.scope() as scratch:
@@ -101,7 +101,7 @@ def add_rows(cores: Cores, rows: XpuArray, ids: XpuArray, out: XpuArray, *, coun
             tile.store(out, tile.load(table))
 
 
-@call
+@kernel("always")
 def topk_grad(cores: Cores, g: XpuArray, indices: XpuArray, out: XpuArray, *, shape: Shape, dim: int) -> None:
     """Writes zeros, then g at the indices."""
     fill(cores, out)
@@ -116,9 +116,3 @@ def topk_grad(cores: Cores, g: XpuArray, indices: XpuArray, out: XpuArray, *, sh
 for op in spec.VIEWS:  # these launch nothing; a slice's array code works on an XpuArray as it is
     view = {"reshape": _reshape, "expand": lambda x, *, shape: x.expand(shape)}.get(op)
     register_kernel(op, "xpu", view or functools.partial(OPS[op].forward, None), in_compiled="never", name="view")
-for each in (full, cat):
-    register(each.name, each)
-for each in (partial_concat, partial_concat_grad):
-    register(each.name, each, "alone")
-for each in (take_rows, put_rows, add_rows, topk_grad):
-    register(each.name, each, "always")

@@ -7,14 +7,16 @@ the other run, which a binary search finds. A row that fits in local memory is r
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores, in_registers
-from minigrad.devices.xpu.launch import call, register
+from minigrad.devices.xpu.launch import kernel
 from minigrad.ops.topk import rank_keys
 
-Runs = tuple[XpuArray, XpuArray]  # keys, of which the lowest is best, and indices; both [..., runs, length]
+Runs = list[XpuArray]  # keys, of which the lowest is best, and indices; both [..., runs, length]
 ELEMENT_BYTES = 32  # the most that a core holds for an element: two keys, an index and a place
 
 
@@ -23,7 +25,7 @@ def _keys(x: np.ndarray, largest: bool) -> np.ndarray:
     return ~keys if largest else keys
 
 
-@call
+@kernel("always")
 def topk(cores: Cores, x: XpuArray, values: XpuArray, indices: XpuArray, *, k: int, dim: int, largest: bool) -> None:
     order = [*(d for d in range(x.ndim) if d != dim), dim]
     x, values, indices = (each.transpose(order) if x.ndim else each[None] for each in (x, values, indices))
@@ -42,16 +44,14 @@ def topk(cores: Cores, x: XpuArray, values: XpuArray, indices: XpuArray, *, k: i
     with cores.scope() as scratch:
         most = max(count * length for count, length in levels)
         spaces = [[scratch((*rows, most), dtype) for dtype in (key_type, np.int64)] for _ in range(2)]
-
-        def runs(level: int) -> Runs:
-            count, length = levels[level]
-            keys, at = (space[..., : count * length].reshape(*rows, count, length) for space in spaces[level % 2])
-            return keys, at
-
-        _sort_pieces(cores, x, runs(0), room, largest)
-        for level in range(1, len(levels)):
-            _merge(cores, runs(level - 1), runs(level), room)
-        best_run = runs(len(levels) - 1)[1][..., 0, :]
+        runs = [  # of each level. The levels take turns in the two spaces.
+            [space[..., : count * length].reshape(*rows, count, length) for space in spaces[level % 2]]
+            for level, (count, length) in enumerate(levels)
+        ]
+        _sort_pieces(cores, x, runs[0], room, largest)
+        for old, new in itertools.pairwise(runs):
+            _merge(cores, old, new, room)
+        best_run = runs[-1][1][..., 0, :]
         for tile in cores.tiles(values.shape, room):
             best = tile.load(best_run)
             tile.store(values, tile.gather(x, [*map(tile.index, range(len(rows))), best]))
@@ -90,6 +90,3 @@ def _merge(cores: Cores, old: Runs, new: Runs, room: int) -> None:
         place = tile.index(-1) + beaten_by
         for target, data in zip(new, (keys, indices), strict=True):
             tile.scatter(target, [*row, run >> 1, place], data, place < target.shape[-1])
-
-
-register("topk", topk, "always")
