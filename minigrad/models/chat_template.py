@@ -41,9 +41,8 @@ def _fill(template: str, variables: dict[str, Any]) -> str:
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    sandbox.add_extension("jinja2.ext.loopcontrols")
     sandbox.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form))
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     compiled = sandbox.from_string(_GENERATION.sub(r"\1with", template))

@@ -20,9 +20,8 @@ def optional(package: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise RuntimeError(
-            f"{error.name} is not installed; install minigrad's hub extra: pip install '.[hub]'"
-        ) from None
+        advice = "install minigrad's hub extra: pip install '.[hub]'"
+        raise RuntimeError(f"{error.name} is not installed; {advice}") from None
 
 
 def is_hub_name(name: Name) -> bool:
@@ -49,10 +48,9 @@ def folder_with(name: Name, patterns: Sequence[str]) -> Path:
         return Path(hub.snapshot_download(os.fspath(name), allow_patterns=list(patterns), tqdm_class=Progress))
     except Exception as error:  # whose class depends on the HTTP library
         cause = next((line for line in str(error).splitlines() if line.strip()), "")
-        raise ValueError(
-            f"{name} is no folder here, and could not be fetched from the hub ({type(error).__name__}: {cause}). "
-            "Check the name and the connection; a gated model also needs `hf auth login`"
-        ) from error
+        failed = f"{name} is no folder here, and could not be fetched from the hub ({type(error).__name__}: {cause})"
+        advice = "Check the name and the connection; a gated model also needs `hf auth login`"
+        raise ValueError(f"{failed}. {advice}") from error
 
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -31,17 +32,14 @@ class KVCache:
     def __init__(self, model: Llama, length: int, batch: int = 1) -> None:
         config, like = model.config, model.model.norm.weight
         if not (1 <= length <= config.context and batch >= 1):
-            raise ValueError(
-                f"KVCache: length must be from 1 to the model's {config.context} positions, and batch "
-                f"at least 1, got {length} and {batch}"
-            )
+            wanted = f"length must be from 1 to the model's {config.context} positions, and batch at least 1"
+            raise ValueError(f"KVCache: {wanted}, got {length} and {batch}")
         self.length, self.batch = length, batch
         shape = length, batch, config.key_heads, config.head_size
         size = 2 * len(model.model.layers) * math.prod(shape) * like.dtype.itemsize
         require_memory(f"a cache for {length * batch:,} tokens", size, like.device)
-        self.layers = [
-            tuple(zeros(shape, dtype=like.dtype, device=like.device) for _ in "kv") for _ in model.model.layers
-        ]
+        empty = functools.partial(zeros, shape, dtype=like.dtype, device=like.device)
+        self.layers = [(empty(), empty()) for _ in model.model.layers]
 
 
 class Places(NamedTuple):
@@ -99,6 +97,15 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, places: Places, cache: tuple[Tensor, ...] | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), places, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
+
+    def quantize_(self, bits: int) -> None:
+        for owner in (self.self_attn, self.mlp):
+            for name, old in list(owner.named_children()):
+                if isinstance(old, nn.Linear):
+                    group_size = math.gcd(INT4_GROUP, old.in_features) if bits == 4 else None
+                    setattr(owner, name, WeightOnlyLinear(old.weight, old.bias, bits, group_size))
+                elif old.bits != bits:
+                    raise ValueError(f"quantize_: the model already has {old.bits}-bit weights")
 
 
 class Body(nn.Module):
@@ -169,19 +176,9 @@ class Llama(nn.Module):
     def quantize_(self, bits: int) -> Self:
         """Replace the matrices by 8-bit or 4-bit ones. The head, whose errors go straight to the logits, keeps 8."""
         for layer in self.model.layers:
-            quantize_layer(layer, bits)
+            layer.quantize_(bits)
         if isinstance(self.lm_head, nn.Linear):
             self.lm_head = WeightOnlyLinear(self.lm_head.weight)
             if self.config.tie_word_embeddings:
                 self.model.embed_tokens = self.lm_head
         return self
-
-
-def quantize_layer(layer: nn.Module, bits: int) -> None:
-    for owner in (layer.self_attn, layer.mlp):
-        for name, old in list(owner.named_children()):
-            if isinstance(old, nn.Linear):
-                group_size = math.gcd(INT4_GROUP, old.in_features) if bits == 4 else None
-                setattr(owner, name, WeightOnlyLinear(old.weight, old.bias, bits, group_size))
-            elif old.bits != bits:
-                raise ValueError(f"quantize_: the model already has {old.bits}-bit weights")

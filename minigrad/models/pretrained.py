@@ -16,7 +16,7 @@ from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.files import replacing
 from minigrad.models import hub
-from minigrad.models.llama import Llama, quantize_layer
+from minigrad.models.llama import Llama
 from minigrad.models.llama_config import LlamaConfig
 from minigrad.models.memory import require_memory
 from minigrad.models.tokenizer import Tokenizer
@@ -71,11 +71,11 @@ def load_llama(
             for layer in model.model.layers:
                 fill(layer)
                 if quantize:
-                    quantize_layer(layer, QUANTIZED_BITS[quantize])
+                    layer.quantize_(bits)
             fill(model)
     except ValueError as error:
         raise ValueError(f"cannot load {name}: {error}") from None
-    return (model.quantize_(QUANTIZED_BITS[quantize]) if quantize else model).eval()
+    return (model.quantize_(bits) if quantize else model).eval()
 
 
 @contextlib.contextmanager

@@ -33,9 +33,8 @@ class Tokenizer:
         given: Any = next((x["eos_token_id"] for x in (generation, config) if x.get("eos_token_id") is not None), [])
         stops = given if isinstance(given, list) else [given]
         if not all(type(x) is int for x in stops):
-            raise ValueError(
-                f"cannot load {name}: eos_token_id must be a token's id or a list of ids, got {given!r:.80}"
-            )
+            wanted = "a token's id or a list of ids"
+            raise ValueError(f"cannot load {name}: eos_token_id must be {wanted}, got {given!r:.80}")
         if "eos_token" in self._named:
             stops.append(self._tokens.token_to_id(self._named["eos_token"]))
         self.stop_ids = tuple(dict.fromkeys(stops))
@@ -88,10 +87,8 @@ class Tokenizer:
     def _template(self) -> str:
         if os.path.lexists(other := self._folder / _OTHER_DEFAULT):  # which transformers would prefer
             raise ValueError(f"{other} is not supported; move it to {self._folder / 'chat_template.jinja'}")
-        if (path := self._folder / "chat_template.jinja") in self.files:
-            found: Any = hub.read_text(path)
-        else:
-            found = self._settings.get("chat_template")
+        path = self._folder / "chat_template.jinja"
+        found: Any = hub.read_text(path) if path in self.files else self._settings.get("chat_template")
         if isinstance(found, list):
             found = next((x.get("template") for x in found if isinstance(x, dict) and x.get("name") == "default"), None)
         if not (isinstance(found, str) and found):

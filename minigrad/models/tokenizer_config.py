@@ -12,6 +12,8 @@ from typing import Any
 
 from minigrad.models import hub
 
+Fields = dict[str, Any]  # of a JSON file
+Token = dict[str, Any]  # its "content", and some of _FLAGS
 _AS_STORED = ("PreTrainedTokenizer", "TokenizersBackend", "BloomTokenizer")
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _DEFAULT_TOKENS: dict[str, dict[str, Any]] = {
@@ -34,7 +36,7 @@ _UNSUPPORTED = (
 )
 
 
-def build(folder: Path, kind: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, str]]:
+def build(folder: Path, kind: Any, settings: Fields) -> tuple[Any, dict[str, str]]:
     """The library's tokenizer, and its special tokens by name. `settings` are those of tokenizer_config.json."""
     library = hub.optional("tokenizers")
     stored = hub.read_json(folder / "tokenizer.json", limit=hub.MAX_TOKENIZER_BYTES)
@@ -63,7 +65,7 @@ def build(folder: Path, kind: Any, settings: dict[str, Any]) -> tuple[Any, dict[
     return tokenizer, names
 
 
-def _check(settings: dict[str, Any], older: dict[str, Any], numbered: dict[str, Any]) -> None:
+def _check(settings: Fields, older: Fields, numbered: Fields) -> None:
     for name in _UNSUPPORTED:
         if settings.get(name):
             raise ValueError(f"the field {name} = {settings[name]!r:.80} is not supported")
@@ -80,19 +82,17 @@ def _check(settings: dict[str, Any], older: dict[str, Any], numbered: dict[str, 
         raise ValueError("added_tokens.json must map tokens to ids")
 
 
-def _class_of(given: Any, stored: dict[str, Any]) -> str:
+def _class_of(given: Any, stored: Fields) -> str:
     kind = str(given or _AS_STORED[0]).removesuffix("Fast")
     if kind not in (*_AS_STORED, *_DEFAULT_TOKENS):
-        raise ValueError(
-            f"tokenizer_class = {given!r:.80} is not supported; "
-            "set it to 'PreTrainedTokenizerFast' to use tokenizer.json as it stands"
-        )
+        advice = "set it to 'PreTrainedTokenizerFast' to use tokenizer.json as it stands"
+        raise ValueError(f"tokenizer_class = {given!r:.80} is not supported; {advice}")
     steps = [stored.get(part) for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder")]
     # Many a folder with Llama 3's kind of tokenizer names the class of Llama 2's.
     return _AS_STORED[0] if kind == "LlamaTokenizer" and '"ByteLevel"' in json.dumps(steps) else kind
 
 
-def _read(library: Any, stored: dict[str, Any], kind: str, settings: dict[str, Any]) -> Any:
+def _read(library: Any, stored: Fields, kind: str, settings: Fields) -> Any:
     """tokenizer.json, with the steps that its class puts in place of the file's."""
     if kind in _DEFAULT_TOKENS:
         if not (isinstance(model := stored.get("model"), dict) and "merges" in model):
@@ -118,8 +118,8 @@ def _read(library: Any, stored: dict[str, Any], kind: str, settings: dict[str, A
     return tokenizer
 
 
-def _token(field: str, given: Any) -> dict[str, Any]:
-    """A token is written as its text, or as its "content" and some of `_FLAGS`."""
+def _token(field: str, given: Any) -> Token:
+    """A file may also give a token as its plain text."""
     if isinstance(given, str):
         return {"content": given, "special": True}
     if isinstance(given, dict) and isinstance(given.get("content"), str):
@@ -129,9 +129,7 @@ def _token(field: str, given: Any) -> dict[str, Any]:
     raise ValueError(f"{field} holds {given!r:.80}, which is not a token")
 
 
-def _special_tokens(
-    defaults: dict[str, Any], settings: dict[str, Any], older: dict[str, Any]
-) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
+def _special_tokens(defaults: Fields, settings: Fields, older: Fields) -> tuple[dict[str, Token], list[Token]]:
     """Those that have a name, such as bos_token, and those that are only listed."""
     named = dict.fromkeys(_ROLES) | defaults
     for name, given in settings.items():
@@ -150,14 +148,12 @@ def _special_tokens(
     return {name: _token(name, given) for name, given in named.items() if given not in (None, "")}, unnamed
 
 
-def _extra(settings: dict[str, Any]) -> Any:
+def _extra(settings: Fields) -> Any:
     newer = settings.get(_EXTRA, {})
     return newer or settings.get(_ADDITIONAL, newer)
 
 
-def _numbered_tokens(
-    stored: dict[str, Any], settings: dict[str, Any], older: dict[str, Any], numbered: dict[str, int]
-) -> list[dict[str, Any]]:
+def _numbered_tokens(stored: Fields, settings: Fields, older: Fields, numbered: dict[str, int]) -> list[Token]:
     """The added tokens for which the folder gives ids, in that order."""
     if "added_tokens_decoder" in settings:
         found = {int(n): _token("added_tokens_decoder", x) for n, x in settings["added_tokens_decoder"].items()}
@@ -166,10 +162,8 @@ def _numbered_tokens(
         mapped = {role: _token(role, x)["content"] for role, x in older.items() if role in _ROLES and x}
         extra = _extra(settings)
         given = [*map((settings | older | mapped).get, _ROLES), *(extra if isinstance(extra, list) else ())]
-        special = {x for x in given if isinstance(x, str)}
-        found = {
-            n: {"content": x, "special": x in special, "normalized": x not in special} for x, n in numbered.items()
-        }
+        plain = numbered.keys() - {x for x in given if isinstance(x, str)}
+        found = {n: {"content": x, "special": x not in plain, "normalized": x in plain} for x, n in numbered.items()}
         listed = stored.get("added_tokens", [])
         if not (isinstance(listed, list) and all(isinstance(x, dict) and type(x.get("id")) is int for x in listed)):
             raise ValueError("added_tokens in tokenizer.json must list tokens with their ids")
@@ -177,7 +171,7 @@ def _numbered_tokens(
     return [found[n] for n in sorted(found)]
 
 
-def _add(library: Any, tokenizer: Any, numbered: list[Any], named: dict[str, Any], unnamed: list[Any]) -> None:
+def _add(library: Any, tokenizer: Any, numbered: list[Token], named: dict[str, Token], unnamed: list[Token]) -> None:
     """A token that is in the vocabulary keeps its id there. Any other gets the next id that is free."""
     known = {x.content for x in tokenizer.get_added_tokens_decoder().values()} | {x["content"] for x in numbered}
     others = {repr(x): x for x in (*named.values(), *unnamed) if x["content"] not in known}  # each of them once

@@ -13,7 +13,7 @@ from helpers import EVERY_DEVICE, NOT_ON_XPU, assert_close, required
 import minigrad as mg
 from minigrad import models
 from minigrad.core.dispatch import apply
-from minigrad.models.sampling import TokenSampler
+from minigrad.models.generation import TokenSampler
 
 IDS = np.random.default_rng(1).integers(0, 260, 80).tolist()
 UNTIED = {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True, "head_dim": 8}
