@@ -11,7 +11,7 @@ from minigrad import models
 from minigrad.cli.terminal import choose_device, say
 from minigrad.explain import which_kernel as routes
 from minigrad.plugins.devices import device_names, known_device
-from minigrad.training import memory, recipe
+from minigrad.training import recipe
 from minigrad.training.recipe import PRESETS
 
 # `graph` runs a step only up to so many elements in its layers, attention scores, and bytes in all.
@@ -33,7 +33,7 @@ def graph(args: argparse.Namespace) -> None:
     runs = (
         rows * preset.width <= RUN_ACTIVATIONS
         and rows * preset.heads * preset.context <= RUN_SCORES
-        and memory.needed_bytes(config, preset.batch, device) <= RUN_BYTES
+        and recipe.needed_bytes(config, preset.batch, device) <= RUN_BYTES
         and device.why_unavailable() is None
     )
     if preset.layers > QUICK_LAYERS:

@@ -12,43 +12,34 @@ import signal
 import sys
 import warnings
 from pathlib import Path
-from typing import NamedTuple
 
 import minigrad as mg
 from minigrad.base import ranks
 from minigrad.cli.generating import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, continue_text
-from minigrad.cli.terminal import choose_device, discard_output, say
+from minigrad.cli.terminal import choose_device, discard_output, say, show_progress
 from minigrad.core.device import DEVICES
 from minigrad.distributed.group import join
-from minigrad.training import checkpoint, memory, prepare, settings, text
+from minigrad.training import checkpoint, prepare, recipe, settings, text
 from minigrad.training.checkpoint import BEST_NAME, FILE_NAME, Run
 from minigrad.training.folder import METRICS_NAME, PLOT_NAME, Folder, check_unused, make_numbered, waiting_runs
 from minigrad.training.loop import Diverged, Loop
-from minigrad.training.progress import show_progress
 from minigrad.training.stopping import Stop
 from minigrad.training.trainer import Trainer
 
 PROMPT_TOKENS = 12
 
 
-class Prepared(NamedTuple):
-    run: Run
-    stored: Run  # the same, without what the options beside --resume have changed
-    trainer: Trainer
-    folder: Folder | None  # only rank 0 has one
-
-
 def train(args: argparse.Namespace) -> int:
     """Train a transformer on a text."""
     join()  # first, so that the ranks can agree on who reports a mistake
     with contextlib.ExitStack() as stack:
-        run, stored, trainer, folder = _resume(args, stack) if args.resume else _begin(args, stack)
-        stop = Stop()
+        trainer, stored, folder = _resume(args, stack) if args.resume else _begin(args, stack)
+        run, stop = trainer.run, Stop()
         try:
             with stop.on_signals(announce=folder is not None):
                 if folder and not args.resume:
                     folder.begin(run, trainer.state())
-                _train(run, trainer, Loop(run, stored, trainer, folder, stop), stop)
+                _train(run, trainer, Loop(trainer, stored, folder, stop), stop)
                 ranks.world.meet("the last save")
                 if (finished := run.settings.steps in run.history.validations) and folder:
                     folder.finish()
@@ -79,21 +70,22 @@ def _given(args: argparse.Namespace) -> dict[str, object]:
     return {name: value for name in settings.NAMES if (value := getattr(args, name)) is not None}
 
 
-def _begin(args: argparse.Namespace, stack: contextlib.ExitStack) -> Prepared:
+def _begin(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Trainer, Run, Folder | None]:
     chosen, writes = settings.Settings.new(_given(args)), ranks.world.rank == 0
     if writes and args.out:
         check_unused(args.out, args.overwrite)
-    run, trainer = prepare.new(chosen, args.data, _set_up(chosen, stack))
+    trainer = prepare.new(chosen, args.data, _set_up(chosen, stack))
     if not writes:
-        return Prepared(run, run, trainer, None)
+        return trainer, trainer.run, None
     made = not (args.out and args.out.exists())
     (path := args.out or make_numbered(Path("runs"), chosen.preset)).mkdir(parents=True, exist_ok=True)
     folder = Folder(path, stack, made)
     check_unused(path, args.overwrite)  # again, now that nobody else can start there
-    return Prepared(run, run, trainer, folder)
+    return trainer, trainer.run, folder
 
 
-def _resume(args: argparse.Namespace, stack: contextlib.ExitStack) -> Prepared:
+def _resume(args: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[Trainer, Run, Folder | None]:
+    """The trainer; its run, without what the options beside --resume have changed; and on rank 0 the folder."""
     if args.overwrite or args.out is None:
         raise ValueError("--resume takes the run's folder as --out, and no --overwrite")
     newest, best = args.out / FILE_NAME, args.out / BEST_NAME
@@ -121,7 +113,7 @@ def _resume(args: argparse.Namespace, stack: contextlib.ExitStack) -> Prepared:
         folder.go_back(run, trainer.state())
     if folder:
         folder.resume(run)
-    return Prepared(run, stored, trainer, folder)
+    return trainer, stored, folder
 
 
 def _has_overtaken(newest: Path, best: Run, trainer: Trainer) -> bool:
@@ -171,7 +163,7 @@ def _describe(run: Run, trainer: Trainer) -> None:
     length = len(trainer.corpus.train) + len(trainer.corpus.validation)
     say(f"Text:  {name}, {length:,} {run.tokenizer.unit}s, a vocabulary of {len(run.tokenizer.pieces):,}")
     how = f"{'eager' if chosen.eager else 'compiled'} on {trainer.device}"
-    say(f"Model: {chosen.preset}, {memory.parameters(run.config):,} parameters, {how}")
+    say(f"Model: {chosen.preset}, {recipe.parameters(run.config):,} parameters, {how}")
     if mg.distributed.is_initialized():
         say(f"Ranks: {run.ranks}, by {mg.distributed.get_backend().upper()}, each with a batch of {chosen.batch}")
     if run.history.steps:
@@ -188,10 +180,8 @@ def _say_stopped(run: Run, folder: Folder | None) -> None:
 def _conclude(run: Run, folder: Path) -> None:
     last, kept = run.history.validations[run.settings.steps], (folder / BEST_NAME).exists()
     best = run.history.best if kept and run.history.best else last
-    say(
-        f"Trained for {last.seconds:.1f} s. Best validation loss {best.loss:.4f}, at step {best.step:,} after "
-        f"{best.seconds:.1f} s, over {'the whole' if best.whole else 'a sample of the'} split"
-    )
+    how = f"at step {best.step:,} after {best.seconds:.1f} s, over {'the whole' if best.whole else 'a sample of the'}"
+    say(f"Trained for {last.seconds:.1f} s. Best validation loss {best.loss:.4f}, {how} split")
     names = [FILE_NAME, BEST_NAME, METRICS_NAME, PLOT_NAME] if kept else [FILE_NAME, METRICS_NAME, PLOT_NAME]
     say(f"Validation loss {last.loss:.4f}. Saved {', '.join(names)} in {folder}")
     say(f"For more text: minigrad generate --model {shlex.quote(str(folder))} --prompt TEXT")

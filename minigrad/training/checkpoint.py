@@ -38,7 +38,7 @@ class Run:
 
     @property
     def config(self) -> TransformerConfig:
-        return self.settings.sizes.config(len(self.tokenizer.pieces))
+        return self.settings.config(len(self.tokenizer.pieces))
 
 
 def save(run: Run, state: dict[str, Any], path: Path) -> None:
@@ -64,23 +64,21 @@ def blamed(path: Path) -> Iterator[None]:
 
 
 def load_run(path: Path) -> Run:
-    with blamed(path), tensorfile.reading(path) as file:
-        return _run(_tree(file, skip=STATE))
+    with blamed(path):
+        return _run(_tree(path, skip=STATE))
 
 
 def load_state(path: Path) -> dict[str, Any]:
     """Its tensors are on the CPU."""
-    with blamed(path), tensorfile.reading(path) as file:
-        tree = _tree(file, skip=("text", "history"))
+    with blamed(path):
+        tree = _tree(path, skip=("text", "history"))
         return {name: tree[name] for name in STATE}
 
 
 def is_run(path: Path) -> bool:
     """Did `minigrad train` write this file, in whatever version?"""
     with contextlib.suppress(OSError, ValueError):
-        if path.is_file():
-            with tensorfile.reading(path) as file:
-                return bool(_any_tree(file, skip=(*STATE, "text", "history")))
+        return path.is_file() and bool(_tree(path, skip=(*STATE, "text", "history"), any_version=True))
     return False
 
 
@@ -90,11 +88,9 @@ def holds_run(folder: Path) -> bool:
 
 def check_best(path: Path, best: Run, newest: Run) -> None:
     """Files get copied from one folder to another."""
-    one, other = (
-        (run.text["sha256"], run.tokenizer.pieces, [getattr(run.settings, name) for name in FIXED])
-        for run in (best, newest)
-    )
-    if one != other:
+    same_options = all(getattr(best.settings, name) == getattr(newest.settings, name) for name in FIXED)
+    same_text = best.text["sha256"] == newest.text["sha256"] and best.tokenizer.pieces == newest.tokenizer.pieces
+    if not (same_options and same_text):
         raise ValueError(f"{path} is from another run than the {FILE_NAME} beside it; move one of them away")
 
 
@@ -104,21 +100,16 @@ def load_model(path: Path) -> tuple[Run, Transformer]:
     if path.is_dir():
         path = given / (BEST_NAME if os.path.lexists(given / BEST_NAME) else FILE_NAME)
     if not path.is_file():
-        raise ValueError(
-            f"there is no model at {given}; give the --out folder of `minigrad train`, a folder with a config.json, "
-            "or a hub name"
-        )
-    with blamed(path), tensorfile.reading(path) as file:
-        run = _run(tree := _tree(file, skip=("optimizer",)))
+        wanted = "the --out folder of `minigrad train`, a folder with a config.json, or a hub name"
+        raise ValueError(f"there is no model at {given}; give {wanted}")
+    with blamed(path):
+        run = _run(tree := _tree(path, skip=("optimizer",)))
         model = with_weights(run.config, tree["model"])
     if path == given / BEST_NAME and is_run(other := given / FILE_NAME):
         check_best(path, run, newest := load_run(other))
         if newest.history.losses != run.history.losses:
-            warnings.warn(
-                f"using the best weights, of step {run.history.steps:,}; "
-                f"those of step {newest.history.steps:,} are in {other}",
-                stacklevel=1,
-            )
+            elsewhere = f"those of step {newest.history.steps:,} are in {other}"
+            warnings.warn(f"using the best weights, of step {run.history.steps:,}; {elsewhere}", stacklevel=1)
     return run, model.eval()
 
 
@@ -138,15 +129,13 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return [os.path.basename(path) if top == os.sep else os.path.relpath(path, top) for path in paths]
 
 
-def _any_tree(file: tensorfile.Reader, skip: Container[str]) -> dict[str, Any]:
-    tree = serialization.unpack(file, skip=skip) if file.metadata.get("format") == serialization.FORMAT else None
+def _tree(path: Path, skip: Container[str], any_version: bool = False) -> dict[str, Any]:
+    with tensorfile.reading(path) as file:
+        tree = serialization.unpack(file, skip=skip) if file.metadata.get("format") == serialization.FORMAT else None
     if not isinstance(tree, dict) or not isinstance(kind := tree.get("format"), str) or kind != FORMAT:
         raise ValueError("`minigrad train` did not write it; for a pretrained model, give a folder with a config.json")
-    return tree
-
-
-def _tree(file: tensorfile.Reader, skip: Container[str]) -> dict[str, Any]:
-    serialization.check_version((tree := _any_tree(file, skip))["version"], VERSION)
+    if not any_version:
+        serialization.check_version(tree["version"], VERSION)
     return tree
 
 
@@ -155,9 +144,8 @@ def _run(tree: dict[str, Any]) -> Run:
     if tree["version"] == 1:  # it held the paths, and its text was read by other rules
         folder, *paths = map(os.fspath, (text.pop("folder"), *text.pop("files")))
         text |= {"names": short_names(paths), "version_1": True}
-    history = History(
-        past["losses"].astype(np.float32).tobytes(), map(_validation, past["validations"]), float(past["seconds"])
-    )
+    history = History(past["losses"].astype(np.float32).tobytes(), float(past["seconds"]))
+    history.validations = {found.step: found for found in map(_validation, past["validations"])}
     history.best = _validation(past["best"]) if past.get("best") else None
     if not all(isinstance(name, str) for name in (text["sha256"], *text["names"])):
         raise TypeError("the text's names must be strings")

@@ -15,19 +15,9 @@ class Corpus:
         split = max(len(tokens) * 9 // 10, len(tokens) - VALIDATION_TOKENS)
         if split <= context or len(tokens) - split < 2:
             needed = max(11, min(-(-(context + 1) * 10 // 9), context + 1 + VALIDATION_TOKENS))
-            raise ValueError(
-                f"the text is too short: it has {plural(len(tokens), unit)}, "
-                f"and a --context of {context:,} needs at least {needed:,}"
-            )
+            has, needs = f"it has {plural(len(tokens), unit)}", f"a --context of {context:,} needs at least {needed:,}"
+            raise ValueError(f"the text is too short: {has}, and {needs}")
         self.context, (self.train, self.validation) = context, np.split(tokens, [split])
-
-    def random_starts(self, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
-        """Where training windows begin. Drawing many at once gives the same as drawing them a few at a time."""
-        return random.integers(len(self.train) - self.context, size=shape)
-
-    def windows(self, starts: np.ndarray) -> np.ndarray:
-        """Each has a token more than the context: the last one's target."""
-        return np.lib.stride_tricks.sliding_window_view(self.train, self.context + 1)[starts]
 
     def validation_batches(self, size: int, at_most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Windows that do not overlap, and predict every token but the first once. The last batch is padded.

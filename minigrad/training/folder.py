@@ -36,10 +36,8 @@ def check_unused(path: Path, overwrite: bool) -> None:
         raise ValueError(f"{path} is not a run of `minigrad train`: it holds a pretrained model; choose another --out")
     for name in (FILE_NAME, BEST_NAME) if is_run else (FILE_NAME, BEST_NAME, METRICS_NAME, PLOT_NAME):
         if os.path.lexists(path / name) and not checkpoint.is_run(path / name):
-            raise ValueError(
-                f"{path / name} is not from a run of `minigrad train`, or is damaged, so it will not be replaced; "
-                "choose another --out"
-            )
+            cause = f"{path / name} is not from a run of `minigrad train`, or is damaged"
+            raise ValueError(f"{cause}, so it will not be replaced; choose another --out")
     if is_run and not overwrite:
         resume = "--resume" if (path / FILE_NAME).exists() else "--resume best"
         raise ValueError(f"{path} holds an earlier run; pass {resume} to go on with it, or --overwrite to replace it")
@@ -93,10 +91,7 @@ class Folder:
 
     def resume(self, run: Run) -> None:
         (self.path / WAITING_MARK).unlink(missing_ok=True)  # an overwritten run that is trained again is wanted
-        self.saved = run.history.steps
-        self._write_paths(run)
-        self._write_metrics(run.history)
-        self._write_plot(run)
+        self._follow_checkpoint(run)
 
     def go_back(self, run: Run, state: dict[str, Any]) -> None:
         """Make the best checkpoint the newest too. The one that it replaces waits, as an overwritten run does."""
@@ -109,7 +104,7 @@ class Folder:
         with contextlib.suppress(OSError, ValueError):
             if self.saved == 0:
                 self.saved = None
-                _remove_run(self.path)
+                _remove(RUN_FILES, self.path)
             if self._set_aside_in:
                 _move(reversed(RUN_FILES), earlier := self.path / self._set_aside_in, self.path)
                 _remove_waiting(earlier)
@@ -124,12 +119,7 @@ class Folder:
 
     def save(self, run: Run, state: dict[str, Any]) -> None:
         checkpoint.save(run, state, self.path / FILE_NAME)
-        self.saved = run.history.steps
-        self._write_paths(run)
-        if self._logged in (0, run.history.steps):  # the last line may have gained its validation
-            self._write_metrics(run.history)
-        self.log(run.history)
-        self._write_plot(run)
+        self._follow_checkpoint(run)
 
     def log(self, history: History) -> None:
         if self._logged < history.steps:
@@ -147,6 +137,18 @@ class Folder:
         (place / WAITING_MARK).touch()
         _move(names, self.path, place)
 
+    def _follow_checkpoint(self, run: Run) -> None:
+        """Bring the other files up to the checkpoint, which holds `run`."""
+        self.saved = steps = run.history.steps
+        self._write_paths(run)
+        if self._logged in (0, steps):  # the last line may have gained its validation
+            with files.replacing(self.path / METRICS_NAME) as partial, partial.open("w", encoding="utf-8") as log:
+                log.writelines(run.history.text(range(1, steps + 1)))
+            self._logged = steps
+        self.log(run.history)
+        if steps:
+            files.write_bytes(self.path / PLOT_NAME, loss_plot(run.history, run.tokenizer.unit).encode())
+
     def _write_paths(self, run: Run) -> None:
         """The home folder is written as ~, which keeps the user's name out of the file."""
         home = os.path.join(os.path.realpath(os.path.expanduser("~")), "")
@@ -157,15 +159,6 @@ class Folder:
             files.write_bytes(self.path / PATHS_NAME, content.encode())
             self._paths_written = paths
 
-    def _write_metrics(self, history: History) -> None:
-        with files.replacing(self.path / METRICS_NAME) as partial, partial.open("w", encoding="utf-8") as log:
-            log.writelines(history.text(range(1, history.steps + 1)))
-        self._logged = history.steps
-
-    def _write_plot(self, run: Run) -> None:
-        if run.history.steps:
-            files.write_bytes(self.path / PLOT_NAME, loss_plot(run.history, run.tokenizer.unit).encode())
-
 
 def _move(names: Iterable[str], source: Path, target: Path) -> None:
     for name in names:
@@ -173,13 +166,12 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
             (source / name).replace(target / name)
 
 
-def _remove_run(path: Path) -> None:
-    for name in RUN_FILES:
+def _remove(names: Iterable[str], path: Path) -> None:
+    for name in names:
         (path / name).unlink(missing_ok=True)
 
 
 def _remove_waiting(path: Path) -> None:
     """The user's own files there stay."""
-    _remove_run(path)
-    (path / WAITING_MARK).unlink(missing_ok=True)
+    _remove((*RUN_FILES, WAITING_MARK), path)
     path.rmdir()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 METRICS_VERSION = 1
@@ -18,9 +18,9 @@ class Validation(NamedTuple):
 
 
 class History:
-    def __init__(self, losses: bytes = b"", validations: Iterable[Validation] = (), seconds: float = 0.0) -> None:
+    def __init__(self, losses: bytes = b"", seconds: float = 0.0) -> None:
         self.losses, self.seconds = array.array("f", losses), seconds
-        self.validations = {validation.step: validation for validation in validations}
+        self.validations: dict[int, Validation] = {}  # by step
         self.best: Validation | None = None  # of the best weights, as they were last measured
 
     @property

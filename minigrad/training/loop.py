@@ -41,9 +41,10 @@ class Diverged(ValueError):
 
 
 class Loop:
-    def __init__(self, run: Run, stored: Run, trainer: Trainer, folder: Folder | None, stop: Stop) -> None:
-        """`stored` is the run with the options that its checkpoint has. Only rank 0 has a folder."""
-        self._run, self._stored, self._trainer, self._folder, self._stop = run, stored, trainer, folder, stop
+    def __init__(self, trainer: Trainer, stored: Run, folder: Folder | None, stop: Stop) -> None:
+        """`stored` is the trainer's run with the options that its checkpoint has. Only rank 0 has a folder."""
+        run = trainer.run
+        self._stored, self._trainer, self._folder, self._stop = stored, trainer, folder, stop
         self._history, self._settings, self._best = run.history, run.settings, Best(trainer, folder)
         self._began, self._saved_at = time.perf_counter() - run.history.seconds, time.perf_counter()
         self._size, self._overdue, self._stopping = 1, False, False
@@ -90,7 +91,9 @@ class Loop:
         """Between validations, so that `generate` does not prefer weights that the run has left far behind."""
         step, deadline = self._history.steps, time.perf_counter() + STOPPING_SECONDS
         if step > self._compared and (self._stopping or step >= 2 * self._compared) and self._best.exists():
-            self._compare(self._run, lambda: time.perf_counter() > deadline if self._stopping else self._signalled())
+            self._compare(
+                self._trainer.run, lambda: time.perf_counter() > deadline if self._stopping else self._signalled()
+            )
 
     def _compare(self, run: Run, halted: Callable[[], bool]) -> None:
         if (found := self._measure(self._sample, halted)) and found.loss < LARGEST_LOSS:
@@ -146,7 +149,7 @@ class Loop:
             raise Diverged("the validation loss", found.loss, f"after step {step:,}")
         history.seconds = time.perf_counter() - self._began
         history.validations[step] = found = found._replace(seconds=history.seconds)
-        self._best.offer(self._run, found, tokens)
+        self._best.offer(self._trainer.run, found, tokens)
         return True
 
     def _save(self) -> None:
@@ -160,6 +163,6 @@ class Loop:
             state = self._trainer.state()
             if not (largest := np.max([abs(x.numpy()).max() for x in state["model"].values()])) < LARGEST_WEIGHT:
                 raise Diverged("a weight", largest, f"at step {self._history.steps:,}")
-            self._folder.save(self._run, state)
+            self._folder.save(self._trainer.run, state)
         self._saved_at = time.perf_counter()
         self._save_took = self._saved_at - started

@@ -39,21 +39,20 @@ def loss_plot(history: History, unit: str) -> str:
     def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = INK, extra: str = "") -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}" {extra}>{words}</text>'
 
-    def line(points: Sequence[tuple[float, ...]], colour: str, width: float) -> str:
-        path = " ".join("{},{}".format(*at(*point)) for point in points)
+    def line(points: Sequence[tuple[float, ...]], colour: str, width: float, dotted: bool = False) -> str:
+        places = [at(*point) for point in points]
+        path = " ".join(f"{x},{y}" for x, y in places)
         stroke = f'stroke="{colour}" stroke-width="{width}" stroke-linejoin="round"'
-        return f'<polyline points="{path}" fill="none" {stroke}/>'
-
-    def dots(points: Sequence[tuple[float, ...]], colour: str) -> list[str]:
-        return ['<circle cx="{}" cy="{}" r="3.5" fill="{}"/>'.format(*at(*point), colour) for point in points]
+        dots = [f'<circle cx="{x}" cy="{y}" r="3.5" fill="{colour}"/>' for x, y in places if dotted]
+        return "\n".join([f'<polyline points="{path}" fill="none" {stroke}/>', *dots])
 
     parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>']
     for y in ys:
         parts += [line([(0, y), (xs[-1], y)], GRID, 1), text(LEFT - 8, at(0, y)[1] + 4, f"{y:.5g}", "end")]
     parts += [text(at(x, 0)[0], HEIGHT - BOTTOM + 20, f"{x:,.0f}") for x in xs]
-    parts += [line(training, BLUE, 1.3), *dots(training if len(training) < 30 else [], BLUE)]
-    parts += [line(validation, ORANGE, 2), *dots(validation, ORANGE)]
     parts += [
+        line(training, BLUE, 1.3, dotted=len(training) < 30),
+        line(validation, ORANGE, 2, dotted=True),
         text((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 12, "step"),
         text(LEFT, 26, f"Loss, in nats a {unit}", "start", extra='font-size="17" font-weight="bold"'),
         text(LEFT, 48, "― training" + (f" (mean of {span} steps)" if span > 1 else ""), "start", BLUE),

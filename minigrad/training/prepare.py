@@ -10,15 +10,15 @@ from typing import Any
 
 import minigrad as mg
 from minigrad.base import ranks
-from minigrad.training import checkpoint, memory, source, text, tokens
+from minigrad.models.memory import require_memory
+from minigrad.training import checkpoint, recipe, source, text, tokens
 from minigrad.training.checkpoint import Run
 from minigrad.training.corpus import Corpus
-from minigrad.training.recipe import check_limits
 from minigrad.training.settings import FIXED, Settings
 from minigrad.training.trainer import Trainer
 
 
-def new(settings: Settings, data: Sequence[Path] | None, device: mg.Device) -> tuple[Run, Trainer]:
+def new(settings: Settings, data: Sequence[Path] | None, device: mg.Device) -> Trainer:
     if settings.vocabulary and settings.tokenizer != "bpe":
         raise ValueError(f"--vocabulary is for --tokenizer bpe; with {settings.tokenizer}, the text decides")
     if settings.encoding and not data:
@@ -30,7 +30,7 @@ def new(settings: Settings, data: Sequence[Path] | None, device: mg.Device) -> t
     if len({digest for _, digest in heard}) > 1:
         raise ValueError("the ranks have read different texts; give --data files that all of them see alike")
     run = Run(settings, tokens.restore(heard[0][0]), recorded, world.size, paths=source.paths(found))
-    return run, Trainer(run, _corpus(run, found, device), device, None)
+    return Trainer(run, _corpus(run, found, device), device, None)
 
 
 def resumed(run: Run, data: Sequence[Path] | None, path: Path, device: mg.Device) -> Trainer:
@@ -55,7 +55,7 @@ def with_settings(run: Run, given: Mapping[str, Any]) -> Run:
             raise ValueError(f"the run's batch of {total} cannot be shared among {size} ranks; give --batch")
         given = {**given, "batch": total // size}
     changed = {name: value for name, value in given.items() if value != getattr(old, name)}
-    check_limits(changed)
+    recipe.check_limits(changed)
     if name := next((name for name in FIXED if name in changed), None):
         had = f"no --{name}" if getattr(old, name) is None else f"--{name} {getattr(old, name)}"
         raise ValueError(f"--{name} cannot change when a run is resumed, and this one has {had}")
@@ -69,7 +69,15 @@ def with_settings(run: Run, given: Mapping[str, Any]) -> Run:
 
 
 def _corpus(run: Run, found: text.Text, device: mg.Device) -> Corpus:
+    """Also see that training will fit. Each rank makes the weights on the host, and a checkpoint passes through it."""
     corpus = Corpus(run.tokenizer.encode(found.content), run.settings.context, run.tokenizer.unit)
-    memory.check(run.config, run.settings.batch, device)
+    count, needed = recipe.parameters(run.config), recipe.needed_bytes(run.config, run.settings.batch, device)
+    what = f"training {count:,} parameters on batches of {run.settings.batch * run.settings.context:,} tokens"
+    if device == "cpu":
+        together = ranks.world.local_size
+        require_memory(f"{what} in {together} ranks" if together > 1 else what, needed * together)
+    else:
+        require_memory(what, needed, device)
+        require_memory(f"saving {count:,} parameters and their optimizer's state", 12 * count)
     ranks.world.meet("the check of memory")  # before any rank allocates
     return corpus

@@ -1,10 +1,10 @@
-"""The presets, the optimizer's settings, and the training step that the command line and the benchmark share."""
+"""The presets, the training step that the command line and the benchmark share, and the memory that it needs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import minigrad as mg
@@ -24,12 +24,12 @@ class Preset:
     heads: int
     hidden: int
     context: int
-    batch: int
+    batch: int  # of each rank
     lr: float = 1e-3
     dropout: float = 0.0
 
     def config(self, vocabulary: int) -> TransformerConfig:
-        shape = {name: value for name, value in vars(self).items() if name not in ("batch", "lr")}
+        shape = {x.name: getattr(self, x.name) for x in fields(Preset) if x.name not in ("batch", "lr")}
         return TransformerConfig(vocabulary=vocabulary, **shape)
 
 
@@ -46,8 +46,7 @@ PRESETS = {
     "baby": Preset(layers=6, width=384, heads=6, hidden=1024, context=256, batch=64),
     "small": Preset(layers=12, width=768, heads=12, hidden=2048, context=1024, batch=16, lr=6e-4),
 }
-# Where there is no text to take it from:
-VOCABULARIES = {"micro": 65, "nano": 65, "baby": 65, "small": 32_000}
+VOCABULARIES = {"micro": 65, "nano": 65, "baby": 65, "small": 32_000}  # where there is no text to take it from
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:
@@ -90,3 +89,19 @@ def make_step(
         return loss.detach()
 
     return step
+
+
+def parameters(config: TransformerConfig) -> int:
+    block = config.width * (4 * config.width + 3 * config.hidden + 2)
+    return config.layers * block + (config.vocabulary + 1) * config.width
+
+
+def needed_bytes(config: TransformerConfig, batch: int, device: mg.Device) -> int:
+    """Weights and AdamW's two moments; then the gradients, or what backward keeps of each token if that is more.
+
+    It errs on the low side, so that what fits is let in.
+    """
+    size = 2 if device.type == "cuda" else 4  # of an activation; the residual stream is always float32
+    layer = (8 + 6 * size) * config.width + 3 * size * config.hidden
+    kept = batch * config.context * (config.layers * layer + size * config.vocabulary)
+    return 12 * parameters(config) + max(4 * parameters(config), kept)

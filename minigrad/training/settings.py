@@ -13,20 +13,13 @@ from minigrad.training.recipe import PRESETS, Preset, check_limits
 VALIDATIONS = 10
 # A resumed run keeps these, since they shaped its weights and its vocabulary.
 FIXED = ("preset", "layers", "width", "heads", "hidden", "context", "seed", "tokenizer", "vocabulary")
-_SIZES = [field.name for field in dataclasses.fields(Preset)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Preset):
     preset: str
-    layers: int
-    width: int
-    heads: int
-    hidden: int
-    context: int
-    batch: int  # of each rank
-    lr: float
-    dropout: float
+    lr: float = dataclasses.field()  # a checkpoint must have these two, so they lose their defaults
+    dropout: float = dataclasses.field()
     steps: int = 1000
     seed: int = 0
     tokenizer: str = "char"
@@ -44,17 +37,13 @@ class Settings:
             value, lowest = getattr(self, name), 0 if name in ("seed", "lr", "dropout") else 1
             if not isinstance(value, kind) or (type(value) in (int, float) and not lowest <= value < math.inf):
                 raise ValueError(f"the setting {name} cannot be {value!r:.40}")
-        self.sizes.config(vocabulary=1)  # it checks the sizes
+        self.config(vocabulary=1)  # it checks the sizes
 
     @classmethod
     def new(cls, given: Mapping[str, Any]) -> Settings:
         check_limits(given)
         preset = given.get("preset", "nano")
         return cls(**{"preset": preset, **vars(PRESETS[preset]), **given})
-
-    @property
-    def sizes(self) -> Preset:
-        return Preset(**{name: getattr(self, name) for name in _SIZES})
 
     @property
     def validation_interval(self) -> int:

@@ -33,7 +33,8 @@ def read(data: Sequence[Path], encoding: str | None, reader: text.Reader | None 
 def record(found: text.Text) -> dict[str, Any]:
     """For the checkpoint. The default text differs between Pythons, so it is stored whole."""
     stored = {} if found.files else {"content": np.frombuffer(found.content, np.uint8)}
-    return {"sha256": _digest(found), "names": checkpoint.short_names(paths(found)), **stored}
+    digest = hashlib.sha256(found.content).hexdigest()
+    return {"sha256": digest, "names": checkpoint.short_names(paths(found)), **stored}
 
 
 def paths(found: text.Text) -> list[str]:
@@ -49,13 +50,13 @@ def find(run: Run, folder: Path, data: Sequence[Path] | None) -> text.Text:
     for files in [data] if data else _places(run, folder):
         reader = functools.partial(_read_as_version_1, names, set(files)) if run.text.get("version_1") else None
         try:
-            if _digest(found := read(files, run.settings.encoding, reader)) == run.text["sha256"]:
+            found = read(files, run.settings.encoding, reader)
+            if record(found)["sha256"] == run.text["sha256"]:
                 return found
-        except ValueError as error:
-            failures.append(str(error))
-        else:
             had = f"{text.listed(names)} as it then was" if names else "the default"
             failures.append(f"{text.listed(found.files)} is not the text that this run was trained on, which was {had}")
+        except ValueError as error:
+            failures.append(str(error))
     raise ValueError(failures[0])
 
 
@@ -99,7 +100,3 @@ def _read_as_version_1(names: list[str], given: set[Path], path: Path, encoding:
         return text.read_plain(path, encoding)
     except text.WrongEncoding:
         return text.read_plain(path, encoding or "cp1252")
-
-
-def _digest(found: text.Text) -> str:
-    return hashlib.sha256(found.content).hexdigest()

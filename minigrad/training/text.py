@@ -9,6 +9,7 @@ import json
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -22,13 +23,12 @@ JSON_BYTES = 8  # about what the objects of a parsed file take, for each of its 
 _AS_TXT = "(as a .txt file, it would be read as it is)"
 _LINE = re.compile(rb"\S.*")  # that is not blank
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+    "utf-8": (codecs.BOM_UTF8,),
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 Reader = Callable[[Path, str | None], bytearray]
+RunFiles = Callable[[Path], Container[str]]  # the names of a training run's files in a folder
 
 
 class Text(NamedTuple):
@@ -41,7 +41,7 @@ class NotText(ValueError):
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path} is {reason}")
-        self.path, self.reason = path, reason
+        self.reason = reason
 
 
 class WrongEncoding(ValueError):
@@ -53,27 +53,20 @@ def language_reference() -> Text:
 
 
 def read(
-    paths: Sequence[Path],
-    encoding: str | None = None,
-    run_files: Callable[[Path], Container[str]] = lambda folder: (),
-    reader: Reader | None = None,
+    paths: Sequence[Path], encoding: str | None = None, run_files: RunFiles = lambda _: (), reader: Reader | None = None
 ) -> Text:
-    """The files in the order given, each starting a line. `run_files` names a training run's files in a folder."""
-    content, files, skipped = bytearray(), list[Path](), dict[str, list[str]]()
-
-    def skip(path: Path, reason: str) -> None:
-        skipped.setdefault(reason, []).append(str(path))
-
+    """The files in the order given, each starting a line."""
+    content, files = bytearray(), list[Path]()
     require_memory("the text", sum(path.stat().st_size for path in paths if path.is_file()))
     for path in paths:
-        before = len(files)
-        for file in _files_in(path, run_files, skip, set()) if path.is_dir() else [path]:
+        before, skipped = len(files), defaultdict[str, list[Path]](list)  # by the reason
+        for file in _files_in(path, run_files, skipped, set()) if path.is_dir() else [path]:
             try:
                 clean = (reader or read_file)(file, encoding)
             except NotText as error:
                 if file is path:
                     raise
-                skip(file, error.reason)
+                skipped[error.reason].append(file)
                 continue
             if content:
                 _append(content, clean)
@@ -81,8 +74,7 @@ def read(
                 content = clean
             files.append(file)
         for reason, names in skipped.items():
-            warnings.warn(f"passed over {', '.join(names)}: {reason}", stacklevel=1)
-        skipped.clear()
+            warnings.warn(f"passed over {', '.join(map(str, names))}: {reason}", stacklevel=1)
         if len(files) == before:
             raise ValueError(f"the folder {path} holds no text file")
     return Text(content, files)
@@ -93,9 +85,8 @@ def read_file(path: Path, encoding: str | None) -> bytearray:
     clean, suffix = read_plain(path, encoding), path.suffix.lower()
     if clean.startswith(b"version https://git-lfs.github.com/spec/"):
         raise ValueError(f"{path} is a Git LFS pointer; `git lfs pull` fetches the file itself")
-    if suffix not in (".jsonl", ".ndjson", ".json"):
-        return clean
-    if suffix == ".json" and not re.search(rb'"text"\s*:', clean):  # it is no collection of texts
+    has_records = suffix in (".jsonl", ".ndjson") or (suffix == ".json" and re.search(rb'"text"\s*:', clean))
+    if not has_records:
         return clean
     lines = _array_as_lines(path, clean) or clean
     if suffix == ".json" and _record_text(next(_LINE.finditer(lines))[0]) is None:
@@ -107,7 +98,7 @@ def read_plain(path: Path, encoding: str | None) -> bytearray:
     """All of a file, in the encoding that its byte-order mark names, or else in `encoding`, or else in UTF-8."""
     clean = bytearray()
     with path.open("rb") as file:
-        marked = next((name for mark, name in _MARKS.items() if file.peek(4).startswith(mark)), None)
+        marked = next((name for name, marks in _MARKS.items() if file.peek(4).startswith(marks)), None)
         name, where = marked or encoding or "UTF-8", ""
         try:
             # A bad byte comes through as a surrogate, which `encode` then finds, so that its line can be named.
@@ -151,25 +142,23 @@ def _extend(content: bytearray, more: bytes | bytearray) -> None:
         require_memory("the rest of the text, with its tokens,", len(content))
 
 
-def _files_in(
-    folder: Path, run_files: Callable[[Path], Container[str]], skip: Callable[[Path, str], None], seen: set[Path]
-) -> Iterator[Path]:
+def _files_in(folder: Path, run_files: RunFiles, skipped: dict[str, list[Path]], seen: set[Path]) -> Iterator[Path]:
     """By name, so that every machine reads the same text. A link is followed, unless it leads back."""
     seen.add(real := folder.resolve())
     ignored = run_files(folder)
     for entry in sorted(folder.iterdir(), key=os.fsencode):
         if entry.name.startswith("."):
-            skip(entry, "hidden")
+            skipped["hidden"].append(entry)
         elif entry.name in ignored:
-            skip(entry, "part of a training run")
+            skipped["part of a training run"].append(entry)
         elif entry.is_file():
             yield entry
         elif not entry.is_dir():
-            skip(entry, "not a regular file" if entry.exists() else "a broken link")
+            skipped["not a regular file" if entry.exists() else "a broken link"].append(entry)
         elif entry.resolve() in seen or entry.resolve() in real.parents:
-            skip(entry, "a folder that has been read already, or that holds this one")
+            skipped["a folder that has been read already, or that holds this one"].append(entry)
         else:
-            yield from _files_in(entry, run_files, skip, seen)
+            yield from _files_in(entry, run_files, skipped, seen)
 
 
 def _record_text(line: bytes | bytearray) -> bytes | None:

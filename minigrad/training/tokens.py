@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,8 @@ class Tokenizer:
     """One token for each byte. `pieces` has the UTF-8 bytes of each token."""
 
     kind, unit = "byte", "byte"
-
-    def __init__(self) -> None:
-        self.pieces = [bytes([value]) for value in range(256)]
+    pieces: Sequence[bytes] = [bytes([value]) for value in range(256)]
+    stored: tuple[str, ...] = ("kind",)  # the attributes that `restore` needs
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -43,11 +42,11 @@ class Tokenizer:
         return codecs.iterdecode((self.pieces[token] for token in tokens), "utf-8", "replace")
 
     def state(self) -> dict[str, str]:
-        return {"kind": self.kind}
+        return {name: getattr(self, name) for name in self.stored}
 
 
 class Characters(Tokenizer):
-    kind, unit = "char", "character"
+    kind, unit, stored = "char", "character", ("kind", "alphabet")
 
     def __init__(self, alphabet: str) -> None:
         self.alphabet, self.pieces = alphabet, [character.encode() for character in alphabet]
@@ -58,21 +57,16 @@ class Characters(Tokenizer):
         for chunk in decoded(content):
             if ((found := table.take(_code_points(chunk))) < 0).any():
                 unknown = "".join(sorted(set(chunk) - set(self.alphabet)))
-                raise ValueError(
-                    f"the model has never seen the characters {unknown[:40]!r}; "
-                    "one trained with --tokenizer byte or bpe takes any text"
-                )
+                advice = "one trained with --tokenizer byte or bpe takes any text"
+                raise ValueError(f"the model has never seen the characters {unknown[:40]!r}; {advice}")
             tokens += found.astype(self.dtype).tobytes()
         return np.frombuffer(tokens, self.dtype)
-
-    def state(self) -> dict[str, str]:
-        return {"kind": self.kind, "alphabet": self.alphabet}
 
 
 class BytePairs(Tokenizer):
     """Its first 256 tokens are the bytes, so it takes any text."""
 
-    kind, unit = "bpe", "token"
+    kind, unit, stored = "bpe", "token", ("kind", "definition")
 
     def __init__(self, definition: str) -> None:
         library = optional("tokenizers")
@@ -98,9 +92,6 @@ class BytePairs(Tokenizer):
                 known[word] = np.array(found.ids, dtype).tobytes()
             tokens += b"".join(map(known.__getitem__, words))
         return np.frombuffer(tokens, dtype)
-
-    def state(self) -> dict[str, str]:
-        return {"kind": self.kind, "definition": self.definition}
 
 
 def learn(kind: str, content: Content, vocabulary: int | None = None) -> Tokenizer:

@@ -23,7 +23,7 @@ RANK_DRAWS = 1 << 40  # the ranks' dropout counters are this far apart
 class Trainer:
     def __init__(self, run: checkpoint.Run, corpus: Corpus, device: mg.Device, model: Transformer | None) -> None:
         """Without a model it makes one, with the same weights on any device and any rank."""
-        self.corpus, self.settings, self.device = corpus, (settings := run.settings), device
+        self.run, self.corpus, self.device, settings = run, corpus, device, run.settings
         self._random = np.random.default_rng(settings.seed)
         mg.manual_seed(settings.seed)
         self.model = (Transformer(run.config) if model is None else model).to(device)
@@ -59,20 +59,22 @@ class Trainer:
         self.model.load_state_dict({name: mg.tensor(x, device="cpu") for name, x in arrays.items()})
 
     def start(self, steps: range) -> None:
-        """The ranks draw one large batch alike, and each takes its share."""
-        world, settings = ranks.world, self.settings
-        starts = self.corpus.random_starts((len(steps), world.size, settings.batch), self._random)
+        """The ranks draw one large batch alike, and each takes its share. Many steps draw as they would one by one."""
+        world, settings = ranks.world, self.run.settings
+        # A window has a token more than the context: the last one's target.
+        windows = np.lib.stride_tricks.sliding_window_view(self.corpus.train, settings.context + 1)
+        chosen = self._random.integers(len(windows), size=(len(steps), world.size, settings.batch))
         rates = [recipe.learning_rate(step, settings.steps, settings.lr) for step in steps]
-        self.stepper.start(self.corpus.windows(starts[:, world.rank]), rates)
+        self.stepper.start(windows[chosen[:, world.rank]], rates)
 
     def validation_loss(self, tokens: float, halted: Callable[[], bool] = bool) -> tuple[float, bool] | None:
         """The loss over about so many tokens of the split, which may be infinity, and whether that was all of it.
 
         None if `halted` came true on any rank.
         """
-        world, context = ranks.world, self.settings.context
+        world, context = ranks.world, self.run.settings.context
         enlarged = min(VALIDATION_BATCH_TOKENS, len(self.corpus.validation)) // context
-        size = world.size * max(self.settings.batch, -(-enlarged // world.size))
+        size = world.size * max(self.run.settings.batch, -(-enlarged // world.size))
         at_most = None if tokens == math.inf else max(round(tokens / (size * context)), 1)
         ids, targets = self.corpus.validation_batches(size, at_most)
         own = zip(ids[:, world.rank :: world.size], targets[:, world.rank :: world.size], strict=True)

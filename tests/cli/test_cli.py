@@ -12,7 +12,7 @@ from helpers import NOT_ON_XPU, TEXT, TINY, array, metrics
 import minigrad as mg
 from minigrad.cli import main
 from minigrad.models import Transformer, TransformerConfig
-from minigrad.training import checkpoint, loop, memory, recipe
+from minigrad.training import checkpoint, loop, recipe
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "run-v1.safetensors"
 
@@ -180,9 +180,9 @@ def test_strict_training_on_the_xpu(run):
 def test_the_memory_that_is_asked_for_is_really_needed(run):
     train = "train", "--data", "text.txt", *TINY, "--width", 256, "--hidden", 512, "--steps", 1, "--device", "xpu"
     config = TransformerConfig(vocabulary=len(set(TEXT)), layers=1, width=256, heads=4, hidden=512, context=16)
-    assert memory.parameters(config) == sum(p.numel() for p in Transformer(config).parameters())
+    assert recipe.parameters(config) == sum(p.numel() for p in Transformer(config).parameters())
     gc.collect()
-    with mg.xpu.configure(global_bytes=mg.xpu.memory_allocated() + memory.needed_bytes(config, 8, mg.device("xpu"))):
+    with mg.xpu.configure(global_bytes=mg.xpu.memory_allocated() + recipe.needed_bytes(config, 8, mg.device("xpu"))):
         assert "out of global memory" in run(*train, "--out", "out", status=1)
     assert not Path("out").exists()  # so the mended command will not be refused
 
