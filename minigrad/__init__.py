@@ -50,9 +50,8 @@ from minigrad.core.device import Device
 from minigrad.core.tensor import Tensor
 from minigrad.cuda import accelerator
 from minigrad.devices.cpu.runtime import thread_count as get_num_threads
-from minigrad.devices.cpu.source import CSource
-from minigrad.devices.cuda.source import CudaSource
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled, use_deterministic_algorithms
+from minigrad.devices.source import CSource, CudaSource
 from minigrad.explain.which_kernel import which_kernel
 from minigrad.memory.dlpack import from_dlpack
 from minigrad.methods.publish import FUNCTIONS as _FUNCTIONS

@@ -1,7 +1,7 @@
 """The text that is compiled for a kernel, and the launch of a function in it.
 
 A kernel's file is a template. The types and flags that it expects are defined before it, so it is compiled once for
-each dtype and a few flags, and never for a shape. Its `#include "..."` lines name files from `devices/` down.
+each dtype and a few flags, and never for a shape. It lies in `devices/kernels/`, as do the files that it includes.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class KernelLaunch(NamedTuple):
 
 
 def _with_includes(file: str) -> str:
-    return re.sub(r'#include "(.+)"', lambda line: _with_includes(line[1]), read_source(file))
+    return re.sub(r'#include "(.+)"', lambda line: _with_includes(line[1]), read_source(f"kernels/{file}"))
 
 
 def number_type(name: str, dtype: DType) -> str:

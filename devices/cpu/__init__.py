@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.device import Device
-from minigrad.devices.common.kernels import import_all
 from minigrad.devices.cpu import memory, toolchain
 from minigrad.devices.cpu.backend import CpuBackend
 from minigrad.devices.cpu.runtime import thread_count
@@ -36,4 +35,3 @@ class CpuDevice(Device):
 
 memory.keep_freed_memory()
 register_device(CpuDevice("cpu"))
-import_all("minigrad.devices.cpu.kernels")

@@ -52,7 +52,7 @@ def library_of(source: KernelSource) -> ctypes.CDLL:
 
 
 def source() -> KernelSource:
-    return KernelSource.of("cpu/runtime.c")
+    return KernelSource(read_source("cpu/runtime.c"))
 
 
 @functools.cache

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.device import Device
-from minigrad.devices.common.kernels import import_all
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.backend import CudaBackend
 from minigrad.plugins.devices import register_device
@@ -62,4 +61,3 @@ class CudaDevice(Device):
 
 
 register_device(CudaDevice("cuda"))
-import_all("minigrad.devices.cuda.kernels")

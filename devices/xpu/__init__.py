@@ -11,7 +11,7 @@ import numpy as np
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Shape
 from minigrad.core.device import Device
-from minigrad.devices.common.kernels import import_all
+from minigrad.devices.common import import_all
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.backend import XpuBackend
 from minigrad.devices.xpu.launch import contiguous_copy, copy

@@ -7,7 +7,7 @@ from helpers import NOT_ON_XPU, array, assert_close, reference_step, schedule_of
 import minigrad as mg
 from minigrad.compiler.backend import Batch
 from minigrad.devices.cuda import streams, tuning
-from minigrad.devices.cuda.kernels import matmul
+from minigrad.devices.kernels import matmul
 from minigrad.jit.plans.costs import bytes_moved
 from minigrad.nn import functional as F
 

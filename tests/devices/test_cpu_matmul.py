@@ -9,8 +9,8 @@ import minigrad as mg
 from minigrad.devices.common.arguments import filler
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu import runtime
-from minigrad.devices.cpu.kernels import matmul
 from minigrad.devices.cpu.launch import function_of
+from minigrad.devices.kernels import matmul
 from minigrad.plugins.devices import known_device
 
 SHAPES = [
@@ -41,7 +41,7 @@ def product(a, b, addend=None, threads=3):
         job.window(m, tuple(s // x.itemsize for s in x.strides)) for m, x in zip(metas, arrays, strict=True)
     )
     job.inputs, job.outputs = [a, b, *rest], [out]
-    (launch,) = matmul.plan(job)
+    (launch,) = matmul.plan_cpu(job)
     words = filler(launch.words)([x.ctypes.data for x in arrays])
     task = np.array([function_of(launch), words.buffer_info()[0], 0])
     runtime.runner(threads)(task.ctypes.data, 1)

@@ -14,10 +14,9 @@ from helpers import NOT_ON_XPU, TOLERANCE, array, assert_close, reference_step
 
 import minigrad as mg
 from minigrad.core.dispatch import apply
-from minigrad.devices.common.kernels.generated import register
 from minigrad.devices.cuda import driver, nvrtc
-from minigrad.devices.cuda.kernels.generated import _launch
 from minigrad.devices.cuda.launch import CudaKernel
+from minigrad.devices.kernels.generated import _in_cuda, register
 from minigrad.explain.which_kernel import watching
 from minigrad.nn import functional as F
 
@@ -188,7 +187,7 @@ def test_a_steps_kernels_compile_for_a_gpu(registries, monkeypatch):
 
     step, _, *batch = reference_step("cpu", half=True, layers=1, width=8, hidden=8, vocabulary=8, heads=2, dropout=0.1)
     monkeypatch.setattr(driver, "fault_address", lambda: 0)
-    register(Planned, _launch)
+    register(Planned, _in_cuda)
     with watching() as seen:
         step(*batch)
     assert generated(seen) > {"cast", "mul", "norm_grad", "dropout", "cross_entropy_grad", "adam"}

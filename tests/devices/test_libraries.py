@@ -11,7 +11,7 @@ from helpers import array
 import minigrad as mg
 from minigrad.base.window import Window
 from minigrad.devices.cuda import cublas, cudnn, driver, nvrtc
-from minigrad.devices.cuda.kernels import partial_concat
+from minigrad.devices.kernels import partial_concat
 
 
 def why_unavailable(monkeypatch, capability="90", runtime=13000, numpy="2.1.2", count=lambda: 1):

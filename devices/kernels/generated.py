@@ -1,0 +1,209 @@
+"""Generated kernels for eager mode: one op, fused by the compiler as if it were a whole step.
+
+`silu` is three passes over memory as primitives, and Adam's update is thirty launches. Here the op's decomposition is
+traced for the Metas of a call and scheduled, and the fused kernels become its launches. The number of
+rows and the floating-point constants are passed at run time, so a new batch size or `eps` compiles nothing. The width
+of a row is compiled in. That rules out softmax, whose rows are often as long as a sequence.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
+from minigrad.base.window import Window
+from minigrad.compiler.backend import Batch
+from minigrad.compiler.expr import GraphBuffer
+from minigrad.compiler.printer import block, can_take_any_size
+from minigrad.compiler.program import FusedKernel, Instruction, Program
+from minigrad.core.device import DEVICES, Device
+from minigrad.core.dispatch import apply
+from minigrad.core.execute import as_tuple
+from minigrad.core.intercept import Observer, intercepting
+from minigrad.core.modes import modes
+from minigrad.core.op import OPS
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
+from minigrad.devices.common.planned import Job, PlannedKernel
+from minigrad.devices.cpu.dialect import CpuPrinter
+from minigrad.devices.cpu.launch import CpuKernel
+from minigrad.devices.cuda import driver
+from minigrad.devices.cuda.dialect import CudaPrinter
+from minigrad.devices.cuda.launch import CudaKernel
+from minigrad.plugins.kernels import register_kernel
+from minigrad.plugins.watching import Watcher
+
+ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
+LEAST_ELEMENTS = 1 << 15  # on the CPU, a smaller call does not wait for the C compiler
+
+# What the decompositions are made of.
+_PARTS = {name: op for name, op in OPS.items() if op.kind in ("elementwise", "reduction", "index")}
+_PARTS |= {name: OPS[name] for name in ("mean", "integer_power", "softmax", "log_softmax")}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Generated:
+    """The plan of a generated kernel. `launch(program, pointers)` prints a fused kernel in the device's language."""
+
+    op: str
+    device: Device
+    launch: Callable[[Program, list[Any]], KernelLaunch]
+    least: int  # a call whose inputs hold fewer elements is left to the decomposition or the array code
+
+    def accepts(self, *inputs: Any, **attrs: Any) -> bool | str:
+        sizes = [x.numel for x in inputs if type(x) is Meta]
+        if sum(sizes) < self.least or 0 in sizes:
+            return "the call is too small to be worth compiling for"
+        if len(sizes) + sum(x is None for x in inputs) < len(inputs):
+            return "an input is a number"
+        if any(isinstance(attr, Tensor) for attr in attrs.values()):
+            return "an attribute is a tensor"
+        return not OPS[self.op].composite or can_replace_parts(self.device)
+
+    def __call__(self, job: Job, /, **attrs: Any) -> list[KernelLaunch]:
+        from minigrad.compiler.schedule import schedule  # these two are imported at their first use
+        from minigrad.jit.tracing.capture import graph_of
+
+        inputs = [x and Tensor._of(Value(None, x.meta), None) for x in job.inputs]
+        graph = graph_of(functools.partial(self._forward, *inputs, **attrs), [x for x in inputs if x is not None])
+        scheduled = schedule(graph)
+        kernels: list[FusedKernel] = []
+        for batch in scheduled.launches:
+            assert isinstance(batch, Batch), f"{self.op} does not fuse"
+            kernels += batch.kernels
+        if any(kernel.program.can_fault for kernel in kernels):
+            job.bad_index = f"{self.op}: an index is out of range"
+        given = [*(scheduled.inputs[var] for var in graph.inputs), *scheduled.results.values()]
+        memory = dict(zip(given, [*filter(None, job.inputs), *job.outputs], strict=True))
+        _place_temporaries(job, kernels, memory)
+        return [self.launch(*_with_arguments(job, kernel, memory)) for kernel in kernels]
+
+    def explain(self, *arrays: Any, **attrs: Any) -> None:
+        """Run the decomposition, whose error says which index was bad."""
+        metas = (Meta(x.shape, dtypes.from_numpy(x.dtype), self.device) for x in arrays)
+        self._forward(*(Tensor._of(Value(x, meta), None) for x, meta in zip(arrays, metas, strict=True)), **attrs)
+
+    def _forward(self, *inputs: Tensor | None, **attrs: Any) -> tuple[Tensor, ...]:
+        op = OPS[self.op]
+        with intercepting({Watcher: None, Observer: None}, grad=False, autocast=(), within=op.name):
+            return as_tuple(op.forward(*inputs, **attrs) if op.composite else apply(op.name, *inputs, **attrs))
+
+
+def can_replace_parts(device: Device) -> bool | str:
+    """May a kernel take the place of a decomposition? Not if the user has changed what that is made of."""
+    for name, op in _PARTS.items():
+        kernels = [x for x in device.kernels.get(name, ()) if x not in modes.disabled]
+        if OPS[name] is not op or not all(isinstance(x.run, Generated) for x in kernels):
+            return f"{name} has been given code of its own, which the decomposition may call"
+    return True
+
+
+def _place_temporaries(job: Job, kernels: list[FusedKernel], memory: dict[GraphBuffer, Window]) -> None:
+    """Add the other buffers to `memory`. They share one piece of scratch, so that a call allocates only once."""
+    buffers = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.buffers)
+    new = [buffer for buffer in buffers if buffer not in memory and buffer.reuses is None]
+    *starts, total = itertools.accumulate((-(-x.meta.nbytes // ALIGNMENT) * ALIGNMENT for x in new), initial=0)
+    if new:
+        scratch = job.scratch(total)
+        memory.update((buffer, scratch[start:]) for buffer, start in zip(new, starts, strict=True))
+    for buffer in buffers:
+        if buffer.reuses is not None:
+            memory[buffer] = memory[buffer.reuses]
+
+
+def _with_arguments(job: Job, kernel: FusedKernel, memory: dict[GraphBuffer, Window]) -> tuple[Program, list[Any]]:
+    """The kernel's program, with its floating-point constants turned into loads, and the pointers for it."""
+    pointers: list[Window | int] = []
+    for buffer, start in zip(kernel.buffers, kernel.starts, strict=True):
+        x = memory[buffer]
+        nbytes = x.offset * x.dtype.itemsize + start * buffer.meta.dtype.itemsize
+        pointers.append(Window(x.buffer, (), dtypes.uint8, offset=nbytes))
+    instructions, everywhere = [*kernel.program.instructions], (0,) * len(kernel.program.axes)
+    for i, each in enumerate(instructions):
+        value: Any = each.value if each.kind == "constant" else 0
+        if each.dtype in (dtypes.float32, dtypes.float64) and np.isfinite(value) and value not in (0, 1):
+            instructions[i] = Instruction("load", each.dtype, (), "number", slot=len(pointers), strides=everywhere)
+            pointers.append(job.constant(np.array([value])))
+    return kernel.program._replace(instructions=tuple(instructions)), pointers
+
+
+def _can_read(x: Window, metas: Sequence[Any]) -> bool:
+    return x.is_contiguous and x.alignment(ALIGNMENT) == ALIGNMENT
+
+
+def _is_flat(*inputs: Any, **attrs: Any) -> bool | str:
+    return len({x.shape for x in inputs if type(x) is Meta and x.ndim}) <= 1 or "its inputs broadcast"
+
+
+def _casts_16_bits(x: Meta, *, dtype: dtypes.DType) -> bool | str:
+    both = {x.dtype, dtype}
+    return (both <= {*dtypes.FLOATS} and not both.isdisjoint(dtypes.HALVES)) or "array code does it in one pass"
+
+
+def _in_c(program: Program, pointers: list[Any]) -> KernelLaunch:
+    printer = CpuPrinter(program, can_take_any_size(program))
+    return KernelLaunch(KernelSource(printer.function("fused")), "fused", [*pointers, printer.axes[0]])
+
+
+def _in_cuda(program: Program, pointers: list[Any]) -> KernelLaunch:
+    printer = CudaPrinter(program, can_take_any_size(program))
+    words = [driver.fault_address(), *pointers, printer.axes[0]]
+    arguments = [f"({kind})w.at[{slot}]" for slot, kind in enumerate(["int*", *printer.pointer_types()])]
+    if printer.any_size:
+        arguments.append(f"w.at[{len(words) - 1}]")
+    head = f'extern "C" __global__ void __in_cuda_bounds__({printer.threads}) fused(const Words w)'
+    entry = block(head, [f"work(blockIdx.x, {', '.join(arguments)});"])
+    text = "\n".join([printer.function("work"), f"struct Words {{ int64_t at[{len(words)}]; }};", *entry])
+    return KernelLaunch(KernelSource(text), "fused", words, printer.blocks, printer.threads)
+
+
+def _is_euclidean(*xs: Meta, order: float) -> bool | str:
+    return (order == 2 and len({x.dtype for x in xs}) == 1) or "it takes the 2-norm of tensors of one dtype"
+
+
+def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], KernelLaunch], least: int = 0) -> None:
+    """Give a device its generated kernels. `launch` and `least` are as in Generated."""
+    device, name = DEVICES[kind.device_type], f"generated {kind.language}"
+
+    def add(
+        op: str, *only: Callable[..., Any], takes: Any = dtypes.FLOATS, least: int = least, indices: int | None = None
+    ) -> None:
+        plan = Generated(op, device, launch, least)
+        conditions, explain = (*only, plan.accepts, kind.can_compile), None if indices is None else plan.explain
+        facts: dict[str, Any] = {"reads": _can_read, "indices": indices, "explain": explain}
+        kind(op, device, name, plan, takes, conditions, "never", **facts).add()
+
+    for op in ("silu", "silu_grad", "gelu", "gelu_grad", "rms_norm", "layer_norm", "norm_grad", "dropout"):
+        add(op)
+    add("adam")
+    add("weight_quantize")
+    add("fused_layer_norm", least=0)  # one kernel is its purpose
+    add("cross_entropy", indices=1)
+    add("cross_entropy_grad", indices=2)
+    for op in ("draw_key", "uniform"):  # whose array code is dozens of passes
+        add(op, _is_flat, takes=None)
+    # Array code would widen 16-bit floats, compute and round in separate passes. Autocast widens them for exp and such.
+    add("cast", _casts_16_bits)
+    for op, traits in _PARTS.items():
+        if traits.kind == "elementwise" and op != "cast" and dtypes.bfloat16 in traits.dtypes and not traits.autocast:
+            add(op, _is_flat, takes=dtypes.HALVES)
+
+    @np.errstate(all="ignore")
+    def total_norm(*xs: Any, order: float) -> Any:
+        """Array code, because generated code would have every tensor's size compiled in."""
+        return device.xp.sqrt(device.xp.stack([device.xp.square(x).sum() for x in xs]).sum())
+
+    facts: dict[str, Any] = {"dtypes": (dtypes.float32, dtypes.float64), "accepts": _is_euclidean}
+    register_kernel("total_norm", device, total_norm, in_compiled="never", name="sums of squares", **facts)
+
+
+register(CpuKernel, _in_c, LEAST_ELEMENTS)
+register(CudaKernel, _in_cuda)

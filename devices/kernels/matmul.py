@@ -1,0 +1,155 @@
+"""Matrix products: on matmul.c for the CPU, and on cuBLASLt for the GPU.
+
+A compiled step on the CPU has no BLAS, so there matmul.c takes all products of its dtypes.
+
+On the GPU, eager mode takes the algorithm that cuBLASLt expects to be fastest. A compiled step times several for a
+large product. The fast ones need rows of 16-bit floats that start on multiples of 16 bytes, and are a multiple of that
+long. With a vocabulary of 50,257 the others take seven times as long. So a step pads a large product's rows, and cuts
+it into an aligned part and a sliver.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta, Shape
+from minigrad.base.window import Window
+from minigrad.compiler.printer import value_type
+from minigrad.core.device import DEVICES
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
+from minigrad.devices.common.planned import Job
+from minigrad.devices.cpu.launch import CpuKernel
+from minigrad.devices.cuda import cublas, driver
+from minigrad.devices.cuda.launch import CudaKernel, LibraryCall, Race, zeroing
+from minigrad.plugins.kernels import register_kernel
+
+DTYPES = (dtypes.float32, dtypes.float64)
+# Multiply-adds in one product. NumPy's BLAS is quicker to call for fewer, and keeps to one thread there. For more,
+# it is a tenth or more faster, which outweighs the harm of its threads spinning on afterwards.
+FEWEST, MOST = 1 << 18, {dtypes.float32: 1 << 32, dtypes.float64: 1 << 28}
+LARGE_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many algorithms timed
+UNIT = cublas.ALIGNMENT // 2  # in 16-bit floats
+
+
+def _beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
+    if a.dtype not in DTYPES:
+        return f"it takes float32 and float64, not {a.dtype}"
+    if min(a.shape[-2], b.shape[-1]) == 1 or not FEWEST <= a.shape[-2] * a.shape[-1] * b.shape[-1] <= MOST[a.dtype]:
+        return "NumPy's BLAS is faster for a vector, and for very small or very large matrices"
+    return True
+
+
+def _matrix(x: Window) -> dict[str, Any]:
+    return {"at": x, "row": x.strides[-2], "column": x.strides[-1]}
+
+
+def plan_cpu(job: Job, wide: bool = False) -> list[KernelLaunch]:
+    """A third input is added to the product."""
+    (a, b, *addend), (out,) = job.inputs, job.outputs
+    *batch, m, n = out.shape
+    operands = {"a": _matrix(a), "b": _matrix(b), "addend": _matrix(*addend) if addend else None, "c": out}
+    product = {**operands, "m": m, "n": n, "k": a.shape[-1], "c_row": n}
+    strides = (x.expand(*batch, *x.shape[-2:]).strides for x in (a, b))
+    axes = [{"size": size, "a_stride": x, "b_stride": y} for size, x, y in zip(batch, *strides, strict=False)]
+    source = KernelSource.of("matmul.c", f"typedef {value_type(out.dtype)} T;")
+    return [source.launch("mg_matmul", {"product": product, "rank": len(batch), "batch": axes})]
+
+
+def _batch(a: Meta | Window, b: Meta | Window) -> Shape:
+    return np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+
+def _batches_agree(a: Meta, b: Meta, wide: bool = False) -> bool | str:
+    """Is each operand one matrix, or a whole batch? Anything between has no single batch stride."""
+    counts = 1, math.prod(_batch(a, b))
+    return all(math.prod(x.shape[:-2]) in counts for x in (a, b)) or "an operand must be broadcast first"
+
+
+def _can_read(x: Window, metas: Sequence[Meta]) -> bool:
+    return cublas.describe(x, _batch(*metas)) is not None
+
+
+def _is_large(a: Meta | Window, b: Meta | Window) -> bool:
+    return 2 * math.prod((*_batch(a, b), *a.shape[-2:], b.shape[-1])) >= LARGE_FLOPS
+
+
+def _is_cut(a: Meta | Window, b: Meta | Window) -> bool:
+    return a.dtype in dtypes.HALVES and a.ndim == b.ndim == 2 and _is_large(a, b)
+
+
+def _pitch(length: int, a: Meta, b: Meta) -> int:
+    return -(-length // UNIT) * UNIT if _is_cut(a, b) and length > UNIT else length
+
+
+def _adds(a: Meta, b: Meta) -> bool:
+    return a.shape[1] % UNIT == b.shape[1] % UNIT == 0 and a.dtype is not dtypes.float64
+
+
+def _cut(x: Window, axis: int) -> tuple[Window, Window]:
+    """The sliver, then the aligned part."""
+    edge = x.shape[axis] - x.shape[axis] % UNIT
+    return (x[:, edge:], x[:, :edge]) if axis else (x[edge:], x[:edge])
+
+
+def pieces(out: Window, a: Window, b: Window, *addend: Window) -> list[tuple[Window, ...]]:
+    """Products that make this one, if run in order. Where the sum is cut, each of its two parts is rounded."""
+
+    def is_odd(x: Window, axis: int) -> bool:
+        return x.strides[axis] == 1 and x.shape[axis] % UNIT > 0 and x.shape[axis] > UNIT
+
+    if not addend and _is_cut(a, b) and all(max(x.strides) % UNIT == 0 for x in (out, a, b)):
+        if is_odd(out, 1):
+            return [each for x, y in zip(_cut(out, 1), _cut(b, 1), strict=True) for each in pieces(x, a, y)]
+        if is_odd(a, 0):
+            return [each for x, y in zip(_cut(out, 0), _cut(a, 0), strict=True) for each in pieces(x, y, b)]
+        if is_odd(a, 1) or is_odd(b, 0):
+            sliver, aligned = zip(_cut(a, 1), _cut(b, 0), strict=True)
+            return [(out, *sliver), (out, *aligned, out)]
+    return [(out, a, b, *addend)]
+
+
+@functools.lru_cache(1024)
+def _algorithms(problem: cublas.Problem, count: int) -> list[tuple[Callable[..., None], int]]:
+    """Each one's launcher and the size of its workspace. Equal products share what cuBLASLt prepares."""
+    product = cublas.Product(problem)
+    return [(product.launcher(algorithm), algorithm.workspace) for algorithm in product.algorithms(count)]
+
+
+def _plan_cuda(job: Job, wide: bool = False) -> list[LibraryCall]:
+    (a, b), (out,) = job.inputs, job.outputs
+    if not a.shape[-1]:  # a sum of no terms
+        return [zeroing(out)]
+    ((launcher, workspace),) = _algorithms(cublas.Problem.of(out, a, b), 1)
+    return [LibraryCall(launcher, (out, a, b), workspace)]
+
+
+def _plan_cuda_step(job: Job, wide: bool = False) -> list[Race]:
+    """A third input is added to the product."""
+    races = []
+    for windows in pieces(*job.outputs, *job.inputs):
+        problem = cublas.Problem.of(*windows)
+        found = _algorithms(problem, TUNED_ALGORITHMS if _is_large(*windows[1:3]) else 1)
+        first, *rivals = (functools.partial(LibraryCall, launcher, windows, nbytes) for launcher, nbytes in found)
+        races.append(Race(f"{problem} {cublas.version()}", [first()], rivals))
+    return races
+
+
+def _broadcast_first(a: Any, b: Any, **attrs: bool) -> Any:
+    arrays = [driver.cupy().broadcast_to(x, (*_batch(a, b), *x.shape[-2:])) for x in (a, b)]
+    metas = [Meta(x.shape, dtypes.from_numpy(x.dtype), _eager.device) for x in arrays]
+    return _eager.prepare(metas, attrs)(*arrays)
+
+
+CpuKernel.register("matmul", plan_cpu, dtypes=DTYPES, in_eager=False, adds=lambda a, b: True)
+CpuKernel.register("matmul", plan_cpu, _beats_numpy, in_compiled="never")
+_cuda, _facts = DEVICES["cuda"], dict[str, Any](name="cuBLAS", dtypes=dtypes.FLOATS, reads=_can_read)
+_eager = CudaKernel("matmul", _cuda, run=_plan_cuda, conditions=(_batches_agree,), in_compiled="never", **_facts)
+CudaKernel.register("matmul", _plan_cuda_step, _batches_agree, in_eager=False, adds=_adds, pitch=_pitch, **_facts)
+register_kernel("matmul", "cuda", _broadcast_first, dtypes=dtypes.FLOATS, in_compiled="never", name="cuBLAS")
+_eager.add()

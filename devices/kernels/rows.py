@@ -1,0 +1,101 @@
+"""The launches of rows.c and rows.cu, for compiled steps and for the GPU's deterministic sums.
+
+Otherwise eager mode runs the array code, which reads a strided table as it lies.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad.base import dtypes
+from minigrad.base.meta import Meta
+from minigrad.compiler.native import is_contiguous
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_type
+from minigrad.devices.common.planned import Job
+from minigrad.devices.cpu.launch import CpuKernel
+from minigrad.devices.cuda import driver
+from minigrad.devices.cuda.dialect import THREADS
+from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, LibraryCall, module_of, over, zeroing
+from minigrad.devices.determinism import are_deterministic_algorithms_enabled
+from minigrad.plugins.kernels import register_kernel
+
+SUMMED = {dtypes.int64: "uint64_t", dtypes.float32: "float", dtypes.float64: "double"}  # unsigned sums wrap alike
+_DEVICE_TO_DEVICE = 3  # cudaMemcpyKind
+
+
+def _accepts(first: Meta, ids: Meta, *rows: Meta, **attrs: Any) -> bool | str:
+    return ids.dtype is dtypes.int64 or "it takes int64 ids"
+
+
+class Rows:
+    fault: int | None = None  # only the GPU's struct has it
+
+    def __init__(self, op: str, job: Job) -> None:
+        (first, self.ids, *rest), (self.out,) = job.inputs, job.outputs
+        self.table = None if op == "add_rows" else first
+        self.rows = first if op == "add_rows" else rest[0] if rest else None
+        table, self.id_count = self.table or self.out, self.ids.numel
+        self.count = table.shape[0] if table.shape else 1
+        self.row_bytes = table.meta.nbytes // self.count
+        self.type = f"typedef {SUMMED[first.dtype] if op == 'add_rows' else 'float'} T;"
+
+
+def _plan_cpu(op: str, job: Job, **_: int) -> list[KernelLaunch]:
+    rows = Rows(op, job)
+    return [KernelSource.of("rows.c", rows.type).launch(op, rows)]
+
+
+def _source(summed: str, unit: int = PIECE_BYTES) -> KernelSource:
+    return KernelSource.of("rows.cu", summed, bits_type("Unit", unit))
+
+
+def _plan_cuda(op: str, job: Job, **_: int) -> list[Any]:
+    call = Rows(op, job)
+    nbytes = call.id_count * call.row_bytes
+    if op == "add_rows":
+        return [zeroing(call.out), over(nbytes // call.out.dtype.itemsize, _source(call.type), op, call)]
+    unit = math.gcd(call.row_bytes, (call.rows or job.inputs[0]).alignment(PIECE_BYTES))
+    if job.in_place:
+        call.fault = driver.fault_address()
+    launch = over(nbytes // unit, _source(call.type, unit), op, call)
+    if op == "take_rows" or job.in_place:
+        return [launch]
+
+    def copy(workspace: int, out: int, table: int) -> None:
+        cuda = driver.cupy().cuda
+        cuda.runtime.memcpyAsync(out, table, call.out.meta.nbytes, _DEVICE_TO_DEVICE, cuda.get_current_stream().ptr)
+
+    return [LibraryCall(copy, [call.out, job.inputs[0]]), launch]
+
+
+def _needs_an_order(rows: Meta, ids: Meta, *, count: int) -> bool | str:
+    if rows.dtype is dtypes.int64:
+        return "integers have the same sum in any order"
+    return are_deterministic_algorithms_enabled() or "deterministic algorithms are off"
+
+
+def _add_in_order(rows: Any, ids: Any, *, count: int) -> Any:
+    """add_rows without atomic additions. It sorts, so a CUDA graph cannot hold it."""
+    xp, dtype = driver.cupy(), dtypes.from_numpy(rows.dtype)
+    terms = rows.astype(dtypes.widened(dtype).numpy, order="C", copy=False)
+    table = xp.zeros((count, *rows.shape[ids.ndim :]), terms.dtype)
+    if rows.size:
+        ids = ids.astype(np.int64, copy=False).ravel()
+        order = xp.argsort(ids)  # which is stable
+        real = dtypes.from_numpy(terms.real.dtype)
+        total = terms.nbytes // real.itemsize
+        arguments = terms, ids[order], order, table, np.int64(ids.size), np.int64(total // ids.size)
+        function = module_of(_source(f"typedef {SUMMED[real]} T;")).get_function("add_rows_in_order")
+        function((-(-total // THREADS),), (THREADS,), arguments)
+    return table.astype(rows.dtype, copy=False)
+
+
+for kind, plan in (CpuKernel, _plan_cpu), (CudaKernel, _plan_cuda):
+    for op in ("take_rows", "put_rows", "add_rows"):
+        facts = {"dtypes": SUMMED if op == "add_rows" else None, "updates": op == "put_rows"}
+        kind.register(op, functools.partial(plan, op), _accepts, in_eager=False, reads=is_contiguous, **facts)
+register_kernel("add_rows", "cuda", _add_in_order, accepts=_needs_an_order, name="ordered")
