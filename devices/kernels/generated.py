@@ -159,7 +159,7 @@ def _in_cuda(program: Program, pointers: list[Any]) -> KernelLaunch:
     arguments = [f"({kind})w.at[{slot}]" for slot, kind in enumerate(["int*", *printer.pointer_types()])]
     if printer.any_size:
         arguments.append(f"w.at[{len(words) - 1}]")
-    head = f'extern "C" __global__ void __in_cuda_bounds__({printer.threads}) fused(const Words w)'
+    head = f'extern "C" __global__ void __launch_bounds__({printer.threads}) fused(const Words w)'
     entry = block(head, [f"work(blockIdx.x, {', '.join(arguments)});"])
     text = "\n".join([printer.function("work"), f"struct Words {{ int64_t at[{len(words)}]; }};", *entry])
     return KernelLaunch(KernelSource(text), "fused", words, printer.blocks, printer.threads)
