@@ -28,13 +28,8 @@ class configure:
         l3_bytes: int | None = None,
         local_bytes: int | None = None,
     ) -> None:
-        given = {
-            "generation": generation,
-            "global_bytes": global_bytes,
-            "l3_bytes": l3_bytes,
-            "local_bytes": local_bytes,
-        }
-        self._changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        new = {"generation": generation, "global_bytes": global_bytes, "l3_bytes": l3_bytes, "local_bytes": local_bytes}
+        self._changes: dict[str, Any] = {name: value for name, value in new.items() if value is not None}
         self._before = _machine().spec
         _become(dataclasses.replace(self._before, **self._changes))
 

@@ -12,13 +12,11 @@ from minigrad.ops.random import Generator, default_generator
 from minigrad.plugins import tracing
 from minigrad.plugins.devices import get_device, known_device
 
-# fmt: off
 __all__ = [
     "amp", "current_device", "device_count", "empty_cache", "get_device_capability", "get_device_name", "is_available",
     "is_bf16_supported", "manual_seed", "manual_seed_all", "memory_allocated", "memory_reserved", "set_device",
     "synchronize",
-]
-# fmt: on
+]  # fmt: skip
 
 Which = Device | str | int | None
 

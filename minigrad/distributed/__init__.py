@@ -12,10 +12,8 @@ from minigrad.distributed.group import (
     is_initialized,
 )
 
-# fmt: off
 __all__ = [
     "RankError", "ReduceOp", "all_reduce", "average_gradients", "barrier", "broadcast", "broadcast_parameters",
     "destroy_process_group", "get_backend", "get_rank", "get_world_size", "init_process_group", "is_available",
     "is_initialized",
-]
-# fmt: on
+]  # fmt: skip

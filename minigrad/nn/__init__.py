@@ -48,7 +48,6 @@ from minigrad.nn.transformer import (
     TransformerEncoderLayer,
 )
 
-# fmt: off
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "BatchNorm1d", "Buffer", "CosineSimilarity", "CrossEntropyLoss", "Dropout", "ELU",
     "Embedding", "Flatten", "GELU", "GLU", "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "HuberLoss", "Identity",
@@ -57,5 +56,4 @@ __all__ = [
     "RMSNorm", "ReLU", "ReLU6", "SELU", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Tanh",
     "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
     "Unflatten", "WeightOnlyLinear", "attention", "functional", "init", "parallel", "parameter", "utils",
-]
-# fmt: on
+]  # fmt: skip

@@ -14,11 +14,11 @@ from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.memory.layouts import row_major
 from minigrad.nn import init
-from minigrad.nn.common import by_channel, floats, precise_type, require_tensor, returned
+from minigrad.nn.common import by_channel, floats, precise_type, returned
 from minigrad.nn.from_function import layer_of
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
-from minigrad.ops.common import where
+from minigrad.ops.common import require_tensors, where
 from minigrad.ops.functions import Where, zeros
 from minigrad.plugins.tracing import warn
 
@@ -51,7 +51,7 @@ def tanh(input: Tensor) -> Tensor:
 
 
 def _softmax_axis(op: str, input: Tensor, dim: int | None) -> int:
-    require_tensor(op, input=input)
+    require_tensors(op, input=input)
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
         warn(f"{op}: no dim was given, so it is {dim}, as in PyTorch", stacklevel=4)
@@ -136,7 +136,7 @@ def _between(x: Tensor, low: float, high: float) -> Tensor:
 @scoped
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """x, clipped to [min_val, max_val]."""
-    require_tensor("hardtanh", input=input)
+    require_tensors("hardtanh", input=input)
     if not min_val <= max_val:
         raise ValueError(f"hardtanh: min_val must not exceed max_val, got {min_val} and {max_val}")
     return returned(input, _between(input, min_val, max_val), inplace)
@@ -145,7 +145,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
 @scoped
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """x, clipped to [0, 6]."""
-    require_tensor("relu6", input=input)
+    require_tensors("relu6", input=input)
     return returned(input, _between(input, 0, 6), inplace)
 
 

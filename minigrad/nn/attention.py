@@ -14,16 +14,15 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
-from minigrad.base.meta import Shape, broadcast_shapes
+from minigrad.base.meta import Shape, broadcast_shapes, replaced
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.nn import init
-from minigrad.nn.common import require_tensor
 from minigrad.nn.layers import Linear, dropout, linear
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops import random
-from minigrad.ops.common import positions, where
+from minigrad.ops.common import positions, require_tensors, where
 from minigrad.ops.functions import Where, cat, zeros
 from minigrad.ops.rope import rope
 
@@ -106,7 +105,7 @@ def future(queries: int, keys: int, device: Any) -> Tensor:
 
 
 def _check_mask(name: str, mask: Tensor, *shapes: Shape) -> None:
-    require_tensor("MultiheadAttention", **{name: mask})
+    require_tensors("MultiheadAttention", **{name: mask})
     if mask.dtype is not dtypes.bool_ and not mask.dtype.is_floating_point:
         raise TypeError(f"MultiheadAttention: {name} must be bool or floating-point, got {mask.dtype}")
     if mask.shape not in shapes:
@@ -116,9 +115,7 @@ def _check_mask(name: str, mask: Tensor, *shapes: Shape) -> None:
 
 def _with_zeros(x: Tensor, dim: int, count: int) -> Tensor:
     """`x` and then `count` zeros along `dim`."""
-    shape = [*x.shape]
-    shape[dim] = count
-    return cat([x, zeros(shape, dtype=x.dtype, device=x.device)], dim)
+    return cat([x, zeros(replaced(x.shape, dim % x.ndim, count), dtype=x.dtype, device=x.device)], dim)
 
 
 class MultiheadAttention(Module):
@@ -229,7 +226,7 @@ class MultiheadAttention(Module):
         return self.out_proj(mixed.reshape(query.shape)), weights
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
-        require_tensor("MultiheadAttention", query=query, key=key, value=value)
+        require_tensors("MultiheadAttention", query=query, key=key, value=value)
         axis = 0 if self.batch_first else 1
         if (
             query.ndim not in (2, 3)

@@ -8,16 +8,9 @@ from minigrad.core.tensor import Tensor
 from minigrad.ops.common import require_floating, wide
 
 
-def require_tensor(op: str, **operands: object) -> None:
-    for name, x in operands.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{op}: {name} must be a tensor, got {type(x).__name__}")
-
-
 def floats(op: str, input: Tensor) -> Tensor:
     """`input`, which must be floating-point, in the type to compute in."""
-    require_tensor(op, input=input)
-    require_floating(op, input=input.meta)
+    require_floating(op, input=input)
     return wide(input)
 
 

@@ -46,7 +46,6 @@ from minigrad.nn.norms import (
 from minigrad.nn.quantized import weight_only_linear, weight_quantize
 from minigrad.ops.functions import one_hot, pad
 
-# fmt: off
 __all__ = [
     "batch_norm", "binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_similarity", "cross_entropy",
     "dropout", "elu", "embedding", "fused_layer_norm", "fused_rotary_position_embedding", "gelu", "glu", "group_norm",
@@ -54,5 +53,4 @@ __all__ = [
     "log_softmax", "logsigmoid", "mish", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "prelu", "relu",
     "relu6", "rms_norm", "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss", "softmax",
     "softplus", "tanh", "weight_only_linear", "weight_quantize",
-]
-# fmt: on
+]  # fmt: skip

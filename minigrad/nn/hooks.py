@@ -66,17 +66,17 @@ class Hooked(Tree):
     def _register(self, kind: Kind, function: Callable[..., Any], prepend: bool, *options: bool) -> RemovableHandle:
         if not callable(function):
             raise TypeError(f"{type(self).__name__}: a hook must be a function, got {type(function).__name__}")
-        hook, owner = ModuleHook(kind, function, user_line(), *options), weakref.ref(self)
-        self._set_hooks((hook, *self._hooks) if prepend else (*self._hooks, hook))
+        return self._attach("_hooks", ModuleHook(kind, function, user_line(), *options), prepend)
+
+    def _attach(self, attribute: str, hook: object, prepend: bool = False) -> RemovableHandle:
+        owner, others = weakref.ref(self), getattr(self, attribute)
+        vars(self)[attribute] = (hook, *others) if prepend else (*others, hook)
 
         def remove() -> None:
             if (module := owner()) is not None:
-                module._set_hooks(tuple(other for other in module._hooks if other is not hook))
+                vars(module)[attribute] = tuple(other for other in getattr(module, attribute) if other is not hook)
 
         return RemovableHandle(remove)
-
-    def _set_hooks(self, hooks: tuple[ModuleHook, ...]) -> None:
-        vars(self)["_hooks"] = hooks
 
 
 def _of_kind(module: Hooked, kind: Kind) -> list[ModuleHook]:

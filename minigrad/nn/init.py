@@ -16,12 +16,12 @@ from minigrad.ops import functions
 from minigrad.ops.common import require_floating, where
 from minigrad.ops.random import Generator
 
-# fmt: off
 __all__ = [
     "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",
     "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
-]
-# fmt: on
+]  # fmt: skip
+
+Rng = Generator | None  # None is the default generator
 
 
 @no_grad
@@ -49,13 +49,13 @@ def eye_(tensor: Tensor) -> Tensor:
 
 
 @no_grad
-def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Tensor:
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Rng = None) -> Tensor:
     """Fill with numbers drawn uniformly from [a, b)."""
     return tensor.uniform_(a, b, generator=generator)
 
 
 @no_grad
-def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Tensor:
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Rng = None) -> Tensor:
     """Fill with numbers drawn from a normal distribution."""
     return tensor.normal_(mean, std, generator=generator)
 
@@ -69,7 +69,7 @@ def _inverse_erf(y: Tensor) -> Tensor:
     return x - (x.erf() - y) * (x * x).exp() * (math.sqrt(math.pi) / 2)
 
 
-def _in_tail(tensor: Tensor, near: float, far: float, generator: Generator | None) -> Tensor:
+def _in_tail(tensor: Tensor, near: float, far: float, generator: Rng) -> Tensor:
     """A standard normal between two positive bounds. float32 cannot hold its chances, so the host inverts them."""
     import statistics  # here, because it is slow to import and seldom needed
 
@@ -80,12 +80,7 @@ def _in_tail(tensor: Tensor, near: float, far: float, generator: Generator | Non
 
 @no_grad
 def trunc_normal_(
-    tensor: Tensor,
-    mean: float = 0.0,
-    std: float = 1.0,
-    a: float = -2.0,
-    b: float = 2.0,
-    generator: Generator | None = None,
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0, generator: Rng = None
 ) -> Tensor:
     """A normal distribution cut to [a, b]. The bounds are values, and not multiples of `std`."""
     require_floating("trunc_normal_", tensor=tensor.meta)
@@ -125,13 +120,13 @@ def _xavier_std(tensor: Tensor, gain: float) -> float:
     return gain * math.sqrt(2 / (sum(_calculate_fan_in_and_fan_out(tensor)) or 1))
 
 
-def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Rng = None) -> Tensor:
     """Fill uniformly, with a standard deviation of gain * sqrt(2 / (inputs + outputs))."""
     bound = math.sqrt(3) * _xavier_std(tensor, gain)
     return uniform_(tensor, -bound, bound, generator)
 
 
-def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Rng = None) -> Tensor:
     """Fill from a normal distribution with a standard deviation of gain * sqrt(2 / (inputs + outputs))."""
     return normal_(tensor, 0.0, _xavier_std(tensor, gain), generator)
 
@@ -144,11 +139,7 @@ def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> floa
 
 
 def kaiming_uniform_(
-    tensor: Tensor,
-    a: float = 0,
-    mode: str = "fan_in",
-    nonlinearity: str = "leaky_relu",
-    generator: Generator | None = None,
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", generator: Rng = None
 ) -> Tensor:
     """Fill uniformly, with a standard deviation of gain / sqrt(inputs), or of outputs for mode="fan_out"."""
     bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
@@ -156,18 +147,14 @@ def kaiming_uniform_(
 
 
 def kaiming_normal_(
-    tensor: Tensor,
-    a: float = 0,
-    mode: str = "fan_in",
-    nonlinearity: str = "leaky_relu",
-    generator: Generator | None = None,
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", generator: Rng = None
 ) -> Tensor:
     """Fill from a normal distribution with `kaiming_uniform_`'s standard deviation. `a` is leaky_relu's slope."""
     return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
 @no_grad
-def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Rng = None) -> Tensor:
     """Orthonormal rows, or columns if those are fewer. The factorisation runs on the host."""
     require_floating("orthogonal_", tensor=tensor.meta)
     columns, _ = _calculate_fan_in_and_fan_out(tensor)

@@ -12,10 +12,10 @@ from minigrad.base.meta import integers
 from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.nn import init
-from minigrad.nn.common import require_tensor
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops import random
+from minigrad.ops.common import require_tensors
 from minigrad.ops.functions import Where, zeros
 
 
@@ -121,7 +121,7 @@ class Embedding(Module):
         sparse: bool = False,
     ) -> Self:
         """An Embedding whose table is `embeddings`. With `freeze`, it is not trained."""
-        require_tensor("from_pretrained", embeddings=embeddings)
+        require_tensors("from_pretrained", embeddings=embeddings)
         if embeddings.ndim != 2:
             raise ValueError(f"from_pretrained: embeddings must be [count, width], got shape {embeddings.shape}")
         count, width = embeddings.shape

@@ -14,10 +14,12 @@ from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.memory.layouts import row_major
 from minigrad.nn.activations import log1p_exp
-from minigrad.nn.common import floats, precise_type, require_tensor
+from minigrad.nn.common import floats, precise_type
 from minigrad.nn.from_function import loss_of
-from minigrad.ops.common import require_all, require_ids, where, wide
+from minigrad.ops.common import require_all, require_ids, require_tensors, where, wide
 from minigrad.plugins.tracing import warn
+
+Weight = Tensor | None  # None weighs all alike
 
 
 def _reduce(op: str, losses: Tensor, reduction: str, dtype: DType | None = None, count: Any = None) -> Tensor:
@@ -33,13 +35,12 @@ def _reduce(op: str, losses: Tensor, reduction: str, dtype: DType | None = None,
 
 
 def _errors(op: str, input: Tensor, target: Tensor) -> tuple[Tensor, DType]:
-    require_tensor(op, input=input, target=target)
+    require_tensors(op, input=input, target=target)
     if not (dtype := precise_type(input, target)).is_floating_point:
         raise TypeError(f"{op}: input or target must be floating-point, got {input.dtype} and {target.dtype}")
     errors = wide(input) - wide(target)
     if input.shape != target.shape:
-        message = f"{op}: input {input.shape} and target {target.shape} differ in shape, and broadcast"
-        warn(message, stacklevel=4)
+        warn(f"{op}: input {input.shape} and target {target.shape} differ in shape, and broadcast", stacklevel=4)
     return errors, dtype
 
 
@@ -84,25 +85,23 @@ def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: fl
 # Two classes
 
 
-def _binary_operands(op: str, input: Tensor, target: Tensor, **weights: Tensor | None) -> tuple[Tensor, Tensor]:
+def _binary_operands(op: str, input: Tensor, target: Tensor, **weights: Weight) -> tuple[Tensor, Tensor]:
     x = floats(op, input)
-    require_tensor(op, target=target)
+    require_tensors(op, target=target)
     if target.shape != x.shape:
         raise ValueError(f"{op}: input and target must have the same shape, got {x.shape} and {target.shape}")
     if not target.dtype.is_floating_point:
         raise TypeError(f"{op}: target must be floating-point, got {target.dtype}; float() converts it")
     for name, weight in weights.items():
         if weight is not None:
-            require_tensor(op, **{name: weight})
+            require_tensors(op, **{name: weight})
             if broadcast_shapes(op, weight.shape, x.shape) != x.shape:
                 raise ValueError(f"{op}: {name} of shape {weight.shape} does not fit input of shape {x.shape}")
     return x, wide(target)
 
 
 @scoped
-def binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
-) -> Tensor:
+def binary_cross_entropy(input: Tensor, target: Tensor, weight: Weight = None, *, reduction: str = "mean") -> Tensor:
     """For probabilities p. A logarithm stops at -100, and the gradient is (p - target) / max(p (1 - p), 1e-12)."""
     op = "binary_cross_entropy"
     p, t = _binary_operands(op, input, target, weight=weight)
@@ -117,12 +116,7 @@ def binary_cross_entropy(
 
 @scoped
 def binary_cross_entropy_with_logits(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    *,
-    reduction: str = "mean",
-    pos_weight: Tensor | None = None,
+    input: Tensor, target: Tensor, weight: Weight = None, *, reduction: str = "mean", pos_weight: Weight = None
 ) -> Tensor:
     """`binary_cross_entropy` of sigmoid(input), without overflow. `pos_weight` weighs the positive examples."""
     op = "binary_cross_entropy_with_logits"
@@ -146,12 +140,11 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
 
 @scoped
 def nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    input: Tensor, target: Tensor, weight: Weight = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """Log-probabilities are [C], [N, C] or [N, C, ...]. Targets are class numbers."""
     x = floats("nll_loss", input)
-    require_tensor("nll_loss", target=target)
-    require_ids("nll_loss", target=target.meta)
+    require_ids("nll_loss", target=target)
     axis = min(1, x.ndim - 1)
     if not x.ndim or target.shape != x.shape[:axis] + x.shape[axis + 1 :]:
         raise ValueError(f"nll_loss: input [N, C, ...] needs targets [N, ...], got {x.shape} and {target.shape}")
@@ -170,36 +163,35 @@ def nll_loss(
 def cross_entropy(
     input: Tensor,
     target: Tensor,
-    weight: Tensor | None = None,
+    weight: Weight = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """Logits are [C], [N, C] or [N, C, ...]. Targets are class numbers, or probabilities of the logits' shape."""
+    op = "cross_entropy"
     if not (isinstance(input, Tensor) and isinstance(target, Tensor) and input.ndim):
-        raise TypeError("cross_entropy: logits must be a tensor with at least one axis, and targets a tensor")
+        raise TypeError(f"{op}: logits must be a tensor with at least one axis, and targets a tensor")
     if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"cross_entropy: label_smoothing must be between 0 and 1, got {label_smoothing}")
+        raise ValueError(f"{op}: label_smoothing must be between 0 and 1, got {label_smoothing}")
     class_axis = min(1, input.ndim - 1)
     order = [*(dim for dim in range(input.ndim) if dim != class_axis), class_axis]
     logits = input.permute(order)
     shape, classes = logits.shape[:-1], logits.shape[-1]
     if weight is not None and weight.shape != (classes,):
-        raise ValueError(f"cross_entropy: weight must have shape ({classes},), got {weight.shape}")
+        raise ValueError(f"{op}: weight must have shape ({classes},), got {weight.shape}")
 
     def spread_loss(probabilities: Any) -> Tensor:
         return -(logits.log_softmax(-1) * probabilities * (1 if weight is None else weight)).sum(-1)
 
     if target.dtype.is_floating_point and target.shape == input.shape:
         if ignore_index >= 0:
-            raise ValueError(f"cross_entropy: ignore_index={ignore_index} needs class numbers, not probabilities")
+            raise ValueError(f"{op}: ignore_index={ignore_index} needs class numbers, not probabilities")
         losses = spread_loss(target.permute(order) * (1 - label_smoothing) + label_smoothing / classes)
-        return _reduce("cross_entropy", losses, reduction)
+        return _reduce(op, losses, reduction)
     if target.shape != shape:
-        raise ValueError(
-            f"cross_entropy: logits of shape {input.shape} need targets of shape {shape}, got {target.shape}"
-        )
+        raise ValueError(f"{op}: logits of shape {input.shape} need targets of shape {shape}, got {target.shape}")
     rows = logits.reshape(target.numel(), classes)
     losses = apply("cross_entropy", rows, target.flatten(), ignore_index=ignore_index).reshape(shape)
     share = counts = target.long() != ignore_index
@@ -208,7 +200,7 @@ def cross_entropy(
         losses = losses * share
     if label_smoothing:
         losses = losses * (1 - label_smoothing) + where(counts, spread_loss(label_smoothing / classes), 0)
-    return _reduce("cross_entropy", losses, reduction, count=wide(share).sum())
+    return _reduce(op, losses, reduction, count=wide(share).sum())
 
 
 MSELoss = loss_of("MSELoss", mse_loss)

@@ -22,10 +22,10 @@ from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import wide
 from minigrad.ops.functions import Where, ones, zeros
 
+Affine = Tensor | None  # a norm's weight or bias, which it may lack
 
-def rms_norm(
-    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
-) -> Tensor:
+
+def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Affine = None, eps: float | None = None) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight over the last axes. `eps` defaults to float32's or float64's epsilon."""
     if eps is None:
         eps = float(np.finfo(np.float64 if input.dtype is dtypes.float64 else np.float32).eps)
@@ -33,11 +33,7 @@ def rms_norm(
 
 
 def layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
+    input: Tensor, normalized_shape: Sequence[int], weight: Affine = None, bias: Affine = None, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes, which have `normalized_shape`."""
     return apply("layer_norm", input, weight, bias, shape=integers("layer_norm", [normalized_shape]), eps=eps)
@@ -45,8 +41,8 @@ def layer_norm(
 
 def fused_layer_norm(
     x: Tensor,
-    weight: Tensor | None,
-    norm_bias: Tensor | None,
+    weight: Affine,
+    norm_bias: Affine,
     eps: float = 1e-5,
     *,
     bias: Tensor | None = None,
@@ -68,15 +64,13 @@ def _check_channels(op: str, x: Tensor, **vectors: Tensor | None) -> None:
             raise ValueError(f"{op}: {name} must have a number for each channel of the input, got {got}")
 
 
-def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _affine(y: Tensor, weight: Affine, bias: Affine) -> Tensor:
     y = y if weight is None else y * by_channel(weight, y)
     return y if bias is None else y + by_channel(bias, y)
 
 
 @scoped
-def group_norm(
-    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Tensor:
+def group_norm(input: Tensor, num_groups: int, weight: Affine = None, bias: Affine = None, eps: float = 1e-5) -> Tensor:
     """Normalise each group of channels in each sample of [N, C, ...], then scale and shift each channel."""
     x = floats("group_norm", input)
     _check_channels("group_norm", x, weight=weight, bias=bias)
@@ -92,8 +86,8 @@ def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    weight: Affine = None,
+    bias: Affine = None,
     training: bool = False,
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,

@@ -148,11 +148,7 @@ class Stateful(Hooked):
         return self._add_state_hook("before loading", hook, with_module)
 
     def _add_state_hook(self, when: When, function: Callable[..., Any], takes_module: bool = True) -> RemovableHandle:
-        hook, owner = _Hook(when, function, takes_module), _uncompiled(self)
-        owner._state_hooks += (hook,)
-        return RemovableHandle(
-            lambda: setattr(owner, "_state_hooks", tuple(other for other in owner._state_hooks if other is not hook))
-        )
+        return _uncompiled(self)._attach("_state_hooks", _Hook(when, function, takes_module))
 
 
 def _load(

@@ -251,5 +251,4 @@ class _OneKind(MutableMapping[str, Any]):
     def __delitem__(self, name: str) -> None:
         if not self._has(name):
             raise KeyError(name)
-        del self._tree._members[name]
-        self._tree._persistent.pop(name, None)
+        Tree.__delattr__(self._tree, name)

@@ -85,6 +85,5 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, differentiable=differentiable
-        )
+        refuse_differentiable(self, differentiable)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)

@@ -14,13 +14,11 @@ from typing import Any
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
-# fmt: off
 __all__ = [
     "ChainedScheduler", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ExponentialLR",
     "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR", "MultiplicativeLR", "OneCycleLR", "PolynomialLR",
     "ReduceLROnPlateau", "SequentialLR", "StepLR",
-]
-# fmt: on
+]  # fmt: skip
 
 _LRScheduler = LRScheduler
 Factor = Callable[[int], float]
@@ -216,9 +214,8 @@ class CosineAnnealingLR(LRScheduler):
             return self._rates()
         before, now = (_cosine(1, 0, step / self.T_max) for step in (self.last_epoch - 1, self.last_epoch))
         if before == 0:  # no factor leads up from the bottom
-            return [
-                rate + (base - self.eta_min) * now for rate, base in zip(self._rates(), self.base_lrs, strict=False)
-            ]
+            pairs = zip(self._rates(), self.base_lrs, strict=False)
+            return [rate + (base - self.eta_min) * now for rate, base in pairs]
         return [self.eta_min + (rate - self.eta_min) * now / before for rate in self._rates()]
 
     def _get_closed_form_lr(self) -> list[float]:

@@ -20,6 +20,7 @@ from minigrad.nn.module import Module
 from minigrad.ops.functions import zeros, zeros_like
 
 _NAME = "DistributedDataParallel"
+_ABSENT = "process_group", "delay_all_reduce_named_params", "param_to_hook_all_reduce", "mixed_precision", "device_mesh"
 
 
 class DistributedDataParallel(Module):
@@ -53,14 +54,7 @@ class DistributedDataParallel(Module):
         forward_sync_buffers: bool | None = None,
     ) -> None:
         super().__init__()
-        refused = {
-            "process_group": process_group,
-            "delay_all_reduce_named_params": delay_all_reduce_named_params,
-            "param_to_hook_all_reduce": param_to_hook_all_reduce,
-            "mixed_precision": mixed_precision,
-            "device_mesh": device_mesh,
-        }
-        if given := [name for name, value in refused.items() if value is not None]:
+        if given := [name for name, value in locals().items() if name in _ABSENT and value is not None]:
             raise ValueError(f"{_NAME}: {given[0]} is not supported, and must be None")
         if not isinstance(module, Module):
             raise TypeError(f"{_NAME}: expected a Module, got {type_name(module)}")
@@ -78,8 +72,7 @@ class DistributedDataParallel(Module):
         self.device_ids = [self.device.index] if device_ids else None
         self.output_device = self.device.index if device_ids else None
 
-        wanted = [x for x in (forward_sync_buffers, broadcast_buffers) if x is not None]
-        self.broadcast_buffers = wanted[0] if wanted else True
+        self.broadcast_buffers = next((x for x in (forward_sync_buffers, broadcast_buffers) if x is not None), True)
         self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
         self.require_backward_grad_sync = self.require_forward_param_sync = True
         self._has_peers = world.size > 1

@@ -4,9 +4,7 @@ from minigrad.utils.data.dataloader import DataLoader, default_collate, get_work
 from minigrad.utils.data.dataset import Dataset, IterableDataset, Subset, TensorDataset, random_split
 from minigrad.utils.data.sampler import BatchSampler, DistributedSampler, RandomSampler, Sampler, SequentialSampler
 
-# fmt: off
 __all__ = [
     "BatchSampler", "DataLoader", "Dataset", "DistributedSampler", "IterableDataset", "RandomSampler", "Sampler",
     "SequentialSampler", "Subset", "TensorDataset", "default_collate", "get_worker_info", "random_split",
-]
-# fmt: on
+]  # fmt: skip
