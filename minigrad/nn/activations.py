@@ -15,7 +15,6 @@ from minigrad.core.tensor import Tensor
 from minigrad.memory.layouts import row_major
 from minigrad.nn import init
 from minigrad.nn.common import by_channel, floats, precise_type, returned
-from minigrad.nn.from_function import layer_of
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import require_tensors, where
@@ -172,24 +171,92 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return returned(input, value * gate.sigmoid())
 
 
-ReLU = layer_of("ReLU", relu)
-ReLU6 = layer_of("ReLU6", relu6)
-LeakyReLU = layer_of("LeakyReLU", leaky_relu)
-ELU = layer_of("ELU", elu)
-SELU = layer_of("SELU", selu)
-GELU = layer_of("GELU", gelu)
-SiLU = layer_of("SiLU", silu)
-Mish = layer_of("Mish", mish)
-GLU = layer_of("GLU", glu)
-Softplus = layer_of("Softplus", softplus)
-Tanh = layer_of("Tanh", tanh)
-Sigmoid = layer_of("Sigmoid", sigmoid)
-LogSigmoid = layer_of("LogSigmoid", logsigmoid)
-Hardtanh = layer_of("Hardtanh", hardtanh)
-Hardsigmoid = layer_of("Hardsigmoid", hardsigmoid)
-Hardswish = layer_of("Hardswish", hardswish)
-Softmax = layer_of("Softmax", softmax)
-LogSoftmax = layer_of("LogSoftmax", log_softmax)
+class _InPlace(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+
+class ReLU(_InPlace):
+    """`relu` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return relu(input, self.inplace)
+
+
+class SiLU(_InPlace):
+    """`silu` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return silu(input, self.inplace)
+
+
+class SELU(_InPlace):
+    """`selu` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return selu(input, self.inplace)
+
+
+class Mish(_InPlace):
+    """`mish` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return mish(input, self.inplace)
+
+
+class ReLU6(_InPlace):
+    """`relu6` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return relu6(input, self.inplace)
+
+
+class Hardsigmoid(_InPlace):
+    """`hardsigmoid` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return hardsigmoid(input, self.inplace)
+
+
+class Hardswish(_InPlace):
+    """`hardswish` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return hardswish(input, self.inplace)
+
+
+class LeakyReLU(_InPlace):
+    """`leaky_relu` as a layer."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Tensor) -> Tensor:
+        return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class ELU(_InPlace):
+    """`elu` as a layer."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return elu(input, self.alpha, self.inplace)
+
+
+class Hardtanh(_InPlace):
+    """`hardtanh` as a layer."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.min_val, self.max_val = min_val, max_val
+
+    def forward(self, input: Tensor) -> Tensor:
+        return hardtanh(input, self.min_val, self.max_val, self.inplace)
 
 
 class PReLU(Module):
@@ -209,3 +276,79 @@ class PReLU(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return prelu(input, self.weight)
+
+
+class GELU(Module):
+    """`gelu` as a layer."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = approximate
+
+    def forward(self, input: Tensor) -> Tensor:
+        return gelu(input, self.approximate)
+
+
+class Softplus(Module):
+    """`softplus` as a layer."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        super().__init__()
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, input: Tensor) -> Tensor:
+        return softplus(input, self.beta, self.threshold)
+
+
+class Tanh(Module):
+    """`tanh` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return tanh(input)
+
+
+class Sigmoid(Module):
+    """`sigmoid` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sigmoid(input)
+
+
+class LogSigmoid(Module):
+    """`logsigmoid` as a layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return logsigmoid(input)
+
+
+class GLU(Module):
+    """`glu` as a layer."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return glu(input, self.dim)
+
+
+class Softmax(Module):
+    """`softmax` as a layer."""
+
+    def __init__(self, dim: int | None = None) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return softmax(input, self.dim)
+
+
+class LogSoftmax(Module):
+    """`log_softmax` as a layer."""
+
+    def __init__(self, dim: int | None = None) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return log_softmax(input, self.dim)

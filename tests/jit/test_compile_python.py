@@ -407,20 +407,6 @@ REPLAYED = {
         type(x.dtype).scale = 7
         ---
         Cpu.describe = lambda self: 2""",
-    "the settings of a layer and a loss": """
-        act, loss = nn.LeakyReLU(0.5), nn.HuberLoss(delta=0.25)
-        f = lambda x: loss(act(-x), x) + x * act.negative_slope + nn.Softplus(2.0)(x)
-        ---
-        act.negative_slope = 0.125
-        ---
-        loss.delta = 8.0
-        ---
-        loss.reduction = 'none'""",
-    "a layer beside a computed name": """
-        act, name = nn.ELU(0.5), 'ndim'
-        f = lambda x: x * getattr(x, name) + act(-x)
-        ---
-        act.alpha = 2.0""",
     "a library function edited in place": """
         layer, cell, items = nn.Sequential(nn.Tanh()), nn.Tanh.forward.__closure__[0], nn.Sequential._items
         undo.append(functools.partial(setattr, cell, 'cell_contents', cell.cell_contents))

@@ -97,10 +97,10 @@ TRUST: dict[str, Trust] = {
     **dict.fromkeys(("base.files", "base.interrupts", "base.launcher", "base.ranks", "autograd.anomaly"), "user"),
     **dict.fromkeys(("explain.which_kernel", "memory.dlpack", "optim.scheduler", "optim.lr_scheduler"), "user"),
 }
-#: These modules compute the names of attributes, but only names that their caller has used, or that a Watch is told.
+#: These modules compute the names of attributes, but only names that their caller has used.
 PASSES_NAMES_ON = [
-    *(f"minigrad.nn.{part}" for part in ("tree", "compiled", "from_function", "hooks", "quantized")),
-    *(f"minigrad.{part}" for part in ("amp", "utils.checkpoint", "autograd.function")),
+    f"minigrad.{part}"
+    for part in ("nn.tree", "nn.compiled", "nn.hooks", "nn.quantized", "amp", "utils.checkpoint", "autograd.function")
 ]
 _FOREIGN = sys.stdlib_module_names | {"numpy", "ml_dtypes", "cupy", "cupy_backends", "cuda"}
 

@@ -35,7 +35,7 @@ _get = functools.cache(operator.attrgetter)  # guards that share a getter are ch
 _interned = functools.lru_cache(64)(lambda x: x)  # a guard is quickest if it sees the same object again
 #: C code looks for these on any object: `dict(x)` and `**x` for the first, and NumPy for the others.
 _READ_IN_C = ("keys", "dtype", "__array_interface__")
-#: These need no guard: a Switch puts back what it saves, and the library's signatures never change.
+#: These need no guard: a Switch puts back what it saves, and an op's signature never changes.
 _ENGINES_OWN = ("_saved", "__signature__")
 
 
@@ -135,7 +135,7 @@ class Objects(Reach):
             self.guards.append(Field(abc.get_cache_token, operator.call, path))
 
     def _function(self, function: types.FunctionType, path: Path) -> None:
-        self.add_attributes(vars(function), path, without=_ENGINES_OWN if allowed.is_our_function(function) else ())
+        self.add_attributes(vars(function), path)
         self.guards.append(Parts(function, path))
         if type(function.__doc__) is not str:
             self.reach(function.__doc__, path)

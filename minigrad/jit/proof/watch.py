@@ -202,9 +202,6 @@ class Watch(Objects):
         if frame.f_code.co_name in ("get_submodule", "get_parameter", "get_buffer"):
             for name in str(frame.f_locals["target"]).split("."):  # these are given the names in a string
                 self.name(name, user_line())
-        for name in frame.f_locals["names"] if frame.f_code.co_name == "_settings_of" else ():  # of a layer or a loss
-            self.floats.looked_at.add(("attribute", name))
-            self.name(name, user_line())
         if not self._is_new(frame, None):
             return
         source, code = user_line(), frame.f_code
