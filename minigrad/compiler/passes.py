@@ -1,6 +1,7 @@
 """The passes that a graph goes through before it is lowered. `PASSES`, at the end, has them in order.
 
-To add a pass, write a rule and put it in that list. At the front, it sees composites as single nodes.
+To add a pass, write a rule and put it in that list. At the front, it sees composites as single nodes. A compiled
+function builds new plans when the list has changed.
 
 >>> from minigrad.compiler.graph import Builder
 >>> g = Builder()

@@ -35,6 +35,22 @@ def test_a_pass_sees_a_softmax_and_makes_another_composite(log_of_softmax, requi
     assert "= log_softmax(" in function.explain(x).graph(after="use_log_softmax")
 
 
+@pytest.mark.slow
+def test_a_plan_holds_only_while_the_passes_stay_as_they_were():
+    @rewrite
+    def skip_negations(node, g):
+        return node.inputs[0] if node.op.name == "neg" else None
+
+    function, x = mg.compile(lambda x: -x * 2), mg.ones(())
+    assert [function(x).item() for _ in range(4)] == [-2] * 4  # enough calls for a replay
+    PASSES.append(skip_negations)
+    try:
+        assert [function(x).item() for _ in range(4)] == [2] * 4
+    finally:
+        PASSES.remove(skip_negations)
+    assert function(x).item() == -2
+
+
 def test_the_trace_shows_a_composite_above_its_parts():
     lines = mg.compile(lambda x: x.softmax(0) * 2).explain(mg.ones(4)).graph(after="trace").splitlines()
     top = [line.split("= ")[-1].split("(")[0] for line in lines[:-1] if not line.startswith(" ")]

@@ -12,11 +12,13 @@ import threading
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import place
 from minigrad.compiler.backend import Backend
 from minigrad.compiler.graph import Node, Var, walk
+from minigrad.compiler.passes import PASSES
 from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.jit.history import History, difference
@@ -43,12 +45,14 @@ class CachedPlan:
     nodes: list[Node]  # of the piece that it was built for
     hashes: tuple[int, int]  # of its primitives, for `explain`
     settings: list[tuple[Backend, Hashable]]  # that it was built with
+    passes: list[Any]  # likewise
     has_collective: bool
     used: int = 0  # at which call it last ran; -1 once it has been dropped
     owner: weakref.ref[Tensor] | None = None  # the first weight that it was last run with
 
     def applies(self) -> bool:
-        return self.used >= 0 and all(backend.settings() == then for backend, then in self.settings)
+        is_current = self.used >= 0 and self.passes == PASSES
+        return is_current and all(backend.settings() == then for backend, then in self.settings)
 
     def failed_cleanly(self, error: Exception) -> bool:
         """Is the error this run's own, from before it changed anything or met other ranks? Then it may be redone."""
@@ -144,7 +148,7 @@ class Cache:
         devices = {var.meta.device for var in variables}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
         has_collective = any(node.op.name == "all_reduce" for node in walk(capture.graph.nodes))
-        cached = CachedPlan(plan, piece.nodes, _hashes(capture), settings, has_collective)
+        cached = CachedPlan(plan, piece.nodes, _hashes(capture), settings, [*PASSES], has_collective)
         self._plans.setdefault(key, []).append(cached)
         self._history.built(why)
         return cached
@@ -193,7 +197,7 @@ def _form(piece: Piece) -> Hashable:
     ops = tuple((node.op, node.outputs[0].meta.dtype) for node in piece.nodes)
     counts = len(piece.feeds), len(piece.written), len(piece.results), piece.tape and len(piece.tape.nodes)
     backends = tuple(device.backend().settings() for device in dict.fromkeys(device for _, _, device in inputs))
-    return inputs, ops, counts, backends, threading.get_ident(), modes.kernel_generation, modes.disabled
+    return inputs, ops, counts, backends, *PASSES, threading.get_ident(), modes.kernel_generation, modes.disabled
 
 
 def _hashes(capture: Capture) -> tuple[int, int]:
