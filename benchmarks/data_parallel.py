@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 import minigrad as mg
-from minigrad.devices.cache import usable_cores
+from minigrad.devices.building import usable_cores
 from minigrad.training.recipe import PRESETS
 
 

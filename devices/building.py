@@ -17,18 +17,13 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 GLANCE_SECONDS = 0.05
 Item = TypeVar("Item")
-
-
-class _Worker(threading.local):
-    abandoned = threading.Event()  # `in_threads` gives its threads one of their own
-
-
-_worker = _Worker()
+_abandoned = ContextVar[threading.Event]("abandoned")  # in a thread of `in_parallel`: is its result unwanted?
 _in_library: set[threading.Thread] = set()
 os.register_at_fork(after_in_child=_in_library.clear)
 
@@ -52,10 +47,28 @@ def _unwinding() -> Iterator[None]:
         raise
 
 
-def in_threads(build: Callable[[Any], Item], sources: Sequence[Any], threads: int) -> list[Item]:
+def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """A container may see many cores and be allowed the time of a few. Threads beyond those only wait."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is "max"
+        quota, period = map(int, quota_file.read_text().split())
+        return max(1, min(cores, quota // period))
+    return cores
+
+
+def sharded(functions: Sequence[str], at_least: int) -> list[str]:
+    """Spread functions over a file for each core, but not so thinly that starting the compiler dominates.
+
+    Function `i` is in file `i % len(files)`.
+    """
+    files = max(1, min(usable_cores(), len(functions) // at_least))
+    return ["\n\n".join(functions[first::files]) for first in range(min(files, len(functions)))]
+
+
+def in_parallel(build: Callable[[Any], Item], sources: Sequence[Any]) -> list[Item]:
     """After an error or a Ctrl-C, the builds that are unfinished are given up."""
     abandoned = threading.Event()
-    pool = ThreadPoolExecutor(threads, initializer=lambda: setattr(_worker, "abandoned", abandoned))
+    pool = ThreadPoolExecutor(usable_cores(), initializer=_abandoned.set, initargs=(abandoned,))
     with _unwinding():
         try:
             return [_result_of(future) for future in [pool.submit(build, source) for source in sources]]
@@ -71,7 +84,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _wait(wait: Callable[..., Item]) -> Item:
-    while not _worker.abandoned.is_set():
+    while not _abandoned.get(threading.Event()).is_set():
         with contextlib.suppress(TimeoutError, subprocess.TimeoutExpired):
             return wait(timeout=GLANCE_SECONDS)
     raise CancelledError

@@ -28,10 +28,9 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from minigrad.base.files import staged
-from minigrad.devices.building import in_threads
 
 FORMAT = "v1"
 LIMIT_BYTES = 256 * 10**6
@@ -39,6 +38,7 @@ SPARE_BYTES = 16 * 10**6  # trimming leaves this much room, so that it need not 
 _KERNEL_NAME = re.compile(r"[0-9a-f]{40}\.(so|cubin)")
 _DIGEST_BYTES = 32
 _room: dict[Path, int] = {}  # for each folder, how many bytes this process may add before it trims again
+_warn_once = functools.cache(warnings.warn)
 Item = TypeVar("Item")
 
 
@@ -96,10 +96,8 @@ def _private_folder() -> Path | None:
                 each.mkdir(mode=0o700, exist_ok=True)
             status = each.lstat()
             if not (_is_own(status) or (each != folder and _guards_its_entries(status))):
-                _warn_once(
-                    f"the kernel cache is not used, because another user could change {each}. "
-                    "Take that right away, or set MINIGRAD_CACHE to a folder of your own"
-                )
+                cure = "Take that right away, or set MINIGRAD_CACHE to a folder of your own"
+                _warn_once(f"the kernel cache is not used, because another user could change {each}. {cure}")
                 return None
     except OSError:
         return None
@@ -129,11 +127,6 @@ def _own_group() -> int | None:
         if {group.gr_name, *group.gr_mem} == {user.pw_name}:
             return user.pw_gid
     return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
 
 
 def load_or_rebuild(load: Callable[[str], Item], path: Path, rebuild: Callable[[], Path]) -> Item:
@@ -177,25 +170,6 @@ def _publish(path: Path, content: bytes) -> Path:
         partial.write_bytes(content)
         partial.chmod(0o600)  # whatever the umask
     return _mark_used(path)
-
-
-def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """A container may see many cores and be allowed the time of a few. Threads beyond those only wait."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is "max"
-        quota, period = map(int, quota_file.read_text().split())
-        return max(1, min(cores, quota // period))
-    return cores
-
-
-def in_parallel(build: Callable[[Any], Item], sources: Sequence[Any]) -> list[Item]:
-    return in_threads(build, sources, usable_cores())
-
-
-def sharded(texts: Sequence[str], at_least: int) -> list[list[int]]:
-    """Spread functions over a file for each core, but not so thinly that starting the compiler dominates."""
-    files = max(1, min(usable_cores(), len(texts) // at_least))
-    return [list(range(first, len(texts), files)) for first in range(min(files, len(texts)))]
 
 
 @functools.cache

@@ -40,7 +40,6 @@ MG_INLINE mg_HALF mg_write_HALF(float x) { mg_HALF y = {mg_pack_HALF(mg_round_HA
 # C would only warn about these, and then pass the wrong bytes or write to an input.
 _ERRORS = ("implicit-function-declaration", "incompatible-pointer-types", "int-conversion", "discarded-qualifiers")
 
-
 # The user's kernel becomes a device function, which the entry point calls. A launch cannot tell an int from a float,
 # but a call can.
 _AS_FUNCTION = """#undef __global__
@@ -120,12 +119,12 @@ class UserSource(Template):
                 passed.append("0")
         dtype = next(x for x in (*job.outputs, *job.inputs) if isinstance(x, Window)).dtype
         renamed = f"#define {self._function} user_{self._function}"  # or it could clash with the C library's
-        about = f"{self.name} does not compile for {op.name}({', '.join(_kinds(job.inputs))}). If it is not meant "
-        about += "for these, say so with register_kernel's dtypes or accepts.\n"
-        types = _types(dtype)
-        text = f'{types}\n{renamed}\n#line 1 "{self._function}"\n{self._code}\n\n#line 1 "the call of {self._function}"'
-        call = UserCall(about, text, lines, f"{self._function}({', '.join(passed)}", words)
-        return [self._launch(call, evaluate, job)]
+        seen = (x.dtype.name if isinstance(x, Window) else "None" if x is None else "a number" for x in job.inputs)
+        about = f"{self.name} does not compile for {op.name}({', '.join(seen)}). If it is not meant for these, "
+        about += "say so with register_kernel's dtypes or accepts.\n"
+        text = f'{renamed}\n#line 1 "{self._function}"\n{self._code}\n\n#line 1 "the call of {self._function}"'
+        entry = UserCall(about, f"{_types(dtype)}\n{text}", lines, f"{self._function}({', '.join(passed)}", words)
+        return [self._launch(entry, evaluate, job)]
 
     def _unpack(self, argument: Any, job: Job, words: list[Word]) -> tuple[str, str]:
         """Add the argument's word, and give its C type and the C that reads it back."""
@@ -156,10 +155,6 @@ def _types(dtype: DType) -> str:
     read, write = (f"mg_read_{dtype}", f"mg_write_{dtype}") if dtype in HALVES else ("", "")
     generic = f"typedef {_c_type(dtype)} T;\n#define T_read(x) {read}(x)\n#define T_write(x) {write}(x)"
     return "\n".join([*(_HALF.replace("HALF", half.name) for half in HALVES), generic])
-
-
-def _kinds(inputs: list[Any]) -> list[str]:
-    return [x.dtype.name if isinstance(x, Window) else "None" if x is None else "a number" for x in inputs]
 
 
 class CSource(UserSource):

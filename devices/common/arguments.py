@@ -27,13 +27,7 @@ from typing import Any
 from minigrad.base.window import Window
 
 Word = int | float | Window | None  # a Window stands for the address of its first element
-
-
-def _pointer(value: Any) -> Window | int:
-    return value if isinstance(value, Window) else operator.index(value)
-
-
-_SCALARS: dict[str, Callable[[Any], Word]] = {"*": _pointer, "int64_t": operator.index, "double": float}
+_SCALARS: dict[str, Callable[[Any], Word]] = {"*": operator.index, "int64_t": operator.index, "double": float}
 _UNBOUNDED = -1  # the length of an array that is declared with []
 
 
@@ -44,7 +38,8 @@ def pack(text: str, function: str, values: Any) -> list[Word]:
 
 def _words(text: str, kind: str, value: Any) -> list[Word]:
     if kind in _SCALARS:
-        return [None if value is None else _SCALARS[kind](value)]
+        is_word = value is None or (kind == "*" and isinstance(value, Window))
+        return [value if is_word else _SCALARS[kind](value)]
     fields, words = _fields(text, kind), []
     if not isinstance(value, dict):
         value = {name: None if value is None else getattr(value, name) for name in fields}

@@ -154,9 +154,7 @@ class PlannedKernel(NativeKernel):
         for i, (meta, x) in enumerate(zip(metas, given, strict=True)):
             if type(meta) is Meta:
                 offset, stray_bytes = divmod(self.device.backend().address(x) % self.alignment, x.itemsize)
-                strides = (
-                    0 if size == 1 else step // x.itemsize for size, step in zip(x.shape, x.strides, strict=True)
-                )
+                strides = (0 if n == 1 else step // x.itemsize for n, step in zip(x.shape, x.strides, strict=True))
                 x = job.window(meta, tuple(strides), offset)
                 if stray_bytes or not self.can_read(x, metas):
                     copied.append(i)

@@ -33,5 +33,7 @@ class CpuDevice(Device):
         return f"NumPy {np.__version__}; kernels use {compiler.version}, on {threads}"
 
 
-memory.keep_freed_memory()
+# glibc gives freed memory back to the system, so each eager step would fault in its activations' pages again. But it
+# keeps twice as much as the largest block that has been freed. So free a large one, without touching it.
+np.empty(16 << 20, np.uint8)
 register_device(CpuDevice("cpu"))

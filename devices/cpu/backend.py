@@ -8,30 +8,23 @@ import operator
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from minigrad.base.dtypes import DType
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
 from minigrad.compiler.program import Program
-from minigrad.devices.cache import in_parallel, sharded
+from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.arguments import filler
-from minigrad.devices.common.planned import jobs_of
+from minigrad.devices.common.planned import Job, jobs_of
 from minigrad.devices.cpu import runtime
 from minigrad.devices.cpu.dialect import CpuPrinter
 from minigrad.devices.cpu.launch import THREADED_BYTES, function_of
 from minigrad.jit.plans.costs import bytes_moved
 
 _POINTER_AT, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
-
-
-class Task(NamedTuple):
-    function: int
-    arguments: Sequence[int]
-    keeps: object = None  # what must stay alive for the arguments to hold
-
-
+Task = tuple[int, Sequence[int]]  # a function's address, and its arguments
 Phases = list[list[Task]]  # of one launch; the tasks of a phase do not depend on each other
 
 
@@ -61,39 +54,31 @@ class CpuBackend(Backend):
         jobs = jobs_of(launches, address)
         kernels = (kernel for batch in launches if isinstance(batch, Batch) for kernel in batch.kernels)
         programs = list(dict.fromkeys(kernel.program for kernel in kernels))
-        texts = [self.source(program, f"kernel{i}") for i, program in enumerate(programs)]
-        files = sharded(texts, at_least=4)
+        files = sharded([self.source(program, f"kernel{i}") for i, program in enumerate(programs)], at_least=4)
 
         # All that the step needs is compiled side by side. The generated files are the longest, so they start first.
         sources = dict.fromkeys([*(each.source for job in jobs.values() for each in job.launches), runtime.source()])
-        builds = [partial(runtime.load, "\n\n".join(texts[i] for i in file)) for file in files]
+        builds = [partial(runtime.load, file) for file in files]
         libraries = in_parallel(operator.call, [*builds, *(partial(runtime.library_of, source) for source in sources)])
-        functions = {
-            programs[i]: runtime.pointer(library, f"kernel{i}")
-            for library, file in zip(libraries, files, strict=False)
-            for i in file
-        }
+        functions = {x: runtime.pointer(libraries[i % len(files)], f"kernel{i}") for i, x in enumerate(programs)}
 
         def phases(launch: Launch) -> Phases:
             if isinstance(launch, Batch):
-                return [[Task(functions[kernel.program], kernel.pointers(address)) for kernel in launch.kernels]]
-            job = jobs[launch]
-            return [[Task(function_of(each), filler(each.words)(job.addresses), job)] for each in job.launches]
+                return [[(functions[kernel.program], kernel.pointers(address)) for kernel in launch.kernels]]
+            return [[(function_of(x), filler(x.words)(jobs[launch].addresses))] for x in jobs[launch].launches]
 
-        return [CpuSegment(segment, [*map(phases, segment)]) for segment in segments]
+        return [CpuSegment(segment, [*map(phases, segment)], jobs) for segment in segments]
 
 
 class CpuSegment:
-    def __init__(self, launches: list[Launch], work: list[Phases]) -> None:
+    def __init__(self, launches: list[Launch], work: list[Phases], jobs: dict[Launch, Job]) -> None:
         self._work, self._owners = work, [launch for launch, phases in zip(launches, work, strict=True) for _ in phases]
-        tasks = [(task, i) for i, phase in enumerate(itertools.chain(*work)) for task in phase]
-        self._arguments = [np.array(task.arguments, np.int64) for task, _ in tasks]  # the table points into these
-        rows = [(task.function, args.ctypes.data, i) for (task, i), args in zip(tasks, self._arguments, strict=True)]
-        self._table = np.array(rows, np.int64)
+        tasks = [(f, np.array(args, np.int64), i) for i, each in enumerate(itertools.chain(*work)) for f, args in each]
+        self._table = np.array([(function, args.ctypes.data, i) for function, args, i in tasks], np.int64)
+        self._kept = tasks, jobs  # the table points into the tasks, and those into the jobs' memory
         self._address = self._table.ctypes.data
-        self._runner = runtime.runner(
-            runtime.thread_count() if sum(map(bytes_moved, launches)) >= THREADED_BYTES else 1
-        )
+        is_large = sum(map(bytes_moved, launches)) >= THREADED_BYTES
+        self._runner = runtime.runner(runtime.thread_count() if is_large else 1)
 
     def _run(self, tasks: int, count: int) -> None:
         if (failed := self._runner(tasks, count)) != runtime.NO_FAULT:

@@ -1,4 +1,4 @@
-"""The host's memory: how much more this process may use, and keeping what a step frees for the next step."""
+"""How much more of the host's memory this process may use."""
 
 from __future__ import annotations
 
@@ -6,16 +6,6 @@ import contextlib
 import re
 import resource
 from pathlib import Path
-
-import numpy as np
-
-
-def keep_freed_memory() -> None:
-    """glibc gives freed memory back to the system, so each eager step would fault in its activations' pages again.
-
-    But it keeps twice as much as the largest block that has been freed. So free a large one, without touching it.
-    """
-    np.empty(16 << 20, np.uint8)
 
 
 def free_bytes(root: Path = Path("/")) -> int | None:

@@ -8,7 +8,8 @@ import os
 import warnings
 from collections.abc import Callable
 
-from minigrad.devices.cache import read_source, usable_cores
+from minigrad.devices.building import usable_cores
+from minigrad.devices.cache import read_source
 from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.cpu import toolchain
 

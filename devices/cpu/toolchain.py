@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -39,15 +40,6 @@ def _compile(command: tuple[str, ...], source: str) -> bytes:
         return (folder / "kernels.so").read_bytes()
 
 
-def _works(compiler: Compiler, source: str) -> bool:
-    """A probe that compiled is in the cache like any kernel, so a later process need not compile it again."""
-    try:
-        compiler.load(source)
-    except (OSError, RuntimeError):
-        return False
-    return True
-
-
 @functools.cache
 def find() -> Compiler | None:
     names = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["cc"], ["gcc"], ["clang"]]
@@ -62,6 +54,8 @@ def find() -> Compiler | None:
             continue
         macros = "\n".join(sorted(listed.splitlines()))
         for flags, probe in ((("-fopenmp",), _OPENMP_PROBE), (("-fopenmp-simd",), _PROBE), ((), _PROBE)):
-            if _works(compiler := Compiler((*command, *flags), version, "-fopenmp" in flags, macros), probe):
+            compiler = Compiler((*command, *flags), version, "-fopenmp" in flags, macros)
+            with contextlib.suppress(OSError, RuntimeError):
+                compiler.load(probe)  # it goes into the cache like any kernel, so a later process need not compile it
                 return compiler
     return None

@@ -12,7 +12,8 @@ from minigrad.base.dtypes import DType
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.program import Program
-from minigrad.devices.cache import in_parallel, sharded
+from minigrad.devices.building import in_parallel, sharded
+from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.common.planned import jobs_of
 from minigrad.devices.cuda import cudnn, driver, nvrtc
 from minigrad.devices.cuda.entry import EntryPoint
@@ -50,18 +51,12 @@ class CudaBackend(Backend):
 
         # Everything compiles side by side, the largest sources first.
         entries = list(dict.fromkeys(entry_of.values()))
-        texts = [entry.source(f"kernel{i}") for i, entry in enumerate(entries)]
-        files, architecture = sharded(texts, at_least=1), driver.architecture()
-        compiled = functools.partial(nvrtc.compile_kernels, architecture=architecture)
-        sources = dict.fromkeys(source for job in jobs.values() for source in sources_of(job.launches))
-        chores = [functools.partial(source.built, compiled) for source in sources]
-        generated = ["\n\n".join(texts[i] for i in file) for file in files]
-        chores += [functools.partial(compiled, text) for text in generated]
-        paths = in_parallel(lambda chore: chore(), chores)[len(chores) - len(files) :]
-        modules = [nvrtc.load(text, path) for text, path in zip(generated, paths, strict=True)]
-        functions = {
-            entries[i]: m.get_function(f"kernel{i}") for m, file in zip(modules, files, strict=True) for i in file
-        }
+        files = sharded([entry.source(f"kernel{i}") for i, entry in enumerate(entries)], at_least=1)
+        written = dict.fromkeys(source for job in jobs.values() for source in sources_of(job.launches))
+        compiled = functools.partial(nvrtc.compile_kernels, architecture=driver.architecture())
+        paths = in_parallel(lambda source: source.built(compiled), [*written, *map(KernelSource, files)])
+        modules = [*map(nvrtc.load, files, paths[len(written) :])]
+        functions = {entry: modules[i % len(files)].get_function(f"kernel{i}") for i, entry in enumerate(entries)}
 
         def work(launch: Launch) -> Work:
             if not isinstance(launch, Batch):
@@ -93,14 +88,11 @@ class CudaSegment:
         self._suspects = dict.fromkeys([str(bad_index(checks))] if checks else [])
         turns = assign_streams([footprint(launch, address) for launch in launches])
         streams = [cuda.Stream(non_blocking=True) for _ in range(1 + max(turn.stream for turn in turns))]
-        self._workspaces = [
-            cuda.alloc(max(work.workspace for work, turn in zip(works, turns, strict=True) if turn.stream == i))
-            for i in range(len(streams))
-        ]
-        self._calls = [  # which keep their modules and tables alive
-            functools.partial(work.start, self._workspaces[turn.stream].ptr)
-            for work, turn in zip(works, turns, strict=True)
-        ]
+        placed = [*zip(works, turns, strict=True)]
+        sizes = (max(work.workspace for work, turn in placed if turn.stream == i) for i in range(len(streams)))
+        self._workspaces = [*map(cuda.alloc, sizes)]
+        # The calls keep their modules and tables alive.
+        self._calls = [functools.partial(work.start, self._workspaces[turn.stream].ptr) for work, turn in placed]
 
         def mark(stream: Any) -> Any:
             return stream.record(cuda.Event(disable_timing=True))

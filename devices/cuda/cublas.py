@@ -79,12 +79,11 @@ class Problem(NamedTuple):
     def of(out: Window, a: Window, b: Window, addend: Window | None = None) -> Problem:
         """The product of these windows, which `describe` must take."""
         left, right = describe(a, out.shape[:-2]), describe(b, out.shape[:-2])
-        if left is None or right is None or max(*out.shape[-2:], a.shape[-1], math.prod(out.shape[:-2])) >= 2**31:
-            raise ValueError(
-                f"matmul: cuBLAS takes sizes below 2^31, got a result {out.shape} over {a.shape[-1]} terms"
-            )
+        depth = a.shape[-1]
+        if left is None or right is None or max(*out.shape[-2:], depth, math.prod(out.shape[:-2])) >= 2**31:
+            raise ValueError(f"matmul: cuBLAS takes sizes below 2^31, got a result {out.shape} over {depth} terms")
         alignments = a.alignment(ALIGNMENT), b.alignment(ALIGNMENT)
-        problem = Problem(left, right, out.shape, a.shape[-1], out.strides[-2], a.dtype, out.dtype, alignments)
+        problem = Problem(left, right, out.shape, depth, out.strides[-2], a.dtype, out.dtype, alignments)
         adds: Any = None if addend is None else "matrix" if addend.strides[0] else "bias"
         return problem._replace(addend=adds, out_alignment=out.alignment(FULL_ALIGNMENT))
 
@@ -137,11 +136,8 @@ class Product:
             return made
 
         wide, pitch = dtypes.widened(problem.dtype), problem.pitch
-        self._a, self._b = (
-            layout(problem.a, rows, depth, problem.dtype),
-            layout(problem.b, depth, columns, problem.dtype),
-        )
-        self._out = layout(Matrices(False, pitch, rows * pitch), rows, columns, problem.out_dtype)
+        b, a = layout(problem.b, depth, columns, problem.dtype), layout(problem.a, rows, depth, problem.dtype)
+        self._layouts = b, a, layout(Matrices(False, pitch, rows * pitch), rows, columns, problem.out_dtype)
         self._operation = _Description("MatmulDesc", _COMPUTE_TYPES[wide], _DATA_TYPES[wide])
         self._operation.set(_TRANSPOSE_A, c_int32(problem.b.transposed))
         self._operation.set(_TRANSPOSE_B, c_int32(problem.a.transposed))
@@ -156,10 +152,8 @@ class Product:
         wishes.set(_REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
         for operand, alignment in enumerate((*self.problem.alignments[::-1], *[self.problem.out_alignment] * 2)):
             wishes.set(_FIRST_ALIGNMENT + operand, c_int32(alignment))
-        found, number, layouts = (Algorithm * count)(), c_int32(), (self._b, self._a, self._out, self._out)
-        status = library.cublasLtMatmulAlgoGetHeuristic(
-            handle, self._operation, *layouts, wishes, count, found, byref(number)
-        )
+        found, number, asked = (Algorithm * count)(), c_int32(), (self._operation, *self._layouts, self._layouts[2])
+        status = library.cublasLtMatmulAlgoGetHeuristic(handle, *asked, wishes, count, found, byref(number))
         if status != _NOT_SUPPORTED:
             _check(status, "MatmulAlgoGetHeuristic")
         if not status and (usable := [each for each in found[: number.value] if not each.status]):
@@ -171,24 +165,17 @@ class Product:
     def launcher(self, algorithm: Algorithm) -> Callable[..., None]:
         """A function of addresses that queues the product on the current stream."""
         (library, handle), current_stream = _library(), driver.cupy().cuda.get_current_stream
-        multiply, one = library.cublasLtMatmul, self._factors.ctypes.data
-        factor, adds, size, chosen = (
-            one + self._factors.itemsize,
-            self.problem.addend,
-            algorithm.workspace,
-            byref(algorithm),
-        )
-        operation, a_layout, b_layout, layout = (
-            x._as_parameter_ for x in (self._operation, self._a, self._b, self._out)
-        )
+        multiply, adds = library.cublasLtMatmul, self.problem.addend
+        one, factor = self._factors.ctypes.data, self._factors[1:].ctypes.data
+        size, chosen = algorithm.workspace, byref(algorithm)
+        operation, b_layout, a_layout, layout = (x._as_parameter_ for x in (self._operation, *self._layouts))
 
         def start(workspace: int, out: int, a: int, b: int, addend: int = 0) -> None:
             if adds == "bias":
                 self._operation.set(_BIAS_POINTER, c_void_p(addend))
             terms = one, b, b_layout, a, a_layout, factor, addend if adds == "matrix" else out, layout
-            if status := multiply(
-                handle, operation, *terms, out, layout, chosen, workspace, size, current_stream().ptr
-            ):
+            stream = current_stream().ptr
+            if status := multiply(handle, operation, *terms, out, layout, chosen, workspace, size, stream):
                 _check(status, "Matmul")
 
         return start

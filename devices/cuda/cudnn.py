@@ -20,14 +20,11 @@ from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.launch import LibraryCall
 
+_find_spec = functools.cache(importlib.util.find_spec)
+
 
 def is_wanted() -> bool:
-    return os.environ.get("MINIGRAD_CUDNN") != "0" and _is_installed()
-
-
-@functools.cache
-def _is_installed() -> bool:
-    return importlib.util.find_spec("cudnn") is not None
+    return os.environ.get("MINIGRAD_CUDNN") != "0" and _find_spec("cudnn") is not None
 
 
 @functools.cache
@@ -85,25 +82,17 @@ def _graph(
     """The graph and its tensors, in the order of the windows; or None if cuDNN does not support the call."""
     kinds = cudnn.data_type
     types = {dtypes.float16: kinds.HALF, dtypes.bfloat16: kinds.BFLOAT16, dtypes.float32: kinds.FLOAT}
-    graph = cudnn.pygraph(
-        io_data_type=types[windows[0][2]],
-        intermediate_data_type=kinds.FLOAT,
-        compute_data_type=kinds.FLOAT,
-        handle=handle,
-    )
+    wide = {"intermediate_data_type": kinds.FLOAT, "compute_data_type": kinds.FLOAT}
+    graph = cudnn.pygraph(io_data_type=types[windows[0][2]], handle=handle, **wide)
     given = 3 if len(windows) == 5 else 6
-    inputs = [
-        graph.tensor(dim=[*shape], stride=[*steps], data_type=types[kind]) for shape, steps, kind in windows[:given]
-    ]
-    q, k, v = inputs[-3:]
+    inputs = [graph.tensor(dim=[*n], stride=[*steps], data_type=types[kind]) for n, steps, kind in windows[:given]]
+    *saved, q, k, v = inputs
+    call = {"q": q, "k": k, "v": v, "attn_scale": scale, "use_causal_mask": causal}
     try:
-        if given == 3:
-            outputs = graph.sdpa(q=q, k=k, v=v, generate_stats=True, attn_scale=scale, use_causal_mask=causal)
+        if saved:
+            outputs = graph.sdpa_backward(dO=saved[0], o=saved[1], stats=saved[2], **call)
         else:
-            g, out, stats = inputs[:3]
-            outputs = graph.sdpa_backward(
-                q=q, k=k, v=v, o=out, dO=g, stats=stats, attn_scale=scale, use_causal_mask=causal
-            )
+            outputs = graph.sdpa(generate_stats=True, **call)
         for output, (shape, steps, kind) in zip(outputs, windows[given:], strict=True):
             output.set_output(True).set_dim([*shape]).set_stride([*steps]).set_data_type(types[kind])
         graph.build([cudnn.heur_mode.A])

@@ -31,12 +31,9 @@ def why_unavailable() -> str | None:
     try:
         if not module.cuda.runtime.getDeviceCount():
             return "no GPU was found"
-        return _why_too_old(int(module.cuda.Device().compute_capability), module.cuda.runtime.runtimeGetVersion())
+        capability, runtime = int(module.cuda.Device().compute_capability), module.cuda.runtime.runtimeGetVersion()
     except RuntimeError as error:
         return f"no usable GPU was found ({error}); check the driver with nvidia-smi: {_DRIVERS}"
-
-
-def _why_too_old(capability: int, runtime: int) -> str | None:
     found = f"the GPU has compute capability {capability / 10}"
     if capability < 70:  # for __grid_constant__
         return f"{found}, but the kernels need 7.0; use a Volta GPU or a later one, or the CPU"

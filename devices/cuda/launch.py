@@ -6,7 +6,7 @@ A plan may give three kinds of launch: a KernelLaunch of our own CUDA, a Library
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,13 +69,10 @@ class CudaKernel(PlannedKernel):
         return start
 
 
-def sources_of(launches: Sequence[Any]) -> Iterator[KernelSource]:
+def sources_of(launches: Sequence[Any]) -> list[KernelSource]:
     """What must be compiled for these launches."""
-    for launch in launches:
-        if isinstance(launch, KernelLaunch):
-            yield launch.source
-        elif isinstance(launch, Race):
-            yield from sources_of(launch.launches)
+    opened = (each for launch in launches for each in (launch.launches if isinstance(launch, Race) else [launch]))
+    return [launch.source for launch in opened if isinstance(launch, KernelLaunch)]
 
 
 def work_of(job: Job, launches: Sequence[Any]) -> Work:

@@ -20,13 +20,12 @@ LOWEST_VERSION = 21801  # 2.18.1, the lowest that CuPy 14's wheels ask for
 
 def choose_gpu(world: ranks.Alone) -> None:
     """The ranks of a machine take its GPUs in turn."""
-    cuda = driver.cupy().cuda
-    if (
-        number := world.local_rank % cuda.runtime.getDeviceCount()
-    ) and driver.cupy().get_default_memory_pool().used_bytes():
+    xp = driver.cupy()
+    number = world.local_rank % xp.cuda.runtime.getDeviceCount()
+    if number and xp.get_default_memory_pool().used_bytes():
         raise RuntimeError("init_process_group chooses this rank's GPU, so call it before making a CUDA tensor")
     if world.size > 1:
-        cuda.Device(number).use()
+        xp.cuda.Device(number).use()
 
 
 def why_unavailable(world: ranks.Alone) -> str | None:

@@ -30,20 +30,15 @@ def _call(name: str, *args: object) -> None:
         raise RuntimeError(f"{name}: {_library().nvrtcGetErrorString(status).decode()}")
 
 
-def _start() -> None:
-    """For some 25 ms of its first compile, NVRTC makes these signals end the process, with status 4. Get that over
-    with while there is nothing to save. It then puts the handlers back, but so that they no longer interrupt a wait.
-    """
+@functools.cache
+def version() -> str:
+    """Every kernel's name in the cache has this, so it is asked before any kernel runs."""
+    # For some 25 ms of its first compile, NVRTC makes these signals end the process, with status 4. Get that over with
+    # while there is nothing to save. It then puts the handlers back, but so that they no longer interrupt a wait.
     with contextlib.suppress(RuntimeError):  # a real compile will say what is wrong
         _compile("", ())
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.siginterrupt(number, True)
-
-
-@functools.cache
-def version() -> str:
-    """Every kernel's name in the cache has this, so it is asked before any kernel runs."""
-    _start()
     major, minor = ctypes.c_int(), ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
     return f"{major.value}.{minor.value}"

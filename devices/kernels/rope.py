@@ -97,9 +97,8 @@ def _plan_tables_cuda(job: Job, options: Options) -> list[KernelLaunch]:
 for op in ("rope", "rope_grad"):
     cpu, cuda = (functools.partial(plan, backward=op == "rope_grad") for plan in (_plan_cpu, _plan_cuda))
     CpuKernel.register(op, cpu, in_compiled="never", indices=2)
-    CpuKernel.register(
-        op, cpu, _shares_angles, name="built-in C, also in compiled steps", in_compiled="alone", indices=2
-    )
-    CudaKernel.register(op, cuda, in_compiled="alone", indices=2)
+    alone: dict[str, Any] = {"in_compiled": "alone", "indices": 2}
+    CpuKernel.register(op, cpu, _shares_angles, name="built-in C, also in compiled steps", **alone)
+    CudaKernel.register(op, cuda, **alone)
 CpuKernel.register("rope_table_grad", _plan_tables_cpu, in_compiled="never")
 CudaKernel.register("rope_table_grad", _plan_tables_cuda, in_compiled="alone")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from minigrad.base import launcher, ranks
 from minigrad.base.launcher import TIMEOUT
-from minigrad.devices.cache import usable_cores
+from minigrad.devices.building import usable_cores
 from minigrad.devices.cuda import driver, nccl
 
 

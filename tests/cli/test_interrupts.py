@@ -161,7 +161,7 @@ def test_a_ctrl_c_that_the_program_handles_spares_the_compiler(start):
 LONG_KERNEL = """
 import signal, sys
 from minigrad import cli
-from minigrad.devices.cache import in_parallel
+from minigrad.devices.building import in_parallel
 from minigrad.devices.cuda import nvrtc
 
 def call(name, *arguments, call=nvrtc._call):

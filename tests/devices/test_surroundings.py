@@ -4,7 +4,7 @@ import pytest
 from processes import finish, start
 
 import minigrad as mg
-from minigrad.devices.cache import usable_cores
+from minigrad.devices.building import usable_cores
 from minigrad.devices.cpu.memory import free_bytes
 
 STEP = """

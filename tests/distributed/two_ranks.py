@@ -9,7 +9,7 @@ from helpers import assert_close
 
 import minigrad as mg
 import minigrad.distributed as dist
-from minigrad.devices.cache import usable_cores
+from minigrad.devices.building import usable_cores
 from minigrad.devices.cpu.runtime import thread_count
 
 with pytest.raises(RuntimeError, match="init_process_group"):
