@@ -1,4 +1,4 @@
-"""The launches of attention.c and attention.cu. In a compiled step, the GPU's race against cuDNN, if it is there."""
+"""The launches of attention.c and attention.cu. A compiled step races the latter against cuDNN, if it is installed."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ MG_INLINE void run(bool gradient, int64_t count, T* restrict out, const X* x, co
   }
 }
 
-MG_INLINE void clip_share(bool gradient, const Clip* a, int thread, int threads) {
+MG_INLINE int clip_share(bool gradient, const Clip* a, int thread, int threads) {
   const T *lows = a->low.at ? a->low.at : &a->low.number, *highs = a->high.at ? a->high.at : &a->high.number;
   const int64_t length = a->axes.at[0].size, *s = a->axes.at[0].strides, *next = a->axes.at[1].strides;
   const bool dense = s[INPUT] == 1 && (!gradient || s[UPSTREAM] == 1);
@@ -40,14 +40,8 @@ MG_INLINE void clip_share(bool gradient, const Clip* a, int thread, int threads)
     else RUN(s[INPUT], s[UPSTREAM], s[LOW], s[HIGH]);
     first += count;
   }
-}
-
-int clip(const Clip* a, int thread, int threads) {
-  clip_share(false, a, thread, threads);
   return 0;
 }
 
-int clip_grad(const Clip* a, int thread, int threads) {
-  clip_share(true, a, thread, threads);
-  return 0;
-}
+int clip(const Clip* a, int thread, int threads) { return clip_share(false, a, thread, threads); }
+int clip_grad(const Clip* a, int thread, int threads) { return clip_share(true, a, thread, threads); }

@@ -10,7 +10,7 @@ MG_INLINE void copy(T* restrict to, const T* from, int64_t stride, int64_t count
   else for (int64_t i = 0; i < count; i++) to[i] = from[i * stride];
 }
 
-MG_INLINE void concat_share(bool gradient, const Concat* a, int thread, int threads) {
+MG_INLINE int concat_share(bool gradient, const Concat* a, int thread, int threads) {
   const int64_t tasks = mg_ceil_divide(a->rows, BAND) * a->count, end = a->start + a->length;
   for (int64_t task = mg_share(tasks, thread, threads), last = mg_share(tasks, thread + 1, threads); task < last; task++) {
     const Matrix part = a->parts[task % a->count].matrix;
@@ -26,14 +26,8 @@ MG_INLINE void concat_share(bool gradient, const Concat* a, int thread, int thre
       }
     }
   }
-}
-
-int partial_concat(const Concat* a, int thread, int threads) {
-  concat_share(false, a, thread, threads);
   return 0;
 }
 
-int partial_concat_grad(const Concat* a, int thread, int threads) {
-  concat_share(true, a, thread, threads);
-  return 0;
-}
+int partial_concat(const Concat* a, int thread, int threads) { return concat_share(false, a, thread, threads); }
+int partial_concat_grad(const Concat* a, int thread, int threads) { return concat_share(true, a, thread, threads); }

@@ -83,6 +83,8 @@ def _power_of_two(at_least: int) -> int:
 
 
 class _CudaTopk(Topk):
+    """The struct, and the `launches` of topk.cu that fill its results."""
+
     def __init__(self, job: Job, k: int, dim: int, largest: bool) -> None:
         n = _along(job.inputs[0], dim)[0]
         is_short = n <= HELD * WARP and (k <= 16 or n <= 64)  # its work grows with n k
