@@ -45,7 +45,7 @@ MG_INLINE int64_t mg_check_index(int64_t id, int64_t low, int64_t high, int* fau
   return 0;
 }
 
-// The same bits as _draw_key and _uniform in ops/random.py.
+// The same bits as DrawKey and Uniform in ops/random.py.
 MG_INLINE uint32_t mg_scramble(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x7FEB352Du;
   x = (x ^ (x >> 15)) * 0x846CA68Bu;

@@ -13,26 +13,11 @@ import numpy as np
 from minigrad.base import dtypes, ranks
 from minigrad.core.device import DEVICES, Device
 from minigrad.memory.copying import from_data
-from minigrad.ops.define import Meta, Sample, Tensor, apply, register_op
+from minigrad.ops.define import Meta, Sample, Tensor, apply, primitive
 from minigrad.plugins.tracing import untraced
 
 DTYPES = (*dtypes.FLOATS, *dtypes.INTEGERS)
 _turns: dict[Device, Tensor] = {}
-
-
-def _all_reduce_meta(x: Meta, turn: Meta, *, op: str) -> tuple[Meta, Meta]:
-    if x.dtype not in DTYPES:
-        raise TypeError(f"all_reduce: expected a floating-point or integer tensor, got {x}")
-    if op not in ranks.OPERATIONS:
-        raise ValueError(f"all_reduce: op must be one of {', '.join(ranks.OPERATIONS)}, got {op!r}")
-    return x, turn
-
-
-def _all_reduce(x: np.ndarray, turn: np.ndarray, *, op: str) -> tuple[Any, Any]:
-    result = ranks.world.all_reduce(x, op)
-    if op in ("min", "max") and x.dtype.kind == "f":  # MPI would keep a NaN on some ranks and drop it on others
-        result = np.where(ranks.world.all_reduce(np.isnan(x).astype(np.uint8), "max"), np.nan, result)
-    return result, turn + 1
 
 
 def reduced(x: Tensor, op: str = "sum") -> Tensor:
@@ -46,10 +31,17 @@ def reduced(x: Tensor, op: str = "sum") -> Tensor:
     return result.to(x.device)
 
 
-register_op(
-    "all_reduce",
-    infer_meta=_all_reduce_meta,
-    forward=_all_reduce,
-    dtypes=DTYPES,
-    samples=[Sample((2, 3), call=reduced)],
-)
+@primitive("all_reduce", dtypes=DTYPES, samples=[Sample((2, 3), call=reduced)])
+class AllReduce:
+    def infer_meta(x: Meta, turn: Meta, *, op: str) -> tuple[Meta, Meta]:
+        if x.dtype not in DTYPES:
+            raise TypeError(f"all_reduce: expected a floating-point or integer tensor, got {x}")
+        if op not in ranks.OPERATIONS:
+            raise ValueError(f"all_reduce: op must be one of {', '.join(ranks.OPERATIONS)}, got {op!r}")
+        return x, turn
+
+    def forward(x: np.ndarray, turn: np.ndarray, *, op: str) -> tuple[Any, Any]:
+        result = ranks.world.all_reduce(x, op)
+        if op in ("min", "max") and x.dtype.kind == "f":  # MPI would keep a NaN on some ranks and drop it on others
+            result = np.where(ranks.world.all_reduce(np.isnan(x).astype(np.uint8), "max"), np.nan, result)
+        return result, turn + 1

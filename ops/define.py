@@ -1,9 +1,14 @@
-"""All that the definition of a built-in op is written with, in one import. core/op.py explains its fields."""
+"""All that the definition of a built-in op is written with, in one import. core/op.py explains its fields.
+
+An op is a class under `@primitive` or `@composite`, which hand what it defines to `register_op`. The class only keeps
+an op's parts together. It has no instances, so its functions take no `self`.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,15 +19,29 @@ from minigrad.core.dispatch import apply
 from minigrad.core.tensor import Tensor
 from minigrad.plugins.ops import register_op
 
-__all__ = ["Context", "IDS", "Meta", "Sample", "Shape", "Tensor", "apply", "composite", "register_op"]
+__all__ = ["Context", "IDS", "Meta", "Sample", "Shape", "Tensor", "apply", "register_op"]
 
 IDS = np.array([[2, 0], [2, 1]])  # for samples: row numbers, of which one repeats
+Class = TypeVar("Class", bound=type)
 
 
-def composite(name: str, infer_meta: Any, forward: Any, backward: Any = None, **traits: Any) -> None:
-    """Register an op whose forward is Tensor code. It computes in floats, unless it names its `dtypes`."""
-    traits.setdefault("dtypes", dtypes.FLOATS)
-    register_op(name, composite=True, infer_meta=infer_meta, forward=forward, backward=backward, **traits)
+def primitive(name: str, **traits: Any) -> Callable[[Class], Class]:
+    """Register a class as an op. What the class defines, and `traits`, are the keywords of `register_op`."""
+
+    def register(op: Class) -> Class:
+        register_op(name, **traits, **{key: x for key, x in vars(op).items() if not key.startswith("_")})
+        return op
+
+    return register
+
+
+# For an op whose forward is Tensor code. It computes in floats, unless it names its `dtypes`.
+composite = functools.partial(primitive, composite=True, dtypes=dtypes.FLOATS)
+
+
+def inputs_at(*positions: int) -> Callable[..., tuple[int, ...]]:
+    """The `saves` of an op whose backward always reads just these inputs."""
+    return lambda needs: positions
 
 
 class Sample:

@@ -20,16 +20,8 @@ from minigrad.base import dtypes
 from minigrad.base.dtypes import BOOL, COMPLEX, FLOATING, INTEGER, DType
 from minigrad.base.meta import broadcast_shapes
 from minigrad.methods.publish import binary_method, publish, unary_method
-from minigrad.ops.common import (
-    BadValue,
-    like_its_input,
-    other_factor,
-    require_all,
-    where,
-    wide,
-    zeros,
-)
-from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, register_op
+from minigrad.ops.common import BadValue, like_its_input, other_factor, require_all, where, wide, zeros
+from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, inputs_at, primitive, register_op
 
 EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)
 
@@ -40,22 +32,26 @@ def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False)
         raise TypeError("expected a tensor or a number, got None")
     dtype = _common_dtype(operands, to_float)
     computed = dtypes.widened(dtype)
-    device = next((x.device for x in operands if type(x) is Meta and x.device.type != "cpu"), None)
 
     def number(x: Any) -> Any:
         x = x.item() if isinstance(x, np.generic) else x
         return dtypes.scalar(dtypes.scalar(x, dtype) if round_numbers and computed is not dtype else x, computed)
 
-    def cast(x: Any) -> Any:
-        if type(x) is not Meta:
-            return number
-        # As in PyTorch, a 0-d tensor acts like a number: it is not rounded to a half, and it leaves the CPU if need be.
+    def cast(x: Meta) -> DType | None:
+        """As in PyTorch, a 0-d tensor acts like a number, and so is not rounded to a half."""
         target = dtype if x.ndim or round_numbers or x.dtype is dtype else computed
-        if device is not None and not x.ndim and x.device.type == "cpu":
-            return operator.methodcaller("to", target, device)
         return None if x.dtype is target else target
 
-    return [*map(cast, operands)]
+    return _with_moves(operands, [cast(x) if type(x) is Meta else number for x in operands])
+
+
+def _with_moves(operands: Sequence[Any], casts: list[Any]) -> list[Any]:
+    """A 0-d tensor on the CPU also follows the other operands to their device."""
+    device = next((x.device for x in operands if type(x) is Meta and x.device.type != "cpu"), None)
+    for i, x in enumerate(operands if device is not None else ()):
+        if type(x) is Meta and not x.ndim and x.device.type == "cpu" and not callable(casts[i]):
+            casts[i] = operator.methodcaller("to", casts[i], device)
+    return casts
 
 
 def _common_dtype(operands: Any, to_float: bool = False) -> DType:
@@ -74,20 +70,19 @@ def broadcast_meta(op: str, *operands: Any) -> Meta:
 def elementwise(
     name: str,
     forward: Callable[..., Any],
-    expression: str | None,
+    expression: str | tuple[str, str],
     backward: Callable[..., Any] | None = None,
     *,
     takes: Container[int] = (FLOATING,),
     compares: bool = False,
     positive: bool = False,
     samples: Sequence[Sample] = (),
-    doc: str | None = None,
     **traits: Any,
-) -> Any:
+) -> None:
     """Register an op on operands of one dtype. One that takes only floats turns integers into float32.
 
-    It gets the usual samples, of positive numbers if it needs those. With a `doc` it gets a method and an `mg` function
-    too, which is returned. The ops that Python has operators for get their methods in methods/arithmetic.py.
+    `forward` is array code, or a function of NumPy's that CuPy has too. `expression` is its C, or a pair of the C for
+    floats and for integers. It gets the usual samples, of positive numbers if it needs those.
     """
 
     def infer_meta(*operands: Any, **attrs: Any) -> Meta:
@@ -96,37 +91,25 @@ def elementwise(
             raise TypeError(f"{name}: {meta.dtype} tensors are not supported")
         return meta.with_dtype(dtypes.bool_) if compares else meta
 
+    if isinstance(forward, np.ufunc):
+        f = forward.__name__
+        forward = (lambda xp, x: getattr(xp, f)(x)) if forward.nin == 1 else lambda xp, a, b: getattr(xp, f)(a, b)
+    if isinstance(expression, tuple):
+        expression, traits["integer_expression"] = expression
+    usual: Any = [[(2, 1, 3), (2, 3)], [(), True if BOOL in takes else 4]] if "{1}" in expression else [[(2, 3)]]
+    traits["samples"] = [*(Sample(*inputs, positive=positive) for inputs in usual), *samples]
+    traits["dtypes"] = [dtype for dtype in dtypes.ALL if dtype.category in takes]
     traits.setdefault("casts", functools.partial(promote, to_float=takes == (FLOATING,), round_numbers=compares))
-    is_unary = forward.__code__.co_argcount == 2  # xp and x
-    usual: Any = [[(2, 3)]] if is_unary else [[(2, 1, 3), (2, 3)], [(), True if BOOL in takes else 4]]
-    register_op(
-        name,
-        kind="elementwise",
-        infer_meta=infer_meta,
-        forward=forward,
-        backward=backward,
-        expression=expression,
-        dtypes=[dtype for dtype in dtypes.ALL if dtype.category in takes],
-        samples=[*(Sample(*inputs, positive=positive) for inputs in usual), *samples],
-        **traits,
-    )
-    return doc and publish(unary_method(name, doc) if is_unary else binary_method(name, doc), in_place=is_unary)
+    traits.update(kind="elementwise", expression=expression)
+    register_op(name, infer_meta=infer_meta, forward=forward, backward=backward, **traits)
 
 
-# Arithmetic. Integers go through uint64_t, because signed overflow is undefined in C and must wrap here.
+# Arithmetic. The ops that Python has operators for get their methods in methods/arithmetic.py.
 
 
-elementwise(
-    "add",
-    lambda xp, a, b: xp.add(a, b),
-    "{0} + {1}",
-    lambda ctx, g: (g, g),
-    integer_expression="(uint64_t){0} + {1}",
-    is_add=True,
-    takes=EVERY,
-    saves="nothing",
-    samples=[Sample((0, 3), (3,))],
-)
+def _wrapping(expression: str) -> tuple[str, str]:
+    """Integers go through uint64_t, because signed overflow is undefined in C and must wrap here."""
+    return expression, expression.replace("{0}", "(uint64_t){0}")
 
 
 def _sub_casts(a: Any, b: Any) -> list[Any]:
@@ -137,25 +120,11 @@ def _sub_casts(a: Any, b: Any) -> list[Any]:
     return casts
 
 
-elementwise(
-    "sub",
-    lambda xp, a, b: xp.subtract(a, b),
-    "{0} - {1}",
-    lambda ctx, g: (g, -g if ctx.needs[1] else None),
-    integer_expression="(uint64_t){0} - {1}",
-    casts=_sub_casts,
-    takes=(*NUMERIC, COMPLEX),
-    saves="nothing",
-)
-elementwise(
-    "neg",
-    lambda xp, x: xp.negative(x),
-    "-{0}",
-    lambda ctx, g: -g,
-    integer_expression="-(uint64_t){0}",
-    takes=(*NUMERIC, COMPLEX),
-    saves="nothing",
-)
+_linear = functools.partial(elementwise, takes=(*NUMERIC, COMPLEX), saves="nothing")
+_EMPTY = [Sample((0, 3), (3,))]
+_linear("add", np.add, _wrapping("{0} + {1}"), lambda ctx, g: (g, g), takes=EVERY, is_add=True, samples=_EMPTY)
+_linear("sub", np.subtract, _wrapping("{0} - {1}"), lambda ctx, g: (g, -g if ctx.needs[1] else None), casts=_sub_casts)
+_linear("neg", np.negative, _wrapping("-{0}"), lambda ctx, g: -g)
 
 
 def _conj(x: Any) -> Any:
@@ -167,15 +136,7 @@ def _mul_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
     return (g * _conj(b) if ctx.needs[0] else None), (g * _conj(a) if ctx.needs[1] else None)
 
 
-elementwise(
-    "mul",
-    lambda xp, a, b: xp.multiply(a, b),
-    "{0} * {1}",
-    _mul_backward,
-    integer_expression="(uint64_t){0} * {1}",
-    takes=EVERY,
-    saves=other_factor,
-)
+elementwise("mul", np.multiply, _wrapping("{0} * {1}"), _mul_backward, takes=EVERY, saves=other_factor)
 
 
 def _div_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
@@ -183,27 +144,26 @@ def _div_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
     return (g / b if ctx.needs[0] else None), (-g * (a / b / b) if ctx.needs[1] else None)
 
 
-elementwise(
-    "div",
-    lambda xp, a, b: xp.divide(a, b),
-    "{0} / {1}",
-    _div_backward,
-    saves=lambda needs: (0, 1) if needs[1] else (1,),
-    positive=True,
-)
+_div_saves = lambda needs: (0, 1) if needs[1] else (1,)
+elementwise("div", np.divide, "{0} / {1}", _div_backward, saves=_div_saves, positive=True)
 
 
-def _division_casts(op: str, a: Any, b: Any) -> list[Any]:
-    """No integer can stand for the result of a division by zero."""
-    (for_a, for_b), message = promote(a, b), f"{op}: integer division by zero"
+def _division(name: str, forward: Callable[..., Any], backward: Callable[..., Any], **traits: Any) -> None:
+    """Its C calls `mg_<name>`, or `mg_<name>_int`. No integer can stand for the result of a division by zero."""
 
-    def checked(b: Any) -> Any:
-        b = b if for_b is None else for_b(b) if callable(for_b) else b.to(for_b)
-        if isinstance(b, np.integer) and not b:
-            raise BadValue(message)
-        return require_all(b != 0, b, message) if isinstance(b, Tensor) else b
+    def casts(a: Any, b: Any) -> list[Any]:
+        (for_a, for_b), message = promote(a, b), f"{name}: integer division by zero"
 
-    return [for_a, checked if _common_dtype((a, b)).category == INTEGER else for_b]
+        def checked(b: Any) -> Any:
+            b = b if for_b is None else for_b(b) if callable(for_b) else b.to(for_b)
+            if isinstance(b, np.integer) and not b:
+                raise BadValue(message)
+            return require_all(b != 0, b, message) if isinstance(b, Tensor) else b
+
+        return [for_a, checked if _common_dtype((a, b)).category == INTEGER else for_b]
+
+    expressions = "mg_" + name + "{f}({0}, {1})", "mg_" + name + "_int({0}, {1})"
+    elementwise(name, forward, expressions, backward, casts=casts, takes=NUMERIC, **traits)
 
 
 def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
@@ -215,18 +175,6 @@ def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
     return xp.where(xp.equal(b, 0), quotient, xp.where(whole == 0, xp.copysign(whole, quotient), whole))
 
 
-elementwise(
-    "floor_divide",
-    _floor_divide,
-    "mg_floor_divide{f}({0}, {1})",
-    lambda ctx, g: (zeros(g.meta), zeros(g.meta)),
-    integer_expression="mg_floor_divide_int({0}, {1})",
-    casts=functools.partial(_division_casts, "floor_divide"),
-    takes=NUMERIC,
-    saves="nothing",
-)
-
-
 def _remainder(xp: Any, a: Any, b: Any) -> Any:
     if xp is np or a.dtype.kind != "f":
         return xp.remainder(a, b)
@@ -234,15 +182,9 @@ def _remainder(xp: Any, a: Any, b: Any) -> Any:
     return xp.where(rest == 0, xp.copysign(rest, b), xp.where((rest < 0) != (b < 0), rest + b, rest))
 
 
-elementwise(
-    "remainder",
-    _remainder,
-    "mg_remainder{f}({0}, {1})",
-    lambda ctx, g: (g, -g * apply("floor_divide", *ctx.inputs) if ctx.needs[1] else None),
-    integer_expression="mg_remainder_int({0}, {1})",
-    casts=functools.partial(_division_casts, "remainder"),
-    takes=NUMERIC,
-)
+_division("floor_divide", _floor_divide, lambda ctx, g: (zeros(g.meta), zeros(g.meta)), saves="nothing")
+_remainder_backward = lambda ctx, g: (g, -g * apply("floor_divide", *ctx.inputs) if ctx.needs[1] else None)
+_division("remainder", _remainder, _remainder_backward)
 
 
 def _pow(xp: Any, a: Any, b: Any) -> Any:
@@ -260,173 +202,106 @@ def _pow_backward(ctx: Context, g: Tensor) -> tuple[Any, Any]:
     return da, db
 
 
-elementwise(
-    "pow",
-    _pow,
-    "pow{f}({0}, {1})",
-    _pow_backward,
-    integer_expression="mg_pow_int({0}, {1})",
-    takes=NUMERIC,
-    saves="both",
-    autocast="float32",
-    positive=True,
-)
-elementwise(
-    "abs",
-    lambda xp, x: xp.abs(x),
-    "fabs{f}({0})",
-    lambda ctx, g: where(ctx.inputs[0] > 0, g, where(ctx.inputs[0] < 0, -g, 0)),
-    integer_expression="{0} < 0 ? -(uint64_t){0} : {0}",
-    takes=NUMERIC,
-)
-floor = elementwise(
-    "floor",
-    lambda xp, x: xp.floor(x) if x.dtype.kind == "f" else x,
-    "floor{f}({0})",
-    lambda ctx, g: zeros(g.meta),
-    integer_expression="{0}",
-    takes=NUMERIC,
-    saves="nothing",
-    doc="Each element, rounded down.",
-)
+_POW = "pow{f}({0}, {1})", "mg_pow_int({0}, {1})"
+elementwise("pow", _pow, _POW, _pow_backward, takes=NUMERIC, saves="both", autocast="float32", positive=True)
 
+_abs_backward = lambda ctx, g: where(ctx.inputs[0] > 0, g, where(ctx.inputs[0] < 0, -g, 0))
+elementwise("abs", np.abs, ("fabs{f}({0})", "{0} < 0 ? -(uint64_t){0} : {0}"), _abs_backward, takes=NUMERIC)
 
-def _extremum_backward(ctx: Context, g: Tensor, *, largest: bool) -> tuple[Tensor, Tensor]:
-    """Ties share the gradient."""
-    a, b = ctx.inputs if largest else ctx.inputs[::-1]
-    shared = where(apply("eq", a, b), g / 2, g)
-    return where(apply("lt", a, b), 0, shared), where(apply("lt", b, a), 0, shared)
-
+_floor = lambda xp, x: xp.floor(x) if x.dtype.kind == "f" else x
+elementwise("floor", _floor, ("floor{f}({0})", "{0}"), lambda ctx, g: zeros(g.meta), takes=NUMERIC, saves="nothing")
+floor = publish(unary_method("floor", "Each element, rounded down."), in_place=True)
 
 MAXIMUM, MINIMUM = "(({0} > {1}) | ({0} != {0})) ? {0} : {1}", "(({0} < {1}) | ({0} != {0})) ? {0} : {1}"  # NaN wins
 _WITH_NAN = [Sample([np.nan, 1, -np.inf], [0, np.nan, 2])]
-maximum = elementwise(
-    "maximum",
-    lambda xp, a, b: xp.maximum(a, b),
-    MAXIMUM,
-    functools.partial(_extremum_backward, largest=True),
-    takes=ORDERED,
-    samples=_WITH_NAN,
-    doc="The larger of each pair of elements. A NaN wins.",
-)
-minimum = elementwise(
-    "minimum",
-    lambda xp, a, b: xp.minimum(a, b),
-    MINIMUM,
-    functools.partial(_extremum_backward, largest=False),
-    takes=ORDERED,
-    samples=_WITH_NAN,
-    doc="The smaller of each pair of elements. A NaN wins.",
-)
+
+
+def _extremum(name: str, expression: str, doc: str) -> Callable[..., Any]:
+    def backward(ctx: Context, g: Tensor) -> tuple[Tensor, Tensor]:
+        """Ties share the gradient."""
+        a, b = ctx.inputs if name == "maximum" else ctx.inputs[::-1]
+        shared = where(apply("eq", a, b), g / 2, g)
+        return where(apply("lt", a, b), 0, shared), where(apply("lt", b, a), 0, shared)
+
+    elementwise(name, getattr(np, name), expression, backward, takes=ORDERED, samples=_WITH_NAN)
+    return publish(binary_method(name, doc))
+
+
+maximum = _extremum("maximum", MAXIMUM, "The larger of each pair of elements. A NaN wins.")
+minimum = _extremum("minimum", MINIMUM, "The smaller of each pair of elements. A NaN wins.")
 
 
 # Small powers are products, which vectorise where a call to pow() does not.
-composite(
-    "integer_power",
-    like_its_input("pow"),
-    forward=lambda x, *, exponent: functools.reduce(Tensor.mul, [wide(x)] * exponent).to(x.dtype),
-    backward=lambda ctx, g: (
-        g * ctx.attrs["exponent"] * (ctx.inputs[0] if ctx.attrs["exponent"] == 2 else ctx.inputs[0] ** 2)
-    ),
-    pointwise=True,
-    autocast="float32",
-    samples=[Sample((2, 3), exponent=2), Sample((4,), exponent=3)],
-)
+@composite("integer_power", pointwise=True, autocast="float32")
+class IntegerPower:
+    infer_meta = like_its_input("pow")
+    forward = lambda x, *, exponent: functools.reduce(Tensor.mul, [wide(x)] * exponent).to(x.dtype)
+    samples = [Sample((2, 3), exponent=2), Sample((4,), exponent=3)]
+
+    def backward(ctx: Context, g: Tensor) -> Tensor:
+        (x,), exponent = ctx.inputs, ctx.attrs["exponent"]
+        return g * exponent * (x if exponent == 2 else x**2)
+
 
 # Comparisons and bits
-
-elementwise("eq", lambda xp, a, b: xp.equal(a, b), "{0} == {1}", takes=EVERY, compares=True)
-elementwise("ne", lambda xp, a, b: xp.not_equal(a, b), "{0} != {1}", takes=EVERY, compares=True, samples=_WITH_NAN)
-elementwise("lt", lambda xp, a, b: xp.less(a, b), "{0} < {1}", takes=ORDERED, compares=True)
-elementwise("le", lambda xp, a, b: xp.less_equal(a, b), "{0} <= {1}", takes=ORDERED, compares=True, samples=_WITH_NAN)
-elementwise("bitwise_and", lambda xp, a, b: xp.bitwise_and(a, b), "{0} & {1}", takes=(BOOL, INTEGER))
-elementwise("bitwise_or", lambda xp, a, b: xp.bitwise_or(a, b), "{0} | {1}", takes=(BOOL, INTEGER))
-elementwise("bitwise_xor", lambda xp, a, b: xp.bitwise_xor(a, b), "{0} ^ {1}", takes=(BOOL, INTEGER))
-
-
-def _not_meta(x: Meta) -> Meta:
-    if x.dtype.category > INTEGER:
-        raise TypeError(f"bitwise_not: {x.dtype} tensors are not supported")
-    return x
+elementwise("eq", np.equal, "{0} == {1}", takes=EVERY, compares=True)
+elementwise("ne", np.not_equal, "{0} != {1}", takes=EVERY, compares=True, samples=_WITH_NAN)
+elementwise("lt", np.less, "{0} < {1}", takes=ORDERED, compares=True)
+elementwise("le", np.less_equal, "{0} <= {1}", takes=ORDERED, compares=True, samples=_WITH_NAN)
+elementwise("bitwise_and", np.bitwise_and, "{0} & {1}", takes=(BOOL, INTEGER))
+elementwise("bitwise_or", np.bitwise_or, "{0} | {1}", takes=(BOOL, INTEGER))
+elementwise("bitwise_xor", np.bitwise_xor, "{0} ^ {1}", takes=(BOOL, INTEGER))
 
 
-composite(
-    "bitwise_not",
-    _not_meta,
-    forward=lambda x: x ^ (True if x.dtype is dtypes.bool_ else -1),
-    pointwise=True,
-    dtypes=(dtypes.bool_, *dtypes.INTEGERS),
-    samples=[Sample((2, 3))],
-)
+@composite("bitwise_not", pointwise=True, dtypes=(dtypes.bool_, *dtypes.INTEGERS))
+class BitwiseNot:
+    def infer_meta(x: Meta) -> Meta:
+        if x.dtype.category > INTEGER:
+            raise TypeError(f"bitwise_not: {x.dtype} tensors are not supported")
+        return x
 
-# Selection
-
-
-def _where_casts(condition: Any, a: Any, b: Any) -> list[Any]:
-    """A 0-d tensor on the CPU follows the others to their device. So it does here if only the condition is there."""
-    casts, operands = [None, *promote(a, b, round_numbers=True)], (condition, a, b)
-    if (device := next((x.device for x in operands if type(x) is Meta and x.device.type != "cpu"), None)) is not None:
-        for i, x in enumerate(operands):
-            if type(x) is Meta and not x.ndim and x.device.type == "cpu" and not callable(casts[i]):
-                casts[i] = operator.methodcaller("to", casts[i], device)
-    return casts
+    forward = lambda x: x ^ (True if x.dtype is dtypes.bool_ else -1)
+    samples = [Sample((2, 3))]
 
 
-def _where_meta(condition: Any, a: Any, b: Any) -> Meta:
-    if not isinstance(condition, Meta) or condition.dtype is not dtypes.bool_:
-        raise TypeError(f"where: the condition must be a bool tensor, got {condition}")
-    given = [x.dtype for x in (a, b) if isinstance(x, Meta)] or [dtypes.from_numpy(a.dtype)]
-    dtype = next((dtype for dtype in given if dtype in dtypes.HALVES), given[0])  # a 0-d tensor beside a half is wider
-    return broadcast_meta("where", condition, a, b).with_dtype(dtype)
+@primitive("where", kind="elementwise", expression="{0} ? {1} : {2}", is_select=True, saves=inputs_at(0))
+class Select:
+    casts = lambda condition, a, b: _with_moves((condition, a, b), [None, *promote(a, b, round_numbers=True)])
 
+    def infer_meta(condition: Any, a: Any, b: Any) -> Meta:
+        if not isinstance(condition, Meta) or condition.dtype is not dtypes.bool_:
+            raise TypeError(f"where: the condition must be a bool tensor, got {condition}")
+        given = [x.dtype for x in (a, b) if isinstance(x, Meta)] or [dtypes.from_numpy(a.dtype)]
+        dtype = next((x for x in given if x in dtypes.HALVES), given[0])  # a 0-d tensor beside a half is wider
+        return broadcast_meta("where", condition, a, b).with_dtype(dtype)
 
-def _where_backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
-    """It selects and does not multiply, so an infinite gradient on the side not taken gives 0, not NaN."""
-    condition = ctx.inputs[0]
-    return None, (where(condition, g, 0) if ctx.needs[1] else None), (where(condition, 0, g) if ctx.needs[2] else None)
+    forward = lambda xp, condition, a, b: xp.where(condition, a, b)
 
+    def backward(ctx: Context, g: Tensor) -> tuple[Any, ...]:
+        """It selects and does not multiply, so an infinite gradient on the side not taken gives 0, not NaN."""
+        condition, (_, needs_a, needs_b) = ctx.inputs[0], ctx.needs
+        return None, (where(condition, g, 0) if needs_a else None), (where(condition, 0, g) if needs_b else None)
 
-register_op(
-    "where",
-    kind="elementwise",
-    casts=_where_casts,
-    infer_meta=_where_meta,
-    forward=lambda xp, condition, a, b: xp.where(condition, a, b),
-    backward=_where_backward,
-    expression="{0} ? {1} : {2}",
-    is_select=True,
-    saves=lambda needs: (0,),
-    samples=[Sample(np.array([[True, False, True], [False, False, True]]), (2, 3), (3,))],
-)
+    samples = [Sample(np.array([[True, False, True], [False, False, True]]), (2, 3), (3,))]
+
 
 # `old.copy_(new)`. What was overwritten gets a gradient of zero.
-composite(
-    "overwrite",
-    infer_meta=lambda old, new: old,
-    forward=lambda old, new: new,
-    backward=lambda ctx, g: (zeros(g.meta) if ctx.needs[0] else None, g),
-    dtypes=dtypes.ALL,
-    saves="nothing",
-    samples=[Sample((2, 3), (2, 3))],
-)
-
-# Casts
+@composite("overwrite", dtypes=dtypes.ALL, saves="nothing")
+class Overwrite:
+    infer_meta = lambda old, new: old
+    forward = lambda old, new: new
+    backward = lambda ctx, g: (zeros(g.meta) if ctx.needs[0] else None, g)
+    samples = [Sample((2, 3), (2, 3))]
 
 
-def _cast(xp: Any, x: Any, *, dtype: DType) -> Any:
-    if x.dtype.kind == "c" and dtype.category in NUMERIC:
-        x = x.real
-    return x.astype(dtypes.widened(dtype).numpy, order="C")
+@primitive("cast", kind="elementwise", expression="{0}", is_cast=True, saves="nothing")
+class Cast:
+    infer_meta = lambda x, *, dtype: x.with_dtype(dtype)
 
+    def forward(xp: Any, x: Any, *, dtype: DType) -> Any:
+        if x.dtype.kind == "c" and dtype.category in NUMERIC:
+            x = x.real
+        return x.astype(dtypes.widened(dtype).numpy, order="C")
 
-register_op(
-    "cast",
-    kind="elementwise",
-    infer_meta=lambda x, *, dtype: x.with_dtype(dtype),
-    forward=_cast,
-    backward=lambda ctx, g: g,  # the tape casts every gradient to its input's dtype
-    expression="{0}",
-    is_cast=True,
-    saves="nothing",
-    samples=[Sample((2, 3), call=lambda x: [x.clone(), x.float(), x.abs().long() if x.dtype in dtypes.REALS else x])],
-)
+    backward = lambda ctx, g: g  # the tape casts every gradient to its input's dtype
+    samples = [Sample((2, 3), call=lambda x: [x.clone(), x.float(), x.abs().long() if x.dtype in dtypes.REALS else x])]

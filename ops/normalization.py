@@ -15,6 +15,8 @@ from minigrad.base.dtypes import promote_types, widened
 from minigrad.ops.common import like_its_input, require_floating, wide
 from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite
 
+_ROWS = [Sample((3, 2), dim=0), Sample((2, 3), dim=1), Sample([200, 199, -math.inf], dim=0)]
+
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
     """The row minus its maximum, so that exp cannot overflow."""
@@ -22,34 +24,32 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
     return x - x.amax(dim, True) if x.numel() else x
 
 
-def _softmax(x: Tensor, *, dim: int) -> Tensor:
-    e = _shifted(x, dim).exp()
-    return (e * (1 / e.sum(dim, True))).to(x.dtype)
+@composite("softmax", saves="outputs", autocast="float32", samples=_ROWS)
+class Softmax:
+    infer_meta = like_its_input("softmax")
+
+    def forward(x: Tensor, *, dim: int) -> Tensor:
+        e = _shifted(x, dim).exp()
+        return (e * (1 / e.sum(dim, True))).to(x.dtype)
+
+    def backward(ctx: Context, g: Tensor) -> Tensor:
+        """dx = y (g - Σ g y)"""
+        y = wide(ctx.outputs[0])
+        return y * (g - (g * y).sum(ctx.attrs["dim"], True))
 
 
-def _softmax_backward(ctx: Context, g: Tensor) -> Tensor:
-    """dx = y (g - Σ g y)"""
-    y = wide(ctx.outputs[0])
-    return y * (g - (g * y).sum(ctx.attrs["dim"], True))
+@composite("log_softmax", saves="outputs", autocast="float32", samples=_ROWS)
+class LogSoftmax:
+    infer_meta = like_its_input("log_softmax")
 
+    def forward(x: Tensor, *, dim: int) -> Tensor:
+        shifted = _shifted(x, dim)
+        return (shifted - shifted.exp().sum(dim, True).log()).to(x.dtype)
 
-def _log_softmax(x: Tensor, *, dim: int) -> Tensor:
-    shifted = _shifted(x, dim)
-    return (shifted - shifted.exp().sum(dim, True).log()).to(x.dtype)
+    def backward(ctx: Context, g: Tensor) -> Tensor:
+        """dx = g - softmax(x) Σ g"""
+        return g - wide(ctx.outputs[0]).exp() * wide(g).sum(ctx.attrs["dim"], True)
 
-
-def _log_softmax_backward(ctx: Context, g: Tensor) -> Tensor:
-    """dx = g - softmax(x) Σ g"""
-    return g - wide(ctx.outputs[0]).exp() * wide(g).sum(ctx.attrs["dim"], True)
-
-
-_TRAITS: Any = {
-    "saves": "outputs",
-    "autocast": "float32",
-    "samples": [Sample((3, 2), dim=0), Sample((2, 3), dim=1), Sample([200, 199, -math.inf], dim=0)],
-}
-composite("softmax", like_its_input("softmax"), _softmax, _softmax_backward, **_TRAITS)
-composite("log_softmax", like_its_input("log_softmax"), _log_softmax, _log_softmax_backward, **_TRAITS)
 
 # rms_norm:   y = x / sqrt(mean(x²) + eps) * weight
 # layer_norm: the same on x - mean(x), plus bias
@@ -94,82 +94,68 @@ def _norm_backward(centre: bool, ctx: Context, g: Tensor) -> tuple[Any, ...]:
     return dx, dweight, (wide(g) if any(ctx.needs[2:]) else None)
 
 
-def _norm_grad_meta(
-    g: Meta, x: Meta, weight: Meta | None, *, centre: bool, needs: tuple[bool, ...], **attrs: Any
-) -> tuple[Meta, ...]:
-    if g != _norm_meta("norm_grad", x, weight, **attrs):
-        raise ValueError(f"norm_grad: g must be like x, got {g} and {x}")
-    return tuple(itertools.compress((x, x.with_dtype(widened(x.dtype))), needs))
+@composite("norm_grad")
+class NormGrad:
+    def infer_meta(
+        g: Meta, x: Meta, weight: Meta | None, *, centre: bool, needs: tuple[bool, ...], **attrs: Any
+    ) -> tuple[Meta, ...]:
+        if g != _norm_meta("norm_grad", x, weight, **attrs):
+            raise ValueError(f"norm_grad: g must be like x, got {g} and {x}")
+        return tuple(itertools.compress((x, x.with_dtype(widened(x.dtype))), needs))
 
+    def forward(
+        g: Tensor, x: Tensor, weight: Tensor | None, *, centre: bool, needs: tuple[bool, ...], shape: Shape, eps: float
+    ) -> list[Tensor]:
+        """dx and g y, or only the one that is needed. The tape sums g y over the rows, which gives dweight."""
+        (y, scale), g, found = _normalized(x, centre, shape, eps), wide(g), []
+        if needs[0]:
+            dy = g if weight is None else g * weight
+            dx = dy - y * _row_mean(dy * y, shape)
+            dx = scale * (dx - _row_mean(dy, shape) if centre else dx)
+            found.append(dx.to(x.dtype))
+        return [*found, g * y] if needs[1] else found
 
-def _norm_grad(
-    g: Tensor, x: Tensor, weight: Tensor | None, *, centre: bool, needs: tuple[bool, ...], shape: Shape, eps: float
-) -> list[Tensor]:
-    """dx and g y, or only the one that is needed. The tape sums g y over the rows, which gives dweight."""
-    (y, scale), g, found = _normalized(x, centre, shape, eps), wide(g), []
-    if needs[0]:
-        dy = g if weight is None else g * weight
-        dx = dy - y * _row_mean(dy * y, shape)
-        dx = scale * (dx - _row_mean(dy, shape) if centre else dx)
-        found.append(dx.to(x.dtype))
-    return [*found, g * y] if needs[1] else found
-
-
-composite("norm_grad", _norm_grad_meta, _norm_grad)
 
 for _name, _centre, _affine in (("rms_norm", False, [(4,)]), ("layer_norm", True, [(4,), (4,)])):
-    composite(
-        _name,
-        functools.partial(_norm_meta, _name),
-        functools.partial(_norm, _centre),
-        functools.partial(_norm_backward, _centre),
-        autocast="float32",
-        samples=[Sample((2, 4), *_affine, shape=(4,), eps=1e-3)],
-    )
 
-# fused_layer_norm: h = x + bias + alpha residual; it returns layer_norm(h) and h
+    @composite(_name, autocast="float32", samples=[Sample((2, 4), *_affine, shape=(4,), eps=1e-3)])
+    class Norm:
+        infer_meta = functools.partial(_norm_meta, _name)
+        forward = functools.partial(_norm, _centre)
+        backward = functools.partial(_norm_backward, _centre)
 
 
-def _fused_meta(x: Meta, weight: Any, norm_bias: Any, bias: Any, residual: Any, *, eps: float, alpha: float) -> Any:
-    require_floating("fused_layer_norm", x=x)
-    if not x.ndim:
-        raise ValueError("fused_layer_norm: x needs at least one axis")
-    for name, given in {"weight": weight, "norm_bias": norm_bias, "bias": bias, "residual": residual}.items():
-        if given is not None:
-            require_floating("fused_layer_norm", **{name: given})
-            if given.shape != (shape := x.shape if name == "residual" else x.shape[-1:]):
-                raise ValueError(f"fused_layer_norm: {name} must have shape {shape}, got {given.shape}")
-    h = x if residual is None else x.with_dtype(promote_types(x.dtype, residual.dtype))
-    return h, h
+# h = x + bias + alpha residual; it returns layer_norm(h) and h
+@composite("fused_layer_norm", saves="both", skips_unused=True, autocast="float32")
+class FusedLayerNorm:
+    def infer_meta(x: Meta, weight: Any, norm_bias: Any, bias: Any, residual: Any, *, eps: float, alpha: float) -> Any:
+        require_floating("fused_layer_norm", x=x)
+        if not x.ndim:
+            raise ValueError("fused_layer_norm: x needs at least one axis")
+        for name, given in {"weight": weight, "norm_bias": norm_bias, "bias": bias, "residual": residual}.items():
+            if given is not None:
+                require_floating("fused_layer_norm", **{name: given})
+                if given.shape != (shape := x.shape if name == "residual" else x.shape[-1:]):
+                    raise ValueError(f"fused_layer_norm: {name} must have shape {shape}, got {given.shape}")
+        h = x if residual is None else x.with_dtype(promote_types(x.dtype, residual.dtype))
+        return h, h
 
+    def forward(x: Tensor, weight: Any, norm_bias: Any, bias: Any, residual: Any, *, eps: float, alpha: float) -> Any:
+        """The norm is that of h as it is returned, rounded, so backward can start from there."""
+        h = wide(x) if bias is None else wide(x) + bias
+        h = h if residual is None else h + alpha * wide(residual)
+        h = h.to(x.dtype if residual is None else promote_types(x.dtype, residual.dtype))
+        return _norm(True, h, weight, norm_bias, shape=x.shape[-1:], eps=eps), h
 
-def _fused(x: Tensor, weight: Any, norm_bias: Any, bias: Any, residual: Any, *, eps: float, alpha: float) -> Any:
-    """The norm is that of h as it is returned, rounded, so backward can start from there."""
-    h = wide(x) if bias is None else wide(x) + bias
-    h = h if residual is None else h + alpha * wide(residual)
-    h = h.to(x.dtype if residual is None else promote_types(x.dtype, residual.dtype))
-    return _norm(True, h, weight, norm_bias, shape=x.shape[-1:], eps=eps), h
+    def backward(ctx: Context, g: Tensor | None, g_h: Tensor | None) -> tuple[Any, ...]:
+        """dh = g_h + layer_norm's dx; dx = dbias = dh; dresidual = alpha dh"""
+        h, needs = ctx.outputs[1], ctx.needs
+        dh = dweight = dnorm_bias = None
+        if g is not None:
+            attrs = {"shape": h.shape[-1:], "eps": ctx.attrs["eps"]}
+            norm = ctx._replace(inputs=[h, ctx.inputs[1]], attrs=attrs, needs=(needs[0] or any(needs[3:]), *needs[1:3]))
+            dh, dweight, dnorm_bias = _norm_backward(True, norm, g)
+        dh = g_h if dh is None else dh if g_h is None else dh + g_h
+        return dh, dweight, dnorm_bias, dh, (ctx.attrs["alpha"] * dh if dh is not None and needs[4] else None)
 
-
-def _fused_backward(ctx: Context, g: Tensor | None, g_h: Tensor | None) -> tuple[Any, ...]:
-    """dh = g_h + layer_norm's dx; dx = dbias = dh; dresidual = alpha dh"""
-    h, needs = ctx.outputs[1], ctx.needs
-    dh = dweight = dnorm_bias = None
-    if g is not None:
-        attrs = {"shape": h.shape[-1:], "eps": ctx.attrs["eps"]}
-        norm = ctx._replace(inputs=[h, ctx.inputs[1]], attrs=attrs, needs=(needs[0] or any(needs[3:]), *needs[1:3]))
-        dh, dweight, dnorm_bias = _norm_backward(True, norm, g)
-    dh = g_h if dh is None else dh if g_h is None else dh + g_h
-    return dh, dweight, dnorm_bias, dh, (ctx.attrs["alpha"] * dh if dh is not None and needs[4] else None)
-
-
-composite(
-    "fused_layer_norm",
-    _fused_meta,
-    _fused,
-    _fused_backward,
-    saves="both",
-    skips_unused=True,
-    autocast="float32",
-    samples=[Sample((2, 4), (4,), (4,), (4,), (2, 4), eps=1e-3, alpha=0.5)],
-)
+    samples = [Sample((2, 4), (4,), (4,), (4,), (2, 4), eps=1e-3, alpha=0.5)]

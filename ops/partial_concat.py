@@ -43,60 +43,47 @@ def window(width: int, start: int, length: int) -> tuple[int, int]:
     return start, (width - start if length < 0 else length)
 
 
-def _infer_meta(*xs: Meta, start: int, length: int) -> Meta:
-    first = xs[0]
-    for x in xs:
-        if x.ndim != 2:
-            raise ValueError(f"partial_concat: inputs must be [B, W], got {x}")
-        if x != first:
-            raise ValueError(f"partial_concat: inputs must have one shape and dtype, got {first} and {x}")
-    if first.dtype not in DTYPES:
-        raise TypeError(f"partial_concat: {first.dtype} tensors are not supported")
-    return first.with_shape((first.shape[0], len(xs) * window(first.shape[1], start, length)[1]))
+@composite("partial_concat", dtypes=DTYPES, saves="nothing", autocast="promote")
+class PartialConcat:
+    def infer_meta(*xs: Meta, start: int, length: int) -> Meta:
+        first = xs[0]
+        for x in xs:
+            if x.ndim != 2:
+                raise ValueError(f"partial_concat: inputs must be [B, W], got {x}")
+            if x != first:
+                raise ValueError(f"partial_concat: inputs must have one shape and dtype, got {first} and {x}")
+        if first.dtype not in DTYPES:
+            raise TypeError(f"partial_concat: {first.dtype} tensors are not supported")
+        return first.with_shape((first.shape[0], len(xs) * window(first.shape[1], start, length)[1]))
+
+    def forward(*xs: Tensor, start: int, length: int) -> Tensor:
+        return cat([x.narrow(1, *window(x.shape[1], start, length)) for x in xs], 1)
+
+    def backward(ctx: Context, g: Tensor) -> list[Tensor | None]:
+        count, width = len(ctx.metas), ctx.metas[0].shape[1]
+        wanted = tuple(i for i in range(count) if ctx.needs[i])
+        found = iter(apply("partial_concat_grad", g, count=count, width=width, wanted=wanted, **ctx.attrs))
+        return [next(found) if need else None for need in ctx.needs]
+
+    samples = [Sample((2, 4), (2, 4), start=1, length=2)]
 
 
-def _forward(*xs: Tensor, start: int, length: int) -> Tensor:
-    return cat([x.narrow(1, *window(x.shape[1], start, length)) for x in xs], 1)
+@composite("partial_concat_grad", skips_unused=True, dtypes=DTYPES, saves="nothing")
+class PartialConcatGrad:
+    def infer_meta(g: Meta, *, count: int, width: int, start: int, length: int, wanted: Shape) -> tuple[Meta, ...]:
+        """There is one result for each `wanted` input."""
+        require_tensors("partial_concat_grad", g=g)
+        whole = g.with_shape((*g.shape[:1], width))
+        if count < 1 or g != PartialConcat.infer_meta(*(whole,) * count, start=start, length=length):
+            raise ValueError(f"partial_concat_grad: g of shape {g.shape} does not hold {count} such windows")
+        return (whole,) * len(wanted)
 
+    def forward(g: Tensor, *, count: int, width: int, start: int, length: int, wanted: Shape) -> tuple[Tensor, ...]:
+        whole, (start, length) = g.meta.with_shape((len(g), width)), window(width, start, length)
+        return tuple(place(g.narrow(1, i * length, length), whole, dim=1, start=start, length=length) for i in wanted)
 
-def _backward(ctx: Context, g: Tensor) -> list[Tensor | None]:
-    count, width = len(ctx.metas), ctx.metas[0].shape[1]
-    wanted = tuple(i for i in range(count) if ctx.needs[i])
-    found = iter(apply("partial_concat_grad", g, count=count, width=width, wanted=wanted, **ctx.attrs))
-    return [next(found) if need else None for need in ctx.needs]
-
-
-composite(
-    "partial_concat",
-    _infer_meta,
-    _forward,
-    _backward,
-    dtypes=DTYPES,
-    saves="nothing",
-    autocast="promote",
-    samples=[Sample((2, 4), (2, 4), start=1, length=2)],
-)
-
-
-def _grad_meta(g: Meta, *, count: int, width: int, start: int, length: int, wanted: Shape) -> tuple[Meta, ...]:
-    """There is one result for each `wanted` input."""
-    require_tensors("partial_concat_grad", g=g)
-    whole = g.with_shape((*g.shape[:1], width))
-    if count < 1 or g != _infer_meta(*(whole,) * count, start=start, length=length):
-        raise ValueError(f"partial_concat_grad: g of shape {g.shape} does not hold {count} such windows")
-    return (whole,) * len(wanted)
-
-
-def _grad(g: Tensor, *, count: int, width: int, start: int, length: int, wanted: Shape) -> tuple[Tensor, ...]:
-    whole, (start, length) = g.meta.with_shape((len(g), width)), window(width, start, length)
-    return tuple(place(g.narrow(1, i * length, length), whole, dim=1, start=start, length=length) for i in wanted)
-
-
-def _grad_backward(ctx: Context, *gs: Tensor | None) -> Tensor:
-    given = {i: g for i, g in zip(ctx.attrs["wanted"], gs, strict=True) if g is not None}
-    unused = zeros(next(iter(given.values())).meta)
-    parts = [given.get(i, unused) for i in range(ctx.attrs["count"])]
-    return partial_concat(parts, ctx.attrs["start"], ctx.attrs["length"])
-
-
-composite("partial_concat_grad", _grad_meta, _grad, _grad_backward, skips_unused=True, dtypes=DTYPES, saves="nothing")
+    def backward(ctx: Context, *gs: Tensor | None) -> Tensor:
+        given = {i: g for i, g in zip(ctx.attrs["wanted"], gs, strict=True) if g is not None}
+        unused = zeros(next(iter(given.values())).meta)
+        parts = [given.get(i, unused) for i in range(ctx.attrs["count"])]
+        return partial_concat(parts, ctx.attrs["start"], ctx.attrs["length"])

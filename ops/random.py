@@ -20,7 +20,7 @@ from minigrad.core.intercept import Observer, intercepting
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_floating, where, wide
-from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, register_op
+from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
 from minigrad.ops.elementwise import broadcast_meta
 from minigrad.plugins import tracing
 from minigrad.plugins.devices import get_device
@@ -36,52 +36,34 @@ def _scramble(x: Any) -> Any:
     return x ^ (x >> np.uint32(16))
 
 
-def _draw_key(xp: Any, counter: Any) -> Any:
-    """Keep in step with mg_draw_key in devices/scalar.h."""
-    low = _scramble(counter.astype(np.uint32))
-    high = _scramble((counter >> 32).astype(np.uint32) + low)
-    return high.astype(np.int64) << 32 | _scramble(low + high).astype(np.int64)
+@primitive("draw_key", kind="elementwise", expression="mg_draw_key({0})", dtypes=[dtypes.int64], samples=[Sample(_KEY)])
+class DrawKey:
+    def infer_meta(counter: Meta) -> Meta:
+        if counter.dtype is not dtypes.int64:
+            raise TypeError(f"draw_key: the counter must be int64, got {counter}")
+        return counter
+
+    def forward(xp: Any, counter: Any) -> Any:
+        """Keep in step with mg_draw_key in devices/scalar.h."""
+        low = _scramble(counter.astype(np.uint32))
+        high = _scramble((counter >> 32).astype(np.uint32) + low)
+        return high.astype(np.int64) << 32 | _scramble(low + high).astype(np.int64)
 
 
-def _draw_key_meta(counter: Meta) -> Meta:
-    if counter.dtype is not dtypes.int64:
-        raise TypeError(f"draw_key: the counter must be int64, got {counter}")
-    return counter
+@primitive("uniform", kind="elementwise", expression="mg_uniform({0}, {1})", dtypes=[dtypes.int64])
+class Uniform:
+    def infer_meta(key: Meta, position: Meta) -> Meta:
+        if key.dtype is not dtypes.int64 or position.dtype is not dtypes.int64:
+            raise TypeError(f"uniform: key and position must be int64, got {key} and {position}")
+        return broadcast_meta("uniform", key, position).with_dtype(dtypes.float32)
 
+    def forward(xp: Any, key: Any, position: Any) -> Any:
+        """Keep in step with mg_uniform in devices/scalar.h."""
+        low, high = key.astype(np.uint32), (key >> 32).astype(np.uint32)
+        bits = _scramble(position.astype(np.uint32) + low) ^ (high + (position >> 32).astype(np.uint32))
+        return (_scramble(bits) >> np.uint32(8)).astype(np.float32) * np.float32(2**-24)
 
-register_op(
-    "draw_key",
-    kind="elementwise",
-    infer_meta=_draw_key_meta,
-    forward=_draw_key,
-    expression="mg_draw_key({0})",
-    dtypes=[dtypes.int64],
-    samples=[Sample(_KEY)],
-)
-
-
-def _uniform(xp: Any, key: Any, position: Any) -> Any:
-    """Keep in step with mg_uniform in devices/scalar.h."""
-    low, high = key.astype(np.uint32), (key >> 32).astype(np.uint32)
-    bits = _scramble(position.astype(np.uint32) + low) ^ (high + (position >> 32).astype(np.uint32))
-    return (_scramble(bits) >> np.uint32(8)).astype(np.float32) * np.float32(2**-24)
-
-
-def _uniform_meta(key: Meta, position: Meta) -> Meta:
-    if key.dtype is not dtypes.int64 or position.dtype is not dtypes.int64:
-        raise TypeError(f"uniform: key and position must be int64, got {key} and {position}")
-    return broadcast_meta("uniform", key, position).with_dtype(dtypes.float32)
-
-
-register_op(
-    "uniform",
-    kind="elementwise",
-    infer_meta=_uniform_meta,
-    forward=_uniform,
-    expression="mg_uniform({0}, {1})",
-    dtypes=[dtypes.int64],
-    samples=[Sample(_KEY, IDS)],
-)
+    samples = [Sample(_KEY, IDS)]
 
 
 _lock = threading.RLock()
@@ -178,23 +160,15 @@ def check_probability(op: str, p: float) -> None:
         raise ValueError(f"{op}: the dropout probability must be between 0 and 1, got {p}")
 
 
-def _dropout_meta(x: Meta, key: Meta, *, p: float) -> Meta:
-    require_floating("dropout", x=x)
-    check_probability("dropout", p)
-    return x
+@composite("dropout", pointwise=True, saves=inputs_at(1), samples=[Sample((2, 4), _KEY, p=0.4)])
+class Dropout:
+    def infer_meta(x: Meta, key: Meta, *, p: float) -> Meta:
+        require_floating("dropout", x=x)
+        check_probability("dropout", p)
+        return x
 
+    forward = drop
 
-def _dropout_backward(ctx: Context, g: Tensor) -> Tensor:
-    """No mask is saved: the key gives it again."""
-    return apply("dropout", g, ctx.inputs[1], **ctx.attrs)
-
-
-composite(
-    "dropout",
-    _dropout_meta,
-    drop,
-    _dropout_backward,
-    pointwise=True,
-    saves=lambda needs: (1,),
-    samples=[Sample((2, 4), _KEY, p=0.4)],
-)
+    def backward(ctx: Context, g: Tensor) -> Tensor:
+        """No mask is saved: the key gives it again."""
+        return apply("dropout", g, ctx.inputs[1], **ctx.attrs)

@@ -14,50 +14,41 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.ops.common import positions, require_floating, where, wide
-from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, register_op
+from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, primitive
 from minigrad.ops.elementwise import MAXIMUM, MINIMUM
 
+SUMMED = (dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES)  # the dtypes that sums are taken in
 _SAMPLES = [Sample((2, 3, 2), dims=dims) for dims in ((0, 1, 2), (0,), (2,))]
 
 
-def _reduced(x: Meta, *, dims: Shape) -> Meta:
-    return x.with_shape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+@primitive("sum", kind="reduction", dtypes=SUMMED, saves="nothing", autocast="float32")
+class Sum:
+    casts = lambda x: [dtypes.int64 if x.dtype.category < dtypes.FLOATING and x.dtype is not dtypes.int64 else None]
+
+    def infer_meta(x: Meta, *, dims: Shape) -> Meta:
+        return x.with_shape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+
+    def forward(xp: Any, x: Any, *, dims: Shape) -> Any:
+        """NumPy adds pairwise only along contiguous memory. Elsewhere a long float32 sum would stall at 2^24."""
+        long = xp is np and x.dtype in (np.float32, np.complex64) and math.prod(x.shape[dim] for dim in dims) > 1024
+        carrier = np.promote_types(x.dtype, np.float64) if long else None
+        return x.sum(axis=dims, keepdims=True, dtype=carrier).astype(x.dtype, copy=False)
+
+    backward = lambda ctx, g: apply("expand", g, shape=ctx.metas[0].shape)
+    expression = "{0} + {1}"
+    integer_expression = "(uint64_t){0} + {1}"
+    identity = lambda dtype: 0
+    samples = [*_SAMPLES, Sample((0, 3), dims=(0,))]
 
 
-def _sum(xp: Any, x: Any, *, dims: Shape) -> Any:
-    """NumPy adds pairwise only along contiguous memory. Elsewhere a long float32 sum would stall at 2^24."""
-    long = xp is np and x.dtype in (np.float32, np.complex64) and math.prod(x.shape[dim] for dim in dims) > 1024
-    carrier = np.promote_types(x.dtype, np.float64) if long else None
-    return x.sum(axis=dims, keepdims=True, dtype=carrier).astype(x.dtype, copy=False)
+@composite("mean", samples=_SAMPLES)
+class Mean:
+    def infer_meta(x: Meta, *, dims: Shape) -> Meta:
+        require_floating("mean", x=x)
+        return Sum.infer_meta(x, dims=dims)
 
-
-register_op(
-    "sum",
-    kind="reduction",
-    casts=lambda x: [dtypes.int64 if x.dtype.category < dtypes.FLOATING and x.dtype is not dtypes.int64 else None],
-    infer_meta=_reduced,
-    dtypes=(dtypes.int64, *dtypes.FLOATS, *dtypes.COMPLEXES),
-    forward=_sum,
-    backward=lambda ctx, g: apply("expand", g, shape=ctx.metas[0].shape),
-    expression="{0} + {1}",
-    integer_expression="(uint64_t){0} + {1}",
-    identity=lambda dtype: 0,
-    saves="nothing",
-    autocast="float32",
-    samples=[*_SAMPLES, Sample((0, 3), dims=(0,))],
-)
-
-
-def _mean_meta(x: Meta, *, dims: Shape) -> Meta:
-    require_floating("mean", x=x)
-    return _reduced(x, dims=dims)
-
-
-def _mean(x: Tensor, *, dims: Shape) -> Tensor:
-    return (wide(x).sum(dims, True) / math.prod(x.shape[dim] for dim in dims)).to(x.dtype)
-
-
-composite("mean", _mean_meta, _mean, samples=_SAMPLES)
+    def forward(x: Tensor, *, dims: Shape) -> Tensor:
+        return (wide(x).sum(dims, True) / math.prod(x.shape[dim] for dim in dims)).to(x.dtype)
 
 
 def _extreme_meta(op: str, x: Meta, *, dims: Shape) -> Meta:
@@ -65,18 +56,12 @@ def _extreme_meta(op: str, x: Meta, *, dims: Shape) -> Meta:
         raise TypeError(f"{op}: complex numbers have no order, got {x}")
     if any(x.shape[dim] == 0 for dim in dims):
         raise ValueError(f"{op}: cannot reduce an empty axis, got {x}")
-    return _reduced(x, dims=dims).with_dtype(dtypes.int64 if op.startswith("arg") else x.dtype)
+    return Sum.infer_meta(x, dims=dims).with_dtype(dtypes.int64 if op.startswith("arg") else x.dtype)
 
 
 def _holds(x: Tensor, extreme: Tensor) -> Tensor:
     """Where `x` holds its extreme. A NaN beats everything."""
     return (x == extreme) | x.isnan()
-
-
-def _extreme_backward(ctx: Context, g: Tensor) -> Tensor:
-    """Ties share the gradient."""
-    winners = _holds(ctx.inputs[0], ctx.outputs[0])
-    return where(winners, wide(g) / winners.sum(ctx.attrs["dims"], True), 0)
 
 
 def _limits(dtype: DType) -> tuple[Any, Any]:
@@ -85,36 +70,29 @@ def _limits(dtype: DType) -> tuple[Any, Any]:
     return (False, True) if dtype is dtypes.bool_ else (-math.inf, math.inf)
 
 
-def _first_extreme(x: Tensor, *, dims: Shape, largest: bool) -> Tensor:
-    """The lowest position, counted over the reduced axes, that holds the extreme."""
-    position: Any = 0
-    for dim in dims:
-        position = position * x.shape[dim] + positions(x.shape, dim, x.device)
-    extreme = x.amax(dims, True) if largest else x.amin(dims, True)
-    return where(_holds(x, extreme), position, x.numel()).amin(dims, True)
-
-
 def _register_extreme(name: str, expression: str, *, largest: bool) -> None:
-    with_nan = Sample([1, math.nan, math.inf], dims=(0,))
-    register_op(
-        f"a{name}",
-        kind="reduction",
-        infer_meta=functools.partial(_extreme_meta, f"a{name}"),
-        forward=lambda xp, x, *, dims: getattr(x, name)(axis=dims, keepdims=True),
-        backward=_extreme_backward,
-        expression=expression,
-        identity=lambda dtype: _limits(dtype)[0 if largest else 1],
-        saves="both",
-        dtypes=(dtypes.bool_, *dtypes.REALS),
-        samples=[*_SAMPLES, with_nan],
-    )
-    composite(
-        f"arg{name}",
-        functools.partial(_extreme_meta, f"arg{name}"),
-        functools.partial(_first_extreme, largest=largest),
-        dtypes=(dtypes.bool_, *dtypes.REALS),
-        samples=[*_SAMPLES, with_nan],
-    )
+    ordered, samples = (dtypes.bool_, *dtypes.REALS), [*_SAMPLES, Sample([1, math.nan, math.inf], dims=(0,))]
+
+    @primitive(f"a{name}", kind="reduction", expression=expression, saves="both", dtypes=ordered, samples=samples)
+    class Extreme:
+        infer_meta = functools.partial(_extreme_meta, f"a{name}")
+        forward = lambda xp, x, *, dims: getattr(x, name)(axis=dims, keepdims=True)
+        identity = lambda dtype: _limits(dtype)[0 if largest else 1]
+
+        def backward(ctx: Context, g: Tensor) -> Tensor:
+            """Ties share the gradient."""
+            winners = _holds(ctx.inputs[0], ctx.outputs[0])
+            return where(winners, wide(g) / winners.sum(ctx.attrs["dims"], True), 0)
+
+    @composite(f"arg{name}", infer_meta=functools.partial(_extreme_meta, f"arg{name}"), dtypes=ordered, samples=samples)
+    class FirstExtreme:
+        def forward(x: Tensor, *, dims: Shape) -> Tensor:
+            """The lowest position, counted over the reduced axes, that holds the extreme."""
+            position: Any = 0
+            for dim in dims:
+                position = position * x.shape[dim] + positions(x.shape, dim, x.device)
+            extreme = x.amax(dims, True) if largest else x.amin(dims, True)
+            return where(_holds(x, extreme), position, x.numel()).amin(dims, True)
 
 
 _register_extreme("max", MAXIMUM, largest=True)

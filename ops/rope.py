@@ -74,15 +74,13 @@ def rope_grad(
 
 
 class Options(NamedTuple):
-    pairing: str
-    rotary_dim: int | None
-    time_major: bool
-    base: float
+    pairing: str = "adjacent"
+    rotary_dim: int | None = None
+    time_major: bool = False
+    base: float = 10000.0
 
     @staticmethod
-    def of(
-        pairing: str = "adjacent", rotary_dim: int | None = None, time_major: bool = False, base: float = 10000.0
-    ) -> Options:
+    def of(pairing: str, rotary_dim: int | None, time_major: bool, base: float) -> Options:
         if not isinstance(base, numbers.Real):
             raise TypeError(f"rope: base must be a number, got {type(base).__name__}")
         width = None if rotary_dim is None else integers("rope", [[rotary_dim]])[0]
@@ -141,9 +139,8 @@ def _check_table(table: Meta, q: Meta, options: Options, *, has_ids: bool) -> No
     if table.dtype not in (q.dtype, dtypes.float32):
         own = "" if q.dtype is dtypes.float32 else f"{q.dtype} or "
         raise TypeError(f"rope: tables must be {own}float32, got {table.dtype}")
-    if not (
-        table.ndim == 2 or (table.ndim == 4 and (shape[:2] == (1, 1) or (shape[0] in (1, batch) and shape[2] == 1)))
-    ):
+    fits_heads = table.ndim == 4 and (shape[:2] == (1, 1) or (shape[0] in (1, batch) and shape[2] == 1))
+    if table.ndim != 2 and not fits_heads:
         raise ValueError(f"rope: tables must be [P, W], [1, 1, P, W], [1, P, 1, W] or [B, P, 1, W], got {shape}")
     if shape[-1] not in (width, width // 2):
         raise ValueError(f"rope: tables must be {width} or {width // 2} wide, got shape {shape}")
@@ -199,50 +196,21 @@ def _turning(x: Tensor, options: Options) -> Tensor:
     return options.paired(wide(x[..., :width]), width // 2)
 
 
-def _rotate(
-    sin: Tensor | None, cos: Tensor | None, ids: Tensor | None, *xs: Tensor, options: Options, transposed: bool
-) -> tuple[Tensor, ...]:
-    _, length, width = options.sizes(xs[0])
-    if sin is None or cos is None:
-        angles = _angles(xs[0], ids, options)
-        sin, cos = angles.sin(), angles.cos()
-    else:
-        sin, cos = _look_up(sin, ids, length), _look_up(cos, ids, length)
-    sin, cos = (options.paired(options.arranged(rows), width // 2) for rows in (sin, cos))
-    sin = sin * _signs(xs[0], options)
-    if transposed:
-        sin = sin.flip(options.pair_axis)
+@composite("rope_table_grad")
+class RopeTableGrad:
+    def infer_meta(*gs_and_xs: Meta, options: Options) -> tuple[Meta, Meta]:
+        q = _infer_meta(None, None, None, *gs_and_xs, options=options)[0]
+        if gs_and_xs[::2] != gs_and_xs[1::2]:
+            raise ValueError("rope_table_grad: each gradient must be followed by an input of its shape")
+        return (Meta((*q.shape[:2], options.sizes(q)[2]), dtypes.widened(q.dtype), q.device),) * 2
 
-    def rotate(x: Tensor) -> Tensor:
-        pairs = _turning(x, options)
-        turned = (pairs * cos + pairs.flip(options.pair_axis) * sin).flatten(3).to(x.dtype)
-        return turned if width == x.shape[3] else cat([turned, x[..., width:]], 3)
-
-    return tuple(map(rotate, xs))
-
-
-def _flops(sin: Meta | None, cos: Meta | None, ids: Meta | None, *xs: Meta, options: Options) -> int:
-    """Two products and a sum for each feature that turns."""
-    return sum(3 * math.prod(x.shape[:3]) * options.sizes(x)[2] for x in xs)
-
-
-def _row_gradients_meta(*gs_and_xs: Meta, options: Options) -> tuple[Meta, Meta]:
-    q = _infer_meta(None, None, None, *gs_and_xs, options=options)[0]
-    if gs_and_xs[::2] != gs_and_xs[1::2]:
-        raise ValueError("rope_table_grad: each gradient must be followed by an input of its shape")
-    return (Meta((*q.shape[:2], options.sizes(q)[2]), dtypes.widened(q.dtype), q.device),) * 2
-
-
-def _row_gradients(*gs_and_xs: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """The gradients of each token's rows of sin and cos: g swap(x) and g x, summed over all heads."""
-    turning = [_turning(x, options) for x in gs_and_xs]
-    pairs = list(zip(turning[::2], turning[1::2], strict=True))
-    d_sin = [(g * x.flip(options.pair_axis) * _signs(g, options)).sum(2) for g, x in pairs]
-    d_cos = [(g * x).sum(2) for g, x in pairs]
-    return functools.reduce(Tensor.add, d_sin).flatten(2), functools.reduce(Tensor.add, d_cos).flatten(2)
-
-
-composite("rope_table_grad", _row_gradients_meta, _row_gradients)
+    def forward(*gs_and_xs: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+        """The gradients of each token's rows of sin and cos: g swap(x) and g x, summed over all heads."""
+        turning = [_turning(x, options) for x in gs_and_xs]
+        pairs = list(zip(turning[::2], turning[1::2], strict=True))
+        d_sin = [(g * x.flip(options.pair_axis) * _signs(g, options)).sum(2) for g, x in pairs]
+        d_cos = [(g * x).sum(2) for g, x in pairs]
+        return functools.reduce(Tensor.add, d_sin).flatten(2), functools.reduce(Tensor.add, d_cos).flatten(2)
 
 
 def _table_gradient(table: Tensor, ids: Tensor | None, rows: Tensor, options: Options) -> Tensor:
@@ -255,37 +223,57 @@ def _table_gradient(table: Tensor, ids: Tensor | None, rows: Tensor, options: Op
     return add_rows(rows, row_ids, count=tables * count).reshape(table.shape)
 
 
-def _backward(ctx: Context, *gs: Tensor | None, transposed: bool) -> list[Tensor | None]:
-    """dx is g, turned back by the same angles"""
-    (sin, cos, ids, *xs), options = ctx.inputs, ctx.attrs["options"]
-    found: dict[int, Tensor] = {}
-    if wanted := {i: g for i, g in enumerate(gs, 3) if g is not None and ctx.needs[i]}:
-        dxs = apply("rope" if transposed else "rope_grad", sin, cos, ids, *wanted.values(), options=options)
-        found.update(zip(wanted, dxs, strict=True))
-    if any(ctx.needs[:2]):
-        pairs = [(x, g) if transposed else (g, x) for g, x in zip(gs, xs, strict=True) if g is not None]
-        rows = apply("rope_table_grad", *itertools.chain(*pairs), options=options)
-        found.update((i, _table_gradient(ctx.inputs[i], ids, rows[i], options)) for i in (0, 1) if ctx.needs[i])
-    return [found.get(i) for i in range(len(ctx.needs))]
+@composite("rope", infer_meta=_infer_meta, skips_unused=True)
+class Rope:
+    def forward(
+        sin: Any, cos: Any, ids: Tensor | None, *xs: Tensor, options: Options, transposed: bool = False
+    ) -> tuple[Tensor, ...]:
+        _, length, width = options.sizes(xs[0])
+        if sin is None:
+            angles = _angles(xs[0], ids, options)
+            sin, cos = angles.sin(), angles.cos()
+        else:
+            sin, cos = _look_up(sin, ids, length), _look_up(cos, ids, length)
+        sin, cos = (options.paired(options.arranged(rows), width // 2) for rows in (sin, cos))
+        sin = sin * _signs(xs[0], options)
+        if transposed:
+            sin = sin.flip(options.pair_axis)
+
+        def rotate(x: Tensor) -> Tensor:
+            pairs = _turning(x, options)
+            turned = (pairs * cos + pairs.flip(options.pair_axis) * sin).flatten(3).to(x.dtype)
+            return turned if width == x.shape[3] else cat([turned, x[..., width:]], 3)
+
+        return tuple(map(rotate, xs))
+
+    def backward(ctx: Context, *gs: Tensor | None, transposed: bool = False) -> list[Tensor | None]:
+        """dx is g, turned back by the same angles"""
+        (sin, cos, ids, *xs), options = ctx.inputs, ctx.attrs["options"]
+        found: dict[int, Tensor] = {}
+        if wanted := {i: g for i, g in enumerate(gs, 3) if g is not None and ctx.needs[i]}:
+            dxs = apply("rope" if transposed else "rope_grad", sin, cos, ids, *wanted.values(), options=options)
+            found.update(zip(wanted, dxs, strict=True))
+        if any(ctx.needs[:2]):
+            pairs = [(x, g) if transposed else (g, x) for g, x in zip(gs, xs, strict=True) if g is not None]
+            rows = apply("rope_table_grad", *itertools.chain(*pairs), options=options)
+            found.update((i, _table_gradient(ctx.inputs[i], ids, rows[i], options)) for i in (0, 1) if ctx.needs[i])
+        return [found.get(i) for i in range(len(ctx.needs))]
+
+    def flops(sin: Meta | None, cos: Meta | None, ids: Meta | None, *xs: Meta, options: Options) -> int:
+        """Two products and a sum for each feature that turns."""
+        return sum(3 * math.prod(x.shape[:3]) * options.sizes(x)[2] for x in xs)
+
+    def saves(needs: tuple[bool, ...]) -> range:
+        """The tables and the positions. Only the tables' gradients need q, k and v too."""
+        return range(len(needs) if any(needs[:2]) else 3)
+
+    samples = [
+        Sample(None, None, None, (1, 3, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4), options=Options("half")),
+        Sample((3, 4), (3, 4), IDS, (2, 2, 1, 4), options=Options()),
+    ]
 
 
-def _saves(needs: tuple[bool, ...]) -> range:
-    """The tables and the positions. Only the tables' gradients need q, k and v too."""
-    return range(len(needs) if any(needs[:2]) else 3)
-
-
-_SAMPLES = [
-    Sample(None, None, None, (1, 3, 2, 4), (1, 3, 1, 4), (1, 3, 1, 4), options=Options.of("half")),
-    Sample((3, 4), (3, 4), IDS, (2, 2, 1, 4), options=Options.of()),
-]
-for _name, _transposed in (("rope", False), ("rope_grad", True)):
-    composite(
-        _name,
-        _infer_meta,
-        functools.partial(_rotate, transposed=_transposed),
-        functools.partial(_backward, transposed=_transposed),
-        saves=_saves,
-        skips_unused=True,
-        flops=_flops,
-        samples=() if _transposed else _SAMPLES,
-    )
+@composite("rope_grad", infer_meta=_infer_meta, skips_unused=True, flops=Rope.flops, saves=Rope.saves)
+class RopeGrad:
+    forward = functools.partial(Rope.forward, transposed=True)
+    backward = functools.partial(Rope.backward, transposed=True)

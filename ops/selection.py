@@ -178,9 +178,8 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     """How often each number occurs. The largest decides the shape, so a compiled function pauses here."""
     require_ids("bincount", input=input)
     if input.ndim != 1 or minlength < 0 or (weights is not None and weights.shape != input.shape):
-        raise ValueError(
-            f"bincount: expected a vector, weights like it, and a minlength of 0 or more, got {input.meta}"
-        )
+        expected = "a vector, weights like it, and a minlength of 0 or more"
+        raise ValueError(f"bincount: expected {expected}, got {input.meta}")
     count = max(int(input.amax()) + 1 if len(input) else 0, minlength)
     if weights is None:
         weights = input.new_ones(input.shape, dtype=dtypes.int64)

@@ -17,24 +17,25 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core.op import parameters_of
+from minigrad.methods.publish import publish, unary_method
 from minigrad.ops.define import Context, Sample, Tensor
 from minigrad.ops.elementwise import elementwise
 
 
-def _unary(
-    name: str, doc: str, expression: str, rule: Callable[[Tensor, Tensor], Tensor], **traits: Any
-) -> Callable[..., Any]:
-    """Register the op and publish it. `expression` is its C, and `forward` is NumPy's function unless it is given.
+def _unary(name: str, doc: str, c: str, rule: Callable[[Tensor, Tensor], Tensor], **traits: Any) -> Callable[..., Any]:
+    """Register the op and publish it. `c` is its expression, and `forward` is NumPy's function unless it is given.
 
-    `rule(g, x)` gives the gradient from the input. With `saves="outputs"`, `rule(g, y)` gives it from the result.
+    `rule(g, x)` gives the gradient from the input, and `rule(g, y)` from the result. That name decides which is saved.
     """
 
     @functools.wraps(rule)  # so that a picture shows the formula
     def backward(ctx: Context, g: Tensor) -> Tensor:
         return rule(g, (ctx.outputs or ctx.inputs)[0])
 
-    forward = traits.pop("forward", lambda xp, x: getattr(xp, name)(x))
-    return elementwise(name, forward, expression, backward, doc=doc, **traits)
+    saves = {"x": "inputs", "y": "outputs"}[[*parameters_of(rule)][1]]
+    elementwise(name, traits.pop("forward", None) or getattr(np, name), c, backward, saves=saves, **traits)
+    return publish(unary_method(name, doc), in_place=True)
 
 
 _ERF_GRID = 256
@@ -55,58 +56,25 @@ def _erf(xp: Any, x: Any) -> Any:
     return xp.copysign(start + 2 / math.sqrt(math.pi) * xp.exp(-a * a) * series, x)
 
 
-_FAR_OUT = [Sample([-200, 200, -math.inf])]  # where a careless formula overflows
+_rsqrt = lambda xp, x: 1 / xp.sqrt(x)
+_sigmoid = lambda xp, x: 1 / (1 + xp.exp(-x))
+_erf_rule = lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp()
 
-exp = _unary("exp", "e to the power x.", "mg_exp{f}({0})", lambda g, y: g * y, saves="outputs", autocast="float32")
-expm1 = _unary(
-    "expm1",
-    "exp(x) - 1, precise near 0.",
-    "expm1{f}({0})",
-    lambda g, y: g * (y + 1),
-    saves="outputs",
-    autocast="float32",
-)
-log = _unary("log", "The natural logarithm.", "mg_log{f}({0})", lambda g, x: g / x, autocast="float32", positive=True)
-log1p = _unary(
-    "log1p", "log(1 + x), precise near 0.", "log1p{f}({0})", lambda g, x: g / (x + 1), autocast="float32", positive=True
-)
-sqrt = _unary("sqrt", "The square root.", "sqrt{f}({0})", lambda g, y: g / (2 * y), saves="outputs", positive=True)
-rsqrt = _unary(
-    "rsqrt",
-    "1 / sqrt(x).",
-    "1 / sqrt{f}({0})",
-    lambda g, y: -0.5 * g * y**3,
-    saves="outputs",
-    forward=lambda xp, x: 1 / xp.sqrt(x),
-    positive=True,
-)
+# An op that levels off also gets a sample from far out, where a careless formula overflows.
+_level = functools.partial(_unary, samples=[Sample([-200, 200, -math.inf])])
+_log = functools.partial(_unary, autocast="float32", positive=True)
+
+exp = _unary("exp", "e to the power x.", "mg_exp{f}({0})", lambda g, y: g * y, autocast="float32")
+expm1 = _unary("expm1", "exp(x) - 1, precise near 0.", "expm1{f}({0})", lambda g, y: g * (y + 1), autocast="float32")
+log = _log("log", "The natural logarithm.", "mg_log{f}({0})", lambda g, x: g / x)
+log1p = _log("log1p", "log(1 + x), precise near 0.", "log1p{f}({0})", lambda g, x: g / (x + 1))
+sqrt = _unary("sqrt", "The square root.", "sqrt{f}({0})", lambda g, y: g / (2 * y), positive=True)
+rsqrt = _unary("rsqrt", "1 / sqrt(x).", "1 / sqrt{f}({0})", lambda g, y: -0.5 * g * y**3, forward=_rsqrt, positive=True)
 sin = _unary("sin", "The sine of an angle in radians.", "sin{f}({0})", lambda g, x: g * x.cos())
 cos = _unary("cos", "The cosine of an angle in radians.", "cos{f}({0})", lambda g, x: -g * x.sin())
-atan = _unary(
-    "atan", "The arctangent.", "atan{f}({0})", lambda g, x: g / (1 + x * x), forward=lambda xp, x: xp.arctan(x)
-)
-tanh = _unary(
-    "tanh",
-    "The hyperbolic tangent.",
-    "mg_tanh{f}({0})",
-    lambda g, y: g * (1 - y * y),
-    saves="outputs",
-    samples=_FAR_OUT,
-)
-erf = _unary(
-    "erf",
-    "The error function.",
-    "mg_erf{f}({0})",
-    lambda g, x: g * (2 / math.sqrt(math.pi)) * (-x * x).exp(),
-    forward=_erf,
-    samples=_FAR_OUT,
-)
-sigmoid = _unary(
-    "sigmoid",
-    "1 / (1 + exp(-x)).",
-    "1 / (1 + mg_exp{f}(-{0}))",
-    lambda g, y: g * y * (1 - y),
-    saves="outputs",
-    forward=lambda xp, x: 1 / (1 + xp.exp(-x)),
-    samples=_FAR_OUT,
+atan = _unary("atan", "The arctangent.", "atan{f}({0})", lambda g, x: g / (1 + x * x), forward=np.arctan)
+tanh = _level("tanh", "The hyperbolic tangent.", "mg_tanh{f}({0})", lambda g, y: g * (1 - y * y))
+erf = _level("erf", "The error function.", "mg_erf{f}({0})", _erf_rule, forward=_erf)
+sigmoid = _level(
+    "sigmoid", "1 / (1 + exp(-x)).", "1 / (1 + mg_exp{f}(-{0}))", lambda g, y: g * y * (1 - y), forward=_sigmoid
 )

@@ -13,69 +13,20 @@ from minigrad.ops.common import require_floating, require_same_dtype, require_te
 from minigrad.ops.define import Meta, Sample, Tensor, composite
 from minigrad.ops.views import cat
 
-# total_norm: the norm of all the tensors' elements, taken as one vector
 
+# The norm of all the tensors' elements, taken as one vector.
+@composite("total_norm", samples=[Sample((2, 3), (2,), order=2.0)])
+class TotalNorm:
+    def infer_meta(*xs: Meta, order: float) -> Meta:
+        for x in xs:
+            require_floating("total_norm", x=x)
+        return Meta((), dtypes.widened(dtypes.result_type(*(x.with_shape(()) for x in xs))), xs[0].device)
 
-def _total_norm_meta(*xs: Meta, order: float) -> Meta:
-    for x in xs:
-        require_floating("total_norm", x=x)
-    return Meta((), dtypes.widened(dtypes.result_type(*(x.with_shape(()) for x in xs))), xs[0].device)
-
-
-def _total_norm(*xs: Tensor, order: float) -> Tensor:
-    if order == math.inf:
-        return cat([reshaped(wide(x).abs().amax(None, True), (1,)) for x in xs]).amax()
-    sizes = [wide(x) if order == 2 else wide(x).abs() for x in xs]
-    return cat([reshaped((size**order).sum(None, True), (1,)) for size in sizes]).sum() ** (1 / order)
-
-
-composite("total_norm", _total_norm_meta, _total_norm, samples=[Sample((2, 3), (2,), order=2.0)])
-
-# adam: one parameter's new weight, step count and moments. `peak`, the largest square so far, is for AMSGrad.
-# Betas that change from step to step come as two more inputs, with `betas=None`. Those hold 1 - beta, of which
-# float32 keeps more digits.
-
-
-def _adam_meta(weight: Meta, gradient: Meta, lr: Meta, step: Meta, *rest: Meta, **settings: Any) -> tuple[Meta, ...]:
-    require_tensors("adam", weight=weight, gradient=gradient, lr=lr, step=step)
-    require_same_dtype("adam", weight, gradient, lr, step, *rest)
-    moments, shares = [x for x in rest[:3] if x is not None], rest[3:]
-    if [x.shape for x in shares] != ([(), ()] if settings["betas"] is None else []):
-        raise ValueError("adam: give either betas, or two 0-d tensors that hold 1 - beta")
-    if weight.dtype not in (dtypes.float32, dtypes.float64):
-        raise TypeError(f"adam: the weight must be float32 or float64, got {weight}")
-    if lr.ndim or step.ndim or any(x != weight for x in (gradient, *moments)):
-        raise ValueError(f"adam: lr and step must be 0-d, and the gradient and the moments like the weight, {weight}")
-    return weight, step, *moments
-
-
-def _adam(
-    weight: Tensor,
-    gradient: Tensor,
-    lr: Tensor,
-    count: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    peak: Tensor | None = None,
-    *shares: Tensor,
-    betas: tuple[float, float] | None,
-    eps: float,
-    decay: float,
-    decoupled: bool,
-    maximize: bool,
-) -> tuple[Tensor, ...]:
-    (beta1, share1, log1), (beta2, share2, log2) = map(_from_share, shares) if betas is None else map(_from_beta, betas)
-    gradient = -gradient if maximize else gradient
-    if decay and decoupled:
-        weight = weight * (1 - lr * decay)
-    elif decay:
-        gradient = gradient + decay * weight
-    step = count + 1
-    mean = beta1 * exp_avg + share1 * gradient
-    square = beta2 * exp_avg_sq + share2 * gradient * gradient
-    moments = (mean, square) if peak is None else (mean, square, peak.maximum(square))
-    size = moments[-1].sqrt() * _unbiasing(log2, step).rsqrt() + eps
-    return weight - lr / _unbiasing(log1, step) * mean / size, step, *moments
+    def forward(*xs: Tensor, order: float) -> Tensor:
+        if order == math.inf:
+            return cat([reshaped(wide(x).abs().amax(None, True), (1,)) for x in xs]).amax()
+        sizes = [wide(x) if order == 2 else wide(x).abs() for x in xs]
+        return cat([reshaped((size**order).sum(None, True), (1,)) for size in sizes]).sum() ** (1 / order)
 
 
 def _from_beta(beta: float) -> tuple[Any, Any, Any]:
@@ -92,11 +43,42 @@ def _unbiasing(log_beta: float | Tensor, step: Tensor) -> Tensor:
     return -(step * log_beta).expm1()
 
 
-_SETTINGS: Any = {"betas": (0.8, 0.9), "eps": 0.01, "decay": 0.1, "decoupled": True, "maximize": False}
-composite(
-    "adam",
-    _adam_meta,
-    _adam,
-    dtypes=(dtypes.float32, dtypes.float64),
-    samples=[Sample((3,), (3,), (), (), (3,), (3,), positive=True, **_SETTINGS)],
-)
+# One parameter's new weight, step count and moments. `peak`, the largest square so far, is for AMSGrad.
+# Betas that change from step to step come as two more inputs, with `betas=None`. Those hold 1 - beta, of which
+# float32 keeps more digits.
+@composite("adam", dtypes=(dtypes.float32, dtypes.float64))
+class Adam:
+    def infer_meta(weight: Meta, gradient: Meta, lr: Meta, step: Meta, *rest: Meta, **attrs: Any) -> tuple[Meta, ...]:
+        require_tensors("adam", weight=weight, gradient=gradient, lr=lr, step=step)
+        require_same_dtype("adam", weight, gradient, lr, step, *rest)
+        moments, shares = [x for x in rest[:3] if x is not None], rest[3:]
+        if [x.shape for x in shares] != ([(), ()] if attrs["betas"] is None else []):
+            raise ValueError("adam: give either betas, or two 0-d tensors that hold 1 - beta")
+        if weight.dtype not in (dtypes.float32, dtypes.float64):
+            raise TypeError(f"adam: the weight must be float32 or float64, got {weight}")
+        if lr.ndim or step.ndim or any(x != weight for x in (gradient, *moments)):
+            expected = "lr and step must be 0-d, and the gradient and the moments like the weight"
+            raise ValueError(f"adam: {expected}, {weight}")
+        return weight, step, *moments
+
+    def forward(
+        *inputs: Any, betas: tuple[float, float] | None, eps: float, decay: float, decoupled: bool, maximize: bool
+    ) -> tuple[Tensor, ...]:
+        weight, gradient, lr, count, exp_avg, exp_avg_sq, *optional = inputs
+        peak, *shares = optional or [None]
+        averages = map(_from_share, shares) if betas is None else map(_from_beta, betas)
+        (beta1, share1, log1), (beta2, share2, log2) = averages
+        gradient = -gradient if maximize else gradient
+        if decay and decoupled:
+            weight = weight * (1 - lr * decay)
+        elif decay:
+            gradient = gradient + decay * weight
+        step = count + 1
+        mean = beta1 * exp_avg + share1 * gradient
+        square = beta2 * exp_avg_sq + share2 * gradient * gradient
+        moments = (mean, square) if peak is None else (mean, square, peak.maximum(square))
+        size = moments[-1].sqrt() * _unbiasing(log2, step).rsqrt() + eps
+        return weight - lr / _unbiasing(log1, step) * mean / size, step, *moments
+
+    _SETTINGS: Any = {"betas": (0.8, 0.9), "eps": 0.01, "decay": 0.1, "decoupled": True, "maximize": False}
+    samples = [Sample((3,), (3,), (), (), (3,), (3,), positive=True, **_SETTINGS)]

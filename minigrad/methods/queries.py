@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from minigrad.base import missing
 from minigrad.base.meta import Size, merged, wrap_dim
 from minigrad.core.tensor import Tensor, extends_tensor
 from minigrad.memory import layouts
+
+Answer = TypeVar("Answer")
+
+
+def _property(answer: Callable[[Tensor], Answer], doc: str) -> Answer:
+    return cast(Answer, property(answer, doc=doc))
 
 
 @extends_tensor
@@ -40,25 +47,11 @@ class Queries:
         """The number of axes."""
         return self.ndim
 
-    ndimension = dim
-
-    def nelement(self: Tensor) -> int:
-        """The number of elements."""
-        return self.numel()
+    ndimension, nelement = dim, Tensor.numel
 
     def element_size(self: Tensor) -> int:
         """The bytes that one element takes."""
         return self.dtype.itemsize
-
-    @property
-    def itemsize(self: Tensor) -> int:
-        """The bytes that one element takes."""
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self: Tensor) -> int:
-        """The bytes that all the elements take."""
-        return self.meta.nbytes
 
     def is_floating_point(self: Tensor) -> bool:
         """Whether the elements are real floating-point numbers."""
@@ -68,25 +61,12 @@ class Queries:
         """Whether the elements are complex numbers."""
         return self.dtype.is_complex
 
-    @property
-    def is_cpu(self: Tensor) -> bool:
-        """Whether it is on the CPU."""
-        return self.device.type == "cpu"
-
-    @property
-    def is_cuda(self: Tensor) -> bool:
-        """Whether it is on the GPU."""
-        return self.device.type == "cuda"
-
-    @property
-    def is_meta(self: Tensor) -> bool:
-        """Whether it is on the meta device, where tensors have no data."""
-        return self.device.type == "meta"
-
-    @property
-    def is_sparse(self: Tensor) -> bool:
-        """Always False: there are no sparse tensors."""
-        return False
+    itemsize = _property(element_size, "The bytes that one element takes.")
+    nbytes = _property(lambda x: x.meta.nbytes, "The bytes that all the elements take.")
+    is_cpu = _property(lambda x: x.device.type == "cpu", "Whether it is on the CPU.")
+    is_cuda = _property(lambda x: x.device.type == "cuda", "Whether it is on the GPU.")
+    is_meta = _property(lambda x: x.device.type == "meta", "Whether it is on the meta device, which holds no data.")
+    is_sparse = _property(lambda x: False, "Always False: there are no sparse tensors.")
 
     def stride(self: Tensor, dim: int | None = None) -> Any:
         """The step from one element to the next along each axis, or along `dim`, as PyTorch would lay them out."""

@@ -49,13 +49,7 @@ class Reductions:
     # `sum` and `mean` are called so often that they take NumPy's names themselves, and save the call of a wrapper.
 
     def sum(
-        self: Tensor,
-        dim: Any = None,
-        keepdim: Any = False,
-        *,
-        dtype: Any = None,
-        axis: Any = None,
-        keepdims: Any = None,
+        self: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, axis: Any = None, keepdims: Any = None
     ) -> Tensor:
         """The sum along `dim`. Integers and bools add up as int64, unless a `dtype` is given."""
         if axis is not None or keepdims is not None:
@@ -65,13 +59,7 @@ class Reductions:
         return _reduce("sum", self.to(dtype), dim, keepdim).to(dtype)
 
     def mean(
-        self: Tensor,
-        dim: Any = None,
-        keepdim: Any = False,
-        *,
-        dtype: Any = None,
-        axis: Any = None,
-        keepdims: Any = None,
+        self: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, axis: Any = None, keepdims: Any = None
     ) -> Tensor:
         """The average along `dim`."""
         if axis is not None or keepdims is not None:

@@ -156,8 +156,7 @@ class Views:
 
     # Slices
 
-    def __getitem__(self: Tensor, key: Any) -> Tensor:
-        return indexing.get(self, key)
+    __getitem__ = indexing.get
 
     def __iter__(self: Tensor) -> Iterator[Tensor]:
         return (self.select(0, i) for i in range(len(self)))

@@ -68,9 +68,6 @@ class Writes:
         """Set every element to 0."""
         return self.fill_(0)
 
-    def __setitem__(self: Tensor, key: Any, value: Any) -> None:
-        indexing.put(self, key, value)
-
     def detach_(self: Tensor) -> Tensor:
         """Take this tensor off the tape."""
         if self._now()._view is not None and self.requires_grad:
@@ -80,3 +77,4 @@ class Writes:
 
     squeeze_, unsqueeze_ = _in_place_view(Views.squeeze), _in_place_view(Views.unsqueeze)
     transpose_ = _in_place_view(Views.transpose)
+    __setitem__ = indexing.put

@@ -828,7 +828,7 @@ def row_gradients(*gs_and_xs, pairing, width):
 
 
 def table_grad(*inputs, pairing="half", width=None):
-    return apply("rope_table_grad", *inputs, options=Options.of(pairing, width))
+    return apply("rope_table_grad", *inputs, options=Options(pairing, width))
 
 
 record(
