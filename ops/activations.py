@@ -35,10 +35,8 @@ relu = publish(unary_method("relu", "max(x, 0) for each element."), in_place=Tru
 
 
 # silu(x) = x sigmoid(x)
-@composite("silu", pointwise=True, samples=[Sample((2, 3))])
+@composite("silu", infer_meta=like_its_input("silu"), pointwise=True, samples=[Sample((2, 3))])
 class Silu:
-    infer_meta = like_its_input("silu")
-
     def forward(x: Tensor) -> Tensor:
         h = wide(x)
         return (h * h.sigmoid()).to(x.dtype)

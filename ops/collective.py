@@ -13,10 +13,10 @@ import numpy as np
 from minigrad.base import dtypes, ranks
 from minigrad.core.device import DEVICES, Device
 from minigrad.memory.copying import from_data
+from minigrad.ops.common import require_real
 from minigrad.ops.define import Meta, Sample, Tensor, apply, primitive
 from minigrad.plugins.tracing import untraced
 
-DTYPES = (*dtypes.FLOATS, *dtypes.INTEGERS)
 _turns: dict[Device, Tensor] = {}
 
 
@@ -31,11 +31,10 @@ def reduced(x: Tensor, op: str = "sum") -> Tensor:
     return result.to(x.device)
 
 
-@primitive("all_reduce", dtypes=DTYPES, samples=[Sample((2, 3), call=reduced)])
+@primitive("all_reduce", dtypes=dtypes.REALS, samples=[Sample((2, 3), call=reduced)])
 class AllReduce:
     def infer_meta(x: Meta, turn: Meta, *, op: str) -> tuple[Meta, Meta]:
-        if x.dtype not in DTYPES:
-            raise TypeError(f"all_reduce: expected a floating-point or integer tensor, got {x}")
+        require_real("all_reduce", x)
         if op not in ranks.OPERATIONS:
             raise ValueError(f"all_reduce: op must be one of {', '.join(ranks.OPERATIONS)}, got {op!r}")
         return x, turn

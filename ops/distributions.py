@@ -24,15 +24,6 @@ def bits(meta: Meta, generator: Generator | None) -> Tensor:
     return (unit(meta, generator) * 2**24).long() * 2**24 + (unit(meta, generator) * 2**24).long()
 
 
-def rounded_unit(meta: Meta, generator: Generator | None) -> Tensor:
-    """In [0, 1), and in the dtype of `meta`."""
-    values = unit(meta, generator)
-    if meta.dtype in dtypes.HALVES:  # rounding to nearest could reach 1
-        steps = 2**11 if meta.dtype is dtypes.float16 else 2**8
-        values = (values * steps).floor() / steps
-    return values.to(meta.dtype)
-
-
 def gaussian(meta: Meta, generator: Generator | None) -> Tensor:
     """Standard normal, by the Box-Muller transform. Halves are left as float32."""
     dtype = dtypes.widened(meta.dtype)

@@ -205,7 +205,12 @@ def rand(
     *sizes: Any, size: Any = (), generator: Generator | None = None, dtype: DType | None = None, device: Where = None
 ) -> Tensor:
     """Uniform in [0, 1)."""
-    return distributions.rounded_unit(_floating_meta("rand", sizes or [size], dtype, device), generator)
+    meta = _floating_meta("rand", sizes or [size], dtype, device)
+    values = distributions.unit(meta, generator)
+    if meta.dtype in dtypes.HALVES:  # rounding to nearest could reach 1
+        steps = 2**11 if meta.dtype is dtypes.float16 else 2**8
+        values = (values * steps).floor() / steps
+    return values.to(meta.dtype)
 
 
 @_constructor
@@ -232,9 +237,7 @@ def normal(
     """Two numbers and a size, or tensors that broadcast. As in PyTorch, their gradients are zero."""
     given = [x for x in (mean, std) if isinstance(x, Tensor)]
     if bool(given) == (size is not None) or (given and (dtype, device) != (None, None)):
-        raise TypeError(
-            "normal: expected numbers with a size, or a tensor for mean or std with no size, dtype or device"
-        )
+        raise TypeError("normal: expected numbers with a size, or a tensor mean or std with no size, dtype or device")
     if not given:
         return zeros(size, dtype=dtype, device=device).normal_(mean, std, generator=generator)
     mean, std = (x.detach() if isinstance(x, Tensor) else given[0].new_full((), x) for x in (mean, std))

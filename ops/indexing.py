@@ -12,7 +12,6 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.base.meta import replaced
-from minigrad.methods.indexing import inverse
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
 from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
 from minigrad.ops.reduction import SUMMED
@@ -46,9 +45,7 @@ class TakeRows:
         require_ids("take_rows", ids=ids)
         return table.with_shape(ids.shape + table.shape[1:])
 
-    def forward(xp: Any, table: Any, ids: Any) -> Any:
-        return table[ids.ravel()].reshape(ids.shape + table.shape[1:])
-
+    forward = lambda xp, table, ids: table[ids.ravel()].reshape(ids.shape + table.shape[1:])
     backward = lambda ctx, g: add_rows(wide(g), ctx.inputs[1], count=ctx.metas[0].shape[0])
     samples = [Sample((3, 2), IDS)]
 
@@ -103,21 +100,14 @@ class PutRows:
         return rest, None, (take_rows(g, ids) if ctx.needs[2] else None)
 
 
-def _axis_first(x: Tensor, dim: int) -> tuple[Tensor, Shape]:
-    order = (dim, *(d for d in range(x.ndim) if d != dim))
-    return x.permute(order), inverse(order)
-
-
 # `x[i]` for a 0-d tensor i. It aliases as it does for an integer, though its data is a copy.
-@composite("pick", dtypes=dtypes.ALL, samples=[Sample((3, 2), np.array(1), call=lambda x, i: x[i])])
+@composite("pick", dtypes=dtypes.ALL)
 class Pick:
     infer_meta = lambda x, *, dim, index: x.with_shape(replaced(x.shape, dim))
-    forward = lambda x, *, dim, index: take_rows(_axis_first(x, dim)[0], index)
+    forward = lambda x, *, dim, index: take_rows(x.movedim(dim, 0), index)
     relayout = lambda layout, shape, dim, index: layout.slice(shape, dim, 0, 1)
-
-    def write_back(base: Tensor, new: Tensor, *, dim: int, index: Tensor) -> Tensor:
-        table, back = _axis_first(base, dim)
-        return put_rows(table, index, new).permute(back)
+    write_back = lambda base, new, *, dim, index: put_rows(base.movedim(dim, 0), index, new).movedim(0, dim)
+    samples = [Sample((3, 2), np.array(1), call=lambda x, i: x[i])]
 
 
 def flat_ids(index: Tensor, shape: Shape, dim: int) -> Tensor:

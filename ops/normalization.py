@@ -24,10 +24,8 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
     return x - x.amax(dim, True) if x.numel() else x
 
 
-@composite("softmax", saves="outputs", autocast="float32", samples=_ROWS)
+@composite("softmax", infer_meta=like_its_input("softmax"), saves="outputs", autocast="float32", samples=_ROWS)
 class Softmax:
-    infer_meta = like_its_input("softmax")
-
     def forward(x: Tensor, *, dim: int) -> Tensor:
         e = _shifted(x, dim).exp()
         return (e * (1 / e.sum(dim, True))).to(x.dtype)
@@ -38,10 +36,8 @@ class Softmax:
         return y * (g - (g * y).sum(ctx.attrs["dim"], True))
 
 
-@composite("log_softmax", saves="outputs", autocast="float32", samples=_ROWS)
+@composite("log_softmax", infer_meta=like_its_input("log_softmax"), saves="outputs", autocast="float32", samples=_ROWS)
 class LogSoftmax:
-    infer_meta = like_its_input("log_softmax")
-
     def forward(x: Tensor, *, dim: int) -> Tensor:
         shifted = _shifted(x, dim)
         return (shifted - shifted.exp().sum(dim, True).log()).to(x.dtype)

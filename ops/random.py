@@ -75,7 +75,7 @@ class Generator:
     def __init__(self, device: str | Device = "cpu") -> None:
         self._device = device if device == "cpu" else get_device(device)  # the default one is older than the CPU
         self.counters: dict[Device, Tensor] = {}  # each made at its first use
-        self._restart(0)
+        self.manual_seed(0)
 
     @property
     def device(self) -> Device:
@@ -86,15 +86,12 @@ class Generator:
         """Where each counter starts. It is computed when wanted, because `np.random` takes time to import."""
         return int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0] >> 1)
 
-    def _restart(self, seed: int) -> None:
+    def manual_seed(self, seed: int) -> Generator:
+        """Restart from this seed."""
         self._seed = operator.index(seed) % 2**64
         for counter in self.counters.values():
             if counter.device.holds_data:
                 counter.fill_(self.first_count)
-
-    def manual_seed(self, seed: int) -> Generator:
-        """Restart from this seed."""
-        self._restart(seed)
         return self
 
     def seed(self) -> int:

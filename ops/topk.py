@@ -13,7 +13,7 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.meta import integers, replaced, wrap_dim
 from minigrad.ops.common import require_ids, require_real, zeros
-from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
+from minigrad.ops.define import Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
 from minigrad.ops.indexing import flat_ids, put_rows
 
 
@@ -51,9 +51,7 @@ class Topk:
         indices = order[(slice(None),) * dim + (slice(k),)].astype(np.int64, order="C")
         return xp.take_along_axis(x, indices, axis=dim), indices
 
-    def backward(ctx: Context, g: Tensor, _: None) -> Tensor:
-        return apply("topk_grad", g, ctx.outputs[1], shape=ctx.metas[0].shape, dim=ctx.attrs["dim"])
-
+    backward = lambda ctx, g, _: apply("topk_grad", g, ctx.outputs[1], shape=ctx.metas[0].shape, dim=ctx.attrs["dim"])
     samples = [
         Sample((2, 5), k=2, dim=1, largest=True),
         Sample((2, 5), k=1, dim=0, largest=False),

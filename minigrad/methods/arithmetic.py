@@ -66,6 +66,10 @@ class Arithmetic:
             raise ValueError(f"pow: integers have no negative powers, got {exponent}; float() converts them")
         return apply("pow", self, exponent)
 
+    def square(self: Tensor) -> Tensor:
+        """Each element times itself."""
+        return self.long() if self.dtype is dtypes.bool_ else self * self
+
     def __rpow__(self: Tensor, base: Any) -> Tensor:
         return layouts.row_major(apply("pow", base, self))
 
@@ -104,7 +108,7 @@ class Arithmetic:
     __isub__ = sub_ = in_place_form(sub)
     __imul__ = mul_ = in_place_form(mul)
     __ipow__ = pow_ = in_place_form(pow)
-    neg_, abs_ = in_place_form(neg), in_place_form(abs)
+    neg_, abs_, square_ = in_place_form(neg), in_place_form(abs), in_place_form(square)
     __itruediv__ = in_place_form(__truediv__)
     __ifloordiv__, __imod__ = in_place_form(floor_divide), in_place_form(remainder)
     __iand__, __ior__, __ixor__ = in_place_form(bitwise_and), in_place_form(bitwise_or), in_place_form(bitwise_xor)
@@ -124,9 +128,3 @@ class Arithmetic:
 
     def __contains__(self: Tensor, element: Any) -> bool:
         return bool(self.eq(element).any())
-
-    def square(self: Tensor) -> Tensor:
-        """Each element times itself."""
-        return self.long() if self.dtype is dtypes.bool_ else self * self
-
-    square_ = in_place_form(square)

@@ -49,22 +49,22 @@ class Reductions:
     # `sum` and `mean` are called so often that they take NumPy's names themselves, and save the call of a wrapper.
 
     def sum(
-        self: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, axis: Any = None, keepdims: Any = None
+        x: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, axis: Any = None, keepdims: Any = None
     ) -> Tensor:
         """The sum along `dim`. Integers and bools add up as int64, unless a `dtype` is given."""
         if axis is not None or keepdims is not None:
             dim, keepdim = merged("sum", dim, axis, keepdim, keepdims)
         if dtype is None:
-            return _reduce("sum", self, dim, keepdim)
-        return _reduce("sum", self.to(dtype), dim, keepdim).to(dtype)
+            return _reduce("sum", x, dim, keepdim)
+        return _reduce("sum", x.to(dtype), dim, keepdim).to(dtype)
 
     def mean(
-        self: Any, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, axis: Any = None, keepdims: Any = None
+        x: Tensor, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, axis: Any = None, keepdims: Any = None
     ) -> Tensor:
         """The average along `dim`."""
         if axis is not None or keepdims is not None:
             dim, keepdim = merged("mean", dim, axis, keepdim, keepdims)
-        return _reduce("mean", self if dtype is None else self.to(dtype), dim, keepdim)
+        return _reduce("mean", x if dtype is None else x.to(dtype), dim, keepdim)
 
     amax = _plain("amax", "The largest element along `dim`. Ties share the gradient.")
     amin = _plain("amin", "The smallest element along `dim`. Ties share the gradient.")

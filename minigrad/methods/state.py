@@ -88,9 +88,8 @@ class State:
     def retains_grad(self: Tensor) -> bool:
         """Was `retain_grad` called?"""
         x = self._now()
-        return any(
-            isinstance(hook.function, hooks.Retainer) and hook.function.tensor() is x for hook in hooks.on(x._edge)
-        )
+        functions = (hook.function for hook in hooks.on(x._edge))
+        return any(isinstance(f, hooks.Retainer) and f.tensor() is x for f in functions)
 
     def detach(self: Tensor) -> Tensor:
         """A tensor with the same memory that is not on the tape."""
