@@ -63,7 +63,7 @@ def test_from_an_op_to_its_kernel_and_back(visit, step_file):
     press(page, "0")
     node(page, "silu").click()
     assert all(x in panel(page) for x in ("model.blocks.0.mlp", "float32[2, 32, 192]", "F.silu(self.gate(x))"))
-    assert "def _silu_backward" in panel(page)
+    assert 'return apply("silu_grad", g' in panel(page)
     page.locator("#panel button", has_text="fused silu, mul").first.click()  # in a closed box of another view
     assert page.locator("[aria-pressed=true]").inner_text() == "Fusion"
     assert "silu, mul" in page.locator(".selected").text_content()
