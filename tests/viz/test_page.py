@@ -69,7 +69,7 @@ def test_from_an_op_to_its_kernel_and_back(visit, step_file):
     assert "silu, mul" in page.locator(".selected").text_content()
     assert all(x in panel(page) for x in ("the matmul needs all of", "#pragma omp simd", "gate_out", "bound by"))
     page.locator("#panel button", has_text="silu  model").click()
-    assert page.locator("[aria-pressed=true]").inner_text() == "Forward" and "def _silu_backward" in panel(page)
+    assert page.locator("[aria-pressed=true]").inner_text() == "Forward" and 'apply("silu_grad"' in panel(page)
     press(page, "3", "0")
     node(page, "AdamW").click()
     page.locator("#panel button", has_text="AdamW").first.click()
