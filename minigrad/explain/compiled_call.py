@@ -29,7 +29,7 @@ def explain(calls: Calls, args: Any, kwargs: Any) -> Report:
     outline = _outline(calls, Arguments(args, kwargs))
     outline.plans, outline.history = [*calls.history.reasons], calls.history.lines()
     with threads.plan_lock:
-        outline.mode, outline.why = _verdict(calls, Arguments(args, kwargs), outline) or (outline.mode, outline.why)
+        outline.mode, outline.why = _verdict(calls, Arguments(args, kwargs), outline)
     return Report(outline)
 
 
@@ -63,8 +63,8 @@ def _outline(calls: Calls, arguments: Arguments) -> Outline:
     return outline
 
 
-def _verdict(calls: Calls, arguments: Arguments, outline: Outline) -> tuple[str, list[str]] | None:
-    """The mode and its causes, where the earlier calls tell more than the dry run."""
+def _verdict(calls: Calls, arguments: Arguments, outline: Outline) -> tuple[str, list[str]]:
+    """The mode and its causes. The earlier calls may tell more than the dry run."""
     shapes, history = arguments.shapes(), calls.history
     if calls.replay_for(arguments):
         return "replay", []
@@ -75,7 +75,7 @@ def _verdict(calls: Calls, arguments: Arguments, outline: Outline) -> tuple[str,
     if any(map(calls.cache.lacks_plan_for, outline.captures)) and shapes in calls.traced:
         return "eager", ["its ops get other numbers or sizes than its plan has", *filter(None, [history.obstacle])]
     if outline.mode != "replay":
-        return None
+        return outline.mode, outline.why
     if calls.check:
         return "re-run", ["check=True"]
     if not (cause := history.obstacle or history.changing):

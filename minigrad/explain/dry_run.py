@@ -55,9 +55,7 @@ class DryRun(CallTrace):
     walks_later = True  # does it also describe a backward that is traced only when it comes?
     has_seen_all = False  # has the watch followed the call to its end, and refused nothing on the way?
 
-    def __init__(
-        self, arguments: Arguments | None = None, varying: frozenset[Site] = frozenset(), watch: Watch | None = None
-    ) -> None:
+    def __init__(self, arguments: Arguments | None, varying: frozenset[Site], watch: Watch | None) -> None:
         super().__init__(arguments, varying, watch)
         self.outline, self.pauses = Outline(), list[str]()  # with the reason for each
         self._as_found: dict[Tensor, Found] = {}
@@ -85,9 +83,8 @@ class DryRun(CallTrace):
         piece = self.cut(ending.fused_tape, uncopied=bool(ending.obstacle))
         self.has_seen_all = not (self.paused or self.watch is None or self.watch.refusal)
         recipe_for(self, ending, piece)
-        self.outline.captures.append(forward := capture_of(piece, piece.nodes, _same))
-        with self.without_pauses():
-            backward = differentiate(self, piece, forward, _same, self.observer)
+        self.outline.captures.append(forward := capture_of(piece, piece.nodes))
+        backward = differentiate(self, piece, forward)
         if piece.tape is not None:  # a tensor that the function has kept gets its data and its gradient when asked
             piece.tape.replace_saved(Var, self.pending.stand_in)
         if backward is not None and any(backward.gradients):
@@ -107,7 +104,7 @@ class DryRun(CallTrace):
             found = autograd.walk([*zip(tape.roots, seeds, strict=True)], None, True, False)
             self.before_cut()
             if len(self.outline.captures) == captures and found:
-                self.outline.backward = capture_of(piece := self.cut(), piece.nodes, _same)
+                self.outline.backward = capture_of(piece := self.cut(), piece.nodes)
                 self.outline.saved = [var for var in forward.results if var in piece.cells]
         tape.rejoin(ends)
         del self.outline.captures[captures:], self.outline.pauses[captures - 1 :], self.pauses[captures - 1 :]
@@ -139,7 +136,7 @@ class DryRun(CallTrace):
         super().flush(why)
         self.before_cut()
         piece = self.cut(uncopied=True)
-        self.outline.captures.append(capture_of(piece, piece.nodes, _same))
+        self.outline.captures.append(capture_of(piece, piece.nodes))
         self.outline.pauses.append(place(user_line()))
         self.pauses.append(why and f"{place(user_line())}: {why}")
         self._keep_for_undo()
@@ -194,7 +191,3 @@ class DryRun(CallTrace):
                 found.edge.node.hooks.update(found.hooks)
                 x._hooks = found.edge.node.hooks if found.edge.node.op is None else None
         self._as_found, self._values = {}, {}
-
-
-def _same(var: Var) -> Var:
-    return var

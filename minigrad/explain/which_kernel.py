@@ -87,7 +87,7 @@ def which_kernel(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     function = as_function("which_kernel", op)
     with watching() as seen:
-        DryRun().call(lambda: function(*args, **kwargs), ends=False)
+        DryRun(None, frozenset(), None).call(lambda: function(*args, **kwargs), ends=False)
     outermost: list[Choice] = []
     for choice, inside in seen:
         if not inside:

@@ -25,8 +25,6 @@ def is_named_tuple(x: Any) -> bool:
 class Arguments:
     """Calls with equal `key`s differ only in which tensors, lists, dicts and dataclasses hold their arguments."""
 
-    __slots__ = ("_ids", "args", "containers", "descriptions", "key", "kwargs", "modes", "objects", "tensors", "tree")
-
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], describes: bool = True) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []
@@ -34,13 +32,9 @@ class Arguments:
         #: For a Watch: the other arguments, which count by their identity, and also classes, floats and strings.
         self.objects: list[Any] = []
         self._ids: dict[int, int] = {}  # numbered, so that the key tells `f(x, x)` from `f(x, y)`
-        self.tree: tuple[Any, ...] = (
-            len(args),
-            *map(self._visit, args),
-            *[(name, self._visit(x)) for name, x in kwargs.items()],
-        )
-        described = self.tensors if describes else ()
-        self.descriptions = tuple([description(x._now(reads=False), with_tie=False) for x in described])
+        self.tree: tuple[Any, ...] = len(args), *map(self._visit, args)
+        self.tree += tuple([(name, self._visit(x)) for name, x in kwargs.items()])
+        self.descriptions = tuple([description(x._now(reads=False), with_tie=False) for x in self.tensors if describes])
         switches = modes.grad, modes.inference, modes.autocast, modes.default_devices, modes.strict
         self.modes = *switches, modes.disabled, modes.kernel_generation
         self.key: Hashable = self.tree, self.descriptions, self.modes

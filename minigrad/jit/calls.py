@@ -16,7 +16,7 @@ from minigrad.core.modes import modes, user_line
 from minigrad.core.tape import Node
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
-from minigrad.jit.history import History, in_words, new_shapes
+from minigrad.jit.history import History, new_shapes
 from minigrad.jit.plans.cache import OFTEN, REMEMBERED, Cache
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember, without
@@ -84,7 +84,7 @@ class Calls:
             if (obstacle := replay.obstacle(arguments, tensors := replay.tensors(arguments))) is None:
                 return replay, tensors
             obstacles.append(obstacle)
-        self.history.obstacle = in_words(obstacles[0]) if obstacles else ""
+        self.history.obstacle = str(obstacles[0]) if obstacles else ""
         if any(replay.is_obsolete for replay in replays):  # as when a model is made anew. Others may hold the old one.
             self._replays = without(self._replays, Replay.has_gone_stale)
         return None

@@ -9,7 +9,6 @@ from minigrad.base.fingerprint import fingerprint
 from minigrad.base.text import place, printable
 from minigrad.compiler.graph import Node
 from minigrad.jit.arguments import Arguments
-from minigrad.jit.proof.guards import Change
 from minigrad.jit.tracing.pending import Subgraph
 
 
@@ -54,13 +53,6 @@ def _plain_value(part: Any) -> str:
     return f"{part[0][1]!s:.40}" if is_plain else ""
 
 
-def in_words(obstacle: Change | str) -> str:
-    """Why a replay was not possible."""
-    if isinstance(obstacle, str):
-        return obstacle
-    return f"{place(obstacle.path.source)}: it reads a value that has changed: {obstacle}"
-
-
 def new_shapes(arguments: Arguments) -> str:
     shapes = ", ".join(str(x.meta) for x in arguments.tensors[:4])
     return f"the shapes of its arguments ({shapes}) have not come often enough to earn a plan"
@@ -70,12 +62,12 @@ def difference(old: list[Node], new: list[Node]) -> tuple[int, str]:
     """How many nodes two pieces begin with in common, and how the new one differs after those."""
     for i, (a, b) in enumerate(zip(old, new, strict=False)):
         at, name = place(b.origin.source), b.origin.name
-        before, now = ([str(x) for x in node.metas if x is not None] for node in (a, b))
+        before, now = (", ".join(str(x) for x in node.metas if x is not None) for node in (a, b))
         if a.op is not b.op:
             how = "otherwise" if a.origin.name == name else f"in place of {a.origin.name}"
             return i, f"{at} calls {name} {how}"
-        if before != now and type(b) is not Subgraph:
-            return i, f"{name} at {at} gets {', '.join(now)} in place of {', '.join(before)}"
+        if type(b) is not Subgraph and before != now:
+            return i, f"{name} at {at} gets {now} in place of {before}"
         if type(b) is not Subgraph and fingerprint(a.attrs) != fingerprint(b.attrs):
             key = next((key for key, x in b.attrs.items() if fingerprint(a.attrs.get(key)) != fingerprint(x)), "")
             return i, f"{name} at {at} has another {key or 'setting'}"

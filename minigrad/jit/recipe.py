@@ -82,17 +82,17 @@ def recipe_for(trace: CallTrace, ending: Ending, piece: Piece) -> Recipe | None:
             try:
                 return _Writer(trace, watch, ending, piece).write(ending.result)
             except _NoReplay as refusal:
-                watch.refuse(str(refusal), user_line())
+                watch.refuse(*refusal.args)
     return None
 
 
 class _NoReplay(Exception):
-    pass
+    """Has the reason, and the user's line."""
 
 
 def _require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise _NoReplay(otherwise)
+        raise _NoReplay(otherwise, user_line())
 
 
 class _Writer:
@@ -131,8 +131,7 @@ class _Writer:
         is_read = isinstance(guard, Table) and guard.cls is None and key in guard.read
         is_new = issubclass(type(new), Tensor) and new._maker is self.trace.token
         if not (is_read and is_new and issubclass(type(old), Tensor) and self.watch.tensors[old] == description(new)):
-            self.watch.refuse(f"it changes {change}", change.path.source)
-            raise _NoReplay
+            raise _NoReplay(f"it changes {change.what()}", change.path.source)
         return change
 
     def _number_tensors(self, rebound: list[Change]) -> None:

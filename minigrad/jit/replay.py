@@ -11,7 +11,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ class Replay:
         held = {id(x): weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in objects}
         for guard in watch.guards:
             if isinstance(guard, Field) and type(reference := held.get(id(guard.owner))) is weakref.ref:
-                guard.owner, guard.get = reference, functools.partial(_through, guard.get)
+                guard.owner, guard.get = reference, functools.partial(lambda get, weak: get(weak()), guard.get)
         return [*held.values()]
 
     def has_gone_stale(self) -> bool:
@@ -106,13 +106,9 @@ class Replay:
 
     def tensors(self, arguments: Arguments) -> list[Any]:
         """The fixed and the passing tensors of a call, in the recipe's order."""
-        recipe = self.recipe
-        tensors: list[Any] = [
-            *recipe.fixed,
-            *arguments.tensors,
-            *[x.base.get(x.table, key) for x, key in recipe.rebound],
-        ]
-        return tensors + [getattr(tensors[i], "_grad", None) for i in recipe.grads]
+        rebound = [x.base.get(x.table, key) for x, key in self.recipe.rebound]
+        tensors: list[Any] = [*self.recipe.fixed, *arguments.tensors, *rebound]
+        return tensors + [getattr(tensors[i], "_grad", None) for i in self.recipe.grads]
 
     def obstacle(self, arguments: Arguments, tensors: list[Any]) -> Change | str | None:
         """Why this call cannot be replayed, if it cannot."""
@@ -225,10 +221,6 @@ class Replay:
         for (table, key), i in zip(recipe.rebound, recipe.new_in_rebound, strict=True):
             table.store(key, tensors[i])
         return pytree.unflatten(recipe.result[0], [tensors[i] for i in recipe.result[1]])
-
-
-def _through(get: Callable[[Any], Any], reference: weakref.ref[Any]) -> Any:
-    return get(reference())
 
 
 def _pattern(items: Sequence[Any]) -> list[int]:

@@ -7,10 +7,11 @@ its data, so the Python finds real tensors wherever it has put them. If the call
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from minigrad.autograd.nodes import CustomNode, label
+from minigrad.autograd.nodes import label
 from minigrad.base.text import place
 from minigrad.compiler.graph import Node, Var
 from minigrad.core import dispatch
@@ -32,7 +33,7 @@ from minigrad.jit.tracing.call_trace import CallTrace, Piece
 from minigrad.jit.tracing.capture import collector_paused
 from minigrad.jit.tracing.ending import Ending, wind_up
 from minigrad.jit.tracing.errors import catches
-from minigrad.jit.tracing.pending import Closed, Pending, Subgraph, between_ops, on_the_side
+from minigrad.jit.tracing.pending import Closed, Pending, Subgraph, between_ops, on_the_side, temporarily
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.profile import Profiler
 from minigrad.plugins.tracing import CompileError, Tracer, is_tracing, untraced
@@ -78,7 +79,7 @@ class RealRun(CallTrace):
     def checked(self, call: Call, inputs: list[Any]) -> list[Value]:
         """Check the call on the side. If it looks bad, it and all before it run op by op, so that no plan is built."""
         results = None
-        with self.watch.looking_away() if self.watch else contextlib.nullcontext():
+        with temporarily(self.watch, "looks_away", True) if self.watch else contextlib.nullcontext():
             if self.runs_users_code(call, inputs):
                 looks_bad = (results := self._try_early(call, inputs)) is None
             else:
@@ -145,11 +146,8 @@ class RealRun(CallTrace):
         if self.runs_users_code(call, inputs):
             with untraced():
                 return dispatch.run(call, [x.computed() if type(x) is Value else x for x in inputs])
-        uncaught = self._uncaught
-        try:
+        with temporarily(self, "_uncaught", self._uncaught):  # the `except` around this line is meant for its error
             values = super().at_once(call, inputs)
-        finally:
-            self._uncaught = uncaught
         call.metas[0].device.synchronize()  # a GPU reports a bad index only now
         return values
 
@@ -171,7 +169,11 @@ class RealRun(CallTrace):
             if cached is not None and isinstance(cached.plan, TapedPlan):
                 put_on_tape(cached.plan.node(saved, self._sources(ending.tape)), ending)
             elif ending.obstacle and self.planned > self.unplanned and ending.can_hide():
-                put_on_tape(self._walked_node(ending.tape), ending)
+                sources, tape = self._sources(ending.tape), ending.tape
+                traced = functools.partial(_traced, self.cache)  # the node must not hold `self`
+                node = WalkedNode(downstream=tape.downstream(), roots=tape.roots, ends=tape.cut_off(), traced=traced)
+                node.stand_for(label("compiled", True), sources, tape.root_metas)
+                put_on_tape(node, ending)
 
     def _sources(self, tape: Subtape) -> list[Tensor]:
         """A tensor for each edge at which the call's tape ends."""
@@ -183,17 +185,6 @@ class RealRun(CallTrace):
 
         return [*map(source, tape.sources)]
 
-    def _walked_node(self, tape: Subtape) -> CustomNode:
-        cache = self.cache  # the node must not hold `self`
-
-        def traced(function: Callable[[], Any]) -> Any:
-            return function() if is_followed() else RealRun(cache).call(function)
-
-        sources, downstream = self._sources(tape), tape.downstream()
-        node = WalkedNode(downstream=downstream, roots=tape.roots, ends=tape.cut_off(), traced=traced)
-        node.stand_for(label("compiled", True), sources, tape.root_metas)
-        return node
-
     # Computing a piece
 
     def _plan_for(self, piece: Piece) -> CachedPlan | None:
@@ -204,7 +195,8 @@ class RealRun(CallTrace):
         given = self.arguments.tensors
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in given))
         with self._computing(piece):
-            self.pending.drop_early_values()  # a new plan needs their memory
+            # Forget what was computed on the side, since a new plan needs that memory.
+            self.pending.known = {var: x for x, var in self.pending.inputs.items() if var in self.pending.known}
             cached = self.cache.plan_for(piece, next(weights, None), has_earned)
         if isinstance(cached, str):
             self.unplanned, self.why_unplanned = self.unplanned + len(piece.nodes), cached
@@ -270,6 +262,10 @@ class RealRun(CallTrace):
             for x, found in self.found.items():
                 found.restore(x)
             raise
+
+
+def _traced(cache: Cache, function: Callable[[], Any]) -> Any:
+    return function() if is_followed() else RealRun(cache).call(function)
 
 
 @contextlib.contextmanager

@@ -89,7 +89,7 @@ class _FirstRun(Checkpoint):
         self._function, self._source = function, user_line()
         self._tree, tensors = pytree.flatten((args, kwargs), Tensor)
         self._arguments, self._outer = _Arguments(tensors), Checkpoint.current()
-        self._modes = {name: getattr(modes, name) for name in ("autocast", "default_devices", "scope")}
+        self._modes = {name: getattr(modes, name) for name in ("grad", "autocast", "default_devices", "scope")}
         # Under an observer, compiled functions run op by op. So must they again, but it has seen those ops.
         self._observer = Observer() if Observer.current() else None
         self._calls: list[tuple[Any, ...]] = []
@@ -138,9 +138,7 @@ class _FirstRun(Checkpoint):
             for cell in now:
                 cell.value, cell.backing = self._found[cell], None
             args, kwargs = pytree.unflatten(self._tree, self._arguments.stand_ins())
-            with intercepting(
-                {Checkpoint: second, Observer: self._observer}, grad=True, within=None, source=None, **self._modes
-            ):
+            with intercepting({Checkpoint: second, Observer: self._observer}, within=None, source=None, **self._modes):
                 self._function(*args, **kwargs)
         finally:
             for cell, (value, backing) in now.items():

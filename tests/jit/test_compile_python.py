@@ -202,16 +202,6 @@ REPLAYED = {
         f = lambda x: g(x)
         ---
         next(cell for cell in g.__closure__ if cell.cell_contents is g.__wrapped__).cell_contents = lambda x: x * 7""",
-    "a class registered as a sequence": """
-        class K:
-            def __len__(self): return 0
-        k = K()
-        def f(x):
-            match k:
-                case []: return x * 2
-            return x * 3
-        ---
-        collections.abc.Sequence.register(K)""",
     "a partial set again": "g = functools.partial(max, 2)\nf = lambda x: x * g(1)\n---\ng.__setstate__((max, (5,), {}, None))",
     "the fields of a dataclass": """
         K = dataclasses.make_dataclass('K', [('a', int, 2)])
@@ -427,13 +417,6 @@ REPLAYED = {
         f = lambda x: x * [*dict.values(table)][0]
         ---
         del table['a']; table['a'] = 1; table.move_to_end('b')""",
-    "an import from a package": """
-        undo.append(functools.partial(setattr, nn, 'Tanh', nn.Tanh))
-        def f(x):
-            from minigrad.nn import Tanh
-            return Tanh()(x)
-        ---
-        nn.Tanh = nn.Sigmoid""",
     "library patched": """
         layer, old = nn.Tanh(), nn.Tanh.forward
         f = lambda x: layer(x).my_method()
@@ -590,7 +573,6 @@ REPLAYED = {
                 return sum(x * i for i in range(n + 1))
         ---
         w[0] = 3""",
-    "import inside": "def f(x):\n    import math\n    return x * math.sqrt(4)",
     "seed inside": "def f(x):\n    mg.manual_seed(s)\n    return mg.rand(3)\ns = 1\nafter = lambda y: seen.append(mg.rand(1))\n---\ns = 2",
     "result that is an object from outside": "d = [1]\nf = lambda x: (x + 1, d)\nafter = lambda y, e: seen.append(e is d)",
     "a number as an operand": """
@@ -606,6 +588,24 @@ REPLAYED = {
 }
 # These must run their Python.
 RERUN = {
+    "a class registered as a sequence": """
+        class K:
+            def __len__(self): return 0
+        k = K()
+        def f(x):
+            match k:
+                case []: return x * 2
+            return x * 3
+        ---
+        collections.abc.Sequence.register(K)""",
+    "an import from a package": """
+        undo.append(functools.partial(setattr, nn, 'Tanh', nn.Tanh))
+        def f(x):
+            from minigrad.nn import Tanh
+            return Tanh()(x)
+        ---
+        nn.Tanh = nn.Sigmoid""",
+    "import inside": "def f(x):\n    import math\n    return x * math.sqrt(4)",
     "a new sentinel": "f = lambda x: (x * 2, object())\nafter = lambda y, token: seen.extend([token, len({*seen, token})])",
     "a submodule that is only in sys.modules": """
         import sys

@@ -11,6 +11,7 @@ and `Backward.capture` leaves out those that come from none that got one.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -38,17 +39,17 @@ class Gradient(NamedTuple):
 class Flow(Observer):
     """Watches one walk of the tape, and notes where each gradient comes from."""
 
-    def __init__(self, observer: Observer | None, seeds: list[int]) -> None:
+    def __init__(self, observer: Observer | None) -> None:
         self.observer = observer
         self.totals: dict[tape.Edge, Gradient] = {}
         self.parts: list[Gradient] = []
         self.sums: list[tuple[Var, Gradient, Gradient]] = []
-        self.seeds = iter(seeds)  # the results whose gradients the walk is about to send, in order
+        self._seeds = itertools.count()  # the walk first sends the gradients of the results, in order
         self._reached: dict[tape.Node, frozenset[int]] = defaultdict(frozenset)
 
     def sent(self, node: tape.Node | None, edge: tape.Edge, gradient: Value, total: Value) -> None:
         """A gradient comes from the results that have reached the node which sends it."""
-        part = Gradient(gradient.data, frozenset([next(self.seeds)]) if node is None else self._reached[node])
+        part = Gradient(gradient.data, frozenset([next(self._seeds)]) if node is None else self._reached[node])
         self.parts.append(part)
         self._reached[edge.node] |= part.results
         if (before := self.totals.get(edge)) is not None:
@@ -67,7 +68,7 @@ class Backward:
     gradients: list[Gradient | None]  # for each place where the tape leaves the call
     parts: list[Gradient]
     sums: list[tuple[Var, Gradient, Gradient]]
-    eager_launches: dict[int, int] = field(default_factory=dict)
+    eager_launches: dict[int, int]
     saved: list[Var] = field(default_factory=list)  # inputs and outputs of the forward
     _again: list[Node] = field(default_factory=list)  # of the forward
     _renamed: dict[Var, Var] = field(default_factory=dict)  # equal values of the forward are saved once
@@ -124,8 +125,7 @@ class Backward:
 
     def capture(self, given: Sequence[int], needs: Sequence[bool]) -> tuple[Capture, list[int]]:
         """A function from the gradients of the `given` results to those of some sources, and which these are."""
-        present, renamed, zeros = frozenset(given), dict(self._renamed), []
-        own = self._own()
+        present, own, renamed, zeros = frozenset(given), self._own(), dict(self._renamed), []
         for var, origins in self.parts:  # only an op with several outputs can still read these
             if var in own and var not in renamed and not origins & present:
                 zeros.append(_zeros(var))

@@ -139,15 +139,15 @@ class Cache:
         if len(plans := self.plans) >= MAX_PLANS:
             min(plans, key=lambda cached: cached.used).used = -1
             self._plans = without(self._plans, lambda cached: cached.used < 0)
-        (capture, backward), cells = captured(piece), [*piece.cells.values()]
-        if backward is not None and piece.tape is not None:
-            plan: Plan = TapedPlan(capture, cells, piece.values, backward, piece.tape, self._history.built)
+        capture, backward = captured(piece)
+        if backward is not None:
+            plan: Plan = TapedPlan(capture, piece, backward, self._history.built)
         else:
-            plan = Plan(capture, cells, piece.values)
-        variables = [*capture.graph.inputs, *(node.outputs[0] for node in walk(capture.graph.nodes))]
-        devices = {var.meta.device for var in variables}
+            plan = Plan(capture, [*piece.cells.values()], piece.values)
+        nodes = [*walk(capture.graph.nodes)]
+        devices = {var.meta.device for var in (*capture.graph.inputs, *(node.outputs[0] for node in nodes))}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
-        has_collective = any(node.op.name == "all_reduce" for node in walk(capture.graph.nodes))
+        has_collective = any(node.op.name == "all_reduce" for node in nodes)
         cached = CachedPlan(plan, piece.nodes, _hashes(capture), settings, [*PASSES], has_collective)
         self._plans.setdefault(key, []).append(cached)
         self._history.built(why)

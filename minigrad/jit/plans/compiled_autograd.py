@@ -27,10 +27,10 @@ from minigrad.jit.originals import replaced_methods
 from minigrad.jit.plans.backward import Backward
 from minigrad.jit.plans.plan import Plan
 from minigrad.jit.recent import remember
+from minigrad.jit.tracing.call_trace import Piece
 from minigrad.jit.tracing.capture import Capture
 from minigrad.jit.tracing.ending import Ending
 from minigrad.jit.tracing.pending import between_ops
-from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins.tracing import CompileError, is_tracing
 
 MAX_BACKWARD_PLANS = 16
@@ -39,17 +39,10 @@ MAX_BACKWARD_PLANS = 16
 class TapedPlan(Plan):
     """A forward plan, and a backward plan for each choice of results that get a gradient and inputs that want one."""
 
-    def __init__(
-        self,
-        capture: Capture,
-        cells: Sequence[Cell],
-        values: Sequence[Value],
-        backward: Backward,
-        tape: Subtape,
-        built: Callable[[str], None],
-    ) -> None:
-        super().__init__(capture, cells, values)
-        self.backward, self.downstream, self._built = backward, tape.downstream(), built
+    def __init__(self, capture: Capture, piece: Piece, backward: Backward, built: Callable[[str], None]) -> None:
+        assert piece.tape is not None
+        super().__init__(capture, [*piece.cells.values()], piece.values)
+        self.backward, self.downstream, self._built = backward, piece.tape.downstream(), built
         self._plans: dict[Hashable, tuple[Plan, list[int]]] = {}  # the most recently used comes last
         states = {state.before: i for i, state in enumerate(capture.states)}
         written = {state.before for state in capture.states if state.after is not None}
@@ -86,10 +79,8 @@ class TapedPlan(Plan):
                 self._built(why)
             remember(self._plans, key, found, MAX_BACKWARD_PLANS)
             values = found[0].run(cells, [sums[result]._now()._cell.value for result in given])
-        gradients: list[Any] = [None] * len(needs)
-        for i, value in zip(found[1], values, strict=True):
-            gradients[i] = Tensor._of(value, None)
-        return gradients
+        gradients = {i: Tensor._of(value, None) for i, value in zip(found[1], values, strict=True)}
+        return [*map(gradients.get, range(len(needs)))]
 
 
 @dataclass(eq=False, repr=False, slots=True, kw_only=True)

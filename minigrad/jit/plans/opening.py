@@ -18,9 +18,11 @@ from minigrad.core.value import Value
 from minigrad.jit.plans.backward import Backward, Flow
 from minigrad.jit.tracing.call_trace import Piece
 from minigrad.jit.tracing.capture import Capture, State
-from minigrad.jit.tracing.pending import Closed, Subgraph, between_ops, call_of
+from minigrad.jit.tracing.pending import Closed, Subgraph, between_ops, call_of, temporarily
 from minigrad.jit.tracing.trace import Trace
 from minigrad.plugins.tracing import Tracer
+
+Renaming = Callable[[Var], Var]
 
 
 def captured(piece: Piece) -> tuple[Capture, Backward | None]:
@@ -48,7 +50,7 @@ def _call_again(trace: Trace, nodes: Sequence[Node], new: dict[Var, Var]) -> Non
         elif type(node) is Closed:
             modes.source, modes.within = node.origin.source, node.origin.name
             given = [Value(x, x.meta) if type(x) is Var else x for x in inputs]
-            outputs = [x.data for x in trace.record(call_of(node), given)]
+            outputs = [x.data for x in trace.run(call_of(node), given)]
         else:
             first = len(pending.nodes)
             _call_again(trace, node.body, new)
@@ -58,7 +60,7 @@ def _call_again(trace: Trace, nodes: Sequence[Node], new: dict[Var, Var]) -> Non
         new.update(zip(node.outputs, outputs, strict=True))
 
 
-def capture_of(piece: Piece, nodes: list[Node], new: Callable[[Var], Var]) -> Capture:
+def capture_of(piece: Piece, nodes: list[Node], new: Renaming = lambda var: var) -> Capture:
     """`nodes` compute the piece, and `new` gives their Var for each of the piece's."""
     feeds, results = [*map(new, piece.feeds)], [*map(new, piece.results)]
     states = [State(new(var), new(piece.written[var]) if var in piece.written else None) for var in piece.cells]
@@ -73,28 +75,26 @@ def capture_of(piece: Piece, nodes: list[Node], new: Callable[[Var], Var]) -> Ca
     return Capture(graph, feeds, states, results, results[:] if piece.uncopied else [], piece.eager_launches)
 
 
-def differentiate(
-    trace: Trace, piece: Piece, forward: Capture, new: Callable[[Var], Var], observer: Observer | None = None
-) -> Backward | None:
+def differentiate(trace: Trace, piece: Piece, forward: Capture, new: Renaming = lambda var: var) -> Backward | None:
     """Walk the piece's tape with a made-up gradient for each root. What that reads is added to `forward`'s results."""
     if (tape := piece.tape) is None:
         return None
     nodes, first, position = trace.pending.nodes, len(trace.pending.nodes), trace.pending.position
     seeds = [trace.pending.new_var(meta) for meta in tape.root_metas]
-    flow, saved = Flow(observer, [*range(len(seeds))]), [(x.saved_inputs, x.saved_outputs) for x in tape.nodes]
+    flow, saved = Flow(Observer.current()), [(x.saved_inputs, x.saved_outputs) for x in tape.nodes]
     tape.replace_saved(Var, lambda var: Value(new(var), var.meta))
     ends = tape.cut_off()
     try:
-        with intercepting({Observer: flow}):
+        with intercepting({Observer: flow}), temporarily(trace, "outermost", None):  # it must stay in one piece
             start = [(edge, Tensor._of(Value(x, x.meta), None)) for edge, x in zip(tape.roots, seeds, strict=True)]
             autograd.walk(start, set(ends), retain_graph=True, create_graph=False)
     finally:
         tape.rejoin(ends)
         for node, (inputs, outputs) in zip(tape.nodes, saved, strict=True):
             node.saved_inputs, node.saved_outputs = inputs, outputs
-    launches = trace.eager_launches
-    backward = Backward(seeds, nodes[first:], [*map(flow.totals.get, ends)], flow.parts, flow.sums)
-    backward.eager_launches = {at: launches.pop(at) for at in range(position, trace.pending.position) if at in launches}
+    launches, added = trace.eager_launches, range(position, trace.pending.position)
+    launches = {at: launches.pop(at) for at in added if at in launches}
+    backward = Backward(seeds, nodes[first:], [*map(flow.totals.get, ends)], flow.parts, flow.sums, launches)
     del nodes[first:]
     backward.split_from(forward)
     return backward

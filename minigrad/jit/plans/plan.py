@@ -69,9 +69,13 @@ class Plan:
         self._arrays.update((half.buffer, half.array) for half in self._half_weights)
 
         feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
-        results = [x for x in dict.fromkeys(scheduled.results.values()) if x in used and x.constant is None]
-        self._uncopied = self._place_uncopied({var: scheduled.results[var] for var in capture.uncopied}, {*results})
-        results = [x for x in results if x not in self._uncopied]
+        results = dict.fromkeys(x for x in scheduled.results.values() if x in used and x.constant is None)
+        self._uncopied: dict[GraphBuffer, StaticBuffer] = {}
+        for var in capture.uncopied:
+            if (buffer := scheduled.results[var]) in results and var.meta.numel:
+                self._uncopied[buffer] = self.statics[var] = StaticBuffer(var.meta)
+                self._arrays[buffer] = self._uncopied[buffer].array.reshape(buffer.meta.shape)
+                del results[buffer]
         # A backend that takes new addresses reads the arguments where they are, and writes results into new arrays.
         self._lent = [(i, x) for i, x in feeds if x in used and not _backend(x.meta.device).fixes_addresses]
         self._fresh = [x for x in results if not _backend(x.meta.device).fixes_addresses]
@@ -87,14 +91,6 @@ class Plan:
             for var, buffer in ((var, scheduled.results[var]) for var in capture.results)
         ]
         self._stages = self._build(scheduled.launches)
-
-    def _place_uncopied(self, wanted: dict[Var, GraphBuffer], own: set[GraphBuffer]) -> dict[GraphBuffer, StaticBuffer]:
-        uncopied: dict[GraphBuffer, StaticBuffer] = {}
-        for var, buffer in wanted.items():
-            if buffer in own and buffer not in uncopied and var.meta.numel:
-                uncopied[buffer] = self.statics[var] = StaticBuffer(var.meta)
-                self._arrays[buffer] = uncopied[buffer].array.reshape(buffer.meta.shape)
-        return uncopied
 
     def _array(self, buffer: GraphBuffer) -> Any:
         """The memory of a buffer. Unless it has other memory already, that is a part of the arena."""
@@ -185,8 +181,7 @@ class _HalfWeight:
 
     def refresh(self, value: Value) -> None:
         if self.matches is None or self.matches() is not value:
-            meta = self.buffer.meta
-            attrs = {"dtype": meta.dtype}
+            meta, attrs = self.buffer.meta, {"dtype": self.buffer.meta.dtype}
             kernel = meta.device.find_kernel("cast", [value.meta], attrs)
             (made,) = dispatch.run(execute.Call(OPS["cast"], kernel, attrs, (meta,)), [value.computed()])
             meta.device.assign(self.array, made.data)

@@ -53,11 +53,8 @@ _PURE_BUILTINS = frozenset(
     "abs all any ascii bin callable chr delattr divmod format getattr hasattr hex isinstance issubclass iter len max "  # noqa: SIM905
     "min next oct ord pow reduce repr round setattr sorted sum vars __new__".split()
 )
-_PURE_NUMPY = [
-    getattr(np, name)
-    for name in "arange array asarray clip concatenate cumsum eye full linspace max mean min ones prod stack sum tril "  # noqa: SIM905
-    "triu where zeros".split()
-]
+_ARRAY_FUNCTIONS = "arange array asarray clip concatenate cumsum eye full linspace ones stack tril triu where zeros"
+_PURE_NUMPY = [getattr(np, name) for name in (*_ARRAY_FUNCTIONS.split(), "max", "mean", "min", "prod", "sum")]
 
 #: With one of these names, code can read attributes that it does not name.
 READS_ANY_ATTRIBUTE = frozenset(

@@ -19,6 +19,9 @@ _KINDS: dict[str, Literal["global", "attribute"]] = {
     **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR"), "attribute"),
     "IMPORT_FROM": "attribute",
 }
+#: These read what they do not name. A bare `raise`, for example, gets the error that the caller is handling.
+_UNKNOWN = {"RAISE_VARARGS": "raise", "LOAD_BUILD_CLASS": "class"}
+_UNKNOWN |= dict.fromkeys(("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"), "match")
 _PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _COMPUTES = ("LOAD_ATTR", "LOAD_METHOD", "PRECALL", "CALL", "CALL_KW", "KW_NAMES", "BINARY_OP", "BINARY_SUBSCR")
 #: The first of these in a handler tells an `except` from a `with` and a `finally`.
@@ -28,16 +31,12 @@ _HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
 
 
 class Use(NamedTuple):
-    """One look-up.
+    """One look-up. A "cell" is a variable of an enclosing function, and what is "unknown" is refused."""
 
-    Its kind is "cell" for a variable of an enclosing function, and "any" for an attribute whose name is computed.
-    "registered" is a `match` that asks which classes count as sequences or mappings. "unknown" is refused.
-    """
-
-    kind: Literal["global", "attribute", "cell", "import", "builtin", "any", "registered", "unknown"]
+    kind: Literal["global", "attribute", "cell", "import", "builtin", "unknown"]
     name: str
     operator: int = -1  # if the value goes straight into one, as in `x * name`: that instruction's offset
-    attributes: tuple[str, ...] = ()  # the ("random", "rand") of `np.random.rand`; or the names that are imported
+    attributes: tuple[str, ...] = ()  # the ("random", "rand") of `np.random.rand`
 
 
 @functools.lru_cache(4096)
@@ -49,24 +48,19 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
         if each.opname == "LOAD_GLOBAL" and each.argval in _BY_NAME and (name := _constant_name(instructions[i + 1 :])):
             uses += Use("attribute", name), Use("builtin", each.argval)
         elif each.opname == "IMPORT_NAME" and instructions[i - 2].argval == 0:  # not a relative one
-            uses.append(Use("import", each.argval, attributes=instructions[i - 1].argval or ()))
+            uses.append(Use("import", each.argval))
             uses += [Use("attribute", part) for part in each.argval.split(".")[1:]]
         elif each.opname in _KINDS:
-            chain = takewhile(_takes_attribute, instructions[i + 1 : i + 8]) if each.opname == "LOAD_GLOBAL" else ()
+            following = instructions[i + 1 : i + 8] if each.opname == "LOAD_GLOBAL" else []
+            chain = takewhile(lambda x: x.opname in ("LOAD_ATTR", "LOAD_METHOD") and not x.is_jump_target, following)
             attributes = tuple(x.argval for x in chain)
             uses.append(Use(_KINDS[each.opname], each.argval, _operator(instructions, i), attributes))
         elif each.opcode in _HAS_NAME:
             uses.append(Use("unknown", each.argval))
         elif each.opcode in _HAS_CELL and each.argval in code.co_freevars:
             uses.append(Use("cell", each.argval, _operator(instructions, i)))
-        elif each.opname == "MATCH_CLASS":
-            uses.append(Use("any", "match"))
-        elif each.opname in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
-            uses.append(Use("registered", "match"))
-        elif each.opname == "RAISE_VARARGS" and not each.arg:  # the error may be one that the caller is handling
-            uses.append(Use("unknown", "raise"))
-        elif each.opname == "LOAD_BUILD_CLASS":
-            uses.append(Use("unknown", "class"))
+        elif each.opname in _UNKNOWN and not (each.opname == "RAISE_VARARGS" and each.arg):
+            uses.append(Use("unknown", _UNKNOWN[each.opname]))
     return dict(found)
 
 
@@ -132,10 +126,6 @@ def _operator(instructions: list[dis.Instruction], at: int) -> int:
         if (above := above + _effect(each)) < 1:
             return -1
     return -1
-
-
-def _takes_attribute(instruction: dis.Instruction) -> bool:
-    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and not instruction.is_jump_target
 
 
 def _effect(instruction: dis.Instruction) -> int:

@@ -19,7 +19,7 @@ import numpy as np
 
 from minigrad.base.fingerprint import fingerprint
 from minigrad.base.source import Source
-from minigrad.base.text import printable
+from minigrad.base.text import place, printable
 from minigrad.jit.proof.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()  # the value of an entry that is not there
@@ -52,10 +52,12 @@ class Change(NamedTuple):
     old: Any
     new: Any
 
+    def what(self) -> str:
+        old, new = _shown(self.old), _shown(self.new)
+        return printable(f"`{self.path.text}` from {old} to {new}" if old and new else f"`{self.path.text}`")
+
     def __str__(self) -> str:
-        shown = [_shown(x) for x in (self.old, self.new)]
-        how = f" from {shown[0]} to {shown[1]}" if all(shown) else ""
-        return printable(f"`{self.path.text}`{how}")
+        return f"{place(self.path.source)}: it reads a value that has changed: {self.what()}"
 
 
 def _shown(x: Any) -> str:

@@ -33,8 +33,6 @@ MAX_ARRAY_BYTES = 1 << 16
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 _get = functools.cache(operator.attrgetter)  # guards that share a getter are checked together
 _interned = functools.lru_cache(64)(lambda x: x)  # a guard is quickest if it sees the same object again
-#: C code looks for these on any object: `dict(x)` and `**x` for the first, and NumPy for the others.
-_READ_IN_C = ("keys", "dtype", "__array_interface__")
 #: These need no guard: a Switch puts back what it saves, and an op's signature never changes.
 _ENGINES_OWN = ("_saved", "__signature__")
 
@@ -171,9 +169,7 @@ class Objects(Reach):
         if type(cls) is not type:
             self.guards.append(Field(cls, type, path))
         for name, member in table.before.items():
-            if name in _READ_IN_C:
-                self._read_in_c(table, name)
-            elif name.startswith("__") or cls is Tensor:  # Python, or the engine, uses these without naming them
+            if name.startswith("__") or cls is Tensor:  # Python, or the engine, uses these without naming them
                 is_called = name.startswith("__") and (callable(member) or hasattr(type(member), "__get__"))
                 is_hook = name == "__class_getitem__" and path.owner == "user"
                 self.read(table, name, path.source, follow=is_hook or (is_called and name not in allowed.INTERPRETERS))
@@ -188,23 +184,17 @@ class Objects(Reach):
         if issubclass(kind, Tensor):
             self._tensor(x, path)
             self._slots(x, path)
-        elif is_written_in_python(kind):
+        elif is_written_in_python(kind) or kind is types.ModuleType:  # whose `__class__` can be set
             self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
             if kind.__module__ == "minigrad.nn.compiled_function":  # a call does not compute with its plans and counts
                 self.reach(x._jit.function, path)
             else:
                 self._slots(x, path)
         if issubclass(kind, types.ModuleType):
-            self._module(x, path)
+            attributes = _raw_attributes(x)
+            self.add_attributes(attributes, path._replace(owner=allowed.owner_of(attributes.get("__name__"))))
         elif kind.__dictoffset__:
             self._attributes(x, path)
-
-    def _module(self, module: types.ModuleType, path: Path) -> None:
-        attributes = _raw_attributes(module)
-        self.guards.append(Field(module, type, path))
-        table = self.add_attributes(attributes, path._replace(owner=allowed.owner_of(attributes.get("__name__"))))
-        if "__getattr__" in attributes:
-            self._read_in_c(table, "__getattr__")
 
     def _attributes(self, x: Any, path: Path) -> None:
         kind = type(x)
@@ -213,17 +203,12 @@ class Objects(Reach):
         is_overridden = isinstance(kind.__getattribute__, types.FunctionType)
         self.guards.append(Field(x, _raw_attributes if is_overridden else _get("__dict__"), path))
         for name, value in table.before.items():
-            if name in _READ_IN_C or (str(name).startswith("__") and name not in allowed.INTERPRETERS):
-                self._read_in_c(table, name)
+            if str(name).startswith("__") and name not in allowed.INTERPRETERS:
+                self.read(table, name, path.source)
             if issubclass(kind, (types.SimpleNamespace, Switch)):  # their C code, or the engine, reads them all
                 self.read(table, name, path.source)
                 if type(value) in allowed.FLOATS:  # which is a second way to the float, so it keeps its guard
                     self.reach(value, path)
-
-    def _read_in_c(self, table: Table, name: str) -> None:
-        if name == "__array_interface__":
-            self.refuse(f"it uses `{table.path.text}`, whose memory cannot be watched", table.path.source)
-        self.read(table, name, table.path.source)
 
     def _slots(self, x: Any, path: Path) -> None:
         for base in [base for base in type(x).__mro__ if is_written_in_python(base) and base is not Tensor]:

@@ -144,25 +144,20 @@ def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
         if dis.opmap["RAISE_VARARGS"] in code.co_code[::2]:  # the error must come at the line of the call
             yield "raise", None
         for kind, name, _, attributes in (use for uses in uses_by_line(code).values() for use in uses):
-            if kind == "global" and _is_dtype(function.__globals__.get(name), attributes):
-                continue
+            is_ours = kind == "global" and (module := function.__globals__.get(name)) is sys.modules["minigrad"]
+            if is_ours and attributes and type(vars(module).get(attributes[0])) is dtypes.DType:
+                continue  # a look-up such as `mg.float32`
             if kind == "attribute" and name == "load" and function.__code__.co_varnames[:1] == ("cores",):
                 continue  # a core program loads tiles, not files
+            is_harmless = kind == "attribute" and allowed.is_safe_name(name) and not name.startswith(_STATEFUL)
             if kind in ("global", "builtin"):
                 yield name, function.__globals__.get(name, getattr(builtins, name, None))
             elif kind == "import":
                 yield name, sys.modules.get(name)
             elif kind == "cell" and name in cells:
                 yield name, next(iter(gc.get_referents(cells[name])), None)  # it may be empty
-            elif kind != "cell" and (
-                kind != "attribute" or name.startswith(_STATEFUL) or not allowed.is_safe_name(name)
-            ):
+            elif kind != "cell" and not is_harmless:
                 yield name, None
-
-
-def _is_dtype(x: Any, attributes: tuple[str, ...]) -> bool:
-    """Is this a look-up such as `mg.float32`?"""
-    return x is sys.modules["minigrad"] and bool(attributes) and type(vars(x).get(attributes[0])) is dtypes.DType
 
 
 def _is_stateless(name: str, x: Any) -> bool:

@@ -22,6 +22,8 @@ from minigrad.jit.proof import allowed
 from minigrad.jit.proof.guards import MISSING, Field, Guard, Path, Table, as_text
 
 Holder = tuple[Table | Field, str]  # the guard on a variable or an attribute, and its name
+#: C code looks for these without naming them: `**x` for the first, NumPy for the second, and a module for the third.
+_READ_IN_C = ("keys", "dtype", "__getattr__")
 
 
 class Reach:
@@ -185,8 +187,10 @@ class Reach:
             table.before.pop(name, None)
         self.guards.append(table)
         self._tables.append(table)
-        for name in [name for name in table.before if name in self._names]:
-            self.read(table, name, self._names[name])
+        if "__array_interface__" in table.before:
+            self.refuse(f"it uses `{path.text}`, whose memory cannot be watched", path.source)
+        for name in [name for name in table.before if name in self._names or name in _READ_IN_C]:
+            self.read(table, name, self._names.get(name, path.source))
         if self.any_name is not None:
             self._read_all(table, self.any_name)
         return table

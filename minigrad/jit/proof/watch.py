@@ -7,15 +7,12 @@ found it, then it would do just the same again for as long as the guards hold.
 
 from __future__ import annotations
 
-import abc
 import builtins
-import contextlib
 import gc
 import operator
 import sys
 import warnings
-from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from minigrad.base.meta import Size
@@ -41,7 +38,8 @@ class Watch(Objects):
         self._roots += [*((type(x).__name__, x) for x in objects), ("Tensor", Tensor), ("Size", Size)]
         self._globals: dict[int, Table] = {}  # by the id of the dict
         self._lines_done: set[tuple[int, int, int | None]] = set()
-        self._has_reached_plug_ins = self._looks_away = False
+        self._has_reached_plug_ins = False
+        self.looks_away = False  # while ops run on the side, which are no part of the call
 
     def __enter__(self) -> None:
         source = user_line()
@@ -69,15 +67,6 @@ class Watch(Objects):
         else:  # `breakpoint()` has taken over, or the listener has failed
             self.refuse(FOLLOWED, user_line())
 
-    @contextlib.contextmanager
-    def looking_away(self) -> Iterator[None]:
-        """For ops that run on the side, which are no part of the call."""
-        self._looks_away = True
-        try:
-            yield
-        finally:
-            self._looks_away = False
-
     def reported_read(self, table: dict[str, Any], key: str) -> None:
         """A dict that reports its reads was asked for this key."""
         if id(table) in self._reporting:
@@ -91,7 +80,7 @@ class Watch(Objects):
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         """A function starts. Python then calls what this returns, before each of its lines and at its end."""
-        if self._looks_away or not self.is_active:
+        if self.looks_away or not self.is_active:
             return None
         trust = allowed.trust_of(code := frame.f_code, frame.f_globals)
         if trust in ("engine", "surface"):
@@ -100,8 +89,6 @@ class Watch(Objects):
                 self._surface(frame)
             frame.f_trace_lines = False
             return self._returned if frame.f_back and frame.f_back.f_trace == self._line else None
-        if code.co_name == "_handle_fromlist" and trust == "foreign":  # `_use` has dealt with the import
-            return None
         if id(code) not in self._known_code:
             if trust == "foreign" and frame.f_back is not None and frame.f_back.f_trace != self._line:
                 return None  # the library has called it
@@ -159,17 +146,8 @@ class Watch(Objects):
             if name not in table.before:
                 table = self._table_of(frame.f_builtins, source)
                 self.read(table, name, source, kind == "global" or table.before[name] is not getattr(builtins, name))
-        elif kind == "import" and name in sys.modules:
-            table = self._table_of(frame.f_builtins, source)
-            self.read(table, "__import__", source, follow=type(table.before["__import__"]) is not BuiltinFunctionType)
-            for part in [part for part in attributes if part not in vars(sys.modules[name])]:
-                self.refuse(f"it imports `{part}`, which is no attribute of `{name}`", source)
-            for module in (name, name.partition(".")[0]):
-                self.read(self._table_of(sys.modules, source), module, source)
-        elif kind == "any":
-            self.name_all(source)
-        elif kind == "registered":
-            self.reach(abc.get_cache_token, Path(name, source))
+        elif kind == "import":
+            self.refuse(f"it imports `{name}`; an import outside the function would let it replay", source)
         else:
             self.refuse(f"what it does with `{name}` cannot be watched", source)
 
@@ -190,7 +168,7 @@ class Watch(Objects):
     def _table_of(self, names: dict[str, Any], source: Source) -> Table:
         """The guard on a module's globals."""
         if id(names) not in self._globals:
-            owner = allowed.owner_of("sys" if names is sys.modules else names.get("__name__"))
+            owner = allowed.owner_of(names.get("__name__"))
             self._globals[id(names)] = Table(names, Path("", source, owner), "globals")
             self.guards.append(self._globals[id(names)])
         return self._globals[id(names)]

@@ -8,9 +8,8 @@ Python has put it. A `RealRun` computes each piece, and a report's `DryRun` only
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,7 +30,7 @@ from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember
 from minigrad.jit.tracing.errors import TELLING, Indices, checks_in, takes_indices, why_at_once
 from minigrad.jit.tracing.numbers import Lifter, Site
-from minigrad.jit.tracing.pending import Pending, Subgraph, call_of
+from minigrad.jit.tracing.pending import Pending, Subgraph, call_of, temporarily
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.jit.tracing.trace import Trace
 from minigrad.memory.in_place import PrivateBuffer
@@ -159,39 +158,37 @@ class CallTrace(Trace):
         return self.will_rerun or bool(self.watch and self.watch.refusal)
 
     def before(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> Any:
-        return self.lifter.lift(call, given, inputs, self._inside > 0) if call.op.name in self.lifter.ops else None
+        return self.lifter.lift(call, given, inputs, self._inside) if call.op.name in self.lifter.ops else None
 
     def recorded(self, node: tape.Node) -> None:
         node.outside.clear()  # or the trace would have to compute what the Node keeps alive for pictures
 
     # Pauses
 
-    def record(self, call: Call, inputs: list[Any]) -> list[Value]:
+    def run(self, call: Call, inputs: list[Any]) -> list[Value]:
         if self.outermost is None:
-            return super().record(call, inputs)
+            return super().run(call, inputs)
         has_indices, is_users = takes_indices(call, inputs), self.runs_users_code(call, inputs)
         if has_indices or is_users:
-            if why := why_at_once(call, has_indices, self.outermost):
-                return self._pause_for(call, inputs, why)
+            why = why_at_once(call, has_indices, self.outermost)
             # A pause rules a replay out. So a call that may yet earn one makes its checks on the side.
-            if self.cannot_replay() or self.indices.has_collective:
+            if not why and (self.cannot_replay() or self.indices.has_collective):
                 who = "has met the other ranks" if self.indices.has_collective else "is not replayed"
                 waits = f"which a call that {who} must wait for"
                 if is_users:
-                    return self._pause_for(call, inputs, f"its code for {call.op.name} could raise, {waits}")
-                if self.indices.are_costly(call, inputs):
+                    why = f"its code for {call.op.name} could raise, {waits}"
+                elif self.indices.are_costly(call, inputs):
                     self.flush(f"{call.op.name} checks a computed value, {waits}")
-        values = self.checked(call, inputs) if has_indices or is_users else super().record(call, inputs)
+            if why:
+                self.must_rerun(why)
+                self.flush(why)
+                return self.at_once(call, inputs)
+        values = self.checked(call, inputs) if has_indices or is_users else super().run(call, inputs)
         if is_users and type(var := values[0].data) is Var:
             self.must_run.append(var)
         if call.op.name in TELLING or (self.opens and call.op.composite):
             self.indices.note(call, inputs, values)
         return values
-
-    def _pause_for(self, call: Call, inputs: list[Any], why: str) -> list[Value]:
-        self.must_rerun(why)
-        self.flush(why)
-        return self.at_once(call, inputs)
 
     def catch_up(self, why: str) -> bool:
         self.must_rerun(why)
@@ -207,11 +204,11 @@ class CallTrace(Trace):
 
     def checked(self, call: Call, inputs: list[Any]) -> list[Value]:
         """Note a call that could raise: it takes indices, or runs the user's code."""
-        return super().record(call, inputs)
+        return super().run(call, inputs)
 
     def at_once(self, call: Call, inputs: list[Any]) -> list[Value]:
         """Run a call right after a pause, as a piece of its own."""
-        values = super().record(call, inputs)
+        values = super().run(call, inputs)
         self.flush("")  # one reason stands for both pauses
         return values
 
@@ -228,15 +225,6 @@ class CallTrace(Trace):
     def flush(self, why: str) -> None:
         """Pause: end the piece here, and compute it. A subclass adds how."""
         self.paused = self.paused or f"{place(user_line())}: {why}"
-
-    @contextlib.contextmanager
-    def without_pauses(self) -> Iterator[None]:
-        """For noting a backward pass that must stay in one piece."""
-        outermost, self.outermost = self.outermost, None
-        try:
-            yield
-        finally:
-            self.outermost = outermost
 
     # The backward pass
 
@@ -265,7 +253,7 @@ class CallTrace(Trace):
         key, pending = (starts, part.key(number), modes.kernel_generation, modes.disabled), self.pending
         if (known := self.subgraphs.get(key)) is None:
             first, count = len(pending.nodes), pending.count
-            with self.without_pauses():
+            with temporarily(self, "outermost", None):  # it must stay in one piece
                 found = autograd.walk(seeds, None, True, False)
             body = Graph([*read], pending.nodes[first:], [self.var(x._now()._cell.value) for x in found.values()])
             places = {edge: i for i, edge in enumerate(part.sources)}
@@ -304,16 +292,12 @@ class CallTrace(Trace):
         owners = {value: cell for cell, value in self.cells.items()}
         changed = [(first, cell) for first, cell in owners.items() if cell not in passing and self.is_written(cell)]
         written = {self.var(first): self.var(cell.value) for first, cell in changed}
-        feeds, cells = {}, {}
-        for value, var in self.inputs.items():
-            if (cell := owners.get(value)) in passing:
-                feeds[var] = value
-            else:
-                cells[var] = cell or _cell_for(value)
+        feeds = {var: value for value, var in self.inputs.items() if owners.get(value) in passing}
+        states = {var: value for value, var in self.inputs.items() if var not in feeds}
+        cells = {var: owners.get(value) or _cell_for(value) for var, value in states.items()}
         in_place, alive = set(written.values()), dict.fromkeys(self.pending.alive().values())
         results = [var for var in alive if var.number >= self._first_var and var not in in_place]
-        nodes = self.pending.nodes[self._first_node :]
-        values = [value for value, var in self.inputs.items() if var in cells]
+        nodes, values = self.pending.nodes[self._first_node :], [*states.values()]
         return Piece(nodes, feeds, cells, values, written, results, uncopied, part, self.eager_launches, self.must_run)
 
 

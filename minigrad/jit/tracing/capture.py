@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from minigrad.base.meta import Meta
 from minigrad.compiler.backend import Backends
-from minigrad.compiler.graph import Graph, Node, Var
+from minigrad.compiler.graph import Graph, Var
 from minigrad.compiler.schedule import Schedule, schedule
 from minigrad.core.execute import Call
 from minigrad.core.intercept import intercepting
 from minigrad.core.tensor import Tensor
+from minigrad.core.value import Value
 from minigrad.jit.tracing.pending import between_ops, call_of
 from minigrad.jit.tracing.trace import Trace
 from minigrad.plugins.checkpointing import Checkpoint
@@ -55,22 +56,16 @@ class Capture:
     @collector_paused()
     def schedule(self, backends: Backends) -> Schedule:
         """Compile the graph. If a pass makes a new composite, its body is traced."""
-        return schedule(self.graph, backends, _decompose, self.results)
+        return schedule(self.graph, backends, lambda node: graph_of_call(call_of(node), node.metas), self.results)
 
 
 def graph_of_call(call: Call, inputs: Iterable[Any]) -> Graph:
     """One call on these Metas, numbers and Nones. A composite is taken as if it had no kernel."""
     trace = Trace()
-    pending = trace.pending
-    blank = [pending.value_of(pending.new_var(x)) if type(x) is Meta else x for x in inputs]
-    variables = [*pending.alive().values()]
+    given = [trace.pending.value_of(trace.pending.new_var(x)) if type(x) is Meta else x for x in inputs]
     with between_ops({Tracer: trace}):
-        results = trace.record(replace(call, kernel=None) if call.op.composite else call, blank)
-    return Graph(variables, pending.nodes, [*map(trace.var, results)])
-
-
-def _decompose(node: Node) -> Graph:
-    return graph_of_call(call_of(node), node.metas)
+        results = trace.run(replace(call, kernel=None) if call.op.composite else call, given)
+    return Graph([x.data for x in given if type(x) is Value], trace.pending.nodes, [*map(trace.var, results)])
 
 
 def graph_of(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:

@@ -55,8 +55,8 @@ def takes_indices(call: Call, inputs: list[Any]) -> bool:
     """Could the call get an index that is out of range? Not in a built-in backward: its forward has checked."""
     op = call.op
     is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
-    may_have = op.name == "check_index" or (is_closed and any(map(_is_integer, inputs)))
-    return may_have and not _is_in_built_in_rule()
+    has_integers = is_closed and any(type(x) is Value and x.meta.dtype.category == dtypes.INTEGER for x in inputs)
+    return (has_integers or op.name == "check_index") and not _is_in_built_in_rule()
 
 
 def _is_in_built_in_rule() -> bool:
@@ -113,7 +113,7 @@ class Indices:
 
     def are_costly(self, call: Call, inputs: list[Any]) -> bool:
         """Would it take more than cheap ops to get at the indices of this call?"""
-        return any(self._way_to(var, cheaply=True) is None for var in self._doubtful(call, inputs)[1].values())
+        return any(self._cheap_way_to(var) is None for var in self._doubtful(call, inputs)[1].values())
 
     def look_bad(self, call: Call, inputs: list[Any]) -> bool:
         """Is an index out of range for the op's primitives? A user's kernel may still take it."""
@@ -122,10 +122,10 @@ class Indices:
             return False
         with on_the_side():
             for var in given.values():
-                if (way := self._way_to(var, cheaply=True)) is not None:
+                if (way := self._cheap_way_to(var)) is not None:
                     known.update([*evaluate(way, known, [var])])
                 else:
-                    self._pending.compute([var], self._way_to(var, cheaply=False))
+                    self._pending.compute([var])
             call.metas[0].device.synchronize()  # a GPU may have an error of an earlier call to report
             try:
                 [*evaluate(checks.nodes, {own: known[x] for own, x in given.items() if x in known}, checks.outputs)]
@@ -156,13 +156,13 @@ class Indices:
             var = node.operands[0]
         return self._bounds[var]
 
-    def _way_to(self, wanted: Var, cheaply: bool) -> list[Node] | None:
-        """The nodes that compute `wanted` from what is known, if there is such a way."""
+    def _cheap_way_to(self, wanted: Var) -> list[Node] | None:
+        """The nodes that compute `wanted` from what is known, if all of them are cheap."""
         found: dict[int, Node] = {}
         for var in (needed := [wanted]):  # which grows
             if (node := self._maker(var)) is None or (at := node.outputs[0].number) in found:
                 continue
-            if cheaply and (var in self._costly or not _is_cheap_and_harmless(node)):
+            if var in self._costly or not _is_cheap_and_harmless(node):
                 self._costly.add(wanted)
                 return None
             needed += node.operands
@@ -185,10 +185,6 @@ def checks_in(call: Call, inputs: list[Any]) -> Checks:
         with threads.plan_lock:
             remember(_checks, key, found, MAX_CHECKS)
     return found
-
-
-def _is_integer(x: Any) -> bool:
-    return type(x) is Value and x.meta.dtype.category == dtypes.INTEGER
 
 
 def _keeps_values(node: Node) -> bool:

@@ -26,7 +26,7 @@ from minigrad.core.prepare import prepare
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.proof.floats import FloatUses
-from minigrad.jit.tracing.pending import Subgraph
+from minigrad.jit.tracing.pending import Subgraph, temporarily
 from minigrad.memory import layouts
 from minigrad.plugins.checkpointing import Checkpoint
 
@@ -98,11 +98,7 @@ class Lifter:
 
     def _lift_inside(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> Any:
         """A composite's setting, such as dropout's `p`, turns into the numbers of the ops inside it."""
-        op, before, self.ops = call.op, self.ops, OPS
-        try:
+        with temporarily(self, "ops", OPS):
             results = tuple(aliasing.snapshot(x, modes.grad) for x in dispatch.decompose(call, inputs, modes.grad))
-        finally:
-            self.ops = before
-        if type(op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **call.attrs)) is not Meta:
-            return results
-        return layouts.laid_out_like(results[0], given if op.pointwise else ())
+        metas = call.op.infer_meta(*[x.meta if isinstance(x, Tensor) else x for x in inputs], **call.attrs)
+        return layouts.laid_out_like(results[0], given if call.op.pointwise else ()) if type(metas) is Meta else results

@@ -50,6 +50,16 @@ def on_the_side() -> intercepting:
     return between_ops({Profiler: None})
 
 
+@contextlib.contextmanager
+def temporarily(owner: Any, attribute: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, attribute)
+    setattr(owner, attribute, value)
+    try:
+        yield
+    finally:
+        setattr(owner, attribute, before)
+
+
 class Pending:
     """The nodes that are noted, and weak references to their Values. A Value that has died need not be computed."""
 
@@ -58,17 +68,12 @@ class Pending:
         self.inputs: dict[Value, Var] = {}
         self.known: dict[Var, Value] = {}  # the inputs, and whatever has been computed early
         self.count = 0  # of the Vars
-        self._values: list[weakref.ref[Value]] = []
+        self.values: list[weakref.ref[Value]] = []
 
     @property
     def position(self) -> int:
         """The position of the next node. The nodes inside bodies count too."""
         return self.nodes[-1].origin.position + 1 if self.nodes else 0
-
-    @property
-    def value_count(self) -> int:
-        """How many Values have been made."""
-        return len(self._values)
 
     def new_var(self, meta: Meta) -> Var:
         self.count += 1
@@ -76,7 +81,7 @@ class Pending:
 
     def value_of(self, var: Var) -> Value:
         value = Value(var, var.meta)
-        self._values.append(weakref.ref(value))
+        self.values.append(weakref.ref(value))
         return value
 
     def stand_in(self, var: Var) -> Value:
@@ -96,17 +101,13 @@ class Pending:
 
     def alive(self, first: int = 0) -> dict[Value, Var]:
         """The Values that something still holds, and that have no data yet. Another thread may fill them."""
-        values = (each() for each in self._values[first:])
+        values = (each() for each in self.values[first:])
         return {value: var for value in values if value is not None and type(var := value.data) is Var}
 
-    def compute(self, wanted: Collection[Var], way: list[Node] | None = None) -> None:
+    def compute(self, wanted: Collection[Var]) -> None:
         """Add these to `known`, op by op. Living Values on the way are added too, so they are not computed twice."""
         kept = {*wanted, *self.alive().values()}
-        self.known.update([pair for pair in evaluate(way or [*self.nodes], self.known, wanted) if pair[0] in kept])
-
-    def drop_early_values(self) -> None:
-        """Forget what was computed on the side. Only the inputs stay known."""
-        self.known = {var: value for value, var in self.inputs.items() if var in self.known}
+        self.known.update([pair for pair in evaluate([*self.nodes], self.known, wanted) if pair[0] in kept])
 
     def fill_all(self) -> None:
         """Give each living Value its data, as far as the inputs have any."""
@@ -128,7 +129,7 @@ class Pending:
 
     def forget(self) -> None:
         """Call this once every Value has its data, so that the Vars in a plan do not keep them alive."""
-        self.nodes, self.inputs, self.known, self._values = [], {}, {}, []
+        self.nodes, self.inputs, self.known, self.values = [], {}, {}, []
 
 
 def evaluate(nodes: Sequence[Node], known: dict[Var, Value], wanted: Collection[Var]) -> Iterator[tuple[Var, Value]]:
@@ -151,11 +152,12 @@ def evaluate(nodes: Sequence[Node], known: dict[Var, Value], wanted: Collection[
 
 
 def _run(node: Node, inputs: list[Any]) -> list[Value]:
-    values = [x for x in inputs if type(x) is Value]
-    if type(node) is Subgraph:
-        return _run_graph(node.attrs["body"], values)
-    if node.must_open():
-        return _run_graph(Graph(node.operands, [*node.body], [*node.outputs]), values)
+    if type(node) is Subgraph or node.must_open():
+        graph = Graph(node.operands, [*node.body], [*node.outputs]) if node.body else node.attrs["body"]
+        given = dict(zip(graph.inputs, [x for x in inputs if type(x) is Value], strict=True))
+        wanted = set(graph.outputs)
+        found = {var: value for var, value in evaluate(graph.nodes, given, wanted) if var in wanted}
+        return [found[var] for var in graph.outputs]
     before = modes.interceptors, modes.source
     try:  # a Switch would do the same more slowly
         others = tuple([x for x in modes.interceptors if not isinstance(x, (Tracer, Observer, Checkpoint))])
@@ -167,9 +169,3 @@ def _run(node: Node, inputs: list[Any]) -> list[Value]:
 
 def call_of(node: Node) -> Call:
     return Call(node.op, node.kernel, node.attrs, tuple([var.meta for var in node.outputs]))
-
-
-def _run_graph(graph: Graph, inputs: list[Value]) -> list[Value]:
-    given, wanted = dict(zip(graph.inputs, inputs, strict=True)), set(graph.outputs)
-    found = {var: value for var, value in evaluate(graph.nodes, given, wanted) if var in wanted}
-    return [found[var] for var in graph.outputs]

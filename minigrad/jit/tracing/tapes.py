@@ -7,6 +7,7 @@ whole part can be replaced by one node.
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -48,10 +49,8 @@ class Subtape:
     @property
     def is_plain(self) -> bool:
         """Would the backward pass run nothing but the rules of built-in ops?"""
-        return all(
-            type(x) is Node and x.edges and x.op and x.op.built_in and x.op.backward and not (x.hooks or x.wrapper)
-            for x in self.nodes
-        )
+        is_of_ops = all(type(x) is Node and x.edges and not (x.hooks or x.wrapper) for x in self.nodes)
+        return is_of_ops and all(x.op and x.op.built_in and x.op.backward for x in self.nodes)
 
     @property
     def is_freed(self) -> bool:
@@ -68,15 +67,9 @@ class Subtape:
         def what(x: Any) -> Any:
             return x if x is None else number(x) if type(x) in (Value, Var) else fingerprint(x)
 
-        return tuple(map(where, self.roots)), *[
-            (
-                *(node.op, node.input_metas, node.output_metas, attrs_key(node.attrs)),
-                *map(where, node.edges),
-                *map(what, node.saved_inputs),
-                *map(what, node.saved_outputs),
-            )
-            for node in self.nodes
-        ]
+        calls = [(x.op, x.input_metas, x.output_metas, attrs_key(x.attrs), *map(where, x.edges)) for x in self.nodes]
+        saved = [(*map(what, x.saved_inputs), *map(what, x.saved_outputs)) for x in self.nodes]
+        return tuple(map(where, self.roots)), tuple(calls), tuple(saved)
 
     def replace_saved(self, kind: type, replace: Callable[[Any], Any]) -> None:
         """Exchange Values for their Vars, so that the tape does not keep them alive, or the other way round."""
@@ -100,11 +93,11 @@ class Subtape:
 
     def downstream(self) -> list[frozenset[int]]:
         """For each root, the others that were computed from it."""
-        reached: dict[Edge | Node, frozenset[int]] = {}
+        reached: dict[Edge | Node, frozenset[int]] = defaultdict(frozenset)
         for i, edge in enumerate(self.roots):
-            reached[edge.node] = reached.get(edge.node, frozenset()) | {i}
+            reached[edge.node] |= {i}
         for node in reversed(self.nodes):
             for edge in filter(None, node.edges):
-                for place in (edge, edge.node):
-                    reached[place] = reached.get(place, frozenset()) | reached[node]
-        return [reached.get(edge, frozenset()) for edge in self.roots]
+                reached[edge] |= reached[node]
+                reached[edge.node] |= reached[node]
+        return [reached[edge] for edge in self.roots]

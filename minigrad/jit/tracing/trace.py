@@ -21,7 +21,7 @@ from minigrad.core.modes import modes, user_line
 from minigrad.core.value import Value
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.proof.plug_ins import hidden_plug_ins
-from minigrad.jit.tracing.pending import Closed, Pending
+from minigrad.jit.tracing.pending import Closed, Pending, temporarily
 from minigrad.plugins.tracing import Tracer
 
 
@@ -33,7 +33,7 @@ class Trace(Tracer):
         self._plug_ins = hidden_plug_ins()
         self._stateful = frozenset(x for x, has_state in self._plug_ins.items() if has_state)
         self._disabled = modes.disabled
-        self._inside = 0  # how many calls are being opened
+        self._inside = False  # is a call being opened?
         self.begin(Pending())
 
     def begin(self, pending: Pending) -> None:
@@ -48,21 +48,14 @@ class Trace(Tracer):
         return [f"Tensor.{name}" for name in replaced_methods()] or sorted(x.name for x in self._stateful)
 
     def run(self, call: Call, inputs: list[Any]) -> list[Value]:
-        return self.record(call, inputs)
-
-    def record(self, call: Call, inputs: list[Any]) -> list[Value]:
         """Note a call. `inputs` are Values, numbers and Nones."""
         op, kernel, attrs = call.op, call.kernel, call.attrs
         may_hide_something = not op.built_in or "index" in attrs or (op.composite and self.stateful)
         if not (may_hide_something or self.opens or self._inside or modes.disabled is not self._disabled):
             return self._note(Closed, call, inputs)
-        outermost, self._inside = self.outermost, self._inside + 1
-        if kernel is not None or not may_hide_something:  # no part of it needs a pause of its own
-            self.outermost = None
-        try:
+        outermost = self.outermost if kernel is None and may_hide_something else None  # may a part of it pause?
+        with temporarily(self, "outermost", outermost), temporarily(self, "_inside", True):
             return self._open(call, inputs, is_pure=not may_hide_something)
-        finally:
-            self.outermost, self._inside = outermost, self._inside - 1
 
     def _open(self, call: Call, inputs: list[Any], is_pure: bool) -> list[Value]:
         """Note a call with all that the compiler may use for it: its kernel, a body that can be fused, or both.
@@ -75,7 +68,7 @@ class Trace(Tracer):
         if kernel is not None and (kernel.in_compiled == "always" or (op.composite and replaced_methods())):
             return self._primitive(replace(call, op=op.as_opaque), inputs)
         pending = self.pending
-        first, position, first_value = len(pending.nodes), pending.position, pending.value_count
+        first, position, first_value = len(pending.nodes), pending.position, len(pending.values)
         if op.composite:
             parts = [x._cell.value for x in dispatch.decompose(call, dispatch.as_tensors(inputs), False)]
         else:
@@ -104,12 +97,10 @@ class Trace(Tracer):
         """
         nodes, outputs = self.pending.nodes, tuple([value.data for value in results])
         own = {*nodes[-1].operands, *(var for part in body for var in part.outputs)}
-        if not all(type(x) is Var for x in outputs) or not defines_all(body, outputs):
-            return False
-        if not all(own.issuperset(part.operands) for part in body):
-            return False
-        nodes[-len(body) - 1 :] = [nodes[-1]._replace(outputs=outputs, body=body)]
-        return True
+        makes_outputs = all(type(x) is Var for x in outputs) and defines_all(body, outputs)
+        if is_fit := makes_outputs and all(own.issuperset(part.operands) for part in body):
+            nodes[-len(body) - 1 :] = [nodes[-1]._replace(outputs=outputs, body=body)]
+        return is_fit
 
     def _primitive(self, call: Call, inputs: list[Any]) -> list[Value]:
         if not call.op.built_in:  # the user may change a list later
