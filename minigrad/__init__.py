@@ -17,10 +17,12 @@ from minigrad import ops as ops  # isort: skip  (registers the ops, which the de
 from minigrad import amp, autograd, backends, cuda, distributed, linalg, nn, optim, utils, xpu
 from minigrad import devices as devices
 from minigrad.amp import GradScaler
-from minigrad.autograd.autocast import autocast, get_autocast_dtype, is_autocast_enabled
 from minigrad.autograd.grad_mode import (
+    autocast,
     enable_grad,
+    get_autocast_dtype,
     inference_mode,
+    is_autocast_enabled,
     is_grad_enabled,
     is_inference_mode_enabled,
     no_grad,

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from types import MethodType
 from typing import Any
 
-from minigrad.autograd.autocast import autocast
+from minigrad.autograd.grad_mode import autocast
 from minigrad.base import dtypes
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from minigrad.autograd.nodes import scoped
 from minigrad.base import dtypes
 from minigrad.base.meta import Meta, integers
-from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.methods.publish import add_method, derived
 from minigrad.ops.common import flat_in, require_all, require_floating, where, wide, zeros

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from minigrad.autograd.nodes import scoped
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import MemoryFormat, Meta, accepts_axis, check_format, integers
 from minigrad.base.missing import not_a_tensor, type_name
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import modes, scoped
+from minigrad.core.modes import modes
 from minigrad.core.op import parameters_of
 from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data

@@ -39,7 +39,7 @@ from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import CudaPrinter
 from minigrad.devices.cuda.launch import CudaKernel
 from minigrad.plugins.kernels import register_kernel
-from minigrad.plugins.watching import Watcher
+from minigrad.plugins.tracing import Watcher
 
 ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
 LEAST_ELEMENTS = 1 << 15  # on the CPU, a smaller call does not wait for the C compiler

@@ -1,14 +1,11 @@
 """Gradients as functions, rules of your own, and anomaly detection, under PyTorch's names."""
 
-from typing import TYPE_CHECKING
-
 from minigrad.autograd import function
 from minigrad.autograd.anomaly import AnomalyError, detect_anomaly, set_detect_anomaly
 from minigrad.autograd.function import Function
 from minigrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from minigrad.autograd.gradcheck import GradcheckError, gradcheck
 from minigrad.autograd.gradients import backward, grad
-from minigrad.base.missing import missing_in
 
 __all__ = [
     "AnomalyError",
@@ -25,6 +22,3 @@ __all__ = [
     "set_detect_anomaly",
     "set_grad_enabled",
 ]
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)

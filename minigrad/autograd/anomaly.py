@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.autograd.nodes import is_in_rule
 from minigrad.base import dtypes
-from minigrad.core.backward import is_in_rule
 from minigrad.core.execute import Call
 from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import modes, user_line

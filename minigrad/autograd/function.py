@@ -22,7 +22,7 @@ from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.memory import in_place
-from minigrad.plugins.checkpointing import Checkpoint
+from minigrad.plugins.tracing import Checkpoint
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from minigrad.autograd import hooks
+from minigrad.autograd.nodes import scoped
 from minigrad.core import aliasing, dispatch
 from minigrad.core import backward as engine
 from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Switch, scoped
+from minigrad.core.modes import Switch
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 

@@ -1,18 +1,21 @@
-"""Nodes of the tape that are not the call of one op."""
+"""What is more than the call of one op: Nodes with rules of their own, and scopes that group Nodes."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 from minigrad.base.meta import Meta
+from minigrad.base.source import Scope
 from minigrad.core.modes import modes, user_line
 from minigrad.core.op import Op
 from minigrad.core.prepare import is_worth_keeping
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class CustomNode(Node):
@@ -56,3 +59,23 @@ def dead_end(name: str, meta: Meta, error: type[Exception], message: str) -> Edg
 
     op = Op(name, _not_an_op, _not_an_op, refuse, saves="nothing")
     return Edge(Node(op, output_metas=(meta,), source=user_line()))
+
+
+def scoped(function: Function) -> Function:
+    """Mark a function's ops as belonging together, so that a picture can show them as one node."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        outer = modes.scope
+        try:
+            modes.scope = (*outer, Scope(function.__name__))
+            return function(*args, **kwargs)
+        finally:
+            modes.scope = outer
+
+    return cast(Function, wrapper)
+
+
+def is_in_rule() -> bool:
+    """Is a backward rule running?"""
+    return (modes.within or "").endswith("_backward")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +13,10 @@ import numpy as np
 
 Number = bool | int | float | complex
 BOOL, INTEGER, FLOATING, COMPLEX = range(4)
+
+# In a copy of this context NumPy gives inf and NaN without a warning. That is five times as quick as `np.errstate`.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from minigrad.base.dtypes import DType
+from minigrad.base.dtypes import HALVES, DType, float32
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
@@ -59,6 +59,16 @@ class Meta(_Fields):
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def autocasts(rule: str, lower: dict[str, DType], inputs: list[Any]) -> list[tuple[int, Any]]:
+    """The inputs that an op with this `autocast` trait casts, and to what. `lower` has each device's 16-bit type."""
+    floats = (float32, *HALVES)  # float64 is left alone
+    chosen = {i: x for i, x in enumerate(inputs) if type(x) is Meta and x.device.type in lower and x.dtype in floats}
+    if rule == "promote" and len({x.dtype for x in chosen.values()}) == 1:
+        return []
+    targets = {i: lower[x.device.type] if rule == "lower" else float32 for i, x in chosen.items()}
+    return [(i, dtype) for i, dtype in targets.items() if dtype is not chosen[i].dtype]
 
 
 class Size(Shape):

@@ -17,8 +17,15 @@ def type_name(x: object) -> str:
     return f"{kind.__module__}.{kind.__name__}" if kind.__name__ in ("Tensor", "Parameter") else kind.__name__
 
 
-def not_a_tensor(op: str, x: object) -> TypeError:
-    return TypeError(f"{op}: expected a tensor, got {type_name(x)}; mg.tensor() makes one")
+def not_a_tensor(op: str, x: object, advice: str = "mg.tensor() makes one") -> TypeError:
+    return TypeError(f"{op}: expected a tensor, got {type_name(x)}; {advice}")
+
+
+def not_an_input(op: str, x: object, tensor: type) -> TypeError:
+    """The same for what reaches an op, where a string or a list of `tensor` points to a mistake in its definition."""
+    if isinstance(x, (list, tuple)) and x and isinstance(x[0], tensor):
+        return not_a_tensor(op, x, "an op that takes a list names it in register_op(lists=...)")
+    return not_a_tensor(op, x, "an op's attributes are keyword-only") if isinstance(x, str) else not_a_tensor(op, x)
 
 
 def refuse(owner: str, name: str) -> NoReturn:

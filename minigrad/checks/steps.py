@@ -13,11 +13,11 @@ import numpy as np
 
 from minigrad.autograd.gradients import grad
 from minigrad.base import pytree
+from minigrad.base.errors import MetaError, NoGradientError
 from minigrad.checks.case import LAYOUTS, Case, is_float, readable
 from minigrad.checks.compare import Arrays, Compute, Mismatch, check_gradient, first_difference, upstream
-from minigrad.core import backward as autograd
 from minigrad.core.device import Device
-from minigrad.core.execute import MetaError, as_tuple
+from minigrad.core.execute import as_tuple
 from minigrad.core.intercept import intercepting
 from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
@@ -27,7 +27,7 @@ from minigrad.memory.copying import from_data
 from minigrad.nn.compiled_function import Compiled
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.kernels import disable_kernels
-from minigrad.plugins.watching import Watcher
+from minigrad.plugins.tracing import Watcher
 
 
 class NotRepeatable(Mismatch):
@@ -80,7 +80,7 @@ def _gradients_or_why_not(case: Case) -> list[np.ndarray] | str:
         return "it has no floating-point inputs and outputs"
     try:
         return _reference_gradients(case)
-    except autograd.NoGradientError:
+    except NoGradientError:
         return "the op has no backward"
 
 

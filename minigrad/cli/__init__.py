@@ -12,9 +12,9 @@ from collections.abc import Sequence
 
 import minigrad as mg
 from minigrad.base import interrupts, ranks
+from minigrad.base.errors import LESS_MEMORY
 from minigrad.cli import options
 from minigrad.cli.terminal import discard_output, say
-from minigrad.core.execute import LESS_MEMORY
 
 __all__ = ["main"]
 

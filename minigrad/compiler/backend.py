@@ -16,13 +16,13 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from minigrad.base.dtypes import DType
+from minigrad.base.errors import MetaError
 from minigrad.base.window import Window
 from minigrad.compiler.expr import GraphBuffer, origins_of
 from minigrad.compiler.graph import Node
 from minigrad.compiler.native import ExternCall, NativeKernel
 from minigrad.compiler.program import FusedKernel, Program
 from minigrad.core.device import DEVICES, Device
-from minigrad.core.execute import MetaError
 from minigrad.core.op import Op
 
 

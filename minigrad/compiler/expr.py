@@ -18,6 +18,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -165,8 +166,14 @@ def constant(number: Any, dtype: DType) -> Expr:
 
 def apply(op: Op, attrs: dict[str, Any], dtype: DType, args: tuple[Expr, ...]) -> Expr:
     """An elementwise op, with a result of `dtype`."""
-    cost = op.cost(widest(dtype, args)) + sum(arg.cost for arg in args)
+    calls_or_divides = re.search(r"[\w}]\(|/", expression_of(op, widest(dtype, args)))
+    cost = (4 if calls_or_divides else 1) + sum(arg.cost for arg in args)
     return Expr("apply", dtype, args, op.name, op, numbers_in(attrs), cost=cost, origins=origins_of(args))
+
+
+def expression_of(op: Op, dtype: DType) -> str:
+    """The op's scalar C for operands of `dtype`."""
+    return (None if dtype.is_floating_point else op.integer_expression) or op.expression or ""
 
 
 def joined(pieces: list[tuple[Expr, Shape, int]], dim: int, shape: Shape) -> Expr:

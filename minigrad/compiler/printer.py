@@ -27,7 +27,7 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.errors import CompileError
-from minigrad.compiler.expr import constant, widest
+from minigrad.compiler.expr import constant, expression_of, widest
 from minigrad.compiler.program import Instruction, Program
 
 MAX_COPIES = 6  # of a loop body, made to get rid of masks
@@ -225,7 +225,7 @@ class Printer:
             return _FORMULAS[each.kind].format(*operands)
         dtype = widest(each.dtype, (self.instructions[arg] for arg in each.args))
         floats, suffix = (dtypes.float64, "") if dtype is dtypes.float64 else (dtypes.float32, "f")
-        text, attrs = each.op.expression_for(dtype), {}
+        text, attrs = expression_of(each.op, dtype), {}
         for name, value, _ in each.numbers:
             number = constant(value, floats if isinstance(value, float) else dtypes.int64)
             attrs[name] = literal(number.numbers[0].value, number.dtype)

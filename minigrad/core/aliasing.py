@@ -122,6 +122,7 @@ def link(view: Tensor, base: Tensor, steps: tuple[Step, ...]) -> Tensor:
 
 
 def _served(view: Any) -> Tensor:
+    """If the base's data really lives elsewhere, its Backing hears of the new view."""
     if (backing := view._view.cell.backing) is not None:
         backing.serve(view, reads=False, is_new=True)
     return view

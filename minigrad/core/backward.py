@@ -28,6 +28,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minigrad.base.dtypes import FLOATING
+from minigrad.base.errors import NoGradientError, check_gradient_count
 from minigrad.base.meta import Meta
 from minigrad.core.dispatch import apply
 from minigrad.core.execute import as_tuple
@@ -44,10 +45,6 @@ Sums = dict[int, Tensor]  # the gradients that a Node's outputs have got so far
 # Two threads may add to the same `.grad`. A forked child starts with a free lock.
 _adding = threading.RLock()
 os.register_at_fork(after_in_child=lambda: globals().update(_adding=threading.RLock()))
-
-
-class NoGradientError(RuntimeError):
-    """The backward pass reached an op without a rule."""
 
 
 class Context(NamedTuple):
@@ -67,7 +64,7 @@ def backward(
     found = gradients(seeds, targets, retain_graph, create_graph)
     with Switch(grad=create_graph, autocast=()):
         for (node, _), gradient in found.items():
-            if node.hooks and not node.edges:
+            if node.hooks and not node.edges:  # a leaf with hooks, which call `accumulate` in their midst
                 node.hooks.deliver(node, gradient)
             elif (leaf := node.leaf() if node.leaf else None) is not None and leaf.requires_grad:
                 accumulate(leaf, gradient)
@@ -105,8 +102,8 @@ def walk(seeds: Seeds, targets: set[Edge] | None, retain_graph: bool | None, cre
     """
     useful = None if targets is None else _leading_to(targets, seeds)
     release = not (create_graph if retain_graph is None else retain_graph)
-    pending: dict[Node, Sums] = {}
-    queue: list[tuple[int, Node]] = []
+    pending: dict[Node, Sums] = {}  # the Nodes that a gradient has reached, and whose turn has not come
+    queue: list[tuple[int, Node]] = []  # the same Nodes, as a heap with the youngest on top
     found: dict[Edge, Tensor] = {}
     memo: dict[Any, Any] = {}  # where the Nodes' wrappers keep things until the pass ends
 
@@ -138,7 +135,8 @@ def walk(seeds: Seeds, targets: set[Edge] | None, retain_graph: bool | None, cre
             if targets is not None:
                 _collect(node, sums, targets, found)
             needs = tuple([edge is not None and (useful is None or edge.node in useful) for edge in node.edges])
-            if any(needs) if node.edges else Edge(node) not in found:  # without edges, its rule raises an error
+            # A dead end has no edges. Unless it is itself a target, its rule runs, and raises the error that it holds.
+            if any(needs) or (not node.edges and Edge(node) not in found):
                 rule = _apply_rule if node.wrapper is None else functools.partial(node.wrapper, _apply_rule, memo)
                 for edge, gradient in rule(node, sums, needs):
                     send(node, edge, gradient)
@@ -162,8 +160,10 @@ def _apply_rule(node: Node, sums: Sums, needs: tuple[bool, ...]) -> Seeds:
             "pass retain_graph=True to the earlier backward, or run the forward again"
         )
     modes.within, modes.source, modes.scope = f"{op.name}_backward", node.source, node.scope
-    is_own_rule = type(node) is not Node and node.edges  # see autograd/nodes.py
-    results = node.gradients(sums, needs) if is_own_rule else _call_backward(node, op, sums, needs)  # type: ignore[attr-defined]
+    if type(node) is Node or not node.edges:
+        results = _call_backward(node, op, sums, needs)
+    else:  # an `autograd.Function` or a compiled function, which brings its own rule
+        results = node.gradients(sums, needs)  # type: ignore[attr-defined]
     sent: list[Any] = []
     for gradient, needed, edge, meta in zip(results, needs, node.edges, node.input_metas, strict=False):
         if needed and meta and gradient is not None:
@@ -192,11 +192,8 @@ def _call_backward(node: Node, op: Any, sums: Sums, needs: tuple[bool, ...]) -> 
         if op.saves in ("nothing", "inputs", "outputs"):
             error.add_note(f"This is in the backward of {op.name}, whose ctx holds only what saves={op.saves!r} keeps.")
         raise
-    if len(results) != len(needs) and not op.built_in:  # at the end it may add Nones, or leave out integer inputs
-        too_few = any(meta and meta.dtype.category >= FLOATING for meta in node.input_metas[len(results) :])
-        if too_few or any(extra is not None for extra in results[len(needs) :]):
-            problem = f"must give a gradient or None for each of its {len(needs)} inputs, got {len(results)}"
-            raise RuntimeError(f"{op.name}: backward {problem}")
+    if len(results) != len(needs) and not op.built_in:
+        check_gradient_count(op.name, results, node.input_metas)
     return results
 
 
@@ -211,11 +208,6 @@ def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
         gradient = gradient.sum([d for d, size in enumerate(padded) if size == 1], keepdim=True)
         gradient = apply("reshape", gradient, shape=meta.shape)
     return gradient.to(meta.dtype)
-
-
-def is_in_rule() -> bool:
-    """Is a backward rule running?"""
-    return (modes.within or "").endswith("_backward")
 
 
 # A walk with targets, as in `autograd.grad`

@@ -18,20 +18,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from minigrad.base.dtypes import FLOATING, DType
+from minigrad.base.errors import broken_promise
 from minigrad.base.source import Scope, calling_line
-from minigrad.core.execute import Call, as_tuple, broken_promise, execute
+from minigrad.core.execute import Call, as_tuple, execute
 from minigrad.core.intercept import Observer
 from minigrad.core.modes import Modes, modes, user_line
 from minigrad.core.op import OPS, Op
-from minigrad.core.prepare import (
-    UNREPEATABLE,
-    Prepared,
-    find_casts,
-    is_worth_keeping,
-    key_of_attributes,
-    prepare,
-    remember,
-)
+from minigrad.core.prepare import UNREPEATABLE, Prepared, find_casts, is_worth_keeping, key_of_attrs, prepare, remember
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Placeholder, Value
@@ -52,6 +45,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
                 cell = x._now()._cell
             value, edge = cell.value, x._edge
             meta = value.meta
+            # The last item is None without an Edge, True for a leaf, and False for the result of a taped op.
             key += meta.shape, meta.dtype, id(meta.device), x._layout, edge and edge.node.op is None
         else:  # a number or None. Its size makes no difference to an elementwise op.
             value, edge = x, None
@@ -59,7 +53,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         values.append(value)
         edges.append(edge)
     if attrs:
-        key += key_of_attributes(op, attrs)
+        key += key_of_attrs(op, attrs)
 
     try:
         prepared = op.prepared.get(key)
@@ -85,19 +79,20 @@ def _cast_and_intercept(op: Op, given: tuple[Any, ...], attrs: dict[str, Any], k
 
 
 def finish(prepared: Prepared, inputs: Sequence[Any]) -> Any:
-    """Steps 3 and 4, for inputs that are up to date and need no cast."""
+    """Run and record a call whose inputs are up to date and need no cast."""
     values = [x._cell.value if isinstance(x, Tensor) else x for x in inputs]
     edges = [x._edge if isinstance(x, Tensor) else None for x in inputs]
     return _run_and_record(prepared, inputs, values, edges, modes.__dict__)
 
 
 def _run_and_record(prepared: Prepared, inputs: Any, values: list[Any], edges: list[Any], state: dict[str, Any]) -> Any:
+    """Steps 3 and 4. `values` and `edges` are those of the `inputs`, and `state` holds the thread's modes."""
     call, interceptors, node = prepared.call, state["interceptors"], None
     if not (interceptors or prepared.is_decomposed):
         results = execute(call, values)
     elif not prepared.tapes_parts:
         results = run(call, values, inputs)
-    else:
+    else:  # a composite without a rule gets no Node: the ops inside it have theirs
         outputs = [Tensor._of(part._cell.value, part._edge) for part in decompose(call, inputs, taped=True)]
         outputs[0]._layout = prepared.layout
         return outputs[0] if prepared.is_single else tuple(outputs)
@@ -106,7 +101,7 @@ def _run_and_record(prepared: Prepared, inputs: Any, values: list[Any], edges: l
         saved, outside = values.copy(), {}
         for i in prepared.unsaved:
             saved[i] = None
-        for i, is_small in prepared.outside:
+        for i, is_small in prepared.outside:  # only for pictures of the tape
             is_kept = is_small and (inputs[i]._view is None or is_worth_keeping(inputs[i]))
             outside[i] = values[i] if is_kept else weakref.ref(values[i])
         kept, source = results if prepared.saves_outputs else (), state["source"] or calling_line(3)

@@ -14,7 +14,6 @@ array([1., 2.], dtype=float32)
 
 from __future__ import annotations
 
-import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +21,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from minigrad.base import dtypes
+from minigrad.base.dtypes import HALVES, QUIET
+from minigrad.base.errors import LESS_MEMORY, broken_promise, conformed
 from minigrad.base.meta import Meta
 from minigrad.core.device import Device
 from minigrad.core.op import Op
@@ -32,15 +32,6 @@ if TYPE_CHECKING:
     from minigrad.plugins.kernel import Kernel
 
 Route = Literal["kernel", "array code", "decomposition", "copy", "fallback"]
-LESS_MEMORY = "Use a smaller batch or model, drop tensors that are not needed, or try no_grad or checkpoint."
-
-# In a copy of this context NumPy gives inf and NaN without a warning. That is five times as quick as `np.errstate`.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
-
-
-class MetaError(RuntimeError):
-    """An op's results are not what its `infer_meta` said."""
 
 
 @dataclass(eq=False, slots=True)
@@ -83,7 +74,7 @@ def execute(call: Call, inputs: Sequence[Any]) -> list[Value]:
     if static is not None:
         static.protect(call, inputs, arrays)
     try:
-        results = _QUIET.copy().run(call.run, *arrays) if call.is_quiet else call.run(*arrays)
+        results = QUIET.copy().run(call.run, *arrays) if call.is_quiet else call.run(*arrays)
     except MemoryError as error:
         error.add_note(LESS_MEMORY)
         raise
@@ -91,7 +82,7 @@ def execute(call: Call, inputs: Sequence[Any]) -> list[Value]:
     if type(results) is call.usual_type and results.dtype is meta.dtype.numpy and results.shape == meta.shape:
         values = [Value(results, meta)]
     elif len(results := as_tuple(results)) == len(call.metas):
-        values = [Value(_conformed(call, array, meta), meta) for array, meta in zip(results, call.metas, strict=True)]
+        values = [Value(conformed(call, array, meta), meta) for array, meta in zip(results, call.metas, strict=True)]
     else:
         raise broken_promise(call, f"{len(call.metas)} results", len(results))
     if static is not None:
@@ -111,11 +102,11 @@ def _bind(call: Call, inputs: list[Any]) -> None:
 
 
 def _array_code(call: Call, inputs: list[Any]) -> Callable[..., Any]:
-    """Arithmetic on 16-bit floats runs in float32, and `_conformed` rounds the result once."""
+    """Arithmetic on 16-bit floats runs in float32, and `conformed` rounds the result once."""
     op, xp = call.op, call.metas[0].device.xp
     forward = functools.partial(op.forward, *([xp] if op.takes_xp else []), **call.attrs)
     computes = op.kind in ("elementwise", "reduction", "opaque") and not op.only_moves
-    widened = [computes and type(x) is Meta and x.dtype in dtypes.HALVES for x in inputs]
+    widened = [computes and type(x) is Meta and x.dtype in HALVES for x in inputs]
 
     def run(*arrays: Any) -> Any:
         wide = [x.astype(np.float32) if widens else x for x, widens in zip(arrays, widened, strict=True)]
@@ -130,42 +121,11 @@ def _array_code(call: Call, inputs: list[Any]) -> Callable[..., Any]:
     return run if any(widened) or not op.built_in else forward
 
 
-def _copy(call: Call, inputs: list[Any]) -> Callable[..., Any]:
-    device = call.metas[0].device
-    if call.op.kind == "transfer":
-        return lambda array: device.from_numpy(inputs[0].device.to_numpy(array))
-    return _array_code(call, inputs) if device.xp else functools.partial(device.from_numpy, call.attrs["array"])
-
-
-#: For each route: what makes the function on arrays, from the call and its inputs' Metas. plugins/ adds "fallback".
+#: For each route: what makes the function on arrays, from the call and its inputs' Metas. plugins/ adds the rest.
 ROUTES: dict[Route, Callable[[Any, list[Any]], Callable[..., Any]]] = {
     "kernel": lambda call, inputs: call.kernel.prepare(inputs, call.attrs),
     "array code": _array_code,
-    "copy": _copy,
 }
-
-
-def _conformed(call: Call, array: Any, meta: Meta) -> Any:
-    """A result as `meta` describes it, or else an error. NumPy gives scalars for 0-d arrays, for example."""
-    if call.array_type is None:  # nothing is known about this device's arrays
-        return array
-    if type(array) is not call.array_type:
-        xp = meta.device.xp
-        if not isinstance(array, (call.array_type, np.ndarray, np.generic, dtypes.Number) if xp else call.array_type):
-            hint = " (Tensor code needs composite=True)" if not call.kernel and hasattr(array, "requires_grad") else ""
-            raise broken_promise(call, f"{meta} on {meta.device}", f"a {type(array).__name__}{hint}")
-        array = xp.asarray(array) if xp else array
-    if meta.dtype in dtypes.HALVES and array.dtype == np.float32 and meta.device.xp:
-        array = _QUIET.copy().run(array.astype, meta.dtype.numpy)
-    if array.shape != meta.shape or array.dtype != meta.dtype.numpy:
-        raise broken_promise(call, meta, f"{array.dtype}{list(array.shape)}")
-    return array
-
-
-def broken_promise(call: Call, promised: object, got: object) -> MetaError:
-    """The error for results that are not what `infer_meta` said."""
-    culprit = "forward" if call.kernel is None else f"the kernel {call.kernel.name!r}"
-    return MetaError(f"{call.op.name}: infer_meta promised {promised}, but {culprit} gave {got}")
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:

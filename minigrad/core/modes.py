@@ -9,10 +9,9 @@ True
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 from minigrad.base.decorating import run_inside
 from minigrad.base.dtypes import DType
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from minigrad.core.device import Device
     from minigrad.core.intercept import Interceptor
     from minigrad.plugins.kernel import Kernel
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Modes(threading.local):
@@ -80,18 +77,3 @@ class Switch:
 def user_line() -> Source:
     """The user's line that the present op comes from."""
     return modes.source or calling_line()
-
-
-def scoped(function: Function) -> Function:
-    """Mark a function's ops as belonging together, so that a picture can show them as one node."""
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        outer = modes.scope
-        try:
-            modes.scope = (*outer, Scope(function.__name__))
-            return function(*args, **kwargs)
-        finally:
-            modes.scope = outer
-
-    return cast(Function, wrapper)

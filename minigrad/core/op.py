@@ -22,14 +22,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import re
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from minigrad.base import dtypes as types
 from minigrad.base.layout import Layout
-from minigrad.base.meta import Meta
 
 Kind = Literal["elementwise", "reduction", "view", "concat", "fill", "index", "constant", "transfer", "opaque"]
 Saves = Literal["nothing", "inputs", "outputs", "both"] | Callable[[tuple[bool, ...]], Container[int]]
@@ -90,25 +88,6 @@ class Op:
     built_in: bool = False
     #: What dispatch has decided about each kind of call so far. See prepare.py.
     prepared: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
-
-    def count_bytes(self, read: Sequence[int], written: int) -> int:
-        """Given each operand's bytes. An op that only moves elements reads no more of the first than it writes."""
-        return sum(read) + written - (max(0, read[0] - written) if self.only_moves and read else 0)
-
-    def count_flops(self, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Meta]) -> int:
-        """The floating-point operations of a call, for reports."""
-        if self.flops is not None:
-            return int(self.flops(*inputs, **attrs))
-        meta = inputs[0] if self.kind == "reduction" else outputs[0]
-        return meta.numel if self.expression and not self.is_cast and meta.dtype.is_floating_point else 0
-
-    def expression_for(self, dtype: types.DType) -> str:
-        """Its scalar C for operands of `dtype`."""
-        return (None if dtype.is_floating_point else self.integer_expression) or self.expression or ""
-
-    def cost(self, dtype: types.DType) -> int:
-        """About how many simple operations an element takes: more if the op calls a function or divides."""
-        return 4 if re.search(r"[\w}]\(|/", self.expression_for(dtype)) else 1
 
     @functools.cached_property
     def takes_xp(self) -> bool:

@@ -22,11 +22,12 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
+from minigrad.base.errors import checked_metas
 from minigrad.base.layout import Layout
-from minigrad.base.meta import Meta
-from minigrad.base.missing import type_name
+from minigrad.base.meta import Meta, autocasts
+from minigrad.base.missing import not_an_input
 from minigrad.core.device import Device
-from minigrad.core.execute import Call, MetaError
+from minigrad.core.execute import Call
 from minigrad.core.modes import modes
 from minigrad.core.op import Op
 from minigrad.core.tensor import Tensor
@@ -56,7 +57,7 @@ class Prepared:
     outside: Sequence[tuple[int, bool]] = ()  # the positions of those that no taped op made, and are they small?
 
 
-def key_of_attributes(op: Op, attrs: dict[str, Any]) -> tuple[Any, ...]:
+def key_of_attrs(op: Op, attrs: dict[str, Any]) -> tuple[Any, ...]:
     """Their part of a call's key. It tells 1 from 1.0, and 0.0 from -0.0."""
     key: tuple[Any, ...] = ()
     for name, x in attrs.items():
@@ -85,9 +86,9 @@ def find_casts(op: Op, inputs: Sequence[Any]) -> list[tuple[int, Any]]:
     """What must be done to the inputs first: pairs of a position, and a dtype to cast to or a function to apply."""
     for x in inputs:
         if not isinstance(x, (Tensor, dtypes.Number, np.generic, type(None))):
-            raise TypeError(f"{op.name}: expected a tensor, got {type_name(x)}; {_advice(x)}")
-    metas = _metas_of(inputs)
-    casts: list[tuple[int, Any]] = _autocasts(op, metas) if op.autocast and modes.autocast else []
+            raise not_an_input(op.name, x, Tensor)
+    metas = metas_of(inputs)
+    casts = autocasts(op.autocast, dict(modes.autocast), metas) if op.autocast and modes.autocast else []
     for i, dtype in casts:
         metas[i] = metas[i].with_dtype(dtype)
     if op.casts is not None:
@@ -95,30 +96,14 @@ def find_casts(op: Op, inputs: Sequence[Any]) -> list[tuple[int, Any]]:
     return casts
 
 
-def _advice(x: object) -> str:
-    if isinstance(x, (list, tuple)) and x and isinstance(x[0], Tensor):
-        return "an op that takes a list names it in register_op(lists=...)"
-    return "an op's attributes are keyword-only" if isinstance(x, str) else "mg.tensor() makes one"
-
-
-def _autocasts(op: Op, metas: list[Any]) -> list[tuple[int, Any]]:
-    """Under `mg.autocast`, some ops run in a 16-bit type and some in float32. float64 is left alone."""
-    lower, floats = dict(modes.autocast), (dtypes.float32, *dtypes.HALVES)
-    chosen = {i: x for i, x in enumerate(metas) if type(x) is Meta and x.device.type in lower and x.dtype in floats}
-    if op.autocast == "promote" and len({x.dtype for x in chosen.values()}) == 1:
-        return []
-    targets = {i: lower[x.device.type] if op.autocast == "lower" else dtypes.float32 for i, x in chosen.items()}
-    return [(i, dtype) for i, dtype in targets.items() if dtype is not chosen[i].dtype]
-
-
 def prepare(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], casts: Any = ()) -> Prepared:
     """Check a call whose inputs have been cast, and decide how it goes."""
-    metas, tensors = _metas_of(inputs), [x for x in inputs if isinstance(x, Tensor)]
+    metas, tensors = metas_of(inputs), [x for x in inputs if isinstance(x, Tensor)]
     for x in tensors[1:]:
         if x.device is not tensors[0].device:
             raise ValueError(f"{op.name}: tensors are on {tensors[0].device} and on {x.device}; move one with .to()")
     inferred = op.infer_meta(*metas, **attrs)
-    outputs = _checked_metas(op, inferred)
+    outputs = checked_metas(op.name, inferred)
     needs = tuple([isinstance(x, Tensor) and x._edge is not None for x in inputs])
     is_taped = modes.grad and any(needs) and any(meta.dtype.category >= dtypes.FLOATING for meta in outputs)
 
@@ -152,17 +137,8 @@ def remember(key: tuple[Any, ...], prepared: Prepared) -> None:
         op.prepared[key] = prepared
 
 
-def _metas_of(inputs: Sequence[Any]) -> list[Any]:
+def metas_of(inputs: Sequence[Any]) -> list[Any]:
     return [x._cell.value.meta if isinstance(x, Tensor) else x for x in inputs]
-
-
-def _checked_metas(op: Op, inferred: Any) -> tuple[Meta, ...]:
-    metas = (inferred,) if type(inferred) is Meta else inferred
-    if type(metas) not in (tuple, list) or set(map(type, metas)) != {Meta}:
-        raise MetaError(f"{op.name}: infer_meta must give a Meta or a tuple of them, got {inferred!r:.80}")
-    if type(metas[0].shape) is not tuple or type(metas[0].device) is str:
-        raise MetaError(f"{op.name}: a Meta needs a tuple and an input's device; x.with_shape(shape) makes one")
-    return tuple(metas)
 
 
 def layout_like(tensors: Sequence[Tensor], result: Meta) -> Layout | None:

@@ -42,7 +42,7 @@ class Edge(NamedTuple):
 class Node:
     """One call of an op, with all that its backward rule needs."""
 
-    op: Op | None = None  # None for a leaf
+    op: Op | None = None  # None for a leaf. A Node with an op but no edges is a *dead end*, whose graph is lost.
     attrs: dict[str, Any] = field(default_factory=dict)
     edges: tuple[Edge | None, ...] = ()  # for each input; None where no gradient is wanted
     input_metas: tuple[Meta | None, ...] = ()

@@ -12,14 +12,11 @@ This file has only that state. `minigrad.methods` and `minigrad.ops` add the oth
 
 from __future__ import annotations
 
-import math
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
-from minigrad.base import dtypes
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta
-from minigrad.core.device import Device
 from minigrad.core.modes import modes
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Cell, Placeholder
@@ -100,32 +97,3 @@ class Tensor(Methods):
     def meta(self) -> Meta:
         """The shape, dtype and device."""
         return self._cell.value.meta
-
-    @property
-    def dtype(self) -> dtypes.DType:
-        """The type of the elements."""
-        return self._cell.value.meta.dtype
-
-    @property
-    def device(self) -> Device:
-        """Where the elements lie."""
-        return self._cell.value.meta.device
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self._cell.value.meta.shape)
-
-    def numel(self) -> int:
-        """The number of elements."""
-        return math.prod(self._cell.value.meta.shape)
-
-
-def extends_tensor(methods: type) -> Any:
-    """A class decorator: what the class defines becomes a part of Tensor."""
-    for name, method in vars(methods).items():
-        if name not in ("__dict__", "__doc__", "__module__", "__weakref__", "__annotations__"):
-            setattr(Tensor, name, method)
-            if getattr(method, "__qualname__", "") == f"{methods.__name__}.{name}":
-                method.__qualname__ = f"Tensor.{name}"  # which Python's errors show
-    return methods

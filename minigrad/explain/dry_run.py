@@ -30,8 +30,7 @@ from minigrad.jit.tracing.ending import Ending, wind_up
 from minigrad.jit.tracing.numbers import Site
 from minigrad.jit.tracing.pending import Pending, on_the_side
 from minigrad.jit.tracing.tapes import Subtape
-from minigrad.plugins.checkpointing import Checkpoint
-from minigrad.plugins.tracing import CompileError, Tracer
+from minigrad.plugins.tracing import Checkpoint, CompileError, Tracer
 
 _SWITCHES = ("grad", "inference", "autocast", "default_devices")  # the modes that a function can leave switched
 

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minigrad.base import dtypes
+from minigrad.base.errors import broken_promise
 from minigrad.base.text import printable
 from minigrad.core.device import Device
 from minigrad.core.execute import Call, Route, route
 from minigrad.core.intercept import intercepting
 from minigrad.core.modes import modes
 from minigrad.core.op import OPS, Op
+from minigrad.core.prepare import metas_of
+from minigrad.core.value import Placeholder, Value
 from minigrad.plugins.kernel import Kernel
 from minigrad.plugins.ops import known_op
 from minigrad.plugins.signature import OpFunction
-from minigrad.plugins.watching import Watcher
+from minigrad.plugins.tracing import Watcher
 
 __all__ = ["Choice", "which_kernel"]
 
@@ -52,26 +55,38 @@ class Choice:
     __repr__ = __str__
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[list[tuple[Choice, bool]]]:
-    """Collects the choice for each call in the block, and whether it was made inside another op."""
-    seen: list[tuple[Choice, bool]] = []
+class _Choices(Watcher):
+    def __init__(self) -> None:
+        self.seen: list[tuple[Choice, bool]] = []
 
-    def watch(call: Call, inputs: list[Any]) -> None:
-        device, declined = call.metas[0].device, []
+    def before(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> None:
+        device, metas, declined = call.metas[0].device, metas_of(inputs), []
         for kernel in device.kernels.get(call.op.name, ()):
             if kernel is call.kernel:
                 break
             taped = "the op has no backward rule, so the tape needs its decomposition"
             if kernel.run is not None and kernel.in_eager:
-                declined.append((kernel, kernel.declines(inputs, call.attrs) or taped))
+                declined.append((kernel, kernel.declines(metas, call.attrs) or taped))
         way = route(call.op, device, call.kernel)
         taken = call.kernel if way == "kernel" else None
-        choice = Choice(call.op.name, device, inputs, call.attrs, way, taken, declined)
-        seen.append((choice, modes.within is not None))
+        choice = Choice(call.op.name, device, metas, call.attrs, way, taken, declined)
+        self.seen.append((choice, modes.within is not None))
 
-    with intercepting({Watcher: Watcher(watch)}, within=None):
-        yield seen
+    def after(self, call: Call, inputs: list[Any], outputs: list[Value], node: object) -> None:
+        """The engine cannot check the arrays of a device without an `array_type`. Here there is time to copy them."""
+        device = call.metas[0].device
+        if call.kernel and device.holds_data and device.xp is None and device.array_type is None:
+            for value in (value for value in outputs if not isinstance(value.data, Placeholder)):
+                array = device.to_numpy(value.data)
+                if array.shape != value.meta.shape or array.dtype != value.meta.dtype.numpy:
+                    raise broken_promise(call, value.meta, f"{array.dtype}{list(array.shape)}")
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[tuple[Choice, bool]]]:
+    """Collects the choice for each call in the block, and whether it was made inside another op."""
+    with intercepting({Watcher: (choices := _Choices())}, within=None):
+        yield choices.seen
 
 
 def as_function(caller: str, op: str | Callable[..., Any]) -> Callable[..., Any]:
@@ -131,9 +146,6 @@ def table(devices: Sequence[Device]) -> str:
     def line(op: str, device: str, cells: Sequence[str]) -> str:
         return f"{op:{ops}} {device:{names}}" + "".join(f"{cell:>5}" for cell in cells)
 
-    rows = [
-        line(name, device.type, [_cell(OPS[name], device, dtype) for dtype in dtypes.ALL])
-        for name in sorted(OPS)
-        for device in devices
-    ]
+    calls = [(OPS[name], device) for name in sorted(OPS) for device in devices]
+    rows = [line(op.name, device.type, [_cell(op, device, dtype) for dtype in dtypes.ALL]) for op, device in calls]
     return "\n".join([line("op", "device", _HEADS), *rows, "", _LEGEND])

@@ -22,8 +22,7 @@ from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember, without
 from minigrad.jit.replay import Replay
 from minigrad.jit.run import RealRun, is_followed
-from minigrad.plugins.checkpointing import Checkpoint
-from minigrad.plugins.tracing import pause, untraced
+from minigrad.plugins.tracing import Checkpoint, pause, untraced
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # keys of arguments; and for each, states of the Python, as after `model.eval()`
 LONGEST_UNWATCHED = 64  # calls in a row

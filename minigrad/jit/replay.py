@@ -32,7 +32,7 @@ from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import FOLLOWED, Watch
 from minigrad.jit.recipe import HAS_EXTRAS, SPENT, Recipe
 from minigrad.memory.backing import origin
-from minigrad.plugins.checkpointing import Checkpoint
+from minigrad.plugins.tracing import Checkpoint
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _backing_of = operator.attrgetter("_cell.backing")

@@ -22,18 +22,14 @@ def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
     if array.dtype.kind in "OUS":
         raise TypeError(f"tensor: expected numbers of at most 64 bits, got {type(data).__name__} {data!r:.60}")
     if dtype is None:
-        dtype, first = (
-            dtypes.from_numpy(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype),
-            data,
-        )
+        dtype, first = dtypes.from_numpy(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")), data
         while isinstance(first, (list, tuple)) and first:
             first = first[0]
         if not hasattr(first, "dtype") and dtype in (dtypes.float64, dtypes.complex128):
             dtype = dtypes.DEFAULTS[dtype.category]
     elif array.size and not dtypes.checked("tensor", dtype).is_complex:
-        for extreme in (
-            (array.min(), array.max()) if dtype.category == dtypes.INTEGER or array.dtype.kind == "c" else ()
-        ):
+        must_fit = dtype.category == dtypes.INTEGER or array.dtype.kind == "c"
+        for extreme in (array.min(), array.max()) if must_fit else ():
             dtypes.check_fits("tensor", extreme.item(), dtype)
     with np.errstate(all="ignore"):
         array = array.astype(dtypes.checked("tensor", dtype).numpy, order="C", copy=False)

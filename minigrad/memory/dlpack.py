@@ -48,10 +48,9 @@ class _Versioned(ctypes.Structure):
     )
 
 
-_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_TAKES = ctypes.py_object, ctypes.c_char_p  # a capsule and its name
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, *_TAKES)(("PyCapsule_IsValid", ctypes.pythonapi))
+_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, *_TAKES)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 def _header(capsule: Any) -> _Versioned | None:

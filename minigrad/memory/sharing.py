@@ -30,8 +30,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.memory import layouts
 from minigrad.memory.backing import Backing, origin
-from minigrad.plugins.checkpointing import Checkpoint
-from minigrad.plugins.tracing import Tracer, is_tracing, untraced
+from minigrad.plugins.tracing import Checkpoint, Tracer, is_tracing, untraced
 
 LARGE = 1 << 22  # bytes. A compiled function would rather pause than compare this many to pick a few rows.
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from minigrad.base import dtypes
 from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.core.tensor import Tensor
 from minigrad.memory import layouts
-from minigrad.methods.publish import binary_method, in_place_form, named, unary_method
+from minigrad.methods.publish import binary_method, extends_tensor, in_place_form, named, unary_method
 
 
 def _reflected(op: str) -> Any:

@@ -10,10 +10,10 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.base.meta import accepts_axis, wrap_dim
 from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.core.tensor import Tensor
 from minigrad.memory import layouts
 from minigrad.memory.copying import from_data
-from minigrad.methods.publish import in_place_form
+from minigrad.methods.publish import extends_tensor, in_place_form
 from minigrad.methods.writes import filler
 
 

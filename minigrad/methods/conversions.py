@@ -15,10 +15,10 @@ from minigrad.base.meta import MemoryFormat, Meta, Size, check_format, integers
 from minigrad.core.device import Device
 from minigrad.core.dispatch import apply
 from minigrad.core.modes import Switch, modes
-from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.core.tensor import Tensor
 from minigrad.memory import dlpack, layouts, sharing
 from minigrad.memory.copying import from_data
-from minigrad.methods.publish import named
+from minigrad.methods.publish import extends_tensor, named
 from minigrad.plugins.devices import get_device, known_device
 
 

@@ -16,12 +16,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from minigrad.autograd.nodes import scoped
 from minigrad.base import dtypes
 from minigrad.base.meta import accepts_axis
 from minigrad.base.missing import not_a_tensor
 from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import modes, scoped
+from minigrad.core.modes import modes
 from minigrad.core.tensor import Tensor
 from minigrad.memory import layouts
 from minigrad.memory.in_place import write
@@ -36,6 +37,16 @@ def public(function: Function) -> Function:
     """Put a function in the `mg` namespace."""
     FUNCTIONS[function.__name__] = function
     return function
+
+
+def extends_tensor(methods: type) -> Any:
+    """A class decorator: what the class defines becomes a part of Tensor."""
+    for name, method in vars(methods).items():
+        if name not in ("__dict__", "__doc__", "__module__", "__weakref__", "__annotations__"):
+            setattr(Tensor, name, method)
+            if getattr(method, "__qualname__", "") == f"{methods.__name__}.{name}":
+                method.__qualname__ = f"Tensor.{name}"  # which Python's errors show
+    return methods
 
 
 def add_method(method: Function, *, in_place: bool = False) -> Function:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from minigrad.base import missing
+from minigrad.base.dtypes import DType
 from minigrad.base.meta import Size, merged, wrap_dim
-from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.core.device import Device
+from minigrad.core.tensor import Tensor
 from minigrad.memory import layouts
+from minigrad.methods.publish import extends_tensor
 
 Answer = TypeVar("Answer")
 
@@ -25,6 +29,25 @@ class Queries:
             if hasattr(type(self), name):  # a property failed, and its own error says why
                 return object.__getattribute__(self, name)
             missing.refuse("Tensor", name)
+
+    @property
+    def dtype(self: Tensor) -> DType:
+        """The type of the elements."""
+        return self._cell.value.meta.dtype
+
+    @property
+    def device(self: Tensor) -> Device:
+        """Where the elements lie."""
+        return self._cell.value.meta.device
+
+    @property
+    def ndim(self: Tensor) -> int:
+        """The number of axes."""
+        return len(self._cell.value.meta.shape)
+
+    def numel(self: Tensor) -> int:
+        """The number of elements."""
+        return math.prod(self._cell.value.meta.shape)
 
     @property
     def shape(self: Tensor) -> Size:
@@ -47,7 +70,7 @@ class Queries:
         """The number of axes."""
         return self.ndim
 
-    ndimension, nelement = dim, Tensor.numel
+    ndimension, nelement = dim, numel
 
     def element_size(self: Tensor) -> int:
         """The bytes that one element takes."""

@@ -12,8 +12,8 @@ from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Dims, accepts_axis, integers, is_no_axis, merged, wrap_dim, wrap_dims
 from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor, extends_tensor
-from minigrad.methods.publish import named
+from minigrad.core.tensor import Tensor
+from minigrad.methods.publish import extends_tensor, named
 
 
 class ValuesIndices(NamedTuple):

@@ -18,9 +18,10 @@ from minigrad.base.dtypes import DType
 from minigrad.base.meta import Dims, accepts_axis, integers, is_no_axis, replaced, wrap_dim, wrap_dims
 from minigrad.core import aliasing
 from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor, extends_tensor
+from minigrad.core.tensor import Tensor
 from minigrad.memory import layouts
 from minigrad.methods import indexing
+from minigrad.methods.publish import extends_tensor
 
 
 @extends_tensor

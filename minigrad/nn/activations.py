@@ -7,10 +7,10 @@ finite too, or its gradient would be 0 times infinity, which is NaN.
 
 from __future__ import annotations
 
+from minigrad.autograd.nodes import scoped
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import accepts_axis
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.memory.layouts import row_major
 from minigrad.nn import init

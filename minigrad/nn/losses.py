@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from minigrad.autograd.nodes import scoped
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import broadcast_shapes
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.memory.layouts import row_major
 from minigrad.nn.activations import log1p_exp

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from minigrad.autograd.grad_mode import no_grad
+from minigrad.autograd.nodes import scoped
 from minigrad.base import dtypes
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Dims, Shape, broadcast_shapes, integers
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.memory.layouts import row_major
 from minigrad.nn import init

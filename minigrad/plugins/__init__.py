@@ -1,3 +1,3 @@
 """How ops, kernels, devices and tools plug into the engine, and the checks of what users register."""
 
-from minigrad.plugins import fallback as fallback  # which adds its route to the engine
+from minigrad.plugins import fallback as fallback  # which adds its routes to the engine

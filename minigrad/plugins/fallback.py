@@ -1,4 +1,4 @@
-"""The last resort: copy the inputs to the CPU, compute there, and copy the results back. It is never silent."""
+"""The routes through the host. A fallback computes on the CPU and copies the results back, and is never silent."""
 
 from __future__ import annotations
 
@@ -45,17 +45,18 @@ def _announce(call: Call, metas: Sequence[Any]) -> None:
     count(op, Row(fallbacks=1))
 
 
+def _for_cpu(x: Any) -> Any:
+    return x._replace(device=DEVICES["cpu"]) if type(x) is Meta else x
+
+
 def _on_the_cpu(call: Call, metas: list[Any]) -> Callable[..., Any]:
-    device, cpu = call.metas[0].device, DEVICES["cpu"]
-    attrs = {name: x._replace(device=cpu) if type(x) is Meta else x for name, x in call.attrs.items()}
-    there = Call(call.op, None, attrs, tuple(meta._replace(device=cpu) for meta in call.metas))
+    device, attrs = call.metas[0].device, {name: _for_cpu(x) for name, x in call.attrs.items()}
+    there = Call(call.op, None, attrs, tuple(map(_for_cpu, call.metas)))
 
     def compute(*arrays: Any) -> list[Any]:
         _announce(call, metas)
-        pairs = zip(arrays, metas, strict=True)
-        inputs = [
-            Value(device.to_numpy(x), meta._replace(device=cpu)) if type(meta) is Meta else x for x, meta in pairs
-        ]
+        pairs = zip(arrays, map(_for_cpu, metas), strict=True)
+        inputs = [Value(device.to_numpy(x), meta) if type(meta) is Meta else x for x, meta in pairs]
         with intercepting({Profiler: None, Observer: None}, default_devices=()):
             results = run(there, inputs)
         return [device.from_numpy(result.data) for result in results]
@@ -63,4 +64,12 @@ def _on_the_cpu(call: Call, metas: list[Any]) -> Callable[..., Any]:
     return compute
 
 
-ROUTES["fallback"] = _on_the_cpu
+def _copy(call: Call, metas: list[Any]) -> Callable[..., Any]:
+    """A transfer between devices, or a constant from the host."""
+    device = call.metas[0].device
+    if call.op.kind == "transfer":
+        return lambda array: device.from_numpy(metas[0].device.to_numpy(array))
+    return ROUTES["array code"](call, metas) if device.xp else lambda: device.from_numpy(call.attrs["array"])
+
+
+ROUTES["fallback"], ROUTES["copy"] = _on_the_cpu, _copy

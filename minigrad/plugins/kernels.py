@@ -52,9 +52,8 @@ def register_kernel(
     if found.kind in ("constant", "transfer"):
         raise ValueError(f"register_kernel: {found.name} takes no kernel; a device's from_numpy and to_numpy do it")
     if not (run is None or callable(run) or isinstance(run, Template)):
-        raise TypeError(
-            f"register_kernel: run must be a function, a CSource, a CudaSource or an xpu.CoreProgram, got {run!r:.60}"
-        )
+        allowed = "a function, a CSource, a CudaSource or an xpu.CoreProgram"
+        raise TypeError(f"register_kernel: run must be {allowed}, got {run!r:.60}")
     if callable(run) and [*parameters_of(run)][:1] == ["cores"]:
         raise TypeError("register_kernel: wrap a core program in mg.xpu.CoreProgram")
     if not (accepts is None or callable(accepts)):
@@ -67,15 +66,13 @@ def register_kernel(
         kernel = Kernel(found.name, device, "fallback", None)
     else:
         kernel = Kernel(found.name, device, str(getattr(run, "__name__", "python")), regrouped(found, run))
-    conditions = () if accepts is None else (regrouped(found, accepts),)
+    conditions: tuple[Any, ...] = () if accepts is None else (regrouped(found, accepts),)
     if is_users(sys._getframe(1)) and (not found.built_in or type(device).__module__.startswith("minigrad.")):
         tracing.stop("register_kernel")
         is_python = run.is_python if isinstance(run, Template) else run is not None
         kernel = replace(kernel, users_python=(kernel.run, *conditions) if is_python else conditions)
-    name = kernel.name if name is None else str(name)
-    kernel = replace(
-        kernel, name=name, dtypes=dtypes, conditions=conditions + kernel.conditions, in_compiled=in_compiled
-    )
+    name, conditions = kernel.name if name is None else str(name), conditions + kernel.conditions
+    kernel = replace(kernel, name=name, dtypes=dtypes, conditions=conditions, in_compiled=in_compiled)
     kernel.add()
     return kernel
 

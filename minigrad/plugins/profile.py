@@ -7,14 +7,16 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minigrad.base.files import write_bytes
+from minigrad.base.meta import Meta
 from minigrad.core.execute import Call, execute, route
 from minigrad.core.intercept import Interceptor, intercepting
+from minigrad.core.op import Op
 from minigrad.core.value import Value
 from minigrad.plugins.tracing import stop
 
@@ -118,7 +120,7 @@ class Profiler(Interceptor):
         op, device, operands = call.op, call.metas[0].device, [x.meta for x in inputs if type(x) is Value]
         if not device.holds_data or route(op, device, call.kernel) == "decomposition":
             return None
-        flops = op.count_flops([x.meta if type(x) is Value else x for x in inputs], call.attrs, call.metas)
+        flops = flops_of(op, [x.meta if type(x) is Value else x for x in inputs], call.attrs, call.metas)
         if op.kind == "view" or any(meta.device.counts_itself for meta in (*call.metas, *operands)):
             with labelled(op.name):
                 results = execute(call, inputs)
@@ -129,9 +131,22 @@ class Profiler(Interceptor):
         results = execute(call, inputs)
         device.synchronize()
         seconds = time.perf_counter() - start
-        moved = op.count_bytes([meta.nbytes for meta in operands], sum(meta.nbytes for meta in call.metas))
+        moved = bytes_of(op, [meta.nbytes for meta in operands], sum(meta.nbytes for meta in call.metas))
         count(op.name, Row(1, moved, seconds, flops=flops), device.type, start)
         return results
+
+
+def bytes_of(op: Op, read: Sequence[int], written: int) -> int:
+    """Given each operand's bytes. An op that only moves elements reads no more of the first than it writes."""
+    return sum(read) + written - (max(0, read[0] - written) if op.only_moves and read else 0)
+
+
+def flops_of(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequence[Meta]) -> int:
+    """The floating-point operations of a call."""
+    if op.flops is not None:
+        return int(op.flops(*inputs, **attrs))
+    meta = inputs[0] if op.kind == "reduction" else outputs[0]
+    return meta.numel if op.expression and not op.is_cast and meta.dtype.is_floating_point else 0
 
 
 def running() -> tuple[Profile, ...]:

@@ -1,4 +1,4 @@
-"""What the rest of the library needs to know about a trace of `mg.compile`.
+"""What the rest of the library needs to know about the tools that follow its calls, above all `mg.compile`'s trace.
 
 While a function is traced, its ops are put off, and a later call may skip its Python altogether. Code that needs data,
 acts on the world or makes lasting state says so through this file. Outside a trace, the functions here do nothing.
@@ -7,12 +7,15 @@ acts on the world or makes lasting state says so through this file. Outside a tr
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from minigrad.base.errors import CompileError as CompileError
 from minigrad.core.intercept import Interceptor, intercepting
 
 if TYPE_CHECKING:
+    from minigrad.core.execute import Call
+    from minigrad.core.tape import Node
     from minigrad.core.tensor import Tensor
     from minigrad.core.value import Cell, Value
 
@@ -59,6 +62,32 @@ class Tracer(Interceptor):
 
     def renewed(self, cell: Cell) -> None:
         """The cell has caught up with the memory that it shares. That is no write of this call."""
+
+
+class Checkpoint(Interceptor):
+    """One run of a checkpointed function. It is shown all that is read, and each Node that saves something."""
+
+    def uses(self, inputs: Sequence[Any]) -> None:
+        """The tensors among these are about to be read."""
+
+    def takes(self, node: Node) -> None:
+        """This Node has just saved Values for its rule."""
+        raise NotImplementedError
+
+    def memo(self) -> dict[str, Any]:
+        """A new dict in the first run, and at the same point of the second run that dict again."""
+        raise NotImplementedError
+
+    def before(self, call: Call, given: tuple[Any, ...], inputs: Sequence[Any]) -> None:
+        self.uses(given)
+
+    def recorded(self, node: Node) -> None:
+        if node.op is not None and node.op.saves != "nothing":
+            self.takes(node)
+
+
+class Watcher(Interceptor):
+    """Notes which way each call goes, for `which_kernel` and for the checks of kernels and devices."""
 
 
 def is_tracing() -> bool:

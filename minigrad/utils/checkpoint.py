@@ -22,8 +22,7 @@ from minigrad.core.tape import Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value
 from minigrad.nn import Parameter
-from minigrad.plugins.checkpointing import Checkpoint
-from minigrad.plugins.tracing import Tracer, is_tracing
+from minigrad.plugins.tracing import Checkpoint, Tracer, is_tracing
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
 Saved = tuple[Sequence[Any], Sequence[Value]]  # a Node's saved inputs and outputs

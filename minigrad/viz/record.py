@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minigrad.autograd import gradients
+from minigrad.autograd.nodes import is_in_rule
 from minigrad.base import pytree
 from minigrad.base.source import Scope
 from minigrad.compiler.graph import Var
@@ -113,7 +114,7 @@ class Recorder(NamingTrace):
         var = self.pending.var
         wires = [self._wire(var(x), edge) if type(x) is Value else x for x, edge in zip(inputs, edges, strict=True)]
         made = self._new_call(call.op, call.attrs, wires, user_line(), modes.scope)
-        made.in_rule = autograd.is_in_rule()
+        made.in_rule = is_in_rule()
         self._claim(made, backward=False)
         for wire in made.wires:
             wire.readers.append(made)

@@ -11,6 +11,7 @@ from minigrad.compiler.backend import Batch, Launch
 from minigrad.compiler.native import ExternCall
 from minigrad.compiler.program import FusedKernel
 from minigrad.core.op import OPS
+from minigrad.plugins.profile import bytes_of, flops_of
 
 
 def describe(launch: Launch) -> str:
@@ -30,7 +31,7 @@ def bytes_moved(launch: Launch) -> int:
     if launch.is_in_place:  # it reads the changes, and writes the last of them
         return sum(x.meta.nbytes for x in (*operands[1:], operands[-1]))
     read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
-    return launch.node.op.count_bytes(read, sum(x.meta.nbytes for x in launch.results))
+    return bytes_of(launch.node.op, read, sum(x.meta.nbytes for x in launch.results))
 
 
 def flops(launch: Launch) -> int:
@@ -38,7 +39,7 @@ def flops(launch: Launch) -> int:
     if isinstance(launch, Batch):
         return sum(map(_fused_flops, launch.kernels))
     inputs = [x.meta if isinstance(x, Window) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
-    return OPS[launch.node.op.name].count_flops(inputs, launch.node.attrs, [x.meta for x in launch.results])
+    return flops_of(OPS[launch.node.op.name], inputs, launch.node.attrs, [x.meta for x in launch.results])
 
 
 def _fused_bytes(kernel: FusedKernel) -> int:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.base import dtypes
+from minigrad.base.errors import LESS_MEMORY
 from minigrad.base.window import Window
 from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment
 from minigrad.compiler.expr import GraphBuffer
@@ -23,7 +24,6 @@ from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.compiler.native import ExternCall
 from minigrad.core import dispatch, execute
 from minigrad.core.device import Device
-from minigrad.core.execute import LESS_MEMORY
 from minigrad.core.modes import Switch
 from minigrad.core.op import OPS
 from minigrad.core.value import Cell, Value

@@ -18,8 +18,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value
 from minigrad.jit.tracing.pending import between_ops, call_of
 from minigrad.jit.tracing.trace import Trace
-from minigrad.plugins.checkpointing import Checkpoint
-from minigrad.plugins.tracing import Tracer
+from minigrad.plugins.tracing import Checkpoint, Tracer
 
 
 @contextlib.contextmanager

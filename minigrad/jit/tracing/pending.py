@@ -21,10 +21,8 @@ from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import modes, user_line
 from minigrad.core.value import Value
 from minigrad.jit import threads
-from minigrad.plugins.checkpointing import Checkpoint
 from minigrad.plugins.profile import Profiler
-from minigrad.plugins.tracing import CompileError, Tracer
-from minigrad.plugins.watching import Watcher
+from minigrad.plugins.tracing import Checkpoint, CompileError, Tracer, Watcher
 
 
 class Closed(Node):

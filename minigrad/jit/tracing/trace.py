@@ -22,6 +22,7 @@ from minigrad.core.value import Value
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.proof.plug_ins import hidden_plug_ins
 from minigrad.jit.tracing.pending import Closed, Pending, temporarily
+from minigrad.plugins.profile import bytes_of
 from minigrad.plugins.tracing import Tracer
 
 
@@ -109,7 +110,7 @@ class Trace(Tracer):
         if call.op.kind != "view":
             node = self.pending.nodes[-1]
             read, written = [var.meta.nbytes for var in node.operands], sum(meta.nbytes for meta in call.metas)
-            self.eager_launches[node.origin.position] = call.op.count_bytes(read, written)
+            self.eager_launches[node.origin.position] = bytes_of(call.op, read, written)
         return values
 
     def _note(self, kind: type[Node], call: Call, inputs: list[Any], checks: bool = False) -> list[Value]:

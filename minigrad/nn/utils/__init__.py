@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from minigrad.autograd.grad_mode import no_grad
+from minigrad.autograd.nodes import scoped
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import scoped
 from minigrad.core.tensor import Tensor
 from minigrad.nn.utils import rnn
 from minigrad.ops.common import wide
