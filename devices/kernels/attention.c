@@ -31,7 +31,7 @@ MG_INLINE void tile(int height, int vectors, Matrix a, Matrix b, int64_t depth, 
 static __attribute__((noinline)) void multiply(float* c, bool adds, Matrix a, const float* b, int64_t rows,
                                                         int64_t depth, int64_t columns) {
   for (int64_t i = 0; i < rows; i += rows < HEIGHT ? 1 : HEIGHT) {
-    const int64_t top = rows < HEIGHT ? i : smaller(i, rows - HEIGHT);
+    const int64_t top = rows < HEIGHT ? i : mg_min(i, rows - HEIGHT);
     for (int64_t j = 0; j < columns; j += LANES) {
       const Matrix left = from(a, top, 0), right = {b + j, columns, 1};
       float* to = c + top * columns + j;
@@ -52,8 +52,8 @@ typedef struct {
 } Block;
 
 static Block block_of(const Attention* a, int64_t batch, int64_t head, int64_t first) {
-  const int64_t count = smaller(QUERIES, a->queries - first), row = (batch * a->heads + head) * a->queries + first;
-  const int64_t keys = a->causal ? smaller(a->keys, first + count) : a->keys;
+  const int64_t count = mg_min(QUERIES, a->queries - first), row = (batch * a->heads + head) * a->queries + first;
+  const int64_t keys = a->causal ? mg_min(a->keys, first + count) : a->keys;
   return (Block){batch, head, head / (a->heads / a->key_heads), first, count, row, keys};
 }
 
@@ -119,7 +119,7 @@ static void attend(const Attention* a, Block b) {
   load_scaled_q(q, a, b);
   EACH_QUERY(i) peak[i] = -__FLT_MAX__, total[i] = 0;
   for (int64_t key = 0; key < b.keys; key += KEYS) {
-    const int count = smaller(KEYS, b.keys - key);
+    const int count = mg_min(KEYS, b.keys - key);
     score(p, a, b, q, key, count);
 
     EACH_QUERY(i) old_peak[i] = peak[i];
@@ -146,7 +146,7 @@ static void attend(const Attention* a, Block b) {
 }
 
 int attention(const Attention* a, int thread, int threads) {
-  const int64_t blocks = ceil_divide(a->queries, QUERIES), tasks = a->batches * a->heads * blocks;
+  const int64_t blocks = mg_ceil_divide(a->queries, QUERIES), tasks = a->batches * a->heads * blocks;
   for (int64_t task = mg_share(tasks, thread, threads); task < mg_share(tasks, thread + 1, threads); task++) {
     // Early and late blocks alternate, since under a causal mask the late ones are more work.
     const int64_t problem = task / blocks, n = task % blocks, block = n % 2 ? blocks - 1 - n / 2 : n / 2;
@@ -157,7 +157,7 @@ int attention(const Attention* a, int thread, int threads) {
 
 // ---- Backward ----
 
-MG_INLINE int64_t padded(int64_t width) { return ceil_divide(width, LANES) * LANES; }
+MG_INLINE int64_t padded(int64_t width) { return mg_ceil_divide(width, LANES) * LANES; }
 
 // The block's rows of x as they are, filled up to whole vectors.
 static void load_rows(float* to, Heads x, Block b, int64_t width) {
@@ -183,7 +183,7 @@ static void attend_backward(const Attention* a, Block b, float* dk, float* dv) {
   EACH_QUERY(i) factor[i] = 1;
 
   for (int64_t key = 0; key < b.keys; key += KEYS) {
-    const int count = smaller(KEYS, b.keys - key);
+    const int count = mg_min(KEYS, b.keys - key);
     score(p, a, b, q, key, count);
     multiply(*ds, false, key_rows(a->v, b, key), *g, count, value_width, QUERIES);  // dp, so far
     for (int j = 0; j < count; j++) {
@@ -209,7 +209,7 @@ typedef struct {
 
 int attention_grad(const Backward* args, int thread, int threads) {
   const Attention* a = &args->attention;
-  if (thread >= (threads = smaller(threads, args->workers))) return 0;
+  if (thread >= (threads = mg_min(threads, args->workers))) return 0;
   const int64_t k_row = padded(a->width), v_row = padded(a->value_width);
   const int64_t group = a->heads / a->key_heads, tasks = a->batches * a->key_heads;
   float *dk = (float*)((uintptr_t)(args->scratch + thread * args->room + LINE) & -64), *dv = dk + a->keys * k_row;

@@ -71,7 +71,7 @@ MG_INLINE void tile(int vectors, Tile* t) {
     if (round < MR) fetch_row(t->c + round * t->c_row, vectors);
     if (round < MR && t->term_count) fetch_row(from(t->terms[t->term_count - 1], round, 0).at, vectors);
     fetch_some(&t->next_a), fetch_some(&t->next_b);
-    const T* end = t->panel + smaller(++round * ROUND, t->depth) * vectors * LANES;
+    const T* end = t->panel + mg_min(++round * ROUND, t->depth) * vectors * LANES;
 #pragma GCC unroll 2
     do {
       __builtin_prefetch(ahead);
@@ -100,7 +100,7 @@ static void small_tile(Tile* t, int64_t rows, int64_t columns) {
   T whole[MR * NR];
   Tile aside = {.a = t->a, .panel = t->panel, .c = whole, .c_row = NR, .depth = t->depth, .next_b = t->next_b};
   aside.last_vector = t->last_vector;
-  tiles[ceil_divide(columns, LANES)](&aside);
+  tiles[mg_ceil_divide(columns, LANES)](&aside);
   t->next_b = aside.next_b;
   for (int64_t i = t->done; i < rows; i++)
     for (int64_t j = 0; j < columns; j++) {
@@ -115,17 +115,17 @@ static void small_tile(Tile* t, int64_t rows, int64_t columns) {
 // A strip of tiles down c, from one panel of b.
 static void sweep(Tile* t, Product p, bool adds_to_c) {
   static _Thread_local T panel[SLAB * NR] ALIGNED;
-  const int64_t vectors = ceil_divide(p.n, LANES), width = vectors * LANES;
+  const int64_t vectors = mg_ceil_divide(p.n, LANES), width = vectors * LANES;
   t->panel = panel, t->depth = p.k, t->c_row = p.c_row, t->last_vector = p.n < LANES ? 0 : p.n - LANES;
   if (p.n < LANES) memset(panel, 0, p.k * LANES * sizeof(T));
   copy(p.b, p.k, p.n < width ? width - LANES : width, panel, width);
-  if (p.n < width) copy(from(p.b, 0, t->last_vector), p.k, smaller(p.n, LANES), panel + width - LANES, width);
+  if (p.n < width) copy(from(p.b, 0, t->last_vector), p.k, mg_min(p.n, LANES), panel + width - LANES, width);
   for (int64_t i = 0; i < p.m; i += MR) {
-    const int64_t top = p.m < MR ? 0 : smaller(i, p.m - MR);
+    const int64_t top = p.m < MR ? 0 : mg_min(i, p.m - MR);
     t->a = from(p.a, top, 0), t->c = p.c + top * p.c_row, t->done = i - top, t->term_count = 0;
     if (adds_to_c) t->terms[t->term_count++] = (Matrix){t->c, p.c_row, 1};
     if (p.addend.at) t->terms[t->term_count++] = from(p.addend, top, 0);
-    if (p.m < MR || p.n < LANES) small_tile(t, smaller(MR, p.m), p.n);
+    if (p.m < MR || p.n < LANES) small_tile(t, mg_min(MR, p.m), p.n);
     else tiles[vectors](t);
   }
 }
@@ -139,18 +139,18 @@ static Product part(Product p, int64_t i, int64_t bottom, int64_t j, int64_t rig
 
 // Where the `which`th of `count` nearly equal pieces starts, at a multiple of `unit`.
 static int64_t cut(int64_t size, int64_t unit, int64_t which, int64_t count) {
-  return smaller(size, ceil_divide(ceil_divide(size, unit) * which, count) * unit);
+  return mg_min(size, mg_ceil_divide(mg_ceil_divide(size, unit) * which, count) * unit);
 }
 
 // One block of a, times all of b.
 static void multiply_block(Product p, int64_t slab, bool gathers) {
   static _Thread_local T gathered[BLOCK] ALIGNED;
-  const int64_t panels = ceil_divide(p.n, NR);
+  const int64_t panels = mg_ceil_divide(p.n, NR);
   Tile t = {0};
   for (int64_t k = 0; k < p.k; k += slab) {
     Product layer = p;
-    layer.a = from(p.a, 0, k), layer.b = from(p.b, k, 0), layer.k = smaller(slab, p.k - k);
-    const int64_t next_depth = smaller(slab, p.k - k - layer.k);
+    layer.a = from(p.a, 0, k), layer.b = from(p.b, k, 0), layer.k = mg_min(slab, p.k - k);
+    const int64_t next_depth = mg_min(slab, p.k - k - layer.k);
     if (next_depth) layer.addend.at = 0;
     if (gathers || p.m < MR) {
       if (p.m < MR) memset(gathered, 0, MR * slab * sizeof(T));
@@ -160,9 +160,9 @@ static void multiply_block(Product p, int64_t slab, bool gathers) {
     for (int64_t i = 0; i < panels; i++) {
       const int64_t left = cut(p.n, LANES, i, panels), right = cut(p.n, LANES, i + 1, panels);
       if (i + 1 < panels) {
-        t.next_b = wanted(from(layer.b, 0, right), layer.k, smaller(NR, p.n - right));
+        t.next_b = wanted(from(layer.b, 0, right), layer.k, mg_min(NR, p.n - right));
       } else if (next_depth) {
-        t.next_b = wanted(from(p.b, k + slab, 0), next_depth, smaller(NR, p.n));
+        t.next_b = wanted(from(p.b, k + slab, 0), next_depth, mg_min(NR, p.n));
         if (layer.a.column != 1) t.next_a = wanted(from(p.a, 0, k + slab), p.m, next_depth);
       }
       sweep(&t, part(layer, 0, p.m, left, right), k > 0);
@@ -178,8 +178,8 @@ enum { STREAMS = 4, AHEAD = 1024 };
 
 // The rows for one step through [first, end), or false if it is over. A short last run repeats a row.
 MG_INLINE bool next_rows(int64_t* rows, int64_t first, int64_t end, int64_t step) {
-  const int64_t run = ceil_divide(end - first, STREAMS);
-  UNROLLED for (int s = 0; s < STREAMS; s++) rows[s] = smaller(first + s * run + step, end - 1);
+  const int64_t run = mg_ceil_divide(end - first, STREAMS);
+  UNROLLED for (int s = 0; s < STREAMS; s++) rows[s] = mg_min(first + s * run + step, end - 1);
   return step < run;
 }
 
@@ -230,11 +230,11 @@ static void multiply_by_rows(Product p) {
   enum { STRETCH = 2048 };
   T sum[STRETCH] ALIGNED, total[STRETCH] ALIGNED;
   for (int64_t left = 0; left < p.n; left += STRETCH) {
-    const int64_t count = smaller(STRETCH, p.n - left);
+    const int64_t count = mg_min(STRETCH, p.n - left);
     memset(total, 0, count * sizeof(T));
     for (int64_t first = 0; first < p.k; first += SLAB) {
       memset(sum, 0, count * sizeof(T));
-      for (int64_t k = first; k < smaller(p.k, first + SLAB); k++)
+      for (int64_t k = first; k < mg_min(p.k, first + SLAB); k++)
         add_scaled(sum, *from(p.a, 0, k).at, from(p.b, k, left).at, count);
       add_scaled(total, 1, sum, count);
     }
@@ -265,15 +265,15 @@ static void multiply(Product whole, int which, int parts) {
   if (whole.n == 1 && whole.a.row == 1 && whole.a.column != 1) whole = as_row(whole);
   const Product p = parts == 1 ? whole : rectangle(whole, which, parts);
   if (!p.m || !p.n) return;
-  const bool thin = smaller(whole.m, whole.n) < 4, tiny = whole.m * whole.n * whole.k <= 256;
+  const bool thin = mg_min(whole.m, whole.n) < 4, tiny = whole.m * whole.n * whole.k <= 256;
   if (tiny || (thin && p.a.column == 1 && p.b.row == 1)) return multiply_by_dots(p);
   if (whole.m == 1 && p.b.column == 1) return multiply_by_rows(p);
 
   // Rows that lie far apart compete for a few sets of the cache. Copying them pays if many panels read them.
   const bool gathers = whole.n > 6 * NR && (p.a.column != 1 || p.a.row * sizeof(T) >= 4096);
-  const int64_t slabs = ceil_divide(p.k, gathers || p.a.column == 1 ? SLAB : THIN_SLAB);
-  const int64_t slab = ceil_divide(ceil_divide(p.k, slabs), LINE) * LINE;
-  const int64_t blocks = ceil_divide(p.m, BLOCK / slab / MR * MR);
+  const int64_t slabs = mg_ceil_divide(p.k, gathers || p.a.column == 1 ? SLAB : THIN_SLAB);
+  const int64_t slab = mg_ceil_divide(mg_ceil_divide(p.k, slabs), LINE) * LINE;
+  const int64_t blocks = mg_ceil_divide(p.m, BLOCK / slab / MR * MR);
   for (int64_t n = 0; n < blocks; n++)
     multiply_block(part(p, cut(p.m, MR, n, blocks), cut(p.m, MR, n + 1, blocks), 0, p.n), slab, gathers);
 }

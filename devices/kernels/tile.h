@@ -33,8 +33,6 @@ typedef struct {
   int64_t row, column;  // strides
 } Matrix;
 
-MG_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-MG_INLINE int64_t ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
 MG_INLINE Matrix transposed(Matrix x) { return (Matrix){x.at, x.column, x.row}; }
 
 // The part of x whose first element is x[i, j].
@@ -81,13 +79,13 @@ static __attribute__((noinline)) void copy(Matrix x, int64_t rows, int64_t colum
   if (x.column == 1 && columns >= LANES) {
     for (int64_t i = 0; i < rows; i++)
       for (int64_t j = 0; j < columns; j += LANES) {
-        const int64_t left = smaller(j, columns - LANES);
+        const int64_t left = mg_min(j, columns - LANES);
         VECTOR(to + i * to_row + left) = VECTOR(x.at + i * x.row + left);
       }
   } else if (x.row == 1 && rows >= LANES && columns >= LANES) {
     for (int64_t j = 0; j < columns; j += LANES)
       for (int64_t i = 0; i < rows; i += LANES) {
-        const int64_t top = smaller(i, rows - LANES), left = smaller(j, columns - LANES);
+        const int64_t top = mg_min(i, rows - LANES), left = mg_min(j, columns - LANES);
         transpose_square(from(x, top, left).at, x.column, to + top * to_row + left, to_row);
       }
   } else {

@@ -76,7 +76,7 @@ int weight_only_dots(const Arguments* args, int thread, int threads) {
 static void unpack_row(const WeightOnly* a, int64_t row, float* restrict to) {
   const int8_t* restrict bytes = a->q + row * a->bytes;
   UNROLLED for (int part = 0; part < PARTS; part++) {
-    const int64_t start = part * a->bytes, count = smaller(a->bytes, a->k - start);
+    const int64_t start = part * a->bytes, count = mg_min(a->bytes, a->k - start);
 #pragma omp simd
     for (int64_t j = 0; j < count; j++) to[start + j] = LEVEL((int32_t)bytes[j], part);
   }
@@ -89,11 +89,11 @@ static void unpack_row(const WeightOnly* a, int64_t row, float* restrict to) {
 
 int weight_only_panels(const Arguments* args, int thread, int threads) {
   const WeightOnly* a = &args->a;
-  const int64_t workers = smaller(threads, args->workers);
+  const int64_t workers = mg_min(threads, args->workers);
   if (thread >= workers) return 0;
   float* panel = args->panels + thread * NR * a->k;
   for (int64_t first = thread * NR; first < a->n; first += workers * NR) {
-    const int64_t count = smaller(NR, a->n - first);
+    const int64_t count = mg_min(NR, a->n - first);
     for (int64_t i = 0; i < count; i++) unpack_row(a, first + i, panel + i * a->k);
     const Matrix x = {a->x, a->k, 1}, w = {panel, 1, a->k}, bias = {a->bias ? a->bias + first : 0, 0, 1};
     multiply((Product){x, w, bias, a->out + first, a->m, count, a->k, a->n}, 0, 1);

@@ -22,8 +22,7 @@ Which = Device | str | int | None
 
 
 def _named(device: Which) -> Device:
-    found = known_device("cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device)
-    if found.type != "cuda":
+    if (found := known_device("cuda" if device is None else device)).type != "cuda":
         raise ValueError(f"expected a cuda device, got {device!r}")
     return found
 

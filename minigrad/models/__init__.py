@@ -7,9 +7,7 @@ from minigrad.models.pretrained import load_llama, save_llama
 from minigrad.models.tokenizer import Tokenizer
 from minigrad.models.transformer import Transformer, TransformerConfig
 
-# fmt: off
 __all__ = [
     "Decoder", "KVCache", "Llama", "LlamaConfig", "Tokenizer", "Transformer", "TransformerConfig", "generate",
     "load_llama", "save_llama",
-]
-# fmt: on
+]  # fmt: skip

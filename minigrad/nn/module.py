@@ -18,6 +18,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.state import Stateful
 from minigrad.ops.functions import Where, zeros_like
+from minigrad.plugins.devices import known_device
 
 M = TypeVar("M", bound="Module")
 
@@ -151,10 +152,9 @@ class Module(Stateful):
 
     def cuda(self, device: int | str | Device | None = None) -> Self:
         """Move the parameters and buffers to the GPU."""
-        name = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
-        if not name.startswith("cuda"):
-            raise ValueError(f"Module.cuda: expected a CUDA device, got {name!r}")
-        return Module.to(self, name)
+        if (found := known_device("cuda" if device is None else device)).type != "cuda":
+            raise ValueError(f"Module.cuda: expected a CUDA device, got {str(device)!r}")
+        return Module.to(self, found)
 
     def half(self) -> Self:
         """Cast the floating-point parameters and buffers to float16."""

@@ -10,11 +10,10 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minigrad.autograd.nodes import dead_end
 from minigrad.base import dtypes, pytree
-from minigrad.base.missing import missing_in
 from minigrad.core import aliasing
 from minigrad.core.intercept import Observer, intercepting
 from minigrad.core.modes import modes, user_line
@@ -200,7 +199,3 @@ def _anew(value: Value) -> Value:
     if not is_tracing() or value.meta.dtype is dtypes.bool_ or value.meta.dtype.is_complex:
         return value
     return (Tensor._of(value, None) * 1)._cell.value
-
-
-if not TYPE_CHECKING:
-    __getattr__ = missing_in(__name__)
