@@ -141,10 +141,8 @@ class UserSource(Template):
         if isinstance(argument, int) and -(2**63) <= argument < 2**63:
             words.append(int(argument))
             return "int64_t", word
-        raise TypeError(
-            f"{self.name}: an argument must be an input, an output, None, a 64-bit integer, a float or a list of "
-            f"them, got {argument!r:.60}"
-        )
+        kinds = "an input, an output, None, a 64-bit integer, a float or a list of them"
+        raise TypeError(f"{self.name}: an argument must be {kinds}, got {argument!r:.60}")
 
 
 def _c_type(dtype: DType) -> str:

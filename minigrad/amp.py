@@ -88,10 +88,8 @@ class GradScaler:
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             if parameter.grad is not None and parameter.numel():
                 if parameter.dtype is dtypes.float16:
-                    raise ValueError(
-                        "GradScaler: float16 gradients would underflow again when unscaled. "
-                        "Keep the parameters in float32, and run the model under autocast."
-                    )
+                    cure = "Keep the parameters in float32, and run the model under autocast."
+                    raise ValueError(f"GradScaler: float16 gradients would underflow again when unscaled. {cure}")
                 by_device[parameter.device].append(parameter.grad)
         if len(self._overflows) == len(unscaled):
             with untraced():  # state, as an optimizer's is

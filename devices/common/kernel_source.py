@@ -65,10 +65,8 @@ def number_type(name: str, dtype: DType) -> str:
     if dtype in dtypes.HALVES:
         read = f"mg_unpack_{dtype}(x)"
         write = "mg_pack_float16(x)" if dtype is dtypes.float16 else "mg_pack_bfloat16(mg_round_bfloat16(x))"
-    return (
-        f"typedef {memory_type(dtype)} {name};\ntypedef {value_type(dtype)} {name}_wide;\n"
-        f"#define {name}_read(x) {read}\n#define {name}_write(x) {write}"
-    )
+    types = f"typedef {memory_type(dtype)} {name};\ntypedef {value_type(dtype)} {name}_wide;"
+    return f"{types}\n#define {name}_read(x) {read}\n#define {name}_write(x) {write}"
 
 
 def bits_type(name: str, nbytes: int) -> str:

@@ -38,10 +38,8 @@ class EntryPoint(NamedTuple):
             # The table: each kernel's first block; then where its record is; then the records, each the
             # number of a program and its pointers.
             parameters = ["const int64_t* table", "int count"]
-            lines += [
-                "const int which = mg_find_kernel(table, count);",
-                "const int64_t* record = table + table[count + which];",
-            ]
+            lines.append("const int which = mg_find_kernel(table, count);")
+            lines.append("const int64_t* record = table + table[count + which];")
             for i, printer in enumerate(printers):
                 pointers = ", ".join(f"({kind})record[{slot + 1}]" for slot, kind in enumerate(printer.pointer_types()))
                 lines.append(f"if (record[0] == {i}) return {name}_{i}(blockIdx.x - table[which], fault, {pointers});")

@@ -109,7 +109,5 @@ def check_gradient(case: Case, i: int, gradient: np.ndarray, compute: Compute) -
     for where, direction in directions.items():
         with np.errstate(all="ignore"):
             if (slopes := disagreement(direction, steps[0])) and all(disagreement(direction, s) for s in steps[1:]):
-                raise Mismatch(
-                    f"the gradient of input tensor {i}{where} is {slopes[0]:.6g} by backward, "
-                    f"but {slopes[1]:.6g} by finite differences"
-                )
+                found = f"{slopes[0]:.6g} by backward, but {slopes[1]:.6g} by finite differences"
+                raise Mismatch(f"the gradient of input tensor {i}{where} is {found}")

@@ -63,10 +63,7 @@ class Schedule:
 
 
 def schedule(
-    graph: Graph,
-    backends: Backends = own_backend,
-    decompose: Decompose | None = None,
-    results: list[Var] | None = None,
+    graph: Graph, backends: Backends = own_backend, decompose: Decompose | None = None, results: list[Var] | None = None
 ) -> Schedule:
     """Compile a graph. `results` are the outputs that a run hands out, which by default are all of them."""
     given, graphs = graph, {}

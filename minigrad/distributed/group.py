@@ -57,10 +57,8 @@ def init_process_group(
         raise TypeError(f"init_process_group: timeout must be a datetime.timedelta, got {timeout!r}")
     backend, world = "mpi" if backend == "gloo" else backend, join(TIMEOUT if timeout is None else timeout)
     if world_size not in (-1, world.size) or rank not in (-1, world.rank):
-        raise ValueError(
-            f"init_process_group: got rank={rank} and world_size={world_size}, but this process was started as "
-            f"rank {world.rank} of {world.size}; {_MPIEXEC}"
-        )
+        started = f"this process was started as rank {world.rank} of {world.size}"
+        raise ValueError(f"init_process_group: got rank={rank} and world_size={world_size}, but {started}; {_MPIEXEC}")
     world.meet(f"init_process_group({backend})")
     if has_gpu := driver.why_unavailable() is None:
         nccl.choose_gpu(world)
@@ -123,9 +121,8 @@ def _share_cores(world: ranks.Alone) -> None:
         try:
             importlib.import_module("threadpoolctl").threadpool_limits(threads, "blas")  # NumPy has started its own
         except ImportError:
-            warnings.warn(
-                "without threadpoolctl, each rank's NumPy uses all cores; install the mpi extra", stacklevel=1
-            )
+            cure = "install the mpi extra"
+            warnings.warn(f"without threadpoolctl, each rank's NumPy uses all cores; {cure}", stacklevel=1)
 
 
 def destroy_process_group() -> None:

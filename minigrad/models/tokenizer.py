@@ -23,10 +23,9 @@ class Tokenizer:
     def __init__(self, name: hub.Name) -> None:
         self._folder = folder = hub.folder_with(name, [*FILES, "config.json", _OTHER_DEFAULT])
         self.files = [folder / file for file in FILES if os.path.lexists(folder / file)]
-        config, self._settings, generation = (
-            hub.read_json(folder / file, required=False)
-            for file in ("config.json", "tokenizer_config.json", "generation_config.json")
-        )
+        config = hub.read_json(folder / "config.json", required=False)
+        self._settings = hub.read_json(folder / "tokenizer_config.json", required=False)
+        generation = hub.read_json(folder / "generation_config.json", required=False)
         kind = self._settings.get("tokenizer_class") or config.get("tokenizer_class")
         self._tokens, self._named = tokenizer_config.build(folder, kind, self._settings)
 

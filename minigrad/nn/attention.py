@@ -188,10 +188,8 @@ class MultiheadAttention(Module):
         q, k, v = map(self._heads, self._project(query, key, value))
         (batch, heads, queries, _), keys = q.shape, k.shape[2]
         if self.bias_k is not None:
-            k, v = (
-                cat([x, row.to(x.dtype).reshape(1, heads, 1, -1).expand(batch, -1, -1, -1)], 2)
-                for x, row in ((k, self.bias_k), (v, self.bias_v))
-            )
+            k = cat([k, self.bias_k.to(k.dtype).reshape(1, heads, 1, -1).expand(batch, -1, -1, -1)], 2)
+            v = cat([v, self.bias_v.to(v.dtype).reshape(1, heads, 1, -1).expand(batch, -1, -1, -1)], 2)
         if self.add_zero_attn:
             k, v = _with_zeros(k, 2, 1), _with_zeros(v, 2, 1)
         added_keys = k.shape[2] - keys

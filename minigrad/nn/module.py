@@ -96,10 +96,8 @@ class Module(Stateful):
     def extra_repr(self) -> str:
         """What `repr` shows beside the children. By default, a childless module's plain settings."""
         settings = {} if any(True for _ in self.children()) else vars(self)
-        shown = (int, float, str, tuple)
-        return ", ".join(
-            f"{k}={v!r}" for k, v in settings.items() if k[0] != "_" and k != "training" and isinstance(v, shown)
-        )
+        shown = {k: v for k, v in settings.items() if k[0] != "_" and k != "training"}
+        return ", ".join(f"{k}={v!r}" for k, v in shown.items() if isinstance(v, (int, float, str, tuple)))
 
     def __repr__(self) -> str:
         children = [f"({name}): {child!r}" for name, child in self._members.items() if isinstance(child, Module)]

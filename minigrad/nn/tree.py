@@ -27,9 +27,7 @@ class Tree:
     _parameters = property(lambda self: _OneKind(self, "parameter"))
     _buffers = property(lambda self: _OneKind(self, "buffer"))
     _modules = property(lambda self: _OneKind(self, "module"))
-    _non_persistent_buffers_set = property(
-        lambda self: frozenset(x for x, kept in self._persistent.items() if not kept)
-    )
+    _non_persistent_buffers_set = property(lambda self: frozenset(x for x in self._buffers if not self._persistent[x]))
 
     # Attributes
 

@@ -91,9 +91,8 @@ class Loop:
         """Between validations, so that `generate` does not prefer weights that the run has left far behind."""
         step, deadline = self._history.steps, time.perf_counter() + STOPPING_SECONDS
         if step > self._compared and (self._stopping or step >= 2 * self._compared) and self._best.exists():
-            self._compare(
-                self._trainer.run, lambda: time.perf_counter() > deadline if self._stopping else self._signalled()
-            )
+            halted = (lambda: time.perf_counter() > deadline) if self._stopping else self._signalled
+            self._compare(self._trainer.run, halted)
 
     def _compare(self, run: Run, halted: Callable[[], bool]) -> None:
         if (found := self._measure(self._sample, halted)) and found.loss < LARGEST_LOSS:

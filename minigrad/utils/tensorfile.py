@@ -66,9 +66,7 @@ class Reader:
         if self._unchecked >= _CHECK_EVERY:
             self._unchecked, needed = 0, 2 * max(size, _CHECK_EVERY)  # the caller makes a copy
             if (free := DEVICES["cpu"].free_bytes()) is not None and needed > free:
-                raise MemoryError(
-                    f"reading the tensor {name!r} needs {needed:,} bytes of memory, and {free:,} are free"
-                )
+                raise MemoryError(f"reading the tensor {name!r} needs {needed:,} bytes of memory; {free:,} are free")
         return self._file.get_tensor(name)
 
 

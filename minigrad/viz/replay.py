@@ -31,10 +31,8 @@ class Replay:
         self._roots = [x._now() for x in roots]
         for x in self._roots:
             if x._edge is None:
-                raise ValueError(
-                    f"graph: this {x.meta} tensor has no tape: it does not require grad. "
-                    "graph(function, *args) draws any function."
-                )
+                advice = "graph(function, *args) draws any function."
+                raise ValueError(f"graph: this {x.meta} tensor has no tape: it does not require grad. {advice}")
         nodes = Subtape([edge for x in self._roots if (edge := x._edge)], lambda node: bool(node.edges)).nodes
         self._dropped, self._nodes = max(0, len(nodes) - MAX_OPS), nodes[-MAX_OPS:]
         self._named = [(name, x) for name, x in named if issubclass(type(x), Tensor)]

@@ -105,10 +105,8 @@ class Roofline:
             from matplotlib.figure import Figure
             from matplotlib.ticker import NullFormatter
         except ImportError:
-            raise RuntimeError(
-                "the roofline plot needs matplotlib. Run `pip install matplotlib` (it is in the `viz` extra). "
-                "print() gives the figures without it."
-            ) from None
+            cure = "Run `pip install matplotlib` (it is in the `viz` extra). print() gives the figures without it."
+            raise RuntimeError(f"the roofline plot needs matplotlib. {cure}") from None
         points, ridge = self._points(), self.flops_a_second / self.bytes_a_second
         across = [intensity for _, intensity, _, _ in points] + ([ridge] if ridge < math.inf else [])
         ends = sorted([min(across) / 3, max(across) * 3, *across])

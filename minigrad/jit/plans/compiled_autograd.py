@@ -89,10 +89,9 @@ class _CompiledNode(CustomNode):
 
     def check_first_order(self) -> None:
         if modes.grad:
-            raise CompileError(
-                f"{self.source}: a compiled function differentiates once, so create_graph=True cannot pass through "
-                "it. Call it uncompiled, or compile a function that has the create_graph pass inside."
-            )
+            why = "a compiled function differentiates once, so create_graph=True cannot pass through it"
+            cure = "Call it uncompiled, or compile a function that has the create_graph pass inside."
+            raise CompileError(f"{self.source}: {why}. {cure}")
 
     def check_watched(self, output: int, sums: dict[int, Tensor]) -> None:
         if not self.downstream[output].isdisjoint(sums):
@@ -110,10 +109,8 @@ class _PlannedNode(_CompiledNode):
     def gradients(self, sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
         self.check_first_order()
         if replaced := replaced_methods():
-            raise CompileError(
-                f"{self.source}: Tensor.{min(replaced)} was replaced after this compiled call, whose backward is "
-                "already fused. Replace it before the call."
-            )
+            why = f"Tensor.{min(replaced)} was replaced after this compiled call, whose backward is already fused"
+            raise CompileError(f"{self.source}: {why}. Replace it before the call.")
         if not is_tracing():
             return self.plan.gradients(self.saved_outputs, sums, needs)
         for x in sums.values():

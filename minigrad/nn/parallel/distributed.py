@@ -137,10 +137,8 @@ def _check_devices(device: Device, local_rank: int, device_ids: list[Any], outpu
     names = [] if device.index is None else [device, local_rank, 0, f"{device.type}:{local_rank}"]
     for given in (*device_ids, output_device):
         if given is not None and given not in names:
-            raise ValueError(
-                f"{_NAME}: device_ids and output_device can only name the accelerator that the module is on; "
-                f"it is on {device}, got {given!r}"
-            )
+            rule = "device_ids and output_device can only name the accelerator that the module is on"
+            raise ValueError(f"{_NAME}: {rule}; it is on {device}, got {given!r}")
 
 
 def _moved(x: Any, device: Device) -> Any:

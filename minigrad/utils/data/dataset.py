@@ -72,8 +72,7 @@ def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | 
         for i in range(total - int(sum(sizes))):
             sizes[i % len(sizes)] += 1
     if sum(sizes) != total or any(size < 0 or size % 1 for size in sizes):
-        raise ValueError(
-            f"random_split: lengths must add up to {total}, or be fractions that add up to 1, got {lengths}"
-        )
+        wanted = f"add up to {total}, or be fractions that add up to 1"
+        raise ValueError(f"random_split: lengths must {wanted}, got {lengths}")
     order = iter(randperm(total, generator=generator, device="cpu").tolist())
     return [Subset(dataset, list(itertools.islice(order, int(size)))) for size in sizes]

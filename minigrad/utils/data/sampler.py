@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from minigrad.distributed import get_rank, get_world_size
+from minigrad.nn.init import Rng
 from minigrad.ops.functions import randint, randperm
 from minigrad.ops.random import Generator
 
@@ -40,11 +41,7 @@ class RandomSampler(Sampler[int]):
     """A new random order at each pass. Without replacement, every sample comes once before any comes again."""
 
     def __init__(
-        self,
-        data_source: Sized,
-        replacement: bool = False,
-        num_samples: int | None = None,
-        generator: Generator | None = None,
+        self, data_source: Sized, replacement: bool = False, num_samples: int | None = None, generator: Rng = None
     ) -> None:
         if not isinstance(replacement, bool):
             raise TypeError(f"RandomSampler: replacement must be True or False, got {replacement!r}")
