@@ -12,10 +12,9 @@ import math
 import os
 import shutil
 import sys
-import tempfile
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +24,7 @@ from minigrad.base import dtypes, files
 from minigrad.base.missing import type_name
 from minigrad.core.device import DEVICES, Device
 from minigrad.core.tensor import Tensor
+from minigrad.devices.building import scratch_folder
 from minigrad.memory.copying import from_data
 from minigrad.nn.parameter import Parameter
 from minigrad.plugins.devices import get_device
@@ -54,7 +54,7 @@ def save(obj: Any, f: File) -> None:
             return tensorfile.write(partial, packer.arrays, metadata)
     with contextlib.ExitStack() as stack:  # an open file, a pipe or a device, which cannot be replaced
         target = stack.enter_context(open(f, "wb")) if isinstance(f, (str, os.PathLike)) else f
-        tensorfile.write(path := stack.enter_context(_scratch_file()), packer.arrays, metadata)
+        tensorfile.write(path := stack.enter_context(scratch_folder()) / "tensors", packer.arrays, metadata)
         shutil.copyfileobj(stack.enter_context(path.open("rb")), target)
 
 
@@ -70,7 +70,7 @@ def load(f: File, map_location: Location = None, *, weights_only: bool | None = 
         if isinstance(path, (str, os.PathLike)) and Path(path).is_fifo():
             path = stack.enter_context(open(path, "rb"))
         if not isinstance(path, (str, os.PathLike)):  # the library maps a real file
-            source, path = path, stack.enter_context(_scratch_file())
+            source, path = path, stack.enter_context(scratch_folder()) / "tensors"
             with path.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
         try:
@@ -83,12 +83,6 @@ def _check_call(name: str, f: Any, method: str) -> None:
     pause(name)
     if not isinstance(f, (str, os.PathLike)) and (not hasattr(f, method) or hasattr(f, "encoding")):
         raise TypeError(f"{name}: f must be a path, or a file opened in binary mode, got {type_name(f)}")
-
-
-@contextlib.contextmanager
-def _scratch_file() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="minigrad-") as folder:
-        yield Path(folder, "tensors")
 
 
 class _Packer:
