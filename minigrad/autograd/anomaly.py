@@ -21,8 +21,7 @@ from minigrad.core.modes import modes, user_line
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Value
 from minigrad.plugins import tracing
-from minigrad.plugins.profile import unprofiled
-from minigrad.plugins.tracing import is_tracing
+from minigrad.plugins.profile import Profiler
 
 KINDS = ("NaN", "inf", "-inf")
 
@@ -34,7 +33,7 @@ class AnomalyError(RuntimeError):
 def array_of(value: Value) -> tuple[Any, Any]:
     """An array module, and the value's data as one of its arrays. 16-bit floats come as float32."""
     device = value.meta.device
-    with unprofiled():
+    with intercepting({Profiler: None}):  # this copy is not the user's work
         xp, array = (np, device.to_numpy(value.data)) if device.xp is None else (device.xp, value.data)
     return xp, array.astype(np.float32) if value.meta.dtype in dtypes.HALVES else array
 
@@ -106,7 +105,7 @@ class _Detector(Observer):
 def _detector(wanted: bool, check_nan: bool, check_inf: bool) -> Any:
     if wanted:
         tracing.stop("detect_anomaly")
-    if is_tracing():  # nothing is wanted, or this trace is only for a picture or a report
+    if tracing.is_tracing():  # nothing is wanted, or this trace is only for a picture or a report
         return Observer.current()
     kinds = [kind for kind in KINDS if (check_nan if kind == "NaN" else check_inf)]
     return _Detector(kinds) if wanted and kinds else None

@@ -64,7 +64,7 @@ def backward(
     found = gradients(seeds, targets, retain_graph, create_graph)
     with Switch(grad=create_graph, autocast=()):
         for (node, _), gradient in found.items():
-            if node.hooks and not node.edges:  # a leaf with hooks, which call `accumulate` in their midst
+            if node.hooks and not node.edges:  # a leaf with hooks: they run before and after `accumulate`
                 node.hooks.deliver(node, gradient)
             elif (leaf := node.leaf() if node.leaf else None) is not None and leaf.requires_grad:
                 accumulate(leaf, gradient)

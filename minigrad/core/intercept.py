@@ -90,14 +90,12 @@ class intercepting(Switch):
     def __init__(self, interceptors: dict[Any, Interceptor | None], **changes: Any) -> None:
         super().__init__(**changes)
         self._swaps = interceptors
-        self._swapped: dict[int, list[dict[Any, Any]]] = {}  # by thread
 
     def __enter__(self) -> None:
         super().__enter__()
-        before = {kind: kind.swap(new) for kind, new in self._swaps.items()}
-        self._swapped.setdefault(threading.get_ident(), []).append(before)
+        self._saved[threading.get_ident()].append({kind: kind.swap(new) for kind, new in self._swaps.items()})
 
     def __exit__(self, *error: object) -> None:
-        for kind, old in self._swapped[threading.get_ident()].pop().items():
+        for kind, old in self._saved[threading.get_ident()].pop().items():
             kind.swap(old)
         super().__exit__()

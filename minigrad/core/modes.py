@@ -57,7 +57,7 @@ class Switch:
 
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
-        self._saved: dict[int, list[dict[str, Any]]] = {}  # by thread
+        self._saved: dict[int, list[dict[Any, Any]]] = {}  # for each thread, a stack of what to put back
 
     def _wanted(self) -> dict[str, Any]:
         return self._changes

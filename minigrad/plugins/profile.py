@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from minigrad.base.files import write_bytes
 from minigrad.base.meta import Meta
 from minigrad.core.execute import Call, execute, route
-from minigrad.core.intercept import Interceptor, intercepting
+from minigrad.core.intercept import Interceptor
 from minigrad.core.op import Op
 from minigrad.core.value import Value
 from minigrad.plugins.tracing import stop
@@ -152,11 +152,6 @@ def flops_of(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], outputs: Sequ
 def running() -> tuple[Profile, ...]:
     """The profiles that are open in this thread."""
     return profiler.profiles if (profiler := Profiler.current()) else ()
-
-
-def unprofiled() -> intercepting:
-    """For a block whose work is not the user's."""
-    return intercepting({Profiler: None})
 
 
 @contextlib.contextmanager
