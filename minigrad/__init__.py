@@ -1,4 +1,4 @@
-"""minigrad: tensors, a tape, and a fusing compiler, small enough to read. Use it as `import minigrad as mg`."""
+"""minigrad: tensors, a tape, and a fusing compiler. Use it as `import minigrad as mg`."""
 
 # ruff: noqa: F401, F403
 # mypy: implicit-reexport, disable-error-code="assignment"
