@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minigrad.core.modes import modes
+from minigrad.core import modes
 
 _enabled = False
 

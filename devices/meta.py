@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from minigrad.core.device import Device
+from minigrad.core import Device
 from minigrad.devices.common.planned import PlannedKernel
-from minigrad.plugins.devices import known_device, register_device
-from minigrad.plugins.kernel import Kernel
+from minigrad.plugins import Kernel, known_device, register_device
 
 
 class MetaDevice(Device):

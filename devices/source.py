@@ -15,13 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.base.dtypes import HALVES, DType
-from minigrad.base.meta import Meta, Shape, integers
-from minigrad.base.window import Window
+from minigrad.base import DType, Meta, Shape, Window, integers
+from minigrad.base.dtypes import HALVES
 from minigrad.compiler.native import is_contiguous
 from minigrad.compiler.printer import block, memory_type
-from minigrad.core.device import Device
-from minigrad.core.op import Op
+from minigrad.core import Device, Op
 from minigrad.devices.common.arguments import Word
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job, PlannedKernel

@@ -30,8 +30,9 @@ from minigrad.autograd.grad_mode import (
 )
 from minigrad.autograd.gradcheck import gradcheck
 from minigrad.backends import get_float32_matmul_precision, set_float32_matmul_precision
+from minigrad.base import DType as dtype
+from minigrad.base import Meta, Size
 from minigrad.base import missing as _missing
-from minigrad.base.dtypes import DType as dtype
 from minigrad.base.dtypes import (
     bfloat16,
     complex64,
@@ -47,9 +48,7 @@ from minigrad.base.dtypes import (
 )
 from minigrad.base.dtypes import bool_ as bool
 from minigrad.base.meta import MemoryFormat as _MemoryFormat
-from minigrad.base.meta import Meta, Size
-from minigrad.core.device import Device
-from minigrad.core.tensor import Tensor
+from minigrad.core import Device, Tensor
 from minigrad.cuda import accelerator
 from minigrad.devices.cpu.runtime import thread_count as get_num_threads
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled, use_deterministic_algorithms
@@ -62,9 +61,9 @@ from minigrad.nn.compiled import compile
 from minigrad.ops.functions import cat, device, where, zeros
 from minigrad.ops.functions import typed_tensor as _typed_tensor
 from minigrad.ops.random import Generator, default_generator
-from minigrad.plugins.devices import register_device
+from minigrad.plugins import register_device, register_kernel
 from minigrad.plugins.fallback import FallbackError, strict
-from minigrad.plugins.kernels import disable_kernels, register_kernel
+from minigrad.plugins.kernels import disable_kernels
 from minigrad.plugins.ops import register_op
 from minigrad.plugins.profile import Profile as profile
 from minigrad.plugins.tracing import CompileError

@@ -17,15 +17,11 @@ from typing import Any
 
 from minigrad.autograd.grad_mode import autocast
 from minigrad.base import dtypes
-from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
-from minigrad.core.modes import Switch
-from minigrad.core.tensor import Tensor
+from minigrad.core import Device, Switch, Tensor, apply
 from minigrad.ops.common import where, wide
 from minigrad.ops.functions import full
 from minigrad.optim.optimizer import Optimizer
-from minigrad.plugins.devices import known_device
-from minigrad.plugins.tracing import is_tracing, untraced, warn
+from minigrad.plugins import is_tracing, known_device, untraced, warn
 
 __all__ = ["GradScaler", "autocast"]
 

@@ -11,8 +11,7 @@ from minigrad.devices.xpu.launch import CoreProgram
 from minigrad.devices.xpu.machine import Machine, machine
 from minigrad.devices.xpu.spec import Spec
 from minigrad.devices.xpu.status import Error, Status
-from minigrad.plugins.devices import get_device
-from minigrad.plugins.tracing import pause
+from minigrad.plugins import get_device, pause
 
 __all__ = ["CoreProgram", "Error", "Status", "configure", "memory_allocated", "settings"]
 

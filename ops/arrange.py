@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Dims, integers, replaced, wrap_dim
-from minigrad.core.tensor import Tensor
+from minigrad.base import Dims, dtypes, integers, replaced, wrap_dim
+from minigrad.core import Tensor
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import derived, public
 from minigrad.methods.writes import filler

@@ -10,8 +10,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import broadcast_shapes
+from minigrad.base import broadcast_shapes, dtypes
 from minigrad.ops.common import positions, require_floating, require_same_dtype, require_tensors, where, wide, zeros
 from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite
 from minigrad.ops.matmul import matmul

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes, ranks
-from minigrad.core.device import DEVICES, Device
+from minigrad.core import DEVICES, Device
 from minigrad.memory.copying import from_data
 from minigrad.ops.common import require_real
 from minigrad.ops.define import Meta, Sample, Tensor, apply, primitive
-from minigrad.plugins.tracing import untraced
+from minigrad.plugins import untraced
 
 _turns: dict[Device, Tensor] = {}
 

@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape
-from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
-from minigrad.plugins.tracing import is_tracing
+from minigrad.base import Meta, Shape, dtypes
+from minigrad.core import Device, Tensor, apply, modes
+from minigrad.plugins import is_tracing
 
 
 def require_tensors(op: str, **operands: Any) -> None:

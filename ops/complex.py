@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.layout import Layout, NotStridedError
+from minigrad.base import Layout, NotStridedError, dtypes
 from minigrad.core import aliasing
 from minigrad.memory import layouts
 from minigrad.methods.publish import public

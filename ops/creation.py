@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.core.device import Device
+from minigrad.core import Device
 from minigrad.ops.define import Meta, Sample, apply, primitive, register_op
 
 

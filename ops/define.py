@@ -12,11 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape
+from minigrad.base import Meta, Shape, dtypes
+from minigrad.core import Tensor, apply
 from minigrad.core.backward import Context
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
 from minigrad.plugins.ops import register_op
 
 __all__ = ["Context", "IDS", "Meta", "Sample", "Shape", "Tensor", "apply", "register_op"]

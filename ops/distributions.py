@@ -6,9 +6,8 @@ import math
 from typing import Any
 
 from minigrad.autograd.nodes import scoped
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, integers
-from minigrad.core.tensor import Tensor
+from minigrad.base import Meta, dtypes, integers
+from minigrad.core import Tensor
 from minigrad.methods.publish import add_method, derived
 from minigrad.ops.common import flat_in, require_all, require_floating, where, wide, zeros
 from minigrad.ops.random import Generator, next_key, uniform

@@ -16,9 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import BOOL, COMPLEX, FLOATING, INTEGER, DType
-from minigrad.base.meta import broadcast_shapes
+from minigrad.base import DType, broadcast_shapes, dtypes
+from minigrad.base.dtypes import BOOL, COMPLEX, FLOATING, INTEGER
 from minigrad.methods.publish import binary_method, publish, unary_method
 from minigrad.ops.common import BadValue, like_its_input, other_factor, require_all, where, wide, zeros
 from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, inputs_at, primitive, register_op

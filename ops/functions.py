@@ -13,15 +13,10 @@ import ml_dtypes
 import numpy as np
 
 from minigrad.autograd.nodes import scoped
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import MemoryFormat, Meta, accepts_axis, check_format, integers
-from minigrad.base.missing import not_a_tensor, type_name
-from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
-from minigrad.core.modes import modes
+from minigrad.base import DType, Meta, accepts_axis, dtypes, integers, not_a_tensor, type_name
+from minigrad.base.meta import MemoryFormat, check_format
+from minigrad.core import Device, Tensor, apply, modes
 from minigrad.core.op import parameters_of
-from minigrad.core.tensor import Tensor
 from minigrad.memory.copying import from_data
 from minigrad.memory.layouts import laid_out_like, row_major
 from minigrad.memory.sharing import tensor_over
@@ -31,7 +26,7 @@ from minigrad.ops.arrange import one_hot as one_hot
 from minigrad.ops.arrange import pad as pad
 from minigrad.ops.common import flat_in, positions, require_all
 from minigrad.ops.random import Generator
-from minigrad.plugins.devices import get_device
+from minigrad.plugins import get_device
 
 Where = str | int | Device | None
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import replaced
+from minigrad.base import dtypes, replaced
 from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
 from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
 from minigrad.ops.reduction import SUMMED

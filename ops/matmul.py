@@ -8,8 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import broadcast_shapes
+from minigrad.base import broadcast_shapes, dtypes
 from minigrad.ops.common import other_factor, require_floating, require_real, require_same_dtype, reshaped, transposed
 from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, primitive
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from minigrad.base import dtypes
-from minigrad.base.meta import integers
+from minigrad.base import dtypes, integers
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_tensors, zeros
 from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite

@@ -8,8 +8,7 @@ from typing import Any
 import ml_dtypes
 
 from minigrad.base import dtypes
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, apply
 from minigrad.methods.publish import derived, publish
 from minigrad.ops.common import (
     factor_for,

@@ -8,11 +8,9 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from minigrad.autograd.nodes import scoped
+from minigrad.base import broadcast_shapes
 from minigrad.base.dtypes import promote_types
-from minigrad.base.meta import broadcast_shapes
-from minigrad.core import aliasing
-from minigrad.core.modes import Switch, modes
-from minigrad.core.tensor import Tensor
+from minigrad.core import Switch, Tensor, aliasing, modes
 from minigrad.methods.publish import derived, public
 from minigrad.ops.common import factor_for, require_tensors, where, wide, zeros
 from minigrad.ops.views import tensor_list

@@ -15,16 +15,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.core.device import Device
-from minigrad.core.intercept import Observer, intercepting
+from minigrad.core import Device, Observer, intercepting
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_floating, where, wide
 from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
 from minigrad.ops.elementwise import broadcast_meta
-from minigrad.plugins import tracing
-from minigrad.plugins.devices import get_device
-from minigrad.plugins.tracing import untraced
+from minigrad.plugins import get_device, tracing, untraced
 
 _KEY = np.array(-(7**21))  # for the samples
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
+from minigrad.base import DType, dtypes
 from minigrad.ops.common import positions, require_floating, where, wide
 from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, primitive
 from minigrad.ops.elementwise import MAXIMUM, MINIMUM

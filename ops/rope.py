@@ -20,8 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import integers
+from minigrad.base import dtypes, integers
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import public
 from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, wide

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Shape, broadcast_shapes, replaced, wrap_dim
-from minigrad.core.tensor import Tensor
+from minigrad.base import Shape, broadcast_shapes, dtypes, replaced, wrap_dim
+from minigrad.core import Tensor
 from minigrad.methods.indexing import row_numbers
 from minigrad.methods.publish import derived
 from minigrad.methods.reductions import ValuesIndices

@@ -6,11 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Dims, integers, wrap_dim, wrap_dims
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import Dims, DType, dtypes, integers, wrap_dim, wrap_dims
+from minigrad.core import Tensor, modes
 from minigrad.methods.publish import derived
 from minigrad.ops.arrange import pad
 from minigrad.ops.common import accumulator, floating, require_floating, where, wide

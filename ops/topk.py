@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import integers, replaced, wrap_dim
+from minigrad.base import dtypes, integers, replaced, wrap_dim
 from minigrad.ops.common import require_ids, require_real, zeros
 from minigrad.ops.define import Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
 from minigrad.ops.indexing import flat_ids, put_rows

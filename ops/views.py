@@ -11,9 +11,7 @@ import itertools
 import math
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.layout import Layout
-from minigrad.base.meta import replaced, wrap_dim
+from minigrad.base import Layout, dtypes, replaced, wrap_dim
 from minigrad.core.aliasing import snapshot
 from minigrad.methods.indexing import inverse
 from minigrad.ops.common import require_tensors, reshaped, where, zeros

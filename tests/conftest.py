@@ -10,8 +10,8 @@ from kernel_choice import kernels_of
 import minigrad as mg
 from minigrad.cli import main
 from minigrad.core.device import DEVICES
-from minigrad.core.modes import modes
 from minigrad.core.op import OPS
+from minigrad.core.switches import modes
 from minigrad.devices.cuda import nvrtc
 from minigrad.plugins.devices import known_device
 

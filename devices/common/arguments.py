@@ -24,7 +24,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.base.window import Window
+from minigrad.base import Window
 
 Word = int | float | Window | None  # a Window stands for the address of its first element
 _SCALARS: dict[str, Callable[[Any], Word]] = {"*": operator.index, "int64_t": operator.index, "double": float}

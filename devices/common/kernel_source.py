@@ -11,9 +11,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Shape
+from minigrad.base import DType, Shape, dtypes
 from minigrad.compiler.printer import memory_type, value_type
 from minigrad.devices.cache import read_source
 from minigrad.devices.common.arguments import Word, pack

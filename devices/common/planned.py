@@ -15,13 +15,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape, contiguous_strides
-from minigrad.base.window import Window
-from minigrad.compiler.backend import Address, Launch
-from minigrad.compiler.native import ExternCall, NativeKernel
-from minigrad.core.device import DEVICES, Device
-from minigrad.core.op import OPS
+from minigrad.base import Meta, Shape, Window, contiguous_strides, dtypes
+from minigrad.compiler import Address, ExternCall, Launch
+from minigrad.compiler.native import NativeKernel
+from minigrad.core import DEVICES, OPS, Device
 
 MAX_AXES = 8  # as in axes.h; axes of size 1 do not count
 REMEMBERED = 256  # kinds of call for each kernel, and layouts for each of those

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Device
+from minigrad.core import Device
 from minigrad.devices.cpu import memory, toolchain
 from minigrad.devices.cpu.backend import CpuBackend
 from minigrad.devices.cpu.runtime import thread_count
-from minigrad.plugins.devices import register_device
+from minigrad.plugins import register_device
 
 
 class CpuDevice(Device):

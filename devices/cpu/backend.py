@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.dtypes import DType
-from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
-from minigrad.compiler.program import Program
+from minigrad.base import DType
+from minigrad.compiler import Address, Arrays, Backend, Batch, Launch, Limits, Program, bad_index
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.arguments import filler
 from minigrad.devices.common.planned import Job, jobs_of

@@ -10,8 +10,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from minigrad.compiler import Program
 from minigrad.compiler.printer import MAX_COPIES, Printer, block, unravel
-from minigrad.compiler.program import Program
 
 LANES = 16
 TASK_ELEMENTS = 2048  # the most that a task of an elementwise kernel covers

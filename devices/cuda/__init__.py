@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.device import Device
+from minigrad.core import Device
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.backend import CudaBackend
-from minigrad.plugins.devices import register_device
+from minigrad.plugins import register_device
 
 
 class CudaDevice(Device):

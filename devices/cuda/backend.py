@@ -8,10 +8,8 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from minigrad.base.dtypes import DType
-from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.program import Program
+from minigrad.base import DType
+from minigrad.compiler import Address, Arrays, Backend, Batch, GraphBuffer, Launch, Limits, Program, bad_index
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.common.planned import jobs_of

@@ -15,10 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Shape
-from minigrad.base.window import Window
+from minigrad.base import Layout, NotStridedError, Shape, Window, dtypes
 from minigrad.devices.cuda import driver
 
 WORKSPACE_BYTES = 32 << 20  # the most that an algorithm may ask for; NVIDIA's advice for Hopper

@@ -13,9 +13,7 @@ import os
 import warnings
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Shape
-from minigrad.base.window import Window
+from minigrad.base import Shape, Window, dtypes
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.launch import LibraryCall

@@ -11,8 +11,8 @@ from __future__ import annotations
 import itertools
 import math
 
+from minigrad.compiler import Program
 from minigrad.compiler.printer import MAX_COPIES, Printer, block, memory_type, unravel
-from minigrad.compiler.program import Program
 
 THREADS = 256  # in a block; kernels that share a launch must agree on it
 MOST_THREADS = 1024  # for very long rows: fewer of them are then open at once, and they stay in the L1 cache

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.backend import Address, Batch
+from minigrad.compiler import Address, Batch, Program
 from minigrad.compiler.printer import block
-from minigrad.compiler.program import Program
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import CudaPrinter
 

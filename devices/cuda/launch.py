@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.base.window import Window
+from minigrad.base import Window
 from minigrad.devices.common.arguments import filler
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job, PlannedKernel, Start

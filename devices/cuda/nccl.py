@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.base import dtypes, ranks
 from minigrad.devices.cuda import driver
-from minigrad.plugins.kernels import register_kernel
+from minigrad.plugins import register_kernel
 
 LOWEST_VERSION = 21801  # 2.18.1, the lowest that CuPy 14's wheels ask for
 

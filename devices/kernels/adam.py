@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.meta import Meta
+from minigrad.base import Meta
 from minigrad.devices.kernels.generated import LEAST_ELEMENTS, can_replace_parts
-from minigrad.plugins.kernels import register_kernel
+from minigrad.plugins import register_kernel
 
 
 def _accepts(*inputs: Any, betas: Any, **settings: Any) -> bool | str:

@@ -7,9 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.base.window import Window
+from minigrad.base import Meta, Window, dtypes
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu import runtime

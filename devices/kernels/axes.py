@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minigrad.base.meta import Shape
-from minigrad.base.window import Window
+from minigrad.base import Shape, Window
 
 
 class Axis(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.window import Window
+from minigrad.base import Window
 from minigrad.compiler.printer import memory_type
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_of, number_type
 from minigrad.devices.common.planned import Job

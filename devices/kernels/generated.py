@@ -16,21 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.base.window import Window
-from minigrad.compiler.backend import Batch
-from minigrad.compiler.expr import GraphBuffer
+from minigrad.base import Meta, Window, dtypes
+from minigrad.compiler import Batch, FusedKernel, GraphBuffer, Instruction, Program
 from minigrad.compiler.printer import block, can_take_any_size
-from minigrad.compiler.program import FusedKernel, Instruction, Program
-from minigrad.core.device import DEVICES, Device
-from minigrad.core.dispatch import apply
-from minigrad.core.execute import as_tuple
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes
-from minigrad.core.op import OPS
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
+from minigrad.core import DEVICES, OPS, Device, Observer, Tensor, Value, apply, as_tuple, intercepting, modes
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job, PlannedKernel
 from minigrad.devices.cpu.dialect import CpuPrinter
@@ -38,8 +27,7 @@ from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import CudaPrinter
 from minigrad.devices.cuda.launch import CudaKernel
-from minigrad.plugins.kernels import register_kernel
-from minigrad.plugins.tracing import Watcher
+from minigrad.plugins import Watcher, register_kernel
 
 ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
 LEAST_ELEMENTS = 1 << 15  # on the CPU, a smaller call does not wait for the C compiler

@@ -17,17 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape
-from minigrad.base.window import Window
+from minigrad.base import Meta, Shape, Window, dtypes
 from minigrad.compiler.printer import value_type
-from minigrad.core.device import DEVICES
+from minigrad.core import DEVICES
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda import cublas, driver
 from minigrad.devices.cuda.launch import CudaKernel, LibraryCall, Race, zeroing
-from minigrad.plugins.kernels import register_kernel
+from minigrad.plugins import register_kernel
 
 DTYPES = (dtypes.float32, dtypes.float64)
 # Multiply-adds in one product. NumPy's BLAS is quicker to call for fewer, and keeps to one thread there. For more,

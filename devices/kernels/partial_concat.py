@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.base.meta import Meta, Shape
-from minigrad.base.window import Window
+from minigrad.base import Meta, Shape, Window
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu.launch import CpuKernel

@@ -6,9 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape
-from minigrad.base.window import Window
+from minigrad.base import Meta, Shape, Window, dtypes
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu.launch import CpuKernel

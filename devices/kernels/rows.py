@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta
+from minigrad.base import Meta, dtypes
 from minigrad.compiler.native import is_contiguous
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_type
 from minigrad.devices.common.planned import Job
@@ -21,7 +20,7 @@ from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import THREADS
 from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, LibraryCall, module_of, over, zeroing
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled
-from minigrad.plugins.kernels import register_kernel
+from minigrad.plugins import register_kernel
 
 SUMMED = {dtypes.int64: "uint64_t", dtypes.float32: "float", dtypes.float64: "double"}  # unsigned sums wrap alike
 _DEVICE_TO_DEVICE = 3  # cudaMemcpyKind

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Shape, replaced
-from minigrad.base.window import Window
+from minigrad.base import Shape, Window, dtypes, replaced
 from minigrad.compiler.printer import memory_type
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_of, bits_type
 from minigrad.devices.common.planned import Job

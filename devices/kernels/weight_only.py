@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta
+from minigrad.base import Meta, dtypes
 from minigrad.compiler.native import is_contiguous
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Shape
-from minigrad.core.device import Device
+from minigrad.base import DType, Shape
+from minigrad.core import Device
 from minigrad.devices.common import import_all
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.backend import XpuBackend
 from minigrad.devices.xpu.launch import contiguous_copy, copy
 from minigrad.devices.xpu.machine import machine as _machine
-from minigrad.plugins.devices import register_device
+from minigrad.plugins import register_device
 
 
 class XpuDevice(Device):

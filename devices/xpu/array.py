@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.base.window import Window
+from minigrad.base import Window
 
 
 class XpuArray(Window):

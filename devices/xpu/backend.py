@@ -7,12 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.base.dtypes import DType
-from minigrad.base.window import Window
-from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
-from minigrad.compiler.native import ExternCall
-from minigrad.compiler.program import Program
-from minigrad.core.op import OPS, Op
+from minigrad.base import DType, Window
+from minigrad.compiler import Address, Arrays, Backend, Batch, ExternCall, Launch, Limits, Program, bad_index
+from minigrad.core import OPS, Op
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores

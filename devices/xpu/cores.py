@@ -14,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Shape, integers
-from minigrad.core.op import OPS
+from minigrad.base import Shape, dtypes, integers
+from minigrad.core import OPS
 from minigrad.devices.xpu import tiling
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.dma import Dma

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Shape
+from minigrad.base import Shape, dtypes
+from minigrad.compiler import Instruction, Program
 from minigrad.compiler.printer import Printer
-from minigrad.compiler.program import Instruction, Program
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import COMBINE, INSTRUCTIONS, Cores, Tile
 from minigrad.devices.xpu.tiling import fit

@@ -9,17 +9,17 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Node
+from minigrad.base import Meta
+from minigrad.compiler import Node
 from minigrad.compiler.native import NativeKernel
-from minigrad.core.device import DEVICES, Device
-from minigrad.core.op import OPS, Op
+from minigrad.core import DEVICES, OPS, Device, Op
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores
 from minigrad.devices.xpu.machine import machine
 from minigrad.devices.xpu.status import Outcome, Status
-from minigrad.plugins.kernel import InCompiled, Kernel
+from minigrad.plugins import Kernel
+from minigrad.plugins.kernel import InCompiled
 from minigrad.plugins.kernels import Template
 from minigrad.plugins.signature import regrouped
 

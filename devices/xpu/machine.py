@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.meta import integers
+from minigrad.base import integers
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores, Scratch, numpy_dtype
 from minigrad.devices.xpu.dma import Dma

@@ -7,9 +7,9 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType, bfloat16, float16, float32, int32, int64
-from minigrad.core.op import OPS
+from minigrad.base import DType, dtypes
+from minigrad.base.dtypes import bfloat16, float16, float32, int32, int64
+from minigrad.core import OPS
 
 CLUSTERS, CORES_IN_A_CLUSTER = {"kl2": 8, "kl3": 12}, 64
 

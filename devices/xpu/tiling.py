@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minigrad.base.meta import Shape
+from minigrad.base import Shape
 
 
 class Span(NamedTuple):

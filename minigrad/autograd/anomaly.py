@@ -15,13 +15,8 @@ import numpy as np
 
 from minigrad.autograd.nodes import is_in_rule
 from minigrad.base import dtypes
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes, user_line
-from minigrad.core.tape import Edge, Node
-from minigrad.core.value import Value
-from minigrad.plugins import tracing
-from minigrad.plugins.profile import Profiler
+from minigrad.core import Call, Edge, Node, Observer, Value, intercepting, modes, user_line
+from minigrad.plugins import Profiler, tracing
 
 KINDS = ("NaN", "inf", "-inf")
 

@@ -14,15 +14,9 @@ from typing import Any
 
 from minigrad.autograd.nodes import CustomNode, dead_end, label
 from minigrad.base import dtypes
-from minigrad.core import aliasing, dispatch
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import Switch, modes
-from minigrad.core.tape import Edge
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
+from minigrad.core import Call, Edge, Observer, Switch, Tensor, Value, aliasing, dispatch, intercepting, modes
 from minigrad.memory import in_place
-from minigrad.plugins.tracing import Checkpoint
+from minigrad.plugins import Checkpoint
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 

@@ -6,10 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.core.device import Device
-from minigrad.core.modes import Switch, modes
-from minigrad.plugins.devices import known_device
-from minigrad.plugins.tracing import warn
+from minigrad.core import Device, Switch, modes
+from minigrad.plugins import known_device, warn
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:

@@ -10,8 +10,7 @@ import numpy as np
 from minigrad.autograd import gradients
 from minigrad.autograd.grad_mode import enable_grad
 from minigrad.base import dtypes
-from minigrad.core.execute import as_tuple
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, as_tuple
 from minigrad.memory.copying import from_data
 
 

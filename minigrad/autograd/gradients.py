@@ -6,12 +6,8 @@ from typing import Any
 
 from minigrad.autograd import hooks
 from minigrad.autograd.nodes import scoped
-from minigrad.core import aliasing, dispatch
+from minigrad.core import Edge, Switch, Tensor, aliasing, as_tuple, dispatch
 from minigrad.core import backward as engine
-from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Switch
-from minigrad.core.tape import Edge
-from minigrad.core.tensor import Tensor
 
 
 @scoped

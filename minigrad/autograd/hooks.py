@@ -13,12 +13,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
 
-from minigrad.base.source import Source
-from minigrad.core import aliasing
+from minigrad.base import Source
+from minigrad.core import Edge, Node, Switch, Tensor, aliasing, user_line
 from minigrad.core.backward import accumulate
-from minigrad.core.modes import Switch, user_line
-from minigrad.core.tape import Edge, Node
-from minigrad.core.tensor import Tensor
 
 _ids = itertools.count()
 #: In the order they run: may replace the gradient; keeps it in `.grad`; sees a leaf after its `.grad` has grown;

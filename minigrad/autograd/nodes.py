@@ -7,13 +7,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
-from minigrad.base.meta import Meta
-from minigrad.base.source import Scope
-from minigrad.core.modes import modes, user_line
-from minigrad.core.op import Op
+from minigrad.base import Meta, Scope
+from minigrad.core import Edge, Node, Op, Tensor, modes, user_line
 from minigrad.core.prepare import is_worth_keeping
-from minigrad.core.tape import Edge, Node
-from minigrad.core.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

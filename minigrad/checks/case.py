@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.base import dtypes, pytree
-from minigrad.core.device import Device
-from minigrad.core.tensor import Tensor
+from minigrad.core import Device, Tensor
 from minigrad.memory.copying import from_data
 
 LONG_AXIS, MOST_ELEMENTS = 4099, 1 << 20

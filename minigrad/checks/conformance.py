@@ -11,17 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from minigrad import nn, optim
+from minigrad.base import DType
 from minigrad.base import dtypes as types
-from minigrad.base.dtypes import DType
 from minigrad.checks import samples
 from minigrad.checks.op import OpcheckError, case_of, run_check
 from minigrad.checks.steps import Checks
-from minigrad.core.device import Device
-from minigrad.core.modes import Switch
-from minigrad.core.tensor import Tensor
+from minigrad.core import Device, Switch, Tensor
 from minigrad.memory.copying import from_data
 from minigrad.nn.compiled import compile
-from minigrad.plugins.devices import get_device, known_device
+from minigrad.plugins import get_device, known_device
 from minigrad.plugins.profile import Profile
 
 DEFAULT_DTYPES = (types.float32, types.int64, types.bool_)

@@ -12,11 +12,9 @@ from minigrad.checks.case import MOST_ELEMENTS, Case
 from minigrad.checks.compare import Mismatch
 from minigrad.checks.steps import Checks
 from minigrad.checks.steps import reference as reference_of
-from minigrad.core.device import Device
-from minigrad.core.modes import Switch
-from minigrad.core.tensor import Tensor
+from minigrad.core import Device, Switch, Tensor
 from minigrad.explain.which_kernel import as_function, watching
-from minigrad.plugins.devices import get_device, known_device
+from minigrad.plugins import get_device, known_device
 from minigrad.plugins.signature import OpFunction
 
 CHECKS = ("meta", "forward", "gradients", "kernel", "compiled")

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.core.dispatch import apply
-from minigrad.core.op import OPS
+from minigrad.base import DType, dtypes
+from minigrad.core import OPS, apply
 
 
 def _drawn(shape: tuple[int, ...], dtype: DType, positive: bool, random: np.random.Generator) -> np.ndarray:

@@ -12,22 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.autograd.gradients import grad
-from minigrad.base import pytree
-from minigrad.base.errors import MetaError, NoGradientError
+from minigrad.base import MetaError, pytree
+from minigrad.base.errors import NoGradientError
 from minigrad.checks.case import LAYOUTS, Case, is_float, readable
 from minigrad.checks.compare import Arrays, Compute, Mismatch, check_gradient, first_difference, upstream
-from minigrad.core.device import Device
-from minigrad.core.execute import as_tuple
-from minigrad.core.intercept import intercepting
-from minigrad.core.modes import Switch
-from minigrad.core.op import OPS
-from minigrad.core.tensor import Tensor
+from minigrad.core import OPS, Device, Switch, Tensor, as_tuple, intercepting
 from minigrad.explain.which_kernel import watching
 from minigrad.memory.copying import from_data
 from minigrad.nn.compiled_function import Compiled
-from minigrad.plugins.devices import known_device
+from minigrad.plugins import Watcher, known_device
 from minigrad.plugins.kernels import disable_kernels
-from minigrad.plugins.tracing import Watcher
 
 
 class NotRepeatable(Mismatch):

@@ -10,7 +10,8 @@ import minigrad as mg
 from minigrad import models
 from minigrad.cli.terminal import choose_device, say
 from minigrad.explain import which_kernel as routes
-from minigrad.plugins.devices import device_names, known_device
+from minigrad.plugins import known_device
+from minigrad.plugins.devices import device_names
 from minigrad.training import recipe
 from minigrad.training.recipe import PRESETS
 

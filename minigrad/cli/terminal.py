@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 import minigrad as mg
 from minigrad.base.launcher import launched
-from minigrad.core.device import DEVICES
+from minigrad.core import DEVICES
 
 WINDOW_SECONDS = 15  # the speed is an average over this long
 

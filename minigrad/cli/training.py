@@ -17,7 +17,7 @@ import minigrad as mg
 from minigrad.base import ranks
 from minigrad.cli.generating import SAMPLE_TEMPERATURE, SAMPLE_TOKENS, continue_text
 from minigrad.cli.terminal import choose_device, discard_output, say, show_progress
-from minigrad.core.device import DEVICES
+from minigrad.core import DEVICES
 from minigrad.distributed.group import join
 from minigrad.training import checkpoint, prepare, recipe, settings, text
 from minigrad.training.checkpoint import BEST_NAME, FILE_NAME, Run

@@ -29,3 +29,9 @@ program, schedule       a kernel as a flat list of instructions; all of the abov
 memory                  where the buffers go
 printer, backend        instructions as C, and what a device provides
 """
+
+from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
+from minigrad.compiler.expr import GraphBuffer
+from minigrad.compiler.graph import Graph, Node, Origin, Var
+from minigrad.compiler.native import ExternCall
+from minigrad.compiler.program import FusedKernel, Instruction, Program

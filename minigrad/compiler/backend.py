@@ -15,9 +15,7 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from minigrad.base.dtypes import DType
-from minigrad.base.errors import MetaError
-from minigrad.base.window import Window
+from minigrad.base import DType, MetaError, Window
 from minigrad.compiler.expr import GraphBuffer, origins_of
 from minigrad.compiler.graph import Node
 from minigrad.compiler.native import ExternCall, NativeKernel

@@ -25,10 +25,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Meta, Shape
+from minigrad.base import DType, Layout, Meta, NotStridedError, Shape, dtypes
 from minigrad.compiler.graph import Origin, Var
 from minigrad.core.op import Op
 

@@ -25,7 +25,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from minigrad.base.layout import Layout
+from minigrad.base import Layout
 from minigrad.compiler.dag import Dag
 from minigrad.compiler.expr import GraphBuffer, Loop, nests, repeated
 from minigrad.compiler.native import ExternCall

@@ -30,14 +30,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.layout import Layout
-from minigrad.base.meta import Meta
-from minigrad.base.source import Source
+from minigrad.base import Layout, Meta, Source, dtypes
 from minigrad.core.device import DEVICES
 from minigrad.core.execute import as_tuple
-from minigrad.core.modes import user_line
 from minigrad.core.op import OPS, Op
+from minigrad.core.switches import user_line
 from minigrad.core.value import Placeholder, Value
 from minigrad.plugins.kernel import Kernel
 

@@ -25,17 +25,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Meta, Shape
+from minigrad.base import Layout, Meta, NotStridedError, Shape, dtypes
 from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Relayout, apply, constant, index, joined, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var, without_dead_code
 from minigrad.compiler.lower_call import lower_call, lower_matmul_with_epilogue, window_of
 from minigrad.compiler.lower_reduction import lower_reduction
 from minigrad.compiler.native import ExternCall
-from minigrad.core.modes import user_line
 from minigrad.core.op import OPS
+from minigrad.core.switches import user_line
 
 # The highest cost, in simple operations, at which an expression is...
 BROADCAST_COST = 3  # computed again for each element that it is broadcast to

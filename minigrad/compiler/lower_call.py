@@ -17,9 +17,7 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from minigrad.base.layout import NotStridedError
-from minigrad.base.meta import Meta, Shape, contiguous_strides
-from minigrad.base.window import Window
+from minigrad.base import Meta, NotStridedError, Shape, Window, contiguous_strides
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, load, nests
 from minigrad.compiler.graph import Node, Var
 from minigrad.compiler.native import ExternCall, NativeKernel

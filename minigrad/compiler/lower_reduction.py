@@ -22,9 +22,7 @@ import contextlib
 import math
 from typing import TYPE_CHECKING, Any
 
-from minigrad.base import dtypes
-from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Meta
+from minigrad.base import Layout, Meta, NotStridedError, dtypes
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, constant, joined, load, nests, numbers_in, repeated
 from minigrad.compiler.graph import Node
 

@@ -16,9 +16,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minigrad.base import Meta, Shape, Window, contiguous_strides
 from minigrad.base.fingerprint import fingerprint
-from minigrad.base.meta import Meta, Shape, contiguous_strides
-from minigrad.base.window import Window
 from minigrad.compiler.expr import GraphBuffer, Loop
 from minigrad.compiler.graph import Node, Origin
 from minigrad.plugins.kernel import Kernel

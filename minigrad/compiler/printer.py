@@ -24,9 +24,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.errors import CompileError
+from minigrad.base import CompileError, DType, dtypes
 from minigrad.compiler.expr import constant, expression_of, widest
 from minigrad.compiler.program import Instruction, Program
 

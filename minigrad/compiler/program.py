@@ -22,9 +22,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minigrad.base.dtypes import DType
-from minigrad.base.layout import Layout
-from minigrad.base.meta import Shape
+from minigrad.base import DType, Layout, Shape
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Number, origins_of, repeated
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin

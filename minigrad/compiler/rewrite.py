@@ -25,7 +25,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.base.meta import Meta
+from minigrad.base import Meta
 from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.graph import Builder, Decompose, Graph, Node, Var, walk, without_dead_code
 

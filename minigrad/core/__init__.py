@@ -1,7 +1,7 @@
 """The engine: all of autograd, and no op or device. Each file imports only those before it, so read them in order.
 
     value      data never changes; a write makes a new Value
-    modes      what a thread has switched on, such as `no_grad`
+    switches   what a thread has switched on, such as `no_grad`
     op         an op is three functions: infer_meta, forward and backward
     device     where the data lies
     execute    computing one op on arrays
@@ -22,3 +22,13 @@ methods is a line or two that calls `dispatch.apply`.
 >>> x.grad
 tensor([2., 4.])
 """
+
+from minigrad.core.device import DEVICES, Device
+from minigrad.core.dispatch import apply
+from minigrad.core.execute import Call, as_tuple
+from minigrad.core.intercept import Interceptor, Observer, intercepting
+from minigrad.core.op import OPS, Op
+from minigrad.core.switches import Switch, modes, user_line
+from minigrad.core.tape import Edge, Node
+from minigrad.core.tensor import Tensor
+from minigrad.core.value import Cell, Placeholder, Value

@@ -34,8 +34,8 @@ from typing import Any, NamedTuple
 from minigrad.base.layout import Layout, NotStridedError
 from minigrad.base.meta import Shape
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import Switch, modes
 from minigrad.core.op import OPS
+from minigrad.core.switches import Switch, modes
 from minigrad.core.tape import Edge
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Cell, Value

@@ -33,8 +33,8 @@ from minigrad.base.meta import Meta
 from minigrad.core.dispatch import apply
 from minigrad.core.execute import as_tuple
 from minigrad.core.intercept import Observer
-from minigrad.core.modes import Switch, modes
 from minigrad.core.prepare import layout_like
+from minigrad.core.switches import Switch, modes
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Value

@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad.base.dtypes import DType
 from minigrad.base.meta import Shape
-from minigrad.core.modes import modes
+from minigrad.core.switches import modes
 
 if TYPE_CHECKING:
     from minigrad.plugins.kernel import Kernel

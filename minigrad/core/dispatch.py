@@ -22,9 +22,9 @@ from minigrad.base.errors import broken_promise
 from minigrad.base.source import Scope, calling_line
 from minigrad.core.execute import Call, as_tuple, execute
 from minigrad.core.intercept import Observer
-from minigrad.core.modes import Modes, modes, user_line
 from minigrad.core.op import OPS, Op
 from minigrad.core.prepare import UNREPEATABLE, Prepared, find_casts, is_worth_keeping, key_of_attrs, prepare, remember
+from minigrad.core.switches import Modes, modes, user_line
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
 from minigrad.core.value import Placeholder, Value

@@ -21,7 +21,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from minigrad.core.modes import Switch, modes
+from minigrad.core.switches import Switch, modes
 
 if TYPE_CHECKING:
     from minigrad.core.execute import Call

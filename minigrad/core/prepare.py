@@ -28,8 +28,8 @@ from minigrad.base.meta import Meta, autocasts
 from minigrad.base.missing import not_an_input
 from minigrad.core.device import Device
 from minigrad.core.execute import Call
-from minigrad.core.modes import modes
 from minigrad.core.op import Op
+from minigrad.core.switches import modes
 from minigrad.core.tensor import Tensor
 
 MAX_PREPARED = 512  # for each op

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from minigrad.base.layout import Layout
 from minigrad.base.meta import Meta
-from minigrad.core.modes import modes
+from minigrad.core.switches import modes
 from minigrad.core.tape import Edge, Node
 from minigrad.core.value import Cell, Placeholder
 

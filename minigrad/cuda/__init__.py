@@ -5,12 +5,11 @@ A process uses one GPU, number 0. What a script calls without asking first, such
 
 from __future__ import annotations
 
-from minigrad.core.device import Device
+from minigrad.core import Device
 from minigrad.cuda import amp
 from minigrad.devices.cuda import driver
 from minigrad.ops.random import Generator, default_generator
-from minigrad.plugins import tracing
-from minigrad.plugins.devices import get_device, known_device
+from minigrad.plugins import get_device, known_device, tracing
 
 __all__ = [
     "amp", "current_device", "device_count", "empty_cache", "get_device_capability", "get_device_name", "is_available",

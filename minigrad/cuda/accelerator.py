@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from minigrad.core.device import Device
+from minigrad.core import Device
 from minigrad.cuda import device_count, is_available, synchronize
-from minigrad.plugins.devices import get_device
+from minigrad.plugins import get_device
 
 __all__ = ["current_accelerator", "device_count", "is_available", "synchronize"]
 

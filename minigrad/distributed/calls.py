@@ -7,15 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.base import dtypes
-from minigrad.base.missing import type_name
-from minigrad.core.device import Device
-from minigrad.core.tensor import Tensor
+from minigrad.base import dtypes, type_name
+from minigrad.core import Device, Tensor
 from minigrad.distributed.group import current, is_initialized, place
 from minigrad.ops.collective import reduced
 from minigrad.ops.common import wide
 from minigrad.ops.functions import as_tensor, cat, from_numpy, full_like, zeros_like
-from minigrad.plugins.tracing import pause
+from minigrad.plugins import pause
 
 
 class ReduceOp(enum.Enum):

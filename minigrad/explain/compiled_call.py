@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from minigrad.base.pytree import fields_of
-from minigrad.core.modes import user_line
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, user_line
 from minigrad.explain.dry_run import Outline
 from minigrad.explain.naming import NamingTrace
 from minigrad.explain.report import Report

@@ -10,15 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from minigrad.base.text import place
-from minigrad.compiler.graph import Var
+from minigrad.base import place
+from minigrad.compiler import Var
+from minigrad.core import Call, Cell, Edge, Observer, Tensor, Value, intercepting, modes, user_line
 from minigrad.core import backward as autograd
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes, user_line
-from minigrad.core.tape import Edge
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.plans.opening import capture_of, differentiate
 from minigrad.jit.proof.plug_ins import state_of, users_code
@@ -30,7 +25,8 @@ from minigrad.jit.tracing.ending import Ending, wind_up
 from minigrad.jit.tracing.numbers import Site
 from minigrad.jit.tracing.pending import Pending, on_the_side
 from minigrad.jit.tracing.tapes import Subtape
-from minigrad.plugins.tracing import Checkpoint, CompileError, Tracer
+from minigrad.plugins import Checkpoint, Tracer
+from minigrad.plugins.tracing import CompileError
 
 _SWITCHES = ("grad", "inference", "autocast", "default_devices")  # the modes that a function can leave switched
 

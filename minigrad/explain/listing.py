@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
-from minigrad.base.text import printable
-from minigrad.compiler.expr import GraphBuffer
+from minigrad.base import printable
+from minigrad.compiler import GraphBuffer
 from minigrad.compiler.schedule import Schedule
 from minigrad.explain.reasons import Reasons
 from minigrad.jit.plans.costs import describe

@@ -11,19 +11,16 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from minigrad.base.source import Scope, is_users
-from minigrad.compiler.graph import Var, walk
-from minigrad.core import tape
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Observer
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
+from minigrad.base import Scope
+from minigrad.base.source import is_users
+from minigrad.compiler import Var
+from minigrad.compiler.graph import walk
+from minigrad.core import Call, Observer, Tensor, Value, modes, tape
 from minigrad.explain.dry_run import DryRun
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.numbers import Site
-from minigrad.plugins.tracing import Tracer, untraced
+from minigrad.plugins import Tracer, untraced
 
 _DESCRIPTIVE = ("minigrad.ops.", "minigrad.optim.", "minigrad.nn.utils")  # library code with names worth having
 OPS, LAYERS, USERS, MEMBERS, GIVEN = range(1, 6)  # whose name it is; a later one here replaces an earlier one

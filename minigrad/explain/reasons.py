@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 
-from minigrad.base.text import printable
-from minigrad.compiler.backend import Launch
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Node, Origin, Var, opened
+from minigrad.base import printable
+from minigrad.compiler import ExternCall, GraphBuffer, Launch, Node, Origin, Var
+from minigrad.compiler.graph import opened
 from minigrad.compiler.lower import RESULT
-from minigrad.compiler.native import ExternCall
 from minigrad.compiler.schedule import Schedule
 
 

@@ -9,21 +9,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from minigrad.base import dtypes
-from minigrad.base.text import amount, code_at, place, plural
-from minigrad.compiler.backend import Backend, Batch, Launch
-from minigrad.compiler.graph import Graph, Origin, walk
+from minigrad.base import amount, dtypes, place, plural
+from minigrad.base.text import code_at
+from minigrad.compiler import Backend, Batch, ExternCall, FusedKernel, Graph, Launch, Origin, Program
+from minigrad.compiler.graph import walk
 from minigrad.compiler.memory import plan_arenas
-from minigrad.compiler.native import ExternCall
-from minigrad.compiler.program import FusedKernel, Program
 from minigrad.compiler.schedule import Schedule
-from minigrad.core.device import Device
+from minigrad.core import Device
 from minigrad.explain.dry_run import Outline
 from minigrad.explain.listing import listing
 from minigrad.explain.reasons import Reasons
 from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
-from minigrad.plugins.devices import known_device
+from minigrad.plugins import known_device
 
 Bound = Literal["memory", "arithmetic", "launch cost"]
 _MODES = {

@@ -7,20 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from minigrad.base import dtypes
+from minigrad.base import dtypes, printable
 from minigrad.base.errors import broken_promise
-from minigrad.base.text import printable
-from minigrad.core.device import Device
-from minigrad.core.execute import Call, Route, route
-from minigrad.core.intercept import intercepting
-from minigrad.core.modes import modes
-from minigrad.core.op import OPS, Op
+from minigrad.core import OPS, Call, Device, Op, Placeholder, Value, intercepting, modes
+from minigrad.core.execute import Route, route
 from minigrad.core.prepare import metas_of
-from minigrad.core.value import Placeholder, Value
-from minigrad.plugins.kernel import Kernel
+from minigrad.plugins import Kernel, Watcher
 from minigrad.plugins.ops import known_op
 from minigrad.plugins.signature import OpFunction
-from minigrad.plugins.tracing import Watcher
 
 __all__ = ["Choice", "which_kernel"]
 

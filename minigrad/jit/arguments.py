@@ -12,8 +12,7 @@ from typing import Any
 
 from minigrad.base.fingerprint import fingerprint
 from minigrad.base.pytree import fields_of
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, modes
 from minigrad.jit.proof.allowed import FLOATS, PLAIN, is_numpy_number
 from minigrad.jit.proof.objects import description
 

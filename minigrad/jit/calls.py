@@ -11,9 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from minigrad.autograd.nodes import CustomNode
-from minigrad.core.intercept import intercepting
-from minigrad.core.modes import modes, user_line
-from minigrad.core.tape import Node
+from minigrad.core import Node, intercepting, modes, user_line
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.history import History, new_shapes
@@ -22,7 +20,7 @@ from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember, without
 from minigrad.jit.replay import Replay
 from minigrad.jit.run import RealRun, is_followed
-from minigrad.plugins.tracing import Checkpoint, pause, untraced
+from minigrad.plugins import Checkpoint, pause, untraced
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # keys of arguments; and for each, states of the Python, as after `model.eval()`
 LONGEST_UNWATCHED = 64  # calls in a row

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, deque
 from typing import Any
 
+from minigrad.base import place, printable
 from minigrad.base.fingerprint import fingerprint
-from minigrad.base.text import place, printable
-from minigrad.compiler.graph import Node
+from minigrad.compiler import Node
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.tracing.pending import Subgraph
 

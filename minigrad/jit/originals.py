@@ -10,7 +10,7 @@ import functools
 import sys
 from typing import Any
 
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.jit.proof import allowed
 
 _OWN = (*vars(Tensor).values(),)

@@ -12,11 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minigrad.base import pytree
-from minigrad.compiler.graph import Var
+from minigrad.compiler import Var
+from minigrad.core import Cell, Tensor, user_line
 from minigrad.core.aliasing import Step
-from minigrad.core.modes import user_line
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell
 from minigrad.jit.arguments import Arguments, is_named_tuple
 from minigrad.jit.proof import allowed
 from minigrad.jit.proof.floats import FetchedFloat
@@ -25,7 +23,7 @@ from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.call_trace import CallTrace, Piece, hooks_of
 from minigrad.jit.tracing.ending import Ending
-from minigrad.plugins.tracing import untraced
+from minigrad.plugins import untraced
 
 SPENT = -1  # in place of an edge: the call's own `backward()` has freed the tape behind this tensor
 HAS_EXTRAS = "it is given a tensor that has hooks or attributes of its own"

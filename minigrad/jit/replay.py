@@ -18,10 +18,7 @@ import numpy as np
 
 from minigrad.autograd.nodes import dead_end
 from minigrad.base import dtypes, pytree
-from minigrad.core import aliasing, tape
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
+from minigrad.core import Cell, Tensor, Value, aliasing, modes, tape
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.plans.cache import CachedPlan
 from minigrad.jit.plans.compiled_autograd import TapedPlan
@@ -32,7 +29,7 @@ from minigrad.jit.proof.objects import description
 from minigrad.jit.proof.watch import FOLLOWED, Watch
 from minigrad.jit.recipe import HAS_EXTRAS, SPENT, Recipe
 from minigrad.memory.backing import origin
-from minigrad.plugins.tracing import Checkpoint
+from minigrad.plugins import Checkpoint
 
 _cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
 _backing_of = operator.attrgetter("_cell.backing")

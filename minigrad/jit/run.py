@@ -12,15 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minigrad.autograd.nodes import label
-from minigrad.base.text import place
-from minigrad.compiler.graph import Node, Var
-from minigrad.core import dispatch
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import user_line
-from minigrad.core.tape import Edge
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.base import place
+from minigrad.compiler import Node, Var
+from minigrad.core import Call, Cell, Edge, Observer, Placeholder, Tensor, Value, dispatch, intercepting, user_line
 from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.originals import ORIGINAL_METHODS, replaced_methods
@@ -35,8 +29,8 @@ from minigrad.jit.tracing.ending import Ending, wind_up
 from minigrad.jit.tracing.errors import catches
 from minigrad.jit.tracing.pending import Closed, Pending, Subgraph, between_ops, on_the_side, temporarily
 from minigrad.jit.tracing.tapes import Subtape
-from minigrad.plugins.profile import Profiler
-from minigrad.plugins.tracing import CompileError, Tracer, is_tracing, untraced
+from minigrad.plugins import Profiler, Tracer, is_tracing, untraced
+from minigrad.plugins.tracing import CompileError
 
 
 def is_followed() -> bool:

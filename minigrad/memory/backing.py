@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad.core import aliasing
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
+from minigrad.core import Cell, Tensor, Value, aliasing
 
 
 class Backing:

@@ -6,13 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Meta
-from minigrad.core import dispatch
-from minigrad.core.device import Device
-from minigrad.core.modes import Switch
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, Meta, dtypes
+from minigrad.core import Device, Switch, Tensor, dispatch
 
 
 def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:

@@ -11,13 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.missing import not_a_tensor
-from minigrad.core.device import Device
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import dtypes, not_a_tensor
+from minigrad.core import Device, Tensor, modes
 from minigrad.memory.sharing import array_over, tensor_over
-from minigrad.plugins.devices import get_device
+from minigrad.plugins import get_device
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13  # DLPack's numbers for kinds of memory
 UINT, BFLOAT = 1, 4  # and for kinds of element

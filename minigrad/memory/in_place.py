@@ -14,17 +14,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from minigrad.base.meta import Meta
-from minigrad.core import aliasing
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Interceptor, intercepting
-from minigrad.core.modes import modes
-from minigrad.core.op import OPS
+from minigrad.base import Meta
+from minigrad.core import OPS, Call, Cell, Interceptor, Tensor, Value, aliasing, intercepting, modes
 from minigrad.core.prepare import KEPT_BYTES
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
 from minigrad.memory.static import StaticBuffer, with_another
-from minigrad.plugins.tracing import is_tracing
+from minigrad.plugins import is_tracing
 
 # A forked child starts with a free lock.
 _writing = threading.RLock()

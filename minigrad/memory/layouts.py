@@ -10,13 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Shape
+from minigrad.base import Layout, NotStridedError, Shape
+from minigrad.core import OPS, Tensor, modes
 from minigrad.core.aliasing import parts, snapshot
-from minigrad.core.modes import modes
-from minigrad.core.op import OPS
 from minigrad.core.prepare import layout_like
-from minigrad.core.tensor import Tensor
 
 
 def layout(x: Tensor) -> Layout:

@@ -18,19 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.layout import Layout, NotStridedError
-from minigrad.base.meta import Meta
-from minigrad.core import aliasing, dispatch
-from minigrad.core.device import Device
-from minigrad.core.intercept import Observer
-from minigrad.core.modes import modes
-from minigrad.core.op import OPS
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.base import Layout, Meta, NotStridedError, dtypes
+from minigrad.core import OPS, Cell, Device, Observer, Placeholder, Tensor, Value, aliasing, dispatch, modes
 from minigrad.memory import layouts
 from minigrad.memory.backing import Backing, origin
-from minigrad.plugins.tracing import Checkpoint, Tracer, is_tracing, untraced
+from minigrad.plugins import Checkpoint, Tracer, is_tracing, untraced
 
 LARGE = 1 << 22  # bytes. A compiled function would rather pause than compare this many to pick a few rows.
 

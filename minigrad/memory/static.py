@@ -13,10 +13,8 @@ from sys import getrefcount
 from typing import Any
 from weakref import getweakrefcount
 
-from minigrad.base.meta import Meta
-from minigrad.core.execute import Call
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
+from minigrad.base import Meta
+from minigrad.core import Call, Cell, Tensor, Value
 
 
 def with_another(references: list[weakref.ref[Any]], item: Any) -> list[weakref.ref[Any]]:

@@ -12,17 +12,12 @@ import weakref
 from sys import getrefcount
 from typing import Any
 
-from minigrad.base.layout import Layout, NotStridedError
-from minigrad.core import aliasing
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import Switch
-from minigrad.core.op import OPS
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Placeholder, Value
+from minigrad.base import Layout, NotStridedError
+from minigrad.core import OPS, Cell, Observer, Placeholder, Switch, Tensor, Value, aliasing, intercepting
 from minigrad.memory import in_place, layouts
 from minigrad.memory.backing import Backing, origin
 from minigrad.memory.sharing import array_over
-from minigrad.plugins.tracing import Tracer, untraced
+from minigrad.plugins import Tracer, untraced
 
 MANY = 8  # ties to one base. With so many, a write to one of them must not copy all the others.
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, apply
 from minigrad.memory import layouts
 from minigrad.methods.publish import binary_method, extends_tensor, in_place_form, named, unary_method
 

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import accepts_axis, wrap_dim
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import accepts_axis, dtypes, wrap_dim
+from minigrad.core import Tensor, apply
 from minigrad.memory import layouts
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import extends_tensor, in_place_form

@@ -9,17 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import MemoryFormat, Meta, Size, check_format, integers
-from minigrad.core.device import Device
-from minigrad.core.dispatch import apply
-from minigrad.core.modes import Switch, modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, Meta, Size, dtypes, integers
+from minigrad.base.meta import MemoryFormat, check_format
+from minigrad.core import Device, Switch, Tensor, apply, modes
 from minigrad.memory import dlpack, layouts, sharing
 from minigrad.memory.copying import from_data
 from minigrad.methods.publish import extends_tensor, named
-from minigrad.plugins.devices import get_device, known_device
+from minigrad.plugins import get_device, known_device
 
 
 def _conversion(name: str, dtype: DType) -> Callable[[Tensor], Tensor]:

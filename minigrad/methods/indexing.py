@@ -12,11 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Shape, broadcast_shapes
-from minigrad.core import aliasing, dispatch
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import Shape, broadcast_shapes, dtypes
+from minigrad.core import Tensor, aliasing, dispatch, modes
 from minigrad.memory import in_place
 from minigrad.memory.copying import from_data
 

@@ -17,13 +17,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from minigrad.autograd.nodes import scoped
-from minigrad.base import dtypes
-from minigrad.base.meta import accepts_axis
-from minigrad.base.missing import not_a_tensor
-from minigrad.core import aliasing
-from minigrad.core.dispatch import apply
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import accepts_axis, dtypes, not_a_tensor
+from minigrad.core import Tensor, aliasing, apply, modes
 from minigrad.memory import layouts
 from minigrad.memory.in_place import write
 

@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from minigrad.base import missing
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Size, merged, wrap_dim
-from minigrad.core.device import Device
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, Size, missing, wrap_dim
+from minigrad.base.meta import merged
+from minigrad.core import Device, Tensor
 from minigrad.memory import layouts
 from minigrad.methods.publish import extends_tensor
 

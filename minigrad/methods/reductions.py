@@ -8,11 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Dims, accepts_axis, integers, is_no_axis, merged, wrap_dim, wrap_dims
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import Dims, DType, accepts_axis, dtypes, integers, wrap_dim, wrap_dims
+from minigrad.base.meta import is_no_axis, merged
+from minigrad.core import Tensor, apply
 from minigrad.methods.publish import extends_tensor, named
 
 

@@ -9,13 +9,11 @@ import numpy as np
 
 from minigrad.autograd import gradients, hooks
 from minigrad.base import dtypes
-from minigrad.core import aliasing
-from minigrad.core.tape import Node
-from minigrad.core.tensor import Tensor
+from minigrad.core import Node, Tensor, aliasing
 from minigrad.memory import ties
 from minigrad.memory.backing import origin
 from minigrad.methods.publish import extends_tensor
-from minigrad.plugins.tracing import Tracer
+from minigrad.plugins import Tracer
 
 
 @extends_tensor

@@ -14,11 +14,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Dims, accepts_axis, integers, is_no_axis, replaced, wrap_dim, wrap_dims
-from minigrad.core import aliasing
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import Dims, DType, accepts_axis, integers, replaced, wrap_dim, wrap_dims
+from minigrad.base.meta import is_no_axis
+from minigrad.core import Tensor, aliasing, apply
 from minigrad.memory import layouts
 from minigrad.methods import indexing
 from minigrad.methods.publish import extends_tensor

@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.missing import type_name
-from minigrad.core.dispatch import apply
-from minigrad.core.intercept import Observer
-from minigrad.core.modes import Switch, modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import type_name
+from minigrad.core import Observer, Switch, Tensor, apply, modes
 from minigrad.memory.in_place import write
 from minigrad.methods import indexing
 from minigrad.methods.publish import extends_tensor, named
 from minigrad.methods.views import Views
-from minigrad.plugins.tracing import Watcher
+from minigrad.plugins import Watcher
 
 
 def filler(op: str, x: Tensor, value: Any) -> Tensor:

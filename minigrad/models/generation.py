@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 import numpy as np
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.models.llama import KVCache, Llama
 from minigrad.models.transformer import Transformer
 from minigrad.nn.compiled import compile

@@ -10,8 +10,7 @@ import numpy as np
 
 from minigrad import nn
 from minigrad.base import dtypes
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, apply
 from minigrad.models.llama_config import LlamaConfig
 from minigrad.models.memory import require_memory
 from minigrad.nn import functional as F

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from minigrad.core.device import Device
-from minigrad.plugins.devices import get_device
+from minigrad.core import Device
+from minigrad.plugins import get_device
 
 
 def require_memory(what: str, size: int, device: Device | str = "cpu") -> None:

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
+from minigrad.base import DType, dtypes
 from minigrad.base.files import replacing
 from minigrad.models import hub
 from minigrad.models.llama import Llama
@@ -22,7 +21,7 @@ from minigrad.models.memory import require_memory
 from minigrad.models.tokenizer import Tokenizer
 from minigrad.nn.module import Module
 from minigrad.ops.functions import Where, tensor
-from minigrad.plugins.devices import get_device
+from minigrad.plugins import get_device
 from minigrad.utils import tensorfile
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -8,10 +8,8 @@ finite too, or its gradient would be 0 times infinity, which is NaN.
 from __future__ import annotations
 
 from minigrad.autograd.nodes import scoped
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import accepts_axis
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, accepts_axis
+from minigrad.core import Tensor, apply
 from minigrad.memory.layouts import row_major
 from minigrad.nn import init
 from minigrad.nn.common import by_channel, floats, precise_type, returned
@@ -19,7 +17,7 @@ from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import require_tensors, where
 from minigrad.ops.functions import Where, zeros
-from minigrad.plugins.tracing import warn
+from minigrad.plugins import warn
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:

@@ -12,11 +12,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Shape, broadcast_shapes, replaced
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, Shape, broadcast_shapes, dtypes, replaced
+from minigrad.core import Tensor, apply
 from minigrad.nn import init
 from minigrad.nn.layers import Linear, dropout, linear
 from minigrad.nn.module import Module

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from minigrad.base import dtypes
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, modes
 from minigrad.ops.common import require_floating, wide
 
 

@@ -12,13 +12,11 @@ from typing import Any, Literal
 
 from minigrad.autograd.function import Function
 from minigrad.autograd.hooks import RemovableHandle
-from minigrad.base.meta import Meta
-from minigrad.base.source import Source
-from minigrad.core.modes import modes, user_line
-from minigrad.core.tensor import Tensor
+from minigrad.base import Meta, Source
+from minigrad.core import Tensor, modes, user_line
 from minigrad.nn.tree import Tree
 from minigrad.ops.common import zeros
-from minigrad.plugins.tracing import Tracer, warn
+from minigrad.plugins import Tracer, warn
 
 Kind = Literal["forward_pre", "forward", "backward_pre", "backward"]
 Items = tuple[Any, ...]

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.ops import functions
 from minigrad.ops.common import require_floating, where
 from minigrad.ops.random import Generator

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import integers
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, integers
+from minigrad.core import Tensor, apply
 from minigrad.nn import init
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter

@@ -8,16 +8,14 @@ from __future__ import annotations
 from typing import Any
 
 from minigrad.autograd.nodes import scoped
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import broadcast_shapes
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, broadcast_shapes
+from minigrad.core import Tensor, apply
 from minigrad.memory.layouts import row_major
 from minigrad.nn.activations import log1p_exp
 from minigrad.nn.common import floats, precise_type
 from minigrad.nn.module import Module
 from minigrad.ops.common import require_all, require_ids, require_tensors, where, wide
-from minigrad.plugins.tracing import warn
+from minigrad.plugins import warn
 
 Weight = Tensor | None  # None weighs all alike
 

@@ -10,15 +10,12 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.base import dtypes
-from minigrad.base.source import Scope
-from minigrad.core.device import Device
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import Scope, dtypes
+from minigrad.core import Device, Tensor, modes
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.state import Stateful
 from minigrad.ops.functions import Where, zeros_like
-from minigrad.plugins.devices import known_device
+from minigrad.plugins import known_device
 
 M = TypeVar("M", bound="Module")
 

@@ -9,11 +9,8 @@ import numpy as np
 
 from minigrad.autograd.grad_mode import no_grad
 from minigrad.autograd.nodes import scoped
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Dims, Shape, broadcast_shapes, integers
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import Dims, DType, Shape, broadcast_shapes, dtypes, integers
+from minigrad.core import Tensor, apply
 from minigrad.memory.layouts import row_major
 from minigrad.nn import init
 from minigrad.nn.common import by_channel, floats, precise_type, returned

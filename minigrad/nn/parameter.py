@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad.base.missing import type_name
-from minigrad.core import aliasing
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell
+from minigrad.base import type_name
+from minigrad.core import Cell, Tensor, aliasing
 from minigrad.memory import layouts
 from minigrad.ops.functions import zeros
 

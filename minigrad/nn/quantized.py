@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 
 from minigrad.autograd.grad_mode import no_grad
-from minigrad.base import dtypes
-from minigrad.base.dtypes import DType
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType, dtypes
+from minigrad.core import Tensor, apply
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
 from minigrad.ops.common import checked_ids

@@ -13,13 +13,11 @@ from typing import Any, Literal, NamedTuple
 
 from minigrad.autograd.grad_mode import no_grad
 from minigrad.autograd.hooks import RemovableHandle
-from minigrad.base import dtypes
-from minigrad.base.missing import type_name
-from minigrad.core import aliasing
-from minigrad.core.tensor import Tensor
+from minigrad.base import dtypes, type_name
+from minigrad.core import Tensor, aliasing
 from minigrad.memory.backing import origin
 from minigrad.nn.hooks import Hooked
-from minigrad.plugins.tracing import warn
+from minigrad.plugins import warn
 
 EXTRA_STATE = "_extra_state"
 When = Literal["before saving", "after saving", "before loading", "after loading"]

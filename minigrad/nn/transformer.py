@@ -11,9 +11,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.base.dtypes import DType
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import DType
+from minigrad.core import Tensor, modes
 from minigrad.nn import init
 from minigrad.nn.activations import GELU, ReLU, gelu, relu
 from minigrad.nn.attention import MultiheadAttention, future
@@ -23,7 +22,7 @@ from minigrad.nn.module import Module
 from minigrad.nn.norms import LayerNorm
 from minigrad.ops.common import positions, where
 from minigrad.ops.functions import Where
-from minigrad.plugins.devices import get_device
+from minigrad.plugins import get_device
 
 Branch = Callable[[Tensor], Tensor]
 Mask = Tensor | None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any, Literal
 
 from minigrad.base.missing import not_supported
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.nn.parameter import Buffer, Parameter
 
 # Any other name that a module lacks is the user's own.

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, apply
 from minigrad.optim.group import Group
 from minigrad.optim.optimizer import Optimizer, refuse_differentiable
 

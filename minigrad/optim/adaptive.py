@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.common import where
 from minigrad.optim.group import Group
 from minigrad.optim.optimizer import Optimizer, refuse_differentiable

@@ -12,10 +12,9 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from minigrad.base import dtypes
-from minigrad.core.device import Device
-from minigrad.core.tensor import Tensor
+from minigrad.core import Device, Tensor
 from minigrad.ops.functions import full
-from minigrad.plugins.tracing import Tracer, is_tracing, untraced
+from minigrad.plugins import Tracer, is_tracing, untraced
 
 
 class Group(dict[str, Any]):

@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from minigrad.autograd.grad_mode import enable_grad
-from minigrad.base import dtypes
-from minigrad.base.source import Scope
-from minigrad.core.modes import Switch, modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import Scope, dtypes
+from minigrad.core import Switch, Tensor, modes
 from minigrad.nn.module import clear_gradients
 from minigrad.ops.common import where, wide
 from minigrad.ops.functions import zeros
 from minigrad.optim.group import Group, check_rate
-from minigrad.plugins.tracing import untraced, warn
+from minigrad.plugins import untraced, warn
 
 STATE_VERSION = 1
 

@@ -11,8 +11,7 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from minigrad.core.device import DEVICES, Device
-from minigrad.core.modes import modes
+from minigrad.core import DEVICES, Device, modes
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -6,13 +6,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.base.meta import Meta
-from minigrad.core.device import DEVICES
+from minigrad.base import Meta
+from minigrad.core import DEVICES, Call, Observer, Switch, Value, intercepting, modes, user_line
 from minigrad.core.dispatch import run
-from minigrad.core.execute import ROUTES, Call
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import Switch, modes, user_line
-from minigrad.core.value import Value
+from minigrad.core.execute import ROUTES
 from minigrad.plugins.profile import Profiler, Row, count
 
 _warned: set[tuple[str, str]] = set()

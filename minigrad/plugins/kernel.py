@@ -16,11 +16,10 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from minigrad.base import DType, Meta
 from minigrad.base import dtypes as types
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Meta
 from minigrad.core.device import Device
-from minigrad.core.modes import modes
+from minigrad.core.switches import modes
 from minigrad.plugins import tracing
 
 InCompiled = Literal["always", "alone", "never"]

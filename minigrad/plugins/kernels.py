@@ -7,12 +7,11 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from typing import Any, get_args
 
+from minigrad.base import DType
 from minigrad.base import dtypes as types
-from minigrad.base.dtypes import DType
 from minigrad.base.source import is_users
-from minigrad.core.device import DEVICES, Device
-from minigrad.core.modes import Switch, modes
-from minigrad.core.op import Op, parameters_of
+from minigrad.core import DEVICES, Device, Op, Switch, modes
+from minigrad.core.op import parameters_of
 from minigrad.plugins import tracing
 from minigrad.plugins.devices import known_device
 from minigrad.plugins.kernel import InCompiled, Kernel

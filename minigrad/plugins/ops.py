@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from minigrad.base import dtypes as types
-from minigrad.core.device import DEVICES
-from minigrad.core.modes import modes
-from minigrad.core.op import OPS, Kind, Op, parameters_of
+from minigrad.core import DEVICES, OPS, Op, modes
+from minigrad.core.op import Kind, parameters_of
 from minigrad.plugins import tracing
 from minigrad.plugins.signature import OpFunction, regrouped, regrouped_backward
 

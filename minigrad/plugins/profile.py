@@ -12,12 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from minigrad.base import Meta
 from minigrad.base.files import write_bytes
-from minigrad.base.meta import Meta
-from minigrad.core.execute import Call, execute, route
-from minigrad.core.intercept import Interceptor
-from minigrad.core.op import Op
-from minigrad.core.value import Value
+from minigrad.core import Call, Interceptor, Op, Value
+from minigrad.core.execute import execute, route
 from minigrad.plugins.tracing import stop
 
 TRACE_VERSION = 1

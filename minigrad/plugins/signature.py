@@ -13,9 +13,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from minigrad.core.dispatch import apply
-from minigrad.core.op import Op
-from minigrad.core.tensor import Tensor
+from minigrad.core import Op, Tensor, apply
 
 LENGTHS = "_lengths"  # for each input: the length of its list, or None
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.base.errors import CompileError as CompileError
+from minigrad.base import CompileError as CompileError
 from minigrad.core.intercept import Interceptor, intercepting
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from minigrad.base.text import plural
+from minigrad.base import plural
 
 IGNORED = -100  # cross_entropy's default ignore_index
 VALIDATION_TOKENS = 500_000  # at most; a tenth of a large text would take longer to validate than to train on

@@ -14,14 +14,9 @@ from typing import Any
 
 from minigrad.autograd.nodes import dead_end
 from minigrad.base import dtypes, pytree
-from minigrad.core import aliasing
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes, user_line
-from minigrad.core.tape import Node
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
+from minigrad.core import Cell, Node, Observer, Tensor, Value, aliasing, intercepting, modes, user_line
 from minigrad.nn import Parameter
-from minigrad.plugins.tracing import Checkpoint, Tracer, is_tracing
+from minigrad.plugins import Checkpoint, Tracer, is_tracing
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
 Saved = tuple[Sequence[Any], Sequence[Value]]  # a Node's saved inputs and outputs

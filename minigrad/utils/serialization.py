@@ -20,15 +20,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from minigrad.base import dtypes, files
-from minigrad.base.missing import type_name
-from minigrad.core.device import DEVICES, Device
-from minigrad.core.tensor import Tensor
+from minigrad.base import dtypes, files, type_name
+from minigrad.core import DEVICES, Device, Tensor
 from minigrad.devices.building import scratch_folder
 from minigrad.memory.copying import from_data
 from minigrad.nn.parameter import Parameter
-from minigrad.plugins.devices import get_device
-from minigrad.plugins.tracing import pause
+from minigrad.plugins import get_device, pause
 from minigrad.utils import tensorfile
 
 FORMAT, VERSION = "minigrad", 1

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from minigrad.core.device import DEVICES
+from minigrad.core import DEVICES
 
 MAX_HEADER_BYTES = 100_000_000  # the library reads no more
 LFS_START, LFS_POINTER = "version https://git-lfs", "is a Git LFS pointer; `git lfs pull` fetches the file itself"

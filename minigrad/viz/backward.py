@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from minigrad.base.text import amount, plural
+from minigrad.base import amount, plural
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, Link
 from minigrad.viz.model import OpCall, Summary, Wire

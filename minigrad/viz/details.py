@@ -16,12 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.meta import Meta
-from minigrad.base.source import Source
-from minigrad.base.text import amount, code_at, place, plural, printable
-from minigrad.compiler.graph import Var
-from minigrad.compiler.native import ExternCall
-from minigrad.core.op import Op
+from minigrad.base import Meta, Source, amount, place, plural, printable
+from minigrad.base.text import code_at
+from minigrad.compiler import ExternCall, Var
+from minigrad.core import Op
 from minigrad.viz.backward import Backward, describe_value
 from minigrad.viz.fold import Box, Item
 from minigrad.viz.forward import Forward, anomaly_text

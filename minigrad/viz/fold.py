@@ -12,7 +12,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from minigrad.base.source import Scope
+from minigrad.base import Scope
 
 MAX_PERIOD = 32  # of a run, in children
 LONG_RUN = 24  # plain ops are folded only from this many on

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from minigrad.base import place, plural
 from minigrad.base.fingerprint import fingerprint
-from minigrad.base.text import code_at, place, plural
-from minigrad.core.op import OPS
+from minigrad.base.text import code_at
+from minigrad.core import OPS
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.model import OpCall, Recording, Wire
 from minigrad.viz.scene import Arrow, Card, Row, Scene, Span, View, listed, shortened

@@ -10,11 +10,9 @@ import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from minigrad.base.source import Scope
-from minigrad.base.text import amount, plural
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Var, walk
-from minigrad.compiler.native import ExternCall
+from minigrad.base import Scope, amount, plural
+from minigrad.compiler import ExternCall, GraphBuffer, Var
+from minigrad.compiler.graph import walk
 from minigrad.explain.report import KernelReport
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
 from minigrad.viz.forward import is_passage

@@ -6,11 +6,9 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from minigrad.base.meta import Meta
-from minigrad.base.source import Scope, Source
-from minigrad.compiler.graph import Node, Var
-from minigrad.core.device import Device
-from minigrad.core.op import Op
+from minigrad.base import Meta, Scope, Source
+from minigrad.compiler import Node, Var
+from minigrad.core import Device, Op
 from minigrad.explain.dry_run import Outline
 from minigrad.explain.report import Report
 

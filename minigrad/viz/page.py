@@ -16,7 +16,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from minigrad.base.text import printable
+from minigrad.base import printable
 from minigrad.viz import dot
 from minigrad.viz.details import MAX_ROWS, Details
 from minigrad.viz.fold import Box, Item

@@ -12,13 +12,12 @@ from typing import Any
 
 from minigrad.base import pytree
 from minigrad.base.files import write_bytes
-from minigrad.core.device import Device
-from minigrad.core.tensor import Tensor
+from minigrad.core import Device, Tensor
 from minigrad.explain.naming import variables
 from minigrad.jit.arguments import Arguments
 from minigrad.nn import Module
-from minigrad.plugins.devices import known_device
-from minigrad.plugins.tracing import CompileError, is_tracing
+from minigrad.plugins import is_tracing, known_device
+from minigrad.plugins.tracing import CompileError
 from minigrad.viz import dot, page
 from minigrad.viz.backward import Backward
 from minigrad.viz.fold import Box

@@ -12,22 +12,18 @@ from typing import Any
 
 from minigrad.autograd import gradients
 from minigrad.autograd.nodes import is_in_rule
-from minigrad.base import pytree
-from minigrad.base.source import Scope
-from minigrad.compiler.graph import Var
+from minigrad.base import Scope, pytree
+from minigrad.compiler import Var
+from minigrad.core import Observer, Switch, Tensor, Value, dispatch, execute, intercepting, modes, tape, user_line
 from minigrad.core import backward as autograd
-from minigrad.core import dispatch, execute, tape
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import Switch, modes, user_line
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
 from minigrad.explain.compiled_call import undo
 from minigrad.explain.naming import GIVEN, MEMBERS, USERS, Named, NamingTrace
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.watch import Watch
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.nn import Module, Parameter
-from minigrad.plugins.tracing import CompileError, Tracer, untraced
+from minigrad.plugins import Tracer, untraced
+from minigrad.plugins.tracing import CompileError
 from minigrad.viz.model import OpCall, Recording, Sent, Step, Wire
 from minigrad.viz.values import fill_in, summarize
 

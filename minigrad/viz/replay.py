@@ -8,17 +8,12 @@ from typing import Any
 
 from minigrad.autograd.function import Function
 from minigrad.autograd.nodes import CustomNode
-from minigrad.base.meta import Meta
-from minigrad.core import dispatch
-from minigrad.core.execute import as_tuple
-from minigrad.core.modes import Switch, modes
-from minigrad.core.tape import Edge, Node
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
+from minigrad.base import Meta
+from minigrad.core import Edge, Node, Switch, Tensor, Value, as_tuple, dispatch, modes
 from minigrad.explain.naming import Named
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.nn import Module, Parameter
-from minigrad.plugins.tracing import untraced
+from minigrad.plugins import untraced
 from minigrad.viz.record import Recorder
 
 MAX_OPS = 6000  # the youngest; what they take from older ones is drawn as an input

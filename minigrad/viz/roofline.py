@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minigrad.base import dtypes
-from minigrad.base.text import amount, plural
-from minigrad.core.intercept import Observer, intercepting
+from minigrad.base import amount, dtypes, plural
+from minigrad.core import Observer, intercepting
 from minigrad.nn.compiled_function import Compiled
 from minigrad.ops.functions import arange, ones
-from minigrad.plugins.devices import get_device
-from minigrad.plugins.profile import Profile, Profiler, Row
+from minigrad.plugins import Profiler, get_device
+from minigrad.plugins.profile import Profile, Row
 from minigrad.viz.palette import CARDS, TEXT
 from minigrad.viz.picture import save
 from minigrad.viz.scene import shortened

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minigrad.base.text import printable
+from minigrad.base import printable
 from minigrad.viz.fold import Box, BoxTree, Item
 
 MAX_CHARACTERS = 110  # of one span

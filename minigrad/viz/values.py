@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.autograd.anomaly import anomaly, array_of, non_finite, writes_infinity
-from minigrad.compiler.graph import Var
-from minigrad.core.value import Value
+from minigrad.compiler import Var
+from minigrad.core import Value
 from minigrad.jit.tracing.pending import between_ops, evaluate
-from minigrad.plugins.profile import Profiler
+from minigrad.plugins import Profiler
 from minigrad.viz.model import Anomaly, OpCall, Recording, Summary, Wire
 
 FEW_ELEMENTS = 6  # are written out

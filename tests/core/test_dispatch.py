@@ -13,9 +13,9 @@ import pytest
 import minigrad as mg
 from minigrad.core.dispatch import apply
 from minigrad.core.intercept import Interceptor, intercepting
-from minigrad.core.modes import modes
 from minigrad.core.op import OPS
 from minigrad.core.prepare import MAX_PREPARED
+from minigrad.core.switches import modes
 
 
 def python_calls(function):

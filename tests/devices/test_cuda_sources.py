@@ -12,7 +12,7 @@ from user_kernels import source
 import minigrad as mg
 from minigrad.compiler.backend import Batch
 from minigrad.core.dispatch import apply
-from minigrad.core.modes import modes
+from minigrad.core.switches import modes
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import driver, nvrtc
 from minigrad.devices.cuda.entry import EntryPoint

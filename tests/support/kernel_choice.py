@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import minigrad as mg
-from minigrad.core.modes import modes
+from minigrad.core.switches import modes
 from minigrad.plugins.kernel import InCompiled
 
 OPS = ("rope", "clip", "partial_concat", "topk")  # how their names and their gradients' begin

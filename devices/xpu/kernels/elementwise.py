@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Meta, Shape
+from minigrad.base import DType, Meta, Shape
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import COMBINE, INSTRUCTIONS, Cores, in_registers
 from minigrad.devices.xpu.launch import XpuCall, copy, fill, kernel, register

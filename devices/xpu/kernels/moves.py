@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta, Shape
-from minigrad.core.op import OPS
+from minigrad.base import Meta, Shape, dtypes
+from minigrad.core import OPS
 from minigrad.devices.xpu import spec
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores, in_registers
 from minigrad.devices.xpu.launch import contiguous_copy, fill, kernel, move
 from minigrad.devices.xpu.status import check_ids
 from minigrad.ops.partial_concat import window
-from minigrad.plugins.kernels import register_kernel
+from minigrad.plugins import register_kernel
 
 
 def _words(x: XpuArray) -> XpuArray:

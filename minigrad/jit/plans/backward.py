@@ -17,13 +17,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from minigrad.compiler.graph import Graph, Node, Origin, Var, opened, walk, without_dead_code
+from minigrad.compiler import Graph, Node, Origin, Var
+from minigrad.compiler.graph import opened, walk, without_dead_code
 from minigrad.compiler.passes import drop_identities, open_composites, share_subexpressions
-from minigrad.core import tape
-from minigrad.core.intercept import Observer
-from minigrad.core.modes import user_line
-from minigrad.core.op import OPS
-from minigrad.core.value import Value
+from minigrad.core import OPS, Observer, Value, tape, user_line
 from minigrad.jit.tracing.capture import Capture, State
 
 _CHEAP = ("elementwise", "view", "fill", "index", "constant")

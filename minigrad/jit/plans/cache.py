@@ -14,13 +14,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from minigrad.base import place
 from minigrad.base.fingerprint import fingerprint
-from minigrad.base.text import place
-from minigrad.compiler.backend import Backend
-from minigrad.compiler.graph import Node, Var, walk
+from minigrad.compiler import Backend, Node, Var
+from minigrad.compiler.graph import walk
 from minigrad.compiler.passes import PASSES
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, modes
 from minigrad.jit.history import History, difference
 from minigrad.jit.plans.compiled_autograd import TapedPlan
 from minigrad.jit.plans.opening import captured

@@ -17,11 +17,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrad.autograd.nodes import CustomNode, label
+from minigrad.core import Cell, Edge, Tensor, Value, modes
 from minigrad.core import backward as autograd
-from minigrad.core.modes import modes
-from minigrad.core.tape import Edge
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Value
 from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.plans.backward import Backward
@@ -31,7 +28,8 @@ from minigrad.jit.tracing.call_trace import Piece
 from minigrad.jit.tracing.capture import Capture
 from minigrad.jit.tracing.ending import Ending
 from minigrad.jit.tracing.pending import between_ops
-from minigrad.plugins.tracing import CompileError, is_tracing
+from minigrad.plugins import is_tracing
+from minigrad.plugins.tracing import CompileError
 
 MAX_BACKWARD_PLANS = 16
 

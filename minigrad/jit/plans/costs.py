@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from minigrad.base.layout import Layout
-from minigrad.base.window import Window
-from minigrad.compiler.backend import Batch, Launch
-from minigrad.compiler.native import ExternCall
-from minigrad.compiler.program import FusedKernel
-from minigrad.core.op import OPS
+from minigrad.base import Layout, Window
+from minigrad.compiler import Batch, ExternCall, FusedKernel, Launch
+from minigrad.core import OPS
 from minigrad.plugins.profile import bytes_of, flops_of
 
 

@@ -9,18 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from minigrad.compiler.graph import Graph, Node, Update, Var, opened, without_dead_code
+from minigrad.compiler import Graph, Node, Var
+from minigrad.compiler.graph import Update, opened, without_dead_code
+from minigrad.core import Observer, Tensor, Value, intercepting, modes
 from minigrad.core import backward as autograd
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
 from minigrad.jit.plans.backward import Backward, Flow
 from minigrad.jit.tracing.call_trace import Piece
 from minigrad.jit.tracing.capture import Capture, State
 from minigrad.jit.tracing.pending import Closed, Subgraph, between_ops, call_of, temporarily
 from minigrad.jit.tracing.trace import Trace
-from minigrad.plugins.tracing import Tracer
+from minigrad.plugins import Tracer
 
 Renaming = Callable[[Var], Var]
 

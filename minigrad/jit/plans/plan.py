@@ -14,19 +14,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.base import dtypes
+from minigrad.base import Window, dtypes
 from minigrad.base.errors import LESS_MEMORY
-from minigrad.base.window import Window
-from minigrad.compiler.backend import Arrays, Backend, Launch, TimedSegment
-from minigrad.compiler.expr import GraphBuffer
-from minigrad.compiler.graph import Var
+from minigrad.compiler import Arrays, Backend, ExternCall, GraphBuffer, Launch, Var
+from minigrad.compiler.backend import TimedSegment
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
-from minigrad.compiler.native import ExternCall
-from minigrad.core import dispatch, execute
-from minigrad.core.device import Device
-from minigrad.core.modes import Switch
-from minigrad.core.op import OPS
-from minigrad.core.value import Cell, Value
+from minigrad.core import OPS, Cell, Device, Switch, Value, dispatch, execute
 from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
 from minigrad.memory.static import StaticBuffer

@@ -19,14 +19,11 @@ from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
-from minigrad.base.dtypes import DType
-from minigrad.base.meta import Meta, Size
+from minigrad.base import DType, Meta, Size, Source
 from minigrad.base.pytree import is_written_in_python
-from minigrad.base.source import Source
-from minigrad.core.device import Device
-from minigrad.core.op import Op
+from minigrad.core import Device, Op
 from minigrad.jit.proof.bytecode import codes_in
-from minigrad.plugins.kernel import Kernel
+from minigrad.plugins import Kernel
 
 #: The types that are compared by value.
 PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented), Size])

@@ -14,7 +14,7 @@ from functools import partial
 from types import CellType, CodeType
 from typing import Any, NamedTuple
 
-from minigrad.core.value import Value
+from minigrad.core import Value
 from minigrad.jit.proof.allowed import FLOATS, trust_at
 from minigrad.jit.proof.bytecode import Use
 from minigrad.jit.proof.guards import Field, Table

@@ -17,9 +17,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from minigrad.base import Source, place, printable
 from minigrad.base.fingerprint import fingerprint
-from minigrad.base.source import Source
-from minigrad.base.text import place, printable
 from minigrad.jit.proof.allowed import PLAIN, is_numpy_number
 
 MISSING: Any = object()  # the value of an entry that is not there

@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.base.pytree import is_written_in_python
-from minigrad.core.modes import Switch
-from minigrad.core.tensor import Tensor
+from minigrad.core import Switch, Tensor
 from minigrad.jit.proof import allowed
 from minigrad.jit.proof.allowed import trust_in
 from minigrad.jit.proof.cpython import next_to_pop

@@ -20,13 +20,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.core.device import DEVICES
-from minigrad.core.execute import Call
-from minigrad.core.op import OPS, Op
+from minigrad.core import DEVICES, OPS, Call, Op
 from minigrad.jit.proof import allowed
 from minigrad.jit.proof.allowed import trust_in
 from minigrad.jit.proof.bytecode import codes_in, names_in, uses_by_line
-from minigrad.plugins.kernel import Kernel
+from minigrad.plugins import Kernel
 from minigrad.plugins.ops import BUILT_IN_NAMES
 
 _NUMERICAL = ("numpy", "cupy", "ml_dtypes", "math", "cmath")

@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base.source import Source
-from minigrad.base.text import place, printable
-from minigrad.core.device import Device
+from minigrad.base import Source, place, printable
+from minigrad.core import Device
 from minigrad.jit.proof import allowed
 from minigrad.jit.proof.guards import MISSING, Field, Guard, Path, Table, as_text
 

@@ -15,10 +15,9 @@ import warnings
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from minigrad.base.meta import Size
-from minigrad.base.source import Source, is_users
-from minigrad.core.modes import user_line
-from minigrad.core.tensor import Tensor
+from minigrad.base import Size, Source
+from minigrad.base.source import is_users
+from minigrad.core import Tensor, user_line
 from minigrad.jit.proof import allowed, plug_ins
 from minigrad.jit.proof.bytecode import Use, constants_of, names_in, uses_by_line
 from minigrad.jit.proof.floats import FloatUses

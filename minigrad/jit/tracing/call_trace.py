@@ -14,16 +14,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minigrad.autograd.nodes import label
-from minigrad.base.text import place
-from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.core import aliasing, tape
+from minigrad.base import place
+from minigrad.compiler import Graph, Node, Origin, Var
+from minigrad.core import (
+    Call,
+    Cell,
+    Edge,
+    Observer,
+    Placeholder,
+    Tensor,
+    Value,
+    aliasing,
+    intercepting,
+    modes,
+    tape,
+    user_line,
+)
 from minigrad.core import backward as autograd
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes, user_line
-from minigrad.core.tape import Edge
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.plug_ins import users_code
 from minigrad.jit.proof.watch import Watch
@@ -34,7 +41,8 @@ from minigrad.jit.tracing.pending import Pending, Subgraph, call_of, temporarily
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.jit.tracing.trace import Trace
 from minigrad.memory.in_place import PrivateBuffer
-from minigrad.plugins.tracing import CompileError, Tracer
+from minigrad.plugins import Tracer
+from minigrad.plugins.tracing import CompileError
 
 MAX_SUBGRAPHS = 16
 #: The backward passes that a function remembers: the ops, and which sources of the tape their results go to.

@@ -8,17 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from minigrad.base.meta import Meta
+from minigrad.base import Meta
+from minigrad.compiler import Graph, Var
 from minigrad.compiler.backend import Backends
-from minigrad.compiler.graph import Graph, Var
 from minigrad.compiler.schedule import Schedule, schedule
-from minigrad.core.execute import Call
-from minigrad.core.intercept import intercepting
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
+from minigrad.core import Call, Tensor, Value, intercepting
 from minigrad.jit.tracing.pending import between_ops, call_of
 from minigrad.jit.tracing.trace import Trace
-from minigrad.plugins.tracing import Checkpoint, Tracer
+from minigrad.plugins import Checkpoint, Tracer
 
 
 @contextlib.contextmanager

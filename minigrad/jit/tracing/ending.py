@@ -10,9 +10,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from minigrad.base import pytree
-from minigrad.core import aliasing
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
+from minigrad.core import Tensor, Value, aliasing
 from minigrad.jit.tracing.call_trace import CallTrace
 from minigrad.jit.tracing.tapes import Subtape
 

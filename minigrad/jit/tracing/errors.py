@@ -15,13 +15,10 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from minigrad.base import dtypes
-from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Node, Var, opened, walk, without_dead_code
-from minigrad.core.execute import Call
-from minigrad.core.modes import modes
-from minigrad.core.op import OPS, Op
-from minigrad.core.value import Value
+from minigrad.base import Meta, dtypes
+from minigrad.compiler import Node, Var
+from minigrad.compiler.graph import opened, walk, without_dead_code
+from minigrad.core import OPS, Call, Op, Value, modes
 from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.proof.allowed import trust_at

@@ -13,22 +13,15 @@ from typing import Any
 import numpy as np
 
 from minigrad.autograd.nodes import is_in_rule
-from minigrad.base import dtypes
+from minigrad.base import Meta, Source, dtypes
 from minigrad.base.fingerprint import fingerprint
-from minigrad.base.meta import Meta
-from minigrad.base.source import Source
-from minigrad.compiler.graph import Node
-from minigrad.core import aliasing, dispatch
-from minigrad.core.execute import Call
-from minigrad.core.modes import modes, user_line
-from minigrad.core.op import OPS, Op
+from minigrad.compiler import Node
+from minigrad.core import OPS, Call, Op, Tensor, Value, aliasing, dispatch, modes, user_line
 from minigrad.core.prepare import prepare
-from minigrad.core.tensor import Tensor
-from minigrad.core.value import Value
 from minigrad.jit.proof.floats import FloatUses
 from minigrad.jit.tracing.pending import Subgraph, temporarily
 from minigrad.memory import layouts
-from minigrad.plugins.tracing import Checkpoint
+from minigrad.plugins import Checkpoint
 
 Site = tuple[Source, str]
 

@@ -13,16 +13,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Graph, Node, Var, without_dead_code
-from minigrad.core import dispatch
-from minigrad.core.execute import Call
-from minigrad.core.intercept import Observer, intercepting
-from minigrad.core.modes import modes, user_line
-from minigrad.core.value import Value
+from minigrad.base import Meta
+from minigrad.compiler import Graph, Node, Var
+from minigrad.compiler.graph import without_dead_code
+from minigrad.core import Call, Observer, Value, dispatch, intercepting, modes, user_line
 from minigrad.jit import threads
-from minigrad.plugins.profile import Profiler
-from minigrad.plugins.tracing import Checkpoint, CompileError, Tracer, Watcher
+from minigrad.plugins import Checkpoint, Profiler, Tracer, Watcher
+from minigrad.plugins.tracing import CompileError
 
 
 class Closed(Node):

@@ -11,13 +11,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from minigrad.base.dtypes import DType
+from minigrad.base import DType, Meta
 from minigrad.base.fingerprint import fingerprint
-from minigrad.base.meta import Meta
-from minigrad.compiler.graph import Var
-from minigrad.core.device import Device
-from minigrad.core.tape import Edge, Node
-from minigrad.core.value import Value
+from minigrad.compiler import Var
+from minigrad.core import Device, Edge, Node, Value
 
 _EXACT = frozenset([int, bool, str, tuple, type(None), Meta, DType, Device])
 

@@ -14,16 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.graph import Node, Origin, Var, defines_all, walk
-from minigrad.core import dispatch
-from minigrad.core.execute import Call
-from minigrad.core.modes import modes, user_line
-from minigrad.core.value import Value
+from minigrad.compiler import Node, Origin, Var
+from minigrad.compiler.graph import defines_all, walk
+from minigrad.core import Call, Value, dispatch, modes, user_line
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.proof.plug_ins import hidden_plug_ins
 from minigrad.jit.tracing.pending import Closed, Pending, temporarily
+from minigrad.plugins import Tracer
 from minigrad.plugins.profile import bytes_of
-from minigrad.plugins.tracing import Tracer
 
 
 class Trace(Tracer):

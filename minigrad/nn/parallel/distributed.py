@@ -10,10 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minigrad.autograd import hooks
-from minigrad.base.missing import type_name
-from minigrad.core.device import Device
-from minigrad.core.modes import modes
-from minigrad.core.tensor import Tensor
+from minigrad.base import type_name
+from minigrad.core import Device, Tensor, modes
 from minigrad.distributed.calls import average_gradients, broadcast, broadcast_together
 from minigrad.distributed.group import current
 from minigrad.nn.module import Module

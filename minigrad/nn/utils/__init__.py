@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 from minigrad.autograd.grad_mode import no_grad
 from minigrad.autograd.nodes import scoped
-from minigrad.core.dispatch import apply
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor, apply
 from minigrad.nn.utils import rnn
 from minigrad.ops.common import wide
 from minigrad.ops.functions import cat, zeros

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.functions import pad, stack
 
 __all__ = ["pad_sequence"]

@@ -8,7 +8,7 @@ from typing import Any, Generic
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.functions import as_tensor, stack, tensor
 from minigrad.ops.random import Generator
 from minigrad.utils.data.dataset import IterableDataset, Sample, is_table

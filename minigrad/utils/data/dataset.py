@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from minigrad.core.tensor import Tensor
+from minigrad.core import Tensor
 from minigrad.ops.functions import randperm
 from minigrad.ops.random import Generator
 
