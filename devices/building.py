@@ -4,8 +4,6 @@ Python tells only the main thread of a signal. So a thread that waits for a comp
 whether the thread that wanted the result is still there.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

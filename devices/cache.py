@@ -11,8 +11,6 @@ The kernels stay within LIMIT_BYTES: those used longest ago are removed first. T
 that misses a file builds it again. Tuning choices are never removed, since a new race could change the results.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """The switch that makes every kernel give the same bits for the same inputs. Only the GPU has others."""
 
-from __future__ import annotations
-
 from minigrad.core import modes
 
 _enabled = False

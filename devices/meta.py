@@ -1,7 +1,5 @@
 """The meta device: tensors with a shape and a dtype but no data. Any model runs on it, at once and in no memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

@@ -7,8 +7,6 @@ Eager mode looks at the gradients and decides. A compiled function would have to
 optimizer it always computes the step, and then selects the old or the new value of every weight and tensor of state.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

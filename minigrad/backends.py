@@ -4,8 +4,6 @@
 change nothing, so a float32 product is always computed in float32. `deterministic` demands something, and gets it.
 """
 
-from __future__ import annotations
-
 import sys
 from types import ModuleType
 from typing import Any, NoReturn

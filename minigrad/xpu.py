@@ -1,7 +1,5 @@
 """`mg.xpu`: the emulated accelerator's settings, its errors, and core programs."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 The gradients of silu and gelu are ops of their own, so that eager mode can run each as one kernel.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """Derived functions that rearrange or repeat elements: views, `cat` and `where` do the work."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -5,8 +5,6 @@ query heads. The op also returns each row's log-sum-exp, from which `attention_g
 probabilities, so the tape keeps nothing of size T x S. A row with no visible key gives zeros.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

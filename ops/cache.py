@@ -4,8 +4,6 @@ q is [B, T, H, D], k and v are [B, S, G, D], and positions is [B, T]. The formul
 because a kernel can stop at the position: the shapes stay the same from token to token, and the work does not.
 """
 
-from __future__ import annotations
-
 import math
 
 from minigrad.ops.common import positions as counted

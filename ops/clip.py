@@ -1,7 +1,5 @@
 """clip: y = min(max(x, low), high). The gradient passes where low <= x <= high, and is 0 elsewhere."""
 
-from __future__ import annotations
-
 import math
 import operator
 import sys

@@ -4,8 +4,6 @@ The compiler takes every op to be pure, so it could drop, share or reorder these
 prevent that, a call takes a counter and gives the next one. The counter is state, so calls keep their number and order.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Checks and small Tensor idioms that several op families use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

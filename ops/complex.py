@@ -3,8 +3,6 @@
 The views alias as in PyTorch, though their data is a copy. A layout counts elements, and a complex one is two floats.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Ops that make a tensor from nothing, or bring one from elsewhere."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minigrad.base import dtypes

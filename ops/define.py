@@ -4,8 +4,6 @@ An op is a class under `@primitive` or `@composite`, which hand what it defines 
 an op's parts together. It has no instances, so its functions take no `self`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar

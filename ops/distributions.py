@@ -1,7 +1,5 @@
 """Derived distributions. Each transforms the uniform draws of random.py, so none reads data and all of them trace."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -7,8 +7,6 @@ brings its operands to one dtype. The `mg_` functions in the C are defined in ea
 (float32, float16)
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Container, Sequence

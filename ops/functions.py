@@ -1,7 +1,5 @@
 """The free functions of the `mg` namespace that are not methods too: constructors, joins, and defaults."""
 
-from __future__ import annotations
-
 import abc
 import functools
 import inspect

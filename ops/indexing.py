@@ -3,8 +3,6 @@
 The row ops trust their ids: whoever calls them passes user input through `check_index` first.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -4,8 +4,6 @@ The target's entry is picked by comparing with the column number. Unlike a gathe
 softmax into one kernel.
 """
 
-from __future__ import annotations
-
 from minigrad.base import dtypes
 from minigrad.ops.common import checked_ids, positions, require_floating, require_ids, reshaped, where, wide
 from minigrad.ops.define import IDS, Context, Meta, Sample, Tensor, apply, composite

@@ -3,8 +3,6 @@
 Products of 16-bit floats add up in float32. `wide=True` returns that sum, and does not round it back.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

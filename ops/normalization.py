@@ -4,8 +4,6 @@ The norms' backward rules compute the row statistics again. That keeps them diff
 step finds the same expressions in the forward pass and shares them.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

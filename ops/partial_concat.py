@@ -1,7 +1,5 @@
 """partial_concat: the same columns of N matrices, side by side. out[b, i*L + j] = xs[i][b, start + j]."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from minigrad.base import dtypes, integers

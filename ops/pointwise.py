@@ -1,7 +1,5 @@
 """Derived elementwise functions: rounding, logic, closeness, and the ways into and out of complex numbers."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -6,8 +6,6 @@ For w of shape [out, in], `scale` is [out] or [out, groups], and `qweight` is
             half + j in its high four, in two's complement. So a run of bytes unpacks into two runs of columns.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -3,8 +3,6 @@
 A reduction's `expression` combines the total so far, `{0}`, with the next element. `dims` is sorted and not negative.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """Derived functions that pick, place and sort elements. The row ops of indexing.py and `topk` do the work."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Derived reductions: running sums and products, variance, norms and log-sum-exp. Halves round once, at the end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -3,8 +3,6 @@
 Ties go to the lower index, any NaN is larger than +inf, and -0 equals +0, so all devices agree exactly.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -8,8 +8,6 @@ A definition is all there is to such an op. It gives `x.exp()`, `x.exp_()` and `
 0.25
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 Each is plain Tensor code. It is an op so that eager mode can run it as a kernel or two, and not as dozens.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

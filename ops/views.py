@@ -4,8 +4,6 @@ A view op has two more functions than other ops. `relayout` says where its eleme
 `reshape` can be a view too. `write_back` carries a write from the view to its base.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

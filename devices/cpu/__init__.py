@@ -1,7 +1,5 @@
 """The CPU: NumPy and hand-written C in eager mode, and generated C for compiled steps."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

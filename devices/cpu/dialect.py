@@ -4,8 +4,6 @@ A C compiler may not reorder a sum, so a reduction keeps one accumulator for eac
 at the end. The order of additions is thereby fixed, whatever the compiler and the number of threads.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

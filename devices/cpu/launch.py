@@ -1,7 +1,5 @@
 """How a kernel of the CPU is started in eager mode: its C functions run one after another on a team of threads."""
 
-from __future__ import annotations
-
 import array
 from typing import Any
 

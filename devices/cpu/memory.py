@@ -1,7 +1,5 @@
 """How much more of the host's memory this process may use."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import resource

@@ -1,7 +1,5 @@
 """Loading C kernels, and running a list of them on one team of threads through runtime.c."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """Finding a C compiler, and turning C into a loaded library."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """NVIDIA GPUs: CuPy, cuBLAS and hand-written kernels in eager mode; compiled steps are replayed as one graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

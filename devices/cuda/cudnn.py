@@ -3,8 +3,6 @@
 It takes no call with dropout, because it would draw other bits than eager mode and the CPU do.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util

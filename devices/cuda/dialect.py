@@ -6,8 +6,6 @@ their reductions by exchanging registers, in a fixed order. The rows that a colu
 threads, which keep the running results in registers. Without reductions, the grid is one long row.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 

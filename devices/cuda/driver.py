@@ -1,7 +1,5 @@
 """Reaching the GPU. Nothing here is loaded until a CUDA tensor or kernel is asked for."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib

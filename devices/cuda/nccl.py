@@ -3,8 +3,6 @@
 It is queued on the current stream. A compiled step makes the call from Python, between two CUDA graphs.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Compiling CUDA source to a binary with NVRTC, which needs no GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -4,8 +4,6 @@ A step is captured on a few streams. A launch follows every earlier one that wri
 memory that it writes. That goes by address, so it also covers the buffers that share bytes of the arena.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 from typing import NamedTuple

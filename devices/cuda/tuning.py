@@ -3,8 +3,6 @@
 The winner goes into the kernel cache. So a later process starts sooner, and rounds as this one did.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

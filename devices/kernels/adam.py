@@ -3,8 +3,6 @@
 It does the arithmetic of ops/update.py in the same order, so it gives the same bits.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The launches of attention.c and attention.cu. A compiled step races the latter against cuDNN, if it is installed."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

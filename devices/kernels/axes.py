@@ -1,7 +1,5 @@
 """The struct of axes.h, with which a kernel walks strided operands of any rank, and when it may take wide pieces."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The launches of cached_attention.c and cached_attention.cu."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

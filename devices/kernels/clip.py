@@ -1,7 +1,5 @@
 """The launches of clip.c and clip.cu, for clip and clip_grad."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -8,8 +8,6 @@ long. With a vocabulary of 50,257 the others take seven times as long. So a step
 it into an aligned part and a sliver.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The launches of partial_concat.c and partial_concat.cu, for the op and its gradient."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

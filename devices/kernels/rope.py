@@ -1,7 +1,5 @@
 """The launches of rope.c and rope.cu, for rope, rope_grad and rope_table_grad."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

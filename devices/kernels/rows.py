@@ -3,8 +3,6 @@
 Otherwise eager mode runs the array code, which reads a strided table as it lies.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """The launches of topk and topk_grad: which functions of the .c and .cu files a call needs, with how many threads."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

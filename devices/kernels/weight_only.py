@@ -1,7 +1,5 @@
 """The launches of weight_only.c and weight_only.cu."""
 
-from __future__ import annotations
-
 import math
 
 from minigrad.base import Meta, dtypes

@@ -4,8 +4,6 @@ A reading order: `spec`, `memory`, `array`, `dma`, `cores` and `machine` are the
 into a kernel, and `kernels` holds the built-in ones; `interpreter` and `backend` run compiled steps.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from minigrad.base import DType, Shape

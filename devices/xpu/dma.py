@@ -1,7 +1,5 @@
 """The DMA engine: the only code that touches the bytes behind a buffer. It counts what it copies."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any

@@ -5,8 +5,6 @@ gain. A core takes as many rows as fit, and then loads each element once. A row 
 and loaded again for each round of reductions.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -3,8 +3,6 @@
 The programs that only copy and fill are here too, since the device and most kernels need them.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple

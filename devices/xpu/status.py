@@ -1,7 +1,5 @@
 """Library calls return a status. One checker turns a bad one into an exception that names the call."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any, NamedTuple
 

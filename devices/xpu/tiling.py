@@ -1,7 +1,5 @@
 """Cutting a nest of loops into tiles, and dealing the tiles to the cores, round by round."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ A mask is no anomaly. So an infinity that the user wrote as a number is let thro
 it; and so is any -inf that an op got and passes on, since a mask is often made in advance.
 """
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Collection, Iterable

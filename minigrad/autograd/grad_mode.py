@@ -1,7 +1,5 @@
 """Switching the tape, and mixed precision, under PyTorch's names. Each op's `autocast` trait says what it casts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`mg.gradcheck`: compare a function's gradients with finite differences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`backward` and `grad` as PyTorch spells them. They check their arguments, and leave the rest to core/backward.py."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minigrad.autograd import hooks

@@ -3,8 +3,6 @@
 They hang on the tape's Node and not on the tensor, so they run even if the tensor is gone by then.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """What is more than the call of one op: Nodes with rules of their own, and scopes that group Nodes."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Element types, and PyTorch's rules for the type of a mixed operation."""
 
-from __future__ import annotations
-
 import contextvars
 import math
 from collections.abc import Iterable

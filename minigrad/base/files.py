@@ -1,7 +1,5 @@
 """Writing a file or a folder so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import fcntl

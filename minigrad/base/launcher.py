@@ -6,8 +6,6 @@ whether its answer can be believed: under a launcher that it does not know, MPI 
 Scripts for PyTorch look for torchrun's variables instead, and train alone without them. So `announce` sets those.
 """
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import faulthandler

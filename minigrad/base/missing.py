@@ -1,7 +1,5 @@
 """What a PyTorch program hears when it asks for a name that is not here."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import NoReturn

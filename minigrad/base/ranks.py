@@ -5,8 +5,6 @@ it is about to do, and hears the others. A rank that ends or fails goes to one l
 all of them know it at the same moment, and the job is over.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Where does an op come from? Errors, reports and pictures name the user's line, and the modules around it."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Numbers and users' text, made fit for reports and pictures."""
 
-from __future__ import annotations
-
 import linecache
 import os
 

@@ -11,8 +11,6 @@ The compiler describes a kernel's operands with windows, kernels plan their laun
 are windows on its memory.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, Self

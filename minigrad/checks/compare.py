@@ -4,8 +4,6 @@ A fixed tolerance would pass any result that is tiny. So the tolerance is a frac
 Where terms cancel, rounding can exceed that. A result may then differ about as much as the inputs' last bits move it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import ml_dtypes

@@ -1,7 +1,5 @@
 """`mg.check_device`: does a device keep its data, compute every built-in op as the CPU does, and train?"""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import warnings

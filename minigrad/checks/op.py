@@ -1,7 +1,5 @@
 """`mg.opcheck`: run the checks on one call, and cut a failing one down until it is small enough to read."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence

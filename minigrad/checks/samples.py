@@ -1,7 +1,5 @@
 """The calls that `check_device` makes: the ops' samples. Together with their gradients, they reach every op."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -3,8 +3,6 @@
 The reference is the op's own `forward`, on the CPU, with every kernel switched off.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple

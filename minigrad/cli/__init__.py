@@ -1,7 +1,5 @@
 """The command line: `minigrad train`, `generate`, `graph` and `devices`. Here, an error becomes one line."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import io

@@ -1,7 +1,5 @@
 """`minigrad generate`."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import itertools

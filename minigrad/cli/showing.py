@@ -1,7 +1,5 @@
 """`minigrad graph` and `minigrad devices`."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import warnings

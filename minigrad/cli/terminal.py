@@ -1,7 +1,5 @@
 """What the commands share: printing, the progress bar, and the choice of a device."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

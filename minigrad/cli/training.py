@@ -1,7 +1,5 @@
 """`minigrad train`."""
 
-from __future__ import annotations
-
 import argparse
 import collections
 import contextlib

@@ -9,8 +9,6 @@ builds the launches into a Segment that runs without Python. Each kernel says it
 (True, False)
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol

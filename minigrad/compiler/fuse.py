@@ -18,8 +18,6 @@ softmax, the norms, cross-entropy and their gradients, together with their neigh
 One join can rule out another, by making a kernel wait. So the largest kernels, where a join saves most, choose first.
 """
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections import defaultdict

@@ -13,8 +13,6 @@ is cheap, so both of its readers compute it again, and only the reduction and th
 It stores generously, as after every reduction, because fusion then joins loops and drops the stores nobody needs.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

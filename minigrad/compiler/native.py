@@ -10,8 +10,6 @@ reads and writes, and what it changes in place. This one reads no strides, and c
 (True, False)
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any

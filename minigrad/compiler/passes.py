@@ -15,8 +15,6 @@ function builds new plans when the list has changed.
 return %4
 """
 
-from __future__ import annotations
-
 from minigrad.base import dtypes
 from minigrad.base.fingerprint import fingerprint
 from minigrad.compiler.graph import Node, Var, opened

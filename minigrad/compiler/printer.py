@@ -17,8 +17,6 @@ const float mul_2 = mg_round_bfloat16(x_0 * 0.5f);
 b1[i0] = mg_pack_bfloat16(mul_2);
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence

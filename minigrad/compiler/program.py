@@ -15,8 +15,6 @@ and a buffer that only the kernel itself reads is not stored.
 A column reduction is a store that several neighbouring rows share: it combines their values, column by column.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Container
 from dataclasses import dataclass

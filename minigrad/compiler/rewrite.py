@@ -18,8 +18,6 @@ return %3
 A rule always sees the graph as it was before the pass, whatever it has replaced so far. It does not see into bodies.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -27,8 +27,6 @@ tensor([1., 0.])
 Copying the whole base for one row would be slow, so memory/in_place.py skips that where nobody can tell.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from minigrad.base.layout import Layout, NotStridedError

@@ -17,8 +17,6 @@ All that read a Node's output are younger than the Node, so its gradient is comp
 ordered by age therefore does the work of a topological sort.
 """
 
-from __future__ import annotations
-
 import functools
 import heapq
 import operator

@@ -11,8 +11,6 @@
 tensor([3., 6.], grad_fn=<mul>)
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from typing import Any

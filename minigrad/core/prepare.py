@@ -13,8 +13,6 @@ A training loop makes the same calls at every step. So this work is done once fo
 ('float32[2, 3]', True, [0])
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -3,8 +3,6 @@
 A process uses one GPU, number 0. What a script calls without asking first, such as seeding, does nothing without one.
 """
 
-from __future__ import annotations
-
 from minigrad.core import Device
 from minigrad.cuda import amp
 from minigrad.devices.cuda import driver

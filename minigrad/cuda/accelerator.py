@@ -1,7 +1,5 @@
 """`mg.accelerator`: the GPU, for scripts that do not name it. The XPU is emulated and slow, so it is never offered."""
 
-from __future__ import annotations
-
 from minigrad.core import Device
 from minigrad.cuda import device_count, is_available, synchronize
 from minigrad.plugins import get_device

@@ -1,7 +1,5 @@
 """`mg.cuda.amp`: the older spellings of `mg.amp`, which take no device."""
 
-from __future__ import annotations
-
 from minigrad import amp
 from minigrad.base import dtypes
 

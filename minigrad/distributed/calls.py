@@ -1,7 +1,5 @@
 """What the ranks do together. Each must make the same calls in the same order."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterable
 from typing import Any

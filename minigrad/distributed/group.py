@@ -1,7 +1,5 @@
 """Joining the job: which rank this is, its cores and its GPU, and how it leaves."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import datetime

@@ -4,8 +4,6 @@ The call is made as a dry run, under a watch, and then undone. What a dry run ca
 have earned a plan yet, comes from the function's earlier calls.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any

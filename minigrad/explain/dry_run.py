@@ -3,8 +3,6 @@
 Where the Python asks for data, what it needs is computed op by op on the side.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field

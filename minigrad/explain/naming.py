@@ -4,8 +4,6 @@ Before each op it looks through the variables of the functions that are running.
 that only an op's code names gets that name after the op's: `attention.scores`. A gradient is named after its value.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from types import FrameType

@@ -1,7 +1,5 @@
 """Why each launch ends where it does, in words: a sentence for each value that it leaves in memory."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 

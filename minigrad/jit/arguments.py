@@ -4,8 +4,6 @@
 and the same modes are on. A replay is only ever tried for a call with the key of the watched one.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any

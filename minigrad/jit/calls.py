@@ -5,8 +5,6 @@
 3. Otherwise it *re-runs* under a trace. Usually it is watched too, in the hope of a replay for the next call.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

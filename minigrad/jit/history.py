@@ -1,7 +1,5 @@
 """How the calls of a compiled function have gone, and why each plan was built. `explain` prints this."""
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from typing import Any
 

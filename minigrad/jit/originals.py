@@ -4,8 +4,6 @@ The rest of the jit is imported when it is first needed, and by then a patch wou
 `import minigrad` imports this file, and with it the lists in `allowed`.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from typing import Any

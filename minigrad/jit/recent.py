@@ -1,7 +1,5 @@
 """Tables that keep only their newest entries, so that a long run does not fill the memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

@@ -4,8 +4,6 @@ A replay can write tensors, set `.grad` and `.data`, build the result, and *rebi
 new one, as `self.loss = loss` does. A call that does anything else gets no recipe. It re-runs, which is always right.
 """
 
-from __future__ import annotations
-
 import operator
 from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass, field

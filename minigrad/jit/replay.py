@@ -4,8 +4,6 @@ The guards vouch for the Python state. The tensors are checked here: each must h
 had in the watched call, and share memory with the same others. This runs at every step, so it prefers `map` to loops.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

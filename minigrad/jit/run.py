@@ -4,8 +4,6 @@ Mostly the cache has a plan for them. If it has none, they run op by op. Either 
 its data, so the Python finds real tensors wherever it has put them. If the call was watched, it may leave a Replay.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """A Cell's data may really live elsewhere: in another tensor (ties.py), or in an array (sharing.py)."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minigrad.core import Cell, Tensor, Value, aliasing

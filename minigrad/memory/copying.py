@@ -1,7 +1,5 @@
 """A tensor with a copy of Python or NumPy data."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ Both directions share memory, as sharing.py describes. NumPy and CuPy speak the 
 knows bfloat16. So that type passes through them as uint16, and its label in the capsule is changed on the way.
 """
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 

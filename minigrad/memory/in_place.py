@@ -5,8 +5,6 @@ quadratic time. So at the first such write, `x` moves into a StaticBuffer of its
 there. Whatever still holds an old Value, such as the tape, gets a copy first, so nobody can tell the difference.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref

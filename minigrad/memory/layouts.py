@@ -4,8 +4,6 @@ minigrad stores its arrays as it likes. But in PyTorch the layout decides whethe
 or a copy, and a later write can tell the two apart. So each tensor knows the layout that it would have there.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

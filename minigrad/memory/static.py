@@ -5,8 +5,6 @@ each Value whose data lies in it, its *aliases*. Before a write, it gives a copy
 there are none, and so nothing is copied.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from sys import getrefcount

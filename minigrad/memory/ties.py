@@ -4,8 +4,6 @@
 their data is still a part of that tensor's. So their Cell has a Tie, which reads and writes through a hidden view.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import weakref

@@ -4,8 +4,6 @@ Operands broadcast, and meet in a common dtype. Either may be a number. The othe
 are defined with their ops.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

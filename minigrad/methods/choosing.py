@@ -1,7 +1,5 @@
 """The methods that choose among elements: by bounds, by a mask or by position."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

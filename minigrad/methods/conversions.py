@@ -1,7 +1,5 @@
 """Copies and conversions: to another dtype or device, to NumPy, and new tensors with this one's dtype and device."""
 
-from __future__ import annotations
-
 import builtins
 import numbers
 from collections.abc import Callable

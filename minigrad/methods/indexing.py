@@ -4,8 +4,6 @@ Integers, 0-d tensors, slices, None and `...` make a view. Other tensors then pi
 front and flatten into one, the indices fold into one row number, and `take_rows` does the rest.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from typing import Any

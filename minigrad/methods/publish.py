@@ -7,8 +7,6 @@ Each of the three is made from the definition, and so has its name, its paramete
 ([2.0, 3.0], [2.0, 3.0], True, [2.0, 3.0])
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

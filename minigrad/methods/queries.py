@@ -1,7 +1,5 @@
 """Questions about a tensor's shape, dtype, device and layout. None of them reads its data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast

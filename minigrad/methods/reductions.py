@@ -3,8 +3,6 @@
 A reduction op keeps the reduced axes with size 1. The method drops them, unless `keepdim` is set.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """A tensor's place on the tape, reading its data into Python, and copying it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NoReturn
 

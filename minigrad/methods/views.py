@@ -8,8 +8,6 @@ All of them come down to four ops: reshape, permute, expand and slice. core/ say
 [[1.0, 0.0], [1.0, 0.0]]
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The methods that change a tensor. Values never change, so a write points the tensor at a new one."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ Jinja's sandbox lets it do nothing but make text. It does not bound time or memo
 file also runs as a script, in a process of its own that the system limits. That is why it imports nothing of minigrad.
 """
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import functools

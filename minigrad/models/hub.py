@@ -1,7 +1,5 @@
 """Finding a model's files: in a folder, or on the Hugging Face hub, which keeps them in its own cache."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Refusing a model before it is allocated. Linux would hand out the memory, and kill the process when it is used."""
 
-from __future__ import annotations
-
 from minigrad.core import Device
 from minigrad.plugins import get_device
 

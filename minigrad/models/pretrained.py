@@ -1,7 +1,5 @@
 """Llama models in the hub's format: config.json, and safetensors in one file or in shards."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import json

@@ -1,7 +1,5 @@
 """A pretrained model's text side: its tokens, its chat template, and the tokens at which it stops."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any

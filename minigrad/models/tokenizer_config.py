@@ -4,8 +4,6 @@ For the classes in `_DEFAULT_TOKENS`, only the vocabulary, the merges and what g
 The class decides the rest. For every class, the other files can then add tokens, and say which are special.
 """
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """A Llama-style decoder: tied embedding, pre-norm RMSNorm, RoPE, causal attention, SwiGLU, and no biases."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from minigrad import nn

@@ -5,8 +5,6 @@ relu, silu, gelu and softmax are ops. The others are Tensor code around `where`.
 finite too, or its gradient would be 0 times infinity, which is NaN.
 """
 
-from __future__ import annotations
-
 from minigrad.autograd.nodes import scoped
 from minigrad.base import DType, accepts_axis
 from minigrad.core import Tensor, apply

@@ -4,8 +4,6 @@ PyTorch's two kinds of bool mask are opposites. The function's is True where a q
 True where it may not.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import math

@@ -1,7 +1,5 @@
 """What the layers and losses that are plain Tensor code share. Each widens its inputs, and rounds once at the end."""
 
-from __future__ import annotations
-
 from minigrad.base import dtypes
 from minigrad.core import Tensor, modes
 from minigrad.ops.common import require_floating, wide

@@ -1,7 +1,5 @@
 """`mg.compile` itself. It lives here because a compiled module is still a Module."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """What `mg.compile` returns for a function: something that looks like the function, and hands its calls to `Calls`."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

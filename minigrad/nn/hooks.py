@@ -3,8 +3,6 @@
 They are kept in one tuple, which each change replaces. So a hook may remove itself while it runs.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A weight is [out, in, ...]. Xavier's scale keeps the variance of the signal and 
 a layer; Kaiming's keeps one of the two exactly level, allowing for what the activation takes away.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Linear, embedding, dropout and reshaping, as functions and then as modules."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, Self

@@ -3,8 +3,6 @@
 PyTorch's deprecated `size_average` and `reduce` are left out, so the arguments that follow them are keyword-only.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from minigrad.autograd.nodes import scoped

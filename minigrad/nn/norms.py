@@ -1,7 +1,5 @@
 """Normalisation, as functions and then as modules: of a row, of a group of channels, and of a channel in a batch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The two kinds of tensor that join a Module by being assigned to it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from minigrad.base import type_name

@@ -1,7 +1,5 @@
 """Linear layers whose weights are int8 or int4, made from float ones. PyTorch has no such functions or module."""
 
-from __future__ import annotations
-
 import math
 
 from minigrad.autograd.grad_mode import no_grad

@@ -4,8 +4,6 @@ Both walk the tree one module at a time, so that a subclass can step in where Py
 `_save_to_state_dict`, `_load_from_state_dict`, `get_extra_state` and `set_extra_state`, and the hooks around them.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping

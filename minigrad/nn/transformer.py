@@ -4,8 +4,6 @@ A layer is a chain of residual blocks: self attention, in a decoder cross attent
 comes after the sum, or with `norm_first` at the start of the branch. Masks are those of MultiheadAttention.
 """
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable

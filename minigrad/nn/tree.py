@@ -3,8 +3,6 @@
 All three kinds of member live in one dict, which attribute access falls back on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, MutableMapping
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """Adam, and AdamW, which decays the weights directly and not through the gradient. ops/update.py has the formula."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """RMSprop and Adagrad. Both divide the gradient by the root of its past squares: their running mean, or their sum."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

@@ -5,8 +5,6 @@ them: the learning rate always, and Adam's betas or SGD's momentum from their fi
 can replay whatever they are, unless its Python looks at one. That is why a group reports each look.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any

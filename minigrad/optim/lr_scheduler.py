@@ -4,8 +4,6 @@ Most schedules change the rate that they find, so several can work on one optimi
 carries on. LambdaLR, CosineAnnealingWarmRestarts and OneCycleLR compute it from the step number alone.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence

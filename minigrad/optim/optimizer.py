@@ -3,8 +3,6 @@
 An update is plain Tensor code for one parameter. The compiler fuses it and batches the parameters.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

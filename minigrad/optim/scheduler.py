@@ -4,8 +4,6 @@ A scheduler is plain Python that assigns each group's "lr". The group passes the
 step follows it.
 """
 
-from __future__ import annotations
-
 import bisect
 import copy
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The routes through the host. A fallback computes on the CPU and copies the results back, and is never silent."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -9,8 +9,6 @@ A device keeps a list of kernels for each op, and asks the newest first. If all 
 >>> kernel.remove()
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`register_kernel` checks what the user gave and makes a Kernel of it. `disable_kernels` switches kernels off."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace

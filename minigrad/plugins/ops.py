@@ -1,7 +1,5 @@
 """`register_op`: check what the user gave, and add the op to the table."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from collections.abc import Callable

@@ -5,8 +5,6 @@ A list input is spread out among the others. An attribute remembers the lengths,
 together again for the op's own functions, so nothing else in minigrad knows about them.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools

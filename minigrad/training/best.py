@@ -5,8 +5,6 @@ split, nor after a run is resumed with other options. So the weights in the file
 stored number ever decides.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """A run in one file of `mg.save`'s format, with all that it needs to go on. docs/checkpoints.md lists the entries."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """Tokens as training data: random windows of most of them to train on, and the last tenth to validate."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minigrad.base import plural

@@ -3,8 +3,6 @@
 The checkpoints are the truth. The other files are made from them, so no kill between two files can do harm.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """What a run has measured so far, and its lines in metrics.jsonl."""
 
-from __future__ import annotations
-
 import array
 import json
 from collections.abc import Iterator

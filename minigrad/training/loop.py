@@ -3,8 +3,6 @@
 Clocks and signals differ between ranks, so after each chunk they agree on all that depends on those.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

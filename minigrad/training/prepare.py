@@ -1,7 +1,5 @@
 """From options to a run that is ready for its next step. What can be refused is refused before anything is written."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence

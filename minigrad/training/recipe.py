@@ -1,7 +1,5 @@
 """The presets, the training step that the command line and the benchmark share, and the memory that it needs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields

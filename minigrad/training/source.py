@@ -3,8 +3,6 @@
 A checkpoint may be given away, so it has only the text's hash and its files' names. Their paths lie beside it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -6,8 +6,6 @@ and its loss. A step reads its row of the first two, writes its row of the third
 no result, so steps follow each other without a gap.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

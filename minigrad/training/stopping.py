@@ -1,7 +1,5 @@
 """Signals ask a run to stop. It does so between two steps, where there is a state worth saving."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

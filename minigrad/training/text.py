@@ -1,7 +1,5 @@
 """Reading text as people have it. Whatever the files' encodings and line ends, the result is UTF-8 with \\n."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import io

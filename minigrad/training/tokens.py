@@ -1,7 +1,5 @@
 """Tokenizers that are made from the training text: characters, bytes, or byte-pair encoding (BPE)."""
 
-from __future__ import annotations
-
 import codecs
 import re
 import sys

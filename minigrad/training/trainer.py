@@ -1,7 +1,5 @@
 """The model, its optimizer and the random numbers: all that a step changes. Each rank has the same."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterator

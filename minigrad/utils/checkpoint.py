@@ -5,8 +5,6 @@ makes the same Nodes in the same order, and what those save is lent to the first
 there would be without checkpointing, and closures, hooks, `autograd.grad` and second derivatives need no care.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence

@@ -3,8 +3,6 @@
 docs/checkpoints.md specifies the format. A file can name only the kinds of value listed here, so loading runs no code.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

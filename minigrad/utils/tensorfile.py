@@ -1,7 +1,5 @@
 """One safetensors file of NumPy arrays: written safely, and read with errors that name the cause."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

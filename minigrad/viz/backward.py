@@ -1,7 +1,5 @@
 """The backward view. It has the forward view's shape, so that a reader finds each op at the same place."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable

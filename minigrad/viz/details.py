@@ -3,8 +3,6 @@
 Each is a title and sections of plain data. The page puts all of it in as text.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """From a scene to Graphviz's DOT, and from there to SVG, PNG or PDF."""
 
-from __future__ import annotations
-
 import html
 import itertools
 import re

@@ -1,7 +1,5 @@
 """The forward view: a card for each op, with its result and its parameters. Views and casts are on the arrows."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

@@ -4,8 +4,6 @@ A browser cannot run Graphviz, so each view is laid out in advance: as it opens,
 some combinations. Opening a box shows the nearest of those layouts.
 """
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import html

@@ -1,7 +1,5 @@
 """Colours, each with its counterpart for a dark page, and what the legend calls them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

@@ -4,8 +4,6 @@ A trace changes no tensor, so neither does drawing. Where the function asks for 
 far is run to provide it.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A tape as a function: calling its ops again, inside a trace, lets one recorder serve both ways of drawing."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The roofline plot: each kernel's speed against its arithmetic for each byte, under what the device can do."""
 
-from __future__ import annotations
-
 import functools
 import io
 import math

@@ -1,7 +1,5 @@
 """The numbers in a picture. A traced graph is a pure function, so running it here changes no tensor."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

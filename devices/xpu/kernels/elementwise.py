@@ -2,8 +2,6 @@
 core reads its own copy of what is broadcast.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

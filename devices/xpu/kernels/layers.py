@@ -1,7 +1,5 @@
 """Core programs for two whole layers: a layer norm with its additions, and a product with quantized weights."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

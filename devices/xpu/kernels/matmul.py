@@ -4,8 +4,6 @@ A core keeps one tile of C in local memory, and walks along K with a tile of A a
 each column of tiles, and B once for each row of them. An operand that is read often is first copied to scratch.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

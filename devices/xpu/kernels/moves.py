@@ -1,7 +1,5 @@
 """Calls that only move elements, and so take any dtype: copies, fills, concatenations and rows picked by number."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -2,8 +2,6 @@
 third v. The rotation reads and writes its tensors once. The cores that share a token each read its angles.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

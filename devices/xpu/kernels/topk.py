@@ -5,8 +5,6 @@ k again, until one is left. In a merge, an element's new place is its own plus t
 the other run, which a binary search finds. A row that fits in local memory is read once and needs no scratch.
 """
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

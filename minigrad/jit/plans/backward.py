@@ -9,8 +9,6 @@ Which results do get a gradient is known only later. So each gradient is marked 
 and `Backward.capture` leaves out those that come from none that got one.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -6,8 +6,6 @@ only in its shapes runs op by op until it has come back often enough. The rule c
 program gets the same plans, and rounds alike, in every run.
 """
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Hashable

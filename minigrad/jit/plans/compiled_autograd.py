@@ -9,8 +9,6 @@ That will not do if the backward runs Python of the user's, such as a hook, whic
 and not before. Then the Node keeps the call's own tape, and walks it under a trace when its turn comes.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a launch is called and what it costs, for profiles and reports. The figures are counted, not measured."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 

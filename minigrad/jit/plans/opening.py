@@ -5,8 +5,6 @@ be built are the calls made again, in a trace that gives each composite its body
 tape, that trace goes on with their backward pass.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from minigrad.compiler import Graph, Node, Var

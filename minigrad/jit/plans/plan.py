@@ -5,8 +5,6 @@ are copied out, unless the backend can take new addresses at each run. Weights a
 buffers, and are updated there. All temporaries share one arena.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import time

@@ -4,8 +4,6 @@ Python code needs no list, because it can be watched as it runs. Code in C canno
 to depend on nothing but its arguments: `math.sqrt` is, and `time.time` is not. What is not listed makes a call re-run.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools

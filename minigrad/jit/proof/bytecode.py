@@ -4,8 +4,6 @@ The line `y = x * cfg.scale` has two Uses: the global `cfg`, and an attribute `s
 since what they hold is an argument or has come through another Use.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 from collections import defaultdict

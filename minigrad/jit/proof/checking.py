@@ -5,8 +5,6 @@ nothing has changed. So C code lists all the guarded objects, and one comparison
 those of the last call. Only if they differ is each guard asked, since a new object may be equal to the old one.
 """
 
-from __future__ import annotations
-
 import gc
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What guards read straight from CPython's structs, because Python does not tell it, or not quickly enough."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from types import FunctionType

@@ -5,8 +5,6 @@ that is so wherever the call names `weight`, its value cannot change what the Py
 number, and hands it to the plan in the tensor that the trace has put in its place (see tracing/numbers.py).
 """
 
-from __future__ import annotations
-
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable

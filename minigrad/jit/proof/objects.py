@@ -4,8 +4,6 @@ A list needs a guard on its items, and brings them all. A function needs one on 
 its closure. An instance brings its class and the attributes that are named. A kind that has no rule here is refused.
 """
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import functools

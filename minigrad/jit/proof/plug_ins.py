@@ -5,8 +5,6 @@ which uses only its arguments and NumPy. It would show for `lambda x: x * scale`
 So all that is not known to be stateless counts as state, and such an op runs at once.
 """
 
-from __future__ import annotations
-
 import builtins
 import dis
 import functools

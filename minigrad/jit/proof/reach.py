@@ -5,8 +5,6 @@ attribute is only once the running code has named it: a line with `.scale` in it
 within reach. That needs no knowledge of which object is meant, and it guards the attribute before the line runs.
 """
 
-from __future__ import annotations
-
 import contextlib
 import types
 from collections import defaultdict, deque

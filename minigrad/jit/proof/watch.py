@@ -5,8 +5,6 @@ whatever the line names within reach. If the call meets nothing that is refused,
 found it, then it would do just the same again for as long as the guards hold.
 """
 
-from __future__ import annotations
-
 import builtins
 import gc
 import operator

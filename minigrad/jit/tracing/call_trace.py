@@ -6,8 +6,6 @@ needs data, or could tell in another way that an op was put off, the call *pause
 Python has put it. A `RealRun` computes each piece, and a report's `DryRun` only describes it.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -16,21 +14,9 @@ from typing import Any, NamedTuple
 from minigrad.autograd.nodes import label
 from minigrad.base import place
 from minigrad.compiler import Graph, Node, Origin, Var
-from minigrad.core import (
-    Call,
-    Cell,
-    Edge,
-    Observer,
-    Placeholder,
-    Tensor,
-    Value,
-    aliasing,
-    intercepting,
-    modes,
-    tape,
-    user_line,
-)
+from minigrad.core import Call, Edge, Observer, Tensor, aliasing, intercepting, modes, tape, user_line
 from minigrad.core import backward as autograd
+from minigrad.core.value import Cell, Placeholder, Value
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.proof.plug_ins import users_code
 from minigrad.jit.proof.watch import Watch

@@ -1,7 +1,5 @@
 """What a trace hands to the compiler: a graph, and what becomes of its inputs and outputs."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence

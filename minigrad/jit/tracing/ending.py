@@ -4,8 +4,6 @@ A returned view such as `logits[:, -1]` would keep all of `logits` alive, and a 
 that its tape has saved. So the view lets go of its base, and the tape is replaced by one node, where that is safe.
 """
 
-from __future__ import annotations
-
 import weakref
 from typing import Any, NamedTuple
 

@@ -6,8 +6,6 @@ is noted. Most come from outside or from cheap ops, which then run *on the side*
 Those from `topk` or `argmax` have a known bound. The rest are *costly*. On a GPU a check waits, as in eager mode.
 """
 
-from __future__ import annotations
-
 import bisect
 import builtins
 import math

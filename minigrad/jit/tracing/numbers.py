@@ -5,8 +5,6 @@ shapes but with other numbers, the places where they differ are noted: a line of
 the numbers at those *sites* are *lifted*: `x * 0.3` is traced as `x * t`, where the tensor `t` is an input of the plan.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 from typing import Any
 

@@ -5,8 +5,6 @@ Usually a plan fills in all that are still alive at once. One that is needed soo
 is computed op by op.
 """
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections import Counter

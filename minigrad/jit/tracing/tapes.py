@@ -4,8 +4,6 @@ A call's backward pass follows from this part. So it need be traced only once fo
 whole part can be replaced by one node.
 """
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence

@@ -5,8 +5,6 @@ quick. Building a plan takes more. Then the trace *opens* each composite: it cal
 this calls as the node's body.
 """
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 from types import CodeType

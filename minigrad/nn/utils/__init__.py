@@ -1,7 +1,5 @@
 """Helpers for a model's parameters taken together: clipping their gradients, and joining them in one vector."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from minigrad.autograd.grad_mode import no_grad

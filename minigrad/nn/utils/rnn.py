@@ -1,7 +1,5 @@
 """Making one batch of sequences that differ in length."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from minigrad.core import Tensor

@@ -1,7 +1,5 @@
 """The loader, which reads samples and joins them into batches. It does so in this process, when a batch is wanted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic
 

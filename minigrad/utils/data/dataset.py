@@ -1,7 +1,5 @@
 """Datasets: anything with `__getitem__` and `__len__`, or a stream of samples."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

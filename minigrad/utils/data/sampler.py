@@ -1,7 +1,5 @@
 """Samplers: the order in which a loader asks for samples. Random orders are drawn on the CPU, at each new pass."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, Generic, TypeVar
