@@ -89,8 +89,8 @@ def elementwise(
         return meta.with_dtype(dtypes.bool_) if compares else meta
 
     if isinstance(forward, np.ufunc):
-        f = forward.__name__
-        forward = (lambda xp, x: getattr(xp, f)(x)) if forward.nin == 1 else lambda xp, a, b: getattr(xp, f)(a, b)
+        traits["ufunc"] = function = forward.__name__
+        forward = lambda xp, *arrays: getattr(xp, function)(*arrays)
     if isinstance(expression, tuple):
         expression, traits["integer_expression"] = expression
     usual: Any = [[(2, 1, 3), (2, 3)], [(), True if BOOL in takes else 4]] if "{1}" in expression else [[(2, 3)]]

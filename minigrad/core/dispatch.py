@@ -35,11 +35,11 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         return picked
 
     key: Any = state["grad"], state["autocast"], state["within"] is None, state["disabled"], Modes.kernel_generation
-    values, edges = [], []
+    values, edges, interceptors = [], [], state["interceptors"]
     for x in inputs:
         if isinstance(x, Tensor):
             cell = x._cell
-            if x._view or cell.backing or state["interceptors"] or isinstance(cell.value.data, Placeholder):
+            if x._view or cell.backing or interceptors or isinstance(cell.value.data, Placeholder):
                 cell = x._now()._cell
             value, edge = cell.value, x._edge
             meta = value.meta
@@ -57,7 +57,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         prepared = op.prepared.get(key)
     except TypeError:  # an attribute is a tuple that holds a list
         prepared, key = None, (UNREPEATABLE,)
-    if prepared is None or prepared.casts or state["interceptors"]:
+    if prepared is None or prepared.casts or interceptors:
         return _cast_and_intercept(op, inputs, attrs, key, prepared)
     return _run_and_record(prepared, inputs, values, edges, state)
 
@@ -96,7 +96,7 @@ def _run_and_record(prepared: Prepared, inputs: Any, values: list[Any], edges: l
         return outputs[0] if prepared.is_single else tuple(outputs)
 
     if prepared.is_taped:
-        saved, outside = values.copy(), {}
+        saved, outside = values.copy() if prepared.unsaved else values, {}
         for i in prepared.unsaved:
             saved[i] = None
         for i, is_small in prepared.outside:  # only for pictures of the tape

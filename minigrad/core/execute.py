@@ -15,6 +15,7 @@ array([1., 2.], dtype=float32)
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -45,8 +46,8 @@ class Call:
     # Set when it first runs: the function on arrays, and the class of the arrays that it must give.
     run: Any = field(default=None, init=False)
     array_type: Any = field(default=None, init=False)
-    usual_type: Any = field(default=None, init=False)  # the same, if it must give just one
-    is_quiet: bool = field(default=False, init=False)
+    is_quiet: bool = field(default=False, init=False)  # are NumPy's warnings switched off for it?
+    is_trusted: bool = field(default=False, init=False)  # have its results been right, and will they always be?
 
 
 def route(op: Op, device: Device, kernel: Kernel | None) -> Route:
@@ -78,16 +79,21 @@ def execute(call: Call, inputs: Sequence[Any]) -> list[Value]:
     except MemoryError as error:
         error.add_note(LESS_MEMORY)
         raise
-    meta = call.metas[0]
-    if type(results) is call.usual_type and results.dtype is meta.dtype.numpy and results.shape == meta.shape:
-        values = [Value(results, meta)]
-    elif len(results := as_tuple(results)) == len(call.metas):
-        values = [Value(conformed(call, array, meta), meta) for array, meta in zip(results, call.metas, strict=True)]
-    else:
-        raise broken_promise(call, f"{len(call.metas)} results", len(results))
+    if not call.is_trusted:
+        results = _checked(call, as_tuple(results))
+    values = [Value(results, call.metas[0])] if type(results) is call.array_type else [*map(Value, results, call.metas)]
     if static is not None:
         static.note_aliases(inputs, values)
     return values
+
+
+def _checked(call: Call, results: tuple[Any, ...]) -> list[Any]:
+    if len(results) != len(call.metas):
+        raise broken_promise(call, f"{len(call.metas)} results", len(results))
+    arrays = [conformed(call, array, meta) for array, meta in zip(results, call.metas, strict=True)]
+    is_own = call.op.built_in and call.metas[0].device.steady and not (call.kernel and call.kernel.users_python)
+    call.is_trusted = is_own and all(map(operator.is_, arrays, results))
+    return arrays
 
 
 def _bind(call: Call, inputs: list[Any]) -> None:
@@ -97,7 +103,6 @@ def _bind(call: Call, inputs: list[Any]) -> None:
         call.run = lambda *arrays: nothing
     else:
         call.array_type = device.array_type if device.xp is None else device.xp.ndarray
-        call.usual_type = call.array_type if len(call.metas) == 1 else None
         call.run = ROUTES[route(call.op, device, call.kernel)](call, inputs)
 
 
@@ -105,6 +110,8 @@ def _array_code(call: Call, inputs: list[Any]) -> Callable[..., Any]:
     """Arithmetic on 16-bit floats runs in float32, and `conformed` rounds the result once."""
     op, xp = call.op, call.metas[0].device.xp
     forward = functools.partial(op.forward, *([xp] if op.takes_xp else []), **call.attrs)
+    if op.ufunc:
+        forward = getattr(xp, op.ufunc)
     computes = op.kind in ("elementwise", "reduction", "opaque") and not op.only_moves
     widened = [computes and type(x) is Meta and x.dtype in HALVES for x in inputs]
 

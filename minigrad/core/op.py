@@ -56,7 +56,9 @@ class Op:
     picks_from: int | None = None
     #: Elementwise and reduction: scalar C over `{0}`, `{1}` and attributes. `{f}` is "f" in float32.
     expression: str | None = None
-    #: The same for integer and bool operands, where it differs.
+    #: If `forward` only calls a function of `xp`: the name of that function.
+    ufunc: str = ""
+    #: The same as `expression`, for integer and bool operands, where it differs.
     integer_expression: str | None = None
     #: Reduction: its result over no elements, for a given dtype.
     identity: Callable[..., Any] | None = None
