@@ -5,8 +5,6 @@ unpacks the launch's words and calls it. So the compiler checks the call and con
 planned like the built-in ones: compiled for dtypes and never for sizes, and run inside compiled steps.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import re
@@ -16,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.base import DType, Meta, Shape, Window, integers
-from minigrad.base.dtypes import HALVES
+from minigrad.base.dtypes import FLOATS16
 from minigrad.compiler.native import is_contiguous
 from minigrad.compiler.printer import block, memory_type
 from minigrad.core import Device, Op
@@ -144,13 +142,13 @@ class UserSource(Template):
 
 
 def _c_type(dtype: DType) -> str:
-    return "void" if dtype.is_complex else f"mg_{dtype}" if dtype in HALVES else memory_type(dtype)
+    return "void" if dtype.is_complex else f"mg_{dtype}" if dtype in FLOATS16 else memory_type(dtype)
 
 
 def _types(dtype: DType) -> str:
-    read, write = (f"mg_read_{dtype}", f"mg_write_{dtype}") if dtype in HALVES else ("", "")
+    read, write = (f"mg_read_{dtype}", f"mg_write_{dtype}") if dtype in FLOATS16 else ("", "")
     generic = f"typedef {_c_type(dtype)} T;\n#define T_read(x) {read}(x)\n#define T_write(x) {write}(x)"
-    return "\n".join([*(_HALF.replace("HALF", half.name) for half in HALVES), generic])
+    return "\n".join([*(_HALF.replace("HALF", half.name) for half in FLOATS16), generic])
 
 
 class CSource(UserSource):

@@ -31,21 +31,9 @@ from minigrad.autograd.grad_mode import (
 from minigrad.autograd.gradcheck import gradcheck
 from minigrad.backends import get_float32_matmul_precision, set_float32_matmul_precision
 from minigrad.base import DType as dtype
-from minigrad.base import Meta, Size
+from minigrad.base import Meta, Size, promote_types
 from minigrad.base import missing as _missing
-from minigrad.base.dtypes import (
-    bfloat16,
-    complex64,
-    complex128,
-    float16,
-    float32,
-    float64,
-    int8,
-    int32,
-    int64,
-    promote_types,
-    uint8,
-)
+from minigrad.base.dtypes import bfloat16, complex64, complex128, float16, float32, float64, int8, int32, int64, uint8
 from minigrad.base.dtypes import bool_ as bool
 from minigrad.base.meta import MemoryFormat as _MemoryFormat
 from minigrad.core import Device, Tensor

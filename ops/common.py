@@ -67,8 +67,8 @@ def other_factor(needs: tuple[bool, ...]) -> list[int]:
 
 
 def wide(x: Tensor) -> Tensor:
-    """Halves as float32. A composite widens its inputs and rounds once, at the end."""
-    return apply("cast", x, dtype=dtypes.float32) if x.dtype in dtypes.HALVES else x
+    """16-bit floats as float32. A composite widens its inputs and rounds once, at the end."""
+    return apply("cast", x, dtype=dtypes.float32) if x.dtype in dtypes.FLOATS16 else x
 
 
 def floating(x: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def floating(x: Tensor) -> Tensor:
 
 
 def accumulator(x: Tensor) -> Tensor:
-    """In the type to add up in: integers and bools as int64, and halves as float32."""
+    """In the type to add up in: integers and bools as int64, and 16-bit floats as float32."""
     return x.long() if x.dtype.category < dtypes.FLOATING else wide(x)
 
 

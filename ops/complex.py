@@ -26,7 +26,7 @@ _view = functools.partial(primitive, dtypes=dtypes.COMPLEXES, saves="nothing", s
 class Complex:
     def infer_meta(real: Meta, imag: Meta) -> Meta:
         require_floating("complex", real=real, imag=imag)
-        if real.dtype in dtypes.HALVES or imag.dtype is not real.dtype:
+        if real.dtype in dtypes.FLOATS16 or imag.dtype is not real.dtype:
             got = f"{real.dtype} and {imag.dtype}"
             raise TypeError(f"complex: the parts must both be float32 or both float64, got {got}")
         return broadcast_meta("complex", real, imag).with_dtype(dtypes.promote_types(real.dtype, dtypes.complex64))

@@ -13,9 +13,10 @@ import numpy as np
 from minigrad.base import Meta, Shape, dtypes
 from minigrad.core import Tensor, apply
 from minigrad.core.backward import Context
+from minigrad.ops.common import where, wide
 from minigrad.plugins.ops import register_op
 
-__all__ = ["Context", "IDS", "Meta", "Sample", "Shape", "Tensor", "apply", "register_op"]
+__all__ = ["Context", "IDS", "Meta", "Sample", "Shape", "Tensor", "apply", "register_op", "where", "wide"]
 
 IDS = np.array([[2, 0], [2, 1]])  # for samples: row numbers, of which one repeats
 Class = TypeVar("Class", bound=type)

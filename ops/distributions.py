@@ -22,7 +22,7 @@ def bits(meta: Meta, generator: Generator | None) -> Tensor:
 
 
 def gaussian(meta: Meta, generator: Generator | None) -> Tensor:
-    """Standard normal, by the Box-Muller transform. Halves are left as float32."""
+    """Standard normal, by the Box-Muller transform. 16-bit floats are left as float32."""
     dtype = dtypes.widened(meta.dtype)
     radius = (-2 * (1 - unit(meta, generator).to(dtype)).log()).sqrt()
     return radius * (math.tau * unit(meta, generator).to(dtype)).cos()

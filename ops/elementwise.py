@@ -60,7 +60,7 @@ def broadcast_meta(op: str, *operands: Any) -> Meta:
     metas = [x for x in operands if isinstance(x, Meta)]
     if not metas:
         raise TypeError(f"{op}: at least one operand must be a tensor")
-    ruling = next((meta for meta in metas if meta.dtype in dtypes.HALVES), metas[0])
+    ruling = next((meta for meta in metas if meta.dtype in dtypes.FLOATS16), metas[0])
     return ruling.with_shape(broadcast_shapes(op, *(meta.shape for meta in metas)))
 
 
@@ -269,7 +269,7 @@ class Select:
         if not isinstance(condition, Meta) or condition.dtype is not dtypes.bool_:
             raise TypeError(f"where: the condition must be a bool tensor, got {condition}")
         given = [x.dtype for x in (a, b) if isinstance(x, Meta)] or [dtypes.from_numpy(a.dtype)]
-        dtype = next((x for x in given if x in dtypes.HALVES), given[0])  # a 0-d tensor beside a half is wider
+        dtype = next((x for x in given if x in dtypes.FLOATS16), given[0])  # a 0-d tensor beside a half is wider
         return broadcast_meta("where", condition, a, b).with_dtype(dtype)
 
     forward = lambda xp, condition, a, b: xp.where(condition, a, b)

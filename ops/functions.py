@@ -201,7 +201,7 @@ def rand(
     """Uniform in [0, 1)."""
     meta = _floating_meta("rand", sizes or [size], dtype, device)
     values = distributions.unit(meta, generator)
-    if meta.dtype in dtypes.HALVES:  # rounding to nearest could reach 1
+    if meta.dtype in dtypes.FLOATS16:  # rounding to nearest could reach 1
         steps = 2**11 if meta.dtype is dtypes.float16 else 2**8
         values = (values * steps).floor() / steps
     return values.to(meta.dtype)

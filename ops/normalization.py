@@ -9,7 +9,8 @@ import itertools
 import math
 from typing import Any
 
-from minigrad.base.dtypes import promote_types, widened
+from minigrad.base import promote_types
+from minigrad.base.dtypes import widened
 from minigrad.ops.common import like_its_input, require_floating, wide
 from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite
 

@@ -6,18 +6,9 @@ from typing import Any
 import ml_dtypes
 
 from minigrad.base import dtypes
-from minigrad.core import Tensor, apply
 from minigrad.methods.publish import derived, publish
-from minigrad.ops.common import (
-    factor_for,
-    flat_in,
-    floating,
-    require_floating,
-    require_same_dtype,
-    require_tensors,
-    where,
-    wide,
-)
+from minigrad.ops.common import factor_for, flat_in, floating, require_floating, require_same_dtype, require_tensors
+from minigrad.ops.define import Tensor, apply, where, wide
 
 # Steps, whose gradient is zero
 

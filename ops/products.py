@@ -8,8 +8,7 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from minigrad.autograd.nodes import scoped
-from minigrad.base import broadcast_shapes
-from minigrad.base.dtypes import promote_types
+from minigrad.base import broadcast_shapes, promote_types
 from minigrad.core import Switch, Tensor, aliasing, modes
 from minigrad.methods.publish import derived, public
 from minigrad.ops.common import factor_for, require_tensors, where, wide, zeros

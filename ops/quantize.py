@@ -35,7 +35,7 @@ def _packed(q: Tensor) -> Tensor:
     return low + high * 16
 
 
-# scale = max |w| / 127 (or 7); q = w / scale, with halves rounded away from zero
+# scale = max |w| / 127 (or 7); q = w / scale, with ties rounded away from zero
 @composite("weight_quantize")
 class WeightQuantize:
     def infer_meta(w: Meta, *, bits: int, group_size: int | None) -> tuple[Meta, Meta]:
@@ -78,7 +78,7 @@ def dequantize(qweight: Tensor, scale: Tensor, columns: int) -> Tensor:
     return (_in_groups(_levels(qweight, columns, scale.dtype), scale.shape[-1]) * scale.unsqueeze(-1)).flatten(-2)
 
 
-# y = x (q scale)ᵀ + bias. It takes no halves: its caller widens them, and rounds once.
+# y = x (q scale)ᵀ + bias. It takes no 16-bit floats: its caller widens them, and rounds once.
 @composite("weight_only_linear", dtypes=(dtypes.float32, dtypes.float64))
 class WeightOnlyLinear:
     def infer_meta(x: Meta, qweight: Meta, scale: Meta, bias: Meta | None) -> Meta:
@@ -86,7 +86,7 @@ class WeightOnlyLinear:
         require_floating(op, x=x, scale=scale, **({} if bias is None else {"bias": bias}))
         require_tensors(op, qweight=qweight)
         require_same_dtype(op, x, scale, bias)
-        if x.dtype in dtypes.HALVES:
+        if x.dtype in dtypes.FLOATS16:
             raise TypeError(f"{op}: the op computes in float32 or float64, got {x}")
         if qweight.dtype not in BITS or qweight.ndim != 2:
             raise TypeError(f"{op}: qweight must be an int8 or uint8 matrix from weight_quantize, got {qweight}")

@@ -4,23 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from minigrad.base import Shape, broadcast_shapes, dtypes, replaced, wrap_dim
-from minigrad.core import Tensor
 from minigrad.methods.indexing import row_numbers
 from minigrad.methods.publish import derived
 from minigrad.methods.reductions import ValuesIndices
 from minigrad.methods.writes import filler
 from minigrad.ops.arrange import pad
-from minigrad.ops.common import (
-    accumulator,
-    checked_ids,
-    factor_for,
-    positions,
-    require_ids,
-    require_same_dtype,
-    where,
-    wide,
-    zeros,
-)
+from minigrad.ops.common import accumulator, checked_ids, factor_for, positions, require_ids, require_same_dtype, zeros
+from minigrad.ops.define import Tensor, where, wide
 from minigrad.ops.indexing import add_rows, flat_ids, put_rows, take_rows
 
 

@@ -1,10 +1,11 @@
-"""Derived reductions: running sums and products, variance, norms and log-sum-exp. Halves round once, at the end."""
+"""Derived reductions: running sums and products, variance, norms and log-sum-exp. Each rounds once, at the end."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.base import Dims, DType, dtypes, integers, wrap_dim, wrap_dims
+from minigrad.base import Dims, DType, dtypes, integers, wrap_dim
+from minigrad.base.meta import wrap_dims
 from minigrad.core import Tensor, modes
 from minigrad.methods.publish import derived
 from minigrad.ops.arrange import pad
@@ -13,8 +14,8 @@ from minigrad.ops.views import cat
 
 
 def _rounded(result: Tensor, x: Tensor, dtype: DType | None = None) -> Tensor:
-    """To the dtype asked for. Else as `sum` would be: halves go back to their type, except under autocast."""
-    if dtype is None and x.dtype in dtypes.HALVES and x.device.type not in dict(modes.autocast):
+    """To the dtype asked for. Else as `sum` does: back to a 16-bit type, except under autocast."""
+    if dtype is None and x.dtype in dtypes.FLOATS16 and x.device.type not in dict(modes.autocast):
         dtype = x.dtype
     return result.to(dtype)
 

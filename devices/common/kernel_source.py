@@ -60,7 +60,7 @@ def _with_includes(file: str) -> str:
 def number_type(name: str, dtype: DType) -> str:
     """Declares `name` for a dtype in memory, `name_wide` for its arithmetic, and `name_read` and `name_write`."""
     read, write = "(x)", "(x)"
-    if dtype in dtypes.HALVES:
+    if dtype in dtypes.FLOATS16:
         read = f"mg_unpack_{dtype}(x)"
         write = "mg_pack_float16(x)" if dtype is dtypes.float16 else "mg_pack_bfloat16(mg_round_bfloat16(x))"
     types = f"typedef {memory_type(dtype)} {name};\ntypedef {value_type(dtype)} {name}_wide;"

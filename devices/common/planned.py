@@ -15,7 +15,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from minigrad.base import Meta, Shape, Window, contiguous_strides, dtypes
+from minigrad.base import Meta, Shape, Window, dtypes
+from minigrad.base.meta import contiguous_strides
 from minigrad.compiler import Address, ExternCall, Launch
 from minigrad.compiler.native import NativeKernel
 from minigrad.core import DEVICES, OPS, Device

@@ -15,10 +15,7 @@ class CpuDevice(Device):
     __slots__ = ()
     xp: Any = np
     steady = True
-    _backend = CpuBackend()
-
-    def backend(self) -> CpuBackend:
-        return self._backend
+    _compiles_with = CpuBackend()
 
     def free_bytes(self) -> int | None:
         return memory.free_bytes()

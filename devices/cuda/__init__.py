@@ -13,7 +13,7 @@ from minigrad.plugins import register_device
 class CudaDevice(Device):
     __slots__ = ()
     steady = True
-    _backend = CudaBackend()
+    _compiles_with = CudaBackend()
 
     @property
     def xp(self) -> Any:
@@ -29,9 +29,6 @@ class CudaDevice(Device):
 
     def free_bytes(self) -> int:
         return self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes()
-
-    def backend(self) -> CudaBackend:
-        return self._backend
 
     def to_numpy(self, array: Any) -> np.ndarray:
         driver.fault_flag().check()

@@ -3,8 +3,6 @@
 A plan may give three kinds of launch: a KernelLaunch of our own CUDA, a LibraryCall, or a Race between such launches.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -82,7 +82,7 @@ def _plan_cpu(job: Job, **attrs: Any) -> list[KernelLaunch]:
 
 def _fits_cuda(*inputs: Any, **attrs: Any) -> bool | str:
     q, k, v = inputs[-5:-2]
-    if q.dtype not in dtypes.HALVES:
+    if q.dtype not in dtypes.FLOATS16:
         return "it takes float16 and bfloat16"
     if any(x.shape[-1] % PIECE or x.shape[-1] > WIDTHS[-1] for x in (q, v)):
         return f"the head size must be a multiple of {PIECE}, up to {WIDTHS[-1]}"

@@ -18,7 +18,7 @@ BLOCK = 512  # of the GPU's threads, for one query
 
 def _accepts(q: Meta, k: Meta, v: Meta, positions: Meta, *, scale: float) -> bool | str:
     takes = q.dtype is not dtypes.float64 and positions.dtype is dtypes.int64
-    return takes or "it takes float32 or halves, and int64 positions"
+    return takes or "it takes float32 or 16-bit floats, and int64 positions"
 
 
 def _can_read(x: Window, metas: Sequence[Meta], piece_bytes: int = 1) -> bool:

@@ -6,8 +6,6 @@ rows and the floating-point constants are passed at run time, so a new batch siz
 of a row is compiled in. That rules out softmax, whose rows are often as long as a sequence.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -133,7 +131,7 @@ def _is_flat(*inputs: Any, **attrs: Any) -> bool | str:
 
 def _casts_16_bits(x: Meta, *, dtype: dtypes.DType) -> bool | str:
     both = {x.dtype, dtype}
-    return (both <= {*dtypes.FLOATS} and not both.isdisjoint(dtypes.HALVES)) or "array code does it in one pass"
+    return (both <= {*dtypes.FLOATS} and not both.isdisjoint(dtypes.FLOATS16)) or "array code does it in one pass"
 
 
 def _in_c(program: Program, pointers: list[Any]) -> KernelLaunch:
@@ -182,7 +180,7 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
     add("cast", _casts_16_bits)
     for op, traits in _PARTS.items():
         if traits.kind == "elementwise" and op != "cast" and dtypes.bfloat16 in traits.dtypes and not traits.autocast:
-            add(op, _is_flat, takes=dtypes.HALVES)
+            add(op, _is_flat, takes=dtypes.FLOATS16)
 
     @np.errstate(all="ignore")
     def total_norm(*xs: Any, order: float) -> Any:

@@ -76,7 +76,7 @@ def _is_large(a: Meta | Window, b: Meta | Window) -> bool:
 
 
 def _is_cut(a: Meta | Window, b: Meta | Window) -> bool:
-    return a.dtype in dtypes.HALVES and a.ndim == b.ndim == 2 and _is_large(a, b)
+    return a.dtype in dtypes.FLOATS16 and a.ndim == b.ndim == 2 and _is_large(a, b)
 
 
 def _pitch(length: int, a: Meta, b: Meta) -> int:

@@ -20,7 +20,7 @@ class XpuDevice(Device):
     __slots__ = ()
     array_type = XpuArray
     counts_itself = True
-    _backend = XpuBackend()
+    _compiles_with = XpuBackend()
 
     def why_unavailable(self) -> str | None:
         try:
@@ -36,9 +36,6 @@ class XpuDevice(Device):
 
     def free_bytes(self) -> int:
         return _machine().spec.global_bytes - _machine().allocated
-
-    def backend(self) -> XpuBackend:
-        return self._backend
 
     def from_numpy(self, array: np.ndarray) -> XpuArray:
         return _machine().upload(array, _machine().empty(array.shape, array.dtype))

@@ -137,4 +137,4 @@ def _rounded(value: Any, dtype: dtypes.DType) -> Any:
     """A 16-bit float lives in a float32, and is rounded wherever eager mode would round it."""
     wide = dtypes.widened(dtype).numpy
     value = np.asarray(value).astype(wide, copy=False)
-    return value.astype(dtype.numpy).astype(wide) if dtype in dtypes.HALVES else value
+    return value.astype(dtype.numpy).astype(wide) if dtype in dtypes.FLOATS16 else value

@@ -3,8 +3,6 @@
 Everything that it does is reported to the open profiles, with its modelled time.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -36,7 +36,7 @@ def rounds(shape: Shape, tile: Shape, cores: int) -> list[Round]:
         [span for span in (Span(0, n // size, size, size), Span(n - n % size, 1, size, n % size)) if span.size]
         for n, size in zip(shape, tile, strict=True)
     ]
-    dealt: list[Round] = []
+    rounds: list[Round] = []
     for box in itertools.product(*pieces):
         at_once = fit(tuple(span.cores for span in box), cores)
         axes = [
@@ -46,8 +46,8 @@ def rounds(shape: Shape, tile: Shape, cores: int) -> list[Round]:
             ]
             for span, count in zip(box, at_once, strict=True)
         ]
-        dealt += itertools.product(*axes)
-    return dealt
+        rounds += itertools.product(*axes)
+    return rounds
 
 
 def steps(spans: Round, step: Shape) -> Iterator[Round]:

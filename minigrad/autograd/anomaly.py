@@ -28,7 +28,7 @@ def array_of(value: Value) -> tuple[Any, Any]:
     device = value.meta.device
     with intercepting({Profiler: None}):  # this copy is not the user's work
         xp, array = (np, device.to_numpy(value.data)) if device.xp is None else (device.xp, value.data)
-    return xp, array.astype(np.float32) if value.meta.dtype in dtypes.HALVES else array
+    return xp, array.astype(np.float32) if value.meta.dtype in dtypes.FLOATS16 else array
 
 
 def non_finite(x: Any) -> tuple[str, ...]:

@@ -75,7 +75,7 @@ class autocast(Switch):
         if enabled and self._dtype is dtypes.float32:
             warn("autocast: float32 is no half type, so autocast is off in this block", stacklevel=2)
             self._enabled = False
-        elif enabled and self._dtype not in dtypes.HALVES:
+        elif enabled and self._dtype not in dtypes.FLOATS16:
             raise TypeError(f"autocast: dtype must be float16 or bfloat16, got {dtype!r}")
 
     def _wanted(self) -> dict[str, Any]:

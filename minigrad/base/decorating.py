@@ -1,7 +1,5 @@
 """A context manager as a decorator. Unlike `contextlib.ContextDecorator`, it also serves generators."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Generator

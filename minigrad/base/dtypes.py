@@ -58,7 +58,7 @@ complex64 = DType("complex64", np.dtype(np.complex64), COMPLEX)
 complex128 = DType("complex128", np.dtype(np.complex128), COMPLEX)
 
 ALL = (bool_, uint8, int8, int32, int64, float16, bfloat16, float32, float64, complex64, complex128)
-HALVES = (float16, bfloat16)
+FLOATS16 = (float16, bfloat16)
 INTEGERS, FLOATS, COMPLEXES = ALL[1:5], ALL[5:9], ALL[9:]
 REALS = INTEGERS + FLOATS
 DEFAULTS = (bool_, int64, float32, complex64)  # by category
@@ -90,8 +90,8 @@ def of_number(number: Number) -> DType:
 
 
 def widened(dtype: DType) -> DType:
-    """The type that arithmetic runs in: halves compute in float32."""
-    return float32 if dtype in HALVES else dtype
+    """The type that arithmetic runs in: 16-bit floats compute in float32."""
+    return float32 if dtype in FLOATS16 else dtype
 
 
 def scalar(number: Any, dtype: DType) -> Any:
@@ -124,7 +124,7 @@ def promote_types(a: DType, b: DType) -> DType:
     if high is complex64 and low is float64:
         return complex128
     if (low.category, low.itemsize) == (high.category, high.itemsize):
-        return float32 if high.is_floating_point else int32  # the two halves, or the two bytes
+        return float32 if high.is_floating_point else int32  # two 16-bit or two 8-bit types
     return high
 
 
@@ -132,7 +132,7 @@ def result_type(*operands: Any) -> DType:
     """The type of an operation on tensors (or their Metas) and Python numbers.
 
     Tensors with axes outrank 0-d tensors, which outrank numbers. A lower rank counts only when it
-    brings a higher category, so `halves * 2.0` stays half and `integers * 2.0` is float32.
+    brings a higher category, so `x.half() * 2.0` stays float16 and `integers * 2.0` is float32.
     """
     ranks: dict[int, DType] = {}
     for operand in operands:

@@ -48,7 +48,7 @@ def conformed(call: Call, array: Any, meta: Meta) -> Any:
             hint = " (Tensor code needs composite=True)" if not call.kernel and hasattr(array, "requires_grad") else ""
             raise broken_promise(call, f"{meta} on {meta.device}", f"a {type(array).__name__}{hint}")
         array = xp.asarray(array) if xp else array
-    if meta.dtype in dtypes.HALVES and array.dtype == np.float32 and meta.device.xp:
+    if meta.dtype in dtypes.FLOATS16 and array.dtype == np.float32 and meta.device.xp:
         array = dtypes.QUIET.copy().run(array.astype, meta.dtype.numpy)
     if array.shape != meta.shape or array.dtype != meta.dtype.numpy:
         raise broken_promise(call, meta, f"{array.dtype}{list(array.shape)}")

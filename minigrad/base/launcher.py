@@ -30,7 +30,7 @@ TIMEOUT = datetime.timedelta(minutes=30)
 _TAKEN = "MINIGRAD_RANK_PROCESS"  # the id of the process that has taken this rank's place in the job
 
 
-class Launch(NamedTuple):
+class Launched(NamedTuple):
     rank: int
     size: int | None  # None where only MPI can tell
     local_rank: int | None
@@ -49,7 +49,7 @@ def _is_child_of_a_rank() -> bool:
     return _number(_TAKEN) not in (None, os.getpid())
 
 
-def launched() -> Launch | None:
+def launched() -> Launched | None:
     """This process's place in the job, if a launcher that MPI can work with started it."""
     if "TORCHELASTIC_RUN_ID" in os.environ or _is_child_of_a_rank():
         return None
@@ -57,7 +57,7 @@ def launched() -> Launch | None:
         rank, size, local_rank = map(_number, variables)
         if sign in os.environ and rank is not None:
             is_no_job = sign.startswith("SLURM") and (size == 1 or "SLURM_PTY_PORT" in os.environ)  # or a shell
-            return None if is_no_job else Launch(rank, size, local_rank)
+            return None if is_no_job else Launched(rank, size, local_rank)
     return None
 
 

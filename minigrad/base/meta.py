@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from minigrad.base.dtypes import HALVES, DType, float32
+from minigrad.base.dtypes import FLOATS16, DType, float32
 
 if TYPE_CHECKING:
     from minigrad.core.device import Device
@@ -63,7 +63,7 @@ class Meta(_Fields):
 
 def autocasts(rule: str, lower: dict[str, DType], inputs: list[Any]) -> list[tuple[int, Any]]:
     """The inputs that an op with this `autocast` trait casts, and to what. `lower` has each device's 16-bit type."""
-    floats = (float32, *HALVES)  # float64 is left alone
+    floats = (float32, *FLOATS16)  # float64 is left alone
     chosen = {i: x for i, x in enumerate(inputs) if type(x) is Meta and x.device.type in lower and x.dtype in floats}
     if rule == "promote" and len({x.dtype for x in chosen.values()}) == 1:
         return []
@@ -77,6 +77,7 @@ class Size(Shape):
     __slots__ = ()
 
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self)
 
     def __getitem__(self, key: Any) -> Any:

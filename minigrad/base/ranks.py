@@ -54,7 +54,7 @@ class Alone:
         """The process is about to end."""
 
 
-class Job(Alone):
+class MpiJob(Alone):
     def __init__(self, least_size: int) -> None:
         self._mpi = start_mpi()
         if (size := self._mpi.COMM_WORLD.size) < least_size:

@@ -8,9 +8,9 @@ are one kernel, which reads `x` and writes the result:
 >>> g = Builder()
 >>> e = g.call("exp", g.input(4, 8, name="x"))
 >>> step = schedule(g.graph(g.call("div", e, g.call("sum", e, dims=(1,)))))
->>> len(step.launches)
+>>> len(step.launches)  # how many kernels a run starts
 1
->>> print(step.source())
+>>> print(step.source())  # doctest: +ELLIPSIS
 int kernel0(const int64_t* args, int thread, int threads) {
 ...
       const float exp_1 = mg_expf(x_0);

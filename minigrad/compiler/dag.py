@@ -12,8 +12,6 @@ ranks is incremental topological ordering.
 True
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 

@@ -15,7 +15,7 @@ softmax, the norms, cross-entropy and their gradients, together with their neigh
 >>> len(fusion(0).groups), *fusion(0).apart.values()
 (2, (%2: float32[8, 8] = div(%0, %1), 'reads it at other positions than it was written'))
 
-One join can rule out another, by making a kernel wait. So the largest kernels, where a join saves most, choose first.
+One join can rule out another, by forming a cycle. So the largest kernels, where a join saves most, choose first.
 """
 
 import heapq

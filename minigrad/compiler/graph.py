@@ -11,7 +11,7 @@ Graphs come from tracing. A `Builder` writes one by hand, with no tensors, for a
 >>> x = g.input(8)
 >>> y = g.call("silu", x, body=lambda x: g.call("mul", x, g.call("sigmoid", x)))
 >>> g.update(x, g.call("add", x, y))
->>> print(g.graph(y))
+>>> print(g.graph(y))  # it returns the updates first
 %0: float32[8] = input
 %2: float32[8] = silu(%0)
     %1: float32[8] = sigmoid(%0)

@@ -17,7 +17,8 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from minigrad.base import Meta, NotStridedError, Shape, Window, contiguous_strides
+from minigrad.base import Meta, NotStridedError, Shape, Window
+from minigrad.base.meta import contiguous_strides
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, load, nests
 from minigrad.compiler.graph import Node, Var
 from minigrad.compiler.native import ExternCall, NativeKernel
@@ -45,7 +46,8 @@ def lower_call(state: Lowering, node: Node) -> ExternCall:
 def lower_matmul_with_epilogue(state: Lowering, node: Node) -> None:
     """Add a call of the plain matmul, with a result of the final dtype, and with the addend as one more operand."""
     (result,), addend = node.outputs, state.store(node.inputs[-1], "a matmul adds {} to its result")
-    matmul = next(part for part in node.body if part.op is node.op)
+    if (matmul := next((part for part in node.body if part.op is node.op), None)) is None:
+        raise ValueError(f"{node.op.name} was never opened; a pass that makes it must come before open_composites")
     product = replace(matmul.outputs[0], meta=matmul.outputs[0].meta.with_dtype(result.meta.dtype))
     call, shape = lower_call(state, matmul._replace(outputs=(product,))), product.meta.shape
     window = Window(addend, shape, result.meta.dtype, (0 if adds_bias(node) else shape[1], 1))

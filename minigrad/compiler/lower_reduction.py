@@ -1,7 +1,7 @@
 """Lowering a reduction: the reduced axes are moved to the end, so that each result comes from one row.
 
 Threads share out the rows, so a few long rows would leave most of them idle. Those are reduced in stages: first in
-chunks, and then the chunks' results.
+chunks, and then the chunks' results. The buffers of both stages are named after the result.
 
 >>> from minigrad.compiler.graph import Builder
 >>> from minigrad.compiler.lower import lower

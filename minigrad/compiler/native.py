@@ -3,7 +3,7 @@
 It fills results that are allocated for it. The compiler knows no such kernel by name. It asks each one which layouts it
 reads and writes, and what it changes in place. This one reads no strides, and can write over its first input:
 
->>> kernel = NativeKernel("put_rows", None, "an example", print, reads=is_contiguous, updates=True)
+>>> kernel = NativeKernel("put_rows", device=None, name="example", run=None, reads=is_contiguous, updates=True)
 >>> from minigrad.base.dtypes import float32
 >>> table = Window("a buffer", (4, 8), float32)
 >>> kernel.can_read(table, []), kernel.can_read(table[:, :2], [])
@@ -14,8 +14,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minigrad.base import Meta, Shape, Window, contiguous_strides
+from minigrad.base import Meta, Shape, Window
 from minigrad.base.fingerprint import fingerprint
+from minigrad.base.meta import contiguous_strides
 from minigrad.compiler.expr import GraphBuffer, Loop
 from minigrad.compiler.graph import Node, Origin
 from minigrad.plugins.kernel import Kernel

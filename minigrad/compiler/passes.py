@@ -1,7 +1,7 @@
 """The passes that a graph goes through before it is lowered. `PASSES`, at the end, has them in order.
 
-To add a pass, write a rule and put it in that list. At the front, it sees composites as single nodes. A compiled
-function builds new plans when the list has changed.
+To add a pass, write a rule and put it in that list. Before `open_composites`, it sees composites as single nodes,
+and may make some. A compiled function builds new plans when the list has changed.
 
 >>> from minigrad.compiler.graph import Builder
 >>> g = Builder()
@@ -100,7 +100,7 @@ def keep_half_weights(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
     if not (node.op.is_cast and node.inputs[0] in g.updates):
         return None
     (weight,), (rounded,) = node.inputs, node.outputs
-    if not (weight.meta.dtype is dtypes.float32 and rounded.meta.dtype in dtypes.HALVES and rounded.meta.numel):
+    if not (weight.meta.dtype is dtypes.float32 and rounded.meta.dtype in dtypes.FLOATS16 and rounded.meta.numel):
         return None
     new_weight, new_rounded = g.outputs[g.updates[weight].output], g.new_var(rounded.meta, rounded.name)
     g.last.append(node._replace(inputs=(new_weight,), outputs=(new_rounded,)))
@@ -137,7 +137,7 @@ def _with_epilogue(matmul: Node, g: Rewriter) -> Node | None:
     product = body[-1].outputs[0]
     (addend,) = [var for var in add.operands if var is not product]
     body.append(add)
-    if dtype in dtypes.HALVES:  # it rounds as eager mode does only if the addition is in float32, as in `linear`
+    if dtype in dtypes.FLOATS16:  # it rounds as eager mode does only if the addition is in float32, as in `linear`
         widening, rounding = g.producer(addend), g.only_reader(add.outputs[0])
         casts = [node.outputs[0].meta.dtype for node in (widening, rounding) if node and node.op.is_cast]
         if not (widening and rounding and casts == [dtypes.float32, dtype]):

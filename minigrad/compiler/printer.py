@@ -38,7 +38,7 @@ def value_type(dtype: DType) -> str:
 
 def memory_type(dtype: DType) -> str:
     """The C type of an element in a buffer."""
-    return "uint16_t" if dtype in dtypes.HALVES else "uint8_t" if dtype is dtypes.bool_ else value_type(dtype)
+    return "uint16_t" if dtype in dtypes.FLOATS16 else "uint8_t" if dtype is dtypes.bool_ else value_type(dtype)
 
 
 def literal(value: Any, dtype: DType) -> str:
@@ -203,7 +203,7 @@ class Printer:
     def statement(self, i: int) -> str:
         """The line for any instruction but a constant or a reduction of a row."""
         each = self.instructions[i]
-        args, half = [self.name(arg) for arg in each.args], each.dtype in dtypes.HALVES
+        args, half = [self.name(arg) for arg in each.args], each.dtype in dtypes.FLOATS16
         if each.kind == "column_reduce":
             return self.combine(i, self.running(i))
         element = self.element(i) if each.slot >= 0 else ""
@@ -239,7 +239,7 @@ class Printer:
         each, dtype = self.instructions[i], self.instructions[i].dtype
         selects = each.op.is_select if each.op else each.kind == "select"
         is_exact = selects and all(self.instructions[arg].dtype is dtype for arg in each.args[1:])
-        value = f"mg_round_{dtype}({text})" if dtype in dtypes.HALVES and not is_exact else text
+        value = f"mg_round_{dtype}({text})" if dtype in dtypes.FLOATS16 and not is_exact else text
         return f"const {value_type(dtype)} {self.name(i)} = {value};"
 
     def start(self, i: int) -> tuple[str, str]:

@@ -9,7 +9,7 @@ and a buffer that only the kernel itself reads is not stored.
 >>> g = Builder()
 >>> x = g.input(4, 8)
 >>> (kernel,) = schedule(g.graph(g.call("div", x, g.call("sum", x, dims=(1,))))).kernels
->>> [(each.kind, each.args) for each in kernel.program.instructions]
+>>> [(each.kind, each.args) for each in kernel.program.instructions]  # the constant is the 0 that the sum starts at
 [('load', ()), ('constant', ()), ('reduce', (0, 1)), ('apply', (0, 2)), ('store', (3,))]
 
 A column reduction is a store that several neighbouring rows share: it combines their values, column by column.

@@ -13,8 +13,6 @@ together share a launch. That makes one launch of an optimizer's updates, howeve
 (3, [%0, %1, %2])
 """
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections import defaultdict

@@ -70,7 +70,7 @@ class View(NamedTuple):
 
 
 def _catch_up(x: Tensor, view: View) -> None:
-    base = parts(view.base)[0]  # after `unsqueeze_()`, it is a view of its old self
+    base = base_of(view.base)[0]  # after `unsqueeze_()`, it is a view of its old self
     if base._cell is not view.cell:  # `base.data = ...` gave the base other memory. The view stays with the old.
         base = Tensor._of(None, view.edge)
         base._cell, base._layout, base._maker = view.cell, view.layout, view.base._maker
@@ -83,7 +83,7 @@ def _catch_up(x: Tensor, view: View) -> None:
 
 
 def make_view(x: Tensor, op: str, **attrs: Any) -> Tensor:
-    """Call a view op. Unlike the result of `apply`, this one follows later writes to `x`, and `x` follows its."""
+    """Call a view op. Unlike the result of `apply`, its result and `x` see each other's writes."""
     result = None
     if root_cell(x).backing is not None and (backing := x._now(reads=False)._cell.backing) is not None:
         result = backing.view_of(x, op, attrs)
@@ -91,8 +91,8 @@ def make_view(x: Tensor, op: str, **attrs: Any) -> Tensor:
 
 
 def as_view(result: Tensor, x: Tensor, op: str, attrs: dict[str, Any]) -> Tensor:
-    """Make a view of `result`, which holds what this view op has just given for `x`."""
-    base, steps = (x._view.base, x._view.steps) if x._view else (x, ())
+    """Mark `result`, which this view op has just given for `x`, as a view of `x`."""
+    base, steps = base_of(x)
     if base._edge is not None and not modes.grad:
         base = detach(base)
     step = Step(op, attrs, x._cell.value.meta.shape)
@@ -138,7 +138,7 @@ def _layout_after(layout: Layout | None, step: Step, result: Tensor) -> Layout |
 
 def write(x: Tensor, new: Tensor) -> None:
     """Give `x` the data of `new`, which has the same Meta. With the tape on, gradients then go to `new`."""
-    base, steps = parts(x._now())
+    base, steps = base_of(x._now())
     if modes.grad and base._edge is not None and base._edge.node.op is None:
         raise RuntimeError("a leaf that requires grad, or a view of one, can only be written under mg.no_grad()")
     value, backing = new._now()._cell.value, x._cell.backing
@@ -170,7 +170,7 @@ def set_edge(x: Tensor, edge: Edge | None) -> None:
         old.node.hooks.follow(x)
 
 
-def parts(x: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
+def base_of(x: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
     """Its base and the steps from there. A tensor that is no view is its own base."""
     return (x._view.base, x._view.steps) if x._view else (x, ())
 

@@ -1,10 +1,10 @@
 """The backward pass: how a gradient reaches a leaf.
 
-Take `y = x.sin() * x`. Its tape has two Nodes, and the walk visits them from the youngest to the oldest:
+Take `y = x.sin() * x`. Its tape has two ops, and the walk visits their Nodes from the youngest to the oldest:
 
 1. The gradient of `y` is 1. That is the *seed*, and it is sent along the Edge of `y`, to `mul`.
 2. The rule of `mul` sends `1 * x` to `sin`, and `1 * sin(x)` to the leaf.
-3. The rule of `sin` sends `x * cos(x)` to the leaf too. Gradients that arrive along the same Edge are added up.
+3. The rule of `sin` sends `x * cos(x)` to the leaf too. Gradients for the same tensor are added up.
 4. No Node is left, so the leaf's sum is added to `x.grad`.
 
 >>> import minigrad as mg
@@ -196,7 +196,7 @@ def _call_backward(node: Node, op: Any, sums: Sums, needs: tuple[bool, ...]) -> 
 
 
 def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
-    """Undo broadcasting and type promotion, so that no rule has to. An input that was used n times gets a sum of n."""
+    """Undo broadcasting and type promotion, so that no rule has to. The gradients of broadcast copies are summed."""
     if gradient.device is not meta.device:
         raise RuntimeError(f"{name}: backward gave a gradient on {gradient.device} for an input on {meta.device}")
     if gradient.shape != meta.shape:

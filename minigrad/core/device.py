@@ -1,9 +1,10 @@
-"""A device owns memory, and has a list of kernels for each op.
+"""A device owns memory, and may have *kernels*: code that computes an op faster than its `forward` does.
 
 The base class serves any device that has a NumPy-like array module, `xp`. A device without one overrides `from_numpy`
 and `to_numpy` and registers kernels. Whatever it leaves out falls back to the CPU.
 
->>> DEVICES["cpu"].xp.__name__
+>>> import minigrad as mg
+>>> mg.device("cpu").xp.__name__
 'numpy'
 """
 
@@ -36,6 +37,7 @@ class Device:
     counts_itself = False
     #: True if its built-in kernels always accept the same calls, so that dispatch need not ask them again.
     steady = False
+    _compiles_with: Any = None
 
     def __init__(self, name: str) -> None:
         self.type = name
@@ -64,8 +66,8 @@ class Device:
         return None
 
     def backend(self) -> Any:
-        """The `minigrad.compiler.backend.Backend` that builds compiled steps. Without one they run eagerly."""
-        return None
+        """The `minigrad.compiler.Backend` that builds compiled steps. Without one they run eagerly."""
+        return self._compiles_with
 
     def from_numpy(self, array: np.ndarray) -> Any:
         """A copy on this device."""

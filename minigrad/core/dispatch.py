@@ -45,7 +45,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
             meta = value.meta
             # The last item is None without an Edge, True for a leaf, and False for the result of a taped op.
             key += meta.shape, meta.dtype, id(meta.device), x._layout, edge and edge.node.op is None
-        else:  # a number or None. Its size makes no difference to an elementwise op.
+        else:  # a number or None. Its value makes no difference to an elementwise op.
             value, edge = x, None
             key += type(x), (None if x is None or op.kind == "elementwise" else repr(x))
         values.append(value)

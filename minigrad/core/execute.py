@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from minigrad.base.dtypes import HALVES, QUIET
+from minigrad.base.dtypes import FLOATS16, QUIET
 from minigrad.base.errors import LESS_MEMORY, broken_promise, conformed
 from minigrad.base.meta import Meta
 from minigrad.core.device import Device
@@ -113,7 +113,7 @@ def _array_code(call: Call, inputs: list[Any]) -> Callable[..., Any]:
     if op.ufunc:
         forward = getattr(xp, op.ufunc)
     computes = op.kind in ("elementwise", "reduction", "opaque") and not op.only_moves
-    widened = [computes and type(x) is Meta and x.dtype in HALVES for x in inputs]
+    widened = [computes and type(x) is Meta and x.dtype in FLOATS16 for x in inputs]
 
     def run(*arrays: Any) -> Any:
         wide = [x.astype(np.float32) if widens else x for x, widens in zip(arrays, widened, strict=True)]

@@ -74,14 +74,14 @@ class Interceptor:
         """A tensor is about to be read or changed."""
 
     def touch_grad(self, x: Tensor, *, reading: bool) -> None:
-        """So is its `.grad`."""
+        """Its `.grad` is about to be read or set."""
 
 
 class Observer(Interceptor):
     """Sees what happens in the user's terms. It is taken out while a composite or a rule runs off the tape."""
 
     def sent(self, node: Node | None, edge: Edge, gradient: Value, total: Value) -> None:
-        """The rule of `node` has sent a gradient along `edge`, which now has `total`. No Node sends the first."""
+        """The rule of `node` has sent a gradient along `edge`, which now has `total`. A seed's `node` is None."""
 
 
 class intercepting(Switch):

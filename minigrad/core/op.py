@@ -9,10 +9,12 @@ code, `forward(*tensors, **attrs)`, which calls other ops.
 
 `backward(ctx, *grads)` turns the gradients of the outputs into those of the inputs. It is Tensor code, so one rule
 serves every device, and can itself be differentiated. A composite needs no rule: its parts go on the tape instead.
+The rule of `sin`, for example, is `lambda ctx, g: g * ctx.inputs[0].cos()`.
 
 *Inputs* are positional: tensors, numbers or None. Everything else, such as an axis, is a keyword *attribute*.
 
 >>> import numpy as np
+>>> from minigrad.core import OPS
 >>> OPS["mul"].forward(np, np.array([2.0, 3.0]), 10.0)
 array([20., 30.])
 """

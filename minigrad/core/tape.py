@@ -2,7 +2,7 @@
 
 A tensor that requires grad has an Edge, which says where its gradient goes: to one output of a Node. That Node has an
 Edge for each of its inputs, and so on back to the *leaves*, the tensors that the user made with `requires_grad=True`.
-Nothing points the other way. So there are no reference cycles, and dropping the last tensor frees its tape at once.
+A leaf has a Node too. No strong reference points the other way, so dropping the last tensor frees its tape at once.
 
 >>> import minigrad as mg
 >>> x = mg.tensor(2.0, requires_grad=True)

@@ -39,7 +39,7 @@ class Tensor(Methods):
     _grad: Tensor | None
     _view: View | None  # for a view: the tensor that it shows a part of
     _layout: Layout | None  # the order in which PyTorch would store its elements, unless that is row by row
-    _hooks: Hooks | None  # a leaf keeps them while it is frozen
+    _hooks: Hooks | None  # a leaf keeps them while requires_grad is off
     _maker: object  # marks the trace, if any, in which it was made
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

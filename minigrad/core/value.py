@@ -1,7 +1,7 @@
 """Data never changes. A Tensor points at a Cell, and the Cell points at the present Value.
 
-So `x += 1` overwrites nothing. It computes a new Value, and points the Cell at that. The tape keeps Values and not
-tensors, so no later write can spoil what the backward pass needs.
+So `x += 1` overwrites nothing. It computes a new Value, and points the Cell at that. What is kept for the backward
+pass is Values and not tensors, so no later write can spoil it.
 
 >>> import minigrad as mg
 >>> x = mg.tensor([1.0, 2.0])
@@ -11,8 +11,8 @@ tensors, so no later write can spoil what the backward pass needs.
 ([1.0, 2.0], [2.0, 3.0])
 
 Three features bend this rule where nobody can tell, and autograd works the same without them. The data may not be
-computed yet (a `Placeholder`). It may really live in another library's array (a `Backing`). Or it may lie in memory
-that is used again, and from which it is moved away in time (`Value.static`).
+computed yet (a `Placeholder`). It may really live in another library's array (a `Backing`). Or its memory may be
+used again, after the data has been copied out (`Value.static`).
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Value:
 
 
 class Cell:
-    """Points at the present Value. A tensor shares its Cell with its `detach()`, so each sees the other's writes."""
+    """Points at the present Value. Two tensors that share a Cell, as `detach()` arranges, see each other's writes."""
 
     __slots__ = ("__weakref__", "backing", "static", "value")
 

@@ -76,9 +76,9 @@ def join(timeout: datetime.timedelta = TIMEOUT) -> ranks.Alone:
     if size > 1 and (launch is None or launch.size == 1):
         cure = "not with torchrun" if "TORCHELASTIC_RUN_ID" in os.environ else "or unset it to train alone"
         raise RuntimeError(f"WORLD_SIZE is {size}, but the processes cannot reach each other; {_MPIEXEC}, {cure}")
-    if launch and launch.size != 1 and not isinstance(ranks.world, ranks.Job):
+    if launch and launch.size != 1 and not isinstance(ranks.world, ranks.MpiJob):
         with launcher.exiting_after(timeout.total_seconds()):
-            ranks.world = ranks.Job(size)
+            ranks.world = ranks.MpiJob(size)
         _leave_at_exit(ranks.world)
         _share_cores(ranks.world)
     if launch:
@@ -103,7 +103,7 @@ def _leave_at_exit(world: ranks.Alone) -> None:
 def _end_a_job_never_joined(process: int = os.getpid()) -> None:
     """After an exception. MPICH lets the others wait for a rank that exits before it joins, unless it is killed."""
     failed = hasattr(sys, "last_value") and os.getpid() == process
-    if failed and not isinstance(ranks.world, ranks.Job) and launcher.launched() and _has_peers:
+    if failed and not isinstance(ranks.world, ranks.MpiJob) and launcher.launched() and _has_peers:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
         os.kill(process, signal.SIGKILL)

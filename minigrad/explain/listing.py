@@ -1,7 +1,5 @@
 """The program after each pass, as text."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 
 from minigrad.base import printable

@@ -44,7 +44,7 @@ class KernelReport:
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
         limits, rate = backend.limits, backend.limits.flops_a_second
         if isinstance(launch, ExternCall) and launch.node.op.multiplies_matrices:
-            half = launch.node.metas[0].dtype in dtypes.HALVES
+            half = launch.node.metas[0].dtype in dtypes.FLOATS16
             rate = (half and limits.half_matmul_flops_a_second) or rate
         times: dict[Bound, float] = {
             "memory": self.bytes_moved / limits.bytes_a_second,

@@ -42,8 +42,8 @@ class Backing:
 
 def origin(x: Tensor) -> tuple[Tensor, tuple[aliasing.Step, ...]]:
     """The tensor whose memory `x` really lies in, behind any views and ties, and the steps from there."""
-    base, steps = aliasing.parts(x)
+    base, steps = aliasing.base_of(x)
     while (backing := base._cell.backing) is not None and backing.view is not None:
-        base, first_steps = aliasing.parts(backing.view)
+        base, first_steps = aliasing.base_of(backing.view)
         steps = first_steps + steps
     return base, steps

@@ -83,7 +83,7 @@ def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: b
     It cannot while an interceptor wants to see the ops of a write, nor where the data lives in another tensor or array.
     The caller is `taking_turns`.
     """
-    base, steps = aliasing.parts(x._now())
+    base, steps = aliasing.base_of(x._now())
     cell, device = base._cell, x.device
     if modes.interceptors or cell.backing or device.type not in ("cpu", "cuda") or not all(map(_is_strided, steps)):
         return False

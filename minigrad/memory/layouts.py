@@ -10,14 +10,14 @@ from typing import Any
 
 from minigrad.base import Layout, NotStridedError, Shape
 from minigrad.core import OPS, Tensor, modes
-from minigrad.core.aliasing import parts, snapshot
+from minigrad.core.aliasing import base_of, snapshot
 from minigrad.core.prepare import layout_like
 
 
 def layout(x: Tensor) -> Layout:
     """Unlike `x._layout`, it has a view's offset in its base."""
     try:
-        return layout_from(parts(x._now(reads=False))[0]._layout, x)
+        return layout_from(base_of(x._now(reads=False))[0]._layout, x)
     except NotStridedError:  # a view that PyTorch would have refused; see `Tensor.view`
         return Layout.contiguous(x.numel())
 
@@ -26,7 +26,7 @@ def layout_from(start: Layout | None, x: Tensor) -> Layout:
     """The layout of `x` if its base has this one. None stands for row by row."""
     if 0 in x.shape:
         return Layout.contiguous(0)
-    base, steps = parts(x)
+    base, steps = base_of(x)
     result = start or Layout.contiguous(base.numel())
     for step in steps:
         result = OPS[step.op].relayout(result, step.input_shape, **step.attrs)  # type: ignore[misc]

@@ -1,13 +1,13 @@
 """Sharing memory with NumPy and other libraries, although Values never change.
 
-After `from_numpy(array)` or `x.numpy()`, the tensor's Cell has a Window on memory that the other library may write at
-any time. An op reads the Cell's Value, which is a copy of that memory, and the Window first renews the copy if the two
+After `from_numpy(array)` or `x.numpy()`, the tensor's Cell has a Share of memory that the other library may write at
+any time. An op reads the Cell's Value, which is a copy of that memory, and the Share first renews the copy if the two
 differ. A write to the tensor goes into the memory. So the tape still saves Values that never change.
 
 Comparing takes time in proportion to the tensor. Three things keep that from growing past the work itself:
 
-- Once nothing else holds the array, the Window goes when the whole tensor is next read.
-- A view gets a Window of its own, so `data[i:j]` compares only those rows.
+- Once nothing else holds the array, the Share goes when the whole tensor is next read.
+- A view gets a Share of its own, so `data[i:j]` compares only those rows.
 - Picking rows, as in `data[ids]`, reads the memory directly, since its result is a copy anyway.
 """
 
@@ -27,7 +27,7 @@ from minigrad.plugins import Checkpoint, Tracer, is_tracing, untraced
 LARGE = 1 << 22  # bytes. A compiled function would rather pause than compare this many to pick a few rows.
 
 
-class Memory:
+class Bytes:
     """Bytes inside an array that another library may hold, and that this keeps alive."""
 
     def __init__(self, owner: Any, address: int, nbytes: int, is_writeable: bool, is_counted: bool) -> None:
@@ -41,9 +41,9 @@ class Memory:
     def is_private(self) -> bool:
         return self.is_counted and getrefcount(self.owner) == 2  # this object, and the call's argument
 
-    def lent(self) -> Memory:
+    def lent(self) -> Bytes:
         """The same bytes for another library. While it holds them, they are not private."""
-        return Memory(self.owner, self.address, self.nbytes, self.is_writeable, False)
+        return Bytes(self.owner, self.address, self.nbytes, self.is_writeable, False)
 
     def array(self, meta: Meta, layout: Layout) -> Any:
         """The elements that lie here in this way. It holds this object."""
@@ -55,14 +55,14 @@ class Memory:
         return xp.ndarray(meta.shape, meta.dtype.numpy, start, strides)
 
 
-class Window(Backing):
-    """Where the elements of one Cell lie in a Memory."""
+class Share(Backing):
+    """Where the elements of one Cell lie in a Bytes."""
 
     is_foreign = True
 
-    def __init__(self, memory: Memory, meta: Meta, layout: Layout, is_part: bool = False) -> None:
+    def __init__(self, memory: Bytes, meta: Meta, layout: Layout, is_part: bool = False) -> None:
         self.memory, self.layout, self.array = memory, layout, memory.array(meta, layout)
-        self.is_part, self._has_parts = is_part, False  # is it a view's, and has it given a Window to a view?
+        self.is_part, self._has_parts = is_part, False  # is it a view's, and has it given a Share to a view?
         self._expected: tuple[Value, Any] | None = None  # a Value that a trace has yet to compute, and its data
 
     def expect(self, value: Value) -> None:
@@ -73,7 +73,7 @@ class Window(Backing):
         return self.memory.is_private()
 
     def update(self, cell: Cell, reads: bool) -> None:
-        # A Window that is only looked through stays, so that `x[i].numpy()` in a loop does not move `x` each time.
+        # A Share that is only looked through stays, so that `x[i].numpy()` in a loop does not move `x` each time.
         is_last = not self.is_part and (reads or is_tracing()) and self.is_private()
         if not (reads or is_last):
             return
@@ -115,15 +115,15 @@ class Window(Backing):
         is_large = view.meta.nbytes >= min(LARGE, whole.value.meta.nbytes / 2)
         if is_large and (reads or is_tracing()) and self.is_private():
             self.update(whole, reads=True)
-        elif not (isinstance(own, Window) and own.memory is self.memory):
-            view._cell.backing = window = self.after(view._view.steps, view.meta)
-            if window is None:
+        elif not (isinstance(own, Share) and own.memory is self.memory):
+            view._cell.backing = share = self.after(view._view.steps, view.meta)
+            if share is None:
                 self.update(whole, reads=True)
             elif is_new:
-                window.expect(view._cell.value)
+                share.expect(view._cell.value)
 
-    def after(self, steps: tuple[aliasing.Step, ...], meta: Meta) -> Window | None:
-        """The Window of a view, if strides can describe it."""
+    def after(self, steps: tuple[aliasing.Step, ...], meta: Meta) -> Share | None:
+        """The Share of a view, if strides can describe it."""
         layout, self._has_parts = self.layout, True
         try:
             for op, attrs, shape in steps:
@@ -133,7 +133,7 @@ class Window(Backing):
                     index = attrs["index"]._cell.value.data
                     op, attrs = "slice", {"dim": attrs["dim"], "start": int(index), "length": 1}
                 layout = OPS[op].relayout(layout, shape, **attrs)  # type: ignore[misc]
-            return Window(self.memory, meta, layout, is_part=True) if meta.numel else None
+            return Share(self.memory, meta, layout, is_part=True) if meta.numel else None
         except NotStridedError:
             return None
 
@@ -148,9 +148,9 @@ class Window(Backing):
         with untraced():
             result = dispatch.apply(op, Tensor._of(Value(self.array, x.meta), None), **attrs)
         step = aliasing.Step(op, attrs, x.shape)
-        if (window := self.after((step,), result.meta)) is None:
+        if (share := self.after((step,), result.meta)) is None:
             return None
-        result._cell.value.data, result._cell.backing = window.array, window
+        result._cell.value.data, result._cell.backing = share.array, share
         return result
 
     def pick(self, op: str, inputs: tuple[Any, ...], attrs: dict[str, Any], table: int) -> Tensor | None:
@@ -204,12 +204,12 @@ def tensor_over(array: Any, device: Device) -> Tensor:
         # If elements overlap, as in sliding windows, a write has no one meaning. So such an array counts as read-only.
         is_writeable = layout.is_one_to_one() and (not is_numpy or array.flags.writeable)
         flags = is_writeable, is_numpy and owner.flags.owndata
-        x._cell.backing = window = Window(Memory(owner, _address(array), layout.end * size, *flags), meta, layout)
+        x._cell.backing = share = Share(Bytes(owner, _address(array), layout.end * size, *flags), meta, layout)
         x._layout = layout.unless_plain(meta.numel)
         if x._cell.value.data is None:
-            x._cell.value.data = window.array
+            x._cell.value.data = share.array
         else:
-            window.expect(x._cell.value)
+            share.expect(x._cell.value)
     return x
 
 
@@ -220,18 +220,18 @@ def array_over(x: Tensor, wanted_for: str = "numpy()") -> Any:
         if not x.numel() or _is_dry_run():
             return data.copy(order="C")
     base, steps = origin(x)
-    whole = base._cell.backing if isinstance(base._cell.backing, Window) else _move_out(base, wanted_for)
-    if (window := whole.after(steps, x.meta) if steps else whole) is None:
+    whole = base._cell.backing if isinstance(base._cell.backing, Share) else _move_out(base, wanted_for)
+    if (share := whole.after(steps, x.meta) if steps else whole) is None:
         copy = x._array(wanted_for).copy(order="C")  # as of a conjugate, for which PyTorch gives no array at all
         return np.broadcast_to(copy, copy.shape) if x.is_cpu else copy  # which is read-only
-    return window.memory.lent().array(x.meta, window.layout)
+    return share.memory.lent().array(x.meta, share.layout)
 
 
-def _move_out(x: Tensor, wanted_for: str) -> Window:
-    """Give `x` a Window on new memory, which lies as PyTorch's would."""
+def _move_out(x: Tensor, wanted_for: str) -> Share:
+    """Give `x` a Share of new memory, which lies as PyTorch's would."""
     layout, meta, data = layouts.layout(x)._replace(offset=0), x.meta, x._array(wanted_for)
     layout = layout if layout.is_one_to_one() else Layout.contiguous(meta.numel)
     owner = meta.device.empty((layout.end * meta.dtype.itemsize,), dtypes.uint8)
-    x._cell.backing = window = Window(Memory(owner, _address(owner), owner.size, True, True), meta, layout)
-    window.array[...] = data
-    return window
+    x._cell.backing = share = Share(Bytes(owner, _address(owner), owner.size, True, True), meta, layout)
+    share.array[...] = data
+    return share

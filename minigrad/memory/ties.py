@@ -50,7 +50,7 @@ class Tie(Backing):
         is_only_tied = self._is_only_tied()
         if is_only_tied:
             self._all.array = None
-            aliasing.parts(self.view)[0]._now()
+            aliasing.base_of(self.view)[0]._now()
         value = self.view._now()._cell.value
         if cell.value is not value and not cell.value.has_same_contents(value):
             cell.value = value
@@ -58,7 +58,7 @@ class Tie(Backing):
             cell.backing = None
 
     def store(self, cell: Cell, value: Value) -> None:
-        base, trace = aliasing.parts(self.view)[0], Tracer.current()
+        base, trace = aliasing.base_of(self.view)[0], Tracer.current()
         can_move = self.root.backing is None and not isinstance(self.root.value.data, Placeholder)
         can_move = can_move and base.device.type in ("cpu", "cuda") and (trace is None or trace.is_real)
         if len(self._all) >= MANY and can_move:
@@ -98,7 +98,7 @@ def tie(x: Tensor, view: Tensor) -> None:
         if not (steps := _without_detours(steps, base)):
             x._cell, x._view, x._layout = base._cell, None, base._layout
             return
-        if base is not aliasing.parts(view)[0] or len(steps) < len(aliasing.parts(view)[1]):
+        if base is not aliasing.base_of(view)[0] or len(steps) < len(aliasing.base_of(view)[1]):
             view = aliasing.replay(aliasing.detach(base), steps)
     cell = Cell(view._now()._cell.value)
     cell.backing = Tie(view)

@@ -106,7 +106,7 @@ def as_function(method: Callable[..., Any], *, number_first: bool = False) -> Ca
             raise not_a_tensor(method.__name__, input)
         dtype = dtypes.result_type(other, number)
         result = method(other.new_tensor(number, dtype=dtypes.widened(dtype)), *args, **kwargs)
-        return result.to(dtype) if dtype in dtypes.HALVES else result  # the number is not rounded to a half
+        return result.to(dtype) if dtype in dtypes.FLOATS16 else result  # the number is not rounded to a half
 
     signature = inspect.signature(method)
     first, *rest = signature.parameters.values()

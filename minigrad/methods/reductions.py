@@ -6,8 +6,8 @@ A reduction op keeps the reduced axes with size 1. The method drops them, unless
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from minigrad.base import Dims, DType, accepts_axis, dtypes, integers, wrap_dim, wrap_dims
-from minigrad.base.meta import is_no_axis, merged
+from minigrad.base import Dims, DType, accepts_axis, dtypes, integers, wrap_dim
+from minigrad.base.meta import is_no_axis, merged, wrap_dims
 from minigrad.core import Tensor, apply
 from minigrad.methods.publish import extends_tensor, named
 

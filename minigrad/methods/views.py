@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minigrad.base import Dims, DType, accepts_axis, integers, replaced, wrap_dim, wrap_dims
-from minigrad.base.meta import is_no_axis
+from minigrad.base import Dims, DType, accepts_axis, integers, replaced, wrap_dim
+from minigrad.base.meta import is_no_axis, wrap_dims
 from minigrad.core import Tensor, aliasing, apply
 from minigrad.memory import layouts
 from minigrad.methods import indexing

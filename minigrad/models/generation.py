@@ -1,7 +1,5 @@
 """Writing text, one token at a time. Each kind of model has one compiled step that serves every position."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 

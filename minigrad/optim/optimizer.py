@@ -127,7 +127,7 @@ class Optimizer:
         parameter.copy_(weight)
 
     def _shapes(self, parameter: Tensor, group: Group) -> dict[str, tuple[int, ...]]:
-        master = {"master": parameter.shape} if parameter.dtype in dtypes.HALVES else {}
+        master = {"master": parameter.shape} if parameter.dtype in dtypes.FLOATS16 else {}
         return self.initial_state(parameter, group) | master
 
     def _state_of(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:

@@ -1,7 +1,5 @@
 """The loss plot, as SVG, so that training needs no plotting library."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

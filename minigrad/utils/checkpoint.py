@@ -166,7 +166,7 @@ class _Arguments:
     """Tensors as they are now. A view is kept as its base, since another argument may see the same memory."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        views = [aliasing.parts(x._now()) for x in tensors]
+        views = [aliasing.base_of(x._now()) for x in tensors]
         bases = {id(base): base._now() for base, _ in views}
         self._views = [(id(base), steps) for base, steps in views]
         # A weight stands for itself, since the function may also reach it on its own.

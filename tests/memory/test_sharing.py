@@ -242,13 +242,13 @@ def test_a_checkpoint_sees_a_view_that_it_closes_over_as_it_was():
 @pytest.mark.parametrize("key", [0, [0]])
 def test_a_write_leaves_the_rest_of_a_mapped_file_alone(key, tmp_path, monkeypatch):
     x = mg.from_numpy(np.memmap(tmp_path / "table", np.float32, "w+", shape=(2,)))
-    store, other = sharing.Window.store, np.memmap(tmp_path / "table", np.float32)
+    store, other = sharing.Share.store, np.memmap(tmp_path / "table", np.float32)
 
     def store_after_another_process(*args):
         other[1] = 7
         store(*args)
 
-    monkeypatch.setattr(sharing.Window, "store", store_after_another_process)
+    monkeypatch.setattr(sharing.Share, "store", store_after_another_process)
     x[key] = 1
     assert other.tolist() == x.tolist() == [1, 7]
 

@@ -41,7 +41,7 @@ def why_at_once(call: Call, has_indices: bool, outermost: CodeType) -> str:
         is_caught = not _is_in_built_in_rule() and catches(Exception, outermost)
     else:
         # `require_all` checks values, such as probabilities, as an index into one element.
-        errors = (IndexError, ValueError) if op.name == "check_index" and call.attrs["high"] == 1 else (IndexError,)
+        errors = (IndexError, ValueError) if op.checks_indices and call.attrs["high"] == 1 else (IndexError,)
         is_caught = has_indices and any(catches(error, outermost) for error in errors)
     return f"it could catch an error of {op.name}, which must run at once" if is_caught else ""
 
@@ -51,7 +51,7 @@ def takes_indices(call: Call, inputs: list[Any]) -> bool:
     op = call.op
     is_closed = op.composite and op.built_in and "index" not in call.attrs  # the trace opens the others, and asks again
     has_integers = is_closed and any(type(x) is Value and x.meta.dtype.category == dtypes.INTEGER for x in inputs)
-    return (has_integers or op.name == "check_index") and not _is_in_built_in_rule()
+    return (has_integers or op.checks_indices) and not _is_in_built_in_rule()
 
 
 def _is_in_built_in_rule() -> bool:
@@ -173,7 +173,7 @@ def checks_in(call: Call, inputs: list[Any]) -> Checks:
         nodes = [*filter(_is_cheap_and_harmless, opened(graph.nodes))]
         outputs = [node.outputs[0] for node in nodes if node.origin.checks]
         way = without_dead_code(nodes, outputs)
-        highs = [node.attrs["high"] for node in way if node.op.name == "check_index"]
+        highs = [node.attrs["high"] for node in way if node.op.checks_indices]
         limit = min(highs, default=0) if all(map(_keeps_values, way)) else 0
         own = [var for var in graph.inputs if any(var in node.operands for node in way)]
         found = Checks(own, way, outputs, limit, any(users_code(call_of(node)) for node in walk(graph.nodes)))
@@ -183,7 +183,7 @@ def checks_in(call: Call, inputs: list[Any]) -> Checks:
 
 
 def _keeps_values(node: Node) -> bool:
-    return node.op.built_in and (node.op.kind == "view" or node.op.name == "check_index")
+    return node.op.built_in and (node.op.kind == "view" or node.op.checks_indices)
 
 
 def _is_cheap(op: Op, metas: list[Meta]) -> bool:

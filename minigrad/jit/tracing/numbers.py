@@ -28,7 +28,7 @@ def numbers_in(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Any
     """The numbers in a call that could be lifted."""
     if op.kind in ("fill", "constant"):
         return [attrs["value" if op.kind == "fill" else "array"]]
-    if op.built_in and (op.kind == "elementwise" or op.name == "clip"):
+    if op.built_in and (op.kind == "elementwise" or (op.pointwise and op.casts)):
         return [x for x in inputs if isinstance(x, (np.generic, int, float))]
     return [x for x in attrs.values() if isinstance(x, float)] if op.composite and op.built_in else []
 
@@ -60,7 +60,7 @@ class Lifter:
         site = user_line(), op.name
         if self.ops is not OPS and (is_inside or (modes.source and is_in_rule()) or site not in self._varying):
             return None
-        if op.composite and op.name != "clip":  # a checkpoint's second run must make the same tape, traced or not
+        if op.composite and not op.casts:  # a checkpoint's second run must make the same tape, traced or not
             return None if Checkpoint.current() else self._lift_inside(call, given, inputs)
         shape, dtype, device = call.metas[0]
 
