@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from sys import getrefcount
 from typing import Any
 
 from minigrad.base import Meta
@@ -41,17 +42,28 @@ class PrivateBuffer(StaticBuffer):
         with self.lock:
             self.views = with_another(self.views, view)
 
-    def renew(self, cell: Cell) -> None:
-        """Give `cell` a new Value that lies here, and move all others away."""
-        cell.value = sole = self.add(Value(self.array, self.meta))
-        # The cell's views compute themselves again at their next read. Until then they need no copy of the old data.
-        for each in self.views:
-            if (x := each()) is not None and x._view is not None and x._view.cell is cell:
-                x._view = x._view._replace(value=Value(None, self.meta))
-                x._cell.value = Value(x._cell.value.data, x.meta)
-        self.views.clear()
-        self.evict(but=sole)
-        del self.aliases[:-1]
+    def renew(self, cell: Cell) -> bool:
+        """Give `cell` a new Value that lies here, and move all others away. Returns whether the array may be written.
+
+        It may not while another thread is in the middle of reading an old Value, and so holds the array itself.
+        """
+        with self.lock:
+            cell.value = Value(self.array, self.meta)
+            fresh = [cell.value]
+            # The cell's views compute themselves again at their next read, so they need no copy of the old data.
+            for each in self.views:
+                if (x := each()) is not None and x._view is not None and x._view.cell is cell:
+                    x._view = x._view._replace(value=Value(None, self.meta))
+                    if x._cell.value.static is self:
+                        x._cell.value = Value(x._cell.value.data.view(), x.meta)
+                        fresh.append(x._cell.value)
+            self.views.clear()
+            try:
+                self.clear()
+            finally:
+                for value in fresh:
+                    self.add(value)
+            return getrefcount(self.array) <= len(fresh) + 2  # besides those: this object, and the call's argument
 
 
 class _ShapesOnly(Interceptor):
@@ -63,13 +75,23 @@ class _ShapesOnly(Interceptor):
 
 def write(x: Tensor, new: Tensor) -> None:
     """`aliasing.write`, in place if `x` is a small part of its base."""
+    value = new._now()._cell.value  # which gets a copy if it is another part of the same base
+    is_small = x._view is not None and 2 * x.numel() <= x._view.base.numel()
+    if value.static and not is_small:
+        new = with_own_data(new)
     if x._view is None:
         return aliasing.write(x, new)
-    value = new._now()._cell.value  # which gets a copy if it is another part of the same base
-    is_small = 2 * x.numel() <= x._view.base.numel()
     with taking_turns():
         if not (is_small and overwrite(x, lambda array: x.device.assign(array, value.data), new)):
             aliasing.write(x, new)
+
+
+def with_own_data(x: Tensor) -> Tensor:
+    """A snapshot that is a real copy, so a thread may read it while the buffer of `x` is being overwritten."""
+    own, device = aliasing.snapshot(x, taped=True), x.device
+    if device.backend() is not None and not is_tracing():  # without a backend, it has no static buffers
+        own._cell.value = Value(device.copy(own._cell.value.data), x.meta)
+    return own
 
 
 def taking_turns() -> AbstractContextManager[Any]:
@@ -96,19 +118,17 @@ def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: b
             return False
         with intercepting({_ShapesOnly: _ShapesOnly()}):
             edge = aliasing.written_back(aliasing.snapshot(base, taped=True), steps, new)._edge
-    buffer = old = cell.value.computed().static
-    if not isinstance(buffer, PrivateBuffer) or cell.value.data is not buffer.array:
+    buffer = cell.value.computed().static
+    if not (isinstance(buffer, PrivateBuffer) and cell.value.data is buffer.array and buffer.renew(cell)):
         buffer = PrivateBuffer(base.meta)
+        device.assign(buffer.array, cell.value.data)
+        cell.value = buffer.add(Value(buffer.array, base.meta))
     array = buffer.array
     for step in steps:
         array = _viewed(device.xp, array, step)
     if not (array.size and device.shares_memory(array, buffer.array)):  # a reshape had to copy
         return False
-    if buffer is not old:
-        device.assign(buffer.array, cell.value.data)
-    with buffer.lock:
-        buffer.renew(cell)
-        change(array)
+    change(array)
     if is_taped:
         aliasing.set_edge(base, edge)
     return True

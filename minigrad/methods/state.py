@@ -10,6 +10,7 @@ from minigrad.base import dtypes
 from minigrad.core import Node, Tensor, aliasing
 from minigrad.memory import ties
 from minigrad.memory.backing import origin
+from minigrad.memory.in_place import with_own_data
 from minigrad.methods.publish import extends_tensor
 from minigrad.plugins import Tracer
 
@@ -172,7 +173,7 @@ class State:
         """Tensors that share memory and are copied together still share it."""
         base, steps = origin(self._now())
         if id(base._cell) not in memo:
-            whole = aliasing.snapshot(base, taped=False)
+            whole = with_own_data(base.detach())
             whole._layout = base._layout
             memo[id(base._cell)] = whole, base._cell  # holding the Cell keeps its id from being used again
         whole = memo[id(base._cell)][0]

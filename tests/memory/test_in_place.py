@@ -1,5 +1,7 @@
 """A write to a small part of a tensor copies no more than that part, and nobody can tell."""
 
+import copy
+import sys
 import threading
 import tracemalloc
 
@@ -8,6 +10,7 @@ import pytest
 from helpers import required
 
 import minigrad as mg
+from minigrad.core import aliasing
 
 ROWS, WIDTH = 2048, 128
 ON_ARRAYS = pytest.mark.devices("cpu", "cuda")
@@ -133,3 +136,50 @@ def test_a_refused_write_changes_nothing():
         with pytest.raises(error):
             exec(line, {"mg": mg, "x": x, "w": w})
     assert (x.sum().item(), w.sum().item()) == (4, 0)
+
+
+def test_a_reader_in_the_middle_of_an_op_keeps_its_data():
+    """The array stands for what an op in another thread holds while it runs."""
+    x = mg.zeros(8, 4)
+    for part in (lambda: x, lambda: x[1], lambda: x.view(-1)):
+        x[0] = 0
+        x[1] = 0
+        reading = aliasing.snapshot(view := part(), taped=False)._cell.value.data
+        x[1] = 1
+        assert not reading.any() and view.sum().item() == 4
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda w: mg.empty_like(w).copy_(w)])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_copy_does_not_lie_where_a_compiled_step_writes(copied, is_early):
+    """Or a thread that saves the copy could store the weights of a later step."""
+    w = mg.zeros(64)
+    step = mg.compile(lambda: w.add_(1).sum())
+    for _ in range(0 if is_early else 3):
+        step()
+    reading = copied(w)._cell.value.data
+    before = reading.copy()
+    step(), step()
+    np.testing.assert_array_equal(reading, before)
+
+
+@pytest.mark.slow
+def test_threads_keep_copies_of_their_own_rows():
+    x, wrong, interval = mg.zeros(4, 8), [], sys.getswitchinterval()
+
+    def work(i):
+        row = x[i]
+        for count in range(3000):
+            old = mg.empty(8).copy_(row)
+            loss = (w := mg.ones(8, requires_grad=True)) @ row
+            row.add_(1)
+            if {old[0].item(), mg.autograd.grad(loss, w)[0][0].item()} != {count}:
+                wrong.append((i, count))
+
+    sys.setswitchinterval(1e-5)
+    try:
+        threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+    finally:
+        sys.setswitchinterval(interval)
+    assert not wrong and x.tolist() == [[3000] * 8] * 4
