@@ -3,7 +3,7 @@
 # ruff: noqa: F401, F403
 # mypy: implicit-reexport, disable-error-code="assignment"
 
-from minigrad.base import interrupts as _interrupts  # first, so that it covers the other imports
+from minigrad import base as _base  # first, so that Ctrl-C is handled during the other imports
 
 # isort: split
 import importlib as _importlib

@@ -1,5 +1,6 @@
 """What everything else builds on: dtypes, shapes, layouts, and dealing with files and processes. It knows no Tensor."""
 
+from minigrad.base import interrupts  # first, so that it covers the import of NumPy and all that follows
 from minigrad.base.dtypes import DType, promote_types
 from minigrad.base.errors import CompileError, MetaError
 from minigrad.base.layout import Layout, NotStridedError

@@ -181,4 +181,4 @@ def test_a_file_that_does_not_fit_in_memory(tmp_path, count, size):
     header = json.dumps(header).encode()
     (path := tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header)
     os.truncate(path, 8 + len(header) + count * size)  # a hole, which takes no room on the disk
-    assert re.match("MemoryError: .*(bytes of memory, and|too many to map)", capped("mg.load(sys.argv[1])", path))
+    assert re.match("MemoryError: .*(bytes of memory; |too many to map)", capped("mg.load(sys.argv[1])", path))
