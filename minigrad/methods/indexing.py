@@ -32,12 +32,22 @@ def put(x: Tensor, key: Any, value: Any) -> None:
         mask = _checked_mask(parts[0], x, 0)
         x.copy_(x.masked_fill(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value.reshape(())))
         return
-    view, indices = _basic(x, parts)
-    if not indices:
-        view.copy_(_without_leading_ones(value, view.ndim))
-        return
     with in_place.taking_turns():
-        _put_rows(view, indices, value)
+        if not _put_one_row(x, parts, value):
+            view, indices = _basic(x, parts)
+            if indices:
+                _put_rows(view, indices, value)
+            else:
+                view.copy_(_without_leading_ones(value, view.ndim))
+
+
+def _put_one_row(x: Tensor, parts: list[Any], row: Tensor) -> bool:
+    """`x[i] = row` in a loop needs no view, which for each new `i` would be a new kind of call."""
+    shape, source = x.meta.shape, row._now()._cell.value
+    is_row = 0 < len(parts) <= len(shape) and source.meta == x.meta.with_shape(shape[len(parts) :])
+    if not (is_row and all(type(i) is int and -n <= i < n for i, n in zip(parts, shape, strict=False))):
+        return False
+    return in_place.overwrite(x, lambda array: x.device.assign(array[(*parts, ...)], source.data), row, may_tape=False)
 
 
 def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
