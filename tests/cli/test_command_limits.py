@@ -17,7 +17,8 @@ from minigrad.training import checkpoint, recipe
 
 pytestmark = pytest.mark.slow
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+PATHS = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
+ENVIRONMENT = os.environ | {"PYTHONPATH": PATHS, "OMP_NUM_THREADS": "1"}
 NARROW = "--width", 8, "--heads", 1, "--hidden", 8, "--context", 8, "--batch", 1, "--device", "cpu"
 TRAIN = "train", "--data", "text.txt", *TINY, "--device", "cpu", "--steps", 1, "--eager", "--out", "out"
 

@@ -153,6 +153,8 @@ def test_each_tokenizer_setting_alone(tmp_path, name):
 @pytest.mark.parametrize("form", FORMS)
 def test_tokenizer_settings_together(tmp_path, form, kind, count=5):
     """The first folder has no settings. The others draw theirs, and the older files too."""
+    if tuple(map(int, required("transformers").__version__.split(".")[:2])) < (5, 27):
+        pytest.skip("earlier versions of transformers read some of these settings in other ways")
     compare_tokenizers(tmp_path / "bare", form, {"tokenizer_class": kind})
     draw = random.Random(f"{form} {kind}")
     for n in range(count):
