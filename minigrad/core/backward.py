@@ -13,8 +13,8 @@ Take `y = x.sin() * x`. Its tape has two ops, and the walk visits their Nodes fr
 >>> x.grad, (x.sin() + x * x.cos()).detach()
 (tensor(0.077), tensor(0.077))
 
-All that read a Node's output are younger than the Node, so its gradient is complete when its turn comes. A heap that is
-ordered by age therefore does the work of a topological sort.
+Every op that reads a Node's output is younger than that Node, so the gradient is complete when the Node's turn comes. A
+heap ordered by age therefore does the work of a topological sort.
 """
 
 import functools

@@ -125,7 +125,7 @@ def prepare(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], casts: Any = (
 
 
 def remember(key: tuple[Any, ...], prepared: Prepared) -> None:
-    """Only minigrad's own `infer_meta` and `accepts` are known to depend on nothing but their arguments."""
+    """Keep it for later calls, unless the user's code took part in the decisions: that may decide otherwise then."""
     op, device = prepared.call.op, prepared.call.metas[0].device
     conditions = [accepts for kernel in device.kernels.get(op.name, ()) for accepts in kernel.conditions]
     is_own = op.built_in and all(str(getattr(x, "__module__", "")).startswith("minigrad.") for x in conditions)

@@ -95,7 +95,7 @@ def with_own_data(x: Tensor) -> Tensor:
 
 
 def taking_turns() -> AbstractContextManager[Any]:
-    """Hold this while writing a part, or threads that write different parts of a tensor could undo each other's."""
+    """A lock for writing a part. Without it, two threads that write different parts could undo each other's work."""
     return nullcontext() if modes.interceptors and is_tracing() else _writing
 
 
@@ -112,7 +112,8 @@ def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: b
     edge = None
     if is_taped := bool(modes.grad and (base._edge or new._now()._edge)):
         is_leaf = base._edge is not None and base._edge.node.op is None
-        # Only the ops for plain slices save no data. A picture of the tape can show the values of a small tensor.
+        # The write's ops go on the tape without running, so none of them may save data for backward. A stepped slice or
+        # a tensor index would. A small tensor takes the ordinary way too, so that a picture can show its values.
         is_plain = all(step.attrs.get("step", 1) == 1 and step.op != "pick" for step in steps)
         if is_leaf or not (may_tape and is_plain) or base.meta.nbytes <= KEPT_BYTES:
             return False

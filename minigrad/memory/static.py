@@ -16,7 +16,7 @@ from minigrad.core import Call, Cell, Tensor, Value
 
 
 def with_another(references: list[weakref.ref[Any]], item: Any) -> list[weakref.ref[Any]]:
-    """The list, with a weak reference to `item` at its end. The dead ones go whenever its length has doubled."""
+    """The list, with a weak reference to `item` at its end. Dead ones are dropped at lengths 64, 128, 256 and so on."""
     if (count := len(references)) >= 64 and count.bit_count() == 1:
         references = [each for each in references if each() is not None]
     references.append(weakref.ref(item))
@@ -38,7 +38,7 @@ class StaticBuffer:
         return value
 
     def add_view(self, view: Tensor) -> None:
-        """Is told of each view of a tensor that lies here."""
+        """Called for each new view of a tensor that lies here. Only in_place.py's subclass needs to know."""
 
     def protect(self, call: Call, inputs: Sequence[Any], arrays: list[Any]) -> None:
         """A call has an input here. If it runs the user's code, which may keep its arguments, that gets copies."""
