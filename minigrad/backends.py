@@ -1,7 +1,7 @@
 """`mg.backends`: the switches that training scripts set before they start.
 
-`allow_tf32`, the matmul precision and `benchmark` permit something, and minigrad declines: they are remembered and
-change nothing, so a float32 product is always computed in float32. `deterministic` demands something, and gets it.
+`cuda.matmul.allow_tf32` and the matmul precision are two names for one switch. `cudnn.allow_tf32` and `benchmark` are
+about cuDNN's convolutions, which minigrad does not use: they are remembered and change nothing.
 """
 
 import sys
@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from minigrad.base.missing import refuse
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled, use_deterministic_algorithms
+from minigrad.devices.precision import allow_tf32
 
 __all__ = ["cuda", "cudnn", "mps"]
 
@@ -17,10 +18,11 @@ _precision = "highest"
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """Only a hint: float32 products stay in float32."""
+    """With "high" or "medium", a GPU multiplies float32 as TF32, in attention too. The default is "highest"."""
     global _precision
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f"set_float32_matmul_precision: expected 'highest', 'high' or 'medium', got {precision!r}")
+    allow_tf32(precision != "highest")
     _precision = precision
 
 

@@ -20,6 +20,7 @@ from minigrad.base.meta import contiguous_strides
 from minigrad.compiler import Address, ExternCall, Launch
 from minigrad.compiler.native import NativeKernel
 from minigrad.core import DEVICES, OPS, Device
+from minigrad.devices.precision import is_tf32_allowed
 
 MAX_AXES = 8  # as in axes.h; axes of size 1 do not count
 REMEMBERED = 256  # kinds of call for each kernel, and layouts for each of those
@@ -104,7 +105,7 @@ class PlannedKernel(NativeKernel):
         if not _never_changes(tuple(attrs.values())):
             return lambda *given: self._eager(inputs, attrs)(*given)
         # The text tells 1 from 1.0, and 0.0 from -0.0.
-        kind = *(x if type(x) is Meta else type(x) for x in inputs), repr(attrs)
+        kind = *(x if type(x) is Meta else type(x) for x in inputs), repr(attrs), is_tf32_allowed()
         return self._prepared.get(kind) or _remember(self._prepared, kind, self._eager(tuple(inputs), dict(attrs)))
 
     def _eager(self, inputs: Sequence[Any], attrs: dict[str, Any]) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ import numpy as np
 
 from minigrad.base import Layout, NotStridedError, Shape, Window, dtypes
 from minigrad.devices.cuda import driver
+from minigrad.devices.precision import is_tf32_allowed
 
 WORKSPACE_BYTES = 32 << 20  # the most that an algorithm may ask for; NVIDIA's advice for Hopper
 ALIGNMENT = 16  # bytes. The fast algorithms need every row to start on a multiple.
@@ -24,7 +25,8 @@ FULL_ALIGNMENT = 256  # of a new array. cuBLASLt assumes it of any operand, unle
 
 # From cublasLt.h:
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
-_COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}  # neither allows TF32
+_COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}
+_COMPUTE_TF32 = 77
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _ADD_BIAS = 3, 4, 7, 8, 4
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _FIRST_ALIGNMENT = 1, 3, 5
@@ -58,6 +60,10 @@ def describe(x: Window, batch: Shape) -> Matrices | None:
     return None
 
 
+def uses_tf32(dtype: dtypes.DType) -> bool:
+    return dtype is dtypes.float32 and is_tf32_allowed()
+
+
 class Problem(NamedTuple):
     """out = a b, plus an addend: a bias for each column, or a matrix that is laid out like out."""
 
@@ -71,6 +77,7 @@ class Problem(NamedTuple):
     alignments: tuple[int, int]  # of a's address and b's
     addend: Literal["bias", "matrix"] | None = None
     out_alignment: int = FULL_ALIGNMENT  # a piece of a product can start inside the result
+    tf32: bool = False
 
     @staticmethod
     def of(out: Window, a: Window, b: Window, addend: Window | None = None) -> Problem:
@@ -82,7 +89,7 @@ class Problem(NamedTuple):
         alignments = a.alignment(ALIGNMENT), b.alignment(ALIGNMENT)
         problem = Problem(left, right, out.shape, depth, out.strides[-2], a.dtype, out.dtype, alignments)
         adds: Any = None if addend is None else "matrix" if addend.strides[0] else "bias"
-        return problem._replace(addend=adds, out_alignment=out.alignment(FULL_ALIGNMENT))
+        return problem._replace(addend=adds, out_alignment=out.alignment(FULL_ALIGNMENT), tf32=uses_tf32(a.dtype))
 
 
 @functools.cache
@@ -135,7 +142,8 @@ class Product:
         wide, pitch = dtypes.widened(problem.dtype), problem.pitch
         b, a = layout(problem.b, depth, columns, problem.dtype), layout(problem.a, rows, depth, problem.dtype)
         self._layouts = b, a, layout(Matrices(False, pitch, rows * pitch), rows, columns, problem.out_dtype)
-        self._operation = _Description("MatmulDesc", _COMPUTE_TYPES[wide], _DATA_TYPES[wide])
+        compute_type = _COMPUTE_TF32 if problem.tf32 else _COMPUTE_TYPES[wide]
+        self._operation = _Description("MatmulDesc", compute_type, _DATA_TYPES[wide])
         self._operation.set(_TRANSPOSE_A, c_int32(problem.b.transposed))
         self._operation.set(_TRANSPOSE_B, c_int32(problem.a.transposed))
         if problem.addend == "bias":

@@ -3,9 +3,9 @@
 A compiled step on the CPU has no BLAS, so there matmul.c takes all products of its dtypes.
 
 On the GPU, eager mode takes the algorithm that cuBLASLt expects to be fastest. A compiled step times several for a
-large product. The fast ones need rows of 16-bit floats that start on multiples of 16 bytes, and are a multiple of that
-long. With a vocabulary of 50,257 the others take seven times as long. So a step pads a large product's rows, and cuts
-it into an aligned part and a sliver.
+large product. The fast ones need rows of 16-bit floats or TF32 that start on multiples of 16 bytes, and are a multiple
+of that long. With a vocabulary of 50,257 the others take seven times as long. So a step pads a large product's rows,
+and cuts it into an aligned part and a sliver.
 """
 
 import functools
@@ -30,7 +30,6 @@ DTYPES = (dtypes.float32, dtypes.float64)
 # it is a tenth or more faster, which outweighs the harm of its threads spinning on afterwards.
 FEWEST, MOST = 1 << 18, {dtypes.float32: 1 << 32, dtypes.float64: 1 << 28}
 LARGE_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many algorithms timed
-UNIT = cublas.ALIGNMENT // 2  # in 16-bit floats
 
 
 def _beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
@@ -75,37 +74,43 @@ def _is_large(a: Meta | Window, b: Meta | Window) -> bool:
     return 2 * math.prod((*_batch(a, b), *a.shape[-2:], b.shape[-1])) >= LARGE_FLOPS
 
 
+def _unit(x: Meta | Window) -> int:
+    """How many of its elements lie between two aligned addresses."""
+    return cublas.ALIGNMENT // x.dtype.itemsize
+
+
 def _is_cut(a: Meta | Window, b: Meta | Window) -> bool:
-    return a.dtype in dtypes.FLOATS16 and a.ndim == b.ndim == 2 and _is_large(a, b)
+    return (a.dtype in dtypes.FLOATS16 or cublas.uses_tf32(a.dtype)) and a.ndim == b.ndim == 2 and _is_large(a, b)
 
 
 def _pitch(length: int, a: Meta, b: Meta) -> int:
-    return -(-length // UNIT) * UNIT if _is_cut(a, b) and length > UNIT else length
+    return -(-length // _unit(a)) * _unit(a) if _is_cut(a, b) and length > _unit(a) else length
 
 
 def _adds(a: Meta, b: Meta) -> bool:
-    return a.shape[1] % UNIT == b.shape[1] % UNIT == 0 and a.dtype is not dtypes.float64
+    return a.shape[1] % _unit(a) == b.shape[1] % _unit(a) == 0 and a.dtype is not dtypes.float64
 
 
-def _cut(x: Window, axis: int) -> tuple[Window, Window]:
+def _cut(x: Window, axis: int, unit: int) -> tuple[Window, Window]:
     """The sliver, then the aligned part."""
-    edge = x.shape[axis] - x.shape[axis] % UNIT
+    edge = x.shape[axis] - x.shape[axis] % unit
     return (x[:, edge:], x[:, :edge]) if axis else (x[edge:], x[:edge])
 
 
 def pieces(out: Window, a: Window, b: Window, *addend: Window) -> list[tuple[Window, ...]]:
     """Products that make this one, if run in order. Where the sum is cut, each of its two parts is rounded."""
+    unit = _unit(a)
 
     def is_odd(x: Window, axis: int) -> bool:
-        return x.strides[axis] == 1 and x.shape[axis] % UNIT > 0 and x.shape[axis] > UNIT
+        return x.strides[axis] == 1 and x.shape[axis] % unit > 0 and x.shape[axis] > unit
 
-    if not addend and _is_cut(a, b) and all(max(x.strides) % UNIT == 0 for x in (out, a, b)):
+    if not addend and _is_cut(a, b) and all(max(x.strides) % unit == 0 for x in (out, a, b)):
         if is_odd(out, 1):
-            return [each for x, y in zip(_cut(out, 1), _cut(b, 1), strict=True) for each in pieces(x, a, y)]
+            return [each for x, y in zip(_cut(out, 1, unit), _cut(b, 1, unit), strict=True) for each in pieces(x, a, y)]
         if is_odd(a, 0):
-            return [each for x, y in zip(_cut(out, 0), _cut(a, 0), strict=True) for each in pieces(x, y, b)]
+            return [each for x, y in zip(_cut(out, 0, unit), _cut(a, 0, unit), strict=True) for each in pieces(x, y, b)]
         if is_odd(a, 1) or is_odd(b, 0):
-            sliver, aligned = zip(_cut(a, 1), _cut(b, 0), strict=True)
+            sliver, aligned = zip(_cut(a, 1, unit), _cut(b, 0, unit), strict=True)
             return [(out, *sliver), (out, *aligned, out)]
     return [(out, a, b, *addend)]
 

@@ -46,7 +46,12 @@ class Modes(threading.local):
     @staticmethod
     def kernels_changed() -> None:
         """Call this after an op or a kernel was added or removed. It holds for all threads."""
-        Modes.kernel_generation += 1
+        Modes.kernel_generation += 2
+
+    @staticmethod
+    def kernels_flipped() -> None:
+        """The same for the one change that a second call undoes. The earlier decisions then hold again."""
+        Modes.kernel_generation ^= 1
 
 
 modes = Modes()

@@ -64,7 +64,7 @@ class TapedPlan(Plan):
     def gradients(self, saved: Sequence[Value], sums: dict[int, Tensor], needs: tuple[bool, ...]) -> list[Any]:
         """Run the backward plan for these results and inputs, which is built at its first use."""
         given = tuple(sorted(sums))
-        key, cells = (given, needs, threading.get_ident()), [*map(Cell, saved)]
+        key, cells = (given, needs, threading.get_ident(), modes.kernel_generation), [*map(Cell, saved)]
         with threads.plan_lock:
             if (found := self._plans.get(key)) is None:
                 for cell, static in zip(cells, self._saved_statics, strict=True):
