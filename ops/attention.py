@@ -3,12 +3,16 @@
 q is [..., H, T, D]; k and v are [..., G, S, D] and [..., G, S, E], where each of the G key heads serves H / G
 query heads. The op also returns each row's log-sum-exp, from which `attention_grad` rebuilds the
 probabilities, so the tape keeps nothing of size T x S. A row with no visible key gives zeros.
+
+A float mask may push a whole row down, as -1e9 does to the rows of left padding. In float32, -1e9 + log(S) is -1e9,
+so a log-sum-exp of such scores could not give the probabilities back. Each row's largest finite mask value, its
+*shift*, is therefore subtracted again after the mask is added. That leaves the softmax as it is.
 """
 
 import math
 from typing import Any
 
-from minigrad.base import broadcast_shapes, dtypes
+from minigrad.base import Shape, broadcast_shapes, dtypes
 from minigrad.ops.common import positions, require_floating, require_same_dtype, require_tensors, where, wide, zeros
 from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite
 from minigrad.ops.matmul import matmul
@@ -26,14 +30,27 @@ def _product(x: Tensor, keyed: Tensor, *, wide: bool = False) -> Tensor:
     return matmul(_grouped(x, keyed), keyed, wide=wide).reshape(*x.shape[:-1], keyed.shape[-1])
 
 
+def _hide_future(x: Tensor, shape: Shape) -> Tensor:
+    """`x`, which broadcasts to scores of this shape, with -inf where the key comes after the query."""
+    row, column = (positions(shape[-2:], dim, x.device, dtypes.int32) for dim in (0, 1))
+    return where(column <= row, x, -math.inf)
+
+
+def _peak(x: Tensor) -> Tensor:
+    """Each row's largest element, or 0 if the row is empty or all -inf."""
+    peak = x.amax(-1, True) if x.numel() else x.sum(-1, True)
+    return where(peak == -math.inf, 0, peak)
+
+
 def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     scores = _product(q, k.mT, wide=True) * scale
-    if mask is not None:
-        scores = where(mask, scores, -math.inf) if mask.dtype is dtypes.bool_ else scores + mask.to(scores.dtype)
-    if causal:
-        row, column = (positions(scores.shape[-2:], dim, q.device, dtypes.int32) for dim in (0, 1))
-        scores = where(column <= row, scores, -math.inf)
-    return scores
+    if mask is not None and mask.dtype is dtypes.bool_:
+        scores = where(mask, scores, -math.inf)
+    elif mask is not None:
+        mask = mask.to(scores.dtype)
+        finite = where(mask < math.inf, mask.detach(), -math.inf)
+        scores = scores + mask - _peak(_hide_future(finite, scores.shape) if causal else finite)
+    return _hide_future(scores, scores.shape) if causal else scores
 
 
 @composite("attention", saves="both", skips_unused=True, autocast="lower", multiplies_matrices=True)
@@ -64,8 +81,7 @@ class Attention:
         q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, key: Any, *, causal: bool, scale: float, dropout: float
     ) -> tuple[Tensor, Tensor]:
         scores = _scores(q, k, mask, causal, scale)
-        peak = scores.amax(-1, True) if scores.shape[-1] else scores.sum(-1, True)
-        peak = where(peak == -math.inf, 0, peak)
+        peak = _peak(scores)
         weights = (scores - peak).exp()
         total = weights.sum(-1, True)
         p = weights * where(total == 0, 0, 1 / total)

@@ -1,43 +1,52 @@
-"""The launches of attention.c and attention.cu. A compiled step races the latter against cuDNN, if it is installed."""
+"""The arguments of attention.h, which the GPU's kernels share, and the launches of attention.c."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.base import Meta, Window, dtypes
-from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
+from minigrad.base import Shape, Window, dtypes
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu import runtime
 from minigrad.devices.cpu.launch import CpuKernel
-from minigrad.devices.cuda import cudnn, driver
-from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, Race
 from minigrad.devices.kernels.axes import has_aligned_rows
 
 MAX_WIDTH = 256  # as in attention.c
 LINE = 16  # floats in a CPU's cache line, and in its widest vector
-ROWS, BLOCK, WIDTHS = 64, 128, (32, 64, 128)  # as in tiles.cuh
-PIECE = 8  # elements in 16 bytes
-CACHED_BYTES = 16 << 20  # of keys and values that the GPU's blocks in flight share
-_PASSES = ("attention", "attention_dq", "attention_dk_dv")
+MASK_KINDS = (None, dtypes.bool_, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)  # as in attention.h
+FOLLOWS = {"attention": (0,), "attention_grad": (4, 5, 6)}  # the result lies as q does, and each gradient as its input
 
 
-def _accepts(*inputs: Any, scale: float, mask_grad: bool = False, **_: Any) -> bool | str:
+def accepts(*inputs: Any, scale: float, **_: Any) -> bool | str:
     """The inputs of both ops end with q, k, v, the mask and the random key."""
-    if inputs[-2] is not None or mask_grad:
-        return "it takes no mask"
+    q, mask = inputs[-5], inputs[-2]
+    if mask is not None and math.prod(mask.shape[:-3]) not in (1, math.prod(q.shape[:-3])):
+        return "a mask must have all the batch axes, or none"
     return 1e-30 < scale < 1e30 or "it takes a positive scale"
 
 
-def _can_read(x: Window, metas: Sequence[Meta], piece_bytes: int = 1) -> bool:
-    """Rows must be contiguous and aligned, and the batch axes must form one."""
-    if x.ndim < metas[0].ndim:  # a number for each row, or the key
-        return x.is_contiguous
+def can_read(x: Window, metas: Sequence[Any], piece_bytes: int = 1) -> bool:
+    """The batch axes must form one. A mask may have any other strides; other rows must be contiguous and aligned."""
+    *others, mask, key = metas
     try:
-        _heads(x)
+        _strides(x, (1, 1, 1, *x.shape))
     except ValueError:
         return False
+
+    def could_be(meta: Any) -> bool:
+        return meta is not None and (meta.shape, meta.dtype) == (x.shape, x.dtype)
+
+    if could_be(mask) and not any(map(could_be, (*others, key))):
+        return True
+    if x.ndim < metas[0].ndim:  # a number for each row, or the key
+        return x.is_contiguous
     return has_aligned_rows(x, piece_bytes)
+
+
+def _strides(x: Window, shape: Shape) -> Shape:
+    """The strides of `x`, broadcast to `shape`, with all the batch axes as one."""
+    x = x.expand(*shape).reshape(-1, *shape[-3:])
+    return tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True))
 
 
 def _heads(x: Window | None) -> dict[str, Any] | None:
@@ -47,24 +56,31 @@ def _heads(x: Window | None) -> dict[str, Any] | None:
     return {"at": x, "batch": batch, "head": head, "row": row}
 
 
-class Attention:
-    notes: Window | None  # these two are the GPU's
-    section: int
+def _mask(x: Window | None, scores: Shape) -> dict[str, Any] | None:
+    if x is None:
+        return None
+    batch, head, row, column = _strides(x, scores)
+    return {"at": x, "kind": MASK_KINDS.index(x.dtype), "batch": batch, "head": head, "row": row, "column": column}
 
-    def __init__(self, job: Job, *, causal: bool, scale: float, dropout: float, **_: Any) -> None:
-        *saved, q, k, v, _mask, self.key = job.inputs
+
+class Attention:
+    def __init__(self, job: Job, *, causal: bool, scale: float, dropout: float, mask_grad: bool = False) -> None:
+        *saved, q, k, v, mask, self.key = job.inputs
         g, g_log_total, out, log_total = saved or (None, None, *job.outputs)
         self.g_log_total, self.log_total = g_log_total, log_total
         self.q, self.k, self.v, self.out, self.g = map(_heads, (q, k, v, out, g))
-        self.dq, self.dk, self.dv = map(_heads, job.outputs if saved else [None] * 3)
+        self.dq, self.dk, self.dv = map(_heads, job.outputs[:3] if saved else [None] * 3)
         self.batches, (self.heads, self.queries, self.width) = math.prod(q.shape[:-3]), q.shape[-3:]
         self.key_heads, self.keys, self.value_width = v.shape[-3:]
+        self.mask, self.d_scores = _mask(mask, (*q.shape[:-1], self.keys)), job.outputs[3] if mask_grad else None
         self.causal, self.scale, self.dropout = bool(causal), scale, dropout
         self.boost = 1 / (1 - dropout) if dropout < 1 else 0
 
 
 def _fits_cpu(*inputs: Any, **attrs: Any) -> bool | str:
     q, _, v = inputs[-5:-2]
+    if inputs[-2] is not None:
+        return "it takes no mask"
     if q.dtype is not dtypes.float32:
         return f"it takes float32, not {q.dtype}"
     return max(q.shape[-1], v.shape[-1]) <= MAX_WIDTH or f"it takes head sizes up to {MAX_WIDTH}"
@@ -80,45 +96,5 @@ def _plan_cpu(job: Job, **attrs: Any) -> list[KernelLaunch]:
     return [source.launch("attention_grad", backward)]
 
 
-def _fits_cuda(*inputs: Any, **attrs: Any) -> bool | str:
-    q, k, v = inputs[-5:-2]
-    if q.dtype not in dtypes.FLOATS16:
-        return "it takes float16 and bfloat16"
-    if any(x.shape[-1] % PIECE or x.shape[-1] > WIDTHS[-1] for x in (q, v)):
-        return f"the head size must be a multiple of {PIECE}, up to {WIDTHS[-1]}"
-    if max(math.prod(q.shape[:-1]), math.prod(k.shape[:-1])) >= 2**30:
-        return "it takes fewer than 2^30 rows"
-    return driver.capability() >= 80 or "it needs Ampere or a later GPU"
-
-
-def plan_cuda(job: Job, **attrs: Any) -> list[Any]:
-    """One launch forward, and two backward."""
-    call, dtype = Attention(job, **attrs), job.outputs[0].dtype
-    width = next(width for width in WIDTHS if width >= max(call.width, call.value_width))
-    query_tiles, key_tiles = -(-call.queries // ROWS), -(-call.keys // ROWS)
-    backward = call.g is not None
-    call.notes = job.scratch(call.batches * call.heads * query_tiles * ROWS * 8) if backward else None
-    types = number_type("T", dtype), f'#define HALF "{"bf16" if dtype is dtypes.bfloat16 else "f16"}"'
-
-    def launch(number: int, heads: int, tiles: int, passing_rows: int) -> KernelLaunch:
-        flags = {"pass": number, "width": width, "dropout": bool(call.dropout), "warpgroup": driver.capability() == 90}
-        source, problems = KernelSource.of("attention.cu", *types, **flags), call.batches * heads
-        sections = -(-problems * passing_rows * width * 4 // CACHED_BYTES)
-        call.section = -(-problems // sections)
-        shared_bytes = (6 if number else 5) * 2 * ROWS * width + (2 * ROWS * 8 if number == 2 else 0)
-        return source.launch(_PASSES[number], call, problems * tiles, BLOCK, shared_bytes)
-
-    if backward:
-        launches = [launch(1, call.heads, query_tiles, call.keys), launch(2, call.key_heads, key_tiles, call.queries)]
-    else:
-        launches = [launch(0, call.heads, query_tiles, call.keys)]
-    if job.in_step and (problem := cudnn.problem(job, **attrs)):
-        return [Race(repr(problem), launches, [functools.partial(cudnn.call, job, problem)])]
-    return launches
-
-
-# The result lies as q does, and each gradient as its input.
-for op, follows in ("attention", (0,)), ("attention_grad", (4, 5, 6)):
-    CpuKernel.register(op, _plan_cpu, _fits_cpu, _accepts, reads=_can_read, follows=follows)
-    reads = functools.partial(_can_read, piece_bytes=PIECE_BYTES)
-    CudaKernel.register(op, plan_cuda, _fits_cuda, _accepts, reads=reads, follows=follows)
+for op, follows in FOLLOWS.items():
+    CpuKernel.register(op, _plan_cpu, _fits_cpu, accepts, reads=can_read, follows=follows)

@@ -17,7 +17,7 @@ from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import driver, nvrtc
 from minigrad.devices.cuda.entry import EntryPoint
 from minigrad.devices.cuda.launch import CudaKernel
-from minigrad.devices.kernels import attention, rows
+from minigrad.devices.kernels import attention_cuda, rows
 from minigrad.models import Transformer
 from minigrad.nn import functional as F
 from minigrad.plugins.devices import known_device
@@ -83,7 +83,7 @@ def test_attention(capability, width, dropout, monkeypatch):
         job = Job(meta)
         job.inputs, job.outputs = [job.window(x)] * inputs + [None, None], [job.window(x)] * outputs
         job.scratch = lambda nbytes: None
-        launches += attention.plan_cuda(job, causal=True, scale=1.0, dropout=dropout)
+        launches += attention_cuda.plan_cuda(job, causal=True, scale=1.0, dropout=dropout)
     assert [launch.function for launch in launches] == ["attention", "attention_dq", "attention_dk_dv"]
     for launch in launches:
         binary = nvrtc.compile_kernels(launch.source.text, driver.architecture()).read_bytes()
