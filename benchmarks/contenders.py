@@ -1,4 +1,4 @@
-"""The contenders of benchmarks/step.py, and the process in which each of them runs."""
+"""The contenders of benchmarks/step.py, and the process in which one of them or of ordinary.py runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -84,25 +84,42 @@ def set_up_jax(name: str, workload: Workload, weights: Weights, device: str) -> 
     )
 
 
-# By library: the module whose memory is not counted, and the set-up. PyTorch's optimizers load dynamo even eagerly.
-LIBRARIES = {
-    "minigrad": ("minigrad", set_up_minigrad),
-    "torch": ("torch._dynamo", set_up_torch),
-    "jax": ("jax", set_up_jax),
-}
+class Task(Protocol):
+    """What a process is given to do."""
+
+    def set_up(self, name: str, device: str) -> Contender: ...
+
+    def batches(self) -> list[tuple[np.ndarray, np.ndarray]]: ...
 
 
-def serve(name: str, workload: Workload, device: str, weights: Path, caches: Path, pipe: Connection) -> None:
+class Training(NamedTuple):
+    """The Task of training a workload's model from the weights in a file."""
+
+    workload: Workload
+    weights: Path
+
+    def set_up(self, name: str, device: str) -> Contender:
+        set_up = {"minigrad": set_up_minigrad, "torch": set_up_torch, "jax": set_up_jax}[name.partition("-")[0]]
+        return set_up(name, self.workload, safetensors.numpy.load_file(self.weights), device)
+
+    def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return self.workload.batches()
+
+
+# By library: the module whose memory is not counted. PyTorch's optimizers load dynamo even eagerly.
+LIBRARIES = {"minigrad": "minigrad", "torch": "torch._dynamo", "jax": "jax"}
+
+
+def serve(name: str, task: Task, device: str, caches: Path, pipe: Connection) -> None:
     """A contender's process. It reports its first steps, times rounds of the lengths asked, and reports its memory."""
     os.environ.update({variable: str(caches / variable) for variable in CACHES})
     os.environ["JAX_PLATFORMS"] = "cuda,cpu" if device == "cuda" else "cpu"  # so that it cannot fall back quietly
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
     os.environ["MINIGRAD_CUDNN"] = "1" if name == "minigrad-cudnn" else "0"
-    module, set_up = LIBRARIES[name.partition("-")[0]]
-    importlib.import_module("cudnn" if name == "minigrad-cudnn" else module)
+    importlib.import_module("cudnn" if name == "minigrad-cudnn" else LIBRARIES[name.partition("-")[0]])
     libraries = peak_resident_bytes()
-    contender = set_up(name, workload, safetensors.numpy.load_file(weights), device)
-    batches = [[*map(contender.to_device, batch)] for batch in workload.batches()]
+    contender = task.set_up(name, device)
+    batches = [[*map(contender.to_device, batch)] for batch in task.batches()]
 
     def seconds_a_step(count: int) -> float:
         contender.synchronize()
@@ -130,12 +147,16 @@ def serve(name: str, workload: Workload, device: str, weights: Path, caches: Pat
 class Process:
     """The parent's end of `serve`. If the process dies, its answers are None."""
 
-    def __init__(self, name: str, workload: Workload, device: str, weights: Path, caches: Path) -> None:
+    def __init__(self, name: str, task: Task, device: str, caches: Path) -> None:
         context = multiprocessing.get_context("spawn")
         self.name, (self._pipe, theirs) = name, context.Pipe()
-        self._process = context.Process(target=serve, args=(name, workload, device, weights, caches, theirs))
+        self._process = context.Process(target=serve, args=(name, task, device, caches, theirs))
         self._process.start()
         theirs.close()
+
+    def wait(self) -> None:
+        """Until it has an answer ready, or has ended."""
+        self._pipe.poll(None)
 
     def answer(self) -> Any:
         try:

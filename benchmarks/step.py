@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from contenders import OURS, PEERS, Process
+from contenders import OURS, PEERS, Process, Training
 from workloads import WORKLOADS, Workload
 
 import minigrad as mg
@@ -44,7 +44,7 @@ class Race:
         safetensors.numpy.save_file(self.workload.weights(), self.weights)
 
     def start(self, name: str, workload: Workload, caches: str) -> Process:
-        self.started.append(Process(name, workload, self.device, self.weights, self.folder / caches))
+        self.started.append(Process(name, Training(workload, self.weights), self.device, self.folder / caches))
         return self.started[-1]
 
     def give_up(self, name: str, what: str) -> None:
