@@ -133,6 +133,7 @@ class Graph(NamedTuple):
     nodes: list[Node]
     outputs: list[Var]
     updates: tuple[Update, ...] = ()
+    notes: tuple[str, ...] = ()  # what the passes so far have to tell the user
 
     def lines(self) -> list[str]:
         """A line for each input, node and update."""

@@ -38,6 +38,7 @@ class Rewriter(Builder):
         self.replaced: dict[Var, Var] = {}
         self.last: list[Node] = []  # to be added after all the others
         self.memo: dict[Any, Any] = {}  # for a rule that has to remember something from node to node
+        self.notes = [*old.notes]
         self._producers = {var: node for node in old.nodes for var in node.outputs}
 
     def producer(self, x: Any) -> Node | None:
@@ -56,6 +57,10 @@ class Rewriter(Builder):
     def only_reader(self, var: Var) -> Node | None:
         """The node that uses `var`, if there is no other use."""
         return self.readers[var][0] if len(self.readers[var]) == 1 else None
+
+    def note(self, text: str) -> None:
+        """Tell the user, in the step's report, what the rule has done or why it has not."""
+        self.notes.append(text)
 
     def add(self, *nodes: Node) -> None:
         """Add nodes, which then read the replacements of their operands."""
@@ -91,6 +96,6 @@ def rewrite(rule: Rule) -> Callable[..., Graph]:
                 g.replaced.update((old, g.replaced.get(new, new)) for old, new in zip(node.outputs, found, strict=True))
         g.add(*g.last)
         outputs = [g.replaced.get(var, var) for var in g.outputs]
-        return Graph(g.inputs, without_dead_code(g.nodes, outputs), outputs, tuple(g.updates.values()))
+        return Graph(g.inputs, without_dead_code(g.nodes, outputs), outputs, (*g.updates.values(),), (*g.notes,))
 
     return run

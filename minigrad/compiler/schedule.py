@@ -60,10 +60,8 @@ class Schedule:
         return "\n\n".join(self.backends(devices[x]).source(x, f"kernel{i}") for i, x in enumerate(devices))
 
 
-def schedule(
-    graph: Graph, backends: Backends = own_backend, decompose: Decompose | None = None, results: list[Var] | None = None
-) -> Schedule:
-    """Compile a graph. `results` are the outputs that a run hands out, which by default are all of them."""
+def schedule(graph: Graph, backends: Backends = own_backend, decompose: Decompose | None = None) -> Schedule:
+    """Compile a graph."""
     given, graphs = graph, {}
     for run in PASSES:
         graph = graphs[run.__name__] = run(graph, backends, decompose)
@@ -76,8 +74,7 @@ def schedule(
     launches = order.launches(kept := {*lowered.outputs, *lowered.inputs.values()})
     overwrite_dead_values(launches, kept, backends)
     buffers = dict(zip(given.outputs, lowered.outputs, strict=False))  # a pass may add outputs after these
-    handed_out = buffers if results is None else {var: buffers[var] for var in results}
-    return Schedule(launches, lowered.inputs, handed_out, backends, graphs, graph, lowered.work, fusion)
+    return Schedule(launches, lowered.inputs, buffers, backends, graphs, graph, lowered.work, fusion)
 
 
 def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:

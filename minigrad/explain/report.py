@@ -103,6 +103,7 @@ class Report:
 
     `launches`, `bytes_moved` and their `eager_` counterparts hold the totals, and `kernels` has each launch.
     `mode` is how the call would go, `why` has the causes, and `plans` says why each plan so far was made.
+    `rewrites` says where attention was recognised, or why it was not.
     """
 
     def __init__(self, outline: Outline, target: Device | None = None) -> None:
@@ -118,6 +119,8 @@ class Report:
                 self.kernels.append(KernelReport(number, launch, backend, reasons, before))
         eager = [moved for capture in outline.captures for moved in capture.eager_launches.values()]
         self.eager_launches, self.eager_bytes_moved = len(eager), sum(eager)
+        notes = Counter(note for _, scheduled, _ in self._parts for note in scheduled.graph.notes)
+        self.rewrites = [f"{note} ({count} times)" if count > 1 else note for note, count in notes.items()]
         self.launches = len(self.kernels)
         self.host_calls = sum(isinstance(x._launch, ExternCall) and not x._launch.native for x in self.kernels)
         self.bytes_moved = sum(kernel.bytes_moved for kernel in self.kernels)
@@ -180,6 +183,7 @@ class Report:
             *_labelled("call:", [_MODES[self.mode], *self.why] if self.mode else []),
             *_labelled("so far:", self._outline.history),
             *_labelled("plans:", [f"{number}. {why}" for number, why in enumerate(self.plans, 1)]),
+            *_labelled("rewrites:", self.rewrites),
             f"eager:    {plural(self.eager_launches, 'launch')}, {amount(self.eager_bytes_moved)} moved",
             f"compiled: {plural(self.launches, 'launch')}, {amount(self.bytes_moved)} moved, "
             f"{amount(self.flops, 'FLOP')}, {amount(self.arena_bytes)} of temporaries, "

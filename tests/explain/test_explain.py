@@ -84,7 +84,7 @@ def test_the_graph_after_each_pass():
     assert re.search(r"= row sum\(add\(exp\(x@0\), exp\(x@0\)\)\)\n.* = call matmul\(sum@1, x@0\)", texts[2])
     assert texts[3].startswith("kernel over 4 rows of 4:")
     assert texts[4].splitlines() == ["1. sum@1 = fused exp, add, sum of x@0", "2. matmul@2 = matmul of sum@1, x@0"]
-    with pytest.raises(ValueError, match=r"trace, open_composites, .*, simplify, lower, fuse, schedule"):
+    with pytest.raises(ValueError, match=r"trace, .*, open_composites, .*, simplify, lower, fuse, schedule"):
         report.graph(after="fusion")
 
 

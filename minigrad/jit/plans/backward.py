@@ -10,16 +10,19 @@ and `Backward.capture` leaves out those that come from none that got one.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from minigrad.compiler import Graph, Node, Origin, Var
+from minigrad.compiler.backend import own_backend
 from minigrad.compiler.graph import opened, walk, without_dead_code
 from minigrad.compiler.passes import drop_identities, open_composites, share_subexpressions
 from minigrad.core import OPS, Observer, Value, tape, user_line
-from minigrad.jit.tracing.capture import Capture, State
+from minigrad.jit.tracing.capture import Capture, State, decompose
+from minigrad.rewrites import rewritten
 
 _CHEAP = ("elementwise", "view", "fill", "index", "constant")
 
@@ -67,6 +70,29 @@ class Backward:
     saved: list[Var] = field(default_factory=list)  # inputs and outputs of the forward
     _again: list[Node] = field(default_factory=list)  # of the forward
     _renamed: dict[Var, Var] = field(default_factory=dict)  # equal values of the forward are saved once
+
+    def rewrite_with(self, forward: Capture) -> None:
+        """Apply the REWRITES to the forward and the backward pass as one graph, and then part the two again."""
+        old, gradients = forward.graph, [each.var for each in self.gradients if each]
+        joint = Graph([*old.inputs, *self.seeds], [*old.nodes, *self.nodes], [*old.outputs, *gradients], old.updates)
+        joint = [joint, *rewritten(joint, own_backend, decompose).values()][-1]
+        outputs = iter(joint.outputs)
+        nodes = [*joint.nodes, *(_alias(x, new) for x, new in dict(zip(old.outputs, outputs)).items() if x is not new)]  # noqa: B905
+        self.gradients = [each and each._replace(var=next(outputs)) for each in self.gradients]
+
+        first = min((node.origin.position for node in self.nodes), default=math.inf)
+        later, early = set(self.seeds), [*old.outputs]
+        for node in nodes:
+            if not later.isdisjoint(node.operands):
+                later.update(node.outputs)
+            elif node.origin.position < first:
+                early += node.outputs
+        before = without_dead_code(nodes, early)
+        made = {node.outputs[0] for node in before}
+        self.nodes = [node for node in nodes if node.outputs[0] not in made]
+        forward.graph, forward.is_rewritten = old._replace(nodes=before, notes=joint.notes), True
+        adds = {node.outputs[0]: node.inputs for node in self.nodes if node.op.name == "add"}
+        self.sums = [(x, a._replace(var=adds[x][0]), b._replace(var=adds[x][1])) for x, a, b in self.sums if x in adds]
 
     def split_from(self, forward: Capture) -> None:
         """Choose what to save, and make it the forward's output."""
@@ -136,12 +162,13 @@ class Backward:
         nodes = _when_needed(self._again, without_dead_code([*zeros, *own_nodes], outputs), outputs)
         feeds, states = [self.seeds[result] for result in given], [*map(State, self.saved)]
         graph = Graph([*feeds, *self.saved], nodes, outputs)
-        return Capture(graph, feeds, states, outputs, outputs, self.eager_launches), [*found]
+        return Capture(graph, feeds, states, outputs, outputs, self.eager_launches, True), [*found]
 
 
 def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> list[Node]:
     """Put each node of `again` just before its first reader, so that its result is not held for long."""
     waiting, ordered = {node.outputs[0]: node for node in again}, []
+    places = {var: i for i, var in enumerate(waiting)}
 
     def bring(wanted: list[Var]) -> None:
         found = []
@@ -149,13 +176,18 @@ def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> li
             if node := waiting.pop(var, None):
                 found.append(node)
                 wanted += node.operands
-        ordered.extend(sorted(found, key=lambda node: node.origin.position))
+        ordered.extend(sorted(found, key=lambda node: places[node.outputs[0]]))
 
     for node in nodes:
         bring(node.operands)
         ordered.append(node)
     bring([*outputs])
     return ordered
+
+
+def _alias(old: Var, new: Var) -> Node:
+    """The caller knows a result by its Var, so that stays when a rewrite computes it another way."""
+    return Node(OPS["reshape"], (new,), {"shape": old.meta.shape}, (old,), Origin(-1, "copy", user_line()))
 
 
 def _zeros(like: Var) -> Node:

@@ -29,6 +29,7 @@ from minigrad.jit.tracing.call_trace import Piece, Subgraphs
 from minigrad.jit.tracing.capture import Capture
 from minigrad.jit.tracing.pending import Closed, Subgraph
 from minigrad.jit.tracing.tapes import attrs_key
+from minigrad.rewrites import REWRITES
 
 MAX_PLANS = 16
 FREE_PLANS = 8  # how many new sequences of ops get a plan without earning it
@@ -48,7 +49,7 @@ class CachedPlan:
     owner: weakref.ref[Tensor] | None = None  # the first weight that it was last run with
 
     def applies(self) -> bool:
-        is_current = self.used >= 0 and self.passes == PASSES
+        is_current = self.used >= 0 and self.passes == REWRITES + PASSES
         return is_current and all(backend.settings() == then for backend, then in self.settings)
 
     def failed_cleanly(self, error: Exception) -> bool:
@@ -145,7 +146,7 @@ class Cache:
         devices = {var.meta.device for var in (*capture.graph.inputs, *(node.outputs[0] for node in nodes))}
         settings = [(device.backend(), device.backend().settings()) for device in devices]
         has_collective = any(node.op.name == "all_reduce" for node in nodes)
-        cached = CachedPlan(plan, piece.nodes, _hashes(capture), settings, [*PASSES], has_collective)
+        cached = CachedPlan(plan, piece.nodes, _hashes(capture), settings, REWRITES + PASSES, has_collective)
         self._plans.setdefault(key, []).append(cached)
         self._history.built(why)
         return cached
@@ -194,7 +195,8 @@ def _form(piece: Piece) -> Hashable:
     ops = tuple((node.op, node.outputs[0].meta.dtype) for node in piece.nodes)
     counts = len(piece.feeds), len(piece.written), len(piece.results), piece.tape and len(piece.tape.nodes)
     backends = tuple(device.backend().settings() for device in dict.fromkeys(device for _, _, device in inputs))
-    return inputs, ops, counts, backends, *PASSES, threading.get_ident(), modes.kernel_generation, modes.disabled
+    passes = *REWRITES, *PASSES
+    return inputs, ops, counts, backends, passes, threading.get_ident(), modes.kernel_generation, modes.disabled
 
 
 def _hashes(capture: Capture) -> tuple[int, int]:

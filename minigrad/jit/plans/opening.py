@@ -92,5 +92,6 @@ def differentiate(trace: Trace, piece: Piece, forward: Capture, new: Renaming = 
     launches = {at: launches.pop(at) for at in added if at in launches}
     backward = Backward(seeds, nodes[first:], [*map(flow.totals.get, ends)], flow.parts, flow.sums, launches)
     del nodes[first:]
+    backward.rewrite_with(forward)
     backward.split_from(forward)
     return backward

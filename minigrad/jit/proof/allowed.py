@@ -82,7 +82,7 @@ Trust = Literal["engine", "surface", "foreign", "user"]
 #: For minigrad's own packages and modules. The longest name that fits decides, and the rest counts as the user's.
 TRUST: dict[str, Trust] = {
     **dict.fromkeys(("base", "core", "plugins", "memory", "methods", "autograd", "ops", "devices"), "engine"),
-    **dict.fromkeys(("compiler", "jit", "explain", "nn.compiled_function"), "engine"),
+    **dict.fromkeys(("compiler", "rewrites", "jit", "explain", "nn.compiled_function"), "engine"),
     **dict.fromkeys(("nn", "optim", "amp", "linalg", "autograd.function", "utils.checkpoint"), "surface"),
     **dict.fromkeys(("ops.functions", "ops.random", "ops.collective"), "surface"),
     # These have state, or act on the world.

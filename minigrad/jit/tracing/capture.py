@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from minigrad.base import Meta
-from minigrad.compiler import Graph, Var
+from minigrad.compiler import Graph, Node, Var
 from minigrad.compiler.backend import Backends
 from minigrad.compiler.schedule import Schedule, schedule
 from minigrad.core import Call, Tensor, Value, intercepting
 from minigrad.jit.tracing.pending import between_ops, call_of
 from minigrad.jit.tracing.trace import Trace
 from minigrad.plugins import Checkpoint, Tracer
+from minigrad.rewrites import rewritten
 
 
 @contextlib.contextmanager
@@ -46,11 +47,22 @@ class Capture:
     #: Results that are handed out where they lie, without a copy. That pays if they are gone before the next run.
     uncopied: list[Var] = field(default_factory=list)
     eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
+    is_rewritten: bool = False  # have the REWRITES seen it already, together with its backward pass?
 
     @collector_paused()
     def schedule(self, backends: Backends) -> Schedule:
-        """Compile the graph. If a pass makes a new composite, its body is traced."""
-        return schedule(self.graph, backends, lambda node: graph_of_call(call_of(node), node.metas), self.results)
+        """Rewrite the graph, and compile it."""
+        graphs = {} if self.is_rewritten else rewritten(self.graph, backends, decompose)
+        graph = [self.graph, *graphs.values()][-1]
+        renamed = dict(zip(self.graph.outputs, graph.outputs, strict=True))
+        scheduled = schedule(graph, backends, decompose)
+        results = {var: scheduled.results[renamed[var]] for var in self.results}
+        return replace(scheduled, results=results, graphs=graphs | scheduled.graphs)
+
+
+def decompose(node: Node) -> Graph:
+    """The body of a composite that a pass has made."""
+    return graph_of_call(call_of(node), node.metas)
 
 
 def graph_of_call(call: Call, inputs: Iterable[Any]) -> Graph:

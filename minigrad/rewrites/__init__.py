@@ -1,0 +1,24 @@
+"""Passes that recognise a part of a model, and put a faster way to compute it in its place.
+
+The compiler's own passes know ops only by their traits. These know what attention is. They run first, in the order of
+`REWRITES`, on a graph that holds both the forward and the backward pass. So each must rewrite the two together.
+
+find_attention  finds attention that is written out by hand
+attention       replaces it by the `attention` op
+grouped_heads   lets that op share keys and values among heads, where the model repeats them
+"""
+
+from minigrad.compiler.backend import Backends
+from minigrad.compiler.graph import Decompose, Graph, without_dead_code
+from minigrad.rewrites.attention import use_attention
+from minigrad.rewrites.grouped_heads import group_heads
+
+REWRITES = [use_attention, group_heads]
+
+
+def rewritten(graph: Graph, backends: Backends, decompose: Decompose) -> dict[str, Graph]:
+    """The graph after each rewrite, by the rewrite's name."""
+    graph, graphs = graph._replace(nodes=without_dead_code(graph.nodes, graph.outputs)), {}
+    for run in REWRITES:
+        graph = graphs[run.__name__] = run(graph, backends, decompose)
+    return graphs
