@@ -10,8 +10,11 @@ from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu import runtime
 from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.kernels.axes import has_aligned_rows
+from minigrad.devices.kernels.matmul import tile_types
 
 MAX_WIDTH = 256  # as in attention.c
+SURVEY_BYTES = 16  # for each query; as in attention.c
+MAX_QUERIES = 32  # in a block of attention.c
 LINE = 16  # floats in a CPU's cache line, and in its widest vector
 MASK_KINDS = (None, dtypes.bool_, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)  # as in attention.h
 FOLLOWS = {"attention": (0,), "attention_grad": (4, 5, 6)}  # the result lies as q does, and each gradient as its input
@@ -79,21 +82,26 @@ class Attention:
 
 def _fits_cpu(*inputs: Any, **attrs: Any) -> bool | str:
     q, _, v = inputs[-5:-2]
-    if inputs[-2] is not None:
-        return "it takes no mask"
-    if q.dtype is not dtypes.float32:
-        return f"it takes float32, not {q.dtype}"
+    if q.dtype is dtypes.float64:
+        return "it takes float32 and 16-bit floats, not float64"
     return max(q.shape[-1], v.shape[-1]) <= MAX_WIDTH or f"it takes head sizes up to {MAX_WIDTH}"
 
 
 def _plan_cpu(job: Job, **attrs: Any) -> list[KernelLaunch]:
-    call, source = Attention(job, **attrs), KernelSource.of("attention.c", "typedef float T;")
-    if call.g is None:
-        return [source.launch("attention", call)]
-    workers = min(runtime.thread_count(), call.batches * call.key_heads)
-    room = call.keys * sum(-(-width // LINE) * LINE for width in (call.width, call.value_width)) + LINE
-    backward = {"attention": call, "scratch": job.scratch(4 * workers * room), "workers": workers, "room": room}
-    return [source.launch("attention_grad", backward)]
+    """One launch, after one that surveys the mask."""
+    call, dtype = Attention(job, **attrs), job.outputs[0].dtype
+    source, functions = KernelSource.of("attention.c", *tile_types(dtype, dtype)), []
+    arguments: dict[str, Any] = {"attention": call, "surveys": None, "sums": None, "workers": 0, "room": 0}
+    if call.mask is not None:
+        masks = (call.batches if call.mask["batch"] else 1) * (call.heads if call.mask["head"] else 1)
+        arguments["surveys"] = job.scratch(masks * (call.queries + MAX_QUERIES) * SURVEY_BYTES)
+        functions.append("attention_survey")
+    if call.g is not None:
+        workers = min(runtime.thread_count(), call.batches * call.key_heads)
+        room = call.keys * sum(-(-width // LINE) * LINE for width in (call.width, call.value_width)) + LINE
+        arguments.update(sums=job.scratch(4 * workers * room), workers=workers, room=room)
+    functions.append("attention" if call.g is None else "attention_grad")
+    return [source.launch(function, arguments) for function in functions]
 
 
 for op, follows in FOLLOWS.items():

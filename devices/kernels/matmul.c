@@ -1,14 +1,13 @@
-// c = a b + addend, for a batch of a [M, K] and b [K, N] with any strides, and a contiguous c, which
-// shares no memory with the others.
+// The products of matmul.h in float32 and float64.
 //
-// This runs on the step's own threads; a BLAS would bring a second pool that fights them for the cores. Each thread
-// takes a rectangle of c, and works through it in blocks, each of which stays in one level of the memory:
+// A thread works through its rectangle of c in blocks, each of which stays in one level of the memory:
 //   L2          a block of a, a slab of K deep
 //   L1 and L2   a panel of b, as deep and NR wide, copied so that it is read in order
 //   registers   a tile of c, MR x NR
-// An element's sum has one order, whatever the number of threads.
 
-#include "tile.h"
+#define ROW_UNIT 1
+#define COLUMN_UNIT LANES
+#include "matmul.h"
 
 enum {
   MR = 6,
@@ -18,12 +17,6 @@ enum {
   BLOCK = 384 * 1024 / sizeof(T),  // elements
   ROUND = 22,                      // steps between requests for memory; MR rounds fit in a thin slab
 };
-
-typedef struct {
-  Matrix a, b, addend;  // addend.at may be null
-  T* c;
-  int64_t m, n, k, c_row;
-} Product;
 
 // ---- Tiles ----
 
@@ -130,18 +123,6 @@ static void sweep(Tile* t, Product p, bool adds_to_c) {
   }
 }
 
-static Product part(Product p, int64_t i, int64_t bottom, int64_t j, int64_t right) {
-  if (p.addend.at) p.addend = from(p.addend, i, j);
-  p.a = from(p.a, i, 0), p.b = from(p.b, 0, j), p.c += i * p.c_row + j;
-  p.m = bottom - i, p.n = right - j;
-  return p;
-}
-
-// Where the `which`th of `count` nearly equal pieces starts, at a multiple of `unit`.
-static int64_t cut(int64_t size, int64_t unit, int64_t which, int64_t count) {
-  return mg_min(size, mg_ceil_divide(mg_ceil_divide(size, unit) * which, count) * unit);
-}
-
 // One block of a, times all of b.
 static void multiply_block(Product p, int64_t slab, bool gathers) {
   static _Thread_local T gathered[BLOCK] ALIGNED;
@@ -170,135 +151,12 @@ static void multiply_block(Product p, int64_t slab, bool gathers) {
   }
 }
 
-// ---- Thin products, for which copying an operand would cost more than the arithmetic ----
-
-// Such a product waits for memory. A core gets half as much again from several distant places as from one, so the rows
-// of the large operand are dealt into STREAMS runs, which are read side by side, and asked for AHEAD bytes early.
-enum { STREAMS = 4, AHEAD = 1024 };
-
-// The rows for one step through [first, end), or false if it is over. A short last run repeats a row.
-MG_INLINE bool next_rows(int64_t* rows, int64_t first, int64_t end, int64_t step) {
-  const int64_t run = mg_ceil_divide(end - first, STREAMS);
-  UNROLLED for (int s = 0; s < STREAMS; s++) rows[s] = mg_min(first + s * run + step, end - 1);
-  return step < run;
-}
-
-MG_INLINE T lane_sum(Vector x) {
-  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
-    x = interleave(x, x, 0) + interleave(x, x, LANES / 2);  // adds the two halves
-  return x[0];
-}
-
-// The first row of x, times each of these rows of `large`.
-MG_INLINE void dots(Matrix x, Matrix large, const int64_t* rows, int64_t count, T* results) {
-  Vector sum[STREAMS] = {0};
-  int64_t done = 0;
-  for (; x.column == 1 && large.column == 1 && done + LANES <= count; done += LANES)
-    UNROLLED for (int s = 0; s < STREAMS; s++) {
-      const T* at = large.at + rows[s] * large.row + done;
-      __builtin_prefetch((const char*)at + AHEAD);
-      sum[s] += VECTOR(x.at + done) * VECTOR(at);
-    }
-  UNROLLED for (int s = 0; s < STREAMS; s++) results[s] = lane_sum(sum[s]);
-  for (; done < count; done++)
-    UNROLLED for (int s = 0; s < STREAMS; s++) results[s] += *from(x, 0, done).at * *from(large, rows[s], done).at;
-}
-
-static __attribute__((noinline)) void add_scaled(T* restrict sum, T factor, const T* x, int64_t count) {
-  int64_t j = 0;
-  for (; j + LANES <= count; j += LANES) VECTOR(sum + j) += factor * VECTOR(x + j);
-  for (; j < count; j++) sum[j] += factor * x[j];
-}
-
-static void multiply_by_dots(Product p) {
-  const bool tall = p.m > p.n;  // the larger operand is read once
-  const Matrix large = tall ? p.a : transposed(p.b), small = tall ? transposed(p.b) : p.a;
-  int64_t rows[STREAMS];
-  T sums[STREAMS];
-  for (int64_t step = 0; next_rows(rows, 0, tall ? p.m : p.n, step); step++)
-    for (int64_t inner = 0; inner < (tall ? p.n : p.m); inner++) {
-      dots(from(small, inner, 0), large, rows, p.k, sums);
-      for (int s = 0; s < STREAMS; s++) {
-        const int64_t i = tall ? rows[s] : inner, j = tall ? inner : rows[s];
-        p.c[i * p.c_row + j] = p.addend.at ? sums[s] + *from(p.addend, i, j).at : sums[s];
-      }
-    }
-}
-
-// c is one row, and a sum of the rows of b.
-static void multiply_by_rows(Product p) {
-  enum { STRETCH = 2048 };
-  T sum[STRETCH] ALIGNED, total[STRETCH] ALIGNED;
-  for (int64_t left = 0; left < p.n; left += STRETCH) {
-    const int64_t count = mg_min(STRETCH, p.n - left);
-    memset(total, 0, count * sizeof(T));
-    for (int64_t first = 0; first < p.k; first += SLAB) {
-      memset(sum, 0, count * sizeof(T));
-      for (int64_t k = first; k < mg_min(p.k, first + SLAB); k++)
-        add_scaled(sum, *from(p.a, 0, k).at, from(p.b, k, left).at, count);
-      add_scaled(total, 1, sum, count);
-    }
-    for (int64_t j = 0; j < count; j++)
-      p.c[left + j] = p.addend.at ? total[j] + *from(p.addend, 0, left + j).at : total[j];
-  }
-}
-
-// ---- Threads and batches ----
-
-// A c of one column is also the row bᵀ aᵀ.
-static Product as_row(Product p) {
-  return (Product){transposed(p.b), transposed(p.a), transposed(p.addend), p.c, 1, p.m, p.k, p.m};
-}
-
-// The `which`th of as many rectangles as there are `parts`. The squarer they are, the less is read twice.
-static Product rectangle(Product p, int which, int parts) {
-  int across = 1;
-  for (int n = 2; n <= parts; n++)
-    if (parts % n == 0 && p.m * n + p.n * (parts / n) < p.m * across + p.n * (parts / across)) across = n;
-  const int i = which / across, j = which % across, down = parts / across;
-  const int64_t left = cut(p.n, LANES, j, across), right = cut(p.n, LANES, j + 1, across);
-  return part(p, cut(p.m, 1, i, down), cut(p.m, 1, i + 1, down), left, right);
-}
-
-// What decides the order of the sums looks at the whole product, and not at this thread's part of it.
-static void multiply(Product whole, int which, int parts) {
-  if (whole.n == 1 && whole.a.row == 1 && whole.a.column != 1) whole = as_row(whole);
-  const Product p = parts == 1 ? whole : rectangle(whole, which, parts);
-  if (!p.m || !p.n) return;
-  const bool thin = mg_min(whole.m, whole.n) < 4, tiny = whole.m * whole.n * whole.k <= 256;
-  if (tiny || (thin && p.a.column == 1 && p.b.row == 1)) return multiply_by_dots(p);
-  if (whole.m == 1 && p.b.column == 1) return multiply_by_rows(p);
-
+static void multiply_by_tiles(Product p, const Product* whole) {
   // Rows that lie far apart compete for a few sets of the cache. Copying them pays if many panels read them.
-  const bool gathers = whole.n > 6 * NR && (p.a.column != 1 || p.a.row * sizeof(T) >= 4096);
+  const bool gathers = whole->n > 6 * NR && (p.a.column != 1 || p.a.row * sizeof(T) >= 4096);
   const int64_t slabs = mg_ceil_divide(p.k, gathers || p.a.column == 1 ? SLAB : THIN_SLAB);
   const int64_t slab = mg_ceil_divide(mg_ceil_divide(p.k, slabs), LINE) * LINE;
   const int64_t blocks = mg_ceil_divide(p.m, BLOCK / slab / MR * MR);
   for (int64_t n = 0; n < blocks; n++)
     multiply_block(part(p, cut(p.m, MR, n, blocks), cut(p.m, MR, n + 1, blocks), 0, p.n), slab, gathers);
-}
-
-typedef struct { int64_t size, a_stride, b_stride; } BatchAxis;
-
-typedef struct {
-  Product product;
-  int64_t rank;
-  BatchAxis batch[];
-} Matmul;
-
-int mg_matmul(const Matmul* args, int thread, int threads) {
-  int64_t count = 1;
-  for (int64_t d = 0; d < args->rank; d++) count *= args->batch[d].size;
-  const int parts = count % threads == 0 || count >= 8 * threads ? 1 : threads;  // of each product
-  const int64_t end = mg_share(count * parts, thread + 1, threads);
-  for (int64_t task = mg_share(count * parts, thread, threads); task < end; task++) {
-    Product p = args->product;
-    p.c += task / parts * p.m * p.n;
-    for (int64_t d = args->rank - 1, rest = task / parts; d >= 0; rest /= args->batch[d--].size) {
-      p.a.at += rest % args->batch[d].size * args->batch[d].a_stride;
-      p.b.at += rest % args->batch[d].size * args->batch[d].b_stride;
-    }
-    multiply(p, task % parts, parts);
-  }
-  return 0;
 }

@@ -1,6 +1,6 @@
-"""Matrix products: on matmul.c for the CPU, and on cuBLASLt for the GPU.
+"""Matrix products: on matmul.c and matmul16.c for the CPU, and on cuBLASLt for the GPU.
 
-A compiled step on the CPU has no BLAS, so there matmul.c takes all products of its dtypes.
+A compiled step on the CPU has no BLAS, so there they take all products of floats.
 
 On the GPU, eager mode takes the algorithm that cuBLASLt expects to be fastest. A compiled step times several for a
 large product. The fast ones need rows of 16-bit floats or TF32 that start on multiples of 16 bytes, and are a multiple
@@ -15,26 +15,27 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import Meta, Shape, Window, dtypes
-from minigrad.compiler.printer import value_type
+from minigrad.base import DType, Meta, Shape, Window, dtypes
 from minigrad.core import DEVICES
-from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
+from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda import cublas, driver
 from minigrad.devices.cuda.launch import CudaKernel, LibraryCall, Race, zeroing
 from minigrad.plugins import register_kernel
 
-DTYPES = (dtypes.float32, dtypes.float64)
 # Multiply-adds in one product. NumPy's BLAS is quicker to call for fewer, and keeps to one thread there. For more,
 # it is a tenth or more faster, which outweighs the harm of its threads spinning on afterwards.
 FEWEST, MOST = 1 << 18, {dtypes.float32: 1 << 32, dtypes.float64: 1 << 28}
+FEWEST_16_BIT = 1 << 15  # in the whole batch. NumPy widens fewer, so that small programs never wait for a compiler.
 LARGE_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many algorithms timed
 
 
 def _beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
-    if a.dtype not in DTYPES:
-        return f"it takes float32 and float64, not {a.dtype}"
+    if not a.dtype.is_floating_point:
+        return f"it takes floats, not {a.dtype}"
+    if a.dtype in dtypes.FLOATS16:
+        return _multiply_adds(a, b) >= FEWEST_16_BIT or "NumPy takes very small matrices"
     if min(a.shape[-2], b.shape[-1]) == 1 or not FEWEST <= a.shape[-2] * a.shape[-1] * b.shape[-1] <= MOST[a.dtype]:
         return "NumPy's BLAS is faster for a vector, and for very small or very large matrices"
     return True
@@ -42,6 +43,11 @@ def _beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
 
 def _matrix(x: Window) -> dict[str, Any]:
     return {"at": x, "row": x.strides[-2], "column": x.strides[-1]}
+
+
+def tile_types(dtype: DType, result: DType) -> tuple[str, ...]:
+    """What tile.h and matmul.h expect to be declared."""
+    return number_type("T", dtype), number_type("C", result), f"#define {dtype.name.upper()} 1"
 
 
 def plan_cpu(job: Job, wide: bool = False) -> list[KernelLaunch]:
@@ -52,12 +58,17 @@ def plan_cpu(job: Job, wide: bool = False) -> list[KernelLaunch]:
     product = {**operands, "m": m, "n": n, "k": a.shape[-1], "c_row": n}
     strides = (x.expand(*batch, *x.shape[-2:]).strides for x in (a, b))
     axes = [{"size": size, "a_stride": x, "b_stride": y} for size, x, y in zip(batch, *strides, strict=False)]
-    source = KernelSource.of("matmul.c", f"typedef {value_type(out.dtype)} T;")
+    file = "matmul16.c" if a.dtype in dtypes.FLOATS16 else "matmul.c"
+    source = KernelSource.of(file, *tile_types(a.dtype, out.dtype))
     return [source.launch("mg_matmul", {"product": product, "rank": len(batch), "batch": axes})]
 
 
 def _batch(a: Meta | Window, b: Meta | Window) -> Shape:
     return np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+
+def _multiply_adds(a: Meta | Window, b: Meta | Window) -> int:
+    return math.prod((*_batch(a, b), *a.shape[-2:], b.shape[-1]))
 
 
 def _batches_agree(a: Meta, b: Meta, wide: bool = False) -> bool | str:
@@ -71,7 +82,7 @@ def _can_read(x: Window, metas: Sequence[Meta]) -> bool:
 
 
 def _is_large(a: Meta | Window, b: Meta | Window) -> bool:
-    return 2 * math.prod((*_batch(a, b), *a.shape[-2:], b.shape[-1])) >= LARGE_FLOPS
+    return 2 * _multiply_adds(a, b) >= LARGE_FLOPS
 
 
 def _unit(x: Meta | Window) -> int:
@@ -147,7 +158,7 @@ def _broadcast_first(a: Any, b: Any, **attrs: bool) -> Any:
     return _eager.prepare(metas, attrs)(*arrays)
 
 
-CpuKernel.register("matmul", plan_cpu, dtypes=DTYPES, in_eager=False, adds=lambda a, b: True)
+CpuKernel.register("matmul", plan_cpu, dtypes=dtypes.FLOATS, in_eager=False, adds=lambda a, b: True)
 CpuKernel.register("matmul", plan_cpu, _beats_numpy, in_compiled="never")
 _cuda, _facts = DEVICES["cuda"], dict[str, Any](name="cuBLAS", dtypes=dtypes.FLOATS, reads=_can_read)
 _eager = CudaKernel("matmul", _cuda, run=_plan_cuda, conditions=(_batches_agree,), in_compiled="never", **_facts)

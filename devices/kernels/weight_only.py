@@ -10,6 +10,7 @@ from minigrad.devices.cpu import runtime
 from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda.dialect import THREADS, WARP
 from minigrad.devices.cuda.launch import CudaKernel
+from minigrad.devices.kernels.matmul import tile_types
 from minigrad.ops.quantize import BITS
 
 RUNS = 32, 16  # bytes of weights that the CPU can take in one go: whole vectors of any width
@@ -39,7 +40,7 @@ def _plan_cpu(job: Job) -> list[KernelLaunch]:
     call = WeightOnly(job)
     run = next(filter(call.comes_in_runs_of, RUNS), 0)
     flags = {"run": run or RUNS[-1], "group": call.group if run and call.groups > 1 else 1}
-    source = KernelSource.of("weight_only.c", "typedef float T;", **call.flags, **flags)
+    source = KernelSource.of("weight_only.c", *tile_types(dtypes.float32, dtypes.float32), **call.flags, **flags)
     if run and call.m <= FEW_ROWS:
         return [source.launch("weight_only_dots", {"a": call, "panels": None, "workers": 0})]
     workers = min(runtime.thread_count(), -(-call.n // NR))

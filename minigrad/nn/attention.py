@@ -58,7 +58,10 @@ def scaled_dot_product_attention(
     if len(set(batches := [x.shape[:-shared] for x in inputs])) > 1:
         batch = broadcast_shapes("attention", *batches)
         inputs = [x.expand(batch + x.shape[-shared:]) for x in inputs]
-    has_heads = inputs[0].ndim > 2
+    has_heads, batch = inputs[0].ndim > 2, inputs[0].shape[:-3]
+    if isinstance(attn_mask, Tensor) and 1 < math.prod(attn_mask.shape[:-3]) < math.prod(batch):
+        # The kernels have one batch axis, so a mask must have all the batch axes or none.
+        attn_mask = attn_mask.expand(broadcast_shapes("attention", attn_mask.shape, (*batch, 1, 1, 1)))
     out, _ = apply(
         "attention",
         *(x if has_heads else x.unsqueeze(0) for x in inputs),
@@ -176,7 +179,7 @@ class MultiheadAttention(Module):
         """The output, and the weights: [B, T, S], or [B, H, T, S] if not averaged.
 
         `key_padding_mask` is [B, S], and `attn_mask` [T, S] or [B H, T, S]. `is_causal` promises that `attn_mask` is
-        the causal one, which may then be left out. Without weights and masks, no [T, S] matrix need be stored.
+        the causal one, which may then be left out. Without weights and `attn_mask`, no [T, S] matrix need be stored.
         """
         self._check_inputs(query, key, value)
         batched = query.ndim == 3
@@ -193,14 +196,16 @@ class MultiheadAttention(Module):
         if key_padding_mask is not None:
             _check_mask("key_padding_mask", key_padding_mask, (batch, keys) if batched else (keys,))
             masks.append(key_padding_mask.reshape(batch, 1, 1, keys))
-        by_flag = is_causal and not (masks or need_weights)  # as in PyTorch, it then hides the added keys too
+        # As in PyTorch, the flag hides the added keys too, unless there is padding; then `attn_mask` is not ignored.
+        by_flag = is_causal and not need_weights and not (masks and (added_keys or attn_mask is not None))
         if attn_mask is not None:
             _check_mask("attn_mask", attn_mask, (queries, keys), (batch * heads, queries, keys))
-            masks.append(attn_mask if attn_mask.ndim == 2 else attn_mask.reshape(batch, heads, queries, keys))
+            if not by_flag:
+                masks.append(attn_mask if attn_mask.ndim == 2 else attn_mask.reshape(batch, heads, queries, keys))
         elif is_causal and not by_flag:
             masks.append(future(queries, keys, q.device))
         mask = None
-        for given in [] if by_flag else masks:
+        for given in masks:
             term = where(given, -math.inf, 0.0) if given.dtype is dtypes.bool_ else given
             mask = term if mask is None else mask + term
         if mask is not None and added_keys:
