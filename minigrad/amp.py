@@ -10,15 +10,16 @@ optimizer it always computes the step, and then selects the old or the new value
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from types import MethodType
 from typing import Any
 
 from minigrad.autograd.grad_mode import autocast
 from minigrad.base import dtypes
 from minigrad.core import Device, Switch, Tensor, apply
-from minigrad.ops.common import where, wide
+from minigrad.devices.kernels.multi_tensor import for_each
+from minigrad.nn.utils import scale_gradient
+from minigrad.ops.common import where
 from minigrad.ops.functions import full
-from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.optimizer import Optimizer, is_built_in
 from minigrad.plugins import is_tracing, known_device, untraced, warn
 
 __all__ = ["GradScaler", "autocast"]
@@ -80,19 +81,17 @@ class GradScaler:
             raise RuntimeError("GradScaler: unscale_() has already been called on this optimizer since update()")
         by_device: dict[Device, list[Tensor]] = defaultdict(list)
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            if parameter.grad is not None and parameter.numel():
-                if parameter.dtype is dtypes.float16:
+            if (gradient := parameter.grad) is not None and 0 not in (meta := parameter.meta).shape:
+                if meta.dtype is dtypes.float16:
                     cure = "Keep the parameters in float32, and run the model under autocast."
                     raise ValueError(f"GradScaler: float16 gradients would underflow again when unscaled. {cure}")
-                by_device[parameter.device].append(parameter.grad)
+                by_device[meta.device].append(gradient)
         if len(self._overflows) == len(unscaled):
             with untraced():  # state, as an optimizer's is
                 self._overflows.append(full((), False, device=self._scale.device))
         overflow = self._overflows[len(unscaled)].fill_(False)
         for device, gradients in by_device.items():
-            inverse = (1 / self._scale).to(device)
-            for gradient in gradients:
-                gradient.copy_(wide(gradient) * inverse)
+            for_each(scale_gradient, gradients, factor=(1 / self._scale).to(device))
             overflow |= ~apply("total_norm", *gradients, order=math.inf).isfinite().to(overflow.device)
         self._since_update["unscaled"] = (*unscaled, id(optimizer))
 
@@ -107,7 +106,7 @@ class GradScaler:
         if id(optimizer) not in self._since_update["unscaled"]:
             self.unscale_(optimizer)
         overflow = self._overflows[self._since_update["unscaled"].index(id(optimizer))]
-        if (is_tracing() and _only_writes_tensors(optimizer)) or not overflow.device.holds_data:
+        if (is_tracing() and is_built_in(optimizer, "step", "update")) or not overflow.device.holds_data:
             result = _step_and_select(overflow, optimizer, *args, **kwargs)
         else:
             result = None if overflow.item() else optimizer.step(*args, **kwargs)
@@ -131,11 +130,10 @@ class GradScaler:
             overflow = self._overflows[0]
             for other in self._overflows[1:count]:
                 overflow = overflow | other
-            good_steps = where(overflow, 0, self._good_steps + 1)
-            due, grown = good_steps >= self.get_growth_interval(), self._scale * self.get_growth_factor()
-            kept = where(due & grown.isfinite(), grown, self._scale)
-            self._scale.copy_(where(overflow, self._scale * self.get_backoff_factor(), kept))
-            self._good_steps.copy_(where(due, 0, good_steps))
+            factors = {"growth": self.get_growth_factor(), "backoff": self.get_backoff_factor()}
+            for_each(
+                _adapt, [self._scale], [self._good_steps], [overflow], **factors, interval=self.get_growth_interval()
+            )
         self._since_update.update(unscaled=(), stepped=())
 
     def is_enabled(self) -> bool:
@@ -194,10 +192,11 @@ def _checked_scale(scale: float) -> float:
     return float(scale)
 
 
-def _only_writes_tensors(optimizer: Any) -> bool:
-    """The Python of anyone else's step may have effects, which a skipped step must not have."""
-    methods = (getattr(optimizer, name, None) for name in ("step", "update"))
-    return all(isinstance(x, MethodType) and x.__func__.__globals__["__package__"] == "minigrad.optim" for x in methods)
+def _adapt(scale: Tensor, good_steps: Tensor, overflow: Tensor, growth: Any, backoff: Any, interval: int) -> None:
+    good = where(overflow, 0, good_steps + 1)
+    due, grown = good >= interval, scale * growth
+    scale.copy_(where(overflow, scale * backoff, where(due & grown.isfinite(), grown, scale)))
+    good_steps.copy_(where(due, 0, good))
 
 
 def _step_and_select(overflow: Tensor, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -27,31 +27,45 @@ class TotalNorm:
         return cat([reshaped((size**order).sum(None, True), (1,)) for size in sizes]).sum() ** (1 / order)
 
 
-def _from_beta(beta: float) -> tuple[Any, Any, Any]:
-    """Beta, the newest gradient's share of the average, and log(beta)."""
-    return beta, 1 - beta, math.log(beta) if beta else -math.inf
+def rates_of(betas: Any) -> list[float]:
+    """For each of the two: beta, the newest gradient's share of the average, and log(beta).
+
+    They are worked out here, since float32 keeps too few digits of a beta near 1 to give the other two.
+    """
+    first, second = map(float, betas)
+    return [x for beta in (first, second) for x in (beta, 1 - beta, math.log(beta) if beta else -math.inf)]
 
 
-def _from_share(share: Tensor) -> tuple[Any, Any, Any]:
-    return 1 - share, share, (-share).log1p()
-
-
-def _unbiasing(log_beta: float | Tensor, step: Tensor) -> Tensor:
-    """1 - beta^step, without the cancellation that would cost float32 three digits."""
-    return -(step * log_beta).expm1()
+def adam(lib: Any, *inputs: Any, betas: Any, eps: Any, decay: Any, decoupled: bool, maximize: bool) -> tuple[Any, ...]:
+    """Adam's formula, for tensors or arrays. `lib` has their `sqrt`, `expm1` and `maximum`."""
+    weight, gradient, lr, count, exp_avg, exp_avg_sq, *optional = inputs
+    peak, *rates = optional or [None]
+    beta1, share1, log1, beta2, share2, log2 = rates or rates_of(betas)
+    gradient = -gradient if maximize else gradient
+    if decay and decoupled:
+        weight = weight * (1 - lr * decay)
+    elif decay:
+        gradient = gradient + decay * weight
+    step = count + 1
+    mean = beta1 * exp_avg + share1 * gradient
+    square = beta2 * exp_avg_sq + share2 * gradient * gradient
+    moments = (mean, square) if peak is None else (mean, square, lib.maximum(peak, square))
+    # These are 1 - beta^step, without the cancellation that would cost float32 three digits.
+    first, second = -lib.expm1(step * log1), -lib.expm1(step * log2)
+    size = lib.sqrt(moments[-1]) * (1 / lib.sqrt(second)) + eps
+    return weight - lr / first * mean / size, step, *moments
 
 
 # One parameter's new weight, step count and moments. `peak`, the largest square so far, is for AMSGrad.
-# Betas that change from step to step come as two more inputs, with `betas=None`. Those hold 1 - beta, of which
-# float32 keeps more digits.
+# Betas that change from step to step come as six more inputs, their `rates_of`, with `betas=None`.
 @composite("adam", dtypes=(dtypes.float32, dtypes.float64))
 class Adam:
     def infer_meta(weight: Meta, gradient: Meta, lr: Meta, step: Meta, *rest: Meta, **attrs: Any) -> tuple[Meta, ...]:
         require_tensors("adam", weight=weight, gradient=gradient, lr=lr, step=step)
         require_same_dtype("adam", weight, gradient, lr, step, *rest)
-        moments, shares = [x for x in rest[:3] if x is not None], rest[3:]
-        if [x.shape for x in shares] != ([(), ()] if attrs["betas"] is None else []):
-            raise ValueError("adam: give either betas, or two 0-d tensors that hold 1 - beta")
+        moments, rates = [x for x in rest[:3] if x is not None], rest[3:]
+        if [x.shape for x in rates] != ([()] * 6 if attrs["betas"] is None else []):
+            raise ValueError("adam: give either betas, or their rates as six 0-d tensors")
         if weight.dtype not in (dtypes.float32, dtypes.float64):
             raise TypeError(f"adam: the weight must be float32 or float64, got {weight}")
         if lr.ndim or step.ndim or any(x != weight for x in (gradient, *moments)):
@@ -62,21 +76,7 @@ class Adam:
     def forward(
         *inputs: Any, betas: tuple[float, float] | None, eps: float, decay: float, decoupled: bool, maximize: bool
     ) -> tuple[Tensor, ...]:
-        weight, gradient, lr, count, exp_avg, exp_avg_sq, *optional = inputs
-        peak, *shares = optional or [None]
-        averages = map(_from_share, shares) if betas is None else map(_from_beta, betas)
-        (beta1, share1, log1), (beta2, share2, log2) = averages
-        gradient = -gradient if maximize else gradient
-        if decay and decoupled:
-            weight = weight * (1 - lr * decay)
-        elif decay:
-            gradient = gradient + decay * weight
-        step = count + 1
-        mean = beta1 * exp_avg + share1 * gradient
-        square = beta2 * exp_avg_sq + share2 * gradient * gradient
-        moments = (mean, square) if peak is None else (mean, square, peak.maximum(square))
-        size = moments[-1].sqrt() * _unbiasing(log2, step).rsqrt() + eps
-        return weight - lr / _unbiasing(log1, step) * mean / size, step, *moments
+        return adam(Tensor, *inputs, betas=betas, eps=eps, decay=decay, decoupled=decoupled, maximize=maximize)
 
     _SETTINGS: Any = {"betas": (0.8, 0.9), "eps": 0.01, "decay": 0.1, "decoupled": True, "maximize": False}
     samples = [Sample((3,), (3,), (), (), (3,), (3,), positive=True, **_SETTINGS)]

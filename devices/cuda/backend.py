@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+
+import numpy as np
 
 from minigrad.base import DType
 from minigrad.compiler import Address, Arrays, Backend, Batch, GraphBuffer, Launch, Limits, Program, bad_index
@@ -14,7 +16,7 @@ from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.common.planned import jobs_of
 from minigrad.devices.cuda import cudnn, driver, nvrtc
-from minigrad.devices.cuda.entry import EntryPoint
+from minigrad.devices.cuda.entry import EntryPoint, SizedEntryPoint
 from minigrad.devices.cuda.launch import sources_of, work_of
 from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
 from minigrad.devices.cuda.tuning import Work
@@ -63,6 +65,20 @@ class CudaBackend(Backend):
             return Work(lambda workspace: start())
 
         return [CudaSegment(segment, [*map(work, segment)], address) for segment in segments]
+
+    def build_for_tables(self, programs: list[Program]) -> Callable[[list[np.ndarray]], None]:
+        """A function that runs each program in turn, on each row of a table for it: the pointers, then the size."""
+        entries = [SizedEntryPoint(program) for program in programs]
+        module = nvrtc.load("\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries)))
+        functions = [module.get_function(f"kernel{i}") for i in range(len(entries))]
+
+        def start(tables: list[np.ndarray]) -> None:
+            # Memory can run out only before the first launch.
+            launches = [*map(SizedEntryPoint.launcher, entries, tables, functions)]
+            for launch in launches:
+                launch()
+
+        return start
 
 
 def footprint(launch: Launch, address: Address) -> Footprint:

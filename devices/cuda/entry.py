@@ -65,6 +65,43 @@ class EntryPoint(NamedTuple):
         return functools.partial(function, (total,), (printers[0].threads,), (fault, *arguments))
 
 
+class SizedEntryPoint:
+    """The `__global__` function that runs one program on many tensors, whose sizes come with their pointers."""
+
+    def __init__(self, program: Program) -> None:
+        self._printer = printer = CudaPrinter(program, any_size=program.axes[0] > 1)
+        self._per_block = printer.threads // printer.lanes if printer.by_rows else printer.threads * printer.vector
+
+    def source(self, name: str) -> str:
+        """Its table has each tensor's first block, and then a record for each: the pointers and the size."""
+        printer, types = self._printer, self._printer.pointer_types()
+        arguments = [f"({kind})record[{slot}]" for slot, kind in enumerate(types)]
+        if printer.any_size:
+            arguments.append(f"record[{len(types)}]")
+        lines = [
+            "if (*fault) return;",
+            "const int which = mg_find_kernel(table, count);",
+            f"const int64_t* record = table + count + which * {len(types) + 1};",
+            f"{name}_0(blockIdx.x - table[which], fault, {', '.join(arguments)});",
+        ]
+        head = f'extern "C" __global__ void __launch_bounds__({printer.threads}) {name}'
+        entry = block(f"{head}(int* fault, const int64_t* table, int count)", lines)
+        return "\n".join([printer.function(f"{name}_0"), *entry])
+
+    def launcher(self, records: np.ndarray, function: Any) -> Callable[[], None]:
+        table, blocks = _table_on_device(records.tobytes(), len(records), self._per_block)
+        arguments = driver.fault_flag().array, table, np.int32(len(records))
+        return functools.partial(function, (blocks,), (self._printer.threads,), arguments)
+
+
+@functools.lru_cache(64)
+def _table_on_device(records: bytes, count: int, per_block: int) -> tuple[Any, int]:
+    """The table, and the number of blocks. From step to step, the same few tables come again."""
+    words = np.frombuffer(records, np.int64)
+    blocks = -(-words.reshape(count, -1)[:, -1] // per_block)
+    return driver.cupy().asarray(np.concatenate([blocks.cumsum() - blocks, words])), max(1, int(blocks.sum()))
+
+
 @functools.lru_cache(256)
 def _printers(programs: tuple[Program, ...]) -> list[CudaPrinter]:
     return [CudaPrinter(program, alone=len(programs) == 1) for program in programs]

@@ -25,7 +25,7 @@ from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import CudaPrinter
 from minigrad.devices.cuda.launch import CudaKernel
-from minigrad.plugins import Watcher, register_kernel
+from minigrad.plugins import Watcher
 
 ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
 LEAST_ELEMENTS = 1 << 15  # on the CPU, a smaller call does not wait for the C compiler
@@ -151,10 +151,6 @@ def _in_cuda(program: Program, pointers: list[Any]) -> KernelLaunch:
     return KernelLaunch(KernelSource(text), "fused", words, printer.blocks, printer.threads)
 
 
-def _is_euclidean(*xs: Meta, order: float) -> bool | str:
-    return (order == 2 and len({x.dtype for x in xs}) == 1) or "it takes the 2-norm of tensors of one dtype"
-
-
 def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], KernelLaunch], least: int = 0) -> None:
     """Give a device its generated kernels. `launch` and `least` are as in Generated."""
     device, name = DEVICES[kind.device_type], f"generated {kind.language}"
@@ -181,14 +177,6 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
     for op, traits in _PARTS.items():
         if traits.kind == "elementwise" and op != "cast" and dtypes.bfloat16 in traits.dtypes and not traits.autocast:
             add(op, _is_flat, takes=dtypes.FLOATS16)
-
-    @np.errstate(all="ignore")
-    def total_norm(*xs: Any, order: float) -> Any:
-        """Array code, because generated code would have every tensor's size compiled in."""
-        return device.xp.sqrt(device.xp.stack([device.xp.square(x).sum() for x in xs]).sum())
-
-    facts: dict[str, Any] = {"dtypes": (dtypes.float32, dtypes.float64), "accepts": _is_euclidean}
-    register_kernel("total_norm", device, total_norm, in_compiled="never", name="sums of squares", **facts)
 
 
 register(CpuKernel, _in_c, LEAST_ELEMENTS)

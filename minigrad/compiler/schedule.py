@@ -18,6 +18,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from minigrad.compiler.backend import Backends, Batch, Launch, own_backend
 from minigrad.compiler.expr import GraphBuffer, Loop
@@ -60,10 +61,12 @@ class Schedule:
         return "\n\n".join(self.backends(devices[x]).source(x, f"kernel{i}") for i, x in enumerate(devices))
 
 
-def schedule(graph: Graph, backends: Backends = own_backend, decompose: Decompose | None = None) -> Schedule:
+def schedule(
+    graph: Graph, backends: Backends = own_backend, decompose: Decompose | None = None, passes: list[Any] = PASSES
+) -> Schedule:
     """Compile a graph."""
     given, graphs = graph, {}
-    for run in PASSES:
+    for run in passes:
         graph = graphs[run.__name__] = run(graph, backends, decompose)
     lowered = lower(graph, backends)
     order = _Order(fusion := Fusion(lowered.work))

@@ -99,3 +99,22 @@ class StaticBuffer:
         for alias in self.aliases:
             if (value := alias()) is not None and value.static is self and value is not but:
                 value.data, value.static = self.meta.device.copy(value.data), None
+
+
+def claim_in_place(cell: Cell) -> bool:
+    """Make the cell's array safe to overwrite without moving it, if that can be done. Its Value then counts as new."""
+    if (static := cell.value.static) is not None:
+        if is_whole := cell.value.data is static.array:
+            static.claim(cell)
+        return is_whole
+    # Each count has its one holder, and the call's argument. A view holds the array that owns its memory as its `base`.
+    if getrefcount(cell.value) > 2 or getrefcount(cell.value.data) > 2:
+        return False
+    if cell.value.data.base is not None:
+        is_array = type(cell.value.data.base) is type(cell.value.data)
+        if not is_array or cell.value.data.base.base is not None or getrefcount(cell.value.data.base) > 2:
+            return False
+    if getweakrefcount(cell.value):
+        cell.value = Value(cell.value.data, cell.value.meta)
+    cell.value.contents = None
+    return True

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from minigrad.autograd.grad_mode import no_grad
 from minigrad.base import Scope, dtypes
 from minigrad.core import Device, Tensor, modes
+from minigrad.devices.kernels.multi_tensor import for_each
 from minigrad.nn.hooks import call_with_hooks
 from minigrad.nn.state import Stateful
 from minigrad.ops.functions import Where, zeros_like
@@ -180,8 +181,15 @@ def _convert(module: M, convert: Callable[[Tensor], Tensor], recurse: bool = Tru
 
 
 def clear_gradients(parameters: Any, set_to_none: bool) -> None:
+    gradients = []
     for parameter in parameters:
         if set_to_none:
             parameter.grad = None
-        elif parameter.grad is not None:
-            parameter.grad = (parameter.grad.detach() if parameter.grad.requires_grad else parameter.grad).zero_()
+        elif (gradient := parameter.grad) is not None:
+            gradients.append(gradient.detach() if gradient.requires_grad else gradient)
+            parameter.grad = gradients[-1]
+    for_each(_zero_gradient, gradients)
+
+
+def _zero_gradient(gradient: Tensor) -> None:
+    gradient.fill_(0)

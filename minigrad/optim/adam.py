@@ -1,10 +1,12 @@
 """Adam, and AdamW, which decays the weights directly and not through the gradient. ops/update.py has the formula."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from minigrad.core import Tensor, apply
-from minigrad.optim.group import Group
+from minigrad.ops.update import adam
+from minigrad.optim.group import Arguments, Group
 from minigrad.optim.optimizer import Optimizer, refuse_differentiable
 
 
@@ -46,12 +48,12 @@ class Adam(Optimizer):
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         old = [state["step"], state["exp_avg"], state["exp_avg_sq"]]
         old += [state["max_exp_avg_sq"]] if group.fixed("amsgrad") else []
-        shares = group.tensors("betas", weight) if group.is_scheduled("betas") else []
-        weight, *new = apply(
-            "adam",
+        rates = group.tensors("betas", weight) if group.is_scheduled("betas") else []
+        # An op's attributes are numbers, so the formula itself takes the settings that are arguments of a kernel.
+        weight, *new = (partial(adam, Tensor) if type(group) is Arguments else partial(apply, "adam"))(
             *(weight, gradient, lr, *old),
-            *([None] * (4 - len(old)) + shares if shares else ()),
-            betas=None if shares else tuple(map(float, group["betas"])),
+            *([None] * (4 - len(old)) + rates if rates else ()),
+            betas=None if rates else tuple(map(float, group["betas"])),
             eps=group.fixed("eps"),
             maximize=group.fixed("maximize"),
             decay=group.fixed("weight_decay"),

@@ -39,11 +39,11 @@ class RMSprop(Optimizer):
         return {"step": (), **{name: parameter.shape for name, is_wanted in wanted.items() if is_wanted}}
 
     def update(self, weight: Tensor, gradient: Tensor, lr: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
-        gradient, alpha = with_decay(gradient, weight, group), group["alpha"]
+        gradient, alpha, share = with_decay(gradient, weight, group), group["alpha"], group.rest("alpha")
         state["step"].add_(1)
-        square = state["square_avg"].copy_(alpha * state["square_avg"] + (1 - alpha) * gradient * gradient)
+        square = state["square_avg"].copy_(alpha * state["square_avg"] + share * gradient * gradient)
         if group["centered"]:
-            mean = state["grad_avg"].copy_(alpha * state["grad_avg"] + (1 - alpha) * gradient)
+            mean = state["grad_avg"].copy_(alpha * state["grad_avg"] + share * gradient)
             square = square - mean * mean
         change = gradient / (square.sqrt() + group["eps"])
         if has_momentum(group):

@@ -12,7 +12,14 @@ from typing import Any
 from minigrad.base import dtypes
 from minigrad.core import Device, Tensor
 from minigrad.ops.functions import full
+from minigrad.ops.update import rates_of
 from minigrad.plugins import Tracer, is_tracing, untraced
+
+_SETTINGS = frozenset(
+    "alpha amsgrad centered dampening decoupled_weight_decay eps initial_accumulator_value lr_decay maximize momentum "  # noqa: SIM905
+    "nesterov weight_decay".split()
+)
+_RATES = ("beta1", "share1", "log1", "beta2", "share2", "log2")
 
 
 class Group(dict[str, Any]):
@@ -80,7 +87,7 @@ class Group(dict[str, Any]):
         return self._scheduled[name]
 
     def tensors(self, name: str, parameter: Tensor) -> list[Tensor]:
-        """A setting's numbers as tensors. For the betas they hold 1 - beta, as the op wants."""
+        """A setting's numbers as tensors. For the betas they are the six rates that the op wants."""
         key = device, dtype = parameter.device, dtypes.widened(parameter.dtype)
         known = self._tensors.setdefault(name, {})
         if key not in known:
@@ -88,12 +95,38 @@ class Group(dict[str, Any]):
                 known[key] = [full((), number, device=device, dtype=dtype) for number in _numbers(name, self[name])]
         return known[key]
 
+    def rest(self, name: str) -> Any:
+        """1 minus a setting."""
+        return 1 - self[name]
+
+    def as_arguments(self) -> dict[str, Any]:
+        """What the built-in updates read, as floats and flags under the names that `Arguments` knows."""
+        given = {name: x for name, x in super().items() if name in _SETTINGS and x is not None}
+        found = {name: x if type(x) is bool else float(x) for name, x in given.items()}
+        found |= {f"1 - {name}": float(1 - given[name]) for name in ("alpha", "dampening") if name in given}
+        return found | dict(zip(_RATES, rates_of(self.fixed("betas")), strict=True)) if "betas" in self else found
+
+
+class Arguments(dict[str, Any]):
+    """Stands for a Group while an update is traced for its multi-tensor kernels. Its nonzero numbers are tensors."""
+
+    fixed = dict.__getitem__
+
+    def __missing__(self, name: str) -> None:
+        return None
+
+    def is_scheduled(self, name: str) -> bool:
+        return name == "betas"
+
+    def tensors(self, name: str, parameter: Tensor) -> list[Any]:
+        return [self[rate] for rate in _RATES]
+
+    def rest(self, name: str) -> Any:
+        return self[f"1 - {name}"]
+
 
 def _numbers(name: str, value: Any) -> list[float]:
-    if name != "betas":
-        return [float(value)]
-    beta1, beta2 = value
-    return [1 - float(beta1), 1 - float(beta2)]
+    return rates_of(value) if name == "betas" else [float(value)]
 
 
 def check_rate(value: Any) -> None:

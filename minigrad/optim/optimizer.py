@@ -1,20 +1,23 @@
 """What all optimizers share: parameter groups, state, and float32 master weights for 16-bit floats.
 
-An update is plain Tensor code for one parameter. The compiler fuses it and batches the parameters.
+An update is plain Tensor code for one parameter. In a compiled step, the compiler fuses it and batches the parameters.
+In eager mode, a built-in update becomes multi-tensor kernels, which change all the parameters where they lie.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from types import MethodType
 from typing import Any
 
 from minigrad.autograd.grad_mode import enable_grad
 from minigrad.base import Scope, dtypes
 from minigrad.core import Switch, Tensor, modes
+from minigrad.devices.kernels.multi_tensor import at_once, by_kind
 from minigrad.nn.module import clear_gradients
 from minigrad.ops.common import where, wide
 from minigrad.ops.functions import zeros
-from minigrad.optim.group import Group, check_rate
-from minigrad.plugins import untraced, warn
+from minigrad.optim.group import Arguments, Group, check_rate
+from minigrad.plugins import is_tracing, untraced, warn
 
 STATE_VERSION = 1
 
@@ -99,9 +102,12 @@ class Optimizer:
         name = type(self).__name__
         with Switch(grad=False, autocast=(), within=name, scope=(*modes.scope, Scope(name))):
             for group in self.param_groups:
-                for parameter in group["params"]:
-                    if (gradient := parameter.grad) is not None:
-                        self._step_parameter(parameter, gradient, group)
+                parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+                if not is_tracing() and is_built_in(self, "initial_state", "update"):
+                    kinds = ([parameters[i] for i in rows] for rows in by_kind(parameters))
+                    parameters = [p for alike in kinds if not self._step_at_once(alike, group) for p in alike]
+                for p in parameters:
+                    self._step_parameter(p, p.grad, group.rate(p), self._state_of(p, group), group)
         return loss
 
     def _convert_groups(self) -> None:
@@ -116,12 +122,25 @@ class Optimizer:
                 if parameter.grad is not None:
                     self._state_of(parameter, group)
 
-    def _step_parameter(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
-        state, weight = self._state_of(parameter, group), wide(parameter)
+    def _step_at_once(self, parameters: list[Tensor], group: Group) -> bool:
+        """Step parameters of one dtype and device by multi-tensor kernels. Returns False if that cannot be done."""
+        names = self._shapes(parameters[0], group).keys()
+        self._state_of(parameters[0], group)  # which may convert it. Others that need that are then stepped one by one.
+        states = [x if names <= (x := self.state.get(p, {})).keys() else self._state_of(p, group) for p in parameters]
+
+        def step(parameter: Tensor, gradient: Tensor, *state: Tensor, lr: Tensor, **settings: Any) -> None:
+            self._step_parameter(parameter, gradient, lr, dict(zip(names, state, strict=True)), Arguments(settings))
+
+        columns = [parameters, [p._grad for p in parameters], *([state[name] for state in states] for name in names)]
+        settings = {"lr": group.rate(parameters[0]), **group.as_arguments()}
+        return at_once(type(self).__name__, type(self), step, columns, settings)
+
+    def _step_parameter(self, parameter: Tensor, gradient: Tensor, lr: Tensor, state: Any, group: Any) -> None:
+        weight = wide(parameter)
         if has_master := weight is not parameter:
             # A master weight that no longer rounds to the parameter means someone else has written there.
             weight = where(state["master"].to(parameter.dtype) == parameter, state["master"], weight)
-        weight = self.update(weight, wide(gradient), group.rate(parameter), state, group)
+        weight = self.update(weight, wide(gradient), lr, state, group)
         if has_master:
             state["master"].copy_(weight)
         parameter.copy_(weight)
@@ -205,6 +224,12 @@ class Optimizer:
         for i, group in enumerate(self.param_groups):
             lines += [f"Parameter Group {i}", *(f"    {key}: {group[key]}" for key in sorted(group) if key != "params")]
         return "\n".join([*lines, ")"])
+
+
+def is_built_in(optimizer: Any, *names: str) -> bool:
+    """Are these methods the library's own? Then they only write tensors. Anyone else's Python may do more."""
+    methods = (getattr(optimizer, name, None) for name in names)
+    return all(isinstance(x, MethodType) and x.__func__.__globals__["__package__"] == __package__ for x in methods)
 
 
 def refuse_differentiable(optimizer: Optimizer, differentiable: bool) -> None:

@@ -43,7 +43,7 @@ class SGD(Optimizer):
         if has_momentum(group):
             momentum = momentum_of(group, weight)
             first = state["step"].add_(1) == 1  # the first gradient goes in undamped
-            pushed = where(first, gradient, (1 - group["dampening"]) * gradient) if group["dampening"] else gradient
+            pushed = where(first, gradient, group.rest("dampening") * gradient) if group["dampening"] else gradient
             velocity = state["momentum_buffer"].copy_(momentum * state["momentum_buffer"] + pushed)
             gradient = gradient + momentum * velocity if group["nesterov"] else velocity
         return weight - lr * gradient

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from minigrad.autograd.grad_mode import no_grad
 from minigrad.autograd.nodes import scoped
 from minigrad.core import Tensor, apply
+from minigrad.devices.kernels.multi_tensor import for_each
 from minigrad.nn.utils import rnn
 from minigrad.ops.common import wide
 from minigrad.ops.functions import cat, zeros
@@ -14,7 +15,16 @@ __all__ = ["clip_grad_norm_", "clip_grad_value_", "parameters_to_vector", "rnn",
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     distinct = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
-    return [gradient for p in distinct if (gradient := p.grad) is not None and p.numel()]
+    return [gradient for p in distinct if (gradient := p.grad) is not None and 0 not in p.meta.shape]
+
+
+def scale_gradient(gradient: Tensor, factor: Tensor) -> None:
+    """A 16-bit gradient is rounded once, after the product."""
+    gradient.copy_(wide(gradient) * factor)
+
+
+def _clip_gradient(gradient: Tensor, low: Tensor | float, high: Tensor | float) -> None:
+    gradient.copy_(gradient.clip(low, high))
 
 
 @scoped
@@ -35,9 +45,7 @@ def clip_grad_norm_(
     norm = apply("total_norm", *gradients, order=norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"clip_grad_norm_: the gradients' norm is {norm.item()}")
-    scale = (max_norm / (norm + 1e-6)).minimum(1.0)
-    for gradient in gradients:
-        gradient.copy_(wide(gradient) * scale)
+    for_each(scale_gradient, gradients, factor=(max_norm / (norm + 1e-6)).minimum(1.0))
     return norm
 
 
@@ -47,8 +55,8 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, f
     """Clip each element of each gradient to [-clip_value, clip_value]."""
     if not isinstance(clip_value, Tensor) and not clip_value >= 0:
         raise ValueError(f"clip_grad_value_: clip_value must not be negative, got {clip_value}")
-    for gradient in _gradients(parameters):
-        gradient.clip_(-clip_value, clip_value)
+    high = clip_value if isinstance(clip_value, Tensor) else float(clip_value)
+    for_each(_clip_gradient, _gradients(parameters), low=-high, high=high)
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
