@@ -1,4 +1,4 @@
-"""Causal attention: its time beside PyTorch's, and a training step's memory as the context grows.
+"""Attention: its time beside PyTorch's, and a training step's memory as the context grows.
 
     python benchmarks/attention.py time [--device cpu|cuda] [--only nano odd ...]
     python benchmarks/attention.py memory [--device cpu|cuda] [--preset nano] [--batch N]
@@ -29,7 +29,7 @@ from workloads import WORKLOADS, step_and_batch
 import minigrad as mg
 
 CHAIN = {"cpu": 4, "cuda": 16}
-TOLERANCE = {"cpu": 1e-5, "cuda": 2e-2}  # of the error's norm, relative to the result's
+TOLERANCE = {"float32": 1e-5, "tf32": 2e-3, "bfloat16": 2e-2}  # of the error's norm, relative to the result's
 BACKENDS = {"torch": None, "torch-flash": "FLASH_ATTENTION", "torch-cudnn": "CUDNN_ATTENTION"}
 
 
@@ -40,14 +40,39 @@ class Case(NamedTuple):
     length: int
     size: int
     dropout: float = 0.0
+    precision: str = "float32"
+    mask: str = "causal"  # the flag, or one of `mask_of`
+
+
+def mask_of(case: Case) -> np.ndarray | None:
+    """All of these hide the future, except the padding."""
+    row, column = np.ogrid[: case.length, : case.length]
+    past, ends = column <= row, np.random.default_rng(0).integers(case.length // 2, case.length, (case.batch, 1, 1, 1))
+    slopes = 2 ** (-8 * np.arange(1, case.heads + 1).reshape(1, -1, 1, 1) / case.heads)
+    masks = {
+        "causal": lambda: None,
+        "triangle": lambda: past,
+        "window": lambda: past & (row - column < 64),
+        "padding": lambda: column < ends,
+        "documents": lambda: past & ((row < ends) == (column < ends)),
+        "ALiBi": lambda: np.where(past, slopes * (column - row), -np.inf),
+    }
+    return masks[case.mask]()
 
 
 def cases(device: str) -> dict[str, Case]:
-    found = {}
+    found, precision = {}, "bfloat16" if device == "cuda" else "float32"
     for name in ("nano", "baby", "small", "gpt2-gpu") if device == "cuda" else ("micro", "nano", "gpt2-cpu"):
         x = WORKLOADS[name].sizes
-        found[name] = Case(x.batch, x.heads, x.heads, x.context, x.width // x.heads, x.dropout)
+        found[name] = Case(x.batch, x.heads, x.heads, x.context, x.width // x.heads, x.dropout, precision)
     base = found["small"] if device == "cuda" else Case(2, 4, 4, 256, 64)
+    short = found.get("baby", base)
+    for mask in ("triangle", "window", "padding", "documents", "ALiBi"):
+        found[f"mask: {mask}"] = short._replace(mask=mask)
+    for other in ("tf32", "float32") if device == "cuda" else ("bfloat16",):
+        found[other], found[f"{other}, long"] = (
+            x._replace(precision=other) for x in (short, base._replace(length=1024))
+        )
     return found | {
         "head size 32": base._replace(size=32),
         "head size 128": base._replace(size=128),
@@ -58,12 +83,15 @@ def cases(device: str) -> dict[str, Case]:
 
 
 def chain(lib: Any, case: Case, inputs: list[Any], backward: bool) -> list[Any]:
-    """`inputs` are the output's gradient, a query, and pairs of key and value, all [batch, length, heads, size]."""
-    gradient, *leaves = (x.transpose(1, 2).detach() for x in inputs)
+    """`inputs` are the mask, then the output's gradient, a query, and pairs of key and value.
+
+    All but the mask are [batch, length, heads, size].
+    """
+    mask, gradient, *leaves = inputs[0], *(x.transpose(1, 2).detach() for x in inputs[1:])
     x, *pairs = (leaf.requires_grad_(backward) for leaf in leaves)
     for key, value in zip(pairs[::2], pairs[1::2], strict=True):
         x = lib.nn.functional.scaled_dot_product_attention(
-            x, key, value, dropout_p=case.dropout, is_causal=True, enable_gqa=case.kv_heads != case.heads
+            x, key, value, mask, case.dropout, is_causal=mask is None, enable_gqa=case.kv_heads != case.heads
         )
     return [x.detach(), *lib.autograd.grad(x, leaves, gradient)] if backward else [x]
 
@@ -111,7 +139,8 @@ def agreeing(case: Case, ours: list[mg.Tensor], theirs: list[Any], device: str) 
         return np.array([((x.float() - y).norm() / y.norm()).item() for x, y in zip(results, exact, strict=True)])
 
     plain, names = case._replace(dropout=0.0), []
-    exact = torch_chain("torch", plain, [x.float() for x in theirs], backward=True)
+    widened = [x.float() if x is not None and x.is_floating_point() else x for x in theirs]
+    exact = torch_chain("torch", plain, widened, backward=True)
     for name in ("minigrad", *(BACKENDS if device == "cuda" else ["torch"])):
         try:
             errors = distances(name, plain)
@@ -120,7 +149,7 @@ def agreeing(case: Case, ours: list[mg.Tensor], theirs: list[Any], device: str) 
             if BACKENDS.get(name) is None:
                 raise
             continue
-        if not (errors.max() < TOLERANCE[device] and np.abs(noise - 1).max() < 0.15):
+        if not (errors.max() < TOLERANCE[case.precision] and np.abs(noise - 1).max() < 0.15):
             raise SystemExit(f"{name} disagrees on {case}: errors of out, dq, dk, dv {errors}; dropout's noise {noise}")
         names.append(name)
     return names[1:]
@@ -133,11 +162,19 @@ def time_case(case: Case, device: str, rounds: int) -> dict[str, dict[str, float
     on_gpu, random = device == "cuda", np.random.default_rng(0)
     heads = (case.heads, case.heads, case.kv_heads, case.kv_heads)
     arrays = [random.standard_normal((case.batch, case.length, count, case.size), np.float32) for count in heads]
-    ours = [mg.tensor(x, device=device).to(mg.bfloat16 if on_gpu else mg.float32) for x in arrays]
-    theirs = [torch.tensor(x, device=device).to(torch.bfloat16 if on_gpu else torch.float32) for x in arrays]
+
+    def tensors(lib: Any) -> list[Any]:
+        lib.backends.cuda.matmul.allow_tf32 = case.precision == "tf32"
+        dtype = lib.bfloat16 if case.precision == "bfloat16" else lib.float32
+        return [
+            x if x is None else lib.tensor(x, device=device).to(lib.bool if x.dtype == bool else dtype)
+            for x in (mask_of(case), *arrays)
+        ]
+
+    ours, theirs = tensors(mg), tensors(torch)
     peers = agreeing(case, ours, theirs, device)
     for inputs in (ours, theirs):
-        inputs += [x * 1 for _ in range(CHAIN[device] - 1) for x in inputs[2:4]]
+        inputs += [x * 1 for _ in range(CHAIN[device] - 1) for x in inputs[3:5]]
     synchronize, found = torch.cuda.synchronize if on_gpu else lambda: None, {}
     for direction, backward in (("forward", False), ("both", True)):
         functions = {"minigrad": compiled_chain(case, ours, backward)}
@@ -153,14 +190,14 @@ def time_case(case: Case, device: str, rounds: int) -> dict[str, dict[str, float
 def print_times(args: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", message=".*(kernel not used|runtime disabled).*")  # a refusal shows as a dash
     names = ["minigrad", *(BACKENDS if args.device == "cuda" else ["torch"])]
-    print(f"{'µs':15}{'batch, heads, kv, length, size, dropout':41}{'':8}" + "".join(f"{x:>13}" for x in names), end="")
+    print(f"{'µs':17}{'batch, heads, kv, length, size, dropout':41}{'':8}" + "".join(f"{x:>13}" for x in names), end="")
     print("  vs fastest peer")
     for label, case in cases(args.device).items():
         if any(word in label for word in args.only):
             for direction, times in time_case(case, args.device, args.rounds).items():
                 cells = "".join(f"{times[x] * 1e6:13,.1f}" if x in times else f"{'-':>13}" for x in names)
                 ratio = min(times[x] for x in times if x != "minigrad") / times["minigrad"]
-                print(f"{label:15}{', '.join(map(str, case)):41}{direction:8}{cells}{ratio:16.2f}x", flush=True)
+                print(f"{label:17}{', '.join(map(str, case[:6])):41}{direction:8}{cells}{ratio:16.2f}x", flush=True)
 
 
 def step_memory(preset: str, device: str, sizes: dict[str, int]) -> tuple[int, int]:
@@ -189,7 +226,7 @@ def print_memory(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure causal attention.")
+    parser = argparse.ArgumentParser(description="Measure attention.")
     commands = parser.add_subparsers(required=True)
     timing = commands.add_parser("time", help="forward, and both ways, beside PyTorch")
     timing.add_argument("--only", nargs="+", default=[""], help="the cases whose names contain one of these")

@@ -1,6 +1,7 @@
 """cuDNN's attention, with the `cudnn` extra. A compiled step uses it where it beats the built-in kernels.
 
-It takes no call with dropout, because it would draw other bits than eager mode and the CPU do.
+It is given only 16-bit floats without a mask. It takes no call with dropout either, because it would draw other bits
+than eager mode and the CPU do.
 """
 
 import functools
@@ -41,7 +42,10 @@ def _windows(job: Job) -> list[Window]:
 
 
 def problem(job: Job, *, causal: bool, scale: float, dropout: float, **_: Any) -> tuple[Any, ...] | None:
-    """None if cuDNN is not to try the job. The built-in kernels took it: it has 16-bit floats, aligned, and no mask."""
+    """None if cuDNN is not to try the job. The built-in kernels took it, so its rows are aligned."""
+    q, mask = job.inputs[-5], job.inputs[-2]
+    if mask is not None or q.dtype not in dtypes.FLOATS16 or len(job.outputs) > 3:  # `_graph` describes none of these
+        return None
     wants_log_total = len(job.outputs) == 3 and job.inputs[1] is not None
     is_expanded = any(n > 1 and not step for x in _windows(job) for n, step in zip(x.shape, x.strides, strict=True))
     if dropout or job.outputs[0].ndim != 4 or wants_log_total or is_expanded or not is_wanted():

@@ -9,26 +9,24 @@
 
 #include "attention.h"
 #include "tiles.cuh"
+#include "attention_mask.cuh"
 
-struct Arguments : Attention {
+struct Arguments : Surveyed {
   float2* notes;    // from the dq kernel to the other: each query's log_total in bits and its mean dp, in whole tiles
   int64_t section;  // how many heads run side by side; their keys fit in the L2 cache
 };
 
-#define KERNEL(BLOCKS) extern "C" __global__ void __launch_bounds__(BLOCK, WIDTH > 64 ? 2 : BLOCKS)
-#define EACH(i, count, step) _Pragma("unroll") for (int i = 0; i < count; i += step)
+#define KERNEL(BLOCKS) extern "C" __global__ void __launch_bounds__(BLOCK, WIDTH * sizeof(T) > 128 ? 2 : BLOCKS)
 
 // Two tiles that the block keeps, and two pairs that take turns.
 constexpr int OWN = 0, PASSING = (PASS == 0 ? 1 : 2) * TILE_BYTES, NOTES = PASSING + 4 * TILE_BYTES;
-MG_INLINE int passing(int step, int which) { return PASSING + (step % 2 * 2 + which) * TILE_BYTES; }
+MG_INLINE int passing(int turn, int which) { return PASSING + (turn % 2 * 2 + which) * TILE_BYTES; }
 
 constexpr float LOG2_E = 1.44269504f;  // the hardware has powers of two, so scores are counted in bits
 MG_INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-MG_INLINE int tiles_of(int64_t rows) { return ((int)rows + ROWS - 1) / ROWS; }
 
 // The four threads that share a row combine what they hold.
 MG_INLINE float row_max(float x) { return x = fmaxf(x, mg_exchange(x, 1)), fmaxf(x, mg_exchange(x, 2)); }
@@ -46,27 +44,28 @@ struct Place {
 
 // The part of the scores that one block of the forward or the dq kernel walks.
 struct Queries : Place {
-  int first, rows, steps;
+  int own, first, rows, end;  // its tile, that tile's first query, how many follow, and the end of its key tiles
   int64_t problem;
   const T *k, *v;
   __device__ Queries(const Arguments& a) : Place(a, a.heads, tiles_of(a.queries)) {
-    const int tile = tiles_of(a.queries) - 1 - rank, key_head = head / ((int)a.heads / (int)a.key_heads);
-    first = tile * ROWS, rows = a.queries - first, problem = batch * a.heads + head;
-    steps = a.causal ? min(tile + 1, tiles_of(a.keys)) : tiles_of(a.keys);
+    const int key_head = head / ((int)a.heads / (int)a.key_heads);
+    own = tiles_of(a.queries) - 1 - rank, first = own * ROWS, rows = a.queries - first, problem = batch * a.heads + head;
+    end = a.causal ? min(own + 1, tiles_of(a.keys)) : tiles_of(a.keys);
     k = first_row(a.k, batch, key_head), v = first_row(a.v, batch, key_head);
   }
   __device__ T* in(const Heads x) const { return first_row(x, batch, head) + first * x.row; }
-  __device__ void load_keys(const Arguments& a, int step) const {
-    if (step == steps) return;
-    start_loading(passing(step, 0), k + step * ROWS * a.k.row, a.k.row, a.keys - step * ROWS, a.width);
-    start_loading(passing(step, 1), v + step * ROWS * a.v.row, a.v.row, a.keys - step * ROWS, a.value_width);
+  __device__ Step step_from(const Arguments& a, int tile) const { return first_step(a, QUERIES, batch, head, own, tile, end); }
+  __device__ void load_keys(const Arguments& a, int turn, int tile) const {
+    if (tile >= end) return;
+    start_loading(passing(turn, 0), k + tile * ROWS * a.k.row, a.k.row, a.keys - tile * ROWS, a.width);
+    start_loading(passing(turn, 1), v + tile * ROWS * a.v.row, a.v.row, a.keys - tile * ROWS, a.value_width);
   }
-  // Only the last step meets the diagonal, or the end of the keys.
-  __device__ void hide(const Arguments& a, int step, float (&scores)[32]) const {
-    if (step + 1 < steps) return;
+  __device__ void hide(const Arguments& a, Step step, float (&scores)[32]) const {
+    apply_mask(a, QUERIES, batch, head, own, step, scores);
+    if (step.tile + 1 < end || !(a.causal || a.keys % ROWS)) return;  // only the last tile meets the diagonal or the edge
     EACH(i, 32, 1) {
       const int last = a.causal ? min(first + row_of(i), (int)a.keys - 1) : a.keys - 1;
-      if (step * ROWS + column_of(i) > last) scores[i] = -MG_INFINITY;
+      if (step.tile * ROWS + column_of(i) > last) scores[i] = -MG_INFINITY;
     }
   }
 };
@@ -84,14 +83,17 @@ KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
   const float bits = a.scale * LOG2_E;
   const int64_t key = DROPOUT ? *a.key : 0;
   start_loading(OWN, mine.in(a.q), a.q.row, mine.rows, a.width);
-  mine.load_keys(a, 0);
+  Step next = mine.step_from(a, 0);
+  mine.load_keys(a, 0, next.tile);
 
   float out[WIDTH / 2] = {}, peak[2] = {-3e38f, -3e38f}, total[2] = {};  // a thread has a part of two rows
-  for (int step = 0; step < mine.steps; step++) {
+  for (int turn = 0; next.tile < mine.end; turn++) {
+    const Step step = next;
     float scores[32];
     wait_for_tiles();
-    multiply_rows(scores, OWN, passing(step, 0));
-    mine.load_keys(a, step + 1);
+    multiply_rows(scores, OWN, passing(turn, 0));
+    next = mine.step_from(a, step.tile + 1);
+    mine.load_keys(a, turn + 1, next.tile);
     wait_for(scores);
     mine.hide(a, step, scores);
 
@@ -103,14 +105,14 @@ KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
       peak[r] = highest, total[r] *= shrink;
       EACH(i, WIDTH / 2, 4) out[i + 2 * r] *= shrink, out[i + 2 * r + 1] *= shrink;
     }
-    uint32_t weights[16];
+    Factor weights;
     EACH(i, 32, 1) {
       scores[i] = power_of_two(fmaf(scores[i], bits, -peak[i / 2 % 2]));
       total[i / 2 % 2] += scores[i];
-      if (is_dropped(a, key, mine.problem, mine.first + row_of(i), step * ROWS + column_of(i))) scores[i] = 0;
+      if (is_dropped(a, key, mine.problem, mine.first + row_of(i), step.tile * ROWS + column_of(i))) scores[i] = 0;
     }
-    EACH(i, 16, 1) weights[i] = rounded_pair(scores[2 * i], scores[2 * i + 1]);
-    accumulate(out, weights, passing(step, 1));
+    EACH(i, 32, 2) put_pair(weights, i, scores[i], scores[i + 1]);
+    accumulate(out, weights, passing(turn, 1));
     wait_for(out);
   }
 
@@ -128,17 +130,33 @@ KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
 // A query's log_total in bits, and Σ p dp, which equals Σ g out. Past the last query, they make p zero.
 MG_INLINE float2 note_of(const Arguments& a, const Queries& mine, int row) {
   float mean = 0;
-  EACH(first, WIDTH, 32) {
-    const int column = first + threadIdx.x % 4 * 8;
+  EACH(first, WIDTH, 4 * PIECE) {
+    const int column = first + threadIdx.x % 4 * PIECE;
     if (row >= mine.rows || column >= a.value_width) continue;
-    const Pack<T, 8> g = *(const Pack<T, 8>*)(mine.in(a.g) + row * a.g.row + column);
-    const Pack<T, 8> out = *(const Pack<T, 8>*)(mine.in(a.out) + row * a.out.row + column);
-    EACH(i, 8, 1) mean = fmaf(T_read(g.at[i]), T_read(out.at[i]), mean);
+    const Pack<T, PIECE> g = *(const Pack<T, PIECE>*)(mine.in(a.g) + row * a.g.row + column);
+    const Pack<T, PIECE> out = *(const Pack<T, PIECE>*)(mine.in(a.out) + row * a.out.row + column);
+    EACH(i, PIECE, 1) mean = fmaf(T_read(g.at[i]), T_read(out.at[i]), mean);
   }
   mean = row_sum(mean);
   if (row >= mine.rows) return {MG_INFINITY, 0};
   const int64_t at = mine.problem * a.queries + mine.first + row;
   return {a.log_total[at] * LOG2_E, a.g_log_total ? mean - a.g_log_total[at] : mean};
+}
+
+// The gradient of a learned bias. The tiles that no block walks have been zeroed.
+MG_INLINE void store_d_scores(const Arguments& a, const Queries& mine, int tile, const float (&ds)[32]) {
+  float* to = a.d_scores + (mine.problem * a.queries + mine.first) * a.keys + tile * ROWS;
+  const int columns = a.keys - tile * ROWS;
+  EACH(i, 32, 2) {
+    if (row_of(i) >= mine.rows || column_of(i) >= columns) continue;
+    float* pair = to + row_of(i) * a.keys + column_of(i);
+    if (a.keys % 2 == 0) {
+      *(float2*)pair = {ds[i], ds[i + 1]};
+    } else {
+      pair[0] = ds[i];
+      if (column_of(i + 1) < columns) pair[1] = ds[i + 1];
+    }
+  }
 }
 
 // dp = g vᵀ; ds = p (dp - mean dp); dq = ds k scale
@@ -148,28 +166,32 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
   const int64_t key = DROPOUT ? *a.key : 0;
   start_loading(OWN, mine.in(a.q), a.q.row, mine.rows, a.width);
   start_loading(OWN + TILE_BYTES, mine.in(a.g), a.g.row, mine.rows, a.value_width);
-  mine.load_keys(a, 0);
+  Step next = mine.step_from(a, 0);
+  mine.load_keys(a, 0, next.tile);
   const float2 notes[2] = {note_of(a, mine, row_of(0)), note_of(a, mine, row_of(2))};
   EACH(r, 2, 1) if (threadIdx.x % 4 == 0) a.notes[mine.problem * tiles_of(a.queries) * ROWS + mine.first + row_of(2 * r)] = notes[r];
 
   float dq[WIDTH / 2] = {};
-  for (int step = 0; step < mine.steps; step++) {
+  for (int turn = 0; next.tile < mine.end; turn++) {
+    const Step step = next;
     float p[32], dp[32];
     wait_for_tiles();
-    multiply_rows(p, OWN, passing(step, 0));
-    multiply_rows(dp, OWN + TILE_BYTES, passing(step, 1));
-    mine.load_keys(a, step + 1);
+    multiply_rows(p, OWN, passing(turn, 0));
+    multiply_rows(dp, OWN + TILE_BYTES, passing(turn, 1));
+    next = mine.step_from(a, step.tile + 1);
+    mine.load_keys(a, turn + 1, next.tile);
     wait_for<1>(p);
     mine.hide(a, step, p);
     EACH(i, 32, 1) p[i] = power_of_two(fmaf(p[i], bits, -notes[i / 2 % 2].x));
     wait_for(dp);
     EACH(i, 32, 1) {
-      const bool dropped = is_dropped(a, key, mine.problem, mine.first + row_of(i), step * ROWS + column_of(i));
+      const bool dropped = is_dropped(a, key, mine.problem, mine.first + row_of(i), step.tile * ROWS + column_of(i));
       p[i] *= (dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - notes[i / 2 % 2].y;
     }
-    uint32_t ds[16];
-    EACH(i, 16, 1) ds[i] = rounded_pair(p[2 * i], p[2 * i + 1]);
-    accumulate(dq, ds, passing(step, 0));
+    if (MASK_GRAD) store_d_scores(a, mine, step.tile, p);
+    Factor ds;
+    EACH(i, 32, 2) put_pair(ds, i, p[i], p[i + 1]);
+    accumulate(dq, ds, passing(turn, 0));
     wait_for(dq);
   }
   EACH(i, WIDTH / 2, 1) dq[i] *= (float)a.scale;
@@ -183,49 +205,56 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
 KERNEL(3) attention_dk_dv(MG_ARGUMENTS(Arguments) a) {
   const Place mine(a, a.key_heads, tiles_of(a.keys));
   const int first = mine.rank * ROWS, rows = a.keys - first, group = (int)a.heads / (int)a.key_heads;
-  const int tiles = tiles_of(a.queries), first_tile = a.causal ? mine.rank : 0, steps = max(tiles - first_tile, 0) * group;
+  const int tiles = tiles_of(a.queries), first_tile = a.causal ? mine.rank : 0;
   const float bits = a.scale * LOG2_E, boost = a.boost;
   const int64_t key = DROPOUT ? *a.key : 0;
   const auto in = [&](const Heads x) { return first_row(x, mine.batch, mine.head) + first * x.row; };
-  int next_head = mine.head * group, next_tile = first_tile;
-  const auto load_queries = [&](int step) {
-    if (step == steps) return;
-    const int query = next_tile * ROWS;
-    start_loading(passing(step, 0), first_row(a.q, mine.batch, next_head) + query * a.q.row, a.q.row, a.queries - query, a.width);
-    start_loading(passing(step, 1), first_row(a.g, mine.batch, next_head) + query * a.g.row, a.g.row, a.queries - query, a.value_width);
+  int next_head = mine.head * group;
+  const auto step_from = [&](int tile) {  // it goes on to the next head when this one has no tile left
+    for (;; next_head++, tile = first_tile) {
+      const Step step = first_step(a, KEYS, mine.batch, next_head, mine.rank, tile, tiles);
+      if (step.tile < tiles || next_head + 1 == (mine.head + 1) * group) return step;
+    }
+  };
+  const auto load_queries = [&](int turn, int tile) {
+    if (tile >= tiles) return;
+    const int query = tile * ROWS;
+    start_loading(passing(turn, 0), first_row(a.q, mine.batch, next_head) + query * a.q.row, a.q.row, a.queries - query, a.width);
+    start_loading(passing(turn, 1), first_row(a.g, mine.batch, next_head) + query * a.g.row, a.g.row, a.queries - query, a.value_width);
     const float2* notes = a.notes + (mine.batch * a.heads + next_head) * tiles * ROWS + query;
-    if (threadIdx.x < ROWS / 2) start_copy(NOTES + step % 2 * ROWS * 8 + threadIdx.x * 16, notes + 2 * threadIdx.x, true);
-    if (++next_tile == tiles) next_tile = first_tile, next_head++;
+    if (threadIdx.x < ROWS / 2) start_copy(NOTES + turn % 2 * ROWS * 8 + threadIdx.x * 16, notes + 2 * threadIdx.x, true);
   };
   start_loading(OWN, in(a.k), a.k.row, rows, a.width);
   start_loading(OWN + TILE_BYTES, in(a.v), a.v.row, rows, a.value_width);
-  int head = next_head, tile = next_tile;
-  load_queries(0);
+  Step next = step_from(first_tile);
+  load_queries(0, next.tile);
 
   float dk[WIDTH / 2] = {}, dv[WIDTH / 2] = {};
-  for (int step = 0; step < steps; step++) {
+  for (int turn = 0; next.tile < tiles; turn++) {
+    const Step step = next;
+    const int head = next_head, query = step.tile * ROWS;
+    const int64_t problem = mine.batch * a.heads + head;
     float p[32], dp[32];
     wait_for_tiles();
-    multiply_rows(p, OWN, passing(step, 0));
-    multiply_rows(dp, OWN + TILE_BYTES, passing(step, 1));
-    const int64_t problem = mine.batch * a.heads + head;
-    const int query = tile * ROWS;
-    head = next_head, tile = next_tile;
-    load_queries(step + 1);
+    multiply_rows(p, OWN, passing(turn, 0));
+    multiply_rows(dp, OWN + TILE_BYTES, passing(turn, 1));
+    next = step_from(step.tile + 1);
+    load_queries(turn + 1, next.tile);
     wait_for(p), wait_for(dp);
+    apply_mask(a, KEYS, mine.batch, head, mine.rank, step, p);
     if (a.causal && query == first) EACH(i, 32, 1) if (row_of(i) > column_of(i)) p[i] = -MG_INFINITY;
 
-    uint32_t kept[16], ds[16];
+    Factor kept, ds;
     EACH(i, 32, 1) {
-      const float2 note = ((const float2*)(shared_memory + NOTES))[step % 2 * ROWS + column_of(i)];
+      const float2 note = ((const float2*)(shared_memory + NOTES))[turn % 2 * ROWS + column_of(i)];
       const bool dropped = is_dropped(a, key, problem, query + column_of(i), first + row_of(i));
       p[i] = power_of_two(fmaf(p[i], bits, -note.x));
       dp[i] = p[i] * ((dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - note.y);
       if (dropped) p[i] = 0;
-      if (i % 2) kept[i / 2] = rounded_pair(p[i - 1], p[i]), ds[i / 2] = rounded_pair(dp[i - 1], dp[i]);
+      if (i % 2) put_pair(kept, i - 1, p[i - 1], p[i]), put_pair(ds, i - 1, dp[i - 1], dp[i]);
     }
-    accumulate(dv, kept, passing(step, 1));
-    accumulate(dk, ds, passing(step, 0));
+    accumulate(dv, kept, passing(turn, 1));
+    accumulate(dk, ds, passing(turn, 0));
     wait_for(dv), wait_for(dk);
   }
   EACH(i, WIDTH / 2, 1) dk[i] *= (float)a.scale, dv[i] *= boost;

@@ -4,58 +4,104 @@ import functools
 import math
 from typing import Any
 
-from minigrad.base import Window, dtypes
+from minigrad.base import DType, dtypes
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import cudnn, driver
-from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, Race
-from minigrad.devices.kernels.attention import FOLLOWS, Attention, accepts, can_read
+from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, Race, over, zeroing
+from minigrad.devices.kernels.attention import FOLLOWS, MASK_KINDS, Attention, accepts, can_read
+from minigrad.devices.precision import is_tf32_allowed
 
 ROWS, BLOCK, WIDTHS = 64, 128, (32, 64, 128)  # as in tiles.cuh
-PIECE = 8  # elements in 16 bytes
+WARP = 32
 CACHED_BYTES = 16 << 20  # of keys and values that the GPU's blocks in flight share
 _PASSES = ("attention", "attention_dq", "attention_dk_dv")
 
 
+def _tiles(rows: int) -> int:
+    return -(-rows // ROWS)
+
+
 class Arguments(Attention):
-    notes: Window | None
+    """The struct of attention.cu, with its scratch memory."""
+
     section: int
+
+    def __init__(self, job: Job, **attrs: Any) -> None:
+        super().__init__(job, **attrs)
+        backward, padded_queries = self.g is not None, _tiles(self.queries) * ROWS
+        self.notes = job.scratch(8 * self.batches * self.heads * padded_queries) if backward else None
+
+        # The survey of attention_mask.cuh. It is as small as the mask: a broadcast axis counts as 1.
+        axes = {"batch": self.batches, "head": self.heads, "row": _tiles(self.queries), "column": _tiles(self.keys)}
+        sizes = [size if self.mask and self.mask[axis] else 1 for axis, size in axes.items()]
+        self.mask_batches, self.mask_heads, *self.mask_tiles = sizes
+        self.surveyed_tiles, self.shifted_rows = math.prod(sizes), math.prod(sizes[:2]) * padded_queries
+        self.shifts = self.kinds = self.words = None
+        if (mask := job.inputs[-2]) is not None:
+            tiles = self.surveyed_tiles * (2 if backward else 1)
+            self.kinds, self.words = job.scratch(tiles), job.scratch(4 * BLOCK * tiles)
+            self.shifts = job.scratch(4 * self.shifted_rows) if mask.dtype.is_floating_point else None
+
+    def survey(self, source: KernelSource) -> list[KernelLaunch]:
+        """The launches that read the mask first."""
+        launches = []
+        if self.shifts is not None:
+            launches.append(over(WARP * self.shifted_rows, source, "attention_shifts", self))
+        if self.kinds is not None:
+            launches.append(source.launch("attention_survey", self, self.surveyed_tiles, 2 * BLOCK))
+        return launches
 
 
 def _fits_cuda(*inputs: Any, **attrs: Any) -> bool | str:
     q, k, v = inputs[-5:-2]
-    if inputs[-2] is not None:
-        return "it takes no mask"
-    if q.dtype not in dtypes.FLOATS16:
-        return "it takes float16 and bfloat16"
-    if any(x.shape[-1] % PIECE or x.shape[-1] > WIDTHS[-1] for x in (q, v)):
-        return f"the head size must be a multiple of {PIECE}, up to {WIDTHS[-1]}"
+    if q.dtype is dtypes.float64:
+        return "it takes float16, bfloat16 and float32"
+    has_room = q.dtype in dtypes.FLOATS16 or driver.capability() // 10 in (9, 10)  # 193 kB of shared memory for float32
+    piece, widest = PIECE_BYTES // q.dtype.itemsize, WIDTHS[-1] if has_room else WIDTHS[-2]
+    if any(x.shape[-1] % piece or x.shape[-1] > widest for x in (q, v)):
+        return f"the head size must be a multiple of {piece}, up to {widest}"
     if max(math.prod(q.shape[:-1]), math.prod(k.shape[:-1])) >= 2**30:
         return "it takes fewer than 2^30 rows"
     return driver.capability() >= 80 or "it needs Ampere or a later GPU"
 
 
+def _source(number: int, call: Arguments, dtype: DType, width: int) -> KernelSource:
+    """The source for one of _PASSES."""
+    mask, is_half = call.mask["kind"] if call.mask else 0, dtype in dtypes.FLOATS16
+    types = number_type("T", dtype), number_type("M", MASK_KINDS[mask] or dtypes.bool_)
+    half = f'#define HALF "{"bf16" if dtype is dtypes.bfloat16 else "f16"}"'
+    flags = {
+        "pass": number,
+        "width": width,
+        "dropout": bool(call.dropout),
+        "mask": mask,
+        "mask_grad": number == 1 and call.d_scores is not None,
+        "warpgroup": is_half and driver.capability() == 90,
+        "tf32_products": 0 if is_half else 1 if is_tf32_allowed() else 3,
+    }
+    return KernelSource.of("attention.cu", *types, half, **flags)
+
+
 def plan_cuda(job: Job, **attrs: Any) -> list[Any]:
-    """One launch forward, and two backward."""
+    """One launch forward, and two backward. A mask adds its survey."""
     call, dtype = Arguments(job, **attrs), job.outputs[0].dtype
     width = next(width for width in WIDTHS if width >= max(call.width, call.value_width))
-    query_tiles, key_tiles = -(-call.queries // ROWS), -(-call.keys // ROWS)
-    backward = call.g is not None
-    call.notes = job.scratch(call.batches * call.heads * query_tiles * ROWS * 8) if backward else None
-    types = number_type("T", dtype), f'#define HALF "{"bf16" if dtype is dtypes.bfloat16 else "f16"}"'
+    row_bytes = width * dtype.itemsize
 
-    def launch(number: int, heads: int, tiles: int, passing_rows: int) -> KernelLaunch:
-        flags = {"pass": number, "width": width, "dropout": bool(call.dropout), "warpgroup": driver.capability() == 90}
-        source, problems = KernelSource.of("attention.cu", *types, **flags), call.batches * heads
-        sections = -(-problems * passing_rows * width * 4 // CACHED_BYTES)
+    def launch(number: int, heads: int, own_rows: int, passing_rows: int) -> KernelLaunch:
+        source, problems = _source(number, call, dtype, width), call.batches * heads
+        sections = -(-problems * passing_rows * 2 * row_bytes // CACHED_BYTES)
         call.section = -(-problems // sections)
-        shared_bytes = (6 if number else 5) * 2 * ROWS * width + (2 * ROWS * 8 if number == 2 else 0)
-        return source.launch(_PASSES[number], call, problems * tiles, BLOCK, shared_bytes)
+        shared_bytes = (6 if number else 5) * ROWS * row_bytes + (2 * ROWS * 8 if number == 2 else 0)
+        return source.launch(_PASSES[number], call, problems * _tiles(own_rows), BLOCK, shared_bytes)
 
-    if backward:
-        launches = [launch(1, call.heads, query_tiles, call.keys), launch(2, call.key_heads, key_tiles, call.queries)]
-    else:
-        launches = [launch(0, call.heads, query_tiles, call.keys)]
+    first = launch(0 if call.g is None else 1, call.heads, call.queries, call.keys)
+    launches: list[Any] = [*call.survey(first.source), first]
+    if call.g is not None:
+        launches.append(launch(2, call.key_heads, call.keys, call.queries))
+    if call.d_scores is not None:
+        launches.insert(0, zeroing(call.d_scores))
     if job.in_step and (problem := cudnn.problem(job, **attrs)):
         return [Race(repr(problem), launches, [functools.partial(cudnn.call, job, problem)])]
     return launches

@@ -74,17 +74,22 @@ def test_hand_written_kernels(architecture, dtypes, launches, registries, monkey
         assert function.encode() in nvrtc.compile_kernels(each.text, architecture).read_bytes()
 
 
-@pytest.mark.parametrize(("capability", "width", "dropout"), [(90, 64, 0.0), (80, 24, 0.1)])
-def test_attention(capability, width, dropout, monkeypatch):
+@pytest.mark.parametrize(
+    ("capability", "width", "dropout", "dtype", "mask_dtype"),
+    [(90, 64, 0.0, mg.bfloat16, mg.bool), (80, 24, 0.1, mg.bfloat16, None), (80, 20, 0.0, mg.float32, mg.float32)],
+)
+def test_attention(capability, width, dropout, dtype, mask_dtype, monkeypatch):
     monkeypatch.setattr(driver, "capability", lambda: capability)
-    x, meta = mg.zeros(2, 100, width, dtype=mg.bfloat16, device="meta").meta, mg.device("meta")
+    x, meta = mg.zeros(2, 100, width, dtype=dtype, device="meta").meta, mg.device("meta")
     launches = []
     for inputs, outputs in ((3, 2), (7, 3)):
         job = Job(meta)
-        job.inputs, job.outputs = [job.window(x)] * inputs + [None, None], [job.window(x)] * outputs
-        job.scratch = lambda nbytes: None
+        mask = mask_dtype and job.window(mg.Meta((100, 100), mask_dtype, meta))
+        job.inputs, job.outputs = [job.window(x)] * inputs + [mask, None], [job.window(x)] * outputs
+        job.scratch = lambda nbytes, job=job: job.window(x)
         launches += attention_cuda.plan_cuda(job, causal=True, scale=1.0, dropout=dropout)
-    assert [launch.function for launch in launches] == ["attention", "attention_dq", "attention_dk_dv"]
+    survey = {None: [], mg.bool: ["attention_survey"], mg.float32: ["attention_shifts", "attention_survey"]}[mask_dtype]
+    assert [x.function for x in launches] == [*survey, "attention", *survey, "attention_dq", "attention_dk_dv"]
     for launch in launches:
         binary = nvrtc.compile_kernels(launch.source.text, driver.architecture()).read_bytes()
         assert launch.function.encode() in binary

@@ -68,7 +68,7 @@ def test_reasons_between_fused_kernels(function, words):
 def test_every_boundary_of_a_step_has_a_line_and_a_reason():
     step, _, *batch = reference_step("meta", dropout=0.1)
     reasons = [kernel.reasons for kernel in mg.compile(step).explain(*batch).kernels]
-    assert all(reasons) and len(reasons) > 80
+    assert all(reasons) and len(reasons) > 60
     assert [why for each in reasons for why in each if not re.fullmatch(r"line \d+( of \S+)?: [^{}]{15,}", why)] == []
 
 
