@@ -79,19 +79,17 @@ class SizedEntryPoint:
         if printer.any_size:
             arguments.append(f"record[{len(types)}]")
         lines = [
-            "if (*fault) return;",
             "const int which = mg_find_kernel(table, count);",
             f"const int64_t* record = table + count + which * {len(types) + 1};",
-            f"{name}_0(blockIdx.x - table[which], fault, {', '.join(arguments)});",
+            f"{name}_0(blockIdx.x - table[which], nullptr, {', '.join(arguments)});",  # it checks no index
         ]
         head = f'extern "C" __global__ void __launch_bounds__({printer.threads}) {name}'
-        entry = block(f"{head}(int* fault, const int64_t* table, int count)", lines)
+        entry = block(f"{head}(const int64_t* table, int count)", lines)
         return "\n".join([printer.function(f"{name}_0"), *entry])
 
     def launcher(self, records: np.ndarray, function: Any) -> Callable[[], None]:
         table, blocks = _table_on_device(records.tobytes(), len(records), self._per_block)
-        arguments = driver.fault_flag().array, table, np.int32(len(records))
-        return functools.partial(function, (blocks,), (self._printer.threads,), arguments)
+        return functools.partial(function, (blocks,), (self._printer.threads,), (table, np.int32(len(records))))
 
 
 @functools.lru_cache(64)

@@ -22,13 +22,12 @@ import numpy as np
 from minigrad.base import Meta, dtypes
 from minigrad.compiler import Batch
 from minigrad.compiler.graph import Update
-from minigrad.core import DEVICES, OPS, Cell, Device, Switch, Tensor, Value, modes
-from minigrad.devices.cpu.launch import CpuKernel
+from minigrad.core import OPS, Cell, Device, Switch, Tensor, Value, modes
 from minigrad.devices.kernels.generated import ALIGNMENT, LEAST_ELEMENTS, can_replace_parts
 from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
 from minigrad.memory.static import claim_in_place
-from minigrad.plugins import Profiler, register_kernel
+from minigrad.plugins import Profiler
 from minigrad.plugins.profile import Row, count
 
 ANY_SIZE = 1 << 32  # the size that is traced, so that positions get 64 bits
@@ -244,66 +243,3 @@ class _Argument(Tensor):
 
     def __bool__(self) -> bool:
         return True
-
-
-# The joint norm of many tensors. Each is taken as rows of WIDTH elements, and what is left over as rows of one. Those
-# are reduced into one vector, and array code reduces that.
-
-WIDTH = 1024
-
-
-@functools.lru_cache(64)
-def _row_norms(meta: Meta, order: float) -> Any:
-    def reduce(out: Tensor, rows: Tensor) -> None:
-        rows = rows.to(out.dtype)
-        out.copy_(rows.abs().amax(1) if order == math.inf else ((rows if order == 2 else rows.abs()) ** order).sum(1))
-
-    return Kernels.of(reduce, [Meta((ANY_SIZE,), dtypes.widened(meta.dtype), meta.device), meta], {})
-
-
-@np.errstate(all="ignore")
-def _total_norm(device: Device, *arrays: Any, order: float) -> Any:
-    dtype, address = dtypes.from_numpy(arrays[0].dtype), device.backend().address
-    wide = dtypes.widened(dtype)
-    arrays = tuple([x if _is_contiguous(x) and not address(x) % ALIGNMENT else device.copy(x) for x in arrays])
-    starts, (rows, rest) = np.array([*map(address, arrays)]), np.divmod([x.size for x in arrays], WIDTH)
-    room = (np.concatenate([rows, rest]) + 3) // 4 * 4  # so that each part of the vector is aligned
-    vector = device.xp.zeros(room.sum() + 1, wide.numpy)
-    places = address(vector) + (room.cumsum() - room).reshape(2, -1) * wide.itemsize
-    _row_norms(Meta((ANY_SIZE, WIDTH), dtype, device), order).launch([places[0], starts], rows)
-    ends = starts + rows * (WIDTH * dtype.itemsize)
-    _row_norms(Meta((ANY_SIZE, 1), dtype, device), order).launch([places[1], ends], rest)
-    if order == math.inf:
-        return vector.max()
-    return device.xp.sqrt(vector.sum()) if order == 2 else vector.sum() ** (1 / order)
-
-
-@np.errstate(all="ignore")
-def _small_norm(*arrays: Any, order: float) -> Any:
-    return np.sqrt(np.stack([np.square(x).sum() for x in arrays]).sum())
-
-
-def _is_euclidean(*xs: Meta, order: float) -> bool | str:
-    return (order == 2 and len({x.dtype for x in xs}) == 1) or "it takes the 2-norm of tensors of one dtype"
-
-
-def _has_rows(*xs: Meta, order: float) -> bool | str:
-    """The two kernels add in different orders. So only the sizes choose between them, and never an earlier call."""
-    device = xs[0].device
-    if len({x.dtype for x in xs}) > 1 or order <= 0:
-        return "it takes tensors of one dtype, and a positive order"
-    if device.type == "cpu" and sum(x.numel for x in xs) < LEAST_ELEMENTS:
-        return "the call is too small to be worth compiling for"
-    if replaced_methods():
-        return "a method of Tensor has been replaced, which the decomposition may call"
-    verdict = CpuKernel.can_compile() if device.type == "cpu" else True
-    return can_replace_parts(device) if verdict is True else verdict
-
-
-_WIDE = dtypes.float32, dtypes.float64
-register_kernel(
-    "total_norm", "cpu", _small_norm, dtypes=_WIDE, accepts=_is_euclidean, in_compiled="never", name="NumPy"
-)
-for _device in DEVICES["cpu"], DEVICES["cuda"]:
-    _run = functools.partial(_total_norm, _device)
-    register_kernel("total_norm", _device, _run, accepts=_has_rows, in_compiled="never", name="multi-tensor")

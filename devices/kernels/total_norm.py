@@ -1,0 +1,78 @@
+"""The joint norm of many tensors, in eager mode.
+
+Each tensor is taken as rows of WIDTH elements, and what is left over as rows of one. Multi-tensor kernels reduce all
+those rows into one short vector, and array code reduces that. On the CPU, a small call is array code alone. The two
+ways add in different orders, so only the sizes choose between them, and a resumed run rounds as the first would have.
+"""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from minigrad.base import DType, Meta, dtypes
+from minigrad.core import DEVICES, Device, Tensor
+from minigrad.devices.cpu.launch import CpuKernel
+from minigrad.devices.kernels.generated import ALIGNMENT, LEAST_ELEMENTS, can_replace_parts
+from minigrad.devices.kernels.multi_tensor import ANY_SIZE, Kernels
+from minigrad.jit.originals import replaced_methods
+from minigrad.plugins import register_kernel
+
+WIDTH = 1024
+_dtype_of, _size_of = map(operator.attrgetter, ("dtype", "size"))
+
+
+@functools.lru_cache(64)
+def _reducer(given: Meta, result: DType, order: float) -> Any:
+    def reduce(out: Tensor, rows: Tensor) -> None:
+        sizes = rows.to(result).abs()
+        out.copy_(sizes.amax(1) if order == math.inf else (sizes**order).sum(1))
+
+    return Kernels.of(reduce, [Meta((ANY_SIZE,), result, given.device), given], {})
+
+
+@np.errstate(all="ignore")
+def _by_rows(device: Device, *given: Any, order: float) -> Any:
+    address, types = device.backend().address, [*map(_dtype_of, given)]
+    result = dtypes.float64 if np.dtype(np.float64) in {*types} else dtypes.float32
+    arrays = [x if x.flags.c_contiguous and not address(x) % ALIGNMENT else device.copy(x) for x in given]
+    starts, counts = np.array([*map(address, arrays)]), np.array(np.divmod([*map(_size_of, arrays)], WIDTH))
+    room = (counts + 3) // 4 * 4  # so that each part of the vector is aligned
+    vector = device.xp.zeros(int(room.sum()) + 1, result.numpy)
+    places = address(vector) + (room.cumsum().reshape(room.shape) - room) * result.itemsize
+    for dtype in (distinct := dict.fromkeys(types)):
+        chosen = [each == dtype for each in types] if len(distinct) > 1 else slice(None)
+        firsts = starts, starts + counts[0] * (WIDTH * dtype.itemsize)
+        for width, place, first, count in zip((WIDTH, 1), places, firsts, counts, strict=True):
+            rows = Meta((ANY_SIZE, width), dtypes.from_numpy(dtype), device)
+            _reducer(rows, result, order).launch([place[chosen], first[chosen]], count[chosen])
+    if order == math.inf:
+        return vector.max()
+    return device.xp.sqrt(vector.sum()) if order == 2 else vector.sum() ** (1 / order)
+
+
+def _is_worth_compiling(*xs: Meta, order: float) -> bool | str:
+    if not order > 0 or replaced_methods():
+        return "it takes a positive order, and Tensor's own methods"
+    if xs[0].device.type == "cpu" and (
+        sum(x.numel for x in xs) < LEAST_ELEMENTS or CpuKernel.can_compile() is not True
+    ):
+        return "the call is too small to be worth compiling for, or there is no C compiler"
+    return can_replace_parts(xs[0].device)
+
+
+@np.errstate(all="ignore")
+def _in_numpy(*arrays: Any, order: float) -> Any:
+    return np.sqrt(np.stack([np.square(x).sum() for x in arrays]).sum())
+
+
+def _is_euclidean(*xs: Meta, order: float) -> bool | str:
+    return (order == 2 and len({x.dtype for x in xs}) == 1) or "it takes the 2-norm of tensors of one dtype"
+
+
+_register = functools.partial(register_kernel, "total_norm", in_compiled="never")
+_register("cpu", _in_numpy, dtypes=(dtypes.float32, dtypes.float64), accepts=_is_euclidean, name="NumPy")
+for _device in DEVICES["cpu"], DEVICES["cuda"]:
+    _register(_device, functools.partial(_by_rows, _device), accepts=_is_worth_compiling, name="multi-tensor")
