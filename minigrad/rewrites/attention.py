@@ -177,6 +177,7 @@ class _Replacement:
             g.origin = softmax.node.origin._replace(name="attention")
             self._forward()
         if name not in self.made:
+            g.origin = self.match.backward_origin._replace(name="attention_backward")
             self._backward()
         new = self._cast(self.made[name], old.meta.dtype)
         if name == "d_scores":
@@ -199,8 +200,6 @@ class _Replacement:
 
     def _backward(self) -> None:
         g, match, made = self.g, self.match, self.made
-        assert g.origin is not None
-        g.origin = g.origin._replace(name="attention_backward")
         saved = self._heads(match.g, match.values_batch, self.shape[2]), None, made["out"], made["log_total"]
         results = g.call("attention_grad", *saved, *self.inputs, **self.attrs, mask_grad=match.d_scores is not None)
         made.update(zip(("dq", "dk", "dv", "d_scores"), results, strict=False))

@@ -83,6 +83,7 @@ class Match:
     dropout: list[Step] = field(default_factory=list)
     results: dict[str, Matrices] = field(default_factory=dict)  # of "out", "dq", "dk" and "dv"
     d_scores: Var | None = None  # the gradient of the softmax's input, if a bias needs it
+    backward_origin: Any = None  # of one of the backward pass's nodes, for reports
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -197,8 +198,11 @@ class _Search:
 
     def run(self) -> None:
         match, others = self.match, []
-        for node in self.nodes[:-1]:
-            self._require_one_reader(node.outputs[0], "the scores")
+        shifts = [step for step in match.before if self._subtracts_peak(step)]
+        match.before = [step for step in match.before if step not in shifts]
+        shifted = [step.node.inputs[0] for step in shifts]
+        for var in (node.outputs[0] for node in self.nodes[:-1]):
+            self._require_readers(var, "the scores", 1 + (var in shifted))
         for node, at, path, layout in self._ends(match.softmax, ("dropout",)):
             if product := node and self._product(node, at, path, layout):
                 self.dropouts.append([step for step in path if step.node.op.name == "dropout"])
@@ -216,15 +220,23 @@ class _Search:
             raise NoMatch("its weights are used both with and without dropout")
         self._check_operands()
 
-    def _require_one_reader(self, var: Var, what: str) -> None:
-        if len(readers := self.g.readers[var]) > 1:
-            raise self._wanted(what, next((x for x in readers if not any(x is own for own in self.nodes)), readers[0]))
+    def _subtracts_peak(self, step: Step) -> bool:
+        """Is it `scores - scores.amax(-1, keepdim=True).detach()`, which makes no difference to a softmax?"""
+        peak = self.g.producer(step.other) if step.node.op.name == "sub" else None
+        if not (peak and peak.op.name == "amax" and peak.inputs[0] is step.node.inputs[0]):
+            return False
+        axes, keys = step.layout.split(peak.metas[0].shape), self.match.sizes[2]
+        return [axes[dim] for dim in peak.attrs["dims"]] == [[(keys, 1)]] and bool(self.g.only_reader(step.other))
+
+    def _require_readers(self, var: Var, what: str, count: int = 1) -> None:
+        if len(readers := self.g.readers[var]) > count:
+            others = [reader for reader in readers if not any(reader is own for own in self.nodes)]
+            raise self._wanted(what, (others or readers)[-1])
 
     @staticmethod
     def _wanted(what: str, reader: Node | None) -> NoMatch:
-        return NoMatch(
-            f"{what} are also {f'read by {_named(reader)}' if reader else 'wanted after the call or a pause'}"
-        )
+        use = f"read by {_named(reader)}" if reader else "kept after the call or a pause"
+        return NoMatch(f"{what} are also {use}")
 
     def _ends(self, start: Step, through: tuple[str, ...]) -> list[tuple[Any, int, list[Step], Layout]]:
         """Where the paths from a step end: the node, the input at which they arrive, the steps, and the layout."""
@@ -286,6 +298,7 @@ class _Search:
         if len(g.readers[dy]) > 2:
             raise NoMatch("the gradient of the weights is wanted too")
         self.nodes += chain
+        self.match.backward_origin = first.origin
         self._weights_gradient(dy)
         self._scores_gradient(Step(chain[3], 0, softmax.layout))
 
@@ -294,7 +307,7 @@ class _Search:
         nodes: list[tuple[Node, int]] = []
         while (node := self.g.producer(var)) and node.op.name in (*_MOVES, "dropout"):
             nodes, var = [(node, 0), *nodes], node.inputs[0]
-            self._require_one_reader(var, "the gradients of the weights")
+            self._require_readers(var, "the gradients of the weights")
         for g, v, path, layout in _readings([(node, 0), *nodes], self.g) if node and node.op.name == "matmul" else ():
             if layout == self.match.softmax.layout and (g.shape[-2], v.shape[-2]) == self.match.sizes[1:]:
                 self.nodes += [step.node for step in path]
@@ -324,6 +337,7 @@ class _Search:
             is_later = dv.origin.name == "matmul_backward" and dv.origin.position >= out.origin.position
             if not is_later or match.g.shape[-1] != match.v.shape[-1]:
                 raise self._wanted("the weights", dv)
+            match.backward_origin = match.backward_origin or dv.origin
         for node in walk(self.nodes):
             if not node.op.built_in or (node.kernel is not None and node.kernel.in_compiled != "never"):
                 raise NoMatch(f"{node.op.name} has been given code of its own")

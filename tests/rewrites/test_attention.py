@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from helpers import required
 
 import minigrad as mg
+from minigrad.utils.checkpoint import checkpoint
 
 B, H, T, D = 2, 4, 12, 16
 INF, LOWEST = math.inf, float(np.finfo(np.float32).min)
@@ -97,6 +99,11 @@ def gpt2(x):
     return (scores + (1.0 - x.real.float()) * LOWEST).softmax(-1) @ x.v
 
 
+def stable(x):
+    scores = x.scores()
+    return (scores - scores.amax(-1, keepdim=True).detach()).masked_fill(~x.past, -INF).softmax(-1) @ x.v
+
+
 def upcast(x):
     weights = (x.q.bfloat16() @ x.k.bfloat16().mT / 4 + x.additive.bfloat16()).softmax(-1, dtype=x.lib.float32)
     return (weights.bfloat16() @ x.v.bfloat16()).float()
@@ -104,7 +111,7 @@ def upcast(x):
 
 SPELLINGS = {
     **{f.__name__: f for f in (nanogpt, in_place, bmm, baddbmm, einsum, einsum_time_first, keys_first, repeated)},
-    "grouped_einsum": grouped_einsum,
+    **{f.__name__: f for f in (grouped_einsum, stable)},
     "no mask": lambda x: x.scores().softmax(-1) @ x.v,
     "no scale": lambda x: x.lib.matmul(x.lib.softmax(x.lib.matmul(x.q, x.k.mT), -1), x.v),
     "both scaled": lambda x: ((x.q * 0.5) @ (x.k * 0.5).mT + x.additive).softmax(-1) @ x.v,
@@ -200,10 +207,15 @@ def run(spelling, x, how):
 def check(spelling, device, how, tolerance=2e-5, **options):
     expected, _ = run(spelling, Inputs(mg, device, **options), "eager")
     found, report = run(spelling, Inputs(mg, device, **options), how)
+    assert_close(found, expected, tolerance)
+    return report
+
+
+def assert_close(found, expected, tolerance):
     assert found.keys() == expected.keys()
     for name, array in expected.items():
+        assert np.isfinite(array).all()
         np.testing.assert_allclose(found[name], array, rtol=0, atol=tolerance * abs(array).max(), err_msg=name)
-    return report
 
 
 def launches(report):
@@ -236,3 +248,181 @@ def test_a_near_miss_is_left_alone_and_the_report_says_why(name, how, device):
     report = check(spelling, device, how)
     assert "attention" not in launches(report)
     assert why in report.rewrites[0] and report.rewrites[0] in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_compiled_spelling_gives_pytorchs_values(name):
+    expected, _ = run(SPELLINGS[name], Inputs(required("torch"), "cpu"), "eager")
+    found, _ = run(SPELLINGS[name], Inputs(mg, "cpu"), "model")
+    assert_close(found, expected, 2e-5)
+
+
+@pytest.mark.devices("cpu", slow=["cuda"])
+def test_attention_by_hand_is_one_kernel_each_way(device):
+    assert_recognised(check(nanogpt, device, "model"))
+
+
+@pytest.mark.slow
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("how", HOW)
+class TestVariations:
+    @pytest.mark.parametrize("name", ["nanogpt", "einsum", "repeated", "learned bias", "blind rows, -1e9"])
+    def test_autocast_at_a_length_of_several_tiles(self, name, how, device):
+        spelling = mg.autocast(device.type, mg.bfloat16)(SPELLINGS[name])
+        assert_recognised(check(spelling, device, how, tolerance=0.03, length=150))
+
+    def test_softmax_in_float32(self, how, device):
+        assert_recognised(check(upcast, device, how, tolerance=0.03))
+
+    def test_all_in_16_bits(self, how, device):
+        def spelling(x):
+            q, k, v = (each.half() for each in (x.q, x.k, x.v))
+            return (q @ k.mT / 4).masked_fill(~(x.past & x.real), -1e4).softmax(-1) @ v
+
+        assert_recognised(check(spelling, device, how, tolerance=0.005))
+
+    def test_dropout_draws_eager_modes_bits(self, how, device):
+        assert_recognised(check(lambda x: x.F.dropout(x.weights(), 0.3) @ x.v, device, how))
+
+    def test_dropout_in_another_order_is_left_alone(self, how, device):
+        report = check(lambda x: x.F.dropout(x.weights().mT, 0.3).mT @ x.v, device, how)
+        assert "its dropout" in report.rewrites[0]
+
+    @pytest.mark.parametrize("frozen", ["q", "k", "v", "qk", "kv", "qkv"])
+    def test_only_some_need_a_gradient(self, frozen, how, device):
+        assert_recognised(check(SPELLINGS["learned bias"], device, how, frozen=frozen))
+        if frozen != "qkv":
+            assert_recognised(check(nanogpt, device, how, frozen=frozen))
+
+    def test_detached_weights_send_no_gradient_to_q_and_k(self, how, device):
+        assert_recognised(check(lambda x: x.weights().detach() @ x.v, device, how))
+
+    def test_a_checkpoint_computes_it_twice(self, how, device):
+        def spelling(x):
+            return checkpoint(
+                lambda q, k, v: (q @ k.mT + x.additive).softmax(-1) @ v, x.q, x.k, x.v, use_reentrant=False
+            )
+
+        assert_recognised(check(spelling, device, how), count=2)
+
+    def test_a_hook_on_the_scores_is_obeyed(self, how, device):
+        def spelling(x):
+            (scores := x.scores()).register_hook(lambda g: g.clamp(-0.01, 0.01))
+            return scores.softmax(-1) @ x.v
+
+        check(spelling, device, how)
+
+    def test_two_masks_of_the_lowest_float(self, how, device):
+        def spelling(x):  # the padded rows' scores are lost in rounding, so those rows get no loss
+            out = gpt2(x)
+            return mg.where(x.real.mT, out, out.detach())
+
+        assert_recognised(check(spelling, device, how))
+
+    @pytest.mark.parametrize("added", [False, True])
+    def test_a_row_that_sees_nothing_is_nan_as_in_eager_mode(self, added, how, device):
+        def spelling(x):
+            shown = x.past & x.real
+            scores = x.scores() + mg.where(shown, 0.0, -INF) if added else x.scores().masked_fill(~shown, -INF)
+            return scores.softmax(-1) @ x.v
+
+        expected, _ = run(spelling, Inputs(mg, device), "eager")
+        found, report = run(spelling, Inputs(mg, device), how)
+        assert_recognised(report)
+        assert np.isnan(expected["out"]).sum() == H * 3 * D
+        np.testing.assert_allclose(found["out"], expected["out"], atol=1e-5)
+
+    @pytest.mark.parametrize("by_hand", [False, True])
+    def test_repeated_heads_are_not_copied(self, by_hand, how, device):
+        def attend(x, k, v, **options):
+            return x.F.scaled_dot_product_attention(x.q, k, v, x.additive, **options)
+
+        def spelling(x):
+            if by_hand:
+                return repeated(x)
+            return attend(x, *(each[:, :2, None].expand(B, 2, 2, T, D).reshape(B, H, T, D) for each in (x.k, x.v)))
+
+        def moved(report):
+            return [
+                x.bytes_moved for part in (report, report.backward) if part for x in part.kernels if x.flops > 10**4
+            ]
+
+        grouped = check(lambda x: attend(x, x.k[:, :2], x.v[:, :2], enable_gqa=True), device, how)
+        assert moved(check(spelling, device, how)) == moved(grouped) != []
+
+    def test_heads_that_are_tiled_are_not_taken_for_groups(self, how, device):
+        def spelling(x):
+            return (x.q @ x.k[:, :2].repeat(1, 2, 1, 1).mT).softmax(-1) @ x.v[:, :2].repeat(1, 2, 1, 1)
+
+        assert_recognised(check(spelling, device, how))
+
+    def test_repeated_keys_that_are_used_again_get_the_whole_gradient(self, how, device):
+        def spelling(x):
+            k, v = (each[:, :2].repeat_interleave(2, dim=1) for each in (x.k, x.v))
+            return (x.q @ k.mT).softmax(-1) @ v + k
+
+        assert_recognised(check(spelling, device, how))
+
+
+@pytest.mark.slow
+def test_memory_is_linear_in_the_context_apart_from_the_mask():
+    def held(length):
+        q, k, v = (mg.zeros(4, 8, length, 32, requires_grad=True) for _ in range(3))
+        future = mg.ones(length, length, dtype=mg.bool).triu(1)
+        report = mg.compile(lambda: (q @ k.mT).masked_fill(future, -INF).softmax(-1) @ v).explain()
+        return report.saved_bytes + report.arena_bytes + report.backward.arena_bytes - 2 * length**2
+
+    assert 0 < held(2560) <= 10.1 * (held(256) + 2 * 256**2)
+
+
+@pytest.mark.slow
+def test_a_result_without_a_gradient_does_not_spoil_the_others():
+    def both(x):
+        return nanogpt(x), (x.q @ x.k.mT * x.gain.detach() / 0).softmax(-1) @ x.v
+
+    x, y = Inputs(mg, "cpu"), Inputs(mg, "cpu")
+    both(x)[0].sum().backward()
+    mg.compile(both)(y)[0].sum().backward()
+    for name in "qkv":
+        np.testing.assert_allclose(y.leaves[name].grad.numpy(), x.leaves[name].grad.numpy(), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_scale_that_changes_is_followed():
+    x = Inputs(mg, "cpu")
+    attend = mg.compile(plain := lambda scale: (x.q @ x.k.mT * scale + x.additive).softmax(-1) @ x.v)
+    for scale in (0.25, 0.5, -1.0, 0.0, 0.125):
+        np.testing.assert_allclose(attend(scale).detach().numpy(), plain(scale).detach().numpy(), atol=1e-5)
+    assert "attention" in launches(attend.explain(0.3))
+
+
+@pytest.mark.slow
+def test_a_second_derivative_is_left_alone():
+    def penalty(x):
+        (dq,) = mg.autograd.grad(nanogpt(x).square().sum(), x.q, create_graph=True)
+        return dq
+
+    assert "not recognised" in check(penalty, "cpu", "step", tolerance=1e-4).rewrites[0]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("registries")
+def test_a_softmax_kernel_of_the_users_is_still_called():
+    mg.register_kernel("softmax", "cpu", lambda x, dim: np.full_like(x, 0.5))
+    report = check(nanogpt, "cpu", "step")
+    assert "attention" not in launches(report)
+
+
+@pytest.mark.slow
+def test_multihead_attention_whose_weights_are_dropped_is_recognised():
+    layer, x = mg.nn.MultiheadAttention(32, 2, batch_first=True), mg.randn(2, 9, 32)
+    future = mg.ones(9, 9, dtype=mg.bool).triu(1)
+    attend = mg.compile(plain := lambda: layer(x, x, x, attn_mask=future)[0])
+    np.testing.assert_allclose(attend().detach().numpy(), plain().detach().numpy(), atol=1e-5)
+    assert {"attention", "attention_grad"} <= {*launches(attend.explain())}
+
+
+def test_a_softmax_that_is_no_attention_gets_no_note():
+    x, w = mg.ones(4, 8), mg.ones(8, 3)
+    assert mg.compile(lambda: (x @ w).softmax(-1)).explain().rewrites == []

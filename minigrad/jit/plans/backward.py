@@ -75,7 +75,8 @@ class Backward:
         """Apply the REWRITES to the forward and the backward pass as one graph, and then part the two again."""
         old, gradients = forward.graph, [each.var for each in self.gradients if each]
         joint = Graph([*old.inputs, *self.seeds], [*old.nodes, *self.nodes], [*old.outputs, *gradients], old.updates)
-        joint = [joint, *rewritten(joint, own_backend, decompose).values()][-1]
+        forward.rewrites = {"trace": old, **(graphs := rewritten(joint, own_backend, decompose))}
+        joint = [joint, *graphs.values()][-1]
         outputs = iter(joint.outputs)
         nodes = [*joint.nodes, *(_alias(x, new) for x, new in dict(zip(old.outputs, outputs)).items() if x is not new)]  # noqa: B905
         self.gradients = [each and each._replace(var=next(outputs)) for each in self.gradients]
@@ -90,7 +91,7 @@ class Backward:
         before = without_dead_code(nodes, early)
         made = {node.outputs[0] for node in before}
         self.nodes = [node for node in nodes if node.outputs[0] not in made]
-        forward.graph, forward.is_rewritten = old._replace(nodes=before, notes=joint.notes), True
+        forward.graph = old._replace(nodes=before, notes=joint.notes)
         adds = {node.outputs[0]: node.inputs for node in self.nodes if node.op.name == "add"}
         self.sums = [(x, a._replace(var=adds[x][0]), b._replace(var=adds[x][1])) for x, a, b in self.sums if x in adds]
 
@@ -162,7 +163,7 @@ class Backward:
         nodes = _when_needed(self._again, without_dead_code([*zeros, *own_nodes], outputs), outputs)
         feeds, states = [self.seeds[result] for result in given], [*map(State, self.saved)]
         graph = Graph([*feeds, *self.saved], nodes, outputs)
-        return Capture(graph, feeds, states, outputs, outputs, self.eager_launches, True), [*found]
+        return Capture(graph, feeds, states, outputs, outputs, self.eager_launches, {}), [*found]
 
 
 def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> list[Node]:

@@ -47,17 +47,18 @@ class Capture:
     #: Results that are handed out where they lie, without a copy. That pays if they are gone before the next run.
     uncopied: list[Var] = field(default_factory=list)
     eager_launches: dict[int, int] = field(default_factory=dict)  # by position: the bytes moved without compiling
-    is_rewritten: bool = False  # have the REWRITES seen it already, together with its backward pass?
+    #: If the REWRITES have seen it already, together with its backward pass: the graphs on the way, for reports.
+    rewrites: dict[str, Graph] | None = None
 
     @collector_paused()
     def schedule(self, backends: Backends) -> Schedule:
         """Rewrite the graph, and compile it."""
-        graphs = {} if self.is_rewritten else rewritten(self.graph, backends, decompose)
+        graphs = rewritten(self.graph, backends, decompose) if self.rewrites is None else {}
         graph = [self.graph, *graphs.values()][-1]
         renamed = dict(zip(self.graph.outputs, graph.outputs, strict=True))
         scheduled = schedule(graph, backends, decompose)
         results = {var: scheduled.results[renamed[var]] for var in self.results}
-        return replace(scheduled, results=results, graphs=graphs | scheduled.graphs)
+        return replace(scheduled, results=results, graphs=(self.rewrites or graphs) | scheduled.graphs)
 
 
 def decompose(node: Node) -> Graph:
