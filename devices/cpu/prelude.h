@@ -59,22 +59,34 @@ MG_INLINE float mg_logf(float x) {
   return mg_pick((x > 0.0f) & (x < INFINITY), y, mg_pick(x == 0.0f, -INFINITY, mg_pick(x < 0.0f, NAN, x)));
 }
 
-// The polynomials below are least-squares fits at Chebyshev points.
+// 2^(a b) = power (1 + the result), where `power` is the nearest whole power of two. a b must lie within ±126.
+// The polynomials from here on are minimax fits.
+MG_INLINE float mg_exp2_excess(float a, float b, float* power) {
+  const float shifted = mg_fma(a, b, 12582912.0f + 127);  // its low bits are the power's exponent
+  const float r = mg_fma(a, b, 12582912.0f + 127 - shifted);
+  *power = mg_from_bits(mg_bits(shifted) << 23);
+  const float p = mg_fma(mg_fma(mg_fma(0.00015403524f, r, 0.0013390743f), r, 0.009618238f), r, 0.055503573f);
+  return mg_fma(mg_fma(p, r, 0.24022649f), r, 0.6931472f) * r;
+}
+
+// 1 - 2^(a b), which keeps its relative precision near 0. So tanh and erf need no second formula there.
+MG_INLINE float mg_one_less_exp2(float a, float b) {
+  float power;
+  const float excess = mg_exp2_excess(a, b, &power);
+  return mg_fma(-power, excess, 1.0f - power);
+}
+
 MG_INLINE float mg_tanhf(float x) {
-  const float a = fabsf(x), z = x * x;
-  float p = mg_fma(mg_fma(-0.0061049494f, z, 0.021003643f), z, -0.0538525f);
-  p = mg_fma(mg_fma(p, z, 0.13332783f), z, -0.33333328f);
-  const float far = 1.0f - 2.0f / (mg_expf(2.0f * mg_pick(a > 10.0f, 10.0f, a)) + 1.0f);
-  return copysignf(mg_pick(a < 0.625f, mg_fma(p * z, a, a), far), x);
+  const float d = mg_one_less_exp2(mg_pick(fabsf(x) > 10.0f, 10.0f, fabsf(x)), -2.88539008f);  // 1 - exp(-2 |x|)
+  return copysignf(d / (2.0f - d), x);
 }
 
 MG_INLINE float mg_erff(float x) {
-  const float a = fabsf(x), z = x * x, t = mg_pick(a > 4.0f, 4.0f, a) - 1.0f;
-  float p = mg_fma(mg_fma(mg_fma(7.8824974e-05f, z, -0.0008018855f), z, 0.005189312f), z, -0.026854329f);
-  p = mg_fma(mg_fma(mg_fma(p, z, 0.11283597f), z, -0.37612626f), z, 0.12837917f);
-  float q = mg_fma(mg_fma(mg_fma(-1.330939e-05f, t, 0.0002244063f), t, -0.0018109325f), t, 0.0097354f);
-  q = mg_fma(mg_fma(mg_fma(mg_fma(q, t, -0.0413141f), t, -0.84320295f), t, -2.6389537f), t, -1.8496058f);  // log erfc
-  return copysignf(mg_pick(a < 1.0f, mg_fma(p, a, a), 1.0f - mg_expf(q)), x);
+  const float a = mg_pick(fabsf(x) > 4.0f, 4.0f, fabsf(x));
+  float p = mg_fma(mg_fma(mg_fma(1.1371564e-05f, a, -0.00015379483f), a, 0.0008625867f), a, -0.0023246242f);
+  p = mg_fma(mg_fma(mg_fma(p, a, 0.00016283298f), a, 0.027662607f), a, -0.1482835f);
+  p = mg_fma(mg_fma(p, a, -0.91844714f), a, -1.627907f);
+  return copysignf(mg_one_less_exp2(a, p), x);  // a p is log2(erfc a)
 }
 
 // 16-bit floats round to nearest, ties to even.

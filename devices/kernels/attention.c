@@ -183,9 +183,9 @@ static __attribute__((noinline)) void draw(Lanes factor, const Attention* a, Blo
 // mg_expf for the arguments of a softmax. Weights below exp(-64) count as 0, which keeps slow denormals away.
 MG_INLINE float weight(float x) {
   const bool vanishes = x < -64.0f;
-  int32_t n;
-  const float fraction = mg_exp_fraction(mg_pick(vanishes, 0, x), &n);
-  return mg_pick(vanishes, 0, fraction * mg_power_of_two(n));
+  float power;
+  const float excess = mg_exp2_excess(mg_pick(vanishes, 0, x), 1.44269504f, &power);
+  return mg_pick(vanishes, 0, mg_fma(power, excess, power));
 }
 
 // ---- Forward ----
