@@ -4,8 +4,8 @@ The op computes softmax(q kᵀ scale + mask) v. What hand-written code does to t
 
 - A factor that is a number joins `scale`. One that is a tensor multiplies q instead.
 - Masks and biases are applied, by the very same ops, to scores of zero. The result is the op's mask.
-- A row whose keys are all hidden gives zeros in the op. By hand, it gives NaN if they were filled with -inf, and equal
-  weights if they were filled with -1e9. So such a row is shown all its keys, with a q of NaN or of zeros.
+- A row whose keys are all hidden gives zeros in the op. By hand it gives NaN if they were filled with -inf, so its
+  mask becomes NaN. If they were filled with -1e9 it gets equal weights, so its q becomes zero.
 """
 
 import math
@@ -90,6 +90,7 @@ class _Replacement:
         self.scale, self.factors = 1.0, list[Step]()
         self.fills: list[float] = []  # as they reach the softmax
         self.has_bias = False
+        self.blind: Var | None = None  # the rows whose highest score is a finite fill
         for step in match.before:
             self._take(step)
         is_half = any(x.node.outputs[0].meta.dtype in dtypes.FLOATS16 for x in (*match.before, match.softmax))
@@ -192,8 +193,8 @@ class _Replacement:
     def _forward(self) -> None:
         match, (*_, queries, keys) = self.match, self.shape
         batch = match.product.outputs[0].meta.shape[:-2]
-        mask, self.blind, blind_q = self._mask()
-        q = self._adjusted(self._heads(match.q, batch, queries), blind_q)
+        mask = self._mask()
+        q = self._adjusted(self._heads(match.q, batch, queries))
         v = self._heads(match.v, match.values_batch, keys)
         self.inputs = q, self._heads(match.k, batch, keys), v, mask, self.key
         self.made["out"], self.made["log_total"] = self.g.call("attention", *self.inputs, **self.attrs)
@@ -203,22 +204,29 @@ class _Replacement:
         saved = self._heads(match.g, match.values_batch, self.shape[2]), None, made["out"], made["log_total"]
         results = g.call("attention_grad", *saved, *self.inputs, **self.attrs, mask_grad=match.d_scores is not None)
         made.update(zip(("dq", "dk", "dv", "d_scores"), results, strict=False))
-        made["dq"] = self._adjusted(made["dq"], 0.0)
+        made["dq"] = self._adjusted(made["dq"])
 
-    def _adjusted(self, x: Var, blind_value: Any) -> Var:
-        """q or its gradient, times the factors that are tensors, and with another value in the rows that see no key."""
-        x, wide = self._cast(x, dtypes.widened(self.dtype)), dtypes.widened(self.dtype)
+    def _adjusted(self, x: Var) -> Var:
+        """q or its gradient, times the factors that are tensors, and with zeros in the blind rows."""
+        if not (self.factors or self.blind):
+            return x
+        g, wide = self.g, dtypes.widened(self.dtype)
+
+        def by_position(x: Any) -> Any:  # the order in which a model wants the result, which is laid out like q
+            return g.call("permute", x, dims=(0, 2, 1, 3)) if x.meta.ndim else x
+
+        x = self._cast(by_position(x), wide)
         for step in self.factors:
-            x = self.g.call(step.node.op.name, x, self._cast(self._operand(step.other, step), wide))
+            x = g.call(step.node.op.name, x, by_position(self._cast(self._operand(step.other, step), wide)))
         if self.blind is not None:
-            x = self.g.call("where", self.blind, blind_value, x)
-        return self._cast(x, self.dtype)
+            x = g.call("where", by_position(self.blind), 0.0, x)
+        return by_position(self._cast(x, self.dtype))
 
-    def _mask(self) -> tuple[Any, Any, Any]:
-        """The op's mask; the rows in which a fill is the highest score, if there can be any; and their q."""
+    def _mask(self) -> Var | None:
+        """The op's mask. It also sets `blind`."""
         g, scores, shown = self.g, self.match.product.outputs[0].meta, None
         if not (self.fills or self.has_bias):
-            return None, None, None
+            return None
         mask, is_zero = g.call("full", value=0, meta=scores.with_shape((1, 1, 1, 1))), True
         for step in self.match.before:
             node, name = step.node, step.node.op.name
@@ -234,13 +242,10 @@ class _Replacement:
         dtype, mask = mask.meta.dtype, self._cast(mask, dtypes.float32)
         highest = g.call("amax", mask, dims=(3,))
         zero_or_nan = g.call("sub", highest, highest)
-        is_bool = not self.has_bias and len(set(self.fills)) == 1
-        if not (is_bool or any(map(math.isfinite, self.fills))):  # a NaN in the mask does the same as one in q
-            return self._cast(g.call("add", mask, zero_or_nan), dtype), None, None
-        highest_shown = g.call("amax", g.call("where", shown, mask, -math.inf), dims=(3,))
-        blind = g.call("bitwise_or", g.call("lt", highest_shown, highest), g.call("ne", zero_or_nan, 0.0))
-        shown = g.call("bitwise_or", shown, blind)
-        if is_bool:
-            return shown, blind, zero_or_nan
-        shown = g.call("bitwise_or", shown, g.call("eq", mask, highest))
-        return self._cast(g.call("where", shown, mask, -math.inf), dtype), blind, zero_or_nan
+        if any(map(math.isfinite, self.fills)):  # which hide their keys, unless the row has nothing higher
+            self.blind = g.call("lt", g.call("amax", g.call("where", shown, mask, -math.inf), dims=(3,)), highest)
+            counts = g.call("bitwise_or", g.call("bitwise_or", shown, self.blind), g.call("eq", mask, highest))
+            mask = g.call("where", counts, mask, -math.inf)
+        elif not self.has_bias:
+            dtype = dtypes.bfloat16  # which is enough for 0, -inf and NaN
+        return self._cast(g.call("add", mask, zero_or_nan), dtype)

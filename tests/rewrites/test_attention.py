@@ -426,3 +426,14 @@ def test_multihead_attention_whose_weights_are_dropped_is_recognised():
 def test_a_softmax_that_is_no_attention_gets_no_note():
     x, w = mg.ones(4, 8), mg.ones(8, 3)
     assert mg.compile(lambda: (x @ w).softmax(-1)).explain().rewrites == []
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_result_is_saved_for_backward_without_a_copy(by_hand):
+    def layer(x):
+        q, k, v = (each.view(B, T, H, D).transpose(1, 2) for each in (x.q, x.k, x.v))
+        out = (q @ k.mT + x.additive).softmax(-1) @ v if by_hand else x.F.scaled_dot_product_attention(q, k, v)
+        return out.transpose(1, 2).reshape(B * T, H * D) @ x.g[: H * D * D].view(H * D, D).mul(x.gain[0])
+
+    report = check(layer, "cpu", "model")
+    assert "fused copy" not in [kernel.name for kernel in (*report.kernels, *report.backward.kernels)]

@@ -19,7 +19,9 @@ from typing import NamedTuple
 from minigrad.compiler import Graph, Node, Origin, Var
 from minigrad.compiler.backend import own_backend
 from minigrad.compiler.graph import opened, walk, without_dead_code
+from minigrad.compiler.native import NativeKernel
 from minigrad.compiler.passes import drop_identities, open_composites, share_subexpressions
+from minigrad.compiler.rewrite import Rewriter
 from minigrad.core import OPS, Observer, Value, tape, user_line
 from minigrad.jit.tracing.capture import Capture, State, decompose
 from minigrad.rewrites import rewritten
@@ -117,15 +119,19 @@ class Backward:
         stored = {base(var) for node in calls for var in node.operands}
         bases = {*map(base, wanted)}
         at_hand = set(graph.inputs) - {state.before for state in forward.states if state.after is not None}
-        kept, again = [], []
-        for node in graph.nodes:
+        kept, again, permutes = [], [], _permutes_to_save(graph, bases)
+        for var, permute in permutes.items():
+            kept.append(permute.outputs[0])
+            again += _undone(permute, var)
+        at_hand.update(kept)
+        for node in (node for node in graph.nodes if node.outputs[0] not in at_hand):
             out = node.outputs[0]
             is_cheap = node.op.kind in _CHEAP and all(var in at_hand or var in bases for var in node.operands)
             if is_cheap and not (node.op.kind == "elementwise" and out in stored):
                 again.append(node)
                 at_hand.add(out)
             else:
-                kept += [var for var in node.outputs if var in bases]
+                kept += [var for var in node.outputs if var in bases and var not in permutes]
 
         self._again = without_dead_code(again, self._renamed.values())
         used = {*self._renamed.values(), *(var for node in self._again for var in node.operands)}
@@ -166,6 +172,30 @@ class Backward:
         return Capture(graph, feeds, states, outputs, outputs, self.eager_launches, {}), [*found]
 
 
+def _permutes_to_save(graph: Graph, saved: set[Var]) -> dict[Var, Node]:
+    """For some of the values, the permute whose result is better saved in their place.
+
+    A saved value lies in row-major order. But attention writes its result in the order of its queries, which is usually
+    the order that the model's next transpose asks for. Saving the result before that transpose would take two copies.
+    """
+    g, permutes = Rewriter(graph._replace(outputs=[]), own_backend, None), {}
+    for node in graph.nodes:
+        if isinstance(node.kernel, NativeKernel) and node.kernel.follows and not node.body and node.outputs[0] in saved:
+            reader = g.only_reader(node.outputs[0])
+            while reader and reader.only_reshapes:
+                reader = g.only_reader(reader.outputs[0])
+            if reader and reader.op.name == "permute":
+                permutes[node.outputs[0]] = reader
+    return permutes
+
+
+def _undone(permute: Node, var: Var) -> list[Node]:
+    """The views that get `var` back from the result of a permute of it."""
+    dims, back = permute.attrs["dims"], replace(permute.inputs[0])
+    inverse = {"dims": tuple(map(dims.index, range(len(dims))))}
+    return [permute._replace(inputs=permute.outputs, attrs=inverse, outputs=(back,)), _alias(var, back)]
+
+
 def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> list[Node]:
     """Put each node of `again` just before its first reader, so that its result is not held for long."""
     waiting, ordered = {node.outputs[0]: node for node in again}, []
@@ -187,7 +217,7 @@ def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> li
 
 
 def _alias(old: Var, new: Var) -> Node:
-    """The caller knows a result by its Var, so that stays when a rewrite computes it another way."""
+    """The node that keeps a Var which others know, when its value is now computed another way."""
     return Node(OPS["reshape"], (new,), {"shape": old.meta.shape}, (old,), Origin(-1, "copy", user_line()))
 
 
