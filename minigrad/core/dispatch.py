@@ -34,7 +34,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     if op.picks_from is not None and (picked := _pick_from_backing(op, inputs, attrs)) is not None:
         return picked
 
-    key: Any = state["grad"], state["autocast"], state["within"] is None, state["disabled"], Modes.kernel_generation
+    key: Any = [state["grad"], state["autocast"], state["within"] is None, state["disabled"], Modes.kernel_generation]
     values, edges, interceptors = [], [], state["interceptors"]
     for x in inputs:
         if isinstance(x, Tensor):
@@ -54,7 +54,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         key += key_of_attrs(op, attrs)
 
     try:
-        prepared = op.prepared.get(key)
+        prepared = op.prepared.get(key := tuple(key))
     except TypeError:  # an attribute is a tuple that holds a list
         prepared, key = None, (UNREPEATABLE,)
     if prepared is None or prepared.casts or interceptors:
