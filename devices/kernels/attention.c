@@ -26,6 +26,8 @@ typedef struct {
   int64_t keys;          // that its last query sees
 } Block;
 
+MG_INLINE int64_t padded(int64_t width) { return mg_ceil_divide(width, LANES) * LANES; }
+
 #include "attention_mask.h"
 
 typedef struct {
@@ -41,7 +43,6 @@ static Block block_of(const Attention* a, int64_t batch, int64_t head, int64_t f
   return (Block){batch, head, head / (a->heads / a->key_heads), first, count, row, keys};
 }
 
-MG_INLINE int64_t padded(int64_t width) { return mg_ceil_divide(width, LANES) * LANES; }
 MG_INLINE T* query_row(Heads x, Block b) { return first_row(x, b.batch, b.head) + b.first * x.row; }
 MG_INLINE Operand query_rows(Heads x, Block b) { return (Operand){query_row(x, b), x.row, 1}; }
 
@@ -106,7 +107,7 @@ typedef struct {
   int64_t key;  // the first
   int count;
   const Survey* survey;  // or null without a mask
-  int64_t band;          // its width
+  int band_bits;
 } Step;
 
 static Survey* survey_of(const Arguments* args, Block b) {
@@ -126,15 +127,15 @@ int attention_survey(const Arguments* args, int thread, int threads) {
 }
 
 static Step before_the_first_step(const Arguments* args, Block b) {
-  return (Step){0, 0, args->surveys ? survey_of(args, b) : 0, band_width(&args->attention)};
+  return (Step){0, 0, args->surveys ? survey_of(args, b) : 0, band_bits(&args->attention)};
 }
 
-MG_INLINE bool has(const Step* s, int64_t key, int flag) { return s->survey->bands[key / s->band] & flag; }
+MG_INLINE bool has(const Step* s, int64_t key, int flag) { return s->survey->bands[key >> s->band_bits] & flag; }
 
 // Moves on to the next keys that the block sees: up to KEYS of them, with no hidden band in between.
 static bool advance(Step* s, Block b) {
   s->key += s->count;
-  while (s->survey && s->key < b.keys && !has(s, s->key, VISIBLE)) s->key += s->band;
+  while (s->survey && s->key < b.keys && !has(s, s->key, VISIBLE)) s->key += 1 << s->band_bits;
   s->count = mg_min(KEYS, b.keys - s->key);
   for (int j = MIN_BAND; s->survey && j < s->count; j += MIN_BAND)
     if (!has(s, s->key + j, VISIBLE)) s->count = j;
@@ -151,10 +152,10 @@ static void add_mask(Lanes* scores, const Attention* a, const Block* b, const St
   Lanes mask[KEYS] ALIGNED;
   if (a->mask.row) {
     if (b->count < QUERIES) memset(spare, 0, row * sizeof(Lanes));
-    for (int i = 0; i < b->count; i++) read_mask(spare + i * row, &a->mask, b, i, s->key + first, count);
+    read_mask(spare, &a->mask, b, 0, b->count, s->key + first, count);
     transpose(*mask, spare, QUERIES, row);
   } else {
-    read_mask(spare, &a->mask, b, 0, s->key + first, count);
+    read_mask(spare, &a->mask, b, 0, 1, s->key + first, count);
     for (int j = 0; j < count; j++) EACH_QUERY(i) mask[j][i] = spare[j];
   }
   const float* shift = s->survey->shift;

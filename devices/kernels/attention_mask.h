@@ -13,19 +13,26 @@ typedef struct {
   uint8_t bands[BANDS];  // VISIBLE and CHANGED, or-ed over the band
 } Survey;
 
-MG_INLINE int64_t band_width(const Attention* a) { return mg_ceil_divide(a->keys, BANDS * MIN_BAND) * MIN_BAND; }
+// A band has 2 to this power keys.
+MG_INLINE int band_bits(const Attention* a) {
+  int bits = __builtin_ctz(MIN_BAND);
+  while ((int64_t)BANDS << bits < a->keys) bits++;
+  return bits;
+}
 
-#define READ_MASK(type, value)                                                                     \
-  {                                                                                                \
-    const type* at = (const type*)m->at + start;                                                   \
-    if (m->column == 1) _Pragma("omp simd") for (int j = 0; j < count; j++) to[j] = value(at[j]);  \
-    else for (int j = 0; j < count; j++) to[j] = value(at[j * m->column]);                         \
+#define READ_MASK(type, value)                                                                         \
+  for (const type* at = (const type*)m->at + start; queries--; at += m->row, to += padded(count)) {    \
+    int j = 0;                                                                                         \
+    for (; m->column == 1 && j + LANES <= count; j += LANES)                           \
+      _Pragma("omp simd") for (int n = j; n < j + LANES; n++) to[n] = value(at[n]);                    \
+    for (; j < count; j++) to[j] = value(at[j * m->column]);                                           \
   }
 MG_INLINE float from_bool(uint8_t visible) { return mg_pick(visible, 0, -INFINITY); }
 
-// What the mask adds to the scores of the block's `query`, for `count` keys from `key` on.
-static __attribute__((noinline)) void read_mask(float* restrict to, const Mask* m, const Block* b, int query,
-                                                int64_t key, int count) {
+// What the mask adds to the scores of some `queries` of the block from `query` on, and `count` keys from `key` on.
+// The rows of `to` are padded to whole vectors.
+static __attribute__((noinline)) void read_mask(float* restrict to, const Mask* restrict m, const Block* b, int query,
+                                                int queries, int64_t key, int count) {
   const int64_t start = b->batch * m->batch + b->head * m->head + (b->first + query) * m->row + key * m->column;
   if (m->kind == BOOL_MASK) READ_MASK(uint8_t, from_bool)
   if (m->kind == FLOAT16_MASK) READ_MASK(uint16_t, mg_unpack_float16)
@@ -39,7 +46,7 @@ static float largest(const Mask* m, const Block* b, int query, int64_t first, in
   float values[STRETCH] ALIGNED, peak = -INFINITY;
   for (int64_t key = first; key < end; key += STRETCH) {
     const int count = mg_min(STRETCH, end - key);
-    read_mask(values, m, b, query, key, count);
+    read_mask(values, m, b, query, 1, key, count);
 #pragma omp simd reduction(max : peak)
     for (int j = 0; j < count; j++) {
       const float finite = mg_pick(values[j] < INFINITY, values[j], -INFINITY);
@@ -62,7 +69,7 @@ static void find_shifts(float* shift, const Attention* a, const Block* b) {
 static void survey(Survey* s, const Attention* a, const Block* b) {
   memset(s, 0, sizeof *s);
   if (a->mask.kind != BOOL_MASK) find_shifts(s->shift, a, b);
-  const int64_t band = band_width(a);
+  const int bits = band_bits(a);
   for (int64_t key = 0; key < b->keys; key += STRETCH) {
     const int count = mg_min(STRETCH, b->keys - key);
     float values[STRETCH] ALIGNED;
@@ -70,7 +77,7 @@ static void survey(Survey* s, const Attention* a, const Block* b) {
     for (int i = 0; i < b->count; i++) {
       const float shift = s->shift[i];
       if (i > 0 && !a->mask.row && shift == s->shift[i - 1]) continue;
-      read_mask(values, &a->mask, b, i, key, count);
+      read_mask(values, &a->mask, b, i, 1, key, count);
 #pragma omp simd
       for (int j = 0; j < count; j++)
         flags[j] |= mg_pick_bits(values[j] - shift < FAR_BELOW, 0, VISIBLE) |
@@ -79,7 +86,7 @@ static void survey(Survey* s, const Attention* a, const Block* b) {
     for (int j = 0; j < count; j += MIN_BAND) {
       uint32_t any = 0;
       for (int n = 0; n < MIN_BAND; n++) any |= flags[j + n];
-      s->bands[(key + j) / band] |= any;
+      s->bands[(key + j) >> bits] |= any;
     }
   }
 }
