@@ -1,5 +1,5 @@
 // c = a b + addend, for a batch of a [M, K] and b [K, N] with any strides, and a contiguous c of type C, which
-// shares no memory with the others.
+// shares no memory with the others. The addend's rows are contiguous.
 //
 // This runs on the step's own threads; a BLAS would bring a second pool that fights them for the cores. Each thread
 // takes a rectangle of c. Thin products are computed here, and all others by matmul.c or matmul16.c.

@@ -146,17 +146,17 @@ static void multiply_tile(float* sums, bool adds, const Lines* strip, const Line
 
 // p.c is one tile.
 static void store_tile(Product p, const float* sums) {
-  const bool in_vectors = !p.addend.at || p.addend.column == 1;
-  for (int64_t i = 0; i < p.m; i++, sums += SIDE) {
-    int64_t j = 0;
-    for (; in_vectors && j + LANES <= p.n; j += LANES) {
-      Vector sum = VECTOR(sums + j);
+  const int64_t in_vectors = p.n / LANES * LANES;
+  for (int64_t i = 0; i < p.m; i++)
+    UNROLLED for (int j = 0; j < SIDE; j += LANES) {
+      if (j >= in_vectors) break;
+      Vector sum = VECTOR(sums + i * SIDE + j);
       if (p.addend.at) sum += read_vector(from(p.addend, i, j).at);
       if (sizeof(C) == sizeof(T)) write_vector((T*)p.c + i * p.c_row + j, sum);
       else VECTOR(p.c + i * p.c_row + j) = sum;
     }
-    for (; j < p.n; j++) store_sum(&p, i, j, sums[j]);
-  }
+  for (int64_t j = in_vectors; j < p.n; j++)
+    for (int64_t i = 0; i < p.m; i++) store_sum(&p, i, j, sums[i * SIDE + j]);
 }
 
 static void multiply_block(Product p, int64_t slab, bool amx) {

@@ -63,6 +63,14 @@ MG_INLINE void write_vector(T* to, Vector x) {
 #if FLOAT16 && defined(__F16C__)
   __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(Halves*)to) : "v"(x));
 #elif BFLOAT16
+#if defined(__AVX512F__) && defined(__AVX512BF16__)
+  uint16_t subnormals;  // which the instruction would flush to zero
+  __asm__("vfpclassps $0x20, %1, %0" : "=k"(subnormals) : "v"(x));
+  if (__builtin_expect(!subnormals, true)) {
+    __asm__("vcvtneps2bf16 %1, %0" : "=v"(*(Halves*)to) : "v"(x));
+    return;
+  }
+#endif
   const Words bits = (Words)x, is_nan = (Words)(x != x);  // as in mg_round_bfloat16
   const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   *(Halves*)to = __builtin_convertvector((rounded & ~is_nan) | (is_nan & 0x7FC0), Halves);
