@@ -136,7 +136,7 @@ def main() -> None:
         for compiled in range(1 + args.compiled_peer):
             label = f"transformers {usual}" + ", compiled" * compiled
             runs[label] = theirs(name, device.type, usual, prompt, args.tokens, bool(compiled))
-        for dtype, quantize in dict.fromkeys([("float32", None), (usual, None), (usual, "int8"), (usual, "int4")]):
+        for dtype, quantize in [("float32", None), ("bfloat16", None), (usual, "int8"), (usual, "int4")]:
             model = models.load_llama(name, device=device, dtype=getattr(mg, dtype), quantize=quantize)
             label = f"minigrad {quantize or dtype}"
             runs[label], nbytes[label] = ours(model, prompt, args.tokens)
