@@ -3,6 +3,7 @@
 // A block of QUERIES queries meets KEYS keys at a time, and their scores stay in L1. The scores are kept transposed:
 // a row is a key, and each query has a vector lane of its own. So a softmax, which runs over the keys, never
 // combines the lanes of a vector, and k and v are read where they lie, one number at a time, at any head size.
+// attention_mask.h finds the keys that a mask hides from a whole block, which are skipped.
 // 16-bit floats are widened as they are read, and all the arithmetic is in float32.
 //
 // Forward, the threads share the blocks of queries. Backward, they share the key heads, so that one thread adds up
@@ -14,7 +15,7 @@
 enum { QUERIES = 2 * LANES, KEYS = 64, MAX_WIDTH = 256 };
 typedef float Lanes[QUERIES];  // a number for each query of the block
 static _Thread_local Lanes room[6 * MAX_WIDTH + 2 * KEYS] ALIGNED;  // a thread's stack may be too small for this
-static _Thread_local float spare[QUERIES * MAX_WIDTH] ALIGNED;       // for what is being transposed
+static _Thread_local float spare[QUERIES * MAX_WIDTH] ALIGNED;      // for what is being transposed
 #define EACH_QUERY(i) _Pragma("omp simd") for (int i = 0; i < QUERIES; i++)
 
 // ---- What both directions share ----
@@ -159,8 +160,9 @@ static void add_mask(Lanes* scores, const Attention* a, const Block* b, const St
     for (int j = 0; j < count; j++) EACH_QUERY(i) mask[j][i] = spare[j];
   }
   const float* shift = s->survey->shift;
+  scores += first;
   for (int j = 0; j < count; j++)
-    EACH_QUERY(i) scores[first + j][i] = mg_pick(mask[j][i] == -INFINITY, -INFINITY, scores[first + j][i] + mask[j][i] - shift[i]);
+    EACH_QUERY(i) scores[j][i] = mg_pick(mask[j][i] == -INFINITY, -INFINITY, scores[j][i] + mask[j][i] - shift[i]);
 }
 
 // scores = k qᵀ and the mask, and -infinity where a key comes after the query.
@@ -252,7 +254,8 @@ static void load_rows(float* to, Heads x, Block b, int64_t width) {
 static void store_d_scores(const Attention* a, Block b, Step s, Lanes* ds) {
   const int64_t row = padded(s.count);
   transpose(spare, *ds, row, QUERIES);
-  for (int i = 0; i < b.count; i++) memcpy(a->d_scores + (b.row + i) * a->keys + s.key, spare + i * row, s.count * sizeof(float));
+  for (int i = 0; i < b.count; i++)
+    memcpy(a->d_scores + (b.row + i) * a->keys + s.key, spare + i * row, s.count * sizeof(float));
 }
 
 // The probabilities are rebuilt as p = exp(score - log_total). With dp = g vᵀ and ds = p (dp - Σ p dp):
@@ -272,7 +275,7 @@ static void attend_backward(const Arguments* args, Block b, float* dk, float* dv
   for (int i = 0; a->g_log_total && i < b.count; i++) mean[i] = -a->g_log_total[b.row + i];
   for (int64_t e = 0; e < value_width; e++) EACH_QUERY(i) mean[i] += g[e][i] * out[e][i];
   EACH_QUERY(i) factor[i] = 1;
-  for (int64_t n = 0; n < k_row; n++) EACH_QUERY(i) q_rows[n * QUERIES + i] *= scale;
+  for (int64_t n = 0; n < QUERIES * k_row; n += LANES) VECTOR(q_rows + n) *= scale;
   if (a->d_scores) memset(a->d_scores + b.row * a->keys, 0, b.count * a->keys * sizeof(float));
 
   bool has_begun = false;

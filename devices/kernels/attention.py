@@ -13,7 +13,7 @@ from minigrad.devices.kernels.axes import has_aligned_rows
 from minigrad.devices.kernels.matmul import tile_types
 
 MAX_WIDTH = 256  # as in attention.c
-SURVEY_BYTES = 16  # for each query; as in attention.c
+SURVEY_BYTES = 16  # for each query, in attention_mask.h
 MAX_QUERIES = 32  # in a block of attention.c
 LINE = 16  # floats in a CPU's cache line, and in its widest vector
 MASK_KINDS = (None, dtypes.bool_, dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)  # as in attention.h

@@ -1,6 +1,6 @@
 // How attention.c reads a mask, and the survey that tells it which keys it can skip.
 //
-// A first pass reads each distinct mask once, however many heads and batches share it. For each block of queries it
+// A first pass surveys each distinct mask once, however many heads and batches share it. For each block of queries it
 // notes the rows' shifts, and cuts the keys into bands. A band is hidden from the whole block, or is changed by the
 // mask, or neither. Their number is bounded, so the notes grow with the queries alone.
 
@@ -23,7 +23,7 @@ MG_INLINE int band_bits(const Attention* a) {
 #define READ_MASK(type, value)                                                                         \
   for (const type* at = (const type*)m->at + start; queries--; at += m->row, to += padded(count)) {    \
     int j = 0;                                                                                         \
-    for (; m->column == 1 && j + LANES <= count; j += LANES)                           \
+    for (; m->column == 1 && j + LANES <= count; j += LANES)                                           \
       _Pragma("omp simd") for (int n = j; n < j + LANES; n++) to[n] = value(at[n]);                    \
     for (; j < count; j++) to[j] = value(at[j * m->column]);                                           \
   }

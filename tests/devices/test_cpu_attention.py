@@ -191,8 +191,10 @@ def test_memory_with_padding_grows_linearly_with_the_context():
 
 
 def test_a_transformer_with_every_mask_runs_the_kernels():
-    model, x = nn.Transformer(8, 2, 1, 1, 8, batch_first=True), mg.randn(2, 5, 8)
+    model, x = nn.Transformer(8, 2, 1, 1, 8, dropout=0.0, batch_first=True), mg.randn(2, 5, 8)
     future, padding = model.generate_square_subsequent_mask(5), mg.arange(5).expand(2, -1) > 3
     with mg.profile() as profile:
         model(x, x, future, future, future < 0, padding, padding, padding).sum().backward()
     assert profile.kernels["attention"].launches == profile.kernels["attention_grad"].launches == 3
+    by_flag, by_mask = (model.encoder(x, mask, padding, mask is None).detach().numpy() for mask in (None, future))
+    np.testing.assert_allclose(by_flag, by_mask, atol=1e-5)

@@ -112,6 +112,7 @@ def processor(request, monkeypatch):
     monkeypatch.setattr(matmul, "tile_types", lambda *types: (*hidden, *tile_types(*types)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("first", "second"), [*itertools.product(("rows", "columns"), repeat=2), ("spread", "backwards")]
