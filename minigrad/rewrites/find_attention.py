@@ -338,6 +338,8 @@ class _Search:
             if not is_later or match.g.shape[-1] != match.v.shape[-1]:
                 raise self._wanted("the weights", dv)
             match.backward_origin = match.backward_origin or dv.origin
+        if rounding := next((node for node in self.nodes if not node.outputs[0].meta.dtype.is_floating_point), None):
+            raise NoMatch(f"{_named(rounding)} gives {rounding.outputs[0].meta.dtype}")
         for node in walk(self.nodes):
             if not node.op.built_in or (node.kernel is not None and node.kernel.in_compiled != "never"):
                 raise NoMatch(f"{node.op.name} has been given code of its own")

@@ -181,6 +181,8 @@ NEAR_MISSES = {
     "negative scale": (lambda x: (x.scores() * -1).softmax(-1) @ x.v, "positive scale"),
     "bias minus scores": (lambda x: (x.alibi - x.scores()).softmax(-1) @ x.v, "not recognised"),
     "heads reordered": (lambda x: x.weights().transpose(0, 1) @ x.v.transpose(0, 1), "not recognised"),
+    "whole scores": (lambda x: (x.scores().long().float() + x.bias).softmax(-1) @ x.v, "gives int64"),
+    "whole weights": (lambda x: x.weights().bool().float() @ x.v, "gives bool"),
     "float64": (lambda x: ((x.q.double() @ x.k.double().mT).softmax(-1) @ x.v.double()).float(), "declines"),
 }
 
@@ -332,6 +334,13 @@ class TestVariations:
         assert_recognised(report)
         assert np.isnan(expected["out"]).sum() == H * 3 * D
         np.testing.assert_allclose(found["out"], expected["out"], atol=1e-5)
+
+    def test_a_hidden_key_may_hold_nan(self, how, device):
+        def spelling(x):
+            k = x.k.detach().masked_fill(~x.real.mT, math.nan)
+            return (x.q.detach() @ k.mT + x.alibi).masked_fill(~x.real, -INF).softmax(-1) @ x.v
+
+        assert_recognised(check(spelling, device, how))
 
     @pytest.mark.parametrize("by_hand", [False, True])
     def test_repeated_heads_are_not_copied(self, by_hand, how, device):
