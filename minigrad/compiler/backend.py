@@ -79,6 +79,9 @@ class Backend:
     refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError, Warning)
     reports_late = False  # may an IndexError be that of an earlier run?
     limits: Limits
+    #: Matmuls that share an operand are merged only if their average result is at most this many times its size.
+    #: Beside more arithmetic than that, reading the operand again costs nothing.
+    widest_merge = 4
 
     def usable(self) -> bool:
         """Are the tools that `build` needs here?"""

@@ -66,6 +66,7 @@ class Origin(NamedTuple):
     name: str
     source: Source
     checks: bool = False  # can it fail on a bad index?
+    merged: tuple[Origin, ...] = ()  # the other ops whose work a rewrite has given to the same node
 
 
 class Node(NamedTuple):
@@ -123,7 +124,7 @@ class Update(NamedTuple):
 
     input: Var
     output: int
-    rounds: Var | None = None  # the weight of which the input is a 16-bit copy; see `keep_half_weights`
+    rounds: tuple[Var, ...] = ()  # the weights of which the input is a 16-bit copy; see `keep_half_weights`
 
 
 class Graph(NamedTuple):
@@ -134,6 +135,9 @@ class Graph(NamedTuple):
     outputs: list[Var]
     updates: tuple[Update, ...] = ()
     notes: tuple[str, ...] = ()  # what the passes so far have to tell the user
+    #: If it is to be split into a forward and a backward plan: the inputs that are the gradients of the results. They
+    #: arrive after the forward has run, and some may not arrive at all.
+    seeds: tuple[Var, ...] = ()
 
     def lines(self) -> list[str]:
         """A line for each input, node and update."""
@@ -207,7 +211,7 @@ class Builder:
             new.update(zip(node.outputs, as_tuple(outputs), strict=True))
         return tuple(new[var] for var in graph.outputs)
 
-    def update(self, state: Var, new: Var, rounds: Var | None = None) -> None:
+    def update(self, state: Var, new: Var, rounds: tuple[Var, ...] = ()) -> None:
         """Let the input `state` have the value `new` after a run."""
         self.updates[state] = Update(state, len(self.outputs), rounds)
         self.outputs.append(new)

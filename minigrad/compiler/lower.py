@@ -24,10 +24,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import Layout, Meta, NotStridedError, Shape, dtypes
+from minigrad.base.meta import contiguous_strides
 from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Relayout, apply, constant, index, joined, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var, without_dead_code
-from minigrad.compiler.lower_call import lower_call, lower_matmul_with_epilogue, window_of
+from minigrad.compiler.lower_call import load_window, lower_call, lower_matmul_with_epilogue, new_window, window_of
 from minigrad.compiler.lower_reduction import lower_reduction
 from minigrad.compiler.native import ExternCall
 from minigrad.core.op import OPS
@@ -44,14 +45,16 @@ RESULT = "{} is wanted after the call"
 class Lowering:
     """The state of lowering a graph: the `work` so far, in program order, and what each Var now stands for."""
 
-    def __init__(self, inputs: list[Var], backends: Backends) -> None:
+    def __init__(self, graph: Graph, backends: Backends) -> None:
         self.backends = backends
         self.work: list[Loop | ExternCall] = []
-        self.inputs = {var: GraphBuffer(var.meta, is_input=True, var=var) for var in inputs}
+        self.inputs = {var: GraphBuffer(var.meta, is_input=True, var=var) for var in graph.inputs}
         self.outputs: list[GraphBuffer] = []
         self.values = {var: load(buffer) for var, buffer in self.inputs.items()}
         self.views: dict[Var, Node] = {}  # applied at each use, since what they look at may be stored meanwhile
         self.checks: set[Hashable] = {None}  # the index checks that calls have made; see NativeKernel.checks
+        self.only_called = _only_called(graph)
+        self.half_weights = {graph.outputs[x.output] for x in graph.updates if x.rounds}  # the new values of those
 
     def can_compute(self, *metas: Meta) -> bool:
         """Can a compiled step work on all these without returning to Python?"""
@@ -102,7 +105,7 @@ class Lowering:
 
 def lower(graph: Graph, backends: Backends = own_backend) -> Lowering:
     """The work that computes a graph which has been through the passes, and a buffer for each input and output."""
-    state, uses, results = Lowering(graph.inputs, backends), _count_uses(graph), set(graph.outputs)
+    state, uses, results = Lowering(graph, backends), _count_uses(graph), set(graph.outputs)
     for node in graph.nodes:
         out, kind = node.outputs[0], node.op.kind
         if kind == "constant" or not any(var.meta.numel for var in node.outputs):
@@ -179,6 +182,21 @@ def _count_uses(graph: Graph) -> Counter[Var]:
     return uses + Counter(called)
 
 
+def _only_called(graph: Graph) -> dict[Var, Node]:
+    """The values that no loop reads, looking through views, each with the first call that reads it."""
+    calls: dict[Var, Node] = {}
+    fused: set[Var] = set()
+    for node in reversed(graph.nodes):
+        out, is_view = node.outputs[0], node.op.kind == "view"
+        if node.op.kind == "opaque":
+            calls.update(dict.fromkeys(node.operands, node._replace(inputs=node.inputs[:2]) if node.body else node))
+        elif not is_view or out in fused:
+            fused.update(node.operands)
+        elif out in calls:
+            calls[node.inputs[0]] = calls[out]
+    return {var: call for var, call in calls.items() if var not in fused}
+
+
 def copy(state: Lowering, source: GraphBuffer, target: GraphBuffer) -> Loop | ExternCall:
     """The work that copies one buffer into another."""
     meta, origin = target.meta, Origin(-1, "copy", user_line())
@@ -209,20 +227,35 @@ def _lower_elementwise(state: Lowering, node: Node) -> Expr:
 
 
 def _lower_concat(state: Lowering, node: Node) -> Expr:
-    """A cat of a few pieces, as in rope, is one expression and fuses with its neighbours. Otherwise each has a loop."""
-    meta, dim, pieces, start = node.outputs[0].meta, node.attrs["dim"], [], 0
+    """A cat of a few pieces, as in rope, is one expression and fuses with its neighbours. Otherwise each has a loop.
+
+    The expression computes every piece for each element. So a cat that only calls read, and that must be stored anyway,
+    gets the loops too, provided that they can share a launch.
+    """
+    (out,), dim, pieces, start = node.outputs, node.attrs["dim"], [], 0
     for var in node.operands:
         if var.meta.numel:
             pieces.append((state.view(var, functools.partial(_with_axes, var.meta.shape)), var.meta.shape, start))
             start += var.meta.shape[dim]
-    if len(pieces) <= MASKED_PIECES:
+    call, shape = state.only_called.get(out), out.meta.shape
+    wants_loops = out in state.half_weights or (call and _share_a_launch([expr for expr, _, _ in pieces]))
+    if len(pieces) <= MASKED_PIECES and not wants_loops:
         with contextlib.suppress(NotStridedError):
-            return joined(pieces, dim, meta.shape).made_by(node.origin)
-    buffer = GraphBuffer(meta, "the pieces of {} are stored one by one", var=node.outputs[0])
+            return joined(pieces, dim, shape).made_by(node.origin)
+    kernel = call and state.backends(out.meta.device).kernel_for(call)
+    strides = kernel.padded_strides(shape, call.metas) if call and kernel else contiguous_strides(shape)
+    whole = new_window(out, strides, "the pieces of {} are stored one by one")
     for expr, piece, start in pieces:
-        window = Layout.contiguous(meta.numel).slice(meta.shape, dim, start, piece[dim])
-        state.work.append(Loop(buffer, expr.made_by(node.origin), window))
-    return load(buffer)
+        state.work.append(
+            Loop(whole.buffer, expr.made_by(node.origin), whole.layout.slice(shape, dim, start, piece[dim]))
+        )
+    return load_window(whole)
+
+
+def _share_a_launch(pieces: list[Expr]) -> bool:
+    """Loops do if they have one form, or if they read the same data and so become one kernel."""
+    loads = [expr.loads() for expr in pieces]
+    return len({expr.cost for expr in pieces}) == 1 or any(x.distinct > 1 for _, x in set.intersection(*loads))
 
 
 def _with_axes(shape: Shape, layout: Layout) -> Layout:

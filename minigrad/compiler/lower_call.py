@@ -37,9 +37,9 @@ def lower_call(state: Lowering, node: Node) -> ExternCall:
     inputs = [_operand(state, x, kernel, node.metas) if type(x) is Var else x for x in node.inputs]
     metas = [var.meta for var in node.outputs]
     strides = kernel.result_strides(inputs, metas) if kernel else [contiguous_strides(x.shape) for x in metas]
-    results = [*map(_new_window, node.outputs, strides)]
+    results = [*map(new_window, node.outputs, strides)]
     state.work.append(call := ExternCall(node, inputs, results, kernel))
-    state.values.update((var, _load(x)) for var, x in zip(node.outputs, results, strict=True))
+    state.values.update((var, load_window(x)) for var, x in zip(node.outputs, results, strict=True))
     return call
 
 
@@ -76,10 +76,10 @@ def _operand(state: Lowering, var: Var, kernel: NativeKernel | None, metas: list
     stored, why = chain[at], "a call reads {} from memory"
     shape = stored.meta.shape
     if kernel and (strides := kernel.padded_strides(shape, metas)) != contiguous_strides(shape):
-        expr, padded = state.get(stored), _new_window(stored, strides, why)
-        if nests(expr.cuts() | padded.layout.cuts()) and (found := window(_load(padded), at)):
+        expr, padded = state.get(stored), new_window(stored, strides, why)
+        if nests(expr.cuts() | padded.layout.cuts()) and (found := window(load_window(padded), at)):
             state.work.append(Loop(padded.buffer, expr, padded.layout))
-            state.values[stored] = _load(padded)
+            state.values[stored] = load_window(padded)
             return found
     state.store(stored, why)
     return window_of(state.get(var), var.meta)
@@ -92,11 +92,12 @@ def window_of(expr: Expr, meta: Meta) -> Window:
     return Window(expr.buffer, meta.shape, meta.dtype, strides, expr.layout.offset)
 
 
-def _load(window: Window) -> Expr:
+def load_window(window: Window) -> Expr:
+    """The load that reads a window."""
     return load(window.buffer)._replace(layout=window.layout) if window.numel else load(window.buffer)
 
 
-def _new_window(var: Var, strides: Shape, why: str = "") -> Window:
+def new_window(var: Var, strides: Shape, why: str = "") -> Window:
     """A buffer for `var`. It is longer than the value if the strides leave gaps."""
     room = max((size * stride for size, stride in zip(var.meta.shape, strides, strict=True)), default=1)
     meta = var.meta if room == var.meta.numel or not var.meta.numel else var.meta.with_shape((room,))

@@ -40,7 +40,7 @@ def overwrite_dead_values(launches: list[Launch], kept: Container[GraphBuffer], 
     `kept` are looked at before or after the step, and stay as they are.
     """
     last_use = {buffer: launch for launch in launches for buffer in launch.reads}
-    writers = Counter(buffer for launch in launches for buffer in launch.writes)
+    writers = Counter(buffer for launch in launches for buffer in set(launch.writes))
     for launch in launches:
         if not (isinstance(launch, Batch) and backends(launch.writes[0].meta.device).overwrites):
             continue

@@ -78,7 +78,7 @@ class ExternCall:
     def __post_init__(self) -> None:
         self.reads = {x.buffer for x in self.inputs if isinstance(x, Window)}
         self.writes = [x.buffer for x in self.results]
-        self.origins = self.absorbed | {self.node.origin}
+        self.origins = self.absorbed | {self.node.origin, *self.node.origin.merged}
         self.native = self.kernel is not None
         self.updates = self.kernel is not None and self.kernel.updates
         self.can_fault = not self.native or self.node.origin.checks  # any Python can raise an error

@@ -96,17 +96,30 @@ def keep_half_weights(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
 
     Under autocast a step begins by rounding every weight, and ends by updating it. This moves the rounding to the end,
     where the new weight is in a register anyway. The caller makes the first copy, and another after any other write.
+    Weights that are joined by `cat` share one copy, so that joining them costs nothing.
     """
-    if not (node.op.is_cast and node.inputs[0] in g.updates):
+    if not (casts := _roundings(node, g)):
         return None
-    (weight,), (rounded,) = node.inputs, node.outputs
-    if not (weight.meta.dtype is dtypes.float32 and rounded.meta.dtype in dtypes.FLOATS16 and rounded.meta.numel):
+    (rounded,) = node.outputs
+    if all(reader and reader.op.kind == "concat" and _roundings(reader, g) for reader in g.readers[rounded]):
         return None
-    new_weight, new_rounded = g.outputs[g.updates[weight].output], g.new_var(rounded.meta, rounded.name)
-    g.last.append(node._replace(inputs=(new_weight,), outputs=(new_rounded,)))
+    new = {var: g.new_var(var.meta, var.name) for each in (*casts, node) for var in each.outputs}
+    for cast in casts:
+        new_weight = g.outputs[g.updates[cast.inputs[0]].output]
+        g.last.append(cast._replace(inputs=(new_weight,), outputs=(new[cast.outputs[0]],)))
+    if not node.op.is_cast:
+        g.last.append(node.reading(new)._replace(outputs=(new[rounded],)))
     g.inputs.append(rounded)
-    g.update(rounded, new_rounded, rounds=weight)
+    g.update(rounded, new[rounded], rounds=tuple(cast.inputs[0] for cast in casts))
     return node.outputs
+
+
+def _roundings(node: Node, g: Rewriter) -> list[Node]:
+    """The node, if it rounds an updated float32 weight to 16 bits. If it is a cat of such nodes, those."""
+    casts = [*map(g.producer, node.inputs)] if node.op.kind == "concat" else [node]
+    found = [x for x in casts if x and x.op.is_cast and x.inputs[0] in g.updates and x.metas[0].dtype is dtypes.float32]
+    found = [x for x in found if x.outputs[0].meta.dtype in dtypes.FLOATS16 and x.outputs[0].meta.numel]
+    return found if len({x.outputs for x in found}) == len(casts) else []
 
 
 @rewrite

@@ -16,6 +16,7 @@ A column reduction is a store that several neighbouring rows share: it combines 
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Number, origins_of, 
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin
 from minigrad.core.op import Op
+
+WIDEST_VECTOR = 8  # elements that a GPU's thread loads at once
 
 
 class Instruction(NamedTuple):
@@ -78,6 +81,13 @@ class FusedKernel:
         return [address(b) + start * b.meta.dtype.itemsize for b, start in zip(self.buffers, self.starts, strict=True)]
 
 
+def _is_one_slice(buffer: GraphBuffer, layouts: set[Layout]) -> bool:
+    """Does a kernel touch the buffer in one way only, inside its bounds, and from where a vector can start?"""
+    layout, *others = layouts
+    is_inside = layout.offset > 0 and layout.end <= buffer.meta.numel
+    return not others and is_inside and layout.offset % WIDEST_VECTOR == 0 and layout.is_one_to_one()
+
+
 def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
     """Flatten a group's loops. Only buffers that are `needed` outside it are stored."""
     cuts = sorted(group.cuts | {1}, reverse=True)
@@ -86,10 +96,16 @@ def build_kernel(group: Group, needed: Container[GraphBuffer]) -> FusedKernel:
     slots: dict[tuple[GraphBuffer, int], int] = {}
     computed: dict[GraphBuffer, int] = {}
     labels: dict[int, str] = {}
+    layouts: dict[GraphBuffer, set[Layout]] = defaultdict(set)
+    for loop in group.loops:
+        for buffer, layout in (*loop.loads, (loop.target, loop.store)):
+            layouts[buffer.memory].add(layout)
 
     def addressed(instruction: Instruction, buffer: GraphBuffer | None, layout: Layout, times: int) -> Instruction:
-        # The scalars of a stack differ only in where they go. With that in the pointer, they share a program.
-        start = layout.offset if instruction.kind == "store" and layout.distinct == 1 else 0
+        # Kernels on the scalars of a stack, or on the slices of a matrix, differ only in where those lie. With that in
+        # the pointer, they share a program.
+        is_scalar = instruction.kind == "store" and layout.distinct == 1
+        start = layout.offset if is_scalar or (buffer and _is_one_slice(buffer, layouts[buffer.memory])) else 0
         slot = -1 if buffer is None else slots.setdefault((buffer.memory, start), len(slots))
         strides = repeated(layout, times).strides(axes)
         return instruction._replace(slot=slot, strides=strides, offset=layout.offset - start)

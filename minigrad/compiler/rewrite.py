@@ -96,6 +96,7 @@ def rewrite(rule: Rule) -> Callable[..., Graph]:
                 g.replaced.update((old, g.replaced.get(new, new)) for old, new in zip(node.outputs, found, strict=True))
         g.add(*g.last)
         outputs = [g.replaced.get(var, var) for var in g.outputs]
-        return Graph(g.inputs, without_dead_code(g.nodes, outputs), outputs, (*g.updates.values(),), (*g.notes,))
+        nodes = without_dead_code(g.nodes, outputs)
+        return Graph(g.inputs, nodes, outputs, (*g.updates.values(),), (*g.notes,), graph.seeds)
 
     return run

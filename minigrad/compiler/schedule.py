@@ -46,9 +46,9 @@ class Schedule:
     fusion: Fusion
 
     @property
-    def half_weights(self) -> list[tuple[Var, GraphBuffer]]:
-        """Each input that `keep_half_weights` has added: the weight that it is a copy of, and its buffer."""
-        return [(x.rounds, self.inputs[x.input]) for x in self.graph.updates if x.rounds is not None]
+    def half_weights(self) -> list[tuple[tuple[Var, ...], GraphBuffer]]:
+        """Each input that `keep_half_weights` has added: the weights that it is a copy of, and its buffer."""
+        return [(x.rounds, self.inputs[x.input]) for x in self.graph.updates if x.rounds]
 
     @property
     def kernels(self) -> list[FusedKernel]:
@@ -87,7 +87,7 @@ def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
         return table is old and old not in changes and call.inputs[0].meta.numel == old.meta.numel
     stores = [loop.store for loop in group.loops if loop.target is new]
     loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
-    return len(stores) == 1 and not (loads and (group.columns or loads != set(stores)))
+    return not loads or (len(stores) == 1 and not group.columns and loads == set(stores))
 
 
 def _form(kernel: FusedKernel) -> object:
@@ -121,16 +121,16 @@ class _Order:
         return self.readers[state] | {self.checked}
 
     def write_in_place(self, old: GraphBuffer, new: GraphBuffer) -> bool:
-        """Let the kernel that computes `new` store it over `old`, if nothing can see the difference."""
-        if new.replaces is not None or len(self.writers[new]) != 1:
+        """Let the kernels that compute `new` store it over `old`, if nothing can see the difference."""
+        groups = self.writers[new]
+        if new.replaces is not None or not groups or (len(groups) > 1 and groups & self.readers[old]):
             return False
-        (group,) = self.writers[new]
-        if group in self.may_fail or not _can_overwrite(group, old, new):
+        if any(group in self.may_fail or not _can_overwrite(group, old, new) for group in groups):
             return False
-        blockers = self._must_precede(old) - {group}
-        if any(self.dag.has_path(group, blocker) for blocker in blockers):
+        pairs = [*itertools.product(self._must_precede(old) - groups, groups)]
+        if any(self.dag.has_path(group, blocker) for blocker, group in pairs):
             return False
-        for blocker in blockers:
+        for blocker, group in pairs:
             self.dag.require(blocker, group)
         new.replaces = old
         return True

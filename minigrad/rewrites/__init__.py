@@ -6,14 +6,21 @@ The compiler's own passes know ops only by their traits. These know what attenti
 find_attention  finds attention that is written out by hand
 attention       replaces it by the `attention` op
 grouped_heads   lets that op share keys and values among heads, where the model repeats them
+siblings        finds nodes that can run as one, and puts the graph in order again
+products        merges matmuls that share an operand
+heads           joins the attention calls of single heads
+cats            turns a cat of neighbouring slices into a view
 """
 
 from minigrad.compiler.backend import Backends
 from minigrad.compiler.graph import Decompose, Graph, without_dead_code
 from minigrad.rewrites.attention import use_attention
+from minigrad.rewrites.cats import view_cats
 from minigrad.rewrites.grouped_heads import group_heads
+from minigrad.rewrites.heads import join_heads
+from minigrad.rewrites.products import merge_products
 
-REWRITES = [use_attention, group_heads]
+REWRITES = [use_attention, group_heads, merge_products, join_heads, view_cats]
 
 
 def rewritten(graph: Graph, backends: Backends, decompose: Decompose) -> dict[str, Graph]:

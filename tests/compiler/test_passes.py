@@ -127,7 +127,9 @@ def test_half_copies_follow_every_write(device):
 def test_the_optimizer_writes_the_half_copies():
     step, model, ids, targets = reference_step("meta", half=True)
     report = mg.compile(step).explain(ids, targets).on("cuda")
-    assert len(schedule_of(report).half_weights) == sum(p.ndim == 2 for p in model.parameters())
+    assert sum(len(weights) for weights, _ in schedule_of(report).half_weights) == sum(
+        p.ndim == 2 for p in model.parameters()
+    )
     writers = [x for x in report.kernels if any(b.replaces and b.meta.dtype is mg.bfloat16 for b in x._launch.writes)]
     assert writers and all("AdamW" in x.ops for x in writers)
 

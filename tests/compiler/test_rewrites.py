@@ -144,7 +144,7 @@ def test_only_updated_weights_get_a_16_bit_copy(g):
     g.update(trained, new := g.call("mul", trained, 0.5))
     graph = keep_half_weights(g.graph(g.call("add", *rounded), g.call("cast", trained, dtype=int64)))
     assert names(graph) == ["cast", "mul", "add", "cast", "cast"]
-    assert graph.inputs == [trained, frozen, rounded[0]] and graph.updates[1] == Update(rounded[0], 3, trained)
+    assert graph.inputs == [trained, frozen, rounded[0]] and graph.updates[1] == Update(rounded[0], 3, (trained,))
     assert graph.nodes[-1].inputs == (new,) and graph.nodes[-1].outputs == (graph.outputs[3],)
 
 

@@ -16,14 +16,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from minigrad.compiler import Graph, Node, Origin, Var
-from minigrad.compiler.backend import own_backend
+from minigrad.compiler import Backend, Graph, Node, Origin, Var
 from minigrad.compiler.graph import opened, walk, without_dead_code
 from minigrad.compiler.native import NativeKernel
 from minigrad.compiler.passes import drop_identities, open_composites, share_subexpressions
 from minigrad.compiler.rewrite import Rewriter
-from minigrad.core import OPS, Observer, Value, tape, user_line
+from minigrad.core import OPS, Device, Observer, Value, tape, user_line
 from minigrad.jit.tracing.capture import Capture, State, decompose
+from minigrad.plugins import known_device
 from minigrad.rewrites import rewritten
 
 _CHEAP = ("elementwise", "view", "fill", "index", "constant")
@@ -77,7 +77,8 @@ class Backward:
         """Apply the REWRITES to the forward and the backward pass as one graph, and then part the two again."""
         old, gradients = forward.graph, [each.var for each in self.gradients if each]
         joint = Graph([*old.inputs, *self.seeds], [*old.nodes, *self.nodes], [*old.outputs, *gradients], old.updates)
-        forward.rewrites = {"trace": old, **(graphs := rewritten(joint, own_backend, decompose))}
+        graphs = rewritten(joint._replace(seeds=(*self.seeds,)), _backend, decompose)
+        forward.rewrites = {"trace": old, **graphs}
         joint = [joint, *graphs.values()][-1]
         outputs = iter(joint.outputs)
         nodes = [*joint.nodes, *(_alias(x, new) for x, new in dict(zip(old.outputs, outputs)).items() if x is not new)]  # noqa: B905
@@ -178,7 +179,7 @@ def _permutes_to_save(graph: Graph, saved: set[Var]) -> dict[Var, Node]:
     A saved value lies in row-major order. But attention writes its result in the order of its queries, which is usually
     the order that the model's next transpose asks for. Saving the result before that transpose would take two copies.
     """
-    g, permutes = Rewriter(graph._replace(outputs=[]), own_backend, None), {}
+    g, permutes = Rewriter(graph._replace(outputs=[]), _backend, None), {}
     for node in graph.nodes:
         if isinstance(node.kernel, NativeKernel) and node.kernel.follows and not node.body and node.outputs[0] in saved:
             reader = g.only_reader(node.outputs[0])
@@ -214,6 +215,11 @@ def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> li
         ordered.append(node)
     bring([*outputs])
     return ordered
+
+
+def _backend(device: Device) -> Backend:
+    """A report on the meta device shows what the CPU would do."""
+    return device.backend() or known_device("cpu").backend()
 
 
 def _alias(old: Var, new: Var) -> Node:

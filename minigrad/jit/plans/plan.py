@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.base import Window, dtypes
+from minigrad.base import Meta, Window, dtypes
 from minigrad.base.errors import LESS_MEMORY
 from minigrad.compiler import Arrays, Backend, ExternCall, GraphBuffer, Launch, Var
 from minigrad.compiler.backend import TimedSegment
@@ -56,7 +56,9 @@ class Plan:
                 self.statics[state.before], self._arrays[buffer] = static, static.array
         self.updated = [i for i, _ in self._written]
         numbers = {state.before: i for i, state in enumerate(capture.states)}
-        self._half_weights = [_HalfWeight(numbers[weight], buffer) for weight, buffer in scheduled.half_weights]
+        self._half_weights = [
+            _HalfWeight([numbers[x] for x in olds], buffer) for olds, buffer in scheduled.half_weights
+        ]
         self._arrays.update((half.buffer, half.array) for half in self._half_weights)
 
         feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
@@ -128,7 +130,7 @@ class Plan:
         for i, array in self._feeds:
             feeds[i].meta.device.assign(array, feeds[i].data)
         for half in self._half_weights:
-            half.refresh(cells[half.state].value)
+            half.refresh(cells)
         for i, static in self._written:
             static.claim(cells[i])
         for i, static in self._read:
@@ -148,7 +150,7 @@ class Plan:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
         for half in self._half_weights:
-            half.matches = weakref.ref(cells[half.state].value)
+            half.matches = [weakref.ref(cells[i].value) for i in half.states]
         return values
 
     def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:
@@ -163,20 +165,30 @@ class Plan:
 
 
 class _HalfWeight:
-    """A weight's 16-bit copy. The step keeps it up to date; after anyone else's write it is made again."""
+    """A 16-bit copy of a weight, or of a cat of weights.
 
-    def __init__(self, state: int, buffer: GraphBuffer) -> None:
-        self.state, self.buffer = state, buffer
+    The step keeps it up to date; after anyone else's write it is made again.
+    """
+
+    def __init__(self, states: list[int], buffer: GraphBuffer) -> None:
+        self.states, self.buffer = states, buffer
         self.array = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
-        self.matches: weakref.ref[Value] | None = None
+        self.matches: list[weakref.ref[Value]] = []
 
-    def refresh(self, value: Value) -> None:
-        if self.matches is None or self.matches() is not value:
-            meta, attrs = self.buffer.meta, {"dtype": self.buffer.meta.dtype}
-            kernel = meta.device.find_kernel("cast", [value.meta], attrs)
-            (made,) = dispatch.run(execute.Call(OPS["cast"], kernel, attrs, (meta,)), [value.computed()])
-            meta.device.assign(self.array, made.data)
-        self.matches = None  # until the run has succeeded
+    def refresh(self, cells: Sequence[Cell]) -> None:
+        matches, self.matches = self.matches, []  # until the run has succeeded
+        if matches and all(match() is cells[i].value for i, match in zip(self.states, matches, strict=True)):
+            return
+        meta, parts = self.buffer.meta, [cells[i].value.computed() for i in self.states]
+        if len(parts) > 1:
+            dim = next(dim for dim, size in enumerate(meta.shape) if size != parts[0].meta.shape[dim])
+            parts = _run_op("cat", parts, meta.with_dtype(dtypes.float32), dim=dim)
+        meta.device.assign(self.array, _run_op("cast", parts, meta, dtype=meta.dtype)[0].data)
+
+
+def _run_op(name: str, inputs: list[Value], result: Meta, **attrs: Any) -> list[Value]:
+    kernel = result.device.find_kernel(name, [x.meta for x in inputs], attrs)
+    return dispatch.run(execute.Call(OPS[name], kernel, attrs, (result,)), inputs)
 
 
 def _aligned_bytes(device: Device, size: int) -> Any:

@@ -113,7 +113,7 @@ class Trace(Tracer):
         pending, var, new = self.pending, self.var, tuple.__new__  # a named tuple's own constructor is slower
         operands = tuple([var(x) if type(x) is Value else x for x in inputs])
         outputs = tuple(map(pending.new_var, call.metas))
-        origin = new(Origin, (pending.position, modes.within or call.op.name, user_line(), checks))
+        origin = new(Origin, (pending.position, modes.within or call.op.name, user_line(), checks, ()))
         pending.nodes.append(new(kind, (call.op, operands, call.attrs, outputs, origin, call.kernel, ())))
         return [*map(pending.value_of, outputs)]
 
