@@ -70,25 +70,28 @@ class CpuBackend(Backend):
 
         return [CpuSegment(segment, [*map(phases, segment)], jobs) for segment in segments]
 
-    def build_for_tables(self, programs: list[Program]) -> Callable[[list[np.ndarray]], None]:
-        """A function that runs each program in turn, on each row of a table for it: the pointers, then the size."""
+    def build_for_tables(self, programs: list[Program]) -> Callable[[list[np.ndarray]], Callable[[], object]]:
+        """Given a table for each program, the result makes a function that runs them in turn on each of its rows.
+
+        A row has the kernel's pointers, and then the size of its first axis.
+        """
         texts = [CpuPrinter(x, any_size=x.axes[0] > 1).function(f"kernel{i}") for i, x in enumerate(programs)]
         builds = [partial(runtime.load, "\n\n".join(texts)), partial(runtime.library_of, runtime.source())]
         library, _ = in_parallel(operator.call, builds)
         functions = [runtime.pointer(library, f"kernel{i}") for i in range(len(programs))]
         row_bytes = 4 * max(math.prod(x.axes[1:]) for x in programs)
 
-        def start(tables: list[np.ndarray]) -> None:
-            tables = [*map(np.ascontiguousarray, tables)]
+        def prepare(tables: list[np.ndarray]) -> Callable[[], object]:
             tasks = np.empty((len(tables), len(tables[0]), 3), np.int64)
             for phase, table in enumerate(tables):
                 first = self.address(table)
                 tasks[phase] = functions[phase], 0, phase
                 tasks[phase, :, 1] = np.arange(first, first + table.nbytes, table.nbytes // len(table))
             is_large = row_bytes * max(table[:, -1].sum() for table in tables) >= THREADED_BYTES
-            runtime.runner(runtime.thread_count() if is_large else 1)(self.address(tasks), tasks.size // 3)
+            run = runtime.runner(runtime.thread_count() if is_large else 1)
+            return lambda kept=tables: run(self.address(tasks), tasks.size // 3)  # type: ignore[misc]
 
-        return start
+        return prepare
 
 
 class CpuSegment:

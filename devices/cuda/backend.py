@@ -66,19 +66,17 @@ class CudaBackend(Backend):
 
         return [CudaSegment(segment, [*map(work, segment)], address) for segment in segments]
 
-    def build_for_tables(self, programs: list[Program]) -> Callable[[list[np.ndarray]], None]:
-        """A function that runs each program in turn, on each row of a table for it: the pointers, then the size."""
+    def build_for_tables(self, programs: list[Program]) -> Callable[[list[np.ndarray]], Callable[[], object]]:
+        """As the CPU's."""
         entries = [SizedEntryPoint(program) for program in programs]
         module = nvrtc.load("\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries)))
         functions = [module.get_function(f"kernel{i}") for i in range(len(entries))]
 
-        def start(tables: list[np.ndarray]) -> None:
-            # Memory can run out only before the first launch.
+        def prepare(tables: list[np.ndarray]) -> Callable[[], object]:
             launches = [*map(SizedEntryPoint.launcher, entries, tables, functions)]
-            for launch in launches:
-                launch()
+            return lambda: [launch() for launch in launches]
 
-        return start
+        return prepare
 
 
 def footprint(launch: Launch, address: Address) -> Footprint:

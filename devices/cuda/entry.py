@@ -88,16 +88,13 @@ class SizedEntryPoint:
         return "\n".join([printer.function(f"{name}_0"), *entry])
 
     def launcher(self, records: np.ndarray, function: Any) -> Callable[[], None]:
-        table, blocks = _table_on_device(records.tobytes(), len(records), self._per_block)
-        return functools.partial(function, (blocks,), (self._printer.threads,), (table, np.int32(len(records))))
-
-
-@functools.lru_cache(64)
-def _table_on_device(records: bytes, count: int, per_block: int) -> tuple[Any, int]:
-    """The table, and the number of blocks. From step to step, the same few tables come again."""
-    words = np.frombuffer(records, np.int64)
-    blocks = -(-words.reshape(count, -1)[:, -1] // per_block)
-    return driver.cupy().asarray(np.concatenate([blocks.cumsum() - blocks, words])), max(1, int(blocks.sum()))
+        blocks = -(-records[:, -1] // self._per_block)
+        ends = blocks.cumsum()
+        words = np.concatenate([ends - blocks, records.ravel()])
+        table = driver.cupy().ndarray(words.shape, np.int64)
+        table.data.copy_from_host_async(words.ctypes.data, words.nbytes)  # which has read `words` when it returns
+        grid, arguments = (max(1, int(ends[-1])),), (table, np.int32(len(records)))
+        return functools.partial(function, grid, (self._printer.threads,), arguments)
 
 
 @functools.lru_cache(256)

@@ -10,35 +10,29 @@ Generated code rounds as the ops do one by one, so a caller may take either way 
 
 import functools
 import itertools
-import math
-import operator
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from minigrad.base import Meta, dtypes
-from minigrad.compiler import Batch
-from minigrad.compiler.graph import Update
-from minigrad.core import OPS, Cell, Device, Switch, Tensor, Value, modes
-from minigrad.devices.kernels.generated import ALIGNMENT, LEAST_ELEMENTS, can_replace_parts
+from minigrad.core import OPS, Cell, Device, Tensor, Value, modes
+from minigrad.devices.common.tables import ANY_SIZE, Column, TableKernels, is_readable
+from minigrad.devices.kernels.generated import LEAST_ELEMENTS, can_replace_parts
 from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
-from minigrad.memory.static import claim_in_place
+from minigrad.memory.static import claim_unseen
 from minigrad.plugins import Profiler
 from minigrad.plugins.profile import Row, count
 
-ANY_SIZE = 1 << 32  # the size that is traced, so that positions get 64 bits
 MANY_TENSORS = 16  # on the CPU, a call with fewer tensors and few elements does not wait for the C compiler,
 PATIENCE = 1000  # until calls of its kind have had this many tensors, which takes about as long as compiling
 REMEMBERED = 256  # kinds of call
 
-_built: dict[Hashable, "Kernels | None"] = {}
+_built: dict[Hashable, TableKernels | None] = {}
 _waited: Counter[Hashable] = Counter()
-_cell_of, _view_of, _backing_of = map(operator.attrgetter, ("_cell", "_view", "backing"))
-_meta_of, _data_of, _is_contiguous = map(operator.attrgetter, ("value.meta", "value.data", "flags.c_contiguous"))
 
 
 def for_each(function: Callable[..., Any], *columns: list[Tensor], **settings: Any) -> None:
@@ -60,7 +54,7 @@ def by_kind(tensors: list[Tensor]) -> list[list[int]]:
 
 
 def at_once(
-    name: str, kind: Hashable, function: Callable[..., Any], columns: list[list[Tensor]], settings: dict[str, Any]
+    name: str, kind: object, function: Callable[..., Any], columns: list[list[Tensor]], settings: dict[str, Any]
 ) -> bool:
     """Do what `function(*row, **settings)` would do for each row, off the tape. Returns False if the caller has to.
 
@@ -68,67 +62,64 @@ def at_once(
     `kind` have the same code. A column's tensors have the shapes of the first column's, or else are all 0-d.
     A setting that is a 0-d tensor or a float other than 0 is an argument of the kernels. Any other is compiled in.
     """
-    device, profiler = columns[0][0].device, modes.interceptors and Profiler.current()
-    if device.type not in ("cpu", "cuda") or len(modes.interceptors) > bool(profiler) or modes.disabled:
+    device, is_followed = columns[0][0].device, any(type(x) is not Profiler for x in modes.interceptors)
+    if device.type not in ("cpu", "cuda") or is_followed or modes.disabled:
         return False
-    shared = [x for x in settings.values() if isinstance(x, Tensor)]
-    cells = [[*map(_cell_of, column)] for column in columns]
-    if not _are_plain([*itertools.chain(*columns, shared)], device) or any(x.ndim for x in shared):
+    shared = {key: x for key, x in settings.items() if isinstance(x, Tensor)}
+    if replaced_methods() or not _are_plain([*itertools.chain(*columns, shared.values())], device):
         return False
-    shapes = [meta.shape for meta in map(_meta_of, cells[0])]
-    if None in (metas := [_stand_in(column, shapes) for column in cells]) or replaced_methods():
-        return False
-
-    meta_of_number = Meta((), dtypes.widened(columns[0][0].dtype), device)
+    cells = [[x._cell for x in column] for column in columns]
     numbers = {key: x for key, x in settings.items() if type(x) is float and x}
-    traced = {key: x.meta if isinstance(x, Tensor) else x for key, x in settings.items()}
-    traced |= dict.fromkeys(numbers, meta_of_number)
-    key, sizes = (kind, modes.kernel_generation, *metas, *traced.items()), [*map(math.prod, shapes)]
-    is_large = device.type != "cpu" or len(sizes) >= MANY_TENSORS or sum(sizes) >= LEAST_ELEMENTS
-    if not is_large and (profiler or not _has_waited(key, len(sizes))):  # a profile shows the same at every step
-        return False
-    if key not in _built:
-        if len(_built) >= REMEMBERED:
-            _built.clear()
-        _built[key] = Kernels.of(function, metas, traced) if _is_built_in(device) else None
-    if (kernels := _built.get(key)) is None:
-        return False
-
-    held = _on_device(tuple(numbers.values()), meta_of_number)
-    places = dict(zip(numbers, itertools.count(device.backend().address(held), held.itemsize), strict=False))
     with threads.plan_lock:
-        _make_writable([cell for i in kernels.written for cell in cells[i]], device)
-        places |= {key: _addresses([x._cell], device)[0] for key, x in settings.items() if isinstance(x, Tensor)}
-        addresses = [*(_addresses(column, device) for column in cells), *(places[x] for x in traced if x in places)]
-        if profiler:
-            kernels.profile(name, addresses, sizes)
-        else:
-            kernels.launch(addresses, sizes)
+        first, *_ = found = [_column(each, device) for each in cells]
+        fits = all(len(x.dtypes) == 1 and (x.shapes == first.shapes or not x.stand_in.shape) for x in found)
+        if not fits or any(x.ndim for x in shared.values()):
+            return False
+        number = Meta((), dtypes.widened(first.stand_in.dtype), device)
+        traced = settings | {key: x.meta for key, x in shared.items()} | dict.fromkeys(numbers, number)
+        if (kernels := _kernels_for(kind, function, found, traced)) is None:
+            return False
+        if seen := claim_unseen([cell for i in kernels.written for cell in cells[i]]):
+            _part_from_holders(seen, device)
+            found = [_column(each, device) for each in cells]
+        address, held = device.backend().address, _on_device(tuple(numbers.values()), number)
+        places = dict(zip(numbers, itertools.count(address(held), held.itemsize), strict=False))
+        places |= {key: address(x._cell.value.data) for key, x in shared.items()}
+        _launch(name, kernels, found, [places[key] for key in traced if key in places])
     return True
 
 
 def _are_plain(tensors: list[Tensor], device: Device) -> bool:
     """Has each its own Cell, with computed data that lives nowhere else, and methods that are the library's?"""
-    cells = [*map(_cell_of, tensors)]
-    if any(map(_view_of, tensors)) or any(map(_backing_of, cells)) or len({*cells}) < len(cells):
-        return False
-    is_own = all(kind.__module__.startswith("minigrad.") for kind in {*map(type, tensors)})
-    return is_own and {*map(type, map(_data_of, cells))} == {device.xp.ndarray}
+    array_type = device.xp.ndarray
+    cells = {x._cell for x in tensors if not (x._view or x._cell.backing) and type(x._cell.value.data) is array_type}
+    return len(cells) == len(tensors) and all(kind.__module__.startswith("minigrad.") for kind in {*map(type, tensors)})
 
 
-def _stand_in(column: list[Cell], shapes: list[Any]) -> Meta | None:
-    """What is traced for a column. None if its tensors differ in dtype, or fit neither the `shapes` nor a number."""
-    own, types, (device, *_) = zip(*map(_meta_of, column), strict=True)
-    if len({*types}) > 1 or (any(own) and [*own] != shapes):
-        return None
-    return Meta((ANY_SIZE,) if any(own) else (), types[0], device)
+def _column(cells: list[Cell], device: Device) -> Column:
+    """Data that a kernel cannot read as it lies is moved first."""
+    while (column := Column.of([cell.value.data for cell in cells], device)) is None:
+        for value in (cell.value for cell in cells if not is_readable(cell.value.data, device)):
+            value.data, value.static = device.copy(value.data), None
+    return column
 
 
-def _has_waited(key: Hashable, tensors: int) -> bool:
-    if len(_waited) >= REMEMBERED:
+def _kernels_for(
+    kind: object, function: Callable[..., Any], columns: list[Column], settings: dict[str, Any]
+) -> TableKernels | None:
+    """The kernels, which are built if this call has earned that."""
+    if len(_built) + len(_waited) >= REMEMBERED:
+        _built.clear()
         _waited.clear()
-    _waited[key] += tensors
-    return _waited[key] > PATIENCE or key in _built
+    metas, sizes = [x.stand_in for x in columns], columns[0].sizes
+    key, device = (kind, modes.kernel_generation, *metas, *settings.items()), metas[0].device
+    if device.type == "cpu" and len(sizes) < MANY_TENSORS and sizes.sum() < LEAST_ELEMENTS:
+        _waited[key] += len(sizes)
+        if modes.interceptors or (_waited[key] <= PATIENCE and key not in _built):  # a profile is alike at each step
+            return None
+    if key not in _built:
+        _built[key] = TableKernels.of(function, metas, settings) if _is_built_in(device) else None
+    return _built[key]
 
 
 def _is_built_in(device: Device) -> bool:
@@ -144,102 +135,40 @@ def _on_device(numbers: tuple[float, ...], meta: Meta) -> Any:
     return meta.device.from_numpy(np.array([dtypes.scalar(x, meta.dtype) for x in numbers], meta.dtype.numpy))
 
 
-def _addresses(cells: list[Cell], device: Device) -> list[int]:
-    """Where each one's data starts. Data that a kernel cannot read as it lies is moved first."""
-    address = device.backend().address
-    found = [*map(address, map(_data_of, cells))]
-    if functools.reduce(operator.or_, found) % ALIGNMENT or not all(map(_is_contiguous, map(_data_of, cells))):
-        for i, value in enumerate(cell.value for cell in cells):
-            if found[i] % ALIGNMENT or not _is_contiguous(value.data):
-                value.data, value.static = device.copy(value.data), None
-            found[i] = address(value.data)
-    return found
-
-
-def _make_writable(cells: list[Cell], device: Device) -> None:
-    """Give each cell a Value that nothing else can see. Where something does see the present one, that is a copy."""
-    seen = defaultdict(list)
-    for cell in itertools.filterfalse(claim_in_place, cells):
-        seen[cell.value.meta.dtype].append(cell)
-    for dtype, old in seen.items():
-        new = [Value(device.empty(meta.shape, dtype), meta) for meta in map(_meta_of, old)]
-        addresses = [[device.backend().address(value.data) for value in new], _addresses(old, device)]
-        _copier(dtype, device).launch(addresses, [value.data.size for value in new])
+def _part_from_holders(cells: list[Cell], device: Device) -> None:
+    """Something else sees these cells' data. Give one of the two a copy, so that each cell's can be overwritten."""
+    copied = defaultdict(list)
+    for cell in cells:
+        if (static := cell.value.static) is not None and cell.value.data is static.array:
+            static.claim(cell)  # it stays where a compiled function reads it
+        else:
+            copied[cell.value.meta.dtype].append(cell)
+    for dtype, old in copied.items():
+        new = [Value(device.empty(cell.value.meta.shape, dtype), cell.value.meta) for cell in old]
+        targets, sources = [device.backend().address(value.data) for value in new], _column(old, device)
+        _copier(dtype, device).prepare([targets, sources.starts], sources.sizes)()
         for cell, value in zip(old, new, strict=True):
             cell.value = value
 
 
 @functools.cache
 def _copier(dtype: dtypes.DType, device: Device) -> Any:
-    return Kernels.of(Tensor.copy_, [Meta((ANY_SIZE,), dtype, device)] * 2, {})
+    return TableKernels.of(Tensor.copy_, [Meta((ANY_SIZE,), dtype, device)] * 2, {})
 
 
-class Kernels:
-    """A function, fused for tensors of any size. Its inputs are its tensors, then the settings that are arguments."""
-
-    def __init__(self, scheduled: Any, inputs: list[Any], written: list[int]) -> None:
-        self.written, self._device = written, inputs[0].meta.device
-        kernels = [kernel for batch in scheduled.launches for kernel in batch.kernels]
-        numbers = {scheduled.inputs[var]: i for i, var in enumerate(inputs)}
-        # Any other buffer holds one number for each row, such as Adam's bias correction.
-        self._slots = [[numbers.setdefault(x.reuses or x, len(numbers)) for x in kernel.buffers] for kernel in kernels]
-        self._temporaries = len(numbers) - len(inputs)
-        assert not any(buffer.meta.numel > 1 for buffer, i in numbers.items() if i >= len(inputs))
-        self._is_sized = [kernel.program.axes[0] > 1 for kernel in kernels]
-        steps = (each for kernel in kernels for each in kernel.program.instructions if each.slot >= 0)
-        self._bytes_an_element = sum(each.dtype.itemsize for each in steps if any(each.strides))
-        self._start = self._device.backend().build_for_tables([kernel.program for kernel in kernels])
-
-    @staticmethod
-    def of(function: Callable[..., Any], metas: Sequence[Any], settings: dict[str, Any]) -> "Kernels | None":
-        """Trace and build. A setting that is an argument is given as its Meta. None if not all of it fuses."""
-        from minigrad.compiler.passes import drop_identities, open_composites, share_subexpressions
-        from minigrad.compiler.schedule import schedule  # these are imported at their first use
-        from minigrad.jit.tracing.capture import graph_of
-
-        tensors = [Tensor._of(Value(None, meta), None) for meta in metas]
-        arguments = {key: _Argument._of(Value(None, x), None) for key, x in settings.items() if type(x) is Meta}
-
-        def call() -> list[Tensor]:
-            function(*tensors, **settings | arguments)
-            return tensors
-
-        with Switch(grad=False, autocast=(), interceptors=()):
-            graph = graph_of(call, [*tensors, *arguments.values()])
-        written = [i for i, var in enumerate(graph.outputs) if var is not graph.inputs[i]]
-        updates = tuple(Update(graph.inputs[i], place) for place, i in enumerate(written))
-        graph = graph._replace(outputs=[graph.outputs[i] for i in written], updates=updates)
-        scheduled = schedule(graph, passes=[open_composites, drop_identities, share_subexpressions])
-        fuses = all(isinstance(launch, Batch) for launch in scheduled.launches)
-        return Kernels(scheduled, graph.inputs, written) if fuses else None
-
-    def launch(self, addresses: Sequence[Any], sizes: Sequence[int]) -> None:
-        """`addresses` has, for each input, the address in each row or one for all rows."""
-        rows = len(sizes)
-        table = np.empty((len(addresses) + self._temporaries + 2, rows), np.int64)
-        for i, column in enumerate(addresses):
-            table[i] = column
-        if self._temporaries:
-            scratch = self._device.empty((self._temporaries * rows * ALIGNMENT,), dtypes.uint8)
-            start = self._device.backend().address(scratch)
-            table[len(addresses) : -2] = np.arange(start, start + scratch.size, ALIGNMENT).reshape(-1, rows)
-        table[-2], table[-1] = 1, sizes
-        self._start(
-            [table[[*slots, -1 if sized else -2]].T for slots, sized in zip(self._slots, self._is_sized, strict=True)]
-        )
-
-    def profile(self, name: str, addresses: Sequence[Any], sizes: Sequence[int]) -> None:
-        """`launch`, counted by the profiles that are open."""
-        self._device.synchronize()
-        start = time.perf_counter()
-        self.launch(addresses, sizes)
-        self._device.synchronize()
-        row = Row(len(self._slots), self._bytes_an_element * sum(sizes), time.perf_counter() - start)
-        count(f"{name} (multi-tensor)", row, self._device.type, start)
-
-
-class _Argument(Tensor):
-    """Stands for a setting. A float is an argument only if it is not 0, so code may ask `if decay:`."""
-
-    def __bool__(self) -> bool:
-        return True
+def _launch(name: str, kernels: TableKernels, columns: list[Column], arguments: list[int]) -> None:
+    """The last call's tables serve again if all lies where it did."""
+    first, *others = columns
+    before, launch = first.prepared.get(kernels, (None, None))
+    if before != (now := [*others, *arguments]):
+        launch = kernels.prepare([*(x.starts for x in columns), *arguments], first.sizes)
+        first.prepared[kernels] = now, launch
+    if not modes.interceptors:
+        launch()
+        return
+    (device := first.stand_in.device).synchronize()
+    start = time.perf_counter()
+    launch()
+    device.synchronize()
+    row = Row(kernels.launches, kernels.bytes_an_element * int(first.sizes.sum()), time.perf_counter() - start)
+    count(f"{name} (multi-tensor)", row, device.type, start)

@@ -7,21 +7,20 @@ ways add in different orders, so only the sizes choose between them, and a resum
 
 import functools
 import math
-import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.base import DType, Meta, dtypes
 from minigrad.core import DEVICES, Device, Tensor
+from minigrad.devices.common.tables import ANY_SIZE, Column, TableKernels, is_readable
 from minigrad.devices.cpu.launch import CpuKernel
-from minigrad.devices.kernels.generated import ALIGNMENT, LEAST_ELEMENTS, can_replace_parts
-from minigrad.devices.kernels.multi_tensor import ANY_SIZE, Kernels
+from minigrad.devices.kernels.generated import LEAST_ELEMENTS, can_replace_parts
 from minigrad.jit.originals import replaced_methods
 from minigrad.plugins import register_kernel
 
 WIDTH = 1024
-_dtype_of, _size_of = map(operator.attrgetter, ("dtype", "size"))
 
 
 @functools.lru_cache(64)
@@ -30,24 +29,34 @@ def _reducer(given: Meta, result: DType, order: float) -> Any:
         sizes = rows.to(result).abs()
         out.copy_(sizes.amax(1) if order == math.inf else (sizes**order).sum(1))
 
-    return Kernels.of(reduce, [Meta((ANY_SIZE,), result, given.device), given], {})
+    return TableKernels.of(reduce, [Meta((ANY_SIZE,), result, given.device), given], {})
+
+
+def _prepared(column: Column, arrays: Sequence[Any], order: float) -> tuple[Any, list[Callable[[], None]]]:
+    """The vector, and the launches that fill it."""
+    device, result = column.stand_in.device, dtypes.float64 if dtypes.float64 in column.dtypes else dtypes.float32
+    counts, launches = np.array(np.divmod(column.sizes, WIDTH)), []
+    room = (counts + 3) // 4 * 4  # so that each part of the vector is aligned
+    vector = device.xp.zeros(int(room.sum()) + 1, result.numpy)
+    places = device.backend().address(vector) + (room.cumsum().reshape(room.shape) - room) * result.itemsize
+    for dtype in column.dtypes:
+        chosen = np.array([x.dtype == dtype.numpy for x in arrays]) if column.dtypes[1:] else slice(None)
+        starts = column.starts, column.starts + counts[0] * (WIDTH * dtype.itemsize)
+        for width, place, start, count in zip((WIDTH, 1), places, starts, counts, strict=True):
+            reducer = _reducer(Meta((ANY_SIZE, width), dtype, device), result, order)
+            launches.append(reducer.prepare([place[chosen], start[chosen]], count[chosen]))
+    return vector, launches
 
 
 @np.errstate(all="ignore")
-def _by_rows(device: Device, *given: Any, order: float) -> Any:
-    address, types = device.backend().address, [*map(_dtype_of, given)]
-    result = dtypes.float64 if np.dtype(np.float64) in {*types} else dtypes.float32
-    arrays = [x if x.flags.c_contiguous and not address(x) % ALIGNMENT else device.copy(x) for x in given]
-    starts, counts = np.array([*map(address, arrays)]), np.array(np.divmod([*map(_size_of, arrays)], WIDTH))
-    room = (counts + 3) // 4 * 4  # so that each part of the vector is aligned
-    vector = device.xp.zeros(int(room.sum()) + 1, result.numpy)
-    places = address(vector) + (room.cumsum().reshape(room.shape) - room) * result.itemsize
-    for dtype in (distinct := dict.fromkeys(types)):
-        chosen = [each == dtype for each in types] if len(distinct) > 1 else slice(None)
-        firsts = starts, starts + counts[0] * (WIDTH * dtype.itemsize)
-        for width, place, first, count in zip((WIDTH, 1), places, firsts, counts, strict=True):
-            rows = Meta((ANY_SIZE, width), dtypes.from_numpy(dtype), device)
-            _reducer(rows, result, order).launch([place[chosen], first[chosen]], count[chosen])
+def _by_rows(device: Device, *arrays: Any, order: float) -> Any:
+    while (column := Column.of(arrays, device)) is None:
+        arrays = tuple([x if is_readable(x, device) else device.copy(x) for x in arrays])
+    if order not in column.prepared:
+        column.prepared[order] = _prepared(column, arrays, order)
+    vector, launches = column.prepared[order]
+    for launch in launches:
+        launch()
     if order == math.inf:
         return vector.max()
     return device.xp.sqrt(vector.sum()) if order == 2 else vector.sum() ** (1 / order)

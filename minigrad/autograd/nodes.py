@@ -20,8 +20,8 @@ class CustomNode(Node):
     def stand_for(self, op: Op, inputs: Sequence[Tensor | None], metas: tuple[Meta, ...]) -> None:
         """Put it on the tape. `op` is a `label`, and `metas` are those of the outputs."""
         self.op, self.output_metas, self.source, self.scope = op, metas, user_line(), modes.scope
-        self.edges = tuple(None if x is None else x._edge for x in inputs)
-        self.input_metas = tuple(None if x is None else x.meta for x in inputs)
+        self.edges = tuple([None if x is None else x._edge for x in inputs])
+        self.input_metas = tuple([None if x is None else x._cell.value.meta for x in inputs])
         self.saved_inputs = [None] * len(inputs)
         for position, x in enumerate(inputs):
             if x is not None and (x._edge is None or x._edge.node.op is None):

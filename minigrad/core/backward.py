@@ -22,7 +22,7 @@ import heapq
 import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minigrad.base.dtypes import FLOATING
@@ -39,6 +39,8 @@ from minigrad.core.value import Value
 
 Seeds = list[tuple[Edge, Tensor]]
 Sums = dict[int, Tensor]  # the gradients that a Node's outputs have got so far
+#: Each may add some of a pass's gradients to their leaves in a quicker way, and returns the rest. devices/ has one.
+SHORTCUTS: list[Callable[[dict[Edge, Tensor]], dict[Edge, Tensor]]] = []
 
 # Two threads may add to the same `.grad`. A forked child starts with a free lock.
 _adding = threading.RLock()
@@ -61,6 +63,9 @@ def backward(
     """Walk the tape, and add what reaches each leaf to its `.grad`. The arguments are those of `walk`."""
     found = gradients(seeds, targets, retain_graph, create_graph)
     with Switch(grad=create_graph, autocast=()):
+        for shortcut in SHORTCUTS:
+            with _adding:
+                found = shortcut(found)
         for (node, _), gradient in found.items():
             if node.hooks and not node.edges:  # a leaf with hooks: they run before and after `accumulate`
                 node.hooks.deliver(node, gradient)

@@ -79,18 +79,17 @@ class Tensor(Methods):
     @property
     def grad(self) -> Any:
         """The sum of the gradients that `backward()` has brought to this tensor, or None."""
-        self._now(reads=False)
         for each in modes.interceptors:
-            each.touch_grad(self, reading=True)
+            each.touch_grad(self._now(reads=False), reading=True)
         return self._grad
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
-        meta = self._now()._cell.value.meta
+        meta = self._cell.value.meta
         if gradient is not None and (not isinstance(gradient, Tensor) or gradient._cell.value.meta != meta):
             raise ValueError(f"grad must be None or a {meta} tensor on {meta.device}")
         for each in modes.interceptors:
-            each.touch_grad(self, reading=False)
+            each.touch_grad(self._now(), reading=False)
         self._grad = gradient
 
     @property

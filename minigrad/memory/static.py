@@ -2,7 +2,7 @@
 
 A compiled step updates its weights where they lie, and `x[i] = row` writes one row. Both use a StaticBuffer. It knows
 each Value whose data lies in it, its *aliases*. Before a write, it gives a copy to those that are still alive. Usually
-there are none, and so nothing is copied.
+there are none, and so nothing is copied. An eager optimizer also overwrites other arrays, if nothing else holds them.
 """
 
 import weakref
@@ -34,7 +34,7 @@ class StaticBuffer:
 
     def add(self, value: Value) -> Value:
         """Note that the data of `value` is this array, or a view of it."""
-        value.static, self.aliases = self, with_another(self.aliases, value)
+        value.static, self.aliases = self, with_another(self.aliases, value) if self.aliases else [weakref.ref(value)]
         return value
 
     def add_view(self, view: Tensor) -> None:
@@ -91,7 +91,8 @@ class StaticBuffer:
 
     def clear(self) -> None:
         """It is about to get other contents."""
-        self.evict()
+        if len(self.aliases) != 1 or self.aliases[0]() is not None:  # from step to step, the only one has died
+            self.evict()
         self.aliases.clear()
 
     def evict(self, but: Value | None = None) -> None:
@@ -101,20 +102,25 @@ class StaticBuffer:
                 value.data, value.static = self.meta.device.copy(value.data), None
 
 
-def claim_in_place(cell: Cell) -> bool:
-    """Make the cell's array safe to overwrite without moving it, if that can be done. Its Value then counts as new."""
-    if (static := cell.value.static) is not None:
-        if is_whole := cell.value.data is static.array:
-            static.claim(cell)
-        return is_whole
-    # Each count has its one holder, and the call's argument. A view holds the array that owns its memory as its `base`.
-    if getrefcount(cell.value) > 2 or getrefcount(cell.value.data) > 2:
-        return False
-    if cell.value.data.base is not None:
-        is_array = type(cell.value.data.base) is type(cell.value.data)
-        if not is_array or cell.value.data.base.base is not None or getrefcount(cell.value.data.base) > 2:
-            return False
-    if getweakrefcount(cell.value):
-        cell.value = Value(cell.value.data, cell.value.meta)
-    cell.value.contents = None
-    return True
+def claim_unseen(cells: list[Cell]) -> list[Cell]:
+    """Get ready to overwrite each cell's array where it lies. Returns those that something else can see, untouched."""
+    seen = []
+    for cell in cells:
+        # Each count has its one holder, and the call's argument. A view holds the owner of its memory as its `base`.
+        if (static := cell.value.static) is not None:
+            is_alone = cell.value.data is static.array and len(static.aliases) == 1
+        elif cell.value.data.base is None:
+            is_alone = getrefcount(cell.value.data) == 2
+        else:
+            is_owned = type(cell.value.data.base) is type(cell.value.data) and cell.value.data.base.base is None
+            is_alone = is_owned and getrefcount(cell.value.data) == getrefcount(cell.value.data.base) == 2
+        if not is_alone or getrefcount(cell.value) > 2:
+            seen.append(cell)
+        elif static is not None or getweakrefcount(cell.value):  # a weak reference must not find other contents
+            new = Value(cell.value.data, cell.value.meta)
+            if static is not None:
+                new.static, static.aliases[0], cell.value = static, weakref.ref(new), new  # Ctrl-C cannot part these
+            cell.value = new
+        else:
+            cell.value.contents = None
+    return seen

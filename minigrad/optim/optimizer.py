@@ -131,7 +131,11 @@ class Optimizer:
         def step(parameter: Tensor, gradient: Tensor, *state: Tensor, lr: Tensor, **settings: Any) -> None:
             self._step_parameter(parameter, gradient, lr, dict(zip(names, state, strict=True)), Arguments(settings))
 
-        columns = [parameters, [p._grad for p in parameters], *([state[name] for state in states] for name in names)]
+        columns: list[Any] = [
+            parameters,
+            [p._grad for p in parameters],
+            *([state[name] for state in states] for name in names),
+        ]
         settings = {"lr": group.rate(parameters[0]), **group.as_arguments()}
         return at_once(type(self).__name__, type(self), step, columns, settings)
 

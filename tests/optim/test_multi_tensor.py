@@ -181,7 +181,45 @@ def test_the_scaler(device):
     assert sum(launches(step).values()) <= 12
 
 
+@slow
+def test_gradients_add_up_over_micro_batches(device, mode):
+    def run(lib, wrap):
+        params = weights(lib=lib)
+        optimizer, kept = lib.optim.SGD(params, lr=0.01), []
+        loss = wrap(lambda scale: sum((p * p).sum() for p in params[1:]) * scale + (params[3] + params[8]).sum())
+        for step in range(3):
+            for scale in (1.0, -0.5, 0.25):
+                loss(lib.tensor(scale)).backward()
+                kept.append(params[3].grad.detach())  # which follows until zero_grad lets go of it
+                params[4].grad = None
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=bool(step))
+        assert params[0].grad is None
+        return flat(params + kept)
+
+    np.testing.assert_allclose(run(mg, mode), run(required("torch"), lambda f: f), rtol=2e-5, atol=2e-6)
+
+
 # What the user cannot tell
+
+
+@slow
+def test_a_compiled_models_tape_and_gradients_outlive_a_step(device):
+    def run(wrap):
+        mg.manual_seed(0)
+        model = mg.nn.Sequential(*(mg.nn.Linear(64, 64) for _ in range(9)))
+        model[1].weight = model[0].weight
+        forward, x, found = wrap(model), mg.randn(4, 64), []
+        optimizer = mg.optim.SGD(params := [*model.parameters()], lr=0.5)
+        for _ in range(4):
+            early = forward(x).square().sum()
+            forward(x).sum().backward()
+            kept = snapshot(params[2].grad), snapshot(params[3]), params[4].grad
+            clip_grad_norm_(params, 1.0), optimizer.step(), optimizer.zero_grad()
+            found += [*kept, *mg.autograd.grad(early, params[:2])]
+        return flat(found)
+
+    np.testing.assert_allclose(run(mg.compile), run(lambda model: model), rtol=1e-3, atol=1e-4)
 
 
 def test_what_holds_an_old_value_keeps_it_and_what_shares_memory_follows(device):
@@ -347,7 +385,7 @@ def test_the_loop_copies_nothing(device, compiles):
     params, x = [*model.parameters()], mg.randn(4, 64)
     forward, optimizer, places = mg.compile(model) if compiles else model, mg.optim.AdamW(params), []
 
-    def step():
+    def step(addresses=addresses):
         (loss := forward(x).sum()).backward()
         gradients = addresses(p.grad for p in params)
         clip_grad_norm_(params, 1.0)
@@ -359,8 +397,9 @@ def test_the_loop_copies_nothing(device, compiles):
 
     for _ in range(4):
         step()
-    counted = calls(step)
     assert places[-1] == places[-2] == places[-3]
+    counted = calls(lambda: step(addresses=lambda tensors: None))
+    assert not compiles or sum(counted.values()) < 1000
     assert counted["copy"] + counted["assign"] <= 6  # the input, the output and its gradient
     assert sum(count for name, count in launches(step).items() if "multi" in name or "norm" in name) == 4
 
@@ -390,7 +429,7 @@ def test_a_thousand_parameters_take_a_few_calls_each_and_no_more_launches(device
         optimizer.step()
 
     step()
-    assert sum(calls(step).values()) < 35 * len(params)
+    assert sum(calls(step).values()) < 15 * len(params)
     assert sum(launches(step).values()) <= 8
 
 
