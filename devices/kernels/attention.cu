@@ -18,8 +18,9 @@ struct Arguments : Surveyed {
 
 #define KERNEL(BLOCKS) extern "C" __global__ void __launch_bounds__(BLOCK, WIDTH * sizeof(T) > 128 ? 2 : BLOCKS)
 
-// Two tiles that the block keeps, and two pairs that take turns.
+// Two tiles that the block keeps, and two pairs that take turns. So do those pairs' notes and the mask's bits.
 constexpr int OWN = 0, PASSING = (PASS == 0 ? 1 : 2) * TILE_BYTES, NOTES = PASSING + 4 * TILE_BYTES;
+constexpr int BITS = NOTES + (PASS == 2 ? 2 * ROWS * 8 : 0);
 MG_INLINE int passing(int turn, int which) { return PASSING + (turn % 2 * 2 + which) * TILE_BYTES; }
 
 constexpr float LOG2_E = 1.44269504f;  // the hardware has powers of two, so scores are counted in bits
@@ -44,25 +45,29 @@ struct Place {
 
 // The part of the scores that one block of the forward or the dq kernel walks.
 struct Queries : Place {
-  int own, first, rows, end;  // its tile, that tile's first query, how many follow, and the end of its key tiles
+  int first, rows;
   int64_t problem;
   const T *k, *v;
+  Walk<QUERIES, BITS> walk;
   __device__ Queries(const Arguments& a) : Place(a, a.heads, tiles_of(a.queries)) {
-    const int key_head = head / ((int)a.heads / (int)a.key_heads);
-    own = tiles_of(a.queries) - 1 - rank, first = own * ROWS, rows = a.queries - first, problem = batch * a.heads + head;
-    end = a.causal ? min(own + 1, tiles_of(a.keys)) : tiles_of(a.keys);
+    const int tile = tiles_of(a.queries) - 1 - rank, key_head = head / ((int)a.heads / (int)a.key_heads);
+    first = tile * ROWS, rows = a.queries - first, problem = batch * a.heads + head;
+    walk = {batch, head, tile, 0, a.causal ? min(tile + 1, tiles_of(a.keys)) : tiles_of(a.keys)};
     k = first_row(a.k, batch, key_head), v = first_row(a.v, batch, key_head);
   }
   __device__ T* in(const Heads x) const { return first_row(x, batch, head) + first * x.row; }
-  __device__ Step step_from(const Arguments& a, int tile) const { return first_step(a, QUERIES, batch, head, own, tile, end); }
-  __device__ void load_keys(const Arguments& a, int turn, int tile) const {
-    if (tile >= end) return;
+  // Finds the next step, from this tile on, and starts to load it.
+  __device__ Step load_keys(const Arguments& a, int turn, int tile) {
+    const Step step = walk.step_from(a, tile);
+    if ((tile = step.tile) >= walk.end) return step;
     start_loading(passing(turn, 0), k + tile * ROWS * a.k.row, a.k.row, a.keys - tile * ROWS, a.width);
     start_loading(passing(turn, 1), v + tile * ROWS * a.v.row, a.v.row, a.keys - tile * ROWS, a.value_width);
+    walk.start_loading_bits(a, turn, step);
+    return step;
   }
-  __device__ void hide(const Arguments& a, Step step, float (&scores)[32]) const {
-    apply_mask(a, QUERIES, batch, head, own, step, scores);
-    if (step.tile + 1 < end || !(a.causal || a.keys % ROWS)) return;  // only the last tile meets the diagonal or the edge
+  __device__ void hide(const Arguments& a, int turn, Step step, float (&scores)[32]) const {
+    walk.apply_mask(a, turn, step, scores);
+    if (step.tile + 1 < walk.end || !(a.causal || a.keys % ROWS)) return;  // only the last tile meets the diagonal or the edge
     EACH(i, 32, 1) {
       const int last = a.causal ? min(first + row_of(i), (int)a.keys - 1) : a.keys - 1;
       if (step.tile * ROWS + column_of(i) > last) scores[i] = -MG_INFINITY;
@@ -79,23 +84,21 @@ MG_INLINE bool is_dropped(const Arguments& a, int64_t key, int64_t problem, int 
 // The online softmax: each row has the peak of its scores so far, and `total` and `out` relative to that peak.
 // When the peak rises, both shrink by the same factor.
 KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
-  const Queries mine(a);
+  Queries mine(a);
   const float bits = a.scale * LOG2_E;
   const int64_t key = DROPOUT ? *a.key : 0;
   start_loading(OWN, mine.in(a.q), a.q.row, mine.rows, a.width);
-  Step next = mine.step_from(a, 0);
-  mine.load_keys(a, 0, next.tile);
+  Step next = mine.load_keys(a, 0, 0);
 
   float out[WIDTH / 2] = {}, peak[2] = {-3e38f, -3e38f}, total[2] = {};  // a thread has a part of two rows
-  for (int turn = 0; next.tile < mine.end; turn++) {
+  for (int turn = 0; next.tile < mine.walk.end; turn++) {
     const Step step = next;
     float scores[32];
     wait_for_tiles();
     multiply_rows(scores, OWN, passing(turn, 0));
-    next = mine.step_from(a, step.tile + 1);
-    mine.load_keys(a, turn + 1, next.tile);
+    next = mine.load_keys(a, turn + 1, step.tile + 1);
     wait_for(scores);
-    mine.hide(a, step, scores);
+    mine.hide(a, turn, step, scores);
 
     EACH(r, 2, 1) {
       float highest = -MG_INFINITY;
@@ -127,20 +130,26 @@ KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
 
 #elif PASS == 1
 
-// A query's log_total in bits, and Σ p dp, which equals Σ g out. Past the last query, they make p zero.
-MG_INLINE float2 note_of(const Arguments& a, const Queries& mine, int row) {
-  float mean = 0;
-  EACH(first, WIDTH, 4 * PIECE) {
-    const int column = first + threadIdx.x % 4 * PIECE;
-    if (row >= mine.rows || column >= a.value_width) continue;
-    const Pack<T, PIECE> g = *(const Pack<T, PIECE>*)(mine.in(a.g) + row * a.g.row + column);
-    const Pack<T, PIECE> out = *(const Pack<T, PIECE>*)(mine.in(a.out) + row * a.out.row + column);
-    EACH(i, PIECE, 1) mean = fmaf(T_read(g.at[i]), T_read(out.at[i]), mean);
+// For each of a thread's two queries: its log_total in bits, and Σ p dp, which equals Σ g out. Past the last query, they
+// make p zero. No load here waits for a branch or for another, since a block has only a few steps to hide that behind.
+MG_INLINE void find_notes(const Arguments& a, const Queries& mine, float2 (&notes)[2]) {
+  EACH(r, 2, 1) {
+    const int row = min(row_of(2 * r), mine.rows - 1);
+    const int64_t at = mine.problem * a.queries + mine.first + row;
+    notes[r] = {a.log_total[at] * LOG2_E, a.g_log_total && threadIdx.x % 4 == 0 ? -a.g_log_total[at] : 0};
+    EACH(first, WIDTH, 4 * PIECE) {
+      const int wanted = first + threadIdx.x % 4 * PIECE, column = min(wanted, (int)a.value_width - PIECE);
+      const Pack<T, PIECE> g = *(const Pack<T, PIECE>*)(mine.in(a.g) + row * a.g.row + column);
+      const Pack<T, PIECE> out = *(const Pack<T, PIECE>*)(mine.in(a.out) + row * a.out.row + column);
+      float sum = 0;
+      EACH(i, PIECE, 1) sum = fmaf(T_read(g.at[i]), T_read(out.at[i]), sum);
+      notes[r].y = fmaf(sum, column == wanted, notes[r].y);
+    }
   }
-  mean = row_sum(mean);
-  if (row >= mine.rows) return {MG_INFINITY, 0};
-  const int64_t at = mine.problem * a.queries + mine.first + row;
-  return {a.log_total[at] * LOG2_E, a.g_log_total ? mean - a.g_log_total[at] : mean};
+  EACH(r, 2, 1) {
+    notes[r].y = row_sum(notes[r].y);
+    if (row_of(2 * r) >= mine.rows) notes[r] = {MG_INFINITY, 0};
+  }
 }
 
 // The gradient of a learned bias. The tiles that no block walks have been zeroed.
@@ -161,27 +170,26 @@ MG_INLINE void store_d_scores(const Arguments& a, const Queries& mine, int tile,
 
 // dp = g vᵀ; ds = p (dp - mean dp); dq = ds k scale
 KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
-  const Queries mine(a);
+  Queries mine(a);
   const float bits = a.scale * LOG2_E, boost = a.boost;
   const int64_t key = DROPOUT ? *a.key : 0;
   start_loading(OWN, mine.in(a.q), a.q.row, mine.rows, a.width);
   start_loading(OWN + TILE_BYTES, mine.in(a.g), a.g.row, mine.rows, a.value_width);
-  Step next = mine.step_from(a, 0);
-  mine.load_keys(a, 0, next.tile);
-  const float2 notes[2] = {note_of(a, mine, row_of(0)), note_of(a, mine, row_of(2))};
+  Step next = mine.load_keys(a, 0, 0);
+  float2 notes[2];
+  find_notes(a, mine, notes);
   EACH(r, 2, 1) if (threadIdx.x % 4 == 0) a.notes[mine.problem * tiles_of(a.queries) * ROWS + mine.first + row_of(2 * r)] = notes[r];
 
   float dq[WIDTH / 2] = {};
-  for (int turn = 0; next.tile < mine.end; turn++) {
+  for (int turn = 0; next.tile < mine.walk.end; turn++) {
     const Step step = next;
     float p[32], dp[32];
     wait_for_tiles();
     multiply_rows(p, OWN, passing(turn, 0));
     multiply_rows(dp, OWN + TILE_BYTES, passing(turn, 1));
-    next = mine.step_from(a, step.tile + 1);
-    mine.load_keys(a, turn + 1, next.tile);
+    next = mine.load_keys(a, turn + 1, step.tile + 1);
     wait_for<1>(p);
-    mine.hide(a, step, p);
+    mine.hide(a, turn, step, p);
     EACH(i, 32, 1) p[i] = power_of_two(fmaf(p[i], bits, -notes[i / 2 % 2].x));
     wait_for(dp);
     EACH(i, 32, 1) {
@@ -205,43 +213,40 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
 KERNEL(3) attention_dk_dv(MG_ARGUMENTS(Arguments) a) {
   const Place mine(a, a.key_heads, tiles_of(a.keys));
   const int first = mine.rank * ROWS, rows = a.keys - first, group = (int)a.heads / (int)a.key_heads;
-  const int tiles = tiles_of(a.queries), first_tile = a.causal ? mine.rank : 0;
+  const int tiles = tiles_of(a.queries);
   const float bits = a.scale * LOG2_E, boost = a.boost;
   const int64_t key = DROPOUT ? *a.key : 0;
   const auto in = [&](const Heads x) { return first_row(x, mine.batch, mine.head) + first * x.row; };
-  int next_head = mine.head * group;
-  const auto step_from = [&](int tile) {  // it goes on to the next head when this one has no tile left
-    for (;; next_head++, tile = first_tile) {
-      const Step step = first_step(a, KEYS, mine.batch, next_head, mine.rank, tile, tiles);
-      if (step.tile < tiles || next_head + 1 == (mine.head + 1) * group) return step;
-    }
-  };
-  const auto load_queries = [&](int turn, int tile) {
-    if (tile >= tiles) return;
-    const int query = tile * ROWS;
-    start_loading(passing(turn, 0), first_row(a.q, mine.batch, next_head) + query * a.q.row, a.q.row, a.queries - query, a.width);
-    start_loading(passing(turn, 1), first_row(a.g, mine.batch, next_head) + query * a.g.row, a.g.row, a.queries - query, a.value_width);
-    const float2* notes = a.notes + (mine.batch * a.heads + next_head) * tiles * ROWS + query;
+  Walk<KEYS, BITS> ahead = {mine.batch, mine.head * group, mine.rank, a.causal ? mine.rank : 0, tiles};
+  const auto load_queries = [&](int turn, int tile) {  // like load_keys, but it goes on into the next head
+    Step step;
+    for (; (step = ahead.step_from(a, tile)).tile >= tiles; ahead.head++, tile = ahead.start)
+      if (ahead.head + 1 == (mine.head + 1) * group) return step;
+    const int query = step.tile * ROWS;
+    start_loading(passing(turn, 0), first_row(a.q, mine.batch, ahead.head) + query * a.q.row, a.q.row, a.queries - query, a.width);
+    start_loading(passing(turn, 1), first_row(a.g, mine.batch, ahead.head) + query * a.g.row, a.g.row, a.queries - query, a.value_width);
+    const float2* notes = a.notes + (mine.batch * a.heads + ahead.head) * tiles * ROWS + query;
     if (threadIdx.x < ROWS / 2) start_copy(NOTES + turn % 2 * ROWS * 8 + threadIdx.x * 16, notes + 2 * threadIdx.x, true);
+    ahead.start_loading_bits(a, turn, step);
+    return step;
   };
   start_loading(OWN, in(a.k), a.k.row, rows, a.width);
   start_loading(OWN + TILE_BYTES, in(a.v), a.v.row, rows, a.value_width);
-  Step next = step_from(first_tile);
-  load_queries(0, next.tile);
+  Step next = load_queries(0, ahead.start);
 
   float dk[WIDTH / 2] = {}, dv[WIDTH / 2] = {};
   for (int turn = 0; next.tile < tiles; turn++) {
     const Step step = next;
-    const int head = next_head, query = step.tile * ROWS;
-    const int64_t problem = mine.batch * a.heads + head;
+    const auto walk = ahead;
+    const int query = step.tile * ROWS;
+    const int64_t problem = mine.batch * a.heads + walk.head;
     float p[32], dp[32];
     wait_for_tiles();
     multiply_rows(p, OWN, passing(turn, 0));
     multiply_rows(dp, OWN + TILE_BYTES, passing(turn, 1));
-    next = step_from(step.tile + 1);
-    load_queries(turn + 1, next.tile);
+    next = load_queries(turn + 1, step.tile + 1);
     wait_for(p), wait_for(dp);
-    apply_mask(a, KEYS, mine.batch, head, mine.rank, step, p);
+    walk.apply_mask(a, turn, step, p);
     if (a.causal && query == first) EACH(i, 32, 1) if (row_of(i) > column_of(i)) p[i] = -MG_INFINITY;
 
     Factor kept, ds;

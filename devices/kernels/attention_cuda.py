@@ -8,12 +8,12 @@ from minigrad.base import DType, dtypes
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import cudnn, driver
-from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, Race, over, zeroing
+from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, Race, zeroing
 from minigrad.devices.kernels.attention import FOLLOWS, MASK_KINDS, Attention, accepts, can_read
 from minigrad.devices.precision import is_tf32_allowed
 
 ROWS, BLOCK, WIDTHS = 64, 128, (32, 64, 128)  # as in tiles.cuh
-WARP = 32
+SURVEY_BLOCK, BITS_BYTES = 256, ROWS * ROWS // 8  # as in attention_mask.cuh
 CACHED_BYTES = 16 << 20  # of keys and values that the GPU's blocks in flight share
 _PASSES = ("attention", "attention_dq", "attention_dk_dv")
 
@@ -32,25 +32,19 @@ class Arguments(Attention):
         backward, padded_queries = self.g is not None, _tiles(self.queries) * ROWS
         self.notes = job.scratch(8 * self.batches * self.heads * padded_queries) if backward else None
 
-        # The survey of attention_mask.cuh. It is as small as the mask: a broadcast axis counts as 1.
+        # The survey of attention_mask.cuh grows with the mask, not with the scores: a broadcast axis counts as 1.
         axes = {"batch": self.batches, "head": self.heads, "row": _tiles(self.queries), "column": _tiles(self.keys)}
         sizes = [size if self.mask and self.mask[axis] else 1 for axis, size in axes.items()]
-        self.mask_batches, self.mask_heads, *self.mask_tiles = sizes
-        self.surveyed_tiles, self.shifted_rows = math.prod(sizes), math.prod(sizes[:2]) * padded_queries
-        self.shifts = self.kinds = self.words = None
+        self.mask_batches, self.mask_heads, self.query_tiles, self.key_tiles = sizes
+        self.tile_flags = self.bits = self.shifts = self.shift_flags = None
+        self.survey_blocks = 0
         if (mask := job.inputs[-2]) is not None:
-            tiles = self.surveyed_tiles * (2 if backward else 1)
-            self.kinds, self.words = job.scratch(tiles), job.scratch(4 * BLOCK * tiles)
-            self.shifts = job.scratch(4 * self.shifted_rows) if mask.dtype.is_floating_point else None
-
-    def survey(self, source: KernelSource) -> list[KernelLaunch]:
-        """The launches that read the mask first."""
-        launches = []
-        if self.shifts is not None:
-            launches.append(over(WARP * self.shifted_rows, source, "attention_shifts", self))
-        if self.kinds is not None:
-            launches.append(source.launch("attention_survey", self, self.surveyed_tiles, 2 * BLOCK))
-        return launches
+            self.survey_blocks = tiles = math.prod(sizes)
+            self.tile_flags, self.bits = job.scratch(tiles), job.scratch(tiles * BITS_BYTES)
+            if mask.dtype.is_floating_point:
+                rows = self.mask_batches * self.mask_heads * padded_queries
+                self.shifts, self.shift_flags = job.scratch(4 * rows), job.scratch(rows // 8)
+                self.survey_blocks += rows // 8
 
 
 def _fits_cuda(*inputs: Any, **attrs: Any) -> bool | str:
@@ -94,10 +88,13 @@ def plan_cuda(job: Job, **attrs: Any) -> list[Any]:
         sections = -(-problems * passing_rows * 2 * row_bytes // CACHED_BYTES)
         call.section = -(-problems // sections)
         shared_bytes = (6 if number else 5) * ROWS * row_bytes + (2 * ROWS * 8 if number == 2 else 0)
+        shared_bytes += 2 * BITS_BYTES if call.mask else 0
         return source.launch(_PASSES[number], call, problems * _tiles(own_rows), BLOCK, shared_bytes)
 
     first = launch(0 if call.g is None else 1, call.heads, call.queries, call.keys)
-    launches: list[Any] = [*call.survey(first.source), first]
+    launches: list[Any] = [first]
+    if call.mask:
+        launches.insert(0, first.source.launch("attention_survey", call, call.survey_blocks, SURVEY_BLOCK))
     if call.g is not None:
         launches.append(launch(2, call.key_heads, call.keys, call.queries))
     if call.d_scores is not None:

@@ -1,24 +1,29 @@
 // The mask of attention.cu. MASK is its kind, and M the type of its elements.
 //
-// One mask usually serves many heads, so a *survey* reads it once, before they start. It finds the tiles that are
-// wholly hidden, which are then never loaded, and keeps a bit for each score of the others. A thread holds 32 scores
-// of a tile, so one word tells it all, for a bool mask and for one of 0 and -inf alike. Only a tile that adds
-// something to its scores, as ALiBi does, is read again from the mask itself.
+// One mask usually serves many heads, so a *survey* reads it once, before they start. A tile that it finds HIDDEN is
+// never loaded, and a CLEAR one is computed as if there were no mask. For a PARTIAL one it keeps a bit for each score,
+// which is enough for a float mask of 0 and -inf too. Only a BIASED tile, as in ALiBi, is read again from the mask.
 //
-// A block either owns a tile of queries and walks along the keys, or the other way round. These are the two *sides*,
-// and each finds the survey in its own order.
+// The survey is one launch, because a second would cost as much again. So the blocks that look at tiles do not know the
+// shifts, which others are finding meanwhile. Both leave flags, and `kind_of` puts them together.
 
-enum { QUERIES, KEYS };
-enum { HIDDEN, UNBIASED, BIASED };  // the kinds of tile
+enum { HIDDEN, CLEAR, PARTIAL, BIASED };
+enum { SHOWS = 1, HIDES = 2, ADDS = 4, HAS_FINITE = 8 };  // a tile's flags; each says that some element does so
+enum { SHIFTED = 1, SUNK = 2 };                           // those of some queries: a shift is not 0; one is below -FAR
+enum { QUERIES, KEYS };                                   // the side of which a block owns a tile; it walks the other
 
 constexpr bool IS_FLOAT_MASK = MASK > BOOL_MASK;
 constexpr float FAR = 1 << 26;  // a score that lies this far below its row's shift is hidden
+constexpr int RUN = 16;         // a thread of the survey reads this many neighbours in a row
+constexpr int RUNS = ROWS * ROWS / RUN;
 
+// The mask's own batches and heads are its *problems*. Each count is 1 along an axis where the mask is broadcast.
 struct Surveyed : Attention {
-  int64_t mask_batches, mask_heads, mask_tiles[2];  // each is 1 if the mask is broadcast along that axis
-  float* shifts;                                    // [mask_batches, mask_heads, queries in whole tiles]
-  uint8_t* kinds;                                   // [side, mask_batches, mask_heads, own tiles, passing tiles]
-  uint32_t* words;                                  // like kinds, with a word for each of a block's threads
+  int64_t mask_batches, mask_heads, query_tiles, key_tiles;
+  uint8_t* tile_flags;   // [problems, query_tiles, key_tiles]
+  uint16_t* bits;        // for each of those, [runs in a row, ROWS]; a bit is set where the key is visible
+  float* shifts;         // [problems, queries in whole tiles]
+  uint8_t* shift_flags;  // one for every eight of those
 };
 
 MG_INLINE int mask_problem(const Surveyed& a, int batch, int head) {
@@ -29,111 +34,141 @@ MG_INLINE const M* mask_at(const Surveyed& a, int batch, int head, int query, in
   return (const M*)a.mask.at + batch * a.mask.batch + head * a.mask.head + query * a.mask.row + key * a.mask.column;
 }
 
-MG_INLINE float* shifts_of(const Surveyed& a, int problem) { return a.shifts + (int64_t)problem * tiles_of(a.queries) * ROWS; }
-
-// A tile's place in `kinds`.
-MG_INLINE int surveyed_at(const Surveyed& a, int side, int problem, int own, int passing) {
-  const int owned = a.mask_tiles[side], passed = a.mask_tiles[1 - side], problems = a.mask_batches * a.mask_heads;
-  return ((side * problems + problem) * owned + min(own, owned - 1)) * passed + min(passing, passed - 1);
-}
-
 #if MASK && PASS < 2  // the dq kernel's survey also serves the kernel for dk and dv
 
-// A warp finds one row's shift.
-MG_KERNEL attention_shifts(MG_ARGUMENTS(Surveyed) a) {
-  const int rows = tiles_of(a.queries) * ROWS, problem = mg_thread() / 32 / rows, query = mg_thread() / 32 % rows;
+// Past an edge, the last row or key is read again. That changes no flag and no shift.
+MG_INLINE Pack<M, RUN> read_run(const Surveyed& a, int problem, int query, int key) {
   const M* row = mask_at(a, problem / (int)a.mask_heads, problem % (int)a.mask_heads, min(query, (int)a.queries - 1), 0);
-  const int keys = a.causal ? min(query + 1, (int)a.keys) : a.keys;
-  float shift = -MG_INFINITY;
-#pragma unroll 8
-  for (int key = threadIdx.x % 32; key < keys; key += 32) {
-    const float x = M_read(row[key * a.mask.column]);
-    if (x < MG_INFINITY) shift = fmaxf(shift, x);
-  }
-  for (int distance = 16; distance; distance /= 2) shift = fmaxf(shift, mg_exchange(shift, distance));
-  if (threadIdx.x % 32 == 0) shifts_of(a, problem)[query] = shift == -MG_INFINITY ? 0 : shift;
+  if (a.mask.column == 1 && key + RUN <= a.keys && (uint64_t)row % 16 == 0) return *(const Pack<M, RUN>*)(row + key);
+  Pack<M, RUN> run;
+  EACH(i, RUN, 1) run.at[i] = row[min(key + i, (int)a.keys - 1) * a.mask.column];
+  return run;
 }
 
-// A block surveys one tile. The first BLOCK threads write the words for one side, and the rest those for the other.
-MG_KERNEL attention_survey(MG_ARGUMENTS(Surveyed) a) {
-  __shared__ bool is_visible[ROWS][ROWS + 4];
-  const int query_tiles = a.mask_tiles[QUERIES], key_tiles = a.mask_tiles[KEYS], line = blockIdx.x / key_tiles;
-  const int tiles[2] = {line % query_tiles, (int)blockIdx.x % key_tiles}, problem = line / query_tiles;
-  if (a.causal && a.mask.row && tiles[KEYS] > tiles[QUERIES]) return;  // no block walks there
-
-  constexpr int STEP = 2 * BLOCK / ROWS;
-  const int first = tiles[QUERIES] * ROWS + threadIdx.x / ROWS, key = tiles[KEYS] * ROWS + threadIdx.x % ROWS;
-  const int last = tiles_of(a.queries) * ROWS - 1;
-  const M* from = mask_at(a, problem / (int)a.mask_heads, problem % (int)a.mask_heads, 0, min(key, (int)a.keys - 1));
-  const float* shifts = shifts_of(a, problem);
-  // apply_mask reads the visible elements of a float mask, so those must exist. A broadcast axis has no edge.
-  const int existing = a.mask.column && key >= a.keys ? 0 : a.mask.row ? a.queries - first : ROWS;
-  bool shows = false, adds = false;
-  EACH(i, ROWS, STEP) {
-    const M element = from[min(first + i, (int)a.queries - 1) * a.mask.row];  // past an edge, the last one again
-    bool visible = element != 0;
-    if (IS_FLOAT_MASK) {
-      // Queries that share one row differ in their shifts only under `causal`. Then the first query that sees this key
-      // has the lowest, and the last query the highest.
-      const float lowest = shifts[a.mask.row ? first + i : min(key, last)], highest = shifts[a.mask.row ? first + i : last];
-      const float x = M_read(element);
-      visible = (i < existing) & !(x - lowest < -FAR);
-      adds |= visible & ((x != 0) | (highest != 0));
-    }
-    is_visible[threadIdx.x / ROWS + i][threadIdx.x % ROWS] = visible, shows |= visible;
+// Each of these two returns the flags that this thread has found.
+MG_INLINE int survey_tile(const Surveyed& a, int tile) {
+  const int line = tile / (int)a.key_tiles, key_tile = tile % (int)a.key_tiles, query_tile = line % (int)a.query_tiles;
+  if (a.causal && a.mask.row && key_tile > query_tile) return 0;  // no block walks there
+  const int row = threadIdx.x / (ROWS / RUN), place = threadIdx.x % (ROWS / RUN);
+  const Pack<M, RUN> run = read_run(a, line / (int)a.query_tiles, query_tile * ROWS + row, key_tile * ROWS + place * RUN);
+  int bits = 0, flags = 0;
+  EACH(i, RUN, 1) {
+    const float x = M_read(run.at[i]);
+    const bool is_visible = IS_FLOAT_MASK ? !(x < -2 * FAR) : run.at[i] != 0;  // unless its row is SUNK
+    bits |= is_visible << i;
+    if (IS_FLOAT_MASK) flags |= (is_visible && x != 0 ? ADDS : 0) | (x > -MG_INFINITY ? HAS_FINITE : 0);
   }
-  const int kind = !__syncthreads_or(shows) ? HIDDEN : IS_FLOAT_MASK && __syncthreads_or(adds) ? BIASED : UNBIASED;
+  a.bits[(int64_t)tile * RUNS + place * ROWS + row] = bits;
+  return flags | (bits ? SHOWS : 0) | (bits + 1 < 1 << RUN ? HIDES : 0);
+}
 
-  const int side = threadIdx.x / BLOCK;
-  if (side == KEYS && PASS == 0) return;
-  const int64_t at = side == QUERIES ? surveyed_at(a, QUERIES, problem, tiles[QUERIES], tiles[KEYS])
-                                     : surveyed_at(a, KEYS, problem, tiles[KEYS], tiles[QUERIES]);
-  if (threadIdx.x % BLOCK == 0) a.kinds[at] = kind;
-  if (kind == HIDDEN) return;
-  uint32_t word = 0;
-  if (side == QUERIES) EACH(i, 32, 1) word |= (uint32_t)is_visible[row_of(i)][column_of(i)] << i;
-  else EACH(i, 32, 1) word |= (uint32_t)is_visible[column_of(i)][row_of(i) - ROWS] << i;
-  a.words[at * BLOCK + threadIdx.x % BLOCK] = word;
+// A warp finds the shift of one row.
+MG_INLINE int survey_row(const Surveyed& a, int64_t row) {
+  const int rows = tiles_of(a.queries) * ROWS, query = row % rows;
+  const int keys = query >= a.queries ? 0 : a.causal ? min(query + 1, (int)a.keys) : a.keys;
+  float shift = -MG_INFINITY;
+  for (int key = threadIdx.x % 32 * RUN; key < keys; key += 32 * RUN) {
+    const Pack<M, RUN> run = read_run(a, row / rows, query, key);
+    EACH(i, RUN, 1) {
+      const float x = M_read(run.at[i]);
+      shift = fmaxf(shift, key + i < keys && x < MG_INFINITY ? x : shift);
+    }
+  }
+  for (int distance = 16; distance; distance /= 2) shift = fmaxf(shift, mg_exchange(shift, distance));
+  if (shift == -MG_INFINITY) shift = 0;
+  if (threadIdx.x % 32 == 0) a.shifts[row] = shift;
+  return (shift != 0 ? SHIFTED : 0) | (shift < -FAR ? SUNK : 0);
+}
+
+// A block has RUNS threads. There is one for each tile, and after those, for a float mask, one for every eight rows.
+MG_KERNEL attention_survey(MG_ARGUMENTS(Surveyed) a) {
+  __shared__ int of_warps[RUNS / 32];
+  const int group = blockIdx.x - a.mask_batches * a.mask_heads * a.query_tiles * a.key_tiles;
+  const bool has_rows = IS_FLOAT_MASK && group >= 0;
+  int flags = __reduce_or_sync(~0u, has_rows ? survey_row(a, 8ll * group + threadIdx.x / 32) : survey_tile(a, blockIdx.x));
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = flags;
+  __syncthreads();
+  EACH(warp, RUNS / 32, 1) flags |= of_warps[warp];
+  if (threadIdx.x == 0) (has_rows ? a.shift_flags[group] : a.tile_flags[blockIdx.x]) = flags;
 }
 
 #endif
 
-// A passing tile, as one thread sees it.
 struct Step {
-  int tile;
-  uint32_t visible;  // bit i is for score i
-  bool is_biased;
+  int tile, kind;
 };
 
-// The first passing tile from `tile` on that is not hidden. If there is none before `end`, it is `end` or a later one.
-MG_INLINE Step first_step(const Surveyed& a, int side, int batch, int head, int own, int tile, int end) {
-  if (MASK == NO_MASK) return {tile};
-  const auto at = [&](int passing) { return surveyed_at(a, side, mask_problem(a, batch, head), own, passing); };
-  for (; tile < end; tile += 32) {  // a warp looks at 32 tiles at once
-    const int mine = tile + threadIdx.x % 32, kind = mine < end ? a.kinds[at(mine)] : HIDDEN;
-    const uint32_t first = __reduce_min_sync(~0u, kind == HIDDEN ? ~0u : 4 * mine + kind);
-    if (first != ~0u) return {(int)(first / 4), a.words[(int64_t)at(first / 4) * BLOCK + threadIdx.x], first % 4 == BIASED};
-  }
-  return {end};
-}
+// The tiles that a block meets in one head, from `start` up to `end`. BITS is the place of two tiles' bits.
+template <int SIDE, int BITS>
+struct Walk {
+  int batch, head, own, start, end;
+  int kind;  // a warp looks at 32 tiles at once, and each thread keeps the kind of one
 
-// The scores come and go without their scale, as they do where there is no mask.
-MG_INLINE void apply_mask(const Surveyed& a, int side, int batch, int head, int own, Step step, float (&scores)[32]) {
-  if (MASK == NO_MASK) return;
-  if (IS_FLOAT_MASK && step.is_biased) {
-    const int row = own * ROWS + row_of(0), column = step.tile * ROWS + column_of(0);
-    const int query = side == QUERIES ? row : column, key = side == QUERIES ? column : row;
-    const int64_t down = side == QUERIES ? a.mask.row : a.mask.column, across = side == QUERIES ? a.mask.column : a.mask.row;
-    const M* from = mask_at(a, batch, head, query, key);
-    const float* shifts = shifts_of(a, mask_problem(a, batch, head)) + query;
-    const float scale = a.scale, unscale = 1 / scale;
-    EACH(i, 32, 1) {
-      const M bias = step.visible >> i & 1 ? from[(i & 2) * 4 * down + i % 2 * across] : 0;
-      if (i % 4 == 3) from += 8 * across;
-      const float shift = shifts[side == QUERIES ? (i & 2) * 4 : i / 4 * 8 + i % 2];
-      const float score = scores[i] * scale + (float)M_read(bias) - shift;
-      scores[i] = score < -FAR ? -MG_INFINITY : score * unscale;
+  __device__ int place_of(const Surveyed& a, int tile) const {
+    const int query_tile = min(SIDE == QUERIES ? own : tile, (int)a.query_tiles - 1);
+    const int key_tile = min(SIDE == QUERIES ? tile : own, (int)a.key_tiles - 1);
+    return (mask_problem(a, batch, head) * (int)a.query_tiles + query_tile) * (int)a.key_tiles + key_tile;
+  }
+
+  // The place in `shifts` of the first query that this step has.
+  __device__ int64_t first_shift(const Surveyed& a, int tile) const {
+    return (int64_t)(mask_problem(a, batch, head) * tiles_of(a.queries) + (SIDE == QUERIES ? own : tile)) * ROWS;
+  }
+
+  __device__ int kind_of(const Surveyed& a, int tile) const {
+    const int flags = a.tile_flags[place_of(a, tile)];
+    const uint64_t rows = IS_FLOAT_MASK ? *(const uint64_t*)(a.shift_flags + first_shift(a, tile) / 8) : 0;
+    if (!(flags & (rows & SUNK * 0x0101010101010101 ? SHOWS | HAS_FINITE : SHOWS))) return HIDDEN;
+    return rows || flags & ADDS ? BIASED : flags & HIDES ? PARTIAL : CLEAR;
+  }
+
+  // The first tile from this one on that is not hidden. If there is none, it is `end` or a later one.
+  __device__ Step step_from(const Surveyed& a, int tile) {
+    if (MASK == NO_MASK) return {tile, CLEAR};
+    for (; tile < end; tile = (tile | 31) + 1) {
+      const int mine = (tile & ~31) + threadIdx.x % 32;
+      if (tile == start || tile % 32 == 0) kind = mine < end ? kind_of(a, mine) : HIDDEN;
+      const uint32_t first = __reduce_min_sync(~0u, mine < tile || kind == HIDDEN ? ~0u : 4 * mine + kind);
+      if (first != ~0u) return {(int)(first / 4), (int)(first % 4)};
+    }
+    return {end, HIDDEN};
+  }
+
+  __device__ void start_loading_bits(const Surveyed& a, int turn, Step step) const {
+    if (step.kind != PARTIAL || threadIdx.x >= RUNS / 8) return;
+    start_copy(BITS + 2 * (turn % 2 * RUNS + 8 * threadIdx.x), a.bits + (int64_t)place_of(a, step.tile) * RUNS + 8 * threadIdx.x, true);
+  }
+
+  // The scores come and go without their scale, as they do where there is no mask.
+  __device__ void apply_mask(const Surveyed& a, int turn, Step step, float (&scores)[32]) const {
+    if (step.kind == PARTIAL) {
+      const uint16_t* bits = (const uint16_t*)(shared_memory + BITS) + turn % 2 * RUNS;
+      EACH(i, 32, 1) {
+        const int is_visible = SIDE == QUERIES ? bits[i / 8 * ROWS + row_of(i)] >> column_of(0) & 1 << across(i) % RUN
+                                               : bits[threadIdx.x / 32 * ROWS + column_of(i)] >> threadIdx.x % 32 / 4 & 1 << down(i);
+        if (!is_visible) scores[i] = -MG_INFINITY;
+      }
+    } else if (IS_FLOAT_MASK && step.kind == BIASED) {
+      add_biases(a, step.tile, scores);
     }
   }
-  if (__any_sync(~0u, step.visible != ~0u)) EACH(i, 32, 1) if (!(step.visible >> i & 1)) scores[i] = -MG_INFINITY;
-}
+
+  __device__ void add_biases(const Surveyed& a, int tile, float (&scores)[32]) const {
+    const int rows = SIDE == QUERIES ? a.queries : a.keys, column = tile * ROWS + column_of(0);
+    const int columns_left = (SIDE == QUERIES ? a.keys : a.queries) - column;
+    const int64_t stride = SIDE == QUERIES ? a.mask.column : a.mask.row;
+    const float* shifts = a.shifts + first_shift(a, tile);
+    const float scale = a.scale, unscale = __fdividef(1, scale);
+    EACH(r, 4, 2) {
+      const int row = min(own * ROWS + row_of(r), rows - 1);
+      const M* from = SIDE == QUERIES ? mask_at(a, batch, head, row, column) : mask_at(a, batch, head, column, row);
+      EACH(j, 32, 4) EACH(k, 2, 1) {
+        const int i = j + r + k;
+        const M bias = across(i) < columns_left ? *from : 0;
+        from += k ? 7 * stride : stride;
+        const float score = scores[i] * scale + (float)M_read(bias) - shifts[SIDE == QUERIES ? row_of(i) : column_of(i)];
+        scores[i] = score < -FAR ? -MG_INFINITY : score * unscale;
+      }
+    }
+  }
+};

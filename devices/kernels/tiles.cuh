@@ -19,9 +19,11 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 MG_INLINE int tiles_of(int64_t rows) { return ((int)rows + ROWS - 1) / ROWS; }
 
-// Where element i of this thread's registers lies in a product.
-MG_INLINE int row_of(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + (i & 2) * 4; }
-MG_INLINE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+// Where element i of this thread's registers lies in a product: how far from element 0, and in all.
+MG_INLINE int down(int i) { return (i & 2) * 4; }
+MG_INLINE int across(int i) { return i / 4 * 8 + i % 2; }
+MG_INLINE int row_of(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + down(i); }
+MG_INLINE int column_of(int i) { return threadIdx.x % 4 * 2 + across(i); }
 
 MG_INLINE uint32_t shared_address(int offset) { return (uint32_t)__cvta_generic_to_shared(shared_memory) + offset; }
 
@@ -184,20 +186,20 @@ typedef const uint32_t* Operand;
 
 #endif
 
+constexpr bool IS_SPLIT = TF32_PRODUCTS == 3;
+
 // c += a b, for 16 x 8 elements of c, over two pieces of a's rows.
 MG_INLINE void mma(float* c, const uint32_t* a, const uint32_t* b) {
   asm("mma.sync.aligned." MMA " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-// The same for 16 x 16 elements of c.
-MG_INLINE void add_product(float* c, const Operand& a, const Operand& b) {
+// The same for 16 x 16 elements of c. The tensor cores round each sum toward zero, so long sums drift. To keep them
+// short, the two small products of split operands are added up in `rest`.
+MG_INLINE void add_product(float* c, float* rest, const Operand& a, const Operand& b) {
   EACH(half, 2, 1) {
-#if TF32_PRODUCTS == 3
-    float sum[4] = {};  // the tensor cores round sums toward zero, so a long one would drift if it were left to them
-    mma(sum, a.low, b.high + 2 * half), mma(sum, a.high, b.low + 2 * half), mma(sum, a.high, b.high + 2 * half);
-    EACH(i, 4, 1) c[4 * half + i] += sum[i];
-#elif TF32_PRODUCTS
+#if TF32_PRODUCTS
+    if (IS_SPLIT) mma(rest + 4 * half, a.low, b.high + 2 * half), mma(rest + 4 * half, a.high, b.low + 2 * half);
     mma(c + 4 * half, a.high, b.high + 2 * half);
 #else
     mma(c + 4 * half, a, b + 2 * half);
@@ -209,14 +211,17 @@ MG_INLINE void multiply_rows(float (&c)[32], int a, int b) {
   const int lane = threadIdx.x % 32;
   a = piece_at(a, threadIdx.x / 32 * 16 + lane % 16, lane / 16), b = piece_at(b, lane / 16 * 8 + lane % 8, lane / 8 % 2);
   uint32_t left[4], right[4];
+  float rest[32] = {};
   EACH(i, 32, 1) c[i] = 0;
-  EACH(piece, WIDTH / PIECE, 2) {
+#pragma unroll (IS_SPLIT ? 2 : 16)  // or the code outgrows the instruction cache
+  for (int piece = 0; piece < WIDTH / PIECE; piece += 2) {
     LOAD_MATRICES("", left, further(a, 0, piece));
     EACH(n, 4, 1) {
       LOAD_MATRICES("", right, further(b, 16 * n, piece));
-      add_product(c + 8 * n, left, right);
+      add_product(c + 8 * n, rest + 8 * n, left, right);
     }
   }
+  if (IS_SPLIT) EACH(i, 32, 1) c[i] += rest[i];
 }
 
 #if TF32_PRODUCTS
@@ -226,14 +231,16 @@ MG_INLINE void multiply_rows(float (&c)[32], int a, int b) {
 // another mma. So element 4 j + i of a panel of c is element j of piece column_of(i).
 MG_INLINE void accumulate(float (&c)[WIDTH / 2], const Factor& p, int b) {
   b = piece_at(b, column_of(0), threadIdx.x % 32 / 4);
-  EACH(k, 32, 4) {
-    const uint32_t left[4] = {p[k], p[k + 2], p[k + 1], p[k + 3]};
-    EACH(panel, WIDTH / PANEL, 1) {
+  EACH(panel, WIDTH / PANEL, 1) {
+    float fresh[16] = {}, rest[16] = {}, *sum = IS_SPLIT ? fresh : c + 16 * panel;
+    EACH(k, 32, 4) {
+      const uint32_t left[4] = {p[k], p[k + 2], p[k + 1], p[k + 3]};
       const auto piece = [&](int row) { return *(uint4*)(shared_memory + further(b, row, 8 * panel)); };
       const uint4 even = piece(2 * k), odd = piece(2 * k + 1);
       const uint32_t right[8] = {even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w};
-      add_product(c + 16 * panel, left, right), add_product(c + 16 * panel + 8, left, right + 4);
+      add_product(sum, rest, left, right), add_product(sum + 8, rest + 8, left, right + 4);
     }
+    if (IS_SPLIT) EACH(i, 16, 1) c[16 * panel + i] += fresh[i] + rest[i];
   }
 }
 
@@ -244,7 +251,7 @@ MG_INLINE void accumulate(float (&c)[WIDTH / 2], const Factor& p, int b) {
   uint32_t right[4];
   EACH(k, 4, 1) EACH(n, WIDTH / 16, 1) {
     LOAD_MATRICES(".trans", right, further(b, 16 * k, 2 * n));
-    add_product(c + 8 * n, p + 4 * k, right);
+    add_product(c + 8 * n, nullptr, p + 4 * k, right);
   }
 }
 

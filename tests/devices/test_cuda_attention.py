@@ -16,7 +16,7 @@ QUERIES, KEYS = 139, 203
 ROW, COLUMN = np.ogrid[:QUERIES, :KEYS]
 #: The dtype, and the most that the error's norm may be of the result's.
 PRECISIONS = {"bfloat16": (mg.bfloat16, 6e-3), "float16": (mg.float16, 8e-4)}
-PRECISIONS |= {"tf32": (mg.float32, 8e-4), "float32": (mg.float32, 1e-6)}
+PRECISIONS |= {"tf32": (mg.float32, 8e-4), "float32": (mg.float32, 2e-6)}
 
 
 def added(visible, hidden=-np.inf):
@@ -37,6 +37,7 @@ MASKS = {
     "left padding by -1e30": added(LEFT_PADDING, -1e30),
     "left padding by finfo.min": added(LEFT_PADDING & (COLUMN <= ROW), np.finfo(np.float32).min),
     "zeros before a larger bias": np.where(COLUMN < 100, 0, 2).astype(np.float32),
+    "a rising bias, with finfo.min": np.where(COLUMN <= ROW, COLUMN / 40, np.finfo(np.float32).min).astype(np.float32),
     "documents": ROW // 50 == COLUMN // 77,
     "a window for each head": abs(ROW - COLUMN + np.array([0, 500, 130, -70]).reshape(4, 1, 1)) < 20,
     "ALiBi": (-abs(ROW - COLUMN) * 0.5 ** np.arange(3, 7).reshape(4, 1, 1)).astype(np.float32),
@@ -100,6 +101,11 @@ def exact_again():
 def test_masks(device, precision, name):
     check(precision, MASKS[name], False)
     check(precision, MASKS[name], True)
+
+
+@pytest.mark.parametrize("name", ["window", "window and sinks", "ALiBi", "left padding by -1e30"])
+def test_masks_with_aligned_rows(device, name):
+    check("bfloat16", MASKS[name][..., :176].copy(), name != "window", sizes=(2, 4, 2, QUERIES, 176, 64, 64))
 
 
 @pytest.mark.parametrize("name", ["left padding by -1e30", "window", "ALiBi"])

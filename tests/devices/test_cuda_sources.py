@@ -88,7 +88,7 @@ def test_attention(capability, width, dropout, dtype, mask_dtype, monkeypatch):
         job.inputs, job.outputs = [job.window(x)] * inputs + [mask, None], [job.window(x)] * outputs
         job.scratch = lambda nbytes, job=job: job.window(x)
         launches += attention_cuda.plan_cuda(job, causal=True, scale=1.0, dropout=dropout)
-    survey = {None: [], mg.bool: ["attention_survey"], mg.float32: ["attention_shifts", "attention_survey"]}[mask_dtype]
+    survey = ["attention_survey"] if mask_dtype else []
     assert [x.function for x in launches] == [*survey, "attention", *survey, "attention_dq", "attention_dk_dv"]
     for launch in launches:
         binary = nvrtc.compile_kernels(launch.source.text, driver.architecture()).read_bytes()
