@@ -12,9 +12,10 @@ import math
 from typing import Any
 
 from minigrad.base import Layout, Meta, NotStridedError, Shape, dtypes, place
-from minigrad.compiler.graph import Node, Var
+from minigrad.compiler.graph import Node, Var, walk
 from minigrad.compiler.rewrite import Rewriter, rewrite
 from minigrad.rewrites.find_attention import BIASES, SCALES, Match, Matrices, NoMatch, Step, find_attention
+from minigrad.rewrites.siblings import origin_of_all
 
 #: A fill this low hides a key as -inf does, because a score of that size would have no digits after the point.
 HIDES, HIDES_IN_16_BITS = -(2.0**25), -(2.0**13)
@@ -175,10 +176,8 @@ class _Replacement:
         """What takes the place of one of the Match's results."""
         g, name, softmax = self.g, self.names[old], self.match.softmax
         if not self.made:
-            g.origin = softmax.node.origin._replace(name="attention")
             self._forward()
         if name not in self.made:
-            g.origin = self.match.backward_origin._replace(name="attention_backward")
             self._backward()
         new = self._cast(self.made[name], old.meta.dtype)
         if name == "d_scores":
@@ -193,18 +192,27 @@ class _Replacement:
     def _forward(self) -> None:
         match, (*_, queries, keys) = self.match, self.shape
         batch = match.product.outputs[0].meta.shape[:-2]
-        mask = self._mask()
+        if (mask := self._mask()) is not None:
+            mask.name = "mask"
         q = self._adjusted(self._heads(match.q, batch, queries))
         v = self._heads(match.v, match.values_batch, keys)
         self.inputs = q, self._heads(match.k, batch, keys), v, mask, self.key
-        self.made["out"], self.made["log_total"] = self.g.call("attention", *self.inputs, **self.attrs)
+        self.made["out"], self.made["log_total"] = self._call("attention", *self.inputs)
 
     def _backward(self) -> None:
-        g, match, made = self.g, self.match, self.made
+        match, made = self.match, self.made
         saved = self._heads(match.g, match.values_batch, self.shape[2]), None, made["out"], made["log_total"]
-        results = g.call("attention_grad", *saved, *self.inputs, **self.attrs, mask_grad=match.d_scores is not None)
+        results = self._call("attention_grad", *saved, *self.inputs, mask_grad=match.d_scores is not None)
         made.update(zip(("dq", "dk", "dv", "d_scores"), results, strict=False))
         made["dq"] = self._adjusted(made["dq"])
+
+    def _call(self, op: str, *inputs: Any, **attrs: Any) -> tuple[Var, ...]:
+        """In reports and pictures, the call stands for all the ops that it replaces."""
+        g, is_backward = self.g, op != "attention"
+        nodes = [node for node in self.match.nodes if node.origin.name.endswith("_backward") == is_backward]
+        before, g.origin = g.origin, origin_of_all(x for x in walk(nodes) if x.op.kind != "view")._replace(name=op)
+        results, g.origin = g.call(op, *inputs, **self.attrs, **attrs), before
+        return results
 
     def _adjusted(self, x: Var) -> Var:
         """q or its gradient, times the factors that are tensors, and with zeros in the blind rows."""
@@ -227,13 +235,14 @@ class _Replacement:
         g, scores, shown = self.g, self.match.product.outputs[0].meta, None
         if not (self.fills or self.has_bias):
             return None
+        g.origin = next(step.node.origin for step in self.match.before if step.node.op.name in ("where", *BIASES))
         mask, is_zero = g.call("full", value=0, meta=scores.with_shape((1, 1, 1, 1))), True
         for step in self.match.before:
             node, name = step.node, step.node.op.name
             if name == "cast":
                 mask = self._cast(mask, node.attrs["dtype"])
             elif name in ("where", *BIASES) or (name in SCALES and not is_zero):
-                is_zero = False
+                is_zero, g.origin = False, node.origin
                 inputs = [mask if i == step.at else self._operand(x, step) for i, x in enumerate(node.inputs)]
                 mask = g.call(name, *inputs)
                 if name == "where":

@@ -83,7 +83,7 @@ class Match:
     dropout: list[Step] = field(default_factory=list)
     results: dict[str, Matrices] = field(default_factory=dict)  # of "out", "dq", "dk" and "dv"
     d_scores: Var | None = None  # the gradient of the softmax's input, if a bias needs it
-    backward_origin: Any = None  # of one of the backward pass's nodes, for reports
+    nodes: list[Node] = field(default_factory=list)  # all that are replaced
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -193,7 +193,7 @@ class _Search:
 
     def __init__(self, match: Match, g: Rewriter) -> None:
         self.match, self.g = match, g
-        self.nodes = [match.product, *(step.node for step in match.before), match.softmax.node]  # all that are replaced
+        self.nodes = match.nodes = [match.product, *(step.node for step in match.before), match.softmax.node]
         self.dropouts: list[list[Step]] = []  # on each path that has the weights or their gradient
 
     def run(self) -> None:
@@ -298,7 +298,6 @@ class _Search:
         if len(g.readers[dy]) > 2:
             raise NoMatch("the gradient of the weights is wanted too")
         self.nodes += chain
-        self.match.backward_origin = first.origin
         self._weights_gradient(dy)
         self._scores_gradient(Step(chain[3], 0, softmax.layout))
 
@@ -310,7 +309,7 @@ class _Search:
             self._require_readers(var, "the gradients of the weights")
         for g, v, path, layout in _readings([(node, 0), *nodes], self.g) if node and node.op.name == "matmul" else ():
             if layout == self.match.softmax.layout and (g.shape[-2], v.shape[-2]) == self.match.sizes[1:]:
-                self.nodes += [step.node for step in path]
+                self.nodes += [*filter(None, [node]), *(step.node for step in path)]
                 self.dropouts.append([step for step in path if step.node.op.name == "dropout"])
                 self._agree("values_batch", var.meta.shape[:-2])
                 self._agree("g", g)
@@ -337,7 +336,6 @@ class _Search:
             is_later = dv.origin.name == "matmul_backward" and dv.origin.position >= out.origin.position
             if not is_later or match.g.shape[-1] != match.v.shape[-1]:
                 raise self._wanted("the weights", dv)
-            match.backward_origin = match.backward_origin or dv.origin
         if rounding := next((node for node in self.nodes if not node.outputs[0].meta.dtype.is_floating_point), None):
             raise NoMatch(f"{_named(rounding)} gives {rounding.outputs[0].meta.dtype}")
         for node in walk(self.nodes):

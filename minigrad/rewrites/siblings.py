@@ -149,5 +149,5 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def origin_of_all(nodes: Iterable[Node]) -> Origin:
     """The origin of a node that does the work of all these."""
-    first, *others = sorted(node.origin for node in nodes)
+    first, *others = sorted({x for node in nodes for x in (node.origin._replace(merged=()), *node.origin.merged)})
     return first._replace(merged=tuple(others))
