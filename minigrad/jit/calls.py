@@ -1,7 +1,7 @@
 """Choosing how each call of a compiled function goes.
 
 1. If an earlier call with such arguments has left a replay, and its guards hold, the call is *replayed*.
-2. If its shapes are new and have not earned a plan, the function is called as it is, and runs op by op.
+2. If its shapes, or those after its pauses, are new and have not earned a plan, it runs op by op, untraced.
 3. Otherwise it *re-runs* under a trace. Usually it is watched too, in the hope of a replay for the next call.
 """
 
@@ -21,7 +21,7 @@ from minigrad.jit.run import RealRun, is_followed
 from minigrad.plugins import Checkpoint, pause, untraced
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # keys of arguments; and for each, states of the Python, as after `model.eval()`
-LONGEST_UNWATCHED = 64  # calls in a row
+LONGEST_UNWATCHED, LONGEST_UNTRACED = 64, 256  # calls in a row
 
 
 class Calls:
@@ -35,6 +35,9 @@ class Calls:
         self.traced: dict[Hashable, None] = {}  # the `shapes` of the calls that were traced, and their kinds
         self.unwatched = 0  # how many of the next re-runs are not watched
         self.unplanned = 0  # how many calls in a row have run mostly op by op
+        self.untraced = 0  # how many of the next calls are not traced, because the sizes inside keep changing
+        self._sizes: dict[int, None] = {}  # those of the recent calls that paused and ran mostly op by op
+        self._new_sizes = 0  # how many such calls in a row have had sizes that none before had
         self._in_vain = 0  # how many calls have been watched since that last led to a replay
         self._replays: dict[Hashable, list[Replay]] = {}  # by the key of the arguments
         self._turns = threads.Turns()
@@ -103,6 +106,10 @@ class Calls:
         if is_new and not self.cache.earns(shapes):
             self.history.note("ran op by op", new_shapes(arguments))
             return None
+        if self.untraced and shapes in self.traced:
+            self.untraced -= 1
+            self.history.note("ran op by op", "the shapes after its pauses are new at each call")
+            return None
         if not is_new and self.unplanned >= 2 * OFTEN and self.unplanned % OFTEN:  # try only now and then
             self.unplanned += 1
             self.history.note("ran op by op", "")
@@ -132,6 +139,7 @@ class Calls:
             remember(self._replays, arguments.key, variants[:MAX_VARIANTS], MAX_REPLAYS)
         history.refusal = run.watch.refusal if run.watch else history.refusal
         self.unplanned = self.unplanned + 1 if run.unplanned > run.planned else 0
+        self._back_off(run)
         if self.unplanned:
             history.note("ran op by op", run.why_unplanned)
         elif run.paused:
@@ -139,6 +147,14 @@ class Calls:
         else:
             history.note("re-ran", "check=True" if self.check else history.refusal or obstacle or news)
         return result
+
+    def _back_off(self, run: RealRun) -> None:
+        """Tracing slows a call down, and gains nothing if its sizes never come back, as with a router's experts."""
+        is_in_vain = bool(self.unplanned and run.paused) and run.sizes not in self._sizes
+        self._new_sizes = min(self._new_sizes + 1, 16) if is_in_vain else 0
+        self.untraced = min(4**self._new_sizes // 16, LONGEST_UNTRACED)
+        if is_in_vain:
+            remember(self._sizes, run.sizes, None, REMEMBERED)
 
     def _call_in_checkpoint(self, checkpoint: Checkpoint, args: Any, kwargs: Any) -> Any:
         """A checkpoint runs the call twice, and both runs must put the same nodes on the tape.

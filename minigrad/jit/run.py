@@ -28,7 +28,7 @@ from minigrad.jit.tracing.errors import catches
 from minigrad.jit.tracing.pending import Closed, Pending, Subgraph, between_ops, on_the_side, temporarily
 from minigrad.jit.tracing.tapes import Subtape
 from minigrad.plugins import Profiler, Tracer, is_tracing, untraced
-from minigrad.plugins.tracing import CompileError
+from minigrad.plugins.tracing import SHAPE_FROM_DATA, CompileError
 
 
 def is_followed() -> bool:
@@ -47,6 +47,8 @@ class RealRun(CallTrace):
         self.outermost, self.will_rerun = RealRun.call.__code__, watch is None
         self.replay: Replay | None = None  # that the call has led to
         self.planned = self.unplanned = 0  # how many ops ran in a plan, and op by op
+        self.sizes = 0  # a hash of the shapes in all its pieces
+        self._sized_piece: Pending | None = None  # the last one in which data decided a shape
         self.why_unplanned = self._last_pause = ""
         self._uncaught: IndexError | None = None  # an error that the wrong `except` may have swallowed
         self._collector = contextlib.ExitStack()
@@ -104,6 +106,8 @@ class RealRun(CallTrace):
         why = self.needs_data(wanted_for)
         if isinstance(value.data, Placeholder):
             self.flush(why)
+        if wanted_for == SHAPE_FROM_DATA:
+            self._sized_piece = self.pending
         return value.data
 
     def text_of(self, x: Tensor) -> str:
@@ -182,7 +186,9 @@ class RealRun(CallTrace):
     def _plan_for(self, piece: Piece) -> CachedPlan | None:
         if not piece.nodes and (self.paused or not piece.written):
             return None
-        piece.after = self._last_pause
+        piece.after, piece.is_sized_by_data = self._last_pause, self._sized_piece is self.pending
+        if self.paused:
+            self.sizes = hash((self.sizes, *[node.outputs[0].meta.shape for node in piece.nodes]))
         has_earned, self.has_earned = self.has_earned, False  # after a pause, shapes may depend on data
         given = self.arguments.tensors
         weights = (x for x in self.found if type(x) is not Tensor and all(x is not y for y in given))

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from minigrad.core.tensor import Tensor
     from minigrad.core.value import Cell, Value
 
+#: Why `nonzero` wants data. The sizes of the ops after that pause are likely to be new at each call.
+SHAPE_FROM_DATA = "a shape that depends on data (nonzero, a mask index)"
+
 
 class Tracer(Interceptor):
     """The interceptor that notes ops in place of running them. jit/ has its subclasses."""

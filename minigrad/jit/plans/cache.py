@@ -2,8 +2,8 @@
 
 Building a plan takes as long as dozens of calls. A new sequence of ops gets one at once, since a program has few of
 those. But it may have endless shapes, as when each batch has another length. So a call that differs from an earlier one
-only in its shapes runs op by op until it has come back often enough. The rule counts calls and reads no clock, so a
-program gets the same plans, and rounds alike, in every run.
+only in its shapes runs op by op until it has come back often enough, and so do ops whose shapes depend on data. The
+rule counts calls and reads no clock, so a program gets the same plans, and rounds alike, in every run.
 """
 
 import threading
@@ -126,7 +126,8 @@ class Cache:
             what = "that is made a tensor" if op in ("full", "constant") else f"in {op}"
             self._lifted = f"a number {what} at {place(source)} changes"
             return f"{self._lifted}; from now on it is an argument of its kernel"
-        if has_earned or (last is None and len(self.plans) < FREE_PLANS) or self.earns(key):
+        is_free = last is None and len(self.plans) < FREE_PLANS and not piece.is_sized_by_data
+        if has_earned or is_free or self.earns(key):
             return ""
         return f"this kind of call has not come often enough to earn a plan ({self._news(piece)})"
 

@@ -69,6 +69,7 @@ class Piece:
     eager_launches: dict[int, int]
     must_run: list[Var]  # results of the user's code, which could raise even if nothing reads them
     after: str = ""  # the pause that it follows
+    is_sized_by_data: bool = False  # does it use the results of `nonzero`?
 
 
 class CallTrace(Trace):
