@@ -5,6 +5,8 @@ from typing import Any
 
 from minigrad.base import Meta, Shape, dtypes
 from minigrad.core import Device, Tensor, apply, modes
+from minigrad.core.aliasing import snapshot
+from minigrad.methods.bounds import are_below
 from minigrad.plugins import is_tracing
 
 
@@ -118,7 +120,8 @@ def positions(shape: Shape, dim: int, device: Device, dtype: dtypes.DType = dtyp
 
 def checked_ids(ids: Tensor, count: int) -> Tensor:
     """`ids` as int64. Any outside [0, count) is an IndexError."""
-    return apply("check_index", ids.long(), low=0, high=count)
+    ids = ids.long()
+    return snapshot(ids, taped=False) if are_below(ids, count) else apply("check_index", ids, low=0, high=count)
 
 
 class BadValue(ValueError, IndexError):

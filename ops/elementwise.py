@@ -17,7 +17,15 @@ import numpy as np
 from minigrad.base import DType, broadcast_shapes, dtypes
 from minigrad.base.dtypes import BOOL, COMPLEX, FLOATING, INTEGER
 from minigrad.methods.publish import binary_method, publish, unary_method
-from minigrad.ops.common import BadValue, like_its_input, other_factor, require_all, where, wide, zeros
+from minigrad.ops.common import (
+    BadValue,
+    like_its_input,
+    other_factor,
+    require_all,
+    where,
+    wide,
+    zeros,
+)
 from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, inputs_at, primitive, register_op
 
 EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)
@@ -25,6 +33,8 @@ EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FL
 
 def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False) -> list[Any]:
     """The casts that bring tensors to their common dtype, and numbers to NumPy scalars of the type it computes in."""
+    if _are_alike(*operands) and not to_float:
+        return [None] * len(operands)
     if any(x is None for x in operands):
         raise TypeError("expected a tensor or a number, got None")
     dtype = _common_dtype(operands, to_float)
@@ -40,6 +50,11 @@ def promote(*operands: Any, to_float: bool = False, round_numbers: bool = False)
         return None if x.dtype is target else target
 
     return _with_moves(operands, [cast(x) if type(x) is Meta else number for x in operands])
+
+
+def _are_alike(first: Any, second: Any = None, *others: Any) -> bool:
+    """Are they two tensors of one dtype, on one device? That is the usual case."""
+    return type(first) is type(second) is Meta and first[1:] == second[1:] and not others
 
 
 def _with_moves(operands: Sequence[Any], casts: list[Any]) -> list[Any]:

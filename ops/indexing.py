@@ -42,7 +42,11 @@ class TakeRows:
         require_ids("take_rows", ids=ids)
         return table.with_shape(ids.shape + table.shape[1:])
 
-    forward = lambda xp, table, ids: table[ids.ravel()].reshape(ids.shape + table.shape[1:])
+    def forward(xp: Any, table: Any, ids: Any) -> Any:
+        if table.flags.c_contiguous and table.size and ids.size:  # `take` is quicker, but would copy any other table
+            return table.take(ids, 0)
+        return table[ids.ravel()].reshape(ids.shape + table.shape[1:])
+
     backward = lambda ctx, g: add_rows(wide(g), ctx.inputs[1], count=ctx.metas[0].shape[0])
     samples = [Sample((3, 2), IDS)]
 

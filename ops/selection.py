@@ -1,11 +1,14 @@
 """Derived functions that pick, place and sort elements. The row ops of indexing.py and `topk` do the work."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from minigrad.base import Shape, broadcast_shapes, dtypes, replaced, wrap_dim
+from minigrad.core import modes
 from minigrad.methods.indexing import row_numbers
-from minigrad.methods.publish import derived
+from minigrad.methods.publish import add_method, derived, in_place_form
 from minigrad.methods.reductions import ValuesIndices
 from minigrad.methods.writes import filler
 from minigrad.ops.arrange import pad
@@ -22,11 +25,15 @@ def _added(table: Tensor, ids: Tensor, rows: Tensor, alpha: float = 1) -> Tensor
 # Whole slices along an axis. The axis moves to the front, where its slices are rows.
 
 
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    return x if source == destination else x.movedim(source, destination)
+
+
 def _vector_of_ids(op: str, x: Tensor, index: Tensor) -> Tensor:
     require_ids(op, index=index)
     if index.ndim > 1 or not x.ndim:
         raise ValueError(f"{op}: expected a tensor with axes and a vector of indices, got {x.shape} and {index.shape}")
-    return index.flatten().to(x.device)
+    return (index if index.ndim else index.flatten()).to(x.device)
 
 
 def _as_rows(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,27 +43,45 @@ def _as_rows(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> tup
         raise TypeError(f"{op}: the source must be a {x.dtype} tensor, got {getattr(source, 'dtype', source)}")
     if source.shape != expected.shape:
         raise ValueError(f"{op}: the source must have shape {expected.shape}, got {source.shape}")
-    return x.movedim(dim, 0), checked_ids(ids, x.shape[dim]), source.movedim(dim, 0)
+    return _moved(x, dim, 0), checked_ids(ids, x.shape[dim]), _moved(source, dim, 0)
 
 
 @derived()
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` at the positions in the vector `index`."""
     ids = checked_ids(_vector_of_ids("index_select", input, index), input.size(dim))
-    return take_rows(input.movedim(dim, 0), ids).movedim(0, dim)
+    return _moved(take_rows(_moved(input, dim, 0), ids), 0, dim)
 
 
-@derived(in_place=True)
+@derived()
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     """`input`, with slice `i` of `source` added to slice `index[i]` along `dim`."""
     alpha = factor_for("index_add", input.dtype, alpha)
-    return _added(*_as_rows("index_add", input, dim, index, source), alpha).movedim(0, dim)
+    return _moved(_added(*_as_rows("index_add", input, dim, index, source), alpha), 0, dim)
+
+
+_index_add_to_copy = in_place_form(index_add)
+_SLOW_TO_COPY = {"cpu": 1 << 22, "cuda": 1 << 28}  # bytes: copying these takes longer than sorting the indices
+
+
+@add_method
+@functools.wraps(_index_add_to_copy)
+def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    is_large = input.nbytes >= _SLOW_TO_COPY.get(input.device.type, math.inf) and not modes.interceptors
+    is_few = is_large and isinstance(source, Tensor) and 0 < 16 * source.numel() <= input.numel()
+    if not is_few or (modes.grad and (input.requires_grad or source.requires_grad)):
+        return _index_add_to_copy(input, dim, index, source, alpha=alpha)
+    # Add to a table of only the slices that change, and assign that, which happens in place.
+    distinct, places = unique(_as_rows("index_add", input, dim, index, source)[1], return_inverse=True)
+    key = (slice(None),) * wrap_dim("index_add", dim, input.ndim) + (distinct,)
+    input[key] = input[key].index_add(dim, places, source, alpha=alpha)
+    return input
 
 
 @derived(in_place=True)
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`input`, with slice `index[i]` along `dim` replaced by slice `i` of `source`."""
-    return put_rows(*_as_rows("index_copy", input, dim, index, source)).movedim(0, dim)
+    return _moved(put_rows(*_as_rows("index_copy", input, dim, index, source)), 0, dim)
 
 
 @derived(in_place=True)

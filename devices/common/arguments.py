@@ -22,11 +22,18 @@ import operator
 import re
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from minigrad.base import Window
 
-Word = int | float | Window | None  # a Window stands for the address of its first element
+
+class Given(NamedTuple):
+    """Stands for an address or a size that comes with each launch, at this place in a list."""
+
+    place: int
+
+
+Word = int | float | Window | Given | None  # a Window stands for the address of its first element
 _SCALARS: dict[str, Callable[[Any], Word]] = {"*": operator.index, "int64_t": operator.index, "double": float}
 _UNBOUNDED = -1  # the length of an array that is declared with []
 
@@ -38,7 +45,7 @@ def pack(text: str, function: str, values: Any) -> list[Word]:
 
 def _words(text: str, kind: str, value: Any) -> list[Word]:
     if kind in _SCALARS:
-        is_word = value is None or (kind == "*" and isinstance(value, Window))
+        is_word = value is None or type(value) is Given or (kind == "*" and isinstance(value, Window))
         return [value if is_word else _SCALARS[kind](value)]
     fields, words = _fields(text, kind), []
     if not isinstance(value, dict):
@@ -84,11 +91,11 @@ def _found(pattern: str, text: str) -> re.Match[str]:
 
 
 def filler(words: Sequence[Word]) -> Callable[[list[int]], array.array[int]]:
-    """A function that gives the struct's bytes, given the address of each of the job's arrays."""
+    """A function that gives the struct's bytes, given the address of each of the job's arrays and whatever is Given."""
     known, gaps = array.array("q"), []
     for at, word in enumerate(words):
-        if isinstance(word, Window):
-            gaps.append((at, *word.buffer.locate(word)))
+        if isinstance(word, (Window, Given)):
+            gaps.append((at, word.place, 0) if isinstance(word, Given) else (at, *word.buffer.locate(word)))
             word = None
         known.frombytes(struct.pack("d" if isinstance(word, float) else "q", 0 if word is None else word))
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from minigrad.base import DType, Shape, dtypes
 from minigrad.compiler.printer import memory_type, value_type
 from minigrad.devices.cache import read_source
-from minigrad.devices.common.arguments import Word, pack
+from minigrad.devices.common.arguments import Given, Word, pack
 
 
 class KernelSource(NamedTuple):
@@ -36,7 +36,7 @@ class KernelSource(NamedTuple):
             raise RuntimeError(f"{self.about}{error}") from None
 
     def launch(
-        self, function: str, arguments: Any, blocks: int | Shape = 1, threads: int = 1, shared_bytes: int = 0
+        self, function: str, arguments: Any, blocks: int | Shape | Given = 1, threads: int = 1, shared_bytes: int = 0
     ) -> KernelLaunch:
         """A launch of `function`. `arguments` fill its struct by name, as arguments.py says."""
         return KernelLaunch(self, function, pack(self.text, function, arguments), blocks, threads, shared_bytes)
@@ -48,7 +48,7 @@ class KernelLaunch(NamedTuple):
     source: KernelSource
     function: str
     words: Sequence[Word]
-    blocks: int | Shape = 1
+    blocks: int | Shape | Given = 1
     threads: int | Shape = 1
     shared_bytes: int = 0
 

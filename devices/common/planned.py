@@ -24,6 +24,7 @@ from minigrad.devices.precision import is_tf32_allowed
 
 MAX_AXES = 8  # as in axes.h; axes of size 1 do not count
 REMEMBERED = 256  # kinds of call for each kernel, and layouts for each of those
+THREADED_BYTES = 1 << 18  # on the CPU, waking a thread costs more than moving fewer bytes than this
 Start = Callable[[list[int]], None]  # starts a job's launches, given the address of each of its arrays
 
 
@@ -82,6 +83,9 @@ class PlannedKernel(NativeKernel):
 
     #: With `explain(*arrays, **attrs)`, an eager call waits for its indices' check, and has it say which was bad.
     explain: Callable[..., Any] | None = None
+    #: `any_size(*metas, **attrs)` gives an eager call's function on arrays if the call needs no plan of its own,
+    #: because its sizes are arguments of the launch. Otherwise it gives None.
+    any_size: Callable[..., Callable[..., Any] | None] | None = None
     _prepared: dict[Any, Callable[..., Any]] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -103,10 +107,15 @@ class PlannedKernel(NativeKernel):
 
     def prepare(self, inputs: Sequence[Any], attrs: dict[str, Any]) -> Callable[..., Any]:
         if not _never_changes(tuple(attrs.values())):
-            return lambda *given: self._eager(inputs, attrs)(*given)
-        # The text tells 1 from 1.0, and 0.0 from -0.0.
-        kind = *(x if type(x) is Meta else type(x) for x in inputs), repr(attrs), is_tf32_allowed()
-        return self._prepared.get(kind) or _remember(self._prepared, kind, self._eager(tuple(inputs), dict(attrs)))
+            run: Any = functools.partial(self._run_once, inputs, attrs)
+        elif not (self.any_size and (run := self.any_size(*inputs, **attrs))):
+            # The text tells 1 from 1.0, and 0.0 from -0.0.
+            kind = *(x if type(x) is Meta else type(x) for x in inputs), repr(attrs), is_tf32_allowed()
+            run = self._prepared.get(kind) or _remember(self._prepared, kind, self._eager(tuple(inputs), dict(attrs)))
+        return run if self.explain is None else functools.partial(self._run_and_wait, run, attrs)
+
+    def _run_once(self, inputs: Sequence[Any], attrs: dict[str, Any], *given: Any) -> Any:
+        return self._eager(inputs, attrs)(*given)
 
     def _eager(self, inputs: Sequence[Any], attrs: dict[str, Any]) -> Callable[..., Any]:
         """The function on arrays. It makes a plan the first time that it sees their strides and alignments."""
@@ -134,7 +143,7 @@ class PlannedKernel(NativeKernel):
             start(addresses)
             return arrays[results]
 
-        return run if self.explain is None else functools.partial(self._run_and_wait, run, attrs)
+        return run
 
     def _run_and_wait(self, run: Callable[..., Any], attrs: dict[str, Any], *given: Any) -> Any:
         try:

@@ -17,10 +17,10 @@ from minigrad.base import DType
 from minigrad.compiler import Address, Arrays, Backend, Batch, Launch, Limits, Program, bad_index
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.arguments import filler
-from minigrad.devices.common.planned import Job, jobs_of
+from minigrad.devices.common.planned import THREADED_BYTES, Job, jobs_of
 from minigrad.devices.cpu import runtime
 from minigrad.devices.cpu.dialect import CpuPrinter
-from minigrad.devices.cpu.launch import THREADED_BYTES, function_of
+from minigrad.devices.cpu.launch import function_of
 from minigrad.jit.plans.costs import bytes_moved
 
 _POINTER_AT, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__

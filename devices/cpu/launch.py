@@ -1,14 +1,13 @@
 """How a kernel of the CPU is started in eager mode: its C functions run one after another on a team of threads."""
 
 import array
+from collections.abc import Sequence
 from typing import Any
 
 from minigrad.devices.common.arguments import filler
 from minigrad.devices.common.kernel_source import KernelLaunch
-from minigrad.devices.common.planned import Job, PlannedKernel, Start
+from minigrad.devices.common.planned import THREADED_BYTES, Job, PlannedKernel, Start
 from minigrad.devices.cpu import runtime
-
-THREADED_BYTES = 1 << 18  # waking a thread costs more than moving fewer bytes than this
 
 
 def function_of(launch: KernelLaunch) -> int:
@@ -26,16 +25,21 @@ class CpuKernel(PlannedKernel):
         return runtime.usable() or "there is no C compiler"
 
     def load(self, job: Job) -> Start:
-        launches = [(function_of(launch), filler(launch.words), phase) for phase, launch in enumerate(job.launches)]
         threaded = job.nbytes >= THREADED_BYTES if job.threaded is None else job.threaded
-        run = runtime.runner(runtime.thread_count() if threaded else 1)
+        return starter(job.launches, threaded, job)
 
-        def start(addresses: list[int]) -> None:
-            tasks, structs = array.array("q"), []  # the tasks point into the structs
-            for function, fill, phase in launches:
-                structs.append(struct := fill(addresses))
-                tasks.extend((function, struct.buffer_info()[0], phase))
-            if run(tasks.buffer_info()[0], len(launches)) != runtime.NO_FAULT:
-                raise IndexError(job.bad_index)
 
-        return start
+def starter(launches: Sequence[KernelLaunch], threaded: bool, job: Job | None = None) -> Start:
+    """Compile the launches. The result keeps their job alive, if they have one."""
+    loaded = [(function_of(launch), filler(launch.words), phase) for phase, launch in enumerate(launches)]
+    run = runtime.runner(runtime.thread_count() if threaded else 1)
+
+    def start(addresses: list[int]) -> None:
+        tasks, structs = array.array("q"), []  # the tasks point into the structs
+        for function, fill, phase in loaded:
+            structs.append(struct := fill(addresses))
+            tasks.extend((function, struct.buffer_info()[0], phase))
+        if run(tasks.buffer_info()[0], len(loaded)) != runtime.NO_FAULT:
+            raise IndexError(job and job.bad_index)
+
+    return start

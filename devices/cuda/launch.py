@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.base import Window
-from minigrad.devices.common.arguments import filler
+from minigrad.devices.common.arguments import Given, filler
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job, PlannedKernel, Start
 from minigrad.devices.cuda import driver, nvrtc
@@ -42,6 +42,11 @@ def over(threads: int, source: KernelSource, function: str, arguments: Any) -> K
     return source.launch(function, arguments, -(-threads // THREADS), THREADS)
 
 
+def packed(x: Any) -> Any:
+    """The array if it is contiguous and starts on a piece's boundary, or else a copy that does."""
+    return x if x.flags.c_contiguous and not x.data.ptr % PIECE_BYTES else x.copy()
+
+
 def zeroing(out: Window) -> LibraryCall:
     """A launch that fills a contiguous window with zeros."""
     cuda, nbytes = driver.cupy().cuda, out.meta.nbytes
@@ -54,7 +59,7 @@ class CudaKernel(PlannedKernel):
     device_type, language, alignment = "cuda", "CUDA", 32  # no thread moves more bytes than that at once
 
     def load(self, job: Job) -> Start:
-        queues, allocate = [*map(_loaded, job.launches)], driver.cupy().cuda.alloc
+        queues, allocate = [*map(loaded, job.launches)], driver.cupy().cuda.alloc
         nbytes = max((x.workspace for x in job.launches if isinstance(x, LibraryCall)), default=0)
 
         def start(addresses: list[int]) -> None:
@@ -83,7 +88,7 @@ def work_of(job: Job, launches: Sequence[Any]) -> Work:
         if isinstance(launch, Race):
             rivals = (functools.partial(rival_work, rival) for rival in launch.rivals)
             return fastest(launch.problem, [lambda: work_of(job, launch.launches), *rivals])
-        queue, nbytes = _loaded(launch), launch.workspace if isinstance(launch, LibraryCall) else 0
+        queue, nbytes = loaded(launch), launch.workspace if isinstance(launch, LibraryCall) else 0
         return Work(lambda workspace: queue(job.addresses, workspace), nbytes)
 
     works = [*map(one, launches)]
@@ -101,7 +106,7 @@ def module_of(source: KernelSource) -> Any:
     return source.built(nvrtc.load)
 
 
-def _loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], None]:
+def loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], None]:
     """A function that queues the launch, given the job's addresses and that of a workspace."""
     if isinstance(launch, LibraryCall):
         call, places = launch.function, [x.buffer.locate(x) for x in launch.windows]
@@ -112,4 +117,6 @@ def _loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], No
     kernel, fill = function.kernel, filler(launch.words)
     struct = np.dtype((np.void, 8 * len(launch.words)))  # CuPy passes an array of one of these by value
     grid, block = (x if isinstance(x, tuple) else (x,) for x in (launch.blocks, launch.threads))
+    if type(grid) is Given:
+        return lambda given, _: kernel((given[grid[0]],), block, (np.frombuffer(fill(given), struct),), shared_bytes)
     return lambda addresses, workspace: kernel(grid, block, (np.frombuffer(fill(addresses), struct),), shared_bytes)

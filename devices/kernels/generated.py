@@ -2,13 +2,14 @@
 
 `silu` is three passes over memory as primitives, and Adam's update is thirty launches. Here the op's decomposition is
 traced for the Metas of a call and scheduled, and the fused kernels become its launches. The number of
-rows and the floating-point constants are passed at run time, so a new batch size or `eps` compiles nothing. The width
-of a row is compiled in. That rules out softmax, whose rows are often as long as a sequence.
+rows and the floating-point constants are passed at run time, so a new `eps` compiles nothing, and a new batch size
+is not even traced. The width of a row is compiled in. That rules out softmax, whose rows are often as long as a
+sequence.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,8 @@ import numpy as np
 from minigrad.base import Meta, Window, dtypes
 from minigrad.compiler import Batch, FusedKernel, GraphBuffer, Instruction, Program
 from minigrad.compiler.printer import block, can_take_any_size
-from minigrad.core import DEVICES, OPS, Device, Observer, Tensor, Value, apply, as_tuple, intercepting, modes
+from minigrad.core import DEVICES, OPS, Device, Observer, Tensor, Value, apply, as_tuple, intercepting
+from minigrad.devices.common.any_rows import ALIGNMENT, AnyRows
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job, PlannedKernel
 from minigrad.devices.cpu.dialect import CpuPrinter
@@ -25,14 +27,15 @@ from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import CudaPrinter
 from minigrad.devices.cuda.launch import CudaKernel
+from minigrad.devices.kernels import parts
 from minigrad.plugins import Watcher
 
-ALIGNMENT = 16  # of every buffer, in bytes, as generated CUDA expects
 LEAST_ELEMENTS = 1 << 15  # on the CPU, a smaller call does not wait for the C compiler
+LEAST_ACTIVATED = 1 << 11  # the same for an activation, whose decomposition is many passes
 
 # What the decompositions are made of.
-_PARTS = {name: op for name, op in OPS.items() if op.kind in ("elementwise", "reduction", "index")}
-_PARTS |= {name: OPS[name] for name in ("mean", "integer_power", "softmax", "log_softmax")}
+_PARTS = frozenset(name for name, op in OPS.items() if op.kind in ("elementwise", "reduction", "index"))
+_PARTS |= {"mean", "integer_power", "softmax", "log_softmax"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,12 +87,8 @@ class Generated:
 
 
 def can_replace_parts(device: Device) -> bool | str:
-    """May a kernel take the place of a decomposition? Not if the user has changed what that is made of."""
-    for name, op in _PARTS.items():
-        kernels = [x for x in device.kernels.get(name, ()) if x not in modes.disabled]
-        if OPS[name] is not op or not all(isinstance(x.run, Generated) for x in kernels):
-            return f"{name} has been given code of its own, which the decomposition may call"
-    return True
+    """May a kernel take the place of a decomposition into elementwise ops and reductions?"""
+    return parts.can_replace(device, _PARTS)
 
 
 def _place_temporaries(job: Job, kernels: list[FusedKernel], memory: dict[GraphBuffer, Window]) -> None:
@@ -136,12 +135,13 @@ def _casts_16_bits(x: Meta, *, dtype: dtypes.DType) -> bool | str:
 
 def _in_c(program: Program, pointers: list[Any]) -> KernelLaunch:
     printer = CpuPrinter(program, can_take_any_size(program))
-    return KernelLaunch(KernelSource(printer.function("fused")), "fused", [*pointers, printer.axes[0]])
+    size = printer.axes[0] if printer.any_size else None
+    return KernelLaunch(KernelSource(printer.function("fused")), "fused", [*pointers, size])
 
 
 def _in_cuda(program: Program, pointers: list[Any]) -> KernelLaunch:
     printer = CudaPrinter(program, can_take_any_size(program))
-    words = [driver.fault_address(), *pointers, printer.axes[0]]
+    words = [driver.fault_address(), *pointers, printer.axes[0] if printer.any_size else None]
     arguments = [f"({kind})w.at[{slot}]" for slot, kind in enumerate(["int*", *printer.pointer_types()])]
     if printer.any_size:
         arguments.append(f"w.at[{len(words) - 1}]")
@@ -156,25 +156,37 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
     device, name = DEVICES[kind.device_type], f"generated {kind.language}"
 
     def add(
-        op: str, *only: Callable[..., Any], takes: Any = dtypes.FLOATS, least: int = least, indices: int | None = None
+        op: str,
+        *only: Callable[..., Any],
+        takes: Any = dtypes.FLOATS,
+        least: int = least,
+        indices: int | None = None,
+        row_ndim: Callable[[dict[str, Any]], int] | None = lambda attrs: 0,
+        shared: Container[int] = (),
     ) -> None:
         plan = Generated(op, device, launch, least)
         conditions, explain = (*only, plan.accepts, kind.can_compile), None if indices is None else plan.explain
-        facts: dict[str, Any] = {"reads": _can_read, "indices": indices, "explain": explain}
-        kind(op, device, name, plan, takes, conditions, "never", **facts).add()
+        any_size = row_ndim and AnyRows(lambda: kernel, row_ndim, shared)
+        facts: dict[str, Any] = {"reads": _can_read, "indices": indices, "explain": explain, "any_size": any_size}
+        kernel = kind(op, device, name, plan, takes, conditions, "never", **facts)
+        parts.BUILT_IN_KERNELS.add(kernel)
+        kernel.add()
 
-    for op in ("silu", "silu_grad", "gelu", "gelu_grad", "rms_norm", "layer_norm", "norm_grad", "dropout"):
-        add(op)
-    add("adam")
-    add("weight_quantize")
-    add("fused_layer_norm", least=0)  # one kernel is its purpose
-    add("cross_entropy", indices=1)
-    add("cross_entropy_grad", indices=2)
+    for op in ("silu", "silu_grad", "gelu", "gelu_grad"):
+        add(op, least=min(least, LEAST_ACTIVATED))
+    for op, shared in ("rms_norm", [1]), ("layer_norm", [1, 2]), ("norm_grad", [2]):
+        add(op, row_ndim=lambda attrs: len(attrs["shape"]), shared=shared)
+    add("dropout")
+    add("adam", row_ndim=None)
+    add("weight_quantize", row_ndim=None)
+    add("fused_layer_norm", least=0, row_ndim=lambda attrs: 1, shared=[1, 2, 3])  # one kernel is its purpose
+    add("cross_entropy", indices=1, row_ndim=lambda attrs: 1)
+    add("cross_entropy_grad", indices=2, row_ndim=lambda attrs: 1)
     for op in ("draw_key", "uniform"):  # whose array code is dozens of passes
         add(op, _is_flat, takes=None)
     # Array code would widen 16-bit floats, compute and round in separate passes. Autocast widens them for exp and such.
     add("cast", _casts_16_bits)
-    for op, traits in _PARTS.items():
+    for op, traits in OPS.items():
         if traits.kind == "elementwise" and op != "cast" and dtypes.bfloat16 in traits.dtypes and not traits.autocast:
             add(op, _is_flat, takes=dtypes.FLOATS16)
 

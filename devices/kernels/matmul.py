@@ -31,7 +31,7 @@ FEWEST_16_BIT = 1 << 15  # in the whole batch. NumPy widens fewer, so that small
 LARGE_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many algorithms timed
 
 
-def _beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
+def beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
     if not a.dtype.is_floating_point:
         return f"it takes floats, not {a.dtype}"
     if a.dtype in dtypes.FLOATS16:
@@ -50,6 +50,10 @@ def tile_types(dtype: DType, result: DType) -> tuple[str, ...]:
     return number_type("T", dtype), number_type("C", result), f"#define {dtype.name.upper()} 1"
 
 
+def c_source(dtype: DType, result: DType) -> KernelSource:
+    return KernelSource.of("matmul16.c" if dtype in dtypes.FLOATS16 else "matmul.c", *tile_types(dtype, result))
+
+
 def plan_cpu(job: Job, wide: bool = False) -> list[KernelLaunch]:
     """A third input is added to the product."""
     (a, b, *addend), (out,) = job.inputs, job.outputs
@@ -58,8 +62,7 @@ def plan_cpu(job: Job, wide: bool = False) -> list[KernelLaunch]:
     product = {**operands, "m": m, "n": n, "k": a.shape[-1], "c_row": n}
     strides = (x.expand(*batch, *x.shape[-2:]).strides for x in (a, b))
     axes = [{"size": size, "a_stride": x, "b_stride": y} for size, x, y in zip(batch, *strides, strict=False)]
-    file = "matmul16.c" if a.dtype in dtypes.FLOATS16 else "matmul.c"
-    source = KernelSource.of(file, *tile_types(a.dtype, out.dtype))
+    source = c_source(a.dtype, out.dtype)
     return [source.launch("mg_matmul", {"product": product, "rank": len(batch), "batch": axes})]
 
 
@@ -159,7 +162,7 @@ def _broadcast_first(a: Any, b: Any, **attrs: bool) -> Any:
 
 
 CpuKernel.register("matmul", plan_cpu, dtypes=dtypes.FLOATS, in_eager=False, adds=lambda a, b: True)
-CpuKernel.register("matmul", plan_cpu, _beats_numpy, in_compiled="never")
+CpuKernel.register("matmul", plan_cpu, beats_numpy, in_compiled="never")
 _cuda, _facts = DEVICES["cuda"], dict[str, Any](name="cuBLAS", dtypes=dtypes.FLOATS, reads=_can_read)
 _eager = CudaKernel("matmul", _cuda, run=_plan_cuda, conditions=(_batches_agree,), in_compiled="never", **_facts)
 CudaKernel.register("matmul", _plan_cuda_step, _batches_agree, in_eager=False, adds=_adds, pitch=_pitch, **_facts)

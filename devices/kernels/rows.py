@@ -1,27 +1,34 @@
-"""The launches of rows.c and rows.cu, for compiled steps and for the GPU's deterministic sums.
+"""The launches of rows.c and rows.cu, for compiled steps and for eager mode's sums.
 
-Otherwise eager mode runs the array code, which reads a strided table as it lies.
+To pick and place rows, eager mode runs the array code, which reads a strided table as it lies.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minigrad.base import Meta, dtypes
 from minigrad.compiler.native import is_contiguous
+from minigrad.core import DEVICES
+from minigrad.devices.common.arguments import Given
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_type
-from minigrad.devices.common.planned import Job
-from minigrad.devices.cpu.launch import CpuKernel
+from minigrad.devices.common.planned import THREADED_BYTES, Job
+from minigrad.devices.cpu import runtime
+from minigrad.devices.cpu.launch import CpuKernel, starter
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import THREADS
-from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, LibraryCall, module_of, over, zeroing
+from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, LibraryCall, loaded, module_of, over, packed, zeroing
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled
 from minigrad.plugins import register_kernel
+from minigrad.plugins.kernel import Kernel
 
 SUMMED = {dtypes.int64: "uint64_t", dtypes.float32: "float", dtypes.float64: "double"}  # unsigned sums wrap alike
+LEAST_ADDED = 1 << 11  # on the CPU, an eager sum of fewer elements does not wait for the C compiler
 _DEVICE_TO_DEVICE = 3  # cudaMemcpyKind
+_address = DEVICES["cpu"].backend().address
 
 
 def _accepts(first: Meta, ids: Meta, *rows: Meta, **attrs: Any) -> bool | str:
@@ -69,6 +76,38 @@ def _plan_cuda(op: str, job: Job, **_: int) -> list[Any]:
     return [LibraryCall(copy, [call.out, job.inputs[0]]), launch]
 
 
+def _is_worth_compiling(rows: Meta, ids: Meta, *, count: int) -> bool | str:
+    if not rows.numel or (rows.device.type == "cpu" and not (rows.numel >= LEAST_ADDED and runtime.usable())):
+        return "the call is too small to be worth compiling for"
+    return True
+
+
+@functools.cache
+def _adder(device: str, dtype: Any, threaded: bool = False) -> Callable[..., None]:
+    """The launch of add_rows for any sizes."""
+    summed = f"typedef {SUMMED[dtypes.from_numpy(dtype)]} T;"
+    names = "rows", "ids", "out", "count", "id_count", "row_bytes"
+    arguments: dict[str, Any] = {"table": None} | {name: Given(i) for i, name in enumerate(names)}
+    if device == "cpu":
+        return starter([KernelSource.of("rows.c", summed).launch("add_rows", arguments)], threaded)
+    return loaded(_source(summed).launch("add_rows", arguments | {"fault": None}, Given(-1), THREADS))
+
+
+def _add_in_c(rows: Any, ids: Any, *, count: int) -> Any:
+    out = np.empty((count, *rows.shape[ids.ndim :]), rows.dtype)
+    arrays = np.ascontiguousarray(rows), np.ascontiguousarray(ids), out
+    start = _adder("cpu", rows.dtype, rows.nbytes + out.nbytes >= THREADED_BYTES)
+    start([*map(_address, arrays), count, ids.size, rows.nbytes // ids.size])
+    return out
+
+
+def _add_in_cuda(rows: Any, ids: Any, *, count: int) -> Any:
+    out, rows, ids = driver.cupy().zeros((count, *rows.shape[ids.ndim :]), rows.dtype), packed(rows), packed(ids)
+    sizes = count, ids.size, rows.nbytes // ids.size, -(-rows.size // THREADS)
+    _adder("cuda", rows.dtype)([rows.data.ptr, ids.data.ptr, out.data.ptr, *sizes], 0)
+    return out
+
+
 def _needs_an_order(rows: Meta, ids: Meta, *, count: int) -> bool | str:
     if rows.dtype is dtypes.int64:
         return "integers have the same sum in any order"
@@ -95,4 +134,6 @@ for kind, plan in (CpuKernel, _plan_cpu), (CudaKernel, _plan_cuda):
     for op in ("take_rows", "put_rows", "add_rows"):
         facts = {"dtypes": SUMMED if op == "add_rows" else None, "updates": op == "put_rows"}
         kind.register(op, functools.partial(plan, op), _accepts, in_eager=False, reads=is_contiguous, **facts)
+for device, name, run in ("cpu", "built-in C", _add_in_c), ("cuda", "built-in CUDA", _add_in_cuda):
+    Kernel("add_rows", DEVICES[device], name, run, SUMMED, (_accepts, _is_worth_compiling), "never").add()
 register_kernel("add_rows", "cuda", _add_in_order, accepts=_needs_an_order, name="ordered")

@@ -146,6 +146,8 @@ def contiguous_strides(shape: Shape) -> Shape:
 
 
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    if shapes.count(shapes[0]) == len(shapes):
+        return tuple(shapes[0])
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):

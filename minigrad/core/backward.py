@@ -208,9 +208,10 @@ def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
         padded = (1,) * (gradient.ndim - meta.ndim) + meta.shape
         if len(padded) != gradient.ndim or any(a not in (1, b) for a, b in zip(padded, gradient.shape, strict=True)):
             raise RuntimeError(f"{name}: backward gave a gradient of shape {gradient.shape} for an input {meta}")
-        gradient = gradient.sum([d for d, size in enumerate(padded) if size == 1], keepdim=True)
-        gradient = apply("reshape", gradient, shape=meta.shape)
-    return gradient.to(meta.dtype)
+        gradient = apply("sum", gradient, dims=tuple([d for d, size in enumerate(padded) if size == 1]))
+        if len(padded) > meta.ndim:
+            gradient = apply("reshape", gradient, shape=meta.shape)
+    return gradient if gradient.dtype is meta.dtype else gradient.to(meta.dtype)
 
 
 # A walk with targets, as in `autograd.grad`

@@ -30,10 +30,11 @@ from minigrad.core.op import Op
 from minigrad.core.switches import modes
 from minigrad.core.tensor import Tensor
 
-MAX_PREPARED = 512  # for each op
+MAX_PREPARED = 2048  # for each op
 # The most bytes that the tape keeps alive for pictures. A leaf is likely to be a weight, which each step replaces.
 KEPT_BYTES, KEPT_LEAF_BYTES = 4096, 64
 _EXACT = frozenset([int, bool, str, tuple, type(None), Meta, dtypes.DType])  # two of one type are alike if equal
+_INPUTS = Tensor, dtypes.Number, np.generic, type(None)
 UNREPEATABLE = object()  # in a key, for an attribute that may change or be large: prepare such a call each time
 
 
@@ -83,7 +84,7 @@ def _as_it_is_now(op: Op, name: str, x: Any) -> Any:
 def find_casts(op: Op, inputs: Sequence[Any]) -> list[tuple[int, Any]]:
     """What must be done to the inputs first: pairs of a position, and a dtype to cast to or a function to apply."""
     for x in inputs:
-        if not isinstance(x, (Tensor, dtypes.Number, np.generic, type(None))):
+        if not isinstance(x, _INPUTS):
             raise not_an_input(op.name, x, Tensor)
     metas = metas_of(inputs)
     casts = autocasts(op.autocast, dict(modes.autocast), metas) if op.autocast and modes.autocast else []
@@ -127,9 +128,8 @@ def prepare(op: Op, inputs: Sequence[Any], attrs: dict[str, Any], casts: Any = (
 def remember(key: tuple[Any, ...], prepared: Prepared) -> None:
     """Keep it for later calls, unless the user's code took part in the decisions: that may decide otherwise then."""
     op, device = prepared.call.op, prepared.call.metas[0].device
-    conditions = [accepts for kernel in device.kernels.get(op.name, ()) for accepts in kernel.conditions]
-    is_own = op.built_in and all(str(getattr(x, "__module__", "")).startswith("minigrad.") for x in conditions)
-    if is_own and device.steady and not any(x is UNREPEATABLE for x in key):
+    is_own = op.built_in and all(kernel.is_steady for kernel in device.kernels.get(op.name, ()))
+    if is_own and device.steady and UNREPEATABLE not in key:
         if len(op.prepared) >= MAX_PREPARED:
             op.prepared.clear()
         op.prepared[key] = prepared

@@ -9,8 +9,10 @@ from minigrad.base import accepts_axis, dtypes, wrap_dim
 from minigrad.core import Tensor, apply
 from minigrad.memory import layouts
 from minigrad.memory.copying import from_data
+from minigrad.methods import bounds
 from minigrad.methods.publish import extends_tensor, in_place_form
 from minigrad.methods.writes import filler
+from minigrad.plugins.tracing import SHAPE_FROM_DATA
 
 
 @extends_tensor
@@ -57,7 +59,10 @@ class Choosing:
 
     def nonzero(self: Tensor, *, as_tuple: bool = False) -> Any:
         """The positions of the nonzero elements. Its shape depends on the data, so a compiled function pauses here."""
-        mask = self.bool()._host("a shape that depends on data (nonzero, a mask index)")
+        if bounds.has_arrays(self) and (as_tuple or self.ndim):
+            found = bounds.nonzero(self.bool())
+            return found if as_tuple else apply("cat", *[apply("reshape", x, shape=(len(x), 1)) for x in found], dim=1)
+        mask = self.bool()._host(SHAPE_FROM_DATA)
         if as_tuple:
             return tuple(from_data(found, dtypes.int64, self.device) for found in np.atleast_1d(mask).nonzero())
         return from_data(np.argwhere(mask), dtypes.int64, self.device)

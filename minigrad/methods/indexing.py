@@ -4,7 +4,6 @@ Integers, 0-d tensors, slices, None and `...` make a view. Other tensors then pi
 front and flatten into one, the indices fold into one row number, and `take_rows` does the rest.
 """
 
-import math
 import operator
 from typing import Any
 
@@ -14,6 +13,7 @@ from minigrad.base import Shape, broadcast_shapes, dtypes
 from minigrad.core import Tensor, aliasing, dispatch, modes
 from minigrad.memory import in_place
 from minigrad.memory.copying import from_data
+from minigrad.methods.bounds import are_below
 
 
 def get(x: Tensor, key: Any) -> Tensor:
@@ -22,7 +22,7 @@ def get(x: Tensor, key: Any) -> Tensor:
         return view
     rows, order = _rows(view, indices)
     picked = dispatch.apply("take_rows", _table(view, order, len(indices)), rows)
-    return aliasing.snapshot(picked.permute(_result_order(indices, rows.ndim, len(order))), modes.grad)
+    return aliasing.snapshot(_permuted(picked, _result_order(indices, rows.ndim, len(order))), modes.grad)
 
 
 def put(x: Tensor, key: Any, value: Any) -> None:
@@ -54,8 +54,8 @@ def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
     rows, order = _rows(view, indices)
     result_order = _result_order(indices, rows.ndim, len(order))
     shape = rows.shape + tuple(view.shape[d] for d in order[len(indices) :])
-    value = _without_leading_ones(value, len(shape)).to(view).expand([shape[d] for d in result_order])
-    value = value.permute(inverse(result_order))
+    value, wanted = _without_leading_ones(value, len(shape)).to(view), tuple([shape[d] for d in result_order])
+    value = _permuted(value if value.shape == wanted else value.expand(wanted), inverse(result_order))
     # These Values get copies if they lie in the memory that is about to be written.
     where, what = rows._now()._cell.value, value._now()._cell.value
 
@@ -68,7 +68,8 @@ def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
 
     if not (value.numel() and in_place.overwrite(view, put, value, may_tape=False)):
         table = dispatch.apply("put_rows", _table(view, order, len(indices)), rows, value)
-        view.copy_(table.reshape([view.shape[d] for d in order]).permute(inverse(order)))
+        table = table.reshape([view.shape[d] for d in order]) if len(indices) > 1 else table
+        view.copy_(_permuted(table, inverse(order)))
 
 
 def inverse(order: Shape) -> Shape:
@@ -127,12 +128,14 @@ def _basic(x: Tensor, parts: list[Any]) -> tuple[Tensor, dict[int, Tensor]]:
                 indices[dim], dim = index, dim + 1
         else:
             view = view.select(dim, operator.index(part))
-    return (view.view(x.shape) if view is x else view), indices
+    return (view.view(x.shape) if view is x and not indices else view), indices
 
 
 def row_numbers(index: Tensor, size: int) -> Tensor:
     """Checked, and counted from the front."""
-    index = dispatch.apply("check_index", index.long(), low=-size, high=size)
+    if are_below(index := index.long(), size):
+        return aliasing.snapshot(index, taped=False)
+    index = dispatch.apply("check_index", index, low=-size, high=size)
     return index.where(index >= 0, index + size)
 
 
@@ -151,8 +154,12 @@ def _rows(x: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Shape]:
 
 def _table(x: Tensor, order: Shape, count: int) -> Tensor:
     """`x` with its axes in this order, and the first `count` of them flattened into one."""
-    sizes = [x.shape[dim] for dim in order]
-    return x.permute(order).reshape(math.prod(sizes[:count]), *sizes[count:])
+    x = _permuted(x, order)
+    return x.flatten(0, count - 1) if count > 1 else x
+
+
+def _permuted(x: Tensor, order: Shape) -> Tensor:
+    return x if order == tuple(range(len(order))) else x.permute(order)
 
 
 def _result_order(indices: dict[int, Tensor], index_ndim: int, ndim: int) -> Shape:

@@ -10,14 +10,14 @@ from minigrad.core import Tensor, apply
 from minigrad.nn import init
 from minigrad.nn.module import Module
 from minigrad.nn.parameter import Parameter
-from minigrad.ops import random
+from minigrad.ops import matmul, random
 from minigrad.ops.common import require_tensors
 from minigrad.ops.functions import Where, zeros
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias, for a weight of shape [out, in]."""
-    return apply("linear", input, weight, bias)
+    return matmul.linear(input, weight, bias)
 
 
 def _refuse_options(op: str, max_norm: float | None, scale_grad_by_freq: bool, sparse: bool) -> None:

@@ -39,6 +39,11 @@ class Kernel:
     #: Its `run` and `accepts`, where these are Python functions that are no part of minigrad or of a device.
     users_python: tuple[Any, ...] = ()
 
+    @functools.cached_property
+    def is_steady(self) -> bool:
+        """Are its conditions all minigrad's own? Then it always answers alike, and dispatch need not ask it again."""
+        return all(str(getattr(x, "__module__", "")).startswith("minigrad.") for x in self.conditions)
+
     def declines(self, metas: Sequence[Any], attrs: dict[str, Any]) -> str | None:
         """Why this kernel does not take the call, or None if it does."""
         if not self.in_eager:

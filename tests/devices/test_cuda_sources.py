@@ -17,7 +17,7 @@ from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import driver, nvrtc
 from minigrad.devices.cuda.entry import EntryPoint
 from minigrad.devices.cuda.launch import CudaKernel
-from minigrad.devices.kernels import attention_cuda, rows
+from minigrad.devices.kernels import attention_cuda, casts, columns, rows
 from minigrad.models import Transformer
 from minigrad.nn import functional as F
 from minigrad.plugins.devices import known_device
@@ -51,6 +51,14 @@ def test_the_source_in_a_report_compiles():
 def test_rows(summed, unit):
     source = rows._source(f"typedef {summed} T;", unit)
     assert b"add_rows_in_order" in nvrtc.compile_kernels(source.text, "sm_90").read_bytes()
+
+
+def test_eager_modes_column_sums_and_casts():
+    sums = columns.source(mg.bfloat16, mg.float32, True), columns.source(mg.float16, mg.float16, False)
+    for each in (*sums, columns.source(mg.float64, mg.float64, True)):
+        assert b"sum_columns" in nvrtc.compile_kernels(each.text, "sm_90").read_bytes()
+    for each in [casts.source(mg.float32, mg.bfloat16)]:
+        assert b"cast_all" in nvrtc.compile_kernels(each.text, "sm_75").read_bytes()
 
 
 @pytest.mark.parametrize(("architecture", "dtypes"), [("sm_90", slice(None)), ("sm_75", slice(1))])

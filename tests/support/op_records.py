@@ -427,6 +427,18 @@ record(
     reference=lambda x, w, b=0: x @ w.T + b,
     call=F.linear,
 )
+record(  # it rounds, and so has no finite differences; test_changing_rows.py checks its gradients
+    "autocast_linear",
+    [
+        Case(partial(apply, "autocast_linear"), lambda x, w, b: (x, w, x @ w.T + b), X(n, 3), X(2, 3), X(2))
+        for n in (2, 0)
+    ],
+    [(TypeError, "expected float32", lambda: apply("autocast_linear", ones(3), ones(2, 3).half(), None))],
+    (mg.float32,),
+    result=mg.bfloat16,
+    differentiable=False,
+    slack=2,
+)
 
 # Normalisation and loss
 
@@ -597,6 +609,19 @@ def norm_grad(g, x, weight, centre=False):
     return apply("norm_grad", g, x, weight, centre=centre, needs=(True, False), shape=weight.shape, eps=1e-3)[0]
 
 
+def linear_grads(g, x, weight):
+    return g @ weight, np.einsum("abo,abi->oi", g, x), g.sum((0, 1))
+
+
+def linear_grad(g, x, weight):
+    return apply("linear_grad", g, x, weight, wanted=(g.dtype,) * 3)
+
+
+record(
+    "linear_grad",
+    [Case(linear_grad, linear_grads, X(n, 2, 4), X(n, 2, 3), X(4, 3)) for n in (2, 0)],
+    [(ValueError, "is not the gradient", lambda: linear_grad(ones(1, 4), ones(2, 3), ones(4, 3)))],
+)
 gradient(
     "norm_grad",
     [
