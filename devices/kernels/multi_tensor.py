@@ -28,11 +28,11 @@ from minigrad.plugins import Profiler
 from minigrad.plugins.profile import Row, count
 
 MANY_TENSORS = 16  # on the CPU, a call with fewer tensors and few elements does not wait for the C compiler,
-PATIENCE = 1000  # until calls of its kind have had this many tensors, which takes about as long as compiling
+PATIENCE = 1000  # until calls of its name have had this many tensors, which takes about as long as compiling
 REMEMBERED = 256  # kinds of call
 
 _built: dict[Hashable, TableKernels | None] = {}
-_waited: Counter[Hashable] = Counter()
+_waited: Counter[str] = Counter()
 
 
 def for_each(function: Callable[..., Any], *columns: list[Tensor], **settings: Any) -> None:
@@ -65,6 +65,8 @@ def at_once(
     device, is_followed = columns[0][0].device, any(type(x) is not Profiler for x in modes.interceptors)
     if device.type not in ("cpu", "cuda") or is_followed or modes.disabled:
         return False
+    if device.type == "cpu" and not _has_earned(name, columns[0]):
+        return False
     shared = {key: x for key, x in settings.items() if isinstance(x, Tensor)}
     if replaced_methods() or not _are_plain([*itertools.chain(*columns, shared.values())], device):
         return False
@@ -89,6 +91,14 @@ def at_once(
     return True
 
 
+def _has_earned(name: str, tensors: list[Tensor]) -> bool:
+    """Is a call on the CPU worth the wait for the C compiler? A profile shows the same at each step."""
+    if len(tensors) >= MANY_TENSORS or sum([x._cell.value.meta.numel for x in tensors]) >= LEAST_ELEMENTS:
+        return True
+    _waited[name] += len(tensors)
+    return _waited[name] > PATIENCE and not modes.interceptors
+
+
 def _are_plain(tensors: list[Tensor], device: Device) -> bool:
     """Has each its own Cell, with computed data that lives nowhere else, and methods that are the library's?"""
     array_type = device.xp.ndarray
@@ -107,18 +117,11 @@ def _column(cells: list[Cell], device: Device) -> Column:
 def _kernels_for(
     kind: object, function: Callable[..., Any], columns: list[Column], settings: dict[str, Any]
 ) -> TableKernels | None:
-    """The kernels, which are built if this call has earned that."""
-    if len(_built) + len(_waited) >= REMEMBERED:
-        _built.clear()
-        _waited.clear()
-    metas, sizes = [x.stand_in for x in columns], columns[0].sizes
-    key, device = (kind, modes.kernel_generation, *metas, *settings.items()), metas[0].device
-    if device.type == "cpu" and len(sizes) < MANY_TENSORS and sizes.sum() < LEAST_ELEMENTS:
-        _waited[key] += len(sizes)
-        if modes.interceptors or (_waited[key] <= PATIENCE and key not in _built):  # a profile is alike at each step
-            return None
-    if key not in _built:
-        _built[key] = TableKernels.of(function, metas, settings) if _is_built_in(device) else None
+    metas = [x.stand_in for x in columns]
+    if (key := (kind, modes.kernel_generation, *metas, *settings.items())) not in _built:
+        if len(_built) >= REMEMBERED:
+            _built.clear()
+        _built[key] = TableKernels.of(function, metas, settings) if _is_built_in(metas[0].device) else None
     return _built[key]
 
 
