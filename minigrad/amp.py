@@ -106,7 +106,9 @@ class GradScaler:
         if id(optimizer) not in self._since_update["unscaled"]:
             self.unscale_(optimizer)
         overflow = self._overflows[self._since_update["unscaled"].index(id(optimizer))]
-        if (is_tracing() and is_built_in(optimizer, "step", "update")) or not overflow.device.holds_data:
+        if (
+            is_tracing() and is_built_in(optimizer.step, getattr(optimizer, "update", None))
+        ) or not overflow.device.holds_data:
             result = _step_and_select(overflow, optimizer, *args, **kwargs)
         else:
             result = None if overflow.item() else optimizer.step(*args, **kwargs)

@@ -91,6 +91,17 @@ def at_once(
     return True
 
 
+def set_number(x: Tensor, number: float) -> None:
+    """`x.fill_(number)` for a 0-d setting. If it stays where it lies, so do the tables that point at it."""
+    if not modes.interceptors and x.device.type in ("cpu", "cuda") and _are_plain([x], x.device):
+        dtypes.check_fits("fill_", number, x.dtype)
+        with threads.plan_lock:
+            if not claim_unseen([x._cell]):
+                x._cell.value.data.fill(dtypes.scalar(number, x.dtype))
+                return
+    x.fill_(number)
+
+
 def _has_earned(name: str, tensors: list[Tensor]) -> bool:
     """Is a call on the CPU worth the wait for the C compiler? A profile shows the same at each step."""
     if len(tensors) >= MANY_TENSORS or sum([x._cell.value.meta.numel for x in tensors]) >= LEAST_ELEMENTS:

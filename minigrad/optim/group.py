@@ -11,6 +11,7 @@ from typing import Any
 
 from minigrad.base import dtypes
 from minigrad.core import Device, Tensor
+from minigrad.devices.kernels.multi_tensor import set_number
 from minigrad.ops.functions import full
 from minigrad.ops.update import rates_of
 from minigrad.plugins import Tracer, is_tracing, untraced
@@ -46,7 +47,7 @@ class Group(dict[str, Any]):
                 self.rate(parameter)  # made now, so that the first compiled step has the ops of the later ones
         for tensors in self._tensors.get(name, {}).values():
             for tensor, number in zip(tensors, _numbers(name, value), strict=True):
-                tensor.fill_(number)
+                set_number(tensor, number)
         if name in self._scheduled:  # a momentum of 0 is another formula
             self._scheduled[name] = bool(value)
         super().__setitem__(name, value)

@@ -103,7 +103,7 @@ class Optimizer:
         with Switch(grad=False, autocast=(), within=name, scope=(*modes.scope, Scope(name))):
             for group in self.param_groups:
                 parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-                if not is_tracing() and is_built_in(self, "initial_state", "update"):
+                if not is_tracing() and is_built_in(self.initial_state, self.update):
                     kinds = ([parameters[i] for i in rows] for rows in by_kind(parameters))
                     parameters = [p for alike in kinds if not self._step_at_once(alike, group) for p in alike]
                 for p in parameters:
@@ -230,9 +230,8 @@ class Optimizer:
         return "\n".join([*lines, ")"])
 
 
-def is_built_in(optimizer: Any, *names: str) -> bool:
+def is_built_in(*methods: Any) -> bool:
     """Are these methods the library's own? Then they only write tensors. Anyone else's Python may do more."""
-    methods = (getattr(optimizer, name, None) for name in names)
     return all(isinstance(x, MethodType) and x.__func__.__globals__["__package__"] == __package__ for x in methods)
 
 

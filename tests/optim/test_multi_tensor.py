@@ -419,6 +419,17 @@ def test_nothing_is_built_again_for_other_settings_or_parameters(device):
     assert not calls(lambda: [*map(step, range(2, 8))])["schedule"]
 
 
+def test_a_schedule_reuses_the_tables_and_leaves_old_rates_alone(device):
+    optimizer = mg.optim.SGD(params := weights(), lr=0.5)
+    group = optimizer.param_groups[0]
+    give_gradients(params)
+    old, expected = snapshot(group.rate(params[0])), flat(params) - 3 * flat(p.grad for p in params)
+    for group["lr"], new_tables in (1.0, 1), (2.0, 0):
+        assert calls(optimizer.step)["prepare"] == 2 * new_tables  # the kernels' and the backend's
+    assert old.item() == 0.5
+    np.testing.assert_allclose(flat(params), expected, atol=1e-5)
+
+
 @slow
 def test_a_thousand_parameters_take_a_few_calls_each_and_no_more_launches(device):
     optimizer = mg.optim.AdamW(params := weights([(40 + i,) for i in range(1000)]))
