@@ -18,7 +18,8 @@ from minigrad.compiler import Batch
 from minigrad.compiler.graph import Update
 from minigrad.core import Device, Switch, Tensor, Value
 
-ALIGNMENT = 16  # of every array, in bytes, as generated CUDA expects
+ALIGNMENTS = {"cpu": 1, "cuda": 16}  # for each device that has such kernels, in bytes. Only CUDA loads whole vectors.
+NUMBER_BYTES = 16  # the room for a temporary number
 ANY_SIZE = 1 << 32  # the size that is traced, so that positions get 64 bits
 
 _columns: dict[tuple[int, int], Column] = {}  # by the id of the first array, and their number
@@ -26,7 +27,7 @@ _columns: dict[tuple[int, int], Column] = {}  # by the id of the first array, an
 
 def is_readable(array: Any, device: Device) -> bool:
     """Can a kernel take the array as it lies?"""
-    return array.flags.c_contiguous and not device.backend().address(array) % ALIGNMENT
+    return array.flags.c_contiguous and not device.backend().address(array) % ALIGNMENTS[device.type]
 
 
 class Column:
@@ -47,7 +48,7 @@ class Column:
         if known is not None and all(map(operator.is_, map(operator.call, known._arrays), arrays)):
             return known
         column = Column(arrays, device)
-        if (column.starts % ALIGNMENT).any() or not all([x.flags.c_contiguous for x in arrays]):  # noqa: C419
+        if (column.starts % ALIGNMENTS[device.type]).any() or not all([x.flags.c_contiguous for x in arrays]):  # noqa: C419
             return None
         column._arrays[0] = weakref.ref(arrays[0], lambda _, forget=_columns.pop: forget(key, None))  # type: ignore[misc]
         _columns[key] = column
@@ -101,9 +102,9 @@ class TableKernels:
             table[i] = column
         table[-2], table[-1], scratch = 1, sizes, None
         if self._temporaries:
-            scratch = self._device.empty((self._temporaries * len(sizes) * ALIGNMENT,), dtypes.uint8)
+            scratch = self._device.empty((self._temporaries * len(sizes) * NUMBER_BYTES,), dtypes.uint8)
             start = self._device.backend().address(scratch)
-            table[len(addresses) : -2] = np.arange(start, start + scratch.size, ALIGNMENT).reshape(-1, len(sizes))
+            table[len(addresses) : -2] = np.arange(start, start + scratch.size, NUMBER_BYTES).reshape(-1, len(sizes))
         launch = self._prepare([table[pick].T.copy() for pick in self._picks])
         return lambda kept=scratch: launch()  # type: ignore[misc]
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from minigrad.base import Meta, dtypes
 from minigrad.core import OPS, Cell, Device, Tensor, Value, modes
-from minigrad.devices.common.tables import ANY_SIZE, Column, TableKernels, is_readable
+from minigrad.devices.common.tables import ALIGNMENTS, ANY_SIZE, Column, TableKernels, is_readable
 from minigrad.devices.kernels.generated import LEAST_ELEMENTS, can_replace_parts
 from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
@@ -63,7 +63,7 @@ def at_once(
     A setting that is a 0-d tensor or a float other than 0 is an argument of the kernels. Any other is compiled in.
     """
     device, is_followed = columns[0][0].device, any(type(x) is not Profiler for x in modes.interceptors)
-    if device.type not in ("cpu", "cuda") or is_followed or modes.disabled:
+    if device.type not in ALIGNMENTS or is_followed or modes.disabled:
         return False
     if device.type == "cpu" and not _has_earned(name, columns[0]):
         return False
@@ -93,7 +93,7 @@ def at_once(
 
 def set_number(x: Tensor, number: float) -> None:
     """`x.fill_(number)` for a 0-d setting. If it stays where it lies, so do the tables that point at it."""
-    if not modes.interceptors and x.device.type in ("cpu", "cuda") and _are_plain([x], x.device):
+    if not modes.interceptors and x.device.type in ALIGNMENTS and _are_plain([x], x.device):
         dtypes.check_fits("fill_", number, x.dtype)
         with threads.plan_lock:
             if not claim_unseen([x._cell]):
