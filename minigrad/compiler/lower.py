@@ -13,8 +13,6 @@ is cheap, so both of its readers compute it again, and only the reduction and th
 It stores generously, as after every reduction, because fusion then joins loops and drops the stores nobody needs.
 """
 
-import contextlib
-import functools
 import itertools
 import operator
 from collections import Counter
@@ -23,12 +21,12 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import Layout, Meta, NotStridedError, Shape, dtypes
-from minigrad.base.meta import contiguous_strides
+from minigrad.base import Layout, Meta, NotStridedError, dtypes
 from minigrad.compiler.backend import Backends, own_backend
-from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Relayout, apply, constant, index, joined, load, nests
+from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Relayout, apply, constant, index, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var, without_dead_code
-from minigrad.compiler.lower_call import load_window, lower_call, lower_matmul_with_epilogue, new_window, window_of
+from minigrad.compiler.lower_call import lower_call, lower_matmul_with_epilogue, window_of
+from minigrad.compiler.lower_concat import joined_results, lower_concat, only_called
 from minigrad.compiler.lower_reduction import lower_reduction
 from minigrad.compiler.native import ExternCall
 from minigrad.core.op import OPS
@@ -38,7 +36,6 @@ from minigrad.core.switches import user_line
 BROADCAST_COST = 3  # computed again for each element that it is broadcast to
 RECOMPUTE_COST = 16  # computed again by each reader, provided that it loads at most one full-size tensor
 TREE_COST = 64  # allowed to grow further
-MASKED_PIECES = 4  # a cat of more pieces is stored piece by piece
 RESULT = "{} is wanted after the call"
 
 
@@ -53,7 +50,7 @@ class Lowering:
         self.values = {var: load(buffer) for var, buffer in self.inputs.items()}
         self.views: dict[Var, Node] = {}  # applied at each use, since what they look at may be stored meanwhile
         self.checks: set[Hashable] = {None}  # the index checks that calls have made; see NativeKernel.checks
-        self.only_called = _only_called(graph)
+        self.only_called, self.joined_results = only_called(graph), joined_results(graph)
         self.half_weights = {graph.outputs[x.output] for x in graph.updates if x.rounds}  # the new values of those
 
     def can_compute(self, *metas: Meta) -> bool:
@@ -141,7 +138,7 @@ def _expression(state: Lowering, node: Node) -> Expr:
         case "index":
             return index(Layout.contiguous(meta.numel), meta.dtype)
         case "concat":
-            return _lower_concat(state, node)
+            return lower_concat(state, node)
         case "reduction":
             return lower_reduction(state, node)
     return _lower_elementwise(state, node)
@@ -182,21 +179,6 @@ def _count_uses(graph: Graph) -> Counter[Var]:
     return uses + Counter(called)
 
 
-def _only_called(graph: Graph) -> dict[Var, Node]:
-    """The values that no loop reads, looking through views, each with the first call that reads it."""
-    calls: dict[Var, Node] = {}
-    fused: set[Var] = set()
-    for node in reversed(graph.nodes):
-        out, is_view = node.outputs[0], node.op.kind == "view"
-        if node.op.kind == "opaque":
-            calls.update(dict.fromkeys(node.operands, node._replace(inputs=node.inputs[:2]) if node.body else node))
-        elif not is_view or out in fused:
-            fused.update(node.operands)
-        elif out in calls:
-            calls[node.inputs[0]] = calls[out]
-    return {var: call for var, call in calls.items() if var not in fused}
-
-
 def copy(state: Lowering, source: GraphBuffer, target: GraphBuffer) -> Loop | ExternCall:
     """The work that copies one buffer into another."""
     meta, origin = target.meta, Origin(-1, "copy", user_line())
@@ -224,41 +206,3 @@ def _lower_elementwise(state: Lowering, node: Node) -> Expr:
             state.store(var, "{} is combined with a value whose views walk memory another way")
         args = tuple(map(operand, node.inputs))
     return apply(node.op, node.attrs, meta.dtype, args)
-
-
-def _lower_concat(state: Lowering, node: Node) -> Expr:
-    """A cat of a few pieces, as in rope, is one expression and fuses with its neighbours. Otherwise each has a loop.
-
-    The expression computes every piece for each element. So a cat that only calls read, and that must be stored anyway,
-    gets the loops too, provided that they can share a launch.
-    """
-    (out,), dim, pieces, start = node.outputs, node.attrs["dim"], [], 0
-    for var in node.operands:
-        if var.meta.numel:
-            pieces.append((state.view(var, functools.partial(_with_axes, var.meta.shape)), var.meta.shape, start))
-            start += var.meta.shape[dim]
-    call, shape = state.only_called.get(out), out.meta.shape
-    wants_loops = out in state.half_weights or (call and _share_a_launch([expr for expr, _, _ in pieces]))
-    if len(pieces) <= MASKED_PIECES and not wants_loops:
-        with contextlib.suppress(NotStridedError):
-            return joined(pieces, dim, shape).made_by(node.origin)
-    kernel = call and state.backends(out.meta.device).kernel_for(call)
-    strides = kernel.padded_strides(shape, call.metas) if call and kernel else contiguous_strides(shape)
-    whole = new_window(out, strides, "the pieces of {} are stored one by one")
-    for expr, piece, start in pieces:
-        state.work.append(
-            Loop(whole.buffer, expr.made_by(node.origin), whole.layout.slice(shape, dim, start, piece[dim]))
-        )
-    return load_window(whole)
-
-
-def _share_a_launch(pieces: list[Expr]) -> bool:
-    """Loops do if they have one form, or if they read the same data and so become one kernel."""
-    loads = [expr.loads() for expr in pieces]
-    return len({expr.cost for expr in pieces}) == 1 or any(x.distinct > 1 for _, x in set.intersection(*loads))
-
-
-def _with_axes(shape: Shape, layout: Layout) -> Layout:
-    """The layout itself. It raises NotStridedError if its loops do not split among these axes."""
-    layout.split(shape)
-    return layout

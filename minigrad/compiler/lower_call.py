@@ -37,10 +37,24 @@ def lower_call(state: Lowering, node: Node) -> ExternCall:
     inputs = [_operand(state, x, kernel, node.metas) if type(x) is Var else x for x in node.inputs]
     metas = [var.meta for var in node.outputs]
     strides = kernel.result_strides(inputs, metas) if kernel else [contiguous_strides(x.shape) for x in metas]
-    results = [*map(new_window, node.outputs, strides)]
+    results = _side_by_side(state, node, kernel) or [*map(new_window, node.outputs, strides)]
     state.work.append(call := ExternCall(node, inputs, results, kernel))
     state.values.update((var, load_window(x)) for var, x in zip(node.outputs, results, strict=True))
     return call
+
+
+def _side_by_side(state: Lowering, node: Node, kernel: NativeKernel | None) -> list[Window] | None:
+    """The results' places in their cat, if they have one and the kernel can write there."""
+    if not (kernel and len(kernel.follows) == len(node.outputs) and node.outputs in state.joined_results):
+        return None
+    whole, places = state.joined_results[node.outputs]
+    buffer, pairs = GraphBuffer(whole.meta, var=whole), zip(node.outputs, places, strict=True)
+    with contextlib.suppress(NotStridedError):
+        windows = [window_of(load(buffer)._replace(layout=place), var.meta) for var, place in pairs]
+        if all(kernel.can_read(x, node.metas) for x in windows):
+            state.values[whole] = load(buffer)
+            return windows
+    return None
 
 
 def lower_matmul_with_epilogue(state: Lowering, node: Node) -> None:

@@ -29,6 +29,7 @@ class NativeKernel(Kernel):
     #: `reads(window, metas)` says if an input can be read as it lies. If not, it is copied first. None reads any.
     reads: Callable[[Window, Sequence[Any]], bool] | None = None
     #: For each result, the input whose order in memory it takes, so that a transposed input costs nothing.
+    #: The kernel must be able to write such a result in any layout that it `reads`.
     follows: tuple[int, ...] = ()
     indices: int | None = None  # the input that holds indices, which the kernel checks
     #: Is the result the first input with a few changes, which the kernel can also make in place?

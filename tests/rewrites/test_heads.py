@@ -156,3 +156,25 @@ def test_a_cat_of_neighbouring_slices_moves_nothing():
     x, w = mg.empty(8, 4 * C, device="meta"), mg.empty(3 * C, C, device="meta")
     report = mg.compile(lambda x, w: mg.cat(x.chunk(4, 1)[1:], 1) @ w).explain(x, w)
     assert [kernel.name for kernel in report.kernels] == ["matmul"]
+
+
+UNPACKINGS = {
+    "chunk": lambda y: [part.view(B, T, -1, D).transpose(1, 2) for part in y.chunk(3, -1)],
+    "unbind": lambda y: [part.transpose(1, 2) for part in y.view(B, T, 3, -1, D).unbind(2)],
+    "interleaved": lambda y: y.view(B, T, -1, 3 * D).transpose(1, 2).chunk(3, -1),
+    "permute": lambda y: y.view(B, T, 3, -1, D).permute(2, 0, 3, 1, 4).unbind(0),
+    "grouped": lambda y: y.view(B, T, -1, D).transpose(1, 2).split([4, 1, 1], 1),
+    "last axis": lambda y: [part.transpose(1, 2) for part in y.view(B, T, -1, D, 3).unbind(-1)],
+}
+
+
+@pytest.mark.devices(slow=["cpu", "cuda"])
+@pytest.mark.parametrize("name", UNPACKINGS)
+def test_attention_stores_its_gradients_side_by_side(name, device):
+    def spelling(t):
+        q, k, v = UNPACKINGS[name](t.linear("qkv", t.x, 6 * D, bias=False))
+        return t.F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    names = [kernel.name.split()[0] for kernel in check(autocast(spelling), device, "model", 4e-2).backward.kernels]
+    copies = names.index("matmul") - names.index("attention_grad") - 1
+    assert copies == (0 if name in ("chunk", "unbind") else 1)
