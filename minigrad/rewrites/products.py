@@ -12,7 +12,7 @@ The pass does not know which operand is a weight. Of the two, one is *shared* an
 side by side, and left ones one above the other. So the operand's number, 0 or 1, is also the axis of the join.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -125,6 +125,7 @@ class _Merger:
         self.levels, self.totals, self.roles = g.levels(ends), _totals(g), _roles(g)
         self.joins: dict[Hashable, Join] = {}  # by the key of each part
         self.awaited: set[Hashable] = set()  # the outlines of the groups that are the merged ones' gradients
+        self.dropped: set[Var] = set()  # the terms and partial sums that have been taken out of their sums
 
     def run(self) -> None:
         """Go through the groups in program order, so that the forward pass decides."""
@@ -243,9 +244,19 @@ class _Merger:
             if ordered == terms and (total := self._matmul(terms[0], *operands)):
                 *others, last = sorted(terms, key=lambda x: x.node.origin.position)
                 g.define(last.result, total)
-                _drop_terms([x.result for x in others], g)
+                self._drop([x.result for x in others])
                 for term in terms:
                     term.is_merged = True
+
+    def _drop(self, terms: list[Var]) -> None:
+        """Take these out of their sum, which must keep another term."""
+        for var in terms:  # which grows
+            self.dropped.add(var)
+            (node,) = filter(None, self.g.readers[var])
+            if rest := [x for x in node.operands if x not in self.dropped]:
+                self.g.define(node.outputs[0], rest[0])
+            else:
+                terms += node.outputs
 
     def _merge_column_sums(self, group: list[Product], dim: int) -> None:
         """The biases' gradients become one sum, which fuses with the copy that joins the gradients.
@@ -296,18 +307,6 @@ def _totals(g: Editor) -> dict[Var, Var]:
         if _adds_equals(node) or widens or node.only_reshapes:
             totals.update((var, totals.get(out, out)) for var in node.operands if g.only_reader(var))
     return totals
-
-
-def _drop_terms(terms: Sequence[Var], g: Editor) -> None:
-    """Take these out of their sum, which must keep another term."""
-    dropped, pending = set[Var](), [*terms]
-    for var in pending:  # which grows
-        dropped.add(var)
-        (node,) = filter(None, g.readers[var])
-        if rest := [x for x in node.operands if x not in dropped]:
-            g.define(node.outputs[0], rest[0])
-        else:
-            pending += node.outputs
 
 
 def _roles(g: Editor) -> dict[Var, int]:

@@ -50,6 +50,7 @@ SPELLINGS = {
     "some biases": (lambda t: mixed(*(t.linear(name, t.x, bias=name != "k") for name in "qkv")), 3),
     "other widths": (lambda t: mixed(t.linear("q", t.x, 32), *t.each(t.x, "kv", width=8)), 3),
     "odd widths": (lambda t: mixed(t.linear("q", t.x, 5), t.linear("k", t.x, 3), t.linear("v", t.x, 1)), 3),
+    "two groups in one sum": (lambda t: mixed(*(t.linear(n, t.x, 8 if n in "qv" else 3) for n in "qkvu")), 6),
     "x @ W": (lambda t: mixed(*(t.x @ t(name, C, C) for name in "qkv")), 3),
     "x @ W + b": (lambda t: mixed(*(t.x @ t(name, C, C) + t(name * 2, C) for name in "qkv")), 3),
     "x @ W.T": (lambda t: mixed(*(t.x @ t(name, C, C).T for name in "qkv")), 3),
@@ -110,7 +111,7 @@ def random_program(seed):
         def weight():
             if pick.random() < 0.1:
                 return pick.choice(values)[:8] / 4
-            return t(f"w{(number := pick.randrange(8))}", 8, 8, grad=number > 0)
+            return t(f"w{(number := pick.randrange(20))}", 8, 8, grad=number > 0)
 
         def bias():
             return pick.choice([None, t(f"b{pick.randrange(3)}", 8), t("b3", 8), pick.choice(values).sum(0) / 32])
@@ -121,12 +122,12 @@ def random_program(seed):
             return y + b if form and b is not None else y
 
         for _ in range(pick.randrange(2, 6)):
-            x, form = pick.choice(values[-3:]), pick.randrange(3)
-            parts = [product(x, form) for _ in range(pick.randrange(1, 5))]
+            x, forms = pick.choice(values[-3:]), pick.choices(range(3), k=pick.randrange(1, 3))
+            parts = [product(x, pick.choice(forms)) for _ in range(pick.randrange(1, 7))]
             parts = [pick.choice([y.tanh(), y.sin(), y * 0.5, y - y.mean(0), y.double().cos().float()]) for y in parts]
             values += parts[: pick.randrange(2)]
             values.append(pick.choice([sum(parts), parts[0] * parts[-1] + x, mixed(*parts)[:, None] * x]))
-        return values[-1] + pick.choice(values).cos()
+        return [values[-1] + pick.choice(values).cos(), *(y.sin() for y in pick.choices(values + parts, k=2))]
 
     return program
 
@@ -135,7 +136,22 @@ def random_program(seed):
 @pytest.mark.devices("cpu", "cuda", "kl3")
 @pytest.mark.parametrize("seed", range(12))
 def test_a_random_program_gives_eager_values(seed, device):
-    check(random_program(seed), device, HOW[seed % 2], tolerance=2e-4)
+    check(lambda t: sum(random_program(seed)(t)), device, HOW[seed % 2], tolerance=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.devices("kl3")
+@pytest.mark.parametrize("seed", range(12))
+def test_so_it_does_if_only_some_results_get_a_gradient(seed, device):
+    def gradients(wrap):
+        t, program = Tensors(mg, device), random_program(seed)
+        program(t)
+        results = wrap(lambda: program(t))()
+        used = random.Random(seed).sample(results, 1 + seed % 2)
+        sum((y.sum() for y in used), t["x"].sum()).backward()
+        return {name: x.grad.cpu().numpy() for name, x in t.items() if x.grad is not None}
+
+    assert_same(gradients(mg.compile), gradients(lambda function: function), 2e-4)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
