@@ -21,7 +21,7 @@ from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.graph import Decompose, Graph, Node, Var
 from minigrad.rewrites.siblings import Editor
 
-MOST_OPS = 6  # elementwise ones, between the slices and the cat
+DEPTH, ELEMENTWISE = 40, 5  # the most views between the slices and the cat, and how many an elementwise op counts as
 SMALL = 4  # an input that is broadcast at least this often costs little to copy
 
 
@@ -50,11 +50,8 @@ def _joined(run: list[Var], dim: int, g: Editor) -> list[Var]:
     if len(run) == 1 or (stack := _stack(run, g)) is None:
         return run
     shape = run[0].meta.shape
-    return [
-        g.call(
-            "reshape", _one_permute(_move_axis(stack, 0, dim, g), g), shape=replaced(shape, dim, len(run) * shape[dim])
-        )
-    ]
+    ordered = _one_permute(_move_axis(stack, 0, dim, g), g)
+    return [g.call("reshape", ordered, shape=replaced(shape, dim, len(run) * shape[dim]))]
 
 
 def _one_permute(var: Var, g: Editor) -> Var:
@@ -76,10 +73,10 @@ def _one_permute(var: Var, g: Editor) -> Var:
     return g.call("permute", source, dims=tuple(map(runs.index, layout.runs)))
 
 
-def _stack(parts: Sequence[Any], g: Editor, ops_left: int = MOST_OPS) -> Var | None:
+def _stack(parts: Sequence[Any], g: Editor, depth: int = DEPTH) -> Var | None:
     """The stack of the parts, if it can be made from one slice of the tensor that they come from."""
     meta, count, nodes = parts[0].meta, len(parts), [node for var in parts if (node := g.producer(var))]
-    if len(nodes) < count or not meta.numel or any(var.meta != meta for var in parts):
+    if depth < 0 or len(nodes) < count or not meta.numel or any(var.meta != meta for var in parts):
         return None
     first, name = nodes[0], nodes[0].op.name
     if any(node.op is not first.op for node in nodes) or first.body or not first.op.built_in:
@@ -92,9 +89,9 @@ def _stack(parts: Sequence[Any], g: Editor, ops_left: int = MOST_OPS) -> Var | N
     if len({fingerprint(node.attrs) for node in nodes}) > 1:
         return None
     if first.op.kind == "elementwise":
-        return _stack_elementwise(nodes, g, ops_left - 1) if ops_left else None
+        return _stack_elementwise(nodes, g, depth - ELEMENTWISE)
     sources = [var for node in nodes for var in node.operands if var.meta.numel]  # the gradient of x[:, 0] pads nothing
-    if first.op.kind not in ("view", "concat") or len(sources) > count or not (stack := _stack(sources, g, ops_left)):
+    if first.op.kind not in ("view", "concat") or len(sources) > count or not (stack := _stack(sources, g, depth - 1)):
         return None
     if name == "cat" or first.only_reshapes:
         return g.call("reshape", stack, shape=(count, *meta.shape))
@@ -112,7 +109,7 @@ def _are_neighbours(slices: list[Node], g: Editor) -> bool:
     )
 
 
-def _stack_elementwise(nodes: list[Node], g: Editor, ops_left: int) -> Var | None:
+def _stack_elementwise(nodes: list[Node], g: Editor, depth: int) -> Var | None:
     """An input that all the nodes share is broadcast along the stack. One that is broadcast anyway may be copied.
 
     The op sees the stack's axis just before the last one. So if it stores a q, the heads stay side by side.
@@ -123,7 +120,7 @@ def _stack_elementwise(nodes: list[Node], g: Editor, ops_left: int) -> Var | Non
         if len({g.first(x) if type(x) is Var else fingerprint(x) for x in parts}) > 1:
             if any(type(x) is not Var or x.meta != parts[0].meta for x in parts):
                 return None
-            if (stack := _stack(parts, g, ops_left)) is None and parts[0].meta.numel * SMALL > meta.numel:
+            if (stack := _stack(parts, g, depth)) is None and parts[0].meta.numel * SMALL > meta.numel:
                 return None
             stacks[i] = stack
     if not (meta.ndim and any(stacks.values())):

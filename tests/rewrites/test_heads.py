@@ -178,3 +178,13 @@ def test_attention_stores_its_gradients_side_by_side(name, device):
     names = [kernel.name.split()[0] for kernel in check(autocast(spelling), device, "model", 4e-2).backward.kernels]
     copies = names.index("matmul") - names.index("attention_grad") - 1
     assert copies == (0 if name in ("chunk", "unbind") else 1)
+
+
+@pytest.mark.slow
+def test_the_search_for_slices_gives_up_on_a_long_chain_of_views():
+    def function(x, y):
+        for _ in range(1200):
+            x, y = x[1:], y[1:]
+        return mg.cat([x, y])
+
+    assert mg.compile(function)(mg.arange(1202), -mg.arange(1202)).tolist() == [1200, 1201, -1200, -1201]
