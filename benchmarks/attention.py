@@ -87,8 +87,8 @@ def chain(lib: Any, case: Case, inputs: list[Any], backward: bool) -> list[Any]:
 
     All but the mask are [batch, length, heads, size].
     """
-    mask, gradient, *leaves = inputs[0], *(x.transpose(1, 2).detach() for x in inputs[1:])
-    x, *pairs = (leaf.requires_grad_(backward) for leaf in leaves)
+    mask, leaves = inputs[0], [x.detach().requires_grad_(backward) for x in inputs[2:]]
+    gradient, x, *pairs = (x.transpose(1, 2) for x in (inputs[1], *leaves))
     for key, value in zip(pairs[::2], pairs[1::2], strict=True):
         x = lib.nn.functional.scaled_dot_product_attention(
             x, key, value, mask, case.dropout, is_causal=mask is None, enable_gqa=case.kv_heads != case.heads
@@ -188,7 +188,7 @@ def time_case(case: Case, device: str, rounds: int) -> dict[str, dict[str, float
 
 
 def print_times(args: argparse.Namespace) -> None:
-    warnings.filterwarnings("ignore", message=".*(kernel not used|runtime disabled).*")  # a refusal shows as a dash
+    warnings.filterwarnings("ignore", message=".*Triggered internally.*")  # a backend's refusal shows as a dash
     names = ["minigrad", *(BACKENDS if args.device == "cuda" else ["torch"])]
     print(f"{'µs':17}{'batch, heads, kv, length, size, dropout':41}{'':8}" + "".join(f"{x:>13}" for x in names), end="")
     print("  vs fastest peer")
