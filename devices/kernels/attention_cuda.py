@@ -10,6 +10,7 @@ from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import cudnn, driver
 from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, Race, zeroing
 from minigrad.devices.kernels.attention import FOLLOWS, MASK_KINDS, Attention, accepts, can_read
+from minigrad.devices.kernels.axes import is_aligned
 from minigrad.devices.precision import is_tf32_allowed
 
 ROWS, BLOCK, WIDTHS = 64, 128, (32, 64, 128)  # as in tiles.cuh
@@ -37,14 +38,16 @@ class Arguments(Attention):
         sizes = [size if self.mask and self.mask[axis] else 1 for axis, size in axes.items()]
         self.mask_batches, self.mask_heads, self.query_tiles, self.key_tiles = sizes
         self.tile_flags = self.bits = self.shifts = self.shift_flags = None
-        self.survey_blocks = 0
-        if (mask := job.inputs[-2]) is not None:
-            self.survey_blocks = tiles = math.prod(sizes)
+        self.survey_blocks, self.has_pairs = 0, False
+        if self.mask:
+            mask, tiles = job.inputs[-2], math.prod(sizes)
+            self.survey_blocks = tiles
             self.tile_flags, self.bits = job.scratch(tiles), job.scratch(tiles * BITS_BYTES)
             if mask.dtype.is_floating_point:
                 rows = self.mask_batches * self.mask_heads * padded_queries
                 self.shifts, self.shift_flags = job.scratch(4 * rows), job.scratch(rows // 8)
                 self.survey_blocks += rows // 8
+                self.has_pairs = self.keys % 2 == 0 and is_aligned(mask, [self.mask[axis] for axis in axes], 2)
 
 
 def _fits_cuda(*inputs: Any, **attrs: Any) -> bool | str:
@@ -70,6 +73,7 @@ def _source(number: int, call: Arguments, dtype: DType, width: int) -> KernelSou
         "width": width,
         "dropout": bool(call.dropout),
         "mask": mask,
+        "mask_pairs": number < 2 and call.has_pairs,
         "mask_grad": number == 1 and call.d_scores is not None,
         "warpgroup": is_half and driver.capability() == 90,
         "tf32_products": 0 if is_half else 1 if is_tf32_allowed() else 3,

@@ -1,4 +1,5 @@
-// The mask of attention.cu. MASK is its kind, and M the type of its elements.
+// The mask of attention.cu. MASK is its kind, and M the type of its elements. With MASK_PAIRS, two
+// neighbours in a row can be read at once.
 //
 // One mask usually serves many heads, so a *survey* reads it once, before they start. A tile that it finds HIDDEN is
 // never loaded, and a CLEAR one is computed as if there were no mask. For a PARTIAL one it keeps a bit for each score,
@@ -156,17 +157,20 @@ struct Walk {
   __device__ void add_biases(const Surveyed& a, int tile, float (&scores)[32]) const {
     const int rows = SIDE == QUERIES ? a.queries : a.keys, column = tile * ROWS + column_of(0);
     const int columns_left = (SIDE == QUERIES ? a.keys : a.queries) - column;
-    const int64_t stride = SIDE == QUERIES ? a.mask.column : a.mask.row;
+    constexpr int AT_ONCE = SIDE == QUERIES && MASK_PAIRS ? 2 : 1;
+    const int64_t stride = AT_ONCE == 2 ? 1 : SIDE == QUERIES ? a.mask.column : a.mask.row;
     const float* shifts = a.shifts + first_shift(a, tile);
     const float scale = a.scale, unscale = __fdividef(1, scale);
     EACH(r, 4, 2) {
       const int row = min(own * ROWS + row_of(r), rows - 1);
       const M* from = SIDE == QUERIES ? mask_at(a, batch, head, row, column) : mask_at(a, batch, head, column, row);
+      Pack<M, AT_ONCE> biases;
       EACH(j, 32, 4) EACH(k, 2, 1) {
         const int i = j + r + k;
-        const M bias = across(i) < columns_left ? *from : 0;
+        if (k % AT_ONCE == 0) biases = across(i) < columns_left ? *(const Pack<M, AT_ONCE>*)from : Pack<M, AT_ONCE>{};
         from += k ? 7 * stride : stride;
-        const float score = scores[i] * scale + (float)M_read(bias) - shifts[SIDE == QUERIES ? row_of(i) : column_of(i)];
+        const float bias = M_read(biases.at[k % AT_ONCE]), shift = shifts[SIDE == QUERIES ? row_of(i) : column_of(i)];
+        const float score = scores[i] * scale + bias - shift;
         scores[i] = score < -FAR ? -MG_INFINITY : score * unscale;
       }
     }

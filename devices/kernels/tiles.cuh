@@ -213,7 +213,7 @@ MG_INLINE void multiply_rows(float (&c)[32], int a, int b) {
   uint32_t left[4], right[4];
   float rest[32] = {};
   EACH(i, 32, 1) c[i] = 0;
-#pragma unroll (IS_SPLIT ? 2 : 16)  // or the code outgrows the instruction cache
+#pragma unroll (IS_SPLIT && WIDTH > 64 ? 2 : 16)  // the widest runs faster as a loop
   for (int piece = 0; piece < WIDTH / PIECE; piece += 2) {
     LOAD_MATRICES("", left, further(a, 0, piece));
     EACH(n, 4, 1) {
