@@ -161,6 +161,7 @@ def _contracted(a: _Term, b: _Term, wanted: set[Label]) -> _Term:
     inner = [label for label in a.labels if label not in wanted]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
-    left, right = a.grouped(batch, rows, inner), b.grouped(batch, inner, columns)
+    outer = [batch] if batch else []  # the compiler can do more for a product of two plain matrices
+    left, right = a.grouped(*outer, rows, inner), b.grouped(*outer, inner, columns)
     product = left @ right if inner else left * right
     return _Term(product.reshape(a.sizes(batch + rows) + b.sizes(columns)), batch + rows + columns)

@@ -23,7 +23,7 @@ Read the files in this order. Each opens with its idea and an example.
 graph                   what the compiler is given, and how to write it by hand
 rewrite, passes         the one way to change a graph, and the changes that are made
 expr, native            a loop over an expression, and a call of an op that is not fused
-lower                   from a graph to loops and calls; lower_call, lower_concat and lower_reduction have the harder ops
+lower                   from a graph to loops and calls; lower_call, lower_concat and lower_reduction have harder ops
 fuse, dag               which loops share a kernel, and the order that the kernels must keep
 program, schedule       a kernel as a flat list of instructions; all of the above in turn, ending in a list of launches
 memory                  where the buffers go

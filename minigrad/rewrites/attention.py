@@ -83,9 +83,6 @@ class _Replacement:
     def __init__(self, match: Match, g: Rewriter) -> None:
         assert match.v is not None
         self.match, self.g, self.shape = match, g, _scores_shape(match, g)
-        self.names = {x.var: name for name, x in match.results.items()}
-        if match.d_scores is not None:
-            self.names[match.d_scores] = "d_scores"
         self.made: dict[str, Var] = {}
         self.dtype = dtypes.promote_types(match.q.var.meta.dtype, match.v.var.meta.dtype)
         self.scale, self.factors = 1.0, list[Step]()
@@ -103,6 +100,26 @@ class _Replacement:
         p = dropout.node.attrs["p"] if dropout else 0.0
         self.attrs: dict[str, Any] = {"causal": False, "scale": self.scale, "dropout": p}
         self._require_kernel(match.v.shape[-1])
+        for node in walk(match.nodes):
+            if not node.op.built_in or (node.kernel is not None and node.kernel.in_compiled != "never"):
+                raise NoMatch(f"{node.op.name} has been given code of its own")
+        self.names = self._replaced()
+
+    def _replaced(self) -> dict[Var, str]:
+        """The Vars that the op's results replace.
+
+        A fill stops the gradient, but the op has only an added mask. That shows in two cases, both in rows that see no
+        key: a bias is as low as a finite fill, so that the two share the weight; or a row of NaN does not spoil dv too.
+        Then the op gives the scores' gradient, and the old nodes make dq and dk from it.
+        """
+        match = self.match
+        names = {x.var: name for name, x in match.results.items()}
+        may_tie = self.has_bias and any(map(math.isfinite, self.fills))
+        if is_inexact := may_tie or (-math.inf in self.fills and "dv" not in match.results):
+            names = {var: name for var, name in names.items() if name not in ("dq", "dk")}
+        if match.d_scores is not None and (is_inexact or match.stores_d_scores):
+            names[match.d_scores] = "d_scores"
+        return names
 
     def _take(self, step: Step) -> None:
         name = step.node.op.name
@@ -115,7 +132,9 @@ class _Replacement:
                 raise NoMatch("the value of a hidden score is a tensor, or a number that changes")
             self.fills.append(fill)
         elif name in SCALES and type(step.other) is Var:
-            if self._axes(step.other, step)[-1] or any(map(math.isfinite, self.fills)):
+            if any(map(math.isfinite, self.fills)):
+                raise NoMatch("a finite fill is scaled by a tensor, or by a number that changes")
+            if self._axes(step.other, step)[-1]:
                 raise NoMatch(f"{name} at {place(step.node.origin.source)} does not scale all keys alike")
             self.factors.append(step)
         elif name in SCALES:
@@ -202,7 +221,7 @@ class _Replacement:
     def _backward(self) -> None:
         match, made = self.match, self.made
         saved = self._heads(match.g, match.values_batch, self.shape[2]), None, made["out"], made["log_total"]
-        results = self._call("attention_grad", *saved, *self.inputs, mask_grad=match.d_scores is not None)
+        results = self._call("attention_grad", *saved, *self.inputs, mask_grad="d_scores" in self.names.values())
         made.update(zip(("dq", "dk", "dv", "d_scores"), results, strict=False))
         made["dq"] = self._adjusted(made["dq"])
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from minigrad.base import Layout, place
 from minigrad.base.fingerprint import fingerprint
-from minigrad.compiler.graph import Node, Var, walk
+from minigrad.compiler.graph import Node, Var
 from minigrad.compiler.rewrite import Rewriter
 
 SCALES, BIASES = ("mul", "div"), ("add", "sub")
@@ -82,7 +82,8 @@ class Match:
     values_batch: tuple[int, ...] = ()  # of the products with those two
     dropout: list[Step] = field(default_factory=list)
     results: dict[str, Matrices] = field(default_factory=dict)  # of "out", "dq", "dk" and "dv"
-    d_scores: Var | None = None  # the gradient of the softmax's input, if a bias needs it
+    d_scores: Var | None = None  # the gradient of the softmax's input
+    stores_d_scores: bool = False  # has it another use than dq and dk, such as the gradient of a bias?
     nodes: list[Node] = field(default_factory=list)  # all that are replaced
 
     @property
@@ -198,7 +199,8 @@ class _Search:
 
     def run(self) -> None:
         match, others = self.match, []
-        shifts = [step for step in match.before if self._subtracts_peak(step)]
+        masks = [i for i, step in enumerate(match.before) if step.node.op.name in ("where", *BIASES)]
+        shifts = [step for i, step in enumerate(match.before) if i in masks[:1] + masks[-1:] and self._is_shift(step)]
         match.before = [step for step in match.before if step not in shifts]
         shifted = [step.node.inputs[0] for step in shifts]
         for var in (node.outputs[0] for node in self.nodes[:-1]):
@@ -206,7 +208,9 @@ class _Search:
         for node, at, path, layout in self._ends(match.softmax, ("dropout",)):
             if product := node and self._product(node, at, path, layout):
                 self.dropouts.append([step for step in path if step.node.op.name == "dropout"])
-                self._note(product, "out" if product.over_keys else "dv")
+                self._note(product)
+            elif node and node.op.name == "matmul":
+                raise NoMatch("its two matmuls do not agree on which axes are the batch, the queries and the keys")
             else:
                 others.append((node, at, path, layout))
         if others:
@@ -220,8 +224,11 @@ class _Search:
             raise NoMatch("its weights are used both with and without dropout")
         self._check_operands()
 
-    def _subtracts_peak(self, step: Step) -> bool:
-        """Is it `scores - scores.amax(-1, keepdim=True).detach()`, which makes no difference to a softmax?"""
+    def _is_shift(self, step: Step) -> bool:
+        """Is it `scores - scores.amax(-1, keepdim=True).detach()`, which makes no difference to a softmax?
+
+        It would between two masks, since it lifts a row that the first has hidden above the second's fill.
+        """
         peak = self.g.producer(step.other) if step.node.op.name == "sub" else None
         if not (peak and peak.op.name == "amax" and peak.inputs[0] is step.node.inputs[0]):
             return False
@@ -263,13 +270,17 @@ class _Search:
                 return Product(transposed == bool(at), other, result)
         return None
 
-    def _note(self, product: Product, name: str) -> None:
+    def _note(self, product: Product) -> None:
+        """It is a product with the weights."""
+        name, other = ("out", "v") if product.over_keys else ("dv", "g")
+        node = self.g.producer(product.result.var)
+        if node and name == "dv" and node.origin.name != "matmul_backward":
+            raise NoMatch(f"{_named(node)} sums the weights over another axis than the softmax does")
         if name in self.match.results:
-            raise self._wanted("the weights", self.g.producer(product.result.var))
+            raise self._wanted("the weights", node)
         self.match.results[name] = product.result
-        if name in ("out", "dv"):
-            self._agree("values_batch", product.result.shape[:-2])
-        self._agree({"out": "v", "dv": "g", "dq": "k", "dk": "q"}[name], product.other)
+        self._agree("values_batch", product.result.shape[:-2])
+        self._agree(other, product.other)
 
     def _agree(self, name: str, found: Any) -> None:
         if getattr(self.match, name) not in (None, (), found):
@@ -320,24 +331,23 @@ class _Search:
     def _scores_gradient(self, start: Step) -> None:
         """It goes back through the scales and masks to dq and dk. Any other use, such as a bias's, needs it stored."""
         ops, match = (*SCALES, "where"), self.match
+        match.d_scores = start.node.outputs[0]
         for node, at, path, layout in self._ends(start, (*ops, "sum")):  # a sum over axes of size 1
             fills = [step.other for step in path if step.node.op.name == "where"]
             is_reverse = _effects(path, *ops) == _effects(match.before, *ops)[::-1] and all(x == 0 for x in fills)
-            if product := node and is_reverse and self._product(node, at, path, layout):
-                self._note(product, "dq" if product.over_keys else "dk")
+            product = self._product(node, at, path, layout) if node and is_reverse else None
+            name, other = ("dq", match.k) if product and product.over_keys else ("dk", match.q)
+            if product and product.other == other and name not in match.results:
+                match.results[name] = product.result
             else:
-                match.d_scores = start.node.outputs[0]
+                match.stores_d_scores = True
 
     def _check_operands(self) -> None:
         match, results = self.match, self.match.results
-        if "dv" in results:  # which could also be a second use of the weights in the forward pass
+        if "dv" in results:  # which could belong to another product, whose own result is not used
             out, dv = (self.g.producer(results.get(name, results["dv"]).var) for name in ("out", "dv"))
             assert out and dv and match.g and match.v
-            is_later = dv.origin.name == "matmul_backward" and dv.origin.position >= out.origin.position
-            if not is_later or match.g.shape[-1] != match.v.shape[-1]:
+            if dv.origin.position < out.origin.position or match.g.shape[-1] != match.v.shape[-1]:
                 raise self._wanted("the weights", dv)
         if rounding := next((node for node in self.nodes if not node.outputs[0].meta.dtype.is_floating_point), None):
             raise NoMatch(f"{_named(rounding)} gives {rounding.outputs[0].meta.dtype}")
-        for node in walk(self.nodes):
-            if not node.op.built_in or (node.kernel is not None and node.kernel.in_compiled != "never"):
-                raise NoMatch(f"{node.op.name} has been given code of its own")

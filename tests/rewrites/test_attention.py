@@ -158,6 +158,11 @@ def both_ways(x):
     return weights @ x.v + weights.mT @ x.k
 
 
+def shift_between_fills(x):
+    scores = x.scores().masked_fill(~(x.past & x.real), -1e9)
+    return (scores - scores.amax(-1, keepdim=True).detach()).masked_fill(~x.past, -1e9).softmax(-1) @ x.v
+
+
 def with_entropy(x):
     weights = x.weights()
     return weights @ x.v + weights.square().sum(-1, keepdim=True)
@@ -167,20 +172,21 @@ NEAR_MISSES = {
     "hooked": (hooked, "not recognised"),
     "top_scores": (top_scores, "the scores are also read by"),
     "two_values": (two_values, "the weights are also read by matmul"),
-    "both_ways": (both_ways, "the weights are also read by matmul"),
+    "both_ways": (both_ways, "sums the weights over another axis"),
     "with_entropy": (with_entropy, "the weights are also read by"),
+    "shift_between_fills": (shift_between_fills, "the scores are also read by amax"),
     "weights returned": (lambda x: x.weights(), "the weights are also"),
     "soft cap": (lambda x: (5 * (x.scores() / 5).tanh()).softmax(-1) @ x.v, "its scores come from tanh"),
     "weak fill": (lambda x: x.scores().masked_fill(~x.past, -2.0).softmax(-1) @ x.v, "a fill of -2 may not hide"),
     "fill of zero": (lambda x: x.scores().tril().softmax(-1) @ x.v, "a fill of 0 may not hide"),
     "multiplied mask": (lambda x: (x.scores() * x.past).softmax(-1) @ x.v, "does not scale all keys alike"),
-    "along the queries": (lambda x: x.scores().softmax(-2) @ x.v, "not recognised"),
+    "along the queries": (lambda x: x.scores().softmax(-2) @ x.v, "sums the weights over another axis"),
     "along the heads": (lambda x: x.scores().softmax(1) @ x.v, "does not run along the keys"),
     "mask after": (lambda x: (x.scores().softmax(-1) * x.past) @ x.v, "the weights are also read by mul"),
     "learned scale": (lambda x: (x.scores() * x.gain).softmax(-1) @ x.v, "the scores are also read by mul_backward"),
     "negative scale": (lambda x: (x.scores() * -1).softmax(-1) @ x.v, "positive scale"),
     "bias minus scores": (lambda x: (x.alibi - x.scores()).softmax(-1) @ x.v, "not recognised"),
-    "heads reordered": (lambda x: x.weights().transpose(0, 1) @ x.v.transpose(0, 1), "not recognised"),
+    "heads reordered": (lambda x: x.weights().transpose(0, 1) @ x.v.transpose(0, 1), "do not agree on which axes"),
     "whole scores": (lambda x: (x.scores().long().float() + x.bias).softmax(-1) @ x.v, "gives int64"),
     "whole weights": (lambda x: x.weights().bool().float() @ x.v, "gives bool"),
     "float64": (lambda x: ((x.q.double() @ x.k.double().mT).softmax(-1) @ x.v.double()).float(), "declines"),
@@ -222,6 +228,10 @@ def assert_close(found, expected, tolerance):
 
 def launches(report):
     return [kernel.name.split()[0] for part in (report, report.backward) if part for kernel in part.kernels]
+
+
+def assert_has_kernels(report):
+    assert {"attention", "attention_grad"} <= {*launches(report)}, report.rewrites
 
 
 def assert_recognised(report, count=1):
@@ -293,9 +303,9 @@ class TestVariations:
 
     @pytest.mark.parametrize("frozen", ["q", "k", "v", "qk", "kv", "qkv"])
     def test_only_some_need_a_gradient(self, frozen, how, device):
-        assert_recognised(check(SPELLINGS["learned bias"], device, how, frozen=frozen))
+        assert_has_kernels(check(SPELLINGS["learned bias"], device, how, frozen=frozen))
         if frozen != "qkv":
-            assert_recognised(check(nanogpt, device, how, frozen=frozen))
+            assert_has_kernels(check(nanogpt, device, how, frozen=frozen))
 
     def test_detached_weights_send_no_gradient_to_q_and_k(self, how, device):
         assert_recognised(check(lambda x: x.weights().detach() @ x.v, device, how))
@@ -315,12 +325,17 @@ class TestVariations:
 
         check(spelling, device, how)
 
-    def test_two_masks_of_the_lowest_float(self, how, device):
-        def spelling(x):  # the padded rows' scores are lost in rounding, so those rows get no loss
-            out = gpt2(x)
-            return mg.where(x.real.mT, out, out.detach())
+    def test_a_fill_that_ties_with_an_added_mask_stops_the_gradient(self, how, device):
+        assert_has_kernels(check(gpt2, device, how))
 
-        assert_recognised(check(spelling, device, how))
+    def test_a_second_product_is_a_bias(self, how, device):
+        assert_has_kernels(check(lambda x: (x.q @ x.k.mT + (x.q + 1) @ x.v.mT).div(8).softmax(-1) @ x.v, device, how))
+
+    def test_a_row_of_nan_sends_nothing_through_its_fills(self, how, device):
+        def spelling(x):
+            return (x.scores().masked_fill(~(x.past & x.real), -INF).softmax(-1) @ x.v).nan_to_num()
+
+        assert_has_kernels(check(spelling, device, how, frozen="v"))
 
     @pytest.mark.parametrize("added", [False, True])
     def test_a_row_that_sees_nothing_is_nan_as_in_eager_mode(self, added, how, device):
@@ -429,7 +444,7 @@ def test_multihead_attention_whose_weights_are_dropped_is_recognised():
     future = mg.ones(9, 9, dtype=mg.bool).triu(1)
     attend = mg.compile(plain := lambda: layer(x, x, x, attn_mask=future)[0])
     np.testing.assert_allclose(attend().detach().numpy(), plain().detach().numpy(), atol=1e-5)
-    assert {"attention", "attention_grad"} <= {*launches(attend.explain())}
+    assert_has_kernels(attend.explain())
 
 
 def test_a_softmax_that_is_no_attention_gets_no_note():
