@@ -18,4 +18,6 @@ from minigrad.ops.partial_concat import partial_concat_grad
 from minigrad.ops.rope import rope_grad
 from minigrad.ops.topk import topk_grad
 
+from minigrad.ops import row_counts  # last, since it goes through all the ops
+
 __all__ = ["clip_grad", "partial_concat_grad", "rope_grad", "topk_grad"]

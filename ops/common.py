@@ -120,7 +120,7 @@ def positions(shape: Shape, dim: int, device: Device, dtype: dtypes.DType = dtyp
 
 def checked_ids(ids: Tensor, count: int) -> Tensor:
     """`ids` as int64. Any outside [0, count) is an IndexError."""
-    ids = ids.long()
+    ids = ids if ids.dtype is dtypes.int64 else ids.long()
     return snapshot(ids, taped=False) if are_below(ids, count) else apply("check_index", ids, low=0, high=count)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes, replaced
-from minigrad.ops.common import checked_ids, positions, require_ids, require_tensors, where, wide, zeros
+from minigrad.ops.common import accumulator, checked_ids, positions, require_ids, require_tensors, where, wide, zeros
 from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
 from minigrad.ops.reduction import SUMMED
 
@@ -79,6 +79,23 @@ class AddRows:
 
     backward = lambda ctx, g: take_rows(g, ctx.inputs[1])
     flops = lambda rows, ids, *, count: rows.numel
+
+
+# `table` with each of `rows` added at its id.
+@composite("index_add", dtypes=dtypes.ALL, saves=inputs_at(1), samples=[Sample((3, 2), IDS, (2, 2, 2))])
+class IndexAdd:
+    def infer_meta(table: Meta, ids: Meta, rows: Meta) -> Meta:
+        if rows != TakeRows.infer_meta(table, ids):
+            raise ValueError(f"index_add: expected rows {TakeRows.infer_meta(table, ids)}, got {rows}")
+        return table
+
+    forward = lambda table, ids, rows: added(table, ids, rows)
+    backward = lambda ctx, g: (g, None, take_rows(g, ctx.inputs[1]) if ctx.needs[2] else None)
+    flops = lambda table, ids, rows: rows.numel
+
+
+def added(table: Tensor, ids: Tensor, rows: Tensor, alpha: float = 1) -> Tensor:
+    return wide(table).add(add_rows(accumulator(rows), ids, count=len(table)), alpha=alpha).to(table.dtype)
 
 
 # `table` with some rows replaced. Where an id repeats, its last row wins; on a GPU, each element of any of its rows.

@@ -72,10 +72,10 @@ class Linear:
 
 
 def _linear_grads(ctx: Context, g: Tensor, x: Any, weight: Any) -> Sequence[Any]:
-    if modes.grad or is_tracing():  # the tape or the compiler wants the parts anyway, and the tape sums db
-        g, wanted = _as_matrix(g), tuple([g.dtype if needed else None for needed in ctx.needs])
-        return *_factors_grads(g, x, weight, wanted, ctx.metas[0].shape[:-1]), g
     wanted = tuple([meta.dtype if needed else None for meta, needed in zip(ctx.metas, ctx.needs, strict=True)])
+    if modes.grad or is_tracing():  # the tape or the compiler wants the parts anyway, and the tape sums db
+        g = _as_matrix(g)
+        return *_factors_grads(g, x, weight, wanted, ctx.metas[0].shape[:-1]), wanted[2] and g.to(wanted[2])
     found = iter(apply("linear_grad", g, x, weight, wanted=wanted))
     return [dtype and next(found) for dtype in wanted]
 
@@ -114,7 +114,7 @@ class LinearGrad:
 
 
 # `linear` and the casts to bfloat16 before it. It returns the cast input and weight, for backward, and then the result.
-@composite("autocast_linear", saves="outputs", skips_unused=True, multiplies_matrices=True)
+@composite("autocast_linear", saves="outputs", skips_unused=True, multiplies_matrices=True, dtypes=[dtypes.float32])
 class AutocastLinear:
     def infer_meta(x: Meta, weight: Meta, bias: Meta | None) -> tuple[Meta, ...]:
         inputs: Any = [each and each.with_dtype(dtypes.bfloat16) for each in (x, weight, bias)]
@@ -132,6 +132,7 @@ class AutocastLinear:
         return *(a if b is None else b if a is None else a + b for a, b in ((dx, gx), (dw, gw))), db
 
     flops = Linear.flops
+    samples = [Sample((2, 3), (2, 3), (2,))]
 
 
 def _are_wide(x: Any, weight: Any, bias: Any) -> bool:

@@ -11,8 +11,10 @@ from typing import Any
 
 from minigrad.base import promote_types
 from minigrad.base.dtypes import widened
+from minigrad.core import modes
 from minigrad.ops.common import like_its_input, require_floating, wide
 from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite
+from minigrad.plugins import is_tracing
 
 _ROWS = [Sample((3, 2), dim=0), Sample((2, 3), dim=1), Sample([200, 199, -math.inf], dim=0)]
 
@@ -86,7 +88,10 @@ def _norm_backward(centre: bool, ctx: Context, g: Tensor) -> tuple[Any, ...]:
     needs = ctx.needs[:2]
     found = [*apply("norm_grad", g, *ctx.inputs[:2], centre=centre, needs=needs, **ctx.attrs)] if any(needs) else []
     dx, dweight = (found.pop(0) if needed else None for needed in needs)
-    return dx, dweight, (wide(g) if any(ctx.needs[2:]) else None)
+    has_bias, shape = any(ctx.needs[2:]), ctx.attrs["shape"]
+    if dweight is not None and has_bias and g.ndim > len(shape) and not (modes.grad or is_tracing()):
+        return dx, *apply("sum_rows", dweight, g, shape=shape)
+    return dx, dweight, (wide(g) if has_bias else None)  # which the tape sums over the rows
 
 
 @composite("norm_grad")

@@ -38,6 +38,20 @@ class Sum:
     samples = [*_SAMPLES, Sample((0, 3), dims=(0,))]
 
 
+# Each of `xs`, summed over its leading axes down to `shape`. For a norm's weight and bias, that is one op and not four.
+@composite("sum_rows", samples=[Sample((2, 3, 2), (4, 2), shape=(2,))])
+class SumRows:
+    def infer_meta(*xs: Meta, shape: Shape) -> tuple[Meta, ...]:
+        for x in xs:
+            require_floating("sum_rows", x=x)
+            if not 0 < len(shape) < x.ndim or x.shape[-len(shape) :] != shape:
+                raise ValueError(f"sum_rows: expected rows of shape {shape}, got {x}")
+        return tuple([Meta(shape, dtypes.widened(x.dtype), x.device) for x in xs])
+
+    forward = lambda *xs, shape: [wide(x).sum(tuple(range(x.ndim - len(shape)))) for x in xs]
+    flops = lambda *xs, shape: sum(x.numel for x in xs)
+
+
 @composite("mean", samples=_SAMPLES)
 class Mean:
     def infer_meta(x: Meta, *, dims: Shape) -> Meta:

@@ -12,14 +12,14 @@ from minigrad.methods.publish import add_method, derived, in_place_form
 from minigrad.methods.reductions import ValuesIndices
 from minigrad.methods.writes import filler
 from minigrad.ops.arrange import pad
-from minigrad.ops.common import accumulator, checked_ids, factor_for, positions, require_ids, require_same_dtype, zeros
-from minigrad.ops.define import Tensor, where, wide
-from minigrad.ops.indexing import add_rows, flat_ids, put_rows, take_rows
+from minigrad.ops.common import checked_ids, factor_for, positions, require_ids, require_same_dtype, zeros
+from minigrad.ops.define import Tensor, apply, where
+from minigrad.ops.indexing import add_rows, added, flat_ids, put_rows, take_rows
 
 
 def _added(table: Tensor, ids: Tensor, rows: Tensor, alpha: float = 1) -> Tensor:
     """`table`, with each of `rows` added at its id."""
-    return wide(table).add(add_rows(accumulator(rows), ids, count=len(table)), alpha=alpha).to(table.dtype)
+    return apply("index_add", table, ids, rows) if alpha == 1 else added(table, ids, rows, alpha)
 
 
 # Whole slices along an axis. The axis moves to the front, where its slices are rows.
@@ -37,13 +37,13 @@ def _vector_of_ids(op: str, x: Tensor, index: Tensor) -> Tensor:
 
 
 def _as_rows(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    ids, dim = _vector_of_ids(op, x, index), wrap_dim(op, dim, x.ndim)
-    expected = x.meta.with_shape(replaced(x.shape, dim, len(ids)))
-    if not isinstance(source, Tensor) or source.dtype is not x.dtype:
-        raise TypeError(f"{op}: the source must be a {x.dtype} tensor, got {getattr(source, 'dtype', source)}")
-    if source.shape != expected.shape:
-        raise ValueError(f"{op}: the source must have shape {expected.shape}, got {source.shape}")
-    return _moved(x, dim, 0), checked_ids(ids, x.shape[dim]), _moved(source, dim, 0)
+    (shape, dtype, _), ids = x.meta, _vector_of_ids(op, x, index)
+    dim = wrap_dim(op, dim, len(shape))
+    if not isinstance(source, Tensor) or source.dtype is not dtype:
+        raise TypeError(f"{op}: the source must be a {dtype} tensor, got {getattr(source, 'dtype', source)}")
+    if source.meta.shape != (expected := replaced(shape, dim, len(ids))):
+        raise ValueError(f"{op}: the source must have shape {expected}, got {source.shape}")
+    return _moved(x, dim, 0), checked_ids(ids, shape[dim]), _moved(source, dim, 0)
 
 
 @derived()
@@ -67,7 +67,7 @@ _SLOW_TO_COPY = {"cpu": 1 << 22, "cuda": 1 << 28}  # bytes: copying these takes 
 @add_method
 @functools.wraps(_index_add_to_copy)
 def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    is_large = input.nbytes >= _SLOW_TO_COPY.get(input.device.type, math.inf) and not modes.interceptors
+    is_large = input.meta.nbytes >= _SLOW_TO_COPY.get(input.device.type, math.inf) and not modes.interceptors
     is_few = is_large and isinstance(source, Tensor) and 0 < 16 * source.numel() <= input.numel()
     if not is_few or (modes.grad and (input.requires_grad or source.requires_grad)):
         return _index_add_to_copy(input, dim, index, source, alpha=alpha)

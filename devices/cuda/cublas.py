@@ -9,10 +9,11 @@ import contextlib
 import ctypes
 import functools
 import math
-import threading
 from collections.abc import Callable
-from ctypes import byref, c_double, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from minigrad.base import Layout, NotStridedError, Shape, Window, dtypes
 from minigrad.devices.cuda import driver
@@ -27,11 +28,10 @@ _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.b
 _COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}
 _COMPUTE_TF32 = 77
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _ADD_BIAS = 3, 4, 7, 8, 4
-_BATCH_COUNT, _BATCH_STRIDE = 5, 6
+_LINES, _BATCH_COUNT, _BATCH_STRIDE = 3, 5, 6
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _FIRST_ALIGNMENT = 1, 3, 5
 _IN_COMPUTE_TYPE = 2  # a sum that is split stays in float32, and has a fixed order
 _NOT_SUPPORTED = 15
-_setting_bias = threading.Lock()  # products share the object that holds the bias's address
 
 
 class Algorithm(ctypes.Structure):
@@ -98,20 +98,12 @@ class Problem(NamedTuple):
         adds: Any = None if addend is None else "matrix" if addend.strides[0] else "bias"
         return problem._replace(addend=adds, out_alignment=out.alignment(FULL_ALIGNMENT), tf32=uses_tf32(a.dtype))
 
-    def rounded(self) -> Problem:
-        """The product whose algorithm this one uses in eager mode, so that cuBLASLt is not asked for each row count.
 
-        A Linear's row count is the result's in `x wᵀ` and `g w`, and is the depth in `gᵀ x`. No stride depends on it.
-        """
-        if len(self.shape) > 2 or (self.a.transposed and self.b.transposed):
-            return self
-        if self.a.transposed:
-            return self._replace(depth=_rounded(self.depth))
-        return self._replace(shape=(_rounded(self.shape[0]), self.shape[1]))
+def rounded(count: int) -> int:
+    """In eager mode a product takes the algorithm for this many rows, so that cuBLASLt is not asked for each count.
 
-
-def _rounded(count: int) -> int:
-    """1,024 and 1,280 stay, and all between become 1,279. That is odd, so its algorithm assumes no multiple."""
+    1,024 and 1,280 stay, and all between become 1,279. That is odd, so its algorithm relies on no multiple.
+    """
     step = 1 << max(count.bit_length() - 3, 0)
     return count | (step - 1) if count % step else count
 
@@ -145,50 +137,48 @@ class _Description:
     """One of cuBLASLt's objects."""
 
     def __init__(self, kind: str, *args: object) -> None:
-        self._kind, self._as_parameter_, library = kind, c_void_p(), _library()[0]
-        self._set, self._destroy = (getattr(library, f"cublasLt{kind}{verb}") for verb in ("SetAttribute", "Destroy"))
-        _check(getattr(library, f"cublasLt{kind}Create")(byref(self._as_parameter_), *args), f"{kind}Create")
+        self._kind, self._library, self._as_parameter_ = kind, _library()[0], c_void_p()
+        self._set = self._library[f"cublasLt{kind}SetAttribute"]
+        _check(self._library[f"cublasLt{kind}Create"](byref(self._as_parameter_), *args), f"{kind}Create")
 
     def set(self, attribute: int, value: Any) -> None:
         if status := self._set(self._as_parameter_, attribute, byref(value), c_size_t(ctypes.sizeof(value))):
             _check(status, f"{self._kind}SetAttribute")
 
     def __del__(self) -> None:
-        self._destroy(self._as_parameter_)
-
-
-@functools.lru_cache(1024)
-def _layout(x: Matrices, rows: int, columns: int, dtype: dtypes.DType, count: int) -> _Description:
-    sizes = map(c_uint64, (rows, columns) if x.transposed else (columns, rows))
-    made = _Description("MatrixLayout", _DATA_TYPES[dtype], *sizes, c_int64(x.leading))
-    if count > 1:
-        made.set(_BATCH_COUNT, c_int32(count))
-        made.set(_BATCH_STRIDE, c_int64(x.batch_stride))
-    return made
-
-
-@functools.cache
-def _operation(dtype: dtypes.DType, tf32: bool, a_transposed: bool, b_transposed: bool, addend: str | None) -> Any:
-    """Its description, and the factors of the product and of the matrix that is added."""
-    wide = dtypes.widened(dtype)
-    made = _Description("MatmulDesc", _COMPUTE_TF32 if tf32 else _COMPUTE_TYPES[wide], _DATA_TYPES[wide])
-    made.set(_TRANSPOSE_A, c_int32(b_transposed))
-    made.set(_TRANSPOSE_B, c_int32(a_transposed))
-    if addend == "bias":
-        made.set(_EPILOGUE, c_int32(_ADD_BIAS))
-    factor = c_double if wide is dtypes.float64 else c_float
-    return made, byref(factor(1)), byref(factor(addend == "matrix"))
+        self._library[f"cublasLt{self._kind}Destroy"](self)
 
 
 class Product:
     """A Problem in cuBLASLt's own objects."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, (a, b, (*batch, rows, columns), depth, pitch, dtype, out_dtype, *_) = problem, problem
-        count = math.prod(batch)
-        self._a, self._b = _layout(a, rows, depth, dtype, count), _layout(b, depth, columns, dtype, count)
-        self._out = _layout(Matrices(False, pitch, rows * pitch if batch else 0), rows, columns, out_dtype, count)
-        self._operation, *self._factors = _operation(dtype, problem.tf32, a.transposed, b.transposed, problem.addend)
+        self.problem, (*batch, rows, columns), depth = problem, problem.shape, problem.depth
+
+        def layout(x: Matrices, rows: int, columns: int, dtype: dtypes.DType) -> _Description:
+            sizes = map(c_uint64, (rows, columns) if x.transposed else (columns, rows))
+            made = _Description("MatrixLayout", _DATA_TYPES[dtype], *sizes, c_int64(x.leading))
+            if math.prod(batch) > 1:
+                made.set(_BATCH_COUNT, c_int32(math.prod(batch)))
+                made.set(_BATCH_STRIDE, c_int64(x.batch_stride))
+            return made
+
+        wide, pitch = dtypes.widened(problem.dtype), problem.pitch
+        b, a = layout(problem.b, depth, columns, problem.dtype), layout(problem.a, rows, depth, problem.dtype)
+        self._layouts = b, a, layout(Matrices(False, pitch, rows * pitch), rows, columns, problem.out_dtype)
+        compute_type = _COMPUTE_TF32 if problem.tf32 else _COMPUTE_TYPES[wide]
+        self._operation = _Description("MatmulDesc", compute_type, _DATA_TYPES[wide])
+        self._operation.set(_TRANSPOSE_A, c_int32(problem.b.transposed))
+        self._operation.set(_TRANSPOSE_B, c_int32(problem.a.transposed))
+        if problem.addend == "bias":
+            self._operation.set(_EPILOGUE, c_int32(_ADD_BIAS))
+        self._factors = np.array([1, problem.addend == "matrix"], wide.numpy)  # of the product, and of the matrix
+
+    def resize(self, count: int) -> None:
+        """Give `a` and the result this many rows. If `a` is transposed, and `b` is not, it is the depth instead."""
+        b, a, out = self._layouts
+        a.set(_LINES, lines := c_uint64(count))
+        (b if self.problem.a.transposed else out).set(_LINES, lines)
 
     def algorithms(self, count: int) -> list[Algorithm]:
         """Up to `count`, starting with the one that cuBLASLt expects to be fastest."""
@@ -197,15 +187,8 @@ class Product:
         wishes.set(_REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
         for operand, alignment in enumerate((*self.problem.alignments[::-1], *[self.problem.out_alignment] * 2)):
             wishes.set(_FIRST_ALIGNMENT + operand, c_int32(alignment))
-        found, number, asked = (
-            (Algorithm * count)(),
-            c_int32(),
-            (self._operation, self._b, self._a, self._out, self._out),
-        )
-        with _setting_bias:
-            if self.problem.addend == "bias":  # or the last product's bias would sway the choice
-                self._operation.set(_BIAS_POINTER, c_void_p(0))
-            status = library.cublasLtMatmulAlgoGetHeuristic(handle, *asked, wishes, count, found, byref(number))
+        found, number, asked = (Algorithm * count)(), c_int32(), (self._operation, *self._layouts, self._layouts[2])
+        status = library.cublasLtMatmulAlgoGetHeuristic(handle, *asked, wishes, count, found, byref(number))
         if status != _NOT_SUPPORTED:
             _check(status, "MatmulAlgoGetHeuristic")
         if not status and (usable := [each for each in found[: number.value] if not each.status]):
@@ -217,26 +200,20 @@ class Product:
     def launcher(self, algorithm: Algorithm) -> Callable[..., None]:
         """A function of addresses that queues the product on the current stream.
 
-        It raises Unsupported if the algorithm was found for another product, and cannot compute this one.
+        It raises Unsupported if the algorithm cannot compute the product, as it might after `resize`.
         """
         (library, handle), current_stream = _library(), driver.cupy().cuda.get_current_stream
-        multiply, adds, (one, factor) = library.cublasLtMatmul, self.problem.addend, self._factors
-        size, chosen, operation = algorithm.workspace, byref(algorithm), self._operation._as_parameter_
-        a_layout, b_layout, layout = self._a._as_parameter_, self._b._as_parameter_, self._out._as_parameter_
+        multiply, adds = library.cublasLtMatmul, self.problem.addend
+        one, factor = self._factors.ctypes.data, self._factors[1:].ctypes.data
+        size, chosen = algorithm.workspace, byref(algorithm)
+        operation, b_layout, a_layout, layout = (x._as_parameter_ for x in (self._operation, *self._layouts))
 
         def start(workspace: int, out: int, a: int, b: int, addend: int = 0) -> None:
+            if adds == "bias":
+                self._operation.set(_BIAS_POINTER, c_void_p(addend))
             terms = one, b, b_layout, a, a_layout, factor, addend if adds == "matrix" else out, layout
-            with _setting_bias:
-                if adds == "bias":
-                    self._operation.set(_BIAS_POINTER, c_void_p(addend))
-                status = multiply(handle, operation, *terms, out, layout, chosen, workspace, size, current_stream().ptr)
-            if status:
+            stream = current_stream().ptr
+            if status := multiply(handle, operation, *terms, out, layout, chosen, workspace, size, stream):
                 _check(status, "Matmul")
 
         return start
-
-
-@functools.lru_cache(4096)
-def likely_fastest(problem: Problem) -> Algorithm:
-    """What cuBLASLt expects to be fastest. Asking takes longer than a small product does."""
-    return Product(problem).algorithms(1)[0]

@@ -24,11 +24,11 @@ def _queue(given: Any, wanted: DType) -> Callable[[list[int], int], None]:
 
 
 def cast_all(xs: list[Any], dtype: DType) -> list[Any]:
-    """Up to three arrays of one dtype, none of them empty, in `dtype`."""
+    """Up to three arrays of one dtype, in `dtype`."""
     inputs, outputs, given, threads = [*map(packed, xs)], [], list[int](), 0
     for x in inputs:
         outputs.append(out := type(x)(x.shape, dtype.numpy))
         given += x.data.ptr, out.data.ptr, x.size
         threads += -(-x.size // VECTOR)
-    _queue(xs[0].dtype, dtype)(given + [0, 0, 0] * (MOST - len(xs)) + [-(-threads // THREADS)], 0)
+    _queue(xs[0].dtype, dtype)(given + [0, 0, 0] * (MOST - len(xs)) + [max(-(-threads // THREADS), 1)], 0)
     return outputs

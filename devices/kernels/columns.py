@@ -1,6 +1,7 @@
-"""Eager mode's sum over the leading axes on the GPU, which is the gradient of a bias or of a norm's weight.
+"""Eager mode's sums over the leading axes, such as the gradient of a bias or of a norm's weight.
 
-CuPy's own sum reads such a matrix column by column, and widens 16-bit floats in a pass of its own.
+The GPU has columns.cu for them. CuPy's own sum reads such a matrix column by column, and widens 16-bit floats
+in a pass of its own.
 """
 
 import functools
@@ -15,8 +16,11 @@ from minigrad.devices.common.arguments import Given
 from minigrad.devices.common.kernel_source import KernelSource, number_type
 from minigrad.devices.cuda.dialect import MOST_THREADS
 from minigrad.devices.cuda.launch import PIECE_BYTES, loaded, packed
+from minigrad.devices.kernels import parts
+from minigrad.ops.reduction import Sum
 from minigrad.plugins import register_kernel
 
+_PARTS = frozenset(["sum"])
 STRIP_BYTES = 32  # as in columns.cu
 FEWEST_ROWS = 256  # with fewer, most of a block's threads would have none
 MOST_ROWS, ROWS_IN_PART = 1 << 15, 1 << 12  # more than the first are added up in parts
@@ -34,9 +38,9 @@ def _queue(given: np.dtype[Any], wanted: np.dtype[Any], is_aligned: bool) -> Cal
     return loaded(text.launch("sum_columns", arguments, Given(5), MOST_THREADS))
 
 
-def _summed_in_parts(x: Any, width: int, parts: int, out: Any) -> Any:
+def _summed_in_parts(x: Any, width: int, count: int, out: Any) -> Any:
     row_bytes = width * x.itemsize
-    given = [x.data.ptr, out.data.ptr, x.size // width, width, parts, -(-row_bytes // STRIP_BYTES) * parts]
+    given = [x.data.ptr, out.data.ptr, x.size // width, width, count, -(-row_bytes // STRIP_BYTES) * count]
     _queue(x.dtype, out.dtype, row_bytes % PIECE_BYTES == 0)(given, 0)
     return out
 
@@ -45,8 +49,8 @@ def summed(x: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
     """The sums of the columns, where a row is the last elements of `x` that fill this shape."""
     x, width, allocate = packed(x), math.prod(shape), type(x)
     if (rows := x.size // width) > MOST_ROWS:
-        parts, wide = rows // ROWS_IN_PART, dtypes.widened(dtypes.from_numpy(x.dtype))
-        x = _summed_in_parts(x, width, parts, allocate((parts, width), wide.numpy))
+        count, wide = rows // ROWS_IN_PART, dtypes.widened(dtypes.from_numpy(x.dtype))
+        x = _summed_in_parts(x, width, count, allocate((count, width), wide.numpy))
     return _summed_in_parts(x, width, 1, allocate(shape, dtype))
 
 
@@ -61,4 +65,24 @@ def _sum(x: Any, *, dims: Shape) -> Any:
     return summed(x, (1,) * (dims[-1] + 1) + x.shape[dims[-1] + 1 :], x.dtype)
 
 
+def _accepts_rows(*xs: Meta, shape: Shape) -> bool | str:
+    return parts.can_replace(xs[0].device, _PARTS) if all(x.numel for x in xs) else "an input is empty"
+
+
+def _sum_rows_on_gpu(*xs: Any, shape: Shape) -> list[Any]:
+    return [summed(x, shape, x.dtype) for x in xs]
+
+
+def _sum_rows_on_cpu(*xs: Any, shape: Shape) -> list[Any]:
+    return [summed_on_cpu(x, shape) for x in xs]
+
+
+def summed_on_cpu(x: Any, shape: Shape, dtype: Any = None) -> Any:
+    """`summed`, by the array code of `sum`. It takes no 16-bit floats, so the result has the dtype of `x`."""
+    return dtypes.QUIET.copy().run(Sum.forward, np, x, dims=tuple(range(x.ndim - len(shape)))).reshape(shape)
+
+
+_facts: dict[str, Any] = {"dtypes": (dtypes.float32, dtypes.float64), "in_compiled": "never", "name": "columns"}
+register_kernel("sum_rows", "cpu", _sum_rows_on_cpu, accepts=_accepts_rows, **_facts)
+register_kernel("sum_rows", "cuda", _sum_rows_on_gpu, accepts=_accepts_rows, **_facts)
 register_kernel("sum", "cuda", _sum, dtypes=dtypes.FLOATS, accepts=_accepts, in_compiled="never", name="columns")

@@ -46,10 +46,12 @@ class Generated:
     device: Device
     launch: Callable[[Program, list[Any]], KernelLaunch]
     least: int  # a call whose inputs hold fewer elements is left to the decomposition or the array code
+    is_flat: bool = False  # is it a composite that works element by element?
 
     def accepts(self, *inputs: Any, **attrs: Any) -> bool | str:
         sizes = [x.numel for x in inputs if type(x) is Meta]
-        if sum(sizes) < self.least or 0 in sizes:
+        has_no_rows = self.is_flat and not any(sizes)  # as for an expert that got no token. It launches nothing.
+        if (sum(sizes) < self.least or 0 in sizes) and not has_no_rows:
             return "the call is too small to be worth compiling for"
         if len(sizes) + sum(x is None for x in inputs) < len(inputs):
             return "an input is a number"
@@ -154,6 +156,7 @@ def _in_cuda(program: Program, pointers: list[Any]) -> KernelLaunch:
 def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], KernelLaunch], least: int = 0) -> None:
     """Give a device its generated kernels. `launch` and `least` are as in Generated."""
     device, name = DEVICES[kind.device_type], f"generated {kind.language}"
+    activations = "silu", "silu_grad", "gelu", "gelu_grad"
 
     def add(
         op: str,
@@ -164,7 +167,7 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
         row_ndim: Callable[[dict[str, Any]], int] | None = lambda attrs: 0,
         shared: Container[int] = (),
     ) -> None:
-        plan = Generated(op, device, launch, least)
+        plan = Generated(op, device, launch, least, op in activations)
         conditions, explain = (*only, plan.accepts, kind.can_compile), None if indices is None else plan.explain
         any_size = row_ndim and AnyRows(lambda: kernel, row_ndim, shared)
         facts: dict[str, Any] = {"reads": _can_read, "indices": indices, "explain": explain, "any_size": any_size}
@@ -172,7 +175,7 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
         parts.BUILT_IN_KERNELS.add(kernel)
         kernel.add()
 
-    for op in ("silu", "silu_grad", "gelu", "gelu_grad"):
+    for op in activations:
         add(op, least=min(least, LEAST_ACTIVATED))
     for op, shared in ("rms_norm", [1]), ("layer_norm", [1, 2]), ("norm_grad", [2]):
         add(op, row_ndim=lambda attrs: len(attrs["shape"]), shared=shared)

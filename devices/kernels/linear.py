@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import Meta, Shape, dtypes
+from minigrad.base import Meta, dtypes
 from minigrad.base.dtypes import QUIET
 from minigrad.core import DEVICES, modes
 from minigrad.devices.cpu import runtime
 from minigrad.devices.cuda import cublas
 from minigrad.devices.cuda.launch import packed
 from minigrad.devices.kernels import casts, columns, matmul, parts, products
-from minigrad.ops.reduction import Sum
 from minigrad.plugins.kernel import Kernel
 
 Product = Callable[..., Any]  # (a, b, bias, the result's dtype)
@@ -24,8 +23,9 @@ _PARTS = frozenset(["matmul", "add", "cast", "sum"])
 
 
 def _accepts(first: Meta, *others: Meta | None, **attrs: Any) -> bool | str:
-    if not all(0 < x.numel < 2**31 for x in (first, *others) if x is not None):
-        return "an input is empty, or has 2^31 elements or more"
+    given = [x for x in (first, *others) if x is not None]
+    if not all(x.numel < 2**31 and 0 not in x.shape[1:] and x.shape != (0,) for x in given):
+        return "an input has no columns, or has 2^31 elements or more"
     if modes.disabled and not modes.disabled.isdisjoint(first.device.kernels["matmul"]):
         return "a kernel of matmul is switched off"
     return parts.can_replace(first.device, _PARTS)
@@ -38,10 +38,6 @@ def _product_on_cpu(a: Any, b: Any, bias: Any = None, out_dtype: Any = None) -> 
         return products.in_c(a, b, bias)
     out = QUIET.copy().run(np.matmul, a, b)
     return out if bias is None else QUIET.copy().run(np.add, out, bias, out)
-
-
-def _summed_on_cpu(rows: Any, shape: Shape, dtype: Any) -> Any:
-    return QUIET.copy().run(Sum.forward, np, rows, dims=(0,)).reshape(shape)
 
 
 def _product_on_gpu(a: Any, b: Any, bias: Any = None) -> Any:
@@ -57,14 +53,14 @@ def _product_on_gpu(a: Any, b: Any, bias: Any = None) -> Any:
 def _linear(product: Product, x: Any, weight: Any, bias: Any) -> Any:
     if x.ndim == 2:
         return product(x, weight.T, bias)
-    return product(x.reshape(-1, x.shape[-1]), weight.T, bias).reshape(*x.shape[:-1], -1)
+    return product(x.reshape(-1, x.shape[-1]), weight.T, bias).reshape(*x.shape[:-1], len(weight))
 
 
 def _linear_grad(product: Product, summed: Any, g: Any, x: Any, weight: Any, *, wanted: Any) -> list[Any]:
     rows, found = g if g.ndim == 2 else g.reshape(-1, g.shape[-1]), []
     if wanted[0]:
         dx = product(rows, weight, None, wanted[0].numpy)
-        found.append(dx if g.ndim == 2 else dx.reshape(*g.shape[:-1], -1))
+        found.append(dx if g.ndim == 2 else dx.reshape(*g.shape[:-1], weight.shape[1]))
     if wanted[1]:
         found.append(product(rows.T, x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), None, wanted[1].numpy))
     if wanted[2]:
@@ -86,6 +82,6 @@ def _add(op: str, device: str, run: Callable[..., Any]) -> None:
 
 _add("linear", "cpu", functools.partial(_linear, _product_on_cpu))
 _add("linear", "cuda", functools.partial(_linear, _product_on_gpu))
-_add("linear_grad", "cpu", functools.partial(_linear_grad, _product_on_cpu, _summed_on_cpu))
+_add("linear_grad", "cpu", functools.partial(_linear_grad, _product_on_cpu, columns.summed_on_cpu))
 _add("linear_grad", "cuda", functools.partial(_linear_grad, products.in_cublas, columns.summed))
 _add("autocast_linear", "cuda", _autocast_linear)

@@ -6,8 +6,9 @@ of `linear` come here too. Batches of matrices are left to the plans of matmul.p
 
 import functools
 import math
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -46,49 +47,67 @@ def in_c(a: Any, b: Any, bias: Any = None, out_dtype: Any = None) -> Any:
     return out
 
 
-class _Operand(NamedTuple):
-    shape: Shape
-    strides: Shape  # in bytes
-    stray_bytes: int  # how far it starts past an aligned address
+class _Launcher:
+    """Queues one kind of product, for any row count that rounds to that of its Problem."""
+
+    def __init__(self, problem: cublas.Problem, count: int) -> None:
+        self._product, self._count, self._lock = cublas.Product(problem), count, threading.Lock()
+        (algorithm,) = self._product.algorithms(1)
+        self._start, self._nbytes = self._product.launcher(algorithm), algorithm.workspace
+        self._allocate = driver.cupy().cuda.alloc
+
+    def start(self, count: int, out: int, a: int, b: int, bias: int) -> None:
+        workspace = self._allocate(self._nbytes) if self._nbytes else None
+        with self._lock:  # another thread may want another count, or another bias
+            if count != self._count:
+                self._product.resize(count)
+                self._count = count
+            self._start(0 if workspace is None else workspace.ptr, out, a, b, bias)
 
 
-@functools.lru_cache(4096)
-def _start_in_cublas(operands: Any, dtype: Any, out_dtype: Any, has_bias: bool, tf32: bool) -> Any:
-    """A function of addresses that queues the product, or None if cuBLAS cannot read one of the two `_Operand`s."""
-    (a, b), size = map(_Operand._make, operands), dtype.itemsize
-    left, right = (cublas.matrices(x.shape[0], x.shape[1], x.strides[0] // size, x.strides[1] // size) for x in (a, b))
-    if left is None or right is None:
+@functools.lru_cache(1024)
+def _launcher(
+    sizes: Shape, count: int, strides: Shape, stray_bytes: Shape, types: Any, has_bias: bool, tf32: bool
+) -> _Launcher | None:
+    """None if cuBLAS cannot read an operand. `strides` are both operands', and `types` theirs and the result's."""
+    (m, k, n), (dtype, out_dtype) = sizes, map(dtypes.from_numpy, types)
+    steps = [x // dtype.itemsize for x in strides]
+    a, b = cublas.matrices(m, k, steps[0], steps[1]), cublas.matrices(k, n, steps[2], steps[3])
+    if a is None or b is None:
         return None
-    (rows, depth), columns, types = a.shape, b.shape[1], (dtypes.from_numpy(dtype), dtypes.from_numpy(out_dtype))
-    alignments = math.gcd(a.stray_bytes, cublas.ALIGNMENT), math.gcd(b.stray_bytes, cublas.ALIGNMENT)
-    extras: dict[str, Any] = {"addend": "bias" if has_bias else None, "tf32": cublas.uses_tf32(types[0])}
-    problem = cublas.Problem(left, right, (rows, columns), depth, columns, *types, alignments, **extras)
-    product, allocate = cublas.Product(problem), driver.cupy().cuda.alloc
-    algorithm = cublas.likely_fastest(problem.rounded())
-    launch, nbytes = product.launcher(algorithm), algorithm.workspace
-
-    def start(*addresses: int) -> None:
-        workspace = allocate(nbytes) if nbytes else None
-        try:
-            launch(0 if workspace is None else workspace.ptr, *addresses)
-        except cublas.Unsupported:
-            own = cublas.likely_fastest(problem)
-            workspace = allocate(own.workspace)
-            product.launcher(own)(workspace.ptr, *addresses)
-
-    return start
+    alignments = math.gcd(stray_bytes[0], cublas.ALIGNMENT), math.gcd(stray_bytes[1], cublas.ALIGNMENT)
+    extras: dict[str, Any] = {"addend": "bias" if has_bias else None, "tf32": cublas.uses_tf32(dtype)}
+    return _Launcher(cublas.Problem(a, b, (m, n), k, n, dtype, out_dtype, alignments, **extras), count)
 
 
-def in_cublas(a: Any, b: Any, bias: Any = None, out_dtype: Any = None) -> Any:
-    """a b + bias on cuBLASLt. The bias is contiguous and aligned, and no size is 0 or reaches 2^31."""
-    at, bt, dtype = a.data.ptr, b.data.ptr, a.dtype
-    operands = (a.shape, a.strides, at % cublas.ALIGNMENT), (b.shape, b.strides, bt % cublas.ALIGNMENT)
+def in_cublas(a: Any, b: Any, bias: Any = None, out_dtype: Any = None, rounded: Any = cublas.rounded) -> Any:
+    """a b + bias on cuBLASLt. The bias is contiguous and aligned, and no size reaches 2^31.
+
+    A Linear's row count is the result's in `x wᵀ` and `g w`, and is the depth in `gᵀ x`. No stride depends on it.
+    """
+    (m, k), n, strides, dtype = a.shape, b.shape[1], a.strides + b.strides, a.dtype
     out_dtype = dtype if out_dtype is None else out_dtype
-    if (start := _start_in_cublas(operands, dtype, out_dtype, bias is not None, is_tf32_allowed())) is None:
+    if not (m and k and n):
+        return driver.cupy().zeros((m, n), out_dtype)
+    if strides[1] == dtype.itemsize:
+        count, sizes = m, (asked := rounded(m), k, n)
+    elif strides[3] == dtype.itemsize:
+        count, sizes = k, (m, asked := rounded(k), n)
+    else:
+        count, asked, sizes = 0, 0, (m, k, n)
+    at, bt = a.data.ptr, b.data.ptr
+    stray_bytes = at % cublas.ALIGNMENT, bt % cublas.ALIGNMENT
+    launcher = _launcher(sizes, asked, strides, stray_bytes, (dtype, out_dtype), bias is not None, is_tf32_allowed())
+    if launcher is None:
         a, b = (x if x.flags.c_contiguous or x.flags.f_contiguous else x.copy() for x in (a, b))
         return in_cublas(a, b, bias, out_dtype)
-    out = type(a)((a.shape[0], b.shape[1]), out_dtype)
-    start(out.data.ptr, at, bt, 0 if bias is None else bias.data.ptr)
+    out = type(a)((m, n), out_dtype)
+    try:
+        launcher.start(count, out.data.ptr, at, bt, 0 if bias is None else bias.data.ptr)
+    except cublas.Unsupported:
+        if count == asked:
+            raise
+        return in_cublas(a, b, bias, out_dtype, rounded=int)  # ask for this very count
     return out
 
 

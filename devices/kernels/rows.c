@@ -23,13 +23,14 @@ int put_rows(const Rows* a, int thread, int threads) {
   return 0;
 }
 
-// out = 0; out[ids[i]] += rows[i]. Threads share the work as above, so the sums have a fixed order.
+// out = table, or 0 if there is none; out[ids[i]] += rows[i]. Threads share the work as above, so the sums have a fixed order.
 int add_rows(const Rows* a, int thread, int threads) {
   const int64_t first = mg_share(a->count, thread, threads), end = mg_share(a->count, thread + 1, threads);
   const int64_t *ids = a->ids, count = a->id_count, width = a->row_bytes / sizeof(T);
   const T* restrict rows = a->rows;
   T* restrict out = a->out;
-  memset(out + first * width, 0, (end - first) * a->row_bytes);
+  if (a->table) memcpy(out + first * width, (const T*)a->table + first * width, (end - first) * a->row_bytes);
+  else memset(out + first * width, 0, (end - first) * a->row_bytes);
   for (int64_t i = 0; i < count; i++)
     if (ids[i] >= first && ids[i] < end)
       for (int64_t j = 0; j < width; j++) out[ids[i] * width + j] += rows[i * width + j];

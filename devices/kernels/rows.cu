@@ -24,7 +24,7 @@ MG_KERNEL put_rows(MG_ARGUMENTS(Arguments) a) {
   if (const int64_t at = place<Unit>(a); at >= 0) ((Unit*)a.out)[at] = ((const Unit*)a.rows)[mg_thread()];
 }
 
-// `out` already holds zeros. The additions are atomic, so their order varies.
+// `out` already holds zeros or the table. The additions are atomic, so their order varies.
 MG_KERNEL add_rows(MG_ARGUMENTS(Arguments) a) {
   if (const int64_t at = place<T>(a); at >= 0) atomicAdd((T*)a.out + at, ((const T*)a.rows)[mg_thread()]);
 }

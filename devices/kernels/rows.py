@@ -1,6 +1,6 @@
-"""The launches of rows.c and rows.cu, for compiled steps and for eager mode's sums.
+"""The launches of rows.c and rows.cu, for compiled steps and for eager mode.
 
-To pick and place rows, eager mode runs the array code, which reads a strided table as it lies.
+Eager mode passes the sizes with each launch. It leaves put_rows, and picking from a strided table, to the array code.
 """
 
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.base import Meta, dtypes
 from minigrad.compiler.native import is_contiguous
-from minigrad.core import DEVICES
+from minigrad.core import DEVICES, OPS
 from minigrad.devices.common.arguments import Given
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_type
 from minigrad.devices.common.planned import THREADED_BYTES, Job
@@ -22,12 +22,14 @@ from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import THREADS
 from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, LibraryCall, loaded, module_of, over, packed, zeroing
 from minigrad.devices.determinism import are_deterministic_algorithms_enabled
+from minigrad.devices.kernels import parts
 from minigrad.plugins import register_kernel
 from minigrad.plugins.kernel import Kernel
 
 SUMMED = {dtypes.int64: "uint64_t", dtypes.float32: "float", dtypes.float64: "double"}  # unsigned sums wrap alike
 LEAST_ADDED = 1 << 11  # on the CPU, an eager sum of fewer elements does not wait for the C compiler
 _DEVICE_TO_DEVICE = 3  # cudaMemcpyKind
+_PARTS = frozenset(["add", "add_rows"])
 _address = DEVICES["cpu"].backend().address
 
 
@@ -76,35 +78,65 @@ def _plan_cuda(op: str, job: Job, **_: int) -> list[Any]:
     return [LibraryCall(copy, [call.out, job.inputs[0]]), launch]
 
 
-def _is_worth_compiling(rows: Meta, ids: Meta, *, count: int) -> bool | str:
+def _is_worth_compiling(rows: Meta, ids: Meta, **attrs: int) -> bool | str:
     if not rows.numel or (rows.device.type == "cpu" and not (rows.numel >= LEAST_ADDED and runtime.usable())):
         return "the call is too small to be worth compiling for"
     return True
+
+
+def _adds_to_table(table: Meta, ids: Meta, rows: Meta) -> bool | str:
+    if table.device.type == "cuda" and _needs_an_order(rows, ids, count=0) is True:
+        return "deterministic algorithms are on"
+    verdict = _is_worth_compiling(rows, ids)
+    return parts.can_replace(table.device, _PARTS) if verdict is True else verdict
 
 
 @functools.cache
 def _adder(device: str, dtype: Any, threaded: bool = False) -> Callable[..., None]:
     """The launch of add_rows for any sizes."""
     summed = f"typedef {SUMMED[dtypes.from_numpy(dtype)]} T;"
-    names = "rows", "ids", "out", "count", "id_count", "row_bytes"
-    arguments: dict[str, Any] = {"table": None} | {name: Given(i) for i, name in enumerate(names)}
+    names = "rows", "ids", "out", "table", "count", "id_count", "row_bytes"
+    arguments: dict[str, Any] = {name: Given(i) for i, name in enumerate(names)}
     if device == "cpu":
         return starter([KernelSource.of("rows.c", summed).launch("add_rows", arguments)], threaded)
     return loaded(_source(summed).launch("add_rows", arguments | {"fault": None}, Given(-1), THREADS))
 
 
-def _add_in_c(rows: Any, ids: Any, *, count: int) -> Any:
-    out = np.empty((count, *rows.shape[ids.ndim :]), rows.dtype)
-    arrays = np.ascontiguousarray(rows), np.ascontiguousarray(ids), out
+def _add_in_c(table: Any, ids: Any, rows: Any, count: int = 0) -> Any:
+    """Without a table, it adds to `count` rows of zeros."""
+    out = np.empty((count, *rows.shape[ids.ndim :]) if table is None else table.shape, rows.dtype)
+    arrays = [x if x is None else np.ascontiguousarray(x) for x in (rows, ids, out, table)]
     start = _adder("cpu", rows.dtype, rows.nbytes + out.nbytes >= THREADED_BYTES)
-    start([*map(_address, arrays), count, ids.size, rows.nbytes // ids.size])
+    start([*[0 if x is None else _address(x) for x in arrays], len(out), ids.size, rows.nbytes // ids.size])
     return out
 
 
-def _add_in_cuda(rows: Any, ids: Any, *, count: int) -> Any:
-    out, rows, ids = driver.cupy().zeros((count, *rows.shape[ids.ndim :]), rows.dtype), packed(rows), packed(ids)
-    sizes = count, ids.size, rows.nbytes // ids.size, -(-rows.size // THREADS)
-    _adder("cuda", rows.dtype)([rows.data.ptr, ids.data.ptr, out.data.ptr, *sizes], 0)
+def _add_in_cuda(table: Any, ids: Any, rows: Any, count: int = 0) -> Any:
+    shape, rows, ids = (count, *rows.shape[ids.ndim :]), packed(rows), packed(ids)
+    out = driver.cupy().zeros(shape, rows.dtype) if table is None else DEVICES["cuda"].copy(table)
+    sizes = len(out), ids.size, rows.nbytes // ids.size, -(-rows.size // THREADS)
+    _adder("cuda", rows.dtype)([rows.data.ptr, ids.data.ptr, out.data.ptr, 0, *sizes], 0)
+    return out
+
+
+def _add_to_zeros(add: Callable[..., Any], rows: Any, ids: Any, *, count: int) -> Any:
+    return add(None, ids, rows, count)
+
+
+@functools.cache
+def _taker(unit: int) -> Callable[..., None]:
+    names = "table", "ids", "out", "id_count", "row_bytes"
+    arguments = {name: Given(i) for i, name in enumerate(names)} | dict.fromkeys(("rows", "count", "fault"))
+    return loaded(_source("typedef float T;", unit).launch("take_rows", arguments, Given(-1), THREADS))
+
+
+def _take_in_cuda(table: Any, ids: Any) -> Any:
+    """The host needs half as long for this as for CuPy's `take`."""
+    if not (table.flags.c_contiguous and table.size and ids.size):
+        return OPS["take_rows"].forward(driver.cupy(), table, ids)
+    out, ids, at = type(table)(ids.shape + table.shape[1:], table.dtype), packed(ids), table.data.ptr
+    unit = math.gcd(row_bytes := out.nbytes // ids.size, at, PIECE_BYTES)
+    _taker(unit)([at, ids.data.ptr, out.data.ptr, ids.size, row_bytes, -(-out.nbytes // (unit * THREADS))], 0)
     return out
 
 
@@ -135,5 +167,8 @@ for kind, plan in (CpuKernel, _plan_cpu), (CudaKernel, _plan_cuda):
         facts = {"dtypes": SUMMED if op == "add_rows" else None, "updates": op == "put_rows"}
         kind.register(op, functools.partial(plan, op), _accepts, in_eager=False, reads=is_contiguous, **facts)
 for device, name, run in ("cpu", "built-in C", _add_in_c), ("cuda", "built-in CUDA", _add_in_cuda):
-    Kernel("add_rows", DEVICES[device], name, run, SUMMED, (_accepts, _is_worth_compiling), "never").add()
+    to_zeros = functools.partial(_add_to_zeros, run)
+    Kernel("add_rows", DEVICES[device], name, to_zeros, SUMMED, (_accepts, _is_worth_compiling), "never").add()
+    Kernel("index_add", DEVICES[device], name, run, SUMMED, (_accepts, _adds_to_table), "never").add()
+register_kernel("take_rows", "cuda", _take_in_cuda, accepts=_accepts, in_compiled="never", name="built-in CUDA")
 register_kernel("add_rows", "cuda", _add_in_order, accepts=_needs_an_order, name="ordered")

@@ -127,7 +127,7 @@ def _served(view: Any) -> Tensor:
 
 
 def _layout_after(layout: Layout | None, step: Step, result: Tensor) -> Layout | None:
-    if not (count := result.numel()):
+    if (layout is None and step.op == "reshape") or not (count := result.numel()):
         return None
     start = layout or Layout.row_major(step.input_shape)
     try:

@@ -202,16 +202,17 @@ def _call_backward(node: Node, op: Any, sums: Sums, needs: tuple[bool, ...]) -> 
 
 def _fit(name: str, gradient: Tensor, meta: Meta) -> Tensor:
     """Undo broadcasting and type promotion, so that no rule has to. The gradients of broadcast copies are summed."""
-    if gradient.device is not meta.device:
-        raise RuntimeError(f"{name}: backward gave a gradient on {gradient.device} for an input on {meta.device}")
-    if gradient.shape != meta.shape:
-        padded = (1,) * (gradient.ndim - meta.ndim) + meta.shape
-        if len(padded) != gradient.ndim or any(a not in (1, b) for a, b in zip(padded, gradient.shape, strict=True)):
-            raise RuntimeError(f"{name}: backward gave a gradient of shape {gradient.shape} for an input {meta}")
+    shape, dtype, device = gradient.meta
+    if device is not meta.device:
+        raise RuntimeError(f"{name}: backward gave a gradient on {device} for an input on {meta.device}")
+    if shape != meta.shape:
+        padded = (1,) * (len(shape) - meta.ndim) + meta.shape
+        if len(padded) != len(shape) or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
+            raise RuntimeError(f"{name}: backward gave a gradient of shape {shape} for an input {meta}")
         gradient = apply("sum", gradient, dims=tuple([d for d, size in enumerate(padded) if size == 1]))
-        if len(padded) > meta.ndim:
+        if padded != meta.shape:
             gradient = apply("reshape", gradient, shape=meta.shape)
-    return gradient if gradient.dtype is meta.dtype else gradient.to(meta.dtype)
+    return gradient if dtype is meta.dtype else gradient.to(meta.dtype)
 
 
 # A walk with targets, as in `autograd.grad`

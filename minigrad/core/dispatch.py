@@ -54,7 +54,9 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
         key += key_of_attrs(op, attrs)
 
     try:
-        prepared = op.prepared.get(key := tuple(key))
+        prepared = op.prepared[key := tuple(key)]
+    except KeyError:
+        prepared = None
     except TypeError:  # an attribute is a tuple that holds a list
         prepared, key = None, (UNREPEATABLE,)
     if prepared is None or prepared.casts or interceptors:

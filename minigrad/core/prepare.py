@@ -30,7 +30,7 @@ from minigrad.core.op import Op
 from minigrad.core.switches import modes
 from minigrad.core.tensor import Tensor
 
-MAX_PREPARED = 2048  # for each op
+MAX_PREPARED = 512  # for each op
 # The most bytes that the tape keeps alive for pictures. A leaf is likely to be a weight, which each step replaces.
 KEPT_BYTES, KEPT_LEAF_BYTES = 4096, 64
 _EXACT = frozenset([int, bool, str, tuple, type(None), Meta, dtypes.DType])  # two of one type are alike if equal

@@ -4,6 +4,7 @@ Integers, 0-d tensors, slices, None and `...` make a view. Other tensors then pi
 front and flatten into one, the indices fold into one row number, and `take_rows` does the rest.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -13,16 +14,36 @@ from minigrad.base import Shape, broadcast_shapes, dtypes
 from minigrad.core import Tensor, aliasing, dispatch, modes
 from minigrad.memory import in_place
 from minigrad.memory.copying import from_data
-from minigrad.methods.bounds import are_below
+from minigrad.methods import bounds
 
 
 def get(x: Tensor, key: Any) -> Tensor:
+    if (picked := _get_rows(x, key if type(key) is tuple else (key,))) is not None:
+        return picked
     view, indices = _basic(x, _parts(x, key))
     if not indices:
         return view
     rows, order = _rows(view, indices)
     picked = dispatch.apply("take_rows", _table(view, order, len(indices)), rows)
     return aliasing.snapshot(_permuted(picked, _result_order(indices, rows.ndim, len(order))), modes.grad)
+
+
+def _get_rows(x: Tensor, parts: tuple[Any, ...]) -> Tensor | None:
+    """`x[i]`, `x[i, j, None]` or `x[mask]` in at most two ops, as a router wants them. None for any other key."""
+    indices = [part for part in parts if isinstance(part, Tensor)]
+    if not indices or modes.interceptors or not bounds.has_arrays(x) or aliasing.root_cell(x).backing:
+        return None
+    if any(part is not None for part in parts[len(indices) :]):
+        return None
+    meta, first, count = x.meta, indices[0].meta, len(indices)
+    if count == 1 and first.shape and first == (meta.shape[: first.ndim], dtypes.bool_, meta.device):
+        rows, count = bounds.nonzero(indices[0], is_flat=True)[0], first.ndim
+    elif (folded := bounds.folded(indices, meta)) is not None:
+        rows = folded
+    else:
+        return None
+    shape = math.prod(meta.shape[:count]), *[1] * (len(parts) - len(indices)), *meta.shape[count:]
+    return dispatch.apply("take_rows", x if shape == meta.shape else dispatch.apply("reshape", x, shape=shape), rows)
 
 
 def put(x: Tensor, key: Any, value: Any) -> None:
@@ -133,7 +154,7 @@ def _basic(x: Tensor, parts: list[Any]) -> tuple[Tensor, dict[int, Tensor]]:
 
 def row_numbers(index: Tensor, size: int) -> Tensor:
     """Checked, and counted from the front."""
-    if are_below(index := index.long(), size):
+    if bounds.are_below(index := index.long(), size):
         return aliasing.snapshot(index, taped=False)
     index = dispatch.apply("check_index", index, low=-size, high=size)
     return index.where(index >= 0, index + size)

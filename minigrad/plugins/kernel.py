@@ -23,6 +23,10 @@ from minigrad.plugins import tracing
 InCompiled = Literal["always", "alone", "never"]
 
 
+class ReadsSizes(functools.partial[Any]):
+    """A function on arrays that takes its sizes from them, and so serves calls with other row counts too."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Kernel:
     """What `register_kernel` returns. This class runs Python; those in `devices/` launch C, CUDA or core programs."""
@@ -67,7 +71,7 @@ class Kernel:
         Dispatch keeps it for all calls of that kind. Their numbers may differ, and so may their arrays' strides.
         """
         assert self.run is not None
-        return functools.partial(self.run, **attrs)
+        return ReadsSizes(self.run, **attrs)
 
     def add(self) -> None:
         """Put the kernel first in its device's list."""

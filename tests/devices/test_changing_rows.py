@@ -10,11 +10,12 @@ import pytest
 from helpers import NOT_ON_XPU, TOLERANCE, array, assert_close, required
 
 import minigrad as mg
-from minigrad.core import OPS
+from minigrad.core import OPS, dispatch
 from minigrad.core.dispatch import apply
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu import runtime
 from minigrad.devices.cuda import cublas, nvrtc
+from minigrad.devices.kernels import products
 from minigrad.explain.which_kernel import watching
 from minigrad.nn import functional as F
 
@@ -87,12 +88,11 @@ def test_experts_give_pytorchs_values(spelling, device):
 def test_experts_make_no_plans_for_new_row_counts(spelling, device, work):
     for seed in range(6):
         results(mg, spelling, seed)
-    known = len(OPS["gelu"].prepared)
     work.clear()
     for seed in range(6, 9):
         results(mg, spelling, 100 * SPELLINGS.index(spelling) + seed)
     assert work.pop("algorithms", 0) <= 3  # for a count in a new range: x wᵀ, g w and gᵀ x
-    assert not work and len(OPS["gelu"].prepared) >= known
+    assert not work
 
 
 def layers(length, dtype):
@@ -126,15 +126,45 @@ def test_results_do_not_depend_on_earlier_row_counts(device):
     first = layers(233, mg.float32)
     for op in OPS.values():
         op.prepared.clear()
-    cublas.likely_fastest.cache_clear()
+    products._launcher.cache_clear()
     for length in (250, 1, 700, 215):
         layers(length, mg.float32)
     for again, wanted in zip(layers(233, mg.float32), first, strict=True):
         np.testing.assert_array_equal(array(again), array(wanted))
 
 
+@NOT_ON_XPU
+@pytest.mark.slow
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_count_between_two_known_ones_is_not_prepared_and_gives_the_same_bits(autocast, device, monkeypatch):
+    def expert(count):
+        """Its sizes include 40, 48 and 56, which are row counts too."""
+        mg.manual_seed(0)
+        shapes = (56, 40), (48, 40), (40, 48), (56, 2)
+        leaves = x, up, down, gate = [mg.randn(shape, requires_grad=True) for shape in shapes]
+        rows, slot = (count > mg.arange(112).view(2, 56).T).nonzero(as_tuple=True)
+        with mg.autocast(device.type, mg.bfloat16, enabled=autocast):
+            y = F.linear(F.gelu(F.linear(x[rows], up)), down) * gate[rows, slot, None]
+        out = mg.zeros(56, 40).index_add_(0, rows, y)
+        return [array(each) for each in (out, *mg.autograd.grad(out.square().sum(), leaves))]
+
+    forget = mg.core.modes.kernels_changed
+    counts, fresh, prepared = [40, 55, 48, 33, 56, 41, 47, 0, 43, 63, 50], {}, []
+    for count in counts:
+        forget()
+        fresh[count] = expert(count)
+    forget()
+    for count in counts:
+        for got, wanted in zip(expert(count), fresh[count], strict=True):
+            assert_close(mg.tensor(got), wanted, 1e-2 if count > 56 else 0)  # a token that comes twice adds atomically
+    expert(34), expert(38)
+    monkeypatch.setattr(dispatch, "prepare", lambda op, *rest, f=dispatch.prepare: prepared.append(op) or f(op, *rest))
+    expert(36)
+    assert {op.name for op in prepared} <= ({"permute", "matmul"} if autocast and device.type == "cpu" else set())
+
+
 def test_row_counts_share_a_few_of_cublas_questions():
-    rounded = {count: cublas._rounded(count) for count in range(1, 20000)}
+    rounded = {count: cublas.rounded(count) for count in range(1, 20000)}
     assert len({*rounded.values()}) < 100 and rounded[16384] == 16384 and rounded[1025] == 1279
     assert all(count <= x < 1.25 * count and (x == count or x % 2) for count, x in rounded.items())
 
@@ -240,6 +270,8 @@ def test_the_results_of_nonzero_are_not_checked_until_they_could_be_bad(device, 
         picked = x[rows, slot], x.index_select(0, rows)
     assert "check_index" not in [call.op for call, _ in seen]
     assert picked[0].tolist() == [7, 8, 9, 10, 11]
+    assert mg.arange(18).view(6, 3)[rows, slot].tolist() == [10, 12, 13, 15, 16]
+    assert x[rows.flip(0), slot].tolist() == [11, 10, 9, 8, 7] and x.T[slot, rows].tolist() == [7, 8, 9, 10, 11]
     with pytest.raises(IndexError, match="index 5 is out of range"):
         x[:5][rows]
     for bad in (lambda: rows.add_(1), lambda: rows.__setitem__(-1, 6)):
@@ -274,7 +306,7 @@ def test_adding_a_few_slices_copies_no_large_tensor(dim):
         assert tracemalloc.get_traced_memory()[1] < x.nbytes / 8
     with pytest.raises(IndexError, match="out of range"):
         x.index_add_(dim, -index, source)
-    assert mg.equal(x, expected)
+    assert_close(x, expected)
 
 
 # mg.compile

@@ -81,7 +81,7 @@ class FakeCublasLt:
     def __init__(self):
         self.status, self.states, self.preferences = 0, [0], {}
 
-    def __getattr__(self, name):
+    def __getitem__(self, name):
         return self.prefer if name == "cublasLtMatmulPreferenceSetAttribute" else lambda *args: 0
 
     def prefer(self, description, attribute, value, size):
@@ -104,8 +104,6 @@ class FakeCublasLt:
 def library(monkeypatch):
     fake = FakeCublasLt()
     monkeypatch.setattr(cublas, "_library", lambda: (fake, None))
-    for name in ("_layout", "_operation"):  # no later product may get the fake's objects
-        monkeypatch.setattr(cublas, name, getattr(cublas, name).__wrapped__)
     return fake
 
 

@@ -379,6 +379,12 @@ record(
     (mg.int64, *FLOATS, *COMPLEX),
 )
 record(
+    "index_add",
+    [Sample((3, 2), NO_IDS, (0, 2))],
+    [(ValueError, "expected rows", lambda: apply("index_add", ones(3, 2), ids(0), ones(2, 2)))],
+    reference=lambda table, ids, rows: table + np.einsum("ia,ib->ab", np.eye(3)[ids.ravel()], rows.reshape(-1, 2)),
+)
+record(
     "put_rows",
     [Sample((3, 2), NO_IDS, (0, 2))],
     [(IndexError, "out of range", lambda: assign(ones(3), ids(-4), 0))],
@@ -429,15 +435,20 @@ record(
 )
 record(  # it rounds, and so has no finite differences; test_changing_rows.py checks its gradients
     "autocast_linear",
-    [
-        Case(partial(apply, "autocast_linear"), lambda x, w, b: (x, w, x @ w.T + b), X(n, 3), X(2, 3), X(2))
-        for n in (2, 0)
-    ],
+    [Sample((0, 3), (2, 3), (2,))],
     [(TypeError, "expected float32", lambda: apply("autocast_linear", ones(3), ones(2, 3).half(), None))],
     (mg.float32,),
+    reference=lambda x, w, b: (x, w, x @ w.T + b),
     result=mg.bfloat16,
     differentiable=False,
     slack=2,
+)
+record(
+    "sum_rows",
+    [Sample((0, 2), shape=(2,)), Sample((3, 1, 2), shape=(1, 2))],
+    [(ValueError, "expected rows", lambda: apply("sum_rows", ones(2, 3), shape=(2,)))],
+    reference=lambda *xs, shape: [x.reshape(-1, *shape).sum(0) for x in xs],
+    result=lambda dtype: mg.float64 if dtype is mg.float64 else mg.float32,
 )
 
 # Normalisation and loss
