@@ -125,6 +125,5 @@ for device, name, product, conditions in (
     ("cpu", "built-in C", in_c, (_are_matrices, matmul.beats_numpy, CpuKernel.can_compile)),
     ("cuda", "cuBLAS", in_cublas, (_are_matrices,)),
 ):
-    Kernel(
-        "matmul", DEVICES[device], name, functools.partial(_matmul, product), dtypes.FLOATS, conditions, "never"
-    ).add()
+    run = functools.partial(_matmul, product)
+    Kernel("matmul", DEVICES[device], name, run, dtypes.FLOATS, conditions, "never").add()
