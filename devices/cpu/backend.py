@@ -32,7 +32,7 @@ class CpuBackend(Backend):
     device = "cpu"
     overwrites = True
     limits = Limits("two CPU cores", 20e9, 150e9, 1e-6)
-    widest_merge = 2
+    widest_merge = 128
 
     def usable(self) -> bool:
         return runtime.usable()

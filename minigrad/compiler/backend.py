@@ -79,9 +79,9 @@ class Backend:
     refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError, Warning)
     reports_late = False  # may an IndexError be that of an earlier run?
     limits: Limits
-    #: Matmuls that share an operand are merged only if their average result is at most this many times its size.
-    #: Beside more arithmetic than that, reading the operand again costs nothing.
-    widest_merge = 4
+    #: Beside the arithmetic for more columns than this, reading a matmul's input again costs nothing. So layers that
+    #: widen their input to that many, as gate and up do, are not merged.
+    widest_merge = 1024
 
     def usable(self) -> bool:
         """Are the tools that `build` needs here?"""

@@ -23,6 +23,7 @@ from minigrad.rewrites.siblings import Editor, grouped, origin_of_all
 
 LARGEST = 16 << 20  # bytes of joined weights. Larger products keep the machine busy on their own.
 WIDEST = 12  # times the shared operand. Merged results are all in memory at once, which those of experts need not be.
+COPY = 4  # what a joined byte costs. It is read and written, and a second read of x mostly comes from the cache.
 ALIGNED = 8  # elements. A part of another width would shift its neighbours off the boundaries that fast kernels need.
 
 
@@ -151,15 +152,17 @@ class _Merger:
         """Does merging save more bytes than it copies? A launch counts as the bytes that could be moved in its time."""
         first, shared = group[0], group[0].node.metas[1 - dim]
         joined, results = sum(x.node.metas[dim].nbytes for x in group), sum(x.result.meta.nbytes for x in group)
-        backend = self.g.backends(shared.device)
-        widest = min(WIDEST, backend.widest_merge * len(group))
-        if joined > min(LARGEST, shared.nbytes + results) or results > widest * shared.nbytes:
-            return False
+        backend, inner = self.g.backends(shared.device), shared.shape[dim]
         # Each further product reads x once. Its gradients read x again, and read and write the sum that is dx.
-        trips = 4 if self.summing[first.part(1 - dim, 1 - dim)] else 1
+        depth, across = self.levels[first.result].before, self.summing[first.part(1 - dim, 1 - dim)]
+        trips = 4 if any(self.levels[x.result].before > depth for x, _ in across) else 1
+        if joined > min(LARGEST, trips * (shared.nbytes + results)) or results > WIDEST * shared.nbytes:
+            return False
+        if all(x.width(dim) > max(2 * inner, backend.widest_merge) for x in group):
+            return False
         launch = backend.limits.launch_seconds * backend.limits.bytes_a_second
         saved = trips * (len(group) - 1) * (shared.nbytes + launch)
-        return saved > 2 * (joined + sum(x.result.meta.nbytes for x in group if self._needs_own_pass(x.result)))
+        return saved > COPY * joined + 2 * sum(x.result.meta.nbytes for x in group if self._needs_own_pass(x.result))
 
     def _needs_own_pass(self, var: Var) -> bool:
         """As a slice, would it be copied for the caller, or miss a sum that its matmul could have made?"""

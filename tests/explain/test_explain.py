@@ -115,7 +115,7 @@ def test_bytes_against_the_counters_of_the_xpu(device):
     pairs = [(kernel, event.row.bytes_moved) for kernel, event in zip(report.kernels, events, strict=True)]
     assert all(kernel.bytes_moved <= counted for kernel, counted in pairs)
     exact = {kernel.name for kernel, counted in pairs if kernel.bytes_moved == counted}
-    assert {"fused silu, mul", "fused attention", "fused silu, mul_backward, silu_backward, linear_backward"} <= exact
+    assert {"fused silu, mul", "fused attention", "fused silu, mul_backward, linear_backward, silu_backward"} <= exact
 
 
 @ON_XPU

@@ -264,9 +264,10 @@ def test_products_are_merged_only_where_that_pays(rows, width, columns, matmuls,
     assert count(report.on(target)) == matmuls
 
 
-def test_the_cpu_leaves_a_wide_gate_and_up_apart_since_arithmetic_bounds_them():
-    report = explained(lambda x, gate, up: (x @ gate).sigmoid() * (x @ up), (4096, 128), (128, 384), (128, 384))
-    assert [count(report.on(target)) for target in ("cpu", "cuda")] == [2, 1]
+@pytest.mark.parametrize(("width", "hidden", "matmuls"), [(32, 96, [1, 1]), (384, 1024, [2, 1]), (768, 2048, [2, 2])])
+def test_a_wide_gate_and_up_stay_apart_since_arithmetic_bounds_them(width, hidden, matmuls):
+    report = explained(lambda x, gate, up: (x @ gate).sigmoid() * (x @ up), (65536, width), *[(width, hidden)] * 2)
+    assert [count(report.on(target)) for target in ("cpu", "cuda")] == matmuls
 
 
 def test_results_that_would_have_to_be_copied_out_are_not_merged():
