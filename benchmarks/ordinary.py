@@ -63,13 +63,13 @@ def race(name: str, script: Script, device: str, processes: list[Process], round
     """A row of the table. `processes` has minigrad's first."""
     reports = [process.answer() for process in processes]
     if None in reports:
-        raise SystemExit(f"{name}: {processes[reports.index(None)].name} failed")
+        raise RuntimeError(f"{name}: {processes[reports.index(None)].name} failed")
     ours, theirs = (report["losses"] for report in reports)
     if not (gap := float(np.abs(np.subtract(ours, theirs)).max())) < script.tolerance(device):
-        raise SystemExit(f"{name}: the losses differ by {gap:.2g}\nminigrad: {ours}\nPyTorch: {theirs}")
+        raise RuntimeError(f"{name}: the losses differ by {gap:.2g}\nminigrad: {ours}\nPyTorch: {theirs}")
     turns = [[process.time_a_round(seconds) for process in processes] for _ in range(rounds)]
     if any(None in turn for turn in turns):
-        raise SystemExit(f"{name}: a process failed while it was timed")
+        raise RuntimeError(f"{name}: a process failed while it was timed")
     times = [[1e3 * x for x in each] for each in zip(*turns, strict=True)]
     medians = [*map(statistics.median, times)]
     cells = [f"{median:8.2f} ({min(x):.2f}-{max(x):.2f})" for median, x in zip(medians, times, strict=True)]
@@ -94,18 +94,25 @@ def main() -> None:
     scripts = {name: Script(FORMS[name], sizes, args.fused) for name in args.forms or DEFAULT_FORMS[args.device]}
     print(f"{mg.device(args.device).describe()}\n{sizes}")
     print(f"{'ms a step':13}{'minigrad':26}{' PyTorch':26}as fast     tenth losses  loss gap       peak MB", flush=True)
+    failures: list[str] = []
     started: dict[str, list[Process]] = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         try:
             for name, script in scripts.items():
-                for each in (x for x in (scripts if args.parallel_setup else [name]) if x not in started):
+                new = [each for each in (scripts if args.parallel_setup else [name]) if each not in started]
+                for each in new:
                     started[each] = [Process(x, scripts[each], args.device, Path(caches)) for x in LIBRARIES]
-                for process in (x for pair in started.values() for x in pair):
+                for process in (x for each in new for x in started[each]):
                     process.wait()  # nothing is timed while another process compiles
-                print(race(name, script, args.device, started[name], args.rounds, args.round_seconds), flush=True)
+                try:
+                    print(race(name, script, args.device, started[name], args.rounds, args.round_seconds), flush=True)
+                except RuntimeError as error:
+                    failures.append(str(error))
         finally:
             for process in (x for pair in started.values() for x in pair):
                 process.close(patience=0)
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -148,7 +148,7 @@ def training_step(torch: Any, form: Form, sizes: Sizes, device: str, **adam: Any
     """One step on a new model, which is compiled unless the form compiles nothing. The caller compiles a whole step."""
     torch.backends.cuda.matmul.allow_tf32 = form.tf32 and device == "cuda"
     model, half = gpt(torch, form, sizes).to(device), device == "cuda" and not form.tf32
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, **adam)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, **adam)
     if form.compiles == "model" or (form.compiles == "step" and torch.__name__ == "torch"):
         model = torch.compile(model)
 
