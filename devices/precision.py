@@ -5,7 +5,7 @@ program that flips it back and forth plans each call twice, and not at each flip
 """
 
 from minigrad.core import modes
-from minigrad.plugins import tracing
+from minigrad.plugins import Tracer
 
 _allowed = False
 
@@ -14,7 +14,8 @@ def allow_tf32(allowed: bool) -> None:
     """It holds for all threads."""
     global _allowed
     if allowed != _allowed:
-        tracing.pause("set_float32_matmul_precision")  # the products that are still pending were called before this
+        if trace := Tracer.current():  # the products that are still pending were called before this
+            trace.catch_up("it changes the precision of float32 matmuls")
         _allowed = allowed
         modes.kernels_flipped()
 

@@ -12,7 +12,7 @@ import functools
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,10 @@ def for_each(function: Callable[..., Any], *columns: list[Tensor], **settings: A
         if not at_once(function.__name__.strip("_"), function, function, chosen, settings):
             for row in zip(*chosen, strict=True):
                 function(*row, **settings)
+            if not modes.interceptors and chosen[0][0].device.type == "cpu":
+                _make_row_major(
+                    x._cell for x in chosen[0] if _are_plain([x], x.device)
+                )  # `fill_` may leave a broadcast
 
 
 def by_kind(tensors: list[Tensor]) -> list[list[int]]:
@@ -65,12 +69,13 @@ def at_once(
     device, is_followed = columns[0][0].device, any(type(x) is not Profiler for x in modes.interceptors)
     if device.type not in ALIGNMENTS or is_followed or modes.disabled:
         return False
-    if device.type == "cpu" and not _has_earned(name, columns[0]):
-        return False
     shared = {key: x for key, x in settings.items() if isinstance(x, Tensor)}
     if replaced_methods() or not _are_plain([*itertools.chain(*columns, shared.values())], device):
         return False
     cells = [[x._cell for x in column] for column in columns]
+    if device.type == "cpu" and not _has_earned(name, columns[0]):
+        _make_row_major(itertools.chain(*cells))
+        return False
     numbers = {key: x for key, x in settings.items() if type(x) is float and x}
     with threads.plan_lock:
         first, *_ = found = [_column(each, device) for each in cells]
@@ -123,6 +128,12 @@ def _column(cells: list[Cell], device: Device) -> Column:
         for value in (cell.value for cell in cells if not is_readable(cell.value.data, device)):
             value.data, value.static = device.copy(value.data), None
     return column
+
+
+def _make_row_major(cells: Iterable[Cell]) -> None:
+    """A call on the CPU leaves its arrays as the kernels would, because their order decides how later sums round."""
+    for value in (cell.value for cell in cells if not cell.value.data.flags.c_contiguous):
+        value.data, value.static = value.data.copy(), None
 
 
 def _kernels_for(

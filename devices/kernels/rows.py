@@ -85,6 +85,8 @@ def _is_worth_compiling(rows: Meta, ids: Meta, **attrs: int) -> bool | str:
 
 
 def _adds_to_table(table: Meta, ids: Meta, rows: Meta) -> bool | str:
+    if table.dtype not in SUMMED:
+        return f"it does not take {table.dtype}"
     if table.device.type == "cuda" and _needs_an_order(rows, ids, count=0) is True:
         return "deterministic algorithms are on"
     verdict = _is_worth_compiling(rows, ids)

@@ -14,6 +14,7 @@ class Adam(Optimizer):
     """Divides a running mean of the gradient by the root of a running mean of its square."""
 
     _decoupled = False
+    _reads = ("betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
 
     def __init__(
         self,

@@ -13,6 +13,8 @@ from minigrad.optim.sgd import has_momentum, momentum_of, with_decay
 class RMSprop(Optimizer):
     """Divides the gradient by the root of a running mean of its square."""
 
+    _reads = ("alpha", "eps", "weight_decay", "momentum", "centered", "maximize")
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -53,6 +55,8 @@ class RMSprop(Optimizer):
 
 class Adagrad(Optimizer):
     """Divides the gradient by the root of the sum of all its squares so far."""
+
+    _reads = ("lr_decay", "weight_decay", "initial_accumulator_value", "eps", "maximize")
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ can replay whatever they are, unless its Python looks at one. That is why a grou
 """
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from minigrad.base import dtypes
@@ -16,10 +16,6 @@ from minigrad.ops.functions import full
 from minigrad.ops.update import rates_of
 from minigrad.plugins import Tracer, is_tracing, untraced
 
-_SETTINGS = frozenset(
-    "alpha amsgrad centered dampening decoupled_weight_decay eps initial_accumulator_value lr_decay maximize momentum "  # noqa: SIM905
-    "nesterov weight_decay".split()
-)
 _RATES = ("beta1", "share1", "log1", "beta2", "share2", "log2")
 
 
@@ -100,12 +96,12 @@ class Group(dict[str, Any]):
         """1 minus a setting."""
         return 1 - self[name]
 
-    def as_arguments(self) -> dict[str, Any]:
-        """What the built-in updates read, as floats and flags under the names that `Arguments` knows."""
-        given = {name: x for name, x in super().items() if name in _SETTINGS and x is not None}
+    def as_arguments(self, names: Collection[str]) -> dict[str, Any]:
+        """These settings, as floats and flags under the names that `Arguments` knows."""
+        given = {name: x for name, x in super().items() if name in names and name != "betas" and x is not None}
         found = {name: x if type(x) is bool else float(x) for name, x in given.items()}
         found |= {f"1 - {name}": float(1 - given[name]) for name in ("alpha", "dampening") if name in given}
-        return found | dict(zip(_RATES, rates_of(self.fixed("betas")), strict=True)) if "betas" in self else found
+        return found | dict(zip(_RATES, rates_of(self.fixed("betas")), strict=True)) if "betas" in names else found
 
 
 class Arguments(dict[str, Any]):

@@ -28,6 +28,8 @@ class Optimizer:
     The built-in optimizers take PyTorch's `foreach`, `capturable` and `fused` as hints, which change nothing.
     """
 
+    _reads: tuple[str, ...] = ()  # the settings that a built-in `update` reads, beside lr. A group may hold other keys.
+
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         if isinstance(params, (Tensor, set)):
             raise TypeError(f"{type(self).__name__}: params must be a list or iterator of tensors, or of dicts")
@@ -136,7 +138,7 @@ class Optimizer:
             [p._grad for p in parameters],
             *([state[name] for state in states] for name in names),
         ]
-        settings = {"lr": group.rate(parameters[0]), **group.as_arguments()}
+        settings = {"lr": group.rate(parameters[0]), **group.as_arguments(self._reads)}
         return at_once(type(self).__name__, type(self), step, columns, settings)
 
     def _step_parameter(self, parameter: Tensor, gradient: Tensor, lr: Tensor, state: Any, group: Any) -> None:

@@ -12,6 +12,8 @@ from minigrad.optim.optimizer import Optimizer, refuse_differentiable
 class SGD(Optimizer):
     """weight -= lr * gradient. With `momentum`, it follows a decaying sum of the gradients instead."""
 
+    _reads = ("momentum", "dampening", "weight_decay", "nesterov", "maximize")
+
     def __init__(
         self,
         params: Iterable[Any],

@@ -76,3 +76,19 @@ def test_flipping_back_and_forth_builds_no_more_plans():
         allow(step % 2 == 1)
         np.testing.assert_allclose(array(square(x)), array(x) @ array(x), rtol=1e-5, atol=1e-6)
     assert square.compilations == 2
+
+
+def test_the_switch_may_be_set_inside_a_function_that_must_not_pause():
+    @mg.compile(fullgraph=True)
+    def square(x):
+        y = x @ x
+        mg.set_float32_matmul_precision("high")
+        return y @ x
+
+    try:
+        assert square.explain(mg.eye(2)).launches
+        mg.set_float32_matmul_precision("highest")
+        assert square(2 * mg.eye(2)).tolist() == [[8, 0], [0, 8]]
+        assert mg.backends.cuda.matmul.allow_tf32
+    finally:
+        mg.set_float32_matmul_precision("highest")

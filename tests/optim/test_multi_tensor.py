@@ -492,3 +492,31 @@ train(30); assert not has_compiled()
 assert all(mg.equal(x, model.state_dict()[name]) for name, x in mg.load({saved!r} + "2").items())
 """
     assert [finish(start(TOY + code, tmp_path)) for code in (first, second)] == ["", ""]
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop", "Adagrad"])
+def test_a_group_may_hold_other_optimizers_keys(name):
+    def stepped(**extra):
+        give_gradients(params := weights([(3,)]))
+        getattr(mg.optim, name)([{"params": params, **extra}], lr=0.1).step()
+        return flat(params).tolist()
+
+    other = {"alpha": "low"} if name == "AdamW" else {"betas": None}
+    assert stepped(**other) == stepped()
+
+
+@slow
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_small_model_with_transposes_rounds_alike_before_and_after_it_earns_kernels(set_to_none, monkeypatch):
+    def trained(patience):
+        monkeypatch.setattr(multi_tensor, "PATIENCE", patience)
+        w, x, u = (mg.tensor(each) for each in numbers(0, [(24, 40), (5, 40), (40, 24)]))
+        optimizer = mg.optim.SGD(params := [mg.nn.Parameter(w), mg.nn.Parameter(u.t().clone())], lr=1.0)
+        for _ in range(100):
+            optimizer.zero_grad(set_to_none)
+            (sum((x @ p.t()).tanh().square().mean() for p in params) + params[1].square().sum().sqrt()).backward()
+            clip_grad_norm_(params, 0.001)
+            optimizer.step()
+        return flat(params).tolist()
+
+    assert trained(0) == trained(math.inf)
