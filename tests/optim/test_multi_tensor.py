@@ -506,17 +506,19 @@ def test_a_group_may_hold_other_optimizers_keys(name):
 
 
 @slow
-@pytest.mark.parametrize("set_to_none", [False, True])
-def test_a_small_model_with_transposes_rounds_alike_before_and_after_it_earns_kernels(set_to_none, monkeypatch):
+@pytest.mark.parametrize("transposed", ["weight", "gradient"])
+def test_a_small_model_with_transposes_rounds_alike_before_and_after_it_earns_kernels(transposed, monkeypatch):
     def trained(patience):
         monkeypatch.setattr(multi_tensor, "PATIENCE", patience)
-        w, x, u = (mg.tensor(each) for each in numbers(0, [(24, 40), (5, 40), (40, 24)]))
-        optimizer = mg.optim.SGD(params := [mg.nn.Parameter(w), mg.nn.Parameter(u.t().clone())], lr=1.0)
-        for _ in range(100):
-            optimizer.zero_grad(set_to_none)
-            (sum((x @ p.t()).tanh().square().mean() for p in params) + params[1].square().sum().sqrt()).backward()
-            clip_grad_norm_(params, 0.001)
+        mg.manual_seed(0)
+        w, x = mg.nn.Parameter(mg.randn(40, 24).t() if transposed == "weight" else mg.randn(24, 40)), mg.randn(5, 40)
+        optimizer = mg.optim.SGD([w], lr=1.0)
+        for _ in range(300):
+            optimizer.zero_grad(set_to_none=transposed == "weight")
+            penalty = w.square().sum().sqrt() if transposed == "weight" else 0
+            ((x @ w.t()).tanh().square().mean() + penalty).backward()
+            clip_grad_norm_([w], 0.001)
             optimizer.step()
-        return flat(params).tolist()
+        return w.tolist()
 
     assert trained(0) == trained(math.inf)
