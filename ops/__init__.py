@@ -8,7 +8,7 @@ with. The public names of this package are the four gradient ops.
 # isort: off
 # The ops
 from minigrad.ops import elementwise, unary, activations, clip, complex, creation, reduction, views, indexing
-from minigrad.ops import matmul, normalization, loss, attention, cache, quantize, random, update, collective
+from minigrad.ops import matmul, mixed, normalization, loss, attention, cache, quantize, random, update, collective
 
 # Functions that are derived from the ops, and have none of their own
 from minigrad.ops import arrange, distributions, functions, pointwise, products, selection, statistics

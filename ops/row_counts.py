@@ -6,28 +6,30 @@ checked nor stored. That is what preparing it would give, because the ops here t
 accept whole ranges of sizes. So no result depends on which counts came before.
 """
 
+import functools
 from typing import Any, NamedTuple
 
-from minigrad.base import Meta
-from minigrad.core import OPS, Call
+from minigrad.base import DType, Meta, Shape
+from minigrad.core import DEVICES, OPS, Call
 from minigrad.core.prepare import MAX_PREPARED, Prepared
 from minigrad.plugins.kernel import ReadsSizes
 
 FEWEST_ROWS = 16
 _MODE_ITEMS, _TENSOR_ITEMS, _NUMBER_ITEMS = 5, 5, 2  # in the key that dispatch makes
 _BY_ROWS = """linear linear_grad autocast_linear matmul relu silu silu_grad gelu gelu_grad dropout rms_norm layer_norm
-norm_grad softmax log_softmax cross_entropy cross_entropy_grad add_rows sum_rows"""
+norm_grad softmax log_softmax cross_entropy cross_entropy_grad add_rows sum_rows mixed_add mixed_mul scaled_rows_grad"""
 #: The tensor whose first axis counts the rows, for each op that is neither elementwise nor a reduction.
 COUNTED_BY = dict.fromkeys(_BY_ROWS.split(), 0) | {"take_rows": 1, "put_rows": 1, "index_add": 1}
+_Counted = tuple[int, Shape, DType, str]  # a position, and all of its Meta but the row count
 
 
 class _Range(NamedTuple):
     fewest: int
     most: int
     sample: Prepared
-    # The positions of the sample's outputs and inputs whose first size is its row count:
-    outputs: list[int]
-    inputs: list[int]
+    # The sample's outputs and inputs whose first size is its row count:
+    outputs: list[_Counted]
+    inputs: list[_Counted]
 
 
 class PreparedByRows(dict[Any, Prepared]):
@@ -63,8 +65,7 @@ class PreparedByRows(dict[Any, Prepared]):
         if (known := self._ranges.get(rest)) and _decisions(_resized(known, rows)) == _decisions(prepared):
             self._ranges[rest] = known._replace(fewest=min(known.fewest, rows), most=max(known.most, rows))
         elif rows:
-            groups = prepared.call.metas, prepared.input_metas
-            outputs, inputs = ([i for i, x in enumerate(metas) if x and x.shape[:1] == (rows,)] for metas in groups)
+            outputs, inputs = _counted(prepared.call.metas, rows), _counted(prepared.input_metas, rows)
             self._ranges[rest] = _Range(rows, rows, prepared, outputs, inputs)
 
     def __missing__(self, key: Any) -> Prepared | None:
@@ -84,12 +85,20 @@ def _resized(known: _Range, rows: int) -> Prepared:
     return Prepared(call, *ways, input_metas, old.unsaved, old.saves_outputs, old.outside)
 
 
-def _with_rows(metas: tuple[Any, ...], positions: list[int], rows: int) -> tuple[Any, ...]:
+def _counted(metas: tuple[Any, ...], rows: int) -> list[_Counted]:
+    return [(i, x.shape[1:], x.dtype, x.device.type) for i, x in enumerate(metas) if x and x.shape[:1] == (rows,)]
+
+
+def _with_rows(metas: tuple[Any, ...], counted: list[_Counted], rows: int) -> tuple[Any, ...]:
     resized = [*metas]
-    for i in positions:
-        shape, dtype, device = metas[i]
-        resized[i] = tuple.__new__(Meta, ((rows, *shape[1:]), dtype, device))  # a quick Meta(...)
+    for i, row, dtype, device in counted:
+        resized[i] = _meta(rows, row, dtype, device)
     return tuple(resized)
+
+
+@functools.lru_cache(1024)  # an expert's ops share their Metas, so the garbage collector has less to look at
+def _meta(rows: int, row: Shape, dtype: DType, device: str) -> Meta:
+    return Meta((rows, *row), dtype, DEVICES[device])
 
 
 def _decisions(x: Prepared) -> tuple[Any, ...]:

@@ -99,6 +99,7 @@ class Problem(NamedTuple):
         return problem._replace(addend=adds, out_alignment=out.alignment(FULL_ALIGNMENT), tf32=uses_tf32(a.dtype))
 
 
+@functools.lru_cache(1024)
 def rounded(count: int) -> int:
     """In eager mode a product takes the algorithm for this many rows, so that cuBLASLt is not asked for each count.
 
@@ -206,7 +207,7 @@ class Product:
         multiply, adds = library.cublasLtMatmul, self.problem.addend
         one, factor = self._factors.ctypes.data, self._factors[1:].ctypes.data
         size, chosen = algorithm.workspace, byref(algorithm)
-        operation, b_layout, a_layout, layout = (x._as_parameter_ for x in (self._operation, *self._layouts))
+        operation, b_layout, a_layout, layout = (x._as_parameter_.value for x in (self._operation, *self._layouts))
 
         def start(workspace: int, out: int, a: int, b: int, addend: int = 0) -> None:
             if adds == "bias":

@@ -69,12 +69,8 @@ def _accepts_rows(*xs: Meta, shape: Shape) -> bool | str:
     return parts.can_replace(xs[0].device, _PARTS) if all(x.numel for x in xs) else "an input is empty"
 
 
-def _sum_rows_on_gpu(*xs: Any, shape: Shape) -> list[Any]:
+def _sum_rows(summed: Callable[..., Any], *xs: Any, shape: Shape) -> list[Any]:
     return [summed(x, shape, x.dtype) for x in xs]
-
-
-def _sum_rows_on_cpu(*xs: Any, shape: Shape) -> list[Any]:
-    return [summed_on_cpu(x, shape) for x in xs]
 
 
 def summed_on_cpu(x: Any, shape: Shape, dtype: Any = None) -> Any:
@@ -83,6 +79,6 @@ def summed_on_cpu(x: Any, shape: Shape, dtype: Any = None) -> Any:
 
 
 _facts: dict[str, Any] = {"dtypes": (dtypes.float32, dtypes.float64), "in_compiled": "never", "name": "columns"}
-register_kernel("sum_rows", "cpu", _sum_rows_on_cpu, accepts=_accepts_rows, **_facts)
-register_kernel("sum_rows", "cuda", _sum_rows_on_gpu, accepts=_accepts_rows, **_facts)
+register_kernel("sum_rows", "cpu", functools.partial(_sum_rows, summed_on_cpu), accepts=_accepts_rows, **_facts)
+register_kernel("sum_rows", "cuda", functools.partial(_sum_rows, summed), accepts=_accepts_rows, **_facts)
 register_kernel("sum", "cuda", _sum, dtypes=dtypes.FLOATS, accepts=_accepts, in_compiled="never", name="columns")

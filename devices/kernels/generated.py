@@ -179,6 +179,7 @@ def register(kind: type[PlannedKernel], launch: Callable[[Program, list[Any]], K
         add(op, least=min(least, LEAST_ACTIVATED))
     for op, shared in ("rms_norm", [1]), ("layer_norm", [1, 2]), ("norm_grad", [2]):
         add(op, row_ndim=lambda attrs: len(attrs["shape"]), shared=shared)
+    add("scaled_rows_grad", row_ndim=lambda attrs: 1)
     add("dropout")
     add("adam", row_ndim=None)
     add("weight_quantize", row_ndim=None)

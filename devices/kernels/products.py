@@ -47,37 +47,36 @@ def in_c(a: Any, b: Any, bias: Any = None, out_dtype: Any = None) -> Any:
     return out
 
 
-class _Launcher:
-    """Queues one kind of product, for any row count that rounds to that of its Problem."""
-
-    def __init__(self, problem: cublas.Problem, count: int) -> None:
-        self._product, self._count, self._lock = cublas.Product(problem), count, threading.Lock()
-        (algorithm,) = self._product.algorithms(1)
-        self._start, self._nbytes = self._product.launcher(algorithm), algorithm.workspace
-        self._allocate = driver.cupy().cuda.alloc
-
-    def start(self, count: int, out: int, a: int, b: int, bias: int) -> None:
-        workspace = self._allocate(self._nbytes) if self._nbytes else None
-        with self._lock:  # another thread may want another count, or another bias
-            if count != self._count:
-                self._product.resize(count)
-                self._count = count
-            self._start(0 if workspace is None else workspace.ptr, out, a, b, bias)
-
-
 @functools.lru_cache(1024)
 def _launcher(
     sizes: Shape, count: int, strides: Shape, stray_bytes: Shape, types: Any, has_bias: bool, tf32: bool
-) -> _Launcher | None:
-    """None if cuBLAS cannot read an operand. `strides` are both operands', and `types` theirs and the result's."""
+) -> Callable[..., None] | None:
+    """It queues one kind of product, for any row count that rounds to `count`. None if cuBLAS cannot read an operand.
+
+    `strides` are both operands', and `types` are theirs and the result's.
+    """
     (m, k, n), (dtype, out_dtype) = sizes, map(dtypes.from_numpy, types)
     steps = [x // dtype.itemsize for x in strides]
     a, b = cublas.matrices(m, k, steps[0], steps[1]), cublas.matrices(k, n, steps[2], steps[3])
     if a is None or b is None:
         return None
     alignments = math.gcd(stray_bytes[0], cublas.ALIGNMENT), math.gcd(stray_bytes[1], cublas.ALIGNMENT)
-    extras: dict[str, Any] = {"addend": "bias" if has_bias else None, "tf32": cublas.uses_tf32(dtype)}
-    return _Launcher(cublas.Problem(a, b, (m, n), k, n, dtype, out_dtype, alignments, **extras), count)
+    problem = cublas.Problem(a, b, (m, n), k, n, dtype, out_dtype, alignments, "bias" if has_bias else None, tf32=tf32)
+    product, lock, allocate = cublas.Product(problem), threading.Lock(), driver.cupy().cuda.alloc
+    (algorithm,) = product.algorithms(1)
+    multiply, nbytes = product.launcher(algorithm), algorithm.workspace
+
+    def start(wanted: int, out: int, a: int, b: int, bias: int) -> None:
+        nonlocal count
+        workspace = allocate(nbytes) if nbytes else None
+        with lock:  # another thread may want another count, or another bias
+            if wanted != count:
+                count = -1  # in case Ctrl-C comes in between
+                product.resize(wanted)
+                count = wanted
+            multiply(0 if workspace is None else workspace.ptr, out, a, b, bias)
+
+    return start
 
 
 def in_cublas(a: Any, b: Any, bias: Any = None, out_dtype: Any = None, rounded: Any = cublas.rounded) -> Any:
@@ -96,14 +95,14 @@ def in_cublas(a: Any, b: Any, bias: Any = None, out_dtype: Any = None, rounded: 
     else:
         count, asked, sizes = 0, 0, (m, k, n)
     at, bt = a.data.ptr, b.data.ptr
-    stray_bytes = at % cublas.ALIGNMENT, bt % cublas.ALIGNMENT
-    launcher = _launcher(sizes, asked, strides, stray_bytes, (dtype, out_dtype), bias is not None, is_tf32_allowed())
+    stray_bytes, tf32 = (at % cublas.ALIGNMENT, bt % cublas.ALIGNMENT), dtype.itemsize == 4 and is_tf32_allowed()
+    launcher = _launcher(sizes, asked, strides, stray_bytes, (dtype, out_dtype), bias is not None, tf32)
     if launcher is None:
         a, b = (x if x.flags.c_contiguous or x.flags.f_contiguous else x.copy() for x in (a, b))
         return in_cublas(a, b, bias, out_dtype)
     out = type(a)((m, n), out_dtype)
     try:
-        launcher.start(count, out.data.ptr, at, bt, 0 if bias is None else bias.data.ptr)
+        launcher(count, out.data.ptr, at, bt, 0 if bias is None else bias.data.ptr)
     except cublas.Unsupported:
         if count == asked:
             raise

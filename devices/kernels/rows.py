@@ -121,10 +121,6 @@ def _add_in_cuda(table: Any, ids: Any, rows: Any, count: int = 0) -> Any:
     return out
 
 
-def _add_to_zeros(add: Callable[..., Any], rows: Any, ids: Any, *, count: int) -> Any:
-    return add(None, ids, rows, count)
-
-
 @functools.cache
 def _taker(unit: int) -> Callable[..., None]:
     names = "table", "ids", "out", "id_count", "row_bytes"
@@ -169,7 +165,7 @@ for kind, plan in (CpuKernel, _plan_cpu), (CudaKernel, _plan_cuda):
         facts = {"dtypes": SUMMED if op == "add_rows" else None, "updates": op == "put_rows"}
         kind.register(op, functools.partial(plan, op), _accepts, in_eager=False, reads=is_contiguous, **facts)
 for device, name, run in ("cpu", "built-in C", _add_in_c), ("cuda", "built-in CUDA", _add_in_cuda):
-    to_zeros = functools.partial(_add_to_zeros, run)
+    to_zeros = functools.partial(lambda add, rows, ids, count: add(None, ids, rows, count), run)
     Kernel("add_rows", DEVICES[device], name, to_zeros, SUMMED, (_accepts, _is_worth_compiling), "never").add()
     Kernel("index_add", DEVICES[device], name, run, SUMMED, (_accepts, _adds_to_table), "never").add()
 register_kernel("take_rows", "cuda", _take_in_cuda, accepts=_accepts, in_compiled="never", name="built-in CUDA")

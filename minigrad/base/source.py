@@ -1,5 +1,6 @@
 """Where does an op come from? Errors, reports and pictures name the user's line, and the modules around it."""
 
+import functools
 import sys
 import weakref
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class _IsLibrary(dict[str, bool]):
 
 
 _is_library = _IsLibrary()
+_source = functools.lru_cache(4096)(Source)  # a line's ops share one, so the garbage collector has less to look at
 
 
 def is_users(frame: FrameType) -> bool:
@@ -53,4 +55,4 @@ def calling_line(skip: int = 1) -> Source:
     frame = sys._getframe(skip)
     while _is_library[frame.f_globals.get("__name__", "")] and (caller := frame.f_back) is not None:
         frame = caller
-    return tuple.__new__(Source, (frame.f_code.co_filename, frame.f_lineno))  # quicker than Source(...)
+    return _source(frame.f_code.co_filename, frame.f_lineno)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import dtypes
-from minigrad.core import Tensor, apply
+from minigrad.core import OPS, Tensor, apply, modes
 from minigrad.memory import layouts
 from minigrad.methods.publish import binary_method, extends_tensor, in_place_form, named, unary_method
+
+_MIXED = {pair for half in dtypes.FLOATS16 for pair in ((half, dtypes.float32), (dtypes.float32, half))}
 
 
 def _reflected(op: str) -> Any:
@@ -39,6 +41,15 @@ def _scaled(x: Tensor, other: Any, alpha: float) -> Any:
     return other * alpha
 
 
+def _op_for(op: str, a: Tensor, b: Any) -> str:
+    """`op`, or its form in ops/mixed.py if one operand is a float32 tensor on the GPU and the other a 16-bit one."""
+    if isinstance(b, Tensor) and (x := a._cell.value.meta).dtype is not (y := b._cell.value.meta).dtype:
+        is_mixed = (x.dtype, y.dtype) in _MIXED and x.shape and y.shape and x.device.type == y.device.type == "cuda"
+        if is_mixed and not modes.interceptors and OPS[op].built_in:
+            return f"mixed_{op}"
+    return op
+
+
 @extends_tensor
 class Arithmetic:
     __array_priority__ = 1000  # so that `np.float64(2) * x` comes to __rmul__
@@ -46,7 +57,12 @@ class Arithmetic:
 
     def add(self: Tensor, other: Any, *, alpha: float = 1) -> Tensor:
         """The sum with `other` times `alpha`."""
-        return apply("add", self, other if alpha == 1 else _scaled(self, other, alpha))
+        other = other if alpha == 1 else _scaled(self, other, alpha)
+        return apply(_op_for("add", self, other), self, other)
+
+    def mul(self: Tensor, other: Any) -> Tensor:
+        """The product with `other`, element by element."""
+        return apply(_op_for("mul", self, other), self, other)
 
     def sub(self: Tensor, other: Any, *, alpha: float = 1) -> Tensor:
         """The difference from `other` times `alpha`."""
@@ -86,8 +102,7 @@ class Arithmetic:
             return self.flatten(0, -2).matmul(other).reshape(*left[:-1], right[1])
         return apply("matmul", self, other)
 
-    __add__, __sub__, __pow__, __matmul__ = add, sub, pow, matmul
-    __mul__ = mul = binary_method("mul", "The product with `other`, element by element.")
+    __add__, __sub__, __mul__, __pow__, __matmul__ = add, sub, mul, pow, matmul
     __truediv__ = binary_method("div", "The quotient by `other`, which is a float even for integers.")
     __floordiv__ = floor_divide = binary_method("floor_divide", "The quotient by `other`, rounded down.")
     __mod__ = remainder = binary_method("remainder", "What `floor_divide` leaves over. It has the sign of `other`.")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad.base import CompileError as CompileError
 from minigrad.core.intercept import Interceptor, intercepting
+from minigrad.core.switches import modes
 
 if TYPE_CHECKING:
     from minigrad.core.execute import Call
@@ -95,7 +96,7 @@ class Watcher(Interceptor):
 
 def is_tracing() -> bool:
     """Are ops being put off?"""
-    return Tracer.current() is not None
+    return bool(modes.interceptors) and Tracer.current() is not None
 
 
 def untraced() -> intercepting:

@@ -229,6 +229,59 @@ def test_a_linear_with_its_casts_gives_autocasts_values_and_two_derivatives(dtyp
         assert got.dtype is wanted.dtype and np.abs(array(got) - array(wanted)).max() < np.abs(array(wanted)).max() / 64
 
 
+@NOT_ON_XPU
+@pytest.mark.parametrize("op", ["add", "mul"])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("half", "shapes"),
+    [
+        (mg.bfloat16, [(37, 24), (37, 1)]),
+        (mg.bfloat16, [(0, 24), (0, 1)]),
+        (mg.bfloat16, [(37, 1), (37, 24)]),
+        (mg.bfloat16, [(5, 1), (5, 1)]),
+        (mg.float16, [(3, 7, 1001), (3, 7, 1)]),
+        (mg.float16, [(6, 6), (6,)]),
+    ],
+)
+def test_operands_of_two_dtypes_give_the_values_and_two_derivatives_of_a_cast(op, order, half, shapes, device):
+    x, y = mg.randn(shapes[0]).to(half).requires_grad_(), mg.randn(shapes[1], requires_grad=True)
+
+    def run(function):
+        loss = (z := function(*(x, y)[::order])).square().sum() / 64
+        first = mg.autograd.grad(loss, (x, y), retain_graph=True)
+        dx, dy = mg.autograd.grad(loss, (x, y), create_graph=True)
+        return z, *first, *mg.autograd.grad(dx.float().square().sum() + dy.sum(), (x, y))
+
+    fused = run(getattr(mg.Tensor, op) if device.type == "cuda" else lambda a, b: apply(f"mixed_{op}", a, b))
+    assert fused[0].grad_fn.op.name == f"mixed_{op}"
+    for got, wanted in zip(fused, run(lambda a, b: apply(op, a.float(), b.float())), strict=True):
+        tolerance = np.abs(array(wanted)).max(initial=0) * (1e-5 if got.dtype is mg.float32 else 1 / 64)
+        assert got.meta == wanted.meta and np.abs(array(got) - array(wanted)).max(initial=0) <= tolerance
+
+
+@pytest.mark.slow
+def test_rows_of_any_count_and_layout_are_scaled_on_the_gpu(gpu):
+    for rows in (300, 500, 400, 401, 5000):
+        x, scale = mg.randn(40, rows).bfloat16().requires_grad_(), mg.randn(rows, 2, requires_grad=True)
+        g, y = mg.randn(rows, 40), x.T * scale[:, 1:]
+        assert y.stride() == (x.T.float() * scale[:, 1:]).stride()
+        y.backward(g)
+        assert mg.equal(x.grad.T, (g * scale[:, 1:]).bfloat16())
+        assert np.allclose(array(scale.grad)[:, 1], (array(g) * array(x).T).sum(1), atol=1e-4)
+
+
+def test_pieces_of_a_split_on_the_gpu_are_views(gpu):
+    x = mg.arange(24.0).view(2, 4, 3).requires_grad_()
+    y = x * 1
+    first, empty, last = y.transpose(0, 1).split([1, 0, 3])
+    last.mul_(2)
+    y[:, 0] += 1
+    assert empty.shape == (0, 2, 3) and first.tolist() == [[[1, 2, 3], [13, 14, 15]]]
+    assert np.array_equal(array(y)[:, 1:], 2 * array(x)[:, 1:])
+    last.sum().backward()
+    assert x.grad[0, :, 0].tolist() == [0, 2, 2, 2]
+
+
 def test_the_tape_does_not_keep_a_linears_result_under_autocast(gpu):
     with mg.autocast("cuda", mg.bfloat16):
         y = mg.nn.Linear(8, 8, device=gpu)(mg.ones(3, 8, device=gpu))

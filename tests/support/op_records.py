@@ -443,6 +443,23 @@ record(  # it rounds, and so has no finite differences; test_changing_rows.py ch
     differentiable=False,
     slack=2,
 )
+for _name, _reference in ("mixed_add", np.add), ("mixed_mul", np.multiply):
+    record(  # test_changing_rows.py checks it on operands of two dtypes
+        _name,
+        [Sample((0, 3), (0, 1))],
+        [(ValueError, "broadcast", partial(lambda name: apply(name, ones(2), ones(3).half()), _name))],
+        (mg.float32,),
+        reference=_reference,
+        differentiable=False,
+    )
+record(
+    "scaled_rows_grad",
+    [Sample((0, 3), (0, 3), (0, 1))],
+    [(ValueError, "a number for each row", lambda: apply("scaled_rows_grad", ones(2, 3), ones(2, 3), ones(3)))],
+    (mg.float32,),
+    reference=lambda g, x, scale: (g * scale, (g * x).sum(-1, keepdims=True)),
+    differentiable=False,
+)
 record(
     "sum_rows",
     [Sample((0, 2), shape=(2,)), Sample((3, 1, 2), shape=(1, 2))],
