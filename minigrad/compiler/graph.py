@@ -95,9 +95,12 @@ class Node(NamedTuple):
         """Is this a view that leaves every element where it is?"""
         if self.op.kind != "view" or self.op.relayout is None:
             return False
-        meta = self.inputs[0].meta
-        whole = Layout.contiguous(meta.numel)
-        return not meta.numel or self.op.relayout(whole, meta.shape, **self.attrs) == whole
+        count = self.inputs[0].meta.numel
+        return not count or self.relayout(whole := Layout.contiguous(count)) == whole
+
+    def relayout(self, layout: Layout) -> Layout:
+        """The layout of the result, given the operand's. Only a view changes it."""
+        return self.op.relayout(layout, self.inputs[0].meta.shape, **self.attrs) if self.op.relayout else layout
 
     def must_open(self) -> bool:
         """Has it a body, and no kernel that a compiled step may call instead?"""

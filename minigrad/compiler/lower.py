@@ -64,19 +64,12 @@ class Lowering:
             chain.append(self.views[chain[-1]].operands[0])
         return chain[::-1]
 
-    def relayout(self, view: Var) -> Relayout:
-        """What a view does to a layout."""
-        node = self.views[view]
-        relayout = node.op.relayout
-        assert relayout is not None
-        return lambda layout: relayout(layout, node.inputs[0].meta.shape, **node.attrs)
-
     def get(self, var: Var) -> Expr:
         """The expression for `var`."""
         chain = self.chain(var)
         expr = self.values[chain[0]]
         for parent, view in itertools.pairwise(chain):
-            expr = self.view(parent, self.relayout(view), view.meta.numel > parent.meta.numel, expr)
+            expr = self.view(parent, self.views[view].relayout, view.meta.numel > parent.meta.numel, expr)
         return expr
 
     def view(self, var: Var, change: Relayout, broadcasts: bool = False, expr: Expr | None = None) -> Expr:
@@ -113,6 +106,7 @@ def lower(graph: Graph, backends: Backends = own_backend) -> Lowering:
         elif kind in ("opaque", "transfer") or not _can_fuse(state, node):
             lower_call(state, node)
         elif kind == "view":
+            assert node.op.relayout is not None
             state.views[out] = node
         else:
             if (expr := _expression(state, node)).kind != "load":

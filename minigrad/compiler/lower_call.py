@@ -78,7 +78,7 @@ def _operand(state: Lowering, var: Var, kernel: NativeKernel | None, metas: list
         """That window, if the value at this place in the chain were `expr`."""
         with contextlib.suppress(NotStridedError):
             for view in chain[at + 1 :]:
-                expr = expr.relaid(state.relayout(view))
+                expr = expr.relaid(state.views[view].relayout)
             if expr.kind == "load" and not expr.args:
                 x = window_of(expr, var.meta)
                 return x if (kernel.can_read(x, metas) if kernel else x.is_contiguous) else None

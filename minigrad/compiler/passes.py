@@ -52,21 +52,13 @@ def choose_kernels(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
 
 def _is_in_memory(var: Var, g: Rewriter) -> bool:
     """Is it an input or the result of a call, or a view of one?"""
-    while (producer := g.producer(var)) and producer.op.kind == "view":
-        var = producer.operands[0]
+    producer = g.producer(g.base(var))
     return producer is None or not _can_fuse(producer)
 
 
 def _is_wanted_in_memory(var: Var, g: Rewriter) -> bool:
     """Is it used, and only by calls and as an output? Reshapes on the way do not matter."""
-    pending = [var]
-    for each in pending:  # which grows
-        for reader in filter(None, g.readers[each]):
-            if reader.only_reshapes:
-                pending += reader.outputs
-            elif _can_fuse(reader):
-                return False
-    return bool(g.readers[var])
+    return bool(g.readers[var]) and not any(map(_can_fuse, g.readers_past(var, lambda node: node.only_reshapes)))
 
 
 def _can_fuse(node: Node) -> bool:
@@ -139,13 +131,22 @@ def add_epilogues(node: Node, g: Rewriter) -> tuple[Var, ...] | None:
 
 
 def _with_epilogue(matmul: Node, g: Rewriter) -> Node | None:
-    """One node for a matmul, any reshapes of its product and the add that follows, if the backend can run that."""
-    if not matmul.op.multiplies_matrices or matmul.op.composite or matmul.outputs[0].meta.ndim != 2:
+    """The matmul `with_addend`, if the backend can run that and it saves a trip."""
+    if not matmul.op.multiplies_matrices or matmul.op.composite or not (fused := with_addend(matmul, g)):
         return None
+    addend, product = fused.inputs[-1], g.reshaped(matmul.outputs[0])
+    if not (adds_bias(fused) or (addend.meta.shape == product.meta.shape and _is_stored_anyway(addend, g))):
+        return None
+    kernel = g.backends(addend.meta.device).kernel_for(matmul)
+    return fused if kernel and kernel.adds and kernel.adds(*matmul.metas) else None
+
+
+def with_addend(matmul: Node, g: Rewriter) -> Node | None:
+    """One node for a product of two matrices, any reshapes of it and the add that follows, if one does."""
     body, dtype = [matmul], matmul.metas[0].dtype
     while (add := g.only_reader(body[-1].outputs[0])) and add.only_reshapes:
         body.append(add)
-    if add is None or not add.op.is_add or len(add.operands) != 2:
+    if add is None or not add.op.is_add or len(add.operands) != 2 or matmul.outputs[0].meta.ndim != 2:
         return None
     product = body[-1].outputs[0]
     (addend,) = [var for var in add.operands if var is not product]
@@ -157,12 +158,9 @@ def _with_epilogue(matmul: Node, g: Rewriter) -> Node | None:
             return None
         addend, body = widening.inputs[0], [widening, *body, rounding]
     last = body[-1]
-    fused = matmul._replace(inputs=(*matmul.inputs, addend), outputs=last.outputs, origin=last.origin, body=(*body,))
-    fits = adds_bias(fused) or (addend.meta.shape == product.meta.shape and _is_stored_anyway(addend, g))
-    if not (fits and addend.meta.dtype is dtype and last.outputs[0].meta.numel == product.meta.numel):
+    if addend.meta.dtype is not dtype or last.outputs[0].meta.numel != product.meta.numel:
         return None
-    kernel = g.backends(addend.meta.device).kernel_for(matmul)
-    return fused if kernel and kernel.adds and kernel.adds(*matmul.metas) else None
+    return matmul._replace(inputs=(*matmul.inputs, addend), outputs=last.outputs, origin=last.origin, body=(*body,))
 
 
 def adds_bias(fused: Node) -> bool:

@@ -45,6 +45,12 @@ class Rewriter(Builder):
         """The node that makes `x`. An input or a number has none."""
         return self._producers.get(x)
 
+    def base(self, var: Var) -> Var:
+        """The value of which `var` is a view, or else `var`."""
+        while (node := self.producer(var)) and node.op.kind == "view":
+            var = node.operands[0]
+        return var
+
     @functools.cached_property
     def readers(self) -> dict[Var, list[Node | None]]:
         """The node for each use of a Var. None stands for the graph's outputs."""
@@ -57,6 +63,24 @@ class Rewriter(Builder):
     def only_reader(self, var: Var) -> Node | None:
         """The node that uses `var`, if there is no other use."""
         return self.readers[var][0] if len(self.readers[var]) == 1 else None
+
+    def reshaped(self, var: Var) -> Var:
+        """`var` after the reshapes that follow it, as far as each is the only reader of the one before."""
+        while (node := self.only_reader(var)) and node.only_reshapes:
+            var = node.outputs[0]
+        return var
+
+    def readers_past(self, var: Var, is_passed: Callable[[Node], bool]) -> list[Node]:
+        """The nodes that use `var`. In place of one that `is_passed` come those that use its results."""
+        nodes = [*filter(None, self.readers[var])]
+        for node in nodes:  # which grows
+            if is_passed(node):
+                nodes += [reader for result in node.outputs for reader in self.readers[result] if reader]
+        return [node for node in nodes if not is_passed(node)]
+
+    def slice(self, var: Var, dim: int, start: int, length: int) -> Var:
+        """Add the node that takes a part of `var`."""
+        return self.call("slice", var, dim=dim, start=start, length=length, step=1)
 
     def note(self, text: str) -> None:
         """Tell the user, in the step's report, what the rule has done or why it has not."""

@@ -174,7 +174,7 @@ class _Replacement:
         )
         x = g.call("reshape", x, shape=self.shape)
         for axis in (axis for axis in range(4) if not varies[axis]):
-            x = g.call("slice", x, dim=axis, start=0, length=1, step=1)
+            x = g.slice(x, axis, 0, 1)
         return x
 
     def _cast(self, x: Var, dtype: dtypes.DType) -> Var:

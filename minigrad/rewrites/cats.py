@@ -65,7 +65,7 @@ def _one_permute(var: Var, g: Editor) -> Var:
     layout = Layout.contiguous(var.meta.numel)
     try:
         for node in views:
-            layout = layout.permute(node.metas[0].shape, **node.attrs) if node.op.name == "permute" else layout
+            layout = node.relayout(layout) if node.op.name == "permute" else layout
     except NotStridedError:
         return var
     runs = sorted(layout.runs, key=lambda run: -run[1])

@@ -95,7 +95,9 @@ class Match:
 def find_attention(softmax: Node, g: Rewriter) -> Match:
     """The attention around this softmax. Raises NoMatch or NotStridedError if there is none to replace."""
     nodes = _from_product(softmax.inputs[0], g)
-    if not _reaches_matmul(softmax.outputs[0], g) and not (nodes and min(x.ndim for x in nodes[0][0].metas) > 2):
+    uses = g.readers_past(softmax.outputs[0], lambda node: node.op.name in (*_MOVES, "dropout"))
+    is_batched = nodes and min(x.ndim for x in nodes[0][0].metas) > 2
+    if not (is_batched or any(node.op.name == "matmul" for node in uses)):
         raise NoMatch
     if nodes is None:
         node = g.producer(softmax.inputs[0])
@@ -125,23 +127,6 @@ def _from_product(var: Any, g: Rewriter, left: int = _LONGEST) -> list[tuple[Nod
     return None
 
 
-def _reaches_matmul(var: Var, g: Rewriter) -> bool:
-    pending = [var]
-    for each in pending:  # which grows
-        for reader in filter(None, g.readers[each]):
-            if reader.op.name == "matmul":
-                return True
-            pending += reader.outputs if reader.op.name in (*_MOVES, "dropout") else ()
-    return False
-
-
-def _step(node: Node, at: int, layout: Layout) -> Step:
-    """`layout` is that of the input."""
-    if node.op.relayout is not None:
-        layout = node.op.relayout(layout, node.inputs[at].meta.shape, **node.attrs)
-    return Step(node, at, layout)
-
-
 def _matrices(var: Var, transposed: bool, g: Rewriter) -> Matrices:
     """Transposes are taken off, so that a matmul's operand and the one in its backward rule compare equal."""
     swap = (*range(var.meta.ndim - 2), var.meta.ndim - 1, var.meta.ndim - 2)
@@ -158,8 +143,8 @@ def _readings(nodes: list[tuple[Node, int]], g: Rewriter) -> Iterator[tuple[Matr
         batch = math.prod(product.outputs[0].meta.shape[:-2])
         layout, steps = _layout((batch, a.shape[-2], b.shape[-2]), transposed), []
         for node, at in nodes[1:]:
-            steps.append(step := _step(node, at, layout))
-            layout = step.layout
+            layout = node.relayout(layout)
+            steps.append(Step(node, at, layout))
         yield a, b, steps, layout
 
 
@@ -254,7 +239,7 @@ class _Search:
                 at = node.inputs.index(var) if node else 0
                 is_step = node and node.op.name in (*_MOVES, *through) and at in _BEFORE_SOFTMAX.get(node.op.name, (0,))
                 if node and is_step and len(path) < _LONGEST and node.outputs[0].meta.numel == var.meta.numel:
-                    pending.append((step := _step(node, at, last.layout), [*path, step]))
+                    pending.append((step := Step(node, at, node.relayout(last.layout)), [*path, step]))
                 else:
                     ends.append((node, at, path, last.layout))
         return ends

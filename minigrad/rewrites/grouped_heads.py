@@ -18,7 +18,7 @@ def group_heads(node: Node, g: Rewriter) -> list[Var] | Var | None:
     if node.outputs[0] in g.memo:  # it adds up a group's gradients, and each of them now holds the sum
         x = node.inputs[0]
         for dim in node.attrs["dims"]:
-            x = g.call("slice", x, dim=dim, start=0, length=1, step=1)
+            x = g.slice(x, dim, 0, 1)
         return x
     if node.op.name not in ("attention", "attention_grad") or node.kernel is None or node.body:
         return None
@@ -38,10 +38,6 @@ def group_heads(node: Node, g: Rewriter) -> list[Var] | Var | None:
     return results
 
 
-def _moved(layout: Layout, node: Node) -> Layout:
-    return node.op.relayout(layout, node.inputs[0].meta.shape, **node.attrs) if node.op.relayout else layout
-
-
 def _repeated(x: Var, g: Rewriter) -> tuple[int, list[Node]]:
     """How many heads in a row are the same, and the views and casts that make them so."""
     views, source = list[Node](), x
@@ -51,7 +47,7 @@ def _repeated(x: Var, g: Rewriter) -> tuple[int, list[Node]]:
             with contextlib.suppress(NotStridedError):
                 layout = Layout.row_major(source.meta.shape)
                 for view in views:
-                    layout = _moved(layout, view)
+                    layout = view.relayout(layout)
                 *_, (size, stride) = layout.split(x.meta.shape)[-3] or [(1, 1)]
                 return 1 if stride else size, views
             break
@@ -65,7 +61,7 @@ def _first_of_each(views: list[Node], repeats: int, g: Rewriter) -> Var:
         x = g.call(node.op.name, x, **node.attrs)
     *batch, heads, keys, width = x.meta.shape
     x = g.call("reshape", x, shape=(*batch, heads // repeats, repeats, keys, width))
-    x = g.call("slice", x, dim=len(batch) + 1, start=0, length=1, step=1)
+    x = g.slice(x, len(batch) + 1, 0, 1)
     return g.call("reshape", x, shape=(*batch, heads // repeats, keys, width))
 
 
@@ -76,7 +72,7 @@ def _sum_of_repeats(gradient: Var, repeats: int, g: Rewriter) -> Var | None:
     layout = Layout.of(runs)
     with contextlib.suppress(NotStridedError):
         while (node := g.only_reader(gradient)) and (node.op.name in ("reshape", "permute") or node.op.is_cast):
-            layout, gradient = _moved(layout, node), node.outputs[0]
+            layout, gradient = node.relayout(layout), node.outputs[0]
         if node and node.op.name == "sum":
             summed = [run for dim in node.attrs["dims"] for run in layout.split(gradient.meta.shape)[dim]]
             return node.outputs[0] if summed == [(repeats, 0)] else None

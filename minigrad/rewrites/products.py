@@ -19,6 +19,7 @@ from typing import NamedTuple
 from minigrad.base import DType, Shape, dtypes
 from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.graph import Decompose, Graph, Node, Var
+from minigrad.compiler.passes import adds_bias, with_addend
 from minigrad.rewrites.siblings import Editor, grouped, origin_of_all
 
 LARGEST = 16 << 20  # bytes of joined weights. Larger products keep the machine busy on their own.
@@ -95,23 +96,11 @@ def _product(matmul: Node, g: Editor) -> Product | None:
     kernel = g.backends(result.meta.device).kernel_for(matmul)
     if kernel is None or kernel.users_python or not dtype.is_floating_point:
         return None
-    matrices, (rows, columns) = tuple(_matrix(x, x.meta.shape, g) for x in matmul.inputs), result.meta.shape
-    plain = Product(matmul, matrices, None, result) if result.meta.dtype is dtype else None
-    last = result
-    while (add := g.only_reader(last)) and add.only_reshapes:
-        last = add.outputs[0]
-    if not (add and add.op.is_add and len(add.operands) == 2 and add.outputs[0].meta == last.meta and rows > 1):
-        return plain
-    (bias,) = [var for var in add.operands if var is not last]
-    if not bias.meta.shape[-1:] == last.meta.shape[-1:] == (bias.meta.numel,) == (columns,):
-        return plain
-    if dtype not in dtypes.FLOATS16:
-        return Product(matmul, matrices, bias, add.outputs[0]) if bias.meta.dtype is dtype else plain
-    widening, rounding = g.producer(bias), g.only_reader(add.outputs[0])  # as in `linear`, which adds in float32
-    if plain or not (widening and rounding and widening.op.is_cast and rounding.op.is_cast):
-        return plain
-    bias, result = widening.inputs[0], rounding.outputs[0]
-    return Product(matmul, matrices, bias, result) if bias.meta.dtype is result.meta.dtype is dtype else None
+    matrices, fused = tuple(_matrix(x, x.meta.shape, g) for x in matmul.inputs), with_addend(matmul, g)
+    keeps_shape = fused and fused.outputs[0].meta.shape == g.reshaped(result).meta.shape
+    if fused and keeps_shape and adds_bias(fused) and result.meta.shape[0] > 1:
+        return Product(matmul, matrices, fused.inputs[-1], fused.outputs[0])
+    return Product(matmul, matrices, None, result) if result.meta.dtype is dtype else None
 
 
 class _Merger:
@@ -166,8 +155,7 @@ class _Merger:
 
     def _needs_own_pass(self, var: Var) -> bool:
         """As a slice, would it be copied for the caller, or miss a sum that its matmul could have made?"""
-        while (reader := self.g.only_reader(var)) and reader.only_reshapes:
-            var = reader.outputs[0]
+        reader = self.g.only_reader(var := self.g.reshaped(var))
         return None in self.g.readers[var] or (reader is not None and _adds_equals(reader))
 
     def _merge(self, group: list[Product], dim: int) -> None:

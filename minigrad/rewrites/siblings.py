@@ -17,12 +17,12 @@ as the keys that each layer of a decoder makes from the encoder's output.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from minigrad.base.fingerprint import fingerprint
 from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.graph import Decompose, Graph, Node, Origin, Var, opened, walk, without_dead_code
+from minigrad.compiler.passes import share_subexpressions
 from minigrad.compiler.rewrite import Rewriter
 
 Item = TypeVar("Item")
@@ -46,23 +46,12 @@ class Editor(Rewriter):
 
     @functools.cached_property
     def _firsts(self) -> dict[Var, Var]:
-        firsts: dict[Var, Var] = {}
-        seen: dict[Hashable, Node] = {}
-        for node in self.old.nodes:
-            inputs = tuple([firsts.get(x, x) if type(x) is Var else fingerprint(x) for x in node.inputs])
-            first = seen.setdefault((node.op, node.kernel, inputs, fingerprint(node.attrs)), node)
-            firsts.update(zip(node.outputs, first.outputs, strict=True))
-        return firsts
+        made = [var for node in self.old.nodes for var in node.outputs]
+        return dict(zip(made, share_subexpressions(self.old._replace(outputs=made)).outputs, strict=True))
 
     def first(self, var: Var) -> Var:
         """The earliest Var that is computed in the same way as this one."""
         return self._firsts.get(var, var)
-
-    def base(self, var: Var) -> Var:
-        """The value of which `var` is a view, or else `var`."""
-        while (node := self.producer(var)) and node.op.kind == "view":
-            var = node.operands[0]
-        return var
 
     def levels(self, candidates: Container[Var]) -> dict[Var, Level]:
         """The level of each of these Vars. Each must be the first output of its node."""
@@ -95,10 +84,6 @@ class Editor(Rewriter):
         self.call("reshape", new, shape=old.meta.shape)
         self.add(self.nodes.pop()._replace(outputs=(old,)))
         self._redefined.add(old)
-
-    def slice(self, var: Var, dim: int, start: int, length: int) -> Var:
-        """A part of `var`."""
-        return self.call("slice", var, dim=dim, start=start, length=length, step=1)
 
     def define_parts(self, olds: Sequence[Var], whole: Var, dim: int, lengths: Iterable[int]) -> None:
         """From now on the `olds` are slices of `whole`, one after the other."""

@@ -182,9 +182,7 @@ def _permutes_to_save(graph: Graph, saved: set[Var]) -> dict[Var, Node]:
     g, permutes = Rewriter(graph._replace(outputs=[]), _backend, None), {}
     for node in graph.nodes:
         if isinstance(node.kernel, NativeKernel) and node.kernel.follows and not node.body and node.outputs[0] in saved:
-            reader = g.only_reader(node.outputs[0])
-            while reader and reader.only_reshapes:
-                reader = g.only_reader(reader.outputs[0])
+            reader = g.only_reader(g.reshaped(node.outputs[0]))
             if reader and reader.op.name == "permute":
                 permutes[node.outputs[0]] = reader
     return permutes
