@@ -137,10 +137,12 @@ def gpt(torch: Any, form: Form, sizes: Sizes) -> Any:
             return logits, F.cross_entropy(logits.view(-1, VOCABULARY), targets.view(-1))
 
     model, random = GPT(), np.random.default_rng(0)
-    with torch.no_grad():  # the same weights in both libraries. Gains stay at one.
+    # The same weights in both libraries. They are large enough that a wrong mask shows in the losses.
+    with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 2 or name.endswith("bias"):
-                parameter.copy_(torch.tensor(random.standard_normal(tuple(parameter.shape), np.float32) * 0.02))
+                size = 0.02 if parameter.ndim == 1 else parameter.shape[1] ** -0.5
+                parameter.copy_(torch.tensor(random.standard_normal(tuple(parameter.shape), np.float32) * size))
     return model
 
 

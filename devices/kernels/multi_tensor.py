@@ -66,8 +66,8 @@ def at_once(
     `kind` have the same code. A column's tensors have the shapes of the first column's, or else are all 0-d.
     A setting that is a 0-d tensor or a float other than 0 is an argument of the kernels. Any other is compiled in.
     """
-    device, is_followed = columns[0][0].device, any(type(x) is not Profiler for x in modes.interceptors)
-    if device.type not in ALIGNMENTS or is_followed or modes.disabled:
+    device = columns[0][0].device
+    if device.type not in ALIGNMENTS or is_followed() or modes.disabled:
         return False
     shared = {key: x for key, x in settings.items() if isinstance(x, Tensor)}
     if replaced_methods() or not _are_plain([*itertools.chain(*columns, shared.values())], device):
@@ -94,6 +94,11 @@ def at_once(
         places |= {key: address(x._cell.value.data) for key, x in shared.items()}
         _launch(name, kernels, found, [places[key] for key in traced if key in places])
     return True
+
+
+def is_followed() -> bool:
+    """Does something want to see each op? A profile does not: it is told of the launches."""
+    return any(type(x) is not Profiler for x in modes.interceptors)
 
 
 def set_number(x: Tensor, number: float) -> None:

@@ -103,7 +103,7 @@ class Report:
 
     `launches`, `bytes_moved` and their `eager_` counterparts hold the totals, and `kernels` has each launch.
     `mode` is how the call would go, `why` has the causes, and `plans` says why each plan so far was made.
-    `rewrites` says where attention was recognised, or why it was not.
+    `rewrites` says where attention was recognised and matmuls were merged, or why not.
     """
 
     def __init__(self, outline: Outline, target: Device | None = None) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minigrad.base import DType, Shape, dtypes
+from minigrad.base import DType, Shape, dtypes, place
 from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.graph import Decompose, Graph, Node, Var
 from minigrad.compiler.passes import adds_bias, with_addend
@@ -128,8 +128,16 @@ class _Merger:
                     continue
                 if len(group) == len(join.parts) if join else _outline(group, dim, dim) in self.awaited:
                     self._merge(group, dim)
-                elif not join and self._pays(group, dim):
-                    self._merge(sorted(group, key=lambda x: self.roles.get(x.node.outputs[0], 0)), dim)
+                elif not join:
+                    if pays := self._pays(group, dim):
+                        self._merge(sorted(group, key=lambda x: self.roles.get(x.node.outputs[0], 0)), dim)
+                    self._report(group, pays)
+
+    def _report(self, group: list[Product], pays: bool) -> None:
+        """The backward pass follows the forward, so it needs no word of its own."""
+        if not (origin := group[0].node.origin).name.endswith("_backward") and pays == group[0].is_merged:
+            outcome = "are merged" if pays else "stay apart, since merging them would not pay"
+            self.g.note(f"{len(group)} matmuls from {place(origin.source)} on share an operand, and {outcome}")
 
     def _kinship(self, product: Product, dim: int) -> Hashable:
         """Equal for products that may be merged along this axis."""
@@ -215,7 +223,7 @@ class _Merger:
         found = [use for x in group for use in self.summing[x.part(dim, dim)] if use[0].result in self.totals]
         found = [(x, side) for x, side in found if self.levels[x.result].before > depth and not (x.is_merged or x.bias)]
 
-        def place(use: tuple[Product, int]) -> Hashable:
+        def sum_of(use: tuple[Product, int]) -> Hashable:
             term, side = use
             return (
                 self.totals[term.result],
@@ -224,7 +232,7 @@ class _Merger:
                 *(x.transposed for x in term.matrices),
             )
 
-        for uses in grouped(found, place).values():
+        for uses in grouped(found, sum_of).values():
             terms, side = [x for x, _ in uses], uses[0][1]
             if {len(terms), *(len({x.matrices[each] for x in terms}) for each in (0, 1))} != {len(group)}:
                 continue  # a missing term cannot be made up with zeros, since 0 * inf is NaN

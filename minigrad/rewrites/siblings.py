@@ -94,8 +94,9 @@ class Editor(Rewriter):
 
     def finish(self) -> Graph:
         """The new graph. A new node comes where the first old one that needs it was, after all that it reads."""
+        given = self._given._replace(notes=(*self.notes,))
         if not self._redefined:
-            return self._given
+            return given
         makers = dict(self._producers)
         for node in self._given.nodes:  # a composite that was only looked into stays whole
             if self._redefined.isdisjoint(var for part in walk([node]) for var in part.outputs):
@@ -103,7 +104,7 @@ class Editor(Rewriter):
         live = self._in_order(self.outputs, makers)
         needed = {var for node in live for var in node.outputs}
         wanted = [var for node in self.old.nodes for var in node.outputs if var in needed]
-        return self._given._replace(nodes=without_dead_code(self._in_order(wanted, makers), self.outputs))
+        return given._replace(nodes=without_dead_code(self._in_order(wanted, makers), self.outputs))
 
     @staticmethod
     def _in_order(wanted: Sequence[Var], makers: dict[Var, Node]) -> list[Node]:

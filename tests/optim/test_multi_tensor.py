@@ -522,3 +522,13 @@ def test_a_small_model_with_transposes_rounds_alike_before_and_after_it_earns_ke
         return w.tolist()
 
     assert trained(0) == trained(math.inf)
+
+
+def test_a_profile_sees_gradients_added_in_one_launch():
+    params = weights([(3,)] * 20)
+    for _ in range(2):
+        loss = mg.cat(params).sum()
+        with mg.profile() as profile:
+            loss.backward()
+    assert "add" not in profile.kernels and profile.kernels["accumulate (multi-tensor)"].launches == 1
+    assert flat(p.grad for p in params).tolist() == [2] * 60
