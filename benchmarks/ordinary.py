@@ -56,7 +56,7 @@ class Script(NamedTuple):
         """For the first ten losses. Rounding can send a token to another expert, which moves them more."""
         if device == "cpu":
             return 1e-3 if self.form.experts else 1e-4
-        return 3e-3 if self.form.tf32 else 3e-2
+        return 1e-3 if self.form.tf32 else 5e-3
 
 
 def race(name: str, script: Script, device: str, processes: list[Process], rounds: int, seconds: float) -> str:

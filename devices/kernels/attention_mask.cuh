@@ -171,7 +171,7 @@ struct Walk {
         from += k ? 7 * stride : stride;
         const float bias = M_read(biases.at[k % AT_ONCE]), shift = shifts[SIDE == QUERIES ? row_of(i) : column_of(i)];
         const float score = scores[i] * scale + bias - shift;
-        scores[i] = score < -FAR ? -MG_INFINITY : score * unscale;
+        scores[i] = score < -FAR || bias == -MG_INFINITY ? -MG_INFINITY : score * unscale;  // which hides a NaN too
       }
     }
   }
