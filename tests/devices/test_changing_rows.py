@@ -139,9 +139,8 @@ def test_results_do_not_depend_on_earlier_row_counts(device):
 def test_a_count_between_two_known_ones_is_not_prepared_and_gives_the_same_bits(autocast, device, monkeypatch):
     def expert(count):
         """Its sizes include 40, 48 and 56, which are row counts too."""
-        mg.manual_seed(0)
-        shapes = (56, 40), (48, 40), (40, 48), (56, 2)
-        leaves = x, up, down, gate = [mg.randn(shape, requires_grad=True) for shape in shapes]
+        shapes, own = [(56, 40), (48, 40), (40, 48), (56, 2)], mg.Generator(device)  # which seeds no other device
+        leaves = x, up, down, gate = [mg.randn(shape, generator=own, requires_grad=True) for shape in shapes]
         rows, slot = (count > mg.arange(112).view(2, 56).T).nonzero(as_tuple=True)
         with mg.autocast(device.type, mg.bfloat16, enabled=autocast):
             y = F.linear(F.gelu(F.linear(x[rows], up)), down) * gate[rows, slot, None]
