@@ -171,7 +171,8 @@ struct Walk {
         from += k ? 7 * stride : stride;
         const float bias = M_read(biases.at[k % AT_ONCE]), shift = shifts[SIDE == QUERIES ? row_of(i) : column_of(i)];
         const float score = scores[i] * scale + bias - shift;
-        scores[i] = score < -FAR || bias == -MG_INFINITY ? -MG_INFINITY : score * unscale;  // which hides a NaN too
+        const bool is_hidden = bias == -MG_INFINITY || across(i) >= columns_left;  // even if the key holds a NaN
+        scores[i] = is_hidden || score < -FAR ? -MG_INFINITY : score * unscale;
       }
     }
   }

@@ -137,9 +137,12 @@ def test_results_do_not_depend_on_earlier_row_counts(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_count_between_two_known_ones_is_not_prepared_and_gives_the_same_bits(autocast, device, monkeypatch):
+    own = mg.Generator(device)  # `mg.manual_seed` would also run ops on the other devices
+
     def expert(count):
         """Its sizes include 40, 48 and 56, which are row counts too."""
-        shapes, own = [(56, 40), (48, 40), (40, 48), (56, 2)], mg.Generator(device)  # which seeds no other device
+        own.manual_seed(0)
+        shapes = (56, 40), (48, 40), (40, 48), (56, 2)
         leaves = x, up, down, gate = [mg.randn(shape, generator=own, requires_grad=True) for shape in shapes]
         rows, slot = (count > mg.arange(112).view(2, 56).T).nonzero(as_tuple=True)
         with mg.autocast(device.type, mg.bfloat16, enabled=autocast):

@@ -60,6 +60,8 @@ class Plan:
             _HalfWeight([numbers[x] for x in olds], buffer) for olds, buffer in scheduled.half_weights
         ]
         self._arrays.update((half.buffer, half.array) for half in self._half_weights)
+        self._rounded = {i for half in self._half_weights for i in half.states}
+        self._matches: dict[int, weakref.ref[Value]] = {}  # for each of those, the Value that its copy stands for
 
         feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
         results = dict.fromkeys(x for x in scheduled.results.values() if x in used and x.constant is None)
@@ -129,8 +131,11 @@ class Plan:
         """Update the states, and give the results. The caller holds `plan_lock`."""
         for i, array in self._feeds:
             feeds[i].meta.device.assign(array, feeds[i].data)
-        for half in self._half_weights:
-            half.refresh(cells)
+        stale = self._rounded - {i for i, match in self._matches.items() if match() is cells[i].value}
+        self._matches = {}  # until the run has succeeded
+        for half in self._half_weights if stale else ():
+            if not stale.isdisjoint(half.states):
+                half.refresh(cells)
         for i, static in self._written:
             static.claim(cells[i])
         for i, static in self._read:
@@ -149,8 +154,7 @@ class Plan:
         finally:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
-        for half in self._half_weights:
-            half.matches = [weakref.ref(cells[i].value) for i in half.states]
+        self._matches = {i: weakref.ref(cells[i].value) for i in self._rounded}
         return values
 
     def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:
@@ -173,12 +177,8 @@ class _HalfWeight:
     def __init__(self, states: list[int], buffer: GraphBuffer) -> None:
         self.states, self.buffer = states, buffer
         self.array = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
-        self.matches: list[weakref.ref[Value]] = []
 
     def refresh(self, cells: Sequence[Cell]) -> None:
-        matches, self.matches = self.matches, []  # until the run has succeeded
-        if matches and all(match() is cells[i].value for i, match in zip(self.states, matches, strict=True)):
-            return
         meta, parts = self.buffer.meta, [cells[i].value.computed() for i in self.states]
         if len(parts) > 1:
             dim = next(dim for dim, size in enumerate(meta.shape) if size != parts[0].meta.shape[dim])
