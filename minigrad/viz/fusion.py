@@ -48,10 +48,13 @@ def launches_of(recording: Recording) -> list[DrawnLaunch]:
             first.setdefault(origin.position, launch)
             if call is not None:
                 launch.parts[call, backward].append(nodes[origin.position].op.name)
-    # An eager launch counts where its op first runs. One that was simplified away counts with a generated kernel of
-    # the same op, or else with the one before it.
+    # An eager launch counts where its op first runs, which for a composite such as `linear` is the call in its body.
+    # One that was simplified away counts with a generated kernel of the same op, or else with the one before it.
     generated = {at: launch for at, launch in first.items() if not isinstance(launch.kernel._launch, ExternCall)}
     of_owner = {recording.owners[at]: generated[at] for at in sorted(generated, reverse=True)}
+    for at in eager.keys() - first.keys():
+        calls = [x.origin.position for x in walk(nodes[at].body) if x.op.multiplies_matrices]
+        first.update({at: first[each] for each in calls[:1] if each in first})
     latest = next(iter(generated.values() or launches), None)
     for at, owner in enumerate(recording.owners):
         if at in generated:

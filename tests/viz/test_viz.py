@@ -348,6 +348,15 @@ def test_fusion_of_a_step_accounts_for_every_launch():
     assert [*map(int, re.findall(r"^ +(\d+) \|", unfolded, re.MULTILINE))] == [*range(1, report.launches + 1)]
 
 
+def test_an_eager_linear_counts_with_its_own_matmul():
+    model = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 64, bias=False), *(nn.LayerNorm(64),) * 2)
+    model.extend(layer for _ in range(5) for layer in (nn.Linear(64, 64, bias=False), nn.Tanh()))
+    with mg.no_grad():
+        rows = str(graph(model, mg.ones(256, 128), view="fusion", fold=False)).splitlines()
+    matmuls = [row for row in rows if "matmul" in row]
+    assert len(matmuls) == 7 and not any("0 → 1" in row for row in matmuls)
+
+
 # They change nothing
 
 
