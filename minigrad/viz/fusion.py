@@ -54,7 +54,8 @@ def launches_of(recording: Recording) -> list[DrawnLaunch]:
     of_owner = {recording.owners[at]: generated[at] for at in sorted(generated, reverse=True)}
     for at in eager.keys() - first.keys():
         calls = [x.origin.position for x in walk(nodes[at].body) if x.op.multiplies_matrices]
-        first.update({at: first[each] for each in calls[:1] if each in first})
+        if calls and calls[0] in first:
+            first[at] = first[calls[0]]
     latest = next(iter(generated.values() or launches), None)
     for at, owner in enumerate(recording.owners):
         if at in generated:
