@@ -35,6 +35,7 @@ def test_no_openmp(tmp_path):
     assert finish(start(STEP, tmp_path, CC=str(compiler))).count("no OpenMP") == 1
 
 
+@pytest.mark.slow
 def test_cache_is_shared_reused_and_repaired(tmp_path):
     def files():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}

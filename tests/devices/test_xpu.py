@@ -34,6 +34,7 @@ def counts(p):
 # Training, fusion and the op list
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("generation", "mode"),
     [("kl2", "compiled"), ("kl3", "compiled"), ("kl3", "eager"), pytest.param("kl2", "eager", marks=pytest.mark.slow)],

@@ -65,6 +65,7 @@ def test_reasons_between_fused_kernels(function, words):
     assert words in str(mg.compile(function).explain(mg.ones(8, 8)))
 
 
+@pytest.mark.slow
 def test_every_boundary_of_a_step_has_a_line_and_a_reason():
     step, _, *batch = reference_step("meta", dropout=0.1)
     reasons = [kernel.reasons for kernel in mg.compile(step).explain(*batch).kernels]
@@ -102,6 +103,7 @@ def test_names_do_not_reach_the_compiler(monkeypatch):
     assert "0.125" in "".join(loaded) and "secret" not in "".join(loaded)
 
 
+@pytest.mark.slow
 @ON_XPU
 def test_bytes_against_the_counters_of_the_xpu(device):
     """A core reads again what is broadcast or multiplied. Where nothing is, the report is exact."""
@@ -167,6 +169,7 @@ def test_roofline(device, tmp_path):
     assert ("cost model" in str(plot)) == (device == "xpu")
 
 
+@pytest.mark.slow
 @NOT_ON_XPU
 def test_roofline_files(device, tmp_path):
     pytest.importorskip("matplotlib")

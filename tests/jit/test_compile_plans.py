@@ -123,6 +123,7 @@ def test_a_growing_prompt_and_a_growing_cache_need_one_plan(device):
     assert grow.explain().mode == "eager"
 
 
+@pytest.mark.slow
 @ON_XPU
 def test_plans_are_bounded_and_not_built_again_and_again(device):
     double = mg.compile(lambda x: x * 2, dynamic=False)

@@ -223,6 +223,7 @@ def test_a_head_that_was_tied_or_untied_later_is_saved_as_it_is(tmp_path, tied):
     assert models.load_llama(tmp_path / "b").lm_head.weight.equal(model.lm_head.weight)
 
 
+@pytest.mark.slow
 def test_transformers_agrees_on_scaled_rope_and_reads_what_we_write(tmp_path):
     torch, transformers = required("torch"), required("transformers")
     for name, scaling in {"llama3": LLAMA3, "linear": {"rope_type": "linear", "factor": 3.0}}.items():

@@ -89,6 +89,7 @@ def test_the_example_passes_the_conformance_check(bytebox, capsys):
     assert "erf" in dict(line.split(": ") for line in fallbacks)["fell back to the CPU in float32"].split(", ")
 
 
+@pytest.mark.slow
 def test_the_example_trains_micro_in_strict_mode(bytebox):
     with mg.strict():
         losses, _ = micro(bytebox, mg.compile, 4)
@@ -129,6 +130,7 @@ BROKEN = {
 }
 
 
+@pytest.mark.slow
 def test_broken_plug_ins_break_only_themselves(tmp_path, bytebox, capsys):
     for name, (code, _) in BROKEN.items():
         install(tmp_path, name, f"{name} = {name}:register", code)

@@ -117,6 +117,7 @@ def test_output_that_cannot_be_written_saves_the_run(run, monkeypatch):
     assert "checkpoint of step 4 is intact" in run(*TRAIN, "--out", "out", status=1)
 
 
+@pytest.mark.slow
 def test_a_reader_that_goes_away_saves_the_run(run):
     command = [sys.executable, "-m", "minigrad", *map(str, TRAIN), "--steps", "1000000", "--out", "out"]
     with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
@@ -200,6 +201,7 @@ def test_a_bad_checkpoint_is_named_and_left_alone(run):
     assert (path.stat().st_size, len(metrics("out"))) == (9000, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.devices("cuda", "kl3")
 def test_a_run_moves_between_devices(run, at_step, device):
     with mg.device("cpu"):

@@ -173,6 +173,7 @@ def test_a_file_as_found_trains_like_the_clean_one(run):
     assert metrics("text") == metrics("windows")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["byte"], ["bpe", "--vocabulary", 270]], ids=["byte", "bpe"])
 def test_bytes_and_pairs_take_any_prompt(run, options):
     required("tokenizers")

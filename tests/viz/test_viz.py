@@ -76,6 +76,7 @@ def test_scalars(device, when):
     assert (a.grad is None) == (when != "after")
 
 
+@pytest.mark.slow
 def test_a_block_of_the_reference_model():
     step, _, *batch = reference_step("meta", "baby", half=True, dropout=0.1)
     picture = graph(step, *batch, device="cuda")
@@ -290,6 +291,7 @@ def test_what_a_function_caches_stays_usable(length):
     assert table.cache_info().currsize == 1 and table().tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_depth_and_expand():
     step, _, *batch = reference_step("meta")
     assert list(frames(graph(step, *batch, depth=1))) == ["model Transformer"]
@@ -336,6 +338,7 @@ def test_fusion_shows_the_launches_that_run(device):
     assert "the matmul needs all of `h` first" in line_of(picture, "launch 1")
 
 
+@pytest.mark.slow
 def test_fusion_of_a_step_accounts_for_every_launch():
     step, _, *batch = reference_step("meta", layers=4, dropout=0.1)
     report, picture = mg.compile(step).explain(*batch), graph(step, *batch, view="fusion")
