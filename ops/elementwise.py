@@ -17,15 +17,7 @@ import numpy as np
 from minigrad.base import DType, broadcast_shapes, dtypes
 from minigrad.base.dtypes import BOOL, COMPLEX, FLOATING, INTEGER
 from minigrad.methods.publish import binary_method, publish, unary_method
-from minigrad.ops.common import (
-    BadValue,
-    like_its_input,
-    other_factor,
-    require_all,
-    where,
-    wide,
-    zeros,
-)
+from minigrad.ops.common import BadValue, like_its_input, other_factor, require_all, where, wide, zeros
 from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite, inputs_at, primitive, register_op
 
 EVERY, ORDERED, NUMERIC = (BOOL, INTEGER, FLOATING, COMPLEX), (BOOL, INTEGER, FLOATING), (INTEGER, FLOATING)

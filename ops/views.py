@@ -10,8 +10,8 @@ import math
 from typing import Any
 
 from minigrad.base import Layout, dtypes, replaced, wrap_dim
+from minigrad.base.layout import inverse
 from minigrad.core.aliasing import snapshot
-from minigrad.methods.indexing import inverse
 from minigrad.ops.common import require_tensors, reshaped, where, zeros
 from minigrad.ops.define import Context, Meta, Sample, Shape, Tensor, apply, composite, primitive
 

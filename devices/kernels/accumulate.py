@@ -1,7 +1,7 @@
 """The end of a backward pass with many leaves: what `accumulate` does for each of them, in fewer steps."""
 
 from minigrad.core import Edge, Tensor, backward, modes
-from minigrad.devices.kernels.multi_tensor import MANY_TENSORS, for_each, is_followed
+from minigrad.devices.kernels.multi_tensor import MANY_TENSORS, for_each, wants_each_op
 
 
 def _accumulate(total: Tensor, gradient: Tensor) -> None:
@@ -10,7 +10,7 @@ def _accumulate(total: Tensor, gradient: Tensor) -> None:
 
 def _accumulate_many(found: dict[Edge, Tensor]) -> dict[Edge, Tensor]:
     """Set or add to each `.grad` where that is all there is to do. Returns the other gradients."""
-    if len(found) < MANY_TENSORS or modes.grad or is_followed() or any(node.hooks for node, _ in found):
+    if len(found) < MANY_TENSORS or modes.grad or wants_each_op() or any(node.hooks for node, _ in found):
         return found
     others, totals, parts = {}, [], []
     for edge, gradient in found.items():

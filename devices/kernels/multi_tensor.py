@@ -67,7 +67,7 @@ def at_once(
     A setting that is a 0-d tensor or a float other than 0 is an argument of the kernels. Any other is compiled in.
     """
     device = columns[0][0].device
-    if device.type not in ALIGNMENTS or is_followed() or modes.disabled:
+    if device.type not in ALIGNMENTS or wants_each_op() or modes.disabled:
         return False
     shared = {key: x for key, x in settings.items() if isinstance(x, Tensor)}
     if replaced_methods() or not _are_plain([*itertools.chain(*columns, shared.values())], device):
@@ -96,7 +96,7 @@ def at_once(
     return True
 
 
-def is_followed() -> bool:
+def wants_each_op() -> bool:
     """Does something want to see each op? A profile does not: it is told of the launches."""
     return any(type(x) is not Profiler for x in modes.interceptors)
 

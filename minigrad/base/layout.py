@@ -168,3 +168,8 @@ class Layout(NamedTuple):
             offset += sum((size - 1) * stride for size, stride in axes[dim])
             axes[dim] = [(size, -stride) for size, stride in axes[dim]]
         return Layout.of((run for axis in axes for run in axis), offset)
+
+
+def inverse(order: Shape) -> Shape:
+    """The order of axes that undoes a permute by this one."""
+    return tuple(map(order.index, range(len(order))))

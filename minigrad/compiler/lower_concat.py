@@ -20,6 +20,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from minigrad.base import Layout, NotStridedError, Shape
+from minigrad.base.layout import inverse
 from minigrad.base.meta import contiguous_strides
 from minigrad.compiler.expr import Expr, Loop, joined
 from minigrad.compiler.graph import Graph, Node, Var
@@ -94,7 +95,7 @@ def joined_results(graph: Graph) -> dict[tuple[Var, ...], tuple[Var, list[Layout
                 start, source = start + var.meta.shape[dim], var
                 while var.meta.numel and (node := makers.get(source)) and node.op.kind == "view":
                     if dims := node.op.name == "permute" and node.attrs["dims"]:
-                        place = place.permute(source.meta.shape, tuple(map(dims.index, range(len(dims)))))
+                        place = place.permute(source.meta.shape, inverse(dims))
                     elif not node.only_reshapes:
                         break
                     source = node.inputs[0]

@@ -19,6 +19,7 @@ from minigrad.core import Device
 from minigrad.explain.dry_run import Outline
 from minigrad.explain.listing import listing
 from minigrad.explain.reasons import Reasons
+from minigrad.jit.plans.backward import backend_to_plan_for
 from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
 from minigrad.plugins import known_device
@@ -148,7 +149,7 @@ class Report:
         return sum(var.meta.nbytes for var in self._outline.saved)
 
     def _backend(self, device: Device) -> Backend:
-        return (self._target or device).backend() or known_device("cpu").backend()
+        return backend_to_plan_for(self._target or device)
 
     def on(self, device: str | Device) -> Report:
         """The same step as another device would run it. That device need not be present."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import Shape, broadcast_shapes, dtypes
+from minigrad.base.layout import inverse
 from minigrad.core import Tensor, aliasing, dispatch, modes
 from minigrad.memory import in_place
 from minigrad.memory.copying import from_data
@@ -91,10 +92,6 @@ def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
         table = dispatch.apply("put_rows", _table(view, order, len(indices)), rows, value)
         table = table.reshape([view.shape[d] for d in order]) if len(indices) > 1 else table
         view.copy_(_permuted(table, inverse(order)))
-
-
-def inverse(order: Shape) -> Shape:
-    return tuple(map(order.index, range(len(order))))
 
 
 def _parts(x: Tensor, key: Any) -> list[Any]:

@@ -23,9 +23,9 @@ from minigrad.rewrites.products import merge_products
 REWRITES = [use_attention, group_heads, merge_products, join_heads, view_cats]
 
 
-def rewritten(graph: Graph, backends: Backends, decompose: Decompose) -> dict[str, Graph]:
-    """The graph after each rewrite, by the rewrite's name."""
+def rewritten(graph: Graph, backends: Backends, decompose: Decompose) -> tuple[Graph, dict[str, Graph]]:
+    """The graph after all the rewrites. For reports, also the graph after each, by the rewrite's name."""
     graph, graphs = graph._replace(nodes=without_dead_code(graph.nodes, graph.outputs)), {}
     for run in REWRITES:
         graph = graphs[run.__name__] = run(graph, backends, decompose)
-    return graphs
+    return graph, graphs

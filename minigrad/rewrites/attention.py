@@ -12,6 +12,7 @@ import math
 from typing import Any
 
 from minigrad.base import Layout, Meta, NotStridedError, Shape, dtypes, place
+from minigrad.base.layout import inverse
 from minigrad.compiler.graph import Node, Var, walk
 from minigrad.compiler.rewrite import Rewriter, rewrite
 from minigrad.rewrites.find_attention import BIASES, SCALES, Match, Matrices, NoMatch, Step, find_attention
@@ -40,11 +41,11 @@ def use_attention(node: Node, g: Rewriter) -> Var | None:
     return found and found.result(node.outputs[0])
 
 
-def _in_memory_order(step: Step) -> list[int]:
+def _in_memory_order(step: Step) -> Shape:
     """The axes of a step's result, in the order [batch..., queries, keys]."""
     shape = step.node.outputs[0].meta.shape
     strides = step.layout.full_strides(shape)
-    return sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    return tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
 
 
 def _scores_shape(match: Match, g: Rewriter) -> Shape:
@@ -88,7 +89,7 @@ class _Replacement:
         self.scale, self.factors = 1.0, list[Step]()
         self.fills: list[float] = []  # as they reach the softmax
         self.has_bias = False
-        self.blind: Var | None = None  # the rows whose highest score is a finite fill
+        self.blind: Var | None = None  # the *blind* rows see no key, so a finite fill is their highest score
         for step in match.before:
             self._take(step)
         is_half = any(x.node.outputs[0].meta.dtype in dtypes.FLOATS16 for x in (*match.before, match.softmax))
@@ -108,9 +109,13 @@ class _Replacement:
     def _replaced(self) -> dict[Var, str]:
         """The Vars that the op's results replace.
 
-        A fill stops the gradient, but the op has only an added mask. That shows in two cases, both in rows that see no
-        key: a bias is as low as a finite fill, so that the two share the weight; or a row of NaN does not spoil dv too.
-        Then the op gives the scores' gradient, and the old nodes make dq and dk from it.
+        `masked_fill` sends no gradient to the scores that it hides, but the op adds a mask, which sends one to all.
+        Usually a hidden score's gradient is 0 anyway. It may not be in a row that sees no key, and that matters twice:
+
+        - A bias is as low as a finite fill, as with left padding. Then the hidden keys get a share of the weight.
+        - The row is NaN, and v needs no gradient. Eager mode then gives finite gradients.
+
+        In those cases the op gives only the scores' gradient, and the old nodes make dq and dk from it.
         """
         match = self.match
         names = {x.var: name for name, x in match.results.items()}
@@ -159,9 +164,7 @@ class _Replacement:
     def _axes(self, x: Var, step: Step) -> list[bool]:
         """Along which of [batch, heads, queries, keys] an operand of this step varies."""
         shape = step.node.outputs[0].meta.shape
-        layout = (
-            Layout.row_major(x.meta.shape).expand(x.meta.shape, shape).permute(shape, dims=(*_in_memory_order(step),))
-        )
+        layout = Layout.row_major(x.meta.shape).expand(x.meta.shape, shape).permute(shape, dims=_in_memory_order(step))
         return [any(stride for _, stride in axis) for axis in layout.split(self.shape)]
 
     def _operand(self, x: Any, step: Step) -> Any:
@@ -169,9 +172,7 @@ class _Replacement:
         if type(x) is not Var or not x.meta.ndim:
             return x
         g, varies = self.g, self._axes(x, step)
-        x = g.call(
-            "permute", g.call("expand", x, shape=step.node.outputs[0].meta.shape), dims=(*_in_memory_order(step),)
-        )
+        x = g.call("permute", g.call("expand", x, shape=step.node.outputs[0].meta.shape), dims=_in_memory_order(step))
         x = g.call("reshape", x, shape=self.shape)
         for axis in (axis for axis in range(4) if not varies[axis]):
             x = g.slice(x, axis, 0, 1)
@@ -202,7 +203,7 @@ class _Replacement:
         if name == "d_scores":
             order = _in_memory_order(softmax)
             new = g.call("reshape", new, shape=tuple(old.meta.shape[axis] for axis in order))
-            return g.call("permute", new, dims=tuple(map(order.index, range(len(order)))))
+            return g.call("permute", new, dims=inverse(order))
         new = g.call("reshape", new, shape=(matrices := self.match.results[name]).shape)
         return self._transposed(new) if matrices.transposed else new
 

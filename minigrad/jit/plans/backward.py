@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from minigrad.base.layout import inverse
 from minigrad.compiler import Backend, Graph, Node, Origin, Var
 from minigrad.compiler.graph import opened, walk, without_dead_code
 from minigrad.compiler.native import NativeKernel
@@ -77,9 +78,8 @@ class Backward:
         """Apply the REWRITES to the forward and the backward pass as one graph, and then part the two again."""
         old, gradients = forward.graph, [each.var for each in self.gradients if each]
         joint = Graph([*old.inputs, *self.seeds], [*old.nodes, *self.nodes], [*old.outputs, *gradients], old.updates)
-        graphs = rewritten(joint._replace(seeds=(*self.seeds,)), _backend, decompose)
+        joint, graphs = rewritten(joint._replace(seeds=(*self.seeds,)), backend_to_plan_for, decompose)
         forward.rewrites = {"trace": old, **graphs}
-        joint = [joint, *graphs.values()][-1]
         outputs = iter(joint.outputs)
         nodes = [*joint.nodes, *(_alias(x, new) for x, new in dict(zip(old.outputs, outputs)).items() if x is not new)]  # noqa: B905
         self.gradients = [each and each._replace(var=next(outputs)) for each in self.gradients]
@@ -179,7 +179,7 @@ def _permutes_to_save(graph: Graph, saved: set[Var]) -> dict[Var, Node]:
     A saved value lies in row-major order. But attention writes its result in the order of its queries, which is usually
     the order that the model's next transpose asks for. Saving the result before that transpose would take two copies.
     """
-    g, permutes = Rewriter(graph._replace(outputs=[]), _backend, None), {}
+    g, permutes = Rewriter(graph._replace(outputs=[]), backend_to_plan_for, None), {}
     for node in graph.nodes:
         if isinstance(node.kernel, NativeKernel) and node.kernel.follows and not node.body and node.outputs[0] in saved:
             reader = g.only_reader(g.reshaped(node.outputs[0]))
@@ -190,9 +190,8 @@ def _permutes_to_save(graph: Graph, saved: set[Var]) -> dict[Var, Node]:
 
 def _undone(permute: Node, var: Var) -> list[Node]:
     """The views that get `var` back from the result of a permute of it."""
-    dims, back = permute.attrs["dims"], replace(permute.inputs[0])
-    inverse = {"dims": tuple(map(dims.index, range(len(dims))))}
-    return [permute._replace(inputs=permute.outputs, attrs=inverse, outputs=(back,)), _alias(var, back)]
+    attrs, back = {"dims": inverse(permute.attrs["dims"])}, replace(permute.inputs[0])
+    return [permute._replace(inputs=permute.outputs, attrs=attrs, outputs=(back,)), _alias(var, back)]
 
 
 def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> list[Node]:
@@ -215,8 +214,8 @@ def _when_needed(again: list[Node], nodes: list[Node], outputs: list[Var]) -> li
     return ordered
 
 
-def _backend(device: Device) -> Backend:
-    """A report on the meta device shows what the CPU would do."""
+def backend_to_plan_for(device: Device) -> Backend:
+    """The device's backend. The meta device has none, so its reports show what the CPU's would do."""
     return device.backend() or known_device("cpu").backend()
 
 

@@ -53,12 +53,13 @@ class Capture:
     @collector_paused()
     def schedule(self, backends: Backends) -> Schedule:
         """Rewrite the graph, and compile it."""
-        graphs = rewritten(self.graph, backends, decompose) if self.rewrites is None else {}
-        graph = [self.graph, *graphs.values()][-1]
+        graph, graphs = self.graph, self.rewrites
+        if graphs is None:
+            graph, graphs = rewritten(graph, backends, decompose)
         renamed = dict(zip(self.graph.outputs, graph.outputs, strict=True))
         scheduled = schedule(graph, backends, decompose)
         results = {var: scheduled.results[renamed[var]] for var in self.results}
-        return replace(scheduled, results=results, graphs=(self.rewrites or graphs) | scheduled.graphs)
+        return replace(scheduled, results=results, graphs=graphs | scheduled.graphs)
 
 
 def decompose(node: Node) -> Graph:
