@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import threading
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,17 @@ def capability() -> int:
 
 def architecture() -> str:
     return "sm_90a" if capability() == 90 else f"sm_{capability()}"  # the `a` allows wgmma
+
+
+class ThisThread(threading.local):
+    """The driver launches only in a thread that has the GPU's context. Each thread gets it at its first use of this."""
+
+    def __init__(self) -> None:
+        cupy().cuda.runtime.memGetInfo()
+        self.stream = cupy().cuda.get_current_stream
+
+
+this_thread = functools.cache(ThisThread)
 
 
 class FaultFlag:

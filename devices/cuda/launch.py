@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from minigrad.base import Window
 from minigrad.devices.common.arguments import Given, filler
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
@@ -111,12 +109,29 @@ def loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], Non
     if isinstance(launch, LibraryCall):
         call, places = launch.function, [x.buffer.locate(x) for x in launch.windows]
         return lambda addresses, workspace: call(workspace, *[addresses[slot] + nbytes for slot, nbytes in places])
-    function, shared_bytes = module_of(launch.source).get_function(launch.function), launch.shared_bytes
+    function, shared_bytes = _function_of(launch.source, launch.function), launch.shared_bytes
     if shared_bytes > _USUAL_SHARED_BYTES:
         function.max_dynamic_shared_size_bytes = shared_bytes
-    kernel, fill = function.kernel, filler(launch.words)
-    struct = np.dtype((np.void, 8 * len(launch.words)))  # CuPy passes an array of one of these by value
-    grid, block = (x if isinstance(x, tuple) else (x,) for x in (launch.blocks, launch.threads))
-    if type(grid) is Given:
-        return lambda given, _: kernel((given[grid[0]],), block, (np.frombuffer(fill(given), struct),), shared_bytes)
-    return lambda addresses, workspace: kernel(grid, block, (np.frombuffer(fill(addresses), struct),), shared_bytes)
+    # CuPy's call of a kernel takes twice as long as the driver's. That wants a list of the parameters' addresses, and
+    # the struct is the only one. So the list is a word after the struct.
+    start, thread, kernel = driver.cupy().cuda.driver.launchKernel, driver.this_thread(), function.kernel.ptr
+    fill, struct_bytes = filler([*launch.words, None]), 8 * len(launch.words)
+    (blocks, y, z), (a, b, c) = _three_axes(launch.blocks), _three_axes(launch.threads)
+    place = blocks if type(launch.blocks) is Given else None
+
+    def queue(given: list[int], workspace: int) -> None:
+        words = fill(given)
+        words[-1] = at = words.buffer_info()[0]
+        x = blocks if place is None else given[place]
+        start(kernel, x, y, z, a, b, c, shared_bytes, thread.stream().ptr, at + struct_bytes, 0)
+
+    return queue
+
+
+@functools.cache
+def _function_of(source: KernelSource, name: str) -> Any:
+    return module_of(source).get_function(name)
+
+
+def _three_axes(sizes: int | tuple[int, ...]) -> tuple[int, ...]:
+    return (*sizes, 1, 1)[:3] if isinstance(sizes, tuple) else (sizes, 1, 1)
