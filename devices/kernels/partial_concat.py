@@ -1,18 +1,23 @@
-"""The launches of partial_concat.c and partial_concat.cu, for the op and its gradient."""
+"""The launches of partial_concat.c and partial_concat.cu, for the op and its gradient, and for `cat` on the GPU."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.base import Meta, Shape, Window
+from minigrad.base import Meta, Shape, Window, replaced
+from minigrad.devices.common.arguments import Given
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, bits_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda import driver, nvrtc
-from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, over
+from minigrad.devices.cuda.dialect import THREADS
+from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, loaded, over
 from minigrad.ops.partial_concat import window
+from minigrad.plugins import register_kernel
 
 ROWS = 4  # that a thread of the GPU copies
+FEW_PARTS = 16
 
 
 class Concat:
@@ -52,7 +57,7 @@ def _has_wide_windows(x: Meta, *others: Meta, start: int, length: int, **attrs: 
 def _part_limits() -> Shape:
     """A part takes 32 bytes of parameters. A kernel may have 4,096, or 32,764 if NVRTC and the driver have 12.1."""
     compiles = tuple(map(int, nvrtc.version().split("."))) >= (12, 1)
-    return (16, 120, 1000) if compiles and driver.version() >= 12010 else (16, 120)
+    return (FEW_PARTS, 120, 1000) if compiles and driver.version() >= 12010 else (FEW_PARTS, 120)
 
 
 def _plan_cuda(job: Job, start: int, length: int, wanted: Sequence[int] | None = None, **_: int) -> list[KernelLaunch]:
@@ -67,6 +72,41 @@ def _plan_cuda(job: Job, start: int, length: int, wanted: Sequence[int] | None =
     return launches
 
 
+def _are_alike(first: Meta, *others: Meta, dim: int) -> bool | str:
+    fits = first.numel and len(others) < FEW_PARTS and all(x == first for x in others)
+    has_pieces = math.prod(first.shape[dim:]) * first.dtype.itemsize % PIECE_BYTES == 0
+    return bool(fits and has_pieces) or f"it takes up to {FEW_PARTS} parts of one shape, whose rows are whole pieces"
+
+
+@functools.cache
+def _joiner(count: int) -> Callable[[list[int], int], None]:
+    """It is given the parts' addresses and the result's, the rows, each multiple of a row's length, and the blocks."""
+    rows, *multiples, blocks = map(Given, range(count + 1, 2 * count + 4))
+
+    def matrix(i: int, lengths: int) -> dict[str, Any]:
+        return {"at": Given(i), "row_stride": multiples[lengths], "column_stride": 1}
+
+    sizes = {"rows": rows, "width": multiples[1], "start": 0, "length": multiples[1], "count": count}
+    parts = [{"matrix": matrix(i, 1), "place": multiples[i]} for i in range(count)]
+    source = KernelSource.of("partial_concat.cu", bits_type("T", PIECE_BYTES), max_parts=FEW_PARTS, rows=ROWS)
+    return loaded(
+        source.launch("partial_concat", {"joined": matrix(count, count), "parts": parts} | sizes, blocks, THREADS)
+    )
+
+
+def _cat_in_cuda(*parts: Any, dim: int) -> Any:
+    """Such as the gradients of q, k and v after a split. The host needs a third as long for this as for CuPy's."""
+    addresses, shape, count = [x.data.ptr for x in parts], parts[0].shape, len(parts)
+    if math.gcd(*addresses) % PIECE_BYTES or not all([x.flags.c_contiguous for x in parts]):  # noqa: C419
+        return driver.cupy().concatenate(parts, axis=dim)
+    out, rows = type(parts[0])(replaced(shape, dim, count * shape[dim]), parts[0].dtype), math.prod(shape[:dim])
+    length = parts[0].nbytes // (rows * PIECE_BYTES)
+    threads = -(-rows // ROWS) * count * length
+    _joiner(count)([*addresses, out.data.ptr, rows, *range(0, count * length + 1, length), -(-threads // THREADS)], 0)
+    return out
+
+
+register_kernel("cat", "cuda", _cat_in_cuda, accepts=_are_alike, in_compiled="never", name="built-in CUDA")
 for op in ("partial_concat", "partial_concat_grad"):
     CpuKernel.register(op, _plan_cpu, in_compiled="never")
     CpuKernel.register(op, _plan_cpu, _has_wide_windows, name="built-in C, also in compiled steps", in_compiled="alone")
