@@ -7,6 +7,9 @@ probabilities, so the tape keeps nothing of size T x S. A row with no visible ke
 A float mask may push a whole row down, as -1e9 does to the rows of left padding. In float32, -1e9 + log(S) is -1e9,
 so a log-sum-exp of such scores could not give the probabilities back. Each row's largest finite mask value, its
 *shift*, is therefore subtracted again after the mask is added. That leaves the softmax as it is.
+
+The op never gives a log-sum-exp of -inf. The compiler passes that to `attention_grad`, with a float mask, for a row
+that hand-written code has wholly filled with -inf. As after `masked_fill`, such a row sends no gradient to q and k.
 """
 
 import math
@@ -126,6 +129,8 @@ class AttentionGrad:
             mean_dp = mean_dp - g_log_total.unsqueeze(-1)
         d_scores = p * (dp - mean_dp)
         d_product = (d_scores * scale).to(q.dtype)
+        if mask is not None and mask.dtype.is_floating_point:
+            d_product = where(log_total.unsqueeze(-1) == -math.inf, 0, d_product)
         dq = _product(d_product, k)
         dk = matmul(_grouped(d_product, k).mT, _grouped(q, k))
         dv = matmul(_grouped(kept.to(v.dtype), k).mT, _grouped(g, k))

@@ -293,6 +293,8 @@ static void attend_backward(const Arguments* args, Block b, float* dk, float* dv
       }
     }
     if (a->d_scores) store_d_scores(a, b, s, ds);
+    for (int i = 0; i < b.count; i++)
+      for (int j = 0; log_total[i] == -INFINITY && j < count; j++) ds[j][i] = 0;
     multiply_small(*dq, has_begun, transposed(k), *ds, width, count, QUERIES);
     multiply_small(dk + s.key * k_row, true, (Matrix){*ds, QUERIES, 1}, q_rows, count, b.count, k_row);
     multiply_small(dv + s.key * v_row, true, (Matrix){*p, QUERIES, 1}, g_rows, count, b.count, v_row);

@@ -29,6 +29,9 @@ MG_INLINE float power_of_two(float x) {
   return x;
 }
 
+// Has hand-written code filled this query's whole row with -inf? See attention.h.
+MG_INLINE bool is_filled(float2 note) { return IS_FLOAT_MASK && note.x == -MG_INFINITY; }
+
 // The four threads that share a row combine what they hold.
 MG_INLINE float row_max(float x) { return x = fmaxf(x, mg_exchange(x, 1)), fmaxf(x, mg_exchange(x, 2)); }
 MG_INLINE float row_sum(float x) { return x += mg_exchange(x, 1), x + mg_exchange(x, 2); }
@@ -202,7 +205,7 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
     accumulate(dq, ds, passing(turn, 0));
     wait_for(dq);
   }
-  EACH(i, WIDTH / 2, 1) dq[i] *= (float)a.scale;
+  EACH(i, WIDTH / 2, 1) dq[i] = is_filled(notes[i / 2 % 2]) ? 0 : dq[i] * (float)a.scale;
   store(mine.in(a.dq), a.dq.row, mine.rows, a.width, dq, OWN);
 }
 
@@ -254,7 +257,7 @@ KERNEL(3) attention_dk_dv(MG_ARGUMENTS(Arguments) a) {
       const float2 note = ((const float2*)(shared_memory + NOTES))[turn % 2 * ROWS + column_of(i)];
       const bool dropped = is_dropped(a, key, problem, query + column_of(i), first + row_of(i));
       p[i] = power_of_two(fmaf(p[i], bits, -note.x));
-      dp[i] = p[i] * ((dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - note.y);
+      dp[i] = is_filled(note) ? 0 : p[i] * ((dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - note.y);
       if (dropped) p[i] = 0;
       if (i % 2) put_pair(kept, i - 1, p[i - 1], p[i]), put_pair(ds, i - 1, dp[i - 1], dp[i]);
     }

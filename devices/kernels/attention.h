@@ -5,7 +5,8 @@
 // mg_uniform(*key, its row-major position) >= dropout, and is then multiplied by `boost`.
 //
 // With a float mask, a score is (q k scale + mask) - shift, in float32. A row's shift is its largest finite mask value
-// among the keys that `causal` leaves, or 0 if it has none. ops/attention.py says why.
+// among the keys that `causal` leaves, or 0 if it has none. ops/attention.py says why, and why a row whose log_total is
+// -inf adds nothing to dq and dk.
 
 typedef struct {
   T* at;

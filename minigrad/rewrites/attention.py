@@ -5,7 +5,8 @@ The op computes softmax(q kᵀ scale + mask) v. What hand-written code does to t
 - A factor that is a number joins `scale`. One that is a tensor multiplies q instead.
 - Masks and biases are applied, by the very same ops, to scores of zero. The result is the op's mask.
 - A row whose keys are all hidden gives zeros in the op. By hand it gives NaN if they were filled with -inf, so its
-  mask becomes NaN. If they were filled with -1e9 it gets equal weights, so its q becomes zero.
+  mask becomes NaN, and backward is told to send nothing through it. If they were filled with -1e9 it gets equal
+  weights, so its q becomes zero.
 """
 
 import math
@@ -90,6 +91,7 @@ class _Replacement:
         self.fills: list[float] = []  # as they reach the softmax
         self.has_bias = False
         self.blind: Var | None = None  # the *blind* rows see no key, so a finite fill is their highest score
+        self.filled: Var | None = None  # the rows whose scores are all a fill of -inf
         for step in match.before:
             self._take(step)
         is_half = any(x.node.outputs[0].meta.dtype in dtypes.FLOATS16 for x in (*match.before, match.softmax))
@@ -110,19 +112,15 @@ class _Replacement:
         """The Vars that the op's results replace.
 
         `masked_fill` sends no gradient to the scores that it hides, but the op adds a mask, which sends one to all.
-        Usually a hidden score's gradient is 0 anyway. It may not be in a row that sees no key, and that matters twice:
-
-        - A bias is as low as a finite fill, as with left padding. Then the hidden keys get a share of the weight.
-        - The row is NaN, and v needs no gradient. Eager mode then gives finite gradients.
-
-        In those cases the op gives only the scores' gradient, and the old nodes make dq and dk from it.
+        Usually a hidden score's gradient is 0 anyway. But if a bias is as low as a finite fill, as with left padding,
+        the hidden keys get a share of the weight. Then the op gives only the scores' gradient, and the old nodes make
+        dq and dk from it.
         """
         match = self.match
         names = {x.var: name for name, x in match.results.items()}
-        may_tie = self.has_bias and any(map(math.isfinite, self.fills))
-        if is_inexact := may_tie or (-math.inf in self.fills and "dv" not in match.results):
+        if may_tie := self.has_bias and any(map(math.isfinite, self.fills)):
             names = {var: name for var, name in names.items() if name not in ("dq", "dk")}
-        if match.d_scores is not None and (is_inexact or match.stores_d_scores):
+        if match.d_scores is not None and (may_tie or match.stores_d_scores):
             names[match.d_scores] = "d_scores"
         return names
 
@@ -220,8 +218,11 @@ class _Replacement:
         self.made["out"], self.made["log_total"] = self._call("attention", *self.inputs)
 
     def _backward(self) -> None:
-        match, made = self.match, self.made
-        saved = self._heads(match.g, match.values_batch, self.shape[2]), None, made["out"], made["log_total"]
+        g, match, made, log_total = self.g, self.match, self.made, self.made["log_total"]
+        if self.filled is not None:
+            filled = g.call("reshape", self.filled, shape=self.filled.meta.shape[:3])
+            log_total = g.call("where", filled, -math.inf, log_total)
+        saved = self._heads(match.g, match.values_batch, self.shape[2]), None, made["out"], log_total
         results = self._call("attention_grad", *saved, *self.inputs, mask_grad="d_scores" in self.names.values())
         made.update(zip(("dq", "dk", "dv", "d_scores"), results, strict=False))
         made["dq"] = self._adjusted(made["dq"])
@@ -251,7 +252,7 @@ class _Replacement:
         return by_position(self._cast(x, self.dtype))
 
     def _mask(self) -> Var | None:
-        """The op's mask. It also sets `blind`."""
+        """The op's mask. It also sets `blind` and `filled`."""
         g, scores, shown = self.g, self.match.product.outputs[0].meta, None
         if not (self.fills or self.has_bias):
             return None
@@ -271,6 +272,9 @@ class _Replacement:
         dtype, mask = mask.meta.dtype, self._cast(mask, dtypes.float32)
         highest = g.call("amax", mask, dims=(3,))
         zero_or_nan = g.call("sub", highest, highest)
+        if shown is not None and -math.inf in self.fills:
+            shows_none = g.call("eq", g.call("amax", self._cast(shown, dtypes.float32), dims=(3,)), 0.0)
+            self.filled = g.call("bitwise_and", shows_none, g.call("eq", highest, -math.inf))
         if any(map(math.isfinite, self.fills)):  # which hide their keys, unless the row has nothing higher
             self.blind = g.call("lt", g.call("amax", g.call("where", shown, mask, -math.inf), dims=(3,)), highest)
             counts = g.call("bitwise_or", g.call("bitwise_or", shown, self.blind), g.call("eq", mask, highest))

@@ -335,7 +335,7 @@ class TestVariations:
         def spelling(x):
             return (x.scores().masked_fill(~(x.past & x.real), -INF).softmax(-1) @ x.v).nan_to_num()
 
-        assert_has_kernels(check(spelling, device, how, frozen="v"))
+        assert_recognised(check(spelling, device, how, frozen="v"))
 
     @pytest.mark.parametrize("added", [False, True])
     def test_a_row_that_sees_nothing_is_nan_as_in_eager_mode(self, added, how, device):
@@ -348,7 +348,9 @@ class TestVariations:
         found, report = run(spelling, Inputs(mg, device), how)
         assert_recognised(report)
         assert np.isnan(expected["out"]).sum() == H * 3 * D
-        np.testing.assert_allclose(found["out"], expected["out"], atol=1e-5)
+        for name in ("out", "q", "k", "v"):  # of which `masked_fill` keeps the gradients of q and k finite
+            assert np.isnan(expected[name]).any() == (added or name in ("out", "v"))
+            np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
 
     def test_a_hidden_key_may_hold_nan(self, how, device):
         def spelling(x):
