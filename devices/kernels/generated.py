@@ -34,8 +34,8 @@ LEAST_ELEMENTS = 1 << 15  # on the CPU, a smaller call does not wait for the C c
 LEAST_ACTIVATED = 1 << 11  # the same for an activation, whose decomposition is many passes
 
 # What the decompositions are made of.
-_PARTS = frozenset(name for name, op in OPS.items() if op.kind in ("elementwise", "reduction", "index"))
-_PARTS |= {"mean", "integer_power", "softmax", "log_softmax"}
+PARTS = frozenset(name for name, op in OPS.items() if op.kind in ("elementwise", "reduction", "index"))
+PARTS |= {"mean", "integer_power", "softmax", "log_softmax"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,7 +90,7 @@ class Generated:
 
 def can_replace_parts(device: Device) -> bool | str:
     """May a kernel take the place of a decomposition into elementwise ops and reductions?"""
-    return parts.can_replace(device, _PARTS)
+    return parts.can_replace(device, PARTS)
 
 
 def _place_temporaries(job: Job, kernels: list[FusedKernel], memory: dict[GraphBuffer, Window]) -> None:

@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import Meta, dtypes
-from minigrad.core import OPS, Cell, Device, Tensor, Value, modes
+from minigrad.core import Cell, Device, Tensor, Value, modes
 from minigrad.devices.common.tables import ALIGNMENTS, ANY_SIZE, Column, TableKernels, is_readable
-from minigrad.devices.kernels.generated import LEAST_ELEMENTS, can_replace_parts
+from minigrad.devices.kernels import parts
+from minigrad.devices.kernels.generated import LEAST_ELEMENTS, PARTS
 from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
 from minigrad.memory.static import claim_unseen
@@ -31,6 +32,7 @@ MANY_TENSORS = 16  # on the CPU, a call with fewer tensors and few elements does
 PATIENCE = 1000  # until calls of its name have had this many tensors, which takes about as long as compiling
 REMEMBERED = 256  # kinds of call
 
+_PARTS = PARTS | {"adam", "clip", "expand", "full"}  # the ops that the kernels stand for
 _built: dict[Hashable, TableKernels | None] = {}
 _waited: Counter[str] = Counter()
 
@@ -148,16 +150,10 @@ def _kernels_for(
     if (key := (kind, modes.kernel_generation, *metas, *settings.items())) not in _built:
         if len(_built) >= REMEMBERED:
             _built.clear()
-        _built[key] = TableKernels.of(function, metas, settings) if _is_built_in(metas[0].device) else None
+        device = metas[0].device
+        can_build = parts.can_replace(device, _PARTS) is True and device.backend().usable()
+        _built[key] = TableKernels.of(function, metas, settings) if can_build else None
     return _built[key]
-
-
-def _is_built_in(device: Device) -> bool:
-    """Has the device a compiler, and has the user left alone the ops that the kernels would stand for?"""
-    ops = ("adam", "clip", "expand", "full")
-    modules = [getattr(kernel.run, "__module__", "") for op in ops for kernel in device.kernels.get(op, ())]
-    is_own = all(OPS[op].built_in for op in ops) and all(str(x).startswith(__package__) for x in modules)
-    return is_own and can_replace_parts(device) is True and device.backend().usable()
 
 
 @functools.lru_cache(64)
