@@ -44,23 +44,24 @@ def pack(text: str, function: str, values: Any) -> list[Word]:
 
 
 def _words(text: str, kind: str, value: Any) -> list[Word]:
-    if kind in _SCALARS:
-        is_word = value is None or type(value) is Given or (kind == "*" and isinstance(value, Window))
-        return [value if is_word else _SCALARS[kind](value)]
-    fields, words = _fields(text, kind), []
+    fields, words = _fields(text, kind), list[Word]()
     if not isinstance(value, dict):
         value = {name: None if value is None else getattr(value, name) for name in fields}
     if value.keys() != fields.keys():
         raise TypeError(f"struct {kind} has the fields {', '.join(fields)}, but got {', '.join(value)}")
     for name, (field_kind, length) in fields.items():
         items = [value[name]] if length is None else [*(value[name] or ())]
-        missing = 0 if length in (None, _UNBOUNDED) else length - len(items)
-        if missing < 0 or (missing and items and field_kind in ("int64_t", "double")):
-            raise TypeError(f"{kind}.{name} has {length} elements, but got {len(items)}")
+        if length is not None and length != _UNBOUNDED:
+            if (missing := length - len(items)) < 0 or (missing and items and field_kind in ("int64_t", "double")):
+                raise TypeError(f"{kind}.{name} has {length} elements, but got {len(items)}")
+            items += [None] * missing
         for item in items:
-            words += _words(text, field_kind, item)
-        if missing:
-            words += _words(text, field_kind, None) * missing
+            if field_kind not in _SCALARS:
+                words += _words(text, field_kind, item)
+            elif item is None or type(item) is Given or (field_kind == "*" and isinstance(item, Window)):
+                words.append(item)
+            else:
+                words.append(_SCALARS[field_kind](item))
     return words
 
 
@@ -92,12 +93,14 @@ def _found(pattern: str, text: str) -> re.Match[str]:
 
 def filler(words: Sequence[Word]) -> Callable[[list[int]], array.array[int]]:
     """A function that gives the struct's bytes, given the address of each of the job's arrays and whatever is Given."""
-    known, gaps = array.array("q"), []
+    known, gaps = array.array("q", [0]) * len(words), []
     for at, word in enumerate(words):
-        if isinstance(word, (Window, Given)):
+        if type(word) is int:
+            known[at] = word
+        elif isinstance(word, (Window, Given)):
             gaps.append((at, word.place, 0) if isinstance(word, Given) else (at, *word.buffer.locate(word)))
-            word = None
-        known.frombytes(struct.pack("d" if isinstance(word, float) else "q", 0 if word is None else word))
+        elif word is not None:
+            struct.pack_into("d" if isinstance(word, float) else "q", known, 8 * at, word)
 
     def fill(addresses: list[int]) -> array.array[int]:
         filled = known[:]

@@ -32,7 +32,7 @@ def can_read(x: Window, metas: Sequence[Any], piece_bytes: int = 1) -> bool:
     """The batch axes must form one. A mask may have any other strides; other rows must be contiguous and aligned."""
     *others, mask, key = metas
     try:
-        _strides(x, (1, 1, 1, *x.shape))
+        _strides(x)
     except ValueError:
         return False
 
@@ -46,23 +46,24 @@ def can_read(x: Window, metas: Sequence[Any], piece_bytes: int = 1) -> bool:
     return has_aligned_rows(x, piece_bytes)
 
 
-def _strides(x: Window, shape: Shape) -> Shape:
-    """The strides of `x`, broadcast to `shape`, with all the batch axes as one."""
-    x = x.expand(*shape).reshape(-1, *shape[-3:])
-    return tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True))
+def _strides(x: Window) -> Shape:
+    """Along the batch, the heads, the rows and the columns. It is 0 where `x` is broadcast."""
+    if x.ndim > 4:
+        x = x.reshape(-1, *x.shape[-3:])
+    return (0, 0, 0, 0, *[stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)])[-4:]
 
 
 def _heads(x: Window | None) -> dict[str, Any] | None:
     if x is None:
         return None
-    batch, head, row, _ = x.reshape(-1, *x.shape[-3:]).strides
+    batch, head, row, _ = _strides(x)
     return {"at": x, "batch": batch, "head": head, "row": row}
 
 
-def _mask(x: Window | None, scores: Shape) -> dict[str, Any] | None:
+def _mask(x: Window | None) -> dict[str, Any] | None:
     if x is None:
         return None
-    batch, head, row, column = _strides(x, scores)
+    batch, head, row, column = _strides(x)
     return {"at": x, "kind": MASK_KINDS.index(x.dtype), "batch": batch, "head": head, "row": row, "column": column}
 
 
@@ -75,7 +76,7 @@ class Attention:
         self.dq, self.dk, self.dv = map(_heads, job.outputs[:3] if saved else [None] * 3)
         self.batches, (self.heads, self.queries, self.width) = math.prod(q.shape[:-3]), q.shape[-3:]
         self.key_heads, self.keys, self.value_width = v.shape[-3:]
-        self.mask, self.d_scores = _mask(mask, (*q.shape[:-1], self.keys)), job.outputs[3] if mask_grad else None
+        self.mask, self.d_scores = _mask(mask), job.outputs[3] if mask_grad else None
         self.causal, self.scale, self.dropout = bool(causal), scale, dropout
         self.boost = 1 / (1 - dropout) if dropout < 1 else 0
 

@@ -13,7 +13,6 @@ from minigrad.base import Meta, dtypes
 from minigrad.base.dtypes import QUIET
 from minigrad.core import DEVICES, modes
 from minigrad.devices.cpu import runtime
-from minigrad.devices.cuda import cublas
 from minigrad.devices.cuda.launch import packed
 from minigrad.devices.kernels import casts, columns, matmul, parts, products
 from minigrad.plugins.kernel import Kernel
@@ -33,8 +32,7 @@ def _accepts(first: Meta, *others: Meta | None, **attrs: Any) -> bool | str:
 
 def _product_on_cpu(a: Any, b: Any, bias: Any = None, out_dtype: Any = None) -> Any:
     """It chooses as `matmul` does. The operands are not 16-bit floats, so the result has their dtype."""
-    (m, k), n = a.shape, b.shape[1]
-    if min(m, n) > 1 and matmul.FEWEST <= m * k * n <= matmul.MOST[dtypes.from_numpy(a.dtype)] and runtime.usable():
+    if products.suits_c(len(a), len(b), b.shape[1], a.itemsize) and runtime.usable():
         return products.in_c(a, b, bias)
     out = QUIET.copy().run(np.matmul, a, b)
     return out if bias is None else QUIET.copy().run(np.add, out, bias, out)
@@ -43,8 +41,7 @@ def _product_on_cpu(a: Any, b: Any, bias: Any = None, out_dtype: Any = None) -> 
 def _product_on_gpu(a: Any, b: Any, bias: Any = None) -> Any:
     if bias is None:
         return products.in_cublas(a, b)
-    unit = cublas.ALIGNMENT // a.itemsize  # as in a compiled step, cuBLAS adds a bias only to aligned rows
-    if a.itemsize < 8 and b.shape[0] % unit == b.shape[1] % unit == 0:
+    if matmul.cublas_adds(len(b), b.shape[1], a.itemsize):
         return products.in_cublas(a, b, packed(bias))
     wide = dtypes.widened(dtypes.from_numpy(a.dtype)).numpy
     return (products.in_cublas(a, b, None, wide) + bias.astype(wide, copy=False)).astype(a.dtype, copy=False)

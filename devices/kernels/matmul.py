@@ -24,21 +24,7 @@ from minigrad.devices.cuda import cublas, driver
 from minigrad.devices.cuda.launch import CudaKernel, LibraryCall, Race, zeroing
 from minigrad.plugins import register_kernel
 
-# Multiply-adds in one product. NumPy's BLAS is quicker to call for fewer, and keeps to one thread there. For more,
-# it is a tenth or more faster, which outweighs the harm of its threads spinning on afterwards.
-FEWEST, MOST = 1 << 18, {dtypes.float32: 1 << 32, dtypes.float64: 1 << 28}
-FEWEST_16_BIT = 1 << 15  # in the whole batch. NumPy widens fewer, so that small programs never wait for a compiler.
 LARGE_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many algorithms timed
-
-
-def beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
-    if not a.dtype.is_floating_point:
-        return f"it takes floats, not {a.dtype}"
-    if a.dtype in dtypes.FLOATS16:
-        return _multiply_adds(a, b) >= FEWEST_16_BIT or "NumPy takes very small matrices"
-    if min(a.shape[-2], b.shape[-1]) == 1 or not FEWEST <= a.shape[-2] * a.shape[-1] * b.shape[-1] <= MOST[a.dtype]:
-        return "NumPy's BLAS is faster for a vector, and for very small or very large matrices"
-    return True
 
 
 def _matrix(x: Window) -> dict[str, Any]:
@@ -70,7 +56,7 @@ def _batch(a: Meta | Window, b: Meta | Window) -> Shape:
     return np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
 
-def _multiply_adds(a: Meta | Window, b: Meta | Window) -> int:
+def multiply_adds(a: Meta | Window, b: Meta | Window) -> int:
     return math.prod((*_batch(a, b), *a.shape[-2:], b.shape[-1]))
 
 
@@ -85,7 +71,7 @@ def _can_read(x: Window, metas: Sequence[Meta]) -> bool:
 
 
 def _is_large(a: Meta | Window, b: Meta | Window) -> bool:
-    return 2 * _multiply_adds(a, b) >= LARGE_FLOPS
+    return 2 * multiply_adds(a, b) >= LARGE_FLOPS
 
 
 def _unit(x: Meta | Window) -> int:
@@ -101,8 +87,13 @@ def _pitch(length: int, a: Meta, b: Meta) -> int:
     return -(-length // _unit(a)) * _unit(a) if _is_cut(a, b) and length > _unit(a) else length
 
 
+def cublas_adds(depth: int, columns: int, itemsize: int) -> bool:
+    """Can cuBLAS add a bias as it stores the product? Its fast algorithms do so only to aligned rows."""
+    return itemsize < 8 and depth * itemsize % cublas.ALIGNMENT == columns * itemsize % cublas.ALIGNMENT == 0
+
+
 def _adds(a: Meta, b: Meta) -> bool:
-    return a.shape[1] % _unit(a) == b.shape[1] % _unit(a) == 0 and a.dtype is not dtypes.float64
+    return cublas_adds(a.shape[1], b.shape[1], a.dtype.itemsize)
 
 
 def _cut(x: Window, axis: int, unit: int) -> tuple[Window, Window]:
@@ -162,7 +153,6 @@ def _broadcast_first(a: Any, b: Any, **attrs: bool) -> Any:
 
 
 CpuKernel.register("matmul", plan_cpu, dtypes=dtypes.FLOATS, in_eager=False, adds=lambda a, b: True)
-CpuKernel.register("matmul", plan_cpu, beats_numpy, in_compiled="never")
 _cuda, _facts = DEVICES["cuda"], dict[str, Any](name="cuBLAS", dtypes=dtypes.FLOATS, reads=_can_read)
 _eager = CudaKernel("matmul", _cuda, run=_plan_cuda, conditions=(_batches_agree,), in_compiled="never", **_facts)
 CudaKernel.register("matmul", _plan_cuda_step, _batches_agree, in_eager=False, adds=_adds, pitch=_pitch, **_facts)

@@ -1,10 +1,11 @@
 """Eager mode's product of two matrices. It reads sizes and strides from the arrays, and so needs no plan.
 
 That matters where the row count is new at each call, as it is for an expert that a router sends tokens to. The kernels
-of `linear` come here too. Batches of matrices are left to the plans of matmul.py.
+of `linear` come here too. On the GPU, batches of matrices are left to the plans of matmul.py.
 """
 
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -22,28 +23,42 @@ from minigrad.devices.kernels import matmul
 from minigrad.devices.precision import is_tf32_allowed
 from minigrad.plugins.kernel import Kernel
 
+# Multiply-adds in one product, by the size of a float. NumPy's BLAS is quicker to call for fewer, and keeps to one
+# thread there. For more, it is a tenth or more faster, which outweighs the harm of its threads spinning on afterwards.
+FEWEST, MOST = 1 << 18, {4: 1 << 32, 8: 1 << 28}
+FEWEST_16_BIT = 1 << 15  # in the whole batch. NumPy widens fewer, so that small programs never wait for a compiler.
 _address = DEVICES["cpu"].backend().address
 
 
 @functools.cache
-def _start_in_c(dtype: np.dtype[Any], out_dtype: np.dtype[Any], threaded: bool) -> Start:
-    a, b, bias = ({"at": Given(i), "row": Given(i + 1), "column": Given(i + 2)} for i in (0, 3, 6))
-    c, m, n, k = map(Given, range(9, 13))
-    product = {"a": a, "b": b, "addend": bias, "c": c, "m": m, "n": n, "k": k, "c_row": n}
+def _start_in_c(dtype: np.dtype[Any], out_dtype: np.dtype[Any], rank: int, threaded: bool) -> Start:
+    """`rank` counts the batch axes."""
+    given = map(Given, itertools.count())
+
+    def struct(*fields: str) -> dict[str, Given]:
+        return dict(zip(fields, given, strict=False))
+
+    product: dict[str, Any] = {name: struct("at", "row", "column") for name in ("a", "b", "addend")}
+    product |= struct("c", "m", "n", "k", "c_row")
+    batch = [struct("size", "a_stride", "b_stride") for _ in range(rank)]
     source = matmul.c_source(dtypes.from_numpy(dtype), dtypes.from_numpy(out_dtype))
-    return starter([source.launch("mg_matmul", {"product": product, "rank": 0, "batch": []})], threaded)
+    return starter([source.launch("mg_matmul", {"product": product, "rank": rank, "batch": batch})], threaded)
 
 
 def in_c(a: Any, b: Any, bias: Any = None, out_dtype: Any = None) -> Any:
     """a b + bias on matmul.c or matmul16.c."""
-    (m, k), n, size = a.shape, b.shape[1], a.itemsize
-    out, given = np.empty((m, n), a.dtype if out_dtype is None else out_dtype), list[int]()
+    (*batch, m, k), n, size, given = a.shape, b.shape[-1], a.itemsize, list[int]()
+    if a.shape[:-2] != b.shape[:-2]:
+        batch = [*np.broadcast_shapes(batch, b.shape[:-2])]
+        a, b = np.broadcast_to(a, (*batch, m, k)), np.broadcast_to(b, (*batch, k, n))
+    out = np.empty((*batch, m, n), a.dtype if out_dtype is None else out_dtype)
     for x in (a, b):
-        row, column = x.strides
-        given += _address(x), row // size, column // size
+        given += _address(x), x.strides[-2] // size, x.strides[-1] // size
     given += (0, 0, 0) if bias is None else (_address(bias := np.ascontiguousarray(bias)), 0, 1)
-    given += _address(out), m, n, k
-    _start_in_c(a.dtype, out.dtype, (m * k + k * n + m * n) * size >= THREADED_BYTES)(given)
+    given += _address(out), m, n, k, n
+    for count, a_stride, b_stride in zip(batch, a.strides, b.strides, strict=False):
+        given += count, a_stride // size, b_stride // size
+    _start_in_c(a.dtype, out.dtype, len(batch), a.nbytes + b.nbytes + out.nbytes >= THREADED_BYTES)(given)
     return out
 
 
@@ -110,10 +125,22 @@ def in_cublas(a: Any, b: Any, bias: Any = None, out_dtype: Any = None, rounded: 
     return out
 
 
-def _are_matrices(a: Meta, b: Meta, wide: bool = False) -> bool | str:
-    if a.ndim > 2 or b.ndim > 2:
+def _accepts(a: Meta, b: Meta, wide: bool = False) -> bool | str:
+    if a.device.type == "cuda" and (a.ndim > 2 or b.ndim > 2):
         return "it takes no batch"
     return all(0 < size < 2**31 for size in a.shape + b.shape) or "a size is 0, or 2^31 or more"
+
+
+def suits_c(m: int, k: int, n: int, itemsize: int) -> bool:
+    """Is matmul.c faster than NumPy's BLAS for these sizes, in float32 or float64?"""
+    return min(m, n) > 1 and FEWEST <= m * k * n <= MOST[itemsize]
+
+
+def _beats_numpy(a: Meta, b: Meta, wide: bool = False) -> bool | str:
+    if a.dtype in dtypes.FLOATS16:
+        return matmul.multiply_adds(a, b) >= FEWEST_16_BIT or "NumPy takes very small matrices"
+    is_faster = suits_c(a.shape[-2], a.shape[-1], b.shape[-1], a.dtype.itemsize)
+    return is_faster or "NumPy's BLAS is faster for a vector, and for very small or very large matrices"
 
 
 def _matmul(product: Callable[..., Any], a: Any, b: Any, wide: bool = False) -> Any:
@@ -121,8 +148,8 @@ def _matmul(product: Callable[..., Any], a: Any, b: Any, wide: bool = False) -> 
 
 
 for device, name, product, conditions in (
-    ("cpu", "built-in C", in_c, (_are_matrices, matmul.beats_numpy, CpuKernel.can_compile)),
-    ("cuda", "cuBLAS", in_cublas, (_are_matrices,)),
+    ("cpu", "built-in C", in_c, (_accepts, _beats_numpy, CpuKernel.can_compile)),
+    ("cuda", "cuBLAS", in_cublas, (_accepts,)),
 ):
     run = functools.partial(_matmul, product)
     Kernel("matmul", DEVICES[device], name, run, dtypes.FLOATS, conditions, "never").add()

@@ -141,6 +141,7 @@ def replaced(shape: Shape, dim: int, *sizes: int) -> Shape:
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
 
+@functools.lru_cache(1024)
 def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 

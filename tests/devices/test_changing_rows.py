@@ -4,6 +4,7 @@ import collections
 import contextlib
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -282,6 +283,37 @@ def test_pieces_of_a_split_on_the_gpu_are_views(gpu):
     assert np.array_equal(array(y)[:, 1:], 2 * array(x)[:, 1:])
     last.sum().backward()
     assert x.grad[0, :, 0].tolist() == [0, 2, 2, 2]
+
+
+@pytest.mark.parametrize("dtype", [mg.bfloat16, mg.float64, mg.bool])
+@pytest.mark.parametrize(
+    ("count", "shape", "dim"), [(3, (5, 7, 48), 2), (16, (9, 3, 16), 1), (1, (32,), 0), (2, (1027, 16), 0)]
+)
+def test_cat_of_equal_parts_on_the_gpu(count, shape, dim, dtype, gpu):
+    parts = [mg.randint(2 if dtype is mg.bool else 200, shape, device=gpu).to(dtype) for _ in range(count)]
+    assert mg.which_kernel(lambda: mg.cat(parts, dim)).kernel.name == "built-in CUDA"
+    shifted = mg.cat([parts[0].flatten()[:1], parts[0].flatten()])[1:].view(shape)
+    for last in (parts[-1], shifted, parts[0][..., :1].expand(shape)):
+        given = [*parts[:-1], last]
+        assert np.array_equal(array(mg.cat(given, dim)), np.concatenate([*map(array, given)], dim))
+
+
+def test_a_new_thread_can_begin_with_a_kernel_on_the_gpu(gpu):
+    x = mg.randn(64, 32, device=gpu)
+    expected = array(F.gelu(x))  # so the thread compiles nothing, and its result's memory comes from the pool
+    with ThreadPoolExecutor() as pool:
+        assert np.array_equal(array(pool.submit(F.gelu, x).result()), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [mg.float32, mg.bfloat16])
+@pytest.mark.parametrize("batches", [((2, 3), (2, 3)), ((3, 1), (2,)), ((), (1, 2))])
+def test_batched_matmuls_on_the_cpu_make_no_plans(batches, dtype, work):
+    for length in (70, 71, 93):
+        a, b = ((mg.randn(*batch, length, 64) / 8).to(dtype) for batch in batches)
+        assert mg.which_kernel(mg.matmul, a, b.mT).kernel.name == "built-in C"
+        assert_close(a @ b.mT, array(a) @ array(b).swapaxes(-1, -2))
+    assert not work["__init__"]
 
 
 def test_the_tape_does_not_keep_a_linears_result_under_autocast(gpu):
