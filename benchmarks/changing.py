@@ -75,15 +75,25 @@ def changing_python(preset: str, device: str) -> None:
         print(f"{kind:8}{each * 1e3:10.2f}{each / seconds['steady']:15.2f}x{plans:7}")
 
 
+def timed(step: Callable[..., Any], data: list[mg.Tensor]) -> float:
+    start = time.perf_counter()
+    step(*data)
+    data[0].device.synchronize()
+    return time.perf_counter() - start
+
+
+def new_lengths(preset: str, device: str) -> None:
+    """Eager mode meets each length twice in a row."""
+    step, seconds = make_step(preset, device), []
+    for length in (SHORTEST, LONGEST, *range(SHORTEST + 1, LONGEST)):  # the first two compile the kernels
+        data = batch(preset, device, length)
+        seconds.append((timed(step, data), timed(step, data)))
+    first, again = np.array(seconds[2:]).T * 1e3
+    print(f"\neager: {np.median(again):.1f} ms a step, and {np.median(first - again):.1f} more for a new length")
+
+
 def changing_shapes(preset: str, device: str) -> None:
     lengths = np.random.default_rng(0).integers(SHORTEST, LONGEST + 1, BATCHES)
-    synchronize = mg.device(device).synchronize
-
-    def timed(step: Callable[..., Any], data: list[mg.Tensor]) -> float:
-        start = time.perf_counter()
-        step(*data)
-        synchronize()
-        return time.perf_counter() - start
 
     def run(steps: dict[str, Callable[..., Any]], batches: list[list[mg.Tensor]]) -> dict[str, np.ndarray]:
         """The steps take turns, batch by batch."""
@@ -111,12 +121,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time compiled steps whose Python or shapes keep changing.")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--preset", choices=recipe.PRESETS, default="nano")
-    parser.add_argument("--only", choices=("python", "shapes"))
+    parser.add_argument("--only", choices=("python", "lengths", "shapes"))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["MINIGRAD_CACHE"] = cache
         print(mg.device(args.device).describe())
-        for name, part in (("python", changing_python), ("shapes", changing_shapes)):
+        for name, part in (("python", changing_python), ("lengths", new_lengths), ("shapes", changing_shapes)):
             if args.only in (None, name):
                 part(args.preset, args.device)
 
