@@ -1,11 +1,13 @@
 """Fused kernels that run on a table of arrays: a column for each input, and a row for each call of the function.
 
-The kernels are built for arrays of any size. A training loop brings the same arrays at every step, so a Column is
-remembered for as long as its arrays live, and so are the launches that were prepared for it.
+The kernels are built for arrays of any size. A training loop brings the same weights at every step, and its new
+gradients usually lie where the last ones did. So Columns are remembered, with the launches that were prepared for them.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import Meta, dtypes
+from minigrad.base import Meta, Shape, dtypes
 from minigrad.compiler import Batch
 from minigrad.compiler.graph import Update
 from minigrad.core import Device, Switch, Tensor, Value
@@ -22,7 +24,8 @@ ALIGNMENTS = {"cpu": 1, "cuda": 16}  # for each device that has such kernels, in
 NUMBER_BYTES = 16  # the room for a temporary number
 ANY_SIZE = 1 << 32  # the size that is traced, so that positions get 64 bits
 
-_columns: dict[tuple[int, int], Column] = {}  # by the id of the first array, and their number
+#: By the id of the first array and their number: weak references to the arrays, and their Column.
+_known: dict[tuple[int, int], tuple[list[Any], Column]] = {}
 
 
 def is_readable(array: Any, device: Device) -> bool:
@@ -33,26 +36,28 @@ def is_readable(array: Any, device: Device) -> bool:
 class Column:
     """Where some arrays lie, and what they hold. It does not keep them alive."""
 
-    def __init__(self, arrays: Sequence[Any], device: Device) -> None:
-        self.starts = np.array([*map(device.backend().address, arrays)])
-        self.shapes, self.sizes = [x.shape for x in arrays], np.array([x.size for x in arrays])
-        self.dtypes = [*map(dtypes.from_numpy, dict.fromkeys([x.dtype for x in arrays]))]  # each comes once
-        self.stand_in = Meta((ANY_SIZE,) if any(self.shapes) else (), self.dtypes[0], device)
+    def __init__(self, starts: Shape, shapes: tuple[Shape, ...], types: tuple[Any, ...], device: Device) -> None:
+        self.starts, self.shapes, self.sizes = np.array(starts), shapes, np.array([*map(math.prod, shapes)])
+        self.dtypes = [*map(dtypes.from_numpy, dict.fromkeys(types))]  # each comes once
+        self.stand_in = Meta((ANY_SIZE,) if any(shapes) else (), self.dtypes[0], device)
         self.prepared: dict[Any, Any] = {}  # for its users
-        self._arrays = [*map(weakref.ref, arrays)]
 
     @staticmethod
     def of(arrays: Sequence[Any], device: Device) -> Column | None:
         """None unless each `is_readable`."""
-        known = _columns.get(key := (id(arrays[0]), len(arrays)))
-        if known is not None and all(map(operator.is_, map(operator.call, known._arrays), arrays)):
-            return known
-        column = Column(arrays, device)
-        if (column.starts % ALIGNMENTS[device.type]).any() or not all([x.flags.c_contiguous for x in arrays]):  # noqa: C419
+        known = _known.get(key := (id(arrays[0]), len(arrays)))
+        if known is not None and all(map(operator.is_, map(operator.call, known[0]), arrays)):
+            return known[1]
+        starts = tuple(map(device.backend().address, arrays))
+        if math.gcd(*starts) % ALIGNMENTS[device.type] or not all([x.flags.c_contiguous for x in arrays]):  # noqa: C419
             return None
-        column._arrays[0] = weakref.ref(arrays[0], lambda _, forget=_columns.pop: forget(key, None))  # type: ignore[misc]
-        _columns[key] = column
+        column = _recent(starts, tuple([x.shape for x in arrays]), tuple([x.dtype for x in arrays]), device)
+        first = weakref.ref(arrays[0], lambda _, forget=_known.pop: forget(key, None))  # type: ignore[misc]
+        _known[key] = [first, *map(weakref.ref, arrays[1:])], column
         return column
+
+
+_recent = functools.lru_cache(16)(Column)
 
 
 class TableKernels:

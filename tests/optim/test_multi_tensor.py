@@ -15,6 +15,7 @@ from helpers import NOT_ON_XPU, assert_close, required
 from processes import finish, start
 
 import minigrad as mg
+from minigrad.devices.common.tables import Column
 from minigrad.devices.kernels import multi_tensor
 from minigrad.nn.utils import clip_grad_norm_, clip_grad_value_
 
@@ -532,3 +533,11 @@ def test_a_profile_sees_gradients_added_in_one_launch():
             loss.backward()
     assert "add" not in profile.kernels and profile.kernels["accumulate (multi-tensor)"].launches == 1
     assert flat(p.grad for p in params).tolist() == [2] * 60
+
+
+def test_new_arrays_share_the_tables_of_old_ones_only_if_they_lie_alike(device):
+    memory = device.xp.zeros(64, np.float32)
+    old = Column.of([memory[:8], memory[32:]], device)
+    assert Column.of([memory[:8], memory[32:]], device) is old
+    for first in (memory[:4], memory[4:12], memory[:8].reshape(2, 4), memory[:4].view(np.float16)):
+        assert Column.of([first, memory[32:]], device) is not old
