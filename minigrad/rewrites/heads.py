@@ -28,7 +28,7 @@ def join_heads(graph: Graph, backends: Backends = own_backend, decompose: Decomp
     def kinship(node: Node) -> Hashable:
         return node.kernel, *node.metas, fingerprint(node.attrs), levels[node.outputs[0]]
 
-    gradients = grouped([node for node in calls if node.op.name == "attention_grad"], lambda node: node.inputs[3])
+    gradients = grouped([node for node in calls if node.op.name == "attention_grad"], lambda node: node.inputs[2])
     forwards = [node for node in calls if node.op.name == "attention" and _can_join(node)]
     for heads in grouped(forwards, lambda node: (g.base(node.inputs[2]), kinship(node))).values():
         if not 1 < len(heads) == len({g.first(node.inputs[2]) for node in heads}):  # shared values would be repeated
@@ -38,12 +38,13 @@ def join_heads(graph: Graph, backends: Backends = own_backend, decompose: Decomp
         inputs = [_cat(q, g), _cat(k, g), _cat(v, g), _joined_mask(masks, q[0], g), None]
         if (outputs := _call(heads, inputs, g)) is None:
             continue
-        backwards = [node for head in heads for node in gradients[head.outputs[1]] if _belongs_to(node, head)]
+        backwards = [node for head in heads for node in gradients[head.outputs[0]] if _belongs_to(node, head)]
         for siblings in grouped(backwards, kinship).values():
-            if [node.inputs[3] for node in siblings] == [head.outputs[1] for head in heads]:
+            if [node.inputs[2] for node in siblings] == [head.outputs[0] for head in heads]:
                 g.origin = origin_of_all(siblings)
-                given = ([node.inputs[i] for node in siblings] for i in (0, 1))
-                _call(siblings, [*(parts[0] and _cat(parts, g, q[0]) for parts in given), *outputs, *inputs], g)
+                given = ([node.inputs[i] for node in siblings] for i in (0, 1, 3))
+                *upstream, log_total = (parts[0] and _cat(parts, g, q[0]) for parts in given)
+                _call(siblings, [*upstream, outputs[0], log_total, *inputs], g)
     return g.finish()
 
 
@@ -53,7 +54,7 @@ def _can_join(node: Node) -> bool:
 
 
 def _belongs_to(gradient: Node, head: Node) -> bool:
-    return gradient.inputs[2:] == (*head.outputs, *head.inputs) and _can_join(gradient)
+    return gradient.inputs[4:] == head.inputs and _can_join(gradient)
 
 
 def _cat(parts: Sequence[Var], g: Editor, q: Var | None = None) -> Var:
