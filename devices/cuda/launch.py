@@ -122,8 +122,8 @@ def loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], Non
     def queue(given: list[int], workspace: int) -> None:
         words = fill(given)
         words[-1] = at = words.buffer_info()[0]
-        x = blocks if place is None else given[place]
-        start(kernel, x, y, z, a, b, c, shared_bytes, thread.stream().ptr, at + struct_bytes, 0)
+        x = blocks if place is None else given[place]  # the driver refuses 0
+        start(kernel, x or 1, y, z, a, b, c, shared_bytes, thread.stream().ptr, at + struct_bytes, 0)
 
     return queue
 

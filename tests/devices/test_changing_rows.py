@@ -370,6 +370,14 @@ def test_the_results_of_nonzero_are_not_checked_until_they_could_be_bad(device, 
     assert x[rows - 7, 0].tolist() == [2 * (row - 1) for row in rows.tolist()]
 
 
+@NOT_ON_XPU
+@pytest.mark.slow
+def test_a_compiled_step_may_add_and_put_no_rows(device):
+    x, ids, rows = mg.randn(5, 4), mg.zeros(0, dtype=mg.int64), mg.zeros(0, 4)
+    step = mg.compile(lambda x, ids, rows: x.index_add(0, ids, rows) + x.index_copy(0, ids, rows))
+    assert mg.equal(step(x, ids, rows), 2 * x)
+
+
 def test_indices_that_numpy_changes_are_checked_again():
     x, ids = mg.arange(3), mg.arange(3)
     assert x[ids].tolist() == [0, 1, 2]
