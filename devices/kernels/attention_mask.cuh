@@ -171,9 +171,10 @@ struct Walk {
         from += k ? 7 * stride : stride;
         const float bias = M_read(biases.at[k % AT_ONCE]), shift = shifts[SIDE == QUERIES ? row_of(i) : column_of(i)];
         const float score = scores[i] * scale + bias - shift;
-        const bool is_hidden = bias == -MG_INFINITY || across(i) >= columns_left;  // even if the key holds a NaN
-        scores[i] = is_hidden || score < -FAR ? -MG_INFINITY : score * unscale;
+        scores[i] = score < -FAR || bias == -MG_INFINITY ? -MG_INFINITY : score * unscale;  // which hides a NaN too
       }
     }
+    if (SIDE == KEYS && (tile + 1) * ROWS > a.queries)  // the queries that pad a tile must not see such a key either
+      EACH(i, 32, 1) if (across(i) >= columns_left) scores[i] = -MG_INFINITY;
   }
 };

@@ -36,4 +36,4 @@ _facts: dict[str, Any] = {"accepts": _accepts, "in_compiled": "never", "name": "
 register_kernel("split", "cuda", _split, **_facts)
 register_kernel("mixed_add", "cuda", lambda a, b: cupy().add(a, b, dtype=np.float32), **_facts)
 register_kernel("mixed_mul", "cuda", lambda a, b: cupy().multiply(a, b, dtype=np.float32), **_facts)
-register_kernel("check_index", "cuda", _check_on_host, **_facts | {"accepts": _are_few})
+register_kernel("check_index", "cuda", _check_on_host, accepts=_are_few, in_compiled="never", name="on the host")
