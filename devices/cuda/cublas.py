@@ -31,7 +31,8 @@ _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _ADD_BIAS = 3, 4, 7, 8, 4
 _LINES, _BATCH_COUNT, _BATCH_STRIDE = 3, 5, 6
 _MAX_WORKSPACE, _REDUCTION_SCHEMES, _FIRST_ALIGNMENT = 1, 3, 5
 _IN_COMPUTE_TYPE = 2  # a sum that is split stays in float32, and has a fixed order
-_NOT_SUPPORTED = 15
+_SPLITS = 2
+_INVALID_VALUE, _NOT_SUPPORTED = 7, 15
 
 
 class Algorithm(ctypes.Structure):
@@ -125,13 +126,25 @@ def version() -> int:
 
 
 class Unsupported(RuntimeError):
-    """cuBLASLt has refused a call, and has queued nothing."""
+    """An algorithm cannot take a call, and nothing has been queued."""
 
 
 def _check(status: int, name: str) -> None:
     if status:
-        error = Unsupported if status == _NOT_SUPPORTED else RuntimeError
+        error = Unsupported if status in (_INVALID_VALUE, _NOT_SUPPORTED) else RuntimeError
         raise error(f"cublasLt{name}: {_library()[0].cublasLtGetStatusString(status).decode()}")
+
+
+def drops_terms(algorithm: Algorithm, depth: int) -> bool:
+    """Might it leave out the end of each sum? Algorithms of cuBLASLt 12.8 and 13.1 do, with no error.
+
+    To split 2,561 terms into 20 parts, they round 128.05 down, and then up to whole steps of 64. So the parts have 128
+    terms each, and the last term is in none. Any step that is a multiple of 32 is allowed for here.
+    """
+    get, splits = _library()[0].cublasLtMatmulAlgoConfigGetAttribute, c_int32()
+    status = get(byref(algorithm), _SPLITS, byref(splits), c_size_t(4), byref(c_size_t()))
+    _check(status, "MatmulAlgoConfigGetAttribute")
+    return splits.value > 1 and 0 < depth % (32 * splits.value) < splits.value
 
 
 class _Description:
@@ -181,10 +194,10 @@ class Product:
         a.set(_LINES, lines := c_uint64(count))
         (b if self.problem.a.transposed else out).set(_LINES, lines)
 
-    def algorithms(self, count: int) -> list[Algorithm]:
+    def algorithms(self, count: int, workspace: int = WORKSPACE_BYTES) -> list[Algorithm]:
         """Up to `count`, starting with the one that cuBLASLt expects to be fastest."""
         (library, handle), wishes = _library(), _Description("MatmulPreference")
-        wishes.set(_MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
+        wishes.set(_MAX_WORKSPACE, c_uint64(workspace))
         wishes.set(_REDUCTION_SCHEMES, c_int32(_IN_COMPUTE_TYPE))
         for operand, alignment in enumerate((*self.problem.alignments[::-1], *[self.problem.out_alignment] * 2)):
             wishes.set(_FIRST_ALIGNMENT + operand, c_int32(alignment))
@@ -192,8 +205,11 @@ class Product:
         status = library.cublasLtMatmulAlgoGetHeuristic(handle, *asked, wishes, count, found, byref(number))
         if status != _NOT_SUPPORTED:
             _check(status, "MatmulAlgoGetHeuristic")
-        if not status and (usable := [each for each in found[: number.value] if not each.status]):
-            return usable
+        usable = [] if status else [each for each in found[: number.value] if not each.status]
+        if right := [each for each in usable if not drops_terms(each, self.problem.depth)]:
+            return right
+        if usable and workspace:
+            return self.algorithms(count, workspace=0)  # without one, no sum is split
         if self.problem.dtype is dtypes.bfloat16 and driver.capability() < 80:
             raise RuntimeError("matmul: bfloat16 needs an Ampere GPU or a later one; use float16 or float32")
         raise RuntimeError(f"matmul: cuBLASLt {version()} has no algorithm for {self.problem}")
@@ -201,7 +217,7 @@ class Product:
     def launcher(self, algorithm: Algorithm) -> Callable[..., None]:
         """A function of addresses that queues the product on the current stream.
 
-        It raises Unsupported if the algorithm cannot compute the product, as it might after `resize`.
+        It raises Unsupported if, after `resize`, the algorithm cannot compute the product or needs more workspace.
         """
         (library, handle), current_stream = _library(), driver.cupy().cuda.get_current_stream
         multiply, adds = library.cublasLtMatmul, self.problem.addend

@@ -79,6 +79,7 @@ def _launcher(
     problem = cublas.Problem(a, b, (m, n), k, n, dtype, out_dtype, alignments, "bias" if has_bias else None, tf32=tf32)
     product, lock, allocate = cublas.Product(problem), threading.Lock(), driver.cupy().cuda.alloc
     (algorithm,) = product.algorithms(1)
+    algorithm.workspace *= 2  # a sum that is split may have more parts for fewer rows
     multiply, nbytes = product.launcher(algorithm), algorithm.workspace
 
     def start(wanted: int, out: int, a: int, b: int, bias: int) -> None:
@@ -88,6 +89,8 @@ def _launcher(
             if wanted != count:
                 count = -1  # in case Ctrl-C comes in between
                 product.resize(wanted)
+                if problem.a.transposed and cublas.drops_terms(algorithm, wanted):
+                    raise cublas.Unsupported
                 count = wanted
             multiply(0 if workspace is None else workspace.ptr, out, a, b, bias)
 

@@ -166,6 +166,36 @@ def test_a_count_between_two_known_ones_is_not_prepared_and_gives_the_same_bits(
     assert {op.name for op in prepared} <= ({"permute", "matmul"} if autocast and device.type == "cpu" else set())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32", "tf32"])
+@pytest.mark.parametrize(("outputs", "width"), [(65, 128), (8, 384), (384, 128), (128, 352)])
+def test_a_linears_three_products_are_right_at_every_row_count(precision, outputs, width, gpu, monkeypatch):
+    """Products of -1, 0 and 1 are exact. cuBLAS splits a narrow layer's sums, in a way that depends on the count."""
+    monkeypatch.setattr(mg.backends.cuda.matmul, "allow_tf32", precision == "tf32")
+    dtype, xp, wide = getattr(mg, precision, mg.float32).numpy, mg.device(gpu).xp, np.dtype(np.float32)
+    random, shapes = np.random.default_rng(0), [(5000, outputs), (5000, width), (outputs, width)]
+    g, x, weight = host = [random.integers(-1, 2, shape).astype(wide) for shape in shapes]
+    on_g, on_x, on_weight = (xp.asarray(each).astype(dtype) for each in host)
+    y, dx, dw, before = xp.asarray(x @ weight.T), xp.asarray(g @ weight), 0, 0
+    for rows in range(1, 5000, 13):
+        dw, before = dw + np.einsum("ri,rj->ij", g[before:rows], x[before:rows]), rows
+        assert np.array_equal(products.in_cublas(on_g[:rows].T, on_x[:rows], None, wide).get(), dw)
+        assert (products.in_cublas(on_x[:rows], on_weight.T, None, wide) == y[:rows]).all()
+        assert (products.in_cublas(on_g[:rows], on_weight, None, wide) == dx[:rows]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [2561, 3329, 3842, 5123, 11528, 57608])
+@pytest.mark.parametrize("sizes", [(8, 384), (384, 128), (64, 64)])
+def test_no_term_is_lost_at_the_depths_where_cublas_would(sizes, depth, gpu):
+    a, b = (mg.ones(depth, size, dtype=mg.bfloat16, device=gpu) for size in sizes)
+
+    def product(a, b):
+        return apply("matmul", a.T, b, wide=True)
+
+    assert (product(a, b) == depth).all() and (mg.compile(product)(a, b) == depth).all()
+
+
 def test_row_counts_share_a_few_of_cublas_questions():
     rounded = {count: cublas.rounded(count) for count in range(1, 20000)}
     assert len({*rounded.values()}) < 100 and rounded[16384] == 16384 and rounded[1025] == 1279
@@ -311,9 +341,10 @@ def test_a_new_thread_can_begin_with_a_kernel_on_the_gpu(gpu):
 def test_batched_matmuls_on_the_cpu_make_no_plans(batches, dtype, work):
     for length in (70, 71, 93):
         a, b = ((mg.randn(*batch, length, 64) / 8).to(dtype) for batch in batches)
+        work.clear()
         assert mg.which_kernel(mg.matmul, a, b.mT).kernel.name == "built-in C"
         assert_close(a @ b.mT, array(a) @ array(b).swapaxes(-1, -2))
-    assert not work["__init__"]
+        assert not work["__init__"]
 
 
 def test_the_tape_does_not_keep_a_linears_result_under_autocast(gpu):

@@ -79,7 +79,7 @@ class FakeCublasLt:
     """Notes the preferences that it is given, and offers an algorithm for each of `states`."""
 
     def __init__(self):
-        self.status, self.states, self.preferences = 0, [0], {}
+        self.status, self.states, self.splits, self.preferences = 0, [0], 1, {}
 
     def __getitem__(self, name):
         return self.prefer if name == "cublasLtMatmulPreferenceSetAttribute" else lambda *args: 0
@@ -96,6 +96,10 @@ class FakeCublasLt:
         number._obj.value = len(self.states)
         return self.status
 
+    def cublasLtMatmulAlgoConfigGetAttribute(self, algorithm, attribute, value, size, written):
+        value._obj.value = self.splits if self.preferences[1] else 1  # a split needs a workspace
+        return 0
+
     def cublasLtGetVersion(self):
         return 130000
 
@@ -107,14 +111,26 @@ def library(monkeypatch):
     return fake
 
 
-def product(dtype):
+def product(dtype, depth=8):
     rows = cublas.Matrices(False, 8, 0)
-    return cublas.Product(cublas.Problem(rows, rows, (8, 8), 8, 8, dtype, dtype, (16, 16)))
+    return cublas.Product(cublas.Problem(rows, rows, (8, 8), depth, 8, dtype, dtype, (16, 16)))
 
 
 def test_an_algorithm_that_cublas_marks_as_failed_is_not_used(library):
     library.states = [15, 0, 7, 0]
     assert [each.workspace for each in product(mg.float32).algorithms(4)] == [1, 3]
+
+
+@pytest.mark.parametrize("splits", [1, 9, 20, 70])
+def test_an_algorithm_whose_parts_would_not_cover_the_sum_is_not_used(splits, library):
+    library.states, library.splits = [0], splits
+    refused = 0
+    for depth in range(64 * splits, 64 * splits + 200):
+        assert product(mg.bfloat16, depth).algorithms(1)
+        is_split, covered = library.preferences[1] > 0, splits * -(-(depth // splits) // 64) * 64
+        assert not (is_split and covered < depth)
+        refused += not is_split
+    assert splits - 1 <= refused <= 7 * (splits - 1)
 
 
 @pytest.mark.parametrize(("status", "states"), [(15, []), (0, []), (0, [15])])
