@@ -56,6 +56,12 @@ def has_nvrtc():
         pytest.skip(str(error))
 
 
+def pytest_itemcollected(item):
+    """So that `-k cuda` chooses every test that needs a GPU."""
+    if "gpu" in getattr(item, "fixturenames", ()):
+        item.extra_keyword_matches.add("cuda")
+
+
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("devices") or pytest.mark.devices("cpu", "cuda", "kl3")
