@@ -24,6 +24,7 @@ from minigrad.devices.kernels import parts
 from minigrad.devices.kernels.generated import LEAST_ELEMENTS, PARTS
 from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
+from minigrad.memory import readers
 from minigrad.memory.static import claim_unseen
 from minigrad.plugins import Profiler
 from minigrad.plugins.profile import Row, count
@@ -88,13 +89,26 @@ def at_once(
         traced = settings | {key: x.meta for key, x in shared.items()} | dict.fromkeys(numbers, number)
         if (kernels := _kernels_for(kind, function, found, traced)) is None:
             return False
-        if seen := claim_unseen([cell for i in kernels.written for cell in cells[i]]):
-            _part_from_holders(seen, device)
-            found = [_column(each, device) for each in cells]
         address, held = device.backend().address, _on_device(tuple(numbers.values()), number)
         places = dict(zip(numbers, itertools.count(address(held), held.itemsize), strict=False))
-        places |= {key: address(x._cell.value.data) for key, x in shared.items()}
-        _launch(name, kernels, found, [places[key] for key in traced if key in places])
+        shared_arrays = {key: x._cell.value.data for key, x in shared.items()}  # another thread may replace them
+        places |= {key: address(array) for key, array in shared_arrays.items()}
+        arguments = [places[key] for key in traced if key in places]
+        written = [cell for i in kernels.written for cell in cells[i]]
+        if readers.is_alone():
+            if seen := claim_unseen(written):
+                _part_from_holders(seen, device)
+                found = [_column(each, device) for each in cells]
+            with readers.lock:
+                if len(readers.threads) == 1:  # or else one has come since the claim, and may hold a Value
+                    _launch(name, kernels, found, arguments)
+                    return True
+        # Another thread could read them. So the kernels change copies, which then take their places.
+        own = {cell: Cell(cell.value) for cell in written}
+        _give_copies([*own.values()], device)
+        _launch(name, kernels, [_column([own.get(x, x) for x in each], device) for each in cells], arguments)
+        for cell, copy in own.items():
+            cell.value = copy.value
     return True
 
 
@@ -107,8 +121,8 @@ def set_number(x: Tensor, number: float) -> None:
     """`x.fill_(number)` for a 0-d setting. If it stays where it lies, so do the tables that point at it."""
     if not modes.interceptors and x.device.type in ALIGNMENTS and _are_plain([x], x.device):
         dtypes.check_fits("fill_", number, x.dtype)
-        with threads.plan_lock:
-            if not claim_unseen([x._cell]):
+        with threads.plan_lock, readers.lock:
+            if readers.is_alone() and not claim_unseen([x._cell]):
                 x._cell.value.data.fill(dtypes.scalar(number, x.dtype))
                 return
     x.fill_(number)
@@ -163,13 +177,21 @@ def _on_device(numbers: tuple[float, ...], meta: Meta) -> Any:
 
 def _part_from_holders(cells: list[Cell], device: Device) -> None:
     """Something else sees these cells' data. Give one of the two a copy, so that each cell's can be overwritten."""
-    copied = defaultdict(list)
+    copied = []
     for cell in cells:
         if (static := cell.value.static) is not None and cell.value.data is static.array:
             static.claim(cell)  # it stays where a compiled function reads it
         else:
-            copied[cell.value.meta.dtype].append(cell)
-    for dtype, old in copied.items():
+            copied.append(cell)
+    _give_copies(copied, device)
+
+
+def _give_copies(cells: list[Cell], device: Device) -> None:
+    """Point each cell at a new copy of its data, with one launch for each dtype."""
+    by_dtype = defaultdict(list)
+    for cell in cells:
+        by_dtype[cell.value.meta.dtype].append(cell)
+    for dtype, old in by_dtype.items():
         new = [Value(device.empty(cell.value.meta.shape, dtype), cell.value.meta) for cell in old]
         targets, sources = [device.backend().address(value.data) for value in new], _column(old, device)
         _copier(dtype, device).prepare([targets, sources.starts], sources.sizes)()

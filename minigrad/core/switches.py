@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from minigrad.core.intercept import Interceptor
     from minigrad.plugins.kernel import Kernel
 
+#: A new thread calls each of these before it first uses a tensor. memory/ has one.
+ARRIVALS: list[Callable[[], None]] = []
+
 
 class Modes(threading.local):
     """Each thread starts with its own copy of these."""
@@ -42,6 +45,8 @@ class Modes(threading.local):
 
     def __init__(self) -> None:
         vars(self).update({name: getattr(Modes, name) for name in Modes.__annotations__})
+        for arrive in ARRIVALS:
+            arrive()
 
     @staticmethod
     def kernels_changed() -> None:

@@ -8,6 +8,7 @@ import threading
 import tracemalloc
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -374,6 +375,57 @@ def test_threads_lose_no_step(device):
     for worker in workers:
         worker.join()
     assert set(flat(params)) == {-300}
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_what_another_thread_takes_just_before_the_launch_stays_as_it_is(device, compiles, monkeypatch):
+    model, x = mg.nn.Sequential(*(mg.nn.Linear(8, 8) for _ in range(8))), mg.ones(2, 8)
+    params, forward = [*model.parameters()], mg.compile(model) if compiles else model
+    optimizer, taken, launch = mg.optim.SGD(params, lr=1.0), [], multi_tensor._launch
+
+    def launch_after_a_read(*args):
+        pool.submit(lambda: taken.extend(map(snapshot, params))).result()
+        launch(*args)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(mg.ones, 1).result()
+        forward(x).sum().backward()
+        before, gradients = flat(params), flat([p.grad for p in params])
+        monkeypatch.setattr(multi_tensor, "_launch", launch_after_a_read)
+        optimizer.step()
+    np.testing.assert_array_equal(flat(taken), before)
+    np.testing.assert_allclose(flat(params), before - gradients, atol=1e-6)
+    assert_close(forward(x), model(x))
+
+
+def test_a_thread_that_comes_and_goes_after_the_claim_keeps_what_it_took(device, monkeypatch):
+    optimizer, taken, claim = mg.optim.SGD(params := weights(), lr=1.0), [], multi_tensor.claim_unseen
+
+    def claim_and_let_a_thread_read(cells):
+        seen = claim(cells)
+        if len(cells) > 1:  # and not the learning rate
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(lambda: taken.extend(map(snapshot, params))).result()
+        return seen
+
+    give_gradients(params)
+    optimizer.step()
+    before = flat(params)
+    monkeypatch.setattr(multi_tensor, "claim_unseen", claim_and_let_a_thread_read)
+    optimizer.step()
+    np.testing.assert_array_equal(flat(taken), before)
+    assert (flat(params) != before).any()
+
+
+def test_a_thread_that_uses_no_tensor_costs_no_copy(device):
+    optimizer = mg.optim.SGD(params := weights())
+    give_gradients(params)
+    optimizer.step()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        before = addresses(params)
+        optimizer.step()
+        assert addresses(params) == before
 
 
 # The cost
