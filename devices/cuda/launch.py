@@ -112,8 +112,8 @@ def loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], Non
     function, shared_bytes = _function_of(launch.source, launch.function), launch.shared_bytes
     if shared_bytes > _USUAL_SHARED_BYTES:
         function.max_dynamic_shared_size_bytes = shared_bytes
-    # CuPy's call of a kernel takes twice as long as the driver's. That wants a list of the parameters' addresses, and
-    # the struct is the only one. So the list is a word after the struct.
+    # It calls the driver, in half the time that CuPy would take. The driver wants a list of the parameters' addresses.
+    # The struct is the only parameter, so that list is one word, which is put after the struct.
     start, thread, kernel = driver.cupy().cuda.driver.launchKernel, driver.this_thread(), function.kernel.ptr
     fill, struct_bytes = filler([*launch.words, None]), 8 * len(launch.words)
     (blocks, y, z), (a, b, c) = _three_axes(launch.blocks), _three_axes(launch.threads)
@@ -122,7 +122,8 @@ def loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], Non
     def queue(given: list[int], workspace: int) -> None:
         words = fill(given)
         words[-1] = at = words.buffer_info()[0]
-        x = blocks if place is None else given[place]  # the driver refuses 0
+        x = blocks if place is None else given[place]
+        # The driver refuses a grid of 0 blocks.
         start(kernel, x or 1, y, z, a, b, c, shared_bytes, thread.stream().ptr, at + struct_bytes, 0)
 
     return queue

@@ -30,5 +30,5 @@ def cast_all(xs: list[Any], dtype: DType) -> list[Any]:
         outputs.append(out := type(x)(x.shape, dtype.numpy))
         given += x.data.ptr, out.data.ptr, x.size
         threads += -(-x.size // VECTOR)
-    _queue(xs[0].dtype, dtype)(given + [0, 0, 0] * (MOST - len(xs)) + [max(-(-threads // THREADS), 1)], 0)
+    _queue(xs[0].dtype, dtype)(given + [0, 0, 0] * (MOST - len(xs)) + [-(-threads // THREADS)], 0)
     return outputs

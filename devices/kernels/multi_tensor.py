@@ -46,9 +46,8 @@ def for_each(function: Callable[..., Any], *columns: list[Tensor], **settings: A
             for row in zip(*chosen, strict=True):
                 function(*row, **settings)
             if not modes.interceptors and chosen[0][0].device.type == "cpu":
-                _make_row_major(
-                    x._cell for x in chosen[0] if _are_plain([x], x.device)
-                )  # `fill_` may leave a broadcast
+                # `fill_` may leave a broadcast.
+                _make_row_major(x._cell for x in chosen[0] if _are_plain([x], x.device))
 
 
 def by_kind(tensors: list[Tensor]) -> list[list[int]]:

@@ -17,7 +17,7 @@ from minigrad.ops.partial_concat import window
 from minigrad.plugins import register_kernel
 
 ROWS = 4  # that a thread of the GPU copies
-FEW_PARTS = 16
+FEW_PARTS = 16  # that fit in the smallest of the kernel's structs
 
 
 class Concat:
@@ -95,7 +95,7 @@ def _joiner(count: int) -> Callable[[list[int], int], None]:
 
 
 def _cat_in_cuda(*parts: Any, dim: int) -> Any:
-    """Such as the gradients of q, k and v after a split. The host needs a third as long for this as for CuPy's."""
+    """Join equal parts, such as the gradients of q, k and v, in a third of the host time that CuPy would take."""
     addresses, shape, count = [x.data.ptr for x in parts], parts[0].shape, len(parts)
     if math.gcd(*addresses) % PIECE_BYTES or not all([x.flags.c_contiguous for x in parts]):  # noqa: C419
         return driver.cupy().concatenate(parts, axis=dim)
