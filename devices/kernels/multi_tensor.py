@@ -22,7 +22,6 @@ from minigrad.core import Cell, Device, Tensor, Value, modes
 from minigrad.devices.common.tables import ALIGNMENTS, ANY_SIZE, Column, TableKernels, is_readable
 from minigrad.devices.kernels import parts
 from minigrad.devices.kernels.generated import LEAST_ELEMENTS, PARTS
-from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
 from minigrad.memory import readers
 from minigrad.memory.static import claim_unseen
@@ -79,7 +78,7 @@ def at_once(
         _make_row_major(itertools.chain(*cells))
         return False
     numbers = {key: x for key, x in settings.items() if type(x) is float and x}
-    with threads.plan_lock:
+    with readers.plan_lock:
         first, *_ = found = [_column(each, device) for each in cells]
         fits = all(len(x.dtypes) == 1 and (x.shapes == first.shapes or not x.stand_in.shape) for x in found)
         if not fits or any(x.ndim for x in shared.values()):
@@ -98,7 +97,7 @@ def at_once(
             if seen := claim_unseen(written):
                 _part_from_holders(seen, device)
                 found = [_column(each, device) for each in cells]
-            with readers.lock:
+            with readers.arrival_lock:
                 if len(readers.threads) == 1:  # or else one has come since the claim, and may hold a Value
                     _launch(name, kernels, found, arguments)
                     return True
@@ -120,7 +119,7 @@ def set_number(x: Tensor, number: float) -> None:
     """`x.fill_(number)` for a 0-d setting. If it stays where it lies, so do the tables that point at it."""
     if not modes.interceptors and x.device.type in ALIGNMENTS and _are_plain([x], x.device):
         dtypes.check_fits("fill_", number, x.dtype)
-        with threads.plan_lock, readers.lock:
+        with readers.plan_lock, readers.arrival_lock:
             if readers.is_alone() and not claim_unseen([x._cell]):
                 x._cell.value.data.fill(dtypes.scalar(number, x.dtype))
                 return

@@ -14,6 +14,7 @@ import numpy as np
 from minigrad.autograd.nodes import is_in_rule
 from minigrad.base import dtypes
 from minigrad.core import Call, Edge, Node, Observer, Value, intercepting, modes, user_line
+from minigrad.memory.static import steady_data
 from minigrad.plugins import Profiler, tracing
 
 KINDS = ("NaN", "inf", "-inf")
@@ -27,7 +28,8 @@ def array_of(value: Value) -> tuple[Any, Any]:
     """An array module, and the value's data as one of its arrays. 16-bit floats come as float32."""
     device = value.meta.device
     with intercepting({Profiler: None}):  # this copy is not the user's work
-        xp, array = (np, device.to_numpy(value.data)) if device.xp is None else (device.xp, value.data)
+        data = steady_data(value)
+        xp, array = (np, device.to_numpy(data)) if device.xp is None else (device.xp, data)
     return xp, array.astype(np.float32) if value.meta.dtype in dtypes.FLOATS16 else array
 
 

@@ -70,10 +70,10 @@ def execute(call: Call, inputs: Sequence[Any]) -> list[Value]:
         if type(x) is Value:
             static, x = static or x.static, x.data
         arrays.append(x)
+    if static is not None:  # memory that is used again needs more care
+        return static.execute(call, inputs)
     if call.run is None:
         _bind(call, [x.meta if type(x) is Value else x for x in inputs])
-    if static is not None:
-        static.protect(call, inputs, arrays)
     try:
         results = QUIET.copy().run(call.run, *arrays) if call.is_quiet else call.run(*arrays)
     except MemoryError as error:
@@ -81,10 +81,7 @@ def execute(call: Call, inputs: Sequence[Any]) -> list[Value]:
         raise
     if not call.is_trusted:
         results = _checked(call, as_tuple(results))
-    values = [Value(results, call.metas[0])] if type(results) is call.array_type else [*map(Value, results, call.metas)]
-    if static is not None:
-        static.note_aliases(inputs, values)
-    return values
+    return [Value(results, call.metas[0])] if type(results) is call.array_type else [*map(Value, results, call.metas)]
 
 
 def _checked(call: Call, results: tuple[Any, ...]) -> list[Any]:

@@ -55,7 +55,7 @@ class Value:
     def become(self, other: Value) -> None:
         """Take the data of `other`, which has the same contents."""
         other.contents = self.contents = other.contents or self.contents or object()
-        self.data, self.static = other.data, None
+        self.data, self.static = other.data, other.static
         if other.static is not None:
             other.static.add(self)
 

@@ -13,26 +13,26 @@ from minigrad.core import Tensor, user_line
 from minigrad.explain.dry_run import Outline
 from minigrad.explain.naming import NamingTrace
 from minigrad.explain.report import Report
-from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.calls import Calls
 from minigrad.jit.history import new_shapes
 from minigrad.jit.proof.guards import MISSING, Field, Guard, Items, Path, Table
 from minigrad.jit.proof.watch import Watch
+from minigrad.memory import readers
 
 
 def explain(calls: Calls, args: Any, kwargs: Any) -> Report:
     """The report for a call with these arguments."""
     outline = _outline(calls, Arguments(args, kwargs))
     outline.plans, outline.history = [*calls.history.reasons], calls.history.lines()
-    with threads.plan_lock:
+    with readers.plan_lock:
         outline.mode, outline.why = _verdict(calls, Arguments(args, kwargs), outline)
     return Report(outline)
 
 
 def _outline(calls: Calls, arguments: Arguments) -> Outline:
     """Its `mode` is that of a call that comes again and again, in the same state."""
-    with threads.plan_lock:
+    with readers.plan_lock:
         will_rerun = bool(calls.check or calls.unwatched) and not calls.replay_for(arguments)
     guards, traces = list[Guard](), list[NamingTrace]()
     try:

@@ -102,16 +102,16 @@ class DryRun(CallTrace):
         tape.rejoin(ends)
         del self.outline.captures[captures:], self.outline.pauses[captures - 1 :], self.pauses[captures - 1 :]
 
-    def data_of(self, value: Value, wanted_for: str) -> Any:
+    def with_data(self, value: Value, wanted_for: str) -> Value:
         why = self.needs_data(wanted_for)
         if type(var := value.data) is not Var or var.owner is not self.pending:
-            return self.pending.known.get(self.pending.var(value), value).data
+            return self.pending.known.get(self.pending.var(value), value)
         self._pause(var, why)
         with on_the_side():
             self.pending.compute([var])
         if var not in self.pending.known:
             raise self.no_data(wanted_for)
-        return self.pending.known[var].data
+        return self.pending.known[var]
 
     def no_data(self, wanted_for: str) -> CompileError:
         return CompileError(f"{user_line()}: {wanted_for} needs data, but there are only shapes here")

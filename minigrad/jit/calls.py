@@ -18,6 +18,7 @@ from minigrad.jit.proof.watch import Watch
 from minigrad.jit.recent import remember, without
 from minigrad.jit.replay import Replay
 from minigrad.jit.run import RealRun, is_followed
+from minigrad.memory import readers
 from minigrad.plugins import Checkpoint, pause, untraced
 
 MAX_REPLAYS, MAX_VARIANTS = 32, 4  # keys of arguments; and for each, states of the Python, as after `model.eval()`
@@ -47,7 +48,7 @@ class Calls:
             return self._call_in_checkpoint(checkpoint, args, kwargs)
         if not (modes.interceptors and is_followed()) and (arguments := self._begin(args, kwargs)):
             try:
-                with threads.plan_lock:
+                with readers.plan_lock:
                     if found := self.replay_for(arguments):
                         try:
                             return self._replay(*found)
@@ -165,7 +166,7 @@ class Calls:
         is_first, memo["replay"] = "replay" not in memo, memo.get("replay")
         if is_first and not is_followed() and (arguments := self._begin(args, kwargs)):
             try:
-                with threads.plan_lock:
+                with readers.plan_lock:
                     memo["replay"], _ = self.replay_for(arguments) or (None, None)
                 if memo["replay"] is None and (run := self._new_run(arguments)):
                     run.keeps_tape, held = True, list[Node]()
@@ -181,7 +182,7 @@ class Calls:
             with intercepting({Checkpoint: _Inside(checkpoint, checkpoint.takes)}):
                 return self.function(*args, **kwargs)
         pause("a compiled function whose checkpoint was made earlier")
-        with threads.plan_lock, untraced():
+        with readers.plan_lock, untraced():
             replay.find_cells()
             return self._replay(replay, replay.tensors(Arguments(args, kwargs)))
 

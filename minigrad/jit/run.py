@@ -13,7 +13,6 @@ from minigrad.autograd.nodes import label
 from minigrad.base import place
 from minigrad.compiler import Node, Var
 from minigrad.core import Call, Cell, Edge, Observer, Placeholder, Tensor, Value, dispatch, intercepting, user_line
-from minigrad.jit import threads
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.originals import ORIGINAL_METHODS, replaced_methods
 from minigrad.jit.plans.cache import Cache, CachedPlan
@@ -27,6 +26,7 @@ from minigrad.jit.tracing.ending import Ending, wind_up
 from minigrad.jit.tracing.errors import catches
 from minigrad.jit.tracing.pending import Closed, Pending, Subgraph, between_ops, on_the_side, temporarily
 from minigrad.jit.tracing.tapes import Subtape
+from minigrad.memory import readers
 from minigrad.plugins import Profiler, Tracer, is_tracing, untraced
 from minigrad.plugins.tracing import SHAPE_FROM_DATA, CompileError
 
@@ -102,13 +102,13 @@ class RealRun(CallTrace):
 
     # Pauses
 
-    def data_of(self, value: Value, wanted_for: str) -> Any:
+    def with_data(self, value: Value, wanted_for: str) -> Value:
         why = self.needs_data(wanted_for)
         if isinstance(value.data, Placeholder):
             self.flush(why)
         if wanted_for == SHAPE_FROM_DATA:
             self._sized_piece = self.pending
-        return value.data
+        return value
 
     def text_of(self, x: Tensor) -> str:
         self.must_rerun("it prints a tensor")
@@ -251,7 +251,7 @@ class RealRun(CallTrace):
         """Ops run with the profiles and kernels that held when the call began."""
         outside = between_ops({Profiler: self._profiler}, disabled=self._disabled)
         try:
-            with threads.plan_lock, outside, _original_methods(piece.nodes):
+            with readers.plan_lock, outside, _original_methods(piece.nodes):
                 yield
         except Exception:  # as for a bad index. The tensors from outside are left as the piece found them.
             for cell, value in self.cells.items():

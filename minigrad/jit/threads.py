@@ -13,12 +13,11 @@ import weakref
 from types import FrameType
 
 from minigrad.jit.proof.allowed import trust_at
+from minigrad.memory import readers
 
 GLANCE, PATIENCE = 0.05, 3  # seconds between two looks at the thread that has the turn, and how many must agree
 MOST_LOOKS = 100  # at one call, which never stands still if it waits in a loop
 
-# Plans share state and scratch memory, so one runs at a time.
-plan_lock = threading.RLock()
 _all: weakref.WeakSet[Turns] = weakref.WeakSet()
 
 
@@ -36,8 +35,8 @@ class Turns:
         while not self._lock.acquire(timeout=GLANCE):
             if holder is not self._holder:  # another call has the turn now
                 looks, holder = [], self._holder
-            if plan_lock.acquire(timeout=GLANCE):  # the time that a plan takes to build or run does not count
-                plan_lock.release()
+            if readers.plan_lock.acquire(timeout=GLANCE):  # the time that a plan takes to build or run does not count
+                readers.plan_lock.release()
                 looks.append(place := _place_of(holder[0]))
                 if (place is not None and looks[-PATIENCE:] == [place] * PATIENCE) or len(looks) > MOST_LOOKS:
                     return False
@@ -58,8 +57,6 @@ def _place_of(thread: int) -> object:
 
 def _free_all() -> None:
     """A forked child has none of the threads that may hold a lock."""
-    global plan_lock
-    plan_lock = threading.RLock()
     for turns in _all:
         turns.reset()
 

@@ -16,7 +16,7 @@ from typing import Any
 from minigrad.base import Meta
 from minigrad.core import OPS, Call, Cell, Interceptor, Tensor, Value, aliasing, intercepting, modes
 from minigrad.core.prepare import KEPT_BYTES
-from minigrad.memory.static import StaticBuffer, with_another
+from minigrad.memory.static import StaticBuffer, copy_of, steady_data, with_another
 from minigrad.plugins import is_tracing
 
 # A forked child starts with a free lock.
@@ -33,6 +33,9 @@ class PrivateBuffer(StaticBuffer):
         super().__init__(meta)
         self.views: list[weakref.ref[Tensor]] = []
         self.lock = threading.RLock()  # one thread may make a view while another writes
+
+    def reading(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # `renew` notices a reader
 
     def add(self, value: Value) -> Value:
         with self.lock:
@@ -82,7 +85,7 @@ def write(x: Tensor, new: Tensor) -> None:
     if x._view is None:
         return aliasing.write(x, new)
     with taking_turns():
-        if not (is_small and overwrite(x, lambda array: x.device.assign(array, value.data), new)):
+        if not (is_small and overwrite(x, lambda array: x.device.assign(array, steady_data(value)), new)):
             aliasing.write(x, new)
 
 
@@ -90,13 +93,16 @@ def with_own_data(x: Tensor) -> Tensor:
     """A snapshot that is a real copy, so a thread may read it while the buffer of `x` is being overwritten."""
     own, device = aliasing.snapshot(x, taped=True), x.device
     if device.backend() is not None and not is_tracing():  # without a backend, it has no static buffers
-        own._cell.value = Value(device.copy(own._cell.value.data), x.meta)
+        own._cell.value = Value(copy_of(own._cell.value), x.meta)
     return own
 
 
 def taking_turns() -> AbstractContextManager[Any]:
-    """A lock for writing a part. Without it, two threads that write different parts could undo each other's work."""
-    return nullcontext() if modes.interceptors and is_tracing() else _writing
+    """A lock for writing a part. Without it, two threads that write different parts could undo each other's work.
+
+    A composite op writes only to tensors of its own. It may run under `plan_lock`, which is taken after this one.
+    """
+    return nullcontext() if modes.within or (modes.interceptors and is_tracing()) else _writing
 
 
 def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: bool = True) -> bool:
@@ -122,7 +128,7 @@ def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: b
     buffer = cell.value.computed().static
     if not (isinstance(buffer, PrivateBuffer) and cell.value.data is buffer.array and buffer.renew(cell)):
         buffer = PrivateBuffer(base.meta)
-        device.assign(buffer.array, cell.value.data)
+        device.assign(buffer.array, steady_data(cell.value))
         cell.value = buffer.add(Value(buffer.array, base.meta))
     array = buffer.array
     for step in steps:

@@ -22,6 +22,7 @@ from minigrad.base import Layout, Meta, NotStridedError, dtypes
 from minigrad.core import OPS, Cell, Device, Observer, Placeholder, Tensor, Value, aliasing, dispatch, modes
 from minigrad.memory import layouts
 from minigrad.memory.backing import Backing, origin
+from minigrad.memory.static import steady_data
 from minigrad.plugins import Checkpoint, Tracer, is_tracing, untraced
 
 LARGE = 1 << 22  # bytes. A compiled function would rather pause than compare this many to pick a few rows.
@@ -104,9 +105,10 @@ class Share(Backing):
         elif not self.memory.is_writeable:  # as with a pandas column. The tensor goes its own way.
             cell.backing = None
         elif is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
-            self.array[...] = cell.value.data
+            self.array[...] = steady_data(cell.value)
         else:  # as in a mapped file, where another process may be writing other elements
-            for (old, new), (_, target) in zip(_bits(before, value.data), _bits(before, self.array), strict=True):
+            changes = _bits(before, steady_data(value))
+            for (old, new), (_, target) in zip(changes, _bits(before, self.array), strict=True):
                 np.copyto(target, new, where=old != new)
 
     def serve(self, view: Tensor, reads: bool, is_new: bool = False) -> None:

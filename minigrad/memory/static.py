@@ -3,16 +3,21 @@
 A compiled step updates its weights where they lie, and `x[i] = row` writes one row. Both use a StaticBuffer. It knows
 each Value whose data lies in it, its *aliases*. Before a write, it gives a copy to those that are still alive. Usually
 there are none, and so nothing is copied. An eager optimizer also overwrites other arrays, if nothing else holds them.
+
+Another thread may start a write at any time. So code that is not an op reads a Value with `steady_data`, not `.data`.
 """
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from sys import getrefcount
 from typing import Any
 from weakref import getweakrefcount
 
 from minigrad.base import Meta
 from minigrad.core import Call, Cell, Tensor, Value
+from minigrad.core.execute import execute
+from minigrad.memory import readers
 
 
 def with_another(references: list[weakref.ref[Any]], item: Any) -> list[weakref.ref[Any]]:
@@ -40,23 +45,28 @@ class StaticBuffer:
     def add_view(self, view: Tensor) -> None:
         """Called for each new view of a tensor that lies here. Only in_place.py's subclass needs to know."""
 
-    def protect(self, call: Call, inputs: Sequence[Any], arrays: list[Any]) -> None:
-        """A call has an input here. If it runs the user's code, which may keep its arguments, that gets copies."""
-        kernel = call.kernel
-        if (kernel.run in kernel.users_python if kernel else not call.op.built_in) and self.meta.device.xp:
-            for i, x in enumerate(inputs):
-                if type(x) is Value and x.static:
-                    arrays[i] = x.meta.device.copy(x.data)
+    def reading(self) -> AbstractContextManager[Any]:
+        """Hold this while you read the array, so that no other thread overwrites it."""
+        return readers.plan_lock
 
-    def note_aliases(self, inputs: Sequence[Any], results: list[Value]) -> None:
-        """A result that is a view of an input lies in the same buffer."""
-        device = self.meta.device
-        buffers = [self, *(buffer for x in inputs if type(x) is Value and (buffer := x.static) not in (None, self))]
-        for result in results:
-            for buffer in buffers if result.meta.device is device else ():
-                if buffer is not None and device.shares_memory(result.data, buffer.array):
-                    buffer.add(result)
-                    break
+    def execute(self, call: Call, inputs: Sequence[Any]) -> list[Value]:
+        """Run a call that has an input here. A result that is a view of an input lies in the same buffer."""
+        kernel, device, given, buffers = call.kernel, self.meta.device, [*inputs], {self}
+        if (kernel.run in kernel.users_python if kernel else not call.op.built_in) and device.xp:
+            # The user's code may keep its arguments, or wait for a thread. So it gets copies, and holds no lock.
+            return execute(call, [Value(copy_of(x), x.meta) if type(x) is Value and x.static else x for x in inputs])
+        with self.reading():
+            for i, x in enumerate(inputs):  # an input in the other kind of buffer brings the call here a second time
+                if type(x) is Value and (buffer := x.static) and type(buffer) is type(self):
+                    given[i] = Value(x.data, x.meta)
+                    buffers.add(buffer)
+            results = execute(call, given)
+            for result in results:
+                for buffer in buffers if result.meta.device is device else ():
+                    if device.shares_memory(result.data, buffer.array):
+                        buffer.add(result)
+                        break
+        return results
 
     def claim(self, cell: Cell) -> None:
         """Put the cell's value here, as the only Value that can see this memory."""
@@ -86,7 +96,7 @@ class StaticBuffer:
         if value.computed().data is not self.array:
             self.clear()
             self.meta.device.assign(self.array, value.data)
-            value.data = self.array
+            value.data, value.static = self.array, self
             self.add(value)
 
     def clear(self) -> None:
@@ -100,6 +110,21 @@ class StaticBuffer:
         for alias in self.aliases:
             if (value := alias()) is not None and value.static is self and value is not but:
                 value.data, value.static = self.meta.device.copy(value.data), None
+
+
+def copy_of(value: Value) -> Any:
+    """A copy of the Value's array."""
+    data, static = value.data, value.static
+    if static is None:
+        return value.meta.device.copy(data)
+    with static.reading():
+        return value.meta.device.copy(value.data)  # which may have moved out meanwhile
+
+
+def steady_data(value: Value) -> Any:
+    """The array of a Value, for code that is not an op. It is a copy if a plan could overwrite it."""
+    data, static = value.data, value.static
+    return copy_of(value) if type(static) is StaticBuffer else data
 
 
 def claim_unseen(cells: list[Cell]) -> list[Cell]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from minigrad.base import Meta, Shape, dtypes
 from minigrad.core import Tensor, Value
+from minigrad.memory.static import steady_data
 from minigrad.plugins import is_tracing
 
 MOST_COPIED = 1 << 16  # more indices than this are checked on the GPU, and are not copied to the host
@@ -32,7 +33,7 @@ def are_below(ids: Tensor, count: int) -> bool:
 def _are_below(ids: Value, count: int) -> bool:
     low, high = _bounds.get(ids, (0, count))
     if high >= count and 0 < ids.meta.numel <= MOST_COPIED:
-        host = ids.data if type(ids.data) is np.ndarray else ids.meta.device.to_numpy(ids.data)
+        host = data if type(data := steady_data(ids)) is np.ndarray else ids.meta.device.to_numpy(data)
         low, high = _bounds[ids] = int(host.min()), int(host.max())
     return low >= 0 and high < count
 
@@ -49,13 +50,13 @@ def folded(indices: Sequence[Tensor], x: Meta) -> Tensor | None:
     for value, size in zip(values, x.shape, strict=False):
         if value.meta != meta or not _are_below(value, size):
             return None
-        rows = value.data if rows is None else rows * size + value.data
+        rows = steady_data(value) if rows is None else rows * size + steady_data(value)
     return Tensor._of(values[0] if len(values) == 1 else Value(rows, meta), None)
 
 
 def nonzero(mask: Tensor, is_flat: bool = False) -> tuple[Tensor, ...]:
     """For each axis, the positions where the mask holds, or those in the flattened mask. It `has_arrays`."""
-    device, array, found = mask.device, mask._now()._cell.value.data, list[Value]()
+    device, array, found = mask.device, steady_data(mask._now()._cell.value), list[Value]()
     rest: Any = array.ravel().nonzero()[0]
     flat = Value(rest, Meta(rest.shape, dtypes.int64, device))
     for axis, size in reversed([*enumerate((array.size,) if is_flat or not array.shape else array.shape)]):

@@ -15,6 +15,7 @@ from minigrad.base.layout import inverse
 from minigrad.core import Tensor, aliasing, dispatch, modes
 from minigrad.memory import in_place
 from minigrad.memory.copying import from_data
+from minigrad.memory.static import steady_data
 from minigrad.methods import bounds
 
 
@@ -69,7 +70,11 @@ def _put_one_row(x: Tensor, parts: list[Any], row: Tensor) -> bool:
     is_row = 0 < len(parts) <= len(shape) and source.meta == x.meta.with_shape(shape[len(parts) :])
     if not (is_row and all(type(i) is int and -n <= i < n for i, n in zip(parts, shape, strict=False))):
         return False
-    return in_place.overwrite(x, lambda array: x.device.assign(array[(*parts, ...)], source.data), row, may_tape=False)
+
+    def put(array: Any) -> None:
+        x.device.assign(array[(*parts, ...)], steady_data(source))
+
+    return in_place.overwrite(x, put, row, may_tape=False)
 
 
 def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
@@ -82,11 +87,11 @@ def _put_rows(view: Tensor, indices: dict[int, Tensor], value: Tensor) -> None:
     where, what = rows._now()._cell.value, value._now()._cell.value
 
     def put(array: Any) -> None:
-        table, rest, positions = array.transpose(order), where.data, list[Any]()
+        table, rest, positions = array.transpose(order), steady_data(where), list[Any]()
         for size in reversed(table.shape[: len(indices)]):
             positions.insert(0, rest % size)
             rest = rest // size
-        table[tuple(positions)] = what.data
+        table[tuple(positions)] = steady_data(what)
 
     if not (value.numel() and in_place.overwrite(view, put, value, may_tape=False)):
         table = dispatch.apply("put_rows", _table(view, order, len(indices)), rows, value)

@@ -11,6 +11,7 @@ from minigrad.core import Node, Tensor, aliasing
 from minigrad.memory import ties
 from minigrad.memory.backing import origin
 from minigrad.memory.in_place import with_own_data
+from minigrad.memory.static import steady_data
 from minigrad.methods.publish import extends_tensor
 from minigrad.plugins import Tracer
 
@@ -116,7 +117,7 @@ class State:
 
     def _array(self: Tensor, wanted_for: str) -> Any:
         value = self._now()._cell.value
-        return trace.data_of(value, wanted_for) if (trace := Tracer.current()) else value.data
+        return steady_data(trace.with_data(value, wanted_for) if (trace := Tracer.current()) else value)
 
     def _host(self: Tensor, wanted_for: str) -> np.ndarray:
         return self.device.to_numpy(self._array(wanted_for))

@@ -31,8 +31,8 @@ class Tracer(Interceptor):
     is_real = False  # does the call happen, or is it only described for a report?
     has_run_hooks = False  # those of modules
 
-    def data_of(self, value: Value, wanted_for: str) -> Any:
-        """The array of a Value, which the Python is waiting for."""
+    def with_data(self, value: Value, wanted_for: str) -> Value:
+        """The Value, or an equal one, with the array that the Python is waiting for."""
         raise NotImplementedError
 
     def text_of(self, x: Tensor) -> str | None:

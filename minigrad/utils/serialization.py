@@ -22,6 +22,7 @@ from minigrad.base import dtypes, files, type_name
 from minigrad.core import DEVICES, Device, Tensor
 from minigrad.devices.building import scratch_folder
 from minigrad.memory.copying import from_data
+from minigrad.memory.static import steady_data
 from minigrad.nn.parameter import Parameter
 from minigrad.plugins import get_device, pause
 from minigrad.utils import tensorfile
@@ -129,7 +130,7 @@ class _Packer:
             raise ValueError(f"save: {_place(path)} is on the {x.device} device, which holds no data")
         value = x._now()._cell.value
         if (cell := x._cell) not in self._names:
-            self._names[cell] = self._store(value.data if x.device == "cpu" else x.numpy(), path)
+            self._names[cell] = self._store(steady_data(value) if x.device == "cpu" else x.numpy(), path)
         flags = _flags(pairs=x.dtype.is_complex, requires_grad=x.requires_grad, parameter=isinstance(x, Parameter))
         return {"tensor": self._names[cell], "device": x.device.type, **flags}
 

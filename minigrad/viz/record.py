@@ -148,10 +148,10 @@ class Recorder(NamingTrace):
         step.sent.append(sent)
         wire.received.append(sent)
 
-    def data_of(self, value: Value, wanted_for: str) -> Any:
+    def with_data(self, value: Value, wanted_for: str) -> Value:
         if not self.runs or not value.meta.device.holds_data:
             raise self.no_data(wanted_for)
-        return super().data_of(value, wanted_for)
+        return super().with_data(value, wanted_for)
 
     def no_data(self, wanted_for: str) -> CompileError:
         return CompileError(

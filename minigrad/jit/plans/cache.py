@@ -177,7 +177,7 @@ def _node_key(node: Node) -> Hashable:
 
 def _key(piece: Piece) -> Hashable:
     """Equal for two pieces that one plan can compute."""
-    # Results that are not copied need a plan for each thread, since another could be reading those of the last run.
+    # Results that are not copied need a plan for each thread, or each run would move the other thread's results out.
     thread = (piece.uncopied or piece.tape is not None) and threading.get_ident()
     return (
         tuple(map(_node_key, piece.nodes)),

@@ -17,7 +17,6 @@ from typing import Any
 from minigrad.autograd.nodes import CustomNode, label
 from minigrad.core import Cell, Edge, Tensor, Value, modes
 from minigrad.core import backward as autograd
-from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.plans.backward import Backward
 from minigrad.jit.plans.plan import Plan
@@ -26,6 +25,7 @@ from minigrad.jit.tracing.call_trace import Piece
 from minigrad.jit.tracing.capture import Capture
 from minigrad.jit.tracing.ending import Ending
 from minigrad.jit.tracing.pending import between_ops
+from minigrad.memory import readers
 from minigrad.plugins import is_tracing
 from minigrad.plugins.tracing import CompileError
 
@@ -65,7 +65,7 @@ class TapedPlan(Plan):
         """Run the backward plan for these results and inputs, which is built at its first use."""
         given = tuple(sorted(sums))
         key, cells = (given, needs, threading.get_ident(), modes.kernel_generation), [*map(Cell, saved)]
-        with threads.plan_lock:
+        with readers.plan_lock:
             if (found := self._plans.get(key)) is None:
                 for cell, static in zip(cells, self._saved_statics, strict=True):
                     cell.static = static

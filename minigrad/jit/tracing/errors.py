@@ -17,7 +17,6 @@ from minigrad.base import Meta, dtypes
 from minigrad.compiler import Node, Var
 from minigrad.compiler.graph import opened, walk, without_dead_code
 from minigrad.core import OPS, Call, Op, Value, modes
-from minigrad.jit import threads
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.proof.allowed import trust_at
 from minigrad.jit.proof.bytecode import caught_at
@@ -26,6 +25,7 @@ from minigrad.jit.recent import remember
 from minigrad.jit.tracing.capture import graph_of_call
 from minigrad.jit.tracing.pending import Pending, Subgraph, call_of, evaluate, on_the_side
 from minigrad.jit.tracing.tapes import attrs_key
+from minigrad.memory import readers
 
 MAX_CHECKS = 256
 MAX_FLOATS = 1 << 20  # that a cheap op may compute
@@ -177,7 +177,7 @@ def checks_in(call: Call, inputs: list[Any]) -> Checks:
         limit = min(highs, default=0) if all(map(_keeps_values, way)) else 0
         own = [var for var in graph.inputs if any(var in node.operands for node in way)]
         found = Checks(own, way, outputs, limit, any(users_code(call_of(node)) for node in walk(graph.nodes)))
-        with threads.plan_lock:
+        with readers.plan_lock:
             remember(_checks, key, found, MAX_CHECKS)
     return found
 

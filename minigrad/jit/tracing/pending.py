@@ -15,7 +15,7 @@ from minigrad.base import Meta
 from minigrad.compiler import Graph, Node, Var
 from minigrad.compiler.graph import without_dead_code
 from minigrad.core import Call, Observer, Value, dispatch, intercepting, modes, user_line
-from minigrad.jit import threads
+from minigrad.memory import readers
 from minigrad.plugins import Checkpoint, Profiler, Tracer, Watcher
 from minigrad.plugins.tracing import CompileError
 
@@ -111,7 +111,7 @@ class Pending:
 
     def fill(self, value: Value) -> None:
         """Give `value` its data now. The others get theirs too, since they share most of the work."""
-        with threads.plan_lock:
+        with readers.plan_lock:
             with contextlib.suppress(Exception):  # an op that fails spoils only the Values that need it
                 self.fill_all()
             if type(var := value.data) is Var:
