@@ -50,11 +50,11 @@ def shared(x):
 
 
 READS = {
-    "op": lambda x: x * 1,
+    "clone": mg.Tensor.clone,
     "view": lambda x: x.view(2, 2).t().reshape(4) * 1,
     "tolist": lambda x: mg.tensor(x.tolist()),
     "deepcopy": copy.deepcopy,
-    "numpy": lambda x: mg.tensor(x.clone().cpu().numpy()),
+    "numpy": lambda x: mg.tensor(x.cpu().numpy()),
     "save": saved,
     "row": lambda x: written(x, 1),
     "slice": lambda x: written(x, slice(1, 2)),
@@ -65,22 +65,22 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
-def test_a_clone_that_is_taken_during_a_step_never_changes(device, read, pool, monkeypatch):
+def test_a_read_waits_for_a_step_that_has_begun(device, read, pool, monkeypatch):
     (w, step), futures = counting(), []
     read(mg.ones_like(w))  # so that nothing is compiled later
     claim = static.StaticBuffer.claim
 
     def claim_and_let_a_thread_read(buffer, cell):
         claim(buffer, cell)
-        futures.append(pool.submit(lambda: (clone := w.clone(), read(clone))))
+        futures.append(pool.submit(read, w))
         wait(futures, A_WHILE)
 
     with monkeypatch.context() as patch:
         patch.setattr(static.StaticBuffer, "claim", claim_and_let_a_thread_read)
         step()
-    clone, first = futures[0].result(60)
+    found = futures[0].result(60)
     step()
-    assert (first.tolist(), clone.tolist(), w.tolist()) == ([4] * 4, [4] * 4, [5] * 4)
+    assert (found.tolist(), w.tolist()) == ([4] * 4, [5] * 4)
 
 
 @pytest.mark.parametrize("check", [False, True], ids=["replay", "re-run"])
@@ -101,10 +101,10 @@ def test_a_step_waits_for_an_op_that_is_reading(device, check, first, pool, monk
     assert (total.tolist(), w.tolist()) == ([3] * 4, [4] * 4)
 
 
-def test_training_goes_on_while_a_clone_is_saved(device, pool, monkeypatch):
+def test_training_goes_on_while_the_weights_are_saved(device, pool, monkeypatch):
     (w, step), write = counting(), tensorfile.write
     monkeypatch.setattr(tensorfile, "write", lambda *args: (pool.submit(step).result(60), write(*args)))
-    assert (saved(w.clone()).tolist(), w.tolist()) == ([3] * 4, [4] * 4)
+    assert (saved(w).tolist(), w.tolist()) == ([3] * 4, [4] * 4)
 
 
 @pytest.mark.devices("cpu", "cuda")
