@@ -13,6 +13,7 @@ import argparse
 import importlib
 import statistics
 import tempfile
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Script(NamedTuple):
     form: Form
     sizes: Sizes
     fused: bool  # is PyTorch asked for its fused AdamW? In a whole step it always is.
+    thread: bool  # is there a second thread, which has made a tensor and then sleeps?
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         return ordinary_gpt.batches(self.sizes)
@@ -43,6 +45,8 @@ class Script(NamedTuple):
     def set_up(self, library: str, device: str) -> Contender:
         torch, is_whole, on_gpu = importlib.import_module(library), self.form.compiles == "step", device == "cuda"
         adam = {"fused": True, "capturable": is_whole and on_gpu} if self.fused or is_whole else {}
+        if self.thread:
+            threading.Thread(target=lambda: (torch.ones(1), threading.Event().wait()), daemon=True).start()
         step = ordinary_gpt.training_step(torch, self.form, self.sizes, device, **adam)
         if is_whole and torch is mg:
             step = mg.compile(step)
@@ -84,6 +88,7 @@ def main() -> None:
     parser.add_argument("--forms", nargs="+", choices=FORMS)
     parser.add_argument("--sizes", nargs=5, type=int, metavar=Sizes._fields)
     parser.add_argument("--fused", action="store_true", help="pass fused=True to AdamW, which speeds up PyTorch's")
+    parser.add_argument("--thread", action="store_true", help="keep a second thread alive that has made a tensor")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--round-seconds", type=float, default=0.5)
     parser.add_argument("--parallel-setup", action="store_true", help="compile all the forms side by side first")
@@ -91,7 +96,8 @@ def main() -> None:
     if args.rounds < 1 or not args.round_seconds > 0:
         parser.error("--rounds and --round-seconds must be positive")
     sizes = Sizes(*args.sizes or SIZES[args.device])
-    scripts = {name: Script(FORMS[name], sizes, args.fused) for name in args.forms or DEFAULT_FORMS[args.device]}
+    names = args.forms or DEFAULT_FORMS[args.device]
+    scripts = {name: Script(FORMS[name], sizes, args.fused, args.thread) for name in names}
     print(f"{mg.device(args.device).describe()}\n{sizes}")
     print(f"{'ms a step':13}{'minigrad':26}{' PyTorch':26}as fast     tenth losses  loss gap       peak MB", flush=True)
     failures: list[str] = []

@@ -17,6 +17,7 @@ import numpy as np
 from minigrad.base import dtypes
 from minigrad.core import Device, Observer, intercepting
 from minigrad.memory.copying import from_data
+from minigrad.memory.readers import outside_plans
 from minigrad.methods.publish import public
 from minigrad.ops.common import require_floating, where, wide
 from minigrad.ops.define import IDS, Context, Meta, Sample, Shape, Tensor, apply, composite, inputs_at, primitive
@@ -63,7 +64,8 @@ class Uniform:
     samples = [Sample(_KEY, IDS)]
 
 
-_lock = threading.RLock()
+_lock = threading.RLock()  # a forked child starts with a free one
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
 
 class Generator:
@@ -101,7 +103,7 @@ class Generator:
         return self._seed
 
     def counter(self, device: Device) -> Tensor:
-        with _lock:
+        with outside_plans(_lock):
             if device not in self.counters:
                 with untraced():  # state, which outlives a trace
                     self.counters[device] = from_data(self.first_count, dtypes.int64, device)
@@ -134,7 +136,7 @@ def next_key(device: Device, generator: Generator | None = None) -> Tensor:
     source = default_generator if generator is None else generator
     if not isinstance(source, Generator):
         raise TypeError(f"generator must be an mg.Generator, got {type(source).__name__}")
-    with _lock, intercepting({Observer: None}):  # bookkeeping, which pictures leave out
+    with outside_plans(_lock), intercepting({Observer: None}):  # bookkeeping, which pictures leave out
         counter = source.counter(device if source is default_generator else source.device)
         return apply("draw_key", counter.add_(1)).to(device)
 

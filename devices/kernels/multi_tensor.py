@@ -71,14 +71,14 @@ def at_once(
     if device.type not in ALIGNMENTS or wants_each_op() or modes.disabled:
         return False
     shared = {key: x for key, x in settings.items() if isinstance(x, Tensor)}
-    if replaced_methods() or not _are_plain([*itertools.chain(*columns, shared.values())], device):
-        return False
-    cells = [[x._cell for x in column] for column in columns]
-    if device.type == "cpu" and not _has_earned(name, columns[0]):
-        _make_row_major(itertools.chain(*cells))
-        return False
     numbers = {key: x for key, x in settings.items() if type(x) is float and x}
     with readers.plan_lock:
+        if replaced_methods() or not _are_plain([*itertools.chain(*columns, shared.values())], device):
+            return False
+        cells = [[x._cell for x in column] for column in columns]
+        if device.type == "cpu" and not _has_earned(name, columns[0]):
+            _make_row_major(itertools.chain(*cells))
+            return False
         first, *_ = found = [_column(each, device) for each in cells]
         fits = all(len(x.dtypes) == 1 and (x.shapes == first.shapes or not x.stand_in.shape) for x in found)
         if not fits or any(x.ndim for x in shared.values()):
@@ -89,19 +89,20 @@ def at_once(
             return False
         address, held = device.backend().address, _on_device(tuple(numbers.values()), number)
         places = dict(zip(numbers, itertools.count(address(held), held.itemsize), strict=False))
-        shared_arrays = {key: x._cell.value.data for key, x in shared.items()}  # another thread may replace them
+        shared_arrays = {key: x._cell.value.data for key, x in shared.items()}  # kept alive until the launch
         places |= {key: address(array) for key, array in shared_arrays.items()}
         arguments = [places[key] for key in traced if key in places]
         written = [cell for i in kernels.written for cell in cells[i]]
+        arrivals = readers.arrivals
         if readers.is_alone():
             if seen := claim_unseen(written):
                 _part_from_holders(seen, device)
                 found = [_column(each, device) for each in cells]
             with readers.arrival_lock:
-                if len(readers.threads) == 1:  # or else one has come since the claim, and may hold a Value
+                if readers.is_alone() and readers.arrivals == arrivals:  # one that came and went may hold a Value
                     _launch(name, kernels, found, arguments)
                     return True
-        # Another thread could read them. So the kernels change copies, which then take their places.
+        # Another thread could read the tensors. So the kernels change copies, which then take the tensors' places.
         own = {cell: Cell(cell.value) for cell in written}
         _give_copies([*own.values()], device)
         _launch(name, kernels, [_column([own.get(x, x) for x in each], device) for each in cells], arguments)
@@ -117,10 +118,10 @@ def wants_each_op() -> bool:
 
 def set_number(x: Tensor, number: float) -> None:
     """`x.fill_(number)` for a 0-d setting. If it stays where it lies, so do the tables that point at it."""
-    if not modes.interceptors and x.device.type in ALIGNMENTS and _are_plain([x], x.device):
+    if not modes.interceptors and x.device.type in ALIGNMENTS:
         dtypes.check_fits("fill_", number, x.dtype)
         with readers.plan_lock, readers.arrival_lock:
-            if readers.is_alone() and not claim_unseen([x._cell]):
+            if readers.is_alone() and _are_plain([x], x.device) and not claim_unseen([x._cell]):
                 x._cell.value.data.fill(dtypes.scalar(number, x.dtype))
                 return
     x.fill_(number)

@@ -74,14 +74,17 @@ def _is_worth_compiling(*xs: Meta, order: float) -> bool | str:
 
 @np.errstate(all="ignore")
 def _in_numpy(*arrays: Any, order: float) -> Any:
+    if order == math.inf:
+        return np.stack([np.abs(x).max() for x in arrays]).max()
     return np.sqrt(np.stack([np.square(x).sum() for x in arrays]).sum())
 
 
-def _is_euclidean(*xs: Meta, order: float) -> bool | str:
-    return (order == 2 and len({x.dtype for x in xs}) == 1) or "it takes the 2-norm of tensors of one dtype"
+def _is_usual(*xs: Meta, order: float) -> bool | str:
+    is_usual = order in (2, math.inf) and len({x.dtype for x in xs}) == 1
+    return is_usual or "it takes the 2-norm or the infinity norm, of tensors of one dtype"
 
 
 _register = functools.partial(register_kernel, "total_norm", in_compiled="never")
-_register("cpu", _in_numpy, dtypes=(dtypes.float32, dtypes.float64), accepts=_is_euclidean, name="NumPy")
+_register("cpu", _in_numpy, dtypes=(dtypes.float32, dtypes.float64), accepts=_is_usual, name="NumPy")
 for _device in DEVICES["cpu"], DEVICES["cuda"]:
     _register(_device, functools.partial(_by_rows, _device), accepts=_is_worth_compiling, name="multi-tensor")

@@ -25,7 +25,7 @@ from minigrad.core.prepare import UNREPEATABLE, Prepared, find_casts, is_worth_k
 from minigrad.core.switches import Modes, modes, user_line
 from minigrad.core.tape import Edge, Node
 from minigrad.core.tensor import Tensor
-from minigrad.core.value import Placeholder, Value
+from minigrad.core.value import Value
 
 
 def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -39,7 +39,7 @@ def apply(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     for x in inputs:
         if isinstance(x, Tensor):
             cell = x._cell
-            if x._view or cell.backing or interceptors or isinstance(cell.value.data, Placeholder):
+            if x._view or cell.backing or interceptors:
                 cell = x._now()._cell
             value, edge = cell.value, x._edge
             meta = value.meta

@@ -27,7 +27,7 @@ from minigrad.base.errors import LESS_MEMORY, broken_promise, conformed
 from minigrad.base.meta import Meta
 from minigrad.core.device import Device
 from minigrad.core.op import Op
-from minigrad.core.value import Value
+from minigrad.core.value import Placeholder, Value
 
 if TYPE_CHECKING:
     from minigrad.plugins.kernel import Kernel
@@ -68,6 +68,8 @@ def execute(call: Call, inputs: Sequence[Any]) -> list[Value]:
     arrays, static = [], None
     for x in inputs:
         if type(x) is Value:
+            if isinstance(x.data, Placeholder):
+                x.computed()
             static, x = static or x.static, x.data
         arrays.append(x)
     if static is not None:  # memory that is used again needs more care

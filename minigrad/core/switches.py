@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from minigrad.core.intercept import Interceptor
     from minigrad.plugins.kernel import Kernel
 
-#: A new thread calls each of these before it first uses a tensor. memory/ has one.
+#: A new thread calls each of these before it first uses a tensor. memory/readers.py adds one.
 ARRIVALS: list[Callable[[], None]] = []
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from minigrad.base import Meta
 from minigrad.core import OPS, Call, Cell, Interceptor, Tensor, Value, aliasing, intercepting, modes
 from minigrad.core.prepare import KEPT_BYTES
+from minigrad.memory import readers
 from minigrad.memory.static import StaticBuffer, copy_of, steady_data, with_another
 from minigrad.plugins import is_tracing
 
@@ -90,7 +91,7 @@ def write(x: Tensor, new: Tensor) -> None:
 
 
 def with_own_data(x: Tensor) -> Tensor:
-    """A snapshot that is a real copy, so a thread may read it while the buffer of `x` is being overwritten."""
+    """A snapshot that is a real copy, so reading it never waits for a plan or gets in the way of a write to `x`."""
     own, device = aliasing.snapshot(x, taped=True), x.device
     if device.backend() is not None and not is_tracing():  # without a backend, it has no static buffers
         own._cell.value = Value(copy_of(own._cell.value), x.meta)
@@ -98,11 +99,8 @@ def with_own_data(x: Tensor) -> Tensor:
 
 
 def taking_turns() -> AbstractContextManager[Any]:
-    """A lock for writing a part. Without it, two threads that write different parts could undo each other's work.
-
-    A composite op writes only to tensors of its own. It may run under `plan_lock`, which is taken after this one.
-    """
-    return nullcontext() if modes.within or (modes.interceptors and is_tracing()) else _writing
+    """A lock for writing a part. Without it, two threads that write different parts could undo each other's work."""
+    return nullcontext() if modes.interceptors and is_tracing() else readers.outside_plans(_writing)
 
 
 def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: bool = True) -> bool:

@@ -7,24 +7,39 @@ ordinary arrays, whose readers take no lock. It does so only if no other living 
 
 import os
 import threading
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from minigrad.core.switches import ARRIVALS
 
-plan_lock = threading.RLock()  # plans also share scratch memory, so one runs at a time
+plan_lock: Any = threading.RLock()  # plans also share scratch memory, so one runs at a time
 arrival_lock = threading.RLock()
-threads = [threading.current_thread()]
+arrivals = 0  # how many threads have used a tensor, the dead ones included
+
+
+class _Token:
+    """Each of those threads has one, which dies with it."""
+
+
+_tokens, _own = weakref.WeakSet[_Token](), threading.local()
 
 
 def is_alone() -> bool:
     """Is this the only living thread that has used a tensor?"""
-    with arrival_lock:
-        threads[:] = [x for x in threads if x.is_alive()]
-        return len(threads) == 1
+    return len(_tokens) == 1
+
+
+def outside_plans(lock: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
+    """`lock`, unless this thread has `plan_lock`. To take it then could deadlock, since its holder may be waiting."""
+    return nullcontext() if plan_lock._is_owned() else lock
 
 
 def _arrive() -> None:
+    global arrivals
     with arrival_lock:
-        threads[:] = [*(x for x in threads if x.is_alive()), threading.current_thread()]
+        _own.token, arrivals = _Token(), arrivals + 1
+        _tokens.add(_own.token)
 
 
 def _free_locks() -> None:
@@ -33,5 +48,6 @@ def _free_locks() -> None:
     plan_lock, arrival_lock = threading.RLock(), threading.RLock()
 
 
+_arrive()
 ARRIVALS.append(_arrive)
 os.register_at_fork(after_in_child=_free_locks)

@@ -13,6 +13,8 @@ Comparing takes time in proportion to the tensor. Three things keep that from gr
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from sys import getrefcount
 from typing import Any
 
@@ -20,7 +22,7 @@ import numpy as np
 
 from minigrad.base import Layout, Meta, NotStridedError, dtypes
 from minigrad.core import OPS, Cell, Device, Observer, Placeholder, Tensor, Value, aliasing, dispatch, modes
-from minigrad.memory import layouts
+from minigrad.memory import in_place, layouts, readers
 from minigrad.memory.backing import Backing, origin
 from minigrad.memory.static import steady_data
 from minigrad.plugins import Checkpoint, Tracer, is_tracing, untraced
@@ -65,6 +67,7 @@ class Share(Backing):
         self.memory, self.layout, self.array = memory, layout, memory.array(meta, layout)
         self.is_part, self._has_parts = is_part, False  # is it a view's, and has it given a Share to a view?
         self._expected: tuple[Value, Any] | None = None  # a Value that a trace has yet to compute, and its data
+        self._writers = 0  # how many threads are bringing the memory up to date with the Cell
 
     def expect(self, value: Value) -> None:
         """In a trace, this Value counts as up to date for as long as the memory stays as it is now."""
@@ -76,40 +79,67 @@ class Share(Backing):
     def update(self, cell: Cell, reads: bool) -> None:
         # A Share that is only looked through stays, so that `x[i].numpy()` in a loop does not move `x` each time.
         is_last = not self.is_part and (reads or is_tracing()) and self.is_private()
-        if not (reads or is_last):
-            return
         value = cell.value
+        if not (reads or is_last) or self._writers:
+            return
         if self._expected is not None and (self._expected[0] is not value or not is_tracing()):
             self._expected = None
         held = value.data if self._expected is None else self._expected[1]
         is_unread = not isinstance(held, Placeholder) and value.meta.device.xp.may_share_memory(held, self.array)
         # Its views may have seen other contents than it has, so a new Value tells them to look again.
         is_new = isinstance(held, Placeholder) or (is_last and self._has_parts)
-        if is_unread and not is_new:
-            value.data = held if is_last else self.array.copy()
-        elif is_new or any((a != b).any() for a, b in _bits(held, self.array)):
-            cell.value = Value(self.array if is_last else self.array.copy(), value.meta)
-            if trace := Tracer.current():
-                trace.renewed(cell)
+        if not (is_new or is_unread):
+            is_new = any((a != b).any() for a, b in _bits(held, self.array))
+        found = Value(self.array.copy() if (is_new or is_unread) and not is_last else self.array, value.meta)
+        if cell.value is not value or cell.backing is not self or self._writers:
+            return  # another thread has written the tensor meanwhile
+        if is_new:
+            cell.value = found
+        elif is_unread and not is_last:
+            value.data = found.data
         if is_last:
             cell.backing = None
+        if is_new and (trace := Tracer.current()):
+            trace.renewed(cell)
 
     def can_store_part(self) -> bool:
         is_seen = Observer.current() or Checkpoint.current() or _is_dry_run()
         return self.memory.is_writeable and self.layout.is_one_to_one() and not is_seen
 
     def store(self, cell: Cell, value: Value) -> None:
-        before, cell.value = cell.value.data, value
-        if (trace := Tracer.current()) and not trace.catch_up("it writes a tensor that shares memory with an array"):
-            self.expect(cell.value)
-        elif not self.memory.is_writeable:  # as with a pandas column. The tensor goes its own way.
-            cell.backing = None
-        elif is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
-            self.array[...] = steady_data(cell.value)
-        else:  # as in a mapped file, where another process may be writing other elements
-            changes = _bits(before, steady_data(value))
-            for (old, new), (_, target) in zip(changes, _bits(before, self.array), strict=True):
-                np.copyto(target, new, where=old != new)
+        with self._writing():
+            before, cell.value = cell.value.data, value
+            why = "it writes a tensor that shares memory with an array"
+            if (trace := Tracer.current()) and not trace.catch_up(why):
+                self.expect(cell.value)
+            elif not self.memory.is_writeable:  # as with a pandas column. The tensor goes its own way.
+                cell.backing = None
+            elif is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
+                self._fill(cell)
+            else:  # as in a mapped file, where another process may be writing other elements
+                changes = _bits(before, steady_data(value))
+                for (old, new), (_, target) in zip(changes, _bits(before, self.array), strict=True):
+                    np.copyto(target, new, where=old != new)
+
+    def adopt(self, cell: Cell) -> None:
+        """From now on the Cell's data lives here."""
+        with self._writing():
+            cell.backing = self
+            self._fill(cell)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """The memory lags behind the Cell in this block. Another thread must not take that for a change of it."""
+        self._writers += 1
+        try:
+            yield
+        finally:
+            self._writers -= 1
+
+    def _fill(self, cell: Cell) -> None:
+        value = None
+        while value is not cell.value and isinstance(share := cell.backing, Share):  # another thread may change either
+            share.array[...] = steady_data(value := cell.value)
 
     def serve(self, view: Tensor, reads: bool, is_new: bool = False) -> None:
         assert view._view is not None
@@ -231,9 +261,11 @@ def array_over(x: Tensor, wanted_for: str = "numpy()") -> Any:
 
 def _move_out(x: Tensor, wanted_for: str) -> Share:
     """Give `x` a Share of new memory, which lies as PyTorch's would."""
-    layout, meta, data = layouts.layout(x)._replace(offset=0), x.meta, x._array(wanted_for)
+    layout, meta = layouts.layout(x)._replace(offset=0), x.meta
+    x._array(wanted_for)  # a compiled call pauses here
     layout = layout if layout.is_one_to_one() else Layout.contiguous(meta.numel)
     owner = meta.device.empty((layout.end * meta.dtype.itemsize,), dtypes.uint8)
-    x._cell.backing = share = Share(Bytes(owner, _address(owner), owner.size, True, True), meta, layout)
-    share.array[...] = data
+    share = Share(Bytes(owner, _address(owner), owner.size, True, True), meta, layout)
+    with in_place.taking_turns(), readers.plan_lock:  # writers that hold these have already looked for a backing
+        share.adopt(x._cell)
     return share

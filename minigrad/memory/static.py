@@ -56,7 +56,7 @@ class StaticBuffer:
             # The user's code may keep its arguments, or wait for a thread. So it gets copies, and holds no lock.
             return execute(call, [Value(copy_of(x), x.meta) if type(x) is Value and x.static else x for x in inputs])
         with self.reading():
-            for i, x in enumerate(inputs):  # an input in the other kind of buffer brings the call here a second time
+            for i, x in enumerate(inputs):  # a call with a StaticBuffer and a PrivateBuffer comes here twice
                 if type(x) is Value and (buffer := x.static) and type(buffer) is type(self):
                     given[i] = Value(x.data, x.meta)
                     buffers.add(buffer)
@@ -87,9 +87,12 @@ class StaticBuffer:
 
     def take_in(self, cell: Cell) -> None:
         """Claim it only to read it. That is no write, so the cell's views stay as they are."""
-        cell.value.contents = contents = cell.value.contents or object()
-        self.claim(cell)
-        cell.value.contents = contents
+        own = Cell(old := cell.value)
+        old.contents = contents = old.contents or object()
+        self.claim(own)
+        own.value.contents, cell.static = contents, self
+        if cell.value is old:  # or else another thread has written it meanwhile
+            cell.value = own.value
 
     def house(self, value: Value) -> None:
         """Move the Value itself in, which frees the memory that it had."""
@@ -114,7 +117,7 @@ class StaticBuffer:
 
 def copy_of(value: Value) -> Any:
     """A copy of the Value's array."""
-    data, static = value.data, value.static
+    data, static = value.computed().data, value.static
     if static is None:
         return value.meta.device.copy(data)
     with static.reading():
@@ -123,7 +126,7 @@ def copy_of(value: Value) -> Any:
 
 def steady_data(value: Value) -> Any:
     """The array of a Value, for code that is not an op. It is a copy if a plan could overwrite it."""
-    data, static = value.data, value.static
+    data, static = value.computed().data, value.static
     return copy_of(value) if type(static) is StaticBuffer else data
 
 

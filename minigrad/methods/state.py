@@ -179,7 +179,7 @@ class State:
             memo[id(base._cell)] = whole, base._cell  # holding the Cell keeps its id from being used again
         whole = memo[id(base._cell)][0]
         result = self._leaf_over(aliasing.replay(whole, steps) if steps else whole)
-        result.grad = None if self.grad is None else self.grad.detach().clone()
+        result.grad = None if (gradient := self.grad) is None else gradient.detach().clone()
         return result
 
     def _leaf_over(self: Tensor, data: Any) -> Any:

@@ -16,7 +16,16 @@ from minigrad.base import Layout, Meta, NotStridedError, Shape, dtypes, place
 from minigrad.base.layout import inverse
 from minigrad.compiler.graph import Node, Var, walk
 from minigrad.compiler.rewrite import Rewriter, rewrite
-from minigrad.rewrites.find_attention import BIASES, SCALES, Match, Matrices, NoMatch, Step, find_attention
+from minigrad.rewrites.find_attention import (
+    BIASES,
+    SCALES,
+    Match,
+    Matrices,
+    NoMatch,
+    Step,
+    find_attention,
+    is_written_out_softmax,
+)
 from minigrad.rewrites.siblings import origin_of_all
 
 #: A fill this low hides a key as -inf does, because a score of that size would have no digits after the point.
@@ -38,6 +47,8 @@ def use_attention(node: Node, g: Rewriter) -> Var | None:
         else:
             g.note(f"attention at {place(node.origin.source)} is recognised")
             g.memo.update(dict.fromkeys(replacement.names, replacement))
+    elif node.op.name == "exp" and is_written_out_softmax(node, g):
+        g.note(f"attention at {place(node.origin.source)} is not recognised: its weights come from exp; call softmax")
     found = g.memo.get(node.outputs[0])
     return found and found.result(node.outputs[0])
 

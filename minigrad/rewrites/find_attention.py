@@ -108,6 +108,14 @@ def find_attention(softmax: Node, g: Rewriter) -> Match:
     return match
 
 
+def is_written_out_softmax(exp: Node, g: Rewriter) -> bool:
+    """Does this `exp` lie between two batched matmuls, as in `e / e.sum()` or `log_softmax(...).exp()`?"""
+    source = g.producer(var := exp.inputs[0])
+    nodes = _from_product(source.inputs[0] if source and source.op.name == "log_softmax" else var, g)
+    uses = g.readers_past(exp.outputs[0], lambda node: node.op.name in (*_MOVES, *SCALES, "dropout"))
+    return bool(nodes and nodes[0][0].outputs[0].meta.ndim > 2) and any(node.op.name == "matmul" for node in uses)
+
+
 def _named(node: Node) -> str:
     return f"{node.origin.name} at {place(node.origin.source)}"
 

@@ -1,14 +1,20 @@
-"""A compiled step overwrites its weights, but another thread never sees one change while it holds or reads it."""
+"""A thread that only reads the weights never sees one half updated, and never undoes an update."""
 
+import _thread
 import copy
 import io
+import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.memory import in_place, readers, static
+from minigrad.core import Placeholder, Value
+from minigrad.memory import in_place, readers, sharing, static
+from minigrad.ops import random
 from minigrad.utils import tensorfile
 
 A_WHILE = 0.03  # seconds in which the other thread would finish, if nothing held it back
@@ -120,8 +126,100 @@ def test_a_tensor_that_is_filled_by_rows_waits_for_no_plan(pool):
     assert total == 4
 
 
-def test_a_composite_op_writes_without_waiting_for_its_turn(pool, registries):
-    """The thread that has the turn may be waiting for the plan in which the op runs."""
-    op = mg.register_op("padded", infer_meta=lambda x: x, forward=lambda x: written(x, 1), composite=True)
+def test_ops_that_run_inside_a_plan_take_no_other_lock(pool):
+    """The thread that has such a lock may be waiting for the plan."""
+
+    def inside():
+        with readers.plan_lock:
+            return written(mg.rand(4) + 1, 1).floor()
+
+    with in_place.taking_turns(), random._lock:
+        assert pool.submit(inside).result(60).tolist() == [1] * 4
+
+
+def test_row_writes_in_a_backward_rule_take_turns(pool):
+    class Logged(mg.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: (table[0].fill_(1), gradient)[1])
+
+    table, loss = mg.zeros(8, 4), Logged.apply(mg.ones((), requires_grad=True))
     with in_place.taking_turns():
-        assert pool.submit(op, mg.ones(4)).result(60).tolist() == [1] * 4
+        assert wait([future := pool.submit(loss.backward)], A_WHILE).not_done
+    assert (future.result(60), table.sum().item()) == (None, 4)
+
+
+def test_a_forked_child_draws_although_another_thread_was_drawing(pool):
+    pool.submit(random._lock.acquire).result()
+    try:
+        if not (child := os.fork()):
+            os._exit(not random._lock.acquire(timeout=10))
+    finally:
+        pool.submit(random._lock.release).result()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_thread_counts_until_it_ends_however_it_was_started():
+    has_begun, may_end = threading.Event(), threading.Event()
+    _thread.start_new_thread(lambda: (mg.ones(1), has_begun.set(), may_end.wait(60)), ())
+    assert has_begun.wait(60) and not readers.is_alone()
+    may_end.set()
+    assert any(readers.is_alone() or time.sleep(0.01) for _ in range(6000))
+
+
+def once(monkeypatch, owner, name, before=lambda: None, after=lambda: None):
+    """Around the next call of that function, do what another thread could do there."""
+    original = getattr(owner, name)
+
+    def wrapper(*args):
+        monkeypatch.setattr(owner, name, original)
+        before()
+        result = original(*args)
+        after()
+        return result
+
+    monkeypatch.setattr(owner, name, wrapper)
+
+
+def test_a_compiled_evaluation_undoes_no_update(device, monkeypatch):
+    w = mg.zeros(4)
+    evaluate = mg.compile(lambda: w * 2)
+    for _ in range(3):
+        evaluate(), w.add_(1)
+    once(monkeypatch, type(w.device), "assign", after=lambda: w.add_(1))
+    assert (evaluate().tolist(), w.tolist(), evaluate().tolist()) == ([6] * 4, [4] * 4, [8] * 4)
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("place", [(sharing.Share, "adopt"), (sharing, "steady_data")], ids=["adopt", "fill"])
+def test_numpy_undoes_no_update(place, moment, monkeypatch):
+    w = mg.zeros(4)
+    once(monkeypatch, *place, **{moment: lambda: w.add_(1)})
+    array = w.numpy()
+    assert array.tolist() == w.tolist() == [1] * 4
+
+
+def test_a_read_during_a_write_to_shared_memory_undoes_nothing(monkeypatch):
+    w, seen = mg.from_numpy(array := np.zeros(4)), []
+    once(monkeypatch, sharing, "steady_data", before=lambda: seen.extend(w.tolist()))
+    w.add_(1)
+    assert seen == array.tolist() == w.tolist() == [1] * 4
+
+
+def test_a_write_during_a_read_of_shared_memory_is_kept(monkeypatch):
+    w = mg.from_numpy(array := np.zeros(4))
+    w.tolist()
+    array += 1
+    once(monkeypatch, sharing, "Value", before=lambda: w.add_(1))  # the read has copied the memory by then
+    assert w.tolist() == array.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("read", [lambda x: x * 1, lambda x: x * mg.ones(2, dtype=mg.float64), lambda x: x])
+def test_a_read_computes_what_another_threads_trace_has_just_written(read, monkeypatch):
+    class Later(Placeholder):
+        def fill(self, value):
+            value.data = np.ones(2, np.float32)
+
+    w = mg.zeros(2)
+    monkeypatch.setattr(mg.Tensor, "_now", lambda self, reads=True: self)  # as if the write came just after it
+    w._cell.value = Value(Later(), w.meta)
+    assert read(w).tolist() == [1, 1]

@@ -499,6 +499,17 @@ def test_a_thousand_parameters_take_a_few_calls_each_and_no_more_launches(device
     assert sum(launches(step).values()) <= 8
 
 
+@pytest.mark.parametrize("bad", [1.0, -math.inf, math.nan])
+def test_unscaling_many_small_gradients_takes_a_few_launches(device, bad):
+    optimizer = mg.optim.SGD(params := weights([(3,)] * 40), lr=1.0)
+    scaler, before = mg.amp.GradScaler(device.type), flat(params)
+    scaler.scale(mg.cat(params).sum()).backward()
+    params[20].grad[1] = bad
+    assert sum(launches(lambda: scaler.unscale_(optimizer)).values()) < 15
+    scaler.step(optimizer)
+    assert (flat(params) != before).any() == (bad == 1)
+
+
 @slow
 @pytest.mark.devices("cpu")
 def test_a_step_allocates_little_and_keeps_nothing_alive(device):

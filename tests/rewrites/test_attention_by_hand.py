@@ -176,6 +176,8 @@ NEAR_MISSES = {
     "with_entropy": (with_entropy, "the weights are also read by"),
     "shift_between_fills": (shift_between_fills, "the scores are also read by amax"),
     "weights returned": (lambda x: x.weights(), "the weights are also"),
+    "exp over its sum": (lambda x: ((e := x.scores().exp()) / e.sum(-1, keepdim=True)) @ x.v, "call softmax"),
+    "exp of log_softmax": (lambda x: x.scores().log_softmax(-1).exp() @ x.v, "call softmax"),
     "soft cap": (lambda x: (5 * (x.scores() / 5).tanh()).softmax(-1) @ x.v, "its scores come from tanh"),
     "weak fill": (lambda x: x.scores().masked_fill(~x.past, -2.0).softmax(-1) @ x.v, "a fill of -2 may not hide"),
     "fill of zero": (lambda x: x.scores().tril().softmax(-1) @ x.v, "a fill of 0 may not hide"),
