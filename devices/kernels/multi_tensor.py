@@ -99,7 +99,7 @@ def at_once(
                 _part_from_holders(seen, device)
                 found = [_column(each, device) for each in cells]
             with readers.arrival_lock:
-                if readers.is_alone() and readers.arrivals == arrivals:  # one that came and went may hold a Value
+                if readers.is_alone() and readers.arrivals == arrivals:  # a short-lived thread may have kept a Value
                     _launch(name, kernels, found, arguments)
                     return True
         # Another thread could read the tensors. So the kernels change copies, which then take the tensors' places.

@@ -20,9 +20,9 @@ from minigrad.memory import readers
 from minigrad.memory.static import StaticBuffer, copy_of, steady_data, with_another
 from minigrad.plugins import is_tracing
 
-# A forked child starts with a free lock.
-_writing = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_writing=threading.RLock()))
+# One thread at a time writes a part. A forked child starts with a free lock.
+turn = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(turn=threading.RLock()))
 
 
 class PrivateBuffer(StaticBuffer):
@@ -100,7 +100,7 @@ def with_own_data(x: Tensor) -> Tensor:
 
 def taking_turns() -> AbstractContextManager[Any]:
     """A lock for writing a part. Without it, two threads that write different parts could undo each other's work."""
-    return nullcontext() if modes.interceptors and is_tracing() else readers.outside_plans(_writing)
+    return nullcontext() if modes.interceptors and is_tracing() else readers.outside_plans(turn)
 
 
 def overwrite(x: Tensor, change: Callable[[Any], None], new: Tensor, may_tape: bool = True) -> bool:

@@ -19,7 +19,7 @@ arrivals = 0  # how many threads have used a tensor, the dead ones included
 
 
 class _Token:
-    """Each of those threads has one, which dies with it."""
+    """Each thread that has used a tensor has one, which dies with it."""
 
 
 _tokens, _own = weakref.WeakSet[_Token](), threading.local()
@@ -31,7 +31,7 @@ def is_alone() -> bool:
 
 
 def outside_plans(lock: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
-    """`lock`, unless this thread has `plan_lock`. To take it then could deadlock, since its holder may be waiting."""
+    """`lock`, unless this thread has `plan_lock`. Another thread may hold `lock` and be waiting for that one."""
     return nullcontext() if plan_lock._is_owned() else lock
 
 

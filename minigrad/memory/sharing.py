@@ -13,8 +13,6 @@ Comparing takes time in proportion to the tensor. Three things keep that from gr
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from sys import getrefcount
 from typing import Any
 
@@ -67,7 +65,7 @@ class Share(Backing):
         self.memory, self.layout, self.array = memory, layout, memory.array(meta, layout)
         self.is_part, self._has_parts = is_part, False  # is it a view's, and has it given a Share to a view?
         self._expected: tuple[Value, Any] | None = None  # a Value that a trace has yet to compute, and its data
-        self._writers = 0  # how many threads are bringing the memory up to date with the Cell
+        self._writers = 0  # while there is one, the memory lags behind the Cell, and NumPy is not the cause
 
     def expect(self, value: Value) -> None:
         """In a trace, this Value counts as up to date for as long as the memory stays as it is now."""
@@ -79,8 +77,18 @@ class Share(Backing):
     def update(self, cell: Cell, reads: bool) -> None:
         # A Share that is only looked through stays, so that `x[i].numpy()` in a loop does not move `x` each time.
         is_last = not self.is_part and (reads or is_tracing()) and self.is_private()
+        if is_last and in_place.turn.acquire(blocking=False):  # or else another thread may be writing a view of it
+            try:
+                self._renew(cell, is_last=True)
+            finally:
+                in_place.turn.release()
+        elif reads:
+            self._renew(cell, is_last=False)
+
+    def _renew(self, cell: Cell, is_last: bool) -> None:
+        """Give the Cell what the memory holds. If that `is_last`, the Cell then leaves this Share."""
         value = cell.value
-        if not (reads or is_last) or self._writers:
+        if self._writers:
             return
         if self._expected is not None and (self._expected[0] is not value or not is_tracing()):
             self._expected = None
@@ -107,39 +115,29 @@ class Share(Backing):
         return self.memory.is_writeable and self.layout.is_one_to_one() and not is_seen
 
     def store(self, cell: Cell, value: Value) -> None:
-        with self._writing():
-            before, cell.value = cell.value.data, value
-            why = "it writes a tensor that shares memory with an array"
-            if (trace := Tracer.current()) and not trace.catch_up(why):
-                self.expect(cell.value)
-            elif not self.memory.is_writeable:  # as with a pandas column. The tensor goes its own way.
-                cell.backing = None
-            elif is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
-                self._fill(cell)
-            else:  # as in a mapped file, where another process may be writing other elements
-                changes = _bits(before, steady_data(value))
-                for (old, new), (_, target) in zip(changes, _bits(before, self.array), strict=True):
-                    np.copyto(target, new, where=old != new)
-
-    def adopt(self, cell: Cell) -> None:
-        """From now on the Cell's data lives here."""
-        with self._writing():
-            cell.backing = self
-            self._fill(cell)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """The memory lags behind the Cell in this block. Another thread must not take that for a change of it."""
         self._writers += 1
         try:
-            yield
+            if cell.backing is self:
+                self._store(cell, value)
+            elif cell.backing is None:  # another thread's read has just ended the sharing
+                cell.value = value
+            else:
+                cell.backing.store(cell, value)
         finally:
             self._writers -= 1
 
-    def _fill(self, cell: Cell) -> None:
-        value = None
-        while value is not cell.value and isinstance(share := cell.backing, Share):  # another thread may change either
-            share.array[...] = steady_data(value := cell.value)
+    def _store(self, cell: Cell, value: Value) -> None:
+        before, cell.value = cell.value.data, value
+        if (trace := Tracer.current()) and not trace.catch_up("it writes a tensor that shares memory with an array"):
+            self.expect(cell.value)
+        elif not self.memory.is_writeable:  # as with a pandas column. The tensor goes its own way.
+            cell.backing = None
+        elif is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
+            self.array[...] = steady_data(cell.value)
+        else:  # as in a mapped file, where another process may be writing other elements
+            changes = _bits(before, steady_data(value))
+            for (old, new), (_, target) in zip(changes, _bits(before, self.array), strict=True):
+                np.copyto(target, new, where=old != new)
 
     def serve(self, view: Tensor, reads: bool, is_new: bool = False) -> None:
         assert view._view is not None
@@ -266,6 +264,11 @@ def _move_out(x: Tensor, wanted_for: str) -> Share:
     layout = layout if layout.is_one_to_one() else Layout.contiguous(meta.numel)
     owner = meta.device.empty((layout.end * meta.dtype.itemsize,), dtypes.uint8)
     share = Share(Bytes(owner, _address(owner), owner.size, True, True), meta, layout)
-    with in_place.taking_turns(), readers.plan_lock:  # writers that hold these have already looked for a backing
-        share.adopt(x._cell)
+    cell, value = x._cell, None
+    with in_place.taking_turns(), readers.plan_lock:  # wait for those that found no backing, and will write in place
+        if isinstance(cell.backing, Share):
+            return cell.backing
+        while value is not cell.value:  # until no other thread has written it meanwhile
+            share.array[...] = steady_data(value := cell.value)
+        cell.backing = share
     return share

@@ -109,11 +109,13 @@ def find_attention(softmax: Node, g: Rewriter) -> Match:
 
 
 def is_written_out_softmax(exp: Node, g: Rewriter) -> bool:
-    """Does this `exp` lie between two batched matmuls, as in `e / e.sum()` or `log_softmax(...).exp()`?"""
-    source = g.producer(var := exp.inputs[0])
-    nodes = _from_product(source.inputs[0] if source and source.op.name == "log_softmax" else var, g)
+    """Is this the user's `exp` in `e / e.sum()` or `log_softmax(...).exp()`, between two batched matmuls?"""
+    log = source if (source := g.producer(exp.inputs[0])) and source.op.name == "log_softmax" else None
+    if exp.origin.name != "exp" or not (nodes := _from_product((log or exp).inputs[0], g)):
+        return False
     uses = g.readers_past(exp.outputs[0], lambda node: node.op.name in (*_MOVES, *SCALES, "dropout"))
-    return bool(nodes and nodes[0][0].outputs[0].meta.ndim > 2) and any(node.op.name == "matmul" for node in uses)
+    names = {node.op.name for node in uses if not node.origin.name.endswith("_backward")}
+    return nodes[0][0].outputs[0].meta.ndim > 2 and "matmul" in names and bool(log or "sum" in names)
 
 
 def _named(node: Node) -> str:

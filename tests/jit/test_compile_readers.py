@@ -4,6 +4,7 @@ import _thread
 import copy
 import io
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -190,12 +191,41 @@ def test_a_compiled_evaluation_undoes_no_update(device, monkeypatch):
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
-@pytest.mark.parametrize("place", [(sharing.Share, "adopt"), (sharing, "steady_data")], ids=["adopt", "fill"])
-def test_numpy_undoes_no_update(place, moment, monkeypatch):
+def test_numpy_undoes_no_update(moment, monkeypatch):
     w = mg.zeros(4)
-    once(monkeypatch, *place, **{moment: lambda: w.add_(1)})
+    once(monkeypatch, sharing, "steady_data", **{moment: lambda: w[:].copy_(w[:] + 1)})
     array = w.numpy()
     assert array.tolist() == w.tolist() == [1] * 4
+
+
+def test_an_interrupted_numpy_leaves_the_tensor_as_it_was(monkeypatch):
+    w = mg.arange(100.0)
+    once(monkeypatch, sharing, "steady_data", before=lambda: signal.default_int_handler(signal.SIGINT, None))
+    with pytest.raises(KeyboardInterrupt):
+        w.numpy()
+    assert w._cell.backing is None and w.tolist() == [*range(100)]
+
+
+@pytest.mark.parametrize("shares_again", [False, True])
+def test_a_write_is_kept_although_a_read_ends_the_sharing_just_before_it(shares_again, monkeypatch):
+    w, held = mg.zeros(4), []
+    held.append(w.numpy())
+
+    def read():
+        held.clear(), w.tolist()
+        held.append(shares_again and w.numpy())
+
+    once(monkeypatch, sharing.Share, "store", before=read)
+    w.add_(1)
+    assert w.tolist() == [1] * 4 and (not shares_again or held[0].tolist() == [1] * 4)
+
+
+def test_a_read_does_not_end_the_sharing_while_a_view_is_written(pool, monkeypatch):
+    w, held = mg.zeros(8), []
+    held.append(w.numpy())
+    once(monkeypatch, sharing.Share, "store", before=lambda: (held.clear(), pool.submit(w.tolist).result(60)))
+    w[:2].add_(1)
+    assert w.tolist() == [1, 1, 0, 0, 0, 0, 0, 0]
 
 
 def test_a_read_during_a_write_to_shared_memory_undoes_nothing(monkeypatch):

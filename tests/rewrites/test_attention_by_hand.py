@@ -456,6 +456,12 @@ def test_a_softmax_that_is_no_attention_gets_no_note():
     assert mg.compile(lambda: (x @ w).softmax(-1)).explain().rewrites == []
 
 
+@pytest.mark.parametrize("middle", [mg.exp, mg.erf, lambda x: x.logsumexp(-1, keepdim=True) * x])
+def test_an_exp_that_is_no_softmax_gets_no_note(middle):
+    x = mg.ones(2, 8, 8, requires_grad=True)
+    assert mg.compile(lambda: (middle(x @ x) @ x).sum().backward()).explain().rewrites == []
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_the_result_is_saved_for_backward_without_a_copy(by_hand):
     def layer(x):
