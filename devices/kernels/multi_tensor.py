@@ -24,7 +24,7 @@ from minigrad.devices.kernels import parts
 from minigrad.devices.kernels.generated import LEAST_ELEMENTS, PARTS
 from minigrad.jit.originals import replaced_methods
 from minigrad.memory import readers
-from minigrad.memory.static import claim_unseen
+from minigrad.memory.static import StaticBuffer, claim_unseen
 from minigrad.plugins import Profiler
 from minigrad.plugins.profile import Row, count
 
@@ -102,12 +102,9 @@ def at_once(
                 if readers.is_alone() and readers.arrivals == arrivals:  # a short-lived thread may have kept a Value
                     _launch(name, kernels, found, arguments)
                     return True
-        # Another thread could read the tensors. So the kernels change copies, which then take the tensors' places.
-        own = {cell: Cell(cell.value) for cell in written}
-        _give_copies([*own.values()], device)
-        _launch(name, kernels, [_column([own.get(x, x) for x in each], device) for each in cells], arguments)
-        for cell, copy in own.items():
-            cell.value = copy.value
+        # Another thread could read the tensors. So they move into StaticBuffers, whose readers wait for `plan_lock`.
+        _part_from_holders(written, device, into_static=True)
+        _launch(name, kernels, [_column(each, device) for each in cells], arguments)
     return True
 
 
@@ -174,24 +171,20 @@ def _on_device(numbers: tuple[float, ...], meta: Meta) -> Any:
     return meta.device.from_numpy(np.array([dtypes.scalar(x, meta.dtype) for x in numbers], meta.dtype.numpy))
 
 
-def _part_from_holders(cells: list[Cell], device: Device) -> None:
-    """Something else sees these cells' data. Give one of the two a copy, so that each cell's can be overwritten."""
-    copied = []
+def _part_from_holders(cells: list[Cell], device: Device, into_static: bool = False) -> None:
+    """Something else may see these cells' data. Give one of the two a copy, so that each cell's can be overwritten."""
+    copied = defaultdict(list)
     for cell in cells:
-        if (static := cell.value.static) is not None and cell.value.data is static.array:
+        if type(static := cell.value.static) is StaticBuffer and cell.value.data is static.array:
             static.claim(cell)  # it stays where a compiled function reads it
         else:
-            copied.append(cell)
-    _give_copies(copied, device)
-
-
-def _give_copies(cells: list[Cell], device: Device) -> None:
-    """Point each cell at a new copy of its data, with one launch for each dtype."""
-    by_dtype = defaultdict(list)
-    for cell in cells:
-        by_dtype[cell.value.meta.dtype].append(cell)
-    for dtype, old in by_dtype.items():
-        new = [Value(device.empty(cell.value.meta.shape, dtype), cell.value.meta) for cell in old]
+            copied[cell.value.meta.dtype].append(cell)
+    for dtype, old in copied.items():
+        metas = [cell.value.meta for cell in old]
+        if into_static:
+            new = [static.add(Value(static.array, static.meta)) for static in map(StaticBuffer, metas)]
+        else:
+            new = [Value(device.empty(meta.shape, dtype), meta) for meta in metas]
         targets, sources = [device.backend().address(value.data) for value in new], _column(old, device)
         _copier(dtype, device).prepare([targets, sources.starts], sources.sizes)()
         for cell, value in zip(old, new, strict=True):

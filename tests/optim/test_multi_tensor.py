@@ -378,24 +378,23 @@ def test_threads_lose_no_step(device):
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_what_another_thread_takes_just_before_the_launch_stays_as_it_is(device, compiles, monkeypatch):
+def test_a_thread_that_reads_just_before_the_launch_waits_for_it(device, compiles, monkeypatch):
     model, x = mg.nn.Sequential(*(mg.nn.Linear(8, 8) for _ in range(8))), mg.ones(2, 8)
     params, forward = [*model.parameters()], mg.compile(model) if compiles else model
     optimizer, taken, launch = mg.optim.SGD(params, lr=1.0), [], multi_tensor._launch
 
     def launch_after_a_read(*args):
         read = pool.submit(lambda: taken.extend(map(snapshot, params)))
-        wait([read], 0.03 if compiles else 60)  # the weights of a compiled model can be read only after the step
+        wait([read], 0.03)  # in which it would finish, if nothing held it back
         launch(*args)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(mg.ones, 1).result()
         forward(x).sum().backward()
-        before, gradients, old = flat(params), flat([p.grad for p in params]), [p.tolist() for p in params]
+        before, gradients = flat(params), flat([p.grad for p in params])
         monkeypatch.setattr(multi_tensor, "_launch", launch_after_a_read)
         optimizer.step()
-    for i, (x, p) in enumerate(zip(taken, params, strict=True)):
-        assert x.tolist() in (old[i], p.tolist()) if compiles else x.tolist() == old[i]
+    np.testing.assert_array_equal(flat(taken), flat(params))
     np.testing.assert_allclose(flat(params), before - gradients, atol=1e-6)
     assert_close(forward(x), model(x))
 
@@ -417,6 +416,22 @@ def test_a_thread_that_comes_and_goes_after_the_claim_keeps_what_it_took(device,
     optimizer.step()
     np.testing.assert_array_equal(flat(taken), before)
     assert (flat(params) != before).any()
+
+
+def test_beside_another_thread_tensors_move_once_and_old_values_stay(device):
+    (optimizer, twin), held = (mg.optim.AdamW(weights()) for _ in range(2)), []
+    params, places = optimizer.param_groups[0]["params"], []
+    for step in range(3):
+        give_gradients(twin.param_groups[0]["params"], step), twin.step()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(mg.ones, 1).result()
+        for step in range(3):
+            held.append((params[3]._cell.value, params[3].tolist()))  # as a tape holds it
+            give_gradients(params, step), optimizer.step()
+            places.append(addresses([x for p in params for x in (p, *optimizer.state[p].values())]))
+    assert places[0] == places[1] == places[2]
+    assert all(mg.Tensor._of(value, None).tolist() == then for value, then in held)
+    np.testing.assert_array_equal(everything(optimizer), everything(twin))
 
 
 def test_a_thread_that_uses_no_tensor_costs_no_copy(device):
