@@ -52,7 +52,7 @@ class StaticBuffer:
     def execute(self, call: Call, inputs: Sequence[Any]) -> list[Value]:
         """Run a call that has an input here. A result that is a view of an input lies in the same buffer."""
         kernel, device, given, buffers = call.kernel, self.meta.device, [*inputs], {self}
-        if (kernel.run in kernel.users_python if kernel else not call.op.built_in) and device.xp:
+        if kernel.run in kernel.users_python if kernel and kernel.run else not call.op.built_in:
             # The user's code may keep its arguments, or wait for a thread. So it gets copies, and holds no lock.
             return execute(call, [Value(copy_of(x), x.meta) if type(x) is Value and x.static else x for x in inputs])
         with self.reading():

@@ -114,7 +114,6 @@ def test_training_goes_on_while_the_weights_are_saved(device, pool, monkeypatch)
     assert (saved(w).tolist(), w.tolist()) == ([3] * 4, [4] * 4)
 
 
-@pytest.mark.devices("cpu", "cuda")
 def test_an_op_of_the_users_may_wait_for_a_step(device, pool, registries):
     w, step = counting()
     op = mg.register_op("waits", infer_meta=lambda x: x, forward=lambda xp, x: (pool.submit(step).result(60), x + 0)[1])
