@@ -43,7 +43,7 @@ class KernelSource(NamedTuple):
 
 
 class KernelLaunch(NamedTuple):
-    """One call of a C or CUDA function. The CPU ignores the last three fields."""
+    """One call of a C or CUDA function. The CPU ignores the sizes."""
 
     source: KernelSource
     function: str
@@ -51,6 +51,11 @@ class KernelLaunch(NamedTuple):
     blocks: int | Shape | Given = 1
     threads: int | Shape = 1
     shared_bytes: int = 0
+
+    @property
+    def awaits(self) -> bool:
+        """Does the function begin by waiting for the kernels before it? Then a step may start it early."""
+        return bool(re.search(rf"\b{self.function}\(.*\) {{\s*mg_await_earlier_kernels\(\);", self.source.text))
 
 
 def _with_includes(file: str) -> str:

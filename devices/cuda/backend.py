@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.base import DType
-from minigrad.compiler import Address, Arrays, Backend, Batch, GraphBuffer, Launch, Limits, Program, bad_index
+from minigrad.compiler import (
+    Address,
+    Arrays,
+    Backend,
+    Batch,
+    ExternCall,
+    GraphBuffer,
+    Launch,
+    Limits,
+    Program,
+    bad_index,
+)
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.common.planned import jobs_of
-from minigrad.devices.cuda import cudnn, driver, nvrtc
+from minigrad.devices.cuda import cudnn, driver, nvrtc, tensor_cores
 from minigrad.devices.cuda.entry import EntryPoint, SizedEntryPoint
-from minigrad.devices.cuda.launch import sources_of, work_of
+from minigrad.devices.cuda.launch import in_turn, sources_of, work_of
 from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
-from minigrad.devices.cuda.tuning import Work
+from minigrad.devices.cuda.tuning import Work, fastest
+from minigrad.jit.plans.costs import describe
 
 COMBINING_WARPS = 2048  # that a kernel keeps, when it gives each several rows
 
@@ -39,30 +53,36 @@ class CudaBackend(Backend):
         return not dtype.is_complex
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
-        return min(64, max(1, rows * max(1, columns // 1024) // COMBINING_WARPS)) if 64 <= columns <= 8192 else 1
+        count = min(64, max(1, rows * max(1, columns // 1024) // COMBINING_WARPS)) if 64 <= columns <= 8192 else 1
+        return 1 << round(math.log2(count))  # so that a matmul's tile has a whole number of such runs
 
     def source(self, program: Program, name: str) -> str:
         return EntryPoint((program,), from_table=False, writes_state=False).source(name)
 
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CudaSegment]:
         launches = list(itertools.chain(*segments))
-        entry_of = {x: EntryPoint.of(x) for x in launches if isinstance(x, Batch)}
-        jobs = jobs_of(launches, address)
+        jobs, batches = jobs_of(launches, address), {x: Batch(x.kernels) for x in launches if x.kernels}
+        entry_of = {x: EntryPoint.of(batch) for x, batch in batches.items()}  # an epilogue may run apart too
+        names = {entry: _name(batches[x]) for x, entry in reversed(entry_of.items())}
+        names = {entry: f"{name}_{i}" for i, (entry, name) in enumerate(names.items())}
+        rivals = {x: tensor_cores.rivals(x, _name(x)) for x in launches if isinstance(x, ExternCall)}
 
         # Everything compiles side by side, the largest sources first.
-        entries = list(dict.fromkeys(entry_of.values()))
-        files = sharded([entry.source(f"kernel{i}") for i, entry in enumerate(entries)], at_least=1)
+        files = sharded([entry.source(name) for entry, name in names.items()], at_least=1)
         written = dict.fromkeys(source for job in jobs.values() for source in sources_of(job.launches))
+        written |= dict.fromkeys(rival.source for each in rivals.values() for rival in each)
         compiled = functools.partial(nvrtc.compile_kernels, architecture=driver.architecture())
         paths = in_parallel(lambda source: source.built(compiled), [*written, *map(KernelSource, files)])
         modules = [*map(nvrtc.load, files, paths[len(written) :])]
-        functions = {entry: modules[i % len(files)].get_function(f"kernel{i}") for i, entry in enumerate(entries)}
+        functions = {x: modules[i % len(files)].get_function(name) for i, (x, name) in enumerate(names.items())}
 
         def work(launch: Launch) -> Work:
-            if not isinstance(launch, Batch):
-                return work_of(jobs[launch], jobs[launch].launches)
-            start = entry_of[launch].launcher(launch, functions[entry_of[launch]], address)
-            return Work(lambda workspace: start())
+            works = [work_of(jobs[launch], jobs[launch].launches)] if launch in jobs else []
+            if entry := entry_of.get(launch):
+                works.append(entry.launcher(batches[launch], functions[entry], address))
+            own = rivals.get(launch, [])
+            ways = [functools.partial(in_turn, works), *(functools.partial(x.work, address) for x in own)]
+            return fastest("\n".join(x.source.text for x in own), ways)
 
         return [CudaSegment(segment, [*map(work, segment)], address) for segment in segments]
 
@@ -77,6 +97,11 @@ class CudaBackend(Backend):
             return lambda: [launch() for launch in launches]
 
         return prepare
+
+
+def _name(launch: Launch) -> str:
+    """What a profiler calls its kernel."""
+    return "_".join(re.findall("[A-Za-z0-9]+", describe(launch).replace(" in ", " ")))[:100]
 
 
 def footprint(launch: Launch, address: Address) -> Footprint:

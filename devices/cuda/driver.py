@@ -65,6 +65,36 @@ def architecture() -> str:
     return "sm_90a" if capability() == 90 else f"sm_{capability()}"  # the `a` allows wgmma
 
 
+@functools.cache
+def multiprocessors() -> int:
+    """132 for an H100."""
+    return 132 if why_unavailable() else cupy().cuda.Device().attributes["MultiProcessorCount"]
+
+
+@functools.cache
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def call(name: str, *args: object) -> None:
+    """A function of the driver that CuPy lacks."""
+    this_thread().stream()
+    if status := _libcuda()[name](*args):
+        raise cupy().cuda.driver.CUDADriverError(status)
+
+
+def map_of_boxes(address: int, shape: tuple[int, ...], strides: tuple[int, ...], box: int) -> bytes:
+    """A matrix of 16-bit elements, described for Hopper's copy engine. One of its strides is 1."""
+    (step, length), (pitch, lines) = sorted(zip(strides, shape, strict=True))
+    room, longs, ints = ctypes.create_string_buffer(192), ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+    at = ctypes.addressof(room) + -ctypes.addressof(room) % 64
+    matrix = ctypes.c_void_p(address), longs(length, lines), longs(2 * pitch), ints(box, box), ints(step, 1)
+    uint16, plain, swizzle_128_bytes, fetch_256_bytes, zeros = 1, 0, 3, 3, 0  # from cuda.h
+    options = plain, swizzle_128_bytes, fetch_256_bytes, zeros
+    call("cuTensorMapEncodeTiled", ctypes.c_void_p(at), uint16, 2, *matrix, *options)
+    return ctypes.string_at(at, 128)
+
+
 class ThisThread(threading.local):
     """The driver launches only in a thread that has the GPU's context. Each thread gets it at its first use of this."""
 

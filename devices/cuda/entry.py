@@ -13,6 +13,8 @@ from minigrad.compiler import Address, Batch, Program
 from minigrad.compiler.printer import block
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.dialect import CudaPrinter
+from minigrad.devices.cuda.launch import early, in_turn
+from minigrad.devices.cuda.tuning import Work
 
 MAX_PARAMETERS = 256  # a kernel's parameters must fit in 4 kB
 
@@ -32,7 +34,7 @@ class EntryPoint(NamedTuple):
 
     def source(self, name: str) -> str:
         printers = _printers(self.programs)
-        lines = ["if (*fault) return;"] if self.writes_state else []
+        lines = ["mg_await_earlier_kernels();", *["if (*fault) return;"] * self.writes_state]
         if self.from_table:
             # The table: each kernel's first block; then where its record is; then the records, each the
             # number of a program and its pointers.
@@ -43,15 +45,16 @@ class EntryPoint(NamedTuple):
                 pointers = ", ".join(f"({kind})record[{slot + 1}]" for slot, kind in enumerate(printer.pointer_types()))
                 lines.append(f"if (record[0] == {i}) return {name}_{i}(blockIdx.x - table[which], fault, {pointers});")
         else:
-            parameters = [f"{kind} __restrict__ b{slot}" for slot, kind in enumerate(printers[0].pointer_types())]
+            # With __restrict__ here, loads would count as those of constants, and could move before the wait.
+            parameters = [f"{kind} b{slot}" for slot, kind in enumerate(printers[0].pointer_types())]
             lines.append(f"{name}_0(blockIdx.x, fault, {', '.join(f'b{slot}' for slot in range(len(parameters)))});")
         head = f'extern "C" __global__ void __launch_bounds__({printers[0].threads}) {name}'
         head += f"(int* fault, {', '.join(parameters)})"
         functions = [printer.function(f"{name}_{i}") for i, printer in enumerate(printers)]
         return "\n\n".join([*functions, "\n".join(block(head, lines))])
 
-    def launcher(self, batch: Batch, function: Any, address: Address) -> Callable[[], None]:
-        printers, fault = _printers(self.programs), driver.fault_flag().array
+    def launcher(self, batch: Batch, function: Any, address: Address) -> Work:
+        printers, table = _printers(self.programs), None
         number_of = {program: number for number, program in enumerate(self.programs)}
         numbers = [number_of[kernel.program] for kernel in batch.kernels]
         *starts, total = itertools.accumulate((printers[number].blocks for number in numbers), initial=0)
@@ -59,10 +62,11 @@ class EntryPoint(NamedTuple):
             records = [[n, *kernel.pointers(address)] for n, kernel in zip(numbers, batch.kernels, strict=True)]
             *places, _ = itertools.accumulate(map(len, records), initial=2 * len(records))
             table = driver.cupy().array([*starts, *places, *itertools.chain(*records)], np.int64)
-            arguments = [table, np.int32(len(records))]
+            arguments = [table.data.ptr, len(records)]
         else:
-            arguments = [*map(np.uint64, batch.kernels[0].pointers(address))]
-        return functools.partial(function, (total,), (printers[0].threads,), (fault, *arguments))
+            arguments = batch.kernels[0].pointers(address)
+        words = [x.to_bytes(8, "little") for x in (driver.fault_address(), *arguments)]
+        return in_turn([early(function, words, total, printers[0].threads)], table)
 
 
 class SizedEntryPoint:

@@ -3,7 +3,9 @@
 A plan may give three kinds of launch: a KernelLaunch of our own CUDA, a LibraryCall, or a Race between such launches.
 """
 
+import ctypes
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -86,16 +88,42 @@ def work_of(job: Job, launches: Sequence[Any]) -> Work:
         if isinstance(launch, Race):
             rivals = (functools.partial(rival_work, rival) for rival in launch.rivals)
             return fastest(launch.problem, [lambda: work_of(job, launch.launches), *rivals])
+        if isinstance(launch, KernelLaunch) and launch.awaits:
+            function, words = _function_of(launch.source, launch.function), filler(launch.words)(job.addresses)
+            return early(function, [words.tobytes()], *launch[3:6])
         queue, nbytes = loaded(launch), launch.workspace if isinstance(launch, LibraryCall) else 0
         return Work(lambda workspace: queue(job.addresses, workspace), nbytes)
 
-    works = [*map(one, launches)]
+    return in_turn([*map(one, launches)], job)
 
-    def start(workspace: int) -> None:
+
+def in_turn(works: Sequence[Work], *kept: object) -> Work:
+    """One after another. The result keeps these objects alive."""
+
+    def start(workspace: int, kept: object = kept) -> None:
         for work in works:
             work.start(workspace)
 
     return Work(start, max(work.workspace for work in works))
+
+
+def early(function: Any, parameters: Sequence[bytes], blocks: Any, threads: Any, shared_bytes: int = 0) -> Work:
+    """The launch of a kernel that begins with `mg_await_earlier_kernels()`: a *programmatic dependent launch*."""
+    if shared_bytes > _USUAL_SHARED_BYTES:
+        function.max_dynamic_shared_size_bytes = shared_bytes
+    addresses = (ctypes.c_char_p * len(parameters))(*parameters)
+    may_start_early = ctypes.create_string_buffer(struct.pack("i4xi", 6, 1), 72)  # a CUlaunchAttribute
+    count = driver.capability() >= 90 and driver.version() >= 12030 and PDL
+
+    def start(workspace: int) -> None:
+        sizes, stream = (*_three_axes(blocks), *_three_axes(threads), shared_bytes), driver.this_thread().stream().ptr
+        config = struct.pack("7IPPI4x", *sizes, stream, ctypes.addressof(may_start_early), count)  # a CUlaunchConfig
+        driver.call("cuLaunchKernelEx", config, ctypes.c_void_p(function.kernel.ptr), addresses, None)
+
+    return Work(start)
+
+
+PDL = True
 
 
 @functools.cache

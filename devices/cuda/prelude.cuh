@@ -28,6 +28,15 @@ typedef uint4 Bytes16;
 
 MG_INLINE int64_t mg_thread() { return (int64_t)blockIdx.x * blockDim.x + threadIdx.x; }
 
+// In a compiled step, a kernel that begins with this is started while the one before it still runs, which hides the
+// time that starting takes. It touches no memory until this returns. Then the next kernel may start in its turn.
+MG_INLINE void mg_await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // N neighbouring elements, read or written 16 bytes at a time.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

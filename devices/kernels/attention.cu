@@ -87,6 +87,7 @@ MG_INLINE bool is_dropped(const Arguments& a, int64_t key, int64_t problem, int 
 // The online softmax: each row has the peak of its scores so far, and `total` and `out` relative to that peak.
 // When the peak rises, both shrink by the same factor.
 KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
+  mg_await_earlier_kernels();
   Queries mine(a);
   const float bits = a.scale * LOG2_E;
   const int64_t key = DROPOUT ? *a.key : 0;
@@ -173,6 +174,7 @@ MG_INLINE void store_d_scores(const Arguments& a, const Queries& mine, int tile,
 
 // dp = g vᵀ; ds = p (dp - mean dp); dq = ds k scale
 KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
+  mg_await_earlier_kernels();
   Queries mine(a);
   const float bits = a.scale * LOG2_E, boost = a.boost;
   const int64_t key = DROPOUT ? *a.key : 0;
@@ -214,6 +216,7 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
 // The same scores, transposed: a block owns 64 keys, and walks the queries of every head that uses them.
 // dv = pᵀ g; dk = dsᵀ q scale
 KERNEL(3) attention_dk_dv(MG_ARGUMENTS(Arguments) a) {
+  mg_await_earlier_kernels();
   const Place mine(a, a.key_heads, tiles_of(a.keys));
   const int first = mine.rank * ROWS, rows = a.keys - first, group = (int)a.heads / (int)a.key_heads;
   const int tiles = tiles_of(a.queries);

@@ -20,7 +20,7 @@ from minigrad.core import DEVICES
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cpu.launch import CpuKernel
-from minigrad.devices.cuda import cublas, driver
+from minigrad.devices.cuda import cublas, driver, tensor_cores
 from minigrad.devices.cuda.launch import CudaKernel, LibraryCall, Race, zeroing
 from minigrad.plugins import register_kernel
 
@@ -155,6 +155,7 @@ def _broadcast_first(a: Any, b: Any, **attrs: bool) -> Any:
 CpuKernel.register("matmul", plan_cpu, dtypes=dtypes.FLOATS, in_eager=False, adds=lambda a, b: True)
 _cuda, _facts = DEVICES["cuda"], dict[str, Any](name="cuBLAS", dtypes=dtypes.FLOATS, reads=_can_read)
 _eager = CudaKernel("matmul", _cuda, run=_plan_cuda, conditions=(_batches_agree,), in_compiled="never", **_facts)
-CudaKernel.register("matmul", _plan_cuda_step, _batches_agree, in_eager=False, adds=_adds, pitch=_pitch, **_facts)
+_in_step = dict[str, Any](in_eager=False, adds=_adds, carries=tensor_cores.carries, pitch=_pitch)
+CudaKernel.register("matmul", _plan_cuda_step, _batches_agree, **_in_step, **_facts)
 register_kernel("matmul", "cuda", _broadcast_first, dtypes=dtypes.FLOATS, in_compiled="never", name="cuBLAS")
 _eager.add()

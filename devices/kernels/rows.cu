@@ -15,17 +15,20 @@ MG_INLINE int64_t place(const Rows& a) {
 }
 
 MG_KERNEL take_rows(MG_ARGUMENTS(Arguments) a) {
+  mg_await_earlier_kernels();
   if (const int64_t at = place<Unit>(a); at >= 0) ((Unit*)a.out)[mg_thread()] = ((const Unit*)a.table)[at];
 }
 
 // `out` already holds the table.
 MG_KERNEL put_rows(MG_ARGUMENTS(Arguments) a) {
+  mg_await_earlier_kernels();
   if (a.fault && *a.fault) return;
   if (const int64_t at = place<Unit>(a); at >= 0) ((Unit*)a.out)[at] = ((const Unit*)a.rows)[mg_thread()];
 }
 
 // `out` already holds zeros or the table. The additions are atomic, so their order varies.
 MG_KERNEL add_rows(MG_ARGUMENTS(Arguments) a) {
+  mg_await_earlier_kernels();
   if (const int64_t at = place<T>(a); at >= 0) atomicAdd((T*)a.out + at, ((const T*)a.rows)[mg_thread()]);
 }
 

@@ -25,6 +25,7 @@ rewrite, passes         the one way to change a graph, and the changes that are 
 expr, native            a loop over an expression, and a call of an op that is not fused
 lower                   from a graph to loops and calls; lower_call, lower_concat and lower_reduction have harder ops
 fuse, dag               which loops share a kernel, and the order that the kernels must keep
+tiles                   which kernels can run inside a matmul, on the tiles of its product
 program, schedule       a kernel as a flat list of instructions; all of the above in turn, ending in a list of launches
 memory                  where the buffers go
 printer, backend        instructions as C, and what a device provides
@@ -33,5 +34,6 @@ printer, backend        instructions as C, and what a device provides
 from minigrad.compiler.backend import Address, Arrays, Backend, Batch, Launch, Limits, bad_index
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.graph import Graph, Node, Origin, Var
-from minigrad.compiler.native import ExternCall
+from minigrad.compiler.native import Epilogue, ExternCall
 from minigrad.compiler.program import FusedKernel, Instruction, Program
+from minigrad.compiler.tiles import Tiling

@@ -16,30 +16,38 @@ softmax, the norms, cross-entropy and their gradients, together with their neigh
 (2, (%2: float32[8, 8] = div(%0, %1), 'reads it at other positions than it was written'))
 
 One join can rule out another, by forming a cycle. So the largest kernels, where a join saves most, choose first.
+
+Last, a kernel that reads a matmul's product joins that matmul as its epilogue, if tiles.py finds tiles that suit it.
 """
 
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from minigrad.base import Layout
 from minigrad.compiler.dag import Dag
 from minigrad.compiler.expr import GraphBuffer, Loop, nests, repeated
 from minigrad.compiler.native import ExternCall
+from minigrad.compiler.tiles import Tiling, tiling_for
 
 NEARBY_CALLS = 6  # joining loops further apart than this would hold their results in memory for long
 KERNEL_COST = 1500  # keeps the C compiler quick
 
 
 class Group:
-    """One call, or loops that run as one kernel. It starts with one of them, or with neither if it is a barrier."""
+    """One call, or loops that run as one kernel. It starts with one of them, or with neither if it is a barrier.
+
+    A matmul's group may take in other groups as its `epilogue`. Its work then has their loops after the call.
+    """
 
     def __init__(self, work: list[Loop | ExternCall], position: int) -> None:
         self.work, self.position = work, position  # that of its last member in program order
         self.numel, self.cost = 0, 0
         self.columns: int | None = None
         self.cuts: set[int] = set()  # where the loops of its layouts start over
+        self.epilogue: list[Group] = []
+        self.tiling: Tiling | None = None
         for loop in self.loops:
             self.numel, self.columns, self.cost = loop.numel, loop.columns, loop.expr.cost + 1
             self.cuts = loop.expr.cuts() | loop.store.cuts() | {loop.numel, loop.columns or 1}
@@ -47,13 +55,14 @@ class Group:
     @property
     def loops(self) -> list[Loop]:
         """The work, unless that is a call."""
-        return [item for item in self.work if isinstance(item, Loop)]
+        return [] if self.epilogue else [item for item in self.work if isinstance(item, Loop)]
 
 
 class Fusion:
     """Joins the loops of `work` as it is made. `groups` is the result, and `dag` the order that they must keep."""
 
-    def __init__(self, work: list[Loop | ExternCall]) -> None:
+    def __init__(self, work: list[Loop | ExternCall], updates: Container[GraphBuffer] = ()) -> None:
+        """`updates` are the new values of state. An epilogue makes none, so that a device may run it just to time it."""
         self.group_of: dict[Loop | ExternCall, Group] = {}
         self.groups: dict[Group, None] = {}  # an ordered set
         self.dag: Dag[Group] = Dag()
@@ -69,6 +78,9 @@ class Fusion:
         for position, item in enumerate(work):
             self._add(item, position)
         self._join_pairs()
+        for group in [*self.groups]:
+            if group.loops and not any(loop.can_fault or loop.target in updates for loop in group.loops):
+                self._join_a_matmul(group)
 
     def barrier(self, earlier: Iterable[Group]) -> Group:
         """A group that launches nothing and follows all the `earlier` ones. One edge from it replaces one from each.
@@ -130,10 +142,37 @@ class Fusion:
         group.numel, group.columns, group.cuts = _joint_shape(group, other)
         group.work = sorted(other.work + group.work, key=self._position.__getitem__)
         group.cost += other.cost
-        self.dag.merge(group, other)
-        del self.groups[other]
-        self.group_of.update(dict.fromkeys(other.work, group))
+        self._merge(group, other)
         return True
+
+    def _merge(self, kept: Group, gone: Group) -> None:
+        self.dag.merge(kept, gone)
+        del self.groups[gone]
+        self.group_of.update(dict.fromkeys(gone.work, kept))
+
+    def _join_a_matmul(self, group: Group) -> None:
+        """Make the group an epilogue of the latest matmul that it reads and that can take it."""
+        reads = {buffer: loop for loop in group.loops for buffer in loop.reads}
+        calls = {x for buffer in reads for x in self._writers[buffer] if isinstance(x, ExternCall)}
+        for call in sorted(calls, key=self._position.__getitem__, reverse=True):
+            if not (call.kernel and call.kernel.carries and call.results[0].ndim == 2):
+                continue
+            host, (product,) = self.group_of[call], call.results
+            if self._calls_before[group.position] - self._calls_before[self._position[call]] > NEARBY_CALLS:
+                obstacle = "reads it much later"
+            elif self.dag.has_detour(host, group) or any(x.writes[0] in reads for x in host.work[1:]):
+                obstacle = "has to wait for another kernel"
+            elif not (tiling := tiling_for(product, [each.loops for each in (*host.epilogue, group)])):
+                obstacle = "works on other rows and columns"
+            elif host.cost + group.cost > KERNEL_COST or not call.kernel.carries(call, tiling):
+                obstacle = "would not gain by running in this matmul"
+            else:
+                group.cuts.add(group.numel // product.shape[0])
+                host.work, host.epilogue, host.tiling = host.work + group.work, [*host.epilogue, group], tiling
+                host.position, host.cost = max(host.position, group.position), host.cost + group.cost
+                self._merge(host, group)
+                return
+            self.apart.setdefault(product.buffer, (reads[product.buffer], obstacle))
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
         """What keeps two groups apart, as the end of a sentence about the reader."""

@@ -42,9 +42,11 @@ def overwrite_dead_values(launches: list[Launch], kept: Container[GraphBuffer], 
     last_use = {buffer: launch for launch in launches for buffer in launch.reads}
     writers = Counter(buffer for launch in launches for buffer in set(launch.writes))
     for launch in launches:
-        if not (isinstance(launch, Batch) and backends(launch.writes[0].meta.device).overwrites):
+        if not (launch.kernels and backends(launch.writes[0].meta.device).overwrites):
             continue
         users = Counter(buffer for kernel in launch.kernels for buffer in kernel.buffers)
+        if not isinstance(launch, Batch):  # the matmul is still at work while its epilogue runs
+            users.update(x.buffer for x in (*launch.inputs, *launch.results))
         for kernel in launch.kernels:
             own = {x for x in kernel.buffers if x not in kept and x.constant is None and users[x] == 1}
             dying = {x for x in own if last_use[x] is launch and x not in kernel.writes}

@@ -10,16 +10,22 @@ reads and writes, and what it changes in place. This one reads no strides, and c
 (True, False)
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minigrad.base import Meta, Shape, Window
 from minigrad.base.fingerprint import fingerprint
 from minigrad.base.meta import contiguous_strides
-from minigrad.compiler.expr import GraphBuffer, Loop
+from minigrad.compiler.expr import GraphBuffer, Loop, origins_of
 from minigrad.compiler.graph import Node, Origin
+from minigrad.compiler.tiles import Tiling
 from minigrad.plugins.kernel import Kernel
+
+if TYPE_CHECKING:
+    from minigrad.compiler.program import FusedKernel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +42,8 @@ class NativeKernel(Kernel):
     updates: bool = False
     #: `adds(*metas)` says if it can add one more input, of the result's shape, as it stores the result.
     adds: Callable[..., bool] | None = None
+    #: `carries(call, tiling)` says if this matmul can run an epilogue that needs such tiles, and gains by it.
+    carries: Callable[[ExternCall, Tiling], bool] | None = None
     #: `pitch(length, *metas)` says how many elements apart it likes rows of that length to start.
     pitch: Callable[..., int] | None = None
 
@@ -66,6 +74,14 @@ class NativeKernel(Kernel):
         return self.run, node.inputs[self.indices], *node.metas, fingerprint(node.attrs)
 
 
+class Epilogue(NamedTuple):
+    """Fused kernels that a matmul runs on each tile of its product. They do not depend on each other."""
+
+    kernels: list[FusedKernel]
+    tiling: Tiling
+    kept: range  # the product's columns that others read later. The rest need not reach memory.
+
+
 @dataclass(eq=False)
 class ExternCall:
     """An op that is not fused. Like a Loop, it says which buffers it reads and writes."""
@@ -74,12 +90,15 @@ class ExternCall:
     inputs: list[Any]  # Windows, numbers and Nones
     results: list[Window]
     kernel: NativeKernel | None  # without one, the op runs from Python, as in eager mode
-    absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's epilogue, whose addend is a third input
+    absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's addend, which is a third input
+    epilogue: Epilogue | None = None
 
     def __post_init__(self) -> None:
+        self.kernels = self.epilogue.kernels if self.epilogue else []
         self.reads = {x.buffer for x in self.inputs if isinstance(x, Window)}
-        self.writes = [x.buffer for x in self.results]
-        self.origins = self.absorbed | {self.node.origin, *self.node.origin.merged}
+        self.reads.update(buffer for kernel in self.kernels for buffer in kernel.buffers)
+        self.writes = [x.buffer for x in self.results] + [buffer for kernel in self.kernels for buffer in kernel.writes]
+        self.origins = self.absorbed | {self.node.origin, *self.node.origin.merged} | origins_of(self.kernels)
         self.native = self.kernel is not None
         self.updates = self.kernel is not None and self.kernel.updates
         self.can_fault = not self.native or self.node.origin.checks  # any Python can raise an error

@@ -16,19 +16,21 @@ together share a launch. That makes one launch of an optimizer's updates, howeve
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
+from minigrad.base import Layout, Window
 from minigrad.compiler.backend import Backends, Batch, Launch, own_backend
 from minigrad.compiler.expr import GraphBuffer, Loop
 from minigrad.compiler.fuse import Fusion, Group
 from minigrad.compiler.graph import Decompose, Graph, Var
 from minigrad.compiler.lower import copy, lower
 from minigrad.compiler.memory import overwrite_dead_values
-from minigrad.compiler.native import ExternCall
+from minigrad.compiler.native import Epilogue, ExternCall
 from minigrad.compiler.passes import PASSES
 from minigrad.compiler.program import FusedKernel, build_kernel
+from minigrad.compiler.tiles import columns_read
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Schedule:
     @property
     def kernels(self) -> list[FusedKernel]:
         """The fused kernels of all launches."""
-        return [kernel for launch in self.launches if isinstance(launch, Batch) for kernel in launch.kernels]
+        return [kernel for launch in self.launches for kernel in launch.kernels]
 
     def source(self) -> str:
         """The code of each distinct kernel, in its device's language."""
@@ -69,7 +71,7 @@ def schedule(
     for run in passes:
         graph = graphs[run.__name__] = run(graph, backends, decompose)
     lowered = lower(graph, backends)
-    order = _Order(fusion := Fusion(lowered.work))
+    order = _Order(fusion := Fusion(lowered.work, {lowered.outputs[x.output] for x in graph.updates}))
     for update in graph.updates:
         old, new = lowered.inputs[update.input], lowered.outputs[update.output]
         if not order.write_in_place(old, new):
@@ -166,8 +168,8 @@ class _Order:
             taken = sorted(ready.pop(forms.get(first, first)), key=lambda group: group.position)
             if first in kernels:
                 launches.append(Batch([kernels[group] for group in taken]))
-            else:  # a call, or a barrier with no work
-                launches += [call for call in first.work if isinstance(call, ExternCall)]
+            elif first.work:  # which a barrier has not
+                launches.append(self._call(first, needed, kept))
             for group in taken:
                 del waiting[group]
                 for later in self.dag.after[group]:
@@ -175,3 +177,19 @@ class _Order:
                 release(self.dag.after[group])
         assert not waiting, "the kernels depend on each other in a circle"
         return launches
+
+    def _call(self, group: Group, needed: Container[GraphBuffer], kept: Container[GraphBuffer]) -> ExternCall:
+        """The group's call, with its epilogue if it has one."""
+        call = group.work[0]
+        assert isinstance(call, ExternCall)
+        if group.tiling is None:
+            return call
+        (product,), kernels = call.results, [build_kernel(each, needed) for each in group.epilogue]
+        others = (item for reader in self.readers[product.buffer] - {group} for item in reader.work)
+        layouts = [layout for item in others for buffer, layout in _loads(item) if buffer is product.buffer]
+        columns = range(product.shape[1]) if product.buffer in kept else columns_read(product, layouts)
+        return replace(call, epilogue=Epilogue(kernels, group.tiling, columns))
+
+
+def _loads(item: Loop | ExternCall) -> Iterable[tuple[GraphBuffer, Layout]]:
+    return item.loads if isinstance(item, Loop) else [(x.buffer, x.layout) for x in item.inputs if type(x) is Window]

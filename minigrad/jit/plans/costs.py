@@ -2,20 +2,27 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 
 from minigrad.base import Layout, Window
-from minigrad.compiler import Batch, ExternCall, FusedKernel, Launch
+from minigrad.compiler import Batch, ExternCall, FusedKernel, GraphBuffer, Launch, Origin
+from minigrad.compiler.expr import origins_of
 from minigrad.core import OPS
 from minigrad.plugins.profile import bytes_of, flops_of
 
 
 def describe(launch: Launch) -> str:
     """A launch's name in profiles and reports."""
-    names = list(dict.fromkeys(origin.name for origin in sorted(launch.origins))) or ["copy"]
     if isinstance(launch, ExternCall):
         within = launch.node.origin.name
-        return launch.node.op.name + ("" if within == launch.node.op.name else f" in {within}")
-    return "fused " + ", ".join(names if len(names) <= 6 else [*names[:5], f"and {len(names) - 5} more"])
+        call = launch.node.op.name + ("" if within == launch.node.op.name else f" in {within}")
+        return f"{call} + {_listed(origins_of(launch.kernels))}" if launch.kernels else call
+    return f"fused {_listed(launch.origins)}"
+
+
+def _listed(origins: Iterable[Origin]) -> str:
+    names = list(dict.fromkeys(origin.name for origin in sorted(origins))) or ["copy"]
+    return ", ".join(names if len(names) <= 6 else [*names[:5], f"and {len(names) - 5} more"])
 
 
 def bytes_moved(launch: Launch) -> int:
@@ -26,22 +33,27 @@ def bytes_moved(launch: Launch) -> int:
     if launch.is_in_place:  # it reads the changes, and writes the last of them
         return sum(x.meta.nbytes for x in (*operands[1:], operands[-1]))
     read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
-    return bytes_of(launch.node.op, read, sum(x.meta.nbytes for x in launch.results))
+    if launch.epilogue is None:
+        return bytes_of(launch.node.op, read, sum(x.meta.nbytes for x in launch.results))
+    (product,), kept = launch.results, len(launch.epilogue.kept)
+    stored = product.shape[0] * kept * product.dtype.itemsize
+    return sum(read) + stored + sum(_fused_bytes(kernel, product.buffer) for kernel in launch.kernels)
 
 
 def flops(launch: Launch) -> int:
     """The floating-point operations of a launch."""
+    fused = sum(map(_fused_flops, launch.kernels))
     if isinstance(launch, Batch):
-        return sum(map(_fused_flops, launch.kernels))
+        return fused
     inputs = [x.meta if isinstance(x, Window) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
-    return flops_of(OPS[launch.node.op.name], inputs, launch.node.attrs, [x.meta for x in launch.results])
+    return fused + flops_of(OPS[launch.node.op.name], inputs, launch.node.attrs, [x.meta for x in launch.results])
 
 
-def _fused_bytes(kernel: FusedKernel) -> int:
-    """Each element loaded or stored counts once."""
+def _fused_bytes(kernel: FusedKernel, at_hand: GraphBuffer | None = None) -> int:
+    """Each element loaded or stored counts once, unless its buffer is `at_hand` in fast memory."""
     windows = set()  # a load and its mirror image, as in rope, cover the same one
     for each in kernel.program.instructions:
-        if each.slot >= 0:
+        if each.slot >= 0 and kernel.buffers[each.slot] is not at_hand:
             runs = list(zip(kernel.program.axes, each.strides, strict=True))
             first = each.offset + sum((size - 1) * min(stride, 0) for size, stride in runs)
             layout = Layout.of(((size, abs(stride)) for size, stride in runs), first)

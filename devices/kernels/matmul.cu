@@ -1,0 +1,206 @@
+// c = a b + addend for 16-bit floats on Hopper's tensor cores, with an epilogue that the compiler prints at the end.
+//
+// There is one block for each multiprocessor, and it takes tile after tile of c. Its threads form an assembly line:
+//
+//   memory --loader--> STAGES of a and b --multipliers--> SLOTS for a finished tile --finishers--> memory
+//
+// The stages and the slots are queues in shared memory. So while the finishers run the epilogue on one tile, which is
+// mostly waiting for memory, the multipliers keep the tensor cores busy with the next.
+//
+// c is M x N, and each sum has K terms. A tile is ROWS x COLUMNS. Its columns come from PARTS equal parts of c's rows,
+// so that an epilogue finds SwiGLU's gate and up in one tile. The blocks of a CLUSTER take tiles that lie one above
+// the other, and share the loads of b. A_ACROSS and B_ACROSS say that an operand's lines run across the sum.
+
+#include "hopper.cuh"
+
+struct Arguments {
+  Map a, b, c;
+  const T* addend;
+  void* pointers[POINTERS];  // the epilogue's
+};
+
+struct Tile {
+  int top, left;  // `left` is a column of a part
+  int slot;       // where it lies in shared memory
+};
+
+// What the compiler prints. `fetch_row` asks early for the memory that the epilogue will read in one row of a tile.
+MG_INLINE void epilogue(const Arguments& a, Tile tile, int finisher);
+MG_INLINE void fetch_row(const Arguments& a, int row, int left);
+
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+
+// ---- Tiles ----
+
+constexpr int PART = N / PARTS, PART_COLUMNS = COLUMNS / PARTS, STEPS = (K + BOX - 1) / BOX;
+constexpr int DOWN = (M + ROWS * CLUSTER - 1) / (ROWS * CLUSTER), ACROSS = (PART + PART_COLUMNS - 1) / PART_COLUMNS;
+constexpr int BAND = 8;  // the tiles in flight come from so many rows of tiles, and share their operands in the L2 cache
+
+#define EACH_TILE(number) for (int number = blockIdx.x / CLUSTER; number < DOWN * ACROSS; number += gridDim.x / CLUSTER)
+
+MG_INLINE Tile tile_at(unsigned number) {
+  const unsigned first = number / (BAND * ACROSS) * BAND, rest = number - first * ACROSS;
+  const unsigned height = first + BAND <= DOWN ? BAND : DOWN % BAND;
+  return {int(((first + rest % height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS), int(rest / height * PART_COLUMNS)};
+}
+
+MG_INLINE int column_in_c(Tile tile, int column) { return column / PART_COLUMNS * PART + tile.left + column % PART_COLUMNS; }
+
+MG_INLINE int place_of(int slot, unsigned row, unsigned column) {
+  return slot + column / BOX * ROWS * LINE_BYTES + in_box(row, column % BOX);
+}
+
+// Where the epilogue finds an element of c.
+MG_INLINE const T* in_tile(Tile tile, int row, unsigned column) {
+  if (PARTS > 1) column -= column / PART * (PART - PART_COLUMNS);
+  return (const T*)(shared_memory + place_of(tile.slot, row - tile.top, column - tile.left));
+}
+
+// ---- Queues ----
+
+// A ring of places in shared memory, each with a barrier that says it is full and one that says it is free.
+// Each thread at either end has its own Queue, which knows where that thread is in the ring.
+template <int START, int PLACES, int BYTES, int BARRIERS>
+struct Queue {
+  static constexpr int END = START + PLACES * BYTES;
+  int index = 0, lap = 0;
+  __device__ int place() const { return START + index * BYTES; }
+  __device__ int full() const { return BARRIERS + index * 16; }
+  __device__ int free() const { return full() + 8; }
+  __device__ void wait_until_full() const { wait(full(), lap); }
+  __device__ void wait_until_free() const { wait(free(), lap - 1); }
+  __device__ void advance() { if (++index == PLACES) index = 0, lap++; }
+};
+
+constexpr int A_BYTES = ROWS * LINE_BYTES, STAGE_BYTES = A_BYTES + COLUMNS * LINE_BYTES, SLOT_BYTES = ROWS * COLUMNS * 2;
+constexpr int BARRIERS = STAGES * STAGE_BYTES + SLOTS * SLOT_BYTES;
+typedef Queue<0, STAGES, STAGE_BYTES, BARRIERS> Stages;
+typedef Queue<Stages::END, SLOTS, SLOT_BYTES, BARRIERS + STAGES * 16> Slots;
+
+// ---- The three kinds of worker ----
+
+// One thread keeps the copy engine busy.
+MG_INLINE void load(const Arguments& a) {
+  Stages stage;
+  EACH_TILE(number) {
+    const Tile tile = tile_at(number);
+    _Pragma("unroll 1") for (int k = 0; k < K; k += BOX, stage.advance()) {
+      stage.wait_until_free();
+      arrive_expecting(stage.full(), STAGE_BYTES);
+      EACH(i, ROWS / BOX) {
+        const int row = tile.top + i * BOX;
+        start_loading<1>(stage.place() + i * BOX_BYTES, a.a, A_ACROSS ? k : row, A_ACROSS ? row : k, stage.full());
+      }
+      EACH(j, COLUMNS / BOX) {
+        const int column = column_in_c(tile, j * BOX), to = stage.place() + A_BYTES + j * BOX_BYTES;
+        if (j % CLUSTER == blockIdx.x % CLUSTER)
+          start_loading<CLUSTER>(to, a.b, B_ACROSS ? k : column, B_ACROSS ? column : k, stage.full());
+      }
+    }
+  }
+  // The other blocks arrive at this one's barriers, so it must outlive their last use.
+  if (CLUSTER > 1) EACH(i, STAGES) stage.wait_until_free(), stage.advance();
+}
+
+MG_INLINE void release(Stages stage) {
+  const int lane = threadIdx.x % 32;
+  if (lane < CLUSTER) CLUSTER == 1 ? arrive(stage.free()) : arrive_in_block(stage.free(), lane);
+}
+
+// A warpgroup has the sums of 64 x WIDTH elements of the tile in its registers. A warp has 16 of those rows.
+MG_INLINE void multiply(const Arguments& a, int group) {
+  const int lane = threadIdx.x % 32, top = group % (ROWS / BOX) * BOX, left = group / (ROWS / BOX) * WIDTH;
+  const int warp_top = top + threadIdx.x / 32 % 4 * 16;
+  float sums[WIDTH / 2];
+  Stages stage;
+  Slots slot;
+  EACH_TILE(number) {
+    const Tile tile = tile_at(number);
+    if (HAS_ADDEND) EACH(i, WIDTH / 4) {
+      const int64_t row = min(tile.top + warp_top + lane / 4 + i % 2 * 8, M - 1);
+      const int column = min(column_in_c(tile, left + i / 2 * 8) + lane % 4 * 2, N - 2);
+      const Pack<T, 2> pair = *(const Pack<T, 2>*)(a.addend + row * ADDEND_ROW + column);
+      sums[2 * i] = T_read(pair.at[0]), sums[2 * i + 1] = T_read(pair.at[1]);
+    }
+
+    Stages previous;
+    _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, previous = stage, stage.advance()) {
+      stage.wait_until_full();
+      begin_products();
+      EACH(i, 4) {
+        const uint64_t from_a = describe(stage.place() + top * LINE_BYTES, A_ACROSS, i);
+        const uint64_t from_b = describe(stage.place() + A_BYTES + left * LINE_BYTES, B_ACROSS, i);
+        ADD_PRODUCT(sums, from_a, from_b, int(HAS_ADDEND || step || i));  // or else it overwrites the sums
+      }
+      end_products();
+      wait_for_products<1>(sums);
+      if (step) release(previous);
+    }
+    wait_for_products<0>(sums);
+    release(previous);
+
+    slot.wait_until_free();
+    EACH(j, WIDTH / 16) store_sums(place_of(slot.place(), warp_top + lane % 16, left + j * 16 + lane / 16 * 8), sums + 8 * j);
+    show_to_copy_engine();
+    arrive(slot.full());
+    slot.advance();
+  }
+}
+
+MG_INLINE void fetch_tile(const Arguments& a, int number, int finisher) {
+  if (number >= DOWN * ACROSS || finisher >= ROWS) return;
+  const Tile tile = tile_at(number);
+  if (tile.top + finisher < M) fetch_row(a, tile.top + finisher, tile.left);
+}
+
+// Of c itself, only the columns from KEPT_START to KEPT_END have to reach memory.
+MG_INLINE void finish(const Arguments& a, int finisher) {
+  Slots slot;
+  if (FETCH == 2) fetch_tile(a, blockIdx.x / CLUSTER, finisher);
+  EACH_TILE(number) {
+    Tile tile = tile_at(number);
+    tile.slot = slot.place();
+    if (FETCH == 1) fetch_tile(a, number, finisher);
+    slot.wait_until_full();
+    if (FETCH == 2) fetch_tile(a, number + gridDim.x / CLUSTER, finisher);
+    if (finisher == 0) EACH(j, COLUMNS / BOX) EACH(i, ROWS / BOX) {
+      const int column = column_in_c(tile, j * BOX);
+      if (column < KEPT_END && column + BOX > KEPT_START)
+        start_storing(a.c, tile.top + i * BOX, column, place_of(tile.slot, i * BOX, j * BOX));
+    }
+    epilogue(a, tile, finisher);
+    if (finisher == 0) wait_for_stores();
+    arrive(slot.free());
+    slot.advance();
+  }
+}
+
+// ---- The kernel ----
+
+// It has a warpgroup for the loader, then MULTIPLIERS and FINISHERS of them.
+constexpr int GROUPS = 1 + MULTIPLIERS + FINISHERS, REGISTERS = 512 / GROUPS / 8 * 8;
+constexpr int FOR_LOADING = 24, FOR_MULTIPLYING = WIDTH / 2 + 24;
+constexpr int LEFT_OVER = (GROUPS * REGISTERS - FOR_LOADING - MULTIPLIERS * FOR_MULTIPLYING) / FINISHERS / 8 * 8;
+
+extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1) CLUSTER_SIZE NAME(MG_ARGUMENTS(Arguments) a) {
+  if (threadIdx.x == 0) {
+    fetch_map(a.a), fetch_map(a.b), fetch_map(a.c);
+    for (Stages x; !x.lap; x.advance()) set_up(x.full(), 1), set_up(x.free(), 4 * MULTIPLIERS * CLUSTER);
+    for (Slots x; !x.lap; x.advance()) set_up(x.full(), 128 * MULTIPLIERS), set_up(x.free(), 128 * FINISHERS);
+    show_to_copy_engine();
+  }
+  CLUSTER == 1 ? __syncthreads() : synchronize_cluster();
+  mg_await_earlier_kernels();
+
+  const int group = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 128, 0);  // the compiler then knows that a warp agrees on it
+  if (group == 0) {
+    use_registers<FOR_LOADING, REGISTERS>();
+    if (threadIdx.x == 0) load(a);
+  } else if (group <= MULTIPLIERS) {
+    use_registers<FOR_MULTIPLYING, REGISTERS>();
+    multiply(a, group - 1);
+  } else {
+    use_registers<LEFT_OVER < 232 ? LEFT_OVER : 232, REGISTERS>();
+    finish(a, threadIdx.x - 128 * (1 + MULTIPLIERS));
+  }
+}
