@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import DType
-from minigrad.compiler import Address, Arrays, Backend, Batch, Launch, Limits, Program, bad_index
+from minigrad.compiler import Address, Arrays, Backend, ExternCall, Launch, Limits, Program, bad_index
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.arguments import filler
 from minigrad.devices.common.planned import THREADED_BYTES, Job, jobs_of
-from minigrad.devices.cpu import runtime
+from minigrad.devices.cpu import epilogue, runtime
 from minigrad.devices.cpu.dialect import CpuPrinter
 from minigrad.devices.cpu.launch import function_of
 from minigrad.jit.plans.costs import bytes_moved
@@ -53,20 +53,28 @@ class CpuBackend(Backend):
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CpuSegment]:
         launches = list(itertools.chain(*segments))
         jobs = jobs_of(launches, address)
-        kernels = (kernel for batch in launches if isinstance(batch, Batch) for kernel in batch.kernels)
-        programs = list(dict.fromkeys(kernel.program for kernel in kernels))
-        files = sharded([self.source(program, f"kernel{i}") for i, program in enumerate(programs)], at_least=4)
+        carriers = {x: None for x in launches if isinstance(x, ExternCall) and epilogue.runs_inside(x)}
+        programs = dict.fromkeys(kernel.program for x in launches if x not in carriers for kernel in x.kernels)
+        finishers = dict.fromkeys(epilogue.Finisher.of(kernel, call) for call in carriers for kernel in call.kernels)
+        names = {code: f"kernel{i}" for i, code in enumerate([*programs, *finishers])}
+        files = sharded(
+            [self.source(x, names[x]) for x in programs] + [x.source(names[x]) for x in finishers], at_least=4
+        )
 
         # All that the step needs is compiled side by side. The generated files are the longest, so they start first.
         sources = dict.fromkeys([*(each.source for job in jobs.values() for each in job.launches), runtime.source()])
         builds = [partial(runtime.load, file) for file in files]
         libraries = in_parallel(operator.call, [*builds, *(partial(runtime.library_of, source) for source in sources)])
-        functions = {x: runtime.pointer(libraries[i % len(files)], f"kernel{i}") for i, x in enumerate(programs)}
+        functions = {x: runtime.pointer(libraries[i % len(files)], names[x]) for i, x in enumerate(names)}
+        for call in carriers:
+            jobs[call].launches = [epilogue.launch(call, jobs[call], functions, address)]
 
         def phases(launch: Launch) -> Phases:
-            if isinstance(launch, Batch):
-                return [[(functions[kernel.program], kernel.pointers(address)) for kernel in launch.kernels]]
-            return [[(function_of(x), filler(x.words)(jobs[launch].addresses))] for x in jobs[launch].launches]
+            calls = jobs[launch].launches if launch in jobs else []
+            work: Phases = [[(function_of(x), filler(x.words)(jobs[launch].addresses))] for x in calls]
+            if launch.kernels and launch not in carriers:
+                work.append([(functions[kernel.program], kernel.pointers(address)) for kernel in launch.kernels])
+            return work
 
         return [CpuSegment(segment, [*map(phases, segment)], jobs) for segment in segments]
 

@@ -13,10 +13,11 @@ from minigrad.compiler.printer import MAX_COPIES, Printer, block, unravel
 
 LANES = 16
 TASK_ELEMENTS = 2048  # the most that a task of an elementwise kernel covers
-ROWS_AT_ONCE = 64  # when the vector runs across rows
 
 
 class CpuPrinter(Printer):
+    rows_at_once = 64  # when the vector runs across rows
+
     def __init__(self, program: Program, any_size: bool = False) -> None:
         rank = program.row_rank
         if rank is None:
@@ -26,26 +27,34 @@ class CpuPrinter(Printer):
         self.in_chunks = program.row_rank is None and (self.columns > TASK_ELEMENTS or (any_size and not rank))
 
     def function(self, name: str) -> str:
+        lines = [*self.arguments(), *self.work(), f"return {'flag' if self.program.can_fault else 0};"]
+        return "\n".join(block(f"int {name}(const int64_t* args, int thread, int threads)", lines))
+
+    def arguments(self) -> list[str]:
         slots = enumerate(self.pointer_types())
         lines = [f"{kind} restrict {self.pointers[slot]} = ({kind})args[{slot}];" for slot, kind in slots]
         if self.program.can_fault:
             lines.append("int flag = 0, *fault = &flag;")
         if self.any_size:
             lines.append(f"const {self.index_type} size = args[{len(self.pointer_types())}];")
+        return lines
+
+    def work(self) -> list[str]:
         one_round = len({self.round[i] for i in self.reduces}) == 1
         if self.runs_across_rows and one_round and not any(self.per_element[i] for i in self.stores):
-            lines += self._chunks(self.row_rank - 1, ROWS_AT_ONCE, self._across_rows())
-        elif self.in_chunks:
-            lines += self._chunks(self.last, TASK_ELEMENTS, self.row())
-        elif self.column_reduces:
-            lines += self._tasks(self.count(0, self.row_rank, self.program.combined_rows), self._combining_rows())
-        else:
-            lines += self._tasks(self.count(0, self.row_rank) if self.row_rank else "1", self._row_at("task"))
-        lines.append(f"return {'flag' if self.program.can_fault else 0};")
-        return "\n".join(block(f"int {name}(const int64_t* args, int thread, int threads)", lines))
+            return self._chunks(self.row_rank - 1, self.rows_at_once, self._across_rows())
+        if self.in_chunks:
+            return self._chunks(self.last, TASK_ELEMENTS, self.row())
+        if self.column_reduces:
+            return self._tasks(self.count(0, self.row_rank, self.program.combined_rows), self._combining_rows())
+        return self._tasks(self.count(0, self.row_rank) if self.row_rank else "1", self._row_at("task"))
+
+    def share(self, total: str) -> list[str]:
+        """Where the tasks of one call start and end."""
+        return [f"mg_share({total}, {thread}, threads)" for thread in ("thread", "thread + 1")]
 
     def _tasks(self, total: str, body: list[str]) -> list[str]:
-        start, end = (f"mg_share({total}, {thread}, threads)" for thread in ("thread", "thread + 1"))
+        start, end = self.share(total)
         return block(f"for ({self.index_type} task = {start}, end = {end}; task < end; task++)", body)
 
     def _row_at(self, number: str) -> list[str]:
@@ -124,4 +133,4 @@ class CpuPrinter(Printer):
         rest = self.needed(self.stores, set(self.reduces))
         finish = [*self.define_axes(axis, ["first + lane"]), *totals, *map(self.statement, rest)]
         sweep += self._vectorized(self.loop("lane", 0, "width", finish), rest)
-        return self._accumulators(self.reduces, ROWS_AT_ONCE) + sweep
+        return self._accumulators(self.reduces, self.rows_at_once) + sweep

@@ -7,6 +7,7 @@
 
 #define ROW_UNIT 1
 #define COLUMN_UNIT LANES
+#define BAND 48
 #include "matmul.h"
 
 enum {
@@ -38,6 +39,14 @@ MG_INLINE void fetch_some(Wanted* w) {
   if (w->rows <= 0) return;
   UNROLLED for (int line = 0; line < 4; line++) __builtin_prefetch(w->x.at + w->done + line * LINE, 0, 2);
   if ((w->done += 4 * LINE) >= w->columns) w->done = 0, w->x.at += w->x.row, w->rows--;
+}
+
+// Once all of `w` has been asked for, go on to what the epilogue will use.
+MG_INLINE void want_more(Wanted* w, Band* band) {
+  if (w->rows > 0 || !band || !band->soon->at) return;
+  const Rows x = *band->soon++;
+  const Matrix stretch = {(const T*)(x.at + band->top * x.row_bytes), 0, 1};
+  *w = wanted(stretch, 1, (band->bottom - band->top) * x.row_bytes / sizeof(T));
 }
 
 // No tile hangs over the edge of c. The last one moves up, and leaves out the rows that are `done`; its last vector
@@ -106,14 +115,16 @@ static void small_tile(Tile* t, int64_t rows, int64_t columns) {
 // ---- Panels and blocks ----
 
 // A strip of tiles down c, from one panel of b.
-static void sweep(Tile* t, Product p, bool adds_to_c) {
-  static _Thread_local T panel[SLAB * NR] ALIGNED;
+static void sweep(Tile* t, Product p, bool adds_to_c, T* panel, bool packs, Band* band) {
   const int64_t vectors = mg_ceil_divide(p.n, LANES), width = vectors * LANES;
   t->panel = panel, t->depth = p.k, t->c_row = p.c_row, t->last_vector = p.n < LANES ? 0 : p.n - LANES;
-  if (p.n < LANES) memset(panel, 0, p.k * LANES * sizeof(T));
-  copy(p.b, p.k, p.n < width ? width - LANES : width, panel, width);
-  if (p.n < width) copy(from(p.b, 0, t->last_vector), p.k, mg_min(p.n, LANES), panel + width - LANES, width);
+  if (packs) {
+    if (p.n < LANES) memset(panel, 0, p.k * LANES * sizeof(T));
+    copy(p.b, p.k, p.n < width ? width - LANES : width, panel, width);
+    if (p.n < width) copy(from(p.b, 0, t->last_vector), p.k, mg_min(p.n, LANES), panel + width - LANES, width);
+  }
   for (int64_t i = 0; i < p.m; i += MR) {
+    want_more(&t->next_a, band), want_more(&t->next_b, band);
     const int64_t top = p.m < MR ? 0 : mg_min(i, p.m - MR);
     t->a = from(p.a, top, 0), t->c = p.c + top * p.c_row, t->done = i - top, t->term_count = 0;
     if (adds_to_c) t->terms[t->term_count++] = (Matrix){t->c, p.c_row, 1};
@@ -123,10 +134,11 @@ static void sweep(Tile* t, Product p, bool adds_to_c) {
   }
 }
 
-// One block of a, times all of b.
-static void multiply_block(Product p, int64_t slab, bool gathers) {
-  static _Thread_local T gathered[BLOCK] ALIGNED;
-  const int64_t panels = mg_ceil_divide(p.n, NR);
+// One block of a, times all of b. If `gathered` is not needed for a, it keeps b's panels from one band to the next.
+static void multiply_block(Product p, int64_t slab, bool gathers, Band* band) {
+  static _Thread_local T gathered[BLOCK] ALIGNED, panel[SLAB * NR] ALIGNED;
+  const int64_t panels = mg_ceil_divide(p.n, NR), width = mg_ceil_divide(p.n, LANES) * LANES;
+  const bool keeps = band && !gathers && p.m >= MR && p.k * width <= BLOCK, packs = !keeps || band->is_first;
   Tile t = {0};
   for (int64_t k = 0; k < p.k; k += slab) {
     Product layer = p;
@@ -140,23 +152,24 @@ static void multiply_block(Product p, int64_t slab, bool gathers) {
     }
     for (int64_t i = 0; i < panels; i++) {
       const int64_t left = cut(p.n, LANES, i, panels), right = cut(p.n, LANES, i + 1, panels);
-      if (i + 1 < panels) {
+      if (packs && i + 1 < panels) {
         t.next_b = wanted(from(layer.b, 0, right), layer.k, mg_min(NR, p.n - right));
-      } else if (next_depth) {
+      } else if (packs && next_depth) {
         t.next_b = wanted(from(p.b, k + slab, 0), next_depth, mg_min(NR, p.n));
         if (layer.a.column != 1) t.next_a = wanted(from(p.a, 0, k + slab), p.m, next_depth);
       }
-      sweep(&t, part(layer, 0, p.m, left, right), k > 0);
+      T* place = keeps ? gathered + k * width + left * layer.k : panel;
+      sweep(&t, part(layer, 0, p.m, left, right), k > 0, place, packs, band);
     }
   }
 }
 
-static void multiply_by_tiles(Product p, const Product* whole) {
+static void multiply_by_tiles(Product p, const Product* whole, Band* band) {
   // Rows that lie far apart compete for a few sets of the cache. Copying them pays if many panels read them.
   const bool gathers = whole->n > 6 * NR && (p.a.column != 1 || p.a.row * sizeof(T) >= 4096);
   const int64_t slabs = mg_ceil_divide(p.k, gathers || p.a.column == 1 ? SLAB : THIN_SLAB);
   const int64_t slab = mg_ceil_divide(mg_ceil_divide(p.k, slabs), LINE) * LINE;
   const int64_t blocks = mg_ceil_divide(p.m, BLOCK / slab / MR * MR);
   for (int64_t n = 0; n < blocks; n++)
-    multiply_block(part(p, cut(p.m, MR, n, blocks), cut(p.m, MR, n + 1, blocks), 0, p.n), slab, gathers);
+    multiply_block(part(p, cut(p.m, MR, n, blocks), cut(p.m, MR, n + 1, blocks), 0, p.n), slab, gathers, band);
 }

@@ -13,8 +13,18 @@ typedef struct {
   int64_t m, n, k, c_row;
 } Product;
 
+typedef struct { const char* at; int64_t row_bytes; } Rows;  // a matrix that an epilogue loads or stores
+
+// What a thread knows when it multiplies one band of rows after another by the same b.
+typedef struct {
+  bool is_first;
+  int64_t top, bottom;
+  const Rows* soon;  // the band's rows of these are used next. The list ends with a null.
+} Band;
+
 // The file that includes this one defines it, and ROW_UNIT and COLUMN_UNIT, at multiples of which threads may cut c.
-static void multiply_by_tiles(Product p, const Product* whole);
+// BAND is how many rows it likes to multiply at a time. `band` may be null.
+static void multiply_by_tiles(Product p, const Product* whole, Band* band);
 
 static Product part(Product p, int64_t i, int64_t bottom, int64_t j, int64_t right) {
   if (p.addend.at) p.addend = from(p.addend, i, j);
@@ -128,7 +138,7 @@ static void multiply(Product whole, int which, int parts) {
   const bool thin = mg_min(whole.m, whole.n) < 4, tiny = whole.m * whole.n * whole.k <= 256;
   if (tiny || (thin && p.a.column == 1 && p.b.row == 1)) return multiply_by_dots(p);
   if (whole.m == 1 && p.b.column == 1) return multiply_by_rows(p);
-  multiply_by_tiles(p, &whole);
+  multiply_by_tiles(p, &whole, 0);
 }
 
 typedef struct { int64_t size, a_stride, b_stride; } BatchAxis;
@@ -152,6 +162,37 @@ int mg_matmul(const Matmul* args, int thread, int threads) {
       p.b.at += rest % args->batch[d].size * args->batch[d].b_stride;
     }
     multiply(p, task % parts, parts);
+  }
+  return 0;
+}
+
+// ---- Epilogues ----
+
+// A generated kernel, on the rows from `top` to `bottom`. It finds the product `moved` elements before its place.
+typedef void Function(const int64_t* pointers, int64_t top, int64_t bottom, int64_t moved);
+typedef struct { Function* function; const int64_t* pointers; } Finisher;
+
+typedef struct {
+  Product product;
+  int64_t unit, keeps;  // the finishers take rows in multiples of `unit`; does anything else read the product?
+  const Rows* used;
+  int64_t count;
+  Finisher finishers[];
+} Carrier;
+
+// Each thread takes whole rows, and finishes a band of them while it is in the cache. So no thread waits for another.
+// A product that is not kept never leaves the cache, because each band is stored over the one before it.
+int mg_matmul_with_epilogue(const Carrier* args, int thread, int threads) {
+  const Product* whole = &args->product;
+  const int64_t first = cut(whole->m, args->unit, thread, threads), end = cut(whole->m, args->unit, thread + 1, threads);
+  const int64_t height = mg_ceil_divide(BAND, args->unit) * args->unit;
+  for (int64_t top = first; top < end; top += height) {
+    const int64_t bottom = mg_min(end, top + height), moved = args->keeps ? 0 : (top - first) * whole->c_row;
+    Product p = part(*whole, top, bottom, 0, whole->n);
+    p.c -= moved;
+    multiply_by_tiles(p, whole, &(Band){top == first, top, bottom, args->used});
+    for (const Finisher* each = args->finishers; each < args->finishers + args->count; each++)
+      each->function(each->pointers, top, bottom, moved);
   }
   return 0;
 }

@@ -19,16 +19,13 @@ from minigrad.base import DType, Meta, Shape, Window, dtypes
 from minigrad.core import DEVICES
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
+from minigrad.devices.cpu import epilogue
 from minigrad.devices.cpu.launch import CpuKernel
 from minigrad.devices.cuda import cublas, driver, tensor_cores
 from minigrad.devices.cuda.launch import CudaKernel, LibraryCall, Race, zeroing
 from minigrad.plugins import register_kernel
 
 LARGE_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many algorithms timed
-
-
-def _matrix(x: Window) -> dict[str, Any]:
-    return {"at": x, "row": x.strides[-2], "column": x.strides[-1]}
 
 
 def tile_types(dtype: DType, result: DType) -> tuple[str, ...]:
@@ -42,10 +39,8 @@ def c_source(dtype: DType, result: DType) -> KernelSource:
 
 def plan_cpu(job: Job, wide: bool = False) -> list[KernelLaunch]:
     """A third input is added to the product."""
-    (a, b, *addend), (out,) = job.inputs, job.outputs
-    *batch, m, n = out.shape
-    operands = {"a": _matrix(a), "b": _matrix(b), "addend": _matrix(*addend) if addend else None, "c": out}
-    product = {**operands, "m": m, "n": n, "k": a.shape[-1], "c_row": n}
+    (a, b, *_), (out,) = job.inputs, job.outputs
+    batch, product = out.shape[:-2], epilogue.product_of(job)
     strides = (x.expand(*batch, *x.shape[-2:]).strides for x in (a, b))
     axes = [{"size": size, "a_stride": x, "b_stride": y} for size, x, y in zip(batch, *strides, strict=False)]
     source = c_source(a.dtype, out.dtype)
@@ -152,7 +147,8 @@ def _broadcast_first(a: Any, b: Any, **attrs: bool) -> Any:
     return _eager.prepare(metas, attrs)(*arrays)
 
 
-CpuKernel.register("matmul", plan_cpu, dtypes=dtypes.FLOATS, in_eager=False, adds=lambda a, b: True)
+_on_cpu = dict[str, Any](in_eager=False, adds=lambda a, b: True, carries=epilogue.carries)
+CpuKernel.register("matmul", plan_cpu, dtypes=dtypes.FLOATS, **_on_cpu)
 _cuda, _facts = DEVICES["cuda"], dict[str, Any](name="cuBLAS", dtypes=dtypes.FLOATS, reads=_can_read)
 _eager = CudaKernel("matmul", _cuda, run=_plan_cuda, conditions=(_batches_agree,), in_compiled="never", **_facts)
 _in_step = dict[str, Any](in_eager=False, adds=_adds, carries=tensor_cores.carries, pitch=_pitch)

@@ -8,6 +8,7 @@
 enum { SIDE = 32 };  // of a tile of c
 #define ROW_UNIT SIDE
 #define COLUMN_UNIT SIDE
+#define BAND (12 * SIDE)  // b is packed again for each
 #include "matmul.h"
 
 enum { PANELS = 16, STRIPS = 12, SLAB = 256, AMX_SLAB = 2 * SLAB };  // the two slabs are as many bytes
@@ -176,7 +177,7 @@ static void multiply_block(Product p, int64_t slab, bool amx) {
   }
 }
 
-static void multiply_by_tiles(Product p, const Product* whole) {
+static void multiply_by_tiles(Product p, const Product* whole, Band* band) {
   const bool amx = start_amx();
   const int64_t slab = cut(p.k, SIDE, 1, mg_ceil_divide(p.k, amx ? AMX_SLAB : SLAB));
   const int64_t across = mg_ceil_divide(p.n, PANELS * SIDE);
