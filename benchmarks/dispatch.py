@@ -1,8 +1,10 @@
 """What the host pays for eager mode, beside PyTorch: small ops, filling a tensor row by row, and `import minigrad`.
 
     python benchmarks/dispatch.py [--device cpu|cuda] [--only ops rows calls import] [--rows 1600 16000]
+    python benchmarks/dispatch.py --only replay [--device cpu|cuda] [--workload nano]
 
 The tensors are so small that the arithmetic is free, and the time is that of dispatch and the tape.
+`replay` is what the host pays for one replayed call of a compiled training step.
 """
 
 from __future__ import annotations
@@ -17,14 +19,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from timing import take_turns
+from workloads import WORKLOADS, step_and_batch
 
 import minigrad as mg
+from minigrad.devices.cpu.backend import CpuSegment
 
 LIBRARIES: dict[str, Any] = {"minigrad": mg, "PyTorch": torch}
-PARTS = ("ops", "rows", "calls", "import")
+PARTS = ("ops", "rows", "calls", "import", "replay")
 ROW_LENGTH = 256
 TIME_AN_IMPORT = """
 import time
@@ -101,11 +106,29 @@ def time_import() -> None:
     print(f"import minigrad adds {ours:.3f} s to the {theirs:.3f} s of NumPy and ml_dtypes")
 
 
+def time_replay(workload: str, device: str) -> None:
+    """A GPU is waited for between short bursts, so that its queue is never full. The CPU's kernels are left out."""
+    step, batch = step_and_batch(workload, device)
+    step, times = mg.compile(step), []
+    for _ in range(5):
+        step(*batch)
+    with mock.patch.object(CpuSegment, "run", lambda self: None):
+        for _ in range(100):
+            mg.device(device).synchronize()
+            start = time.perf_counter()
+            for _ in range(10):
+                step(*batch)
+            times.append((time.perf_counter() - start) / 10 * 1e6)
+    mode, median = step.explain(*batch).mode, statistics.median(times)
+    print(f"a {mode} of {workload} costs the host {median:.0f} µs, and {min(times):.0f} at best")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time eager mode's work on the host, beside PyTorch.")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rows", type=int, nargs="+", default=[1600, 16_000])
+    parser.add_argument("--workload", choices=WORKLOADS, default="nano")
     args = parser.parse_args()
     synchronize = torch.cuda.synchronize if args.device == "cuda" else lambda: None  # it waits for both libraries
     print(mg.device(args.device).describe())
@@ -119,6 +142,8 @@ def main() -> None:
         count_calls(args.device)
     if "import" in args.only:
         time_import()
+    if "replay" in args.only:
+        time_replay(args.workload, args.device)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ class Arguments:
         self.objects: list[Any] = []
         self._ids: dict[int, int] = {}  # numbered, so that the key tells `f(x, x)` from `f(x, y)`
         self.tree: tuple[Any, ...] = len(args), *map(self._visit, args)
-        self.tree += tuple([(name, self._visit(x)) for name, x in kwargs.items()])
+        for name, x in kwargs.items():
+            self.tree += ((name, self._visit(x)),)
         self.descriptions = tuple([description(x._now(reads=False), with_tie=False) for x in self.tensors if describes])
         switches = modes.grad, modes.inference, modes.autocast, modes.default_devices, modes.strict
         self.modes = *switches, modes.disabled, modes.kernel_generation
@@ -39,7 +40,7 @@ class Arguments:
     def _visit(self, x: Any) -> Any:
         """The part of the key for `x`."""
         kind = type(x)
-        if kind in PLAIN or is_numpy_number(x):
+        if kind is not Tensor and (kind in PLAIN or is_numpy_number(x)):
             if kind in FLOATS or kind is str:
                 self.objects.append(x)
             elif kind not in PLAIN:  # so that NumPy's settings are guarded

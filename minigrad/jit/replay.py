@@ -1,7 +1,8 @@
 """Replaying a call: check that nothing has changed, launch the plan, and follow the recipe. The Python is skipped.
 
 The guards vouch for the Python state. The tensors are checked here: each must have the shape, dtype and layout that it
-had in the watched call, and share memory with the same others. This runs at every step, so it prefers `map` to loops.
+had in the watched call, and share memory with the same others. This runs at every step, so it looks at the many fixed
+tensors all at once, and loops only over the few passing ones.
 """
 
 import functools
@@ -9,7 +10,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from minigrad.core import Cell, Tensor, Value, aliasing, modes, tape
 from minigrad.jit.arguments import Arguments
 from minigrad.jit.plans.cache import CachedPlan
 from minigrad.jit.plans.compiled_autograd import TapedPlan
-from minigrad.jit.proof import allowed
+from minigrad.jit.proof import allowed, cpython
 from minigrad.jit.proof.checking import GuardSet
 from minigrad.jit.proof.guards import Change, Field
 from minigrad.jit.proof.objects import description
@@ -29,8 +30,7 @@ from minigrad.jit.recipe import HAS_EXTRAS, SPENT, Recipe
 from minigrad.memory.backing import origin
 from minigrad.plugins import Checkpoint
 
-_cell_of, _edge_of, _hooks_of = map(operator.attrgetter, ("_cell", "_edge", "_hooks"))
-_backing_of = operator.attrgetter("_cell.backing")
+_NONE = cpython.addresses([None])
 _OTHER_TENSORS = "a tensor or .grad that it uses has another shape or type, or shares memory in another way"
 _FREED = (
     "backward: the compiled function that made this tensor has already freed what it saved; "
@@ -62,7 +62,11 @@ class Replay:
         is_steady = [not (x._view or x._cell.backing or (x._edge and x._edge.node.op)) for x in fixed]
         self._unsteady = [(i, x._view and x._view.steps) for i, x in enumerate(fixed) if not is_steady[i]]
         self._leaves = [*itertools.compress(fixed, is_steady)]
-        self._last_seen: list[Any] | None = None  # the fixed tensors' cells, types and edges, when they last passed
+        places = [*map(cpython.place_of_type, fixed), *cpython.places_of_slot(Tensor, "_cell", fixed)]
+        self._look = cpython.reader(places + cpython.places_of_slot(Tensor, "_edge", self._leaves))
+        self._last_seen: bytes | None = None  # that look, when the fixed tensors last passed
+        self._alive: list[Any] = []  # the objects of that look, so that no others get their addresses
+        self._backings: Callable[[], bytes] = bytes  # reads the `backing` of each of its cells
 
         self._cells: list[Any] = []  # for the plan's states. Those of passing tensors are filled in at each call.
         self._passing_states = [(i, x) for i, x in enumerate(recipe.states) if isinstance(x, int) and x >= count]
@@ -76,12 +80,13 @@ class Replay:
         def forget(_: object) -> None:
             if (this := replay()) is not None:
                 vars(this).update(is_obsolete=True, _guards=GuardSet([]), _last_seen=None, _cells=[], _leaves=[])
-                vars(this).update(recipe=Recipe([], []), _numbers={}, _memory={})
+                vars(this).update(recipe=Recipe([], []), _numbers={}, _memory={}, _alive=[])
 
         held = {id(x): weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in objects}
         for guard in watch.guards:
             if isinstance(guard, Field) and type(reference := held.get(id(guard.owner))) is weakref.ref:
                 guard.owner, guard.get = reference, functools.partial(lambda get, weak: get(weak()), guard.get)
+                guard.place = 0
         return [*held.values()]
 
     def has_gone_stale(self) -> bool:
@@ -96,14 +101,20 @@ class Replay:
 
     def _sharing_of(self, passing: Sequence[Tensor], roots: Sequence[Cell]) -> list[Any]:
         """For each passing tensor: which others are the same tensor, or have the same memory."""
-        fixed = [*map(self._numbers.get, passing), *map(self._memory.get, roots)]
-        return [*fixed, *_pattern([*map(id, passing)]), *_pattern(roots)]
+        found: list[Any] = []
+        firsts: dict[Any, int] = {}
+        for i, x in enumerate(passing):
+            found += self._numbers.get(x), firsts.setdefault(id(x), i)
+            found += self._memory.get(roots[i]), firsts.setdefault(roots[i], i)
+        return found
 
     def tensors(self, arguments: Arguments) -> list[Any]:
         """The fixed and the passing tensors of a call, in the recipe's order."""
-        rebound = [x.base.get(x.table, key) for x, key in self.recipe.rebound]
-        tensors: list[Any] = [*self.recipe.fixed, *arguments.tensors, *rebound]
-        return tensors + [getattr(tensors[i], "_grad", None) for i in self.recipe.grads]
+        tensors: list[Any] = self.recipe.fixed + arguments.tensors
+        for x, key in self.recipe.rebound:
+            tensors.append(x.base.get(x.table, key))
+        tensors += [getattr(tensors[i], "_grad", None) for i in self.recipe.grads]
+        return tensors
 
     def obstacle(self, arguments: Arguments, tensors: list[Any]) -> Change | str | None:
         """Why this call cannot be replayed, if it cannot."""
@@ -124,12 +135,15 @@ class Replay:
             if [x if x is None else description(x._now(reads=False)) for x in others] != self._described:
                 return _OTHER_TENSORS
             passing = passing + [x for x in others if x is not None]
-        if any(map(_hooks_of, passing)) or any(map(vars, passing)):
-            return HAS_EXTRAS
-        roots = [*map(aliasing.root_cell, passing)]
+        roots, has_backings = [], False
+        for x in passing:
+            if x._hooks or vars(x):
+                return HAS_EXTRAS
+            roots.append(root := aliasing.root_cell(x))
+            has_backings |= root.backing is not None
         if not self._fixed_hold() or self._sharing_of(passing, roots) != self._sharing:
             return _OTHER_TENSORS
-        if any(map(_backing_of, self.recipe.fixed)) or any(root.backing for root in roots):
+        if has_backings or self._backings() != _NONE * len(self.recipe.fixed):
             return self._follow_backings(tensors, passing, roots)
         return None
 
@@ -155,15 +169,18 @@ class Replay:
         for i, steps in self._unsteady:
             if description(x := fixed[i]._now(reads=False)) != described[i] or (x._view and x._view.steps) != steps:
                 return False
-        now = [*map(_cell_of, fixed), *map(type, fixed), *map(_edge_of, self._leaves)]
-        if now == self._last_seen:
+        if self._look() == self._last_seen:
             return True
         # `p.data = ...` gives a tensor another cell. That is fine if all else stays as it was.
-        self._last_seen, roots = None, [*map(aliasing.root_cell, fixed)]
+        self._last_seen, cells = None, [x._cell for x in fixed]
+        self._alive = [*map(type, fixed), *cells, *(x._edge for x in self._leaves)]
+        self._backings = cpython.reader(cpython.places_of_slot(Cell, "backing", cells))
+        roots = [*map(aliasing.root_cell, fixed)]
         if [*map(description, fixed)] != described[: len(fixed)] or _pattern(roots) != self._pattern:
             return False
-        self._memory, self._last_seen = dict(zip(roots, self._pattern, strict=True)), now
+        self._memory = dict(zip(roots, self._pattern, strict=True))
         self.find_cells()
+        self._last_seen = cpython.addresses(self._alive)
         return True
 
     def find_cells(self) -> None:
@@ -209,12 +226,13 @@ class Replay:
             if made.view is not None:
                 aliasing.link(x, tensors[made.view[0]], made.view[1])
             tensors.append(x)
-        for i, new, layout in [(i, cell(number), layout) for i, number, layout in recipe.new_data]:
-            tensors[i]._cell, tensors[i]._layout = new, layout
+        if recipe.new_data:
+            for i, new, layout in [(i, cell(number), layout) for i, number, layout in recipe.new_data]:
+                tensors[i]._cell, tensors[i]._layout = new, layout
         for i, gradient in recipe.new_grads:
             tensors[i]._grad = None if gradient is None else tensors[gradient]
-        for (table, key), i in zip(recipe.rebound, recipe.new_in_rebound, strict=True):
-            table.store(key, tensors[i])
+        for i, (table, key) in enumerate(recipe.rebound):
+            table.store(key, tensors[recipe.new_in_rebound[i]])
         return pytree.unflatten(recipe.result[0], [tensors[i] for i in recipe.result[1]])
 
 

@@ -31,8 +31,9 @@ class Turns:
 
     def take(self) -> bool:
         """Wait for the turn. Returns False if it has given up."""
-        looks, holder = list[object](), self._holder
-        while not self._lock.acquire(timeout=GLANCE):
+        looks: list[object] = []
+        holder = self._holder
+        while not (self._lock.acquire(False) or self._lock.acquire(timeout=GLANCE)):  # the first is quicker
             if holder is not self._holder:  # another call has the turn now
                 looks, holder = [], self._holder
             if readers.plan_lock.acquire(timeout=GLANCE):  # the time that a plan takes to build or run does not count

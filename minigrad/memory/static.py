@@ -20,11 +20,17 @@ from minigrad.core.execute import execute
 from minigrad.memory import readers
 
 
+class _Alias(weakref.ref[Any]):
+    """Python gives out the same plain reference again and again. This one is not shared, so it can be counted."""
+
+    __slots__ = ()
+
+
 def with_another(references: list[weakref.ref[Any]], item: Any) -> list[weakref.ref[Any]]:
     """The list, with a weak reference to `item` at its end. Dead ones are dropped at lengths 64, 128, 256 and so on."""
     if (count := len(references)) >= 64 and count.bit_count() == 1:
         references = [each for each in references if each() is not None]
-    references.append(weakref.ref(item))
+    references.append(_Alias(item))
     return references
 
 
@@ -39,7 +45,7 @@ class StaticBuffer:
 
     def add(self, value: Value) -> Value:
         """Note that the data of `value` is this array, or a view of it."""
-        value.static, self.aliases = self, with_another(self.aliases, value) if self.aliases else [weakref.ref(value)]
+        value.static, self.aliases = self, with_another(self.aliases, value) if self.aliases else [_Alias(value)]
         return value
 
     def add_view(self, view: Tensor) -> None:
@@ -75,11 +81,6 @@ class StaticBuffer:
             self.evict()
             self.meta.device.assign(self.array, cell.value.data)
             cell.static = self
-        elif len(self.aliases) == 1 == getweakrefcount(cell.value) and (
-            getrefcount(cell.value) == getrefcount(self.aliases[0]) == 2  # its holder, and the call's argument
-        ):
-            cell.value.contents = None  # nothing but the cell knows this Value, so it can stand for the next one
-            return
         cell.value = sole = self.add(Value(self.array, self.meta))
         if len(self.aliases) != 2 or self.aliases[0]() is not None:  # from step to step, the last one has just died
             self.evict(but=sole)  # which can run out of memory, and leaves every Value sound if it does
@@ -115,6 +116,17 @@ class StaticBuffer:
                 value.data, value.static = self.meta.device.copy(value.data), None
 
 
+def claim_all(cells: Sequence[Cell], statics: list[tuple[int, StaticBuffer]]) -> None:
+    """Claim each buffer for the cell with its number. From step to step, that needs no new Value."""
+    for i, static in statics:
+        cell = cells[i]
+        is_alone = cell.value.data is static.array and len(static.aliases) == 1 and getweakrefcount(cell.value) == 1
+        if is_alone and getrefcount(cell.value) == 2:  # its holder, and the call's argument
+            cell.value.contents = None  # nothing but the cell knows this Value, so it can stand for the next one
+        else:
+            static.claim(cell)
+
+
 def copy_of(value: Value) -> Any:
     """A copy of the Value's array."""
     data, static = value.computed().data, value.static
@@ -147,7 +159,7 @@ def claim_unseen(cells: list[Cell]) -> list[Cell]:
         elif static is not None or getweakrefcount(cell.value):  # a weak reference must not find other contents
             new = Value(cell.value.data, cell.value.meta)
             if static is not None:
-                new.static, static.aliases[0], cell.value = static, weakref.ref(new), new  # Ctrl-C cannot part these
+                new.static, static.aliases[0], cell.value = static, _Alias(new), new  # Ctrl-C cannot part these
             cell.value = new
         else:
             cell.value.contents = None

@@ -26,6 +26,55 @@ def launches(function, *args):
     return profile.launches
 
 
+def python_calls(function, *args):
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        function(*args)
+    finally:
+        sys.setprofile(None)
+    return events.count("call")
+
+
+def descending(weights):
+    """A compiled step under autocast, which therefore keeps 16-bit copies of the weights."""
+
+    @mg.compile(dynamic=False)
+    def step(x):
+        with mg.autocast(x.device, mg.bfloat16):
+            for w in weights:
+                x = x @ w
+        with mg.no_grad():
+            for w in weights:
+                w.sub_(1)
+        return x.float()
+
+    return step
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_a_replay_calls_no_python_for_each_weight(device):
+    counts = []
+    for layers in (1, 6):
+        step, x = descending([mg.ones(8, 8) for _ in range(layers)]), mg.ones(8, 8)
+        counts.append([python_calls(step, x) if i == 4 else step(x) for i in range(5)][-1])
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.devices("cpu", "cuda")
+def test_a_16_bit_copy_follows_every_other_writer(device):
+    w = mg.zeros(8, 8, requires_grad=True)
+    step, plain = descending([w]), mg.compile(lambda: w.detach().add_(2).sum())
+    optimizer, w.grad = mg.optim.SGD([w], lr=1), mg.ones(8, 8)
+    writers = [lambda: step(mg.ones(16, 8)), plain, optimizer.step, lambda: w.detach()[0].add_(1), lambda: None]
+    for write in writers * 4:
+        write()
+        for _ in range(2):
+            wanted = w.tolist()
+            assert step(mg.eye(8)).tolist() == wanted
+    assert step._jit.history.counts["replayed"] > 30
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_the_reference_step_replays(device, dropout):
     step, _, ids, targets = reference_step(device, layers=1, dropout=dropout)

@@ -38,6 +38,33 @@ REPLAYED = {
     "namespace": "args = argparse.Namespace(aux=1)\nf = lambda x: x * args.aux\n---\nargs.aux = 5",
     "simple namespace": "a = types.SimpleNamespace(w=1.0)\nf = lambda x: (x * a.w, str(a))\n---\na.w = 2.0\n---\na.w = 3.0",
     "dict": "config = {'w': 1}\nf = lambda x: x * config['w'] + len(config)\n---\nconfig['w'] = 5\n---\nconfig[0] = 0",
+    "an attribute set by code that Python has specialised": """
+        class Config: pass
+        def put(config, w): config.w = w
+        config, other = Config(), Config()
+        put(config, 1), vars(other), [put(other, i) for i in range(100)]
+        f = lambda x: x * config.w
+        ---
+        put(config, 2)
+        ---
+        put(config, 3)""",
+    "an entry changes after others that are not read": """
+        config = types.ModuleType('config')
+        config.w, config.unread = 1, 0
+        f = lambda x: x * config.w
+        ---
+        config.unread = 1
+        ---
+        config.w = 2""",
+    "a class is renamed": """
+        class A: pass
+        f, rename = lambda x: x * ord(A.__name__[-1]), vars(type)['__name__'].__set__
+        ---
+        A.__name__ = 'name' + str(1)
+        ---
+        rename(A, 'name' + str(1))
+        ---
+        rename(A, 'other'), rename(A, 'name' + str(2))""",
     "order of a dict": "d = {'a': 1, 'b': 2}\nf = lambda x: x * next(iter(d.values()))\n---\nd['a'] = d.pop('a')",
     "closure": """
         def make():

@@ -14,6 +14,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.core import Placeholder, Value
+from minigrad.jit.plans import plan
 from minigrad.memory import in_place, readers, sharing, static
 from minigrad.ops import random
 from minigrad.utils import tensorfile
@@ -75,15 +76,14 @@ READS = {
 def test_a_read_waits_for_a_step_that_has_begun(device, read, pool, monkeypatch):
     (w, step), futures = counting(), []
     read(mg.ones_like(w))  # so that nothing is compiled later
-    claim = static.StaticBuffer.claim
 
-    def claim_and_let_a_thread_read(buffer, cell):
-        claim(buffer, cell)
+    def claim_and_let_a_thread_read(cells, buffers):
+        static.claim_all(cells, buffers)
         futures.append(pool.submit(read, w))
         wait(futures, A_WHILE)
 
     with monkeypatch.context() as patch:
-        patch.setattr(static.StaticBuffer, "claim", claim_and_let_a_thread_read)
+        patch.setattr(plan, "claim_all", claim_and_let_a_thread_read)
         step()
     found = futures[0].result(60)
     step()

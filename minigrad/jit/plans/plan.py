@@ -8,7 +8,6 @@ buffers, and are updated there. All temporaries share one arena.
 import functools
 import itertools
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from minigrad.compiler.memory import ALIGNMENT, plan_arenas
 from minigrad.core import OPS, Cell, Device, Switch, Value, dispatch, execute
 from minigrad.jit.plans.costs import bytes_moved, describe, flops
 from minigrad.jit.tracing.capture import Capture
-from minigrad.memory.static import StaticBuffer
+from minigrad.memory.static import StaticBuffer, claim_all
 from minigrad.plugins import profile
 from minigrad.plugins.profile import Row, count
 
@@ -61,7 +60,7 @@ class Plan:
         ]
         self._arrays.update((half.buffer, half.array) for half in self._half_weights)
         self._rounded = {i for half in self._half_weights for i in half.states}
-        self._matches: dict[int, weakref.ref[Value]] = {}  # for each of those, the Value that its copy stands for
+        self._matches: dict[int, object] = {}  # for each of those, the `contents` that its copy stands for
 
         feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
         results = dict.fromkeys(x for x in scheduled.results.values() if x in used and x.constant is None)
@@ -131,13 +130,14 @@ class Plan:
         """Update the states, and give the results. The caller holds `plan_lock`."""
         for i, array in self._feeds:
             feeds[i].meta.device.assign(array, feeds[i].data)
-        stale = self._rounded - {i for i, match in self._matches.items() if match() is cells[i].value}
-        self._matches = {}  # until the run has succeeded
+        matches, self._matches = self._matches, {}  # until the run has succeeded
+        stale = {i for i, old in matches.items() if cells[i].value.contents is not old} if matches else self._rounded
         for half in self._half_weights if stale else ():
             if not stale.isdisjoint(half.states):
                 half.refresh(cells)
-        for i, static in self._written:
-            static.claim(cells[i])
+        claim_all(cells, self._written)
+        for i in self._rounded:  # any other write takes this token away
+            matches[i] = cells[i].value.contents = object()
         for i, static in self._read:
             if cells[i].value.data is not static.array:
                 static.take_in(cells[i])
@@ -154,7 +154,7 @@ class Plan:
         finally:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
-        self._matches = {i: weakref.ref(cells[i].value) for i in self._rounded}
+        self._matches = matches
         return values
 
     def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:

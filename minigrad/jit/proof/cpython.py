@@ -1,16 +1,38 @@
-"""What guards read straight from CPython's structs, because Python does not tell it, or not quickly enough."""
+"""What guards read straight from CPython's structs, because Python does not tell it, or not quickly enough.
+
+A *place* is the address of one word inside an object. It may be read for as long as the object lives.
+"""
 
 import ctypes
 import sys
-from types import FunctionType
+from collections.abc import Callable
+from types import FunctionType, GetSetDescriptorType
 from typing import Any
 
+import numpy as np
+
+DICTS_HAVE_VERSIONS = sys.version_info < (3, 13)  # later, setting an attribute need not change its dict's version
 _WORD = ctypes.sizeof(ctypes.c_size_t)
+_ALL_WORDS: Any = ctypes.c_size_t * (sys.maxsize // _WORD)
+_SAMPLE = type("name", (), {"__qualname__": "other name"})
+_POINTER_AT, _ITEMS = ctypes.POINTER(ctypes.c_char).from_address, object.__basicsize__ + _WORD
+_word_at = ctypes.c_size_t.from_address
+_dict_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
+
+
+def reader(places: list[int]) -> Callable[[], bytes]:
+    """A function that reads all these words, in about a nanosecond each. The caller keeps their objects alive."""
+    if not places:
+        return bytes
+    numbers = np.array(places) // _WORD
+    numbers -= (first := int(numbers.min()))
+    memory = np.frombuffer(_ALL_WORDS.from_address(first * _WORD), np.uintp)  # only the places are ever touched
+    return lambda: memory[numbers].tobytes()
 
 
 def addresses(objects: list[Any]) -> bytes:
     """The list's `ob_item` array. Comparing these bytes is `is`, for all its objects at once."""
-    return ctypes.string_at(ctypes.c_size_t.from_address(_word(objects, 1)).value, len(objects) * _WORD)
+    return _POINTER_AT(id(objects) + _ITEMS)[: len(objects) * _WORD]  # type: ignore[return-value]
 
 
 def next_to_pop(items: set[Any]) -> str:
@@ -24,10 +46,38 @@ def version_of(cls: type) -> ctypes.c_uint:
     return ctypes.c_uint.from_address(_word(cls, 46))
 
 
-def parts_of(function: FunctionType) -> memoryview:
-    """A live view of the addresses of the function's parts, without the last word: a version that calls may change."""
-    size = FunctionType.__basicsize__ - object.__basicsize__ - _WORD
-    return memoryview((ctypes.c_char * size).from_address(_word(function, 0)))
+def version_of_dict(table: dict[Any, Any]) -> ctypes.c_uint64:
+    """A live view of the dict's `ma_version_tag`, which each change sets to a number that it has never had."""
+    return ctypes.c_uint64.from_address(_word(table, 1))
+
+
+def places_of_parts(function: FunctionType) -> range:
+    """All the function's words but the last, which is a version that calls may change."""
+    return range(_word(function, 0), id(function) + FunctionType.__basicsize__ - _WORD, _WORD)
+
+
+def place_of_type(x: Any) -> int:
+    """The object's `ob_type`."""
+    return _word(x, -1)
+
+
+def places_of_slot(cls: type, name: str, objects: list[Any]) -> list[int]:
+    """Where each object keeps this one of the class's `__slots__`. The descriptor's `d_member` has the offset."""
+    offset = _word_at(_word_at(_word(vars(cls)[name], 3)).value + 2 * _WORD).value
+    return [id(x) + offset for x in objects]
+
+
+def place_in_class(cls: type, name: str) -> int:
+    """Where its `__name__`, `__qualname__` or `__bases__` is kept, or 0 if a metaclass may have its own way."""
+    words = (ctypes.c_size_t * (type.__basicsize__ // _WORD)).from_address(id(_SAMPLE))[:]
+    return id(cls) + words.index(id(getattr(_SAMPLE, name))) * _WORD if type(cls) is type else 0
+
+
+def place_of_dict(x: Any) -> int:
+    """Where `x.__dict__` is kept, or 0 if its class has its own way to find that."""
+    found = next((vars(base)["__dict__"] for base in type(x).__mro__ if "__dict__" in vars(base)), None)
+    is_plain = type(found) is GetSetDescriptorType and type(x).__getattribute__ is object.__getattribute__
+    return _dict_pointer(x) if is_plain else 0
 
 
 def _word(x: Any, number: int) -> int:

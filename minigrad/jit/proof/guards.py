@@ -177,6 +177,7 @@ class Field(Guard):
     get: Callable[[Any], Any]
     path: Path
     put: Callable[[Any, Any], None] | None = None
+    place: int = 0  # the word in the owner that `get` reads, if that is known; see cpython.py
 
     def __post_init__(self) -> None:
         self.before = self.now()

@@ -18,7 +18,7 @@ from minigrad.base.pytree import is_written_in_python
 from minigrad.core import Switch, Tensor
 from minigrad.jit.proof import allowed
 from minigrad.jit.proof.allowed import trust_in
-from minigrad.jit.proof.cpython import next_to_pop
+from minigrad.jit.proof.cpython import next_to_pop, place_in_class, place_of_dict, place_of_type, places_of_slot
 from minigrad.jit.proof.guards import PARTS, Contents, Field, Items, Parts, Path, Table
 from minigrad.jit.proof.reach import Reach
 from minigrad.memory.ties import Tie
@@ -162,7 +162,8 @@ class Objects(Reach):
             return
         path = Path(cls.__name__, path.source, allowed.owner_of(cls.__module__))
         table = self.add_attributes(vars(cls), path, cls)
-        self.guards += [Field(cls, _get(name), path) for name in ("__bases__", "__name__", "__qualname__")]
+        for name in ("__bases__", "__name__", "__qualname__"):
+            self.guards.append(Field(cls, _get(name), path, place=place_in_class(cls, name)))
         if type(cls) is not type:
             self.guards.append(Field(cls, type, path))
         for name, member in table.before.items():
@@ -182,7 +183,7 @@ class Objects(Reach):
             self._tensor(x, path)
             self._slots(x, path)
         elif is_written_in_python(kind) or kind is types.ModuleType:  # whose `__class__` can be set
-            self.guards.append(Field(x, type, path._replace(text=f"type({path.text})")))
+            self.guards.append(Field(x, type, path._replace(text=f"type({path.text})"), place=place_of_type(x)))
             if kind.__module__ == "minigrad.nn.compiled_function":  # a call does not compute with its plans and counts
                 self.reach(x._jit.function, path)
             else:
@@ -198,7 +199,9 @@ class Objects(Reach):
         unguarded = _ENGINES_OWN if issubclass(kind, (Switch, OpFunction)) else ()
         table = self.add_attributes(_raw_attributes(x), path, without=unguarded)
         is_overridden = isinstance(kind.__getattribute__, types.FunctionType)
-        self.guards.append(Field(x, _raw_attributes if is_overridden else _get("__dict__"), path))
+        self.guards.append(
+            Field(x, _raw_attributes if is_overridden else _get("__dict__"), path, place=place_of_dict(x))
+        )
         for name, value in table.before.items():
             if str(name).startswith("__") and name not in allowed.INTERPRETERS:
                 self.read(table, name, path.source)
@@ -215,7 +218,8 @@ class Objects(Reach):
 
     def _tensor(self, x: Tensor, path: Path) -> None:
         self.tensors[x] = description(x)
-        self.guard_field(Field(x, _get("_hooks"), path._replace(text=f"the hooks on {path.text}")), path.source)
+        hooks, (place,) = path._replace(text=f"the hooks on {path.text}"), places_of_slot(Tensor, "_hooks", [x])
+        self.guard_field(Field(x, _get("_hooks"), hooks, place=place), path.source)
         if x._view is not None:
             self.reach(x._view.base, path)
         if isinstance(x._cell.backing, Tie):
