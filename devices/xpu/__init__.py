@@ -1,7 +1,7 @@
 """An emulated accelerator, modelled on Kunlun chips as Paddle drives them. It is for learning and for testing kernels.
 
 A reading order: `spec`, `memory`, `array`, `dma`, `cores` and `machine` are the hardware; `launch` turns a core program
-into a kernel, and `kernels` holds the built-in ones; `interpreter` and `backend` run compiled steps.
+into a kernel, and `kernels` holds the built-in ones; `interpreter`, `epilogue` and `backend` run compiled steps.
 """
 
 import numpy as np
