@@ -68,6 +68,10 @@ MG_INLINE float mg_unpack_bfloat16(uint16_t h) { return mg_from_bits((uint32_t)h
 MG_INLINE uint16_t mg_pack_bfloat16(float x) { return mg_bits(x) >> 16; }
 MG_INLINE float mg_round_float16(float x) { return mg_unpack_float16(mg_pack_float16(x)); }
 
+#define mg_invert(x) (1 / (x))  // for x >= 1
+#ifndef mg_invertf
+#define mg_invertf mg_invert
+#endif
 #define mg_exp exp
 #define mg_log log
 #define mg_tanh tanh

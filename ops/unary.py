@@ -74,5 +74,5 @@ atan = _unary("atan", "The arctangent.", "atan{f}({0})", lambda g, x: g / (1 + x
 tanh = _level("tanh", "The hyperbolic tangent.", "mg_tanh{f}({0})", lambda g, y: g * (1 - y * y))
 erf = _level("erf", "The error function.", "mg_erf{f}({0})", _erf_rule, forward=_erf)
 sigmoid = _level(
-    "sigmoid", "1 / (1 + exp(-x)).", "1 / (1 + mg_exp{f}(-{0}))", lambda g, y: g * y * (1 - y), forward=_sigmoid
+    "sigmoid", "1 / (1 + exp(-x)).", "mg_invert{f}(1 + mg_exp{f}(-{0}))", lambda g, y: g * y * (1 - y), forward=_sigmoid
 )

@@ -65,7 +65,7 @@ class TableKernels:
 
     def __init__(self, scheduled: Any, inputs: list[Any], written: list[int]) -> None:
         self.written, self._device = written, inputs[0].meta.device
-        kernels = [kernel for batch in scheduled.launches for kernel in batch.kernels]
+        kernels = scheduled.kernels
         numbers = {scheduled.inputs[var]: i for i, var in enumerate(inputs)}
         slots = [[numbers.setdefault(x.reuses or x, len(numbers)) for x in kernel.buffers] for kernel in kernels]
         # Any other buffer holds one number for each row, such as Adam's bias correction.

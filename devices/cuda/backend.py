@@ -65,7 +65,7 @@ class CudaBackend(Backend):
         entry_of = {x: EntryPoint.of(batch) for x, batch in batches.items()}  # an epilogue may run apart too
         names = {entry: _name(batches[x]) for x, entry in reversed(entry_of.items())}
         names = {entry: f"{name}_{i}" for i, (entry, name) in enumerate(names.items())}
-        rivals = {x: tensor_cores.rivals(x, _name(x)) for x in launches if isinstance(x, ExternCall)}
+        rivals = {x: tensor_cores.rivals(x, _name(x)) if isinstance(x, ExternCall) else [] for x in launches}
 
         # Everything compiles side by side, the largest sources first.
         files = sharded([entry.source(name) for entry, name in names.items()], at_least=1)
@@ -80,7 +80,7 @@ class CudaBackend(Backend):
             works = [work_of(jobs[launch], jobs[launch].launches)] if launch in jobs else []
             if entry := entry_of.get(launch):
                 works.append(entry.launcher(batches[launch], functions[entry], address))
-            own = rivals.get(launch, [])
+            own = rivals[launch]
             ways = [functools.partial(in_turn, works), *(functools.partial(x.work, address) for x in own)]
             return fastest("\n".join(x.source.text for x in own), ways)
 

@@ -11,9 +11,13 @@ import math
 
 from minigrad.compiler import Program
 from minigrad.compiler.printer import MAX_COPIES, Printer, block, memory_type, unravel
+from minigrad.devices.cuda import driver
 
 THREADS = 256  # in a block; kernels that share a launch must agree on it
-MOST_THREADS = 1024  # for very long rows: fewer of them are then open at once, and they stay in the L1 cache
+MOST_THREADS, FEW_ROWS = 1024, 128
+#: For rows of at least so many groups: the threads of a block, and the blocks on a multiprocessor, if it holds 2,048
+#: threads. So few rows stay in the L1 cache between their loops, and yet one block computes while another waits.
+LONG_ROWS = {4608: (MOST_THREADS, 2), 2048: (512, 3)}
 WARP = 32
 BUSY_THREADS = 1 << 15  # roughly what it takes to fill a large GPU
 UNROLLED_TURNS = 8  # up to this many, a thread's loops are unrolled, and its loads stay in registers between them
@@ -22,7 +26,7 @@ UNROLLED_TURNS = 8  # up to this many, a thread's loops are unrolled, and its lo
 class CudaPrinter(Printer):
     def __init__(self, program: Program, any_size: bool = False, *, alone: bool = True) -> None:
         super().__init__(program, program.row_rank or 0, any_size)
-        self.by_rows, self.threads = program.row_rank is not None, THREADS
+        self.by_rows, self.threads, self.resident = program.row_rank is not None, THREADS, 0
         across = self.runs_across_rows
         self.vector, self.has_tail = (1, False) if across else self._choose_vector()
         self.group_axes = [*self.axes[self.row_rank : -1], -(-self.axes[-1] // self.vector)]
@@ -30,8 +34,10 @@ class CudaPrinter(Printer):
         if not self.reduces:
             self.lanes = self.groups
         else:
-            if alone and not across and self.groups >= 2 * MOST_THREADS:
+            if alone and not across and self.groups >= min(LONG_ROWS):
                 self.threads = MOST_THREADS
+                if not self.column_reduces and self.rows > FEW_ROWS and driver.capability() in (70, 80, 90, 100):
+                    self.threads, self.resident = LONG_ROWS[max(n for n in LONG_ROWS if n <= self.groups)]
             wanted = self.threads if self.groups > UNROLLED_TURNS * WARP else WARP
             if across:
                 wanted = min(WARP, BUSY_THREADS // (1 if any_size else self.rows))
@@ -81,6 +87,17 @@ class CudaPrinter(Printer):
         lines += self.loop("row", f"task * {count}", f"(task + 1) * {count}", body)
         return lines + self._turns(stores)
 
+    @property
+    def launch_bounds(self) -> str:
+        """The compiler keeps to as few registers as it takes for the blocks that should be resident."""
+        return f"__launch_bounds__({self.threads}{f', {self.resident}' if self.resident else ''})"
+
+    def combine(self, i: int, accumulator: str, value: str | None = None) -> str:
+        each = self.instructions[i]
+        if each.name == "amax" and self.start(i)[0] == "float":
+            return f"{accumulator} = mg_larger({accumulator}, {value or self.name(each.args[0])});"
+        return super().combine(i, accumulator, value)
+
     def running(self, i: int) -> str:
         return f"running_{i}[turn].at[{'v' if self.vector > 1 else 0}]"
 
@@ -110,19 +127,23 @@ class CudaPrinter(Printer):
         """The lanes of a row take its groups of columns in turns."""
         lines = [f"const {self.index_type} group = turn * {self.lanes} + lane;"]
         lines += block(f"if (group < {self.groups})", body) if self.groups % self.lanes else body
-        unroll = "#pragma unroll" if self.turns <= UNROLLED_TURNS else "#pragma unroll 4"
+        unroll = "#pragma unroll" if self.turns <= UNROLLED_TURNS and not self.resident else "#pragma unroll 4"
         return [unroll, *self.loop("turn", 0, self.turns, lines)]
+
+    def _column_axes(self) -> list[str]:
+        """Define the axes for the first of this thread's columns."""
+        *outer, inner = unravel("group" if self.by_rows else "thread", self.group_axes)
+        if self.vector == 1:
+            return self.define_axes(self.row_rank, [*outer, inner])
+        first = f"const {self.index_type} first = {inner} * {self.vector};"
+        return [*self.define_axes(self.row_rank, outer), first, *self.define_axes(self.last, ["first"])]
 
     def _columns(self, body: list[int], extra: list[str]) -> list[str]:
         """This thread's columns."""
-        *outer, inner = unravel("group" if self.by_rows else "thread", self.group_axes)
-        lines = self.define_axes(self.row_rank, outer)
+        lines = self._column_axes()
         if self.vector == 1:
-            lines += self.define_axes(self.last, [inner])
             work = [*map(self.statement, body), *extra]
         else:
-            lines.append(f"const {self.index_type} first = {inner} * {self.vector};")
-            lines += self.define_axes(self.last, ["first"])
             work = self._with_tail(body, extra) if self.has_tail else self._whole_vector(body, extra)
         lines += self._by_stretch(work) if any(self.instructions[i].kind == "in_range" for i in body) else work
         return self._turns(lines) if self.by_rows else lines

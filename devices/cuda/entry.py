@@ -34,7 +34,7 @@ class EntryPoint(NamedTuple):
 
     def source(self, name: str) -> str:
         printers = _printers(self.programs)
-        lines = ["mg_await_earlier_kernels();", *["if (*fault) return;"] * self.writes_state]
+        lines = ["mg_await_earlier_kernels();", *["if (*mg_awaited(fault)) return;"] * self.writes_state]
         if self.from_table:
             # The table: each kernel's first block; then where its record is; then the records, each the
             # number of a program and its pointers.
@@ -45,10 +45,10 @@ class EntryPoint(NamedTuple):
                 pointers = ", ".join(f"({kind})record[{slot + 1}]" for slot, kind in enumerate(printer.pointer_types()))
                 lines.append(f"if (record[0] == {i}) return {name}_{i}(blockIdx.x - table[which], fault, {pointers});")
         else:
-            # With __restrict__ here, loads would count as those of constants, and could move before the wait.
             parameters = [f"{kind} b{slot}" for slot, kind in enumerate(printers[0].pointer_types())]
-            lines.append(f"{name}_0(blockIdx.x, fault, {', '.join(f'b{slot}' for slot in range(len(parameters)))});")
-        head = f'extern "C" __global__ void __launch_bounds__({printers[0].threads}) {name}'
+            pointers = ", ".join(f"mg_awaited(b{slot})" for slot in range(len(parameters)))
+            lines.append(f"{name}_0(blockIdx.x, fault, {pointers});")
+        head = f'extern "C" __global__ void {printers[0].launch_bounds} {name}'
         head += f"(int* fault, {', '.join(parameters)})"
         functions = [printer.function(f"{name}_{i}") for i, printer in enumerate(printers)]
         return "\n\n".join([*functions, "\n".join(block(head, lines))])

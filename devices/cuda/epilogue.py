@@ -2,6 +2,9 @@
 
 It is the code of dialect.py, with two changes. The threads walk a tile's rows and columns, not the whole grid's. And a
 load of the product reads the tile in shared memory.
+
+A plain kernel hides the wait for memory behind its 2,048 threads on each multiprocessor. The finishers are a few
+hundred. So each makes the loads for its next row before it works on the present one.
 """
 
 import itertools
@@ -10,7 +13,7 @@ import operator
 
 from minigrad.base import Layout, Window
 from minigrad.compiler import FusedKernel
-from minigrad.compiler.printer import block, unravel
+from minigrad.compiler.printer import block, memory_type, unravel
 from minigrad.devices.cuda.dialect import WARP, CudaPrinter
 
 FEWEST_LANES = 8  # with 16 bytes each, they cover a cache line
@@ -43,24 +46,45 @@ class TilePrinter(CudaPrinter):
             self.lanes *= 2
         self.turns = -(-groups // self.lanes)
         self._groups_in_tile = groups
+        loads = ((i, self.instructions[i]) for i in self._of_kind("load"))
+        moving = [i for i, x in loads if x.slot not in self._starts and not x.args and any(x.strides[:rank])]
+        self._early = [i for i in moving if self._is_wide(i) or not self.per_element[i]]
 
     def function(self, name: str) -> str:
         """A device function for one finisher and one tile."""
         count, start, end = self.program.combined_rows, self._first, self._first + self.columns
-        task = "task" if self.column_reduces else "row"
-        row = self.define_axes(0, unravel("row", self.axes[: self.row_rank])) + self.row()
-        steps = (
-            f"{task} < min(tile.top + {self._height}, {self.rows}) / {count}; {task} += {self.threads // self.lanes}"
-        )
-        head = f"for ({self.index_type} {task} = (unsigned)tile.top / {count} + finisher / {self.lanes}; {steps})"
+        task, stride = "task" if self.column_reduces else "row", self.threads // self.lanes
+        following = f"row + {stride}" if count == 1 else f"row + ((row + 1) % {count} ? 1 : {(stride - 1) * count + 1})"
+        row = ["const Loaded now = next;", f"load({following});", *self._row_axes(), *self.row()]
+        head = f"for (int {task} = start; {task} < bottom / {count}; {task} += {stride})"
         lines = [
             f"if (tile.left + {self._width} <= {start} || tile.left >= {end}) return;",
-            f"const int lane = finisher % {self.lanes};",
+            f"const int lane = finisher % {self.lanes}, start = (unsigned)tile.top / {count} + finisher / {self.lanes};",
+            f"const int bottom = min(tile.top + {self._height}, {self.rows});",
+            *self._loader(),
+            f"load(start * {count});",
+            "tile.wait_until_finished();",
             "#pragma unroll 1",
             *block(head, self._combining_rows(row) if self.column_reduces else row),
         ]
         pointers = [f"{kind} __restrict__ {self.pointers[slot]}" for slot, kind in enumerate(self.pointer_types())]
         return "\n".join(block(f"MG_INLINE void {name}(Tile tile, unsigned finisher, {', '.join(pointers)})", lines))
+
+    def _row_axes(self) -> list[str]:
+        return self.define_axes(0, unravel("(unsigned)row", self.axes[: self.row_rank]))
+
+    def _loader(self) -> list[str]:
+        """Declare `next`, and the function `load` that fills it for a row."""
+        fields, lines, packs = [], ["if (row >= bottom) return;", *self._row_axes()], []
+        for i in self._early:
+            if self.per_element[i]:
+                fields.append(f"{self._pack_type(i)} pack_{i}[{self.turns}];")
+                packs.append(f"next.pack_{i}[turn] = {super()._pack_in_memory(i)};")
+            else:
+                fields.append(f"{memory_type(self.instructions[i].dtype)} x_{i};")
+                lines.append(f"next.x_{i} = {super().element(i)};")
+        lines += self._turns([*self._column_axes(), *packs]) if packs else []
+        return [f"struct Loaded {{ {' '.join(fields)} }} next;", *block("const auto load = [&](int row)", lines), ";"]
 
     def fetches(self, pointers: list[str]) -> list[str]:
         """Statements that ask for the part of `row` from `left` on, of each matrix that it loads in order."""
@@ -95,10 +119,14 @@ class TilePrinter(CudaPrinter):
         return f"in_tile(tile, row, {column}{f' + {last_axis} * {each.strides[-1]}' if each.strides[-1] else ''})"
 
     def element(self, i: int) -> str:
+        if i in self._early and not self.per_element[i]:
+            return f"now.x_{i}"
         is_in_tile = self.instructions[i].slot in self._starts and not self._is_wide(i)
         return f"*{self._in_tile(i, f'i{self.last}')}" if is_in_tile else super().element(i)
 
     def _pack_in_memory(self, i: int) -> str:
+        if i in self._early:
+            return f"now.pack_{i}[turn]"
         if self.instructions[i].slot not in self._starts:
             return super()._pack_in_memory(i)
         return f"*(const {self._pack_type(i)}*){self._in_tile(i, 'first')}"

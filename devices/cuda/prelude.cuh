@@ -37,11 +37,38 @@ MG_INLINE void mg_await_earlier_kernels() {
 #endif
 }
 
+// The same pointer. Through a kernel's own parameter, the compiler may read memory as a constant, and before that wait.
+template <typename T>
+MG_INLINE T* mg_awaited(T* pointer) {
+  size_t address = __cvta_generic_to_global(pointer);
+  asm volatile("" : "+l"(address));
+  return (T*)__cvta_global_to_generic(address);
+}
+
 // N neighbouring elements, read or written 16 bytes at a time.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
+
+// The larger of two numbers, or NaN if either is.
+MG_INLINE float mg_larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return (a > b) | (a != a) ? a : b;
+#endif
+}
+
+// 1 / x for x >= 1. A division branches for rare cases, and a thread then cannot work on several elements at once.
+#define mg_invertf mg_invertf
+MG_INLINE float mg_invertf(float x) {
+  float guess;
+  x *= 0.25f;  // so that the guess is no subnormal number
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return 0.25f * fmaf(guess, fmaxf(fmaf(-x, guess, 1), -1), guess);  // a step of Newton's method; for inf it adds 0
+}
 
 // 16-bit floats round to nearest, ties to even.
 MG_INLINE float mg_round_bfloat16(float x) {

@@ -22,7 +22,6 @@ from minigrad.devices.cuda.tuning import Work
 BOX, WARPGROUP = 64, 128  # as in hopper.cuh
 ALIGNED = 8  # elements. The copy engine needs lines that start on multiples of 16 bytes.
 SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 6
-WIDEST_SUMS = 256  # columns that fit in one warpgroup's registers
 MOST_POINTERS = 256  # a kernel's parameters must fit in 4 kB
 
 
@@ -31,21 +30,23 @@ class Shape(NamedTuple):
 
     rows: int
     columns: int
+    multipliers: int
     finishers: int
     cluster: int = 1
     slots: int = 1
-    fetch: int = 2
-    bulk: int = 1
-    turns: int = 4
+    fetch: int = 0
+    bulk: int = 0
+    turns: int = 2
     most: int = MOST_STAGES
 
     @property
-    def width(self) -> int:
-        return self.columns if self.columns <= WIDEST_SUMS else self.columns // 2
+    def groups(self) -> int:
+        return 1 + self.multipliers + self.finishers
 
     @property
-    def multipliers(self) -> int:
-        return self.rows // BOX * self.columns // self.width
+    def width(self) -> int:
+        """Of one wgmma. Its sums and 26 more must fit in the registers that each thread starts with."""
+        return max(n for n in (64, 128, 192, 256) if self.columns % n == 0 and n // 2 + 26 <= 64 // self.groups * 8)
 
     @property
     def stages(self) -> int:
@@ -58,9 +59,10 @@ class Shape(NamedTuple):
         """Can an epilogue with this tiling run on it, in a product of that many columns?"""
         own, part = self.columns // tiling.parts, columns // tiling.parts
         has_spans = own % tiling.span == 0 or own >= part
-        return self.columns % (tiling.parts * BOX) == part % ALIGNED == self.rows % tiling.rows == 0 and has_spans
+        has_parts = self.columns % (tiling.parts * BOX) == 0 and (tiling.parts == 1 or part % ALIGNED == 0)
+        return has_spans and has_parts and self.rows % tiling.rows == 0
 
-    def count(self, product: Window, parts: int) -> int:
+    def tiles(self, product: Window, parts: int) -> int:
         """How many tiles cover the product."""
         rows, columns = product.shape
         return -(-rows // (self.rows * self.cluster)) * self.cluster * -(-columns // parts // (self.columns // parts))
@@ -81,10 +83,30 @@ def shapes_for(call: ExternCall, tiling: Tiling) -> list[Shape]:
     (a, b, *_), (c,) = call.inputs, call.results
     if driver.capability() != 90 or c.ndim != 2 or not a.dtype is c.dtype in dtypes.FLOATS16:
         return []
-    if c.shape[0] < BOX or _runs_across(a, 1) or not all(map(_is_a_matrix_of_lines, (a, b, c))):
+    if c.shape[0] < BOX or not all(map(_is_a_matrix_of_lines, (a, b, c))):
         return []
-    shapes = [Shape(128, 256, 2), Shape(128, 128, 4), Shape(64, 384, 2, 2)]
-    return [x for x in shapes if x.suits(tiling, c.shape[1])][:2]
+    is_small = c.numel <= 2 * BOX * BOX * driver.multiprocessors()
+    if not tiling.firsts:
+        if is_small:
+            return [Shape(64, 64, 1, 1)] if a.shape[1] <= 2048 else []
+        return [] if _runs_across(a, 1) else [Shape(128, 128, 1, 1, 1, 2), Shape(128, 192, 2, 1, 2)]
+    if _runs_across(a, 1):
+        return []
+    if is_small:
+        return [x for x in SMALL if x.suits(tiling, c.shape[1])][:1]
+    return [x for x in LARGE if x.suits(tiling, c.shape[1])][:4]
+
+
+SMALL = [Shape(64, 64, 1, 4), Shape(64, 128, 1, 4), Shape(64, 256, 1, 3)]
+LARGE = [
+    Shape(128, 128, 1, 3, 1, 2),
+    Shape(128, 128, 1, 3, 1, 2, fetch=1),
+    Shape(128, 128, 1, 4, 1, 2),
+    Shape(128, 256, 2, 2, 2),
+    Shape(64, 384, 1, 2, 2),
+    Shape(64, 384, 1, 2, 2, fetch=1),
+    Shape(64, 384, 1, 3, 2, fetch=1),
+]
 
 
 def carries(call: ExternCall, tiling: Tiling) -> bool:
@@ -129,7 +151,7 @@ def source(call: ExternCall, shape: Shape, name: str) -> KernelSource:
     sizes |= {"a_across": _runs_across(a, 1), "b_across": _runs_across(b, 0)}
     sizes |= {"has_addend": len(addend), "addend_row": addend[0].strides[0] if addend else 0}
     sizes |= {"kept_start": kept.start, "kept_end": kept.stop}
-    sizes |= {field: getattr(shape, field) for field in (*shape._fields, "width", "multipliers", "stages")}
+    sizes |= {field: getattr(shape, field) for field in (*shape._fields, "width", "stages")}
     template = KernelSource.of("matmul.cu", number_type("T", a.dtype), *macros, _add_product(shape, half), **sizes)
     return KernelSource("\n".join([template.text, *functions]))
 
@@ -149,12 +171,13 @@ class Rival(NamedTuple):
         maps = [driver.map_of_boxes(address(x), x.shape, x.strides, BOX) for x in (a, b, c)]
         pointers = [address(*addend) if addend else 0, *(at for kernel in kernels for at in kernel.pointers(address))]
         arguments = b"".join([*maps, struct.pack(f"{len(pointers)}Q", *pointers), bytes(128)])  # the struct is padded
-        blocks = min(shape.count(c, tiling.parts), driver.multiprocessors() // shape.cluster * shape.cluster)
-        function, groups = module_of(self.source).get_function(self.name), 1 + shape.multipliers + shape.finishers
-        return early(function, [arguments], blocks, WARPGROUP * groups, shape.shared_bytes(shape.stages))
+        blocks = min(shape.tiles(c, tiling.parts), driver.multiprocessors() // shape.cluster * shape.cluster)
+        function = module_of(self.source).get_function(self.name)
+        return early(function, [arguments], blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages))
 
 
 def rivals(call: ExternCall, name: str) -> list[Rival]:
     """What to race against cuBLASLt for a step's call. `name` is for the kernel."""
-    shapes = shapes_for(call, call.epilogue.tiling) if call.epilogue else []
+    is_built_in = call.kernel is not None and call.kernel.carries is carries
+    shapes = shapes_for(call, _epilogue_of(call).tiling) if is_built_in and call.results[0].ndim == 2 else []
     return [Rival(call, shape, name, source(call, shape, name)) for shape in shapes]

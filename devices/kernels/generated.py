@@ -67,7 +67,7 @@ class Generated:
         graph = graph_of(functools.partial(self._forward, *inputs, **attrs), [x for x in inputs if x is not None])
         scheduled = schedule(graph)
         kernels: list[FusedKernel] = []
-        for batch in scheduled.launches:
+        for batch in (*scheduled.tables, *scheduled.launches):
             assert isinstance(batch, Batch), f"{self.op} does not fuse"
             kernels += batch.kernels
         if any(kernel.program.can_fault for kernel in kernels):

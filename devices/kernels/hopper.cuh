@@ -89,10 +89,13 @@ MG_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "
 MG_INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Until at most PENDING groups of products are unfinished.
-template <int PENDING, int COUNT>
-MG_INLINE void wait_for_products(float (&sums)[COUNT]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-  if (!PENDING) _Pragma("unroll") for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+template <int PENDING>
+MG_INLINE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// The compiler moves no use of these sums across this point.
+template <int COUNT>
+MG_INLINE void pin(float (&sums)[COUNT]) {
+  _Pragma("unroll") for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // A warp rounds 16 x 16 sums and stores them. Each thread has eight of them, and names where half of a row goes.

@@ -21,7 +21,8 @@ struct Arguments {
 
 struct Tile {
   int top, left;  // `left` is a column of a part
-  int slot;       // where it lies in shared memory
+  int slot, barrier, lap;  // where it will lie in shared memory, and what says that it does
+  __device__ void wait_until_finished() const { wait(barrier, lap); }
 };
 
 // What the compiler prints. `fetch_row` asks early for the memory that the epilogue will read in one row of a tile.
@@ -107,40 +108,47 @@ MG_INLINE void release(Stages stage) {
   if (lane < CLUSTER) CLUSTER == 1 ? arrive(stage.free()) : arrive_in_block(stage.free(), lane);
 }
 
-// A warpgroup has the sums of 64 x WIDTH elements of the tile in its registers. A warp has 16 of those rows.
+// The multipliers share out a tile's rows. Each has its sums in registers, in pieces of 64 x WIDTH. A warp has 16 of a
+// piece's rows, and a thread has two neighbours out of every eight columns in two of those.
+constexpr int OWN_ROWS = ROWS / MULTIPLIERS, PIECES = OWN_ROWS / BOX * (COLUMNS / WIDTH);
+
 MG_INLINE void multiply(const Arguments& a, int group) {
-  const int lane = threadIdx.x % 32, top = group % (ROWS / BOX) * BOX, left = group / (ROWS / BOX) * WIDTH;
-  const int warp_top = top + threadIdx.x / 32 % 4 * 16;
-  float sums[WIDTH / 2];
+  const int lane = threadIdx.x % 32, warp_top = threadIdx.x / 32 % 4 * 16;
+  const auto top = [&](int piece) { return group * OWN_ROWS + piece / (COLUMNS / WIDTH) * BOX; };
+  const auto left = [&](int piece) { return piece % (COLUMNS / WIDTH) * WIDTH; };
+  float sums[PIECES][WIDTH / 2];
   Stages stage;
   Slots slot;
   EACH_TILE(number) {
     const Tile tile = tile_at(number);
-    if (HAS_ADDEND) EACH(i, WIDTH / 4) {
-      const int64_t row = min(tile.top + warp_top + lane / 4 + i % 2 * 8, M - 1);
-      const int column = min(column_in_c(tile, left + i / 2 * 8) + lane % 4 * 2, N - 2);
+    if (HAS_ADDEND) EACH(p, PIECES) EACH(i, WIDTH / 4) {
+      const int64_t row = min(tile.top + top(p) + warp_top + lane / 4 + i % 2 * 8, M - 1);
+      const int column = min(column_in_c(tile, left(p) + i / 2 * 8) + lane % 4 * 2, N - 2);
       const Pack<T, 2> pair = *(const Pack<T, 2>*)(a.addend + row * ADDEND_ROW + column);
-      sums[2 * i] = T_read(pair.at[0]), sums[2 * i + 1] = T_read(pair.at[1]);
+      sums[p][2 * i] = T_read(pair.at[0]), sums[p][2 * i + 1] = T_read(pair.at[1]);
     }
+    EACH(p, PIECES) pin(sums[p]);
 
     Stages previous;
     _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, previous = stage, stage.advance()) {
       stage.wait_until_full();
       begin_products();
-      EACH(i, 4) {
-        const uint64_t from_a = describe(stage.place() + top * LINE_BYTES, A_ACROSS, i);
-        const uint64_t from_b = describe(stage.place() + A_BYTES + left * LINE_BYTES, B_ACROSS, i);
-        ADD_PRODUCT(sums, from_a, from_b, int(HAS_ADDEND || step || i));  // or else it overwrites the sums
+      EACH(i, 4) EACH(p, PIECES) {
+        const uint64_t from_a = describe(stage.place() + top(p) * LINE_BYTES, A_ACROSS, i);
+        const uint64_t from_b = describe(stage.place() + A_BYTES + left(p) * LINE_BYTES, B_ACROSS, i);
+        ADD_PRODUCT(sums[p], from_a, from_b, int(HAS_ADDEND || step || i));  // or else it overwrites the sums
       }
       end_products();
-      wait_for_products<1>(sums);
+      wait_for_products<1>();
       if (step) release(previous);
     }
-    wait_for_products<0>(sums);
+    wait_for_products<0>();
+    EACH(p, PIECES) pin(sums[p]);
     release(previous);
 
     slot.wait_until_free();
-    EACH(j, WIDTH / 16) store_sums(place_of(slot.place(), warp_top + lane % 16, left + j * 16 + lane / 16 * 8), sums + 8 * j);
+    EACH(p, PIECES) EACH(j, WIDTH / 16)
+      store_sums(place_of(slot.place(), top(p) + warp_top + lane % 16, left(p) + j * 16 + lane / 16 * 8), sums[p] + 8 * j);
     show_to_copy_engine();
     arrive(slot.full());
     slot.advance();
@@ -159,16 +167,18 @@ MG_INLINE void finish(const Arguments& a, int finisher) {
   if (FETCH == 2) fetch_tile(a, blockIdx.x / CLUSTER, finisher);
   EACH_TILE(number) {
     Tile tile = tile_at(number);
-    tile.slot = slot.place();
-    if (FETCH == 1) fetch_tile(a, number, finisher);
-    slot.wait_until_full();
-    if (FETCH == 2) fetch_tile(a, number + gridDim.x / CLUSTER, finisher);
-    if (finisher == 0) EACH(j, COLUMNS / BOX) EACH(i, ROWS / BOX) {
-      const int column = column_in_c(tile, j * BOX);
-      if (column < KEPT_END && column + BOX > KEPT_START)
-        start_storing(a.c, tile.top + i * BOX, column, place_of(tile.slot, i * BOX, j * BOX));
+    tile.slot = slot.place(), tile.barrier = slot.full(), tile.lap = slot.lap;
+    if (FETCH) fetch_tile(a, number + (FETCH - 1) * gridDim.x / CLUSTER, finisher);
+    if (KEPT_END && finisher < 32) {
+      tile.wait_until_finished();
+      if (finisher == 0) EACH(j, COLUMNS / BOX) EACH(i, ROWS / BOX) {
+        const int column = column_in_c(tile, j * BOX);
+        if (column < KEPT_END && column + BOX > KEPT_START)
+          start_storing(a.c, tile.top + i * BOX, column, place_of(tile.slot, i * BOX, j * BOX));
+      }
     }
     epilogue(a, tile, finisher);
+    tile.wait_until_finished();  // in case the epilogue had no work here
     if (finisher == 0) wait_for_stores();
     arrive(slot.free());
     slot.advance();
@@ -179,7 +189,7 @@ MG_INLINE void finish(const Arguments& a, int finisher) {
 
 // It has a warpgroup for the loader, then MULTIPLIERS and FINISHERS of them.
 constexpr int GROUPS = 1 + MULTIPLIERS + FINISHERS, REGISTERS = 512 / GROUPS / 8 * 8;
-constexpr int FOR_LOADING = 24, FOR_MULTIPLYING = WIDTH / 2 + 24;
+constexpr int FOR_LOADING = 24, FOR_MULTIPLYING = PIECES * WIDTH / 2 + 32;
 constexpr int LEFT_OVER = (GROUPS * REGISTERS - FOR_LOADING - MULTIPLIERS * FOR_MULTIPLYING) / FINISHERS / 8 * 8;
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1) CLUSTER_SIZE NAME(MG_ARGUMENTS(Arguments) a) {

@@ -26,6 +26,7 @@ from minigrad.devices.cuda.launch import CudaKernel, LibraryCall, Race, zeroing
 from minigrad.plugins import register_kernel
 
 LARGE_FLOPS, TUNED_ALGORITHMS = 2e9, 8  # a product this large has that many algorithms timed
+CUT_FLOPS = 5e8  # a smaller one is not worth a second launch
 
 
 def tile_types(dtype: DType, result: DType) -> tuple[str, ...]:
@@ -75,11 +76,16 @@ def _unit(x: Meta | Window) -> int:
 
 
 def _is_cut(a: Meta | Window, b: Meta | Window) -> bool:
-    return (a.dtype in dtypes.FLOATS16 or cublas.uses_tf32(a.dtype)) and a.ndim == b.ndim == 2 and _is_large(a, b)
+    return (
+        (a.dtype in dtypes.FLOATS16 or cublas.uses_tf32(a.dtype))
+        and a.ndim == b.ndim == 2
+        and 2 * multiply_adds(a, b) >= CUT_FLOPS
+    )
 
 
 def _pitch(length: int, a: Meta, b: Meta) -> int:
-    return -(-length // _unit(a)) * _unit(a) if _is_cut(a, b) and length > _unit(a) else length
+    has_tiles = a.dtype in dtypes.FLOATS16 and a.ndim == b.ndim == 2 and a.shape[0] >= tensor_cores.BOX
+    return -(-length // _unit(a)) * _unit(a) if (has_tiles or _is_cut(a, b)) and length > _unit(a) else length
 
 
 def cublas_adds(depth: int, columns: int, itemsize: int) -> bool:

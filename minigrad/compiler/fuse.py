@@ -62,7 +62,7 @@ class Fusion:
     """Joins the loops of `work` as it is made. `groups` is the result, and `dag` the order that they must keep."""
 
     def __init__(self, work: list[Loop | ExternCall], updates: Container[GraphBuffer] = ()) -> None:
-        """`updates` are the new values of state. An epilogue makes none, so that a device may run it just to time it."""
+        """`updates` are the new values of state. No epilogue makes one, so a device may run it just to time it."""
         self.group_of: dict[Loop | ExternCall, Group] = {}
         self.groups: dict[Group, None] = {}  # an ordered set
         self.dag: Dag[Group] = Dag()

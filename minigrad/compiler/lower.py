@@ -26,7 +26,7 @@ from minigrad.compiler.backend import Backends, own_backend
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Relayout, apply, constant, index, load, nests
 from minigrad.compiler.graph import Graph, Node, Origin, Var, without_dead_code
 from minigrad.compiler.lower_call import lower_call, lower_matmul_with_epilogue, window_of
-from minigrad.compiler.lower_concat import joined_results, lower_concat, only_called
+from minigrad.compiler.lower_concat import lower_concat, only_called, pieces_from_calls
 from minigrad.compiler.lower_reduction import lower_reduction
 from minigrad.compiler.native import ExternCall
 from minigrad.core.op import OPS
@@ -50,7 +50,9 @@ class Lowering:
         self.values = {var: load(buffer) for var, buffer in self.inputs.items()}
         self.views: dict[Var, Node] = {}  # applied at each use, since what they look at may be stored meanwhile
         self.checks: set[Hashable] = {None}  # the index checks that calls have made; see NativeKernel.checks
-        self.only_called, self.joined_results = only_called(graph), joined_results(graph)
+        self.only_called = only_called(graph)
+        self.pieces = pieces_from_calls(graph, self.only_called)
+        self.begun_cats: dict[Var, GraphBuffer] = {}  # into which calls have stored such pieces
         self.half_weights = {graph.outputs[x.output] for x in graph.updates if x.rounds}  # the new values of those
 
     def can_compute(self, *metas: Meta) -> bool:

@@ -37,24 +37,24 @@ def lower_call(state: Lowering, node: Node) -> ExternCall:
     inputs = [_operand(state, x, kernel, node.metas) if type(x) is Var else x for x in node.inputs]
     metas = [var.meta for var in node.outputs]
     strides = kernel.result_strides(inputs, metas) if kernel else [contiguous_strides(x.shape) for x in metas]
-    results = _side_by_side(state, node, kernel) or [*map(new_window, node.outputs, strides)]
+    placed = _places_in_cats(state, node, kernel)
+    results = [placed.get(var) or new_window(var, each) for var, each in zip(node.outputs, strides, strict=True)]
     state.work.append(call := ExternCall(node, inputs, results, kernel))
     state.values.update((var, load_window(x)) for var, x in zip(node.outputs, results, strict=True))
     return call
 
 
-def _side_by_side(state: Lowering, node: Node, kernel: NativeKernel | None) -> list[Window] | None:
-    """The results' places in their cat, if they have one and the kernel can write there."""
-    if not (kernel and len(kernel.follows) == len(node.outputs) and node.outputs in state.joined_results):
-        return None
-    whole, places = state.joined_results[node.outputs]
-    buffer, pairs = GraphBuffer(whole.meta, var=whole), zip(node.outputs, places, strict=True)
-    with contextlib.suppress(NotStridedError):
-        windows = [window_of(load(buffer)._replace(layout=place), var.meta) for var, place in pairs]
-        if all(kernel.can_read(x, node.metas) for x in windows):
-            state.values[whole] = load(buffer)
-            return windows
-    return None
+def _places_in_cats(state: Lowering, node: Node, kernel: NativeKernel | None) -> dict[Var, Window]:
+    """For each result that is a piece of a cat, its place there, if the kernel can write it."""
+    placed = {}
+    for var in node.outputs if kernel and len(kernel.follows) == len(node.outputs) else ():
+        if kernel and var in state.pieces:
+            whole, place = state.pieces[var]
+            buffer = state.begun_cats.get(whole) or GraphBuffer(whole.meta, "{} is stored piece by piece", var=whole)
+            with contextlib.suppress(NotStridedError):
+                if kernel.can_read(window := window_of(load(buffer)._replace(layout=place), var.meta), node.metas):
+                    placed[var], state.begun_cats[whole] = window, buffer
+    return placed
 
 
 def lower_matmul_with_epilogue(state: Lowering, node: Node) -> None:

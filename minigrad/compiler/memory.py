@@ -75,7 +75,8 @@ def plan_arenas(step: Schedule, elsewhere: Container[GraphBuffer]) -> tuple[dict
     """Each buffer's offset, and each device's arena size. State and constants live `elsewhere`."""
     launched = [[*launch.writes, *launch.reads] for launch in step.launches]
     touched = {buffer for buffers in launched for buffer in buffers}
-    uses = [[buffer for buffer in step.inputs.values() if buffer in touched], *launched, [*step.results.values()]]
+    tables = [buffer for launch in step.tables for buffer in launch.writes]  # they outlive a run
+    uses = [[*tables, *(x for x in step.inputs.values() if x in touched)], *launched, [*tables, *step.results.values()]]
     last_use = _last_uses(uses, step)
     offsets: dict[GraphBuffer, int] = {}
     arenas: dict[Device, _Arena] = defaultdict(_Arena)

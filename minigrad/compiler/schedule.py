@@ -32,12 +32,15 @@ from minigrad.compiler.passes import PASSES
 from minigrad.compiler.program import FusedKernel, build_kernel
 from minigrad.compiler.tiles import columns_read
 
+TABLE_BYTES = 1 << 20  # a larger value is computed in each run, so that it need not hold its memory for good
+
 
 @dataclass
 class Schedule:
     """A compiled graph, before it has any memory or machine code."""
 
     launches: list[Launch]
+    tables: list[Launch]  # they compute small values that are the same in every run, so they need to run only once
     inputs: dict[Var, GraphBuffer]
     results: dict[Var, GraphBuffer]  # the outputs that are handed out after a run
     backends: Backends
@@ -55,7 +58,7 @@ class Schedule:
     @property
     def kernels(self) -> list[FusedKernel]:
         """The fused kernels of all launches."""
-        return [kernel for launch in self.launches for kernel in launch.kernels]
+        return [kernel for launch in (*self.tables, *self.launches) for kernel in launch.kernels]
 
     def source(self) -> str:
         """The code of each distinct kernel, in its device's language."""
@@ -77,9 +80,11 @@ def schedule(
         if not order.write_in_place(old, new):
             order.write_afterwards(old, new, copy(lowered, new, old))
     launches = order.launches(kept := {*lowered.outputs, *lowered.inputs.values()})
-    overwrite_dead_values(launches, kept, backends)
+    tables = [x for x in launches if order.tables.issuperset(x.writes)]
+    launches = [x for x in launches if x not in tables]
+    overwrite_dead_values(launches, kept | order.tables, backends)
     buffers = dict(zip(given.outputs, lowered.outputs, strict=False))  # a pass may add outputs after these
-    return Schedule(launches, lowered.inputs, buffers, backends, graphs, graph, lowered.work, fusion)
+    return Schedule(launches, tables, lowered.inputs, buffers, backends, graphs, graph, lowered.work, fusion)
 
 
 def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
@@ -90,6 +95,12 @@ def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
     stores = [loop.store for loop in group.loops if loop.target is new]
     loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
     return not loads or (len(stores) == 1 and not group.columns and loads == set(stores))
+
+
+def _makes_tables(kernel: FusedKernel, tables: Container[GraphBuffer]) -> bool:
+    """Does it store only small values, from nothing but constants and other tables?"""
+    is_fixed = all(x in kernel.writes or x in tables or x.constant is not None for x in kernel.buffers)
+    return is_fixed and not kernel.program.can_fault and sum(x.meta.nbytes for x in kernel.writes) <= TABLE_BYTES
 
 
 def _form(kernel: FusedKernel) -> object:
@@ -110,6 +121,7 @@ class _Order:
         self.may_fail = {group for group in fusion.groups if any(item.can_fault for item in group.work)}
         self.checked = fusion.barrier(self.may_fail)
         self._positions = itertools.count(len(fusion.group_of))
+        self.tables: set[GraphBuffer] = set()
 
     def _register(self, group: Group) -> None:
         for item in group.work:
@@ -148,7 +160,11 @@ class _Order:
         needed = kept | {buffer for buffer, groups in self.readers.items() if groups != self.writers[buffer]}
         needed |= {buffer for buffer, groups in self.writers.items() if len(groups) > 1}
         kernels = {group: build_kernel(group, needed) for group in self.dag.before if group.loops}
-        forms = {group: _form(kernel) for group, kernel in kernels.items()}
+        for group in sorted(kernels, key=lambda group: group.position):
+            if _makes_tables(kernel := kernels[group], self.tables):
+                if all(x not in kept and x.replaces is None and len(self.writers[x]) == 1 for x in kernel.writes):
+                    self.tables.update(kernel.writes)
+        forms = {group: (_form(x), x.writes[0] in self.tables) for group, x in kernels.items()}
         waiting = {group: len(earlier) for group, earlier in self.dag.before.items()}
         queue: list[tuple[int, Group]] = []
         ready: dict[object, list[Group]] = defaultdict(list)

@@ -37,7 +37,11 @@ class Plan:
 
     def __init__(self, capture: Capture, cells: Sequence[Cell], values: Sequence[Value]) -> None:
         scheduled = capture.schedule(_backend)
-        used = {buffer.memory for launch in scheduled.launches for buffer in (*launch.reads, *launch.writes)}
+        used = {
+            buffer.memory
+            for launch in (*scheduled.tables, *scheduled.launches)
+            for buffer in (*launch.reads, *launch.writes)
+        }
 
         self._arrays: dict[GraphBuffer, Any] = {}
         self.statics: dict[Var, StaticBuffer] = {}
@@ -84,7 +88,7 @@ class Plan:
             (var, buffer, None if buffer in self._passing else self._array(buffer).reshape(var.meta.shape))
             for var, buffer in ((var, scheduled.results[var]) for var in capture.results)
         ]
-        self._stages = self._build(scheduled.launches)
+        self._stages = self._build(scheduled.tables, scheduled.launches)
 
     def _array(self, buffer: GraphBuffer) -> Any:
         """The memory of a buffer. Unless it has other memory already, that is a part of the arena."""
@@ -104,13 +108,17 @@ class Plan:
             return self._address(target.buffer) + target.offset * target.meta.dtype.itemsize
         return target.meta.device.backend().address(self._array(target))
 
-    def _build(self, launches: list[Launch]) -> list[Callable[[], None]]:
-        """The stages of a run: segments of kernels that run without Python, and the calls of Python between them."""
+    def _build(self, tables: list[Launch], launches: list[Launch]) -> list[Callable[[], None]]:
+        """The stages of a run: segments of kernels that run without Python, and the calls of Python between them.
+
+        The `tables` are compiled along with them, and run now.
+        """
 
         def runs_on(launch: Launch) -> Device | None:
             return None if isinstance(launch, ExternCall) and not launch.native else launch.writes[0].meta.device
 
-        runs = [(device, list(run)) for device, run in itertools.groupby(launches, runs_on)]
+        once, runs = ([(at, list(run)) for at, run in itertools.groupby(each, runs_on)] for each in (tables, launches))
+        runs = once + runs
         built = {
             device: iter(device.backend().build([x for at, x in runs if at is device], self._address, self._arrays))
             for device in {device for device, _ in runs if device is not None}
@@ -124,7 +132,9 @@ class Plan:
             else:
                 labels = functools.cache(functools.partial(_labels, run))
                 stages.append(functools.partial(_run_segment, next(built[device]), device, labels))
-        return stages
+        for stage in stages[: len(once)]:
+            stage()
+        return stages[len(once) :]
 
     def run(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> list[Value]:
         """Update the states, and give the results. The caller holds `plan_lock`."""
