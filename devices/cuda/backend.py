@@ -28,10 +28,11 @@ from minigrad.compiler import (
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.common.planned import jobs_of
-from minigrad.devices.cuda import cudnn, driver, nvrtc, tensor_cores
+from minigrad.devices.cuda import cudnn, driver, nvrtc
 from minigrad.devices.cuda.entry import EntryPoint, SizedEntryPoint
 from minigrad.devices.cuda.launch import in_turn, sources_of, work_of
 from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
+from minigrad.devices.cuda.tensor_cores import OwnMatmul
 from minigrad.devices.cuda.tuning import Work, fastest
 from minigrad.jit.plans.costs import describe
 
@@ -65,24 +66,35 @@ class CudaBackend(Backend):
         entry_of = {x: EntryPoint.of(batch) for x, batch in batches.items()}  # an epilogue may run apart too
         names = {entry: _name(batches[x]) for x, entry in reversed(entry_of.items())}
         names = {entry: f"{name}_{i}" for i, (entry, name) in enumerate(names.items())}
-        rivals = {x: tensor_cores.rivals(x, _name(x)) if isinstance(x, ExternCall) else [] for x in launches}
+        calls = itertools.product([x for x in launches if isinstance(x, ExternCall)], (False, True))
+        own = {(x, fused): matmul for x, fused in calls if (matmul := OwnMatmul.of(x, with_epilogue=fused))}
+        sources = {(x, fused): KernelSource(each.source(_name(x, fused))) for (x, fused), each in own.items()}
 
         # Everything compiles side by side, the largest sources first.
         files = sharded([entry.source(name) for entry, name in names.items()], at_least=1)
         written = dict.fromkeys(source for job in jobs.values() for source in sources_of(job.launches))
-        written |= dict.fromkeys(rival.source for each in rivals.values() for rival in each)
+        written |= dict.fromkeys(sources.values())
         compiled = functools.partial(nvrtc.compile_kernels, architecture=driver.architecture())
         paths = in_parallel(lambda source: source.built(compiled), [*written, *map(KernelSource, files)])
         modules = [*map(nvrtc.load, files, paths[len(written) :])]
         functions = {x: modules[i % len(files)].get_function(name) for i, (x, name) in enumerate(names.items())}
 
+        load = functools.cache(nvrtc.load)
+
+        def raced(usual: Work, call: Any, fused: bool) -> Work:
+            """That work, unless our own matmul is faster."""
+            if (matmul := own.get((call, fused))) is None:
+                return usual
+            text = sources[call, fused].text
+            return fastest(
+                text, [lambda: usual, lambda: matmul.work(load(text).get_function(_name(call, fused)), address)]
+            )
+
         def work(launch: Launch) -> Work:
-            works = [work_of(jobs[launch], jobs[launch].launches)] if launch in jobs else []
+            works = [raced(work_of(jobs[launch], jobs[launch].launches), launch, False)] if launch in jobs else []
             if entry := entry_of.get(launch):
                 works.append(entry.launcher(batches[launch], functions[entry], address))
-            own = rivals[launch]
-            ways = [functools.partial(in_turn, works), *(functools.partial(x.work, address) for x in own)]
-            return fastest("\n".join(x.source.text for x in own), ways)
+            return raced(in_turn(works), launch, True)
 
         return [CudaSegment(segment, [*map(work, segment)], address) for segment in segments]
 
@@ -99,9 +111,10 @@ class CudaBackend(Backend):
         return prepare
 
 
-def _name(launch: Launch) -> str:
+def _name(launch: Launch, with_epilogue: bool = True) -> str:
     """What a profiler calls its kernel."""
-    return "_".join(re.findall("[A-Za-z0-9]+", describe(launch).replace(" in ", " ")))[:100]
+    text = describe(launch) if with_epilogue else describe(launch).partition(" + ")[0]
+    return "_".join(re.findall("[A-Za-z0-9]+", text.replace(" in ", " ")))[:100]
 
 
 def footprint(launch: Launch, address: Address) -> Footprint:

@@ -16,39 +16,57 @@ from minigrad.compiler import FusedKernel
 from minigrad.compiler.printer import block, memory_type, unravel
 from minigrad.devices.cuda.dialect import WARP, CudaPrinter
 
-FEWEST_LANES = 8  # with 16 bytes each, they cover a cache line
+LANES = (8, 16, WARP)  # that can share a row. Eight, with 16 bytes each, cover a cache line.
+MOST_TURNS, LOADED_SHARE = 2, 1 / 6  # the second is of a thread's registers, for the loads of its next row
 
 
 class TilePrinter(CudaPrinter):
-    """`threads` work on `height` rows and `width` columns of a part. The kernel's column 0 is the part's `first`."""
+    """`threads` work on a `tile` of rows by columns of a part. The kernel's column 0 is the part's `first`."""
 
     def __init__(
-        self, kernel: FusedKernel, product: Window, first: int, height: int, width: int, threads: int, turns: int
+        self, kernel: FusedKernel, product: Window, first: int, tile: tuple[int, int], threads: int, registers: int
     ) -> None:
-        program, rows = kernel.program, product.shape[0]
-        rank = [*itertools.accumulate(program.axes, operator.mul, initial=1)].index(rows)
+        program = kernel.program
+        rank = [*itertools.accumulate(program.axes, operator.mul, initial=1)].index(product.shape[0])
         super().__init__(program._replace(row_rank=rank))
         slots = enumerate(zip(kernel.buffers, kernel.starts, strict=True))
         self._starts = {slot: start for slot, (buffer, start) in slots if buffer is product.buffer}
-        self._first, self._height, self._width, self.threads = first, height, width, threads
+        self._first, (self._height, self._width), self.threads = first, tile, threads
         self.vector, self.has_tail = math.gcd(self.vector, self.axes[-1], first), False
         self.group_axes = [*self.axes[rank:-1], self.axes[-1] // self.vector]
         self.groups = self.columns // self.vector
-        self._is_whole = first == 0 and self.columns <= width  # does one tile have all its columns?
-        groups, tasks = self.groups if self._is_whole else width // self.vector, height // program.combined_rows
-        self.lanes = FEWEST_LANES
-        # Threads that exchange values must leave the loop over the rows together.
-        while self.lanes < WARP and (
-            groups > turns * self.lanes
-            or (threads > tasks * self.lanes and groups % (2 * self.lanes) == 0)
-            or (self.reduces and math.gcd(tasks, self.tasks) % (WARP // self.lanes))
-        ):
-            self.lanes *= 2
-        self.turns = -(-groups // self.lanes)
-        self._groups_in_tile = groups
+        self._is_whole = first == 0 and self.columns <= self._width  # does one tile have all its columns?
+        self._groups_in_tile = self.groups if self._is_whole else self._width // self.vector
         loads = ((i, self.instructions[i]) for i in self._of_kind("load"))
         moving = [i for i, x in loads if x.slot not in self._starts and not x.args and any(x.strides[:rank])]
         self._early = [i for i in moving if self._is_wide(i) or not self.per_element[i]]
+        for self.lanes in LANES:
+            self.turns = -(-self._groups_in_tile // self.lanes)
+            if self._has_enough_lanes(registers):
+                break
+
+    def _has_enough_lanes(self, registers: int) -> bool:
+        """With fewer lanes to a row, a thread finds its row's place less often, and has more loads on their way."""
+        tasks = self._height // self.program.combined_rows
+        if self.reduces and math.gcd(tasks, self.tasks) % (WARP // self.lanes):
+            return False  # the threads of a warp exchange values, so they must leave the loop over the rows together
+        if self.threads > tasks * self.lanes and self._groups_in_tile % (2 * self.lanes) == 0:
+            return False  # some would have no row
+        loaded = sum(self._copies(i) * self.instructions[i].dtype.itemsize for i in self._early if self.per_element[i])
+        return self.turns <= MOST_TURNS and loaded * self.vector / 4 <= LOADED_SHARE * registers
+
+    def _copies(self, i: int) -> int:
+        """For how many turns a load needs a place of its own. In RoPE's tables, every head reads the same."""
+        strides, sizes = self.instructions[i].strides[self.row_rank :], self.axes[self.row_rank :]
+        period = math.prod(sizes[next(axis for axis, stride in enumerate(strides) if stride) :])
+        return 1 if self.lanes * self.vector % period == 0 and not self._checks() else self.turns
+
+    def _checks(self) -> list[str]:
+        """What must hold for a turn's `group` to be one of the kernel's, and in the tile."""
+        checks = [f"turn * {self.lanes} + lane < {self._groups_in_tile}"] if self._groups_in_tile % self.lanes else []
+        if not self._is_whole and (self._first % self._width or self.columns % self._width):
+            checks.append(f"group < {self.groups}")  # a negative one has wrapped around
+        return checks
 
     def function(self, name: str) -> str:
         """A device function for one finisher and one tile."""
@@ -59,7 +77,8 @@ class TilePrinter(CudaPrinter):
         head = f"for (int {task} = start; {task} < bottom / {count}; {task} += {stride})"
         lines = [
             f"if (tile.left + {self._width} <= {start} || tile.left >= {end}) return;",
-            f"const int lane = finisher % {self.lanes}, start = (unsigned)tile.top / {count} + finisher / {self.lanes};",
+            f"const int lane = finisher % {self.lanes};",
+            f"const int start = (unsigned)tile.top / {count} + finisher / {self.lanes};",
             f"const int bottom = min(tile.top + {self._height}, {self.rows});",
             *self._loader(),
             f"load(start * {count});",
@@ -78,8 +97,8 @@ class TilePrinter(CudaPrinter):
         fields, lines, packs = [], ["if (row >= bottom) return;", *self._row_axes()], []
         for i in self._early:
             if self.per_element[i]:
-                fields.append(f"{self._pack_type(i)} pack_{i}[{self.turns}];")
-                packs.append(f"next.pack_{i}[turn] = {super()._pack_in_memory(i)};")
+                fields.append(f"{self._pack_type(i)} pack_{i}[{self._copies(i)}];")
+                packs.append(f"if (turn < {self._copies(i)}) next.pack_{i}[turn] = {super()._pack_in_memory(i)};")
             else:
                 fields.append(f"{memory_type(self.instructions[i].dtype)} x_{i};")
                 lines.append(f"next.x_{i} = {super().element(i)};")
@@ -94,22 +113,16 @@ class TilePrinter(CudaPrinter):
             across = Layout.of(zip(self.axes[self.row_rank :], each.strides[self.row_rank :], strict=True))
             if each.slot in self._starts or each.args or len(down) != 1 or across != Layout.contiguous(self.columns):
                 continue
-            pitch, size = down[0][1], each.dtype.itemsize
-            if pitch > 0 and math.gcd(pitch, each.offset, self.columns, self._first) * size % 16 == 0:
+            if pitch := down[0][1]:
                 at = f"{pointers[each.slot]} + (int64_t)row * {pitch} + {each.offset} + start"
-                lines.append(f"fetch_into_l2({at}, (end - start) * {size});")
+                lines.append(f"fetch_into_l2({at}, (end - start) * {each.dtype.itemsize});")
         start, end = f"max(left - {self._first}, 0)", f"min(left + {self._width - self._first}, {self.columns})"
         return block(f"if (const int start = {start}, end = {end}; start < end)", lines) if lines else []
 
     def _turns(self, body: list[str]) -> list[str]:
-        place, checks = f"turn * {self.lanes} + lane", []
-        if self._groups_in_tile % self.lanes:
-            checks.append(f"{place} < {self._groups_in_tile}")
-        if not self._is_whole:
-            place += f" + (tile.left - {self._first}) / {self.vector}"
-            if self._first % self._width or self.columns % self._width:
-                checks.append(f"group < {self.groups}")  # a negative one has wrapped around
-        lines = [f"const unsigned group = {place};", *(block(f"if ({' && '.join(checks)})", body) if checks else body)]
+        start, checks = "" if self._is_whole else f" + (tile.left - {self._first}) / {self.vector}", self._checks()
+        lines = [f"const unsigned group = turn * {self.lanes} + lane{start};"]
+        lines += block(f"if ({' && '.join(checks)})", body) if checks else body
         return ["#pragma unroll", *self.loop("turn", 0, self.turns, lines)]
 
     def _in_tile(self, i: int, last_axis: str) -> str:
@@ -126,7 +139,7 @@ class TilePrinter(CudaPrinter):
 
     def _pack_in_memory(self, i: int) -> str:
         if i in self._early:
-            return f"now.pack_{i}[turn]"
+            return f"now.pack_{i}[turn % {self._copies(i)}]"
         if self.instructions[i].slot not in self._starts:
             return super()._pack_in_memory(i)
         return f"*(const {self._pack_type(i)}*){self._in_tile(i, 'first')}"

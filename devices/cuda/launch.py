@@ -113,7 +113,7 @@ def early(function: Any, parameters: Sequence[bytes], blocks: Any, threads: Any,
         function.max_dynamic_shared_size_bytes = shared_bytes
     addresses = (ctypes.c_char_p * len(parameters))(*parameters)
     may_start_early = ctypes.create_string_buffer(struct.pack("i4xi", 6, 1), 72)  # a CUlaunchAttribute
-    count = driver.capability() >= 90 and driver.version() >= 12030 and PDL
+    count = driver.capability() >= 90 and driver.version() >= 12030
 
     def start(workspace: int) -> None:
         sizes, stream = (*_three_axes(blocks), *_three_axes(threads), shared_bytes), driver.this_thread().stream().ptr
@@ -121,9 +121,6 @@ def early(function: Any, parameters: Sequence[bytes], blocks: Any, threads: Any,
         driver.call("cuLaunchKernelEx", config, ctypes.c_void_p(function.kernel.ptr), addresses, None)
 
     return Work(start)
-
-
-PDL = True
 
 
 @functools.cache

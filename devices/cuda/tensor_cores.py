@@ -1,14 +1,16 @@
 """minigrad's own matmul for Hopper: which tiles suit a call, the source of matmul.cu for them, and its launch.
 
-cuBLASLt takes no code of ours, so a matmul with an epilogue needs this kernel. It is not always the faster way. A step
-races it against cuBLASLt and a separate launch of the epilogue, and keeps the winner.
+cuBLASLt takes no code of ours, so a matmul with an epilogue needs this kernel. It also starts sooner, which counts in a
+small product, and it can compute several products in one launch. But it is not always faster. So a step races it
+against cuBLASLt, with the epilogue as a separate launch, and keeps the winner.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minigrad.base import Window, dtypes
 from minigrad.compiler import Address, Epilogue, ExternCall, Tiling
@@ -16,56 +18,73 @@ from minigrad.compiler.printer import block
 from minigrad.devices.common.kernel_source import KernelSource, number_type
 from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.epilogue import TilePrinter
-from minigrad.devices.cuda.launch import early, module_of
+from minigrad.devices.cuda.launch import early
 from minigrad.devices.cuda.tuning import Work
 
 BOX, WARPGROUP = 64, 128  # as in hopper.cuh
 ALIGNED = 8  # elements. The copy engine needs lines that start on multiples of 16 bytes.
 SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 6
-MOST_POINTERS = 256  # a kernel's parameters must fit in 4 kB
+MOST_POINTERS = 64  # of an epilogue's kernel
+LARGEST_PLAIN = 5e9  # multiply-adds. Without an epilogue, cuBLASLt is as fast on more.
+LONG_SUM = 2048  # terms. With more of them and few tiles, a product is better off with sums that are cut into parts.
 
 
 class Shape(NamedTuple):
-    """A tile and the block that works on it. The names are those of matmul.cu."""
+    """A tile, and the block that works on it. The names are those of matmul.cu."""
 
     rows: int
     columns: int
-    multipliers: int
     finishers: int
-    cluster: int = 1
     slots: int = 1
-    fetch: int = 0
-    bulk: int = 0
-    turns: int = 2
-    most: int = MOST_STAGES
+    cluster: int = 1
+    fetches: int = 0
+    multipliers: int = 1
 
     @property
     def groups(self) -> int:
+        """How many warpgroups the block has."""
         return 1 + self.multipliers + self.finishers
 
     @property
+    def registers(self) -> dict[str, int]:
+        """How many each thread has at the start, and then in each of the three roles."""
+        start, loading = 64 // self.groups * 8, 24
+        multiplying = self.rows * self.columns // (WARPGROUP * self.multipliers) + 32
+        finishing = min(
+            (self.groups * start - loading - self.multipliers * multiplying) // self.finishers // 8 * 8, 232
+        )
+        return {"at_start": start, "for_loading": loading, "for_multiplying": multiplying, "for_finishing": finishing}
+
+    @property
     def width(self) -> int:
-        """Of one wgmma. Its sums and 26 more must fit in the registers that each thread starts with."""
-        return max(n for n in (64, 128, 192, 256) if self.columns % n == 0 and n // 2 + 26 <= 64 // self.groups * 8)
+        """Of one wgmma. The compiler wants its sums and 26 more to fit in the registers that a thread starts with."""
+        return max(n for n in (64, 128, 192) if self.columns % n == 0 and n // 2 + 26 <= self.registers["at_start"])
 
     @property
     def stages(self) -> int:
-        return min(self.most, (SHARED_BYTES - self.shared_bytes(0)) // (2 * BOX * (self.rows + self.columns)))
+        """As many as fit."""
+        return min(MOST_STAGES, (SHARED_BYTES - self.shared_bytes(0)) // (2 * BOX * (self.rows + self.columns)))
 
     def shared_bytes(self, stages: int) -> int:
+        """What the block needs with that many stages."""
         return 2 * (stages * BOX * (self.rows + self.columns) + self.slots * self.rows * self.columns) + BARRIER_BYTES
 
     def suits(self, tiling: Tiling, columns: int) -> bool:
         """Can an epilogue with this tiling run on it, in a product of that many columns?"""
         own, part = self.columns // tiling.parts, columns // tiling.parts
-        has_spans = own % tiling.span == 0 or own >= part
         has_parts = self.columns % (tiling.parts * BOX) == 0 and (tiling.parts == 1 or part % ALIGNED == 0)
-        return has_spans and has_parts and self.rows % tiling.rows == 0
+        return has_parts and (own % tiling.span == 0 or own >= part) and self.rows % tiling.rows == 0
 
-    def tiles(self, product: Window, parts: int) -> int:
-        """How many tiles cover the product."""
+    def grid(self, product: Window) -> tuple[int, int]:
+        """How many tiles cover the product, down and across."""
         rows, columns = product.shape
-        return -(-rows // (self.rows * self.cluster)) * self.cluster * -(-columns // parts // (self.columns // parts))
+        return -(-rows // (self.rows * self.cluster)) * self.cluster, -(-columns // self.columns)
+
+
+#: From the narrowest tile to the widest. A small product waits for its few tiles, so those are as small as can be.
+SMALL = [Shape(64, 64, 4), Shape(64, 128, 4), Shape(64, 256, 3), Shape(64, 384, 2)]
+LARGE = [Shape(128, 128, 3, 2, fetches=1), Shape(64, 256, 3, 2, 2), Shape(64, 384, 2, 1, 2)]
+SMALL_PLAIN, PLAIN = Shape(64, 64, 1), Shape(128, 128, 1, 2)
 
 
 def _runs_across(x: Window, summed: int) -> bool:
@@ -78,106 +97,112 @@ def _is_a_matrix_of_lines(x: Window) -> bool:
     return step == 1 and length <= pitch and pitch % ALIGNED == x.offset % ALIGNED == 0 and max(x.shape) < 2**30
 
 
-def shapes_for(call: ExternCall, tiling: Tiling) -> list[Shape]:
-    """The shapes that are worth a place in the race, the likeliest first. None are, on other GPUs."""
+def _can_take(call: ExternCall) -> bool:
     (a, b, *_), (c,) = call.inputs, call.results
     if driver.capability() != 90 or c.ndim != 2 or not a.dtype is c.dtype in dtypes.FLOATS16:
-        return []
-    if c.shape[0] < BOX or not all(map(_is_a_matrix_of_lines, (a, b, c))):
-        return []
-    is_small = c.numel <= 2 * BOX * BOX * driver.multiprocessors()
-    if not tiling.firsts:
-        if is_small:
-            return [Shape(64, 64, 1, 1)] if a.shape[1] <= 2048 else []
-        return [] if _runs_across(a, 1) else [Shape(128, 128, 1, 1, 1, 2), Shape(128, 192, 2, 1, 2)]
-    if _runs_across(a, 1):
-        return []
-    if is_small:
-        return [x for x in SMALL if x.suits(tiling, c.shape[1])][:1]
-    return [x for x in LARGE if x.suits(tiling, c.shape[1])][:4]
+        return False
+    return c.shape[0] >= BOX and all(map(_is_a_matrix_of_lines, (a, b, c)))
 
 
-SMALL = [Shape(64, 64, 1, 4), Shape(64, 128, 1, 4), Shape(64, 256, 1, 3)]
-LARGE = [
-    Shape(128, 128, 1, 3, 1, 2),
-    Shape(128, 128, 1, 3, 1, 2, fetch=1),
-    Shape(128, 128, 1, 4, 1, 2),
-    Shape(128, 256, 2, 2, 2),
-    Shape(64, 384, 1, 2, 2),
-    Shape(64, 384, 1, 2, 2, fetch=1),
-    Shape(64, 384, 1, 3, 2, fetch=1),
-]
+def _is_small(c: Window) -> bool:
+    return c.numel <= 2 * BOX * BOX * driver.multiprocessors()
+
+
+def _shape_for(call: ExternCall, tiling: Tiling | None) -> Shape | None:
+    """The shape in which to run a call with such an epilogue, or with none. None if it would surely lose its race."""
+    a, c = call.inputs[0], call.results[0]
+    if not _can_take(call) or (a.shape[1] > LONG_SUM and (_is_small(c) or _runs_across(a, 1))):
+        return None
+    if tiling is None:
+        return SMALL_PLAIN if _is_small(c) else PLAIN if c.numel * a.shape[1] <= LARGEST_PLAIN else None
+    if _runs_across(a, 1):  # a weight's gradient, whose readers share a launch with those of the others
+        return None
+    shape = next((x for x in (SMALL if _is_small(c) else LARGE) if x.suits(tiling, c.shape[1])), None)
+    return shape._replace(cluster=2) if shape is LARGE[0] and a.shape[1] >= 512 else shape
 
 
 def carries(call: ExternCall, tiling: Tiling) -> bool:
     """Can the call run an epilogue with this tiling?"""
-    return bool(shapes_for(call, tiling))
+    return _shape_for(call, tiling) is not None
 
 
-def _epilogue_of(call: ExternCall) -> Epilogue:
-    return call.epilogue or Epilogue([], Tiling(1, 1, (), 1), range(call.results[0].shape[1]))
+def fills(call: ExternCall) -> float:
+    """The share of the multiprocessors that a product of long sums would take, in a launch with others. Or else 0."""
+    if len(call.inputs) > 2 or not _can_take(call) or not _runs_across(a := call.inputs[0], 1):
+        return 0
+    share = math.prod(PLAIN.grid(call.results[0])) / driver.multiprocessors()
+    return share if share < 1 and a.shape[1] > LONG_SUM and _runs_across(call.inputs[1], 0) else 0
+
+
+class OwnMatmul(NamedTuple):
+    """A step's call on matmul.cu."""
+
+    call: ExternCall
+    shape: Shape
+    epilogue: Epilogue
+
+    @staticmethod
+    def of(call: ExternCall, with_epilogue: bool) -> OwnMatmul | None:
+        """The call with its epilogue, or its product alone. None if that is not worth a race."""
+        if call.kernel is None or call.kernel.carries is not carries or (with_epilogue and not call.epilogue):
+            return None
+        epilogue = call.epilogue if with_epilogue else None
+        shape = PLAIN if call.parts else _shape_for(call, epilogue.tiling if epilogue else None)
+        everything = Epilogue([], Tiling(1, 1, (), 1), range(max(c.shape[-1] for c in call.results)))
+        epilogue = epilogue or everything
+        fits = sum(len(kernel.buffers) for kernel in epilogue.kernels) <= MOST_POINTERS
+        return OwnMatmul(call, shape, epilogue) if shape and fits else None
+
+    @property
+    def _tiles(self) -> int:
+        return sum(math.prod(self.shape.grid(c)) for c in self.call.results)
+
+    def source(self, name: str) -> str:
+        """matmul.cu with the call's sizes, and with its epilogue printed at the end."""
+        shape, (kernels, tiling, kept), products = self.shape, self.epilogue, self.call.parts or [self.call]
+        (a, b, *addend), (c,) = products[0].inputs, products[0].results
+        functions, calls, fetches, numbers = [], [], [], itertools.count()
+        threads, registers = WARPGROUP * shape.finishers, shape.registers["for_finishing"]
+        for i, (kernel, first) in enumerate(zip(kernels, tiling.firsts, strict=True)):
+            printer = TilePrinter(kernel, c, first, (shape.rows, shape.columns // tiling.parts), threads, registers)
+            pointers = [f"({kind})a.pointers[{next(numbers)}]" for kind in printer.pointer_types()]
+            functions.append(printer.function(f"epilogue{i}"))
+            calls.append(f"epilogue{i}(tile, finisher, {', '.join(pointers)});")
+            fetches += printer.fetches(pointers) if shape.fetches else []
+        functions += block("MG_INLINE void epilogue(const Arguments& a, Tile tile, int finisher)", calls)
+        functions += block("MG_INLINE void fetch_row(const Arguments& a, int row, int left)", fetches)
+
+        half = "bf16" if a.dtype is dtypes.bfloat16 else "f16"
+        cluster = f"__cluster_dims__({shape.cluster}, 1, 1)" if shape.cluster > 1 else ""
+        macros = f"#define NAME {name}", f'#define HALF "{half}"', f"#define CLUSTER_SIZE {cluster}"
+        sizes = {"m": c.shape[0], "n": c.shape[1], "k": a.shape[1], "products": len(products), "tiles": self._tiles}
+        sizes |= {"a_across": _runs_across(a, 1), "b_across": _runs_across(b, 0), "pointers": next(numbers) + 1}
+        sizes |= {"has_addend": len(addend), "addend_row": addend[0].strides[0] if addend else 0}
+        sizes |= {"parts": tiling.parts, "kept_start": kept.start, "kept_end": kept.stop}
+        sizes |= {**shape._asdict(), **shape.registers, "width": shape.width, "stages": shape.stages}
+        template = KernelSource.of("matmul.cu", number_type("T", a.dtype), *macros, _add_product(shape, half), **sizes)
+        return "\n".join([template.text, *functions])
+
+    def work(self, function: Any, address: Address) -> Work:
+        """The launch of what `source` has been compiled to."""
+        shape, arguments, first_tile = self.shape, b"", 0
+        for product in self.call.parts or [self.call]:
+            (a, b, *addend), (c,) = product.inputs, product.results
+            down, across = shape.grid(c)
+            arguments += b"".join(driver.map_of_boxes(address(x), x.shape, x.strides, BOX) for x in (a, b, c))
+            arguments += struct.pack("Qii48x", address(*addend) if addend else 0, first_tile, across)
+            first_tile += down * across
+        pointers = [at for kernel in self.epilogue.kernels for at in kernel.pointers(address)]
+        arguments += struct.pack(f"{len(pointers)}Q64x", *pointers)  # the struct is padded to a multiple of 64 bytes
+        blocks = min(self._tiles, driver.multiprocessors() // shape.cluster * shape.cluster)
+        return early(function, [arguments], blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages))
 
 
 def _add_product(shape: Shape, half: str) -> str:
     """wgmma names each register of its sums, so the instruction has to be spelled out for each width."""
-    count = shape.width // 2
-    sums, operands = ", ".join(f"%{i}" for i in range(count)), ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    product = f"wgmma.mma_async.sync.aligned.m64n{shape.width}k16.f32.{half}.{half} {{{sums}}}, %{count}, %{count + 1}"
-    text = (
-        f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; {product}, adds, 1, 1, %{count + 3}, %{count + 4}; }}"
-    )
+    n = shape.width // 2
+    sums, outputs = ", ".join(f"%{i}" for i in range(n)), ", ".join(f'"+f"(sums[{i}])' for i in range(n))
+    product = f"wgmma.mma_async.sync.aligned.m64n{shape.width}k16.f32.{half}.{half} {{{sums}}}, %{n}, %{n + 1}"
+    text = f"{{ .reg .pred adds; setp.ne.b32 adds, %{n + 2}, 0; {product}, adds, 1, 1, %{n + 3}, %{n + 4}; }}"
     inputs = '"l"(a), "l"(b), "r"(adds), "n"(A_ACROSS), "n"(B_ACROSS)'
-    return f'#define ADD_PRODUCT(sums, a, b, adds) asm volatile("{text}" : {operands} : {inputs})'
-
-
-def source(call: ExternCall, shape: Shape, name: str) -> KernelSource:
-    """matmul.cu with the call's sizes, and with its epilogue printed at the end."""
-    (a, b, *addend), (c,), (kernels, tiling, kept) = call.inputs, call.results, _epilogue_of(call)
-    functions, calls, fetches, numbers = [], [], [], itertools.count()
-    for i, (kernel, first) in enumerate(zip(kernels, tiling.firsts, strict=True)):
-        width, threads = shape.columns // tiling.parts, WARPGROUP * shape.finishers
-        printer = TilePrinter(kernel, c, first, shape.rows, width, threads, shape.turns)
-        pointers = [f"({kind})a.pointers[{next(numbers)}]" for kind in printer.pointer_types()]
-        functions.append(printer.function(f"epilogue{i}"))
-        calls.append(f"epilogue{i}(tile, finisher, {', '.join(pointers)});")
-        fetches += printer.fetches(pointers)
-    functions += block("MG_INLINE void epilogue(const Arguments& a, Tile tile, int finisher)", calls)
-    functions += block("MG_INLINE void fetch_row(const Arguments& a, int row, int left)", fetches)
-
-    half = "bf16" if a.dtype is dtypes.bfloat16 else "f16"
-    cluster = f"__cluster_dims__({shape.cluster}, 1, 1)" if shape.cluster > 1 else ""
-    macros = f"#define NAME {name}", f'#define HALF "{half}"', f"#define CLUSTER_SIZE {cluster}"
-    sizes = {"m": c.shape[0], "n": c.shape[1], "k": a.shape[1], "parts": tiling.parts, "pointers": next(numbers) + 1}
-    sizes |= {"a_across": _runs_across(a, 1), "b_across": _runs_across(b, 0)}
-    sizes |= {"has_addend": len(addend), "addend_row": addend[0].strides[0] if addend else 0}
-    sizes |= {"kept_start": kept.start, "kept_end": kept.stop}
-    sizes |= {field: getattr(shape, field) for field in (*shape._fields, "width", "stages")}
-    template = KernelSource.of("matmul.cu", number_type("T", a.dtype), *macros, _add_product(shape, half), **sizes)
-    return KernelSource("\n".join([template.text, *functions]))
-
-
-class Rival(NamedTuple):
-    """One way to run a call on matmul.cu."""
-
-    call: ExternCall
-    shape: Shape
-    name: str
-    source: KernelSource
-
-    def work(self, address: Address) -> Work:
-        """Its launch, once its source has been compiled."""
-        (a, b, *addend), (c,), shape = self.call.inputs, self.call.results, self.shape
-        kernels, tiling, _ = _epilogue_of(self.call)
-        maps = [driver.map_of_boxes(address(x), x.shape, x.strides, BOX) for x in (a, b, c)]
-        pointers = [address(*addend) if addend else 0, *(at for kernel in kernels for at in kernel.pointers(address))]
-        arguments = b"".join([*maps, struct.pack(f"{len(pointers)}Q", *pointers), bytes(128)])  # the struct is padded
-        blocks = min(shape.tiles(c, tiling.parts), driver.multiprocessors() // shape.cluster * shape.cluster)
-        function = module_of(self.source).get_function(self.name)
-        return early(function, [arguments], blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages))
-
-
-def rivals(call: ExternCall, name: str) -> list[Rival]:
-    """What to race against cuBLASLt for a step's call. `name` is for the kernel."""
-    is_built_in = call.kernel is not None and call.kernel.carries is carries
-    shapes = shapes_for(call, _epilogue_of(call).tiling) if is_built_in and call.results[0].ndim == 2 else []
-    return [Rival(call, shape, name, source(call, shape, name)) for shape in shapes]
+    return f'#define ADD_PRODUCT(sums, a, b, adds) asm volatile("{text}" : {outputs} : {inputs})'

@@ -69,11 +69,7 @@ MG_INLINE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::c
 MG_INLINE void fetch_map(const Map& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 MG_INLINE void fetch_into_l2(const void* from, int bytes) {
-#if BULK
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#else
   for (int i = 0; i < bytes; i += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)from + i));
-#endif
 }
 
 // ---- The tensor cores (wgmma) ----
@@ -108,8 +104,8 @@ MG_INLINE void store_sums(int to, const float* sums) {
 }
 
 // All warpgroups start with equally many registers for each thread. One may take those that another gives up.
-template <int COUNT, int AT_START>
+template <int COUNT, int BEFORE>
 MG_INLINE void use_registers() {
-  if constexpr (COUNT < AT_START) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-  if constexpr (COUNT > AT_START) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  if constexpr (COUNT < BEFORE) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+  if constexpr (COUNT > BEFORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }

@@ -10,17 +10,24 @@
 // c is M x N, and each sum has K terms. A tile is ROWS x COLUMNS. Its columns come from PARTS equal parts of c's rows,
 // so that an epilogue finds SwiGLU's gate and up in one tile. The blocks of a CLUSTER take tiles that lie one above
 // the other, and share the loads of b. A_ACROSS and B_ACROSS say that an operand's lines run across the sum.
+//
+// Without an epilogue, a launch may hold several PRODUCTS that differ in M and N.
 
 #include "hopper.cuh"
 
-struct Arguments {
+struct Product {
   Map a, b, c;
   const T* addend;
+  int first_tile, across;  // where its tiles start among those of all products, and how many lie side by side
+};
+
+struct Arguments {
+  Product products[PRODUCTS];
   void* pointers[POINTERS];  // the epilogue's
 };
 
 struct Tile {
-  int top, left;  // `left` is a column of a part
+  int product, top, left;  // `left` is a column of a part
   int slot, barrier, lap;  // where it will lie in shared memory, and what says that it does
   __device__ void wait_until_finished() const { wait(barrier, lap); }
 };
@@ -37,12 +44,18 @@ constexpr int PART = N / PARTS, PART_COLUMNS = COLUMNS / PARTS, STEPS = (K + BOX
 constexpr int DOWN = (M + ROWS * CLUSTER - 1) / (ROWS * CLUSTER), ACROSS = (PART + PART_COLUMNS - 1) / PART_COLUMNS;
 constexpr int BAND = 8;  // the tiles in flight come from so many rows of tiles, and share their operands in the L2 cache
 
-#define EACH_TILE(number) for (int number = blockIdx.x / CLUSTER; number < DOWN * ACROSS; number += gridDim.x / CLUSTER)
+#define EACH_TILE(number) for (int number = blockIdx.x / CLUSTER; number < TILES / CLUSTER; number += gridDim.x / CLUSTER)
 
-MG_INLINE Tile tile_at(unsigned number) {
+MG_INLINE Tile tile_at(const Arguments& a, unsigned number) {
+  if (PRODUCTS > 1) {
+    int p = 0;
+    EACH(i, PRODUCTS) if (number >= a.products[i].first_tile) p = i;
+    const int rest = number - a.products[p].first_tile, across = a.products[p].across;
+    return {p, rest / across * ROWS, rest % across * COLUMNS};
+  }
   const unsigned first = number / (BAND * ACROSS) * BAND, rest = number - first * ACROSS;
   const unsigned height = first + BAND <= DOWN ? BAND : DOWN % BAND;
-  return {int(((first + rest % height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS), int(rest / height * PART_COLUMNS)};
+  return {0, int(((first + rest % height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS), int(rest / height * PART_COLUMNS)};
 }
 
 MG_INLINE int column_in_c(Tile tile, int column) { return column / PART_COLUMNS * PART + tile.left + column % PART_COLUMNS; }
@@ -84,18 +97,19 @@ typedef Queue<Stages::END, SLOTS, SLOT_BYTES, BARRIERS + STAGES * 16> Slots;
 MG_INLINE void load(const Arguments& a) {
   Stages stage;
   EACH_TILE(number) {
-    const Tile tile = tile_at(number);
+    const Tile tile = tile_at(a, number);
+    const Product& p = a.products[tile.product];
     _Pragma("unroll 1") for (int k = 0; k < K; k += BOX, stage.advance()) {
       stage.wait_until_free();
       arrive_expecting(stage.full(), STAGE_BYTES);
       EACH(i, ROWS / BOX) {
         const int row = tile.top + i * BOX;
-        start_loading<1>(stage.place() + i * BOX_BYTES, a.a, A_ACROSS ? k : row, A_ACROSS ? row : k, stage.full());
+        start_loading<1>(stage.place() + i * BOX_BYTES, p.a, A_ACROSS ? k : row, A_ACROSS ? row : k, stage.full());
       }
       EACH(j, COLUMNS / BOX) {
         const int column = column_in_c(tile, j * BOX), to = stage.place() + A_BYTES + j * BOX_BYTES;
         if (j % CLUSTER == blockIdx.x % CLUSTER)
-          start_loading<CLUSTER>(to, a.b, B_ACROSS ? k : column, B_ACROSS ? column : k, stage.full());
+          start_loading<CLUSTER>(to, p.b, B_ACROSS ? k : column, B_ACROSS ? column : k, stage.full());
       }
     }
   }
@@ -120,11 +134,11 @@ MG_INLINE void multiply(const Arguments& a, int group) {
   Stages stage;
   Slots slot;
   EACH_TILE(number) {
-    const Tile tile = tile_at(number);
+    const Tile tile = tile_at(a, number);
     if (HAS_ADDEND) EACH(p, PIECES) EACH(i, WIDTH / 4) {
       const int64_t row = min(tile.top + top(p) + warp_top + lane / 4 + i % 2 * 8, M - 1);
       const int column = min(column_in_c(tile, left(p) + i / 2 * 8) + lane % 4 * 2, N - 2);
-      const Pack<T, 2> pair = *(const Pack<T, 2>*)(a.addend + row * ADDEND_ROW + column);
+      const Pack<T, 2> pair = *(const Pack<T, 2>*)(a.products[0].addend + row * ADDEND_ROW + column);
       sums[p][2 * i] = T_read(pair.at[0]), sums[p][2 * i + 1] = T_read(pair.at[1]);
     }
     EACH(p, PIECES) pin(sums[p]);
@@ -155,26 +169,19 @@ MG_INLINE void multiply(const Arguments& a, int group) {
   }
 }
 
-MG_INLINE void fetch_tile(const Arguments& a, int number, int finisher) {
-  if (number >= DOWN * ACROSS || finisher >= ROWS) return;
-  const Tile tile = tile_at(number);
-  if (tile.top + finisher < M) fetch_row(a, tile.top + finisher, tile.left);
-}
-
 // Of c itself, only the columns from KEPT_START to KEPT_END have to reach memory.
 MG_INLINE void finish(const Arguments& a, int finisher) {
   Slots slot;
-  if (FETCH == 2) fetch_tile(a, blockIdx.x / CLUSTER, finisher);
   EACH_TILE(number) {
-    Tile tile = tile_at(number);
+    Tile tile = tile_at(a, number);
     tile.slot = slot.place(), tile.barrier = slot.full(), tile.lap = slot.lap;
-    if (FETCH) fetch_tile(a, number + (FETCH - 1) * gridDim.x / CLUSTER, finisher);
+    if (finisher < min(ROWS, M - tile.top)) fetch_row(a, tile.top + finisher, tile.left);
     if (KEPT_END && finisher < 32) {
       tile.wait_until_finished();
       if (finisher == 0) EACH(j, COLUMNS / BOX) EACH(i, ROWS / BOX) {
         const int column = column_in_c(tile, j * BOX);
         if (column < KEPT_END && column + BOX > KEPT_START)
-          start_storing(a.c, tile.top + i * BOX, column, place_of(tile.slot, i * BOX, j * BOX));
+          start_storing(a.products[tile.product].c, tile.top + i * BOX, column, place_of(tile.slot, i * BOX, j * BOX));
       }
     }
     epilogue(a, tile, finisher);
@@ -188,13 +195,9 @@ MG_INLINE void finish(const Arguments& a, int finisher) {
 // ---- The kernel ----
 
 // It has a warpgroup for the loader, then MULTIPLIERS and FINISHERS of them.
-constexpr int GROUPS = 1 + MULTIPLIERS + FINISHERS, REGISTERS = 512 / GROUPS / 8 * 8;
-constexpr int FOR_LOADING = 24, FOR_MULTIPLYING = PIECES * WIDTH / 2 + 32;
-constexpr int LEFT_OVER = (GROUPS * REGISTERS - FOR_LOADING - MULTIPLIERS * FOR_MULTIPLYING) / FINISHERS / 8 * 8;
-
-extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1) CLUSTER_SIZE NAME(MG_ARGUMENTS(Arguments) a) {
+extern "C" __global__ void __launch_bounds__(128 * (1 + MULTIPLIERS + FINISHERS), 1) CLUSTER_SIZE NAME(MG_ARGUMENTS(Arguments) a) {
   if (threadIdx.x == 0) {
-    fetch_map(a.a), fetch_map(a.b), fetch_map(a.c);
+    fetch_map(a.products[0].a), fetch_map(a.products[0].b), fetch_map(a.products[0].c);
     for (Stages x; !x.lap; x.advance()) set_up(x.full(), 1), set_up(x.free(), 4 * MULTIPLIERS * CLUSTER);
     for (Slots x; !x.lap; x.advance()) set_up(x.full(), 128 * MULTIPLIERS), set_up(x.free(), 128 * FINISHERS);
     show_to_copy_engine();
@@ -204,13 +207,13 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1) CLUSTER_SIZE NAME(
 
   const int group = __shfl_sync(0xFFFFFFFFu, threadIdx.x / 128, 0);  // the compiler then knows that a warp agrees on it
   if (group == 0) {
-    use_registers<FOR_LOADING, REGISTERS>();
+    use_registers<FOR_LOADING, AT_START>();
     if (threadIdx.x == 0) load(a);
   } else if (group <= MULTIPLIERS) {
-    use_registers<FOR_MULTIPLYING, REGISTERS>();
+    use_registers<FOR_MULTIPLYING, AT_START>();
     multiply(a, group - 1);
   } else {
-    use_registers<LEFT_OVER < 232 ? LEFT_OVER : 232, REGISTERS>();
+    use_registers<FOR_FINISHING, AT_START>();
     finish(a, threadIdx.x - 128 * (1 + MULTIPLIERS));
   }
 }

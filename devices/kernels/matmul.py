@@ -115,7 +115,7 @@ def pieces(out: Window, a: Window, b: Window, *addend: Window) -> list[tuple[Win
             return [each for x, y in zip(_cut(out, 1, unit), _cut(b, 1, unit), strict=True) for each in pieces(x, a, y)]
         if is_odd(a, 0):
             return [each for x, y in zip(_cut(out, 0, unit), _cut(a, 0, unit), strict=True) for each in pieces(x, y, b)]
-        if is_odd(a, 1) or is_odd(b, 0):
+        if (is_odd(a, 1) or is_odd(b, 0)) and _is_large(a, b):
             sliver, aligned = zip(_cut(a, 1, unit), _cut(b, 0, unit), strict=True)
             return [(out, *sliver), (out, *aligned, out)]
     return [(out, a, b, *addend)]
@@ -137,9 +137,10 @@ def _plan_cuda(job: Job, wide: bool = False) -> list[LibraryCall]:
 
 
 def _plan_cuda_step(job: Job, wide: bool = False) -> list[Race]:
-    """A third input is added to the product."""
-    races = []
-    for windows in pieces(*job.outputs, *job.inputs):
+    """A third input is added to the product. With several results, each has the next two inputs."""
+    races, count = [], len(job.inputs) // len(job.outputs)
+    products = [(out, *job.inputs[i * count :][:count]) for i, out in enumerate(job.outputs)]
+    for windows in (piece for product in products for piece in pieces(*product)):
         problem = cublas.Problem.of(*windows)
         found = _algorithms(problem, TUNED_ALGORITHMS if _is_large(*windows[1:3]) else 1)
         first, *rivals = (functools.partial(LibraryCall, launcher, windows, nbytes) for launcher, nbytes in found)
@@ -157,7 +158,8 @@ _on_cpu = dict[str, Any](in_eager=False, adds=lambda a, b: True, carries=epilogu
 CpuKernel.register("matmul", plan_cpu, dtypes=dtypes.FLOATS, **_on_cpu)
 _cuda, _facts = DEVICES["cuda"], dict[str, Any](name="cuBLAS", dtypes=dtypes.FLOATS, reads=_can_read)
 _eager = CudaKernel("matmul", _cuda, run=_plan_cuda, conditions=(_batches_agree,), in_compiled="never", **_facts)
-_in_step = dict[str, Any](in_eager=False, adds=_adds, carries=tensor_cores.carries, pitch=_pitch)
+_in_step = dict[str, Any](in_eager=False, adds=_adds, pitch=_pitch)
+_in_step.update(carries=tensor_cores.carries, fills=tensor_cores.fills)
 CudaKernel.register("matmul", _plan_cuda_step, _batches_agree, **_in_step, **_facts)
 register_kernel("matmul", "cuda", _broadcast_first, dtypes=dtypes.FLOATS, in_compiled="never", name="cuBLAS")
 _eager.add()

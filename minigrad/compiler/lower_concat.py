@@ -90,9 +90,9 @@ def only_called(graph: Graph) -> dict[Var, Node]:
 def pieces_from_calls(graph: Graph, stored: Container[Var]) -> dict[Var, tuple[Var, Layout]]:
     """For a call's result that should be stored straight into a cat: that cat, and the place in it.
 
-    So it is if one call makes the whole cat. If the cat will be `stored` anyway, any piece will do that has no other use.
+    So it is if one call makes the whole cat. In a cat that is `stored` anyway, any piece without another use will do.
     """
-    makers, found = {var: node for node in graph.nodes for var in node.outputs}, {}
+    makers, found = {var: node for node in graph.nodes for var in node.outputs}, dict[Var, tuple[Var, Layout]]()
     uses = Counter([*graph.outputs, *(var for node in graph.nodes for var in node.operands)])
     for cat in (node for node in graph.nodes if node.op.kind == "concat" and node.outputs[0].meta.numel):
         (whole,), dim, start, places, shared = cat.outputs, cat.attrs["dim"], 0, {}, set()

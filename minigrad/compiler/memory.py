@@ -82,7 +82,8 @@ def plan_arenas(step: Schedule, elsewhere: Container[GraphBuffer]) -> tuple[dict
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
     dying: dict[int, list[tuple[_Arena, int, int]]] = defaultdict(list)  # (arena, start, end), by last use
     for time, buffers in enumerate(uses):
-        for buffer in (buffer.memory for buffer in buffers):
+        # Those that live longest come first, and lie lowest. The others then leave no gap below them.
+        for buffer in sorted((buffer.memory for buffer in buffers), key=last_use.__getitem__, reverse=True):
             if buffer in offsets or buffer in elsewhere or buffer.constant is not None:
                 continue
             if buffer.reuses is not None:

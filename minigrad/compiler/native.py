@@ -44,6 +44,8 @@ class NativeKernel(Kernel):
     adds: Callable[..., bool] | None = None
     #: `carries(call, tiling)` says if this matmul can run an epilogue that needs such tiles, and gains by it.
     carries: Callable[[ExternCall, Tiling], bool] | None = None
+    #: `fills(call)` is the share of the device that this matmul would take in one launch with others, or else 0.
+    fills: Callable[[ExternCall], float] | None = None
     #: `pitch(length, *metas)` says how many elements apart it likes rows of that length to start.
     pitch: Callable[..., int] | None = None
 
@@ -92,6 +94,7 @@ class ExternCall:
     kernel: NativeKernel | None  # without one, the op runs from Python, as in eager mode
     absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's addend, which is a third input
     epilogue: Epilogue | None = None
+    parts: tuple[ExternCall, ...] = ()  # if it stands for several calls, whose inputs and results it has in turn
 
     def __post_init__(self) -> None:
         self.kernels = self.epilogue.kernels if self.epilogue else []

@@ -31,6 +31,7 @@ from minigrad.compiler.native import Epilogue, ExternCall
 from minigrad.compiler.passes import PASSES
 from minigrad.compiler.program import FusedKernel, build_kernel
 from minigrad.compiler.tiles import columns_read
+from minigrad.compiler.together import share_launches
 
 TABLE_BYTES = 1 << 20  # a larger value is computed in each run, so that it need not hold its memory for good
 
@@ -81,7 +82,7 @@ def schedule(
             order.write_afterwards(old, new, copy(lowered, new, old))
     launches = order.launches(kept := {*lowered.outputs, *lowered.inputs.values()})
     tables = [x for x in launches if order.tables.issuperset(x.writes)]
-    launches = [x for x in launches if x not in tables]
+    launches = share_launches([x for x in launches if x not in tables], kept | order.tables)
     overwrite_dead_values(launches, kept | order.tables, backends)
     buffers = dict(zip(given.outputs, lowered.outputs, strict=False))  # a pass may add outputs after these
     return Schedule(launches, tables, lowered.inputs, buffers, backends, graphs, graph, lowered.work, fusion)
@@ -161,9 +162,10 @@ class _Order:
         needed |= {buffer for buffer, groups in self.writers.items() if len(groups) > 1}
         kernels = {group: build_kernel(group, needed) for group in self.dag.before if group.loops}
         for group in sorted(kernels, key=lambda group: group.position):
-            if _makes_tables(kernel := kernels[group], self.tables):
-                if all(x not in kept and x.replaces is None and len(self.writers[x]) == 1 for x in kernel.writes):
-                    self.tables.update(kernel.writes)
+            writes = kernels[group].writes
+            is_private = all(x not in kept and x.replaces is None and len(self.writers[x]) == 1 for x in writes)
+            if is_private and _makes_tables(kernels[group], self.tables):
+                self.tables.update(writes)
         forms = {group: (_form(x), x.writes[0] in self.tables) for group, x in kernels.items()}
         waiting = {group: len(earlier) for group, earlier in self.dag.before.items()}
         queue: list[tuple[int, Group]] = []

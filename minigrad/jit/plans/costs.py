@@ -43,8 +43,8 @@ def bytes_moved(launch: Launch) -> int:
 def flops(launch: Launch) -> int:
     """The floating-point operations of a launch."""
     fused = sum(map(_fused_flops, launch.kernels))
-    if isinstance(launch, Batch):
-        return fused
+    if isinstance(launch, Batch) or launch.parts:
+        return fused if isinstance(launch, Batch) else sum(map(flops, launch.parts))
     inputs = [x.meta if isinstance(x, Window) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
     return fused + flops_of(OPS[launch.node.op.name], inputs, launch.node.attrs, [x.meta for x in launch.results])
 
