@@ -27,25 +27,18 @@ MG_INLINE float mg_from_bits(uint32_t u) { float x; memcpy(&x, &u, 4); return x;
 MG_INLINE uint32_t mg_pick_bits(bool first, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -(uint32_t)first); }
 MG_INLINE float mg_pick(bool first, float a, float b) { return mg_from_bits(mg_pick_bits(first, mg_bits(a), mg_bits(b))); }
 
-// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. This gives exp(r) and n.
-MG_INLINE float mg_exp_fraction(float x, int32_t* n) {
-  const float shifted = mg_fma(x, 1.44269504f, 12582912.0f);  // adding 1.5 * 2^23 rounds to a whole number
-  const float whole = shifted - 12582912.0f;
-  const float r = mg_fma(whole, -1.42860677e-6f, mg_fma(whole, -0.693145752f, x));
-  float p = mg_fma(0.0013933651f, r, 0.00836318f);
-  p = mg_fma(mg_fma(mg_fma(p, r, 0.041666467f), r, 0.16666576f), r, 0.5f);
-  *n = (int32_t)(mg_bits(shifted) - 0x4B400000u);
-  return mg_fma(p, r * r, r) + 1.0f;
-}
-
-MG_INLINE float mg_power_of_two(int32_t n) { return mg_from_bits((uint32_t)(n + 127) << 23); }
-
-// 2^n is applied in two halves, to reach denormals and infinity.
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. 2^n is applied in two halves, to reach denormals and infinity.
 MG_INLINE float mg_expf(float x) {
   const bool vanishes = x < -104.0f;
-  int32_t n;
-  const float fraction = mg_exp_fraction(mg_pick(x > 89.0f, 89.0f, mg_pick(vanishes, 0.0f, x)), &n);
-  return mg_pick(vanishes, 0.0f, fraction * mg_power_of_two(n >> 1) * mg_power_of_two(n - (n >> 1)));
+  x = mg_pick(vanishes, 0.0f, mg_pick(x > 89.0f, 89.0f, x));
+  const float magic = 12582912.0f + 2 * 127;  // adding 1.5 * 2^23 rounds to a whole number
+  const float shifted = mg_fma(x, 1.44269504f, magic), n = shifted - magic;
+  const float r = mg_fma(n, -1.42860677e-6f, mg_fma(n, -0.693145752f, x));
+  float p = mg_fma(0.0013933651f, r, 0.00836318f);
+  p = mg_fma(mg_fma(mg_fma(p, r, 0.041666467f), r, 0.16666576f), r, 0.5f);
+  const uint32_t both = mg_bits(shifted), half = both >> 1;  // the low bits are the sum of the halves' exponents
+  const float y = (mg_fma(p, r * r, r) + 1.0f) * mg_from_bits(half << 23) * mg_from_bits((both - half) << 23);
+  return mg_pick(vanishes, 0.0f, y);
 }
 
 // log(x) = n ln(2) + 2 atanh(s), where x = 2^n m, m lies in [sqrt(1/2), sqrt(2)), and s = (m - 1) / (m + 1).
