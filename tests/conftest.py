@@ -47,6 +47,12 @@ def gpu(request):
 
 
 @pytest.fixture
+def own_matmul(monkeypatch):
+    """On a GPU, minigrad's own matmul wins each race against cuBLASLt."""
+    monkeypatch.setattr("minigrad.devices.cuda.backend.fastest", lambda problem, ways: ways[-1]())
+
+
+@pytest.fixture
 def has_nvrtc():
     try:
         nvrtc.version()

@@ -17,7 +17,7 @@ import numpy as np
 
 from minigrad.base import Meta, Shape, Window, dtypes
 from minigrad.base.meta import contiguous_strides
-from minigrad.compiler import Address, ExternCall, Launch
+from minigrad.compiler import Address, Epilogue, ExternCall, Launch
 from minigrad.compiler.native import NativeKernel
 from minigrad.core import DEVICES, OPS, Device
 from minigrad.devices.precision import is_tf32_allowed
@@ -54,6 +54,9 @@ class Job:
         self.slots = self.nbytes = 0  # of all its arrays
         self.scratches: list[Callable[[], Any]] = []  # each allocates one
         self.addresses: list[int] = []  # of all its arrays, in a compiled step
+        self.epilogues: dict[int, Epilogue] = {}  # in a compiled step, by the number of the result
+        self.pointers: list[int] = []  # of all their kernels, in turn
+        self.runs_epilogues = False  # do its launches see to them?
         self.kept: list[Any] = []  # arrays that must live as long as the job
 
     def window(self, meta: Meta, strides: Shape | None = None, offset: int = 0) -> Window:
@@ -187,6 +190,8 @@ class PlannedKernel(NativeKernel):
             return job.window(x.meta, x.strides, x.offset)
 
         job.inputs, job.outputs = [*map(in_job, call.inputs)], [*map(in_job, call.results)]
+        job.epilogues = {call.writes.index(x.product.buffer): x for x in call.epilogues}
+        job.pointers = [at for kernel in call.kernels for at in kernel.pointers(address)]
         for allocate in self._planned(job, call.node.attrs).scratches:
             job.kept.append(scratch := allocate())
             job.addresses.append(self.device.backend().address(scratch))

@@ -27,6 +27,8 @@ LARGEST_B = 384 * 1024  # bytes that matmul.c can keep packed
 def carries(call: ExternCall, tiling: Tiling) -> bool:
     """Whole rows suit any tiling. They are fast if b is packed only once, and a is read where it lies."""
     a, b, *_ = call.inputs
+    if call.results[0].ndim > 2:
+        return False
     (rows, depth), columns, size = a.shape, b.shape[1], dtypes.widened(b.dtype).itemsize
     in_place = a.strides[1] == 1 and (a.strides[0] * size < 4096 or columns * size <= 1536)
     return rows >= 2 * FEWEST_ROWS and columns >= 16 and depth * -(-columns // 16) * 16 * size <= LARGEST_B and in_place

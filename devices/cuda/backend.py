@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -44,6 +43,7 @@ class CudaBackend(Backend):
     overwrites = True
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
     overlap = 4
+    widest_merge = 4096  # merged, gate and up are in one tile for SwiGLU
     reports_late = True
     address: Any = operator.attrgetter("data.ptr")  # every eager call asks, and this is no Python call
 
@@ -55,15 +55,16 @@ class CudaBackend(Backend):
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
         count = min(64, max(1, rows * max(1, columns // 1024) // COMBINING_WARPS)) if 64 <= columns <= 8192 else 1
-        return 1 << round(math.log2(count))  # so that a matmul's tile has a whole number of such runs
+        return 1 << (count - 1).bit_length()  # so that a matmul's tile has a whole number of such runs
 
     def source(self, program: Program, name: str) -> str:
         return EntryPoint((program,), from_table=False, writes_state=False).source(name)
 
     def build(self, segments: list[list[Launch]], address: Address, arrays: Arrays) -> list[CudaSegment]:
         launches = list(itertools.chain(*segments))
-        jobs, batches = jobs_of(launches, address), {x: Batch(x.kernels) for x in launches if x.kernels}
-        entry_of = {x: EntryPoint.of(batch) for x, batch in batches.items()}  # an epilogue may run apart too
+        jobs = jobs_of(launches, address)
+        batches = {x: Batch(x.kernels) for x in launches if x.kernels and not (x in jobs and jobs[x].runs_epilogues)}
+        entry_of = {x: EntryPoint.of(batch) for x, batch in batches.items()}
         names = {entry: _name(batches[x]) for x, entry in reversed(entry_of.items())}
         names = {entry: f"{name}_{i}" for i, (entry, name) in enumerate(names.items())}
         calls = itertools.product([x for x in launches if isinstance(x, ExternCall)], (False, True))

@@ -9,6 +9,7 @@ threads, which keep the running results in registers. Without reductions, the gr
 import itertools
 import math
 
+from minigrad.base import dtypes
 from minigrad.compiler import Program
 from minigrad.compiler.printer import MAX_COPIES, Printer, block, memory_type, unravel
 from minigrad.devices.cuda import driver
@@ -120,6 +121,14 @@ class CudaPrinter(Printer):
                 return any(n % self.vector for n in numbers)
         return any(self.instructions[j].strides[self.last :] not in ((), (0,)) for j in self.needed([i], set()))
 
+    def statement(self, i: int) -> str:
+        each = self.instructions[i]
+        if each.dtype not in dtypes.FLOATS16 or not self._is_wide(i):
+            return super().statement(i)
+        if each.kind == "store":
+            return f"pack_{i}.set(v, {self.name(each.args[0])});"
+        return f"const float {self.name(i)} = pack_{i}.get(v);"
+
     def element(self, i: int) -> str:
         return f"pack_{i}.at[v]" if self._is_wide(i) else super().element(i)
 
@@ -176,7 +185,9 @@ class CudaPrinter(Printer):
         return lines + block("else", ["#pragma unroll 1", *tail])
 
     def _pack_type(self, i: int) -> str:
-        return f"Pack<{memory_type(self.instructions[i].dtype)}, {self.vector}>"
+        if (dtype := self.instructions[i].dtype) in dtypes.FLOATS16:
+            return f"Halves<{self.vector}, {'true' if dtype is dtypes.bfloat16 else 'false'}>"
+        return f"Pack<{memory_type(dtype)}, {self.vector}>"
 
     def _pack_in_memory(self, i: int) -> str:
         each = self.instructions[i]

@@ -1,10 +1,10 @@
-"""How a fused kernel maps onto the finishers of matmul.cu, who run it on one tile of the product at a time.
+"""How a fused kernel runs as an epilogue of matmul.cu or attention.cu, on one tile of a result at a time.
 
 It is the code of dialect.py, with two changes. The threads walk a tile's rows and columns, not the whole grid's. And a
 load of the product reads the tile in shared memory.
 
-A plain kernel hides the wait for memory behind its 2,048 threads on each multiprocessor. The finishers are a few
-hundred. So each makes the loads for its next row before it works on the present one.
+A plain kernel hides the wait for memory behind its 2,048 threads on each multiprocessor. An epilogue has a few
+hundred *finishers*. So each makes the loads for its next row before it works on the present one.
 """
 
 import itertools
@@ -12,12 +12,27 @@ import math
 import operator
 
 from minigrad.base import Layout, Window
-from minigrad.compiler import FusedKernel
+from minigrad.compiler import Epilogue, FusedKernel
 from minigrad.compiler.printer import block, memory_type, unravel
 from minigrad.devices.cuda.dialect import WARP, CudaPrinter
 
 LANES = (8, 16, WARP)  # that can share a row. Eight, with 16 bytes each, cover a cache line.
 MOST_TURNS, LOADED_SHARE = 2, 1 / 6  # the second is of a thread's registers, for the loads of its next row
+
+
+def printed(
+    epilogue: Epilogue | None, name: str, first_pointer: int, tile: tuple[int, int], threads: int, registers: int
+) -> tuple[list[str], list[str]]:
+    """The lines that define `name(arguments, tile, finisher)`, and the statements of `TilePrinter.fetches`."""
+    lines, calls, fetches, numbers = [], [], [], itertools.count(first_pointer)
+    for i, kernel in enumerate(epilogue.kernels if epilogue else ()):
+        assert epilogue is not None
+        printer = TilePrinter(kernel, epilogue.product, epilogue.tiling.firsts[i], tile, threads, registers)
+        pointers = [f"({kind})a.pointers[{next(numbers)}]" for kind in printer.pointer_types()]
+        lines.append(printer.function(f"{name}_{i}"))
+        calls.append(f"{name}_{i}(tile, finisher, {', '.join(pointers)});")
+        fetches += printer.fetches(pointers)
+    return lines + block(f"MG_INLINE void {name}(const Arguments& a, Tile tile, int finisher)", calls), fetches
 
 
 class TilePrinter(CudaPrinter):
@@ -74,12 +89,11 @@ class TilePrinter(CudaPrinter):
         task, stride = "task" if self.column_reduces else "row", self.threads // self.lanes
         following = f"row + {stride}" if count == 1 else f"row + ((row + 1) % {count} ? 1 : {(stride - 1) * count + 1})"
         row = ["const Loaded now = next;", f"load({following});", *self._row_axes(), *self.row()]
-        head = f"for (int {task} = start; {task} < bottom / {count}; {task} += {stride})"
+        head = f"for (int {task} = start; {task} < tile.bottom / {count}; {task} += {stride})"
         lines = [
             f"if (tile.left + {self._width} <= {start} || tile.left >= {end}) return;",
             f"const int lane = finisher % {self.lanes};",
             f"const int start = (unsigned)tile.top / {count} + finisher / {self.lanes};",
-            f"const int bottom = min(tile.top + {self._height}, {self.rows});",
             *self._loader(),
             f"load(start * {count});",
             "tile.wait_until_finished();",
@@ -94,7 +108,7 @@ class TilePrinter(CudaPrinter):
 
     def _loader(self) -> list[str]:
         """Declare `next`, and the function `load` that fills it for a row."""
-        fields, lines, packs = [], ["if (row >= bottom) return;", *self._row_axes()], []
+        fields, lines, packs = [], ["if (row >= tile.bottom) return;", *self._row_axes()], []
         for i in self._early:
             if self.per_element[i]:
                 fields.append(f"{self._pack_type(i)} pack_{i}[{self._copies(i)}];")

@@ -94,6 +94,20 @@ MG_INLINE uint16_t mg_pack_float16(float x) {
   return h;
 }
 
+// N neighbouring 16-bit floats, two in each register. As a Pack, the compiler would shuffle them out and in again.
+template <int N, bool IS_BFLOAT>
+struct Halves {
+  Pack<uint32_t, N / 2> pairs;
+  __device__ float get(int i) const {
+    const uint32_t pair = pairs.at[i / 2];
+    return IS_BFLOAT ? mg_from_bits(i % 2 ? pair & 0xFFFF0000u : pair << 16) : mg_unpack_float16(pair >> i % 2 * 16);
+  }
+  __device__ void set(int i, float rounded) {  // in ascending order
+    const uint32_t upper = IS_BFLOAT ? mg_bits(rounded) : (uint32_t)mg_pack_float16(rounded) << 16;
+    pairs.at[i / 2] = i % 2 ? __byte_perm(pairs.at[i / 2], upper, 0x7632) : upper;
+  }
+};
+
 // The value that the thread `distance` away in this warp holds.
 template <typename T>
 MG_INLINE T mg_exchange(T value, int distance) {

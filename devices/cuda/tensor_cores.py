@@ -7,7 +7,6 @@ against cuBLASLt, with the epilogue as a separate launch, and keeps the winner.
 
 from __future__ import annotations
 
-import itertools
 import math
 import struct
 from typing import Any, NamedTuple
@@ -17,14 +16,14 @@ from minigrad.compiler import Address, Epilogue, ExternCall, Tiling
 from minigrad.compiler.printer import block
 from minigrad.devices.common.kernel_source import KernelSource, number_type
 from minigrad.devices.cuda import driver
-from minigrad.devices.cuda.epilogue import TilePrinter
+from minigrad.devices.cuda.epilogue import printed
 from minigrad.devices.cuda.launch import early
 from minigrad.devices.cuda.tuning import Work
 
+EARLY = False
 BOX, WARPGROUP = 64, 128  # as in hopper.cuh
 ALIGNED = 8  # elements. The copy engine needs lines that start on multiples of 16 bytes.
 SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 6
-MOST_POINTERS = 64  # of an epilogue's kernel
 LARGEST_PLAIN = 5e9  # multiply-adds. Without an epilogue, cuBLASLt is as fast on more.
 LONG_SUM = 2048  # terms. With more of them and few tiles, a product is better off with sums that are cut into parts.
 
@@ -148,10 +147,10 @@ class OwnMatmul(NamedTuple):
             return None
         epilogue = call.epilogue if with_epilogue else None
         shape = PLAIN if call.parts else _shape_for(call, epilogue.tiling if epilogue else None)
-        everything = Epilogue([], Tiling(1, 1, (), 1), range(max(c.shape[-1] for c in call.results)))
-        epilogue = epilogue or everything
-        fits = sum(len(kernel.buffers) for kernel in epilogue.kernels) <= MOST_POINTERS
-        return OwnMatmul(call, shape, epilogue) if shape and fits else None
+        all_columns = range(max(c.shape[-1] for c in call.results))
+        return shape and OwnMatmul(
+            call, shape, epilogue or Epilogue(call.results[0], [], Tiling(1, 1, (), 1), all_columns)
+        )
 
     @property
     def _tiles(self) -> int:
@@ -159,24 +158,21 @@ class OwnMatmul(NamedTuple):
 
     def source(self, name: str) -> str:
         """matmul.cu with the call's sizes, and with its epilogue printed at the end."""
-        shape, (kernels, tiling, kept), products = self.shape, self.epilogue, self.call.parts or [self.call]
+        shape, (_, kernels, tiling, kept), products = self.shape, self.epilogue, self.call.parts or [self.call]
         (a, b, *addend), (c,) = products[0].inputs, products[0].results
-        functions, calls, fetches, numbers = [], [], [], itertools.count()
-        threads, registers = WARPGROUP * shape.finishers, shape.registers["for_finishing"]
-        for i, (kernel, first) in enumerate(zip(kernels, tiling.firsts, strict=True)):
-            printer = TilePrinter(kernel, c, first, (shape.rows, shape.columns // tiling.parts), threads, registers)
-            pointers = [f"({kind})a.pointers[{next(numbers)}]" for kind in printer.pointer_types()]
-            functions.append(printer.function(f"epilogue{i}"))
-            calls.append(f"epilogue{i}(tile, finisher, {', '.join(pointers)});")
-            fetches += printer.fetches(pointers) if shape.fetches else []
-        functions += block("MG_INLINE void epilogue(const Arguments& a, Tile tile, int finisher)", calls)
-        functions += block("MG_INLINE void fetch_row(const Arguments& a, int row, int left)", fetches)
+        tile, threads = (shape.rows, shape.columns // tiling.parts), WARPGROUP * shape.finishers
+        functions, fetches = printed(self.epilogue, "epilogue", 0, tile, threads, shape.registers["for_finishing"])
+        functions += block("MG_INLINE void fetch_row(const Arguments& a, int row, int left)", fetches * shape.fetches)
 
         half = "bf16" if a.dtype is dtypes.bfloat16 else "f16"
         cluster = f"__cluster_dims__({shape.cluster}, 1, 1)" if shape.cluster > 1 else ""
         macros = f"#define NAME {name}", f'#define HALF "{half}"', f"#define CLUSTER_SIZE {cluster}"
         sizes = {"m": c.shape[0], "n": c.shape[1], "k": a.shape[1], "products": len(products), "tiles": self._tiles}
-        sizes |= {"a_across": _runs_across(a, 1), "b_across": _runs_across(b, 0), "pointers": next(numbers) + 1}
+        sizes |= {
+            "a_across": _runs_across(a, 1),
+            "b_across": _runs_across(b, 0),
+            "pointers": 1 + sum(len(x.buffers) for x in kernels),
+        }
         sizes |= {"has_addend": len(addend), "addend_row": addend[0].strides[0] if addend else 0}
         sizes |= {"parts": tiling.parts, "kept_start": kept.start, "kept_end": kept.stop}
         sizes |= {**shape._asdict(), **shape.registers, "width": shape.width, "stages": shape.stages}
@@ -195,7 +191,8 @@ class OwnMatmul(NamedTuple):
         pointers = [at for kernel in self.epilogue.kernels for at in kernel.pointers(address)]
         arguments += struct.pack(f"{len(pointers)}Q64x", *pointers)  # the struct is padded to a multiple of 64 bytes
         blocks = min(self._tiles, driver.multiprocessors() // shape.cluster * shape.cluster)
-        return early(function, [arguments], blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages))
+        sizes = blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages)
+        return early(function, [arguments], *sizes, is_early=EARLY or not self.call.parts)
 
 
 def _add_product(shape: Shape, half: str) -> str:

@@ -14,7 +14,36 @@
 struct Arguments : Surveyed {
   float2* notes;    // from the dq kernel to the other: each query's log_total in bits and its mean dp, in whole tiles
   int64_t section;  // how many heads run side by side; their keys fit in the L2 cache
+  void* pointers[POINTERS];  // the epilogues'
 };
+
+// A step may give dq, dk or dv an epilogue, such as RoPE's gradient. The compiler prints it at the end of this file.
+// It sees the result as a matrix with a row for each token, and this tile of it in shared memory.
+struct Tile {
+  int top, left, bottom, place;
+  __device__ void wait_until_finished() const {}
+};
+
+MG_INLINE const T* in_tile(Tile tile, int row, unsigned column) {
+  column -= tile.left;
+  return (const T*)(shared_memory + piece_at(tile.place, row - tile.top, column / PIECE)) + column % PIECE;
+}
+
+MG_INLINE void epilogue0(const Arguments& a, Tile tile, int finisher);
+MG_INLINE void epilogue1(const Arguments& a, Tile tile, int finisher);
+MG_INLINE void epilogue2(const Arguments& a, Tile tile, int finisher);
+
+// The bits of UNREAD say which results only their epilogue reads.
+template <int RESULT>
+MG_INLINE void finish(const Arguments& a, const Heads all, T* to, int rows, int width, const float (&x)[WIDTH / 2], int place) {
+  set_down(x, place);
+  if (!(UNREAD >> RESULT & 1)) store(to, all.row, rows, width, place);
+  const unsigned offset = to - all.at, top = offset / max((unsigned)all.row, 1u);
+  const Tile tile = {int(top), int(offset - top * all.row), int(top) + min(rows, ROWS), place};
+  if (RESULT == 0) epilogue0(a, tile, threadIdx.x);
+  if (RESULT == 1) epilogue1(a, tile, threadIdx.x);
+  if (RESULT == 2) epilogue2(a, tile, threadIdx.x);
+}
 
 #define KERNEL(BLOCKS) extern "C" __global__ void __launch_bounds__(BLOCK, WIDTH * sizeof(T) > 128 ? 2 : BLOCKS)
 
@@ -129,7 +158,7 @@ KERNEL(4) attention(MG_ARGUMENTS(Arguments) a) {
     if (threadIdx.x % 4 == 0 && row_of(2 * r) < mine.rows)
       a.log_total[mine.problem * a.queries + mine.first + row_of(2 * r)] = sum == 0 ? 0 : (peak[r] + log2f(sum)) / LOG2_E;
   }
-  store(mine.in(a.out), a.out.row, mine.rows, a.value_width, out, OWN);
+  finish<0>(a, a.out, mine.in(a.out), mine.rows, a.value_width, out, OWN);
 }
 
 #elif PASS == 1
@@ -208,7 +237,7 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
     wait_for(dq);
   }
   EACH(i, WIDTH / 2, 1) dq[i] = is_filled(notes[i / 2 % 2]) ? 0 : dq[i] * (float)a.scale;
-  store(mine.in(a.dq), a.dq.row, mine.rows, a.width, dq, OWN);
+  finish<0>(a, a.dq, mine.in(a.dq), mine.rows, a.width, dq, OWN);
 }
 
 #else
@@ -269,8 +298,8 @@ KERNEL(3) attention_dk_dv(MG_ARGUMENTS(Arguments) a) {
     wait_for(dv), wait_for(dk);
   }
   EACH(i, WIDTH / 2, 1) dk[i] *= (float)a.scale, dv[i] *= boost;
-  store(in(a.dk), a.dk.row, rows, a.width, dk, OWN);
-  store(in(a.dv), a.dv.row, rows, a.value_width, dv, OWN + TILE_BYTES);
+  finish<1>(a, a.dk, in(a.dk), rows, a.width, dk, OWN);
+  finish<2>(a, a.dv, in(a.dv), rows, a.value_width, dv, OWN + TILE_BYTES);
 }
 
 #endif

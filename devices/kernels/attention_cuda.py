@@ -5,9 +5,11 @@ import math
 from typing import Any
 
 from minigrad.base import DType, dtypes
+from minigrad.compiler import ExternCall, Tiling
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import cudnn, driver
+from minigrad.devices.cuda.epilogue import printed
 from minigrad.devices.cuda.launch import PIECE_BYTES, CudaKernel, Race, zeroing
 from minigrad.devices.kernels.attention import FOLLOWS, MASK_KINDS, Attention, accepts, can_read
 from minigrad.devices.kernels.axes import is_aligned
@@ -15,6 +17,7 @@ from minigrad.devices.precision import is_tf32_allowed
 
 ROWS, BLOCK, WIDTHS = 64, 128, (32, 64, 128)  # as in tiles.cuh
 SURVEY_BLOCK, BITS_BYTES = 256, ROWS * ROWS // 8  # as in attention_mask.cuh
+THREADS = BLOCK, 168  # and the registers of each, with three blocks on a multiprocessor
 CACHED_BYTES = 16 << 20  # of keys and values that the GPU's blocks in flight share
 _PASSES = ("attention", "attention_dq", "attention_dk_dv")
 
@@ -30,6 +33,7 @@ class Arguments(Attention):
 
     def __init__(self, job: Job, **attrs: Any) -> None:
         super().__init__(job, **attrs)
+        self.pointers, self.epilogues = job.pointers, job.epilogues
         backward, padded_queries = self.g is not None, _tiles(self.queries) * ROWS
         self.notes = job.scratch(8 * self.batches * self.heads * padded_queries) if backward else None
 
@@ -78,7 +82,21 @@ def _source(number: int, call: Arguments, dtype: DType, width: int) -> KernelSou
         "warpgroup": is_half and driver.capability() == 90,
         "tf32_products": 0 if is_half else 1 if is_tf32_allowed() else 3,
     }
-    return KernelSource.of("attention.cu", *types, half, **flags)
+    flags["pointers"] = max(1, len(call.pointers))
+    flags["unread"] = sum(1 << result for result, epilogue in call.epilogues.items() if not epilogue.kept)
+    lines, first_pointer = [KernelSource.of("attention.cu", *types, half, **flags).text], 0
+    for result, tokens in enumerate((call.queries, call.keys, call.keys)):
+        tile = math.gcd(ROWS, tokens), call.value_width if result == 2 else call.width
+        lines += printed(epilogue := call.epilogues.get(result), f"epilogue{result}", first_pointer, tile, *THREADS)[0]
+        first_pointer += sum(len(kernel.buffers) for kernel in epilogue.kernels) if epilogue else 0
+    return KernelSource("\n".join(lines))
+
+
+def _carries(call: ExternCall, tiling: Tiling) -> bool:
+    """A tile of a gradient has some rows of one head. cuDNN takes no epilogue, so there is none where it may run."""
+    has_tiles = all(x.shape[-1] % tiling.span == 0 and x.shape[-2] > 1 and x.numel < 2**31 for x in call.results)
+    is_plain = len(call.results) == 3 and call.results[0].dtype in dtypes.FLOATS16
+    return has_tiles and is_plain and tiling.parts == tiling.rows == 1 and not cudnn.is_wanted()
 
 
 def plan_cuda(job: Job, **attrs: Any) -> list[Any]:
@@ -103,11 +121,13 @@ def plan_cuda(job: Job, **attrs: Any) -> list[Any]:
         launches.append(launch(2, call.key_heads, call.keys, call.queries))
     if call.d_scores is not None:
         launches.insert(0, zeroing(call.d_scores))
-    if job.in_step and (problem := cudnn.problem(job, **attrs)):
+    job.runs_epilogues = True
+    if job.in_step and not job.epilogues and (problem := cudnn.problem(job, **attrs)):
         return [Race(repr(problem), launches, [functools.partial(cudnn.call, job, problem)])]
     return launches
 
 
 for op, follows in FOLLOWS.items():
     reads = functools.partial(can_read, piece_bytes=PIECE_BYTES)
-    CudaKernel.register(op, plan_cuda, _fits_cuda, accepts, reads=reads, follows=follows)
+    carries = _carries if op == "attention_grad" else None
+    CudaKernel.register(op, plan_cuda, _fits_cuda, accepts, reads=reads, follows=follows, carries=carries)

@@ -28,6 +28,7 @@ struct Arguments {
 
 struct Tile {
   int product, top, left;  // `left` is a column of a part
+  int bottom;              // the finishers know this and the rest
   int slot, barrier, lap;  // where it will lie in shared memory, and what says that it does
   __device__ void wait_until_finished() const { wait(barrier, lap); }
 };
@@ -174,8 +175,8 @@ MG_INLINE void finish(const Arguments& a, int finisher) {
   Slots slot;
   EACH_TILE(number) {
     Tile tile = tile_at(a, number);
-    tile.slot = slot.place(), tile.barrier = slot.full(), tile.lap = slot.lap;
-    if (finisher < min(ROWS, M - tile.top)) fetch_row(a, tile.top + finisher, tile.left);
+    tile.bottom = min(tile.top + ROWS, M), tile.slot = slot.place(), tile.barrier = slot.full(), tile.lap = slot.lap;
+    if (tile.top + finisher < tile.bottom) fetch_row(a, tile.top + finisher, tile.left);
     if (KEPT_END && finisher < 32) {
       tile.wait_until_finished();
       if (finisher == 0) EACH(j, COLUMNS / BOX) EACH(i, ROWS / BOX) {

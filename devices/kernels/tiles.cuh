@@ -77,8 +77,8 @@ MG_INLINE uint32_t rounded_pair(float first, float second) {
 MG_INLINE void put_pair(Factor& p, int i, float first, float second) { p[i / 2] = rounded_pair(first, second); }
 #endif
 
-// Write out a result of `accumulate`. It passes through a tile that is no longer needed, so that stores are wide.
-MG_INLINE void store(T* to, int64_t stride, int rows, int width, const float (&x)[WIDTH / 2], int tile) {
+// Round a result of `accumulate` into a tile that is no longer needed. From there it can be stored in wide pieces.
+MG_INLINE void set_down(const float (&x)[WIDTH / 2], int tile) {
   wait_for_tiles();
 #if TF32_PRODUCTS
   EACH(panel, WIDTH / PANEL, 1) EACH(i, 4, 1) {
@@ -90,6 +90,9 @@ MG_INLINE void store(T* to, int64_t stride, int rows, int width, const float (&x
     *(uint32_t*)(shared_memory + piece_at(tile, row_of(i), i / 4) + threadIdx.x % 4 * 4) = rounded_pair(x[i], x[i + 1]);
 #endif
   __syncthreads();
+}
+
+MG_INLINE void store(T* to, int64_t stride, int rows, int width, int tile) {
   const int piece = threadIdx.x % (WIDTH / PIECE);
   EACH(i, ROWS, BLOCK / (WIDTH / PIECE)) {
     const int row = i + threadIdx.x / (WIDTH / PIECE);
@@ -100,7 +103,7 @@ MG_INLINE void store(T* to, int64_t stride, int rows, int width, const float (&x
 
 // Two products, of which the results may be read after wait_for:
 //   multiply_rows(c, a, b)  c = a bᵀ, for two tiles
-//   accumulate(c, p, b)     c += p b, for a Factor p and a tile b. Only `store` knows the order of c's columns.
+//   accumulate(c, p, b)     c += p b, for a Factor p and a tile b. Only `set_down` knows the order of c's columns.
 
 #if WARPGROUP
 

@@ -57,6 +57,8 @@ def tiles_of(call: ExternCall, tiling: Tiling) -> Tiles:
 
 def carries(call: ExternCall, tiling: Tiling) -> bool:
     """An epilogue saves reading C. Its tiles must not cost more than that, by reading A and B more often."""
+    if call.results[0].ndim > 2:
+        return False
     (m, k), n, tiles = call.inputs[0].shape, call.results[0].shape[1], tiles_of(call, tiling)
 
     def traffic(tiles: Tiles) -> int:

@@ -40,6 +40,7 @@ class GraphBuffer:
     why: str = ""  # why it exists, instead of staying in registers; {} stands for the value
     constant: np.ndarray | None = None
     is_input: bool = False
+    is_partial: bool = False  # does it hold a stage of a sum over many rows?
     replaces: GraphBuffer | None = None  # the old value of some state, if this is written over it
     reuses: GraphBuffer | None = None  # a temporary that its kernel is the last to read, if this is written over it
     var: Var | None = None  # for reports

@@ -17,7 +17,8 @@ softmax, the norms, cross-entropy and their gradients, together with their neigh
 
 One join can rule out another, by forming a cycle. So the largest kernels, where a join saves most, choose first.
 
-Last, a kernel that reads a matmul's product joins that matmul as its epilogue, if tiles.py finds tiles that suit it.
+Last, a kernel that reads a matmul's product joins that call as its epilogue, if tiles.py finds tiles that suit it. Any
+call whose kernel `carries` epilogues will do, as attention's gradient does on a GPU.
 """
 
 import heapq
@@ -25,20 +26,21 @@ import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from minigrad.base import Layout
+from minigrad.base import Layout, Window
 from minigrad.compiler.dag import Dag
 from minigrad.compiler.expr import GraphBuffer, Loop, nests, repeated
 from minigrad.compiler.native import ExternCall
-from minigrad.compiler.tiles import Tiling, tiling_for
+from minigrad.compiler.tiles import Tiling, as_matrix, tiling_for
 
 NEARBY_CALLS = 6  # joining loops further apart than this would hold their results in memory for long
 KERNEL_COST = 1500  # keeps the C compiler quick
+EPILOGUE_POINTERS = 64  # the most that a call's epilogues take
 
 
 class Group:
     """One call, or loops that run as one kernel. It starts with one of them, or with neither if it is a barrier.
 
-    A matmul's group may take in other groups as its `epilogue`. Its work then has their loops after the call.
+    A call's group may take in other groups as `epilogues` of its results. Its work then has their loops after the call.
     """
 
     def __init__(self, work: list[Loop | ExternCall], position: int) -> None:
@@ -46,8 +48,7 @@ class Group:
         self.numel, self.cost = 0, 0
         self.columns: int | None = None
         self.cuts: set[int] = set()  # where the loops of its layouts start over
-        self.epilogue: list[Group] = []
-        self.tiling: Tiling | None = None
+        self.epilogues: dict[GraphBuffer, tuple[Window, list[Group], Tiling]] = {}
         for loop in self.loops:
             self.numel, self.columns, self.cost = loop.numel, loop.columns, loop.expr.cost + 1
             self.cuts = loop.expr.cuts() | loop.store.cuts() | {loop.numel, loop.columns or 1}
@@ -55,7 +56,7 @@ class Group:
     @property
     def loops(self) -> list[Loop]:
         """The work, unless that is a call."""
-        return [] if self.epilogue else [item for item in self.work if isinstance(item, Loop)]
+        return [] if self.epilogues else [item for item in self.work if isinstance(item, Loop)]
 
 
 class Fusion:
@@ -80,7 +81,7 @@ class Fusion:
         self._join_pairs()
         for group in [*self.groups]:
             if group.loops and not any(loop.can_fault or loop.target in updates for loop in group.loops):
-                self._join_a_matmul(group)
+                self._join_a_call(group)
 
     def barrier(self, earlier: Iterable[Group]) -> Group:
         """A group that launches nothing and follows all the `earlier` ones. One edge from it replaces one from each.
@@ -150,29 +151,32 @@ class Fusion:
         del self.groups[gone]
         self.group_of.update(dict.fromkeys(gone.work, kept))
 
-    def _join_a_matmul(self, group: Group) -> None:
-        """Make the group an epilogue of the latest matmul that it reads and that can take it."""
+    def _join_a_call(self, group: Group) -> None:
+        """Make the group an epilogue of the latest call that it reads and that can take it."""
         reads = {buffer: loop for loop in group.loops for buffer in loop.reads}
-        calls = {x for buffer in reads for x in self._writers[buffer] if isinstance(x, ExternCall)}
-        for call in sorted(calls, key=self._position.__getitem__, reverse=True):
-            if not (call.kernel and call.kernel.carries and call.results[0].ndim == 2):
+        writers = {self._writers[buffer][0] for buffer in reads if len(self._writers[buffer]) == 1}
+        for call in sorted(writers, key=self._position.__getitem__, reverse=True):
+            if not (isinstance(call, ExternCall) and call.kernel and call.kernel.carries):
                 continue
-            host, (product,) = self.group_of[call], call.results
+            host, (result, *others) = self.group_of[call], [x for x in call.results if x.buffer in reads]
+            if others or len(self._writers[result.buffer]) > 1 or not (product := as_matrix(result)):
+                continue
+            groups = [*host.epilogues.get(result.buffer, (None, [], None))[1], group]
             if self._calls_before[group.position] - self._calls_before[self._position[call]] > NEARBY_CALLS:
                 obstacle = "reads it much later"
             elif self.dag.has_detour(host, group) or any(x.writes[0] in reads for x in host.work[1:]):
                 obstacle = "has to wait for another kernel"
-            elif not (tiling := tiling_for(product, [each.loops for each in (*host.epilogue, group)])):
+            elif not (tiling := tiling_for(product, [each.loops for each in groups])):
                 obstacle = "works on other rows and columns"
-            elif host.cost + group.cost > KERNEL_COST or not call.kernel.carries(call, tiling):
-                obstacle = "would not gain by running in this matmul"
+            elif not _has_room(host, group) or not call.kernel.carries(call, tiling):
+                obstacle = "would not gain by running inside it"
             else:
                 group.cuts.add(group.numel // product.shape[0])
-                host.work, host.epilogue, host.tiling = host.work + group.work, [*host.epilogue, group], tiling
+                host.work, host.epilogues[result.buffer] = host.work + group.work, (product, groups, tiling)
                 host.position, host.cost = max(host.position, group.position), host.cost + group.cost
                 self._merge(host, group)
                 return
-            self.apart.setdefault(product.buffer, (reads[product.buffer], obstacle))
+            self.apart.setdefault(result.buffer, (reads[result.buffer], obstacle))
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
         """What keeps two groups apart, as the end of a sentence about the reader."""
@@ -203,6 +207,11 @@ class Fusion:
             for buffer, layout in loop.loads
             if (source := sources.get(buffer))
         )
+
+
+def _has_room(host: Group, group: Group) -> bool:
+    loops = [item for item in (*host.work, *group.work) if isinstance(item, Loop)]
+    return host.cost + group.cost <= KERNEL_COST and sum(len(loop.loads) + 1 for loop in loops) <= EPILOGUE_POINTERS
 
 
 def _joint_shape(a: Group, b: Group) -> tuple[int, int | None, set[int]]:

@@ -43,7 +43,10 @@ def lower_reduction(state: Lowering, node: Node) -> Expr:
 
     def stage(kind: Any, body: Expr, result: Meta, store: Layout, length: int, why: str) -> Expr:
         """Add a loop over rows of this length, and return a load of its result."""
-        buffer, origins = GraphBuffer(result, why, var=out), body.origins | {node.origin}
+        buffer, origins = (
+            GraphBuffer(result, why, is_partial=across and result is not out.meta, var=out),
+            body.origins | {node.origin},
+        )
         expr = Expr(kind, result.dtype, (body, identity), node.op.name, node.op, numbers_in(node.attrs))
         state.work.append(Loop(buffer, expr._replace(label=out.name, origins=origins), store, length))
         return load(buffer)

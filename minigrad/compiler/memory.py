@@ -22,6 +22,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
+from minigrad.base import Window
 from minigrad.compiler.backend import Backends, Batch, Launch
 from minigrad.compiler.expr import GraphBuffer
 from minigrad.compiler.program import FusedKernel
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from minigrad.compiler.schedule import Schedule
 
 ALIGNMENT = 256
+LARGE_BYTES = 1 << 22  # a launch on that much fills the device, so at most the next one runs beside it
 
 
 def overwrite_dead_values(launches: list[Launch], kept: Container[GraphBuffer], backends: Backends) -> None:
@@ -45,8 +47,8 @@ def overwrite_dead_values(launches: list[Launch], kept: Container[GraphBuffer], 
         if not (launch.kernels and backends(launch.writes[0].meta.device).overwrites):
             continue
         users = Counter(buffer for kernel in launch.kernels for buffer in kernel.buffers)
-        if not isinstance(launch, Batch):  # the matmul is still at work while its epilogue runs
-            users.update(x.buffer for x in (*launch.inputs, *launch.results))
+        if not isinstance(launch, Batch):  # the call is still at work while its epilogue runs
+            users.update(x.buffer for x in (*launch.inputs, *launch.results) if isinstance(x, Window))
         for kernel in launch.kernels:
             own = {x for x in kernel.buffers if x not in kept and x.constant is None and users[x] == 1}
             dying = {x for x in own if last_use[x] is launch and x not in kernel.writes}
@@ -107,7 +109,8 @@ def _last_uses(uses: list[list[GraphBuffer]], schedule: Schedule) -> dict[GraphB
         written = schedule.launches[time - 1].writes if 0 < time <= len(schedule.launches) else ()
         until = min([time + overlap, *(next_use.get(buffer.memory, time + 1) - 1 for buffer in written)])
         for buffer in (buffer.memory for buffer in uses[time]):
-            next_use[buffer], last_use[buffer] = time, max(last_use[buffer], until if written else time)
+            held = until if buffer.meta.nbytes < LARGE_BYTES else min(until, time + 1)
+            next_use[buffer], last_use[buffer] = time, max(last_use[buffer], held if written else time)
             if buffer.reuses is not None:
                 last_use[buffer.reuses] = max(last_use[buffer.reuses], last_use[buffer])
     return last_use

@@ -42,7 +42,7 @@ class NativeKernel(Kernel):
     updates: bool = False
     #: `adds(*metas)` says if it can add one more input, of the result's shape, as it stores the result.
     adds: Callable[..., bool] | None = None
-    #: `carries(call, tiling)` says if this matmul can run an epilogue that needs such tiles, and gains by it.
+    #: `carries(call, tiling)` says if it can run an epilogue that needs such tiles, and gains by it.
     carries: Callable[[ExternCall, Tiling], bool] | None = None
     #: `fills(call)` is the share of the device that this matmul would take in one launch with others, or else 0.
     fills: Callable[[ExternCall], float] | None = None
@@ -77,8 +77,9 @@ class NativeKernel(Kernel):
 
 
 class Epilogue(NamedTuple):
-    """Fused kernels that a matmul runs on each tile of its product. They do not depend on each other."""
+    """Fused kernels that a call runs on each tile of one of its results. They do not depend on each other."""
 
+    product: Window  # that result, as a matrix
     kernels: list[FusedKernel]
     tiling: Tiling
     kept: range  # the product's columns that others read later. The rest need not reach memory.
@@ -93,11 +94,12 @@ class ExternCall:
     results: list[Window]
     kernel: NativeKernel | None  # without one, the op runs from Python, as in eager mode
     absorbed: frozenset[Origin] = frozenset()  # the ops of a matmul's addend, which is a third input
-    epilogue: Epilogue | None = None
+    epilogues: tuple[Epilogue, ...] = ()  # at most one for each result
     parts: tuple[ExternCall, ...] = ()  # if it stands for several calls, whose inputs and results it has in turn
 
     def __post_init__(self) -> None:
-        self.kernels = self.epilogue.kernels if self.epilogue else []
+        self.epilogue = next(iter(self.epilogues), None)  # a matmul has only one
+        self.kernels = [kernel for epilogue in self.epilogues for kernel in epilogue.kernels]
         self.reads = {x.buffer for x in self.inputs if isinstance(x, Window)}
         self.reads.update(buffer for kernel in self.kernels for buffer in kernel.buffers)
         self.writes = [x.buffer for x in self.results] + [buffer for kernel in self.kernels for buffer in kernel.writes]

@@ -15,6 +15,7 @@ together share a launch. That makes one launch of an optimizer's updates, howeve
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
@@ -82,8 +83,9 @@ def schedule(
             order.write_afterwards(old, new, copy(lowered, new, old))
     launches = order.launches(kept := {*lowered.outputs, *lowered.inputs.values()})
     tables = [x for x in launches if order.tables.issuperset(x.writes)]
-    launches = share_launches([x for x in launches if x not in tables], kept | order.tables)
-    overwrite_dead_values(launches, kept | order.tables, backends)
+    launches, kept = [x for x in launches if x not in tables], kept | order.tables
+    overwrite_dead_values(launches, kept, backends)
+    launches = share_launches(launches, kept)
     buffers = dict(zip(given.outputs, lowered.outputs, strict=False))  # a pass may add outputs after these
     return Schedule(launches, tables, lowered.inputs, buffers, backends, graphs, graph, lowered.work, fusion)
 
@@ -96,6 +98,12 @@ def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
     stores = [loop.store for loop in group.loops if loop.target is new]
     loads = {layout for loop in group.loops for buffer, layout in loop.loads if buffer is old}
     return not loads or (len(stores) == 1 and not group.columns and loads == set(stores))
+
+
+def _only_finishes_sums(group: Group) -> bool:
+    """Does it hold on to no temporaries but the partial results of sums over rows, which are small?"""
+    reads = {x for loop in group.loops for x in loop.reads if not x.is_input} - {loop.target for loop in group.loops}
+    return bool(reads) and all(x.is_partial for x in reads)
 
 
 def _makes_tables(kernel: FusedKernel, tables: Container[GraphBuffer]) -> bool:
@@ -123,6 +131,7 @@ class _Order:
         self.checked = fusion.barrier(self.may_fail)
         self._positions = itertools.count(len(fusion.group_of))
         self.tables: set[GraphBuffer] = set()
+        self._waiting = {group for group in fusion.groups if _only_finishes_sums(group)}
 
     def _register(self, group: Group) -> None:
         for item in group.work:
@@ -156,6 +165,12 @@ class _Order:
         self.dag.add(group, self._must_precede(old) | self.writers[new], rank=group.position)
         self._register(group)
 
+    def _due(self, group: Group) -> float:
+        """When to launch it. The last stages of a bias's gradient wait until they are needed, and so share a launch."""
+        if group not in self._waiting:
+            return group.position
+        return max(group.position, min(map(self._due, self.dag.after[group]), default=math.inf) - 0.5)
+
     def launches(self, kept: set[GraphBuffer]) -> list[Launch]:
         """Program order, except that a kernel takes along all ready kernels of its form."""
         needed = kept | {buffer for buffer, groups in self.readers.items() if groups != self.writers[buffer]}
@@ -168,13 +183,13 @@ class _Order:
                 self.tables.update(writes)
         forms = {group: (_form(x), x.writes[0] in self.tables) for group, x in kernels.items()}
         waiting = {group: len(earlier) for group, earlier in self.dag.before.items()}
-        queue: list[tuple[int, Group]] = []
+        queue: list[tuple[tuple[float, int], Group]] = []
         ready: dict[object, list[Group]] = defaultdict(list)
 
         def release(groups: Iterable[Group]) -> None:
             for group in groups:
                 if not waiting[group]:
-                    heapq.heappush(queue, (group.position, group))
+                    heapq.heappush(queue, ((self._due(group), group.position), group))
                     ready[forms.get(group, group)].append(group)
 
         launches: list[Launch] = []
@@ -197,16 +212,17 @@ class _Order:
         return launches
 
     def _call(self, group: Group, needed: Container[GraphBuffer], kept: Container[GraphBuffer]) -> ExternCall:
-        """The group's call, with its epilogue if it has one."""
+        """The group's call, with any epilogues."""
         call = group.work[0]
         assert isinstance(call, ExternCall)
-        if group.tiling is None:
-            return call
-        (product,), kernels = call.results, [build_kernel(each, needed) for each in group.epilogue]
-        others = (item for reader in self.readers[product.buffer] - {group} for item in reader.work)
-        layouts = [layout for item in others for buffer, layout in _loads(item) if buffer is product.buffer]
-        columns = range(product.shape[1]) if product.buffer in kept else columns_read(product, layouts)
-        return replace(call, epilogue=Epilogue(kernels, group.tiling, columns))
+        epilogues = []
+        for buffer in filter(group.epilogues.__contains__, call.writes):  # in the order of the results
+            product, groups, tiling = group.epilogues[buffer]
+            others = (item for reader in self.readers[buffer] - {group} for item in reader.work)
+            layouts = [layout for item in others for read, layout in _loads(item) if read is buffer]
+            columns = range(product.shape[1]) if buffer in kept else columns_read(product, layouts)
+            epilogues.append(Epilogue(product, [build_kernel(each, needed) for each in groups], tiling, columns))
+        return replace(call, epilogues=tuple(epilogues)) if epilogues else call
 
 
 def _loads(item: Loop | ExternCall) -> Iterable[tuple[GraphBuffer, Layout]]:

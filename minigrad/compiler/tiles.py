@@ -51,6 +51,14 @@ class _Load(NamedTuple):
     masks: tuple[tuple[Layout, int, int], ...]  # the load happens where each position is within its bounds
 
 
+def as_matrix(result: Window) -> Window | None:
+    """A call's result as rows that follow each other in memory. For attention's, a row holds all heads of one token."""
+    if result.ndim <= 2:
+        return result if result.ndim == 2 else None
+    pitch, is_dense = result.strides[-2], result.numel == result.buffer.meta.numel and result.strides[-1] == 1
+    return Window(result.buffer, (result.numel // pitch, pitch), result.dtype) if is_dense and pitch else None
+
+
 def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | None:
     """The tiles on which these kernels can run. None if one of them reads other rows than its own."""
     (rows, columns), found, combined = product.shape, [], 1

@@ -18,13 +18,13 @@ FULL_ENOUGH = 0.75  # of the device
 def share_launches(launches: list[Launch], kept: Container[GraphBuffer]) -> list[Launch]:
     """The same work, with each group of such calls in the place of its last one. `kept` buffers outlive the step."""
     shares = {x: x.kernel.fills(x) for x in launches if isinstance(x, ExternCall) and x.kernel and x.kernel.fills}
-    shares = {call: share for call, share in shares.items() if share and not call.epilogue}
+    shares = {call: share for call, share in shares.items() if share and not call.kernels}
     if len(shares) < 2:
         return launches
     last_use, in_use = _lives(launches, kept)
     peak, groups = max(in_use), [list[ExternCall]()]
     for time, launch in enumerate(launches):
-        waiting, written = groups[-1], {buffer.memory for buffer in launch.writes}
+        waiting, written = groups[-1], {buffer.reuses or buffer.memory for buffer in launch.writes}
         held = sum(x.meta.nbytes for x in {x for call in waiting for x in call.reads} if last_use[x] < time)
         is_in_the_way = any(call.writes[0] in launch.reads or call.reads & written for call in waiting)
         if waiting and (is_in_the_way or in_use[time] + held > peak):
@@ -54,7 +54,7 @@ def _lives(launches: list[Launch], kept: Container[GraphBuffer]) -> tuple[dict[G
     )
     for buffer, time in dict(reversed(uses)).items():
         if not buffer.memory.is_input:
-            changes[time] += buffer.meta.nbytes
+            changes[time + bool(buffer.reuses)] += buffer.meta.nbytes
             changes[last_use[buffer] + 1] -= buffer.meta.nbytes
     return last_use, [*itertools.accumulate(changes)]
 

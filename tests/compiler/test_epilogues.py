@@ -18,7 +18,7 @@ COUNT = int(os.environ.get("MINIGRAD_RANDOM_GRAPHS", "60"))
 
 
 @pytest.fixture
-def dtype(device):
+def dtype(device, own_matmul):
     """On a GPU, only products of 16-bit floats carry an epilogue."""
     return mg.float16 if device.type == "cuda" else mg.float32
 
@@ -48,7 +48,7 @@ def carried(function, *inputs):
 def apart(function, *inputs):
     """The results and the profile of a compiled call without epilogues."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Fusion, "_join_a_matmul", lambda self, group: None)
+        patch.setattr(Fusion, "_join_a_call", lambda self, group: None)
         return together(function, *inputs)
 
 

@@ -33,11 +33,11 @@ def bytes_moved(launch: Launch) -> int:
     if launch.is_in_place:  # it reads the changes, and writes the last of them
         return sum(x.meta.nbytes for x in (*operands[1:], operands[-1]))
     read = [min(x.meta.nbytes, x.buffer.meta.nbytes) for x in operands]
-    if launch.epilogue is None:
-        return bytes_of(launch.node.op, read, sum(x.meta.nbytes for x in launch.results))
-    (product,), kept = launch.results, len(launch.epilogue.kept)
-    stored = product.shape[0] * kept * product.dtype.itemsize
-    return sum(read) + stored + sum(_fused_bytes(kernel, product.buffer) for kernel in launch.kernels)
+    moved = bytes_of(launch.node.op, read, sum(x.meta.nbytes for x in launch.results))
+    for product, kernels, _, kept in launch.epilogues:
+        moved += sum(_fused_bytes(kernel, product.buffer) for kernel in kernels)
+        moved -= product.shape[0] * (product.shape[1] - len(kept)) * product.dtype.itemsize
+    return moved
 
 
 def flops(launch: Launch) -> int:
