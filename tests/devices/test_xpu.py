@@ -434,7 +434,7 @@ def test_threads_take_turns_and_count_their_own_work():
 
 
 def test_the_profile_and_the_listing_say_what_happened():
-    step, x = mg.compile(lambda x: (x @ x).softmax(1)), mg.randn(100, 100)
+    step, x = mg.compile(lambda x: x.softmax(1) @ x), mg.randn(100, 100)
     text = str(measured(step, x)[1])
     assert " ".join(text.split()).startswith("ms launches bytes global l3 local spills modelled µs kernel")
     assert "fused softmax" in text and "peak bytes in use: global" in text
