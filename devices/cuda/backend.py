@@ -54,7 +54,9 @@ class CudaBackend(Backend):
         return not dtype.is_complex
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
-        count = min(64, max(1, rows * max(1, columns // 1024) // COMBINING_WARPS)) if 64 <= columns <= 8192 else 1
+        if not 64 <= columns <= 8192:
+            return 1
+        count = min(64, max(1, rows // COMBINING_WARPS, min(8, rows * (columns // 1024) // COMBINING_WARPS)))
         return 1 << (count - 1).bit_length()  # so that a matmul's tile has a whole number of such runs
 
     def source(self, program: Program, name: str) -> str:

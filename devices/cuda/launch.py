@@ -107,15 +107,13 @@ def in_turn(works: Sequence[Work], *kept: object) -> Work:
     return Work(start, max(work.workspace for work in works))
 
 
-def early(
-    function: Any, parameters: Sequence[bytes], blocks: Any, threads: Any, shared_bytes: int = 0, is_early=True
-) -> Work:
+def early(function: Any, parameters: Sequence[bytes], blocks: Any, threads: Any, shared_bytes: int = 0) -> Work:
     """The launch of a kernel that begins with `mg_await_earlier_kernels()`: a *programmatic dependent launch*."""
     if shared_bytes > _USUAL_SHARED_BYTES:
         function.max_dynamic_shared_size_bytes = shared_bytes
     addresses = (ctypes.c_char_p * len(parameters))(*parameters)
     may_start_early = ctypes.create_string_buffer(struct.pack("i4xi", 6, 1), 72)  # a CUlaunchAttribute
-    count = driver.capability() >= 90 and driver.version() >= 12030 and is_early
+    count = driver.capability() >= 90 and driver.version() >= 12030
 
     def start(workspace: int) -> None:
         sizes, stream = (*_three_axes(blocks), *_three_axes(threads), shared_bytes), driver.this_thread().stream().ptr

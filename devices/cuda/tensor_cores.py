@@ -20,7 +20,6 @@ from minigrad.devices.cuda.epilogue import printed
 from minigrad.devices.cuda.launch import early
 from minigrad.devices.cuda.tuning import Work
 
-EARLY = False
 BOX, WARPGROUP = 64, 128  # as in hopper.cuh
 ALIGNED = 8  # elements. The copy engine needs lines that start on multiples of 16 bytes.
 SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 6
@@ -191,8 +190,7 @@ class OwnMatmul(NamedTuple):
         pointers = [at for kernel in self.epilogue.kernels for at in kernel.pointers(address)]
         arguments += struct.pack(f"{len(pointers)}Q64x", *pointers)  # the struct is padded to a multiple of 64 bytes
         blocks = min(self._tiles, driver.multiprocessors() // shape.cluster * shape.cluster)
-        sizes = blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages)
-        return early(function, [arguments], *sizes, is_early=EARLY or not self.call.parts)
+        return early(function, [arguments], blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages))
 
 
 def _add_product(shape: Shape, half: str) -> str:

@@ -173,6 +173,7 @@ MG_INLINE void multiply(const Arguments& a, int group) {
 // Of c itself, only the columns from KEPT_START to KEPT_END have to reach memory.
 MG_INLINE void finish(const Arguments& a, int finisher) {
   Slots slot;
+  int turn = finisher;  // where the rows do not go round evenly, the warpgroups take turns at having fewer
   EACH_TILE(number) {
     Tile tile = tile_at(a, number);
     tile.bottom = min(tile.top + ROWS, M), tile.slot = slot.place(), tile.barrier = slot.full(), tile.lap = slot.lap;
@@ -185,7 +186,8 @@ MG_INLINE void finish(const Arguments& a, int finisher) {
           start_storing(a.products[tile.product].c, tile.top + i * BOX, column, place_of(tile.slot, i * BOX, j * BOX));
       }
     }
-    epilogue(a, tile, finisher);
+    epilogue(a, tile, turn);
+    turn = (turn + 128) % (128 * FINISHERS);
     tile.wait_until_finished();  // in case the epilogue had no work here
     if (finisher == 0) wait_for_stores();
     arrive(slot.free());
