@@ -32,7 +32,6 @@ class CpuBackend(Backend):
     device = "cpu"
     overwrites = True
     limits = Limits("two CPU cores", 20e9, 150e9, 1e-6)
-    widest_merge = 128
 
     def usable(self) -> bool:
         return runtime.usable()
@@ -43,6 +42,9 @@ class CpuBackend(Backend):
 
     def computes_in(self, dtype: DType) -> bool:
         return not dtype.is_complex
+
+    def widest_merge(self, dtype: DType) -> int:
+        return 128
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
         return 16 if rows >= 128 and columns >= 16 else 1

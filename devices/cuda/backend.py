@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.base import DType
+from minigrad.base import DType, dtypes
 from minigrad.compiler import (
     Address,
     Arrays,
@@ -43,7 +43,6 @@ class CudaBackend(Backend):
     overwrites = True
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
     overlap = 4
-    widest_merge = 4096  # merged, gate and up are in one tile for SwiGLU
     reports_late = True
     address: Any = operator.attrgetter("data.ptr")  # every eager call asks, and this is no Python call
 
@@ -52,6 +51,10 @@ class CudaBackend(Backend):
 
     def computes_in(self, dtype: DType) -> bool:
         return not dtype.is_complex
+
+    def widest_merge(self, dtype: DType) -> int:
+        """With our own matmul, merging also brings gate and up into one tile."""
+        return 4096 if dtype in dtypes.FLOATS16 and driver.capability() == 90 else 1024
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
         if not 64 <= columns <= 8192:

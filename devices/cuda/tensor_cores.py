@@ -178,8 +178,10 @@ class OwnMatmul(NamedTuple):
         template = KernelSource.of("matmul.cu", number_type("T", a.dtype), *macros, _add_product(shape, half), **sizes)
         return "\n".join([template.text, *functions])
 
-    def work(self, function: Any, address: Address) -> Work:
-        """The launch of what `source` has been compiled to."""
+    def work(self, function: Any, address: Address) -> Work | None:
+        """The launch of what `source` has been compiled to, if it has the registers that its warpgroups share out."""
+        if function.num_regs != self.shape.registers["at_start"]:
+            return None
         shape, arguments, first_tile = self.shape, b"", 0
         for product in self.call.parts or [self.call]:
             (a, b, *addend), (c,) = product.inputs, product.results

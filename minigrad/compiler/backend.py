@@ -79,9 +79,6 @@ class Backend:
     refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError, Warning)
     reports_late = False  # may an IndexError be that of an earlier run?
     limits: Limits
-    #: Beside the arithmetic for more columns than this, reading a matmul's input again costs nothing. So layers that
-    #: widen their input to that many, as gate and up do, are not merged.
-    widest_merge = 1024
 
     def usable(self) -> bool:
         """Are the tools that `build` needs here?"""
@@ -119,6 +116,13 @@ class Backend:
             others = (x for x in device.kernels.get(node.op.name, ()) if not x.in_eager)
             kernel = next((x for x in others if x.objection(node.metas, node.attrs) is None), kernel)
         return kernel if isinstance(kernel, NativeKernel) else None
+
+    def widest_merge(self, dtype: DType) -> int:
+        """Layers that widen their input to more columns, as gate and up may, are not merged into one matmul.
+
+        Beside so much arithmetic, reading the input again costs nothing.
+        """
+        return 1024
 
     def rows_to_combine(self, rows: int, columns: int) -> int:
         """In a sum over the rows: about how many a kernel that walks them anyway should combine. 1 is none."""

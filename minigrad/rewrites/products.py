@@ -155,7 +155,7 @@ class _Merger:
         trips = 4 if any(self.levels[x.result].before > depth for x, _ in across) else 1
         if joined > min(LARGEST, trips * (shared.nbytes + results)) or results > WIDEST * shared.nbytes:
             return False
-        if all(x.width(dim) > max(2 * inner, backend.widest_merge) for x in group):
+        if all(x.width(dim) > max(2 * inner, backend.widest_merge(shared.dtype)) for x in group):
             return False
         launch = backend.limits.launch_seconds * backend.limits.bytes_a_second
         saved = trips * (len(group) - 1) * (shared.nbytes + launch)

@@ -1,6 +1,7 @@
 """Every kind of CUDA kernel compiles with NVRTC. This needs no GPU."""
 
 import dataclasses
+import re
 
 import pytest
 import random_graphs
@@ -13,6 +14,7 @@ import minigrad as mg
 from minigrad.compiler.backend import Batch
 from minigrad.core.dispatch import apply
 from minigrad.core.switches import modes
+from minigrad.devices.cache import read_source
 from minigrad.devices.common.planned import Job
 from minigrad.devices.cuda import driver, nvrtc
 from minigrad.devices.cuda.entry import EntryPoint
@@ -41,6 +43,20 @@ def assert_compiles(reports, architecture="sm_90"):
     entries = dict.fromkeys(EntryPoint.of(launch) for launch in launches if isinstance(launch, Batch))
     text = "\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries))
     assert f"kernel{len(entries) - 1}".encode() in nvrtc.compile_kernels(text, architecture).read_bytes()
+
+
+def test_no_load_can_move_before_the_wait_for_earlier_kernels(monkeypatch):
+    """A load that counts as a constant's (`ld.global.nc`) may be made at any time."""
+    call = nvrtc._call
+    monkeypatch.setattr(nvrtc, "_call", lambda name, *args: call(name.replace("CUBIN", "PTX"), *args))
+    (launch,) = schedule_of(mg.compile(lambda x, y: x.softmax(1) * y).explain(*mg.ones(2, 8, 64)).on("cuda")).launches
+    text = "\n".join([read_source("cuda/prelude.cuh"), read_source("scalar.h"), EntryPoint.of(launch).source("k")])
+
+    def ptx(text):
+        return nvrtc._compile(text, ("--gpu-architecture=sm_90", *nvrtc._OPTIONS)).decode()
+
+    assert "ld.global.nc" in ptx(re.sub(r"mg_awaited(\(b\d)", r"\1", text))
+    assert "ld.global.nc" not in ptx(text) and ptx(text).index("griddepcontrol.wait") < ptx(text).index("ld.global")
 
 
 def test_the_source_in_a_report_compiles():
