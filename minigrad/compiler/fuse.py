@@ -80,8 +80,8 @@ class Fusion:
             self._add(item, position)
         self._join_pairs()
         for group in [*self.groups]:
-            if group.loops and not any(loop.can_fault or loop.target in updates for loop in group.loops):
-                self._join_a_call(group)
+            if group.loops:
+                self._join_a_call(group, updates)
 
     def barrier(self, earlier: Iterable[Group]) -> Group:
         """A group that launches nothing and follows all the `earlier` ones. One edge from it replaces one from each.
@@ -151,7 +151,7 @@ class Fusion:
         del self.groups[gone]
         self.group_of.update(dict.fromkeys(gone.work, kept))
 
-    def _join_a_call(self, group: Group) -> None:
+    def _join_a_call(self, group: Group, updates: Container[GraphBuffer]) -> None:
         """Make the group an epilogue of the latest call that it reads and that can take it."""
         reads = {buffer: loop for loop in group.loops for buffer in loop.reads}
         writers = {self._writers[buffer][0] for buffer in reads if len(self._writers[buffer]) == 1}
@@ -162,7 +162,9 @@ class Fusion:
             if others or len(self._writers[result.buffer]) > 1 or not (product := as_matrix(result)):
                 continue
             groups = [*host.epilogues.get(result.buffer, (None, [], None))[1], group]
-            if self._calls_before[group.position] - self._calls_before[self._position[call]] > NEARBY_CALLS:
+            if any(loop.can_fault or loop.target in updates for loop in group.loops):
+                obstacle = "checks indices" if any(loop.can_fault for loop in group.loops) else "updates state"
+            elif self._calls_before[group.position] - self._calls_before[self._position[call]] > NEARBY_CALLS:
                 obstacle = "reads it much later"
             elif self.dag.has_detour(host, group) or any(x.writes[0] in reads for x in host.work[1:]):
                 obstacle = "has to wait for another kernel"
