@@ -80,7 +80,9 @@ class Replay:
         def forget(_: object) -> None:
             if (this := replay()) is not None:
                 vars(this).update(is_obsolete=True, _guards=GuardSet([]), _last_seen=None, _cells=[], _leaves=[])
-                vars(this).update(recipe=Recipe([], []), _numbers={}, _memory={}, _alive=[])
+                vars(this).update(
+                    recipe=Recipe([], []), _numbers={}, _memory={}, _alive=[], _look=bytes, _backings=bytes
+                )
 
         held = {id(x): weakref.ref(x, forget) if type(x).__weakrefoffset__ else x for x in objects}
         for guard in watch.guards:

@@ -14,6 +14,7 @@ from helpers import assert_close, leaf, reference_step, required
 import minigrad as mg
 from minigrad import nn
 from minigrad.jit.plans.cache import MAX_PLANS, OFTEN
+from minigrad.jit.proof.checking import GuardSet
 from minigrad.nn import functional as F
 from minigrad.utils.checkpoint import checkpoint
 
@@ -335,3 +336,24 @@ def test_a_checkpoint_around_a_compiled_block_keeps_nothing_from_the_first_call_
             y = checkpoint(compiled, x := leaf([0.5, 0.25]))
             assert y.grad_fn.wrapper is not None and not y.grad_fn.saved_outputs
             assert_close(mg.autograd.grad(y.sum(), x)[0], mg.autograd.grad(block(x).sum(), x)[0])
+
+
+@ON_XPU
+def test_a_write_just_after_the_guards_were_asked_is_not_missed(device, monkeypatch):
+    """It stands for that of another thread."""
+    settings = {"shift": 1, "sizes": (1, 2)}
+    compiled, x = mg.compile(lambda x: x + settings["shift"] * len(settings["sizes"])), mg.zeros(1)
+    for _ in range(4):
+        compiled(x)
+    settings["sizes"] = tuple(range(1, 3))  # equal, so that the guards are asked and hold
+    with monkeypatch.context() as patch:
+        objects = GuardSet._objects
+
+        def write_then_list(self):
+            if self._seen is None:
+                settings["shift"] = 2
+            return objects(self)
+
+        patch.setattr(GuardSet, "_objects", write_then_list)
+        compiled(x)
+    assert (settings["shift"], compiled(x).item()) == (2, 4)

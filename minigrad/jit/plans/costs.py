@@ -16,6 +16,7 @@ def describe(launch: Launch) -> str:
     if isinstance(launch, ExternCall):
         within = launch.node.origin.name
         call = launch.node.op.name + ("" if within == launch.node.op.name else f" in {within}")
+        call += f" ({len(launch.parts)} products)" if launch.parts else ""
         return f"{call} + {_listed(origins_of(launch.kernels))}" if launch.kernels else call
     return f"fused {_listed(launch.origins)}"
 

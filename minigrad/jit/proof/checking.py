@@ -43,7 +43,9 @@ class GuardSet:
                 self._arrange()
             self._seen, objects = None, self._objects()
             self._alive = objects + gc.get_referents(*self._functions) + [field.now() for field in self._placed]
-            self._seen = self._look(objects)
+            seen = self._look(objects)
+            if not any(any(guard.changes()) for guard in self._guards):  # another thread may have written meanwhile
+                self._seen = seen
         self._suspect = found and found.guard
         return found
 

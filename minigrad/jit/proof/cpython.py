@@ -26,8 +26,9 @@ def reader(places: list[int]) -> Callable[[], bytes]:
         return bytes
     numbers = np.array(places) // _WORD
     numbers -= (first := int(numbers.min()))
-    memory = np.frombuffer(_ALL_WORDS.from_address(first * _WORD), np.uintp)  # only the places are ever touched
-    return lambda: memory[numbers].tobytes()
+    # The gaps between the objects must not be read. So no variable holds the array for a debugger to print.
+    words_at = np.frombuffer(_ALL_WORDS.from_address(first * _WORD), np.uintp, int(numbers.max()) + 1).__getitem__
+    return lambda: words_at(numbers).tobytes()
 
 
 def addresses(objects: list[Any]) -> bytes:
