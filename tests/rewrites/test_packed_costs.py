@@ -58,6 +58,12 @@ def explained(form, whole, half=False, bias=True, layers=2):
 FORMS = ["separate", "each head"]
 
 
+@pytest.fixture
+def no_epilogues(monkeypatch):
+    """They favour separate layers: the gradient of a packed gate and up is too wide to join the matmul before it."""
+    monkeypatch.setattr("minigrad.compiler.fuse.Fusion._join_a_call", lambda self, group: None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("form", FORMS)
@@ -70,7 +76,7 @@ def test_a_step_under_autocast_costs_the_same(form, bias):
 @pytest.mark.slow
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_step_in_float32_also_copies_the_weights_in_one_launch(form, bias):
+def test_a_step_in_float32_also_copies_the_weights_in_one_launch(form, bias, no_epilogues):
     (found, joined), (packed, _) = (explained(each, whole=True, bias=bias) for each in (form, "packed"))
     assert found.launches == packed.launches + 1 and found.arena_bytes <= packed.arena_bytes + joined
     assert found.bytes_moved == pytest.approx(packed.bytes_moved + 2 * joined, rel=1e-3)
@@ -78,7 +84,7 @@ def test_a_step_in_float32_also_copies_the_weights_in_one_launch(form, bias):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
-def test_a_compiled_model_also_copies_their_gradients_out(form):
+def test_a_compiled_model_also_copies_their_gradients_out(form, no_epilogues):
     (found, joined), (packed, _) = (explained(each, whole=False) for each in (form, "packed"))
     assert found.saved_bytes <= packed.saved_bytes + joined
     for ours, theirs in (found, packed), (found.backward, packed.backward):
