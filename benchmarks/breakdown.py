@@ -3,7 +3,8 @@
     python benchmarks/breakdown.py [--device cpu|cuda] [--presets nano ...]
 
 `mg.profile()` runs the launches one at a time, each from Python. So their sum is more than the step, by up to a
-fifth on a GPU, and the rates are that much too low.
+fifth on a GPU, and the rates are that much too low. A call with an epilogue is a kind of its own, because its time
+includes the ops that are fused into it.
 """
 
 from __future__ import annotations
@@ -37,12 +38,13 @@ def main() -> None:
         totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
         for name, row in profile.kernels.items():
             kind = next((kind for start, kind in KINDS.items() if name.startswith(start)), "row lookups")
+            kind += " + epilogue" if " + " in name else ""
             totals[kind] += np.array([row.launches, row.seconds, row.flops, row.bytes_moved]) / STEPS
         whole = sum(seconds for _, seconds, _, _ in totals.values())
-        print(f"\n{preset:18} launches      ms  share   GFLOP/s    GB/s")
+        print(f"\n{preset:27} launches      ms  share   GFLOP/s    GB/s")
         for kind, (launches, seconds, flops, moved) in sorted(totals.items()):
             rates = f"{flops / seconds / 1e9:10,.0f}{moved / seconds / 1e9:8,.0f}"
-            print(f"{kind:18}{launches:9.0f}{seconds * 1e3:8.2f}{seconds / whole:7.0%}{rates}")
+            print(f"{kind:28}{launches:9.0f}{seconds * 1e3:8.2f}{seconds / whole:7.0%}{rates}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 
 An elementwise op does one operation for every eight bytes that it moves, so it spends its time waiting for memory.
 Run one by one, each op writes a tensor that the next reads back. Fused, those values stay in registers.
+A matrix product can take in the ops that follow it, for the same reason.
 """
 
 import sys
@@ -11,6 +12,7 @@ import timeit
 from pathlib import Path
 
 import minigrad as mg
+from minigrad.nn import functional as F
 
 folder = Path(sys.argv[1] if sys.argv[1:] else "pictures")
 folder.mkdir(parents=True, exist_ok=True)
@@ -50,12 +52,34 @@ print(f"CPU: {slow * 1e3:.0f} ms one by one, {fast * 1e3:.0f} ms fused: {slow / 
 print(fused.explain(x, y).source())
 
 
-# A matrix product needs whole rows and columns at once, so fusion stops on both sides of it.
-def layer(x: mg.Tensor, y: mg.Tensor, w: mg.Tensor) -> mg.Tensor:
-    h = gate(x, y)
-    scores = h @ w
-    return (scores / 32).softmax(-1)
+# A matrix product needs whole rows and columns of its operands, so the ops before it must finish first. But it makes
+# its result tile by tile, and the ops after it can work on each tile while that is still in fast memory. They are then
+# the matmul's epilogue. Here a tile takes the same columns of both halves, and `both` is never stored.
+def swiglu(x: mg.Tensor, w: mg.Tensor) -> mg.Tensor:
+    both = x @ w
+    return gate(*both.chunk(2, dim=-1))
 
 
-picture = mg.viz.graph(layer, x, y, mg.ones(1024, 256), view="fusion", values=False)
+x, w, down = ((mg.randn(*shape) / 4).to("xpu") for shape in ((256, 64), (64, 512), (256, 64)))
+product, gated, carried = mg.compile(mg.matmul), mg.compile(lambda both: gate(*both.chunk(2, -1))), mg.compile(swiglu)
+with mg.profile() as apart:
+    expected = gated(product(x, w))
+with mg.profile() as inside:
+    result = carried(x, w)
+assert (result - expected).abs().max().item() < 1e-5
+print(f"\n{carried.explain(x, w).kernels[0]}\n")
+# The XPU counts more than the report, because it reads the operands again for each tile.
+for name, counted in (("matmul, then a kernel", apart), ("matmul with epilogue", inside)):
+    print(f"XPU, {name:21}: launches {counted.launches}, {counted.bytes_moved / 1e6:.2f} MB")
+assert (apart.launches, inside.launches) == (2, 1)
+assert apart.bytes_moved - inside.bytes_moved == 2 * (x @ w).meta.nbytes  # one write and one read of `both`
+
+
+def layer(x: mg.Tensor, w: mg.Tensor, down: mg.Tensor) -> mg.Tensor:
+    normed = F.rms_norm(x, (64,))
+    h = swiglu(normed, w)
+    return x + h @ down
+
+
+picture = mg.viz.graph(layer, x, w, down, view="fusion", values=False)
 print("\nSaved", picture.save(folder / "fusion.svg"))

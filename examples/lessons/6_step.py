@@ -3,7 +3,7 @@
     python examples/lessons/6_step.py [FOLDER]
 
 Forward, backward, clipping and the optimizer are all just ops, so they compile as one program. What is left after
-fusion is matrix products, with one or a few kernels between each two.
+fusion is mostly matrix products and attention. The ops between them run inside the products, as epilogues.
 """
 
 import sys

@@ -3,8 +3,9 @@
 import os
 from collections import defaultdict
 
-from minigrad.base import printable
+from minigrad.base import Window, printable
 from minigrad.compiler import ExternCall, GraphBuffer, Launch, Node, Origin, Var
+from minigrad.compiler.expr import origins_of
 from minigrad.compiler.graph import opened
 from minigrad.compiler.lower import RESULT
 from minigrad.compiler.schedule import Schedule
@@ -18,6 +19,7 @@ class Reasons:
         self._launches, self.first, self._pause = schedule.launches, first, pause
         self._producers = {var: node for node in opened(schedule.graph.nodes) for var in node.outputs}
         self._results, self._apart = set(schedule.results.values()), schedule.fusion.apart
+        self.tables = {buffer for launch in schedule.tables for buffer in launch.writes}
         self.readers: dict[GraphBuffer, list[int]] = defaultdict(list)  # the launches' numbers
         for number, launch in enumerate(schedule.launches, first):
             for buffer in launch.reads - set(launch.writes):
@@ -55,11 +57,29 @@ class Reasons:
             return f"the result of {producer.origin.name}"
         return f"the result of {producer.op.name} in {producer.origin.name}"
 
+    def inside(self, launch: Launch) -> list[str]:
+        """What a call does beside its own op: the addend that it takes, and what runs on the tiles of each result."""
+        if not isinstance(launch, ExternCall):
+            return []
+        call, lines = launch.node, []
+        if launch.absorbed and not launch.parts:
+            lines.append(f"addend: the {call.op.name} adds {self._phrase(launch.inputs[-1].buffer)} to its product")
+        for product, kernels, _, kept in launch.epilogues:
+            names = dict.fromkeys(origin.name for origin in sorted(origins_of(kernels)))
+            ops = ", ".join(f"the rest of {x}" if x == call.origin.name else x for x in names) or "a copy"
+            users = [f"launch {number}" for number in self.readers[product.buffer]]
+            users += ["the caller"] if product.buffer in self._results or not users else []
+            which = f"whose {columns}" if (columns := stored_by(launch).get(product.buffer)) else "which"
+            fate = f"must still reach memory, for {' and '.join(users)}" if kept else "never reaches memory"
+            lines.append(f"epilogue: {ops}, on each tile of {self._phrase(product.buffer)}, {which} {fate}")
+        return lines
+
     def of(self, launch: Launch) -> list[str]:
         """The sentences about a launch. Values that stay in memory for the same reason share one."""
         groups: dict[tuple[Origin | None, str], list[GraphBuffer]] = {}
-        for buffer in dict.fromkeys(launch.writes):
+        for buffer, columns in stored_by(launch).items():
             origin, why = self._why(launch, buffer)
+            why = why.replace("{}", f"{columns} of {{}}") if columns else why
             groups.setdefault((origin and origin._replace(position=0), why), []).append(buffer)
         files = {origin.source.file for origin in self.origins(launch)}
         sentences = []
@@ -73,19 +93,37 @@ class Reasons:
 
     def _why(self, launch: Launch, buffer: GraphBuffer) -> tuple[Origin | None, str]:
         """The op to blame, and the reason."""
-        if isinstance(launch, ExternCall):
-            how = "is a kernel of its own" if launch.native else "runs from Python"
-            return launch.node.origin, f"the {launch.node.op.name} {how}, so {{}} goes to memory"
-        for reader in (self._launches[number - self.first] for number in self.readers[buffer]):
-            if isinstance(reader, ExternCall):
-                return reader.node.origin, f"the {reader.node.op.name} needs all of {{}} first"
+        if buffer in self.tables:
+            return self.origin(buffer), "{} is the same in every run, so it is kept as a table"
+        call = launch if isinstance(launch, ExternCall) and any(x.buffer is buffer for x in launch.results) else None
+        how = "is a kernel of its own" if call and call.native else "runs from Python"
+        alone = f"the {call.node.op.name} {how}, so {{}} goes to memory" if call else buffer.why
+        if call and not (call.kernel and call.kernel.carries):
+            return call.node.origin, alone
+        readers = {number: self._launches[number - self.first] for number in self.readers[buffer]}
+        calls = {number: reader for number, reader in readers.items() if isinstance(reader, ExternCall)}
+        for reader in calls.values():
+            if places := [i for i, x in enumerate(reader.inputs) if isinstance(x, Window) and x.buffer is buffer]:
+                is_addend = reader.absorbed and not reader.parts and places == [2]
+                need = "takes {} as its addend" if is_addend else "needs all of {} first"
+                return reader.node.origin, f"the {reader.node.op.name} {need}"
         if buffer.memory.is_input:
             origin = self.origin(buffer) or max(self.origins(launch), default=None)
             return origin, "{} is state, which is updated in place"
         if buffer in self._results:
             return self.origin(buffer), f"{{}} is wanted after the pause at {self._pause}" if self._pause else RESULT
         if buffer not in self._apart:
-            return self.origin(buffer), buffer.why
+            later = f"the epilogue of launch {min(calls)} reads {{}} from memory" if call and calls else ""
+            return call.node.origin if call else self.origin(buffer), later or alone
         loop, obstacle = self._apart[buffer]
         reader_name = f"its reader, {max(loop.origins).name}," if loop.origins else "its reader"
+        if call:
+            return call.node.origin, f"{{}} goes to memory; {reader_name} is not an epilogue, since it {obstacle}"
         return self.origin(buffer), f"{buffer.why}; {reader_name} {obstacle}"
+
+
+def stored_by(launch: Launch) -> dict[GraphBuffer, str]:
+    """What it leaves in memory, each with its columns unless those are all. A product may stay out of it."""
+    partly = {x.product.buffer: x.kept for x in getattr(launch, "epilogues", ()) if len(x.kept) < x.product.shape[1]}
+    columns = {buffer: f"columns {kept.start}:{kept.stop}" for buffer, kept in partly.items()}
+    return {buffer: columns.get(buffer, "") for buffer in launch.writes if partly.get(buffer, True)}

@@ -37,11 +37,13 @@ class KernelReport:
     """One launch of a compiled step. Print it."""
 
     def __init__(self, number: int, launch: Launch, backend: Backend, reasons: Reasons, pause: str) -> None:
+        self.label = str(number)  # a table's is T1, T2 and so on
         self._launch, self._backend, self._reasons = launch, backend, reasons
         self.number, self.name = number, describe(launch)
         self.after_pause = pause if number == reasons.first else ""  # where, if it is the first launch after one
         self._origins = reasons.origins(launch)
         self.ops = list(dict.fromkeys(origin.name for origin in sorted(self._origins)))
+        self.inside = reasons.inside(launch)  # a call's addend and epilogues
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
         limits, rate = backend.limits, backend.limits.flops_a_second
         if isinstance(launch, ExternCall) and launch.node.op.multiplies_matrices:
@@ -65,17 +67,21 @@ class KernelReport:
         return _lines(self._origins)
 
     def source(self) -> str:
-        """The generated code. A call of a library or of a hand-written kernel has none."""
+        """The generated code. A call of a library or of a hand-written kernel has only its epilogue's."""
         return "\n\n".join(self._sources({}))
 
     def _sources(self, shown: dict[Program, None]) -> list[str]:
         """The code of the kernels that have not been `shown` yet, which are added to those."""
-        texts = []
-        for kernel in self._launch.kernels if isinstance(self._launch, Batch) else ():
+        texts, title = [], f"// Launch {self.label}\n"
+        if isinstance(self._launch, ExternCall):
+            title += (
+                f"// An epilogue: the {self._launch.node.op.name} runs this on each tile. It is shown as a kernel.\n"
+            )
+        for kernel in self._launch.kernels:
             if kernel.program not in shown:
                 header = "".join(f"// {line}\n" for line in _lines(self._reasons.origins(Batch([kernel]))))
                 code = self._backend.source(self._named(kernel), f"kernel{len(shown)}")
-                texts.append(f"// Launch {self.number}\n{header}{code}")
+                texts.append(f"{title}{header}{code}")
                 shown[kernel.program] = None
         return texts
 
@@ -92,9 +98,9 @@ class KernelReport:
         facts = [amount(self.bytes_moved), amount(self.flops, "FLOP"), f"bound by {self.bound}"]
         if isinstance(self._launch, Batch) and len(self._launch.kernels) > 1:
             facts.insert(0, f"{len(self._launch.kernels)} kernels in one launch")
-        body = [*self.lines, *(f"why it ends: {reason}" for reason in self.reasons)]
+        body = [*self.lines, *self.inside, *(f"why it ends: {reason}" for reason in self.reasons)]
         pause = f"(after the pause at {self.after_pause})\n" if self.after_pause else ""
-        return "\n     ".join([f"{pause}{self.number}. {self.name}: {', '.join(facts)}", *body])
+        return "\n     ".join([f"{pause}{self.label}. {self.name}: {', '.join(facts)}", *body])
 
     __repr__ = __str__
 
@@ -103,6 +109,7 @@ class Report:
     """What a compiled function would launch. Print it.
 
     `launches`, `bytes_moved` and their `eager_` counterparts hold the totals, and `kernels` has each launch.
+    `tables` has the launches that run only once, when the plan is built. No total counts them.
     `mode` is how the call would go, `why` has the causes, and `plans` says why each plan so far was made.
     `rewrites` says where attention was recognised and matmuls were merged, or why not.
     """
@@ -118,6 +125,11 @@ class Report:
             for number, launch in enumerate(scheduled.launches, reasons.first):
                 backend = self._backend(launch.writes[0].meta.device)
                 self.kernels.append(KernelReport(number, launch, backend, reasons, before))
+        self.tables: list[KernelReport] = []
+        for launch, reasons in ((x, reasons) for _, scheduled, reasons in self._parts for x in scheduled.tables):
+            backend, number = self._backend(launch.writes[0].meta.device), len(self.kernels) + len(self.tables) + 1
+            self.tables.append(KernelReport(number, launch, backend, reasons, ""))
+            self.tables[-1].label = f"T{len(self.tables)}"
         eager = [moved for capture in outline.captures for moved in capture.eager_launches.values()]
         self.eager_launches, self.eager_bytes_moved = len(eager), sum(eager)
         notes = Counter(note for _, scheduled, _ in self._parts for note in scheduled.graph.notes)
@@ -163,7 +175,7 @@ class Report:
     def source(self) -> str:
         """The generated C or CUDA. Kernels that share their code appear once."""
         shown: dict[Program, None] = {}
-        return "\n\n".join(text for kernel in self.kernels for text in kernel._sources(shown))
+        return "\n\n".join(text for kernel in (*self.kernels, *self.tables) for text in kernel._sources(shown))
 
     def _assumptions(self) -> list[str]:
         lines = []
@@ -180,6 +192,8 @@ class Report:
         traced = sum(_count_ops(capture.graph) for capture, _, _ in self._parts)
         sizes = [(_count_ops(x.graph), len(x.work), len(x.fusion.groups)) for _, x, _ in self._parts]
         simplified, loops, groups = map(sum, zip(*sizes, strict=True))
+        launches = [*self.tables, *self.kernels]
+        once = f"{plural(len(self.tables), 'more launch')}, run only once, when the plan is built"
         lines = [
             *_labelled("call:", [_MODES[self.mode], *self.why] if self.mode else []),
             *_labelled("so far:", self._outline.history),
@@ -189,12 +203,13 @@ class Report:
             f"compiled: {plural(self.launches, 'launch')}, {amount(self.bytes_moved)} moved, "
             f"{amount(self.flops, 'FLOP')}, {amount(self.arena_bytes)} of temporaries, "
             f"{plural(self.host_calls, 'call')} back to Python",
+            *_labelled("tables:", [once] if self.tables else []),
             *_labelled("bound by:", [", ".join(f"{bound} ({count})" for bound, count in bounds)] if bounds else []),
             *(f"          {line}" for line in self._assumptions()),
             f"passes:   {traced:,} ops and views traced, {simplified:,} after simplifying, {loops:,} loops and calls, "
-            f"{groups:,} after fusing, {self.launches:,} after batching; graph(after=...) lists each",
+            f"{groups:,} after fusing, {len(launches):,} after batching; graph(after=...) lists each",
         ]
-        parts = ["\n".join(lines), *map(str, self.kernels)]
+        parts = ["\n".join(lines), *map(str, launches)]
         if self.backward is not None:
             parts += [f"The backward pass, for which {amount(self.saved_bytes)} is saved:", str(self.backward)]
         return "\n\n".join(parts)

@@ -77,6 +77,7 @@ class Details:
         self.forward, self.backward, self.fusion, self.recording = forward, backward, fusion, forward.recording
         self.code: dict[str, int] = {}  # each text once; sections hold its number
         self._launches: dict[Part, list[int]] = defaultdict(list)  # by their numbers
+        self._kernels = {launch.kernel.number: launch.kernel for launch in fusion.launches} if fusion else {}
         for launch in fusion.launches if fusion else ():
             for part in launch.parts:
                 self._launches[part].append(launch.kernel.number)
@@ -109,8 +110,8 @@ class Details:
         return self.name_of(x), f"{self.forward.meta_text(x)}{value}"
 
     def _launch_links(self, title: str, numbers: Iterable[int]) -> Data:
-        kernels = (self.recording.report.kernels[number - 1] for number in sorted({*numbers}))
-        return links(title, [(f"{kernel.number}. {kernel.name}", f"k{kernel.number}") for kernel in kernels])
+        kernels = (self._kernels[number] for number in sorted({*numbers}))
+        return links(title, [(f"{kernel.label}. {kernel.name}", f"k{kernel.number}") for kernel in kernels])
 
     def _landings(self, calls: list[OpCall]) -> list[Data]:
         forward, backward = ([n for call in calls for n in self._launches[call, back]] for back in (False, True))
@@ -184,30 +185,32 @@ class Details:
 
     def launch(self, item: Item) -> Data:
         launch: DrawnLaunch = item.subject
-        kernel, title = launch.kernel, f"{launch.kernel.number}. {launch.kernel.name}"
+        kernel, title = launch.kernel, f"{launch.kernel.label}. {launch.kernel.name}"
         ops: dict[str, str | None] = {}
         for call, backward in launch.main_parts:
             text, target = self._op_link(call)
             drawn = self.forward.items.get(call)
             if drawn and isinstance(box := self.forward.tree.smallest_part(drawn), Box):
                 text, target = box.name or text, f"forward:{box.id}"
-            ops.setdefault(f"backward of {text}" if backward else text, target)
+            text = f"backward of {text}" if backward else text
+            ops.setdefault(text if (call, backward) in launch.own else f"+ {text}", target)
         cost = [("bytes", amount(kernel.bytes_moved)), ("arithmetic", amount(kernel.flops, "FLOP"))]
         eager = f"{plural(len(launch.replaces), 'launch')}, {amount(sum(launch.replaces))}"
         source = kernel.source()
-        if isinstance(library := kernel._launch, ExternCall):
+        if isinstance(library := kernel._launch, ExternCall) and not source:
             way = f"the kernel {library.node.kernel.name!r}" if library.node.kernel else "the device's library"
             source = f"// No code is generated: {library.node.op.name} runs in {way if library.native else 'Python'}."
         sections = [
             rows("Cost", [*cost, ("bound by", kernel.bound), ("in eager mode", eager)]),
+            rows("Fused into it", [(kind, text) for kind, _, text in (x.partition(": ") for x in kernel.inside)]),
             rows("Why it ends here", [("", reason) for reason in kernel.reasons]),
             links("Ops", ops.items()),
-            self._code("Kernel", re.sub(r"(?m)^// Launch \d+\n", "", source)),
+            self._code("Kernel", re.sub(r"(?m)^// Launch T?\d+\n", "", source)),
             self._launch_links("Reads the results of", (writer.kernel.number for writer, _ in launch.sources)),
             self._launch_links("Is read by", (n for x in kernel._launch.writes for n in kernel._reasons.readers[x])),
-            self._repeats(item, lambda copy: f"launch {copy.subject.kernel.number}"),
+            self._repeats(item, lambda copy: f"launch {copy.subject.kernel.label}"),
         ]
-        return entry(title, launch.phase, f"{title} {listed([*ops], 8)}", sections)
+        return entry(title, "runs once" if launch.is_table else launch.phase, f"{title} {listed([*ops], 8)}", sections)
 
     def _card(self, wire: Wire) -> str:
         origin = self.backward.origin(wire)

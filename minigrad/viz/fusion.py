@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from minigrad.base import Scope, amount, plural
 from minigrad.compiler import ExternCall, GraphBuffer, Var
+from minigrad.compiler.expr import origins_of
 from minigrad.compiler.graph import walk
 from minigrad.explain.report import KernelReport
 from minigrad.viz.fold import Box, BoxTree, Feed, Item
@@ -30,6 +31,8 @@ class DrawnLaunch:
     replaces: list[int] = field(default_factory=list)  # the bytes of each eager launch
     sources: list[tuple[DrawnLaunch, GraphBuffer]] = field(default_factory=list)  # what it reads, and who wrote that
     phase: str = "forward"
+    is_table: bool = False
+    own: set[Part] = field(default_factory=set)  # the parts that are not in an epilogue
 
     @property
     def main_parts(self) -> list[Part]:
@@ -41,16 +44,21 @@ def launches_of(recording: Recording) -> list[DrawnLaunch]:
     report, nodes = recording.report, [*walk(recording.nodes)]
     launches, first = [], dict[int, DrawnLaunch]()
     eager = {at: moved for capture in recording.outline.captures for at, moved in capture.eager_launches.items()}
-    for kernel in report.kernels:
-        launches.append(launch := DrawnLaunch(kernel, defaultdict(list)))
-        for origin in sorted(kernel._origins):
+    generated: dict[int, DrawnLaunch] = {}  # of `first`, what a generated kernel runs in every step
+    for kernel in (*report.kernels, *report.tables):
+        launches.append(launch := DrawnLaunch(kernel, defaultdict(list), is_table=kernel.number > report.launches))
+        is_call = isinstance(kernel._launch, ExternCall)
+        carried = origins_of(kernel._launch.kernels if is_call else ())
+        for origin in sorted(kernel._origins, key=lambda origin: (origin in carried, origin)):
             call, backward = recording.owners[origin.position]
-            first.setdefault(origin.position, launch)
+            is_generated = origin in carried or not (is_call or launch.is_table)
+            if first.setdefault(origin.position, launch) is launch and is_generated:
+                generated[origin.position] = launch
             if call is not None:
                 launch.parts[call, backward].append(nodes[origin.position].op.name)
+                launch.own.update([] if origin in carried else [(call, backward)])
     # An eager launch counts where its op first runs, which for a composite such as `linear` is the call in its body.
     # One that was simplified away counts with a generated kernel of the same op, or else with the one before it.
-    generated = {at: launch for at, launch in first.items() if not isinstance(launch.kernel._launch, ExternCall)}
     of_owner = {recording.owners[at]: generated[at] for at in sorted(generated, reverse=True)}
     for at in eager.keys() - first.keys():
         calls = [x.origin.position for x in walk(nodes[at].body) if x.op.multiplies_matrices]
@@ -62,7 +70,11 @@ def launches_of(recording: Recording) -> list[DrawnLaunch]:
             latest = of_owner[owner] = generated[at]
         if at in eager and (found := first.get(at) or of_owner.get(owner, latest)):
             found.replaces.append(eager[at])
-    _set_phases(launches, next((call.number for call in recording.calls if call.op is None), len(recording.calls)))
+    launches.sort(key=lambda launch: not launch.is_table)
+    _set_phases(
+        launches[len(report.tables) :],
+        next((call.number for call in recording.calls if call.op is None), len(recording.calls)),
+    )
     return launches
 
 
@@ -72,9 +84,13 @@ def _set_phases(launches: list[DrawnLaunch], first_backward: int) -> None:
     def updates(launch: DrawnLaunch) -> bool:
         return any(call.number > first_backward and not call.taped and not back for call, back in launch.parts)
 
-    going_back = [i for i, x in enumerate(launches) if any(back for _, back in x.parts) and not updates(x)]
+    def is_put_off(launch: DrawnLaunch) -> bool:  # as the last stage of a column sum is, until the update needs it
+        return {x.is_partial for x in launch.kernel._launch.reads - {*launch.kernel._launch.writes}} == {True}
+
+    with_rules = [(i, x) for i, x in enumerate(launches) if any(back for _, back in x.parts)]
+    going_back = [i for i, x in with_rules if not (updates(x) or (is_put_off(x) and any(map(updates, launches[:i]))))]
     if going_back:
-        start = next((i for i in going_back if all(back for _, back in launches[i].parts)), going_back[0])
+        start = next((i for i in going_back if all(back for _, back in launches[i].own)), going_back[0])
         for i, launch in enumerate(launches[start:], start):
             launch.phase = "backward" if i <= going_back[-1] else "update"
 
@@ -85,7 +101,7 @@ class Fusion(View):
     def __init__(self, recording: Recording, fold: bool) -> None:
         self.recording, self.report, self.cards = recording, recording.report, {}
         self.launches = launches_of(recording)
-        self._few = len(self.launches) <= FEW_LAUNCHES
+        self._few = self.report.launches <= FEW_LAUNCHES >= len(self.report.tables)
         self._sizes = Counter(scope for call in recording.calls if not is_passage(call) for scope in call.scope)
         self._roots = {call.scope[0] for call in recording.calls if call.scope and call.scope[0].module}
         phases = {name: Scope(name) for name in dict.fromkeys(launch.phase for launch in self.launches)}
@@ -97,8 +113,9 @@ class Fusion(View):
         left = {var: buffer for _, scheduled, _ in self.report._parts for var, buffer in scheduled.results.items()}
         for launch in self.launches:
             kernel, parts = launch.kernel, launch.main_parts
-            own = [self._frames(call) for call, back in parts if back == (launch.phase == "backward")]
-            is_batch = len(getattr(kernel._launch, "kernels", ())) > 1
+            placed = [] if launch.is_table else [part for part in parts if part in launch.own]
+            own = [self._frames(call) for call, back in placed if back == (launch.phase == "backward")]
+            is_batch = len(getattr(kernel._launch, "parts", kernel._launch.kernels)) > 1
             if len(set(own)) == 1 or (own and not is_batch and any(x.meta.numel > 1 for x in kernel._launch.writes)):
                 # A batch or a few numbers for many layers stay with the launch before. To keep the order, a module
                 # that was left and is entered again gets a new frame.
@@ -138,34 +155,48 @@ class Fusion(View):
         launch: DrawnLaunch = item.subject
         kernel, before, primitives = launch.kernel, launch.replaces, defaultdict[str, list[str]](list)
         for part in launch.parts if self._few else launch.main_parts:
-            primitives[self.part_name(part)] += launch.parts[part]
+            primitives[("" if part in launch.own else "+ ") + self.part_name(part)] += launch.parts[part]
         library = kernel._launch if isinstance(kernel._launch, ExternCall) else None
         style = "kernel" if library is None else "call" if library.native else "python"
+        style = "table" if launch.is_table else "epilogue" if library and library.kernels else style
         if not self._few:
-            names = [*primitives] or ["copy"]
-            while len(", ".join(names)) > 38 and names[1:-1] not in ([], ["…"]):
-                names[1:-1] = [*names[1 : -3 if names[-2] == "…" else -2], "…"]
+            names = [x for x in primitives if x[0] != "+"] or ["copy"]
             op = library.node.op.name if library else names[0]
-            ops = [Span(", ".join(names), "strong"), Span("" if op == names[0] else op, "muted")]
+            op = plural(len(library.parts), op) if library and library.parts else op
+            ops = [
+                Span(_fitted(names, 34 - len(op) if library else 36), "strong"),
+                Span("" if op == names[0] else op, "muted"),
+            ]
+            if style == "epilogue":  # its ops take the place of the call's name
+                carried = [x[2:] for x in primitives if x[0] == "+"] or [kernel.name.partition(" + ")[2]]
+                ops[1] = Span(f"+ {_fitted(carried, 36 - len(ops[0].text))}")
             ops += [Span("after a pause", "value")] if kernel.after_pause else []
-            number, bound = Span(str(kernel.number), "muted"), Span(kernel.bound.split()[0], "muted")
+            number, bound = (
+                Span(kernel.label, "muted"),
+                Span("once" if launch.is_table else kernel.bound.split()[0], "muted"),
+            )
             return Card(item.id, style, [[number], ops, *self._costs([item]), [bound]], is_table_row=True)
-        chips = [(_counted(x), "") if {*x} == {title} else (title, _counted(x)) for title, x in primitives.items()]
+        plain = {k: k.replace(x[0], _counted(x)) for k, x in primitives.items() if {*x} == {k.removeprefix("+ ")}}
+        chips = [(plain[title], "") if title in plain else (title, _counted(x)) for title, x in primitives.items()]
         if len(primitives) > 12:
             chips[12:] = [(f"and {len(primitives) - 12:,} more", "")]
         cost = f"{amount(kernel.bytes_moved)}, {amount(kernel.flops, 'FLOP')}"
-        rows = [[Span(f"launch {kernel.number}", "strong"), Span(cost, "value"), Span(f"bound by {kernel.bound}")]]
+        note = "only when the plan is built" if launch.is_table else f"bound by {kernel.bound}"
+        rows = [[Span(f"launch {kernel.label}", "strong"), Span(cost, "value"), Span(note)]]
         if kernel.after_pause:
             rows.append([Span(f"after the pause at {kernel.after_pause}", "value")])
         if len(before) > 1:
             rows.append([Span(f"in place of {plural(len(before), 'launch')} and {amount(sum(before))}")])
+        rows += [[Span(line)] for text in kernel.inside for line in textwrap.wrap(text, 78)]
         rows += [[Span(line, "muted")] for why in kernel.reasons[:3] for line in textwrap.wrap(why, 70)]
         return Card(item.id, style, rows, chips)
 
     def _costs(self, items: list[Item]) -> list[Row]:
         """Launches and bytes, eager and compiled. A library call is the same either way, and says it once."""
         before = [size for item in items for size in item.subject.replaces]
-        after = [item.subject.kernel.bytes_moved for item in items]
+        after = [item.subject.kernel.bytes_moved for item in items if not item.subject.is_table]
+        if not (before or after):
+            return [[], []]
         eager = Span("" if before == after else f"{amount(sum(before))} →", "muted")
         moved = [eager, Span(amount(sum(after)), "value")]
         return [[Span(f"{len(before):,} → {len(after):,}" if before != after or len(after) > 1 else "")], moved]
@@ -195,8 +226,10 @@ class Fusion(View):
         else:
             scene.in_columns = True
             scene.keys = ["a row: number, ops, launches and bytes (eager → compiled), and what bounds it"]
-            if not all(launch.replaces for launch in self.launches):
+            if not all(launch.replaces or launch.is_table for launch in self.launches):
                 scene.keys.append("0 → 1: a copy or a second stage")
+        if any(len(launch.own) < len(launch.parts) for launch in self.launches):
+            scene.keys.append("+: runs on each tile of the result")
         if any(backward for launch in self.launches for _, backward in launch.parts):
             scene.keys.append("∇: backward rule")
         return scene
@@ -220,6 +253,13 @@ class Fusion(View):
                 scene.arrows += [Arrow(f"w{wire.number}", f"k{n}", "", style) for n in readers[wire.var]]
         if len(inputs) > FEW_LAUNCHES:
             scene.notes = [*scene.notes, f"Not drawn: {plural(len(inputs) - FEW_LAUNCHES, 'more input')}."]
+
+
+def _fitted(names: list[str], room: int) -> str:
+    """The first and the last stay."""
+    while len(", ".join(names)) > room and names[1:-1] not in ([], ["…"]):
+        names = [*names[: -3 if names[-2] == "…" else -2], "…", names[-1]]
+    return ", ".join(names)
 
 
 def _counted(names: list[str]) -> str:

@@ -19,6 +19,7 @@ _GREY = Colour("#f1f3f5", "#262b33"), Colour("#868e96", "#7d8794")
 _BLUE = Colour("#dcebff", "#1a3050"), Colour("#3b7ddd", "#5b9bf3")
 _VIOLET = Colour("#ece3fd", "#302450"), Colour("#8256d0", "#a885ee")
 _ORANGE = Colour("#ffe9d7", "#432a17"), Colour("#dd7a2a", "#e8944f")
+_GREEN = Colour("#def5e4", "#17361f"), Colour("#2f9e57", "#4cbb74")
 _SLATE = Colour("#e4e9f1", "#2a3343"), Colour("#51607a", "#9aa9c4")
 
 CARDS = {
@@ -26,11 +27,13 @@ CARDS = {
     "parameter": Look(Colour("#fff4c7", "#3a3212"), Colour("#c99a06", "#d4ac2b"), "parameter"),
     "product": Look(*_BLUE, "matrix product"),
     "fused": Look(*_VIOLET, "fused op"),
-    "primitive": Look(Colour("#def5e4", "#17361f"), Colour("#2f9e57", "#4cbb74"), "elementwise or reduction"),
+    "primitive": Look(*_GREEN, "elementwise or reduction"),
     "other": Look(*_ORANGE, "other op"),
     "function": Look(Colour("#d9f3f4", "#143638"), Colour("#1b8f96", "#45b9c0"), "library function"),
     "kernel": Look(*_VIOLET, "generated kernel, with its ops"),
     "call": Look(*_BLUE, "library or hand-written kernel"),
+    "epilogue": Look(*_GREEN, "kernel + its epilogue"),
+    "table": Look(Colour("#fbe4f0", "#43202f"), Colour("#c2558d", "#e07fb0"), "table, computed once"),
     "python": Look(*_ORANGE, "runs from Python"),
     "module": Look(*_SLATE, "closed box"),
 }

@@ -20,7 +20,7 @@ def layer(x, w, gain):
     return scores.softmax(-1)
 
 
-def layer_report(rows=256, columns=32):
+def layer_report(rows=256, columns=8):  # too few columns for an epilogue on the CPU
     with mg.device("meta"):
         return mg.compile(layer).explain(mg.ones(rows, 64), mg.ones(64, columns), mg.ones(64)).on("cpu")
 
@@ -30,10 +30,11 @@ def test_each_kernel_has_its_ops_lines_costs_and_reasons():
     assert [kernel.ops for kernel in (first, product, last)] == [["rms_norm", "tanh"], ["matmul"], ["softmax"]]
     assert first.lines[1] == f"test_explain.py:{line + 2}  tanh  `h = normed.tanh()`"
     assert first.reasons == [f"line {line + 3}: the matmul needs all of `h` first"]
-    assert "`scores` goes to memory" in product.reasons[0]
+    obstacle = "its reader, softmax, is not an epilogue, since it would not gain by running inside it"
+    assert product.reasons == [f"line {line + 3}: `scores` goes to memory; {obstacle}"] and product.inside == []
     # x², its sum, two products and tanh for each element; a division, an addition and rsqrt for each row.
     assert (first.bytes_moved, first.flops) == (4 * (2 * 256 * 64 + 64), 256 * (5 * 64 + 3))
-    assert (product.bytes_moved, product.flops) == (4 * (256 * 64 + 64 * 32 + 256 * 32), 2 * 256 * 64 * 32)
+    assert (product.bytes_moved, product.flops) == (4 * (256 * 64 + 64 * 8 + 256 * 8), 2 * 256 * 64 * 8)
     assert all(str(kernel) in str(layer_report()) for kernel in (first, product, last))
 
 
@@ -41,7 +42,8 @@ def test_each_kernel_has_its_ops_lines_costs_and_reasons():
     ("target", "sizes", "bounds"),
     [
         ("cpu", (2, 2), ["launch cost"] * 3),
-        ("cpu", (4096, 512), ["memory", "arithmetic", "memory"]),
+        ("cpu", (4096, 512), ["memory", "arithmetic"]),
+        ("cpu", (4096, 2048), ["memory", "arithmetic", "memory"]),
         ("cuda", (256, 32), ["launch cost"] * 3),
         ("cuda", (1 << 16, 512), ["memory", "arithmetic", "memory"]),
         ("xpu", (1 << 16, 512), ["memory"] * 3),
@@ -69,7 +71,7 @@ def test_reasons_between_fused_kernels(function, words):
 def test_every_boundary_of_a_step_has_a_line_and_a_reason():
     step, _, *batch = reference_step("meta", dropout=0.1)
     reasons = [kernel.reasons for kernel in mg.compile(step).explain(*batch).kernels]
-    assert all(reasons) and len(reasons) > 60
+    assert all(reasons) and len(reasons) > 40
     assert [why for each in reasons for why in each if not re.fullmatch(r"line \d+( of \S+)?: [^{}]{15,}", why)] == []
 
 
@@ -89,9 +91,105 @@ def test_the_graph_after_each_pass():
         report.graph(after="fusion")
 
 
+def swiglu(x, w):
+    both = x @ w
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def report_on(target, function, *shapes, dtype=mg.float32):
+    return mg.compile(function).explain(*(mg.ones(x, dtype=dtype, device="meta") for x in shapes)).on(target)
+
+
+@pytest.mark.parametrize("target", ["cpu", "xpu", "cuda"])
+def test_an_epilogue_whose_product_is_never_stored(target):
+    dtype = mg.bfloat16 if target == "cuda" else mg.float32
+    report = report_on(target, swiglu, (1024, 64), (64, 256), dtype=dtype)
+    (kernel,), line = report.kernels, swiglu.__code__.co_firstlineno
+    assert kernel.name == "matmul + silu, mul" and kernel.ops == ["matmul", "silu", "mul"]
+    assert kernel.inside == ["epilogue: silu, mul, on each tile of `both`, which never reaches memory"]
+    assert kernel.reasons == [f"line {line + 3}: the result of mul is wanted after the call"]
+    assert kernel.bytes_moved == dtype.itemsize * (1024 * 64 + 64 * 256 + 1024 * 128) and kernel.inside[0] in str(
+        report
+    )
+    assert "the matmul runs this on each tile" in report.source() and re.search(r"\bboth_\d+ = ", kernel.source())
+    assert re.match(r"both@2: .* = call matmul.*\n    epilogue of both@2 over 131072:\n {8}mul@3", report.graph("fuse"))
+    assert report.graph("schedule") == "1. mul@3 = matmul + silu, mul of w@1, x@0"
+
+
+def test_for_whom_a_product_is_still_stored():
+    def split(x, w):
+        both = x @ w
+        left = both[:, :64].tanh()
+        return left.T @ both[:, 64:]
+
+    first = report_on("cpu", split, (256, 32), (32, 96)).kernels[0]
+    assert first.inside == [
+        "epilogue: tanh, on each tile of `both`, whose columns 64:96 must still reach memory, for launch 2"
+    ]
+    needs = [why.partition("needs all of ")[2] for why in first.reasons]
+    assert needs == ["columns 64:96 of `both` first", "`left` first"]
+    (only,) = report_on("cpu", lambda x, w: (y := x @ w, y.tanh()), (256, 32), (32, 96)).kernels
+    assert only.inside == ["epilogue: tanh, on each tile of `y`, which must still reach memory, for the caller"]
+    assert "`y` is wanted after the call" in only.reasons[0]
+
+
+def test_what_only_an_epilogue_reads_is_not_blamed_on_the_matmul():
+    def function(x, w):
+        first, total = x @ w, w.sum(0)
+        return first.tanh() * (x @ w.exp()) * total
+
+    reasons = "\n".join(why for x in report_on("cpu", function, (256, 32), (32, 96)).kernels for why in x.reasons)
+    assert re.search(r"the epilogue of launch \d reads `first` from memory", reasons)
+    assert "`total` is a reduction" in reasons and reasons.count("needs all of") == 1
+
+
+@pytest.mark.parametrize(
+    ("follow", "obstacle"),
+    [
+        (lambda y: y.flip(0).exp(), "works on other rows and columns"),
+        (lambda y: F.cross_entropy(y, mg.zeros(256, dtype=mg.int64, device="meta")), "checks indices"),
+    ],
+)
+def test_why_a_reader_is_no_epilogue(follow, obstacle):
+    assert f"not an epilogue, since it {obstacle}" in str(report_on("cpu", lambda x: follow(x @ x), (256, 256)))
+
+
+def test_an_addend_is_not_called_an_epilogue():
+    (kernel,) = report_on("cpu", lambda x, w: x + x @ w, (256, 64), (64, 64)).kernels
+    assert kernel.inside == ["addend: the matmul adds `x` to its product"] and not kernel.source()
+
+
+def test_tables_are_reported_apart_from_the_launches(device):
+    def function(x):
+        wave = mg.arange(64).float().sin()
+        return x * wave
+
+    compiled, x = mg.compile(function), mg.ones(32, 64)
+    report = compiled.explain(x)
+    compiled(x)
+    with mg.profile() as p:
+        compiled(x)
+    (table,), (kernel,) = report.tables, report.kernels
+    assert (table.label, table.ops[-1], kernel.ops) == ("T1", "sin", ["mul"])
+    assert [x.name for x in p.events if not x.name.startswith("copy")] == ["fused mul"]
+    assert "`wave` is the same in every run" in table.reasons[0] and "// Launch T1" in report.source()
+    assert "tables:   1 more launch, run only once" in str(report) and str(table) in str(report)
+    assert report.graph("fuse").startswith("table over 64:") and report.graph("schedule").startswith("once: wave@")
+
+
+def test_a_joint_launch_counts_its_products():
+    def gradients(a, b, c, d):
+        return a.T @ b, c.T @ d
+
+    report = report_on("cuda", gradients, *[(16384, 768), (16384, 1280)] * 2, dtype=mg.bfloat16)
+    assert [(x.name, x.inside) for x in report.kernels] == [("matmul (2 products)", [])]
+    assert report.flops == 2 * 2 * 16384 * 768 * 1280
+
+
 def test_kernel_values_carry_the_users_names():
     for target in ("cpu", "cuda", "xpu"):
-        source = layer_report().on(target).source()
+        source = layer_report(columns=32).on(target).source()
         assert all(re.search(rf"\b{name}_\d+ = ", source) for name in ("x", "gain", "normed", "h", "scores", "exp|e"))
     assert runtime.load(awkwardly_named().source()).kernel0
 
@@ -110,14 +208,15 @@ def test_bytes_against_the_counters_of_the_xpu(device):
     step, _, *batch = reference_step(device, vocabulary=1000)
     step = mg.compile(step)
     report = step.explain(*batch)
+    launches = [*report.tables, *report.kernels]  # this call builds the plan
     with mg.profile() as p:
         step(*batch)
     events = [event for event in p.events if event.name not in ("copy", "copy from host")]
-    assert [(x.name, x.row.flops) for x in events] == [(kernel.name, kernel.flops) for kernel in report.kernels]
-    pairs = [(kernel, event.row.bytes_moved) for kernel, event in zip(report.kernels, events, strict=True)]
+    assert [(x.name, x.row.flops) for x in events] == [(kernel.name, kernel.flops) for kernel in launches]
+    pairs = [(kernel, event.row.bytes_moved) for kernel, event in zip(launches, events, strict=True)]
     assert all(kernel.bytes_moved <= counted for kernel, counted in pairs)
     exact = {kernel.name for kernel, counted in pairs if kernel.bytes_moved == counted}
-    assert {"fused silu, mul", "fused attention", "fused silu, mul_backward, linear_backward, silu_backward"} <= exact
+    assert {"fused attention", "fused attention_backward", "fused cross_entropy, sum, div"} <= exact
 
 
 @ON_XPU
@@ -138,7 +237,7 @@ def test_bytes_equal_the_counters_of_the_xpu(device, function):
 
 
 def profiled(mode):
-    x, function = mg.randn(64, 32), mode(lambda x: (x @ x.T).tanh())
+    x, function = mg.randn(64, 32), mode(lambda x: (x @ x.T).T.tanh())
     function(x)
     with mg.profile() as p:
         function(x)

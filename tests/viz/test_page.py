@@ -64,16 +64,26 @@ def test_from_an_op_to_its_kernel_and_back(visit, step_file):
     node(page, "silu").click()
     assert all(x in panel(page) for x in ("model.blocks.0.mlp", "float32[2, 32, 192]", "F.silu(self.gate(x))"))
     assert 'return apply("silu_grad", g' in panel(page)
-    page.locator("#panel button", has_text="fused silu, mul").first.click()  # in a closed box of another view
+    page.locator("#panel button", has_text="+ silu, mul").first.click()  # in a closed box of another view
     assert page.locator("[aria-pressed=true]").inner_text() == "Fusion"
     assert "silu, mul" in page.locator(".selected").text_content()
     assert all(x in panel(page) for x in ("the matmul needs all of", "#pragma omp simd", "gate_out", "bound by"))
+    assert "silu, mul, on each tile of `up.out`" in panel(page) and "No code is generated" not in panel(page)
     page.locator("#panel button", has_text="silu  model").click()
     assert page.locator("[aria-pressed=true]").inner_text() == "Forward" and 'apply("silu_grad"' in panel(page)
     press(page, "3", "0")
     node(page, "AdamW").click()
     page.locator("#panel button", has_text="AdamW").first.click()
     assert "AdamW" in page.locator(".selected").text_content() and "optimizer.step()" in panel(page)
+
+
+def test_from_a_table_to_its_op(visit, step_file):
+    page = visit(step_file)
+    press(page, "3", "0")
+    node(page, "T1").click()
+    assert all(x in panel(page) for x in ("T1. fused rope", "runs once", "is the same in every run"))
+    page.locator("#panel button", has_text="rope  model").click()
+    assert "T1. fused rope" in panel(page) and "matmul in linear + rope" in panel(page)
 
 
 def test_boxes_open_and_close(visit, step_file):

@@ -338,6 +338,21 @@ def test_fusion_shows_the_launches_that_run(device):
     assert "the matmul needs all of `h` first" in line_of(picture, "launch 1")
 
 
+def test_a_matmul_shows_its_epilogue_and_a_table_that_it_runs_once():
+    def function(x, w):
+        wave = mg.arange(64).float().sin()
+        y = x @ w
+        return F.silu(y) * wave
+
+    picture = graph(function, mg.ones(256, 32), mg.ones(32, 64), view="fusion")
+    assert [card.style for card in picture._scene().cards()] == ["input", "input", "table", "epilogue"]
+    assert "| matmul, + silu [sigmoid, mul], + mul | in place of 3 launches" in line_of(picture, "launch 1")
+    assert "on each tile of `y`" in line_of(picture, "launch 1") and "(wave float32[64])" in line_of(
+        picture, "launch 1"
+    )
+    assert "only when the plan is built" in line_of(picture, "launch T1") and "sin" in line_of(picture, "launch T1")
+
+
 @pytest.mark.slow
 def test_fusion_of_a_step_accounts_for_every_launch():
     step, _, *batch = reference_step("meta", layers=4, dropout=0.1)
@@ -346,7 +361,8 @@ def test_fusion_of_a_step_accounts_for_every_launch():
     assert [name for name, *_ in phases] == ["forward", "backward", "update"]
     assert sum(int(after) for *_, after in phases) == report.launches
     assert sum(int(x.replace(",", "")) for _, x, _ in phases) == report.eager_launches
-    assert "blocks.1–3 Block × 3 in a row" in frames(picture)
+    assert "blocks.1–2 Block × 2 in a row" in frames(picture)  # the last one's epilogue has the final norm
+    assert re.search(r"T1 \| rope \| once", str(picture)) and re.search(r"\| qkv \+ rope \| 2 → 1 ", str(picture))
     unfolded = str(graph(step, *batch, view="fusion", fold=False, depth=9))
     assert [*map(int, re.findall(r"^ +(\d+) \|", unfolded, re.MULTILINE))] == [*range(1, report.launches + 1)]
 
