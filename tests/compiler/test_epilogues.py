@@ -48,7 +48,7 @@ def carried(function, *inputs):
 def apart(function, *inputs):
     """The results and the profile of a compiled call without epilogues."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Fusion, "_join_a_call", lambda self, group: None)
+        patch.setattr(Fusion, "_join_a_call", lambda *_: None)
         return together(function, *inputs)
 
 

@@ -61,7 +61,7 @@ FORMS = ["separate", "each head"]
 @pytest.fixture
 def no_epilogues(monkeypatch):
     """They favour separate layers: the gradient of a packed gate and up is too wide to join the matmul before it."""
-    monkeypatch.setattr("minigrad.compiler.fuse.Fusion._join_a_call", lambda self, group: None)
+    monkeypatch.setattr("minigrad.compiler.fuse.Fusion._join_a_call", lambda *_: None)
 
 
 @pytest.mark.slow
