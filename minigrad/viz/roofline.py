@@ -4,6 +4,7 @@ import functools
 import io
 import math
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from minigrad.viz.picture import save
 from minigrad.viz.scene import shortened
 
 LABELLED = 10  # the kernels that take most time
+LEAST_DRAWN = 0.005  # of the time. A tiny kernel lies so far below the roof that it would squeeze the rest together.
 
 
 @functools.cache
@@ -104,7 +106,8 @@ class Roofline:
         except ImportError:
             cure = "Run `pip install matplotlib` (it is in the `viz` extra). print() gives the figures without it."
             raise RuntimeError(f"the roofline plot needs matplotlib. {cure}") from None
-        points, ridge = self._points(), self.flops_a_second / self.bytes_a_second
+        points = [point for i, point in enumerate(self._points()) if i < LABELLED or point[-1] >= LEAST_DRAWN]
+        ridge = self.flops_a_second / self.bytes_a_second
         across = [intensity for _, intensity, _, _ in points] + ([ridge] if ridge < math.inf else [])
         ends = sorted([min(across) / 3, max(across) * 3, *across])
         figure = Figure((10.5, 5.2), dpi=130, layout="constrained")
@@ -115,6 +118,7 @@ class Roofline:
         axes.text(0.02, 0.98, "\n".join(roofs), transform=axes.transAxes, va="top", color=ink)
         for number, (name, intensity, speed, share) in enumerate(points, 1):
             look = CARDS["kernel" if intensity < ridge else "call"]
+            name = re.sub(r"(\w+)_backward", r"∇\1", name)
             label = f"{number}. {shortened(name, 46)}, {share:.0%}".replace("$", r"\$") if number <= LABELLED else None
             fill = (look.line if label else look.fill).light
             axes.scatter(intensity, speed, 18 + 300 * share, fill, edgecolors=look.line.light, label=label, zorder=3)
