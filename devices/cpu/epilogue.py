@@ -3,9 +3,7 @@
 They are the kernels of dialect.py, except that they are told their rows, and do not take a thread's share of all.
 """
 
-import itertools
 import math
-import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -48,7 +46,7 @@ class Finisher(NamedTuple):
     @staticmethod
     def of(kernel: FusedKernel, call: ExternCall) -> "Finisher":
         (product,), program = call.results, kernel.program
-        rank = [*itertools.accumulate(program.axes, operator.mul, initial=1)].index(product.shape[0])
+        rank = program.rank_of(product.shape[0])
         slots = tuple(slot for slot, buffer in enumerate(kernel.buffers) if buffer is product.buffer)
         return Finisher(program._replace(row_rank=rank), slots)
 

@@ -27,7 +27,7 @@ from minigrad.compiler import (
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.kernel_source import KernelSource
 from minigrad.devices.common.planned import jobs_of
-from minigrad.devices.cuda import cudnn, driver, nvrtc
+from minigrad.devices.cuda import cublas, cudnn, driver, nvrtc
 from minigrad.devices.cuda.entry import EntryPoint, SizedEntryPoint
 from minigrad.devices.cuda.launch import in_turn, sources_of, work_of
 from minigrad.devices.cuda.streams import Footprint, Span, assign_streams
@@ -91,10 +91,9 @@ class CudaBackend(Backend):
             """That work, unless our own matmul is faster."""
             if (matmul := own.get((call, fused))) is None:
                 return usual
-            text = sources[call, fused].text
-            return fastest(
-                text, [lambda: usual, lambda: matmul.work(load(text).get_function(_name(call, fused)), address)]
-            )
+            text, name = sources[call, fused].text, _name(call, fused)
+            problem = f"{text} {[x.strides for x in call.inputs]} {cublas.version()}"
+            return fastest(problem, [lambda: usual, lambda: matmul.work(load(text).get_function(name), address)])
 
         def work(launch: Launch) -> Work:
             works = [raced(work_of(jobs[launch], jobs[launch].launches), launch, False)] if launch in jobs else []

@@ -9,7 +9,6 @@ hundred *finishers*. So each makes the loads for its next row before it works on
 
 import itertools
 import math
-import operator
 
 from minigrad.base import Layout, Window
 from minigrad.compiler import Epilogue, FusedKernel
@@ -42,7 +41,7 @@ class TilePrinter(CudaPrinter):
         self, kernel: FusedKernel, product: Window, first: int, tile: tuple[int, int], threads: int, registers: int
     ) -> None:
         program = kernel.program
-        rank = [*itertools.accumulate(program.axes, operator.mul, initial=1)].index(product.shape[0])
+        rank = program.rank_of(product.shape[0])
         super().__init__(program._replace(row_rank=rank))
         slots = enumerate(zip(kernel.buffers, kernel.starts, strict=True))
         self._starts = {slot: start for slot, (buffer, start) in slots if buffer is product.buffer}
@@ -87,6 +86,7 @@ class TilePrinter(CudaPrinter):
         """A device function for one finisher and one tile."""
         count, start, end = self.program.combined_rows, self._first, self._first + self.columns
         task, stride = "task" if self.column_reduces else "row", self.threads // self.lanes
+        # A thread takes a run of `count` rows, and then skips the runs of the other threads.
         following = f"row + {stride}" if count == 1 else f"row + ((row + 1) % {count} ? 1 : {(stride - 1) * count + 1})"
         row = ["const Loaded now = next;", f"load({following});", *self._row_axes(), *self.row()]
         head = f"for (int {task} = start; {task} < tile.bottom / {count}; {task} += {stride})"

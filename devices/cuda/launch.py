@@ -18,6 +18,7 @@ from minigrad.devices.cuda.dialect import THREADS
 from minigrad.devices.cuda.tuning import Work, fastest
 
 PIECE_BYTES = 16  # what a thread moves with one instruction
+_MAY_START_EARLY = 6  # cuda.h's CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 
 
@@ -90,7 +91,7 @@ def work_of(job: Job, launches: Sequence[Any]) -> Work:
             return fastest(launch.problem, [lambda: work_of(job, launch.launches), *rivals])
         if isinstance(launch, KernelLaunch) and launch.awaits:
             function, words = _function_of(launch.source, launch.function), filler(launch.words)(job.addresses)
-            return early(function, [words.tobytes()], *launch[3:6])
+            return early(function, [words.tobytes()], launch.blocks, launch.threads, launch.shared_bytes)
         queue, nbytes = loaded(launch), launch.workspace if isinstance(launch, LibraryCall) else 0
         return Work(lambda workspace: queue(job.addresses, workspace), nbytes)
 
@@ -112,12 +113,12 @@ def early(function: Any, parameters: Sequence[bytes], blocks: Any, threads: Any,
     if shared_bytes > _USUAL_SHARED_BYTES:
         function.max_dynamic_shared_size_bytes = shared_bytes
     addresses = (ctypes.c_char_p * len(parameters))(*parameters)
-    may_start_early = ctypes.create_string_buffer(struct.pack("i4xi", 6, 1), 72)  # a CUlaunchAttribute
+    attribute = ctypes.create_string_buffer(struct.pack("i4xi", _MAY_START_EARLY, True), 72)
     count = driver.capability() >= 90 and driver.version() >= 12030
 
     def start(workspace: int) -> None:
         sizes, stream = (*_three_axes(blocks), *_three_axes(threads), shared_bytes), driver.this_thread().stream().ptr
-        config = struct.pack("7IPPI4x", *sizes, stream, ctypes.addressof(may_start_early), count)  # a CUlaunchConfig
+        config = struct.pack("7IPPI4x", *sizes, stream, ctypes.addressof(attribute), count)  # a CUlaunchConfig
         driver.call("cuLaunchKernelEx", config, ctypes.c_void_p(function.kernel.ptr), addresses, None)
 
     return Work(start)

@@ -19,6 +19,7 @@ from minigrad.devices.cuda import driver
 from minigrad.devices.cuda.epilogue import printed
 from minigrad.devices.cuda.launch import early
 from minigrad.devices.cuda.tuning import Work
+from minigrad.devices.determinism import are_deterministic_algorithms_enabled
 
 BOX, WARPGROUP = 64, 128  # as in hopper.cuh
 ALIGNED = 8  # elements. The copy engine needs lines that start on multiples of 16 bytes.
@@ -27,30 +28,27 @@ LARGEST_PLAIN = 5e9  # multiply-adds. Without an epilogue, cuBLASLt is as fast o
 LONG_SUM = 2048  # terms. With more of them and few tiles, a product is better off with sums that are cut into parts.
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     """A tile, and the block that works on it. The names are those of matmul.cu."""
 
     rows: int
     columns: int
-    finishers: int
+    finishers: int  # warpgroups
     slots: int = 1
     cluster: int = 1
-    fetches: int = 0
-    multipliers: int = 1
+    fetches: bool = False  # do the finishers ask for their operands before the tile is there?
 
     @property
     def groups(self) -> int:
         """How many warpgroups the block has."""
-        return 1 + self.multipliers + self.finishers
+        return 2 + self.finishers
 
     @property
     def registers(self) -> dict[str, int]:
         """How many each thread has at the start, and then in each of the three roles."""
         start, loading = 64 // self.groups * 8, 24
-        multiplying = self.rows * self.columns // (WARPGROUP * self.multipliers) + 32
-        finishing = min(
-            (self.groups * start - loading - self.multipliers * multiplying) // self.finishers // 8 * 8, 232
-        )
+        multiplying = self.rows * self.columns // WARPGROUP + 32
+        finishing = min((self.groups * start - loading - multiplying) // self.finishers // 8 * 8, 232)
         return {"at_start": start, "for_loading": loading, "for_multiplying": multiplying, "for_finishing": finishing}
 
     @property
@@ -80,9 +78,13 @@ class Shape(NamedTuple):
 
 
 #: From the narrowest tile to the widest. A small product waits for its few tiles, so those are as small as can be.
-SMALL = [Shape(64, 64, 4), Shape(64, 128, 4), Shape(64, 256, 3), Shape(64, 384, 2)]
-LARGE = [Shape(128, 128, 3, 2, fetches=1), Shape(64, 256, 3, 2, 2), Shape(64, 384, 2, 1, 2)]
-SMALL_PLAIN, PLAIN = Shape(64, 64, 1), Shape(128, 128, 1, 2)
+SMALL = [TileShape(64, columns, finishers) for columns, finishers in ((64, 4), (128, 4), (256, 3), (384, 2))]
+LARGE = [
+    TileShape(128, 128, finishers=3, slots=2, fetches=True),
+    TileShape(64, 256, finishers=3, slots=2, cluster=2),
+    TileShape(64, 384, finishers=2, cluster=2),
+]
+SMALL_PLAIN, PLAIN = TileShape(64, 64, finishers=1), TileShape(128, 128, finishers=1, slots=2)
 
 
 def _runs_across(x: Window, summed: int) -> bool:
@@ -106,7 +108,7 @@ def _is_small(c: Window) -> bool:
     return c.numel <= 2 * BOX * BOX * driver.multiprocessors()
 
 
-def _shape_for(call: ExternCall, tiling: Tiling | None) -> Shape | None:
+def _shape_for(call: ExternCall, tiling: Tiling | None) -> TileShape | None:
     """The shape in which to run a call with such an epilogue, or with none. None if it would surely lose its race."""
     a, c = call.inputs[0], call.results[0]
     if not _can_take(call) or (a.shape[1] > LONG_SUM and (_is_small(c) or _runs_across(a, 1))):
@@ -136,13 +138,15 @@ class OwnMatmul(NamedTuple):
     """A step's call on matmul.cu."""
 
     call: ExternCall
-    shape: Shape
+    shape: TileShape
     epilogue: Epilogue
 
     @staticmethod
     def of(call: ExternCall, with_epilogue: bool) -> OwnMatmul | None:
         """The call with its epilogue, or its product alone. None if that is not worth a race."""
         if call.kernel is None or call.kernel.carries is not carries or (with_epilogue and not call.epilogue):
+            return None
+        if are_deterministic_algorithms_enabled():  # there is no race, and cuBLASLt is the usual way
             return None
         epilogue = call.epilogue if with_epilogue else None
         shape = PLAIN if call.parts else _shape_for(call, epilogue.tiling if epilogue else None)
@@ -195,7 +199,7 @@ class OwnMatmul(NamedTuple):
         return early(function, [arguments], blocks, WARPGROUP * shape.groups, shape.shared_bytes(shape.stages))
 
 
-def _add_product(shape: Shape, half: str) -> str:
+def _add_product(shape: TileShape, half: str) -> str:
     """wgmma names each register of its sums, so the instruction has to be spelled out for each width."""
     n = shape.width // 2
     sums, outputs = ", ".join(f"%{i}" for i in range(n)), ", ".join(f'"+f"(sums[{i}])' for i in range(n))

@@ -2,10 +2,10 @@
 //
 // There is one block for each multiprocessor, and it takes tile after tile of c. Its threads form an assembly line:
 //
-//   memory --loader--> STAGES of a and b --multipliers--> SLOTS for a finished tile --finishers--> memory
+//   memory --loader--> STAGES of a and b --multiplier--> SLOTS for a finished tile --finishers--> memory
 //
 // The stages and the slots are queues in shared memory. So while the finishers run the epilogue on one tile, which is
-// mostly waiting for memory, the multipliers keep the tensor cores busy with the next.
+// mostly waiting for memory, the multiplier keeps the tensor cores busy with the next.
 //
 // c is M x N, and each sum has K terms. A tile is ROWS x COLUMNS. Its columns come from PARTS equal parts of c's rows,
 // so that an epilogue finds SwiGLU's gate and up in one tile. The blocks of a CLUSTER take tiles that lie one above
@@ -123,13 +123,13 @@ MG_INLINE void release(Stages stage) {
   if (lane < CLUSTER) CLUSTER == 1 ? arrive(stage.free()) : arrive_in_block(stage.free(), lane);
 }
 
-// The multipliers share out a tile's rows. Each has its sums in registers, in pieces of 64 x WIDTH. A warp has 16 of a
-// piece's rows, and a thread has two neighbours out of every eight columns in two of those.
-constexpr int OWN_ROWS = ROWS / MULTIPLIERS, PIECES = OWN_ROWS / BOX * (COLUMNS / WIDTH);
+// One warpgroup has a tile's sums in its registers, in pieces of 64 x WIDTH. A warp has 16 of a piece's rows, and a
+// thread has two neighbours out of every eight columns in two of those.
+constexpr int PIECES = ROWS / BOX * (COLUMNS / WIDTH);
 
-MG_INLINE void multiply(const Arguments& a, int group) {
+MG_INLINE void multiply(const Arguments& a) {
   const int lane = threadIdx.x % 32, warp_top = threadIdx.x / 32 % 4 * 16;
-  const auto top = [&](int piece) { return group * OWN_ROWS + piece / (COLUMNS / WIDTH) * BOX; };
+  const auto top = [&](int piece) { return piece / (COLUMNS / WIDTH) * BOX; };
   const auto left = [&](int piece) { return piece % (COLUMNS / WIDTH) * WIDTH; };
   float sums[PIECES][WIDTH / 2];
   Stages stage;
@@ -197,12 +197,12 @@ MG_INLINE void finish(const Arguments& a, int finisher) {
 
 // ---- The kernel ----
 
-// It has a warpgroup for the loader, then MULTIPLIERS and FINISHERS of them.
-extern "C" __global__ void __launch_bounds__(128 * (1 + MULTIPLIERS + FINISHERS), 1) CLUSTER_SIZE NAME(MG_ARGUMENTS(Arguments) a) {
+// It has a warpgroup for the loader, one for the multiplier, and FINISHERS more.
+extern "C" __global__ void __launch_bounds__(128 * (2 + FINISHERS), 1) CLUSTER_SIZE NAME(MG_ARGUMENTS(Arguments) a) {
   if (threadIdx.x == 0) {
     fetch_map(a.products[0].a), fetch_map(a.products[0].b), fetch_map(a.products[0].c);
-    for (Stages x; !x.lap; x.advance()) set_up(x.full(), 1), set_up(x.free(), 4 * MULTIPLIERS * CLUSTER);
-    for (Slots x; !x.lap; x.advance()) set_up(x.full(), 128 * MULTIPLIERS), set_up(x.free(), 128 * FINISHERS);
+    for (Stages x; !x.lap; x.advance()) set_up(x.full(), 1), set_up(x.free(), 4 * CLUSTER);
+    for (Slots x; !x.lap; x.advance()) set_up(x.full(), 128), set_up(x.free(), 128 * FINISHERS);
     show_to_copy_engine();
   }
   CLUSTER == 1 ? __syncthreads() : synchronize_cluster();
@@ -212,11 +212,11 @@ extern "C" __global__ void __launch_bounds__(128 * (1 + MULTIPLIERS + FINISHERS)
   if (group == 0) {
     use_registers<FOR_LOADING, AT_START>();
     if (threadIdx.x == 0) load(a);
-  } else if (group <= MULTIPLIERS) {
+  } else if (group == 1) {
     use_registers<FOR_MULTIPLYING, AT_START>();
-    multiply(a, group - 1);
+    multiply(a);
   } else {
     use_registers<FOR_FINISHING, AT_START>();
-    finish(a, threadIdx.x - 128 * (1 + MULTIPLIERS));
+    finish(a, threadIdx.x - 256);
   }
 }

@@ -7,7 +7,6 @@ element's position is worked out, and the loads and stores are gathers and scatt
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ class Finisher(Interpreter):
     """One kernel of an epilogue. Its column 0 goes with column `first` of each of the product's parts."""
 
     def __init__(self, kernel: FusedKernel, product: Window, first: int, local_bytes: int) -> None:
-        rank = [*itertools.accumulate(kernel.program.axes, operator.mul, initial=1)].index(product.shape[0])
+        rank = kernel.program.rank_of(product.shape[0])
         slots = enumerate(zip(kernel.buffers, kernel.starts, strict=True))
         self._starts = {slot: start for slot, (buffer, start) in slots if buffer is product.buffer}
         super().__init__(kernel.program._replace(row_rank=rank), local_bytes, at_hand=self._starts)

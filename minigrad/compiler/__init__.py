@@ -27,7 +27,7 @@ lower                   from a graph to loops and calls; lower_call, lower_conca
 fuse, dag               which loops share a kernel, and the order that the kernels must keep
 tiles                   which kernels can run inside a matmul, on the tiles of its product
 program, schedule       a kernel as a flat list of instructions; all of the above in turn, ending in a list of launches
-together, memory        which calls wait for each other to share a launch; where the buffers go
+together, memory        which work waits, to share a launch; where the buffers go
 printer, backend        instructions as C, and what a device provides
 """
 

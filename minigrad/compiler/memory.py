@@ -47,15 +47,16 @@ def overwrite_dead_values(launches: list[Launch], kept: Container[GraphBuffer], 
         if not (launch.kernels and backends(launch.writes[0].meta.device).overwrites):
             continue
         users = Counter(buffer for kernel in launch.kernels for buffer in kernel.buffers)
-        if not isinstance(launch, Batch):  # the call is still at work while its epilogue runs
-            users.update(x.buffer for x in (*launch.inputs, *launch.results) if isinstance(x, Window))
+        if not isinstance(launch, Batch):  # the call is still reading while its epilogue runs
+            users.update(x.buffer for x in launch.inputs if isinstance(x, Window))
         for kernel in launch.kernels:
             own = {x for x in kernel.buffers if x not in kept and x.constant is None and users[x] == 1}
-            dying = {x for x in own if last_use[x] is launch and x not in kernel.writes}
+            dying = [x for x in kernel.buffers if x in own and last_use[x] is launch and x not in kernel.writes]
+            dying.sort(key=launch.writes.__contains__)  # a call's result comes last, as it is not in the cache
             _pair_up(kernel, dying, {x for x in own.intersection(kernel.writes) if writers[x] == 1})
 
 
-def _pair_up(kernel: FusedKernel, dying: set[GraphBuffer], new: set[GraphBuffer]) -> None:
+def _pair_up(kernel: FusedKernel, dying: list[GraphBuffer], new: set[GraphBuffer]) -> None:
     """An element may go where the same thread has just read one, if nothing else in the kernel reads there."""
     program, pairs = kernel.program, []
     places: dict[int, set[object]] = {}
@@ -64,12 +65,12 @@ def _pair_up(kernel: FusedKernel, dying: set[GraphBuffer], new: set[GraphBuffer]
             visits_once = math.prod(n for n, stride in zip(program.axes, each.strides, strict=True) if not stride) == 1
             place = each.dtype, each.strides, each.offset, kernel.buffers[each.slot].meta.nbytes
             places.setdefault(each.slot, set()).add(place if visits_once and not kernel.starts[each.slot] else each)
+    loaded = {source: slot for slot, source in enumerate(kernel.buffers)}
     for stored, target in enumerate(kernel.buffers):
-        for loaded, source in enumerate(kernel.buffers):
-            if target in new and target.reuses is None and source in dying and places[loaded] == places[stored]:
-                target.reuses = source
-                dying.remove(source)
-                pairs.append((stored, loaded))
+        if target in new and (source := next((x for x in dying if places[loaded[x]] == places[stored]), None)):
+            target.reuses = source
+            dying.remove(source)
+            pairs.append((stored, loaded[source]))
     kernel.program = program._replace(overwrites=tuple(pairs))
 
 

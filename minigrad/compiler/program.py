@@ -16,6 +16,7 @@ A column reduction is a store that several neighbouring rows share: it combines 
 """
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -58,6 +59,10 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     combined_rows: int = 1  # how many rows its column reductions combine
     overwrites: tuple[tuple[int, int], ...] = ()  # a slot that is stored, and the loaded one whose memory it takes
+
+    def rank_of(self, rows: int) -> int:
+        """How many of its first axes make that many rows."""
+        return [*itertools.accumulate(self.axes, operator.mul, initial=1)].index(rows)
 
     @property
     def can_fault(self) -> bool:

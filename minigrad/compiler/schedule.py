@@ -2,7 +2,8 @@
 
 After the passes, lowering and fusion, two things are left to do. An updated input is overwritten in place where that is
 safe, and by a copy afterwards where it is not. Then the kernels are put in order, and those of one form that are ready
-together share a launch. That makes one launch of an optimizer's updates, however many parameters there are.
+together share a launch. That makes one launch of an optimizer's updates, however many parameters there are. Kernels
+that compute the same small values in every run are set apart as *tables*.
 
 >>> from minigrad.compiler.graph import Builder
 >>> g = Builder()
@@ -15,7 +16,6 @@ together share a launch. That makes one launch of an optimizer's updates, howeve
 
 import heapq
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ from minigrad.compiler.native import Epilogue, ExternCall
 from minigrad.compiler.passes import PASSES
 from minigrad.compiler.program import FusedKernel, build_kernel
 from minigrad.compiler.tiles import columns_read
-from minigrad.compiler.together import share_launches
+from minigrad.compiler.together import put_off_sums, share_launches
 
 TABLE_BYTES = 1 << 20  # a larger value is computed in each run, so that it need not hold its memory for good
 
@@ -100,12 +100,6 @@ def _can_overwrite(group: Group, old: GraphBuffer, new: GraphBuffer) -> bool:
     return not loads or (len(stores) == 1 and not group.columns and loads == set(stores))
 
 
-def _only_finishes_sums(group: Group) -> bool:
-    """Does it hold on to no temporaries but the partial results of sums over rows, which are small?"""
-    reads = {x for loop in group.loops for x in loop.reads if not x.is_input} - {loop.target for loop in group.loops}
-    return bool(reads) and all(x.is_partial for x in reads)
-
-
 def _makes_tables(kernel: FusedKernel, tables: Container[GraphBuffer]) -> bool:
     """Does it store only small values, from nothing but constants and other tables?"""
     is_fixed = all(x in kernel.writes or x in tables or x.constant is not None for x in kernel.buffers)
@@ -131,7 +125,6 @@ class _Order:
         self.checked = fusion.barrier(self.may_fail)
         self._positions = itertools.count(len(fusion.group_of))
         self.tables: set[GraphBuffer] = set()
-        self._waiting = {group for group in fusion.groups if _only_finishes_sums(group)}
 
     def _register(self, group: Group) -> None:
         for item in group.work:
@@ -165,12 +158,6 @@ class _Order:
         self.dag.add(group, self._must_precede(old) | self.writers[new], rank=group.position)
         self._register(group)
 
-    def _due(self, group: Group) -> float:
-        """When to launch it. The last stages of a bias's gradient wait until they are needed, and so share a launch."""
-        if group not in self._waiting:
-            return group.position
-        return max(group.position, min(map(self._due, self.dag.after[group]), default=math.inf) - 0.5)
-
     def launches(self, kept: set[GraphBuffer]) -> list[Launch]:
         """Program order, except that a kernel takes along all ready kernels of its form."""
         needed = kept | {buffer for buffer, groups in self.readers.items() if groups != self.writers[buffer]}
@@ -185,11 +172,12 @@ class _Order:
         waiting = {group: len(earlier) for group, earlier in self.dag.before.items()}
         queue: list[tuple[tuple[float, int], Group]] = []
         ready: dict[object, list[Group]] = defaultdict(list)
+        due = put_off_sums(self.dag, needed, kept)
 
         def release(groups: Iterable[Group]) -> None:
             for group in groups:
                 if not waiting[group]:
-                    heapq.heappush(queue, ((self._due(group), group.position), group))
+                    heapq.heappush(queue, ((due.get(group, group.position), group.position), group))
                     ready[forms.get(group, group)].append(group)
 
         launches: list[Launch] = []

@@ -66,7 +66,8 @@ def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | N
         numel = max(loop.numel for loop in loops)
         width, loads = numel // rows, set[_Load]()
         cuts = {cut * (numel // loop.numel) for loop in loops for cut in loop.expr.cuts() | loop.store.cuts()}
-        if numel % rows or width > columns or not nests(cuts | {width}) or {x.columns for x in loops} - {None, width}:
+        has_rows = numel % rows == 0 and 1 < width <= columns and {x.columns for x in loops} <= {None, width}
+        if not (has_rows and nests(cuts | {width})):
             return None
         for loop in loops:
             loads.update(_loads_of(product, loop, numel // loop.numel))
@@ -98,7 +99,11 @@ def _loads_of(product: Window, loop: Loop, times: int) -> list[_Load]:
 def _narrowest(
     loads: frozenset[_Load], rows: int, columns: int, pitch: int, width: int, spans: tuple[int, ...]
 ) -> Tiling | None:
-    """For a kernel with rows of `width`. It works out which columns one row reads, and tries each of the `spans`."""
+    """For a kernel with rows of `width`. It works out which columns one row reads, and tries each of the `spans`.
+
+    A span will do if each load shifts whole spans by one amount. RoPE on the keys, with heads of 4, reads columns
+    [10, 11, 8, 9] for its own [0, 1, 2, 3]: spans of 4 are shifted by 8. Several shifts must be one part apart.
+    """
     pairs = []  # for each load, the kernel's columns and the product's
     for layout, masks in loads:
         down, read = _along_a_row(layout, rows, width)
@@ -129,7 +134,10 @@ def _along_a_row(layout: Layout, rows: int, width: int) -> tuple[Layout, np.ndar
 
 
 def columns_read(product: Window, layouts: Sequence[Layout]) -> range:
-    """A stretch of the product's columns that holds all that these layouts visit."""
+    """A stretch of the product's columns that holds all that these layouts visit, such as the v of a packed qkv.
+
+    A stride that is a multiple of the pitch only changes the row. The other strides add up to the column.
+    """
     (_, columns), (pitch, _), ends = product.shape, product.strides, []
     for runs, offset in layouts:
         steps = [(size - 1) * stride for size, stride in runs if stride % pitch]

@@ -226,6 +226,22 @@ def test_an_epilogue_that_overflows_local_memory_runs_after_the_matmul(device):
         assert profile.launches == launches
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_an_epilogue_stores_over_its_product(target):
+    x, w = (mg.empty(shape, dtype=mg.bfloat16, device="meta") for shape in ((16384, 64), (64, 1024)))
+    report = mg.compile(lambda x, w: F.gelu(x @ w) @ w.T).explain(x, w).on(target)
+    assert report.launches == 2 and report.arena_bytes < 1.1 * 16384 * 1024 * 2
+
+
+def test_sums_that_wait_do_not_raise_the_peak():
+    def means(x, w, depth):
+        return [(x := (x @ w).tanh()).mean(0) for _ in range(depth)]
+
+    x, w = mg.empty(16384, 128, device="meta"), mg.empty(128, 128, device="meta")
+    shallow, deep = (mg.compile(means).explain(x, w, depth).on("cuda").arena_bytes for depth in (4, 40))
+    assert deep < 1.1 * shallow
+
+
 # ---- The CPU's threads and bands ----
 
 
@@ -315,6 +331,7 @@ def random_step(rng, y, others):
         lambda: y.tanh(),
         lambda: y * mg.arange(columns).to(y.dtype).cos() + mg.arange(rows).to(y.dtype).sin()[:, None],
         lambda: y[:, cut:],
+        lambda: mg.cat([y, y.tanh()], 1),
         lambda: y[:, : cut + 1],
         lambda: y[:, cut % 2 :: 2],
         lambda: rng.choice(pieces),

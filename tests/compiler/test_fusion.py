@@ -102,7 +102,7 @@ def test_arena_is_reused():
         return x
 
     sizes = [mg.compile(chain).explain(mg.ones(64, 64), length).arena_bytes for length in (2, 20)]
-    assert sizes == [3 * 64 * 64 * 4] * 2  # a matmul's operand, its product, and what its epilogue stores
+    assert sizes == [3 * 64 * 64 * 4] * 2  # the last matmul's operand, its product, and the result
 
 
 @pytest.mark.parametrize(

@@ -232,6 +232,6 @@ def test_odd_products_are_cut_into_an_aligned_part_and_a_sliver():
     sizes = [[(*out.meta.shape, a.meta.shape[1]) for out, a, *_ in each] for each in cut if len(each) > 1]
     assert sizes == [
         [(16384, 3, 384), (16384, 1000, 384)],
-        [(16384, 384, 3), (16384, 384, 1000)],
         [(3, 384, 16384), (1000, 384, 16384)],
+        [(16384, 384, 3), (16384, 384, 1000)],
     ]

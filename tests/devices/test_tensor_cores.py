@@ -42,6 +42,10 @@ def gelu(x, w, rest):
     return (F.gelu(F.linear(x, w.T, rest[0])),)
 
 
+def in_place(x, w, rest):
+    return (F.gelu(x @ w) @ w.T,)
+
+
 def plain(x, w, rest):
     return (x @ w @ w.T,)
 
@@ -67,6 +71,7 @@ CASES = [  # a function, its rows, depth and columns, and the tile that it gets
     (norm_and_column_sums, 16_392, 136, 320, LARGE[2]),
     (gelu, 99, 16, 40, SMALL[0]),
     (gelu, 1301, 584, 1000, LARGE[0]._replace(cluster=2)),
+    (in_place, 3001, 72, 520, LARGE[0]),
     (plain, 77, 72, 136, tensor_cores.SMALL_PLAIN),
     (plain, 20_011, 200, 136, tensor_cores.PLAIN),
     (sums_down_the_rows, 333, 72, 200, tensor_cores.SMALL_PLAIN),
@@ -156,6 +161,13 @@ def test_long_sums_share_a_launch_if_they_fill_the_gpu_together(has_nvrtc):
     (call,) = calls_of(weight_gradients, inputs)
     assert len(call.parts) == 3 and nvrtc.compile_kernels(OwnMatmul.of(call, False).source("all"), "sm_90a").exists()
     assert not any(call.parts for call in calls_of(weight_gradients, inputs[:3]))
+    many = normal([((4096, 128), 1)] * 120, mg.bfloat16, "meta")  # their parameters would not fit in one launch
+    assert not any(call.parts for call in calls_of(weight_gradients, many))
+
+
+def test_a_kernel_of_one_column_stays_apart():
+    (call,) = calls_of(lambda x, w, _: (x @ w)[:, 0] * 2, inputs_of(CASES[0], mg.bfloat16, "meta"))
+    assert not call.epilogue
 
 
 @pytest.mark.parametrize("winner", [0, -1], ids=["cuBLASLt", "own"])

@@ -59,15 +59,21 @@ FORMS = ["separate", "each head"]
 
 
 @pytest.fixture
-def no_epilogues(monkeypatch):
-    """They favour separate layers: the gradient of a packed gate and up is too wide to join the matmul before it."""
-    monkeypatch.setattr("minigrad.compiler.fuse.Fusion._join_a_call", lambda *_: None)
+def like_for_like(monkeypatch, bias):
+    """With biases, two choices of the compiler differ between the forms, and would hide what merging costs.
+
+    The gradient of a packed gate and up is then too wide to be an epilogue. And how long the biases' sums wait depends
+    on the peak of memory.
+    """
+    if bias:
+        monkeypatch.setattr("minigrad.compiler.fuse.Fusion._join_a_call", lambda *_: None)
+        monkeypatch.setattr("minigrad.compiler.schedule.put_off_sums", lambda *_: {})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_step_under_autocast_costs_the_same(form, bias):
+def test_a_step_under_autocast_costs_the_same(form, bias, like_for_like):
     found, packed = (explained(each, whole=True, half=True, bias=bias)[0].on("cuda") for each in (form, "packed"))
     assert found.launches == packed.launches and found.arena_bytes <= packed.arena_bytes
     assert found.bytes_moved == pytest.approx(packed.bytes_moved, rel=1e-3)
@@ -76,7 +82,7 @@ def test_a_step_under_autocast_costs_the_same(form, bias):
 @pytest.mark.slow
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_step_in_float32_also_copies_the_weights_in_one_launch(form, bias, no_epilogues):
+def test_a_step_in_float32_also_copies_the_weights_in_one_launch(form, bias, like_for_like):
     (found, joined), (packed, _) = (explained(each, whole=True, bias=bias) for each in (form, "packed"))
     assert found.launches == packed.launches + 1 and found.arena_bytes <= packed.arena_bytes + joined
     assert found.bytes_moved == pytest.approx(packed.bytes_moved + 2 * joined, rel=1e-3)
@@ -84,8 +90,9 @@ def test_a_step_in_float32_also_copies_the_weights_in_one_launch(form, bias, no_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
-def test_a_compiled_model_also_copies_their_gradients_out(form, no_epilogues):
-    (found, joined), (packed, _) = (explained(each, whole=False) for each in (form, "packed"))
+@pytest.mark.parametrize("bias", [True])
+def test_a_compiled_model_also_copies_their_gradients_out(form, bias, like_for_like):
+    (found, joined), (packed, _) = (explained(each, whole=False, bias=bias) for each in (form, "packed"))
     assert found.saved_bytes <= packed.saved_bytes + joined
     for ours, theirs in (found, packed), (found.backward, packed.backward):
         assert ours.launches == theirs.launches + 1
