@@ -86,13 +86,22 @@ def time_a_step(preset: str, copy_rate: float) -> None:
     )
 
 
+def bytes_copied_a_second() -> float:
+    """It is not timed as a graph, because a copy is slower there."""
+    cuda, (source, target) = driver.cupy().cuda, driver.cupy().ones((2, 1 << 27), "float32")
+    events = [cuda.Event() for _ in range(REPEATS)]
+    for event in events:
+        target.data.copy_from_device_async(source.data, source.nbytes)
+        event.record()
+    events[-1].synchronize()
+    return 2 * source.nbytes * 1000 / statistics.median(map(cuda.get_elapsed_time, events, events[1:]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time minigrad's matmul beside cuBLASLt.")
     parser.add_argument("--presets", nargs="+", choices=WORKLOADS, default=["baby", "small", "gpt2-gpu"])
     args = parser.parse_args()
-    source, target = driver.cupy().ones((2, 1 << 27), "float32")
-    (copying,) = microseconds([Work(lambda _: target.data.copy_from_device_async(source.data, source.nbytes))])
-    copy_rate = 2 * source.nbytes / copying * 1e6
+    copy_rate = bytes_copied_a_second()
     print(f"{mg.device('cuda').describe()}; a copy moves {copy_rate / 1e12:.2f} TB/s")
     for preset in args.presets:
         time_a_step(preset, copy_rate)

@@ -48,7 +48,8 @@ def gpu(request):
 
 @pytest.fixture
 def own_matmul(monkeypatch):
-    """On a GPU, minigrad's own matmul wins each race against cuBLASLt."""
+    """On a GPU, minigrad's own matmul wins each race against cuBLASLt, which is not even timed."""
+    monkeypatch.setattr("minigrad.devices.cuda.launch.fastest", lambda problem, ways: ways[0]())
     monkeypatch.setattr("minigrad.devices.cuda.backend.fastest", lambda problem, ways: ways[-1]())
 
 

@@ -177,7 +177,7 @@ def test_attention_stores_its_gradients_side_by_side(name, device):
 
     names = [kernel.name.split()[0] for kernel in check(autocast(spelling), device, "model", 4e-2).backward.kernels]
     copies = names.index("matmul") - names.index("attention_grad") - 1
-    assert copies == (0 if name in ("chunk", "unbind") else 1)
+    assert copies == 0 if name in ("chunk", "unbind") else copies <= 1  # on a GPU, the copy can be its epilogue
 
 
 @pytest.mark.slow
