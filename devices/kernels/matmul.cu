@@ -43,7 +43,7 @@ MG_INLINE void fetch_row(const Arguments& a, int row, int left);
 
 constexpr int PART = N / PARTS, PART_COLUMNS = COLUMNS / PARTS, STEPS = (K + BOX - 1) / BOX;
 constexpr int DOWN = (M + ROWS * CLUSTER - 1) / (ROWS * CLUSTER), ACROSS = (PART + PART_COLUMNS - 1) / PART_COLUMNS;
-constexpr int BAND = 8;  // the tiles in flight come from so many rows of tiles, and share their operands in the L2 cache
+constexpr int BAND = 2;  // the tiles in flight come from so many rows of tiles, and share their operands in the L2 cache
 
 #define EACH_TILE(number) for (int number = blockIdx.x / CLUSTER; number < TILES / CLUSTER; number += gridDim.x / CLUSTER)
 
