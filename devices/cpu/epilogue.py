@@ -22,14 +22,18 @@ FEWEST_ROWS = 32  # for each thread. Each packs all of b, which fewer rows do no
 LARGEST_B = 384 * 1024  # bytes that matmul.c can keep packed
 
 
-def carries(call: ExternCall, tiling: Tiling) -> bool:
+def carries(call: ExternCall, tiling: Tiling) -> bool | str:
     """Whole rows suit any tiling. They are fast if b is packed only once, and a is read where it lies."""
     a, b, *_ = call.inputs
     if call.results[0].ndim > 2:
-        return False
+        return "follows a batch of products"
     (rows, depth), columns, size = a.shape, b.shape[1], dtypes.widened(b.dtype).itemsize
     in_place = a.strides[1] == 1 and (a.strides[0] * size < 4096 or columns * size <= 1536)
-    return rows >= 2 * FEWEST_ROWS and columns >= 16 and depth * -(-columns // 16) * 16 * size <= LARGEST_B and in_place
+    if rows < 2 * FEWEST_ROWS or columns < 16:
+        return f"follows a product of under {2 * FEWEST_ROWS} rows or 16 columns"
+    if depth * -(-columns // 16) * 16 * size > LARGEST_B:
+        return f"follows a product whose right operand is over {LARGEST_B >> 10} KiB"
+    return in_place or "follows a product whose left operand is transposed, or has rows far apart"
 
 
 def runs_inside(call: ExternCall) -> bool:

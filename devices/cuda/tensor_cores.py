@@ -97,11 +97,16 @@ def _is_a_matrix_of_lines(x: Window) -> bool:
     return step == 1 and length <= pitch and pitch % ALIGNED == x.offset % ALIGNED == 0 and max(x.shape) < 2**30
 
 
-def _can_take(call: ExternCall) -> bool:
+def _objection(call: ExternCall) -> str | None:
+    """Why matmul.cu cannot take the product, as the end of a sentence about its reader."""
     (a, b, *_), (c,) = call.inputs, call.results
-    if driver.capability() != 90 or c.ndim != 2 or not a.dtype is c.dtype in dtypes.FLOATS16:
-        return False
-    return c.shape[0] >= BOX and all(map(_is_a_matrix_of_lines, (a, b, c)))
+    if driver.capability() != 90 or not a.dtype is c.dtype in dtypes.FLOATS16:
+        return "follows cuBLASLt; only products of bfloat16 or float16 on a Hopper GPU take one"
+    if c.ndim > 2:
+        return "follows a batch of products"
+    if c.shape[0] < BOX or not all(map(_is_a_matrix_of_lines, (a, b, c))):
+        return f"follows a product of under {BOX} rows, or with rows that do not start on multiples of 16 bytes"
+    return None
 
 
 def _is_small(c: Window) -> bool:
@@ -111,7 +116,7 @@ def _is_small(c: Window) -> bool:
 def _shape_for(call: ExternCall, tiling: Tiling | None) -> TileShape | None:
     """The shape in which to run a call with such an epilogue, or with none. None if it would surely lose its race."""
     a, c = call.inputs[0], call.results[0]
-    if not _can_take(call) or (a.shape[1] > LONG_SUM and (_is_small(c) or _runs_across(a, 1))):
+    if _objection(call) or (a.shape[1] > LONG_SUM and (_is_small(c) or _runs_across(a, 1))):
         return None
     if tiling is None:
         return SMALL_PLAIN if _is_small(c) else PLAIN if c.numel * a.shape[1] <= LARGEST_PLAIN else None
@@ -121,14 +126,18 @@ def _shape_for(call: ExternCall, tiling: Tiling | None) -> TileShape | None:
     return shape._replace(cluster=2) if shape is LARGE[0] and a.shape[1] >= 512 else shape
 
 
-def carries(call: ExternCall, tiling: Tiling) -> bool:
-    """Can the call run an epilogue with this tiling?"""
+def carries(call: ExternCall, tiling: Tiling) -> bool | str:
+    """Can the call run an epilogue with this tiling? If not, why?"""
+    if objection := _objection(call):
+        return objection
+    if tiling.span > LARGE[-1].columns:
+        return f"needs whole rows, and a tile has at most {LARGE[-1].columns} columns"
     return _shape_for(call, tiling) is not None
 
 
 def fills(call: ExternCall) -> float:
     """The share of the multiprocessors that a product of long sums would take, in a launch with others. Or else 0."""
-    if len(call.inputs) > 2 or not _can_take(call) or not _runs_across(a := call.inputs[0], 1):
+    if len(call.inputs) > 2 or _objection(call) or not _runs_across(a := call.inputs[0], 1):
         return 0
     share = math.prod(PLAIN.grid(call.results[0])) / driver.multiprocessors()
     return share if share < 1 and a.shape[1] > LONG_SUM and _runs_across(call.inputs[1], 0) else 0

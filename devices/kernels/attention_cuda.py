@@ -92,11 +92,12 @@ def _source(number: int, call: Arguments, dtype: DType, width: int) -> KernelSou
     return KernelSource("\n".join(lines))
 
 
-def _carries(call: ExternCall, tiling: Tiling) -> bool:
+def _carries(call: ExternCall, tiling: Tiling) -> bool | str:
     """A tile of a gradient has some rows of one head. cuDNN takes no epilogue, so there is none where it may run."""
+    if len(call.results) > 3 or call.results[0].dtype not in dtypes.FLOATS16 or cudnn.is_wanted():
+        return "follows attention in float32, with a learned mask, or where cuDNN may run"
     has_tiles = all(x.shape[-1] % tiling.span == 0 and x.shape[-2] > 1 and x.numel < 2**31 for x in call.results)
-    is_plain = len(call.results) == 3 and call.results[0].dtype in dtypes.FLOATS16
-    return has_tiles and is_plain and tiling.parts == tiling.rows == 1 and not cudnn.is_wanted()
+    return (has_tiles and tiling.parts == tiling.rows == 1) or "works across heads or tokens"
 
 
 def plan_cuda(job: Job, **attrs: Any) -> list[Any]:

@@ -55,17 +55,19 @@ def tiles_of(call: ExternCall, tiling: Tiling) -> Tiles:
     return tiles_for(m, n, total.itemsize, tiling)
 
 
-def carries(call: ExternCall, tiling: Tiling) -> bool:
+def carries(call: ExternCall, tiling: Tiling) -> bool | str:
     """An epilogue saves reading C. Its tiles must not cost more than that, by reading A and B more often."""
     if call.results[0].ndim > 2:
-        return False
+        return "follows a batch of products"
     (m, k), n, tiles = call.inputs[0].shape, call.results[0].shape[1], tiles_of(call, tiling)
 
     def traffic(tiles: Tiles) -> int:
         copies = (reads + 2 * (reads >= WORTH_STAGING) for reads in tiles.reads(m, n))
         return k * sum(count * size for count, size in zip(copies, (m, n), strict=True))
 
-    return tiles.rows > 0 and traffic(tiles) <= traffic(tiles_of(call, ANY_TILES)) + m * n
+    if not tiles.rows > 0:
+        return "needs a tile that does not fit in local memory"
+    return traffic(tiles) <= traffic(tiles_of(call, ANY_TILES)) + m * n
 
 
 def multiply(cores: Cores, a: XpuArray, b: XpuArray, out: XpuArray, tiles: Tiles, finish: Callable[..., Any]) -> None:

@@ -169,9 +169,11 @@ class Fusion:
             elif self.dag.has_detour(host, group) or any(x.writes[0] in reads for x in host.work[1:]):
                 obstacle = "has to wait for another kernel"
             elif not (tiling := tiling_for(product, [each.loops for each in groups])):
-                obstacle = "works on other rows and columns"
-            elif not _has_room(host, group) or not call.kernel.carries(call, tiling):
-                obstacle = "would not gain by running inside it"
+                obstacle = "works on other rows, on a single column, or on more columns"
+            elif not _has_room(host, group):
+                obstacle = "does not fit in the kernel any more"
+            elif (verdict := call.kernel.carries(call, tiling)) is not True:
+                obstacle = verdict or "would not gain by running inside it"
             else:
                 group.cuts.add(group.numel // product.shape[0])
                 host.work, host.epilogues[result.buffer] = host.work + group.work, (product, groups, tiling)

@@ -42,8 +42,8 @@ class NativeKernel(Kernel):
     updates: bool = False
     #: `adds(*metas)` says if it can add one more input, of the result's shape, as it stores the result.
     adds: Callable[..., bool] | None = None
-    #: `carries(call, tiling)` says if it can run an epilogue that needs such tiles, and gains by it.
-    carries: Callable[[ExternCall, Tiling], bool] | None = None
+    #: `carries(call, tiling)` is True if it can run an epilogue on such tiles, and gains by it. Or it says why not.
+    carries: Callable[[ExternCall, Tiling], bool | str] | None = None
     #: `fills(call)` is the share of the device that this matmul would take in one launch with others, or else 0.
     fills: Callable[[ExternCall], float] | None = None
     #: `pitch(length, *metas)` says how many elements apart it likes rows of that length to start.

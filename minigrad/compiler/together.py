@@ -20,6 +20,7 @@ from minigrad.compiler.fuse import Group
 from minigrad.compiler.native import ExternCall
 
 FULL_ENOUGH = 0.75  # the share of the device that the calls of one launch must fill
+MOST_HELD = 1 / 32  # of the peak, in sums that wait. They lie all over the arena, and leave no large gap free.
 MOST_CALLS = 8  # in one launch, whose parameters must fit in 4 kB
 
 
@@ -30,12 +31,13 @@ def put_off_sums(dag: Dag[Group], needed: Container[GraphBuffer], kept: Containe
         return {}
     uses = [{x for item in group.work for x in (*item.reads, *item.writes) if x in needed} for group in groups]
     _, room = _lives(uses, kept)
+    most = MOST_HELD * max(room)
     due, waiting, held = dict.fromkeys(partials, math.inf), list[Group](), 0
     for group, spare in zip(groups, room, strict=False):
         if group in partials:
             waiting.append(group)
             held += sum(x.meta.nbytes for x in partials[group])
-        elif held > spare:
+        elif held > min(spare, most):
             due.update(dict.fromkeys(waiting, group.position - 0.5))
             waiting, held = [], 0
     for group in reversed(partials):  # nor may it hold up the groups that follow it

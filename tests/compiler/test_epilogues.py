@@ -235,7 +235,7 @@ def test_an_epilogue_stores_over_its_product(target):
 
 def test_sums_that_wait_do_not_raise_the_peak():
     def means(x, w, depth):
-        return [(x := (x @ w).tanh()).mean(0) for _ in range(depth)]
+        return [(x := (x @ w).tanh()).mean(0) for _ in range(depth)], (x @ w.repeat(1, 8)).exp() @ w.repeat(8, 1)
 
     x, w = mg.empty(16384, 128, device="meta"), mg.empty(128, 128, device="meta")
     shallow, deep = (mg.compile(means).explain(x, w, depth).on("cuda").arena_bytes for depth in (4, 40))

@@ -30,7 +30,7 @@ def test_each_kernel_has_its_ops_lines_costs_and_reasons():
     assert [kernel.ops for kernel in (first, product, last)] == [["rms_norm", "tanh"], ["matmul"], ["softmax"]]
     assert first.lines[1] == f"test_explain.py:{line + 2}  tanh  `h = normed.tanh()`"
     assert first.reasons == [f"line {line + 3}: the matmul needs all of `h` first"]
-    obstacle = "its reader, softmax, is not an epilogue, since it would not gain by running inside it"
+    obstacle = "its reader, softmax, is not an epilogue, since it follows a product of under 64 rows or 16 columns"
     assert product.reasons == [f"line {line + 3}: `scores` goes to memory; {obstacle}"] and product.inside == []
     # x², its sum, two products and tanh for each element; a division, an addition and rsqrt for each row.
     assert (first.bytes_moved, first.flops) == (4 * (2 * 256 * 64 + 64), 256 * (5 * 64 + 3))
@@ -59,7 +59,7 @@ def test_bounds(target, sizes, bounds):
     [
         (lambda x: (total := x.sum(0), x / total)[1], "`total` is a reduction"),
         (lambda x: (y := x.exp() + x.T.sin(), y * y.T)[1], "mul, reads it at other positions"),
-        (lambda x: x.sum(0) + x.sum(1).amax(), "works on other rows and columns"),
+        (lambda x: x.sum(0) + x.sum(1).amax(), "works on other rows"),
         (lambda x: x.add_(1).sum(), "`x` is wanted after the call"),
     ],
 )
@@ -147,7 +147,7 @@ def test_what_only_an_epilogue_reads_is_not_blamed_on_the_matmul():
 @pytest.mark.parametrize(
     ("follow", "obstacle"),
     [
-        (lambda y: y.flip(0).exp(), "works on other rows and columns"),
+        (lambda y: y.flip(0).exp(), "works on other rows"),
         (lambda y: F.cross_entropy(y, mg.zeros(256, dtype=mg.int64, device="meta")), "checks indices"),
     ],
 )
@@ -288,3 +288,17 @@ def test_roofline_errors(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(RuntimeError, match="pip install matplotlib"):
         mg.viz.roofline(profiled(mg.compile), bytes_a_second=1, flops_a_second=1).save(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "shapes", "reason"),
+    [
+        ("cuda", mg.float32, [(128, 64), (64, 64)], "only products of bfloat16 or float16"),
+        ("cuda", mg.bfloat16, [(128, 64), (64, 768)], "at most 384 columns"),
+        ("cuda", mg.bfloat16, [(2, 128, 64), (2, 64, 64)], "a batch of products"),
+        ("cpu", mg.float32, [(128, 512), (512, 512)], "over 384 KiB"),
+    ],
+)
+def test_it_names_what_keeps_a_reader_out_of_its_matmul(target, dtype, shapes, reason):
+    inputs = (mg.empty(shape, dtype=dtype, device="meta") for shape in shapes)
+    assert reason in mg.compile(lambda x, w: (x @ w).softmax(-1)).explain(*inputs).on(target).kernels[0].reasons[0]
