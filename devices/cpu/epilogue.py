@@ -49,10 +49,8 @@ class Finisher(NamedTuple):
 
     @staticmethod
     def of(kernel: FusedKernel, call: ExternCall) -> "Finisher":
-        (product,), program = call.results, kernel.program
-        rank = program.rank_of(product.shape[0])
-        slots = tuple(slot for slot, buffer in enumerate(kernel.buffers) if buffer is product.buffer)
-        return Finisher(program._replace(row_rank=rank), slots)
+        program, starts = kernel.as_epilogue(*call.results)
+        return Finisher(program, tuple(starts))
 
     def source(self, name: str) -> str:
         printer = _BandPrinter(self.program)

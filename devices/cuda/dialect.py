@@ -16,8 +16,8 @@ from minigrad.devices.cuda import driver
 
 THREADS = 256  # in a block; kernels that share a launch must agree on it
 MOST_THREADS, FEW_ROWS = 1024, 128
-#: For rows of at least so many groups: the threads of a block, and the blocks on a multiprocessor, if it holds 2,048
-#: threads. So few rows stay in the L1 cache between their loops, and yet one block computes while another waits.
+#: From a row's least number of groups to the threads of a block and the blocks on a multiprocessor of 2,048 threads.
+#: With so few blocks, their rows stay in the L1 cache between loops, and one can still compute while another waits.
 LONG_ROWS = {4608: (MOST_THREADS, 2), 2048: (512, 3)}
 WARP = 32
 BUSY_THREADS = 1 << 15  # roughly what it takes to fill a large GPU

@@ -16,7 +16,8 @@ from minigrad.compiler.printer import block, memory_type, unravel
 from minigrad.devices.cuda.dialect import WARP, CudaPrinter
 
 LANES = (8, 16, WARP)  # that can share a row. Eight, with 16 bytes each, cover a cache line.
-MOST_TURNS, LOADED_SHARE = 2, 1 / 6  # the second is of a thread's registers, for the loads of its next row
+MOST_TURNS = 2  # a row gets more lanes if each would have to take more groups of it than this
+LOADED_SHARE = 1 / 6  # of a thread's registers may hold the loads for its next row
 
 
 def printed(
@@ -40,11 +41,9 @@ class TilePrinter(CudaPrinter):
     def __init__(
         self, kernel: FusedKernel, product: Window, first: int, tile: tuple[int, int], threads: int, registers: int
     ) -> None:
-        program = kernel.program
-        rank = program.rank_of(product.shape[0])
-        super().__init__(program._replace(row_rank=rank))
-        slots = enumerate(zip(kernel.buffers, kernel.starts, strict=True))
-        self._starts = {slot: start for slot, (buffer, start) in slots if buffer is product.buffer}
+        program, self._starts = kernel.as_epilogue(product)
+        super().__init__(program)
+        rank = self.row_rank
         self._first, (self._height, self._width), self.threads = first, tile, threads
         self.vector, self.has_tail = math.gcd(self.vector, self.axes[-1], first), False
         self.group_axes = [*self.axes[rank:-1], self.axes[-1] // self.vector]

@@ -17,7 +17,7 @@ from minigrad.devices.precision import is_tf32_allowed
 
 ROWS, BLOCK, WIDTHS = 64, 128, (32, 64, 128)  # as in tiles.cuh
 SURVEY_BLOCK, BITS_BYTES = 256, ROWS * ROWS // 8  # as in attention_mask.cuh
-THREADS = BLOCK, 168  # and the registers of each, with three blocks on a multiprocessor
+THREADS = BLOCK, 168  # a block's threads, and the registers that each has when three blocks share a multiprocessor
 CACHED_BYTES = 16 << 20  # of keys and values that the GPU's blocks in flight share
 _PASSES = ("attention", "attention_dq", "attention_dk_dv")
 

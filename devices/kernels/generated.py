@@ -66,10 +66,8 @@ class Generated:
         inputs = [x and Tensor._of(Value(None, x.meta), None) for x in job.inputs]
         graph = graph_of(functools.partial(self._forward, *inputs, **attrs), [x for x in inputs if x is not None])
         scheduled = schedule(graph)
-        kernels: list[FusedKernel] = []
-        for batch in (*scheduled.tables, *scheduled.launches):
-            assert isinstance(batch, Batch), f"{self.op} does not fuse"
-            kernels += batch.kernels
+        assert all(isinstance(x, Batch) for x in (*scheduled.tables, *scheduled.launches)), f"{self.op} does not fuse"
+        kernels = scheduled.kernels
         if any(kernel.program.can_fault for kernel in kernels):
             job.bad_index = f"{self.op}: an index is out of range"
         given = [*(scheduled.inputs[var] for var in graph.inputs), *scheduled.results.values()]

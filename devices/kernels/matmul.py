@@ -3,9 +3,9 @@
 A compiled step on the CPU has no BLAS, so there they take all products of floats.
 
 On the GPU, eager mode takes the algorithm that cuBLASLt expects to be fastest. A compiled step times several for a
-large product. The fast ones need rows of 16-bit floats or TF32 that start on multiples of 16 bytes, and are a multiple
-of that long. With a vocabulary of 50,257 the others take seven times as long. So a step pads a large product's rows,
-and cuts it into an aligned part and a sliver.
+large product, and matmul.cu too. The fast ones need rows of 16-bit floats or TF32 that start on multiples of 16 bytes,
+and are a multiple of that long. With a vocabulary of 50,257 the others take seven times as long. So a step pads the
+rows of a product that is large or suits matmul.cu. It also cuts a large one into an aligned part and a sliver.
 """
 
 import functools

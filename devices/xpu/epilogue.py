@@ -24,11 +24,9 @@ class Finisher(Interpreter):
     """One kernel of an epilogue. Its column 0 goes with column `first` of each of the product's parts."""
 
     def __init__(self, kernel: FusedKernel, product: Window, first: int, local_bytes: int) -> None:
-        rank = kernel.program.rank_of(product.shape[0])
-        slots = enumerate(zip(kernel.buffers, kernel.starts, strict=True))
-        self._starts = {slot: start for slot, (buffer, start) in slots if buffer is product.buffer}
-        super().__init__(kernel.program._replace(row_rank=rank), local_bytes, at_hand=self._starts)
-        self._first, self._pitch, self._width = first, product.shape[1], math.prod(self._axes[rank:])
+        program, self._starts = kernel.as_epilogue(product)
+        super().__init__(program, local_bytes, at_hand=self._starts)
+        self._first, self._pitch, self._width = first, product.shape[1], math.prod(self._axes[self._row_rank :])
         self.step = self.tile  # it takes fewer rows at a time if it must, but never a part of one
 
     def rows_in(self, room: int, width: int) -> int:

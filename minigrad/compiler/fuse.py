@@ -162,8 +162,10 @@ class Fusion:
             if others or len(self._writers[result.buffer]) > 1 or not (product := as_matrix(result)):
                 continue
             groups = [*host.epilogues.get(result.buffer, (None, [], None))[1], group]
-            if any(loop.can_fault or loop.target in updates for loop in group.loops):
-                obstacle = "checks indices" if any(loop.can_fault for loop in group.loops) else "updates state"
+            if any(loop.can_fault for loop in group.loops):
+                obstacle = "checks indices"
+            elif any(loop.target in updates for loop in group.loops):
+                obstacle = "updates state"
             elif self._calls_before[group.position] - self._calls_before[self._position[call]] > NEARBY_CALLS:
                 obstacle = "reads it much later"
             elif self.dag.has_detour(host, group) or any(x.writes[0] in reads for x in host.work[1:]):

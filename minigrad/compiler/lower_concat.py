@@ -90,7 +90,8 @@ def only_called(graph: Graph) -> dict[Var, Node]:
 def pieces_from_calls(graph: Graph, stored: Container[Var]) -> dict[Var, tuple[Var, Layout]]:
     """For a call's result that should be stored straight into a cat: that cat, and the place in it.
 
-    So it is if one call makes the whole cat. In a cat that is `stored` anyway, any piece without another use will do.
+    That holds for all pieces if one call makes the whole cat. In a cat that is `stored` anyway, it holds for each piece
+    that has no other use.
     """
     makers, found = {var: node for node in graph.nodes for var in node.outputs}, dict[Var, tuple[Var, Layout]]()
     uses = Counter([*graph.outputs, *(var for node in graph.nodes for var in node.operands)])

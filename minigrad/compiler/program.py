@@ -22,7 +22,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minigrad.base import DType, Layout, Shape
+from minigrad.base import DType, Layout, Shape, Window
 from minigrad.compiler.expr import Expr, GraphBuffer, Loop, Number, origins_of, repeated
 from minigrad.compiler.fuse import Group
 from minigrad.compiler.graph import Origin
@@ -60,10 +60,6 @@ class Program(NamedTuple):
     combined_rows: int = 1  # how many rows its column reductions combine
     overwrites: tuple[tuple[int, int], ...] = ()  # a slot that is stored, and the loaded one whose memory it takes
 
-    def rank_of(self, rows: int) -> int:
-        """How many of its first axes make that many rows."""
-        return [*itertools.accumulate(self.axes, operator.mul, initial=1)].index(rows)
-
     @property
     def can_fault(self) -> bool:
         """Can it meet a bad index?"""
@@ -84,6 +80,12 @@ class FusedKernel:
     def pointers(self, address: Callable[[GraphBuffer], int]) -> list[int]:
         """The address for each slot."""
         return [address(b) + start * b.meta.dtype.itemsize for b, start in zip(self.buffers, self.starts, strict=True)]
+
+    def as_epilogue(self, product: Window) -> tuple[Program, dict[int, int]]:
+        """Its program, with the product's rows as its rows. And the slots that read the product, with their starts."""
+        rank = [*itertools.accumulate(self.program.axes, operator.mul, initial=1)].index(product.shape[0])
+        starts = {slot: start for slot, start in enumerate(self.starts) if self.buffers[slot] is product.buffer}
+        return self.program._replace(row_rank=rank), starts
 
 
 def _is_one_slice(buffer: GraphBuffer, layouts: set[Layout]) -> bool:

@@ -189,7 +189,7 @@ class _Order:
             taken = sorted(ready.pop(forms.get(first, first)), key=lambda group: group.position)
             if first in kernels:
                 launches.append(Batch([kernels[group] for group in taken]))
-            elif first.work:  # which a barrier has not
+            elif first.work:  # a barrier has no work, and launches nothing
                 launches.append(self._call(first, needed, kept))
             for group in taken:
                 del waiting[group]

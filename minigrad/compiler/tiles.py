@@ -38,7 +38,7 @@ from minigrad.compiler.expr import Loop, nests, repeated
 
 
 class Tiling(NamedTuple):
-    """What a tile must be like. One of whole rows always has the columns that it takes."""
+    """What a tile must be like. A tile of whole rows suits any `parts` and `span`."""
 
     parts: int  # a row has that many equal parts, and a tile takes the same columns of each
     span: int  # inside a part, its edges are at multiples of this

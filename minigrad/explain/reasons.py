@@ -9,6 +9,7 @@ from minigrad.compiler.expr import origins_of
 from minigrad.compiler.graph import opened
 from minigrad.compiler.lower import RESULT
 from minigrad.compiler.schedule import Schedule
+from minigrad.jit.plans.costs import op_names
 
 
 class Reasons:
@@ -65,7 +66,7 @@ class Reasons:
         if launch.absorbed and not launch.parts:
             lines.append(f"addend: the {call.op.name} adds {self._phrase(launch.inputs[-1].buffer)} to its product")
         for product, kernels, _, kept in launch.epilogues:
-            names = dict.fromkeys(origin.name for origin in sorted(origins_of(kernels)))
+            names = op_names(origins_of(kernels))
             ops = ", ".join(f"the rest of {x}" if x == call.origin.name else x for x in names) or "a copy"
             users = [f"launch {number}" for number in self.readers[product.buffer]]
             users += ["the caller"] if product.buffer in self._results or not users else []

@@ -20,7 +20,7 @@ from minigrad.explain.dry_run import Outline
 from minigrad.explain.listing import listing
 from minigrad.explain.reasons import Reasons
 from minigrad.jit.plans.backward import backend_to_plan_for
-from minigrad.jit.plans.costs import bytes_moved, describe, flops
+from minigrad.jit.plans.costs import bytes_moved, describe, flops, op_names
 from minigrad.jit.tracing.capture import Capture
 from minigrad.plugins import known_device
 
@@ -42,7 +42,7 @@ class KernelReport:
         self.number, self.name = number, describe(launch)
         self.after_pause = pause if number == reasons.first else ""  # where, if it is the first launch after one
         self._origins = reasons.origins(launch)
-        self.ops = list(dict.fromkeys(origin.name for origin in sorted(self._origins)))
+        self.ops = op_names(self._origins)
         self.inside = reasons.inside(launch)  # a call's addend and epilogues
         self.bytes_moved, self.flops = bytes_moved(launch), flops(launch)
         limits, rate = backend.limits, backend.limits.flops_a_second

@@ -21,8 +21,13 @@ def describe(launch: Launch) -> str:
     return f"fused {_listed(launch.origins)}"
 
 
+def op_names(origins: Iterable[Origin]) -> list[str]:
+    """Each op's name once, in the order of the trace."""
+    return list(dict.fromkeys(origin.name for origin in sorted(origins)))
+
+
 def _listed(origins: Iterable[Origin]) -> str:
-    names = list(dict.fromkeys(origin.name for origin in sorted(origins))) or ["copy"]
+    names = op_names(origins) or ["copy"]
     return ", ".join(names if len(names) <= 6 else [*names[:5], f"and {len(names) - 5} more"])
 
 
@@ -44,8 +49,10 @@ def bytes_moved(launch: Launch) -> int:
 def flops(launch: Launch) -> int:
     """The floating-point operations of a launch."""
     fused = sum(map(_fused_flops, launch.kernels))
-    if isinstance(launch, Batch) or launch.parts:
-        return fused if isinstance(launch, Batch) else sum(map(flops, launch.parts))
+    if isinstance(launch, Batch):
+        return fused
+    if launch.parts:
+        return sum(map(flops, launch.parts))
     inputs = [x.meta if isinstance(x, Window) else x for x in launch.inputs[: len(launch.node.inputs) or None]]
     return fused + flops_of(OPS[launch.node.op.name], inputs, launch.node.attrs, [x.meta for x in launch.results])
 
