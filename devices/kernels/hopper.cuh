@@ -1,8 +1,6 @@
 // The instructions of Hopper (an H100 or H200) that matmul.cu is built from. Each helper here is one or two of them.
 
-extern __shared__ __align__(1024) char shared_memory[];
-
-MG_INLINE uint32_t shared_address(int offset) { return (uint32_t)__cvta_generic_to_shared(shared_memory) + offset; }
+#include "tensor_cores.cuh"
 
 // ---- Barriers in shared memory ----
 
@@ -63,9 +61,6 @@ MG_INLINE void start_storing(const Map& to, int line, int element, int from) {
 // Afterwards the boxes that this thread is storing may be overwritten.
 MG_INLINE void wait_for_stores() { asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// The engine sees this thread's earlier writes to shared memory only after this.
-MG_INLINE void show_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 MG_INLINE void fetch_map(const Map& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 MG_INLINE void fetch_into_l2(const void* from, int bytes) {
@@ -74,31 +69,17 @@ MG_INLINE void fetch_into_l2(const void* from, int bytes) {
 
 // ---- The tensor cores (wgmma) ----
 
-// A *warpgroup* of 128 threads multiplies 64 x 16 elements by 16 x WIDTH, both in boxes. It goes on while they work.
+// A warpgroup multiplies 64 x 16 elements by 16 x WIDTH, both in boxes.
 // An operand's lines run along the sum, or else across it. `step` says which 16 terms of the box's 64 are meant.
 MG_INLINE uint64_t describe(int boxes, bool runs_across, int step) {
   const uint32_t start = (shared_address(boxes) & 0x3FFFF) / 16 + step * (runs_across ? LINE_BYTES : 2);
   return start | (runs_across ? BOX_BYTES / 16 : 1) << 16 | (uint64_t)(8 * LINE_BYTES / 16) << 32 | 1ull << 62;
 }
 
-MG_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-MG_INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Until at most PENDING groups of products are unfinished.
-template <int PENDING>
-MG_INLINE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-
-// The compiler moves no use of these sums across this point.
-template <int COUNT>
-MG_INLINE void pin(float (&sums)[COUNT]) {
-  _Pragma("unroll") for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
-}
-
 // A warp rounds 16 x 16 sums and stores them. Each thread has eight of them, and names where half of a row goes.
 MG_INLINE void store_sums(int to, const float* sums) {
   uint32_t pairs[4];
-  _Pragma("unroll") for (int i = 0; i < 4; i++)
-    asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
+  EACH(i, 4, 1) pairs[i] = rounded_pair(sums[2 * i], sums[2 * i + 1]);
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(shared_address(to)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
 }

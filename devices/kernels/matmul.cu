@@ -37,8 +37,6 @@ struct Tile {
 MG_INLINE void epilogue(const Arguments& a, Tile tile, int finisher);
 MG_INLINE void fetch_row(const Arguments& a, int row, int left);
 
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
-
 // ---- Tiles ----
 
 constexpr int PART = N / PARTS, PART_COLUMNS = COLUMNS / PARTS, STEPS = (K + BOX - 1) / BOX;
@@ -50,7 +48,7 @@ constexpr int BAND = 2;  // the tiles in flight come from so many rows of tiles,
 MG_INLINE Tile tile_at(const Arguments& a, unsigned number) {
   if (PRODUCTS > 1) {
     int p = 0;
-    EACH(i, PRODUCTS) if (number >= a.products[i].first_tile) p = i;
+    EACH(i, PRODUCTS, 1) if (number >= a.products[i].first_tile) p = i;
     const int rest = number - a.products[p].first_tile, across = a.products[p].across;
     return {p, rest / across * ROWS, rest % across * COLUMNS};
   }
@@ -103,11 +101,11 @@ MG_INLINE void load(const Arguments& a) {
     _Pragma("unroll 1") for (int k = 0; k < K; k += BOX, stage.advance()) {
       stage.wait_until_free();
       arrive_expecting(stage.full(), STAGE_BYTES);
-      EACH(i, ROWS / BOX) {
+      EACH(i, ROWS / BOX, 1) {
         const int row = tile.top + i * BOX;
         start_loading<1>(stage.place() + i * BOX_BYTES, p.a, A_ACROSS ? k : row, A_ACROSS ? row : k, stage.full());
       }
-      EACH(j, COLUMNS / BOX) {
+      EACH(j, COLUMNS / BOX, 1) {
         const int column = column_in_c(tile, j * BOX), to = stage.place() + A_BYTES + j * BOX_BYTES;
         if (j % CLUSTER == blockIdx.x % CLUSTER)
           start_loading<CLUSTER>(to, p.b, B_ACROSS ? k : column, B_ACROSS ? column : k, stage.full());
@@ -115,7 +113,7 @@ MG_INLINE void load(const Arguments& a) {
     }
   }
   // The other blocks arrive at this one's barriers, so it must outlive their last use.
-  if (CLUSTER > 1) EACH(i, STAGES) stage.wait_until_free(), stage.advance();
+  if (CLUSTER > 1) EACH(i, STAGES, 1) stage.wait_until_free(), stage.advance();
 }
 
 MG_INLINE void release(Stages stage) {
@@ -136,19 +134,19 @@ MG_INLINE void multiply(const Arguments& a) {
   Slots slot;
   EACH_TILE(number) {
     const Tile tile = tile_at(a, number);
-    if (HAS_ADDEND) EACH(p, PIECES) EACH(i, WIDTH / 4) {
+    if (HAS_ADDEND) EACH(p, PIECES, 1) EACH(i, WIDTH / 4, 1) {
       const int64_t row = min(tile.top + top(p) + warp_top + lane / 4 + i % 2 * 8, M - 1);
       const int column = min(column_in_c(tile, left(p) + i / 2 * 8) + lane % 4 * 2, N - 2);
       const Pack<T, 2> pair = *(const Pack<T, 2>*)(a.products[0].addend + row * ADDEND_ROW + column);
       sums[p][2 * i] = T_read(pair.at[0]), sums[p][2 * i + 1] = T_read(pair.at[1]);
     }
-    EACH(p, PIECES) pin(sums[p]);
+    EACH(p, PIECES, 1) pin(sums[p]);
 
     Stages previous;
     _Pragma("unroll 1") for (int step = 0; step < STEPS; step++, previous = stage, stage.advance()) {
       stage.wait_until_full();
       begin_products();
-      EACH(i, 4) EACH(p, PIECES) {
+      EACH(i, 4, 1) EACH(p, PIECES, 1) {
         const uint64_t from_a = describe(stage.place() + top(p) * LINE_BYTES, A_ACROSS, i);
         const uint64_t from_b = describe(stage.place() + A_BYTES + left(p) * LINE_BYTES, B_ACROSS, i);
         ADD_PRODUCT(sums[p], from_a, from_b, int(HAS_ADDEND || step || i));  // or else it overwrites the sums
@@ -158,13 +156,13 @@ MG_INLINE void multiply(const Arguments& a) {
       if (step) release(previous);
     }
     wait_for_products<0>();
-    EACH(p, PIECES) pin(sums[p]);
+    EACH(p, PIECES, 1) pin(sums[p]);
     release(previous);
 
     slot.wait_until_free();
-    EACH(p, PIECES) EACH(j, WIDTH / 16)
+    EACH(p, PIECES, 1) EACH(j, WIDTH / 16, 1)
       store_sums(place_of(slot.place(), top(p) + warp_top + lane % 16, left(p) + j * 16 + lane / 16 * 8), sums[p] + 8 * j);
-    show_to_copy_engine();
+    show_writes();
     arrive(slot.full());
     slot.advance();
   }
@@ -180,7 +178,7 @@ MG_INLINE void finish(const Arguments& a, int finisher) {
     if (tile.top + finisher < tile.bottom) fetch_row(a, tile.top + finisher, tile.left);
     if (KEPT_END && finisher < 32) {
       tile.wait_until_finished();
-      if (finisher == 0) EACH(j, COLUMNS / BOX) EACH(i, ROWS / BOX) {
+      if (finisher == 0) EACH(j, COLUMNS / BOX, 1) EACH(i, ROWS / BOX, 1) {
         const int column = column_in_c(tile, j * BOX);
         if (column < KEPT_END && column + BOX > KEPT_START)
           start_storing(a.products[tile.product].c, tile.top + i * BOX, column, place_of(tile.slot, i * BOX, j * BOX));
@@ -203,7 +201,7 @@ extern "C" __global__ void __launch_bounds__(128 * (2 + FINISHERS), 1) CLUSTER_S
     fetch_map(a.products[0].a), fetch_map(a.products[0].b), fetch_map(a.products[0].c);
     for (Stages x; !x.lap; x.advance()) set_up(x.full(), 1), set_up(x.free(), 4 * CLUSTER);
     for (Slots x; !x.lap; x.advance()) set_up(x.full(), 128), set_up(x.free(), 128 * FINISHERS);
-    show_to_copy_engine();
+    show_writes();
   }
   CLUSTER == 1 ? __syncthreads() : synchronize_cluster();
   mg_await_earlier_kernels();

@@ -8,14 +8,12 @@
 // TF32_PRODUCTS is 0 if T has 16 bits. For float32 it says how many TF32 products make one: 1, or 3 for float32's own
 // accuracy. Those always use mma, because wgmma cannot transpose a tile of TF32.
 
-#define EACH(i, count, step) _Pragma("unroll") for (int i = 0; i < count; i += step)
+#include "tensor_cores.cuh"
 
 constexpr int ROWS = 64, BLOCK = 128;
 constexpr int PIECE = 16 / sizeof(T);                          // how many elements a thread moves at once
 constexpr int PANEL = WIDTH < 8 * PIECE ? WIDTH : 8 * PIECE;  // a tile is stored as panels of this many columns
 constexpr int ROW_BYTES = sizeof(T) * PANEL, PANEL_BYTES = ROWS * ROW_BYTES, TILE_BYTES = sizeof(T) * ROWS * WIDTH;
-
-extern __shared__ __align__(1024) char shared_memory[];
 
 MG_INLINE int tiles_of(int64_t rows) { return ((int)rows + ROWS - 1) / ROWS; }
 
@@ -24,8 +22,6 @@ MG_INLINE int down(int i) { return (i & 2) * 4; }
 MG_INLINE int across(int i) { return i / 4 * 8 + i % 2; }
 MG_INLINE int row_of(int i) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + down(i); }
 MG_INLINE int column_of(int i) { return threadIdx.x % 4 * 2 + across(i); }
-
-MG_INLINE uint32_t shared_address(int offset) { return (uint32_t)__cvta_generic_to_shared(shared_memory) + offset; }
 
 // The place of a piece. Pieces trade places within their row, so that those of one column fall in different banks.
 // This is the order that wgmma expects.
@@ -57,7 +53,7 @@ MG_INLINE void start_loading(int tile, const T* from, int64_t stride, int rows, 
 MG_INLINE void wait_for_tiles() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 #if WARPGROUP
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  show_writes();
 #endif
   __syncthreads();
 }
@@ -68,12 +64,6 @@ typedef uint32_t Factor[32 * sizeof(T) / 4];
 #if TF32_PRODUCTS
 MG_INLINE void put_pair(Factor& p, int i, float first, float second) { p[i] = mg_bits(first), p[i + 1] = mg_bits(second); }
 #else
-MG_INLINE uint32_t rounded_pair(float first, float second) {
-  uint32_t pair;
-  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  return pair;
-}
-
 MG_INLINE void put_pair(Factor& p, int i, float first, float second) { p[i / 2] = rounded_pair(first, second); }
 #endif
 
@@ -118,24 +108,19 @@ MG_INLINE uint64_t describe(int offset) {
   return shared_address(offset) / 16 | 1u << 16 | (uint64_t)(8 * ROW_BYTES / 16) << 32 | (PANEL == 64 ? 1ull : 2ull) << 62;
 }
 
-template <int N>
-MG_INLINE void pin(float (&x)[N]) {  // keeps the compiler from moving their uses across this point
-  EACH(i, N, 1) asm volatile("" : "+f"(x[i])::"memory");
-}
-
 MG_INLINE void multiply_rows(float (&c)[32], int a, int b) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_products();
   EACH(k, WIDTH, 16) {
     const int step = (k / PANEL * PANEL_BYTES + k % PANEL * 2) / 16;
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;" WGMMA("m64n64k16") "{" FIRST32 "}, %32, %33, add, 1, 1, 0, 0; }"
                  : OUT16(c, 0), OUT16(c, 16) : "l"(describe(a) + step), "l"(describe(b) + step), "r"(k));
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  end_products();
 }
 
 MG_INLINE void accumulate(float (&c)[WIDTH / 2], const Factor& p, int b) {
   pin(c);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_products();
   EACH(k, 4, 1)
     EACH(panel, WIDTH / PANEL, 1) {
       const uint64_t rows = describe(b) + (panel * PANEL_BYTES + k * 16 * ROW_BYTES) / 16;
@@ -147,13 +132,13 @@ MG_INLINE void accumulate(float (&c)[WIDTH / 2], const Factor& p, int b) {
                    : OUT16(c, 32 * panel), OUT16(c, 32 * panel + 16) : INPUTS);
 #endif
     }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  end_products();
 }
 
 // Wait for this product, after which LATER more were started.
 template <int LATER = 0, int N>
 MG_INLINE void wait_for(float (&c)[N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory");
+  wait_for_products<LATER>();
   pin(c);
 }
 
