@@ -45,22 +45,36 @@ MG_INLINE int64_t mg_check_index(int64_t id, int64_t low, int64_t high, int* fau
   return 0;
 }
 
-// The same bits as DrawKey and Uniform in ops/random.py.
-MG_INLINE uint32_t mg_scramble(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x7FEB352Du;
-  x = (x ^ (x >> 15)) * 0x846CA68Bu;
-  return x ^ (x >> 16);
+// The same bits as DrawKey and Uniform in ops/random.py. A scramble is a fold, a stir, and another fold.
+MG_INLINE uint32_t mg_fold(uint32_t x) { return x ^ x >> 16; }
+
+MG_INLINE uint32_t mg_stir(uint32_t x) {
+  x *= 0x7FEB352Du;
+  return (x ^ x >> 15) * 0x846CA68Bu;
 }
+
+MG_INLINE uint32_t mg_scramble(uint32_t x) { return mg_fold(mg_stir(mg_fold(x))); }
 
 MG_INLINE int64_t mg_draw_key(uint64_t counter) {
   const uint32_t low = mg_scramble((uint32_t)counter), high = mg_scramble((uint32_t)(counter >> 32) + low);
   return (uint64_t)high << 32 | mg_scramble(low + high);
 }
 
+// A draw is two scrambles, and this is all but its last fold. A fold undoes a fold, so the two in the middle cancel.
+MG_INLINE uint32_t mg_unfolded_draw(int64_t key, int64_t position) {
+  const uint32_t high = (uint32_t)((uint64_t)key >> 32) + (uint32_t)((uint64_t)position >> 32);
+  return mg_stir(mg_stir(mg_fold((uint32_t)position + (uint32_t)key)) ^ mg_fold(high));
+}
+
 MG_INLINE float mg_uniform(int64_t key, int64_t position) {
-  const uint32_t low = (uint32_t)key, high = (uint32_t)((uint64_t)key >> 32);
-  const uint32_t bits = mg_scramble((uint32_t)position + low) ^ (high + (uint32_t)((uint64_t)position >> 32));
-  return (int32_t)(mg_scramble(bits) >> 8) * (1.0f / 16777216);
+  return (int32_t)(mg_fold(mg_unfolded_draw(key, position)) >> 8) * (1.0f / 16777216);
+}
+
+// Is mg_uniform(key, position) < rate, for a rate in (0, 1]? The last fold changes only the lower half of the bits. That
+// half decides only if the upper one equals the limit's, so the limit's upper half can stand in for it.
+MG_INLINE int mg_draws_below(int64_t key, int64_t position, float rate) {
+  const uint32_t limit = (uint32_t)ceilf(rate * 16777216) * 256 - 1;
+  return (mg_unfolded_draw(key, position) ^ limit >> 16) <= limit;
 }
 
 // bfloat16 is the upper half of a float32. Only values that are already rounded are packed.

@@ -107,8 +107,15 @@ struct Queries : Place {
   }
 };
 
+// With DROPOUT, it is the number of bits in a score's position: 32, or 64 if the call has more scores than that can count.
 MG_INLINE bool is_dropped(const Arguments& a, int64_t key, int64_t problem, int query, int column) {
-  return DROPOUT && mg_uniform(key, (problem * a.queries + query) * a.keys + column) < (float)a.dropout;
+  const int64_t position = (problem * a.queries + query) * a.keys + column;
+  return DROPOUT && mg_draws_below(key, DROPOUT == 32 ? (uint32_t)position : position, a.dropout);
+}
+
+// How far the gradient of a probability is above its row's mean.
+MG_INLINE float above_mean(float dp, bool dropped, float boost, float2 note) {
+  return DROPOUT ? fmaf(dropped ? 0 : dp, boost, -note.y) : dp - note.y;
 }
 
 #if PASS == 0
@@ -228,7 +235,7 @@ KERNEL(3) attention_dq(MG_ARGUMENTS(Arguments) a) {
     wait_for(dp);
     EACH(i, 32, 1) {
       const bool dropped = is_dropped(a, key, mine.problem, mine.first + row_of(i), step.tile * ROWS + column_of(i));
-      p[i] *= (dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - notes[i / 2 % 2].y;
+      p[i] *= above_mean(dp[i], dropped, boost, notes[i / 2 % 2]);
     }
     if (MASK_GRAD) store_d_scores(a, mine, step.tile, p);
     Factor ds;
@@ -289,7 +296,7 @@ KERNEL(3) attention_dk_dv(MG_ARGUMENTS(Arguments) a) {
       const float2 note = ((const float2*)(shared_memory + NOTES))[turn % 2 * ROWS + column_of(i)];
       const bool dropped = is_dropped(a, key, problem, query + column_of(i), first + row_of(i));
       p[i] = power_of_two(fmaf(p[i], bits, -note.x));
-      dp[i] = is_filled(note) ? 0 : p[i] * ((dropped ? 0 : DROPOUT ? dp[i] * boost : dp[i]) - note.y);
+      dp[i] = is_filled(note) ? 0 : p[i] * above_mean(dp[i], dropped, boost, note);
       if (dropped) p[i] = 0;
       if (i % 2) put_pair(kept, i - 1, p[i - 1], p[i]), put_pair(ds, i - 1, dp[i - 1], dp[i]);
     }

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from minigrad.base import DType, dtypes
 from minigrad.compiler import ExternCall, Tiling
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
@@ -19,6 +21,7 @@ ROWS, BLOCK, WIDTHS = 64, 128, (32, 64, 128)  # as in tiles.cuh
 SURVEY_BLOCK, BITS_BYTES = 256, ROWS * ROWS // 8  # as in attention_mask.cuh
 THREADS = BLOCK, 168  # a block's threads, and the registers that each has when three blocks share a multiprocessor
 CACHED_BYTES = 16 << 20  # of keys and values that the GPU's blocks in flight share
+SHORT_POSITIONS = 1 << 32  # up to this many scores, dropout counts them in 32 bits
 _PASSES = ("attention", "attention_dq", "attention_dk_dv")
 
 
@@ -72,10 +75,11 @@ def _source(number: int, call: Arguments, dtype: DType, width: int) -> KernelSou
     mask, is_half = call.mask["kind"] if call.mask else 0, dtype in dtypes.FLOATS16
     types = number_type("T", dtype), number_type("M", MASK_KINDS[mask] or dtypes.bool_)
     half = f'#define HALF "{"bf16" if dtype is dtypes.bfloat16 else "f16"}"'
+    scores = call.batches * call.heads * call.queries * call.keys
     flags = {
         "pass": number,
         "width": width,
-        "dropout": bool(call.dropout),
+        "dropout": (32 if scores <= SHORT_POSITIONS else 64) if np.float32(call.dropout) else 0,
         "mask": mask,
         "mask_pairs": number < 2 and call.has_pairs,
         "mask_grad": number == 1 and call.d_scores is not None,
