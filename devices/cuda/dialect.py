@@ -12,6 +12,7 @@ import math
 from minigrad.base import dtypes
 from minigrad.compiler import Program
 from minigrad.compiler.printer import MAX_COPIES, Printer, block, memory_type, unravel
+from minigrad.compiler.program import Instruction
 from minigrad.devices.cuda import driver
 
 THREADS = 256  # in a block; kernels that share a launch must agree on it
@@ -21,6 +22,7 @@ MOST_THREADS, FEW_ROWS = 1024, 128
 LONG_ROWS = {4608: (MOST_THREADS, 2), 2048: (512, 3)}
 WARP = 32
 BUSY_THREADS = 1 << 15  # roughly what it takes to fill a large GPU
+LONGEST_FETCH = 1 << 16  # columns. The longer rows of all blocks in flight would not fit in the L2 cache.
 UNROLLED_TURNS = 8  # up to this many, a thread's loops are unrolled, and its loads stay in registers between them
 
 
@@ -29,6 +31,8 @@ class CudaPrinter(Printer):
         super().__init__(program, program.row_rank or 0, any_size)
         self.by_rows, self.threads, self.resident = program.row_rank is not None, THREADS, 0
         across = self.runs_across_rows
+        stored = [self.instructions[i] for i in self.stores if self.per_element[i]]
+        self._is_all_16_bit = bool(stored) and all(x.dtype in dtypes.FLOATS16 for x in (*stored, *self._streams))
         self.vector, self.has_tail = (1, False) if across else self._choose_vector()
         self.group_axes = [*self.axes[self.row_rank : -1], -(-self.axes[-1] // self.vector)]
         self.groups, self.tasks = math.prod(self.group_axes), self.rows // program.combined_rows
@@ -47,9 +51,14 @@ class CudaPrinter(Printer):
         self.blocks = -(-self.tasks * self.lanes // self.threads)
         self._in_tail = False
 
+    @property
+    def _streams(self) -> list[Instruction]:
+        """The loads and stores that move on with every axis, and go through a row in order."""
+        return [x for x in self.instructions if x.slot >= 0 and x.strides[-1] == 1 and all(x.strides)]
+
     def _choose_vector(self) -> tuple[int, bool]:
         """Also, whether a row ends with a part of a vector. That needs rows that are padded, or a single one."""
-        streams = [x for x in self.instructions if x.slot >= 0 and x.strides[-1] == 1 and all(x.strides)]
+        streams = self._streams
         wanted = 8 if streams and max(x.dtype.itemsize for x in streams) <= 2 else 4
         if self.any_size and not self.last:
             return wanted, True
@@ -66,7 +75,7 @@ class CudaPrinter(Printer):
             task = "task" if self.column_reduces else "row"
             lines += [f"const {self.index_type} {task} = thread / {self.lanes}, lane = thread % {self.lanes};"]
             lines += [f"if ({task} >= {self.count(0, self.row_rank, self.program.combined_rows)}) return;"]
-            row = self.define_axes(0, unravel("row", self.axes[: self.row_rank])) + self.row()
+            row = self.define_axes(0, unravel("row", self.axes[: self.row_rank])) + self._fetches() + self.row()
             lines += self._combining_rows(row) if self.column_reduces else row
         else:
             end = f"{self.count(0, self.last)} * {self.group_axes[-1]}" if self.last else self.count(0, 1, self.vector)
@@ -76,6 +85,21 @@ class CudaPrinter(Printer):
         if self.any_size:
             parameters.append(f"{self.index_type} size")
         return "\n".join(block(f"MG_INLINE void {name}({', '.join(parameters)})", lines))
+
+    def _fetches(self) -> list[str]:
+        """Ask for the whole row at once, if a thread's loads would else wait for each other.
+
+        They do where its turns have branches, and where it takes several rows, since few threads are left then.
+        """
+        has_branches = self.has_tail or self.groups % self.lanes
+        if not (self.reduces and self.turns > 1 and self.row_rank == self.last and (has_branches or self.column_reduces)):
+            return []
+        lines = []
+        for i in self._of_kind("load"):
+            if (each := self.instructions[i]) in self._streams and not each.args:
+                start = f"{self.pointer_of(i)} + ({self.position(each._replace(strides=each.strides[:-1]))})"
+                lines.append(f"mg_fetch({start}, {self.columns * each.dtype.itemsize}, lane, {self.lanes});")
+        return lines if self.columns <= LONGEST_FETCH else []
 
     def _combining_rows(self, row: list[str]) -> list[str]:
         count, lines, stores = self.program.combined_rows, [], []
@@ -98,6 +122,11 @@ class CudaPrinter(Printer):
         if each.name == "amax" and self.start(i)[0] == "float":
             return f"{accumulator} = mg_larger({accumulator}, {value or self.name(each.args[0])});"
         return super().combine(i, accumulator, value)
+
+    def define(self, i: int, text: str) -> str:
+        """Between 16-bit loads and stores, the last bits of `expf` are not worth their instructions."""
+        is_short = self._is_all_16_bit and self.per_element[i]
+        return super().define(i, text.replace("mg_expf(", "mg_short_expf(") if is_short else text)
 
     def running(self, i: int) -> str:
         return f"running_{i}[turn].at[{'v' if self.vector > 1 else 0}]"

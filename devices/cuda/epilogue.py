@@ -128,7 +128,7 @@ class TilePrinter(CudaPrinter):
                 continue
             if pitch := down[0][1]:
                 at = f"{pointers[each.slot]} + (int64_t)row * {pitch} + {each.offset} + start"
-                lines.append(f"fetch_into_l2({at}, (end - start) * {each.dtype.itemsize});")
+                lines.append(f"mg_fetch({at}, (end - start) * {each.dtype.itemsize}, 0, 1);")
         start, end = f"max(left - {self._first}, 0)", f"min(left + {self._width - self._first}, {self.columns})"
         return block(f"if (const int start = {start}, end = {end}; start < end)", lines) if lines else []
 

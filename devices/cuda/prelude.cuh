@@ -61,6 +61,18 @@ MG_INLINE float mg_larger(float a, float b) {
 #endif
 }
 
+// exp in three instructions, where expf has eight. Its error is 5e-7, plus what rounding x once more would cause.
+MG_INLINE float mg_short_expf(float x) {
+  float root;  // its square can be a subnormal number, which the instruction would flush to zero
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x * 0.72134752f));
+  return root * root;
+}
+
+// The threads of a row ask for its cache lines, and do not wait for them.
+MG_INLINE void mg_fetch(const void* from, int bytes, int lane, int lanes) {
+  for (int i = lane * 128; i < bytes; i += lanes * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)from + i));
+}
+
 // 1 / x for x >= 1. A division branches for rare cases, and a thread then cannot work on several elements at once.
 #define mg_invertf mg_invertf
 MG_INLINE float mg_invertf(float x) {

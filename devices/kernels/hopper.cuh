@@ -63,10 +63,6 @@ MG_INLINE void wait_for_stores() { asm volatile("cp.async.bulk.commit_group; cp.
 
 MG_INLINE void fetch_map(const Map& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-MG_INLINE void fetch_into_l2(const void* from, int bytes) {
-  for (int i = 0; i < bytes; i += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)from + i));
-}
-
 // ---- The tensor cores (wgmma) ----
 
 // A warpgroup multiplies 64 x 16 elements by 16 x WIDTH, both in boxes.
