@@ -180,7 +180,7 @@ static void score(Lanes* scores, const Attention* a, Block b, Step s, Matrix k, 
 static __attribute__((noinline)) void draw(Lanes factor, const Attention* a, Block b, int64_t key) {
   const int64_t seed = *a->key, keys = a->keys, position = b.row * keys + key;
   const float dropout = a->dropout, boost = a->boost;
-  EACH_QUERY(i) factor[i] = mg_pick(mg_uniform(seed, position + i * keys) >= dropout, boost, 0);
+  EACH_QUERY(i) factor[i] = mg_pick(mg_draws_below(seed, position + i * keys, dropout), 0, boost);
 }
 
 // mg_expf for the arguments of a softmax. Weights below exp(-64) count as 0, which keeps slow denormals away.

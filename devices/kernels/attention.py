@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from minigrad.base import Shape, Window, dtypes
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource
 from minigrad.devices.common.planned import Job
@@ -77,7 +79,7 @@ class Attention:
         self.batches, (self.heads, self.queries, self.width) = math.prod(q.shape[:-3]), q.shape[-3:]
         self.key_heads, self.keys, self.value_width = v.shape[-3:]
         self.mask, self.d_scores = _mask(mask), job.outputs[3] if mask_grad else None
-        self.causal, self.scale, self.dropout = bool(causal), scale, dropout
+        self.causal, self.scale, self.dropout = bool(causal), scale, float(np.float32(dropout))
         self.boost = 1 / (1 - dropout) if dropout < 1 else 0
 
 

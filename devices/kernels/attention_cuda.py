@@ -4,8 +4,6 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-
 from minigrad.base import DType, dtypes
 from minigrad.compiler import ExternCall, Tiling
 from minigrad.devices.common.kernel_source import KernelLaunch, KernelSource, number_type
@@ -79,7 +77,7 @@ def _source(number: int, call: Arguments, dtype: DType, width: int) -> KernelSou
     flags = {
         "pass": number,
         "width": width,
-        "dropout": (32 if scores <= SHORT_POSITIONS else 64) if np.float32(call.dropout) else 0,
+        "dropout": (32 if scores <= SHORT_POSITIONS else 64) if call.dropout else 0,
         "mask": mask,
         "mask_pairs": number < 2 and call.has_pairs,
         "mask_grad": number == 1 and call.d_scores is not None,

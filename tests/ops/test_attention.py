@@ -7,6 +7,7 @@ from helpers import NOT_ON_XPU, array, reference_step
 import minigrad as mg
 from minigrad.core.dispatch import apply
 from minigrad.devices.cuda import cudnn, driver, tuning
+from minigrad.devices.kernels import attention_cuda
 from minigrad.nn import functional as F
 from minigrad.ops import random
 
@@ -108,6 +109,17 @@ def test_twice_the_same_bits(device):
         mg.manual_seed(1)
         runs.append([x.numpy().tobytes() for x in check(device, CALLS[8], lambda function: function)])
     assert runs[0] == runs[1]
+
+
+@pytest.mark.parametrize("short_positions", [2**32, 0], ids=["32 bits", "64 bits"])
+def test_dropout_decides_as_uniform_does_at_the_very_edge(device, short_positions, monkeypatch):
+    monkeypatch.setattr(attention_cuda, "SHORT_POSITIONS", short_positions)
+    q, v, key = mg.zeros(3, 100, 64), mg.eye(64).repeat(3, 1, 1), random.next_key(device)
+    draws = array(random.uniform(key, (3, 100, 64)))
+    edges = [float(x) + step * 2**-25 for x in draws.ravel()[:4] for step in (-2, 0, 1, 2)]
+    for rate in [*edges, 1e-50, 1e-30, 1 - 2**-24, 1 - 1e-12, 1.0]:
+        out, _ = apply("attention", q, v, v, None, key, causal=False, scale=1.0, dropout=rate)
+        assert ((array(out) != 0) == (draws >= np.float32(rate))).all(), rate
 
 
 def test_nan_stays_in_its_row(device):
