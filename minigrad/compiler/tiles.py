@@ -115,8 +115,8 @@ def _narrowest(
             return None
         pairs.append((happens.nonzero()[0], read[happens]))
     for span in spans:
-        shifts = [np.unique(read // span - own // span) * span for own, read in pairs]
-        starts = sorted({int(start) for each in shifts for start in each})
+        shifts = [{*((read // span - own // span) * span).tolist()} for own, read in pairs]
+        starts = sorted(set().union(*shifts))
         if starts and max(map(len, shifts)) == 1 and columns % (len(starts) * span) == 0:
             part = columns // len(starts)
             if 0 <= starts[0] <= part - width and starts == [*range(starts[0], columns, part)]:
