@@ -91,8 +91,8 @@ class CudaPrinter(Printer):
 
         They do where its turns have branches, and where it takes several rows, since few threads are left then.
         """
-        has_branches = self.has_tail or self.groups % self.lanes
-        if not (self.reduces and self.turns > 1 and self.row_rank == self.last and (has_branches or self.column_reduces)):
+        waits = self.has_tail or self.groups % self.lanes or self.column_reduces
+        if not (self.reduces and waits and self.turns > 1 and self.row_rank == self.last):
             return []
         lines = []
         for i in self._of_kind("load"):

@@ -283,3 +283,28 @@ def test_more_than_two_billion_elements(gpu):
         del y
     del x, run
     mg.device(gpu).xp.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("dtype", [mg.bfloat16, mg.float16], ids=str)
+@pytest.mark.parametrize("name", ["exp", "sigmoid"])
+def test_exp_of_every_16_bit_float_rounds_right_but_for_near_ties(device, dtype, name):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
+    found = array(mg.compile(getattr(mg, name))(mg.tensor(x)))
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64)
+        exact = np.exp(wide) if name == "exp" else np.where(wide < -88.72, 0, 1 / (1 + np.exp(-wide)))
+        low, high = ((exact * (1 + error)).astype(dtype.numpy).astype(np.float64) for error in (-1e-5, 1e-5))
+    assert (np.isnan(found) == np.isnan(wide)).all()
+    assert ((found == low) | (found == high) | np.isnan(wide)).all()
+
+
+def test_only_a_kernel_between_16_bit_loads_and_stores_has_the_short_exp():
+    def is_short(function, dtype):
+        report = mg.compile(function).explain(mg.ones(8, 64, dtype=dtype))
+        return "mg_short_expf" in report.on("cuda").source()
+
+    assert is_short(F.silu, mg.bfloat16) and not is_short(F.silu, mg.float32)
+    assert not is_short(lambda x: x.float().exp(), mg.bfloat16)
+    assert not is_short(lambda x: x.float().exp().sum(1), mg.bfloat16)
+    assert not is_short(lambda x: x.exp().bfloat16(), mg.float32)
