@@ -1,5 +1,6 @@
 """NVIDIA GPUs: CuPy, cuBLAS and hand-written kernels in eager mode; compiled steps are replayed as one graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,11 @@ class CudaDevice(Device):
             target.data.copy_from_device_async(source.data, target.nbytes)
         else:
             target[...] = source
+
+    def copier(self, targets: list[Any]) -> Callable[[list[Any]], object]:
+        from minigrad.devices.kernels import casts  # the kernels need this device to be registered first
+
+        return casts.copier(targets, one_by_one=super().copier(targets))
 
     def shares_memory(self, array: Any, owner: Any) -> bool:
         return array.data.mem is owner.data.mem

@@ -118,7 +118,7 @@ class CudaBackend(Backend):
 
 def _name(launch: Launch, with_epilogue: bool = True) -> str:
     """What a profiler calls its kernel."""
-    text = describe(launch) if with_epilogue else describe(launch).partition(" + ")[0]
+    text = describe(launch, with_epilogue)
     return "_".join(re.findall("[A-Za-z0-9]+", text.replace(" in ", " ")))[:100]
 
 

@@ -110,8 +110,7 @@ def in_turn(works: Sequence[Work], *kept: object) -> Work:
 
 def early(function: Any, parameters: Sequence[bytes], blocks: Any, threads: Any, shared_bytes: int = 0) -> Work:
     """The launch of a kernel that begins with `mg_await_earlier_kernels()`: a *programmatic dependent launch*."""
-    if shared_bytes > _USUAL_SHARED_BYTES:
-        function.max_dynamic_shared_size_bytes = shared_bytes
+    _allow(function, shared_bytes)
     addresses = (ctypes.c_char_p * len(parameters))(*parameters)
     attribute = ctypes.create_string_buffer(struct.pack("i4xi", _MAY_START_EARLY, True), 72)
     count = driver.capability() >= 90 and driver.version() >= 12030
@@ -136,8 +135,7 @@ def loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], Non
         call, places = launch.function, [x.buffer.locate(x) for x in launch.windows]
         return lambda addresses, workspace: call(workspace, *[addresses[slot] + nbytes for slot, nbytes in places])
     function, shared_bytes = _function_of(launch.source, launch.function), launch.shared_bytes
-    if shared_bytes > _USUAL_SHARED_BYTES:
-        function.max_dynamic_shared_size_bytes = shared_bytes
+    _allow(function, shared_bytes)
     # It calls the driver, in half the time that CuPy would take. The driver wants a list of the parameters' addresses.
     # The struct is the only parameter, so that list is one word, which is put after the struct.
     start, thread, kernel = driver.cupy().cuda.driver.launchKernel, driver.this_thread(), function.kernel.ptr
@@ -153,6 +151,11 @@ def loaded(launch: KernelLaunch | LibraryCall) -> Callable[[list[int], int], Non
         start(kernel, x or 1, y, z, a, b, c, shared_bytes, thread.stream().ptr, at + struct_bytes, 0)
 
     return queue
+
+
+def _allow(function: Any, shared_bytes: int) -> None:
+    if shared_bytes > _USUAL_SHARED_BYTES:
+        function.max_dynamic_shared_size_bytes = shared_bytes
 
 
 @functools.cache

@@ -10,7 +10,7 @@ and `to_numpy` and registers kernels. Whatever it leaves out falls back to the C
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,6 +88,10 @@ class Device:
     def assign(self, target: Any, source: Any) -> None:
         """Overwrite the array `target` with `source`, which has its shape and dtype."""
         target[...] = source
+
+    def copier(self, targets: list[Any]) -> Callable[[list[Any]], object]:
+        """A function that assigns an array to each of these. A compiled step takes in its arguments with it."""
+        return lambda sources: [*map(self.assign, targets, sources)]
 
     def shares_memory(self, array: Any, owner: Any) -> bool:
         """Is `array` the array `owner`, which came from `empty`, or a view of it?"""

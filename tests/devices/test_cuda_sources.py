@@ -73,7 +73,7 @@ def test_eager_modes_column_sums_and_casts():
     sums = columns.source(mg.bfloat16, mg.float32, True), columns.source(mg.float16, mg.float16, False)
     for each in (*sums, columns.source(mg.float64, mg.float64, True)):
         assert b"sum_columns" in nvrtc.compile_kernels(each.text, "sm_90").read_bytes()
-    for each in [casts.source(mg.float32, mg.bfloat16)]:
+    for each in [casts.source(mg.float32, mg.bfloat16), casts.source(mg.int32, mg.int32)]:
         assert b"cast_all" in nvrtc.compile_kernels(each.text, "sm_75").read_bytes()
 
 

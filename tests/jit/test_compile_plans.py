@@ -13,6 +13,7 @@ from helpers import assert_close, leaf, reference_step, required
 
 import minigrad as mg
 from minigrad import nn
+from minigrad.jit.plans import states
 from minigrad.jit.plans.cache import MAX_PLANS, OFTEN
 from minigrad.jit.proof.checking import GuardSet
 from minigrad.nn import functional as F
@@ -74,6 +75,48 @@ def test_a_16_bit_copy_follows_every_other_writer(device):
             wanted = w.tolist()
             assert step(mg.eye(8)).tolist() == wanted
     assert step._jit.history.counts["replayed"] > 30
+
+
+def saved_for_backward(w):
+    x = mg.ones(8, 8, requires_grad=True)
+    y = (x * w).sum()
+    return lambda: mg.autograd.grad(y, x)[0].tolist()
+
+
+ONLOOKERS = {  # each takes something of the weight, which must keep its present contents
+    "clone": lambda w: w.detach().clone().tolist,
+    "reshaped": lambda w: w.detach().view(64).clone().view(8, 8).tolist,
+    "saved for backward": saved_for_backward,
+}
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("take", ONLOOKERS.values(), ids=ONLOOKERS)
+def test_steady_steps_claim_nothing_until_someone_looks_at_a_weight(device, take, monkeypatch):
+    w, claims, claim_all = mg.zeros(8, 8), [], states.claim_all
+    monkeypatch.setattr(states, "claim_all", lambda *args: (claims.append(1), claim_all(*args)))
+    step = mg.compile(lambda: w.add_(1).sum())
+    for _ in range(3):
+        for _ in range(6):
+            before = len(claims)
+            step()
+        assert len(claims) == before
+        wanted, read, view = w.tolist(), take(w), w[1]
+        step(), step()
+        assert read() == wanted and view.tolist() == w.tolist()[1] == [wanted[0][0] + 2] * 8
+        del read, view
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("dtype", [mg.int64, mg.float16, mg.uint8], ids=str)
+def test_arguments_arrive_however_they_lie(device, dtype):
+    step = mg.compile(lambda a, b, c: (a + 1, b + 2, c + 3))
+    data = (mg.arange(5000) % 97).to(dtype)
+    for size in (1028, 6):
+        for start in (0, 1, 16, 3, 0):
+            given = data[start : start + size], data[32 + start : 36 + start], data[:2400].view(40, 60)
+            for arguments in (given, (*given[:2], data[:2400].view(60, 40).t()), [x.clone() for x in given]):
+                assert [x.tolist() for x in step(*arguments)] == [(x + i).tolist() for i, x in enumerate(arguments, 1)]
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])

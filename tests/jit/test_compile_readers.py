@@ -14,7 +14,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.core import Placeholder, Value
-from minigrad.jit.plans import plan
+from minigrad.jit.plans.states import States
 from minigrad.memory import in_place, readers, sharing, static
 from minigrad.ops import random
 from minigrad.utils import tensorfile
@@ -77,13 +77,13 @@ def test_a_read_waits_for_a_step_that_has_begun(device, read, pool, monkeypatch)
     (w, step), futures = counting(), []
     read(mg.ones_like(w))  # so that nothing is compiled later
 
-    def claim_and_let_a_thread_read(cells, buffers):
-        static.claim_all(cells, buffers)
+    def prepare_and_let_a_thread_read(states, cells, prepare=States.prepare):
+        prepare(states, cells)
         futures.append(pool.submit(read, w))
         wait(futures, A_WHILE)
 
     with monkeypatch.context() as patch:
-        patch.setattr(plan, "claim_all", claim_and_let_a_thread_read)
+        patch.setattr(States, "prepare", prepare_and_let_a_thread_read)
         step()
     found = futures[0].result(60)
     step()

@@ -11,13 +11,13 @@ from minigrad.core import OPS
 from minigrad.plugins.profile import bytes_of, flops_of
 
 
-def describe(launch: Launch) -> str:
+def describe(launch: Launch, with_epilogue: bool = True) -> str:
     """A launch's name in profiles and reports."""
     if isinstance(launch, ExternCall):
         within = launch.node.origin.name
         call = launch.node.op.name + ("" if within == launch.node.op.name else f" in {within}")
         call += f" ({len(launch.parts)} products)" if launch.parts else ""
-        return f"{call} + {_listed(origins_of(launch.kernels))}" if launch.kernels else call
+        return f"{call} + {_listed(origins_of(launch.kernels))}" if launch.kernels and with_epilogue else call
     return f"fused {_listed(launch.origins)}"
 
 

@@ -8,18 +8,20 @@ buffers, and are updated there. All temporaries share one arena.
 import functools
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.base import Meta, Window, dtypes
+from minigrad.base import Window, dtypes
 from minigrad.base.errors import LESS_MEMORY
 from minigrad.compiler import Arrays, Backend, ExternCall, GraphBuffer, Launch, Var
 from minigrad.compiler.backend import TimedSegment
 from minigrad.compiler.memory import ALIGNMENT, plan_arenas
-from minigrad.core import OPS, Cell, Device, Switch, Value, dispatch, execute
+from minigrad.core import Cell, Device, Switch, Value, dispatch, execute
 from minigrad.jit.plans.costs import bytes_moved, describe, flops
+from minigrad.jit.plans.states import HalfWeight, Numbered, States
 from minigrad.jit.tracing.capture import Capture
-from minigrad.memory.static import StaticBuffer, claim_all
+from minigrad.memory.static import StaticBuffer
 from minigrad.plugins import profile
 from minigrad.plugins.profile import Row, count
 
@@ -45,8 +47,8 @@ class Plan:
 
         self._arrays: dict[GraphBuffer, Any] = {}
         self.statics: dict[Var, StaticBuffer] = {}
-        self._read: list[tuple[int, StaticBuffer]] = []  # with the number of the state
-        self._written: list[tuple[int, StaticBuffer]] = []
+        read: Numbered = []
+        written: Numbered = []
         taken: set[StaticBuffer] = set()
         for i, (state, cell) in enumerate(zip(capture.states, cells, strict=True)):
             if (buffer := scheduled.inputs[state.before]) in used:
@@ -55,16 +57,13 @@ class Plan:
                     static = cell.static = StaticBuffer(buffer.meta)
                 static.house(values[i])  # now, so that the weights are never all there twice
                 taken.add(static)
-                (self._read if state.after is None else self._written).append((i, static))
+                (read if state.after is None else written).append((i, static))
                 self.statics[state.before], self._arrays[buffer] = static, static.array
-        self.updated = [i for i, _ in self._written]
+        self.updated = [i for i, _ in written]
         numbers = {state.before: i for i, state in enumerate(capture.states)}
-        self._half_weights = [
-            _HalfWeight([numbers[x] for x in olds], buffer) for olds, buffer in scheduled.half_weights
-        ]
-        self._arrays.update((half.buffer, half.array) for half in self._half_weights)
-        self._rounded = {i for half in self._half_weights for i in half.states}
-        self._matches: dict[int, object] = {}  # for each of those, the `contents` that its copy stands for
+        halves = [HalfWeight([numbers[x] for x in olds], buffer) for olds, buffer in scheduled.half_weights]
+        self._arrays.update((half.buffer, half.array) for half in halves)
+        self._states = States(read, written, halves)
 
         feeds = [(i, scheduled.inputs[var]) for i, var in enumerate(capture.feeds)]
         results = dict.fromkeys(x for x in scheduled.results.values() if x in used and x.constant is None)
@@ -83,7 +82,11 @@ class Plan:
         for buffer in used - self._passing:
             self._array(buffer)
 
-        self._feeds = [(i, self._array(x)) for i, x in feeds if x in used and x not in self._passing]
+        copied: dict[Device, dict[int, Any]] = defaultdict(dict)
+        for i, x in feeds:
+            if x in used and x not in self._passing:
+                copied[x.meta.device][i] = self._array(x)
+        self._feeds = [([*arrays], at.copier([*arrays.values()])) for at, arrays in copied.items()]
         self._results = [
             (var, buffer, None if buffer in self._passing else self._array(buffer).reshape(var.meta.shape))
             for var, buffer in ((var, scheduled.results[var]) for var in capture.results)
@@ -138,19 +141,9 @@ class Plan:
 
     def run(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> list[Value]:
         """Update the states, and give the results. The caller holds `plan_lock`."""
-        for i, array in self._feeds:
-            feeds[i].meta.device.assign(array, feeds[i].data)
-        matches, self._matches = self._matches, {}  # until the run has succeeded
-        stale = {i for i, old in matches.items() if cells[i].value.contents is not old} if matches else self._rounded
-        for half in self._half_weights if stale else ():
-            if not stale.isdisjoint(half.states):
-                half.refresh(cells)
-        claim_all(cells, self._written)
-        for i in self._rounded:  # any other write takes this token away
-            matches[i] = cells[i].value.contents = object()
-        for i, static in self._read:
-            if cells[i].value.data is not static.array:
-                static.take_in(cells[i])
+        for numbers, copy_in in self._feeds:
+            copy_in([feeds[i].data for i in numbers])
+        self._states.prepare(cells)
         for static in self._uncopied.values():
             static.clear()
         try:
@@ -164,7 +157,7 @@ class Plan:
         finally:
             for buffer in self._passing:
                 self._arrays.pop(buffer, None)
-        self._matches = matches
+        self._states.is_after_success = True
         return values
 
     def run_saving(self, cells: Sequence[Cell], feeds: Sequence[Value]) -> tuple[list[Value], list[Value]]:
@@ -176,29 +169,6 @@ class Plan:
             return static.add(Value(static.array if static.meta == var.meta else fixed, var.meta))
         data = self._arrays[buffer].reshape(var.meta.shape) if fixed is None else var.meta.device.copy(fixed)
         return Value(data, var.meta)
-
-
-class _HalfWeight:
-    """A 16-bit copy of a weight, or of a cat of weights.
-
-    The step keeps it up to date; after anyone else's write it is made again.
-    """
-
-    def __init__(self, states: list[int], buffer: GraphBuffer) -> None:
-        self.states, self.buffer = states, buffer
-        self.array = buffer.meta.device.empty(buffer.meta.shape, buffer.meta.dtype)
-
-    def refresh(self, cells: Sequence[Cell]) -> None:
-        meta, parts = self.buffer.meta, [cells[i].value.computed() for i in self.states]
-        if len(parts) > 1:
-            dim = next(dim for dim, size in enumerate(meta.shape) if size != parts[0].meta.shape[dim])
-            parts = _run_op("cat", parts, meta.with_dtype(dtypes.float32), dim=dim)
-        meta.device.assign(self.array, _run_op("cast", parts, meta, dtype=meta.dtype)[0].data)
-
-
-def _run_op(name: str, inputs: list[Value], result: Meta, **attrs: Any) -> list[Value]:
-    kernel = result.device.find_kernel(name, [x.meta for x in inputs], attrs)
-    return dispatch.run(execute.Call(OPS[name], kernel, attrs, (result,)), inputs)
 
 
 def _aligned_bytes(device: Device, size: int) -> Any:

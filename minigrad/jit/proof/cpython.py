@@ -62,6 +62,16 @@ def place_of_type(x: Any) -> int:
     return _word(x, -1)
 
 
+def place_of_count(x: Any) -> int:
+    """The object's `ob_refcnt`."""
+    return _word(x, -2)
+
+
+def place_of_length(items: list[Any]) -> int:
+    """The list's `ob_size`."""
+    return _word(items, 0)
+
+
 def places_of_slot(cls: type, name: str, objects: list[Any]) -> list[int]:
     """Where each object keeps this one of the class's `__slots__`. The descriptor's `d_member` has the offset."""
     offset = _word_at(_word_at(_word(vars(cls)[name], 3)).value + 2 * _WORD).value
