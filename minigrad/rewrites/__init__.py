@@ -10,6 +10,7 @@ siblings        finds nodes that can run as one, and puts the graph in order aga
 products        merges matmuls that share an operand
 heads           joins the attention calls of single heads
 cats            turns a cat of neighbouring slices into a view
+token_order     stores queries and keys in the order of their projection
 """
 
 from minigrad.compiler.backend import Backends
@@ -19,8 +20,9 @@ from minigrad.rewrites.cats import view_cats
 from minigrad.rewrites.grouped_heads import group_heads
 from minigrad.rewrites.heads import join_heads
 from minigrad.rewrites.products import merge_products
+from minigrad.rewrites.token_order import keep_token_order
 
-REWRITES = [use_attention, group_heads, merge_products, join_heads, view_cats]
+REWRITES = [use_attention, group_heads, merge_products, join_heads, view_cats, keep_token_order]
 
 
 def rewritten(graph: Graph, backends: Backends, decompose: Decompose) -> tuple[Graph, dict[str, Graph]]:

@@ -28,7 +28,10 @@ def group_heads(node: Node, g: Rewriter) -> list[Var] | Var | None:
     if repeats == 1 or repeats != v_repeats or None in sums or k.meta.shape[-3] != before[-1].meta.shape[-3]:
         return None
     g.memo.update(dict.fromkeys(sums))
-    k, v = _first_of_each(k_views, repeats, g), _first_of_each(v_views, repeats, g)
+    for x, views in ((k, k_views), (v, v_views)):
+        if (x, repeats) not in g.memo:  # forward and backward share it
+            g.memo[x, repeats] = _first_of_each(views, repeats, g)
+    k, v = g.memo[k, repeats], g.memo[v, repeats]
     results = [*g.call(node.op.name, *before, k, v, mask, key, **node.attrs)]
     for i in (1, 2) if node.op.name == "attention_grad" else ():
         *batch, groups, keys, width = results[i].meta.shape
@@ -56,10 +59,12 @@ def _repeated(x: Var, g: Rewriter) -> tuple[int, list[Node]]:
 
 def _first_of_each(views: list[Node], repeats: int, g: Rewriter) -> Var:
     """The result of the views, with one head of each group. Casts come first, while the heads are few."""
-    x = views[0].inputs[0]
+    x, (*batch, heads, keys, width) = views[0].inputs[0], views[-1].outputs[0].meta.shape
+    only_repeats = x.meta.numel * repeats == views[-1].outputs[0].meta.numel
+    if only_repeats and all(node.op.name != "permute" for node in views):
+        views, heads, repeats = [node for node in views if node.op.is_cast], heads // repeats, 1
     for node in sorted(views, key=lambda node: not node.op.is_cast):
         x = g.call(node.op.name, x, **node.attrs)
-    *batch, heads, keys, width = x.meta.shape
     x = g.call("reshape", x, shape=(*batch, heads // repeats, repeats, keys, width))
     x = g.slice(x, len(batch) + 1, 0, 1)
     return g.call("reshape", x, shape=(*batch, heads // repeats, keys, width))
