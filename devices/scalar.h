@@ -86,6 +86,10 @@ MG_INLINE float mg_round_float16(float x) { return mg_unpack_float16(mg_pack_flo
 #ifndef mg_invertf
 #define mg_invertf mg_invert
 #endif
+#ifndef mg_short_expf
+#define mg_short_expf mg_expf
+#endif
+#define mg_short_exp exp
 #define mg_exp exp
 #define mg_log log
 #define mg_tanh tanh

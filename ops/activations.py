@@ -7,7 +7,7 @@ import functools
 import math
 from typing import Any
 
-from minigrad.base.dtypes import REALS
+from minigrad.base.dtypes import FLOATS16, REALS
 from minigrad.methods.publish import publish, unary_method
 from minigrad.ops.common import like_its_input, require_floating, require_real, where, wide
 from minigrad.ops.define import Context, Meta, Sample, Tensor, apply, composite
@@ -19,6 +19,10 @@ def _like_x(op: str, g: Meta, x: Meta, **attrs: Any) -> Meta:
     if g != x:
         raise ValueError(f"{op}: g must be like x, got {g} and {x}")
     return x
+
+
+def _has_16_bits(x: Meta, *others: Meta) -> bool:
+    return x.dtype in FLOATS16
 
 
 @composite("relu", pointwise=True, saves="outputs", dtypes=REALS)
@@ -33,7 +37,7 @@ relu = publish(unary_method("relu", "max(x, 0) for each element."), in_place=Tru
 
 
 # silu(x) = x sigmoid(x)
-@composite("silu", infer_meta=like_its_input("silu"), pointwise=True, samples=[Sample((2, 3))])
+@composite("silu", infer_meta=like_its_input("silu"), pointwise=True, short_exp=_has_16_bits, samples=[Sample((2, 3))])
 class Silu:
     def forward(x: Tensor) -> Tensor:
         h = wide(x)
@@ -44,7 +48,7 @@ class Silu:
         return apply("silu_grad", g, ctx.inputs[0])
 
 
-@composite("silu_grad", infer_meta=functools.partial(_like_x, "silu_grad"))
+@composite("silu_grad", infer_meta=functools.partial(_like_x, "silu_grad"), short_exp=_has_16_bits)
 class SiluGrad:
     def forward(g: Tensor, x: Tensor) -> Tensor:
         h = wide(x)
@@ -64,6 +68,8 @@ def _phi(x: Tensor, approximate: str) -> Tensor:
 
 @composite("gelu", pointwise=True, samples=[Sample((2, 3), approximate="none"), Sample((5,), approximate="tanh")])
 class Gelu:
+    short_exp = _has_16_bits
+
     def infer_meta(x: Meta, *, approximate: str) -> Meta:
         require_floating("gelu", x=x)
         if approximate not in ("none", "tanh"):
@@ -79,7 +85,7 @@ class Gelu:
         return apply("gelu_grad", g, ctx.inputs[0], **ctx.attrs)
 
 
-@composite("gelu_grad", infer_meta=functools.partial(_like_x, "gelu_grad"))
+@composite("gelu_grad", infer_meta=functools.partial(_like_x, "gelu_grad"), short_exp=_has_16_bits)
 class GeluGrad:
     def forward(g: Tensor, x: Tensor, *, approximate: str) -> Tensor:
         h = wide(x)

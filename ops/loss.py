@@ -19,6 +19,8 @@ def _targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor,
 
 @composite("cross_entropy", autocast="float32", samples=[Sample((2, 3), IDS[0], ignore_index=-100)])
 class CrossEntropy:
+    short_exp = lambda *metas: True  # its argument is x - max, which has just been rounded as much
+
     def infer_meta(logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
         require_floating("cross_entropy", logits=logits)
         require_ids("cross_entropy", target=target)
@@ -40,6 +42,8 @@ class CrossEntropy:
 
 @composite("cross_entropy_grad")
 class CrossEntropyGrad:
+    short_exp = lambda *metas: True
+
     def infer_meta(g: Meta, logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
         if g != CrossEntropy.infer_meta(logits, target, ignore_index=ignore_index):
             raise ValueError(f"cross_entropy_grad: g must hold a number for each row of {logits}, got {g}")

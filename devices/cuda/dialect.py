@@ -26,13 +26,16 @@ LONGEST_FETCH = 1 << 16  # columns. The longer rows of all blocks in flight woul
 UNROLLED_TURNS = 8  # up to this many, a thread's loops are unrolled, and its loads stay in registers between them
 
 
+def _is_a_stream(each: Instruction) -> bool:
+    """Is it a load or a store that moves on with every axis, and goes through a row in order?"""
+    return each.slot >= 0 and each.strides[-1] == 1 and all(each.strides)
+
+
 class CudaPrinter(Printer):
     def __init__(self, program: Program, any_size: bool = False, *, alone: bool = True) -> None:
         super().__init__(program, program.row_rank or 0, any_size)
         self.by_rows, self.threads, self.resident = program.row_rank is not None, THREADS, 0
         across = self.runs_across_rows
-        stored = [self.instructions[i] for i in self.stores if self.per_element[i]]
-        self._is_all_16_bit = bool(stored) and all(x.dtype in dtypes.FLOATS16 for x in (*stored, *self._streams))
         self.vector, self.has_tail = (1, False) if across else self._choose_vector()
         self.group_axes = [*self.axes[self.row_rank : -1], -(-self.axes[-1] // self.vector)]
         self.groups, self.tasks = math.prod(self.group_axes), self.rows // program.combined_rows
@@ -51,14 +54,9 @@ class CudaPrinter(Printer):
         self.blocks = -(-self.tasks * self.lanes // self.threads)
         self._in_tail = False
 
-    @property
-    def _streams(self) -> list[Instruction]:
-        """The loads and stores that move on with every axis, and go through a row in order."""
-        return [x for x in self.instructions if x.slot >= 0 and x.strides[-1] == 1 and all(x.strides)]
-
     def _choose_vector(self) -> tuple[int, bool]:
         """Also, whether a row ends with a part of a vector. That needs rows that are padded, or a single one."""
-        streams = self._streams
+        streams = [*filter(_is_a_stream, self.instructions)]
         wanted = 8 if streams and max(x.dtype.itemsize for x in streams) <= 2 else 4
         if self.any_size and not self.last:
             return wanted, True
@@ -91,15 +89,15 @@ class CudaPrinter(Printer):
 
         They do where its turns have branches, and where it takes several rows, since few threads are left then.
         """
-        waits = self.has_tail or self.groups % self.lanes or self.column_reduces
-        if not (self.reduces and waits and self.turns > 1 and self.row_rank == self.last):
+        waits = self.turns > 1 and (self.has_tail or self.groups % self.lanes or self.column_reduces)
+        if not (self.reduces and waits and self.row_rank == self.last and self.columns <= LONGEST_FETCH):
             return []
         lines = []
         for i in self._of_kind("load"):
-            if (each := self.instructions[i]) in self._streams and not each.args:
+            if _is_a_stream(each := self.instructions[i]) and not each.args:
                 start = f"{self.pointer_of(i)} + ({self.position(each._replace(strides=each.strides[:-1]))})"
                 lines.append(f"mg_fetch({start}, {self.columns * each.dtype.itemsize}, lane, {self.lanes});")
-        return lines if self.columns <= LONGEST_FETCH else []
+        return lines
 
     def _combining_rows(self, row: list[str]) -> list[str]:
         count, lines, stores = self.program.combined_rows, [], []
@@ -122,11 +120,6 @@ class CudaPrinter(Printer):
         if each.name == "amax" and self.start(i)[0] == "float":
             return f"{accumulator} = mg_larger({accumulator}, {value or self.name(each.args[0])});"
         return super().combine(i, accumulator, value)
-
-    def define(self, i: int, text: str) -> str:
-        """Between 16-bit loads and stores, the last bits of `expf` are not worth their instructions."""
-        is_short = self._is_all_16_bit and self.per_element[i]
-        return super().define(i, text.replace("mg_expf(", "mg_short_expf(") if is_short else text)
 
     def running(self, i: int) -> str:
         return f"running_{i}[turn].at[{'v' if self.vector > 1 else 0}]"

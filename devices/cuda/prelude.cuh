@@ -62,6 +62,7 @@ MG_INLINE float mg_larger(float a, float b) {
 }
 
 // exp in three instructions, where expf has eight. Its error is 5e-7, plus what rounding x once more would cause.
+#define mg_short_expf mg_short_expf
 MG_INLINE float mg_short_expf(float x) {
   float root;  // its square can be a subnormal number, which the instruction would flush to zero
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x * 0.72134752f));

@@ -21,7 +21,7 @@ from minigrad.compiler import (
     Program,
     bad_index,
 )
-from minigrad.core import OPS, Op
+from minigrad.core import Op
 from minigrad.devices.xpu import products, spec
 from minigrad.devices.xpu.array import XpuArray
 from minigrad.devices.xpu.cores import Cores, Tile
@@ -34,7 +34,7 @@ from minigrad.jit.plans.costs import describe, flops
 from minigrad.plugins import profile
 from minigrad.plugins.profile import count_flops
 
-_INTERPRETED = {OPS[name] for name in (*spec.ELEMENTWISE, *spec.REDUCTIONS)}
+_INTERPRETED = {*spec.ELEMENTWISE, *spec.REDUCTIONS}
 
 
 class XpuBackend(Backend):
@@ -51,7 +51,7 @@ class XpuBackend(Backend):
 
     def fuses(self, op: Op) -> bool:
         """A core cannot run the C expression of a user's op."""
-        return op.expression is None or op in _INTERPRETED
+        return op.expression is None or (op.built_in and op.name in _INTERPRETED)
 
     def contiguous(self, array: XpuArray) -> XpuArray:
         return array if array.is_contiguous else contiguous_copy(array)

@@ -54,6 +54,8 @@ class Op:
     casts: Callable[..., Sequence[Any]] | None = None
     #: Does it work element by element, although its kind is not "elementwise"? Its result is laid out like its inputs.
     pointwise: bool = False
+    #: Composite: `short_exp(*metas)` says if its parts may use a quicker `exp`, whose last bits would not count.
+    short_exp: Callable[..., bool] | None = None
     #: The position of an input of which it reads only a few elements, as a lookup does of its table.
     picks_from: int | None = None
     #: Elementwise and reduction: scalar C over `{0}`, `{1}` and attributes. `{f}` is "f" in float32.

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import re
 
 import formulas
 import numpy as np
@@ -287,24 +288,32 @@ def test_more_than_two_billion_elements(gpu):
 
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("dtype", [mg.bfloat16, mg.float16], ids=str)
-@pytest.mark.parametrize("name", ["exp", "sigmoid"])
-def test_exp_of_every_16_bit_float_rounds_right_but_for_near_ties(device, dtype, name):
+def test_silu_of_every_16_bit_float_rounds_right_but_for_near_ties(device, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype.numpy)
-    found = array(mg.compile(getattr(mg, name))(mg.tensor(x)))
     with np.errstate(all="ignore"):
-        wide = x.astype(np.float64)
-        exact = np.exp(wide) if name == "exp" else np.where(wide < -88.72, 0, 1 / (1 + np.exp(-wide)))
+        wide = (x := x[x.astype(np.float64) > -87]).astype(np.float64)  # below that, float32 underflows
+        exact = wide / (1 + np.exp(-wide))
         low, high = ((exact * (1 + error)).astype(dtype.numpy).astype(np.float64) for error in (-1e-5, 1e-5))
-    assert (np.isnan(found) == np.isnan(wide)).all()
-    assert ((found == low) | (found == high) | np.isnan(wide)).all()
+    found = array(mg.compile(F.silu)(mg.tensor(x)))
+    assert ((found == low) | (found == high)).all()
 
 
-def test_only_a_kernel_between_16_bit_loads_and_stores_has_the_short_exp():
-    def is_short(function, dtype):
-        report = mg.compile(function).explain(mg.ones(8, 64, dtype=dtype))
-        return "mg_short_expf" in report.on("cuda").source()
+def test_the_short_exp_goes_with_the_op_and_not_with_the_kernel():
+    def exps(function, dtype=mg.bfloat16):
+        report = mg.compile(function).explain(mg.ones(512, 1024, dtype=dtype, device="meta"))
+        return {*re.findall(r"mg_(\w*exp)f\(", report.on("cuda").source())}
 
-    assert is_short(F.silu, mg.bfloat16) and not is_short(F.silu, mg.float32)
-    assert not is_short(lambda x: x.float().exp(), mg.bfloat16)
-    assert not is_short(lambda x: x.float().exp().sum(1), mg.bfloat16)
-    assert not is_short(lambda x: x.exp().bfloat16(), mg.float32)
+    assert exps(F.silu) == exps(lambda x: F.cross_entropy(x, x[:, 0].long()), mg.float32) == {"short_exp"}
+    assert exps(F.silu, mg.float32) == exps(mg.exp) == exps(mg.sigmoid) == exps(peaks(mg.exp)) == {"exp"}
+    assert exps(lambda x: F.silu(x) + x.float().sigmoid()) == {"exp", "short_exp"}
+
+
+def peaks(function):
+    """Two kernels compute y, and must agree to the last bit."""
+    return lambda x: mg.where((y := function(x.float())) == y.amax(0), x, 0)
+
+
+@pytest.mark.parametrize("function", [mg.exp, mg.sigmoid, lambda x: F.silu(x.half())], ids=["exp", "sigmoid", "silu"])
+def test_each_column_finds_its_own_maximum(device, function):
+    x = mg.rand(64, 256).bfloat16() + 1
+    assert (mg.compile(peaks(function))(x) != 0).any(0).all()

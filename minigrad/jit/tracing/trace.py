@@ -6,6 +6,7 @@ this calls as the node's body.
 """
 
 import copy
+import functools
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from minigrad.compiler import Node, Origin, Var
 from minigrad.compiler.graph import defines_all, walk
 from minigrad.core import Call, Value, dispatch, modes, user_line
+from minigrad.core.op import Op
 from minigrad.jit.originals import replaced_methods
 from minigrad.jit.proof.plug_ins import hidden_plug_ins
 from minigrad.jit.tracing.pending import Closed, Pending, temporarily
@@ -68,6 +70,8 @@ class Trace(Tracer):
         first, position, first_value = len(pending.nodes), pending.position, len(pending.values)
         if op.composite:
             parts = [x._cell.value for x in dispatch.decompose(call, dispatch.as_tensors(inputs), False)]
+            if op.short_exp and op.short_exp(*(x.meta for x in inputs)):
+                pending.nodes[first:] = map(_with_short_exp, pending.nodes[first:])
         else:
             parts = self._primitive(call, inputs)
         body = tuple(self.pending.nodes[first:])
@@ -130,6 +134,17 @@ class Trace(Tracer):
         """Eager mode would not run the nodes from this position on."""
         for position in range(first, self.pending.position):
             self.eager_launches.pop(position, None)
+
+
+def _with_short_exp(node: Node) -> Node:
+    """It is chosen here and not for each kernel, so that all kernels that compute a value give it the same bits."""
+    return node._replace(op=_shortened(node.op), body=(*map(_with_short_exp, node.body),))
+
+
+@functools.cache
+def _shortened(op: Op) -> Op:
+    formula = (op.expression or "").replace("mg_exp{f}", "mg_short_exp{f}")
+    return op if formula == (op.expression or "") else replace(op, expression=formula)
 
 
 def _frozen(attr: Any) -> Any:
