@@ -83,28 +83,69 @@ def saved_for_backward(w):
     return lambda: mg.autograd.grad(y, x)[0].tolist()
 
 
-ONLOOKERS = {  # each takes something of the weight, which must keep its present contents
-    "clone": lambda w: w.detach().clone().tolist,
-    "reshaped": lambda w: w.detach().view(64).clone().view(8, 8).tolist,
+def reading(value):
+    """It gives None once the Value has died, and until then its contents."""
+    return lambda: value() and mg.Tensor._of(value(), None).tolist()
+
+
+def only_an_alias(w):
+    value = w.view(8, 8, 1)._now()._cell.value
+    return lambda: mg.Tensor._of(value, None).view(8, 8).tolist()
+
+
+def only_a_token(w):
+    """Views and ties tell by this token that their base has only moved, and has not been written."""
+    w._cell.value.contents, wanted = (token := object()), w.tolist()
+    return lambda: wanted if w._cell.value.contents is not token else "taken for unwritten"
+
+
+ONLOOKERS = {  # each holds one thing of the weight, and must never see later contents through it
     "saved for backward": saved_for_backward,
+    "alias": only_an_alias,
+    "weak reference": lambda w: reading(weakref.ref(w._cell.value)),
+    "token": only_a_token,
 }
+
+
+def steady(monkeypatch):
+    """A weight, a step that adds 1 to it, and a function that steps until the weight is no longer claimed anew."""
+    w, claims, claim_all = mg.zeros(8, 8), [], states.claim_all
+    monkeypatch.setattr(states, "claim_all", lambda *args: (claims.append(1), claim_all(*args)))
+    step = mg.compile(lambda: w.add_(1).sum())
+
+    def settle():
+        for _ in range(6):
+            claims.clear()
+            step()
+        assert not claims
+
+    return w, step, settle
 
 
 @pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("take", ONLOOKERS.values(), ids=ONLOOKERS)
 def test_steady_steps_claim_nothing_until_someone_looks_at_a_weight(device, take, monkeypatch):
-    w, claims, claim_all = mg.zeros(8, 8), [], states.claim_all
-    monkeypatch.setattr(states, "claim_all", lambda *args: (claims.append(1), claim_all(*args)))
-    step = mg.compile(lambda: w.add_(1).sum())
+    w, step, settle = steady(monkeypatch)
     for _ in range(3):
-        for _ in range(6):
-            before = len(claims)
-            step()
-        assert len(claims) == before
-        wanted, read, view = w.tolist(), take(w), w[1]
-        step(), step()
-        assert read() == wanted and view.tolist() == w.tolist()[1] == [wanted[0][0] + 2] * 8
-        del read, view
+        settle()
+        wanted, read = w.tolist(), take(w)
+        step()
+        assert read() in (wanted, None) and w[0, 0].item() == wanted[0][0] + 1
+        del read
+
+
+@pytest.mark.devices("cpu", "cuda")
+@pytest.mark.parametrize("keeps_the_value", [False, True])
+def test_a_steady_step_notices_that_its_weight_lies_elsewhere(device, keeps_the_value, monkeypatch):
+    w, step, settle = steady(monkeypatch)
+    settle()
+    if keeps_the_value:  # as when another plan takes the buffer
+        w._cell.static.evict()
+        w._cell.static.array.fill(0)
+    else:
+        w._cell.value = mg.full((8, 8), 60.0)._cell.value
+    wanted = 7 if keeps_the_value else 61
+    assert step().item() == 64 * wanted and w[0, 0].item() == wanted
 
 
 @pytest.mark.devices("cpu", "cuda")

@@ -87,14 +87,13 @@ class States:
         words = {  # each place, and what it must hold
             **_slots(Value, "data", values, [static.array for static in statics]),
             **_slots(Value, "contents", plain, [None] * len(plain)),
-            **_slots(StaticBuffer, "aliases", statics, aliases),
-            **dict.fromkeys(map(cpython.place_of_length, aliases), 1),
+            **dict.fromkeys(map(cpython.place_of_length, aliases), 1),  # a list is replaced only at other lengths
             **dict.fromkeys(map(cpython.place_of_count, values), 2),  # its cell, and the list `now`
         }
         where, look = cpython.addresses(values), cpython.reader([*words])
         wanted = np.array([*words.values()], np.uintp).tobytes()
 
-        def test(cells: Sequence[Cell], kept: object = aliases) -> bool:
+        def test(cells: Sequence[Cell], kept: object = aliases) -> bool:  # `look` reads these lists
             now = [cells[i].value for i in numbers]
             return cpython.addresses(now) == where and look() == wanted and sum(map(getweakrefcount, now)) == len(now)
 
