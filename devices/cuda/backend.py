@@ -42,6 +42,7 @@ class CudaBackend(Backend):
     device = "cuda"
     overwrites = True
     limits = Limits("an H100", 3e12, 60e12, 1e-6, 800e12)
+    about_epilogues = "a matmul and its epilogue run apart where the GPU times that as faster"
     overlap = 4
     reports_late = True
     address: Any = operator.attrgetter("data.ptr")  # every eager call asks, and this is no Python call

@@ -120,8 +120,6 @@ def _shape_for(call: ExternCall, tiling: Tiling | None) -> TileShape | None:
         return None
     if tiling is None:
         return SMALL_PLAIN if _is_small(c) else PLAIN if c.numel * a.shape[1] <= LARGEST_PLAIN else None
-    if _runs_across(a, 1):  # a weight's gradient, whose readers share a launch with those of the others
-        return None
     shape = next((x for x in (SMALL if _is_small(c) else LARGE) if x.suits(tiling, c.shape[1])), None)
     return shape._replace(cluster=2) if shape is LARGE[0] and a.shape[1] >= 512 else shape
 
@@ -132,6 +130,10 @@ def carries(call: ExternCall, tiling: Tiling) -> bool | str:
         return objection
     if tiling.span > LARGE[-1].columns:
         return f"needs whole rows, and a tile has at most {LARGE[-1].columns} columns"
+    if _runs_across(call.inputs[0], 1):  # its readers share a launch with those of the other weights' gradients
+        return "follows a product whose left operand is transposed, as in a weight's gradient"
+    if call.inputs[0].shape[1] > LONG_SUM and _is_small(call.results[0]):
+        return f"follows a small product whose sums have over {LONG_SUM:,} terms"
     return _shape_for(call, tiling) is not None
 
 

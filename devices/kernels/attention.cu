@@ -107,10 +107,10 @@ struct Queries : Place {
   }
 };
 
-// With DROPOUT, it is the number of bits in a score's position: 32, or 64 if the call has more scores than that can count.
+// Without LONG_POSITIONS, the call has so few scores that 32 bits can count them.
 MG_INLINE bool is_dropped(const Arguments& a, int64_t key, int64_t problem, int query, int column) {
   const int64_t position = (problem * a.queries + query) * a.keys + column;
-  return DROPOUT && mg_draws_below(key, DROPOUT == 32 ? (uint32_t)position : position, a.dropout);
+  return DROPOUT && mg_draws_below(key, LONG_POSITIONS ? position : (uint32_t)position, a.dropout);
 }
 
 // How far the gradient of a probability is above its row's mean.

@@ -77,7 +77,8 @@ def _source(number: int, call: Arguments, dtype: DType, width: int) -> KernelSou
     flags = {
         "pass": number,
         "width": width,
-        "dropout": (32 if scores <= SHORT_POSITIONS else 64) if call.dropout else 0,
+        "dropout": bool(call.dropout),
+        "long_positions": bool(call.dropout) and scores > SHORT_POSITIONS,
         "mask": mask,
         "mask_pairs": number < 2 and call.has_pairs,
         "mask_grad": number == 1 and call.d_scores is not None,

@@ -79,6 +79,7 @@ class Backend:
     refusals: tuple[type[Exception], ...] = (ValueError, ArithmeticError, MetaError, Warning)
     reports_late = False  # may an IndexError be that of an earlier run?
     limits: Limits
+    about_epilogues = ""  # what reports and pictures add, if a matmul's epilogue may still run apart
 
     def usable(self) -> bool:
         """Are the tools that `build` needs here?"""

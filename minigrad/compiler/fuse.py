@@ -162,7 +162,8 @@ class Fusion:
             if others or len(self._writers[result.buffer]) > 1 or not (product := as_matrix(result)):
                 continue
             groups = [*host.epilogues.get(result.buffer, (None, [], None))[1], group]
-            if any(loop.can_fault for loop in group.loops):
+            reader = next((loop for loop in group.loops if loop.can_fault), reads[result.buffer])
+            if reader.can_fault:
                 obstacle = "checks indices"
             elif any(loop.target in updates for loop in group.loops):
                 obstacle = "updates state"
@@ -170,11 +171,11 @@ class Fusion:
                 obstacle = "reads it much later"
             elif self.dag.has_detour(host, group) or any(x.writes[0] in reads for x in host.work[1:]):
                 obstacle = "has to wait for another kernel"
-            elif not (tiling := tiling_for(product, [each.loops for each in groups])):
-                obstacle = "works on other rows, on a single column, or on more columns"
+            elif isinstance(tiling := tiling_for(product, [each.loops for each in groups]), str):
+                obstacle = tiling
             elif not _has_room(host, group):
                 obstacle = "does not fit in the kernel any more"
-            elif (verdict := call.kernel.carries(call, tiling)) is not True:
+            elif isinstance(verdict := call.kernel.carries(call, tiling), str) or not verdict:
                 obstacle = verdict or "would not gain by running inside it"
             else:
                 group.cuts.add(group.numel // product.shape[0])
@@ -182,7 +183,7 @@ class Fusion:
                 host.position, host.cost = max(host.position, group.position), host.cost + group.cost
                 self._merge(host, group)
                 return
-            self.apart.setdefault(result.buffer, (reads[result.buffer], obstacle))
+            self.apart.setdefault(result.buffer, (reader, obstacle))
 
     def _obstacle(self, a: Group, b: Group) -> str | None:
         """What keeps two groups apart, as the end of a sentence about the reader."""

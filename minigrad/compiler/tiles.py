@@ -22,8 +22,8 @@ RoPE mixes the columns of a head, so a tile must not cut through such a *span*. 
 4
 >>> tiling(lambda g, x: g.call("sum", x, dims=(1,))).span
 16
->>> print(tiling(lambda g, x: g.call("flip", x, dims=(0,))))
-None
+>>> tiling(lambda g, x: g.call("flip", x, dims=(0,)))
+"does not follow the product's rows"
 """
 
 import functools
@@ -35,6 +35,8 @@ import numpy as np
 
 from minigrad.base import Layout, Window
 from minigrad.compiler.expr import Loop, nests, repeated
+
+OTHER_ROWS = "does not follow the product's rows"
 
 
 class Tiling(NamedTuple):
@@ -59,23 +61,24 @@ def as_matrix(result: Window) -> Window | None:
     return Window(result.buffer, (result.numel // pitch, pitch), result.dtype) if is_dense and pitch else None
 
 
-def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | None:
-    """The tiles on which these kernels can run. None if one of them reads other rows than its own."""
+def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | str:
+    """The tiles on which these kernels can run. Or else why there are none, as the end of a sentence about one."""
     (rows, columns), found, combined = product.shape, [], 1
     for loops in kernels:
         numel = max(loop.numel for loop in loops)
         width, loads = numel // rows, set[_Load]()
         cuts = {cut * (numel // loop.numel) for loop in loops for cut in loop.expr.cuts() | loop.store.cuts()}
-        has_rows = numel % rows == 0 and 1 < width <= columns and {x.columns for x in loops} <= {None, width}
-        if not (has_rows and nests(cuts | {width})):
-            return None
+        if numel % rows or not {x.columns for x in loops} <= {None, width} or not nests(cuts | {width}):
+            return OTHER_ROWS
+        if not 1 < width <= columns:
+            return "has only one column" if width == 1 else "has more columns than the product"
         for loop in loops:
             loads.update(_loads_of(product, loop, numel // loop.numel))
             if loop.expr.kind == "column_reduce":
                 combined = math.lcm(combined, loop.numel // loop.store.distinct)
         spans = () if any(x.expr.kind == "reduce" for x in loops) else sorted(n for n in cuts | {1} if n <= width)
         if not (tiling := _narrowest(frozenset(loads), rows, columns, product.strides[0], width, tuple(spans))):
-            return None
+            return OTHER_ROWS
         found.append(tiling)
     span, firsts = math.lcm(*(x.span for x in found)), tuple(x.firsts[0] for x in found)
     if len({x.parts for x in found}) > 1 or span >= columns or any(first % span for first in firsts):

@@ -20,7 +20,7 @@ from minigrad.compiler.fuse import Group
 from minigrad.compiler.native import ExternCall
 
 FULL_ENOUGH = 0.75  # the share of the device that the calls of one launch must fill
-MOST_HELD = 1 / 32  # of the peak, in sums that wait. They lie all over the arena, and leave no large gap free.
+MOST_HELD = 1 / 32  # of the most memory that is ever spare. Sums that wait lie all over the arena, and split its gaps.
 MOST_CALLS = 8  # in one launch, whose parameters must fit in 4 kB
 
 

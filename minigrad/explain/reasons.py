@@ -72,7 +72,10 @@ class Reasons:
             users += ["the caller"] if product.buffer in self._results or not users else []
             which = f"whose {columns}" if (columns := stored_by(launch).get(product.buffer)) else "which"
             fate = f"must still reach memory, for {' and '.join(users)}" if kept else "never reaches memory"
-            lines.append(f"epilogue: {ops}, on each tile of {self._phrase(product.buffer)}, {which} {fate}")
+            result = self._phrase(product.buffer)
+            if len(launch.results) > 1:
+                result = f"result {launch.writes.index(product.buffer) + 1} of {call.op.name}"
+            lines.append(f"epilogue: {ops}, on each tile of {result}, {which} {fate}")
         return lines
 
     def of(self, launch: Launch) -> list[str]:
@@ -107,7 +110,8 @@ class Reasons:
             if places := [i for i, x in enumerate(reader.inputs) if isinstance(x, Window) and x.buffer is buffer]:
                 is_addend = reader.absorbed and not reader.parts and places == [2]
                 need = "takes {} as its addend" if is_addend else "needs all of {} first"
-                return reader.node.origin, f"the {reader.node.op.name} {need}"
+                also = f"; {self._not_an_epilogue(call, buffer)}" if call and self._is_refused(call, buffer) else ""
+                return reader.node.origin, f"the {reader.node.op.name} {need}{also}"
         if buffer.memory.is_input:
             origin = self.origin(buffer) or max(self.origins(launch), default=None)
             return origin, "{} is state, which is updated in place"
@@ -116,11 +120,21 @@ class Reasons:
         if buffer not in self._apart:
             later = f"the epilogue of launch {min(calls)} reads {{}} from memory" if call and calls else ""
             return call.node.origin if call else self.origin(buffer), later or alone
-        loop, obstacle = self._apart[buffer]
-        reader_name = f"its reader, {max(loop.origins).name}," if loop.origins else "its reader"
         if call:
-            return call.node.origin, f"{{}} goes to memory; {reader_name} is not an epilogue, since it {obstacle}"
-        return self.origin(buffer), f"{buffer.why}; {reader_name} {obstacle}"
+            return call.node.origin, f"{{}} goes to memory; {self._not_an_epilogue(call, buffer)}"
+        return self.origin(buffer), f"{buffer.why}; its {self._refused_reader(buffer)} {self._apart[buffer][1]}"
+
+    def _is_refused(self, call: ExternCall, buffer: GraphBuffer) -> bool:
+        """Has a kernel tried to become an epilogue on this result of the call, and has none succeeded?"""
+        return buffer in self._apart and all(x.product.buffer is not buffer for x in call.epilogues)
+
+    def _not_an_epilogue(self, call: ExternCall, buffer: GraphBuffer) -> str:
+        whose = "its" if self._is_refused(call, buffer) else "another"
+        return f"{whose} {self._refused_reader(buffer)} is not an epilogue, since it {self._apart[buffer][1]}"
+
+    def _refused_reader(self, buffer: GraphBuffer) -> str:
+        origins = self._apart[buffer][0].origins
+        return f"reader, {max(origins).name}," if origins else "reader"
 
 
 def stored_by(launch: Launch) -> dict[GraphBuffer, str]:

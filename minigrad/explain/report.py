@@ -185,7 +185,12 @@ class Report:
             arithmetic += f" ({amount(half, 'FLOP/s')} in a matmul or attention of 16-bit floats)" if half else ""
             figures = f"{amount(limits.bytes_a_second, 'B/s')}, {arithmetic}, {limits.launch_seconds * 1e6:g} µs"
             lines.append(f"assuming {limits.machine}: {figures} a launch")
-        return lines
+        return lines + self.caveats()
+
+    def caveats(self) -> list[str]:
+        """Where the device may depart from these launches."""
+        calls = (x for x in self.kernels if isinstance(x._launch, ExternCall) and x._launch.node.op.name == "matmul")
+        return [*filter(None, dict.fromkeys(x._backend.about_epilogues for x in calls if x._launch.kernels))]
 
     def __str__(self) -> str:
         bounds = Counter(kernel.bound for kernel in self.kernels).most_common()

@@ -230,6 +230,7 @@ class Fusion(View):
                 scene.keys.append("0 → 1: a copy or a second stage")
         if any(len(launch.own) < len(launch.parts) for launch in self.launches):
             scene.keys.append("+: runs on each tile of the result")
+        scene.keys += report.caveats()
         if any(backward for launch in self.launches for _, backward in launch.parts):
             scene.keys.append("∇: backward rule")
         return scene

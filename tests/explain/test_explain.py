@@ -147,7 +147,7 @@ def test_what_only_an_epilogue_reads_is_not_blamed_on_the_matmul():
 @pytest.mark.parametrize(
     ("follow", "obstacle"),
     [
-        (lambda y: y.flip(0).exp(), "works on other rows"),
+        (lambda y: y.flip(0).exp(), "does not follow"),
         (lambda y: F.cross_entropy(y, mg.zeros(256, dtype=mg.int64, device="meta")), "checks indices"),
     ],
 )
@@ -296,9 +296,32 @@ def test_roofline_errors(monkeypatch, tmp_path):
         ("cuda", mg.float32, [(128, 64), (64, 64)], "only products of bfloat16 or float16"),
         ("cuda", mg.bfloat16, [(128, 64), (64, 768)], "at most 384 columns"),
         ("cuda", mg.bfloat16, [(2, 128, 64), (2, 64, 64)], "a batch of products"),
+        ("cuda", mg.bfloat16, [(128, 4096), (4096, 64)], "over 2,048 terms"),
         ("cpu", mg.float32, [(128, 512), (512, 512)], "over 384 KiB"),
     ],
 )
 def test_it_names_what_keeps_a_reader_out_of_its_matmul(target, dtype, shapes, reason):
     inputs = (mg.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     assert reason in mg.compile(lambda x, w: (x @ w).softmax(-1)).explain(*inputs).on(target).kernels[0].reasons[0]
+
+
+def test_it_names_the_obstacle_also_where_a_call_reads_the_product():
+    def attend(x, w):
+        q, k, v = (x @ w).view(2, 64, 3, 4, -1).unbind(2)
+        return F.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (*mg.rope(q * 2, k), v)))
+
+    (reason,) = mg.compile(attend).explain(mg.ones(128, 256), mg.ones(256, 768)).kernels[0].reasons
+    assert "the attention needs all" in reason and "over 384 KiB" in reason
+
+
+def test_it_blames_the_op_that_checks_indices():
+    def step(x, w, targets):
+        return (loss := F.cross_entropy(x @ w, targets)), mg.autograd.grad(loss, w)
+
+    report = mg.compile(step).explain(mg.ones(128, 32), mg.ones(32, 64).requires_grad_(), mg.zeros(128).long())
+    assert "its reader, cross_entropy, is not an epilogue, since it checks indices" in str(report)
+
+
+def test_only_a_gpus_report_says_that_an_epilogue_may_run_apart():
+    report = mg.compile(lambda x: (x @ x).relu()).explain(mg.ones(128, 128).bfloat16())
+    assert "run apart" in str(report.on("cuda")) and "run apart" not in str(report)
