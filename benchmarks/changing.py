@@ -2,7 +2,7 @@
 
     python benchmarks/changing.py [--device cpu|cuda] [--preset nano]
 
-docs/performance.md has the method and the figures.
+The steps take turns, and the times are medians. docs/performance.md has the figures.
 """
 
 from __future__ import annotations

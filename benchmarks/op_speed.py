@@ -3,7 +3,8 @@
     python benchmarks/op_speed.py [--device cpu|cuda] [--dtypes float32 ...] [--only rope ...] [--json FILE]
 
 Everything goes through the public functions: the op itself, and `autograd.grad` for backward. Results must agree
-with PyTorch's before anything is timed. docs/performance.md has the method and the figures.
+with PyTorch's before anything is timed. Calls follow each other without waiting, and the clock stops when the device
+is idle, so the slower of host and device counts. docs/performance.md has the figures.
 """
 
 from __future__ import annotations
