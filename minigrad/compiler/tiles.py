@@ -68,10 +68,12 @@ def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | s
         numel = max(loop.numel for loop in loops)
         width, loads = numel // rows, set[_Load]()
         cuts = {cut * (numel // loop.numel) for loop in loops for cut in loop.expr.cuts() | loop.store.cuts()}
-        if numel % rows or not {x.columns for x in loops} <= {None, width} or not nests(cuts | {width}):
+        if numel % rows or not nests(cuts | {width}):
             return OTHER_ROWS
+        if lengths := {x.columns for x in loops} - {None, width}:
+            return "reduces parts of a row" if all(n and columns % n == 0 for n in lengths) else OTHER_ROWS
         if not 1 < width <= columns:
-            return "has only one column" if width == 1 else "has more columns than the product"
+            return "has only as many elements as the product has rows" if width == 1 else "is larger than the product"
         for loop in loops:
             loads.update(_loads_of(product, loop, numel // loop.numel))
             if loop.expr.kind == "column_reduce":

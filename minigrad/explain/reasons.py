@@ -130,7 +130,7 @@ class Reasons:
 
     def _not_an_epilogue(self, call: ExternCall, buffer: GraphBuffer) -> str:
         whose = "its" if self._is_refused(call, buffer) else "another"
-        return f"{whose} {self._refused_reader(buffer)} is not an epilogue, since it {self._apart[buffer][1]}"
+        return f"{whose} {self._refused_reader(buffer)} is not an epilogue here, since it {self._apart[buffer][1]}"
 
     def _refused_reader(self, buffer: GraphBuffer) -> str:
         origins = self._apart[buffer][0].origins

@@ -6,7 +6,6 @@ queries, so it would need a copy too. But attention reads any strides, so they c
 """
 
 from minigrad.compiler.graph import Node, Var
-from minigrad.compiler.native import NativeKernel
 from minigrad.compiler.rewrite import Rewriter, rewrite
 
 _CALLS = ("attention", "attention_grad")
@@ -15,7 +14,9 @@ _CALLS = ("attention", "attention_grad")
 @rewrite
 def keep_token_order(node: Node, g: Rewriter) -> list[Var] | None:
     """Give attention a transposed view of each such operand, which is computed in the order of its projection."""
-    if node.op.name not in _CALLS or not (isinstance(node.kernel, NativeKernel) and node.kernel.follows) or node.body:
+    if node.op.name not in _CALLS or node.kernel is None or node.body:
+        return None
+    if not (kernel := g.backends(node.outputs[0].meta.device).kernel_for(node)) or not kernel.follows:
         return None
     *before, q, k, v, mask, key = node.inputs
     if not any(chosen := [_is_computed_from_a_transpose(x, g) for x in (q, k, v)]):
@@ -29,12 +30,14 @@ def _is_computed_from_a_transpose(x: Var, g: Rewriter) -> bool:
     base = source = g.base(x)
     readers = g.readers_past(base, lambda node: node.op.kind == "view")
     is_private = all(node.op.name in _CALLS for node in readers) and {base, x}.isdisjoint(g.old.outputs)
-    if x.meta.ndim < 3 or 1 in x.meta.shape[-3:-1] or not is_private:
+    if x.meta.ndim < 3 or 1 in x.meta.shape[-3:-1] or base.meta.numel < x.meta.numel or not is_private:
         return False
+    computes = False  # a clone does not, and is dropped later
     while (node := g.producer(source)) and node.op.kind in ("elementwise", "concat", "view") and node.operands:
         if node.op.name == "permute" and source.meta.shape[-3:-1] == x.meta.shape[-3:-1]:
             *_, heads, tokens, features = node.attrs["dims"]
-            return tokens < heads < features
+            return computes and tokens < heads < features
+        computes |= node.op.kind != "view" and not (node.op.is_cast and node.metas == [source.meta])
         source = max(node.operands, key=lambda var: var.meta.numel)
     return False
 

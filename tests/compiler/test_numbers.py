@@ -306,6 +306,8 @@ def test_the_short_exp_goes_with_the_op_and_not_with_the_kernel():
     assert exps(F.silu) == exps(lambda x: F.cross_entropy(x, x[:, 0].long()), mg.float32) == {"short_exp"}
     assert exps(F.silu, mg.float32) == exps(mg.exp) == exps(mg.sigmoid) == exps(peaks(mg.exp)) == {"exp"}
     assert exps(lambda x: F.silu(x) + x.float().sigmoid()) == {"exp", "short_exp"}
+    on_the_cpu = mg.compile(F.silu).explain(mg.ones(8).bfloat16())
+    assert "mg_short" not in on_the_cpu.source()
 
 
 def peaks(function):

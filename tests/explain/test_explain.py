@@ -30,7 +30,7 @@ def test_each_kernel_has_its_ops_lines_costs_and_reasons():
     assert [kernel.ops for kernel in (first, product, last)] == [["rms_norm", "tanh"], ["matmul"], ["softmax"]]
     assert first.lines[1] == f"test_explain.py:{line + 2}  tanh  `h = normed.tanh()`"
     assert first.reasons == [f"line {line + 3}: the matmul needs all of `h` first"]
-    obstacle = "its reader, softmax, is not an epilogue, since it follows a product of under 64 rows or 16 columns"
+    obstacle = "its reader, softmax, is not an epilogue here, since it follows a product of under 64 rows or 16 columns"
     assert product.reasons == [f"line {line + 3}: `scores` goes to memory; {obstacle}"] and product.inside == []
     # x², its sum, two products and tanh for each element; a division, an addition and rsqrt for each row.
     assert (first.bytes_moved, first.flops) == (4 * (2 * 256 * 64 + 64), 256 * (5 * 64 + 3))
@@ -152,7 +152,7 @@ def test_what_only_an_epilogue_reads_is_not_blamed_on_the_matmul():
     ],
 )
 def test_why_a_reader_is_no_epilogue(follow, obstacle):
-    assert f"not an epilogue, since it {obstacle}" in str(report_on("cpu", lambda x: follow(x @ x), (256, 256)))
+    assert f"not an epilogue here, since it {obstacle}" in str(report_on("cpu", lambda x: follow(x @ x), (256, 256)))
 
 
 def test_an_addend_is_not_called_an_epilogue():
@@ -319,7 +319,7 @@ def test_it_blames_the_op_that_checks_indices():
         return (loss := F.cross_entropy(x @ w, targets)), mg.autograd.grad(loss, w)
 
     report = mg.compile(step).explain(mg.ones(128, 32), mg.ones(32, 64).requires_grad_(), mg.zeros(128).long())
-    assert "its reader, cross_entropy, is not an epilogue, since it checks indices" in str(report)
+    assert "its reader, cross_entropy, is not an epilogue here, since it checks indices" in str(report)
 
 
 def test_only_a_gpus_report_says_that_an_epilogue_may_run_apart():

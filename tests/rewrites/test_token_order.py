@@ -71,6 +71,15 @@ def test_the_values_are_pytorchs(name):
     assert_same(run(LAYERS[name], Tensors(mg), "step")[0], expected)
 
 
+def test_a_clone_after_the_transpose_is_still_dropped():
+    def launches(turn):
+        t, spelling = Tensors(mg), layer(turn)
+        spelling(t)
+        return [x.name for x in mg.compile(lambda: spelling(t)).explain().kernels]
+
+    assert launches(lambda t, x: x.contiguous()) == launches(lambda t, x: x.clone()) == launches(lambda t, x: x)
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", FUSED)
 def test_it_runs_in_the_projection_and_attentions_result_is_not_copied(name, target):

@@ -70,7 +70,8 @@ class Trace(Tracer):
         first, position, first_value = len(pending.nodes), pending.position, len(pending.values)
         if op.composite:
             parts = [x._cell.value for x in dispatch.decompose(call, dispatch.as_tensors(inputs), False)]
-            if op.short_exp and op.short_exp(*(x.meta for x in inputs)):
+            # The CPU has only one exp, which equal nodes should go on sharing.
+            if op.short_exp and call.metas[0].device.type != "cpu" and op.short_exp(*(x.meta for x in inputs)):
                 pending.nodes[first:] = map(_with_short_exp, pending.nodes[first:])
         else:
             parts = self._primitive(call, inputs)
