@@ -19,7 +19,7 @@ def _targets(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor,
 
 @composite("cross_entropy", autocast="float32", samples=[Sample((2, 3), IDS[0], ignore_index=-100)])
 class CrossEntropy:
-    short_exp = lambda *metas: True  # its argument is x - max, which has just been rounded as much
+    short_exp = lambda *metas: True  # in exp(x - max), its error is large only for terms too small to count
 
     def infer_meta(logits: Meta, target: Meta, *, ignore_index: int) -> Meta:
         require_floating("cross_entropy", logits=logits)

@@ -61,7 +61,7 @@ def _first_of_each(views: list[Node], repeats: int, g: Rewriter) -> Var:
     """The result of the views, with one head of each group. Casts come first, while the heads are few."""
     x, (*batch, heads, keys, width) = views[0].inputs[0], views[-1].outputs[0].meta.shape
     only_repeats = x.meta.numel * repeats == views[-1].outputs[0].meta.numel
-    if only_repeats and all(node.op.name != "permute" for node in views):
+    if only_repeats and all(node.op.name != "permute" for node in views):  # then x itself has one head of each group
         views, heads, repeats = [node for node in views if node.op.is_cast], heads // repeats, 1
     for node in sorted(views, key=lambda node: not node.op.is_cast):
         x = g.call(node.op.name, x, **node.attrs)

@@ -32,7 +32,7 @@ def _is_computed_from_a_transpose(x: Var, g: Rewriter) -> bool:
     is_private = all(node.op.name in _CALLS for node in readers) and {base, x}.isdisjoint(g.old.outputs)
     if x.meta.ndim < 3 or 1 in x.meta.shape[-3:-1] or base.meta.numel < x.meta.numel or not is_private:
         return False
-    computes = False  # a clone does not, and is dropped later
+    computes = False  # does any op on the way change the values? A clone does not, and a later pass drops it.
     while (node := g.producer(source)) and node.op.kind in ("elementwise", "concat", "view") and node.operands:
         if node.op.name == "permute" and source.meta.shape[-3:-1] == x.meta.shape[-3:-1]:
             *_, heads, tokens, features = node.attrs["dims"]
@@ -46,7 +46,10 @@ def _by_tokens(x: Var, g: Rewriter) -> Var:
     """A view is never stored, so a multiplication by 1 makes a new value of it, whose axes are in the wanted order."""
     if x not in g.memo:  # forward and backward share it
         dims = (*range(x.meta.ndim - 3), x.meta.ndim - 2, x.meta.ndim - 3, x.meta.ndim - 1)
-        origin, g.origin = g.origin, (g.producer(g.base(x)) or g).origin  # reports put it down to the last op
+        base, attention = g.base(x), g.origin
+        g.origin = (g.producer(base) or g).origin  # reports then count the new nodes as part of the op that made x
         stored = g.call("mul", g.call("permute", x, dims=dims), 1)
-        stored.name, g.memo[x], g.origin = g.base(x).name, g.call("permute", stored, dims=dims), origin
+        stored.name = base.name
+        g.memo[x] = g.call("permute", stored, dims=dims)
+        g.origin = attention
     return g.memo[x]

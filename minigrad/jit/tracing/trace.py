@@ -70,7 +70,7 @@ class Trace(Tracer):
         first, position, first_value = len(pending.nodes), pending.position, len(pending.values)
         if op.composite:
             parts = [x._cell.value for x in dispatch.decompose(call, dispatch.as_tensors(inputs), False)]
-            # The CPU has only one exp, which equal nodes should go on sharing.
+            # The CPU has no shorter exp. There a changed op would only keep equal nodes from being merged.
             if op.short_exp and call.metas[0].device.type != "cpu" and op.short_exp(*(x.meta for x in inputs)):
                 pending.nodes[first:] = map(_with_short_exp, pending.nodes[first:])
         else:
@@ -138,7 +138,7 @@ class Trace(Tracer):
 
 
 def _with_short_exp(node: Node) -> Node:
-    """It is chosen here and not for each kernel, so that all kernels that compute a value give it the same bits."""
+    """The node with the shorter exp. The choice is made for a node, so every kernel that computes it agrees."""
     return node._replace(op=_shortened(node.op), body=(*map(_with_short_exp, node.body),))
 
 
