@@ -1089,6 +1089,15 @@ def test_the_modules_that_a_watch_knows_by_name_exist(module):
     assert importlib.util.find_spec(module) is not None
 
 
+def test_on_a_python_that_is_too_new_nothing_is_replayed(monkeypatch):
+    monkeypatch.setattr("minigrad.jit.proof.watch.NEWEST_PYTHON", (3, 10))
+    double = mg.compile(lambda x: x * 2)
+    assert [double(mg.full((1,), float(i))).item() for i in range(4)] == [0, 2, 4, 6]
+    report = double.explain(mg.ones(1))
+    assert (double._jit.history.counts["replayed"], double.compilations, report.mode) == (0, 1, "re-run")
+    assert "newer than 3.10" in report.why[0]
+
+
 def test_under_a_debugger_the_python_runs():
     lines, double = [], mg.compile(lambda x: x * 2)
 

@@ -5,6 +5,7 @@ to depend on nothing but its arguments: `math.sqrt` is, and `time.time` is not. 
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import os
@@ -32,6 +33,7 @@ _FIXED = (
     *(np.dtype, re.Pattern, types.CodeType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, type(Meta.shape)),
     *(DType, Device, Kernel, Meta, Op, Source),
+    *([type(dataclasses.MISSING)] if sys.version_info >= (3, 15) else []),  # the built-in `sentinel`
 )
 #: The C classes that an object, or a class that is called, may be built on.
 _CLASSES = frozenset([
@@ -69,7 +71,8 @@ _ESCAPES = frozenset([
 INTERPRETERS = (
     *("__dict__", "__weakref__", "__builtins__", "__loader__", "__spec__", "__orig_bases__", "__parameters__"),
     *("__slots__", "__dataclass_fields__", "__dataclass_params__", "__annotations__", "__annotate_func__"),
-    *("__init_subclass__", "__class_getitem__", "__subclasshook__", "__reduce_ex__"),
+    *("__init_subclass__", "__class_getitem__", "__subclasshook__", "__reduce_ex__", "__replace__"),
+    "__annotations_cache__",
 )
 #: In minigrad's own classes these have no part in a computation. Checking them would only slow every replay down.
 NOT_COMPUTING = ("__init__", "__new__", "__dir__", "__reduce__", "__dlpack__", "__dlpack_device__")

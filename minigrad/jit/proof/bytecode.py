@@ -11,6 +11,7 @@ from itertools import takewhile
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
+NEWEST_PYTHON = (3, 15)  # a newer one may look things up with instructions that are not known here
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _KINDS: dict[str, Literal["global", "attribute"]] = {
     **dict.fromkeys(("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"), "global"),
@@ -20,12 +21,14 @@ _KINDS: dict[str, Literal["global", "attribute"]] = {
 #: These read what they do not name. A bare `raise`, for example, gets the error that the caller is handling.
 _UNKNOWN = {"RAISE_VARARGS": "raise", "LOAD_BUILD_CLASS": "class"}
 _UNKNOWN |= dict.fromkeys(("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"), "match")
-_PUSHES = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+_LOCAL_OR_CONSTANT = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+_PUSHES = (*_LOCAL_OR_CONSTANT, "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _COMPUTES = ("LOAD_ATTR", "LOAD_METHOD", "PRECALL", "CALL", "CALL_KW", "KW_NAMES", "BINARY_OP", "BINARY_SUBSCR")
 #: The first of these in a handler tells an `except` from a `with` and a `finally`.
 _DECIDES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "WITH_EXCEPT_START", "RERAISE")
+_USES_CELL = ("DEREF", "LOAD_CLOSURE")  # how their names end. Python 3.14's `dis.hasfree` leaves LOAD_DEREF out.
 _CATCHERS = {"suppress", "raises"}  # of the context managers
-_HAS_NAME, _HAS_CELL = frozenset(dis.hasname), frozenset(dis.hasfree)
+_HAS_NAME = frozenset(dis.hasname)
 
 
 class Use(NamedTuple):
@@ -55,7 +58,7 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
             uses.append(Use(_KINDS[each.opname], each.argval, _operator(instructions, i), attributes))
         elif each.opcode in _HAS_NAME:
             uses.append(Use("unknown", each.argval))
-        elif each.opcode in _HAS_CELL and each.argval in code.co_freevars:
+        elif each.opname.endswith(_USES_CELL) and each.argval in code.co_freevars:
             uses.append(Use("cell", each.argval, _operator(instructions, i)))
         elif each.opname in _UNKNOWN and not (each.opname == "RAISE_VARARGS" and each.arg):
             uses.append(Use("unknown", _UNKNOWN[each.opname]))
@@ -138,6 +141,6 @@ def _constant_name(following: list[dis.Instruction]) -> str:
     name, rest = following[at], following[at + 1 : at + 3]
     if sum(map(_effect, following[:at])) != 1 or name.opname != "LOAD_CONST" or not isinstance(name.argval, str):
         return ""  # the first argument is more than a variable and its attributes, or the second is no string
-    has_default = rest[0].opname.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_SMALL_INT"))
+    has_default = rest[0].opname.startswith(_LOCAL_OR_CONSTANT)
     call = rest[has_default]
     return name.argval if call.opname in ("PRECALL", "CALL") and call.arg == 2 + has_default else ""

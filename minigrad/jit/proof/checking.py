@@ -41,7 +41,8 @@ class GuardSet:
             if restless or not self._is_arranged:
                 self._restless |= restless
                 self._arrange()
-            self._seen, objects = None, self._objects()
+            self._seen = None
+            objects = self._objects()
             self._alive = objects + gc.get_referents(*self._functions) + [field.now() for field in self._placed]
             seen = self._look(objects)
             if not any(any(guard.changes()) for guard in self._guards):  # another thread may have written meanwhile

@@ -194,9 +194,10 @@ class Reach:
 
     def _read_all(self, table: Table, source: Source) -> None:
         entries, in_our_class = table.before, table.cls is not None and allowed.is_our_class(table.cls)
-        if type(annotations := entries.get("__annotations__")) is dict and id(annotations) not in self.seen:
-            self.seen[id(annotations)] = annotations  # the types in it are not followed: they are mostly `typing`'s
-            self.guards.append(Table.whole(annotations, table.path_to("__annotations__", source)))
+        for name in ("__annotations__", "__annotations_cache__"):  # the second is a class's from Python 3.14 on
+            if type(annotations := entries.get(name)) is dict and id(annotations) not in self.seen:
+                self.seen[id(annotations)] = annotations  # the types in it are not followed: they are mostly `typing`'s
+                self.guards.append(Table.whole(annotations, table.path_to(name, source)))
         if "__dataclass_fields__" in entries and not in_our_class:
             self.read(table, "__dataclass_fields__", source)
         # `getattr(F, name)` picks a function. It is not taken to lead on to the modules that `F` imports.

@@ -17,7 +17,7 @@ from minigrad.base import Size, Source
 from minigrad.base.source import is_users
 from minigrad.core import Tensor, user_line
 from minigrad.jit.proof import allowed, plug_ins
-from minigrad.jit.proof.bytecode import Use, constants_of, names_in, uses_by_line
+from minigrad.jit.proof.bytecode import NEWEST_PYTHON, Use, constants_of, names_in, uses_by_line
 from minigrad.jit.proof.floats import FloatUses
 from minigrad.jit.proof.guards import Change, Field, Items, Parts, Path, Table, as_text
 from minigrad.jit.proof.objects import Objects
@@ -43,6 +43,8 @@ class Watch(Objects):
         self._debugger = sys.gettrace()
         if self._debugger is not None and not self.thorough:
             return self.refuse(FOLLOWED, source)
+        if sys.version_info[:2] > NEWEST_PYTHON:
+            self.refuse("minigrad cannot watch a Python that is newer than {}.{}".format(*NEWEST_PYTHON), source)
         for name, root in self._roots:
             with self.refusing_errors(source):
                 self.reach(root, Path(name, source))
