@@ -75,7 +75,7 @@ class TableKernels:
         self._picks = [[*x, -1 if kernel.program.axes[0] > 1 else -2] for x, kernel in zip(slots, kernels, strict=True)]
         steps = (each for kernel in kernels for each in kernel.program.instructions if each.slot >= 0)
         self.launches, self.bytes_an_element = len(kernels), sum(x.dtype.itemsize for x in steps if any(x.strides))
-        self._prepare = self._device.backend().build_for_tables([kernel.program for kernel in kernels])
+        self._prepare = self._device.backend().build_for_tables(kernels)
 
     @staticmethod
     def of(function: Callable[..., Any], metas: Sequence[Meta], settings: dict[str, Any]) -> TableKernels | None:

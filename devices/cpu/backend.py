@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.base import DType
-from minigrad.compiler import Address, Arrays, Backend, ExternCall, Launch, Limits, Program, bad_index
+from minigrad.compiler import Address, Arrays, Backend, ExternCall, FusedKernel, Launch, Limits, Program, bad_index
 from minigrad.devices.building import in_parallel, sharded
 from minigrad.devices.common.arguments import filler
 from minigrad.devices.common.planned import THREADED_BYTES, Job, jobs_of
@@ -80,11 +80,12 @@ class CpuBackend(Backend):
 
         return [CpuSegment(segment, [*map(phases, segment)], jobs) for segment in segments]
 
-    def build_for_tables(self, programs: list[Program]) -> Callable[[list[np.ndarray]], Callable[[], object]]:
-        """Given a table for each program, the result makes a function that runs them in turn on each of its rows.
+    def build_for_tables(self, kernels: list[FusedKernel]) -> Callable[[list[np.ndarray]], Callable[[], object]]:
+        """Given a table for each kernel, the result makes a function that runs them in turn on each of its rows.
 
         A row has the kernel's pointers, and then the size of its first axis.
         """
+        programs = [kernel.program for kernel in kernels]
         texts = [CpuPrinter(x, any_size=x.axes[0] > 1).function(f"kernel{i}") for i, x in enumerate(programs)]
         builds = [partial(runtime.load, "\n\n".join(texts)), partial(runtime.library_of, runtime.source())]
         library, _ = in_parallel(operator.call, builds)

@@ -18,6 +18,7 @@ from minigrad.compiler import (
     Backend,
     Batch,
     ExternCall,
+    FusedKernel,
     GraphBuffer,
     Launch,
     Limits,
@@ -104,11 +105,12 @@ class CudaBackend(Backend):
 
         return [CudaSegment(segment, [*map(work, segment)], address) for segment in segments]
 
-    def build_for_tables(self, programs: list[Program]) -> Callable[[list[np.ndarray]], Callable[[], object]]:
+    def build_for_tables(self, kernels: list[FusedKernel]) -> Callable[[list[np.ndarray]], Callable[[], object]]:
         """As the CPU's."""
-        entries = [SizedEntryPoint(program) for program in programs]
-        module = nvrtc.load("\n\n".join(entry.source(f"kernel{i}") for i, entry in enumerate(entries)))
-        functions = [module.get_function(f"kernel{i}") for i in range(len(entries))]
+        entries = [SizedEntryPoint(kernel.program) for kernel in kernels]
+        names = [f"{_name(Batch([kernel]))}_{i}" for i, kernel in enumerate(kernels)]
+        module = nvrtc.load("\n\n".join(map(SizedEntryPoint.source, entries, names)))
+        functions = [*map(module.get_function, names)]
 
         def prepare(tables: list[np.ndarray]) -> Callable[[], object]:
             launches = [*map(SizedEntryPoint.launcher, entries, tables, functions)]

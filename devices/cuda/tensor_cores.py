@@ -102,6 +102,8 @@ def _objection(call: ExternCall) -> str | None:
     (a, b, *_), (c,) = call.inputs, call.results
     if driver.capability() != 90 or not a.dtype is c.dtype in dtypes.FLOATS16:
         return "follows cuBLASLt; only products of bfloat16 or float16 on a Hopper GPU take one"
+    if are_deterministic_algorithms_enabled():  # there is no race, and cuBLASLt is the usual way
+        return "follows cuBLASLt, which deterministic algorithms always use"
     if c.ndim > 2:
         return "follows a batch of products"
     if c.shape[0] < BOX or not all(map(_is_a_matrix_of_lines, (a, b, c))):
@@ -156,8 +158,6 @@ class OwnMatmul(NamedTuple):
     def of(call: ExternCall, with_epilogue: bool) -> OwnMatmul | None:
         """The call with its epilogue, or its product alone. None if that is not worth a race."""
         if call.kernel is None or call.kernel.carries is not carries or (with_epilogue and not call.epilogue):
-            return None
-        if are_deterministic_algorithms_enabled():  # there is no race, and cuBLASLt is the usual way
             return None
         epilogue = call.epilogue if with_epilogue else None
         shape = PLAIN if call.parts else _shape_for(call, epilogue.tiling if epilogue else None)

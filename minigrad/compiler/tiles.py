@@ -70,8 +70,9 @@ def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | s
         cuts = {cut * (numel // loop.numel) for loop in loops for cut in loop.expr.cuts() | loop.store.cuts()}
         if numel % rows or not nests(cuts | {width}):
             return OTHER_ROWS
-        if lengths := {x.columns for x in loops} - {None, width}:
-            return "reduces parts of a row" if all(n and columns % n == 0 for n in lengths) else OTHER_ROWS
+        if others := [x for x in loops if x.columns not in (None, width)]:
+            is_in_rows = all(_stays_in_a_row(product, x, width) for x in others)
+            return "reduces parts of a row" if is_in_rows else "reduces across the product's rows"
         if not 1 < width <= columns:
             return "has only as many elements as the product has rows" if width == 1 else "is larger than the product"
         for loop in loops:
@@ -86,6 +87,12 @@ def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | s
     if len({x.parts for x in found}) > 1 or span >= columns or any(first % span for first in firsts):
         return Tiling(1, columns, (0,) * len(found), combined)
     return Tiling(found[0].parts, span, firsts, combined)
+
+
+def _stays_in_a_row(product: Window, loop: Loop, width: int) -> bool:
+    """Do the elements that this loop reduces to one number lie in one row of the product?"""
+    steps = [stride for load in _loads_of(product, loop, 1) for _, stride in load.layout.runs[-1:]]
+    return width % (loop.columns or 1) == 0 and all(abs(step) < product.strides[0] for step in steps)
 
 
 def _loads_of(product: Window, loop: Loop, times: int) -> list[_Load]:

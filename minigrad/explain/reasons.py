@@ -30,7 +30,7 @@ class Reasons:
         """The value's name and the op that made it, both looking through views."""
         var: Var | None = buffer.var
         name = var.name if var else ""
-        while var in self._producers and self._producers[var].op.kind == "view":
+        while var in self._producers and _only_moves(self._producers[var]):
             var = self._producers[var].operands[0]
             name = name or var.name
         return printable(name), self._producers.get(var) if var else None
@@ -135,6 +135,12 @@ class Reasons:
     def _refused_reader(self, buffer: GraphBuffer) -> str:
         origins = self._apart[buffer][0].origins
         return f"reader, {max(origins).name}," if origins else "reader"
+
+
+def _only_moves(node: Node) -> bool:
+    """Is it a view, or the `* 1` with which the compiler stores a view in another order?"""
+    is_added = node.op.name == "mul" and node.origin.name != "mul"
+    return node.op.kind == "view" or (is_added and len(node.operands) == 1 and node.inputs[1] == 1)
 
 
 def stored_by(launch: Launch) -> dict[GraphBuffer, str]:

@@ -148,11 +148,36 @@ def test_what_only_an_epilogue_reads_is_not_blamed_on_the_matmul():
     ("follow", "obstacle"),
     [
         (lambda y: y.flip(0).exp(), "does not follow"),
+        (lambda y: y.view(256, 4, 64).softmax(2), "reduces parts of a row"),
+        (lambda y: y.exp().sum(), "reduces across the product's rows"),
         (lambda y: F.cross_entropy(y, mg.zeros(256, dtype=mg.int64, device="meta")), "checks indices"),
     ],
 )
 def test_why_a_reader_is_no_epilogue(follow, obstacle):
     assert f"not an epilogue here, since it {obstacle}" in str(report_on("cpu", lambda x: follow(x @ x), (256, 256)))
+
+
+def test_short_sums_down_the_columns_are_not_called_parts_of_a_row():
+    report = report_on("cuda", lambda x, w: (x @ w).exp().sum(0), (512, 128), (128, 128), dtype=mg.bfloat16)
+    assert "since it reduces across the product's rows" in str(report)
+
+
+def test_deterministic_algorithms_show_no_epilogue_on_a_gpu():
+    mg.use_deterministic_algorithms(True)
+    try:
+        report = report_on("cuda", swiglu, (1024, 64), (64, 256), dtype=mg.bfloat16)
+    finally:
+        mg.use_deterministic_algorithms(False)
+    assert [x.name for x in report.kernels] == ["matmul", "fused silu, mul"] and "deterministic" in str(report)
+
+
+def test_a_value_that_is_stored_by_tokens_keeps_its_ops_name():
+    def function(x, w):
+        heads = (x @ w).view(8, 64, 4, 32).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads.cos() + 1, heads.sin() + 1, heads.tanh() + 1)
+
+    report = report_on("cpu", function, (512, 128), (128, 128))
+    assert "needs all of the result of add first" in str(report) and "mul in add" not in str(report)
 
 
 def test_an_addend_is_not_called_an_epilogue():
