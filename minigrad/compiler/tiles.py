@@ -91,8 +91,13 @@ def tiling_for(product: Window, kernels: Sequence[Sequence[Loop]]) -> Tiling | s
 
 def _stays_in_a_row(product: Window, loop: Loop, width: int) -> bool:
     """Do the elements that this loop reduces to one number lie in one row of the product?"""
-    steps = [stride for load in _loads_of(product, loop, 1) for _, stride in load.layout.runs[-1:]]
-    return width % (loop.columns or 1) == 0 and all(abs(step) < product.strides[0] for step in steps)
+    for load in _loads_of(product, loop, 1):
+        left = loop.columns or 1  # the innermost runs visit those elements
+        for size, stride in reversed(load.layout.runs):
+            if (min(size, left) - 1) * abs(stride) >= product.strides[0]:
+                return False
+            left = math.ceil(left / size)
+    return width % (loop.columns or 1) == 0
 
 
 def _loads_of(product: Window, loop: Loop, times: int) -> list[_Load]:

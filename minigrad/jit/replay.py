@@ -8,7 +8,6 @@ tensors all at once, and loops only over the few passing ones.
 import functools
 import itertools
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +24,7 @@ from minigrad.jit.proof import allowed, cpython
 from minigrad.jit.proof.checking import GuardSet
 from minigrad.jit.proof.guards import Change, Field
 from minigrad.jit.proof.objects import description
-from minigrad.jit.proof.watch import FOLLOWED, Watch
+from minigrad.jit.proof.watch import FOLLOWED, Watch, is_followed
 from minigrad.jit.recipe import HAS_EXTRAS, SPENT, Recipe
 from minigrad.memory.backing import origin
 from minigrad.plugins import Checkpoint
@@ -123,7 +122,7 @@ class Replay:
         has_other_containers = arguments.containers and self._watched_among(arguments) != self._containers
         if self.is_obsolete or has_other_containers or not self.cached.applies():
             return "its plan has been dropped, or it is given other lists or settings"
-        if sys.gettrace() is not None:
+        if is_followed():
             return FOLLOWED
         if (change := self._guards.change()) is not None:
             self.has_gone_stale()

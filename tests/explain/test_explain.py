@@ -150,6 +150,7 @@ def test_what_only_an_epilogue_reads_is_not_blamed_on_the_matmul():
         (lambda y: y.flip(0).exp(), "does not follow"),
         (lambda y: y.view(256, 4, 64).softmax(2), "reduces parts of a row"),
         (lambda y: y.exp().sum(), "reduces across the product's rows"),
+        (lambda y: y.view(128, 2, 4, 64).exp().sum((1, 3)), "reduces across the product's rows"),
         (lambda y: F.cross_entropy(y, mg.zeros(256, dtype=mg.int64, device="meta")), "checks indices"),
     ],
 )

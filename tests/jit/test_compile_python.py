@@ -1098,6 +1098,48 @@ def test_on_a_python_that_is_too_new_nothing_is_replayed(monkeypatch):
     assert "newer than 3.10" in report.why[0]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sys.monitoring is newer")
+@pytest.mark.parametrize("tool", ["DEBUGGER_ID", "COVERAGE_ID"])
+def test_under_a_monitoring_tool_the_python_runs(tool):
+    double, counts = mg.compile(lambda x: x * 2), []
+    for _ in range(4):
+        double(mg.ones(1))
+    sys.monitoring.use_tool_id(getattr(sys.monitoring, tool), "a tool")
+    try:
+        for _ in range(3):
+            counts.append(double._jit.history.counts["replayed"])
+            assert double(mg.ones(1)).item() == 2
+    finally:
+        sys.monitoring.free_tool_id(getattr(sys.monitoring, tool))
+    assert counts == [3, 3, 3]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="a property has no name yet")
+def test_a_propertys_name_is_guarded():
+    size = property(lambda self: 2)
+    scaled = mg.compile(lambda x: x * len(size.__name__))
+    for name in ["a"] * 4 + ["abc"]:
+        size.__name__ = name
+        assert scaled(mg.ones(1)).item() == len(name)
+    assert scaled._jit.history.counts["replayed"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="the option is newer")
+def test_warning_filters_that_belong_to_a_context():
+    script = """if True:
+        import warnings, numpy as np, minigrad as mg
+        zero = np.float64(0)
+        @mg.compile
+        def f(x):
+            try: return x * float(np.isinf(1 / zero))
+            except RuntimeWarning: return x * 5
+        warnings.simplefilter("ignore")
+        assert [f(mg.ones(1)).item() for _ in range(6)] == [1] * 6 and f._jit.history.counts["replayed"]
+        with warnings.catch_warnings(action="error"):
+            assert f(mg.ones(1)).item() == 5"""
+    subprocess.run([sys.executable, "-X", "context_aware_warnings=1", "-c", script], check=True)
+
+
 def test_under_a_debugger_the_python_runs():
     lines, double = [], mg.compile(lambda x: x * 2)
 

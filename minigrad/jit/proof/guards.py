@@ -26,7 +26,7 @@ _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
 PARTS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__dict__", *_NAMES),
     functools.partial: ("func", "args", "keywords", "__dict__"),
-    property: ("fget", "fset", "fdel", "__doc__"),
+    property: ("fget", "fset", "fdel", "__doc__", "__name__"),
     dataclasses.Field: ("name", "type", "default", "default_factory", "repr", "init", "compare", "metadata"),
     staticmethod: ("__func__", "__dict__"),
     classmethod: ("__func__", "__dict__"),
@@ -202,11 +202,11 @@ class Parts(Guard):
 
     def __init__(self, owner: Any, path: Path) -> None:
         self.owner, self.path = owner, path
-        self.before = {name: getattr(owner, name) for name in PARTS[type(owner)]}
+        self.before = {name: getattr(owner, name, MISSING) for name in PARTS[type(owner)]}
 
     def changes(self, everywhere: bool = False) -> Iterator[Change]:
         for name, old in self.before.items():
-            if not same(old, new := getattr(self.owner, name)):
+            if not same(old, new := getattr(self.owner, name, MISSING)):
                 yield Change(self, name, self.path.then(f".{name}"), old, new)
 
     def undo(self) -> None:

@@ -74,7 +74,8 @@ class Objects(Reach):
         elif kind in PARTS and kind is not dataclasses.Field:
             self.guards.append(parts := Parts(x, path))
             for name, part in parts.before.items():
-                (self.add_attributes if name == "__dict__" else self.reach)(part, path)
+                if name != "__name__":  # which is no text of the user's
+                    (self.add_attributes if name == "__dict__" else self.reach)(part, path)
         elif issubclass(kind, type):
             self._class(x, path)
         elif kind is np.ndarray and x.nbytes <= MAX_ARRAY_BYTES and not x.dtype.hasobject:

@@ -23,6 +23,16 @@ from minigrad.jit.proof.guards import Change, Field, Items, Parts, Path, Table, 
 from minigrad.jit.proof.objects import Objects
 
 FOLLOWED = "a debugger or a coverage tool is following the Python"
+_MONITORING: Any = getattr(sys, "monitoring", None)  # from Python 3.12 on
+#: From Python 3.14 on, `catch_warnings` may keep its filters apart from `warnings.filters`.
+_warning_filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)
+
+
+def is_followed() -> bool:
+    """Is a debugger or a coverage tool listening? Python has two ways to do that."""
+    if _MONITORING and (_MONITORING.get_tool(_MONITORING.DEBUGGER_ID) or _MONITORING.get_tool(_MONITORING.COVERAGE_ID)):
+        return True
+    return sys.gettrace() is not None
 
 
 class Watch(Objects):
@@ -41,7 +51,7 @@ class Watch(Objects):
     def __enter__(self) -> None:
         source = user_line()
         self._debugger = sys.gettrace()
-        if self._debugger is not None and not self.thorough:
+        if is_followed() and not self.thorough:
             return self.refuse(FOLLOWED, source)
         if sys.version_info[:2] > NEWEST_PYTHON:
             self.refuse("minigrad cannot watch a Python that is newer than {}.{}".format(*NEWEST_PYTHON), source)
@@ -49,7 +59,7 @@ class Watch(Objects):
             with self.refusing_errors(source):
                 self.reach(root, Path(name, source))
         settings = Path("Python's settings", source, "foreign")
-        self.guards += Items(warnings.filters, settings), Field(warnings, operator.attrgetter("filters"), settings)
+        self.guards += Items(_warning_filters(), settings), Field(_warning_filters, operator.call, settings)
         self.guards.append(Field(sys.get_int_max_str_digits, as_text, settings))
         for owner, code in plug_ins.array_code():
             if type(code) is FunctionType:
