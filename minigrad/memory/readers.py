@@ -3,6 +3,7 @@
 A StaticBuffer is overwritten under `plan_lock`, so its readers take that lock too. An eager optimizer also overwrites
 ordinary arrays, whose readers take no lock. It does so only if no other living thread has used a tensor. A thread takes
 `arrival_lock` before it uses its first one. So code that holds that lock, and is alone, stays alone until it lets go.
+Memory that a tensor shares with an array is written and copied under `sharing_lock`, whose holder takes no other lock.
 """
 
 import os
@@ -15,6 +16,7 @@ from minigrad.core.switches import ARRIVALS
 
 plan_lock: Any = threading.RLock()  # plans also share scratch memory, so one runs at a time
 arrival_lock = threading.RLock()
+sharing_lock = threading.RLock()
 arrivals = 0  # how many threads have used a tensor, the dead ones included
 
 
@@ -44,8 +46,8 @@ def _arrive() -> None:
 
 def _free_locks() -> None:
     """A forked child has none of the threads that may hold a lock."""
-    global plan_lock, arrival_lock
-    plan_lock, arrival_lock = threading.RLock(), threading.RLock()
+    global plan_lock, arrival_lock, sharing_lock
+    plan_lock, arrival_lock, sharing_lock = threading.RLock(), threading.RLock(), threading.RLock()
 
 
 _arrive()

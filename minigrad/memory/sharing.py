@@ -34,6 +34,7 @@ class Bytes:
     def __init__(self, owner: Any, address: int, nbytes: int, is_writeable: bool, is_counted: bool) -> None:
         self.owner, self.address, self.nbytes, self.is_writeable = owner, address, nbytes, is_writeable
         self.is_counted = is_counted  # if so, `owner`'s reference count tells whether others can reach the bytes
+        self.writes = 0  # how many writes to a tensor have begun to change them
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -96,9 +97,10 @@ class Share(Backing):
         is_unread = not isinstance(held, Placeholder) and value.meta.device.xp.may_share_memory(held, self.array)
         # Its views may have seen other contents than it has, so a new Value tells them to look again.
         is_new = isinstance(held, Placeholder) or (is_last and self._has_parts)
-        if not (is_new or is_unread):
-            is_new = any((a != b).any() for a, b in _bits(held, self.array))
-        found = Value(self.array.copy() if (is_new or is_unread) and not is_last else self.array, value.meta)
+        with readers.sharing_lock:
+            if not (is_new or is_unread):
+                is_new = any((a != b).any() for a, b in _bits(held, self.array))
+            found = Value(self.array.copy() if (is_new or is_unread) and not is_last else self.array, value.meta)
         if cell.value is not value or cell.backing is not self or self._writers:
             return  # another thread has written the tensor meanwhile
         if is_new:
@@ -132,12 +134,17 @@ class Share(Backing):
             self.expect(cell.value)
         elif not self.memory.is_writeable:  # as with a pandas column. The tensor goes its own way.
             cell.backing = None
-        elif is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
-            self.array[...] = steady_data(cell.value)
-        else:  # as in a mapped file, where another process may be writing other elements
-            changes = _bits(before, steady_data(value))
-            for (old, new), (_, target) in zip(changes, _bits(before, self.array), strict=True):
-                np.copyto(target, new, where=old != new)
+        else:
+            self._write(before, steady_data(cell.value))
+
+    def _write(self, before: Any, after: Any) -> None:
+        with readers.sharing_lock:
+            self.memory.writes += 1
+            if is_tracing() or self.memory.is_counted or not isinstance(before, np.ndarray):
+                self.array[...] = after
+            else:  # as in a mapped file, where another process may be writing other elements
+                for (old, new), (_, target) in zip(_bits(before, after), _bits(before, self.array), strict=True):
+                    np.copyto(target, new, where=old != new)
 
     def serve(self, view: Tensor, reads: bool, is_new: bool = False) -> None:
         assert view._view is not None
@@ -187,9 +194,12 @@ class Share(Backing):
         x, why = inputs[table], "it picks from a large tensor that shares memory with an array"
         if not self._may_skip_copy(x) or ((trace := Tracer.current()) and not trace.catch_up(why)):
             return None
+        with readers.sharing_lock:  # wait for a write that has begun. The op may wait too, so it runs without the lock.
+            writes = self.memory.writes
         with untraced():
             stand_in = Tensor._of(Value(self.array, x.meta), None)
-            return dispatch.apply(op, *inputs[:table], stand_in, *inputs[table + 1 :], **attrs)
+            picked = dispatch.apply(op, *inputs[:table], stand_in, *inputs[table + 1 :], **attrs)
+        return picked if self.memory.writes == writes else None  # after a write, the caller picks from a copy
 
     def _may_skip_copy(self, x: Tensor) -> bool:
         """May an op read the memory itself? Gradients, pictures and checkpoints keep the op's input, so not there.

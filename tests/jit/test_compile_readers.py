@@ -108,6 +108,45 @@ def test_a_step_waits_for_an_op_that_is_reading(device, check, first, pool, monk
     assert (total.tolist(), w.tolist()) == ([3] * 4, [4] * 4)
 
 
+PARTS = {
+    "view": lambda x: x.view(-1).clone(),
+    "column": lambda x: x[:, 1].clone(),
+    "rows": lambda x: x[mg.tensor([0, 3])],
+}
+
+
+@pytest.mark.parametrize("read", PARTS.values(), ids=PARTS)
+def test_a_part_of_a_shared_tensor_waits_for_a_write_that_has_begun(read, pool):
+    w, futures = mg.from_numpy(array := np.zeros((4, 2))), []
+
+    class InHalves(np.ndarray):
+        def __setitem__(self, key, new):
+            w._cell.backing.array = array  # the reader gets a plain one
+            array[:2] = new[:2]
+            futures.append(pool.submit(read, w))
+            wait(futures, A_WHILE)
+            array[2:] = new[2:]
+
+    read(w)  # so that nothing is compiled later
+    w._cell.backing.array = w._cell.backing.array.view(InHalves)
+    w.copy_(mg.ones(4, 2))
+    assert set(futures[0].result(60).flatten().tolist()) == {1}
+
+
+def test_rows_of_a_shared_tensor_are_picked_again_if_a_write_overlaps(pool, registries):
+    w, futures = mg.from_numpy(array := np.zeros((4, 2))), []
+
+    def take_in_halves(ids, table, **attrs):
+        first = table[ids[:1]]
+        if not futures:
+            futures.append(pool.submit(w.add_, 1))
+            futures[0].result(60)
+        return np.concatenate([first, table[ids[1:]]])
+
+    mg.register_kernel("embedding", "cpu", take_in_halves)
+    assert mg.nn.functional.embedding(mg.tensor([0, 3]), w).tolist() == [[1, 1], [1, 1]] and array.all()
+
+
 def test_training_goes_on_while_the_weights_are_saved(device, pool, monkeypatch):
     (w, step), write = counting(), tensorfile.write
     monkeypatch.setattr(tensorfile, "write", lambda *args: (pool.submit(step).result(60), write(*args)))
