@@ -47,6 +47,13 @@ def gpu(request):
 
 
 @pytest.fixture
+def deterministic():
+    mg.use_deterministic_algorithms(True)
+    yield
+    mg.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def own_matmul(monkeypatch):
     """On a GPU, minigrad's own matmul wins each race against cuBLASLt, which is not even timed."""
     monkeypatch.setattr("minigrad.devices.cuda.launch.fastest", lambda problem, ways: ways[0]())

@@ -154,13 +154,6 @@ def test_streams_keep_conflicting_launches_in_order():
     assert sum(i - 1 not in before[i] for i in range(1, 150)) > 75  # most need not wait for the one before
 
 
-@pytest.fixture
-def deterministic():
-    mg.use_deterministic_algorithms(True)
-    yield
-    mg.use_deterministic_algorithms(False)
-
-
 @NOT_ON_XPU
 def test_a_seed_gives_the_same_weights_twice(device, deterministic, mode):
     def train():

@@ -163,12 +163,8 @@ def test_short_sums_down_the_columns_are_not_called_parts_of_a_row():
     assert "since it reduces across the product's rows" in str(report)
 
 
-def test_deterministic_algorithms_show_no_epilogue_on_a_gpu():
-    mg.use_deterministic_algorithms(True)
-    try:
-        report = report_on("cuda", swiglu, (1024, 64), (64, 256), dtype=mg.bfloat16)
-    finally:
-        mg.use_deterministic_algorithms(False)
+def test_deterministic_algorithms_show_no_epilogue_on_a_gpu(deterministic):
+    report = report_on("cuda", swiglu, (1024, 64), (64, 256), dtype=mg.bfloat16)
     assert [x.name for x in report.kernels] == ["matmul", "fused silu, mul"] and "deterministic" in str(report)
 
 

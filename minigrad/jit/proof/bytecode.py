@@ -26,7 +26,7 @@ _PUSHES = (*_LOCAL_OR_CONSTANT, "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _COMPUTES = ("LOAD_ATTR", "LOAD_METHOD", "PRECALL", "CALL", "CALL_KW", "KW_NAMES", "BINARY_OP", "BINARY_SUBSCR")
 #: The first of these in a handler tells an `except` from a `with` and a `finally`.
 _DECIDES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "WITH_EXCEPT_START", "RERAISE")
-_USES_CELL = ("DEREF", "LOAD_CLOSURE")  # how their names end. Python 3.14's `dis.hasfree` leaves LOAD_DEREF out.
+_USES_CELL = ("DEREF", "LOAD_CLOSURE")  # ends of opnames. Python 3.14's `dis.hasfree` leaves LOAD_DEREF out.
 _CATCHERS = {"suppress", "raises"}  # of the context managers
 _HAS_NAME = frozenset(dis.hasname)
 

@@ -74,7 +74,7 @@ class Objects(Reach):
         elif kind in PARTS and kind is not dataclasses.Field:
             self.guards.append(parts := Parts(x, path))
             for name, part in parts.before.items():
-                if name != "__name__":  # which is no text of the user's
+                if name != "__name__":  # a property called "grad_fn" must not count as a use of that name
                     (self.add_attributes if name == "__dict__" else self.reach)(part, path)
         elif issubclass(kind, type):
             self._class(x, path)

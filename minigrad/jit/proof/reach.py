@@ -194,7 +194,7 @@ class Reach:
 
     def _read_all(self, table: Table, source: Source) -> None:
         entries, in_our_class = table.before, table.cls is not None and allowed.is_our_class(table.cls)
-        for name in ("__annotations__", "__annotations_cache__"):  # the second is a class's from Python 3.14 on
+        for name in ("__annotations__", "__annotations_cache__"):  # from Python 3.14 on, a class uses the second
             if type(annotations := entries.get(name)) is dict and id(annotations) not in self.seen:
                 self.seen[id(annotations)] = annotations  # the types in it are not followed: they are mostly `typing`'s
                 self.guards.append(Table.whole(annotations, table.path_to(name, source)))
